@@ -1,0 +1,76 @@
+# Compiler settings, the layout of the build tree, and the functions that src/ uses.
+
+set(CMAKE_INSTALL_LIBDIR lib CACHE PATH "Where libraries go, below the prefix")
+include(GNUInstallDirs)
+find_package(PkgConfig REQUIRED)
+find_package(Threads REQUIRED)
+
+set(CMAKE_C_STANDARD 11)
+set(CMAKE_C_EXTENSIONS ON)
+set(CMAKE_POSITION_INDEPENDENT_CODE ON)
+set(CMAKE_EXPORT_COMPILE_COMMANDS ON)
+add_compile_definitions(_GNU_SOURCE VERBENA_VERSION="${PROJECT_VERSION}")
+include_directories(${PROJECT_SOURCE_DIR}/include ${PROJECT_SOURCE_DIR}/src)
+add_compile_options(-Wall -fno-semantic-interposition)
+
+if(VERBENA_SANITIZE)
+  add_compile_options(-fsanitize=${VERBENA_SANITIZE} -fno-sanitize-recover=all
+                      -fno-omit-frame-pointer)
+  add_link_options(-fsanitize=${VERBENA_SANITIZE})
+endif()
+if(VERBENA_FUZZ)
+  add_compile_options(-fsanitize=fuzzer-no-link)
+endif()
+
+# The build tree has the shape of an installed one, so that the command finds the preloaded library
+# and the broker by one relative path in both.
+set(VERBENA_PRIVATE_DIR lib/verbena)
+set(VERBENA_PRIVATE_BUILD_DIR ${PROJECT_BINARY_DIR}/${VERBENA_PRIVATE_DIR})
+set(CMAKE_LIBRARY_OUTPUT_DIRECTORY ${PROJECT_BINARY_DIR}/lib)
+
+# verbena_add_folders(GLOB... [EXCEPT FOLDER])
+function(verbena_add_folders)
+  cmake_parse_arguments(ARG "" EXCEPT "" ${ARGN})
+  list(TRANSFORM ARG_UNPARSED_ARGUMENTS APPEND /CMakeLists.txt OUTPUT_VARIABLE patterns)
+  file(GLOB lists CONFIGURE_DEPENDS RELATIVE ${PROJECT_SOURCE_DIR} ${patterns})
+  foreach(list IN LISTS lists)
+    get_filename_component(folder ${list} DIRECTORY)
+    if(NOT folder STREQUAL "${ARG_EXCEPT}")
+      add_subdirectory(${folder})
+    endif()
+  endforeach()
+endfunction()
+
+# verbena_strict(TARGET): the warnings that all source outside tests/ is held to.
+function(verbena_strict target)
+  target_compile_options(${target} PRIVATE
+    -Wextra -Wshadow -Wstrict-prototypes -Wmissing-prototypes -Wvla -Wundef -Wformat=2
+    -Wwrite-strings -Wimplicit-fallthrough $<$<BOOL:${VERBENA_WERROR}>:-Werror>)
+endfunction()
+
+# verbena_uses(TARGET [USES FOLDER...] [PACKAGES PKG_CONFIG_NAME...])
+function(verbena_uses target)
+  cmake_parse_arguments(ARG "" "" "USES;PACKAGES" ${ARGN})
+  list(TRANSFORM ARG_USES PREPEND vb_)
+  target_link_libraries(${target} PUBLIC ${ARG_USES})
+  foreach(package IN LISTS ARG_PACKAGES)
+    if(NOT TARGET PkgConfig::${package})
+      pkg_check_modules(${package} REQUIRED QUIET IMPORTED_TARGET GLOBAL ${package})
+    endif()
+    target_link_libraries(${target} PUBLIC PkgConfig::${package})
+  endforeach()
+endfunction()
+
+# verbena_folder(NAME SOURCES FILE... [USES FOLDER...] [PACKAGES PKG_CONFIG_NAME...] [IN_COMMAND])
+#
+# Builds one folder of src/ as the static library vb_NAME. USES is the list of folders that it may
+# call. IN_COMMAND links it into the verbena command.
+function(verbena_folder name)
+  cmake_parse_arguments(ARG IN_COMMAND "" "SOURCES;USES;PACKAGES" ${ARGN})
+  add_library(vb_${name} STATIC ${ARG_SOURCES})
+  verbena_strict(vb_${name})
+  verbena_uses(vb_${name} USES ${ARG_USES} PACKAGES ${ARG_PACKAGES})
+  if(ARG_IN_COMMAND)
+    set_property(GLOBAL APPEND PROPERTY VERBENA_COMMAND_FOLDERS ${name})
+  endif()
+endfunction()

@@ -1,0 +1,33 @@
+/* Small macros that every folder uses. */
+#pragma once
+
+#include <stdbool.h>
+#include <stddef.h>
+#include <stdint.h>
+
+#define UTIL_COUNT(array) (sizeof(array) / sizeof((array)[0]))
+#define UTIL_CONTAINER(pointer, type, member) ((type *)((char *)(pointer)-offsetof(type, member)))
+
+/* Both evaluate their arguments twice. */
+#define UTIL_MIN(a, b) ((a) < (b) ? (a) : (b))
+#define UTIL_MAX(a, b) ((a) > (b) ? (a) : (b))
+
+#define UTIL_LIKELY(condition) __builtin_expect(!!(condition), 1)
+#define UTIL_UNLIKELY(condition) __builtin_expect(!!(condition), 0)
+
+#define UTIL_COLD __attribute__((cold))
+#define UTIL_UNUSED __attribute__((unused))
+#define UTIL_FALLTHROUGH __attribute__((fallthrough))
+#define UTIL_PRINTF(string, first) __attribute__((format(printf, string, first)))
+
+/* The smallest power of two that is at least `value`, which is at most 2^31. */
+static inline uint32_t util_power_of_two(uint32_t value)
+{
+    return value <= 1 ? 1 : 1U << (32 - __builtin_clz(value - 1));
+}
+
+/* Rounds up to a multiple of `unit`, a power of two. */
+static inline size_t util_align(size_t value, size_t unit)
+{
+    return (value + unit - 1) & ~(unit - 1);
+}
