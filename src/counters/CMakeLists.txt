@@ -1,0 +1,1 @@
+verbena_folder(counters SOURCES share.c writer.c USES util)
