@@ -39,6 +39,14 @@ def pytest_collection_modifyitems(config, items):
     items[:] = [item for item in items if item not in dropped]
 
 
+def pytest_sessionfinish(session):
+    """A folder may have no test in this tier."""
+    reporter = session.config.pluginmanager.get_plugin("terminalreporter")
+    if session.exitstatus == pytest.ExitCode.NO_TESTS_COLLECTED and \
+            reporter.stats.keys() & {"deselected", "skipped"}:
+        session.exitstatus = pytest.ExitCode.OK
+
+
 def forbid_skip(config, report):
     if report.skipped and config.option.no_skips and not hasattr(report, "wasxfail"):
         report.outcome = "failed"
@@ -65,9 +73,10 @@ def pytest_runtest_makereport(item):
 
 
 def pytest_terminal_summary(terminalreporter, config):
-    reasons = collections.Counter(report.longrepr[2].removeprefix("Skipped: ")
+    reasons = collections.Counter((report.fspath, report.longrepr[2].removeprefix("Skipped: "))
                                   for report in terminalreporter.stats.get("skipped", []))
-    text = "".join(f"SKIPPED {count}: {reason}\n" for reason, count in reasons.most_common())
+    text = "".join(f"SKIPPED {count} in {file}: {reason}\n"
+                   for (file, reason), count in reasons.items())
     terminalreporter.write(text)
     if config.option.skip_report:
         Path(config.option.skip_report).write_text(text)

@@ -1,6 +1,7 @@
 # Every NAME.c here is a libFuzzer target. Its first line, /* uses: FOLDER... */, names the folders
 # of src/ that it links. Inputs in seeds/NAME/ start its corpus.
 file(GLOB sources CONFIGURE_DEPENDS *.c)
+add_custom_target(fuzzers)
 foreach(source IN LISTS sources)
   get_filename_component(name ${source} NAME_WE)
   file(STRINGS ${source} first LIMIT_COUNT 1)
@@ -16,4 +17,5 @@ foreach(source IN LISTS sources)
     target_include_directories(fuzz_${name} PRIVATE ${PROJECT_SOURCE_DIR}/tests)
     verbena_uses(fuzz_${name} USES ${folders})
   endif()
+  add_dependencies(fuzzers fuzz_${name})
 endforeach()
