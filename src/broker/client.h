@@ -1,0 +1,36 @@
+/* A process's side of the broker. Everything here needs the device lock. */
+#pragma once
+
+#include <netinet/in.h>
+
+#include "util/base.h"
+
+/* What the broker lends to a process. The descriptors are non-blocking and stay the client's. */
+struct broker_lease {
+    uint8_t prefix; /* the top byte of the process's QP numbers, from 1 */
+    /*
+     * A dual-stack UDP socket on port 4791 that gets the packets for those QPs, empty, with its
+     * receive buffer sized, and with UDP_NO_CHECK6_RX set. It is -1 if the port could not be had.
+     */
+    int udp_fd;
+    /* The abstract SOCK_SEQPACKET socket that holds the prefix: bound, and not listening. */
+    int prefix_fd;
+};
+
+/*
+ * Takes one more hold on the process's lease; the first starts a broker if there is none. If port
+ * 4791 is taken it says so, once, with the remedy. Then it fails with -EADDRINUSE if `needs_udp`,
+ * and otherwise gives a lease that is good within the host. A child after fork holds nothing.
+ */
+int broker_hold(bool needs_udp, const struct broker_lease **lease);
+void broker_release(void);
+
+/*
+ * Connects, without blocking, to the prefix socket of the process that would get packets sent to
+ * this local address and prefix. Returns a non-blocking descriptor, or a negative errno if there is
+ * no such process, it does not listen, or it is another user's.
+ */
+int broker_connect_prefix(const struct in6_addr *address, uint8_t prefix);
+
+/* Accepts the next such connection from our own user. Returns it, non-blocking, or -errno. */
+int broker_accept_prefix(void);

@@ -1,0 +1,46 @@
+/*
+ * The host's addresses, routes and MTUs, and the GID table. A host is one network namespace.
+ * Addresses are as in GIDs, with IPv4 mapped. Any thread may call these, with or without the device
+ * lock; they leave errno alone and are not cancellation points.
+ */
+#pragma once
+
+#include <net/if.h>
+
+#include "util/endpoint.h"
+
+struct host_address {
+    struct in6_addr address;
+    unsigned ifindex;
+    unsigned mtu; /* the interface's */
+    char interface[IF_NAMESIZE];
+};
+
+/* Confines the device to one address (--address). Call it before anything else here. */
+void host_confine(const struct in6_addr *address);
+
+/* That address, or NULL. */
+const struct in6_addr *host_confined(void);
+
+/* The GID table: the main address at indexes 0 to 3, then the others. An index keeps its address.
+ */
+unsigned host_gid_count(void);
+
+/* NULL past the end. The entry stays valid for the life of the process. */
+const struct host_address *host_gid(unsigned index);
+
+/* The first index that holds the address, or -1. */
+int host_gid_index(const struct in6_addr *address);
+
+/* Whether packets to the address stay in this host, whatever the device is confined to. */
+bool host_is_local(const struct in6_addr *address);
+
+/* The address and interface that packets to `remote` leave from. Returns 0 or a negative errno. */
+int host_route(const struct in6_addr *remote, struct host_address *source);
+
+/* The largest RoCE path MTU, in bytes from 256 to 4096, whose packets fit the interface. */
+unsigned host_path_mtu(const struct host_address *address);
+
+/* The node GUID in host order: not 0, the same in every process of a host, and unlike other hosts'.
+ */
+uint64_t host_guid(void);
