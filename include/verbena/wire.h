@@ -8,6 +8,9 @@
 #pragma once
 
 #include <verbena/wire/base.h>
+#include <verbena/wire/cm.h>
 #include <verbena/wire/ib.h>
 #include <verbena/wire/icrc.h>
+#include <verbena/wire/iser.h>
+#include <verbena/wire/iwarp.h>
 #include <verbena/wire/route.h>

@@ -102,6 +102,12 @@ static inline uint8_t *wire_put_bytes(uint8_t *at, const void *bytes, size_t cou
     return at + count;
 }
 
+/* Writes the 16 bytes of ::ffff:a.b.c.d. */
+static inline void wire_map_ipv4(uint8_t *mapped, const uint8_t *ipv4)
+{
+    wire_put_bytes(wire_put32(wire_put64(mapped, 0), 0xffff), ipv4, 4);
+}
+
 struct wire_cursor {
     const uint8_t *at;
     size_t left;
