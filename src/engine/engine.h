@@ -137,15 +137,6 @@ void engine_count_sleepers(int change);
 /* A transport has placed a write for which the program gets no completion, and so may not poll. */
 void engine_note_silent_write(void);
 
-/*
- * A process of this host that runs on `cpu` is waiting for us. If our program is spinning on
- * memory, the thread does best to borrow that CPU.
- */
-void engine_note_waiter(int cpu);
-
-/* Our program is waiting for a thread that may need this very CPU. */
-void engine_expect_handover(void);
-
 /* The life of the process */
 
 /* Starts the thread if it is not running; a user of timers alone needs this. Returns 0 or -errno.
