@@ -9,6 +9,11 @@
 
 #include "util/endpoint.h"
 
+enum {
+    HOST_MAIN_GIDS = 4,
+    HOST_MAX_GIDS = 256,
+};
+
 struct host_address {
     struct in6_addr address;
     unsigned ifindex;
@@ -22,7 +27,10 @@ void host_confine(const struct in6_addr *address);
 /* That address, or NULL. */
 const struct in6_addr *host_confined(void);
 
-/* The GID table: the main address at indexes 0 to 3, then the others. An index keeps its address.
+/*
+ * The GID table: the main address at indexes 0 to 3, then the other IPv4 addresses, the IPv6 ones
+ * that are not link-local, and loopback's. An index keeps its address. The table grows when a
+ * look-up meets an address that is new, or one of 127.0.0.0/8 that no interface lists.
  */
 unsigned host_gid_count(void);
 

@@ -1,0 +1,60 @@
+/* File names with %p and %h in them. */
+#include <stdio.h>
+#include <string.h>
+#include <sys/utsname.h>
+#include <unistd.h>
+
+#include "config/internal.h"
+
+static bool append(char out[PATH_MAX], size_t *used, const char *text, size_t length)
+{
+    if (*used + length >= PATH_MAX)
+        return false;
+    memcpy(out + *used, text, length);
+    *used += length;
+    out[*used] = '\0';
+    return true;
+}
+
+/* Absolute, since the programs of a run may change their directory. */
+const char *config_parse_path(const char *text, char out[PATH_MAX])
+{
+    char directory[PATH_MAX];
+    size_t used = 0;
+    bool fits = true;
+
+    if (!*text)
+        return "it is empty";
+    if (!strcmp(text, "-"))
+        return "name a file, since standard output is the program's";
+    if (*text != '/') {
+        if (!getcwd(directory, sizeof(directory)))
+            return "the current directory is gone; give an absolute path";
+        for (const char *c = directory; *c && fits; c++)
+            fits = *c == '%' ? append(out, &used, "%%", 2) : append(out, &used, c, 1);
+        fits = fits && (used == 1 || append(out, &used, "/", 1));
+    }
+    return fits && append(out, &used, text, strlen(text)) ? NULL : "the path is too long";
+}
+
+bool config_expand_path(const char *pattern, char out[PATH_MAX])
+{
+    struct utsname host;
+    char pid[16];
+    size_t used = 0;
+    bool fits = true;
+
+    uname(&host);
+    snprintf(pid, sizeof(pid), "%d", getpid());
+    out[0] = '\0';
+    for (const char *c = pattern; *c && fits; c++) {
+        if (c[0] != '%' || !c[1] || !strchr("ph%", c[1])) {
+            fits = append(out, &used, c, 1);
+            continue;
+        }
+        c++;
+        const char *text = *c == 'p' ? pid : *c == 'h' ? host.nodename : "%";
+        fits = append(out, &used, text, strlen(text));
+    }
+    return fits;
+}

@@ -1,0 +1,1 @@
+verbena_folder(host SOURCES addresses.c guid.c routes.c USES util IN_COMMAND)
