@@ -9,8 +9,10 @@
 
 #include <verbena/wire/base.h>
 #include <verbena/wire/cm.h>
+#include <verbena/wire/frame.h>
 #include <verbena/wire/ib.h>
 #include <verbena/wire/icrc.h>
 #include <verbena/wire/iser.h>
 #include <verbena/wire/iwarp.h>
 #include <verbena/wire/route.h>
+#include <verbena/wire/sflow.h>

@@ -1,4 +1,4 @@
-set(sources cm.c ddp.c ib.c icrc.c iser.c mad.c mpa.c opcodes.c route.c)
+set(sources cm.c ddp.c frame.c ib.c icrc.c iser.c mad.c mpa.c opcodes.c packet.c route.c sflow.c)
 
 verbena_folder(wire SOURCES ${sources} PACKAGES libisal)
 

@@ -13,6 +13,17 @@
 #define WIRE_NAME(table, index, otherwise) \
     ((size_t)(index) < WIRE_COUNT(table) && (table)[index] ? (table)[index] : (otherwise))
 
+/* Zeroes a struct in short pieces: for one long memset, compilers choose a slow string instruction.
+ */
+#define WIRE_CLEAR(pointer) wire_clear(pointer, sizeof(*(pointer)))
+
+static inline void wire_clear(void *bytes, size_t count)
+{
+#pragma GCC unroll 8
+    for (size_t done = 0; done < count; done += 64)
+        memset((char *)bytes + done, 0, count - done < 64 ? count - done : 64);
+}
+
 static inline size_t wire_min(size_t a, size_t b)
 {
     return a < b ? a : b;

@@ -106,11 +106,10 @@ static void read_ddp(struct verbena_ddp *segment, const uint8_t *at)
 int verbena_ddp_parse(struct verbena_ddp *segment, const void *bytes, size_t captured,
                       size_t length)
 {
-    static const struct verbena_ddp empty;
     struct wire_cursor cursor = wire_cursor(bytes, wire_min(captured, length));
     const uint8_t *start = bytes, *at;
 
-    memcpy(segment, &empty, sizeof(empty));
+    WIRE_CLEAR(segment);
     if (cursor.left < 2)
         return length < 2 ? VERBENA_MALFORMED : VERBENA_CUT;
     segment->tagged = start[0] & DDP_TAGGED;

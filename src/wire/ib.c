@@ -73,12 +73,10 @@ static inline bool read_extended(struct verbena_ib *packet, struct wire_cursor *
 int verbena_ib_parse_cut(struct verbena_ib *packet, const void *bytes, size_t captured,
                          size_t length)
 {
-    /* A copy, since compilers clear a struct of this size with a slow string instruction. */
-    static const struct verbena_ib empty;
     struct wire_cursor cursor = wire_cursor(bytes, wire_min(captured, length));
     const uint8_t *bth = wire_take(&cursor, VERBENA_BTH_SIZE);
 
-    memcpy(packet, &empty, sizeof(empty));
+    WIRE_CLEAR(packet);
     if (!bth)
         return length < VERBENA_BTH_SIZE ? VERBENA_MALFORMED : VERBENA_CUT;
     read_bth(packet, bth);
