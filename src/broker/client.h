@@ -34,3 +34,19 @@ int broker_connect_prefix(const struct in6_addr *address, uint8_t prefix);
 
 /* Accepts the next such connection from our own user. Returns it, non-blocking, or -errno. */
 int broker_accept_prefix(void);
+
+/* Taps: a sniffer's way into the other processes of its user and host. */
+
+/*
+ * While the process holds a lease, the broker passes `fd` to every process that holds one, now or
+ * later, this one included. The descriptor stays the caller's and must stay open until the offer is
+ * withdrawn with -1. A process has one offer at a time. Returns 0 or a negative errno.
+ */
+int broker_offer_tap(int fd);
+
+/*
+ * Names the function that gets each tap, and owns the descriptor from then on. Taps already on
+ * offer arrive inside the first broker_hold. The same socket may arrive again (compare inodes), and
+ * no word comes of its end: a send on it then fails.
+ */
+void broker_on_tap(void (*arrived)(int fd));
