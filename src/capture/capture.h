@@ -1,9 +1,32 @@
-/* The tap: recording what a run sends and receives. Everything here needs the device lock. */
+/*
+ * The tap: recording what a run sends and receives. A run is the processes that share a file.
+ * Unless it says otherwise, a function here needs the device lock, leaves errno alone and is not a
+ * cancellation point.
+ */
 #pragma once
 
 #include <netinet/in.h>
 
 #include "util/base.h"
+
+/* The file */
+
+/*
+ * For the command, before it starts a program: creates the file, or empties it unless a running
+ * program is recording there. Returns NULL, or a phrase that says what is wrong. It needs no lock.
+ */
+const char *capture_prepare(const char *path);
+
+/*
+ * Starts adding to the file, which is created if need be, in place of any other. Returns NULL or
+ * such a phrase. A child after fork goes on with the same file. It may change errno.
+ */
+const char *capture_open(const char *path);
+
+/* For the end of the process: flushes, and removes half a record that a killed process has left. */
+void capture_finish(void);
+
+/* RoCE */
 
 /* Whether a file or a sniffer is listening. While it is, RoCE uses real packets. */
 extern bool capture_active;
@@ -11,7 +34,7 @@ extern bool capture_active;
 /* One RoCEv2 packet, and what its IP and UDP headers hold. */
 struct capture_datagram {
     struct in6_addr source, destination;
-    uint16_t source_port;
+    uint16_t source_port; /* when sending, one that no other process sends from */
     uint16_t ipv4_id;
     uint8_t traffic_class, hop_limit;
     const void *data; /* from the BTH to the ICRC */
@@ -24,3 +47,36 @@ void capture_received(const struct capture_datagram *datagram);
 
 /* Writes out what has been gathered. Call it before the packets go to the kernel or the program. */
 void capture_flush(void);
+
+/* iWARP */
+
+/* Whether a file is listening. */
+extern bool capture_recording;
+
+enum capture_origin {
+    CAPTURE_UNKNOWN,
+    CAPTURE_INSIDE, /* a process of the run, which records what it sends */
+    CAPTURE_OUTSIDE,
+};
+
+/* A TCP connection, shown under made-up headers. A zeroed one records nothing. */
+struct capture_stream {
+    struct in6_addr local, remote;
+    uint16_t local_port, remote_port;
+    uint8_t traffic_class;
+    /* The tap's own. */
+    bool open, peer_ended;
+    enum capture_origin peer;
+    uint32_t sent, received; /* the next sequence numbers */
+};
+
+/* Call once the connection is up and its addresses are filled in. `active`: we connected. */
+void capture_stream_open(struct capture_stream *stream, bool active);
+
+/* Each call makes one segment, if it fits in one. The second leaves out what the sender records. */
+void capture_stream_sent(struct capture_stream *stream, const void *data, size_t length);
+void capture_stream_received(struct capture_stream *stream, const void *data, size_t length);
+
+/* The peer's FIN or reset, and ours. These flush. */
+void capture_stream_peer_closed(struct capture_stream *stream, bool reset);
+void capture_stream_close(struct capture_stream *stream, bool reset);

@@ -1,0 +1,1 @@
+verbena_unit_test(fault SOURCES test_fault.c USES fault)
