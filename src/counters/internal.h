@@ -24,3 +24,6 @@ union counters_control {
 /* Fills in an abstract socket address, and returns its length. */
 socklen_t counters_socket_name(struct sockaddr_un *address, const char *format, ...)
     UTIL_PRINTF(2, 3);
+
+/* A new non-blocking socket of the kind that carries memfds, or -1. */
+int counters_socket(void);

@@ -27,7 +27,7 @@ socklen_t counters_socket_name(struct sockaddr_un *address, const char *format, 
     return offsetof(struct sockaddr_un, sun_path) + 1 + strlen(address->sun_path + 1);
 }
 
-static int new_socket(void)
+int counters_socket(void)
 {
     return socket(AF_UNIX, SOCK_SEQPACKET | SOCK_NONBLOCK | SOCK_CLOEXEC, 0);
 }
@@ -60,7 +60,7 @@ static void offer_to_exporters(uid_t user)
     for (unsigned seat = 0; seat < COUNTERS_EXPORT_SEATS; seat++) {
         struct sockaddr_un name;
         socklen_t size = counters_socket_name(&name, COUNTERS_EXPORT_NAME, user, seat);
-        int connection = new_socket();
+        int connection = counters_socket();
 
         if (!util_syscall(SYS_connect, connection, (long)&name, size, 0, 0))
             offer(connection);
@@ -96,7 +96,7 @@ static int start_listening(uint64_t id)
     socklen_t size =
         counters_socket_name(&name, COUNTERS_PROCESS_PREFIX "%016" PRIx64 "-%d", id, memfd);
 
-    listener = new_socket();
+    listener = counters_socket();
     if (listener < 0)
         return -errno;
     int error = (int)util_syscall(SYS_bind, listener, (long)&name, size, 0, 0);
