@@ -3,6 +3,7 @@
 
 #include <netinet/in.h>
 
+#include "broker/packet.h"
 #include "util/base.h"
 
 /* What the broker lends to a process. The descriptors are non-blocking and stay the client's. */
@@ -50,3 +51,31 @@ int broker_offer_tap(int fd);
  * no word comes of its end: a send on it then fails.
  */
 void broker_on_tap(void (*arrived)(int fd));
+
+/* The connection manager's part. All but the first call need a hold. */
+
+struct broker_receiver {
+    /* A CM message for one of the process's listeners or communication IDs. Its ICRC is good. */
+    void (*packet)(const struct broker_packet *packet);
+    /* The broker died and has a successor. Processes that died with it have left no word. */
+    void (*replaced)(void);
+};
+
+void broker_set_receiver(const struct broker_receiver *receiver);
+
+/* Has requests for the service sent here, until broker_unlisten. Returns 0 or -ENOMEM. */
+int broker_listen(uint32_t key, const struct broker_service *service);
+void broker_unlisten(uint32_t key);
+
+/*
+ * Leaves a REJ or a DREQ for the broker to send if the process ends. It replaces the will with the
+ * same key. Until it is revoked, repeats of the REQ of its connection come here too.
+ */
+void broker_leave_will(uint32_t key, const struct broker_packet *packet);
+void broker_revoke_will(uint32_t key);
+
+/* Has the broker route a message as if it had arrived: for a lease that has no UDP socket. */
+void broker_route(const struct broker_packet *packet);
+
+/* Whether packets to the address reach our own broker, and no process holds the prefix there. */
+bool broker_prefix_is_vacant(const struct in6_addr *address, uint8_t prefix);

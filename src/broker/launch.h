@@ -1,0 +1,14 @@
+/* Finding the broker, or starting one. */
+#pragma once
+
+#include <netinet/in.h>
+
+/*
+ * Returns a connection to the broker of `scope`, which it starts if there is none; -EAGAIN while
+ * another process is starting one; or another negative errno. It changes errno, and the caller
+ * holds off cancellation.
+ */
+int broker_reach(const struct in6_addr *scope);
+
+/* The broker's program: verbena-broker, beside the library or program that holds this code. */
+const char *broker_program(void);
