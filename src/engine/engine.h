@@ -119,13 +119,13 @@ void engine_task_cancel(struct engine_task *task);
 
 /* Polling */
 
-/* Takes the lock unless another thread holds it or waits for it. It needs no lock. */
-bool engine_try_lock(void);
+/* Takes the lock for a program that polls, behind every thread that has other business. */
+void engine_lock_to_poll(void);
 
 /* One round of progress on behalf of a program that found its CQ empty. */
 void engine_poll(void);
 
-/* Ends a hold in which engine_poll ran: unlocks, and gives the CPU away if nothing is happening. */
+/* Ends that hold: unlocks, and gives the CPU away if nothing is happening. */
 void engine_poll_done(void);
 
 /* One round of input over every source, for a caller that is about to stop listening. */

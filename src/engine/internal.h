@@ -14,14 +14,14 @@ enum {
 /* What the program has done since the thread last cleared the flag. */
 struct engine_program {
     bool called; /* took the lock on the data path */
-    bool polled; /* found a CQ empty */
+    bool polled; /* polled a CQ */
     bool swept;  /* got round to the descriptors and the timers */
 };
 extern struct engine_program engine_program;
 
 /* lock.c */
 
-/* Takes the lock for the engine's thread, behind every thread of the program that wants it. */
+/* Takes the lock behind every thread that is waiting for it. */
 void engine_lock_last(void);
 /* For exit and fork, which may come from a signal handler that interrupted the holder. */
 bool engine_lock_is_mine(void);

@@ -37,23 +37,18 @@ void engine_unlock(void)
     pthread_mutex_unlock(&mutex);
 }
 
-bool engine_try_lock(void)
-{
-    ENGINE_SET(engine_program.polled, true);
-    if (ENGINE_GET(waiters) || pthread_mutex_trylock(&mutex)) {
-        /* Whoever wants the lock may need this CPU, and spinning cannot help them. */
-        sched_yield();
-        return false;
-    }
-    mine = true;
-    return true;
-}
-
 void engine_lock_last(void)
 {
-    for (int turns = 0; ENGINE_GET(waiters) && turns < 16; turns++)
+    /* A thread that takes the lock in a tight loop would otherwise keep it from a waking one. */
+    for (int turns = 0; UTIL_UNLIKELY(ENGINE_GET(waiters)) && turns < 16; turns++)
         sched_yield();
     acquire();
+}
+
+void engine_lock_to_poll(void)
+{
+    ENGINE_SET(engine_program.polled, true);
+    engine_lock_last();
 }
 
 void engine_enter(void)

@@ -259,6 +259,8 @@ struct verbs_qp {
     struct verbs_qp *opened; /* a handle from ibv_open_qp stands for this QP */
     bool closed;             /* its creator has destroyed it, and other handles remain */
     uint32_t windows;        /* bound to it */
+    uint32_t explained;      /* lines that verbs_qp_explain has printed */
+    uint32_t flushed_sends, flushed_recvs; /* not yet summed up for --explain */
     struct util_list groups;
     struct engine_timer overrun; /* fails it after one of its completions was lost */
 };

@@ -32,6 +32,8 @@ struct verbs_transport {
     void (*kick)(struct verbs_qp *qp);
 
     /* The rest may be NULL. */
+    /* Brings the attributes that change by themselves, such as PSNs, up to date. */
+    void (*query)(struct verbs_qp *qp, struct ibv_qp_attr *attr);
     int (*attach)(struct verbs_qp *qp, const struct in6_addr *group);
     void (*detach)(struct verbs_qp *qp, const struct in6_addr *group);
     /* A sniffer flow was added to, or taken from, a raw-packet QP. */
