@@ -8,6 +8,7 @@ from pathlib import Path
 import pytest
 
 from harness import Build, Lab, Network, Unavailable
+from harness.device import LINKS
 
 LEFT_OUT = {"test": {"ci", "slow"}, "ci": {"slow"}, "all": set()}
 
@@ -125,6 +126,12 @@ def host(network):
 @pytest.fixture
 def two_hosts(network):
     return network.host(), network.host()
+
+
+@pytest.fixture(params=LINKS.values(), ids=LINKS)
+def link(request):
+    """The options of `verbena run` for each link within one host."""
+    return request.param
 
 
 @pytest.fixture(scope="session")

@@ -6,6 +6,8 @@ import os
 import shlex
 import shutil
 import socket
+import subprocess
+import sys
 from pathlib import Path
 from typing import Mapping, Optional, Sequence, Union
 
@@ -117,6 +119,16 @@ class Host(Machine):
         """Runs a shell script that changes this host's network: ip, nft, sysctl."""
         self.need_namespace()
         return self.run(["sh", "-ec", script], root=True)
+
+    def open_socket(self, family: int, kind: int, protocol: int = 0) -> socket.socket:
+        """A socket in this host's namespace, for the caller to use and close. It may be raw."""
+        ours, theirs = socket.socketpair()
+        script = (f"import socket as s; made = s.socket({family:d}, {kind:d}, {protocol:d}); "
+                  "s.send_fds(s.socket(fileno=0), [b'.'], [made.fileno()])")
+        with ours, theirs:
+            subprocess.run([*self.need_namespace().enter, sys.executable, "-Sc", script],
+                           stdin=theirs.fileno(), check=True, timeout=TIMEOUT)
+            return socket.socket(fileno=socket.recv_fds(ours, 1, 1)[1][0])
 
     def need_namespace(self) -> Namespace:
         if not self.namespace:

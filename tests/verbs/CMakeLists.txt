@@ -1,0 +1,12 @@
+# Programs on plain verbs. They link nothing of Verbena, so they also run on the kernel's devices.
+add_library(vb_rig STATIC rig/control.c rig/end.c rig/objects.c rig/wait.c)
+verbena_uses(vb_rig PACKAGES libibverbs)
+# SETUP() overrides its own defaults.
+target_compile_options(vb_rig PUBLIC $<$<C_COMPILER_ID:Clang>:-Wno-initializer-overrides>)
+
+file(GLOB suite CONFIGURE_DEPENDS conformance/*.c)
+verbena_test_program(verbs_conformance SOURCES ${suite} USES rig PACKAGES cmocka)
+
+foreach(name mistakes scale stream stress target transfer)
+  verbena_test_program(verbs_${name} SOURCES ${name}.c USES rig)
+endforeach()

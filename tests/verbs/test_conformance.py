@@ -1,0 +1,27 @@
+"""The conformance suite over both links, and over Soft-RoCE as a check of the suite itself."""
+
+from pathlib import Path
+
+import pytest
+
+HERE = Path(__file__).parent
+GROUPS = sorted(path.stem for path in HERE.glob("conformance/*.c") if path.stem != "suite")
+
+
+@pytest.mark.parametrize("group", GROUPS)
+def test_group(request, build, link, group):
+    host = request.getfixturevalue("veth_host" if group == "multicast" else "host")
+    host.run(host.rdma([build.program("verbs_conformance"), f"{group}.*"], link), timeout=300)
+
+
+@pytest.mark.ci
+def test_all_in_one_process_with_only_lo_and_nothing_forgiven(lo_host, build, link):
+    command = [build.program("verbs_conformance"), "-multicast.*"]
+    lo_host.run(lo_host.rdma(command, f"{link} --strict --explain"), timeout=300)
+
+
+@pytest.mark.slow
+def test_soft_roce_agrees_but_for_its_known_departures(rxe_lab, build):
+    lines = (HERE / "rxe-departures.txt").read_text().splitlines()
+    excluded = [f"-{line}" for line in lines if line and not line.startswith("#")]
+    rxe_lab.guest.run([build.program("verbs_conformance"), *excluded], timeout=600)

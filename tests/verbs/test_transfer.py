@@ -1,0 +1,40 @@
+"""Every byte of every operation, between two processes."""
+
+import pytest
+
+from harness.device import Ends
+
+
+def test_within_one_host(host, build, link):
+    Ends(host, host, link).transfer(build)
+
+
+def test_with_only_lo(lo_host, build, link):
+    Ends(lo_host, lo_host, link).transfer(build, seed=2)
+
+
+@pytest.mark.parametrize("ipv6", [False, True], ids=["ipv4", "ipv6"])
+def test_between_hosts(two_hosts, build, ipv6):
+    Ends(*two_hosts, ipv6=ipv6).transfer(build, seed=3)
+
+
+@pytest.mark.parametrize("mtus", [(9000, 9000), (9000, 1500), (1280, 1500)], ids=str)
+def test_the_path_mtu_follows_the_interfaces(network, build, mtus):
+    Ends(*map(network.host, mtus)).transfer(build, seed=4)
+
+
+def test_without_batching(two_hosts, build):
+    Ends(*two_hosts, "--no-batching").transfer(build, seed=5)
+
+
+def test_where_the_interface_takes_no_batches(two_hosts, build):
+    for host in two_hosts:
+        host.admin("ip link set eth0 gso_max_segs 1")
+    Ends(*two_hosts).transfer(build, seed=6)
+
+
+@pytest.mark.parametrize("seed", [1, *(pytest.param(n, marks=pytest.mark.slow)
+                                       for n in range(2, 21))])
+def test_rc_through_every_fault(host, build, seed):
+    fault = f"loss=2%,dup=2%,reorder=2%,corrupt=1%,seed={seed}"
+    Ends(host, host, f"--fault {fault}").transfer(build, "rc", seed)
