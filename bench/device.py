@@ -1,0 +1,170 @@
+"""Stock perftest on the device, beside UCX, sockperf, iperf3 and the kernel's rxe and siw.
+
+Both ends share a namespace whose main address is on a 1500-byte veth. Nothing is pinned.
+"""
+
+import contextlib
+import time
+from functools import partial
+from typing import Mapping, Optional
+
+import device_sizes
+from device_peers import (SECONDS, UCX_SHARED_MEMORY, UCX_TCP, congestion_controls, iperf3,
+                          sockperf, ucx)
+from frame import Bench
+from harness import Build, Guest, Host, Lab, Machine, Process, Unavailable
+from harness.device import Ends, cpu_nanoseconds, endless_pingpong, status_field
+from harness.host import Command, words
+
+LARGE = 65536
+IWARP = "--transport iwarp"
+LINKS = {"one host": "", "wire": "--wire"}
+
+
+def latency(machine: Machine, options: str, tool: str, flags: str = "") -> float:
+    """The median one-way latency of 8 bytes, in microseconds."""
+    return Ends(machine, machine, options).perftest(tool, f"-s 8 -n 50000 {flags}")[0][4]
+
+
+def message_rate(machine: Machine, options: str) -> float:
+    """Millions of 8-byte Sends a second."""
+    return Ends(machine, machine, options).perftest("ib_send_bw", f"-s 8 -D {SECONDS}")[0][4]
+
+
+def bandwidth(machine: Machine, options: str, flags: str = "", tool: str = "ib_write_bw") -> float:
+    """GB/s with 64 KiB messages. perftest's own MB are MiB."""
+    row = Ends(machine, machine, options).perftest(tool, f"-s {LARGE} -D {SECONDS} {flags}")[0]
+    return row[3] * 2**20 / 1e9
+
+
+def one_host(bench: Bench, host: Host) -> None:
+    shared_memory = partial(ucx, host, UCX_SHARED_MEMORY)
+    bench.compare("one host, ib_send_lat, 8 B", partial(latency, host, "", "ib_send_lat"),
+                  "UCX tag_lat, shared memory", lambda: shared_memory("tag_lat", 8, 200_000)[0],
+                  "us", at_most=1.0)
+    bench.compare("one host, ib_send_bw, 8 B", partial(message_rate, host, ""),
+                  "UCX tag_bw, shared memory",
+                  lambda: shared_memory("tag_bw", 8, 5_000_000)[1] / 1e6, "M/s", at_least=1.0)
+    bench.compare("one host, ib_write_bw, 64 KiB", partial(bandwidth, host, ""),
+                  "UCX tag_bw, shared memory",
+                  lambda: shared_memory("tag_bw", LARGE, 100_000)[1] * LARGE / 1e9,
+                  "GB/s", at_least=1.5)
+    bench.compare("one host, ib_write_lat, 8 B", partial(latency, host, "", "ib_write_lat"),
+                  "sockperf UDP", partial(sockperf, host, "udp"), "us", at_most=1.5)
+
+
+def wire_bandwidth(bench: Bench, host: Host) -> None:
+    work = "wire, ib_write_bw, 64 KiB"
+    if not bench.wants(work):
+        return
+    with bench.attempt(work):
+        if not {"bbr", "cubic"} <= set(congestion_controls(host, "available_")):
+            raise Unavailable("needs the kernel's tcp_bbr and tcp_cubic")
+        runs = [(bandwidth(host, "--wire"), iperf3(host, "bbr") / 1e9, iperf3(host, "cubic") / 1e9,
+                 ucx(host, UCX_TCP, "tag_bw", LARGE, 40_000)[1] * LARGE / 1e9)
+                for _ in range(bench.pairs)]
+        peers = [("iperf3, BBR", 1.0), ("iperf3, cubic", None), ("UCX tag_bw, TCP", None)]
+        for column, (name, target) in enumerate(peers, 1):
+            bench.record(work, name, [(run[0], run[column]) for run in runs], "GB/s",
+                         at_least=target)
+        bench.record(work, "the best of those three", [(run[0], max(run[1:])) for run in runs],
+                     "GB/s", at_least=0.9)
+
+
+def wires(bench: Bench, host: Host) -> None:
+    bench.compare("wire, ib_send_lat, 8 B", partial(latency, host, "--wire", "ib_send_lat"),
+                  "sockperf UDP", partial(sockperf, host, "udp"), "us", at_most=1.8)
+    wire_bandwidth(bench, host)
+    bench.compare("iWARP, ib_send_lat, 8 B", partial(latency, host, IWARP, "ib_send_lat", "-R"),
+                  "sockperf TCP", partial(sockperf, host, "tcp"), "us", at_most=1.3)
+    (default,) = congestion_controls(host, "")
+    bench.compare("iWARP with CRC, ib_write_bw, 64 KiB", partial(bandwidth, host, IWARP, "-R"),
+                  f"iperf3, {default} for both", lambda: iperf3(host, default) / 1e9, "GB/s",
+                  at_least=0.85)
+
+
+def against_itself(bench: Bench, host: Host) -> None:
+    for name, options in LINKS.items():
+        writes = partial(bandwidth, host, options)
+        bench.compare(f"{name}, ib_read_bw, 64 KiB", partial(writes, "", "ib_read_bw"),
+                      "its writes", writes, "GB/s", at_least=0.8)
+        bench.compare(f"{name}, writes on 1,000 QPs", partial(writes, "-q 1000"),
+                      "one QP", writes, "GB/s", at_least=0.7)
+    bench.compare("wire, writes with 1 % loss", partial(bandwidth, host, "--fault loss=1%"),
+                  "no loss", partial(bandwidth, host, "--wire"), "GB/s", at_least=0.2)
+
+
+def pingpong_memory(host: Host, options: str) -> float:
+    """The peak resident MiB of the whole program, of which the device is a part."""
+    processes = endless_pingpong(host, options)
+    time.sleep(5)
+    assert all(process.running for process in processes), processes
+    peak = max(status_field(process.pid, "VmHWM") for process in processes)
+    host.stop_processes()
+    return peak / 1024
+
+
+def idle_cpu(host: Host) -> float:
+    """Microseconds that a connected process and the broker run in two quiet seconds."""
+    host.start(host.rdma([host.build.program("verbs_scale"), "idle", 60])).wait_for("idle")
+    time.sleep(2)
+    before = cpu_nanoseconds(host.pids())
+    time.sleep(2)
+    used = cpu_nanoseconds(host.pids()) - before
+    host.stop_processes()
+    return used / 1000
+
+
+def costs(bench: Bench, host: Host) -> None:
+    for name, options in LINKS.items():
+        bench.figure(f"{name}, a pingpong's whole resident size",
+                     partial(pingpong_memory, host, options), "MiB", at_most=16)
+    bench.figure("an idle process's CPU time in 2 s", partial(idle_cpu, host), "us", at_most=0)
+
+
+class GuestNamespace(Machine):
+    """A network namespace inside a lab guest, where programs run on Verbena."""
+
+    address = "10.88.0.1"
+
+    def __init__(self, guest: Guest, build: Build) -> None:
+        super().__init__()
+        self._guest = guest
+        self._verbena = str(build.verbena)
+        guest.run(["sh", "-ec", "modprobe veth; ip netns add own"])
+        self.run(["sh", "-ec", "ip link set lo up; ip link add eth0 up type veth peer name eth1; "
+                  f"ip link set eth1 up; ip addr add {self.address}/24 dev eth0"])
+
+    def start(self, command: Command, *, env: Optional[Mapping[str, str]] = None,
+              root: bool = True, stdin: Optional[bytes] = None) -> Process:
+        return self._guest.start(["ip", "netns", "exec", "own", *words(command)], env=env)
+
+    def rdma(self, command: Command, options: Command = ()) -> list[str]:
+        return [self._verbena, "run", *words(options), "--", *words(command)]
+
+    def _socket_table(self, protocol: str) -> str:
+        return self.run(f"cat /proc/net/{protocol} /proc/net/{protocol}6").stdout
+
+
+def in_guest(bench: Bench, work: str, driver: str, options: str, flags: str, target: float) -> None:
+    if not bench.wants(work):
+        return
+    with bench.attempt(work), contextlib.closing(Lab(driver, cpus=2)) as lab:
+        own = GuestNamespace(lab.guest, bench.build)
+        # An emulated guest stalls for longer than the default timeout allows.
+        flags += " -u 18"
+        bench.compare(work, lambda: 1000 * bandwidth(own, options, flags), f"the kernel's {driver}",
+                      lambda: 1000 * bandwidth(lab.guest, "", flags), "MB/s", at_least=target)
+
+
+def run(bench: Bench) -> None:
+    with bench.network() as network:
+        host = network.host()
+        for part in (one_host, wires, against_itself, costs):
+            part(bench, host)
+        if bench.wants("plot over sizes"):
+            with bench.attempt("plot over sizes"):
+                device_sizes.plot(host, bench.output)
+    in_guest(bench, "lab guest, wire, 64 KiB writes", "rxe", "--wire", "-x 1", 3)
+    in_guest(bench, "lab guest, iWARP without CRC, 64 KiB writes", "siw", f"{IWARP} --no-crc",
+             "-R", 1)
