@@ -75,6 +75,9 @@ bool config_expand_path(const char *pattern, char out[PATH_MAX]);
 
 /* The rest is for the verbena command, beside which the library lies. */
 
+/* The preloaded library's path, in a form that LD_PRELOAD can hold. */
+bool config_find_library(struct config *config, char library[PATH_MAX]);
+
 /*
  * Calls `visit` for each variable that puts a program on the device: LD_PRELOAD, ASAN_OPTIONS and
  * the settings. A setting at its default comes with the value NULL. What the first two hold already
@@ -86,6 +89,9 @@ bool config_variables(struct config *config,
 
 /* Puts those variables in our own environment, for the programs that we execute. */
 bool config_export(struct config *config);
+
+/* Finds the file that execvp would run, or failing that one of the name that it cannot run. */
+bool config_find_program(const char *name, char path[PATH_MAX]);
 
 /* Whether this process was started with the preloaded library. */
 bool config_preloaded(void);

@@ -40,7 +40,7 @@ static bool link_folder(struct config *config, char folder[PATH_MAX])
     return true;
 }
 
-static bool find_library(struct config *config, char library[PATH_MAX])
+bool config_find_library(struct config *config, char library[PATH_MAX])
 {
     char command[PATH_MAX], folder[PATH_MAX];
 
@@ -96,7 +96,7 @@ bool config_variables(struct config *config,
 {
     char library[PATH_MAX];
 
-    if (!find_library(config, library))
+    if (!config_find_library(config, library))
         return false;
     char *preload = preload_list(library), *asan = asan_options();
     bool made = preload && asan;

@@ -1,6 +1,8 @@
-/* File names with %p and %h in them. */
+/* File names with %p and %h in them, and the names of programs. */
 #include <stdio.h>
+#include <stdlib.h>
 #include <string.h>
+#include <sys/stat.h>
 #include <sys/utsname.h>
 #include <unistd.h>
 
@@ -57,4 +59,27 @@ bool config_expand_path(const char *pattern, char out[PATH_MAX])
         fits = append(out, &used, text, strlen(text));
     }
     return fits;
+}
+
+static bool search_path(const char *name, int mode, char path[PATH_MAX])
+{
+    const char *folders = getenv("PATH") ?: "/bin:/usr/bin";
+    struct stat status;
+
+    for (size_t length;; folders += length + 1) {
+        length = strcspn(folders, ":");
+        if (snprintf(path, PATH_MAX, "%.*s%s%s", (int)length, folders, length ? "/" : "", name) <
+                PATH_MAX &&
+            !stat(path, &status) && S_ISREG(status.st_mode) && !access(path, mode))
+            return true;
+        if (!folders[length])
+            return false;
+    }
+}
+
+bool config_find_program(const char *name, char path[PATH_MAX])
+{
+    if (strchr(name, '/'))
+        return snprintf(path, PATH_MAX, "%s", name) < PATH_MAX && !access(path, F_OK);
+    return search_path(name, X_OK, path) || search_path(name, F_OK, path);
 }

@@ -1,0 +1,67 @@
+/* verbena run: becomes the program, so that signals, terminal and exit status are its own. */
+#include <errno.h>
+#include <stdlib.h>
+#include <string.h>
+#include <unistd.h>
+
+#include "cli/settings.h"
+
+enum {
+    CANNOT_EXECUTE = 126,
+    NOT_FOUND = 127,
+};
+
+static int cannot_run(const char *program, int error)
+{
+    char path[PATH_MAX];
+    bool exists = config_find_program(program, path);
+
+    if (error != ENOENT && (exists || error != EACCES))
+        cli_fail("cannot run %s: %s", program, strerror(error));
+    else if (exists)
+        cli_fail("cannot run %s: the interpreter that it names is missing", program);
+    else if (strchr(program, '=') && !strchr(program, ' '))
+        cli_fail("%s: no such program; to set a variable, put it before 'verbena run'", program);
+    else if (strchr(program, ' '))
+        cli_fail("%s: no such program; give the program and its arguments as separate words",
+                 program);
+    else
+        cli_fail("%s: %s", program, strchr(program, '/') ? strerror(error) : "command not found");
+    /* A folder in PATH that we may not search does not make a missing program a forbidden one. */
+    return error == ENOENT || (!exists && !strchr(program, '/')) ? NOT_FOUND : CANNOT_EXECUTE;
+}
+
+static int run_main(int argc, char **argv)
+{
+    static struct config config;
+    char path[PATH_MAX];
+    int status = cli_read_settings(argc, argv, NULL, &config);
+
+    if (status != CLI_GO_ON)
+        return status;
+    if (optind == argc)
+        return cli_usage("name a program to run");
+    if (!config_export(&config))
+        return cli_fail("%s", config.problem);
+    /* A mistyped program must not cost the previous capture. */
+    if (config_find_program(argv[optind], path) && !access(path, X_OK))
+        status = cli_prepare_run(&config);
+    if (status != CLI_GO_ON)
+        return status;
+    execvp(argv[optind], argv + optind);
+    return cannot_run(argv[optind], errno);
+}
+
+CLI_COMMAND(.name = "run", .summary = "Run a program with a software RDMA device", .rank = 10,
+            .main = run_main,
+            .help =
+                "Usage: verbena run [OPTIONS] [--] PROGRAM [ARGUMENT...]\n\n"
+                "Run a program, and its children, with verbena0 as their only RDMA device.\n"
+                "Signals, terminal and exit status are the program's.\n\n"
+                "Options:\n" CLI_SETTINGS_HELP "\n"
+                "Each option is also a variable: VERBENA_TRANSPORT, VERBENA_WIRE=1 and so on.\n\n"
+                "Examples:\n"
+                "  verbena run -- ibv_devinfo\n"
+                "  verbena run -- ib_write_bw &\n"
+                "  verbena run -- ib_write_bw localhost\n"
+                "  verbena run --explain --capture test.pcap -- ./my-tests\n");

@@ -1,0 +1,89 @@
+#include "cli/settings.h"
+
+#include <errno.h>
+#include <fcntl.h>
+#include <libgen.h>
+#include <unistd.h>
+
+#include "capture/capture.h"
+#include "fault/fault.h"
+#include "host/host.h"
+
+static int check_settings(struct config *config)
+{
+    struct fault_spec spec;
+    struct fault_problem problem;
+
+    if (!config_check(config))
+        return cli_usage("%s", config->problem);
+    if (config->fault[0] &&
+        !fault_parse(config->fault, config->transport == CONFIG_IWARP, &spec, &problem))
+        return cli_usage("--fault: %s", problem.text);
+    return CLI_GO_ON;
+}
+
+int cli_read_settings(int argc, char **argv, const struct cli_own_options *own,
+                      struct config *config)
+{
+    struct option options[CONFIG_SETTINGS + CLI_OWN_OPTIONS + 2] = {{"help", no_argument, 0, 'h'}};
+    int status = CLI_GO_ON;
+
+    config_options(options + 1);
+    if (own)
+        memcpy(options + 1 + CONFIG_SETTINGS, own->options, sizeof(own->options));
+    if (!config_from_environment(config))
+        return cli_usage("%s", config->problem);
+    for (int code;
+         status == CLI_GO_ON && (code = getopt_long(argc, argv, "+:h", options, NULL)) != -1;) {
+        if (code == 'h')
+            status = cli_help();
+        else if (code >= CONFIG_OPTION && !config_set_option(config, code, optarg))
+            status = cli_usage("%s", config->problem);
+        else if (code == '?' || code == ':')
+            status = cli_bad_option(code, argv);
+        else if (code < CONFIG_OPTION && own)
+            status = own->take(code, optarg, own->context);
+    }
+    return status == CLI_GO_ON ? check_settings(config) : status;
+}
+
+static const char *prepare_log(const char *path)
+{
+    int fd = open(path, O_WRONLY | O_CREAT | O_APPEND | O_NOCTTY | O_NONBLOCK, 0666);
+
+    if (fd < 0)
+        return strerror(errno);
+    close(fd);
+    return NULL;
+}
+
+static int prepare_file(const char *option, const char *pattern,
+                        const char *(*prepare)(const char *path))
+{
+    char path[PATH_MAX], folder[PATH_MAX];
+    const char *wrong = NULL;
+
+    if (!pattern[0])
+        return CLI_GO_ON;
+    if (!config_expand_path(pattern, path))
+        wrong = "the path is too long";
+    /* This process may be a launcher that never uses the device, and then needs no file. */
+    else if (strstr(pattern, "%p") && access(path, F_OK))
+        wrong = access(dirname(memcpy(folder, path, sizeof(path))), W_OK) ? strerror(errno) : NULL;
+    else
+        wrong = prepare(path);
+    return wrong ? cli_fail("%s: cannot write %s: %s", option, path, wrong) : CLI_GO_ON;
+}
+
+int cli_prepare_run(const struct config *config)
+{
+    const struct in6_addr *address = config_address(config);
+
+    if (address && !host_is_local(address))
+        return cli_fail("--address: no interface that is up has the address %s; 'ip address' lists "
+                        "this host's, and any of 127.0.0.0/8 will do within the host",
+                        util_address_text(address).text);
+    int status = prepare_file("--log", config->log, prepare_log);
+    return status == CLI_GO_ON ? prepare_file("--capture", config->capture, capture_prepare)
+                               : status;
+}

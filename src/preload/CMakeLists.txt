@@ -1,0 +1,31 @@
+file(GLOB sources CONFIGURE_DEPENDS *.c)
+
+add_library(verbena-preload SHARED ${sources})
+verbena_strict(verbena-preload)
+verbena_uses(verbena-preload USES capture config engine fault host verbs)
+foreach(folder cm transport/roce transport/iwarp transport/sniffer)
+  if(EXISTS ${PROJECT_SOURCE_DIR}/src/${folder}/CMakeLists.txt)
+    get_filename_component(name ${folder} NAME)
+    verbena_uses(verbena-preload USES ${name})
+    target_compile_definitions(verbena-preload PRIVATE HAVE_${name})
+  endif()
+endforeach()
+target_link_libraries(verbena-preload PUBLIC ${CMAKE_DL_LIBS})
+
+# The wrappers define libc's functions by their plain names, and get null paths whatever libc's
+# headers promise.
+target_compile_options(verbena-preload PRIVATE
+  -U_FORTIFY_SOURCE -U_FILE_OFFSET_BITS -U_TIME_BITS -fno-delete-null-pointer-checks)
+set(map ${CMAKE_CURRENT_SOURCE_DIR}/preload.map)
+set_target_properties(verbena-preload PROPERTIES
+  C_VISIBILITY_PRESET hidden LINK_DEPENDS ${map}
+  LIBRARY_OUTPUT_DIRECTORY ${VERBENA_PRIVATE_BUILD_DIR})
+target_link_options(verbena-preload PRIVATE
+  "SHELL:-Xlinker \"--version-script=${map}\""
+  LINKER:--exclude-libs,ALL LINKER:--as-needed LINKER:-Bsymbolic-functions
+  LINKER:-z,now LINKER:-z,nodelete $<$<NOT:$<BOOL:${VERBENA_SANITIZE}>>:LINKER:-z,defs>)
+install(TARGETS verbena-preload LIBRARY DESTINATION ${VERBENA_PRIVATE_DIR})
+
+# All that `verbena run` needs.
+add_custom_target(verbena_device)
+add_dependencies(verbena_device verbena verbena-preload verbena-broker)
