@@ -117,7 +117,7 @@ struct cm_handshake {
     /* It runs over the TCP socket that holds the id's port, and has no datagram service. */
     bool over_tcp;
 
-    /* The id is bound. It comes again, on a listening id, when the backlog changes. */
+    /* The id is bound. */
     int (*listen)(struct cm_id *id);
     /*
      * The route is resolved, and id->local is a bound, specific address. The depths are within the
@@ -139,7 +139,7 @@ struct cm_handshake {
     void (*forget)(struct cm_id *id);
 
     /* The rest may be NULL. */
-    /* In CM_RESPONDED: the program's QP is ready. The id is then connected, with no event. */
+    /* In CM_RESPONDED, or CM_CLOSED if the peer was quicker: the QP is ready. No event follows. */
     int (*confirm)(struct cm_id *id);
     /* In CM_ACCEPTED: the program has seen data arrive. Report ESTABLISHED. */
     void (*notify)(struct cm_id *id);

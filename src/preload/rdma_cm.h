@@ -5,7 +5,6 @@
 #pragma once
 
 #include <sys/socket.h>
-#include <sys/stat.h>
 
 #include "util/base.h"
 
@@ -25,12 +24,9 @@ int preload_rdma_cm_open(int flags);
 
 /*
  * Whether the descriptor is an open rdma_cm device. It takes no lock, is async-signal-safe, and
- * works before configuration. The next three are for descriptors of which it is true.
+ * works before configuration. The next two are for descriptors of which it is true.
  */
 bool preload_rdma_cm_owns(int fd);
-
-/* Turns the result of the real fstat into the device's: a character device and its number. */
-void preload_rdma_cm_describe(mode_t *mode, dev_t *number);
 
 /*
  * Serves a write: one command. Returns `size` or an error; -ENOTTY means that the descriptor has

@@ -1,0 +1,174 @@
+/* The descriptors of the rdma_cm device. */
+#include "preload/rdma_cm.h"
+
+#include <fcntl.h>
+#include <stdatomic.h>
+#include <stdlib.h>
+#include <sys/stat.h>
+
+#include "engine/engine.h"
+#include "preload/rdma_cm_commands.h"
+#include "util/log.h"
+#include "util/sys.h"
+#include "util/table.h"
+
+enum {
+    MAX_DESCRIPTOR = 1 << 20
+};
+
+struct device {
+    struct cm_channel channel;
+    uint64_t identity;
+    pid_t opener;
+};
+
+static struct util_table devices;
+
+/* The descriptors in that table, for readers without the lock. */
+static atomic_uchar owned[MAX_DESCRIPTOR / 8];
+
+void preload_rdma_cm_configure(const struct preload_rdma_cm_settings *settings)
+{
+#if __has_include("cm/mpa.c")
+    cm_configure(settings->iwarp ? &cm_mpa_handshake : &cm_ib_handshake, settings->separate_ports);
+#else
+    cm_configure(&cm_ib_handshake, settings->separate_ports);
+#endif
+}
+
+bool preload_rdma_cm_owns(int fd)
+{
+    return (unsigned)fd < MAX_DESCRIPTOR &&
+           atomic_load_explicit(&owned[fd / 8], memory_order_relaxed) >> fd % 8 & 1;
+}
+
+/* A socket's inode, which tells it from whatever else comes to have its descriptor. */
+static uint64_t identity_of(int fd)
+{
+    struct stat status = {0};
+
+    util_syscall(SYS_fstat, fd, (long)&status, 0, 0, 0);
+    return S_ISSOCK(status.st_mode) ? status.st_ino : 0;
+}
+
+/* A child after fork has the descriptor, but the ids are its parent's. */
+static bool is_inherited(const struct device *device)
+{
+    return device->opener != getpid();
+}
+
+static void remove_device(int fd)
+{
+    struct device *device = util_table_remove(&devices, fd);
+
+    atomic_fetch_and(&owned[fd / 8], ~(1 << fd % 8));
+    if (device && !is_inherited(device))
+        cm_channel_close(&device->channel);
+    free(device);
+}
+
+static int add_device(struct device *device, int flags)
+{
+    int error = cm_channel_open(&device->channel, (flags & O_NONBLOCK ? SOCK_NONBLOCK : 0) |
+                                                      (flags & O_CLOEXEC ? SOCK_CLOEXEC : 0));
+    if (error)
+        return error;
+    int fd = device->channel.fd;
+    if (preload_rdma_cm_owns(fd))
+        remove_device(fd);
+    error = fd < MAX_DESCRIPTOR ? util_table_put(&devices, fd, device) : -EMFILE;
+    if (error) {
+        util_close(&fd);
+        return error;
+    }
+    device->identity = identity_of(fd);
+    device->opener = getpid();
+    atomic_fetch_or(&owned[fd / 8], 1 << fd % 8);
+    return fd;
+}
+
+int preload_rdma_cm_open(int flags)
+{
+    engine_enter();
+    struct device *device = malloc(sizeof(*device));
+    int fd = device ? add_device(device, flags) : -ENOMEM;
+    if (fd < 0) {
+        free(device);
+        util_refuse(-fd, "rdma_create_event_channel: %s", strerror(-fd));
+    }
+    engine_leave();
+    return fd;
+}
+
+struct cm_channel *preload_rdma_cm_channel(int fd)
+{
+    struct device *device = util_table_get(&devices, fd);
+
+    return device && !is_inherited(device) ? &device->channel : NULL;
+}
+
+static int run_command(int fd, const void *buffer, size_t size)
+{
+    struct device *device = util_table_get(&devices, fd);
+
+    if (!device || device->identity != identity_of(fd)) {
+        remove_device(fd);
+        return -ENOTTY;
+    }
+    if (is_inherited(device))
+        return util_refuse(EACCES,
+                           "this event channel belongs to process %d: after fork, a child "
+                           "must create its own",
+                           device->opener);
+    return preload_rdma_cm_command(&device->channel, buffer, size);
+}
+
+static int await_event(int fd)
+{
+    int saved = errno;
+    char byte;
+    int error = recv(fd, &byte, 1, MSG_PEEK) < 0 ? -errno : 0;
+
+    errno = saved;
+    return error;
+}
+
+ssize_t preload_rdma_cm_write(int fd, const void *buffer, size_t size)
+{
+    for (;;) {
+        engine_enter();
+        int error = run_command(fd, buffer, size);
+        engine_leave();
+        if (error != -EAGAIN)
+            return error ? error : (ssize_t)size;
+        error = await_event(fd);
+        if (error)
+            return error;
+    }
+}
+
+void preload_rdma_cm_closing(int fd)
+{
+    engine_enter();
+    const struct device *device = util_table_get(&devices, fd);
+    /* A child of vfork shares this memory, and must leave it as it is. */
+    if (device && !is_inherited(device))
+        remove_device(fd);
+    engine_leave();
+}
+
+bool preload_rdma_cm_share_port(int fd, const struct sockaddr *address, socklen_t length)
+{
+    uint16_t number;
+
+    if (!(length >= sizeof(struct sockaddr_in) && address->sa_family == AF_INET) &&
+        !(length >= offsetof(struct sockaddr_in6, sin6_scope_id) && address->sa_family == AF_INET6))
+        return false;
+    util_address_of(address, &number);
+    if (!cm_port_may_be_held(number))
+        return false;
+    engine_enter();
+    bool shared = cm_port_share(fd, address);
+    engine_leave();
+    return shared;
+}
