@@ -1,0 +1,243 @@
+/* verbena iser: its options, and the choice of a device. */
+#include "cli/iser.h"
+
+#include <errno.h>
+#include <infiniband/verbs.h>
+#include <signal.h>
+#include <stdio.h>
+#include <stdlib.h>
+#include <string.h>
+
+#include "cli/settings.h"
+#include "util/log.h"
+
+enum {
+    SERVE = 1,
+    LS = 2,
+    INFO = 4,
+    COPY = 8,
+    CLIENTS = LS | INFO | COPY,
+    ALL = SERVE | CLIENTS
+};
+
+static const struct action {
+    const char *name, *operands;
+    unsigned bit;
+    int least, most;
+    int (*run)(struct iser_cli *cli);
+} actions[] = {
+    {"serve", "from 1 to 256 images", SERVE, 1, 256, iser_cli_serve},
+    {"ls", "one portal or URL", LS, 1, 1, iser_cli_ls},
+    {"info", "one URL", INFO, 1, 1, iser_cli_info},
+    {"copy", "a source and a destination", COPY, 2, 2, iser_cli_copy},
+};
+
+static const struct {
+    struct option option;
+    unsigned actions;
+} own_options[] = {
+    {{"help", no_argument, NULL, 'h'}, ALL},
+    {{"iqn", required_argument, NULL, ISER_CLI_IQN}, SERVE},
+    {{"listen", required_argument, NULL, ISER_CLI_LISTEN}, SERVE},
+    {{"read-only", no_argument, NULL, ISER_CLI_READ_ONLY}, SERVE},
+    {{"block-size", required_argument, NULL, ISER_CLI_BLOCK_SIZE}, SERVE},
+    {{"chap-user", required_argument, NULL, ISER_CLI_CHAP_USER}, ALL},
+    {{"chap-secret-file", required_argument, NULL, ISER_CLI_CHAP_FILE}, ALL},
+    {{"chap-target-user", required_argument, NULL, ISER_CLI_TARGET_USER}, ALL},
+    {{"chap-target-secret-file", required_argument, NULL, ISER_CLI_TARGET_FILE}, ALL},
+    {{"initiator-name", required_argument, NULL, ISER_CLI_INITIATOR_NAME}, CLIENTS},
+    {{"timeout", required_argument, NULL, ISER_CLI_TIMEOUT}, CLIENTS},
+    {{"quiet", no_argument, NULL, ISER_CLI_QUIET}, SERVE | COPY},
+};
+
+void iser_cli_on_signals(void (*handler)(int number))
+{
+    static const int numbers[] = {SIGINT, SIGTERM, SIGHUP};
+    struct sigaction action = {.sa_handler = handler, .sa_flags = (int)SA_RESETHAND}, before;
+
+    for (size_t i = 0; i < UTIL_COUNT(numbers); i++)
+        if (numbers[i] != SIGHUP || sigaction(SIGHUP, NULL, &before) ||
+            before.sa_handler != SIG_IGN)
+            sigaction(numbers[i], &action, NULL); /* under nohup, SIGHUP stays ignored */
+    /* Both become failed writes. */
+    signal(SIGXFSZ, SIG_IGN);
+    signal(SIGPIPE, SIG_IGN);
+}
+
+static bool host_has_device(void)
+{
+    int count = 0;
+    struct ibv_device **devices = ibv_get_device_list(&count);
+
+    if (devices)
+        ibv_free_device_list(devices);
+    return devices && count > 0;
+}
+
+int iser_cli_device(struct iser_cli *cli)
+{
+    struct config *config = &cli->config;
+    /* Once only: a capture file that is made ready again would lose what it holds. */
+    int status = cli->device_wanted && !config_preloaded() ? cli_prepare_run(config) : CLI_GO_ON;
+
+    if (status != CLI_GO_ON)
+        return status;
+    /* The preloaded library reads its settings at the first RDMA call, which is yet to come. */
+    if (config_preloaded())
+        return !cli->device_wanted || config_export(config) ? CLI_DONE
+                                                            : cli_fail("%s", config->problem);
+    if (!cli->device_wanted && host_has_device())
+        return CLI_DONE;
+    if (!cli->device_wanted)
+        util_log("this host has no RDMA device, so Verbena's own is used (%s, %s)",
+                 config_device_name(config),
+                 config->transport == CONFIG_IWARP ? "iWARP" : "RoCEv2");
+    config_relaunch(config, cli->argv);
+    return cli_fail("%s", config->problem);
+}
+
+/* The secret is the file's one line, without a byte order mark or a line end. */
+static int read_secret(const char *path, char *secret, size_t size)
+{
+    FILE *file = fopen(path, "re");
+
+    if (!file)
+        return cli_fail("cannot read the secret in %s: %s", path, strerror(errno));
+    size_t length = fread(secret, 1, size - 1, file);
+    int error = ferror(file) ? errno : 0;
+    fclose(file);
+    if (error)
+        return cli_fail("cannot read the secret in %s: %s", path, strerror(error));
+    if (length >= 3 && !memcmp(secret, "\xef\xbb\xbf", 3)) {
+        length -= 3;
+        memmove(secret, secret + 3, length);
+    }
+    while (length && (secret[length - 1] == '\n' || secret[length - 1] == '\r'))
+        length--;
+    secret[length] = '\0';
+    if (!length || length > ISER_SETTING_MAX || strcspn(secret, "\r\n") != length)
+        return cli_fail("%s must hold the secret alone: one line of UTF-8, of 1 to 255 bytes",
+                        path);
+    return CLI_DONE;
+}
+
+int iser_cli_credentials(const struct iser_cli *cli, const char *prefix,
+                         struct iser_credentials *chap)
+{
+    static const struct {
+        enum verbena_iser_text_setting setting;
+        enum iser_cli_option option;
+        const char *variable;
+        bool in_file;
+    } sources[] = {
+        {VERBENA_ISER_CHAP_USER, ISER_CLI_CHAP_USER, "USERNAME", false},
+        {VERBENA_ISER_CHAP_SECRET, ISER_CLI_CHAP_FILE, "PASSWORD", true},
+        {VERBENA_ISER_CHAP_TARGET_USER, ISER_CLI_TARGET_USER, "TARGET_USERNAME", false},
+        {VERBENA_ISER_CHAP_TARGET_SECRET, ISER_CLI_TARGET_FILE, "TARGET_PASSWORD", true},
+    };
+    char name[64], secret[2 * ISER_SETTING_MAX];
+    int status = CLI_DONE;
+
+    for (size_t i = 0; i < UTIL_COUNT(sources) && !status; i++) {
+        const char *value = iser_cli_value(cli, sources[i].option);
+
+        snprintf(name, sizeof(name), "%s%s", prefix, sources[i].variable);
+        if (value && sources[i].in_file) {
+            status = read_secret(value, secret, sizeof(secret));
+            value = secret;
+        } else if (!value) {
+            value = getenv(name);
+        }
+        if (!status && value && iser_credentials_set(chap, sources[i].setting, value))
+            status = cli_usage("a CHAP user or secret holds at most 255 bytes");
+    }
+    explicit_bzero(secret, sizeof(secret));
+    return status;
+}
+
+/* Returns an exit status, or -1 to go on. */
+static int parse(struct iser_cli *cli, const struct action *action, int argc, char **argv)
+{
+    struct option options[UTIL_COUNT(own_options) + CONFIG_SETTINGS + 1] = {0};
+    size_t count = 0;
+
+    for (size_t i = 0; i < UTIL_COUNT(own_options); i++)
+        if (own_options[i].actions & action->bit)
+            options[count++] = own_options[i].option;
+    config_options(options + count);
+    for (int code; (code = getopt_long(argc, argv, ":h", options, NULL)) != -1;) {
+        if (code == 'h')
+            return cli_help();
+        if (code < ISER_CLI_IQN)
+            return cli_bad_option(code, argv);
+        if (code < CONFIG_OPTION)
+            cli->values[code - ISER_CLI_IQN] = optarg ? optarg : "";
+        else if (!config_set_option(&cli->config, code, optarg))
+            return cli_usage("%s", cli->config.problem);
+        cli->device_wanted |= code >= CONFIG_OPTION;
+    }
+    cli->operands = argv + optind;
+    cli->operand_count = argc - optind;
+    if (cli->operand_count < action->least || cli->operand_count > action->most)
+        return cli_usage("%s takes %s", action->name, action->operands);
+    return config_check(&cli->config) ? -1 : cli_usage("%s", cli->config.problem);
+}
+
+static int iser_main(int argc, char **argv)
+{
+    static struct iser_cli cli;
+
+    if (argc < 2)
+        return cli_usage("name one of serve, ls, info and copy");
+    if (!strcmp(argv[1], "--help") || !strcmp(argv[1], "-h") || !strcmp(argv[1], "help"))
+        return cli_help();
+    cli.argv = argv;
+    if (!config_from_environment(&cli.config))
+        return cli_usage("%s", cli.config.problem);
+    for (const struct action *action = actions; action < actions + UTIL_COUNT(actions); action++) {
+        if (strcmp(action->name, argv[1]) != 0)
+            continue;
+        int status = parse(&cli, action, argc - 1, argv + 1);
+        return status < 0 ? action->run(&cli) : status;
+    }
+    return cli_usage("the first word must be serve, ls, info or copy, not '%s'", argv[1]);
+}
+
+CLI_COMMAND(
+        .name = "iser", .summary = "Serve disks over iSER, and list, describe and copy them",
+        .rank = 100, .main = iser_main,
+        .help =
+            "Usage: verbena iser serve IMAGE... --iqn NAME [--listen ADDR:PORT] [OPTIONS]\n"
+            "       verbena iser ls [OPTIONS] PORTAL|URL\n"
+            "       verbena iser info [OPTIONS] URL\n"
+            "       verbena iser copy [OPTIONS] SOURCE DESTINATION\n"
+            "\n"
+            "iSCSI over RDMA. A URL is iser://HOST[:PORT]/NAME/LUN, or iscsi://... for TCP.\n"
+            "On a host with no RDMA device, Verbena's own is used.\n"
+            "\n"
+            "Options of serve:\n"
+            "  --iqn NAME               the target's name; the images are LUN 0, 1 and so on\n"
+            "  --listen ADDR:PORT       default 127.0.0.1:3260; iser:// or iscsi:// before it\n"
+            "                           answers that protocol alone\n"
+            "  --read-only              refuse writes\n"
+            "  --block-size BYTES       512, 1024, 2048 or 4096\n"
+            "  --quiet                  print no line for each login and failure\n"
+            "Options of ls, info and copy:\n"
+            "  --initiator-name NAME    our iSCSI name\n"
+            "  --timeout SECONDS        for the login and for each command; default 30\n"
+            "  --quiet                  (copy) print no progress\n"
+            "Options of all:\n"
+            "  --chap-user NAME, --chap-secret-file FILE\n"
+            "                           what the initiator proves itself with\n"
+            "  --chap-target-user NAME, --chap-target-secret-file FILE\n"
+            "                           what the target does, for mutual CHAP\n"
+            "  --transport roce|iwarp   use Verbena's device, on any host; so does every other\n"
+            "                           option of 'verbena run'\n"
+            "\n"
+            "ls, info and copy also read LIBISCSI_CHAP_USERNAME, LIBISCSI_CHAP_PASSWORD and\n"
+            "LIBISCSI_CHAP_TARGET_USERNAME and _PASSWORD; serve reads VERBENA_CHAP_ instead.\n"
+            "\n"
+            "Examples:\n"
+            "  verbena iser serve disk.img --iqn iqn.2026-01.com.example:disk\n"
+            "  verbena iser ls 127.0.0.1\n"
+            "  verbena iser copy iser://127.0.0.1/iqn.2026-01.com.example:disk/0 backup.img\n");

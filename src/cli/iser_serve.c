@@ -1,0 +1,137 @@
+/* verbena iser serve */
+#include <errno.h>
+#include <stdatomic.h>
+#include <stdio.h>
+#include <string.h>
+
+#include "cli/iser.h"
+#include "iser/url.h"
+#include "util/endpoint.h"
+#include "util/log.h"
+#include "util/text.h"
+
+static struct verbena_iser_target *_Atomic serving;
+
+static void stop(int number UTIL_UNUSED)
+{
+    struct verbena_iser_target *target = serving;
+
+    if (target)
+        verbena_iser_target_stop(target);
+}
+
+static void print_line(void *context UTIL_UNUSED, const char *line)
+{
+    util_log("%s", line);
+}
+
+struct settings {
+    const char *name;
+    uint64_t block_size;
+    enum iser_scheme scheme;
+    struct in6_addr address;
+    uint16_t port;
+};
+
+static int check_usage(const struct iser_cli *cli, struct settings *settings)
+{
+    const char *listen = iser_cli_value(cli, ISER_CLI_LISTEN);
+    const char *size = iser_cli_value(cli, ISER_CLI_BLOCK_SIZE);
+    struct sockaddr_storage address;
+    struct iser_url url;
+
+    settings->name = iser_cli_value(cli, ISER_CLI_IQN);
+    if (!settings->name)
+        return cli_usage("serve needs --iqn NAME, such as iqn.2026-01.com.example:disk");
+    if (!iser_name_valid(settings->name))
+        return cli_usage("--iqn '%s' is not an iSCSI name, such as iqn.2026-01.com.example:disk",
+                         settings->name);
+    if (size && (!util_text_number(size, 4096, &settings->block_size) ||
+                 settings->block_size < 512 || settings->block_size & (settings->block_size - 1)))
+        return cli_usage("--block-size must be 512, 1024, 2048 or 4096, not '%s'", size);
+
+    const struct in6_addr *own = config_address(&cli->config);
+    const char *problem = iser_url_parse(&url, listen ? listen : ":3260");
+    if (!problem && (*url.target || *url.credentials.initiator.user))
+        problem = "it should be ADDR:PORT alone";
+    if (!problem && strspn(url.portal, "0123456789") == strlen(url.portal))
+        problem = "write a port as ADDR:PORT or :PORT";
+    if (!problem)
+        problem = util_endpoint_parse(url.portal, own ? util_address_text(own).text : "127.0.0.1",
+                                      ISER_PORT, &address);
+    if (problem)
+        return cli_usage("--listen '%s': %s", listen, problem);
+    settings->scheme = url.scheme;
+    settings->address = util_address_of((struct sockaddr *)&address, &settings->port);
+    return CLI_DONE;
+}
+
+static int take_credentials(const struct iser_cli *cli, struct verbena_iser_target *target)
+{
+    struct iser_credentials chap = {0};
+    int status = iser_cli_credentials(cli, "VERBENA_CHAP_", &chap);
+    const char *problem = status ? NULL : iser_credentials_check(&chap);
+
+    /* An empty variable in a script must not leave the disks open to everyone. */
+    if (!status && iser_cli_value(cli, ISER_CLI_CHAP_USER) && !*chap.initiator.user)
+        problem = "--chap-user is empty";
+    if (problem)
+        status = cli_usage("%s", problem);
+    verbena_iser_target_set_text(target, VERBENA_ISER_CHAP_USER, chap.initiator.user);
+    verbena_iser_target_set_text(target, VERBENA_ISER_CHAP_SECRET, chap.initiator.secret);
+    verbena_iser_target_set_text(target, VERBENA_ISER_CHAP_TARGET_USER, chap.target.user);
+    verbena_iser_target_set_text(target, VERBENA_ISER_CHAP_TARGET_SECRET, chap.target.secret);
+    explicit_bzero(&chap, sizeof(chap));
+    return status;
+}
+
+static int serve(const struct iser_cli *cli, const struct settings *settings,
+                 struct verbena_iser_target *target)
+{
+    static const char *const schemes[] = {"", "iscsi://", "iser://"};
+    static const char *const spoken[] = {"", "iSER", "iSCSI", "iSER and iSCSI"};
+    unsigned flags = iser_cli_value(cli, ISER_CLI_READ_ONLY) ? VERBENA_ISER_READ_ONLY : 0,
+             protocols;
+    char portal[128];
+
+    verbena_iser_target_set_log(target, print_line, NULL);
+    for (int i = 0; i < cli->operand_count; i++)
+        if (verbena_iser_target_add_file(target, cli->operands[i], (uint32_t)settings->block_size,
+                                         flags) < 0)
+            return cli_fail("%s", verbena_iser_target_error(target));
+    if (iser_cli_value(cli, ISER_CLI_QUIET))
+        verbena_iser_target_set_log(target, NULL, NULL);
+    snprintf(portal, sizeof(portal), "%s%s", schemes[settings->scheme],
+             util_endpoint_text(&settings->address, settings->port).text);
+    int port = verbena_iser_target_listen(target, portal, &protocols);
+    if (port < 0)
+        return cli_fail("%s", verbena_iser_target_error(target));
+    serving = target;
+    iser_cli_on_signals(stop);
+    util_log("listening on %s (%s): %s with %d %sLUN%s",
+             util_endpoint_text(&settings->address, (uint16_t)port).text, spoken[protocols],
+             settings->name, cli->operand_count, flags ? "read-only " : "",
+             cli->operand_count == 1 ? "" : "s");
+    int error = verbena_iser_target_run(target);
+    serving = NULL;
+    return error ? cli_fail("%s", verbena_iser_target_error(target)) : CLI_DONE;
+}
+
+int iser_cli_serve(struct iser_cli *cli)
+{
+    struct settings settings = {0};
+    int status = check_usage(cli, &settings);
+
+    if (!status && settings.scheme != ISER_SCHEME_ISCSI)
+        status = iser_cli_device(cli);
+    if (status)
+        return status;
+    struct verbena_iser_target *target = verbena_iser_target_new(settings.name);
+    if (!target)
+        return cli_fail("cannot make the target: %s", strerror(errno));
+    status = take_credentials(cli, target);
+    if (!status)
+        status = serve(cli, &settings, target);
+    verbena_iser_target_free(target);
+    return status;
+}
