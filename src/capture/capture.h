@@ -48,6 +48,20 @@ void capture_received(const struct capture_datagram *datagram);
 /* Writes out what has been gathered. Call it before the packets go to the kernel or the program. */
 void capture_flush(void);
 
+/* Sniffers */
+
+enum {
+    CAPTURE_TAP_VERSION = 1,
+    CAPTURE_TAP_MESSAGE = 68 * 1024, /* holds the largest datagram */
+};
+
+/*
+ * From now on RoCE's frames also go to `socket`, until a send there fails. A message holds whole
+ * frames, each after its length as a uint32_t. The number of frames that find no room is added to
+ * the eventfd `drops`. It takes over both descriptors, and ignores a socket that it has already.
+ */
+void capture_add_tap(int socket, int drops);
+
 /* iWARP */
 
 /* Whether a file is listening. */

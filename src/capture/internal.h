@@ -38,6 +38,13 @@ bool capture_is_inside(uint64_t flow, const void *evidence, size_t length);
 
 void capture_forget_members(void);
 
+/* taps.c */
+
+extern unsigned capture_tap_count;
+
+void capture_taps_add(const void *headers, size_t header_length, const void *data, size_t length);
+void capture_taps_flush(void);
+
 /* capture.c */
 
 /* Sets capture_active from its sources. */

@@ -1,0 +1,1 @@
+verbena_folder(sniffer SOURCES sniffer.c USES util engine counters capture broker verbs)
