@@ -9,7 +9,7 @@
 #include "fault/fault.h"
 #include "host/host.h"
 
-static int check_settings(struct config *config)
+int cli_check_settings(struct config *config)
 {
     struct fault_spec spec;
     struct fault_problem problem;
@@ -44,7 +44,7 @@ int cli_read_settings(int argc, char **argv, const struct cli_own_options *own,
         else if (code < CONFIG_OPTION && own)
             status = own->take(code, optarg, own->context);
     }
-    return status == CLI_GO_ON ? check_settings(config) : status;
+    return status == CLI_GO_ON ? cli_check_settings(config) : status;
 }
 
 static const char *prepare_log(const char *path)

@@ -45,5 +45,8 @@ struct cli_own_options {
 int cli_read_settings(int argc, char **argv, const struct cli_own_options *own,
                       struct config *config);
 
-/* Checks the settings against this host and makes their files ready. Returns the same. */
+/* For a command that parses its own options: refuses settings that make no sense. Likewise. */
+int cli_check_settings(struct config *config);
+
+/* Checks the settings against this host and makes their files ready. Likewise. */
 int cli_prepare_run(const struct config *config);
