@@ -38,6 +38,7 @@ static bool is_empty(const char *path)
 
 /* Before glibc 2.33 the functions were __xstat and so on, with a version as their first argument.
  */
+/* NOLINTBEGIN(bugprone-macro-parentheses) */
 #define FAMILY(type, stat, lstat, fstat, fstatat, VERSION, PASS)                                 \
     PRELOAD_EXPORT int stat(VERSION const char *path, struct type *status)                       \
     {                                                                                            \
@@ -65,17 +66,16 @@ static bool is_empty(const char *path)
         int result = PRELOAD_NEXT(fstatat)(PASS at, place.path, status, flags);                  \
         return !result && is_empty(place.path) ? correct(result, at, status) : result;           \
     }
+/* NOLINTEND(bugprone-macro-parentheses) */
 
 #define WITH_VERSION int version,
 #define PASS_VERSION version,
 
 #pragma GCC diagnostic ignored "-Wmissing-prototypes"
-/* NOLINTBEGIN(bugprone-macro-parentheses) */
 FAMILY(stat, stat, lstat, fstat, fstatat, , )
 FAMILY(stat64, stat64, lstat64, fstat64, fstatat64, , )
 FAMILY(stat, __xstat, __lxstat, __fxstat, __fxstatat, WITH_VERSION, PASS_VERSION)
 FAMILY(stat64, __xstat64, __lxstat64, __fxstat64, __fxstatat64, WITH_VERSION, PASS_VERSION)
-/* NOLINTEND(bugprone-macro-parentheses) */
 
 static int statx_ours(const char *path, struct statx *out)
 {

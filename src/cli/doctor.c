@@ -1,0 +1,51 @@
+/* verbena doctor: what would stop Verbena here. */
+#include <stdio.h>
+#include <string.h>
+
+#include "cli/settings.h"
+#include "doctor/doctor.h"
+#include "host/host.h"
+#include "util/text.h"
+
+static void print_finding(const struct doctor_finding *finding)
+{
+    static const char *const verdicts[] = {"ok", "warning", "PROBLEM"};
+    char text[2 * PATH_MAX];
+
+    printf("%-8s %-9s %s\n", verdicts[finding->verdict], finding->subject,
+           util_text_printable(text, sizeof(text), finding->text, strlen(finding->text)));
+    if (finding->remedy)
+        printf("%18s remedy: %s\n", "", finding->remedy);
+}
+
+static int doctor_main(int argc, char **argv)
+{
+    static struct config config;
+    struct doctor doctor = {.config = &config, .report = print_finding};
+    int status = cli_read_settings(argc, argv, NULL, &config);
+
+    if (status != CLI_GO_ON)
+        return status;
+    if (config_address(&config))
+        host_confine(config_address(&config));
+    doctor_check_device(&doctor);
+    doctor_check_host(&doctor);
+    if (optind < argc)
+        doctor_check_program(&doctor, argv[optind]);
+    if (doctor.problems)
+        printf("\n%u problem%s.\n", doctor.problems, doctor.problems == 1 ? "" : "s");
+    else
+        puts("\nNothing stands in the way.");
+    return doctor.problems ? CLI_FAILED : CLI_DONE;
+}
+
+CLI_COMMAND(.name = "doctor", .summary = "Find out what would stop Verbena here", .rank = 40,
+            .main = doctor_main,
+            .help = "Usage: verbena doctor [OPTIONS] [--] [PROGRAM [ARGUMENT...]]\n\n"
+                    "Check this host, and PROGRAM if given, for whatever would stop 'verbena run'\n"
+                    "or slow it down, and give a remedy for each. PROGRAM is read, never run.\n"
+                    "The exit status is 1 if there is a problem; warnings do not count.\n\n"
+                    "Options: those of 'verbena run'; --transport and --address matter most.\n\n"
+                    "Examples:\n"
+                    "  verbena doctor\n"
+                    "  verbena doctor --transport iwarp ./my-server\n");
