@@ -23,8 +23,14 @@ struct cm_resolution {
     uint64_t started, solicited, deadline;
 };
 
+/*
+ * In the kernel a bind to loopback attaches no device, and libfabric takes that as its cue to look
+ * for a better address. So it is here, unless there is none.
+ */
 bool cm_has_device(const struct cm_id *id)
 {
+    if (id->state <= CM_LISTENING && cm_is_loopback(&id->local.address))
+        return cm_is_loopback(&host_gid(0)->address);
     return !cm_is_wildcard(&id->local.address);
 }
 

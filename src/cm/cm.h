@@ -68,7 +68,7 @@ int cm_resolve_address(struct cm_id *id, const struct sockaddr *source,
                        const struct sockaddr *destination, uint32_t timeout_ms);
 int cm_resolve_route(struct cm_id *id);
 
-/* Whether the id has a specific local address, and so is attached to the device. */
+/* Whether the id is attached to the device, as one with a specific local address is. */
 bool cm_has_device(const struct cm_id *id);
 
 /* Whether it has a path record: on RoCE, once its route is resolved. */
