@@ -68,4 +68,9 @@ static inline void engine_run_tasks(struct util_list *tasks)
 /* There is a new earliest deadline, or a new idle task. */
 void engine_thread_deadline(uint64_t deadline);
 void engine_thread_idle_task(void);
+/*
+ * The program has done work that a sleeping thread may be waiting for. The thread must look again:
+ * the events may have been its bell or its alarm, and it may be time for it to rest.
+ */
+void engine_thread_bypassed(bool took_events);
 void engine_thread_forget(void);

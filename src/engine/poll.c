@@ -45,8 +45,10 @@ static void look_around(void)
         sweep_time = now;
         ENGINE_SET(engine_program.swept, true);
     }
-    if (worked)
+    if (worked) {
         work_time = now;
+        engine_thread_bypassed(false);
+    }
     worked = false;
     wants_yield = now - work_time >= YIELD_AFTER && now >= ENGINE_GET(no_yield_until);
     polls_until_clock = rings_only ? POLLS_PER_CLOCK : 0;

@@ -134,6 +134,8 @@ bool engine_serve(struct epoll_event *events, int count)
     serving = events;
     serving_count = count;
     engine_generation++;
+    if (count)
+        engine_thread_bypassed(true);
     bool work = engine_run_pollers();
     work |= serve_data();
     engine_run_tasks(&engine_input_tasks);

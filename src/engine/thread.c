@@ -7,6 +7,7 @@
 #include <linux/futex.h>
 #include <pthread.h>
 #include <signal.h>
+#include <sys/eventfd.h>
 #include <sys/timerfd.h>
 
 #include "engine/internal.h"
@@ -24,6 +25,7 @@ enum {
 };
 
 static bool on_alarm(struct engine_watch *watch, uint32_t events);
+static bool on_nudge(struct engine_watch *watch, uint32_t events);
 static void on_idle_timer(struct engine_timer *timer);
 
 static struct {
@@ -35,10 +37,13 @@ static struct {
     int sleepers;
     unsigned alert_credit;
     uint64_t program_time, work_time;
-    struct engine_watch alarm;
+    bool nudged;
+    struct engine_watch nudge, alarm;
     uint64_t alarm_time;
     struct engine_timer idle_timer;
-} thread = {.alarm = {.ready = on_alarm, .fd = -1}, .idle_timer.expired = on_idle_timer};
+} thread = {.nudge = {.ready = on_nudge, .fd = -1},
+            .alarm = {.ready = on_alarm, .fd = -1},
+            .idle_timer.expired = on_idle_timer};
 
 static bool on_alarm(struct engine_watch *watch, uint32_t events UTIL_UNUSED)
 {
@@ -46,10 +51,29 @@ static bool on_alarm(struct engine_watch *watch, uint32_t events UTIL_UNUSED)
 
     if (util_read(watch->fd, &expiries, sizeof(expiries)) > 0)
         thread.alarm_time = UTIL_NEVER;
-    /* A polling program may have taken the alarm from under the sleeping thread. */
-    engine_timers_run();
-    engine_thread_deadline(engine_timers_next());
     return false;
+}
+
+/* Only the thread takes a nudge, so that a polling program cannot take it from under it. */
+static bool on_nudge(struct engine_watch *watch, uint32_t events UTIL_UNUSED)
+{
+    uint64_t count;
+
+    if (thread.serving) {
+        util_read(watch->fd, &count, sizeof(count));
+        thread.nudged = false;
+    }
+    return false;
+}
+
+void engine_thread_bypassed(bool took_events)
+{
+    const uint64_t one = 1;
+
+    if (!thread.sleeping || thread.nudged || (thread.sleepers && !took_events))
+        return;
+    thread.nudged = true;
+    util_write(thread.nudge.fd, &one, sizeof(one));
 }
 
 void engine_thread_deadline(uint64_t deadline)
@@ -247,15 +271,19 @@ int engine_start(void)
     if (error)
         return error;
     thread.alarm.fd = timerfd_create(CLOCK_MONOTONIC, TFD_NONBLOCK | TFD_CLOEXEC);
-    if (thread.alarm.fd < 0)
-        return -errno;
+    thread.nudge.fd = eventfd(0, EFD_NONBLOCK | EFD_CLOEXEC);
+    error = thread.alarm.fd < 0 || thread.nudge.fd < 0 ? -errno : 0;
     thread.alarm_time = UTIL_NEVER;
     thread.running = true;
-    error = engine_watch(&thread.alarm, EPOLLIN);
+    if (!error)
+        error = engine_watch(&thread.alarm, EPOLLIN);
+    if (!error)
+        error = engine_watch(&thread.nudge, EPOLLIN);
     if (!error)
         error = create_thread();
     if (error) {
         engine_unwatch(&thread.alarm);
+        engine_unwatch(&thread.nudge);
         engine_thread_forget();
     }
     return error;
@@ -264,6 +292,7 @@ int engine_start(void)
 void engine_thread_forget(void)
 {
     util_close(&thread.alarm.fd);
-    thread.running = thread.sleeping = thread.serving = false;
+    util_close(&thread.nudge.fd);
+    thread.nudged = thread.running = thread.sleeping = thread.serving = false;
     thread.resting = 0;
 }

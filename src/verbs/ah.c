@@ -23,7 +23,8 @@ static int resolve_lid(const char *verb, const struct ibv_ah_attr *attr, struct 
                            "%s: RoCE needs a GRH: set is_global and grh.dgid in the address "
                            "(is_global is 0, and dlid is %u; %s)",
                            verb, attr->dlid,
-                           verbs_strict ? "--strict forgives none" : "dlid 1 alone means this host");
+                           verbs_strict ? "--strict forgives none"
+                                        : "dlid 1 alone means this host");
     path->local = path->remote = host_gid(0)->address;
     return 0;
 }
@@ -47,10 +48,10 @@ int verbs_resolve_path(const char *verb, const struct ibv_ah_attr *attr, struct 
     if (IN6_IS_ADDR_UNSPECIFIED(&path->remote))
         return util_refuse(EINVAL, "%s: is_global is set, and grh.dgid is all zeros", verb);
     if (util_address_is_ipv4(&path->local) != util_address_is_ipv4(&path->remote))
-        return util_refuse(EINVAL,
-                           "%s: sgid_index %u is %s and dgid is %s; both must be IPv4, or both IPv6",
-                           verb, attr->grh.sgid_index, util_address_text(&path->local).text,
-                           util_address_text(&path->remote).text);
+        return util_refuse(
+            EINVAL, "%s: sgid_index %u is %s and dgid is %s; both must be IPv4, or both IPv6", verb,
+            attr->grh.sgid_index, util_address_text(&path->local).text,
+            util_address_text(&path->remote).text);
     path->flow_label = attr->grh.flow_label & 0xfffff;
     path->traffic_class = attr->grh.traffic_class;
     path->hop_limit = attr->grh.hop_limit;
@@ -76,7 +77,8 @@ int verbs_create_ah(struct ibv_pd *pd, const struct ibv_ah_attr *attr, struct ib
     struct verbs_path path;
 
     if (!(verbs_settings.transport->qp_types & VERBS_BIT(IBV_QPT_UD)))
-        return util_refuse(EOPNOTSUPP, "ibv_create_ah: iWARP has no datagrams; use --transport roce");
+        return util_refuse(EOPNOTSUPP,
+                           "ibv_create_ah: iWARP has no datagrams; use --transport roce");
     int error = verbs_resolve_path("ibv_create_ah", attr, &path);
     return error ? error : VERBS_LOCKED(create_ah(pd, &path, ah));
 }
@@ -121,8 +123,9 @@ int verbs_init_ah_from_wc(uint8_t port, const struct ibv_wc *wc, const struct ib
     if (!(wc->wc_flags & IBV_WC_GRH))
         return 0;
     if (!read_grh(grh, &path))
-        return util_refuse(EINVAL, "ibv_init_ah_from_wc: the GRH holds no IP header; pass the first "
-                                   "40 bytes of the receive buffer");
+        return util_refuse(EINVAL,
+                           "ibv_init_ah_from_wc: the GRH holds no IP header; pass the first "
+                           "40 bytes of the receive buffer");
     /* What was sent to a group is answered from the address that leads to the sender. */
     int index = host_gid_index(&path.local);
     if (index < 0 && host_route(&path.remote, &source) == 0)

@@ -67,8 +67,9 @@ static int attach_mcast(struct verbs_qp *qp, const union ibv_gid *gid)
     struct in6_addr group;
 
     if (qp->ibv.qp_type != IBV_QPT_UD || !qp->transport->attach)
-        return util_refuse(EINVAL, "QP 0x%06x: ibv_attach_mcast: only a UD QP can join a group, and this is %s",
-                           qp->ibv.qp_num, verbs_qp_type_name(qp->ibv.qp_type));
+        return util_refuse(
+            EINVAL, "QP 0x%06x: ibv_attach_mcast: only a UD QP can join a group, and this is %s",
+            qp->ibv.qp_num, verbs_qp_type_name(qp->ibv.qp_type));
     if (!verbs_group_of(gid, &group))
         return util_refuse(EINVAL, "QP 0x%06x: ibv_attach_mcast: %s is not a multicast address",
                            qp->ibv.qp_num, util_address_text(&group).text);
@@ -97,13 +98,17 @@ int verbs_detach_mcast(struct ibv_qp *qp, const union ibv_gid *gid)
     return VERBS_LOCKED(detach_mcast(verbs_qp(qp), gid));
 }
 
-static int create_flow(struct verbs_qp *qp, const struct ibv_flow_attr *attr, struct ibv_flow **flow)
+static int create_flow(struct verbs_qp *qp, const struct ibv_flow_attr *attr,
+                       struct ibv_flow **flow)
 {
     if (!qp->transport->sniff || attr->type != IBV_FLOW_ATTR_SNIFFER || attr->num_of_specs)
-        return util_refuse(EOPNOTSUPP, "QP 0x%06x: ibv_create_flow: the only flow is "
-                           "IBV_FLOW_ATTR_SNIFFER, with no specifications, on a raw-packet QP", qp->ibv.qp_num);
+        return util_refuse(EOPNOTSUPP,
+                           "QP 0x%06x: ibv_create_flow: the only flow is "
+                           "IBV_FLOW_ATTR_SNIFFER, with no specifications, on a raw-packet QP",
+                           qp->ibv.qp_num);
     if (!util_list_empty(&qp->groups))
-        return util_refuse(EEXIST, "QP 0x%06x: ibv_create_flow: it has a sniffer flow already", qp->ibv.qp_num);
+        return util_refuse(EEXIST, "QP 0x%06x: ibv_create_flow: it has a sniffer flow already",
+                           qp->ibv.qp_num);
     return verbs_check_port("ibv_create_flow", attr->port) ? -EINVAL : attach(qp, NULL, flow);
 }
 

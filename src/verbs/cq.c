@@ -7,8 +7,8 @@
 static int check_size(const char *verb, int64_t entries)
 {
     if (entries < 1 || entries >= VERBS_MAX_CQE)
-        return util_refuse(EINVAL, "%s: cqe is %" PRId64 ", and must be from 1 to %d", verb, entries,
-                           VERBS_MAX_CQE - 1);
+        return util_refuse(EINVAL, "%s: cqe is %" PRId64 ", and must be from 1 to %d", verb,
+                           entries, VERBS_MAX_CQE - 1);
     return 0;
 }
 
@@ -45,14 +45,16 @@ static int check_attributes(const struct ibv_cq_init_attr_ex *attr, uint32_t fla
     uint64_t unknown = attr->wc_flags & ~(uint64_t)(IBV_WC_STANDARD_FLAGS | STAMP_FLAGS);
 
     if (attr->comp_vector != 0)
-        return util_refuse(EINVAL, "ibv_create_cq: comp_vector is %d, and the device has vector 0 alone",
+        return util_refuse(EINVAL,
+                           "ibv_create_cq: comp_vector is %d, and the device has vector 0 alone",
                            (int)attr->comp_vector);
     if (attr->comp_mask & ~(IBV_CQ_INIT_ATTR_MASK_FLAGS | IBV_CQ_INIT_ATTR_MASK_PD))
         return util_refuse(EINVAL, "ibv_create_cq_ex: unknown comp_mask 0x%x", attr->comp_mask);
     if (flags & ~(IBV_CREATE_CQ_ATTR_SINGLE_THREADED | IBV_CREATE_CQ_ATTR_IGNORE_OVERRUN))
         return util_refuse(EOPNOTSUPP, "ibv_create_cq_ex: unknown flags 0x%x", flags);
     if (unknown)
-        return util_refuse(EOPNOTSUPP, "ibv_create_cq_ex: the wc_flags 0x%" PRIx64 " are not supported", unknown);
+        return util_refuse(
+            EOPNOTSUPP, "ibv_create_cq_ex: the wc_flags 0x%" PRIx64 " are not supported", unknown);
     return check_size("ibv_create_cq", (int32_t)attr->cqe);
 }
 
@@ -96,7 +98,8 @@ static int resize_cq(struct verbs_cq *cq, int entries)
     if (check_size("ibv_resize_cq", entries))
         return -EINVAL;
     if ((uint32_t)entries < cq->tail - cq->head)
-        return util_refuse(EINVAL, "ibv_resize_cq: the CQ holds %u completions, more than the %d asked for",
+        return util_refuse(EINVAL,
+                           "ibv_resize_cq: the CQ holds %u completions, more than the %d asked for",
                            cq->tail - cq->head, entries);
     return size_cq(cq, (uint32_t)entries, cq->stamps);
 }
@@ -134,8 +137,8 @@ int verbs_destroy_cq(struct ibv_cq *handle)
 
     if (error)
         return error;
-    verbs_await_acks("ibv_destroy_cq", &handle->mutex, &handle->cond, &handle->comp_events_completed,
-                     cq->events_read);
+    verbs_await_acks("ibv_destroy_cq", &handle->mutex, &handle->cond,
+                     &handle->comp_events_completed, cq->events_read);
     verbs_await_acks("ibv_destroy_cq", &handle->mutex, &handle->cond,
                      &handle->async_events_completed, cq->object.events);
     free(cq->entries);
@@ -182,8 +185,9 @@ void verbs_cq_overrun(struct verbs_cq *cq, struct verbs_qp *qp)
         util_explain("CQ %u overran: it holds %u completions, and QP 0x%06x had one more; poll it "
                      "sooner, or create it larger",
                      cq->ibv.handle, cq->mask, qp->ibv.qp_num);
-        verbs_raise(cq->ibv.context, &cq->object,
-                    (struct ibv_async_event){.element.cq = &cq->ibv, .event_type = IBV_EVENT_CQ_ERR});
+        verbs_raise(
+            cq->ibv.context, &cq->object,
+            (struct ibv_async_event){.element.cq = &cq->ibv, .event_type = IBV_EVENT_CQ_ERR});
     }
     /* The transport is in mid-step, so the QP fails just afterwards. */
     if (qp->state != IBV_QPS_ERR)

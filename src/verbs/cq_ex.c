@@ -35,10 +35,10 @@ static void end_poll(struct ibv_cq_ex *handle)
     pthread_mutex_unlock(&whole(handle)->poll_lock);
 }
 
-#define READER(type, field) \
+#define READER(type, field)                        \
     static type read_##field(struct ibv_cq_ex *cq) \
-    { \
-        return whole(cq)->current.field; \
+    {                                              \
+        return whole(cq)->current.field;           \
     }
 
 READER(enum ibv_wc_opcode, opcode)

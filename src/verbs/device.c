@@ -6,10 +6,18 @@
 #include "verbs/internal.h"
 
 /* A locally administered OUI, so that no program takes us for a vendor's adapter. */
-enum { VENDOR_ID = 0x025642, PART_ID = 1 };
+enum {
+    VENDOR_ID = 0x025642,
+    PART_ID = 1
+};
 
 /* The codes of the InfiniBand PortInfo attribute. */
-enum { WIDTH_4X = 2, SPEED_EDR = 32, PHYSICAL_DISABLED = 3, PHYSICAL_LINK_UP = 5 };
+enum {
+    WIDTH_4X = 2,
+    SPEED_EDR = 32,
+    PHYSICAL_DISABLED = 3,
+    PHYSICAL_LINK_UP = 5
+};
 
 struct verbs_setup verbs_settings;
 bool verbs_strict;
@@ -187,7 +195,8 @@ int verbs_query_rt_values(struct ibv_values_ex *values)
 void verbs_set_port_active(bool active)
 {
     struct ibv_async_event event = {.element.port_num = VERBS_PORT,
-                                    .event_type = active ? IBV_EVENT_PORT_ACTIVE : IBV_EVENT_PORT_ERR};
+                                    .event_type =
+                                        active ? IBV_EVENT_PORT_ACTIVE : IBV_EVENT_PORT_ERR};
 
     if (active == verbs_port_active)
         return;

@@ -28,7 +28,8 @@ int verbs_alloc_pd(struct ibv_context *context, struct ibv_pd **pd)
     return VERBS_LOCKED(alloc_pd(context, NULL, NULL, pd));
 }
 
-/* A provider may call a parent domain's allocators for buffers that an adapter reads. We have none. */
+/* A provider may call a parent domain's allocators for buffers that an adapter reads. We have none.
+ */
 int verbs_alloc_parent_domain(struct ibv_context *context,
                               const struct ibv_parent_domain_init_attr *attr, struct ibv_pd **pd)
 {

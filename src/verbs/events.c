@@ -174,9 +174,10 @@ void verbs_await_acks(const char *verb, pthread_mutex_t *mutex, pthread_cond_t *
 {
     pthread_mutex_lock(mutex);
     if ((int32_t)(read - *acknowledged) > 0)
-        util_explain("%s waits until every event is acknowledged: %u were read, and %u acknowledged "
-                     "with ibv_ack_cq_events or ibv_ack_async_event",
-                     verb, read, *acknowledged);
+        util_explain(
+            "%s waits until every event is acknowledged: %u were read, and %u acknowledged "
+            "with ibv_ack_cq_events or ibv_ack_async_event",
+            verb, read, *acknowledged);
     while ((int32_t)(read - *acknowledged) > 0)
         pthread_cond_wait(cond, mutex);
     pthread_mutex_unlock(mutex);

@@ -3,7 +3,9 @@
 
 #include "verbs/internal.h"
 
-enum { LINES_PER_QP = 20 };
+enum {
+    LINES_PER_QP = 20
+};
 
 #define NAME_IN(table, index) \
     ((size_t)(index) < UTIL_COUNT(table) && (table)[index] ? (table)[index] : "unknown")
@@ -141,24 +143,43 @@ static struct verbs_text bits_text(unsigned bits, const char *prefix, const char
 
 struct verbs_text verbs_access_text(unsigned access)
 {
-    static const char *const names[] = {"LOCAL_WRITE", "REMOTE_WRITE", "REMOTE_READ",
-                                        "REMOTE_ATOMIC", "MW_BIND", "ZERO_BASED", "ON_DEMAND", "HUGETLB"};
+    static const char *const names[] = {"LOCAL_WRITE",   "REMOTE_WRITE", "REMOTE_READ",
+                                        "REMOTE_ATOMIC", "MW_BIND",      "ZERO_BASED",
+                                        "ON_DEMAND",     "HUGETLB"};
 
     return bits_text(access, "IBV_ACCESS_", names, UTIL_COUNT(names));
 }
 
 struct verbs_text verbs_mask_text(unsigned mask)
 {
-    static const char *const names[] = {
-        "STATE", "CUR_STATE", "EN_SQD_ASYNC_NOTIFY", "ACCESS_FLAGS", "PKEY_INDEX", "PORT", "QKEY",
-        "AV", "PATH_MTU", "TIMEOUT", "RETRY_CNT", "RNR_RETRY", "RQ_PSN", "MAX_QP_RD_ATOMIC",
-        "ALT_PATH", "MIN_RNR_TIMER", "SQ_PSN", "MAX_DEST_RD_ATOMIC", "PATH_MIG_STATE", "CAP", "DEST_QPN"};
+    static const char *const names[] = {"STATE",
+                                        "CUR_STATE",
+                                        "EN_SQD_ASYNC_NOTIFY",
+                                        "ACCESS_FLAGS",
+                                        "PKEY_INDEX",
+                                        "PORT",
+                                        "QKEY",
+                                        "AV",
+                                        "PATH_MTU",
+                                        "TIMEOUT",
+                                        "RETRY_CNT",
+                                        "RNR_RETRY",
+                                        "RQ_PSN",
+                                        "MAX_QP_RD_ATOMIC",
+                                        "ALT_PATH",
+                                        "MIN_RNR_TIMER",
+                                        "SQ_PSN",
+                                        "MAX_DEST_RD_ATOMIC",
+                                        "PATH_MIG_STATE",
+                                        "CAP",
+                                        "DEST_QPN"};
 
     return bits_text(mask, "IBV_QP_", names, UTIL_COUNT(names));
 }
 
-static void UTIL_PRINTF(5, 0) request_failed(const struct verbs_qp *qp, const char *what, uint64_t wr_id,
-                           enum ibv_wc_status status, const char *format, va_list arguments)
+static void UTIL_PRINTF(5, 0)
+    request_failed(const struct verbs_qp *qp, const char *what, uint64_t wr_id,
+                   enum ibv_wc_status status, const char *format, va_list arguments)
 {
     char reason[1024];
 

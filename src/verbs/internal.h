@@ -16,12 +16,12 @@
     (IBV_ACCESS_REMOTE_WRITE | IBV_ACCESS_REMOTE_READ | IBV_ACCESS_REMOTE_ATOMIC)
 
 /* Evaluates an int expression under the device lock, off the data path. */
-#define VERBS_LOCKED(expression) \
-    ({ \
-        engine_enter(); \
+#define VERBS_LOCKED(expression)          \
+    ({                                    \
+        engine_enter();                   \
         int locked_result = (expression); \
-        engine_leave(); \
-        locked_result; \
+        engine_leave();                   \
+        locked_result;                    \
     })
 
 /* A phrase for an explanation, returned by value so that it can stand in an argument list. */

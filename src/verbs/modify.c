@@ -2,7 +2,13 @@
 #include "verbs/internal.h"
 
 /* The services, as columns of the table. */
-enum { RC, UC, UD, RAW, SERVICES };
+enum {
+    RC,
+    UC,
+    UD,
+    RAW,
+    SERVICES
+};
 
 #define TO_INIT (IBV_QP_PKEY_INDEX | IBV_QP_PORT)
 #define TO_RTR (IBV_QP_AV | IBV_QP_PATH_MTU | IBV_QP_DEST_QPN | IBV_QP_RQ_PSN)
@@ -12,9 +18,15 @@ enum { RC, UC, UD, RAW, SERVICES };
 #define RUNNING (CONNECTED | IBV_QP_CUR_STATE | IBV_QP_PATH_MIG_STATE)
 #define DRAINED (CONNECTED | IBV_QP_AV | IBV_QP_PKEY_INDEX | IBV_QP_PATH_MIG_STATE)
 
-#define INIT_ATTRIBUTES \
-    {TO_INIT | IBV_QP_ACCESS_FLAGS, TO_INIT | IBV_QP_ACCESS_FLAGS, TO_INIT | IBV_QP_QKEY, IBV_QP_PORT}
-#define RTS_OPTIONS {RUNNING | IBV_QP_MIN_RNR_TIMER, RUNNING, IBV_QP_CUR_STATE | IBV_QP_QKEY}
+#define INIT_ATTRIBUTES                                                                      \
+    {                                                                                        \
+        TO_INIT | IBV_QP_ACCESS_FLAGS, TO_INIT | IBV_QP_ACCESS_FLAGS, TO_INIT | IBV_QP_QKEY, \
+            IBV_QP_PORT                                                                      \
+    }
+#define RTS_OPTIONS                                                             \
+    {                                                                           \
+        RUNNING | IBV_QP_MIN_RNR_TIMER, RUNNING, IBV_QP_CUR_STATE | IBV_QP_QKEY \
+    }
 
 /* Besides these, any state leads to RESET, and any but RESET to ERR, with no attributes. */
 static const struct transition {
@@ -23,21 +35,38 @@ static const struct transition {
 } transitions[] = {
     {IBV_QPS_RESET, IBV_QPS_INIT, INIT_ATTRIBUTES, {0}},
     {IBV_QPS_INIT, IBV_QPS_INIT, {0}, INIT_ATTRIBUTES},
-    {IBV_QPS_INIT, IBV_QPS_RTR, {TO_RTR | RESPONDER, TO_RTR},
-     {CONNECTED | IBV_QP_PKEY_INDEX, CONNECTED | IBV_QP_PKEY_INDEX, IBV_QP_PKEY_INDEX | IBV_QP_QKEY}},
-    {IBV_QPS_RTR, IBV_QPS_RTS, {IBV_QP_SQ_PSN | IBV_QP_TIMEOUT | REQUESTER, IBV_QP_SQ_PSN, IBV_QP_SQ_PSN}, RTS_OPTIONS},
+    {IBV_QPS_INIT,
+     IBV_QPS_RTR,
+     {TO_RTR | RESPONDER, TO_RTR},
+     {CONNECTED | IBV_QP_PKEY_INDEX, CONNECTED | IBV_QP_PKEY_INDEX,
+      IBV_QP_PKEY_INDEX | IBV_QP_QKEY}},
+    {IBV_QPS_RTR,
+     IBV_QPS_RTS,
+     {IBV_QP_SQ_PSN | IBV_QP_TIMEOUT | REQUESTER, IBV_QP_SQ_PSN, IBV_QP_SQ_PSN},
+     RTS_OPTIONS},
     {IBV_QPS_RTS, IBV_QPS_RTS, {0}, RTS_OPTIONS},
-    {IBV_QPS_RTS, IBV_QPS_SQD, {0},
+    {IBV_QPS_RTS,
+     IBV_QPS_SQD,
+     {0},
      {IBV_QP_EN_SQD_ASYNC_NOTIFY, IBV_QP_EN_SQD_ASYNC_NOTIFY, IBV_QP_EN_SQD_ASYNC_NOTIFY}},
-    {IBV_QPS_SQD, IBV_QPS_SQD, {0},
-     {DRAINED | IBV_QP_PORT | IBV_QP_TIMEOUT | REQUESTER | RESPONDER, DRAINED, IBV_QP_PKEY_INDEX | IBV_QP_QKEY}},
+    {IBV_QPS_SQD,
+     IBV_QPS_SQD,
+     {0},
+     {DRAINED | IBV_QP_PORT | IBV_QP_TIMEOUT | REQUESTER | RESPONDER, DRAINED,
+      IBV_QP_PKEY_INDEX | IBV_QP_QKEY}},
     {IBV_QPS_SQD, IBV_QPS_RTS, {0}, RTS_OPTIONS},
-    {IBV_QPS_SQE, IBV_QPS_RTS, {0}, {0, IBV_QP_CUR_STATE | IBV_QP_ACCESS_FLAGS, IBV_QP_CUR_STATE | IBV_QP_QKEY}},
+    {IBV_QPS_SQE,
+     IBV_QPS_RTS,
+     {0},
+     {0, IBV_QP_CUR_STATE | IBV_QP_ACCESS_FLAGS, IBV_QP_CUR_STATE | IBV_QP_QKEY}},
 };
 
 /* The attributes that are plain numbers. `limit` is the highest value; a mask cuts instead. */
-#define NUMBER(bit, member, least, limit, cut) \
-    {#member, bit, offsetof(struct ibv_qp_attr, member), sizeof(((struct ibv_qp_attr *)0)->member), least, limit, cut}
+#define NUMBER(bit, member, least, limit, cut)                           \
+    {                                                                    \
+#member, bit, offsetof(struct ibv_qp_attr, member),              \
+            sizeof(((struct ibv_qp_attr *)0)->member), least, limit, cut \
+    }
 
 static const struct number {
     const char *name;
@@ -67,7 +96,10 @@ static const struct number {
 
 static int service_of(enum ibv_qp_type type)
 {
-    return type == IBV_QPT_UC ? UC : type == IBV_QPT_UD ? UD : type == IBV_QPT_RAW_PACKET ? RAW : RC;
+    return type == IBV_QPT_UC           ? UC
+           : type == IBV_QPT_UD         ? UD
+           : type == IBV_QPT_RAW_PACKET ? RAW
+                                        : RC;
 }
 
 /* An XRC QP is half of an RC one, and ignores the other half's attributes. */
@@ -96,20 +128,27 @@ static int check_transition(const struct verbs_qp *qp, enum ibv_qp_state to, int
     int service = service_of(qp->ibv.qp_type), ignored = ignored_by(qp->ibv.qp_type);
 
     if (!transition)
-        return util_refuse(EINVAL, REFUSED "there is no transition from %s to %s; the way is RESET, INIT, RTR, RTS",
+        return util_refuse(EINVAL,
+                           REFUSED
+                           "there is no transition from %s to %s; the way is RESET, INIT, RTR, RTS",
                            qp->ibv.qp_num, from_name, to_name);
     int missing = transition->required[service] & ~ignored & ~mask;
-    int extra = mask & ~(transition->required[service] | transition->optional[service] | ignored | IBV_QP_STATE);
+    int extra = mask & ~(transition->required[service] | transition->optional[service] | ignored |
+                         IBV_QP_STATE);
     if (missing)
         return util_refuse(EINVAL, REFUSED "%s to %s on this %s QP needs %s, which attr_mask lacks",
-                           qp->ibv.qp_num, from_name, to_name, type_name, verbs_mask_text(missing).text);
+                           qp->ibv.qp_num, from_name, to_name, type_name,
+                           verbs_mask_text(missing).text);
     if (extra)
-        return util_refuse(EINVAL, REFUSED "%s to %s on this %s QP does not take %s, which attr_mask has",
-                           qp->ibv.qp_num, from_name, to_name, type_name, verbs_mask_text(extra).text);
+        return util_refuse(
+            EINVAL, REFUSED "%s to %s on this %s QP does not take %s, which attr_mask has",
+            qp->ibv.qp_num, from_name, to_name, type_name, verbs_mask_text(extra).text);
     if (mask & IBV_QP_ALT_PATH)
-        return util_refuse(EOPNOTSUPP, REFUSED "the device has no path migration (IBV_QP_ALT_PATH)", qp->ibv.qp_num);
+        return util_refuse(EOPNOTSUPP, REFUSED "the device has no path migration (IBV_QP_ALT_PATH)",
+                           qp->ibv.qp_num);
     if (qp->draining && to == IBV_QPS_SQD)
-        return util_refuse(EBUSY, REFUSED "attributes cannot change until the send queue has drained",
+        return util_refuse(EBUSY,
+                           REFUSED "attributes cannot change until the send queue has drained",
                            qp->ibv.qp_num);
     return 0;
 }
@@ -132,10 +171,11 @@ static int copy_attributes(const struct verbs_qp *qp, struct ibv_qp_attr *to,
             continue;
         uint32_t value = load(from, number);
         if (!number->cut && (value < number->least || value > number->limit))
-            return util_refuse(EINVAL, REFUSED "%s is %u, and must be %s", qp->ibv.qp_num, number->name, value,
-                               number->least == number->limit
-                                   ? verbs_text("%u", number->limit).text
-                                   : verbs_text("from %u to %u", number->least, number->limit).text);
+            return util_refuse(
+                EINVAL, REFUSED "%s is %u, and must be %s", qp->ibv.qp_num, number->name, value,
+                number->least == number->limit
+                    ? verbs_text("%u", number->limit).text
+                    : verbs_text("from %u to %u", number->least, number->limit).text);
         memcpy((char *)to + number->offset, (const char *)from + number->offset, number->size);
     }
     to->rq_psn &= 0xffffff;
@@ -171,8 +211,9 @@ static int modify_qp(struct verbs_qp *qp, const struct ibv_qp_attr *attr, int ma
     if (qp->transport->manages_states)
         return modify_managed(qp, to);
     if ((mask & IBV_QP_CUR_STATE) && attr->cur_qp_state != qp->state)
-        return util_refuse(EINVAL, REFUSED "cur_qp_state is %s, and the QP is in %s", qp->ibv.qp_num,
-                           verbs_state_name(attr->cur_qp_state), verbs_state_name(qp->state));
+        return util_refuse(EINVAL, REFUSED "cur_qp_state is %s, and the QP is in %s",
+                           qp->ibv.qp_num, verbs_state_name(attr->cur_qp_state),
+                           verbs_state_name(qp->state));
     int error = check_transition(qp, to, mask);
     mask &= ~ignored_by(qp->ibv.qp_type);
     if (!error)

@@ -4,7 +4,7 @@
 
 #include "verbs/internal.h"
 
-#define KNOWN_ACCESS \
+#define KNOWN_ACCESS                                                                             \
     (IBV_ACCESS_LOCAL_WRITE | VERBS_REMOTE_RIGHTS | IBV_ACCESS_MW_BIND | IBV_ACCESS_ZERO_BASED | \
      IBV_ACCESS_ON_DEMAND | IBV_ACCESS_HUGETLB)
 
@@ -157,7 +157,8 @@ static int rereg_mr(struct verbs_mr *mr, int flags, struct ibv_pd *pd, void *add
 int verbs_rereg_mr(struct ibv_mr *mr, int flags, struct ibv_pd *pd, void *address, size_t length,
                    unsigned access)
 {
-    return VERBS_LOCKED(rereg_mr(verbs_mr(mr), flags, pd, address, length, access & ~OPTIONAL_ACCESS));
+    return VERBS_LOCKED(
+        rereg_mr(verbs_mr(mr), flags, pd, address, length, access & ~OPTIONAL_ACCESS));
 }
 
 static int dereg_mr(struct verbs_mr *mr)
@@ -186,9 +187,11 @@ static int advise(struct verbs_pd *domain, unsigned access, const struct ibv_sge
         verbs_key_check(sge->lkey, domain, NULL, sge->addr, sge->length, access, &memory);
 
     if (refusal)
-        return util_refuse(refusal == VERBS_KEY_LACKS_RIGHT || refusal == VERBS_FOREIGN_KEY ? EPERM : EFAULT,
-                           "ibv_advise_mr: %s",
-                           verbs_key_reason(refusal, "lkey", sge->lkey, domain, sge->addr, sge->length, access).text);
+        return util_refuse(
+            refusal == VERBS_KEY_LACKS_RIGHT || refusal == VERBS_FOREIGN_KEY ? EPERM : EFAULT,
+            "ibv_advise_mr: %s",
+            verbs_key_reason(refusal, "lkey", sge->lkey, domain, sge->addr, sge->length, access)
+                .text);
     size_t slack = (uintptr_t)memory % page;
     if (madvise((char *)memory - slack, sge->length + slack, MADV_WILLNEED) && errno == ENOMEM)
         return util_refuse(EFAULT, "ibv_advise_mr: the %u bytes at %p are not all mapped",

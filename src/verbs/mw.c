@@ -54,7 +54,8 @@ void verbs_unbind_windows_of(struct verbs_qp *qp)
 {
     if (!qp->windows)
         return;
-    util_list_for_each (mw, &verbs_owner(qp->ibv.context)->objects[VERBS_MW], struct verbs_mw, object.node)
+    util_list_for_each (mw, &verbs_owner(qp->ibv.context)->objects[VERBS_MW], struct verbs_mw,
+                        object.node)
         if (mw->key.qp == qp)
             unbind(mw);
 }
@@ -101,7 +102,8 @@ enum ibv_wc_status verbs_bind_window(struct verbs_qp *qp, const struct verbs_wqe
     if (refusal)
         return verbs_send_failed(qp, wqe, IBV_WC_MW_BIND_ERR, "%s",
                                  verbs_key_reason(refusal, "lkey", wqe->bind.region_key, qp->domain,
-                                                  wqe->bind.addr, wqe->bind.length, needs).text);
+                                                  wqe->bind.addr, wqe->bind.length, needs)
+                                     .text);
     unbind(mw);
     mw->key.key = (mw->key.key & ~0xffU) | (wqe->bind.new_key & 0xff);
     if (wqe->bind.length == 0)

@@ -246,6 +246,7 @@ struct verbs_qp {
     struct verbs_rq *rq;     /* NULL if it cannot receive */
     struct verbs_recv *recv; /* the claimed receive, or NULL */
     uint32_t opcodes;        /* the bit 1 << opcode for each request that it accepts */
+    bool more_to_come; /* the transport's hint for --explain: the message has a further part */
     bool signal_all, extended;
     bool draining, drain_event; /* in SQD */
     bool established;           /* it has told of its first packet in RTR */

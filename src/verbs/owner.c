@@ -77,9 +77,9 @@ void verbs_disown(struct verbs_object *object)
 int verbs_check_unused(const struct verbs_object *object, const char *verb, const char *users)
 {
     if (object->users)
-        return util_refuse(EBUSY, "%s: the %s is still used by %u object%s (%s); destroy those first",
-                           verb, kinds[object->kind].name, object->users,
-                           object->users == 1 ? "" : "s", users);
+        return util_refuse(
+            EBUSY, "%s: the %s is still used by %u object%s (%s); destroy those first", verb,
+            kinds[object->kind].name, object->users, object->users == 1 ? "" : "s", users);
     return 0;
 }
 
@@ -121,7 +121,8 @@ static void on_fork(void)
     inherited = !util_list_empty(&verbs_owners);
     util_list_for_each (owner, &verbs_owners, struct verbs_owner, node) {
         verbs_queue_renew(&owner->async);
-        util_list_for_each (channel, &owner->objects[VERBS_CHANNEL], struct verbs_channel, object.node)
+        util_list_for_each (channel, &owner->objects[VERBS_CHANNEL], struct verbs_channel,
+                            object.node)
             verbs_queue_renew(&channel->queue);
         util_list_for_each (qp, &owner->objects[VERBS_QP], struct verbs_qp, object.node)
             verbs_qp_orphan(qp, true);

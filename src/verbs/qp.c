@@ -2,16 +2,18 @@
 #include "verbs/internal.h"
 
 #define SENDS (VERBS_BIT(IBV_WR_SEND) | VERBS_BIT(IBV_WR_SEND_WITH_IMM))
-#define CONNECTED \
+#define CONNECTED                                                                   \
     (SENDS | VERBS_BIT(IBV_WR_RDMA_WRITE) | VERBS_BIT(IBV_WR_RDMA_WRITE_WITH_IMM) | \
      VERBS_BIT(IBV_WR_BIND_MW) | VERBS_BIT(IBV_WR_LOCAL_INV))
-#define RELIABLE \
+#define RELIABLE                                                                      \
     (CONNECTED | VERBS_BIT(IBV_WR_RDMA_READ) | VERBS_BIT(IBV_WR_ATOMIC_CMP_AND_SWP) | \
-     VERBS_BIT(IBV_WR_ATOMIC_FETCH_AND_ADD) | VERBS_BIT(IBV_WR_SEND_WITH_INV) | \
+     VERBS_BIT(IBV_WR_ATOMIC_FETCH_AND_ADD) | VERBS_BIT(IBV_WR_SEND_WITH_INV) |       \
      VERBS_BIT(IBV_WR_ATOMIC_WRITE))
 
-static const uint32_t opcodes_of_type[IBV_QPT_XRC_RECV + 1] = {
-    [IBV_QPT_RC] = RELIABLE, [IBV_QPT_UC] = CONNECTED, [IBV_QPT_UD] = SENDS, [IBV_QPT_XRC_SEND] = RELIABLE};
+static const uint32_t opcodes_of_type[IBV_QPT_XRC_RECV + 1] = {[IBV_QPT_RC] = RELIABLE,
+                                                               [IBV_QPT_UC] = CONNECTED,
+                                                               [IBV_QPT_UD] = SENDS,
+                                                               [IBV_QPT_XRC_SEND] = RELIABLE};
 
 static struct util_table qps; /* by number */
 
@@ -20,12 +22,15 @@ struct verbs_qp *verbs_qp_find(uint32_t number)
     return util_table_get(&qps, number);
 }
 
-static int orphan_modify(struct verbs_qp *qp, enum ibv_qp_state from UTIL_UNUSED, int mask UTIL_UNUSED)
+static int orphan_modify(struct verbs_qp *qp, enum ibv_qp_state from UTIL_UNUSED,
+                         int mask UTIL_UNUSED)
 {
     if (qp->state == IBV_QPS_RESET || qp->state == IBV_QPS_ERR)
         return 0;
-    return util_refuse(EIO, "QP 0x%06x: ibv_modify_qp: the QP belongs to the process that created it, "
-                       "and to an open context; after fork, create a new one", qp->ibv.qp_num);
+    return util_refuse(EIO,
+                       "QP 0x%06x: ibv_modify_qp: the QP belongs to the process that created it, "
+                       "and to an open context; after fork, create a new one",
+                       qp->ibv.qp_num);
 }
 
 /* For QPs that can only be destroyed. They never reach a state in which they would be kicked. */
@@ -53,7 +58,8 @@ static const struct verbs_transport *transport_for(enum ibv_qp_type type)
     const struct verbs_transport *transport =
         type == IBV_QPT_RAW_PACKET ? verbs_settings.raw_transport : verbs_settings.transport;
 
-    return transport && (unsigned)type < UTIL_COUNT(opcodes_of_type) && (transport->qp_types & VERBS_BIT(type))
+    return transport && (unsigned)type < UTIL_COUNT(opcodes_of_type) &&
+                   (transport->qp_types & VERBS_BIT(type))
                ? transport
                : NULL;
 }
@@ -71,7 +77,8 @@ static bool has_recv_cq(enum ibv_qp_type type)
 static int check_capacity(const char *name, uint32_t value, uint32_t limit)
 {
     if (value > limit)
-        return util_refuse(EINVAL, "ibv_create_qp: %s is %u, and the device allows %u", name, value, limit);
+        return util_refuse(EINVAL, "ibv_create_qp: %s is %u, and the device allows %u", name, value,
+                           limit);
     return 0;
 }
 
@@ -86,10 +93,12 @@ static int check_queues(const struct ibv_qp_init_attr_ex *attr)
     if (!(attr->comp_mask & IBV_QP_INIT_ATTR_PD) || !attr->pd)
         return util_refuse(EINVAL, "ibv_create_qp: the QP needs a PD");
     if (!attr->send_cq || (has_recv_cq(attr->qp_type) && !attr->recv_cq))
-        return util_refuse(EINVAL, "ibv_create_qp: %s is NULL", attr->send_cq ? "recv_cq" : "send_cq");
+        return util_refuse(EINVAL, "ibv_create_qp: %s is NULL",
+                           attr->send_cq ? "recv_cq" : "send_cq");
     if (attr->send_cq->context != attr->pd->context ||
         (has_recv_cq(attr->qp_type) && attr->recv_cq->context != attr->pd->context))
-        return util_refuse(EINVAL, "ibv_create_qp: the PD and the CQs come from different contexts");
+        return util_refuse(EINVAL,
+                           "ibv_create_qp: the PD and the CQs come from different contexts");
     if (check_capacity("max_send_wr", cap->max_send_wr, VERBS_MAX_WR) ||
         check_capacity("max_send_sge", cap->max_send_sge, VERBS_MAX_SGE) ||
         check_capacity("max_inline_data", cap->max_inline_data, VERBS_MAX_INLINE))
@@ -113,22 +122,27 @@ static uint64_t send_ops_of(uint32_t opcodes)
     return (opcodes & ~atomic_write) | (opcodes & atomic_write ? IBV_QP_EX_WITH_ATOMIC_WRITE : 0);
 }
 
-static int check_attributes(const struct ibv_qp_init_attr_ex *attr, const struct verbs_transport *transport)
+static int check_attributes(const struct ibv_qp_init_attr_ex *attr,
+                            const struct verbs_transport *transport)
 {
-    const uint32_t known = IBV_QP_INIT_ATTR_PD | IBV_QP_INIT_ATTR_XRCD | IBV_QP_INIT_ATTR_CREATE_FLAGS |
-                           IBV_QP_INIT_ATTR_SEND_OPS_FLAGS;
+    const uint32_t known = IBV_QP_INIT_ATTR_PD | IBV_QP_INIT_ATTR_XRCD |
+                           IBV_QP_INIT_ATTR_CREATE_FLAGS | IBV_QP_INIT_ATTR_SEND_OPS_FLAGS;
 
     if (!transport)
         return util_refuse(EOPNOTSUPP, "ibv_create_qp: %s has no %s QPs (qp_type %d)",
-                           verbs_settings.transport->type == IBV_TRANSPORT_IWARP ? "iWARP" : "the device",
+                           verbs_settings.transport->type == IBV_TRANSPORT_IWARP ? "iWARP"
+                                                                                 : "the device",
                            verbs_qp_type_name(attr->qp_type), attr->qp_type);
     if (attr->comp_mask & ~known)
-        return util_refuse(EOPNOTSUPP, "ibv_create_qp_ex: comp_mask 0x%x is not supported", attr->comp_mask & ~known);
+        return util_refuse(EOPNOTSUPP, "ibv_create_qp_ex: comp_mask 0x%x is not supported",
+                           attr->comp_mask & ~known);
     if ((attr->comp_mask & IBV_QP_INIT_ATTR_CREATE_FLAGS) && attr->create_flags)
-        return util_refuse(EOPNOTSUPP, "ibv_create_qp_ex: create_flags 0x%x are not supported", attr->create_flags);
+        return util_refuse(EOPNOTSUPP, "ibv_create_qp_ex: create_flags 0x%x are not supported",
+                           attr->create_flags);
     uint64_t offered = send_ops_of(opcodes_of_type[attr->qp_type] & transport->opcodes);
     if ((attr->comp_mask & IBV_QP_INIT_ATTR_SEND_OPS_FLAGS) && (attr->send_ops_flags & ~offered))
-        return util_refuse(EOPNOTSUPP, "ibv_create_qp_ex: this %s QP cannot do the send_ops_flags 0x%" PRIx64,
+        return util_refuse(EOPNOTSUPP,
+                           "ibv_create_qp_ex: this %s QP cannot do the send_ops_flags 0x%" PRIx64,
                            verbs_qp_type_name(attr->qp_type), attr->send_ops_flags & ~offered);
     return check_queues(attr);
 }
@@ -143,7 +157,8 @@ static int size_send_queue(struct verbs_qp *qp, const struct ibv_qp_cap *asked)
     qp->sq.slots = aligned_alloc(64, (size_t)(qp->sq.mask + 1) * qp->sq.stride);
     cap->max_send_wr = asked->max_send_wr ? qp->sq.mask + 1 : 0;
     cap->max_send_sge = UTIL_MAX(asked->max_send_sge, 1);
-    cap->max_inline_data = (uint32_t)UTIL_MIN(qp->sq.stride - sizeof(struct verbs_wqe), VERBS_MAX_INLINE);
+    cap->max_inline_data =
+        (uint32_t)UTIL_MIN(qp->sq.stride - sizeof(struct verbs_wqe), VERBS_MAX_INLINE);
     return qp->sq.slots ? 0 : -ENOMEM;
 }
 
@@ -153,7 +168,8 @@ static int make_queues(struct verbs_qp *qp, const struct ibv_qp_cap *asked)
         return -ENOMEM;
     if (qp->ibv.srq || qp->xrcd) {
         qp->rq = qp->ibv.srq ? &verbs_srq(qp->ibv.srq)->rq : NULL;
-        qp->shared_recv = malloc(sizeof(struct verbs_recv) + VERBS_MAX_SGE * sizeof(struct ibv_sge));
+        qp->shared_recv =
+            malloc(sizeof(struct verbs_recv) + VERBS_MAX_SGE * sizeof(struct ibv_sge));
         return qp->shared_recv ? 0 : -ENOMEM;
     }
     if (!qp->ibv.recv_cq)
@@ -173,7 +189,8 @@ static void on_overrun(struct engine_timer *timer)
     verbs_qp_fail(UTIL_CONTAINER(timer, struct verbs_qp, overrun), IBV_EVENT_QP_FATAL);
 }
 
-static struct verbs_qp *new_handle(struct ibv_context *context, enum ibv_qp_type type, void *qp_context)
+static struct verbs_qp *new_handle(struct ibv_context *context, enum ibv_qp_type type,
+                                   void *qp_context)
 {
     struct verbs_qp *qp = verbs_check_quota(VERBS_QP) ? NULL : calloc(1, sizeof(*qp));
 
@@ -198,7 +215,8 @@ static void count_as_user(struct verbs_qp *qp, int change)
     struct verbs_object *used[] = {
         qp->ibv.pd ? &verbs_pd(qp->ibv.pd)->object : NULL,
         qp->ibv.send_cq ? &verbs_cq(qp->ibv.send_cq)->object : NULL,
-        qp->ibv.recv_cq && qp->ibv.recv_cq != qp->ibv.send_cq ? &verbs_cq(qp->ibv.recv_cq)->object : NULL,
+        qp->ibv.recv_cq && qp->ibv.recv_cq != qp->ibv.send_cq ? &verbs_cq(qp->ibv.recv_cq)->object
+                                                              : NULL,
         qp->ibv.srq ? &verbs_srq(qp->ibv.srq)->object : NULL,
         qp->xrcd ? &qp->xrcd->object : NULL,
         qp->opened ? &qp->opened->object : NULL,
@@ -238,7 +256,8 @@ static void take_attributes(struct verbs_qp *qp, const struct ibv_qp_init_attr_e
     qp->attr.path_mtu = (enum ibv_mtu)(__builtin_ctz(verbs_port_mtu()) - 7);
 }
 
-static int create_qp(struct ibv_context *context, struct ibv_qp_init_attr_ex *attr, struct ibv_qp **out)
+static int create_qp(struct ibv_context *context, struct ibv_qp_init_attr_ex *attr,
+                     struct ibv_qp **out)
 {
     const struct verbs_transport *transport = transport_for(attr->qp_type);
     int error = check_attributes(attr, transport);
@@ -266,7 +285,8 @@ static int create_qp(struct ibv_context *context, struct ibv_qp_init_attr_ex *at
     return util_table_put(&qps, qp->ibv.qp_num, qp);
 }
 
-int verbs_create_qp(struct ibv_context *context, struct ibv_qp_init_attr_ex *attr, struct ibv_qp **out)
+int verbs_create_qp(struct ibv_context *context, struct ibv_qp_init_attr_ex *attr,
+                    struct ibv_qp **out)
 {
     struct ibv_qp *qp = NULL;
     int error = VERBS_LOCKED(create_qp(context, attr, &qp));
@@ -278,18 +298,24 @@ int verbs_create_qp(struct ibv_context *context, struct ibv_qp_init_attr_ex *att
     return error;
 }
 
-static int open_qp(struct ibv_context *context, const struct ibv_qp_open_attr *attr, struct ibv_qp **out)
+static int open_qp(struct ibv_context *context, const struct ibv_qp_open_attr *attr,
+                   struct ibv_qp **out)
 {
     const uint32_t needs = IBV_QP_OPEN_ATTR_NUM | IBV_QP_OPEN_ATTR_XRCD | IBV_QP_OPEN_ATTR_TYPE;
 
     if ((attr->comp_mask & ~IBV_QP_OPEN_ATTR_CONTEXT) != needs || attr->qp_type != IBV_QPT_XRC_RECV)
-        return util_refuse(EINVAL, "ibv_open_qp: it needs a QP number, an XRC domain and the type IBV_QPT_XRC_RECV");
+        return util_refuse(
+            EINVAL,
+            "ibv_open_qp: it needs a QP number, an XRC domain and the type IBV_QPT_XRC_RECV");
     struct verbs_qp *real = verbs_qp_find(attr->qp_num);
     if (!real || !verbs_same_xrcd(real->xrcd, verbs_xrcd(attr->xrcd)))
-        return util_refuse(EINVAL, "ibv_open_qp: this process has no QP 0x%06x in that XRC domain, and "
-                           "another process's cannot be opened", attr->qp_num);
-    struct verbs_qp *qp = new_handle(context, attr->qp_type,
-                                     attr->comp_mask & IBV_QP_OPEN_ATTR_CONTEXT ? attr->qp_context : NULL);
+        return util_refuse(EINVAL,
+                           "ibv_open_qp: this process has no QP 0x%06x in that XRC domain, and "
+                           "another process's cannot be opened",
+                           attr->qp_num);
+    struct verbs_qp *qp =
+        new_handle(context, attr->qp_type,
+                   attr->comp_mask & IBV_QP_OPEN_ATTR_CONTEXT ? attr->qp_context : NULL);
     if (!qp)
         return -ENOMEM;
     qp->ibv.qp_num = attr->qp_num;
@@ -300,7 +326,8 @@ static int open_qp(struct ibv_context *context, const struct ibv_qp_open_attr *a
     return 0;
 }
 
-int verbs_open_qp(struct ibv_context *context, const struct ibv_qp_open_attr *attr, struct ibv_qp **qp)
+int verbs_open_qp(struct ibv_context *context, const struct ibv_qp_open_attr *attr,
+                  struct ibv_qp **qp)
 {
     return VERBS_LOCKED(open_qp(context, attr, qp));
 }
@@ -327,8 +354,10 @@ static void end_qp(struct verbs_qp *qp)
 static int close_qp(struct verbs_qp *qp)
 {
     if (!util_list_empty(&qp->groups))
-        return util_refuse(EBUSY, "QP 0x%06x: ibv_destroy_qp: it still has a multicast group or a flow; detach it first",
-                           qp->ibv.qp_num);
+        return util_refuse(
+            EBUSY,
+            "QP 0x%06x: ibv_destroy_qp: it still has a multicast group or a flow; detach it first",
+            qp->ibv.qp_num);
     qp->closed = true;
     qp->object.users++; /* so that it outlives the wait for its events */
     verbs_withdraw_events(qp->ibv.context, &qp->object);

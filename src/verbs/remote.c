@@ -18,8 +18,10 @@ static enum verbs_refusal UTIL_COLD refuse(struct verbs_qp *qp, unsigned access,
 static enum verbs_refusal UTIL_COLD memory_gone(struct verbs_qp *qp, unsigned access,
                                                 const void *memory)
 {
-    return refuse(qp, access, VERBS_MEMORY_GONE,
-                  verbs_text("the memory at %p was unmapped or protected while it was registered", memory).text);
+    return refuse(
+        qp, access, VERBS_MEMORY_GONE,
+        verbs_text("the memory at %p was unmapped or protected while it was registered", memory)
+            .text);
 }
 
 enum verbs_refusal verbs_map_remote(struct verbs_qp *qp, uint32_t rkey, uint64_t address,
@@ -29,7 +31,8 @@ enum verbs_refusal verbs_map_remote(struct verbs_qp *qp, uint32_t rkey, uint64_t
         return refuse(qp, access, VERBS_QP_LACKS_RIGHT,
                       verbs_text("this QP's qp_access_flags lack %s; they are %s",
                                  verbs_access_text(access).text,
-                                 verbs_access_text(qp->attr.qp_access_flags).text).text);
+                                 verbs_access_text(qp->attr.qp_access_flags).text)
+                          .text);
     *memory = NULL;
     if (length == 0)
         return VERBS_ALLOWED;
@@ -95,7 +98,8 @@ enum verbs_refusal verbs_remote_atomic(struct verbs_qp *qp, uint32_t rkey, uint6
     if (address % 8 || (uintptr_t)memory % 8)
         return refuse(qp, access, VERBS_MISALIGNED,
                       verbs_text("the address 0x%" PRIx64 " is not aligned to 8 bytes",
-                                 memory ? (uint64_t)(uintptr_t)memory : address).text);
+                                 memory ? (uint64_t)(uintptr_t)memory : address)
+                          .text);
     struct atomic_work work = {.word = memory, .atomic = atomic};
     if (!verbs_guarded(apply_atomic, &work))
         return memory_gone(qp, access, memory);

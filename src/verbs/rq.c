@@ -38,19 +38,21 @@ static int UTIL_COLD refuse_post(const struct verbs_rq *rq, const char *verb,
                                  const struct ibv_recv_wr *wr)
 {
     if ((uint32_t)wr->num_sge > rq->max_sge)
-        return util_refuse(EINVAL, "%s: %s: receive %" PRIu64 " has %d SGEs, and the queue allows %u (%s)",
+        return util_refuse(EINVAL,
+                           "%s: %s: receive %" PRIu64 " has %d SGEs, and the queue allows %u (%s)",
                            owner_text(rq).text, verb, wr->wr_id, wr->num_sge, rq->max_sge,
                            rq->srq ? "max_sge" : "max_recv_sge");
-    return util_refuse(ENOMEM, "%s: %s: receive %" PRIu64 " does not fit: the queue is full with %u receives (%s)",
-                       owner_text(rq).text, verb, wr->wr_id, rq->max_wr,
-                       rq->srq ? "max_wr" : "max_recv_wr");
+    return util_refuse(
+        ENOMEM, "%s: %s: receive %" PRIu64 " does not fit: the queue is full with %u receives (%s)",
+        owner_text(rq).text, verb, wr->wr_id, rq->max_wr, rq->srq ? "max_wr" : "max_recv_wr");
 }
 
 int verbs_rq_post(struct verbs_rq *rq, const char *verb, struct ibv_recv_wr *wr,
                   struct ibv_recv_wr **bad)
 {
     for (; wr; wr = wr->next) {
-        if (UTIL_UNLIKELY((uint32_t)wr->num_sge > rq->max_sge || rq->tail - rq->head >= rq->max_wr)) {
+        if (UTIL_UNLIKELY((uint32_t)wr->num_sge > rq->max_sge ||
+                          rq->tail - rq->head >= rq->max_wr)) {
             *bad = wr;
             return refuse_post(rq, verb, wr);
         }
@@ -66,10 +68,13 @@ int verbs_rq_post(struct verbs_rq *rq, const char *verb, struct ibv_recv_wr *wr,
 static int UTIL_COLD refuse_qp(const struct verbs_qp *qp)
 {
     if (qp->rq == &qp->own_rq)
-        return util_refuse(EINVAL, "QP 0x%06x: ibv_post_recv: the QP is in RESET; move it to INIT first",
+        return util_refuse(EINVAL,
+                           "QP 0x%06x: ibv_post_recv: the QP is in RESET; move it to INIT first",
                            qp->ibv.qp_num);
-    return util_refuse(EINVAL, "QP 0x%06x: ibv_post_recv: the QP has no receive queue of its own; post "
-                       "to the SRQ with ibv_post_srq_recv", qp->ibv.qp_num);
+    return util_refuse(EINVAL,
+                       "QP 0x%06x: ibv_post_recv: the QP has no receive queue of its own; post "
+                       "to the SRQ with ibv_post_srq_recv",
+                       qp->ibv.qp_num);
 }
 
 int verbs_post_recv(struct ibv_qp *handle, struct ibv_recv_wr *wr, struct ibv_recv_wr **bad)
@@ -115,14 +120,17 @@ enum ibv_wc_status verbs_map_recv(struct verbs_qp *qp, uint32_t offset, uint32_t
     struct verbs_sge_fault fault;
 
     if (UTIL_UNLIKELY((uint64_t)offset + length > recv->length))
-        return verbs_recv_failed(qp, IBV_WC_LOC_LEN_ERR, "it holds %u bytes, and the peer sent %" PRIu64 "%s",
-                                 recv->length, (uint64_t)offset + length, offset ? " or more" : "");
-    if (verbs_map_sges(recv->sge, qp->rq->domain, IBV_ACCESS_LOCAL_WRITE, offset, length, pieces, &fault))
+        return verbs_recv_failed(qp, IBV_WC_LOC_LEN_ERR,
+                                 "it holds %u bytes, and the peer sent %s%" PRIu64, recv->length,
+                                 qp->more_to_come ? "more than " : "", (uint64_t)offset + length);
+    if (verbs_map_sges(recv->sge, qp->rq->domain, IBV_ACCESS_LOCAL_WRITE, offset, length, pieces,
+                       &fault))
         return IBV_WC_SUCCESS;
     return verbs_recv_failed(qp, IBV_WC_LOC_PROT_ERR, "%s", verbs_sge_reason(&fault).text);
 }
 
-/* Takes the claimed receive off the QP, and returns its entry in the CQ, or NULL after an overrun. */
+/* Takes the claimed receive off the QP, and returns its entry in the CQ, or NULL after an overrun.
+ */
 static inline struct ibv_wc *retire(struct verbs_qp *qp, struct verbs_cq *cq)
 {
     struct verbs_cqe *entry = verbs_cq_reserve(cq, qp);
@@ -153,7 +161,8 @@ void verbs_rq_done(struct verbs_qp *qp, const struct verbs_arrival *arrival)
     wc->opcode = arrival->opcode;
     wc->byte_len = arrival->length;
     wc->wc_flags = arrival->flags;
-    wc->imm_data = arrival->flags & IBV_WC_WITH_IMM ? htobe32(arrival->immediate) : arrival->immediate;
+    wc->imm_data =
+        arrival->flags & IBV_WC_WITH_IMM ? htobe32(arrival->immediate) : arrival->immediate;
     wc->src_qp = arrival->source_qp;
     wc->sl = arrival->service_level;
     wc->slid = VERBS_LID;

@@ -41,9 +41,10 @@ static inline bool verbs_map_sges(const struct ibv_sge *sge, const struct verbs_
             offset -= sge->length;
             continue;
         }
-        struct ibv_sge part = {sge->addr + offset, UTIL_MIN(length, sge->length - offset), sge->lkey};
-        enum verbs_refusal refusal =
-            verbs_key_check(part.lkey, domain, NULL, part.addr, part.length, access, &piece->iov_base);
+        struct ibv_sge part = {sge->addr + offset, UTIL_MIN(length, sge->length - offset),
+                               sge->lkey};
+        enum verbs_refusal refusal = verbs_key_check(part.lkey, domain, NULL, part.addr,
+                                                     part.length, access, &piece->iov_base);
 
         if (UTIL_UNLIKELY(refusal)) {
             *fault = (struct verbs_sge_fault){refusal, part, domain, access};

@@ -12,8 +12,9 @@
 int verbs_sq_check_state(const struct verbs_qp *qp)
 {
     if (UTIL_UNLIKELY(qp->state < IBV_QPS_RTS))
-        return util_refuse(EINVAL, "QP 0x%06x: cannot post a send request in state %s; move the QP to RTS first",
-                           qp->ibv.qp_num, verbs_state_name(qp->state));
+        return util_refuse(
+            EINVAL, "QP 0x%06x: cannot post a send request in state %s; move the QP to RTS first",
+            qp->ibv.qp_num, verbs_state_name(qp->state));
     return 0;
 }
 
@@ -21,9 +22,9 @@ static int UTIL_COLD refuse_opcode(const struct verbs_qp *qp, unsigned opcode, u
 {
     bool iwarp = qp->transport->type == IBV_TRANSPORT_IWARP;
 
-    return util_refuse(EINVAL, REFUSED "%s (opcode %u) is not an operation of %s QPs%s", qp->ibv.qp_num,
-                       wr_id, verbs_opcode_name(opcode), opcode, verbs_qp_type_name(qp->ibv.qp_type),
-                       iwarp ? " on iWARP" : "");
+    return util_refuse(EINVAL, REFUSED "%s (opcode %u) is not an operation of %s QPs%s",
+                       qp->ibv.qp_num, wr_id, verbs_opcode_name(opcode), opcode,
+                       verbs_qp_type_name(qp->ibv.qp_type), iwarp ? " on iWARP" : "");
 }
 
 int verbs_sq_check(const struct verbs_qp *qp, uint32_t index, unsigned opcode, unsigned flags,
@@ -34,11 +35,13 @@ int verbs_sq_check(const struct verbs_qp *qp, uint32_t index, unsigned opcode, u
     if (UTIL_UNLIKELY(flags & ~KNOWN_FLAGS))
         return util_refuse(EINVAL, REFUSED "the send_flags 0x%x are not supported", qp->ibv.qp_num,
                            wr_id, flags & ~KNOWN_FLAGS);
-    if (UTIL_UNLIKELY(index - __atomic_load_n(&qp->sq.freed, __ATOMIC_ACQUIRE) >= qp->attr.cap.max_send_wr))
-        return util_refuse(ENOMEM,
-                           REFUSED "the send queue is full with %u requests (max_send_wr); a slot is freed "
-                           "when the completion of its request, or of a later signalled one, is polled",
-                           qp->ibv.qp_num, wr_id, qp->attr.cap.max_send_wr);
+    if (UTIL_UNLIKELY(index - __atomic_load_n(&qp->sq.freed, __ATOMIC_ACQUIRE) >=
+                      qp->attr.cap.max_send_wr))
+        return util_refuse(
+            ENOMEM,
+            REFUSED "the send queue is full with %u requests (max_send_wr); a slot is freed "
+                    "when the completion of its request, or of a later signalled one, is polled",
+            qp->ibv.qp_num, wr_id, qp->attr.cap.max_send_wr);
     return 0;
 }
 
@@ -60,8 +63,10 @@ int verbs_sq_add_inline(const struct verbs_qp *qp, struct verbs_wqe *wqe, const 
         return util_refuse(EINVAL, REFUSED "IBV_SEND_INLINE is for sends and writes, not for %s",
                            qp->ibv.qp_num, wqe->wr_id, verbs_opcode_name(wqe->opcode));
     if (UTIL_UNLIKELY(length > qp->attr.cap.max_inline_data - wqe->length))
-        return util_refuse(EINVAL, REFUSED "it has %zu bytes of inline data, and the QP allows %u (max_inline_data)",
-                           qp->ibv.qp_num, wqe->wr_id, wqe->length + length, qp->attr.cap.max_inline_data);
+        return util_refuse(
+            EINVAL,
+            REFUSED "it has %zu bytes of inline data, and the QP allows %u (max_inline_data)",
+            qp->ibv.qp_num, wqe->wr_id, wqe->length + length, qp->attr.cap.max_inline_data);
     if (length)
         memcpy((char *)wqe->sge + wqe->length, data, length);
     wqe->length += (uint32_t)length;
@@ -86,11 +91,13 @@ int verbs_sq_set_bind(const struct verbs_qp *qp, struct verbs_wqe *wqe, const st
                       enum ibv_mw_type type, uint32_t new_key, const struct ibv_mw_bind_info *info)
 {
     if (!mw || mw->type != type)
-        return util_refuse(EINVAL, REFUSED "ibv_bind_mw binds windows of type 1, and a posted request those of type 2",
-                           qp->ibv.qp_num, wqe->wr_id);
+        return util_refuse(
+            EINVAL,
+            REFUSED "ibv_bind_mw binds windows of type 1, and a posted request those of type 2",
+            qp->ibv.qp_num, wqe->wr_id);
     if (info->length && !info->mr)
-        return util_refuse(EINVAL, REFUSED "it binds %" PRIu64 " bytes, and mr is NULL", qp->ibv.qp_num,
-                           wqe->wr_id, info->length);
+        return util_refuse(EINVAL, REFUSED "it binds %" PRIu64 " bytes, and mr is NULL",
+                           qp->ibv.qp_num, wqe->wr_id, info->length);
     wqe->bind.addr = info->addr;
     wqe->bind.length = info->length;
     wqe->bind.window_key = mw->rkey;
@@ -108,7 +115,8 @@ static int set_data(const struct verbs_qp *qp, struct verbs_wqe *wqe, const stru
     if (!(wr->send_flags & IBV_SEND_INLINE) || (verbs_wqe_fetches(wqe) && !verbs_strict))
         return verbs_sq_set_sges(qp, wqe, wr->sg_list, (size_t)wr->num_sge);
     for (int i = 0; i < wr->num_sge && !error; i++)
-        error = verbs_sq_add_inline(qp, wqe, (void *)(uintptr_t)wr->sg_list[i].addr, wr->sg_list[i].length);
+        error = verbs_sq_add_inline(qp, wqe, (void *)(uintptr_t)wr->sg_list[i].addr,
+                                    wr->sg_list[i].length);
     return error;
 }
 
@@ -132,7 +140,8 @@ static int fill(const struct verbs_qp *qp, struct verbs_wqe *wqe, const struct i
         wqe->atomic.compare_add = wr->wr.atomic.compare_add;
         wqe->atomic.swap = wr->wr.atomic.swap;
     } else if (qp->ibv.qp_type == IBV_QPT_UD &&
-               verbs_sq_set_address(qp, wqe, wr->wr.ud.ah, wr->wr.ud.remote_qpn, wr->wr.ud.remote_qkey)) {
+               verbs_sq_set_address(qp, wqe, wr->wr.ud.ah, wr->wr.ud.remote_qpn,
+                                    wr->wr.ud.remote_qkey)) {
         return -EINVAL;
     }
     return set_data(qp, wqe, wr);
@@ -217,7 +226,8 @@ static enum ibv_wc_status run_local(struct verbs_qp *qp, const struct verbs_wqe 
     if (wqe->opcode == IBV_WR_BIND_MW)
         return verbs_bind_window(qp, wqe);
     const char *reason = verbs_invalidate(qp, wqe->immediate);
-    return reason ? verbs_send_failed(qp, wqe, IBV_WC_MW_BIND_ERR, "rkey 0x%08x %s", wqe->immediate, reason)
+    return reason ? verbs_send_failed(qp, wqe, IBV_WC_MW_BIND_ERR, "rkey 0x%08x %s", wqe->immediate,
+                                      reason)
                   : IBV_WC_SUCCESS;
 }
 
@@ -228,16 +238,18 @@ enum ibv_wc_status verbs_sq_begin(struct verbs_qp *qp, struct verbs_wqe *wqe)
     if (UTIL_UNLIKELY(verbs_wqe_is_local(wqe)))
         return run_local(qp, wqe);
     if (UTIL_UNLIKELY(wqe->length > VERBS_MAX_MESSAGE))
-        return verbs_send_failed(qp, wqe, IBV_WC_LOC_LEN_ERR, "it is longer than the %u bytes that a message can be",
+        return verbs_send_failed(qp, wqe, IBV_WC_LOC_LEN_ERR,
+                                 "it is longer than the %u bytes that a message can be",
                                  VERBS_MAX_MESSAGE);
     if (qp->ibv.qp_type == IBV_QPT_UD && wqe->length > verbs_port_mtu())
         return verbs_send_failed(qp, wqe, IBV_WC_LOC_LEN_ERR,
                                  "it has %u bytes, and a datagram must fit the port's MTU of %u",
                                  wqe->length, verbs_port_mtu());
     if ((verbs_wqe_is_atomic(wqe) || wqe->opcode == IBV_WR_ATOMIC_WRITE) && wqe->length != 8)
-        return verbs_send_failed(qp, wqe, IBV_WC_LOC_LEN_ERR, "its buffer has %u bytes, and must have 8",
-                                 wqe->length);
-    /* Data that fits the smallest packet is mapped whole, and so checked, before any of it leaves. */
+        return verbs_send_failed(qp, wqe, IBV_WC_LOC_LEN_ERR,
+                                 "its buffer has %u bytes, and must have 8", wqe->length);
+    /* Data that fits the smallest packet is mapped whole, and so checked, before any of it leaves.
+     */
     if (wqe->length <= 256 && !verbs_wqe_fetches(wqe))
         return IBV_WC_SUCCESS;
     return verbs_map_send(qp, wqe, 0, wqe->length, &pieces);

@@ -24,7 +24,8 @@ static int check_attributes(const struct ibv_srq_init_attr_ex *attr, enum ibv_sr
         return util_refuse(EINVAL, "ibv_create_srq_ex: unknown comp_mask 0x%x", attr->comp_mask);
     if (!(attr->comp_mask & IBV_SRQ_INIT_ATTR_PD) || !attr->pd)
         return util_refuse(EINVAL, "ibv_create_srq: an SRQ needs a PD");
-    if (type == IBV_SRQT_XRC && ((attr->comp_mask & xrc_needs) != xrc_needs || !attr->xrcd || !attr->cq))
+    if (type == IBV_SRQT_XRC &&
+        ((attr->comp_mask & xrc_needs) != xrc_needs || !attr->xrcd || !attr->cq))
         return util_refuse(EINVAL, "ibv_create_srq_ex: an XRC SRQ needs an XRC domain and a CQ");
     return check_limits("ibv_create_srq", attr->attr.max_wr, attr->attr.max_sge);
 }
@@ -49,7 +50,8 @@ static int join_xrcd(struct verbs_srq *srq, const struct ibv_srq_init_attr_ex *a
 static int create_srq(struct ibv_context *context, struct ibv_srq_init_attr_ex *attr,
                       struct ibv_srq **out)
 {
-    enum ibv_srq_type type = attr->comp_mask & IBV_SRQ_INIT_ATTR_TYPE ? attr->srq_type : IBV_SRQT_BASIC;
+    enum ibv_srq_type type =
+        attr->comp_mask & IBV_SRQ_INIT_ATTR_TYPE ? attr->srq_type : IBV_SRQT_BASIC;
     int error = check_attributes(attr, type);
 
     if (error)
@@ -95,10 +97,12 @@ static int modify_srq(struct verbs_srq *srq, struct ibv_srq_attr *attr, int mask
     if (check_limits("ibv_modify_srq", max_wr, rq->max_sge))
         return -EINVAL;
     if (max_wr < rq->tail - rq->head)
-        return util_refuse(EINVAL, "ibv_modify_srq: the SRQ holds %u receives, more than the max_wr of %u",
+        return util_refuse(EINVAL,
+                           "ibv_modify_srq: the SRQ holds %u receives, more than the max_wr of %u",
                            rq->tail - rq->head, max_wr);
     if (limit > max_wr)
-        return util_refuse(EINVAL, "ibv_modify_srq: srq_limit %u is above the max_wr of %u", limit, max_wr);
+        return util_refuse(EINVAL, "ibv_modify_srq: srq_limit %u is above the max_wr of %u", limit,
+                           max_wr);
     if (mask & IBV_SRQ_MAX_WR) {
         if (verbs_rq_size(rq, max_wr, rq->max_sge))
             return -ENOMEM;
@@ -134,7 +138,8 @@ void verbs_srq_limit_reached(struct verbs_srq *srq)
 {
     srq->limit = 0;
     verbs_raise(srq->ibv.context, &srq->object,
-                (struct ibv_async_event){.element.srq = &srq->ibv, .event_type = IBV_EVENT_SRQ_LIMIT_REACHED});
+                (struct ibv_async_event){.element.srq = &srq->ibv,
+                                         .event_type = IBV_EVENT_SRQ_LIMIT_REACHED});
 }
 
 bool verbs_xrc_select(struct verbs_qp *qp, uint32_t srq_number)
@@ -142,13 +147,15 @@ bool verbs_xrc_select(struct verbs_qp *qp, uint32_t srq_number)
     struct verbs_srq *srq = util_table_get(&xrc_srqs, srq_number);
 
     if (!srq || !verbs_same_xrcd(srq->xrcd, qp->xrcd)) {
-        verbs_qp_explain(qp, "refused the peer's request: this process has no SRQ %u in the QP's XRC domain",
-                         srq_number);
+        verbs_qp_explain(
+            qp, "refused the peer's request: this process has no SRQ %u in the QP's XRC domain",
+            srq_number);
         return false;
     }
     if (qp->recv && qp->rq != &srq->rq) {
-        verbs_qp_explain(qp, "refused the peer's request: it names SRQ %u in the middle of a message to another",
-                         srq_number);
+        verbs_qp_explain(
+            qp, "refused the peer's request: it names SRQ %u in the middle of a message to another",
+            srq_number);
         return false;
     }
     qp->rq = &srq->rq;

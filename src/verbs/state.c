@@ -4,9 +4,10 @@
 void verbs_qp_sum_up_flushes(struct verbs_qp *qp)
 {
     if (qp->flushed_sends || qp->flushed_recvs)
-        util_explain("QP 0x%06x: flushed %u send request%s and %u receive%s, since the QP is in state %s",
-                     qp->ibv.qp_num, qp->flushed_sends, qp->flushed_sends == 1 ? "" : "s",
-                     qp->flushed_recvs, qp->flushed_recvs == 1 ? "" : "s", verbs_state_name(qp->state));
+        util_explain(
+            "QP 0x%06x: flushed %u send request%s and %u receive%s, since the QP is in state %s",
+            qp->ibv.qp_num, qp->flushed_sends, qp->flushed_sends == 1 ? "" : "s", qp->flushed_recvs,
+            qp->flushed_recvs == 1 ? "" : "s", verbs_state_name(qp->state));
     qp->flushed_sends = qp->flushed_recvs = 0;
 }
 

@@ -31,7 +31,9 @@ static void finish_request(struct verbs_qp *qp)
     struct verbs_batch *batch = &qp->batch;
 
     if (batch->wqe && !batch->error && qp->ibv.qp_type == IBV_QPT_UD && !batch->addressed)
-        batch->error = util_refuse(EINVAL, "QP 0x%06x: cannot post request %" PRIu64 ": a UD send needs ibv_wr_set_ud_addr",
+        batch->error = util_refuse(EINVAL,
+                                   "QP 0x%06x: cannot post request %" PRIu64
+                                   ": a UD send needs ibv_wr_set_ud_addr",
                                    qp->ibv.qp_num, batch->wqe->wr_id);
     batch->wqe = NULL;
 }
@@ -151,15 +153,17 @@ static void wr_bind_mw(struct ibv_qp_ex *handle, struct ibv_mw *mw, uint32_t rke
     struct verbs_wqe *wqe = begin(handle, IBV_WR_BIND_MW, 0, 0, 0);
 
     if (wqe)
-        whole(handle)->batch.error = verbs_sq_set_bind(whole(handle), wqe, mw, IBV_MW_TYPE_2, rkey, info);
+        whole(handle)->batch.error =
+            verbs_sq_set_bind(whole(handle), wqe, mw, IBV_MW_TYPE_2, rkey, info);
 }
 
 /* The request that a setter adds to, or NULL. */
 static struct verbs_wqe *current(struct verbs_qp *qp)
 {
     if (!qp->batch.wqe && !qp->batch.error)
-        qp->batch.error = util_refuse(EINVAL, "QP 0x%06x: an ibv_wr_set_ call comes before the call that names the operation",
-                                      qp->ibv.qp_num);
+        qp->batch.error = util_refuse(
+            EINVAL, "QP 0x%06x: an ibv_wr_set_ call comes before the call that names the operation",
+            qp->ibv.qp_num);
     return qp->batch.error ? NULL : qp->batch.wqe;
 }
 
