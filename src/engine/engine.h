@@ -98,6 +98,9 @@ struct engine_poller {
 void engine_add_poller(struct engine_poller *poller);
 void engine_remove_poller(struct engine_poller *poller);
 
+/* A poller has work that came about without the thread, which may be asleep. */
+void engine_note_pending_work(void);
+
 /* Work put off for a moment, so that it can share a system call with what comes next */
 
 /* A zeroed task with `run` filled in is ready for use. */

@@ -14,7 +14,6 @@ uint64_t engine_socket_work_time;
 static struct util_list pollers = {&pollers, &pollers};
 static struct util_table watches; /* by address */
 static int epoll_fd = -1;
-static bool pollers_sleeping;
 
 /* The events being served, so that a callback can withdraw those of a watch that it removes. */
 static struct epoll_event *serving;
@@ -163,8 +162,7 @@ void engine_drain(void)
 void engine_add_poller(struct engine_poller *poller)
 {
     util_list_append(&pollers, &poller->node);
-    if (pollers_sleeping)
-        poller->sleep(poller, true);
+    engine_note_pending_work();
 }
 
 void engine_remove_poller(struct engine_poller *poller)
@@ -185,7 +183,6 @@ bool engine_pollers_sleep(bool sleeping)
 {
     bool work = false;
 
-    pollers_sleeping = sleeping;
     util_list_for_each (poller, &pollers, struct engine_poller, node)
         work |= poller->sleep(poller, sleeping);
     return work;
@@ -241,5 +238,4 @@ void engine_sources_forget(void)
     forget_tasks(&engine_input_tasks);
     forget_tasks(&engine_idle_tasks);
     last_busy = engine_hot = NULL;
-    pollers_sleeping = false;
 }

@@ -76,6 +76,11 @@ void engine_thread_bypassed(bool took_events)
     util_write(thread.nudge.fd, &one, sizeof(one));
 }
 
+void engine_note_pending_work(void)
+{
+    engine_thread_bypassed(true);
+}
+
 void engine_thread_deadline(uint64_t deadline)
 {
     if (!thread.sleeping || deadline >= thread.alarm_time)

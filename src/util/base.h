@@ -20,6 +20,20 @@
 #define UTIL_FALLTHROUGH __attribute__((fallthrough))
 #define UTIL_PRINTF(string, first) __attribute__((format(printf, string, first)))
 
+/* Keeps earlier stores before later loads, as two sides that each set a flag and look need. */
+static inline void util_full_fence(void)
+{
+    int word = 0;
+
+    /* A locked instruction is cheaper than x86's own fence, and ThreadSanitizer knows no fences. */
+#if defined(__x86_64__) || defined(__SANITIZE_THREAD__)
+    __atomic_fetch_or((volatile int *)&word, 0, __ATOMIC_SEQ_CST);
+#else
+    (void)word;
+    __atomic_thread_fence(__ATOMIC_SEQ_CST);
+#endif
+}
+
 /* The smallest power of two that is at least `value`, which is at most 2^31. */
 static inline uint32_t util_power_of_two(uint32_t value)
 {

@@ -1,0 +1,199 @@
+/* What is in a ring's cells: entries of one word, followed by headers and perhaps a payload. */
+#include "transport/roce/ring.h"
+
+#include <string.h>
+
+/* An entry's word: the payload's length, log2(MTU / 256), and what follows. */
+enum {
+    WORD_SIZE = 4,
+    LENGTH_MASK = 0xffff,
+    MTU_SHIFT = 16,
+    IN_DATA = 1 << 20, /* the payload lies in the data area */
+    IS_PATH = 1 << 21, /* a struct verbs_path for the entries that follow, and no packet */
+};
+
+enum {
+    /* A burst may have to close the open cell, name its path in another, and fill a third. */
+    CELLS_PER_BURST = 3,
+    CELLS_PER_READ = 64,
+    DATA_PER_READ = 128 * 1024,
+    DATA_ALIGNMENT = 64,
+};
+
+/* Where a payload starts: it is never split by the end of the area. */
+static uint32_t place_of(uint32_t position, uint32_t length)
+{
+    uint32_t left = RING_DATA_SIZE - position % RING_DATA_SIZE;
+
+    return length <= left ? position : position + left;
+}
+
+static bool has_room(const struct ring_out *ring)
+{
+    return ring->cells_written - ring->cells_read <= RING_CELLS - CELLS_PER_BURST &&
+           place_of(ring->data_written, RING_MAX_BURST) - ring->data_read <=
+               RING_DATA_SIZE - RING_MAX_BURST;
+}
+
+int32_t ring_room(struct ring_out *ring)
+{
+    if (UTIL_LIKELY(has_room(ring)))
+        return RING_MAX_BURST;
+    /* Pairs with the reader's release: it has finished with what lies before these positions. */
+    ring->cells_read = __atomic_load_n(&ring->memory->cells_read, __ATOMIC_ACQUIRE);
+    ring->data_read = __atomic_load_n(&ring->memory->data_read, __ATOMIC_ACQUIRE);
+    return has_room(ring) ? RING_MAX_BURST : ROCE_NO_ROOM;
+}
+
+static inline void close_cell(struct ring_out *ring)
+{
+    struct ring_cell *cell = &ring->memory->cells[ring->cells_written++ % RING_CELLS];
+
+    memcpy(cell->bytes, ring->open, RING_CELL_BYTES);
+    __atomic_store_n(&cell->stamp, ring->cells_written << 8 | ring->used, __ATOMIC_RELEASE);
+    ring->used = 0;
+}
+
+/* Starts an entry of `size` bytes after its word, and returns where those go. */
+static inline uint8_t *open_entry(struct ring_out *ring, uint32_t word, uint32_t size)
+{
+    if (ring->used + WORD_SIZE + size > RING_CELL_BYTES)
+        close_cell(ring);
+    memcpy(ring->open + ring->used, &word, WORD_SIZE);
+    return ring->open + ring->used + WORD_SIZE;
+}
+
+static inline bool same_path(const struct verbs_path *a, const struct verbs_path *b)
+{
+    return memcmp(&a->local, &b->local, sizeof(a->local)) == 0 &&
+           a->traffic_class == b->traffic_class && a->hop_limit == b->hop_limit &&
+           memcmp(&a->remote, &b->remote, sizeof(a->remote)) == 0;
+}
+
+bool ring_write(struct ring_out *ring, const struct roce_burst *burst)
+{
+    uint32_t length = burst->packet.payload_length;
+    uint32_t headers = verbena_opcodes[burst->packet.opcode].header_length;
+    bool in_data = WORD_SIZE + headers + length > RING_CELL_BYTES;
+    uint32_t size = headers + (in_data ? 0 : (uint32_t)util_align(length, 4));
+    uint32_t word =
+        length | (uint32_t)(__builtin_ctz(burst->mtu) - 8) << MTU_SHIFT | (in_data ? IN_DATA : 0);
+
+    if (UTIL_UNLIKELY(!same_path(&ring->path, burst->path))) {
+        ring->path = *burst->path;
+        memcpy(open_entry(ring, IS_PATH, sizeof(ring->path)), &ring->path, sizeof(ring->path));
+        ring->used += WORD_SIZE + sizeof(ring->path);
+    }
+    uint8_t *entry = open_entry(ring, word, size);
+    uint32_t place = place_of(ring->data_written, length);
+
+    verbena_ib_build(entry, &burst->packet);
+    if (length &&
+        !verbs_gather(in_data ? &ring->memory->data[place % RING_DATA_SIZE] : entry + headers,
+                      burst->data))
+        return false;
+    ring->used += WORD_SIZE + size;
+    if (in_data) {
+        ring->data_written = place + (uint32_t)util_align(length, DATA_ALIGNMENT);
+        close_cell(ring);
+    }
+    return true;
+}
+
+bool ring_publish(struct ring_out *ring)
+{
+    if (ring->used)
+        close_cell(ring);
+    /* Pairs with the reader's fence before it sleeps: either it sees the cell, or we see its flag.
+     */
+    util_full_fence();
+    return ring_take_flag(&ring->memory->reader_sleeps);
+}
+
+static void read_path(struct ring_in *ring, const uint8_t *bytes)
+{
+    struct verbs_path path;
+
+    memcpy(&path, bytes, sizeof(path));
+    ring->route = (struct verbena_route){.source = path.local,
+                                         .destination = path.remote,
+                                         .source_port = VERBENA_ROCE_PORT,
+                                         .destination_port = VERBENA_ROCE_PORT,
+                                         .traffic_class = path.traffic_class,
+                                         .hop_limit = path.hop_limit};
+}
+
+/* Takes the entry that has `left` bytes at most after its word. Returns their number, or -1. */
+static inline int read_entry(struct ring_in *ring, uint32_t word, const uint8_t *bytes,
+                             uint32_t left)
+{
+    if (UTIL_UNLIKELY(word & IS_PATH)) {
+        if (left < sizeof(struct verbs_path))
+            return -1;
+        read_path(ring, bytes);
+        return sizeof(struct verbs_path);
+    }
+    uint32_t length = word & LENGTH_MASK, headers = verbena_opcodes[bytes[0]].header_length;
+    uint32_t size = headers + (word & IN_DATA ? 0 : (uint32_t)util_align(length, 4));
+    struct roce_arrival arrival;
+
+    /* The parser is shown the headers alone, as if the pad and an ICRC followed at once. */
+    if (UTIL_UNLIKELY(size > left || length > RING_MAX_BURST ||
+                      verbena_ib_parse(&arrival.packet, bytes,
+                                       headers + verbena_ib_pad(length) + VERBENA_ICRC_SIZE)))
+        return -1;
+    arrival.packet.payload = bytes + headers;
+    arrival.packet.payload_length = length;
+    if (word & IN_DATA) {
+        uint32_t place = place_of(ring->data_read, length);
+
+        arrival.packet.payload = &ring->memory->data[place % RING_DATA_SIZE];
+        ring->data_read = place + (uint32_t)util_align(length, DATA_ALIGNMENT);
+    }
+    arrival.route = &ring->route;
+    arrival.psns = roce_psns(length, 256U << (word >> MTU_SHIFT & 7));
+    arrival.ipv4_id = 0;
+    roce_receive(&arrival);
+    return (int)size;
+}
+
+static inline bool read_cell(struct ring_in *ring)
+{
+    /* A private copy, which the writer cannot change between a check and its use. */
+    struct {
+        struct ring_cell cell;
+        uint8_t slack[8];
+    } copy;
+
+    copy.cell = ring->memory->cells[ring->cells_read++ % RING_CELLS];
+    __atomic_signal_fence(__ATOMIC_SEQ_CST);
+    const uint8_t *bytes = (const uint8_t *)&copy;
+    uint32_t used = copy.cell.stamp & 0xff, word;
+
+    if (used > RING_CELL_BYTES)
+        return false;
+    for (uint32_t at = 0; at + WORD_SIZE < used;) {
+        memcpy(&word, bytes + at, WORD_SIZE);
+        at += WORD_SIZE;
+        int size = read_entry(ring, word, bytes + at, used - at);
+        if (size < 0)
+            return false;
+        at += (uint32_t)size;
+    }
+    return true;
+}
+
+bool ring_read(struct ring_in *ring)
+{
+    uint32_t start = ring->data_read;
+
+    for (int cells = 0;
+         cells < CELLS_PER_READ && ring->data_read - start < DATA_PER_READ && ring_readable(ring);
+         cells++) {
+        if (!read_cell(ring))
+            return false;
+        __atomic_store_n(&ring->memory->data_read, ring->data_read, __ATOMIC_RELEASE);
+        __atomic_store_n(&ring->memory->cells_read, ring->cells_read, __ATOMIC_RELEASE);
+    }
+    return true;
+}

@@ -1,0 +1,65 @@
+/* The UDP link: real RoCEv2 packets. */
+#pragma once
+
+#include "transport/roce/link.h"
+
+/* udp_sockets.c: the sockets that packets leave from, each with a source port of its own. */
+
+struct udp_source {
+    int fd;
+    uint16_t port;
+    bool batches; /* the kernel knows UDP_SEGMENT */
+};
+
+/* The socket for a flow to the peer, or NULL if none can be opened. */
+const struct udp_source *udp_source_for(struct roce_peer *peer, uint32_t flow);
+void udp_sources_close(void);
+
+/* udp_send.c */
+
+/* Set by --no-batching, and when a batch is refused whose packets are then accepted one by one. */
+extern bool udp_unbatched;
+
+/* Where a packet goes. */
+struct udp_target {
+    const struct udp_source *source;
+    struct verbs_path path;
+};
+
+int32_t udp_room(void);
+bool udp_send(struct roce_peer *peer, const struct roce_burst *burst);
+void udp_flush(void);
+void udp_send_forget(void);
+
+/* Sends a packet that lacks only its ICRC. `flip` is 1 + the bit to spoil afterwards, or 0. */
+void udp_send_packet(const struct udp_target *target, const uint8_t *packet, size_t length,
+                     uint32_t flip);
+
+/* udp_fault.c */
+
+/* Does to a packet what --fault says, and sends what is left of it, now or later. */
+void udp_spoil(const struct udp_target *target, const uint8_t *packet, size_t length);
+bool udp_holds_packets(void);
+void udp_release_held(void);
+void udp_fault_forget(void);
+
+/* udp_receive.c */
+
+/* Asks a socket for what the ICRC and the GRH need, and for batches. */
+void udp_prepare_receiver(int fd);
+
+/*
+ * Reads a bounded number of datagrams, and hands each packet whose ICRC is good to `deliver`.
+ * Returns whether there was anything.
+ */
+bool udp_receive(int fd, void (*deliver)(struct roce_arrival *arrival));
+
+/* The same for one datagram, made of segments of `segment_size` bytes unless that is 0. */
+void udp_take_datagram(const struct verbena_route *route, const uint8_t *bytes, size_t length,
+                       size_t segment_size, void (*deliver)(struct roce_arrival *arrival));
+
+/* multicast.c */
+
+int udp_join(struct verbs_qp *qp, const struct in6_addr *group);
+void udp_leave(struct verbs_qp *qp, const struct in6_addr *group);
+void udp_groups_forget(void);

@@ -1,0 +1,191 @@
+/* Reads datagrams, cuts merged ones into packets, and checks each ICRC. */
+#include <netinet/udp.h>
+
+#include "capture/capture.h"
+#include "transport/roce/udp.h"
+#include "util/endpoint.h"
+#include "util/sys.h"
+#include "wire/bytes.h"
+
+enum {
+    DATAGRAM_SIZE = 65536,
+    /* Few large datagrams a round, so that they are still in the cache when they are read again. */
+    MANY = 32,
+    FEW = 4,
+    LARGE = 16 * 1024,
+    LEAST_PACKET = VERBENA_BTH_SIZE + VERBENA_ICRC_SIZE,
+};
+
+static struct slot {
+    struct sockaddr_in6 source;
+    struct iovec piece;
+    _Alignas(struct cmsghdr) char control[CMSG_SPACE(sizeof(struct in6_pktinfo)) +
+                                          4 * CMSG_SPACE(sizeof(struct in_pktinfo))];
+} slots[MANY];
+static struct mmsghdr messages[MANY];
+static _Alignas(64) uint8_t buffers[MANY][DATAGRAM_SIZE + 64];
+
+void udp_prepare_receiver(int fd)
+{
+    static const int options[][2] = {
+        {SOL_UDP, UDP_GRO},
+        {IPPROTO_IP, IP_PKTINFO},
+        {IPPROTO_IP, IP_RECVTOS},
+        {IPPROTO_IP, IP_RECVTTL},
+        {IPPROTO_IPV6, IPV6_RECVPKTINFO},
+        {IPPROTO_IPV6, IPV6_RECVTCLASS},
+        {IPPROTO_IPV6, IPV6_RECVHOPLIMIT},
+    };
+    const int on = 1;
+
+    /* A socket of one family refuses the other's options, and an old kernel refuses UDP_GRO. */
+    for (size_t i = udp_unbatched; i < UTIL_COUNT(options); i++)
+        setsockopt(fd, options[i][0], options[i][1], &on, sizeof(on));
+}
+
+static void reset_message(unsigned i)
+{
+    slots[i].piece = (struct iovec){buffers[i], DATAGRAM_SIZE};
+    messages[i].msg_hdr = (struct msghdr){.msg_name = &slots[i].source,
+                                          .msg_namelen = sizeof(slots[i].source),
+                                          .msg_iov = &slots[i].piece,
+                                          .msg_iovlen = 1,
+                                          .msg_control = slots[i].control,
+                                          .msg_controllen = sizeof(slots[i].control)};
+}
+
+/* Fills in the route, and returns the size of the datagram's segments, or 0 if it is one packet. */
+static size_t read_envelope(struct msghdr *message, struct verbena_route *route)
+{
+    size_t segment_size = 0;
+
+    *route = (struct verbena_route){.destination_port = VERBENA_ROCE_PORT};
+    route->source = util_address_of(message->msg_name, &route->source_port);
+    for (struct cmsghdr *header = CMSG_FIRSTHDR(message); header;
+         header = CMSG_NXTHDR(message, header)) {
+        const unsigned char *data = CMSG_DATA(header);
+        int level = header->cmsg_level, type = header->cmsg_type, number;
+
+        memcpy(&number, data, sizeof(number));
+        if (level == SOL_UDP && type == UDP_GRO)
+            segment_size = (size_t)number;
+        else if (level == IPPROTO_IPV6 && type == IPV6_PKTINFO)
+            memcpy(&route->destination, data, sizeof(route->destination));
+        else if (level == IPPROTO_IP && type == IP_PKTINFO)
+            route->destination =
+                util_address_from_ipv4(data + offsetof(struct in_pktinfo, ipi_addr));
+        else if (level == IPPROTO_IP && type == IP_TOS)
+            route->traffic_class = data[0];
+        else if (level == IPPROTO_IPV6 && type == IPV6_TCLASS)
+            route->traffic_class = (uint8_t)number;
+        else if ((level == IPPROTO_IP && type == IP_TTL) ||
+                 (level == IPPROTO_IPV6 && type == IPV6_HOPLIMIT))
+            route->hop_limit = (uint8_t)number;
+    }
+    return segment_size;
+}
+
+/* The socket does not show the IPv4 id. Try `*id`, and otherwise solve for it. */
+static bool icrc_is_good(const struct verbena_route *route, const uint8_t *bytes, size_t length,
+                         uint16_t *id)
+{
+    static struct verbena_icrc_solver solver;
+    uint32_t received = wire_get32le(bytes + length - VERBENA_ICRC_SIZE);
+    uint32_t computed = verbena_icrc_begin(route, *id, length, bytes, length - VERBENA_ICRC_SIZE);
+
+    if (UTIL_LIKELY(computed == received))
+        return true;
+    int32_t solved = util_address_is_ipv4(&route->source)
+                         ? verbena_icrc_solve_id(&solver, length, *id, computed, received)
+                         : -1;
+    if (solved >= 0)
+        *id = (uint16_t)solved;
+    return solved >= 0;
+}
+
+static void UTIL_COLD count_bad(uint64_t *counter, const struct verbena_route *route, size_t length)
+{
+    (*counter)++;
+    counters_port->rx_packets++;
+    counters_port->rx_bytes += 14 + (util_address_is_ipv4(&route->source) ? 20 : 40) + 8 + length;
+}
+
+static void take_packet(const struct verbena_route *route, const uint8_t *bytes, size_t length,
+                        uint16_t *id, void (*deliver)(struct roce_arrival *arrival))
+{
+    bool whole = length >= LEAST_PACKET;
+    bool good = whole && icrc_is_good(route, bytes, length, id);
+    struct roce_arrival arrival;
+
+    if (UTIL_UNLIKELY(capture_active))
+        capture_received(&(struct capture_datagram){route->source, route->destination,
+                                                    route->source_port, *id, route->traffic_class,
+                                                    route->hop_limit, bytes, length});
+    if (UTIL_UNLIKELY(!good)) {
+        count_bad(whole ? &counters_port->icrc_errors : &counters_port->malformed_packets, route,
+                  length);
+        return;
+    }
+    if (UTIL_UNLIKELY(length % 4 ||
+                      verbena_ib_parse(&arrival.packet, bytes, length) == VERBENA_MALFORMED)) {
+        count_bad(&counters_port->malformed_packets, route, length);
+        return;
+    }
+    arrival.route = route;
+    arrival.psns = 1;
+    arrival.ipv4_id = *id;
+    deliver(&arrival);
+}
+
+static bool is_ack(const uint8_t *packet)
+{
+    return verbena_opcodes[packet[0]].kind == VERBENA_KIND_ACK;
+}
+
+void udp_take_datagram(const struct verbena_route *route, const uint8_t *bytes, size_t length,
+                       size_t segment_size, void (*deliver)(struct roce_arrival *arrival))
+{
+    size_t size = segment_size && segment_size < length ? segment_size : length;
+    uint16_t id = 0;
+
+    /*
+     * An ACK that rides behind the answer to its message is taken first, so that completions come
+     * in the order that programs know from adapters.
+     */
+    if (length > size && length <= 2 * size && is_ack(bytes + size) && !is_ack(bytes)) {
+        take_packet(route, bytes + size, length - size, &(uint16_t){1}, deliver);
+        length = size;
+    }
+    size_t offset = 0;
+    do {
+        take_packet(route, bytes + offset, UTIL_MIN(size, length - offset), &id, deliver);
+        id++;
+    } while ((offset += size) < length);
+}
+
+bool udp_receive(int fd, void (*deliver)(struct roce_arrival *arrival))
+{
+    static unsigned wanted;
+
+    if (UTIL_UNLIKELY(!wanted))
+        for (; wanted < MANY; wanted++)
+            reset_message(wanted);
+    long count = util_recvmmsg(fd, messages, wanted, MSG_DONTWAIT);
+    if (count <= 0)
+        return false;
+    wanted = MANY;
+    for (unsigned i = 0; i < count; i++) {
+        struct verbena_route route;
+        size_t segment_size = read_envelope(&messages[i].msg_hdr, &route);
+
+        if (verbs_port_active)
+            udp_take_datagram(&route, buffers[i], messages[i].msg_len, segment_size, deliver);
+        if (messages[i].msg_len >= LARGE)
+            wanted = FEW;
+        reset_message(i);
+    }
+    if (UTIL_UNLIKELY(capture_active))
+        capture_flush();
+    roce_receive_done();
+    return true;
+}

@@ -1,0 +1,362 @@
+/*
+ * Slices bursts into packets and gathers those into batches: datagrams that the kernel cuts into
+ * segments of one size, bar the last. The payload is copied before it is summed, so the ICRC holds
+ * even while the program changes the memory.
+ */
+#include <netinet/udp.h>
+
+#include "capture/capture.h"
+#include "fault/fault.h"
+#include "host/host.h"
+#include "transport/roce/udp.h"
+#include "util/sys.h"
+#include "wire/bytes.h"
+
+enum {
+    MAX_BURST = 64 * 1024,
+    MAX_BATCH = 65535 - 40 - 8,
+    MAX_SEGMENTS = 64,
+    MAX_BATCHES = 128,
+    STAGE_SIZE = 192 * 1024,
+    SEND_AT = 60 * 1024, /* enough to be worth a system call while the rest is prepared */
+};
+
+/* While a socket's buffer is full: how often to try again, and when to drop what is waiting. */
+#define RETRY_PERIOD (100 * UTIL_US)
+#define RETRY_LIMIT (100 * UTIL_MS)
+
+struct batch {
+    struct udp_target target;
+    struct verbena_route route;
+    uint8_t *bytes;
+    uint32_t length, segment_size, segments;
+};
+
+/* What sendmmsg needs of a batch. */
+struct envelope {
+    struct sockaddr_storage address;
+    struct iovec piece;
+    _Alignas(struct cmsghdr) char control[CMSG_SPACE(sizeof(struct in6_pktinfo)) +
+                                          3 * CMSG_SPACE(sizeof(int))];
+};
+
+bool udp_unbatched;
+
+static _Alignas(64) uint8_t stage[STAGE_SIZE];
+static struct batch batches[MAX_BATCHES];
+static uint32_t staged_bytes, batch_count;
+static uint32_t batches_sent, batches_captured;
+static uint64_t full_since;
+
+static void on_retry(struct engine_timer *timer UTIL_UNUSED)
+{
+    udp_flush();
+}
+
+static struct engine_timer retry = {.expired = on_retry};
+
+void udp_send_forget(void)
+{
+    staged_bytes = batch_count = batches_sent = batches_captured = 0;
+    full_since = 0;
+}
+
+static void add_control(struct msghdr *message, int level, int type, const void *value, size_t size)
+{
+    struct cmsghdr *header =
+        (struct cmsghdr *)((char *)message->msg_control + message->msg_controllen);
+
+    memset(header, 0, CMSG_SPACE(size));
+    *header = (struct cmsghdr){.cmsg_len = CMSG_LEN(size), .cmsg_level = level, .cmsg_type = type};
+    memcpy(CMSG_DATA(header), value, size);
+    message->msg_controllen += CMSG_SPACE(size);
+}
+
+/* A group or a link-local address does not say by itself which interface leads there. */
+static unsigned interface_for(const struct verbs_path *path)
+{
+    if (!IN6_IS_ADDR_MULTICAST(&path->remote) && !IN6_IS_ADDR_LINKLOCAL(&path->remote))
+        return 0;
+    int index = host_gid_index(&path->local);
+    return index < 0 ? 0 : host_gid((unsigned)index)->ifindex;
+}
+
+static void address_message(struct msghdr *message, struct envelope *envelope,
+                            const struct batch *batch)
+{
+    const struct verbs_path *path = &batch->target.path;
+    bool ipv4 = util_address_is_ipv4(&path->remote);
+    int level = ipv4 ? IPPROTO_IP : IPPROTO_IPV6;
+    int traffic_class = path->traffic_class, hop_limit = path->hop_limit;
+    uint16_t segment_size = (uint16_t)batch->segment_size;
+
+    envelope->piece = (struct iovec){batch->bytes, batch->length};
+    *message = (struct msghdr){
+        .msg_name = &envelope->address,
+        .msg_namelen = util_socket_address(&envelope->address, &path->remote, VERBENA_ROCE_PORT),
+        .msg_iov = &envelope->piece,
+        .msg_iovlen = 1,
+        .msg_control = envelope->control,
+    };
+    if (ipv4) {
+        struct in_pktinfo from = {.ipi_spec_dst.s_addr = path->local.s6_addr32[3]};
+        add_control(message, level, IP_PKTINFO, &from, sizeof(from));
+    } else {
+        struct in6_pktinfo from = {path->local, interface_for(path)};
+        add_control(message, level, IPV6_PKTINFO, &from, sizeof(from));
+    }
+    if (traffic_class)
+        add_control(message, level, ipv4 ? IP_TOS : IPV6_TCLASS, &traffic_class, sizeof(int));
+    if (hop_limit)
+        add_control(message, level, ipv4 ? IP_TTL : IPV6_HOPLIMIT, &hop_limit, sizeof(int));
+    if (batch->segments > 1)
+        add_control(message, SOL_UDP, UDP_SEGMENT, &segment_size, sizeof(segment_size));
+}
+
+static uint32_t segment_length(const struct batch *batch, uint32_t index)
+{
+    return UTIL_MIN(batch->segment_size, batch->length - index * batch->segment_size);
+}
+
+static uint32_t icrc_of(const struct batch *batch, const uint8_t *packet, size_t length,
+                        uint32_t id)
+{
+    return verbena_icrc_begin(&batch->route, (uint16_t)id, length, packet,
+                              length - VERBENA_ICRC_SIZE);
+}
+
+/* Returns 0, or the first error. */
+static long UTIL_COLD send_one_by_one(const struct batch *batch)
+{
+    long error = 0;
+
+    for (uint32_t i = 0; i < batch->segments && error >= 0; i++) {
+        struct batch single = *batch;
+        struct envelope envelope;
+        struct msghdr message;
+
+        single.bytes += (size_t)i * batch->segment_size;
+        single.length = segment_length(batch, i);
+        single.segments = 1;
+        /* Alone it gets id 0. Changing the ICRC by the difference keeps a spoiled packet spoiled.
+         */
+        uint32_t change = icrc_of(batch, single.bytes, single.length, i) ^
+                          icrc_of(batch, single.bytes, single.length, 0);
+        for (int byte = 0; byte < VERBENA_ICRC_SIZE; byte++)
+            single.bytes[single.length - VERBENA_ICRC_SIZE + byte] ^= (uint8_t)(change >> 8 * byte);
+        address_message(&message, &envelope, &single);
+        error = util_sendmsg(batch->target.source->fd, &message, 0);
+    }
+    return UTIL_MIN(error, 0);
+}
+
+static void UTIL_COLD take_refusal(const struct batch *batch, long error)
+{
+    static uint64_t said_time;
+
+    if (batch->segments > 1 && (error == -EIO || error == -EINVAL || error == -EOPNOTSUPP)) {
+        error = send_one_by_one(batch);
+        udp_unbatched |= !error;
+    }
+    if (!error)
+        return;
+    counters_port->send_errors += batch->segments;
+    if (said_time && engine_now() - said_time < UTIL_SECOND)
+        return;
+    said_time = engine_time;
+    util_explain("cannot send a packet of %u bytes from %s to %s: %s%s", batch->segment_size,
+                 util_address_text(&batch->route.source).text,
+                 util_address_text(&batch->route.destination).text, strerror((int)-error),
+                 error == -EMSGSIZE ? "; the QP's path MTU is too large for the route" : "");
+}
+
+static void record(const struct batch *batch)
+{
+    struct capture_datagram datagram = {.source = batch->route.source,
+                                        .destination = batch->route.destination,
+                                        .source_port = batch->route.source_port,
+                                        .traffic_class = batch->target.path.traffic_class,
+                                        .hop_limit = batch->target.path.hop_limit};
+
+    for (uint32_t i = 0; i < batch->segments; i++) {
+        datagram.ipv4_id = (uint16_t)i;
+        datagram.data = batch->bytes + (size_t)i * batch->segment_size;
+        datagram.length = segment_length(batch, i);
+        capture_sent(&datagram);
+    }
+}
+
+/* Sends the next batches that share a socket. Returns how many went, or a negative errno. */
+static long send_run(void)
+{
+    enum {
+        RUN = 32
+    };
+    static struct envelope envelopes[RUN];
+    static struct mmsghdr messages[RUN];
+    const struct batch *first = &batches[batches_sent];
+    unsigned count = 0;
+
+    for (; count < RUN && batches_sent + count < batch_count &&
+           first[count].target.source == first->target.source;
+         count++)
+        address_message(&messages[count].msg_hdr, &envelopes[count], &first[count]);
+    return util_sendmmsg(first->target.source->fd, messages, count, 0);
+}
+
+/* Returns whether to keep waiting for a socket that is full. */
+static bool wait_for_socket(void)
+{
+    if (!full_since)
+        full_since = engine_now();
+    if (engine_now() - full_since > RETRY_LIMIT)
+        return false;
+    engine_timer_set(&retry, engine_time + RETRY_PERIOD);
+    return true;
+}
+
+void udp_flush(void)
+{
+    if (!batch_count)
+        return;
+    if (UTIL_UNLIKELY(capture_active)) {
+        while (batches_captured < batch_count)
+            record(&batches[batches_captured++]);
+        capture_flush();
+    }
+    while (batches_sent < batch_count) {
+        long sent = send_run();
+
+        if (sent == -EAGAIN && wait_for_socket())
+            return;
+        if (sent > 0)
+            full_since = 0;
+        else
+            take_refusal(&batches[batches_sent], sent);
+        batches_sent += (uint32_t)UTIL_MAX(sent, 1);
+    }
+    udp_send_forget();
+}
+
+int32_t udp_room(void)
+{
+    if (staged_bytes >= SEND_AT && !full_since)
+        udp_flush();
+    return full_since ? ROCE_NO_ROOM : MAX_BURST;
+}
+
+static bool extends(const struct batch *batch, const struct udp_target *target, size_t length)
+{
+    const struct verbs_path *a = &batch->target.path, *b = &target->path;
+
+    return length <= batch->segment_size &&
+           batch->length == batch->segments * batch->segment_size &&
+           batch->segments < MAX_SEGMENTS && batch->length + length <= MAX_BATCH &&
+           batch->target.source == target->source && target->source->batches && !udp_unbatched &&
+           util_address_equal(&a->remote, &b->remote) && util_address_equal(&a->local, &b->local) &&
+           a->traffic_class == b->traffic_class && a->hop_limit == b->hop_limit;
+}
+
+/* Returns where to write the next packet. */
+static uint8_t *make_space(void)
+{
+    if (UTIL_UNLIKELY(staged_bytes + ROCE_MAX_PACKET > STAGE_SIZE || batch_count == MAX_BATCHES)) {
+        udp_flush();
+        counters_port->send_errors += batch_count - batches_sent;
+        udp_send_forget();
+    }
+    return stage + staged_bytes;
+}
+
+/* Adds the ICRC to the packet at make_space(), and the packet to a batch. */
+static void seal(const struct udp_target *target, size_t length)
+{
+    struct batch *batch = &batches[batch_count ? batch_count - 1 : 0];
+    uint8_t *packet = stage + staged_bytes;
+
+    if (batch_count == batches_captured || !extends(batch, target, length)) {
+        batch = &batches[batch_count++];
+        *batch = (struct batch){.target = *target,
+                                .route = {.source = target->path.local,
+                                          .destination = target->path.remote,
+                                          .source_port = target->source->port,
+                                          .destination_port = VERBENA_ROCE_PORT},
+                                .bytes = packet,
+                                .segment_size = (uint32_t)length};
+    }
+    /* The kernel gives segment i of a batch the IPv4 id i. */
+    wire_put32le(packet + length - VERBENA_ICRC_SIZE,
+                 icrc_of(batch, packet, length, batch->segments++));
+    batch->length += (uint32_t)length;
+    staged_bytes += (uint32_t)length;
+}
+
+void udp_send_packet(const struct udp_target *target, const uint8_t *packet, size_t length,
+                     uint32_t flip)
+{
+    uint8_t *place = memcpy(make_space(), packet, length - VERBENA_ICRC_SIZE);
+
+    seal(target, length);
+    if (flip)
+        place[(flip - 1) / 8] ^= (uint8_t)(1U << (flip - 1) % 8);
+}
+
+struct slicing {
+    struct udp_target target;
+    const struct roce_burst *burst;
+    const struct iovec *piece;
+    size_t taken; /* from that piece */
+};
+
+static uint8_t *copy_payload(uint8_t *to, struct slicing *slicing, size_t length)
+{
+    while (length) {
+        size_t step = UTIL_MIN(length, slicing->piece->iov_len - slicing->taken);
+
+        to = mempcpy(to, (const char *)slicing->piece->iov_base + slicing->taken, step);
+        length -= step;
+        slicing->taken += step;
+        if (slicing->taken == slicing->piece->iov_len) {
+            slicing->piece++;
+            slicing->taken = 0;
+        }
+    }
+    return to;
+}
+
+static void slice_burst(void *argument)
+{
+    static uint8_t unspoiled[ROCE_MAX_PACKET];
+    struct slicing *slicing = argument;
+    const struct roce_burst *burst = slicing->burst;
+    uint32_t psns = roce_psns(burst->packet.payload_length, burst->mtu);
+
+    for (uint32_t i = 0; i < psns; i++) {
+        uint8_t *packet = UTIL_UNLIKELY(fault_spoils_packets) ? unspoiled : make_space();
+        struct verbena_ib part;
+
+        roce_slice(burst, i, 1, &part);
+        uint8_t *end =
+            copy_payload(packet + verbena_ib_build(packet, &part), slicing, part.payload_length);
+        wire_put32(end, 0); /* the pad, and room for the ICRC */
+        size_t length =
+            (size_t)(end - packet) + verbena_ib_pad(part.payload_length) + VERBENA_ICRC_SIZE;
+        if (packet == unspoiled)
+            udp_spoil(&slicing->target, packet, length);
+        else
+            seal(&slicing->target, length);
+    }
+}
+
+bool udp_send(struct roce_peer *peer, const struct roce_burst *burst)
+{
+    struct slicing slicing = {.target = {udp_source_for(peer, burst->flow), *burst->path},
+                              .burst = burst,
+                              .piece = burst->packet.payload_length ? burst->data->piece : NULL};
+
+    if (UTIL_UNLIKELY(!slicing.target.source || !verbs_port_active)) {
+        counters_port->send_errors++;
+        return true;
+    }
+    return verbs_guarded(slice_burst, &slicing);
+}
