@@ -2,6 +2,7 @@
 #include <fcntl.h>
 #include <sys/stat.h>
 
+#include "util/sys.h"
 #include "verbs/internal.h"
 
 static int alloc_pd(struct ibv_context *context, struct verbs_pd *domain, struct verbs_td *td,
@@ -104,34 +105,45 @@ bool verbs_same_xrcd(const struct verbs_xrcd *a, const struct verbs_xrcd *b)
     return a && b && a->device == b->device && a->inode == b->inode;
 }
 
-static bool xrcd_is_open(const struct verbs_xrcd *wanted)
+/*
+ * A file's domain exists while any process has it open. Each handle shows that with a lock on a
+ * byte far beyond the file's end, through a description of its own, which the kernel drops at exit.
+ */
+static int hold_file(const struct ibv_xrcd_init_attr *attr, struct verbs_xrcd *xrcd)
 {
-    util_list_for_each (owner, &verbs_owners, struct verbs_owner, node)
-        util_list_for_each (xrcd, &owner->objects[VERBS_XRCD], struct verbs_xrcd, object.node)
-            if (verbs_same_xrcd(xrcd, wanted))
-                return true;
-    return false;
-}
-
-/* A domain lives within its process, so another process's use of the file makes no difference. */
-static int identify_xrcd(const struct ibv_xrcd_init_attr *attr, struct verbs_xrcd *xrcd)
-{
-    static uint64_t last_unnamed;
+    const struct flock mark = {.l_type = F_RDLCK, .l_start = INT64_MAX - 1, .l_len = 1};
+    struct flock other = mark;
     struct stat file;
 
-    if (attr->fd == -1) {
-        xrcd->device = UINT64_MAX;
-        xrcd->inode = ++last_unnamed;
-        return attr->oflags & O_CREAT
-                   ? 0
-                   : util_refuse(EINVAL, "ibv_open_xrcd: with no file, oflags must hold O_CREAT");
-    }
     if (fstat(attr->fd, &file))
         return util_refuse(EBADF, "ibv_open_xrcd: descriptor %d is not open", attr->fd);
     xrcd->device = file.st_dev;
     xrcd->inode = file.st_ino;
-    if ((attr->oflags & O_EXCL) && xrcd_is_open(xrcd))
+    xrcd->fd =
+        open(verbs_text("/proc/self/fd/%d", attr->fd).text, O_RDONLY | O_CLOEXEC | O_NONBLOCK);
+    other.l_type = F_WRLCK;
+    if (xrcd->fd < 0 || fcntl(xrcd->fd, F_OFD_GETLK, &other) || fcntl(xrcd->fd, F_OFD_SETLK, &mark))
+        return util_refuse(errno, "ibv_open_xrcd: cannot read and lock the file: %s",
+                           strerror(errno));
+    if (other.l_type != F_UNLCK && (attr->oflags & O_EXCL))
         return util_refuse(EINVAL, "ibv_open_xrcd: O_EXCL, and the file already has a domain");
+    if (other.l_type == F_UNLCK && !(attr->oflags & O_CREAT))
+        return util_refuse(EAGAIN,
+                           "ibv_open_xrcd: the file has no domain yet, and oflags lack O_CREAT");
+    return 0;
+}
+
+static int identify_xrcd(const struct ibv_xrcd_init_attr *attr, struct verbs_xrcd *xrcd)
+{
+    static uint64_t last_unnamed;
+
+    xrcd->fd = -1;
+    if (attr->fd != -1)
+        return hold_file(attr, xrcd);
+    xrcd->device = UINT64_MAX;
+    xrcd->inode = ++last_unnamed;
+    if (!(attr->oflags & O_CREAT))
+        return util_refuse(EINVAL, "ibv_open_xrcd: with no file, oflags must hold O_CREAT");
     return 0;
 }
 
@@ -144,6 +156,7 @@ static int open_xrcd(struct ibv_context *context, const struct ibv_xrcd_init_att
         return -ENOMEM;
     int error = identify_xrcd(attr, xrcd);
     if (error) {
+        util_close(&xrcd->fd);
         free(xrcd);
         return error;
     }
@@ -168,5 +181,11 @@ int verbs_open_xrcd(struct ibv_context *context, const struct ibv_xrcd_init_attr
 
 int verbs_close_xrcd(struct ibv_xrcd *xrcd)
 {
-    return VERBS_LOCKED(release(&verbs_xrcd(xrcd)->object, xrcd, "ibv_close_xrcd", "QPs or SRQs"));
+    int fd = verbs_xrcd(xrcd)->fd;
+    int error =
+        VERBS_LOCKED(release(&verbs_xrcd(xrcd)->object, xrcd, "ibv_close_xrcd", "QPs or SRQs"));
+
+    if (!error)
+        util_close(&fd);
+    return error;
 }

@@ -153,6 +153,7 @@ struct verbs_xrcd {
     struct ibv_xrcd ibv;
     struct verbs_object object;
     uint64_t device, inode; /* handles with the same pair are one domain */
+    int fd;                 /* holds the mark on its file, or is -1 */
 };
 
 struct verbs_recv {

@@ -132,16 +132,20 @@ static void UTIL_COLD fail_remotely(struct roce_qp *rq, uint8_t syndrome)
     verbs_sq_done(qp, status);
 }
 
+static bool is_fatal(uint8_t syndrome)
+{
+    return (syndrome & VERBENA_AETH_TYPE_MASK) != VERBENA_AETH_RNR &&
+           syndrome != VERBENA_NAK_SEQUENCE;
+}
+
 static void UTIL_COLD take_nak(struct roce_qp *rq, uint8_t syndrome, uint32_t psn)
 {
-    bool rnr = (syndrome & VERBENA_AETH_TYPE_MASK) == VERBENA_AETH_RNR;
-
     if (!reach(rq, psn) || rq->requester.paused_until)
         return;
-    if (rnr)
-        roce_retry_after_rnr(rq, syndrome & VERBENA_AETH_VALUE_MASK);
-    else if (syndrome != VERBENA_NAK_SEQUENCE)
+    if (is_fatal(syndrome))
         fail_remotely(rq, syndrome);
+    else if (syndrome != VERBENA_NAK_SEQUENCE)
+        roce_retry_after_rnr(rq, syndrome & VERBENA_AETH_VALUE_MASK);
     else if (!rq->requester.rewound)
         roce_retry_after_loss(rq);
 }
@@ -218,8 +222,14 @@ void roce_take_response(struct roce_qp *rq, struct roce_arrival *arrival)
     bool is_nak = (syndrome & VERBENA_AETH_TYPE_MASK) != VERBENA_AETH_ACK;
     uint32_t psn = roce_widen(arrival->packet.psn, requester->acked);
 
-    if (UTIL_UNLIKELY(is_nak))
+    if (UTIL_UNLIKELY(is_nak)) {
         count_nak(rq, syndrome);
+        /* A Read that fails in mid-burst is refused at the burst's start, which may have arrived.
+         */
+        if (is_fatal(syndrome) && requester->acked != requester->sent &&
+            !roce_before(psn, oldest(rq)->mark) && roce_before(psn, requester->acked))
+            psn = requester->acked;
+    }
     /* What is not about an outstanding PSN is stale, or a ghost. */
     if (!roce_may_send(rq) || !roce_before(requester->acked, psn + arrival->psns) ||
         roce_before(requester->sent, psn + arrival->psns))
