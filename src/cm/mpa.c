@@ -233,6 +233,7 @@ static int take_up(struct cm_id *id)
  */
 static int mpa_listen(struct cm_id *id)
 {
+    /* After a failure the program may try again. */
     if (!id->handshake_state) {
         int fd = take_up(id);
 

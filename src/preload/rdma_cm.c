@@ -29,11 +29,7 @@ static atomic_uchar owned[MAX_DESCRIPTOR / 8];
 
 void preload_rdma_cm_configure(const struct preload_rdma_cm_settings *settings)
 {
-#if __has_include("cm/mpa.c")
     cm_configure(settings->iwarp ? &cm_mpa_handshake : &cm_ib_handshake, settings->separate_ports);
-#else
-    cm_configure(&cm_ib_handshake, settings->separate_ports);
-#endif
 }
 
 bool preload_rdma_cm_owns(int fd)

@@ -231,6 +231,14 @@ static void nothing(struct verbs_qp *qp UTIL_UNUSED)
 {
 }
 
+/* Verbs has no call for a count of drops, and a raw-packet QP no other use for a PSN. */
+static void query(struct verbs_qp *qp, struct ibv_qp_attr *attr)
+{
+    if (sniffer && sniffer->qp == qp)
+        on_drops(&sniffer->drops, EPOLLIN);
+    attr->rq_psn = qp->counters->count.sniffer_drops & 0xffffff;
+}
+
 static void forget(struct verbs_qp *qp)
 {
     if (sniffer && sniffer->qp == qp)
@@ -244,6 +252,7 @@ const struct verbs_transport sniffer_transport = {
     .modify = modify,
     .destroy = nothing,
     .kick = nothing,
+    .query = query,
     .sniff = sniff,
     .forget = forget,
 };
