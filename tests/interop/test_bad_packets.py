@@ -232,15 +232,24 @@ def test_a_duplicate_atomic_is_answered_again_and_done_once(start):
     target.finish(RTS, [], (BLOCK, struct.pack("=Q", 5)))
 
 
-def test_a_duplicate_write_is_not_placed_and_a_duplicate_read_is_checked_again(start):
+def test_a_duplicate_write_is_acknowledged_and_not_placed(start):
     target = start()
     target.send(target.write(psn=PSN - 1))
     assert target.reply()[:2] == (ACK, PSN - 1)
-    target.send(target.packet(READ, target.reth()))
-    assert target.reply()[2][4:] == bytes(len(DATA))
-    target.send(target.packet(READ, target.reth(offset=-BLOCK)),
-                target.packet(READ, target.reth(), PSN + 1))
-    assert target.reply()[:2] != (READ_RESPONSE_ONLY, PSN)
+    target.finish(RTS, [])
+
+
+def test_a_duplicate_read_cannot_reach_beyond_its_region(start):
+    target = start()
+    target.send(target.write())
+    assert target.reply()[:2] == (ACK, PSN)
+    target.send(target.packet(READ, target.reth(), PSN + 1))
+    assert target.reply()[2][4:] == DATA
+    target.send(target.packet(READ, target.reth(offset=-BLOCK), PSN + 1),
+                target.packet(READ, target.reth(), PSN + 2))
+    # It may be refused, dropped, or answered as the original was.
+    opcode, _, body = target.reply()
+    assert opcode == ACK or body[4:] == DATA
 
 
 def test_a_send_with_no_receive_gets_an_rnr_nak_with_the_qps_timer(start):

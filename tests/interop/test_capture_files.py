@@ -1,6 +1,7 @@
 """What --capture writes, as tshark and scapy read it, beside what really crossed the network."""
 
 import collections
+import contextlib
 import socket
 import struct
 
@@ -30,10 +31,9 @@ def test_tshark_finds_every_packet_of_a_pingpong_once(host):
 
 def test_scapy_agrees_with_every_icrc(host, build, workdir):
     roce, utils = need_module("scapy.contrib.roce"), need_module("scapy.utils")
-    Ends(host, host, "--capture run.pcap").transfer(build, "uc,ud")
-    Ends(host, host, "--capture run.pcap").pingpong("rc", "-n 20 -g 1")
-    with utils.PcapReader(str(workdir / "run.pcap")) as reader:
-        packets = list(reader)
+    Ends(host, host, "--capture unreliable.pcap").transfer(build, "uc,ud")
+    Ends(host, host, "--capture reliable.pcap").pingpong("rc", "-n 20 -g 1")
+    packets = [packet for file in workdir.glob("*.pcap") for packet in utils.rdpcap(str(file))]
     assert len(packets) > 200
     for packet in packets:
         assert packet[roce.BTH].compute_icrc(None) == bytes(packet)[-4:], packet.summary()
@@ -63,7 +63,7 @@ def test_a_capture_holds_what_crossed_the_wire(network, two_hosts, workdir, ipv6
     files = list(workdir.glob("*.pcap"))
     assert len(files) == 2
     for file in files:
-        with utils.RawPcapReader(str(file)) as reader:
+        with contextlib.closing(utils.RawPcapReader(str(file))) as reader:
             assert sorted(roce_payload(frame) for frame, _ in reader) == crossed
 
 

@@ -6,7 +6,7 @@ import pytest
 
 from harness import Network
 
-A, B = "QP 0x{a:06x}", "QP 0x{b:06x}"
+A, B = "verbena: QP 0x{a:06x}", "verbena: QP 0x{b:06x}"
 KEY, START = "0x{key:08x}", "{start:#x}"
 
 # For each mistake of mistakes.c, every line that it must give: the cause and the values in it.
@@ -44,17 +44,18 @@ EXPLANATIONS = {
                           (A, "4242", "remote invalid request error")],
     "receive_too_short": [(B, "receive 4242", "holds 100 bytes", "sent 777"),
                           (A, "send 4242", "remote invalid request error", "777")],
-    "no_receive": [(B, "no receive"), (A, "send 4242", "RNR", "no receive", "rnr_retry")],
+    "no_receive": [(A, "4242", "an adapter would fail it now", "--strict"),
+                   (A, "send 4242", "RNR", "0x{b:06x}", "no receive", "rnr_retry is 0")],
     "nobody_answers": [(A, "4242", "retry counter exceeded", "{host}", "0x{b:06x}")],
     "cq_overrun": [(A, "overran", "holds {limit}")],
     "datagram_too_long": [(A, "4242", "7777 bytes", "MTU of {limit}")],
     "no_room_for_the_grh": [(B, "receive 4242", "holds 500 bytes", "40", "GRH")],
     "wrong_qkey": [(B, "Q_Key", "0x12345678", "0x11223344")],
     "many_flushed": [(B, "0x12345678"), (A, "4242"), (A, "flushed", "23 receives")],
-    "leak": [("leaked", "2 QPs", "4 CQs", "3 memory regions", "1 PD")],
+    "leak": [("leaked", "2 QPs", "4 CQs", "3 MRs", "1 PD")],
 }
-# What may be said beside those, by a QP that drops a packet or waits for a receive.
-ASIDES = {"nobody_answers": B, "no_receive": A}
+# A QP that drops a packet may say so too.
+ASIDES = {"nobody_answers": B}
 
 
 @pytest.fixture(scope="module")
