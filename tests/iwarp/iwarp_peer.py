@@ -223,7 +223,7 @@ class Actor:
 
     def counters(self):
         stat = json.loads(self.host.run("verbena stat --json").stdout)
-        return next(each for each in stat["processes"] if each["pid"] == self.process.pid)["counters"]
+        return {each["pid"]: each["counters"] for each in stat["processes"]}[self.process.pid]
 
 
 class Stage:

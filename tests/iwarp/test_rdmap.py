@@ -154,13 +154,13 @@ def other_key(actor, rights, foreign=0):
 # The errors are those of RFC 5040, section 4.8, and RFC 5041, section 7.2.
 REFUSALS = {
     "write, wrong key": (lambda a: tagged(WRITE, a.key ^ 256, a.base, b"x"), 0x1100),
-    "write, past the end": (lambda a: tagged(WRITE, a.key, a.base + REGION_SIZE - 1, b"xy"), 0x1101),
+    "write, too far": (lambda a: tagged(WRITE, a.key, a.base + REGION_SIZE - 1, b"xy"), 0x1101),
     "write, other PD": (lambda a: tagged(WRITE, other_key(a, 7, 1), a.base, b"x"), 0x1102),
     "write, wrapping": (lambda a: tagged(WRITE, a.key, ONES, b"xyz"), 0x1103),
     "write, no right": (lambda a: tagged(WRITE, other_key(a, 5), a.base, b"x"), 0x0102),
-    "write, DDP version": (lambda a: with_byte(tagged(WRITE, a.key, a.base, b"x"), 0, 0xC2), 0x1104),
+    "write, version": (lambda a: with_byte(tagged(WRITE, a.key, a.base, b"x"), 0, 0xC2), 0x1104),
     "read, wrong key": (lambda a: read_request(1, 1, a.key ^ 256, a.base), 0x0100),
-    "read, past the end": (lambda a: read_request(1, REGION_SIZE + 1, a.key, a.base), 0x0101),
+    "read, too far": (lambda a: read_request(1, REGION_SIZE + 1, a.key, a.base), 0x0101),
     "read, no right": (lambda a: read_request(1, 1, other_key(a, 3), a.base), 0x0102),
     "read, other PD": (lambda a: read_request(1, 1, other_key(a, 7, 1), a.base), 0x0103),
     "read, wrapping": (lambda a: read_request(1, 3, a.key, ONES), 0x0104),
@@ -190,7 +190,8 @@ def test_a_bad_segment_touches_nothing_and_gets_its_terminate(stage, case):
     quotes_read = protection and case.startswith("read")
     quoted = 46 if quotes_read else 14 if ulpdu[0] & 0x80 else 18
     assert error == expected
-    assert rest == struct.pack(">HH", 0xE000 if quotes_read else 0xC000, len(ulpdu)) + ulpdu[:quoted]
+    assert struct.unpack(">HH", rest[:4]) == (0xE000 if quotes_read else 0xC000, len(ulpdu))
+    assert rest[4:] == ulpdu[:quoted]
     access = protection or 0x1100 <= expected <= 0x1103
     assert actor.numbers("async") == [QP_ACCESS_ERR if access else QP_REQ_ERR]
     actor.expect("DISCONNECTED")
@@ -300,12 +301,13 @@ def test_a_cut_stream_flushes_and_disconnects(stage, reset):
 
 def test_a_peer_that_does_not_read_holds_back_requests_and_loses_none(stage):
     actor, peer = stage.connected("--no-crc", flags=0)
-    actor.ask("put", REGION_SIZE - len(DATA), DATA)
+    data = random.Random(5).randbytes(REGION_SIZE)
+    actor.ask("put", 0, data)
     for _ in range(4):
         actor.post("write", 0, REGION_SIZE)
     assert actor.counters()["tx_payload_bytes"] < 4 * REGION_SIZE
     for _ in range(4):
-        assert peer.message().payload == bytes(REGION_SIZE - len(DATA)) + DATA
+        assert peer.message().payload == data
         assert actor.poll().status == SUCCESS
 
 
@@ -328,7 +330,8 @@ def test_counters_agree_with_the_stream(stage):
     actor.post("write", 0, 1000)
     peer.receive()
     peer.send(tagged(WRITE, actor.key, actor.base, bytes(100)))
-    counters = wait_until(lambda: (now := actor.counters())["rx_payload_bytes"] and now, "the Write")
+    wait_until(lambda: actor.counters()["rx_payload_bytes"], "the Write")
+    counters = actor.counters()
     handshake = 54 + 24
     assert [counters[name] for name in ("tx_packets", "tx_bytes", "tx_payload_bytes", "rx_packets",
                                         "rx_bytes", "rx_payload_bytes")] == [

@@ -267,6 +267,9 @@ static void on_send(struct iwarp_stream *stream, const struct arrival *arrival)
 {
     const struct verbena_ddp *segment = &arrival->segment;
     struct verbs_pieces pieces;
+
+    stream->qp->more_to_come = !segment->last;
+
     enum ibv_wc_status status =
         verbs_map_recv(stream->qp, stream->in.received, segment->payload_length, &pieces);
 

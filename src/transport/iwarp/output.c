@@ -114,8 +114,11 @@ static void hold(struct iwarp_connection *connection, const struct iwarp_batch *
         break_output(connection);
         return;
     }
-    *parcel = (struct iwarp_parcel){
-        .due = due, .length = length, .next = connection->stream.out.next, .recorded = recorded};
+    parcel->due = due;
+    parcel->length = length;
+    parcel->done = 0;
+    parcel->next = connection->stream.out.next;
+    parcel->recorded = recorded;
     util_list_append(&connection->out.parcels, &parcel->node);
     connection->out.held += length;
     iwarp_bytes_held += length;
