@@ -157,6 +157,27 @@ def test_a_client_is_told_what_it_has_reached(stage):
     assert "nothing listens" in actor.process.stderr
 
 
+def test_a_listener_that_has_served_us_may_come_back(stage):
+    actor = stage.actor()
+    first = stage.called_by(actor)
+    first.frame()
+    first.socket.sendall(mpa_frame(REPLY))
+    actor.expect("ESTABLISHED")
+    with tcp_socket(stage.host) as door:
+        for each in (door, first.socket):
+            each.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+        door.bind(first.socket.getsockname())
+        actor.ask("resolve", *door.getsockname())
+        actor.do("connect", 1, 1)
+        door.listen()
+        with door.accept()[0] as second:
+            assert second.recv(16) == REQUEST
+    actor.expect("REJECTED")
+    actor.ask("resolve", *first.socket.getsockname())
+    actor.do("connect", 1, 1)
+    assert actor.event()[:2] == ("REJECTED", -errno.ECONNREFUSED)
+
+
 def test_garbage_and_cut_or_stalled_requests_harm_nobody_else(stage):
     actor = stage.actor()
     port = actor.listen()

@@ -28,6 +28,15 @@ size_t iwarp_batch_size(void)
     return iwarp_bytes_held < PLENTY_HELD ? IWARP_MAX_BATCH : SMALL_BATCH;
 }
 
+bool iwarp_has_sibling(const struct iwarp_connection *connection)
+{
+    util_list_for_each (other, &connections, struct iwarp_connection, node)
+        if (other->state == IWARP_OPEN &&
+            memcmp(&other->peer, &connection->peer, sizeof(other->peer)) == 0)
+            return true;
+    return false;
+}
+
 void iwarp_tell(struct iwarp_connection *connection, const struct iwarp_news *news)
 {
     iwarp_callback *callback = connection->callback;
@@ -151,7 +160,7 @@ static uint32_t wanted_events(const struct iwarp_connection *connection)
 {
     uint32_t events = connection->out.more ? EPOLLOUT : 0;
 
-    if (!verbs_port_active || connection->state == IWARP_DONE)
+    if (!verbs_port_active || connection->state == IWARP_DONE || connection->state == IWARP_REFUSED)
         return 0;
     if (connection->state == IWARP_CONNECTING)
         return EPOLLOUT;

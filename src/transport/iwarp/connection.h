@@ -11,6 +11,7 @@
 
 enum iwarp_state {
     IWARP_IDLE,
+    IWARP_REFUSED,    /* and about to try again */
     IWARP_CONNECTING, /* TCP */
     IWARP_AWAITING_REPLY,
     IWARP_AWAITING_REQUEST,
@@ -61,6 +62,8 @@ struct iwarp_connection {
     struct engine_timer timer;
     uint64_t deadline; /* of the state, or UTIL_NEVER */
 
+    struct sockaddr_in6 peer; /* or a sockaddr_in: where an initiator connects to */
+    uint64_t first_refusal;
     struct verbena_mpa request;
     uint8_t *private_data; /* of our request, until it is sent */
     struct capture_stream tap;
@@ -92,6 +95,9 @@ void iwarp_drop_qp(struct iwarp_connection *connection);
 /* Starts closing, flushes a connected QP and tells the owner. */
 void iwarp_end(struct iwarp_connection *connection, int error, const char *format, ...) UTIL_COLD
     UTIL_PRINTF(3, 4);
+
+/* Whether another of our connections to the same listener is open. */
+bool iwarp_has_sibling(const struct iwarp_connection *connection);
 
 /* The bytes that all connections hold in buffers of their own. */
 extern size_t iwarp_bytes_held;

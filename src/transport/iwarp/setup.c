@@ -20,6 +20,13 @@ enum {
  */
 #define RESPONDER_PAUSE (250 * UTIL_MS)
 
+/*
+ * perftest's server closes its listener after the first connection and opens another, while its
+ * client counts on being slower. So a port that has served us gets a moment to come back.
+ */
+#define LISTENER_GRACE (2 * UTIL_SECOND)
+#define FIRST_RETRY (2 * UTIL_MS)
+
 static struct iwarp_settings settings = {.crc = true, .revision = 2, .rtr = true};
 
 void iwarp_configure(const struct iwarp_settings *chosen)
@@ -106,8 +113,22 @@ static void establish(struct iwarp_connection *connection, const struct iwarp_of
 
 /* The initiator */
 
+static bool may_retry(struct iwarp_connection *connection)
+{
+    if (!connection->first_refusal)
+        connection->first_refusal = engine_now();
+    return !verbs_strict && engine_now() - connection->first_refusal < LISTENER_GRACE &&
+           iwarp_has_sibling(connection);
+}
+
 static void fail_to_connect(struct iwarp_connection *connection, int error)
 {
+    if (error == -ECONNREFUSED && may_retry(connection)) {
+        connection->state = IWARP_REFUSED;
+        connection->deadline =
+            engine_time + FIRST_RETRY + (engine_time - connection->first_refusal) / 4;
+        return;
+    }
     if (error == -ECONNREFUSED)
         iwarp_end(connection, error,
                   "nothing listens on the peer's TCP port; an iWARP client needs "
@@ -116,24 +137,37 @@ static void fail_to_connect(struct iwarp_connection *connection, int error)
         iwarp_end(connection, error, "TCP cannot connect: %s", strerror(-error));
 }
 
+static void dial(struct iwarp_connection *connection)
+{
+    const struct sockaddr nobody = {.sa_family = AF_UNSPEC};
+    int fd = connection->watch.fd;
+
+    if (connection->state == IWARP_REFUSED)
+        util_syscall(SYS_connect, fd, (long)&nobody, sizeof(nobody), 0, 0);
+    wait_in(connection, IWARP_CONNECTING, PEER_SECONDS);
+
+    long error =
+        util_syscall(SYS_connect, fd, (long)&connection->peer, sizeof(connection->peer), 0, 0);
+
+    if (error && error != -EINPROGRESS)
+        fail_to_connect(connection, (int)error);
+}
+
 void iwarp_connect(struct iwarp_connection *connection, const struct sockaddr *peer,
                    socklen_t peer_size, uint32_t qp_number, const struct iwarp_offer *offer)
 {
     iwarp_enter(connection);
     take_qp(connection, qp_number);
-    wait_in(connection, IWARP_CONNECTING, PEER_SECONDS);
+    memcpy(&connection->peer, peer, peer_size);
     connection->stream.terms.initiator = true;
     connection->request = iwarp_make_request(&settings, offer);
     connection->request.private_data = connection->private_data = malloc(offer->private_length + 1);
-
-    long error = -ENOMEM;
-
     if (connection->private_data) {
         memcpy(connection->private_data, offer->private_data, offer->private_length);
-        error = util_syscall(SYS_connect, connection->watch.fd, (long)peer, peer_size, 0, 0);
+        dial(connection);
+    } else {
+        iwarp_end(connection, -ENOMEM, "memory is short");
     }
-    if (error && error != -EINPROGRESS)
-        fail_to_connect(connection, (int)error);
     iwarp_leave(connection);
 }
 
@@ -145,6 +179,9 @@ void iwarp_tcp_connected(struct iwarp_connection *connection)
         fail_to_connect(connection, error);
         return;
     }
+    if (connection->first_refusal)
+        verbs_qp_explain(connection->qp, "the peer's listener came late, and was waited for; the "
+                                         "kernel would have given up, as --strict does");
     wait_in(connection, IWARP_AWAITING_REPLY, PROGRAM_SECONDS);
     iwarp_send_frame(connection, &connection->request);
     free(connection->private_data);
@@ -304,6 +341,9 @@ void iwarp_setup_expired(struct iwarp_connection *connection)
     const char *down = verbs_port_active ? "" : ", and our port is down";
 
     switch (connection->state) {
+    case IWARP_REFUSED:
+        dial(connection);
+        break;
     case IWARP_CONNECTING:
         iwarp_end(connection, -ETIMEDOUT, "the peer's TCP did not answer in %d s%s", PEER_SECONDS,
                   down);
