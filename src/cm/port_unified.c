@@ -133,7 +133,7 @@ static bool has_no_peer(int fd)
 static void stand_aside(const struct cm_port *port)
 {
     enum {
-        SILENT_PORT = 0
+        SILENT_PORT = 1
     };
     const struct in6_addr *bound = &port->reach.address;
     struct in6_addr self = cm_is_wildcard(bound) ? cm_loopback_like(bound) : *bound;
