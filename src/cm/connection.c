@@ -163,6 +163,9 @@ int cm_accept(struct cm_id *id, uint64_t cookie, const struct cm_parameters *par
 
 int cm_confirm(struct cm_id *id)
 {
+    /* MPA needs no such step. Allowing it lets a program with its own QP run on either wire. */
+    if (!cm_transport->confirm && id->state >= CM_CONNECTED)
+        return 0;
     if (!cm_transport->confirm || (id->state != CM_RESPONDED && id->state != CM_CLOSED))
         return cm_wrong_state(id, "rdma_establish", "an id that has had a CONNECT_RESPONSE");
     int error = cm_transport->confirm(id);

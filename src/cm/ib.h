@@ -11,6 +11,7 @@ struct cm_ib_connection {
     struct cm_id *id; /* NULL once that is destroyed, while a DREQ is still unanswered */
     struct cm_path path;
     struct engine_timer timer;
+    uint64_t opened;
     uint64_t peer_key; /* a passive side's, in the table of requests; else 0 */
 };
 

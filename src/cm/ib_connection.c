@@ -12,6 +12,7 @@
 
 /* The time for the rest of a killed container to die after its broker. */
 #define DEATH_DELAY (200 * UTIL_MS)
+#define RELISTEN_PATIENCE (2 * UTIL_SECOND)
 
 enum {
     MAX_CONNECTIONS = 1 << 19,
@@ -237,6 +238,7 @@ int cm_ib_open(const struct cm_path *path, bool needs_udp, struct cm_ib_connecti
         .exchange.receive_psn = util_random() & VERBENA_PSN_MASK,
         .exchange.guid = host_guid(),
         .path = *path,
+        .opened = engine_now(),
         .timer.expired = on_timer,
     };
     *connection = made;
@@ -311,6 +313,28 @@ static void on_stranger(const struct broker_packet *packet, const struct verbena
     }
 }
 
+/*
+ * A server that we are connected to may be between two listeners: perftest's is, and counts on
+ * winning the race. So for a while its lack of one is not final, and the REQ is simply repeated.
+ */
+static bool may_listen_again(const struct cm_ib_connection *asking, const struct verbena_cm *answer)
+{
+    if (answer->mad.attribute != VERBENA_CM_REJ ||
+        answer->reason != VERBENA_CM_REJ_INVALID_SERVICE_ID || verbs_strict ||
+        asking->exchange.state != CM_EXCHANGE_REQ_SENT ||
+        engine_time > asking->opened + RELISTEN_PATIENCE)
+        return false;
+    util_table_for_each (slot, &ib.connections) {
+        const struct cm_ib_connection *other = slot->value;
+
+        if (other->exchange.state == CM_EXCHANGE_ESTABLISHED && !other->peer_key &&
+            other->exchange.service_id == asking->exchange.service_id &&
+            util_address_equal(&other->path.remote, &asking->path.remote))
+            return true;
+    }
+    return false;
+}
+
 static void on_packet(const struct broker_packet *packet)
 {
     struct verbena_cm message;
@@ -324,6 +348,8 @@ static void on_packet(const struct broker_packet *packet)
         on_stranger(packet, &message);
         return;
     }
+    if (may_listen_again(connection, &message))
+        return;
     cm_exchange_receive(&connection->exchange, &message, now);
     cm_ib_settle(connection);
 }
