@@ -17,7 +17,8 @@ def test_group(request, build, link, group):
 @pytest.mark.ci
 def test_all_in_one_process_with_only_lo_and_nothing_forgiven(lo_host, build, link):
     command = [build.program("verbs_conformance"), "-multicast.*"]
-    lo_host.run(lo_host.rdma(command, f"{link} --strict --explain"), timeout=300)
+    options = f"{link} --strict --explain --log why.txt"
+    lo_host.run(lo_host.rdma(command, options), timeout=300)
 
 
 @pytest.mark.slow

@@ -47,15 +47,15 @@ EXPLANATIONS = {
     "no_receive": [(A, "4242", "an adapter would fail it now", "--strict"),
                    (A, "send 4242", "RNR", "0x{b:06x}", "no receive", "rnr_retry is 0")],
     "nobody_answers": [(A, "4242", "retry counter exceeded", "{host}", "0x{b:06x}")],
-    "cq_overrun": [(A, "overran", "holds {limit}")],
+    "cq_overrun": [("CQ", "overran", "holds {limit}", "QP 0x{a:06x}")],
     "datagram_too_long": [(A, "4242", "7777 bytes", "MTU of {limit}")],
     "no_room_for_the_grh": [(B, "receive 4242", "holds 500 bytes", "40", "GRH")],
     "wrong_qkey": [(B, "Q_Key", "0x12345678", "0x11223344")],
     "many_flushed": [(B, "0x12345678"), (A, "4242"), (A, "flushed", "23 receives")],
     "leak": [("leaked", "2 QPs", "4 CQs", "3 MRs", "1 PD")],
 }
-# A QP that drops a packet may say so too.
-ASIDES = {"nobody_answers": B}
+# A QP that drops a packet, or waits for a receive, may say so too.
+ASIDES = {"nobody_answers": B, "send_queue_full": "has no receive posted"}
 
 
 @pytest.fixture(scope="module")
