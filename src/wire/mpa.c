@@ -153,16 +153,14 @@ size_t verbena_fpdu_marked_size(size_t size, uint32_t position)
     return size + MARKER_SIZE * (1 + (size - first - 1) / BETWEEN_MARKERS);
 }
 
-/*
- * RFC 5044 counts from the length field. Some adapters count from a marker that precedes it, so
- * both pass.
- */
+/* A marker holds its distance from the length field. One early stack sent it low byte first. */
 static bool markers_agree(const uint8_t *bytes, size_t count, size_t first)
 {
     for (size_t at = first; at + MARKER_SIZE <= count; at += VERBENA_MARKER_INTERVAL) {
-        size_t pointer = wire_get16(bytes + at + 2) & ~3U;
+        uint16_t distance = (uint16_t)(at && !first ? at - MARKER_SIZE : at);
 
-        if (pointer != (at & 0xffff) && (first || pointer != ((at - MARKER_SIZE) & 0xffff)))
+        if ((wire_get16(bytes + at + 2) & ~3U) != distance &&
+            wire_get16le(bytes + at + 2) != distance)
             return false;
     }
     return true;

@@ -118,7 +118,7 @@ struct verbena_cm {
     uint64_t ca_guid;            /* REQ, REP */
     uint32_t qp;                 /* the sender's in REQ, REP and SIDR_REP; the receiver's in DREQ */
     uint32_t qkey;               /* REQ, REP, SIDR_REP */
-    uint32_t starting_psn;       /* REQ, REP */
+    uint32_t starting_psn;       /* REQ, REP: the first PSN that the sender expects */
     uint32_t local_eecn;         /* REQ, REP */
     uint8_t responder_resources; /* REQ, REP */
     uint8_t initiator_depth;     /* REQ, REP */

@@ -1,0 +1,195 @@
+/* verbena dump */
+#include "inspect/dump.h"
+
+#include <getopt.h>
+#include <unistd.h>
+
+#include "cli/cli.h"
+#include "config/config.h"
+#include "util/text.h"
+
+static const char help[] =
+    "Usage: verbena dump (-r FILE | -i SOURCE) [OPTIONS] [FILTER]\n"
+    "\n"
+    "Prints one line for each RoCE, InfiniBand or iWARP packet.\n"
+    "\n"
+    "  -r FILE        Read a pcap or pcapng file, gzipped or not; - is standard input\n"
+    "  -i SOURCE      Capture from a network interface, an RDMA device (verbena0, mlx5_0:2)\n"
+    "                 or switches (sflow:ADDR:PORT)\n"
+    "  -v             Show every field, with the expected and the actual ICRC\n"
+    "  -x, -X         Show the bytes, without or with text; twice, from the link layer on\n"
+    "  -c N           Stop after N packets\n"
+    "  -w FILE        Save the frames instead of printing them; - is standard output\n"
+    "  --print        Print as well as save\n"
+    "  --json         Print one JSON object a line\n"
+    "  --color WHEN   auto (the default), always or never\n"
+    "  --nano         Print nanoseconds\n"
+    "  -t             No time; -tt since 1970, -ttt since the last line, -tttt with the date,\n"
+    "                 -ttttt since the first line\n"
+    "  -s N           Capture only N bytes of a frame\n"
+    "  -p             Do not make the interface promiscuous\n"
+    "  -l, -U         Write out each packet at once\n"
+    "\n"
+    "FILTER is libpcap's language (and, or, not, parentheses, udp, vlan, port ...) with these "
+    "terms:\n"
+    "  [src|dst] qp N[-M]       [src|dst] host ADDR     [src|dst] net ADDR/BITS\n"
+    "  [src|dst] lid N[-M]      psn N[-M]               dscp N[-M]\n"
+    "  op NAME|N                icrc good|bad|unknown   nak  rnr  cnp  ce  cm  mad  pause\n"
+    "  roce  rocev1  rocev2  ib  iwarp                  iser  nvmeof  nfs  smb\n"
+    "\n"
+    "Examples:\n"
+    "  verbena dump -i verbena0\n"
+    "  verbena dump -r trace.pcap 'qp 0x11 and (op write or nak)'\n"
+    "  verbena dump -i mlx5_0 -c 100000 -w trace.pcap\n";
+
+enum {
+    OPTION_JSON = 256,
+    OPTION_PRINT,
+    OPTION_COLOUR,
+    OPTION_NANO,
+};
+
+struct request {
+    const char *file, *live;
+    struct inspect_live_options capture;
+    struct inspect_dump_options dump;
+    bool help;
+};
+
+static bool wants_colour(void)
+{
+    const char *refusal = getenv("NO_COLOR"), *terminal = getenv("TERM");
+
+    return isatty(STDOUT_FILENO) && !(refusal && *refusal) &&
+           !(terminal && !strcmp(terminal, "dumb"));
+}
+
+static int take_value(struct request *request, int option)
+{
+    uint64_t snap;
+
+    switch (option) {
+    case 'r':
+    case 'i':
+        if (request->file || request->live)
+            return cli_usage("give one -r FILE or one -i SOURCE");
+        *(option == 'r' ? &request->file : &request->live) = optarg;
+        return CLI_DONE;
+    case 'c':
+        if (!util_text_number(optarg, UINT64_MAX, &request->dump.limit) || !request->dump.limit)
+            return cli_usage("-c takes a number of packets, 1 or more, not '%s'", optarg);
+        return CLI_DONE;
+    case 's':
+        if (!util_text_number(optarg, INSPECT_SNAP_MAX, &snap))
+            return cli_usage("-s takes a number of bytes up to %d, not '%s'", INSPECT_SNAP_MAX,
+                             optarg);
+        request->capture.snap = snap ? (uint32_t)snap : INSPECT_SNAP_MAX;
+        return CLI_DONE;
+    default:
+        request->dump.colour = !strcmp(optarg, "auto") ? wants_colour() : !strcmp(optarg, "always");
+        if (!request->dump.colour && strcmp(optarg, "auto") != 0 && strcmp(optarg, "never") != 0)
+            return cli_usage("--color takes auto, always or never, not '%s'", optarg);
+        return CLI_DONE;
+    }
+}
+
+static int take_option(struct request *request, int option, char **argv)
+{
+    struct inspect_dump_options *dump = &request->dump;
+
+    if (option == '?' || option == ':')
+        return cli_bad_option(option, argv);
+    if (option == OPTION_COLOUR || (option < OPTION_JSON && strchr("rics", option)))
+        return take_value(request, option);
+    if (option == 'w')
+        dump->save_to = optarg;
+    if (option == 't' && dump->clock < INSPECT_CLOCK_SINCE_FIRST)
+        dump->clock++;
+    dump->hex += option == 'x' || option == 'X';
+    dump->hex_text |= option == 'X';
+    dump->verbose |= option == 'v';
+    dump->unbuffered |= option == 'l' || option == 'U';
+    dump->json |= option == OPTION_JSON;
+    dump->print |= option == OPTION_JSON || option == OPTION_PRINT;
+    dump->nanoseconds |= option == OPTION_NANO;
+    request->capture.promiscuous &= option != 'p';
+    request->help |= option == 'h';
+    return CLI_DONE; /* -n and -# ask for what is always so: no names, and frame numbers */
+}
+
+static int parse(struct request *request, int argc, char **argv)
+{
+    static const struct option options[] = {
+        {"json", no_argument, NULL, OPTION_JSON},
+        {"print", no_argument, NULL, OPTION_PRINT},
+        {"color", required_argument, NULL, OPTION_COLOUR},
+        {"colour", required_argument, NULL, OPTION_COLOUR},
+        {"nano", no_argument, NULL, OPTION_NANO},
+        {"interface", required_argument, NULL, 'i'},
+        {"help", no_argument, NULL, 'h'},
+        {0},
+    };
+    const char *save_to;
+    int option, status;
+
+    while ((option = getopt_long(argc, argv, ":r:i:w:c:s:vxXtplUn#h", options, NULL)) != -1)
+        if ((status = take_option(request, option, argv)) || request->help)
+            return status;
+    save_to = request->dump.save_to;
+    if (!request->file && !request->live)
+        return cli_usage("say what to read: -r FILE or -i SOURCE");
+    if (save_to && !strcmp(save_to, "-") && request->dump.print)
+        return cli_usage("-w - leaves no room on standard output for printing");
+    if (save_to && !strcmp(save_to, "-") && isatty(STDOUT_FILENO))
+        return cli_usage("-w - would write a binary file to the terminal");
+    request->dump.print |= !save_to;
+    return CLI_DONE;
+}
+
+/* Verbena's own device exists only under the preloaded library, so the command starts again there.
+ */
+static int reach_own_device(struct request *request, char **argv)
+{
+    static struct config config;
+    size_t length = strcspn(request->live, ":");
+
+    if (!config_from_environment(&config))
+        return cli_fail("%s", config.problem);
+
+    const char *own = config_device_name(&config);
+
+    request->capture.own_device = strlen(own) == length && !strncmp(own, request->live, length);
+    if (request->capture.own_device && !config_relaunch(&config, argv))
+        return cli_fail("%s", config.problem);
+    return CLI_DONE;
+}
+
+static int dump_main(int argc, char **argv)
+{
+    struct request request = {.capture = {.snap = INSPECT_SNAP_MAX, .promiscuous = true},
+                              .dump.colour = wants_colour()};
+    struct inspect_problem problem = {0};
+    struct inspect_source *source = NULL;
+    int status = parse(&request, argc, argv);
+
+    if (status || request.help)
+        return status ? status : cli_help();
+    if (request.live && (status = reach_own_device(&request, argv)))
+        return status;
+    inspect_catch_signals();
+
+    struct inspect_filter *filter = inspect_filter_parse(argv + optind, argc - optind, &problem);
+
+    if (filter)
+        source = request.file ? inspect_open_file(request.file, &problem)
+                              : inspect_open_live(request.live, &request.capture, &problem);
+    if (!source || !inspect_dump(source, filter, &request.dump, &problem))
+        status = (problem.usage ? cli_usage : cli_fail)("%s", problem.text);
+    if (source)
+        source->close(source);
+    inspect_filter_free(filter);
+    return status;
+}
+
+CLI_COMMAND(.name = "dump", .summary = "Print RDMA packets, from a file or live", .help = help,
+            .rank = 50, .main = dump_main);

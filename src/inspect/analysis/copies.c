@@ -1,0 +1,153 @@
+/*
+ * Tells a mirror's second copy of a packet from a packet that was really sent again. The bytes can
+ * be the same, so the evidence is the IPv4 identification, the time between the two, whether
+ * anything has happened that calls for a resend, and whether the path's other packets are doubled.
+ */
+#include "inspect/analysis/model.h"
+#include "util/clock.h"
+
+#define COPY_WINDOW (2 * UTIL_MS)
+#define PROVEN_COPY_WINDOW (10 * UTIL_MS)
+#define FASTEST_RESEND (10 * UTIL_US) /* without a NAK */
+#define FASTEST_CNP (2 * UTIL_US)
+
+enum {
+    SEARCH_MAX = 32,
+    BATCH_IDS = 128, /* segmentation offload numbers every batch from 0, so these ids recur */
+    SAMPLE_ENOUGH = 32,
+    SAMPLE_MAX = 256,
+};
+
+static bool is_doubled(const struct inspect_doubling *doubling, uint64_t least)
+{
+    return doubling->originals >= least && 4 * doubling->copies >= 3 * doubling->originals;
+}
+
+static void describe(const struct inspect_event *event, struct inspect_step *step, uint16_t id)
+{
+    const struct verbena_frame *frame = event->frame;
+    uint32_t checksum = event->packet ? event->packet->ib.icrc ^ event->packet->ib.msn : 0;
+    uint64_t place = (uint64_t)frame->route.hop_limit << 56 | (uint64_t)frame->vlan << 40 |
+                     (uint64_t)frame->tunnel << 32;
+
+    step->content = (uint32_t)inspect_mix((uint64_t)checksum << 32 | step->length,
+                                          (uint32_t)id << 16 | step->opcode << 8 | step->detail);
+    step->place = (uint8_t)inspect_mix(place, frame->tunnel_id);
+}
+
+static struct inspect_step *find_twin(struct inspect_history *history, uint64_t key,
+                                      const struct inspect_step *step)
+{
+    struct inspect_step *twin = inspect_history_find(history, key);
+
+    for (unsigned i = 0; twin && i < SEARCH_MAX; i++) {
+        if (twin->flow == step->flow && twin->content == step->content)
+            return twin;
+        twin = inspect_history_at(history, twin->earlier);
+    }
+    return NULL;
+}
+
+static void count_original(struct inspect_analysis *analysis, struct inspect_path *path,
+                           uint16_t id)
+{
+    analysis->doubling.originals++;
+    if (++path->doubling.originals == SAMPLE_MAX)
+        path->doubling = (struct inspect_doubling){SAMPLE_MAX / 2, path->doubling.copies / 2};
+    path->ids_vary |= path->has_id && id != path->last_id;
+    path->has_id = true;
+    path->last_id = id;
+}
+
+enum inspect_copy inspect_judge_copy(struct inspect_analysis *analysis,
+                                     const struct inspect_event *event, uint64_t key,
+                                     struct inspect_step *step)
+{
+    struct inspect_path *path = step->flow->path;
+    const struct verbena_opcode *opcode = event->packet ? &verbena_opcodes[step->opcode] : NULL;
+    bool cnp = opcode && opcode->kind == VERBENA_KIND_CNP; /* these are all alike anyway */
+    uint16_t id = event->frame->ip_id + (event->packet ? event->packet->index : 0);
+
+    describe(event, step, id);
+
+    struct inspect_step *twin = find_twin(analysis->history, key, step);
+
+    step->first = !twin && !cnp;
+    if (step->first)
+        count_original(analysis, path, id);
+    if (!twin)
+        return INSPECT_ORIGINAL;
+
+    uint64_t apart = UTIL_MAX(step->time, twin->time) - UTIL_MIN(step->time, twin->time);
+    bool caused = twin->causes != path->causes;
+    bool proven = twin->place != step->place ||
+                  (id >= BATCH_IDS && path->ids_vary && (!caused || apart <= FASTEST_RESEND));
+
+    if (apart > (proven ? PROVEN_COPY_WINDOW : COPY_WINDOW) || (twin->copied && !proven && apart))
+        return INSPECT_ORIGINAL;
+
+    bool doubled = is_doubled(&path->doubling, SAMPLE_ENOUGH);
+
+    if (caused && !proven && !doubled && (apart || !is_doubled(&analysis->doubling, 2)))
+        return INSPECT_ORIGINAL;
+    if (twin->first && !twin->copied) {
+        path->doubling.copies++;
+        analysis->doubling.copies++;
+    }
+    twin->copied = true;
+    if (proven || doubled || (cnp && apart <= FASTEST_CNP) ||
+        ((!opcode || opcode->flags & VERBENA_REQUEST) && apart <= FASTEST_RESEND))
+        return INSPECT_COPY;
+    if (step->flow->undecided.packets == UINT8_MAX ||
+        (path->doubling.originals >= SAMPLE_ENOUGH &&
+         4 * path->doubling.copies < path->doubling.originals))
+        return INSPECT_ORIGINAL;
+
+    struct inspect_undecided *undecided = &step->flow->undecided;
+    unsigned type =
+        opcode && opcode->headers & VERBENA_AETH ? step->detail & VERBENA_AETH_TYPE_MASK : 0;
+    bool request =
+        !opcode || (opcode->flags & VERBENA_REQUEST && inspect_flow_is_reliable(step->flow));
+
+    if (!undecided->packets++ || (request && !undecided->requests)) {
+        undecided->frame = step->frame;
+        undecided->sequence = step->sequence;
+    }
+    undecided->requests += request;
+    undecided->naks += type == VERBENA_AETH_NAK;
+    undecided->rnr_naks += type == VERBENA_AETH_RNR;
+    undecided->cnps += cnp;
+    return INSPECT_UNDECIDED;
+}
+
+void inspect_settle_copies(struct inspect_analysis *analysis, struct inspect_flow *flow)
+{
+    const struct inspect_undecided *undecided = &flow->undecided;
+    struct inspect_note note = {
+        .flow = flow, .frame = undecided->frame, .value = undecided->sequence};
+    bool tcp = flow->protocol == VERBENA_PROTOCOL_TCP;
+
+    if (!undecided->packets)
+        return;
+    if (is_doubled(&flow->path->doubling, SAMPLE_ENOUGH / 4) ||
+        is_doubled(&analysis->doubling, 2)) {
+        if (tcp)
+            analysis->tcp_duplicates += undecided->packets;
+        else
+            inspect_count(analysis, flow, INSPECT_CAPTURE_DUPLICATES, undecided->packets, 0);
+        note.id = INSPECT_DOUBLED;
+        note.amount = undecided->packets;
+        inspect_note(analysis, note);
+        return;
+    }
+    flow->counts[INSPECT_PACKETS] += tcp ? 0 : undecided->packets;
+    inspect_count(analysis, flow, INSPECT_RETRANSMITTED, undecided->requests, flow->first_time);
+    inspect_count(analysis, flow, INSPECT_NAKS, undecided->naks, flow->first_time);
+    inspect_count(analysis, flow, INSPECT_RNR_NAKS, undecided->rnr_naks, flow->first_time);
+    inspect_count(analysis, flow, INSPECT_CNPS, undecided->cnps, flow->first_time);
+    if (undecided->requests) {
+        inspect_count(analysis, flow, INSPECT_TIMEOUTS, !tcp, 0);
+        note.id = tcp ? INSPECT_TCP_LOSS : INSPECT_TIMEOUT;
+        inspect_note(analysis, note);
+    }
+}

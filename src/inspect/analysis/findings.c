@@ -1,0 +1,172 @@
+/* Collecting findings, with their frames and ladders. */
+#include "inspect/analysis/model.h"
+
+enum {
+    STEPS_BEFORE = 16,
+    SEARCH_MAX = 64,
+};
+
+uint64_t inspect_frame_of(struct inspect_analysis *analysis, const struct inspect_flow *flow,
+                          uint32_t sequence, bool response, uint64_t frame)
+{
+    const struct inspect_step *step =
+        inspect_history_find(analysis->history, inspect_step_key(flow->path, sequence, response));
+
+    for (unsigned i = 0; step && i < SEARCH_MAX; i++) {
+        if (step->flow == flow && step->frame < frame)
+            return step->frame;
+        step = inspect_history_at(analysis->history, step->earlier);
+    }
+    return 0;
+}
+
+static bool belongs(const struct inspect_ladder *ladder, const struct inspect_step *step)
+{
+    return step->flow == ladder->flow || step->flow == ladder->flow->peer;
+}
+
+/* Plain TCP segments would only repeat the DDP segments in them. */
+static bool is_worth_showing(const struct inspect_step *step, const struct inspect_note *note)
+{
+    return step->kind != INSPECT_STEP_TCP || step->resent || step->frame == note->earlier_frame;
+}
+
+static void add_step(struct inspect_ladder *ladder, const struct inspect_step *step)
+{
+    ladder->steps[ladder->count++] = *step;
+}
+
+static struct inspect_ladder *take_ladder(struct inspect_analysis *analysis,
+                                          const struct inspect_note *note)
+{
+    struct inspect_history *history = analysis->history;
+    struct inspect_ladder *ladder = inspect_new(sizeof(*ladder));
+    const struct inspect_step *step, *before[STEPS_BEFORE + 1];
+    uint32_t serial = history->serial, last = 0;
+    unsigned count = 0;
+
+    ladder->flow = note->flow;
+    for (; (step = inspect_history_at(history, serial)); serial--) {
+        if (step->frame > note->frame || !belongs(ladder, step) || !is_worth_showing(step, note))
+            continue;
+        if (count < STEPS_BEFORE || (count == STEPS_BEFORE && step->frame == note->earlier_frame))
+            before[count++] = step;
+        else if (count > STEPS_BEFORE || step->frame < note->earlier_frame || !note->earlier_frame)
+            break;
+        last = last ? last : serial;
+    }
+    while (count)
+        add_step(ladder, before[--count]);
+    while (last && ladder->count < INSPECT_LADDER_STEPS &&
+           (step = inspect_history_at(history, ++last)))
+        if (belongs(ladder, step) && is_worth_showing(step, note))
+            add_step(ladder, step);
+    note->flow->watched = true;
+    inspect_list_add(&analysis->ladders, ladder);
+    return ladder;
+}
+
+void inspect_extend_ladders(struct inspect_analysis *analysis, const struct inspect_step *step)
+{
+    struct inspect_flow *flow = step->flow;
+    bool open = false;
+
+    if (UTIL_LIKELY(!flow->watched && !(flow->peer && flow->peer->watched)))
+        return;
+    for (size_t i = 0; i < analysis->ladders.count; i++) {
+        struct inspect_ladder *ladder = analysis->ladders.items[i];
+
+        if (ladder->count == INSPECT_LADDER_STEPS || !belongs(ladder, step))
+            continue;
+        open = true;
+
+        const struct inspect_step *last = ladder->count ? &ladder->steps[ladder->count - 1] : NULL;
+
+        /* A step that has caused a ladder is in it already, but has been judged only since. */
+        if (last && last->frame == step->frame && last->sequence == step->sequence &&
+            last->kind == step->kind && step->kind == INSPECT_STEP_PACKET)
+            ladder->count--;
+        add_step(ladder, step);
+    }
+    flow->watched = open;
+    if (flow->peer)
+        flow->peer->watched = open;
+}
+
+struct inspect_finding *inspect_finding_on(const struct inspect_path *path,
+                                           enum inspect_finding_id id)
+{
+    struct inspect_finding *finding = path->findings;
+
+    while (finding && finding->id != id)
+        finding = finding->next;
+    return finding;
+}
+
+static struct inspect_finding *finding_for(struct inspect_analysis *analysis,
+                                           const struct inspect_note *note)
+{
+    struct inspect_path *path = note->path ? note->path : note->flow->path;
+    struct inspect_finding *finding = inspect_finding_on(path, note->id);
+    /* Remarks about the capture may use only some of the ladders. */
+    size_t ladders =
+        note->id >= INSPECT_CAPTURE_LOSS ? INSPECT_LADDERS_MAX / 2 : INSPECT_LADDERS_MAX;
+
+    if (finding)
+        return finding;
+    finding = inspect_new(sizeof(*finding));
+    finding->id = note->id;
+    finding->path = path;
+    finding->next = path->findings;
+    path->findings = finding;
+    if (analysis->with_pictures && note->flow && analysis->ladders.count < ladders)
+        finding->ladder = take_ladder(analysis, note);
+    return finding;
+}
+
+void inspect_foresee(struct inspect_analysis *analysis, struct inspect_note note)
+{
+    if (analysis->with_pictures)
+        finding_for(analysis, &note);
+}
+
+/* Keeps the lowest frame numbers, in order. */
+static void add_frame(struct inspect_finding *finding, uint64_t frame)
+{
+    uint32_t count = finding->frame_count, i = count;
+
+    while (i && finding->frames[i - 1] > frame)
+        i--;
+    if (!frame || (i && finding->frames[i - 1] == frame))
+        return;
+    if (count == INSPECT_FINDING_FRAMES) {
+        finding->more_frames = true;
+        if (i == count--)
+            return;
+    } else if (!(count & (count - 1))) {
+        finding->frames = inspect_resize(finding->frames, UTIL_MAX(2 * count, 1) * sizeof(frame));
+    }
+    memmove(finding->frames + i + 1, finding->frames + i, (count - i) * sizeof(frame));
+    finding->frames[i] = frame;
+    finding->frame_count = count + 1;
+}
+
+struct inspect_finding *inspect_note(struct inspect_analysis *analysis, struct inspect_note note)
+{
+    struct inspect_finding *finding = finding_for(analysis, &note);
+
+    if (!finding->occurrences++) {
+        finding->flow = note.flow;
+        finding->value = note.value;
+        finding->other = note.other;
+    }
+    finding->amount += note.amount;
+    if (note.flow && !(note.flow->findings >> note.id & 1)) {
+        note.flow->findings |= 1U << note.id;
+        finding->flows++;
+    }
+    add_frame(finding, note.earlier_frame);
+    add_frame(finding, note.answer_frame);
+    add_frame(finding, note.frame);
+    return finding;
+}

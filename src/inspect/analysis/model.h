@@ -1,0 +1,357 @@
+/*
+ * What `analyze` knows. A path is one direction between two hosts. A flow is what one QP, or one
+ * direction of a TCP connection, sends on a path; two paired flows make a connection.
+ */
+#pragma once
+
+#include "inspect/analysis/histogram.h"
+#include "inspect/analysis/history.h"
+#include "inspect/analysis/ranges.h"
+#include "inspect/analysis/timeline.h"
+#include "inspect/analysis/timers.h"
+#include "inspect/decode/event.h"
+#include "util/table.h"
+
+#define INSPECT_FLOWS_MAX 500000
+#define INSPECT_FINDING_FRAMES 64
+#define INSPECT_LADDERS_MAX 200
+#define INSPECT_LADDER_STEPS 28
+
+enum inspect_count {
+    INSPECT_PACKETS,
+    INSPECT_PAYLOAD_BYTES, /* each byte once */
+    INSPECT_RETRANSMITTED,
+    INSPECT_NAKS,
+    INSPECT_RNR_NAKS,
+    INSPECT_TIMEOUTS,
+    INSPECT_CNPS,
+    INSPECT_CE_MARKS,
+    INSPECT_ICRC_ERRORS,
+    INSPECT_CAPTURE_DUPLICATES,
+    INSPECT_UNCAPTURED,
+    INSPECT_REORDERED,
+    INSPECT_COUNTS,
+};
+
+enum inspect_operation {
+    INSPECT_SENDS,
+    INSPECT_WRITES,
+    INSPECT_READS,
+    INSPECT_ATOMICS,
+    INSPECT_FLUSHES,
+    INSPECT_OPERATIONS,
+};
+
+enum inspect_pairing {
+    INSPECT_UNPAIRED,
+    INSPECT_BY_HANDSHAKE,
+    INSPECT_BY_SEQUENCE,
+    INSPECT_BY_SOURCE_PORT,
+    INSPECT_BY_ELIMINATION,
+    INSPECT_BY_HEADERS, /* UD and TCP name both ends in every packet */
+};
+
+enum inspect_severity {
+    INSPECT_INFO,
+    INSPECT_WARNING,
+    INSPECT_ERROR,
+};
+
+/* Worst first. */
+enum inspect_finding_id {
+    INSPECT_NO_ANSWER,
+    INSPECT_REMOTE_ERROR,
+    INSPECT_TERMINATE,
+    INSPECT_CORRUPTION,
+    INSPECT_FABRIC_LOSS,
+    INSPECT_READ_LOSS,
+    INSPECT_TIMEOUT,
+    INSPECT_TCP_LOSS,
+    INSPECT_SWITCH_DROPS,
+    INSPECT_RNR,
+    INSPECT_REJECTED,
+    INSPECT_CM_REPEATED,
+    INSPECT_MALFORMED,
+    INSPECT_MTU_MISMATCH,
+    INSPECT_DSCP_MISMATCH,
+    INSPECT_PAUSES,
+    INSPECT_CONGESTION,
+    INSPECT_CNP,
+    INSPECT_SHARED_PORT,
+    INSPECT_REWRITING_MIRROR,
+    INSPECT_CAPTURE_LOSS,
+    INSPECT_STREAM_GAPS,
+    INSPECT_SEQUENCE_GAPS,
+    INSPECT_DOUBLED,
+    INSPECT_REORDERING,
+    INSPECT_ONE_DIRECTION,
+    INSPECT_AMBIGUOUS,
+    INSPECT_CUT_FRAMES,
+    INSPECT_SAMPLED,
+    INSPECT_FINDING_IDS,
+};
+
+/* The packets of one connection before and after a finding's first occurrence. */
+struct inspect_ladder {
+    struct inspect_flow *flow;
+    unsigned count;
+    struct inspect_step steps[INSPECT_LADDER_STEPS];
+};
+
+/* All occurrences of one kind of trouble on one path. */
+struct inspect_finding {
+    struct inspect_finding *next; /* on its path */
+    struct inspect_path *path;
+    enum inspect_finding_id id;
+    uint32_t flows;
+    uint64_t occurrences;
+    uint64_t amount; /* PSNs, bytes or nanoseconds, by the kind */
+
+    /* The first occurrence. */
+    struct inspect_flow *flow; /* or NULL */
+    uint32_t value, other;
+    struct inspect_ladder *ladder;
+
+    uint32_t frame_count;
+    bool more_frames;
+    uint64_t *frames;
+};
+
+/* How many packets a mirror has doubled, of how many. */
+struct inspect_doubling {
+    uint64_t originals, copies;
+};
+
+struct inspect_path {
+    struct inspect_path *reverse;
+    struct inspect_finding *findings;
+    struct inspect_flow *last_flow; /* the newest connected flow */
+    struct in6_addr source, destination;
+    uint64_t key;
+    uint64_t packets;
+    uint64_t good_icrcs, bad_icrcs;
+    struct inspect_doubling doubling; /* of late */
+    uint32_t flows;                   /* connected ones */
+    uint32_t nak_psn;                 /* of the latest NAK from a QP that is not paired */
+    bool has_nak;
+    bool unpaired_responses; /* the latest response came from such a QP */
+    bool ids_vary;
+    bool has_id;
+    uint16_t last_id;
+    uint16_t causes;
+    uint16_t solved_ports; /* failing ICRCs that would hold with another UDP source port */
+    uint16_t true_port;    /* the first one's */
+};
+
+/* PSNs are unwrapped: they go on counting past 2^24. */
+struct inspect_requests {
+    int64_t first;
+    int64_t next;    /* after the highest seen */
+    int64_t follows; /* the PSN that would follow the last packet */
+    int64_t acked;   /* all before it are */
+    int64_t run;     /* where the latest run of resends began */
+    int64_t nak;     /* what the latest NAK asks for, if `nak_pending` */
+    int64_t read;    /* a Read whose number of PSNs is not known yet, if `read_length` */
+    uint64_t last_time;
+    uint64_t fresh_frame; /* of the latest new request */
+    uint64_t run_frame;
+    uint64_t rnr_time;
+    uint64_t message_time;
+    struct inspect_ranges holes;
+    struct inspect_timers timers;
+    uint32_t read_length;
+    uint32_t message_bytes;
+    uint16_t attempts; /* runs from `run` that had no answer */
+    bool started;
+    bool in_run;
+    bool in_message; /* whose packets have all been seen so far */
+    bool nak_pending;
+    bool nak_is_rnr;
+    bool untimed; /* iWARP */
+};
+
+struct inspect_responses {
+    int64_t next;                /* after the highest PSN answered */
+    uint64_t frame;              /* that answered it */
+    struct inspect_ranges holes; /* among Read responses */
+    bool started;
+    bool in_read;
+    bool after_rnr; /* the latest response was an RNR NAK */
+};
+
+/* Repeats that came too early in the capture to tell whether a mirror made them. */
+struct inspect_undecided {
+    uint64_t frame;
+    uint32_t sequence;
+    uint8_t packets, requests, naks, rnr_naks, cnps;
+};
+
+struct inspect_flow {
+    struct inspect_path *path;
+    struct inspect_flow *peer;
+    uint32_t index;
+    uint32_t destination; /* the QP, or the TCP port */
+    uint32_t source;      /* the same, for INSPECT_BY_HEADERS */
+    uint8_t protocol;     /* enum verbena_protocol */
+    uint8_t service;      /* enum verbena_service */
+    uint8_t pairing;      /* enum inspect_pairing */
+    uint8_t votes;        /* for a pairing by sequence or port */
+    uint8_t upper;        /* enum inspect_upper_protocol */
+    uint8_t dscp;
+    bool has_dscp;
+    bool has_service;
+    bool management;
+    bool sampled;
+    bool ambiguous;
+    bool watched; /* by a ladder that is not full */
+    uint16_t source_port;
+    uint16_t service_port;
+    uint16_t mtu; /* as full packets show it */
+    uint16_t agreed_mtu;
+    uint32_t largest;  /* payload */
+    uint32_t findings; /* those that count this flow, by id */
+
+    uint64_t first_frame, mtu_frame;
+    uint64_t first_time, last_time;
+    uint64_t rnr_wait;
+    uint64_t counts[INSPECT_COUNTS];
+    uint64_t operations[INSPECT_OPERATIONS];
+    struct inspect_histogram sizes, latencies;
+    struct inspect_timeline *timeline; /* only the first flows have one */
+    struct inspect_requests requests;
+    struct inspect_responses responses;
+    struct inspect_undecided undecided;
+};
+
+struct inspect_list {
+    void **items;
+    size_t count;
+};
+
+void inspect_list_add(struct inspect_list *list, void *item);
+
+struct inspect_analysis {
+    bool with_pictures; /* keep timelines and ladders */
+    uint64_t frames;
+    uint64_t first_time, last_time; /* of all frames */
+    uint64_t origin;                /* of the timelines: the first RDMA packet */
+    uint64_t last_rdma_time;
+    uint64_t totals[INSPECT_COUNTS];
+    uint64_t pauses;
+    uint64_t tcp_duplicates;
+    uint64_t untracked; /* packets of flows past INSPECT_FLOWS_MAX */
+    struct inspect_doubling doubling;
+    struct inspect_timeline *timeline;
+
+    struct util_table paths_by_key, flows_by_key, flows_by_port;
+    struct inspect_list paths, flows;
+    struct inspect_list ladders;
+    unsigned timelines;
+    size_t timer_budget;
+    struct inspect_history *history;
+
+    /* Made by inspect_analysis_finish. */
+    struct inspect_list connections; /* the flow that began each, busiest first */
+    struct inspect_list findings;    /* worst first */
+};
+
+/* analysis.c */
+struct inspect_analysis *inspect_analysis_new(bool with_pictures);
+void inspect_analysis_see_frame(struct inspect_analysis *analysis, uint64_t time);
+void inspect_analysis_see(struct inspect_analysis *analysis, const struct inspect_event *event);
+void inspect_analysis_free(struct inspect_analysis *analysis);
+
+/* conclusions.c */
+void inspect_analysis_finish(struct inspect_analysis *analysis);
+
+/* The rest is for the files of this folder. */
+
+/* flows.c. Past INSPECT_FLOWS_MAX they return NULL for what is new. */
+struct inspect_path *inspect_path_of(struct inspect_analysis *analysis,
+                                     const struct inspect_event *event);
+struct inspect_flow *inspect_flow_of(struct inspect_analysis *analysis,
+                                     const struct inspect_event *event);
+struct inspect_flow *inspect_known_flow(struct inspect_analysis *analysis,
+                                        const struct inspect_event *event);
+void inspect_see_handshake(struct inspect_analysis *analysis, const struct inspect_event *event);
+void inspect_count(struct inspect_analysis *analysis, struct inspect_flow *flow,
+                   enum inspect_count what, uint64_t amount, uint64_t time);
+
+/* pairing.c */
+void inspect_pair(struct inspect_flow *a, struct inspect_flow *b, enum inspect_pairing how);
+void inspect_pair_by_port(struct inspect_analysis *analysis, struct inspect_flow *flow);
+/* Returns the flow that a response answers, or NULL if that is not known. */
+struct inspect_flow *inspect_pair_by_sequence(struct inspect_analysis *analysis,
+                                              struct inspect_flow *responder, uint32_t psn);
+void inspect_pair_by_elimination(struct inspect_path *path);
+
+/* copies.c */
+enum inspect_copy {
+    INSPECT_ORIGINAL,
+    INSPECT_COPY,
+    INSPECT_UNDECIDED,
+};
+
+/* Fills in the step's `content`, `place` and `first`. */
+enum inspect_copy inspect_judge_copy(struct inspect_analysis *analysis,
+                                     const struct inspect_event *event, uint64_t key,
+                                     struct inspect_step *step);
+void inspect_settle_copies(struct inspect_analysis *analysis, struct inspect_flow *flow);
+
+/* requests.c and responses.c: InfiniBand's sequence rules. `step` is in the history. */
+void inspect_see_request(struct inspect_analysis *analysis, const struct verbena_ib *ib,
+                         struct inspect_step *step);
+void inspect_see_response(struct inspect_analysis *analysis, const struct verbena_ib *ib,
+                          struct inspect_step *step);
+void inspect_count_message(struct inspect_flow *flow, const struct verbena_ib *ib);
+void inspect_start_sequence(struct inspect_flow *flow, uint32_t psn);
+void inspect_close_read(struct inspect_flow *flow);
+void inspect_judge_responses(struct inspect_analysis *analysis, struct inspect_flow *flow);
+/* Both judge the holes that are left, and make the flow ready for a new sequence. */
+void inspect_end_requests(struct inspect_analysis *analysis, struct inspect_flow *flow);
+void inspect_end_responses(struct inspect_analysis *analysis, struct inspect_flow *flow);
+
+/* iwarp.c */
+void inspect_see_iwarp(struct inspect_analysis *analysis, const struct inspect_event *event,
+                       struct inspect_flow *flow);
+
+/* findings.c */
+struct inspect_note {
+    enum inspect_finding_id id;
+    struct inspect_flow *flow; /* or NULL */
+    struct inspect_path *path; /* the flow's, if NULL */
+    uint64_t frame;            /* where it shows */
+    uint64_t earlier_frame;    /* of the packet at fault, or 0 */
+    uint64_t answer_frame;     /* of an answer that did not arrive, or 0 */
+    uint64_t amount;
+    uint32_t value, other;
+};
+
+struct inspect_finding *inspect_note(struct inspect_analysis *analysis, struct inspect_note note);
+/* Takes the ladder now, for a finding that only the end of the capture can confirm. */
+void inspect_foresee(struct inspect_analysis *analysis, struct inspect_note note);
+struct inspect_finding *inspect_finding_on(const struct inspect_path *path,
+                                           enum inspect_finding_id id);
+void inspect_extend_ladders(struct inspect_analysis *analysis, const struct inspect_step *step);
+
+static inline uint64_t inspect_step_key(const struct inspect_path *path, uint32_t sequence,
+                                        bool response)
+{
+    return inspect_mix(path->key, (uint64_t)sequence << 1 | response);
+}
+
+/* The frame in which the flow last sent that request, or response, before `frame`; else 0. */
+uint64_t inspect_frame_of(struct inspect_analysis *analysis, const struct inspect_flow *flow,
+                          uint32_t sequence, bool response, uint64_t frame);
+
+/* The unwrapped PSN that is nearest to `near`. */
+static inline int64_t inspect_unwrap(uint32_t psn, int64_t near)
+{
+    return near + verbena_psn_distance(psn, (uint32_t)near);
+}
+
+static inline bool inspect_flow_is_reliable(const struct inspect_flow *flow)
+{
+    return flow->protocol != VERBENA_PROTOCOL_TCP &&
+           (flow->service == VERBENA_RC || flow->service == VERBENA_XRC);
+}

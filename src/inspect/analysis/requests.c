@@ -1,0 +1,377 @@
+/*
+ * A QP's requests: which are new, which are sent again and why, and which PSNs never show. A hole
+ * is judged only at the end, since a packet may still come late: if it was acknowledged, the
+ * capture lost it.
+ */
+#include "inspect/analysis/model.h"
+#include "util/clock.h"
+
+enum {
+    MTU_MIN = 256,
+    /* A jump this large, with no handshake, is a QP number that is being used again. */
+    JUMP_MAX = 1 << 20,
+    ATTEMPTS_TO_ALARM = 2,
+};
+
+/* Longer than a QP goes on retrying, at any timeout in common use. */
+#define SILENCE_BEFORE_REUSE (30 * UTIL_SECOND)
+
+void inspect_start_sequence(struct inspect_flow *flow, uint32_t psn)
+{
+    struct inspect_requests *requests = &flow->requests;
+
+    requests->started = true;
+    requests->first = requests->next = requests->follows = requests->acked = psn;
+}
+
+static uint32_t known_mtu(const struct inspect_flow *flow)
+{
+    if (flow->peer && flow->peer->mtu)
+        return flow->peer->mtu;
+    return flow->agreed_mtu ? flow->agreed_mtu : flow->mtu;
+}
+
+static int64_t packets_for(uint32_t length, uint32_t mtu)
+{
+    return length ? ((int64_t)length + mtu - 1) / mtu : 1;
+}
+
+void inspect_close_read(struct inspect_flow *flow)
+{
+    struct inspect_requests *requests = &flow->requests;
+
+    if (!requests->read_length || !known_mtu(flow))
+        return;
+
+    int64_t end = requests->read + packets_for(requests->read_length, known_mtu(flow));
+
+    requests->next = UTIL_MAX(requests->next, end);
+    requests->read_length = 0;
+}
+
+static void judge_hole(struct inspect_analysis *analysis, struct inspect_flow *flow,
+                       struct inspect_range hole)
+{
+    int64_t acked = inspect_flow_is_reliable(flow) ? flow->requests.acked : hole.start;
+    int64_t missed = UTIL_MIN(hole.end, acked) - hole.start;
+    struct inspect_note note = {
+        .flow = flow, .frame = hole.frame, .value = (uint32_t)hole.start & VERBENA_PSN_MASK};
+
+    if (missed > 0) {
+        note.id = INSPECT_CAPTURE_LOSS;
+        note.amount = (uint64_t)missed;
+        inspect_count(analysis, flow, INSPECT_UNCAPTURED, note.amount, 0);
+        inspect_note(analysis, note);
+    } else if (!flow->peer || !inspect_flow_is_reliable(flow) || !flow->peer->responses.started) {
+        note.id = INSPECT_SEQUENCE_GAPS;
+        note.amount = (uint64_t)(hole.end - hole.start);
+        inspect_note(analysis, note);
+    }
+}
+
+static void make_room_for_hole(struct inspect_analysis *analysis, struct inspect_flow *flow)
+{
+    struct inspect_ranges *holes = &flow->requests.holes;
+
+    while (holes->count >= INSPECT_RANGES_MAX - 1) {
+        struct inspect_range oldest = holes->items[0];
+
+        judge_hole(analysis, flow, oldest);
+        inspect_ranges_remove(holes, oldest.start, oldest.end);
+    }
+}
+
+static void add_hole(struct inspect_analysis *analysis, struct inspect_flow *flow, int64_t start,
+                     int64_t end, uint64_t frame)
+{
+    make_room_for_hole(analysis, flow);
+    inspect_ranges_add(&flow->requests.holes, (struct inspect_range){start, end, frame});
+    flow->requests.in_message = false;
+}
+
+void inspect_end_requests(struct inspect_analysis *analysis, struct inspect_flow *flow)
+{
+    struct inspect_requests *requests = &flow->requests;
+    const struct inspect_flow *peer = flow->peer;
+
+    if (requests->started && peer && peer->responses.started && !flow->sampled) {
+        int64_t answered = inspect_unwrap((uint32_t)peer->responses.next, requests->next);
+
+        inspect_close_read(flow);
+        if (answered - requests->next < JUMP_MAX)
+            requests->acked = UTIL_MAX(requests->acked, answered);
+        if (requests->acked > requests->next && !requests->read_length)
+            add_hole(analysis, flow, requests->next, requests->acked, peer->responses.frame);
+    }
+    for (size_t i = 0; i < requests->holes.count; i++)
+        judge_hole(analysis, flow, requests->holes.items[i]);
+    if (requests->attempts >= ATTEMPTS_TO_ALARM && requests->acked <= requests->run &&
+        flow->path->reverse->packets && !flow->path->reverse->unpaired_responses)
+        inspect_note(analysis,
+                     (struct inspect_note){.id = INSPECT_NO_ANSWER,
+                                           .flow = flow,
+                                           .frame = requests->run_frame,
+                                           .value = (uint32_t)requests->run & VERBENA_PSN_MASK,
+                                           .other = requests->attempts + 1U});
+    inspect_ranges_clear(&requests->holes);
+    requests->timers.count = 0;
+    *requests = (struct inspect_requests){.timers = requests->timers};
+}
+
+static bool is_a_new_connection(const struct inspect_flow *flow, int64_t psn, uint64_t time)
+{
+    const struct inspect_requests *requests = &flow->requests;
+    int64_t silence = (int64_t)(time - requests->last_time);
+    int64_t reach = requests->read_length ? packets_for(requests->read_length, MTU_MIN) : 0;
+
+    if (psn >= requests->next)
+        return psn - requests->next - reach > JUMP_MAX &&
+               (flow->pairing != INSPECT_BY_HANDSHAKE || !requests->last_time);
+    if (psn < requests->acked - JUMP_MAX || psn < requests->first - JUMP_MAX / 16)
+        return true;
+    /* Captures that were joined end to end go back in time. */
+    return requests->last_time &&
+           (silence < -(int64_t)UTIL_SECOND * 2 ||
+            (silence > (int64_t)SILENCE_BEFORE_REUSE && psn < requests->acked));
+}
+
+static void restart(struct inspect_analysis *analysis, struct inspect_flow *flow, uint32_t psn)
+{
+    if (flow->peer)
+        inspect_judge_responses(analysis, flow->peer);
+    if (flow->requests.last_time)
+        inspect_end_requests(analysis, flow);
+    if (flow->peer)
+        inspect_end_responses(analysis, flow->peer);
+    if (flow->peer && flow->pairing != INSPECT_BY_HANDSHAKE)
+        flow->votes = flow->peer->votes = 1;
+    inspect_start_sequence(flow, psn);
+}
+
+void inspect_count_message(struct inspect_flow *flow, const struct verbena_ib *ib)
+{
+    static const uint8_t operations[] = {
+        [VERBENA_KIND_SEND] = INSPECT_SENDS,
+        [VERBENA_KIND_WRITE] = INSPECT_WRITES,
+        [VERBENA_KIND_READ] = INSPECT_READS,
+        [VERBENA_KIND_COMPARE_SWAP] = INSPECT_ATOMICS,
+        [VERBENA_KIND_FETCH_ADD] = INSPECT_ATOMICS,
+        [VERBENA_KIND_FLUSH] = INSPECT_FLUSHES,
+        [VERBENA_KIND_ATOMIC_WRITE] = INSPECT_ATOMICS,
+    };
+    const struct verbena_opcode *opcode = &verbena_opcodes[ib->opcode];
+
+    if (!(opcode->flags & VERBENA_FIRST) || opcode->kind >= UTIL_COUNT(operations))
+        return;
+    flow->operations[operations[opcode->kind]]++;
+    if (ib->headers & VERBENA_RETH && opcode->kind != VERBENA_KIND_FLUSH)
+        inspect_histogram_add(&flow->sizes, ib->dma_length);
+    else if (ib->headers & VERBENA_ATOMIC_ETH)
+        inspect_histogram_add(&flow->sizes, sizeof(uint64_t));
+    else if (opcode->kind == VERBENA_KIND_SEND && opcode->flags & VERBENA_LAST &&
+             opcode->service != VERBENA_RD)
+        inspect_histogram_add(&flow->sizes, ib->payload_length);
+}
+
+/* Follows a message from its first packet to its last, for its size and its latency. */
+static void follow_message(struct inspect_analysis *analysis, const struct verbena_ib *ib,
+                           const struct inspect_step *step, int64_t psn)
+{
+    const struct verbena_opcode *opcode = &verbena_opcodes[ib->opcode];
+    struct inspect_flow *flow = step->flow;
+    struct inspect_requests *requests = &flow->requests;
+
+    if (opcode->flags & VERBENA_FIRST) {
+        requests->in_message = true;
+        requests->message_time = step->time;
+        requests->message_bytes = 0;
+    }
+    requests->message_bytes += ib->payload_length;
+    if (!(opcode->flags & VERBENA_LAST) || !requests->in_message)
+        return;
+    requests->in_message = false;
+    if (opcode->kind == VERBENA_KIND_SEND && !(opcode->flags & VERBENA_FIRST))
+        inspect_histogram_add(&flow->sizes, requests->message_bytes);
+
+    /* An ACK that was not asked for comes whenever the responder likes. */
+    bool awaited = ib->ack_request || !(opcode->flags & VERBENA_PAYLOAD);
+
+    if (awaited && inspect_flow_is_reliable(flow) && psn >= requests->acked)
+        inspect_timers_push(
+            &requests->timers,
+            (struct inspect_timer){requests->message_time, psn, opcode->kind == VERBENA_KIND_READ},
+            &analysis->timer_budget);
+}
+
+static bool was_asked_for(struct inspect_flow *flow, int64_t psn)
+{
+    const struct inspect_path *back = flow->path->reverse;
+
+    /* A NAK acknowledges what came before, but a requester may resend from the message's start. */
+    return (flow->requests.nak_pending && psn <= flow->requests.nak) ||
+           (back->has_nak && back->nak_psn == (psn & VERBENA_PSN_MASK));
+}
+
+/* A resend that no NAK has asked for. */
+static void note_own_resend(struct inspect_analysis *analysis, const struct inspect_step *step,
+                            int64_t psn, bool is_read)
+{
+    struct inspect_flow *flow = step->flow, *peer = flow->peer;
+    const struct inspect_range *hole =
+        is_read && peer ? inspect_ranges_find(&peer->responses.holes,
+                                              inspect_unwrap(step->sequence, peer->responses.next))
+                        : NULL;
+    struct inspect_note note = {
+        .flow = flow,
+        .frame = step->frame,
+        .earlier_frame = inspect_frame_of(analysis, flow, step->sequence, false, step->frame),
+        .answer_frame =
+            peer ? inspect_frame_of(analysis, peer, step->sequence, true, step->frame) : 0,
+        .value = step->sequence,
+    };
+
+    /* A Read that is asked for again from its middle lacks a response, wherever that was lost. */
+    if (hole || (is_read && note.answer_frame && !note.earlier_frame)) {
+        note.id = INSPECT_READ_LOSS;
+        note.flow = peer;
+        note.earlier_frame = hole ? hole->frame : note.answer_frame;
+    } else {
+        note.id = INSPECT_TIMEOUT;
+        note.amount = step->time - UTIL_MIN(step->time, flow->requests.last_time);
+        note.other = psn < flow->requests.acked;
+        inspect_count(analysis, flow, INSPECT_TIMEOUTS, 1, 0);
+    }
+    inspect_note(analysis, note);
+}
+
+static void begin_run(struct inspect_analysis *analysis, const struct inspect_step *step,
+                      int64_t psn, bool is_read)
+{
+    struct inspect_flow *flow = step->flow;
+    struct inspect_requests *requests = &flow->requests;
+    bool asked = was_asked_for(flow, psn);
+
+    if (!asked) {
+        note_own_resend(analysis, step, psn, is_read);
+    } else if (requests->nak_pending && requests->nak_is_rnr && step->time > requests->rnr_time) {
+        struct inspect_finding *finding = inspect_finding_on(flow->path->reverse, INSPECT_RNR);
+
+        flow->rnr_wait += step->time - requests->rnr_time;
+        if (finding)
+            finding->amount += step->time - requests->rnr_time;
+    }
+    requests->attempts = asked ? 0 : psn == requests->run ? requests->attempts + 1 : 1;
+    requests->run = psn;
+    requests->run_frame = step->frame;
+    requests->in_run = true;
+    requests->nak_pending = false;
+}
+
+static void count_resend(struct inspect_analysis *analysis, struct inspect_step *step)
+{
+    struct inspect_flow *flow = step->flow;
+
+    step->resent = true;
+    flow->path->causes++;
+    flow->path->reverse->causes = flow->path->causes;
+    inspect_count(analysis, flow, INSPECT_RETRANSMITTED, 1, step->time);
+}
+
+static void see_repeat(struct inspect_analysis *analysis, struct inspect_step *step, int64_t psn,
+                       bool is_read)
+{
+    struct inspect_flow *flow = step->flow;
+    struct inspect_requests *requests = &flow->requests;
+
+    if (!inspect_flow_is_reliable(flow))
+        return;
+    /* A run goes forward, though it may skip what has been acknowledged meanwhile. */
+    if (!requests->in_run || psn < requests->follows ||
+        (requests->nak_pending && psn <= requests->nak))
+        begin_run(analysis, step, psn, is_read);
+    count_resend(analysis, step);
+}
+
+static void see_late(struct inspect_analysis *analysis, const struct verbena_ib *ib,
+                     struct inspect_step *step, int64_t psn, int64_t span)
+{
+    struct inspect_flow *flow = step->flow;
+    struct inspect_requests *requests = &flow->requests;
+    uint64_t overtaker = inspect_ranges_find(&requests->holes, psn)->frame;
+
+    make_room_for_hole(analysis, flow);
+    inspect_ranges_remove(&requests->holes, psn, psn + span);
+    inspect_count(analysis, flow, INSPECT_PAYLOAD_BYTES, ib->payload_length, step->time);
+    inspect_count_message(flow, ib);
+    if (was_asked_for(flow, psn) || (requests->in_run && psn >= requests->follows)) {
+        see_repeat(analysis, step, psn, false);
+        return;
+    }
+    requests->in_run = false;
+    inspect_count(analysis, flow, INSPECT_REORDERED, 1, 0);
+    inspect_note(analysis, (struct inspect_note){.id = INSPECT_REORDERING,
+                                                 .flow = flow,
+                                                 .frame = step->frame,
+                                                 .earlier_frame = overtaker,
+                                                 .value = step->sequence});
+}
+
+static void see_new(struct inspect_analysis *analysis, const struct verbena_ib *ib,
+                    const struct inspect_step *step, int64_t psn)
+{
+    struct inspect_flow *flow = step->flow;
+    struct inspect_requests *requests = &flow->requests;
+
+    if (requests->read_length) { /* the Read before may have taken any number of PSNs up to this */
+        int64_t reach = requests->read + packets_for(requests->read_length, MTU_MIN);
+
+        requests->next = UTIL_MAX(requests->next, UTIL_MIN(psn, reach));
+        requests->read_length = 0;
+    }
+    if (psn > requests->next)
+        add_hole(analysis, flow, requests->next, psn, step->frame);
+    requests->next = psn + 1;
+    requests->in_run = false;
+    requests->fresh_frame = step->frame;
+    if (verbena_opcodes[ib->opcode].kind == VERBENA_KIND_READ && ib->dma_length > MTU_MIN) {
+        requests->read = psn;
+        requests->read_length = ib->dma_length;
+    }
+    inspect_count(analysis, flow, INSPECT_PAYLOAD_BYTES, ib->payload_length, step->time);
+    inspect_count_message(flow, ib);
+    follow_message(analysis, ib, step, psn);
+}
+
+void inspect_see_request(struct inspect_analysis *analysis, const struct verbena_ib *ib,
+                         struct inspect_step *step)
+{
+    struct inspect_flow *flow = step->flow;
+    struct inspect_requests *requests = &flow->requests;
+    bool is_read = verbena_opcodes[ib->opcode].kind == VERBENA_KIND_READ;
+
+    if (!requests->started)
+        inspect_start_sequence(flow, ib->psn);
+    inspect_close_read(flow);
+
+    int64_t psn = inspect_unwrap(ib->psn, requests->next);
+    int64_t span = is_read ? packets_for(ib->dma_length, known_mtu(flow) ?: MTU_MIN) : 1;
+
+    if (UTIL_UNLIKELY(psn != requests->next) && is_a_new_connection(flow, psn, step->time)) {
+        restart(analysis, flow, ib->psn);
+        psn = ib->psn;
+    }
+    if (psn < requests->first) {
+        add_hole(analysis, flow, psn, requests->first, flow->first_frame);
+        if (requests->acked == requests->first)
+            requests->acked = psn;
+        requests->first = psn;
+    }
+    if (psn >= requests->next)
+        see_new(analysis, ib, step, psn);
+    else if (inspect_ranges_find(&requests->holes, psn))
+        see_late(analysis, ib, step, psn, span);
+    else
+        see_repeat(analysis, step, psn, is_read);
+    requests->follows = psn + 1;
+    requests->last_time = UTIL_MAX(step->time, 1);
+}

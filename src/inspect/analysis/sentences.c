@@ -1,0 +1,280 @@
+/* What each finding says. */
+#include <inttypes.h>
+#include <stdio.h>
+
+#include "inspect/analysis/wording.h"
+
+#define FRAMES_IN_TEXT 6
+
+/*
+ * In `what`, {from} and {to} are the path's hosts, {end} is the first QP or TCP port concerned,
+ * {value}, {other} and {amount} are the finding's members, and {n one|many} is its count.
+ * {detail} is written by add_detail.
+ */
+/* clang-format off */
+static const struct kind {
+    const char *key;
+    const char *what;
+    const char *cause;
+} kinds[INSPECT_FINDING_IDS] = {
+    [INSPECT_NO_ANSWER] = {"no-answer",
+        "{from} sent PSN {value} to {end} {other} times and never had an answer",
+        "Every copy or every answer was lost, or the peer's QP is gone; the sender ends with "
+        "'transport retry counter exceeded'. Check the peer's process, the route, and an MTU that "
+        "is too small for these packets."},
+    [INSPECT_REMOTE_ERROR] = {"remote-error",
+        "{from} refused {n request|requests} from {to}, the first (PSN {value}) with a {detail}",
+        NULL},
+    [INSPECT_TERMINATE] = {"terminate",
+        "{from} ended {n connection|connections} with {to} by a Terminate: {detail}",
+        "The peer broke a rule of RDMA. A bad STag or bound points to a stale or wrong key, and no "
+        "buffer to a receive that was posted too late."},
+    [INSPECT_CORRUPTION] = {"bad-crc",
+        "{n packet|packets} from {from} to {to} failed the CRC check",
+        "A bad cable, optic or switch memory damages packets, or a device rewrites a field that the "
+        "CRC covers. The receiver discards them."},
+    [INSPECT_FABRIC_LOSS] = {"fabric-loss",
+        "The fabric lost packets from {from} to {to}, which answered with {n sequence NAK|sequence "
+        "NAKs}. The first asks for PSN {value}, {detail}",
+        "A switch or adapter dropped them, or delivered them out of order: look for full buffers on "
+        "a priority without PFC, and for link errors."},
+    [INSPECT_READ_LOSS] = {"read-response-loss",
+        "The fabric lost Read responses from {from} to {to}, which asked again {n time|times}, first "
+        "for PSN {value}",
+        "A switch or adapter dropped them: look for full buffers on a priority without PFC, and for "
+        "link errors."},
+    [INSPECT_TIMEOUT] = {"timeout",
+        "{from} sent requests to {to} again {n time|times} with no NAK to be seen, first PSN "
+        "{value}{detail}",
+        "The request or its answer was lost and the ACK timeout ran out, or the timeout is shorter "
+        "than the round trip."},
+    [INSPECT_TCP_LOSS] = {"tcp-loss",
+        "TCP retransmitted {n segment|segments} from {from} to {to}",
+        "The fabric lost segments or their ACKs: look for congestion and link errors."},
+    [INSPECT_SWITCH_DROPS] = {"switch-loss",
+        "A switch reports through sFlow that it dropped {n packet|packets} from {from} to {to}, the "
+        "first for reason {value}",
+        "The switch's documentation names the reason; 259 is a full buffer."},
+    [INSPECT_RNR] = {"rnr",
+        "{from} had no receive posted for {to} and sent {n RNR NAK|RNR NAKs}, first for PSN "
+        "{value}{detail}",
+        "The receiving program posts receives too late or too few. If the sender's rnr_retry runs "
+        "out, its request fails."},
+    [INSPECT_REJECTED] = {"connection-rejected",
+        "{from} rejected {n connection|connections} from {to}{detail}", NULL},
+    [INSPECT_CM_REPEATED] = {"connection-unanswered",
+        "{from} had to repeat its connection request to {to} {n time|times}",
+        "The request or the reply was lost, the peer runs no RDMA stack or a firewall blocks UDP "
+        "port 4791, or the server is slow to accept."},
+    [INSPECT_MALFORMED] = {"malformed",
+        "{n packet|packets} from {from} to {to} had an unknown opcode or impossible lengths",
+        "A vendor's own opcodes, other traffic on the RDMA port, or a faulty sender."},
+    [INSPECT_MTU_MISMATCH] = {"mtu-mismatch",
+        "{from} uses a path MTU of {value} toward {end}, but {to} uses {other} on the way back",
+        "The two QPs were given different path MTUs, and the side with the smaller one refuses full "
+        "packets. Compare active_mtu in ibv_devinfo on both hosts."},
+    [INSPECT_DSCP_MISMATCH] = {"dscp-mismatch",
+        "{from} sends to {end} with DSCP {value}, but {to} answers with DSCP {other}",
+        "The hosts set different traffic classes, or a switch rewrites one, so one direction may "
+        "miss the priority that has PFC and ECN."},
+    [INSPECT_PAUSES] = {"pause",
+        "{from} sent {n pause frame|pause frames}{detail}",
+        "Its receive buffers were filling: a slow receiver or a congested link lies behind this port."},
+    [INSPECT_CONGESTION] = {"congestion",
+        "Switches marked {n packet|packets} from {from} to {to} as having met congestion{detail}",
+        "A queue on the way is above its ECN threshold, often because several senders converge on "
+        "one port."},
+    [INSPECT_CNP] = {"cnp",
+        "{from} sent {n congestion notification|congestion notifications} (CNP) to {to}",
+        "It received marked packets and asks the sender to slow down."},
+    [INSPECT_SHARED_PORT] = {"shared-source-port",
+        "Busy QPs from {from} to {to} share a UDP source port at the same time, first {value}",
+        "Switches spread load by that port, so these QPs all take one path. Give them different "
+        "flow labels."},
+    [INSPECT_REWRITING_MIRROR] = {"rewriting-mirror",
+        "Every ICRC from {from} to {to} fails, in {n packet|packets}{detail}",
+        "Suspect a mirror or capture device that rewrites headers, not the link: a link that damaged "
+        "every packet would carry nothing."},
+    [INSPECT_CAPTURE_LOSS] = {"capture-loss",
+        "The capture missed {amount} of the PSNs from {from} to {to}, in {n gap|gaps}, first PSN "
+        "{value}",
+        "This is capture loss: the peer acknowledged them, so they were delivered. The sniffer or "
+        "mirror port could not keep up; a shorter snap length helps."},
+    [INSPECT_STREAM_GAPS] = {"capture-gap",
+        "The capture missed {amount} bytes of TCP from {from} to {to}, in {n gap|gaps}",
+        "This is capture loss: the stream went on without them being sent again. The segments in "
+        "the gaps are not counted."},
+    [INSPECT_SEQUENCE_GAPS] = {"sequence-gaps",
+        "{amount} of the PSNs from {from} to {to} never show, in {n gap|gaps}, first PSN {value}",
+        "No acknowledgment is at hand to tell whether they arrived. A reliable QP would have sent "
+        "them again, so there the capture missed them; on UC it may be either."},
+    [INSPECT_DOUBLED] = {"capture-duplicates",
+        "The capture holds a second copy of {amount} of the packets from {from} to {to}",
+        "A mirror copies both ingress and egress, or the capture spans two interfaces. The copies "
+        "are left out of every other figure."},
+    [INSPECT_REORDERING] = {"reordering",
+        "{n packet|packets} from {from} to {to} came out of order, and the receiver did not complain",
+        "The mirror or the capture's queues swapped them, or the adapters accept any order."},
+    [INSPECT_ONE_DIRECTION] = {"one-direction",
+        "The capture holds what {from} sent to {to}, but nothing of the way back",
+        "The mirror copies one direction, or the way back takes another link. Pairing and latency "
+        "need both."},
+    [INSPECT_AMBIGUOUS] = {"unpaired",
+        "Cannot pair {n QP|QPs} that {from} sends to on {to} with a QP at the other end: {detail}",
+        "Each is listed alone, without latency. A capture that includes the CM handshake, or "
+        "different starting PSNs, would settle it."},
+    [INSPECT_CUT_FRAMES] = {"cut-frames",
+        "{n packet|packets} from {from} to {to} ended early in the capture",
+        "The snap length or the mirror cut them. Their headers are used, but their CRCs cannot be "
+        "checked."},
+    [INSPECT_SAMPLED] = {"sampled",
+        "The {n packet|packets} from {from} to {to} came as sFlow samples, 1 in {value}",
+        "Counts are of samples. Sequence, goodput and latency need every packet, and are left out."},
+};
+/* clang-format on */
+
+const char *inspect_finding_key(enum inspect_finding_id id)
+{
+    return kinds[id].key;
+}
+
+enum inspect_severity inspect_finding_severity(enum inspect_finding_id id)
+{
+    if (id <= INSPECT_CORRUPTION)
+        return INSPECT_ERROR;
+    return id <= INSPECT_REWRITING_MIRROR ? INSPECT_WARNING : INSPECT_INFO;
+}
+
+static void add_pause_detail(FILE *text, const struct inspect_finding *finding)
+{
+    const char *separator = " (PFC) for priority ";
+
+    for (unsigned i = 0; finding->other && i < 8; i++) {
+        if (finding->value >> i & 1) {
+            fprintf(text, "%s%u", separator, i);
+            separator = ", ";
+        }
+    }
+    fprintf(text, "%s, asking for %" PRIu64 " quanta in all",
+            finding->other ? "" : " for the whole link", finding->amount);
+}
+
+static void add_detail(FILE *text, const struct inspect_finding *finding)
+{
+    const char *reason = verbena_cm_reason_name((uint16_t)finding->value);
+    struct inspect_phrase time = inspect_duration_text(finding->amount);
+
+    switch (finding->id) {
+    case INSPECT_REMOTE_ERROR:
+        fputs(verbena_syndrome_name((uint8_t)finding->other), text);
+        break;
+    case INSPECT_TERMINATE:
+        fputs(verbena_terminate_name((uint16_t)finding->value), text);
+        break;
+    case INSPECT_FABRIC_LOSS:
+        fputs(finding->other ? "which had passed the capture point"
+                             : "which the capture had not seen",
+              text);
+        break;
+    case INSPECT_TIMEOUT:
+        fputs(finding->other ? ", whose answer had passed the capture point" : "", text);
+        UTIL_FALLTHROUGH;
+    case INSPECT_RNR:
+        if (finding->amount)
+            fprintf(text, "; the sender waited %s in all", time.text);
+        break;
+    case INSPECT_REJECTED:
+        if (finding->value)
+            fprintf(text, ", the first for reason %u, %s", finding->value,
+                    reason ? reason : "unknown");
+        break;
+    case INSPECT_PAUSES:
+        add_pause_detail(text, finding);
+        break;
+    case INSPECT_CONGESTION:
+        if (finding->flow->protocol == VERBENA_PROTOCOL_ROCEV2 && finding->path->reverse->packets &&
+            !inspect_finding_on(finding->path->reverse, INSPECT_CNP))
+            fputs(", and no CNP came back, so congestion control may be off", text);
+        break;
+    case INSPECT_REWRITING_MIRROR:
+        if (finding->other)
+            fprintf(text, "; the first would hold with UDP source port %u", finding->value);
+        break;
+    default:
+        fputs(finding->other ? "several use the same PSNs at the same time"
+                             : "no response matches a request",
+              text);
+    }
+}
+
+static const char *cause_of(const struct inspect_finding *finding)
+{
+    if (kinds[finding->id].cause)
+        return kinds[finding->id].cause;
+    if (finding->id == INSPECT_REJECTED && finding->value == VERBENA_CM_REJ_INVALID_SERVICE_ID)
+        return "Nothing listens on that port.";
+    if (finding->id == INSPECT_REJECTED)
+        return !finding->value || finding->value == VERBENA_CM_REJ_CONSUMER
+                   ? "The program refused the connection; its log, or the private data, says why."
+                   : "The connection manager could not accept the request's parameters, or gave "
+                     "up.";
+    if (finding->other == VERBENA_NAK_REMOTE_ACCESS)
+        return "The rkey is wrong or stale, the range lies outside the region, or the region or QP "
+               "lacks the access right. Both QPs go to the error state.";
+    if (finding->other == VERBENA_NAK_INVALID_REQUEST)
+        return "The message is longer than the receive, the operation is not enabled on the QP, or "
+               "more Reads are outstanding than it allows. Both QPs go to the error state.";
+    return "The responder failed in its own work, often at a receive with a bad lkey. Both QPs go "
+           "to the error state.";
+}
+
+/* Writes one placeholder, given from after its opening brace. */
+static void add_placeholder(FILE *text, const struct inspect_finding *finding, const char *name)
+{
+    const char *many = strchr(name, '|');
+
+    if (!strncmp(name, "from}", 5))
+        fputs(inspect_host_text(&finding->path->source).text, text);
+    else if (!strncmp(name, "to}", 3))
+        fputs(inspect_host_text(&finding->path->destination).text, text);
+    else if (!strncmp(name, "end}", 4))
+        fputs(inspect_receiver_text(finding->flow).text, text);
+    else if (!strncmp(name, "value}", 6))
+        fprintf(text, "%u", finding->value);
+    else if (!strncmp(name, "other}", 6))
+        fprintf(text, "%u", finding->other);
+    else if (!strncmp(name, "amount}", 7))
+        fprintf(text, "%" PRIu64, finding->amount);
+    else if (!strncmp(name, "detail}", 7))
+        add_detail(text, finding);
+    else if (finding->occurrences == 1)
+        fprintf(text, "1 %.*s", (int)(many - name - 2), name + 2);
+    else
+        fprintf(text, "%" PRIu64 " %.*s", finding->occurrences, (int)strcspn(many + 1, "}"),
+                many + 1);
+}
+
+struct inspect_sentences inspect_finding_text(const struct inspect_finding *finding)
+{
+    struct inspect_sentences sentences = {.cause = cause_of(finding)};
+    FILE *text = fmemopen(sentences.what, sizeof(sentences.what) - 1, "w");
+
+    if (!text)
+        return sentences;
+    for (const char *at = kinds[finding->id].what; *at; at++) {
+        if (*at == '{') {
+            add_placeholder(text, finding, at + 1);
+            at += strcspn(at, "}");
+        } else {
+            fputc(*at, text);
+        }
+    }
+    fputs(" (", text);
+    if (finding->flows > 1 && finding->id != INSPECT_AMBIGUOUS)
+        fprintf(text, "%u %s; ", finding->flows,
+                finding->flow && finding->flow->protocol == VERBENA_PROTOCOL_TCP ? "connections"
+                                                                                 : "QPs");
+    fprintf(text, "%s).", inspect_frames_text(finding, FRAMES_IN_TEXT).text);
+    fclose(text);
+    return sentences;
+}

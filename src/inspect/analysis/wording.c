@@ -1,0 +1,242 @@
+#include "inspect/analysis/wording.h"
+
+#include <inttypes.h>
+#include <stdarg.h>
+#include <stdio.h>
+#include <time.h>
+
+#include "util/clock.h"
+#include "util/endpoint.h"
+
+static UTIL_PRINTF(2, 3) void append(struct inspect_phrase *phrase, const char *format, ...)
+{
+    size_t used = strlen(phrase->text);
+    va_list arguments;
+
+    va_start(arguments, format);
+    vsnprintf(phrase->text + used, sizeof(phrase->text) - used, format, arguments);
+    va_end(arguments);
+}
+
+const char *inspect_severity_name(enum inspect_severity severity)
+{
+    static const char *const names[] = {"info", "warning", "error"};
+
+    return names[severity];
+}
+
+struct inspect_phrase inspect_frames_text(const struct inspect_finding *finding, unsigned limit)
+{
+    unsigned count = UTIL_MIN(finding->frame_count, limit);
+    bool more = count < finding->frame_count || finding->more_frames;
+    struct inspect_phrase phrase = {0};
+
+    append(&phrase, "frame%s", count > 1 ? "s" : "");
+    for (unsigned i = 0; i < count; i++)
+        append(&phrase, "%s %" PRIu64,
+               !i                        ? ""
+               : i + 1 == count && !more ? " and"
+                                         : ",",
+               finding->frames[i]);
+    append(&phrase, "%s", more ? " and more" : "");
+    return phrase;
+}
+
+/* Three significant digits, in the largest unit that leaves at least 1. */
+static struct inspect_phrase scaled(double value, double step, const char *const *units,
+                                    size_t count)
+{
+    struct inspect_phrase phrase = {0};
+    size_t unit = 0;
+
+    for (; unit + 1 < count && value >= step; unit++)
+        value /= step;
+    append(&phrase, value >= 100 ? "%.0f %s" : "%.3g %s", value, units[unit]);
+    return phrase;
+}
+
+struct inspect_phrase inspect_duration_text(uint64_t nanoseconds)
+{
+    static const char *const units[] = {"ns", "us", "ms", "s"};
+
+    return scaled((double)nanoseconds, 1000, units, UTIL_COUNT(units));
+}
+
+struct inspect_phrase inspect_size_text(uint64_t bytes)
+{
+    static const char *const units[] = {"B", "KiB", "MiB", "GiB", "TiB"};
+
+    return scaled((double)bytes, 1024, units, UTIL_COUNT(units));
+}
+
+struct inspect_phrase inspect_rate_text(double bits_per_second)
+{
+    static const char *const units[] = {"bit/s", "kbit/s", "Mbit/s", "Gbit/s", "Tbit/s"};
+
+    return scaled(bits_per_second, 1000, units, UTIL_COUNT(units));
+}
+
+struct inspect_phrase inspect_date_text(uint64_t time)
+{
+    time_t seconds = (time_t)(time / UTIL_SECOND);
+    struct inspect_phrase phrase = {0};
+    struct tm parts = {0};
+
+    localtime_r(&seconds, &parts);
+    strftime(phrase.text, sizeof(phrase.text), "%Y-%m-%d %H:%M:%S", &parts);
+    append(&phrase, ".%06" PRIu64 " %s", time % UTIL_SECOND / UTIL_US,
+           parts.tm_zone ? parts.tm_zone : "");
+    return phrase;
+}
+
+struct inspect_phrase inspect_count_text(uint64_t count, const char *one, const char *many)
+{
+    struct inspect_phrase phrase = {0};
+
+    append(&phrase, "%" PRIu64 " %s", count, count == 1 ? one : many);
+    return phrase;
+}
+
+bool inspect_flow_source(const struct inspect_flow *flow, uint32_t *source)
+{
+    *source = flow->peer ? flow->peer->destination : flow->source;
+    return flow->pairing != INSPECT_UNPAIRED;
+}
+
+static struct inspect_phrase end_text(const struct inspect_flow *flow, const struct in6_addr *host,
+                                      bool known, uint32_t number)
+{
+    struct inspect_phrase phrase = {0};
+
+    if (flow->protocol == VERBENA_PROTOCOL_TCP)
+        append(&phrase, "%s", util_endpoint_text(host, (uint16_t)number).text);
+    else if (known)
+        append(&phrase, "%s QP 0x%06x", inspect_host_text(host).text, number);
+    else
+        append(&phrase, "%s QP unknown", inspect_host_text(host).text);
+    return phrase;
+}
+
+struct inspect_phrase inspect_sender_text(const struct inspect_flow *flow)
+{
+    uint32_t source;
+    bool known = inspect_flow_source(flow, &source);
+
+    return end_text(flow, &flow->path->source, known, source);
+}
+
+struct inspect_phrase inspect_receiver_text(const struct inspect_flow *flow)
+{
+    return end_text(flow, &flow->path->destination, true, flow->destination);
+}
+
+const char *inspect_service_name(const struct inspect_flow *flow)
+{
+    static const char *const names[8] = {"RC", "UC", "RD", "UD", NULL, "XRC"};
+
+    if (flow->protocol == VERBENA_PROTOCOL_TCP)
+        return "RC";
+    if (!flow->has_service && flow->peer)
+        flow = flow->peer;
+    return flow->has_service ? names[flow->service >> 5] : NULL;
+}
+
+struct inspect_phrase inspect_kind_text(const struct inspect_flow *flow)
+{
+    static const char *const protocols[] = {[VERBENA_PROTOCOL_ROCEV2] = "RoCEv2",
+                                            [VERBENA_PROTOCOL_ROCEV1] = "RoCEv1",
+                                            [VERBENA_PROTOCOL_IB] = "InfiniBand",
+                                            [VERBENA_PROTOCOL_TCP] = "iWARP"};
+    const char *upper = inspect_upper_name(flow->upper ?: flow->peer ? flow->peer->upper : 0);
+    struct inspect_phrase phrase = {0};
+
+    append(&phrase, "%s", protocols[flow->protocol]);
+    if (flow->protocol != VERBENA_PROTOCOL_TCP && inspect_service_name(flow))
+        append(&phrase, " %s", inspect_service_name(flow));
+    if (upper)
+        append(&phrase, ", %s", upper);
+    return phrase;
+}
+
+static struct inspect_phrase list_counts(const uint64_t *counts, const char *const names[][2],
+                                         size_t count)
+{
+    struct inspect_phrase phrase = {0};
+
+    for (size_t i = 0; i < count; i++)
+        if (counts[i] && names[i][0])
+            append(&phrase, "%s%" PRIu64 " %s", phrase.text[0] ? ", " : "", counts[i],
+                   names[i][counts[i] > 1]);
+    return phrase;
+}
+
+struct inspect_phrase inspect_operations_text(const struct inspect_flow *flow)
+{
+    static const char *const names[INSPECT_OPERATIONS][2] = {{"send", "sends"},
+                                                             {"write", "writes"},
+                                                             {"read", "reads"},
+                                                             {"atomic", "atomics"},
+                                                             {"flush", "flushes"}};
+
+    return list_counts(flow->operations, names, INSPECT_OPERATIONS);
+}
+
+struct inspect_phrase inspect_trouble_text(const uint64_t counts[INSPECT_COUNTS])
+{
+    static const char *const names[INSPECT_COUNTS][2] = {
+        [INSPECT_RETRANSMITTED] = {"retransmitted", "retransmitted"},
+        [INSPECT_NAKS] = {"NAK", "NAKs"},
+        [INSPECT_RNR_NAKS] = {"RNR NAK", "RNR NAKs"},
+        [INSPECT_TIMEOUTS] = {"timeout", "timeouts"},
+        [INSPECT_CNPS] = {"CNP", "CNPs"},
+        [INSPECT_CE_MARKS] = {"CE mark", "CE marks"},
+        [INSPECT_ICRC_ERRORS] = {"bad CRC", "bad CRCs"},
+        [INSPECT_CAPTURE_DUPLICATES] = {"doubled", "doubled"},
+        [INSPECT_UNCAPTURED] = {"uncaptured", "uncaptured"},
+        [INSPECT_REORDERED] = {"out of order", "out of order"},
+    };
+
+    return list_counts(counts, names, INSPECT_COUNTS);
+}
+
+static const char *const pairings[][2] = {
+    [INSPECT_UNPAIRED] = {NULL, "not paired"},
+    [INSPECT_BY_HANDSHAKE] = {"handshake", "paired by the CM handshake"},
+    [INSPECT_BY_SEQUENCE] = {"sequence", "paired by PSNs"},
+    [INSPECT_BY_SOURCE_PORT] = {"source-port", "paired by the UDP source port"},
+    [INSPECT_BY_ELIMINATION] = {"elimination", "paired as the only QPs between these hosts"},
+    [INSPECT_BY_HEADERS] = {"headers", "both ends named in the headers"},
+};
+
+const char *inspect_pairing_key(enum inspect_pairing pairing)
+{
+    return pairings[pairing][0];
+}
+
+const char *inspect_pairing_text(enum inspect_pairing pairing)
+{
+    return pairings[pairing][1];
+}
+
+uint64_t inspect_connection_start(const struct inspect_flow *flow)
+{
+    const struct inspect_flow *peer = flow->peer && flow->peer->first_frame ? flow->peer : flow;
+
+    return flow->first_frame ? UTIL_MIN(flow->first_time, peer->first_time) : peer->first_time;
+}
+
+uint64_t inspect_connection_duration(const struct inspect_flow *flow)
+{
+    uint64_t end = UTIL_MAX(flow->last_time, flow->peer ? flow->peer->last_time : 0);
+
+    return end - inspect_connection_start(flow);
+}
+
+double inspect_goodput(const struct inspect_flow *flow)
+{
+    uint64_t duration = inspect_connection_duration(flow);
+
+    if (!duration || flow->sampled)
+        return -1;
+    return 8e9 * (double)flow->counts[INSPECT_PAYLOAD_BYTES] / (double)duration;
+}

@@ -1,0 +1,21 @@
+/* Filters: libpcap's language, with words for RDMA added. docs/commands/dump.md has the grammar. */
+#pragma once
+
+#include "inspect/decode/event.h"
+
+struct inspect_filter;
+
+/* Joins the words as tcpdump does. No words, or only blanks, give a filter that passes all. */
+struct inspect_filter *inspect_filter_parse(char *const *words, int count,
+                                            struct inspect_problem *problem);
+void inspect_filter_free(struct inspect_filter *filter);
+
+/* Checks that libpcap can apply its part to this link type. */
+bool inspect_filter_check(struct inspect_filter *filter, int link, struct inspect_problem *problem);
+
+bool inspect_filter_passes(struct inspect_filter *filter, const struct inspect_event *event);
+bool inspect_filter_is_empty(const struct inspect_filter *filter);
+bool inspect_filter_names_pauses(const struct inspect_filter *filter);
+
+/* The whole filter, if it is all libpcap's; else NULL. */
+const char *inspect_filter_for_kernel(const struct inspect_filter *filter);

@@ -1,0 +1,150 @@
+#include "inspect/print/fields.h"
+
+#define INDENT "                 "
+#define WRAP_COLUMN 84
+
+/* Writes what precedes a value. */
+static char *begin(struct inspect_fields *fields, const char *name)
+{
+    char *at = inspect_out_begin(fields->out);
+
+    if (fields->json) {
+        if (!fields->first)
+            *at++ = ',';
+        if (name) {
+            *at++ = '"';
+            at = inspect_put_text(inspect_put_text(at, name), "\":");
+        }
+    } else {
+        if (fields->column + strlen(name) > WRAP_COLUMN) {
+            at = inspect_put_text(at, "\n" INDENT);
+            inspect_out_end(fields->out, at);
+            fields->column = sizeof(INDENT) - 1;
+        }
+        *at++ = ' ';
+        at = inspect_put_text(inspect_put_text(at, name), "=");
+    }
+    fields->first = false;
+    return at;
+}
+
+static void end(struct inspect_fields *fields, const char *at)
+{
+    fields->column += (unsigned)(at - (fields->out->buffer + fields->out->used));
+    inspect_out_end(fields->out, at);
+}
+
+void inspect_open(struct inspect_fields *fields, const char *name)
+{
+    if (fields->json) {
+        end(fields, inspect_put_text(begin(fields, name), "{"));
+    } else {
+        inspect_out_format(fields->out, "    %-13s", name);
+        fields->column = sizeof(INDENT) - 1;
+    }
+    fields->first = true;
+}
+
+void inspect_close(struct inspect_fields *fields)
+{
+    end(fields, inspect_put_text(inspect_out_begin(fields->out), fields->json ? "}" : "\n"));
+    fields->first = false;
+}
+
+void inspect_open_array(struct inspect_fields *fields, const char *name)
+{
+    end(fields, inspect_put_text(begin(fields, name), "["));
+    fields->first = true;
+}
+
+void inspect_close_array(struct inspect_fields *fields)
+{
+    end(fields, inspect_put_text(inspect_out_begin(fields->out), "]"));
+    fields->first = false;
+}
+
+void inspect_number(struct inspect_fields *fields, const char *name, uint64_t value)
+{
+    end(fields, inspect_put_number(begin(fields, name), value));
+}
+
+void inspect_hex(struct inspect_fields *fields, const char *name, uint64_t value, unsigned width)
+{
+    char *at = begin(fields, name);
+
+    end(fields, fields->json ? inspect_put_number(at, value) : inspect_put_hex(at, value, width));
+}
+
+void inspect_flag(struct inspect_fields *fields, const char *name, bool value)
+{
+    static const char *const words[2][2] = {{"0", "1"}, {"false", "true"}};
+
+    end(fields, inspect_put_text(begin(fields, name), words[fields->json][value]));
+}
+
+void inspect_null(struct inspect_fields *fields, const char *name)
+{
+    end(fields, inspect_put_text(begin(fields, name), fields->json ? "null" : "?"));
+}
+
+void inspect_decimal(struct inspect_fields *fields, const char *name, uint64_t value,
+                     unsigned decimals)
+{
+    uint64_t unit = 1;
+
+    for (unsigned i = 0; i < decimals; i++)
+        unit *= 10;
+
+    char *at = inspect_put_number(begin(fields, name), value / unit);
+
+    *at++ = '.';
+    end(fields, inspect_put_digits(at, value % unit, decimals));
+}
+
+static char *quote_if(char *at, bool quoted)
+{
+    *at = '"';
+    return at + quoted;
+}
+
+void inspect_host(struct inspect_fields *fields, const char *name, const struct in6_addr *host)
+{
+    char *at = quote_if(begin(fields, name), fields->json);
+
+    end(fields, quote_if(inspect_put_host(at, host), fields->json));
+}
+
+void inspect_text(struct inspect_fields *fields, const char *name, const char *text)
+{
+    if (!text) {
+        inspect_null(fields, name);
+        return;
+    }
+
+    bool quoted = fields->json || strchr(text, ' ');
+
+    end(fields, quote_if(begin(fields, name), quoted));
+    while (*text) {
+        char *at = inspect_out_begin(fields->out);
+
+        for (size_t i = 0; *text && i < INSPECT_OUT_ROOM / 2; i++) {
+            if (*text == '"' || *text == '\\')
+                *at++ = '\\';
+            *at++ = *text++;
+        }
+        end(fields, at);
+    }
+    end(fields, quote_if(inspect_out_begin(fields->out), quoted));
+}
+
+void inspect_bytes(struct inspect_fields *fields, const char *name, const uint8_t *bytes,
+                   size_t count)
+{
+    char *at = quote_if(begin(fields, name), fields->json);
+
+    for (size_t i = 0; i < count; i++) {
+        *at++ = "0123456789abcdef"[bytes[i] >> 4];
+        *at++ = "0123456789abcdef"[bytes[i] & 0xf];
+    }
+    end(fields, quote_if(at, fields->json));
+}

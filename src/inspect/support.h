@@ -1,0 +1,51 @@
+/* What all of src/inspect uses: memory, keys, host names and the reason for a failure. */
+#pragma once
+
+#include <netinet/in.h>
+#include <stdlib.h>
+#include <string.h>
+
+#include "util/base.h"
+
+/* A function that returns false or NULL has left one line for a person here. */
+struct inspect_problem {
+    char text[1024];
+    bool usage; /* the command line is at fault */
+};
+
+bool inspect_fail(struct inspect_problem *problem, const char *format, ...) UTIL_PRINTF(2, 3);
+
+/* These run only in the verbena command, and end it with a message when memory runs out. */
+void *inspect_new(size_t size);
+void *inspect_resize(void *memory, size_t size);
+struct util_table;
+void inspect_put(struct util_table *table, uint64_t key, void *value);
+
+/* Tables know things by a 64-bit hash of their identity, built up with these. */
+static inline uint64_t inspect_mix(uint64_t key, uint64_t value)
+{
+    key = (key ^ value) * UINT64_C(0x9e3779b97f4a7c15);
+    key = (key ^ key >> 32) * UINT64_C(0xd6e8feb86659fd93);
+    return key ^ key >> 32;
+}
+
+static inline uint64_t inspect_hosts_key(const struct in6_addr *from, const struct in6_addr *to)
+{
+    uint64_t words[4];
+
+    memcpy(words, from, 16);
+    memcpy(words + 2, to, 16);
+    return inspect_mix(inspect_mix(inspect_mix(1, words[0]), words[1]),
+                       inspect_mix(inspect_mix(2, words[2]), words[3]));
+}
+
+/* A host is an IP address or a GID; a LID or a MAC address stands in one, in a reserved range. */
+struct in6_addr inspect_host_of_lid(uint16_t lid);
+struct in6_addr inspect_host_of_mac(const uint8_t *mac);
+
+struct inspect_host_text {
+    char text[48];
+};
+
+/* "10.0.0.1", "fd00::1", "lid:4" or "02:00:00:00:00:01" */
+struct inspect_host_text inspect_host_text(const struct in6_addr *host);
