@@ -23,10 +23,14 @@ extern struct engine_program engine_program;
 
 /* Takes the lock behind every thread that is waiting for it. */
 void engine_lock_last(void);
+bool engine_try_lock(void);
 /* For exit and fork, which may come from a signal handler that interrupted the holder. */
 bool engine_lock_is_mine(void);
-bool engine_lock_within(uint64_t nanoseconds);
+bool engine_lock_until(uint64_t deadline);
 void engine_lock_forget(void);
+
+void engine_futex_wait(uint32_t *word, uint32_t value, uint64_t nanoseconds);
+void engine_futex_wake(uint32_t *word, int threads);
 
 /* timer.c */
 
@@ -53,7 +57,11 @@ int engine_wait(struct epoll_event *events, int milliseconds);
 bool engine_run_pollers(void);
 bool engine_serve(struct epoll_event *events, int count);
 bool engine_sweep(void);
+/* Each call with true needs one with false. The pollers sleep while any thread does. */
 bool engine_pollers_sleep(bool sleeping);
+
+/* Waits, without the lock, until a descriptor is ready or the time is up. It takes no event. */
+void engine_nap(uint64_t nanoseconds);
 
 void engine_run_queued(struct util_list *tasks);
 

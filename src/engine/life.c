@@ -57,7 +57,7 @@ __attribute__((destructor)) void engine_exit(void)
     int cancel_state;
 
     if (!ENGINE_GET(owner) || owner != getpid() || engine_lock_is_mine() ||
-        !engine_lock_within(UTIL_SECOND))
+        !engine_lock_until(util_now() + UTIL_SECOND))
         return;
     pthread_setcancelstate(PTHREAD_CANCEL_DISABLE, &cancel_state);
     engine_run_tasks(&engine_idle_tasks);

@@ -1,28 +1,79 @@
-/* The device lock. Threads that poll, and the engine's own, give way to threads that wait for it.
+/*
+ * The device lock. Threads that poll take it in a tight loop, and would keep it from one that has
+ * to wake first; so they stand back while another waits. Nobody yields for it: on a busy machine a
+ * yield costs a whole time slice, and sleeping does not.
  */
-#include <errno.h>
+#include <linux/futex.h>
 #include <pthread.h>
-#include <sched.h>
 
 #include "engine/internal.h"
+#include "util/sys.h"
+
+enum {
+    FREE,
+    HELD,
+    HELD_AND_WANTED
+};
+enum {
+    SPINS = 200
+};
 
 struct engine_program engine_program;
 
-static pthread_mutex_t mutex = PTHREAD_ADAPTIVE_MUTEX_INITIALIZER_NP;
-static unsigned waiters;
+static uint32_t state;
+static uint32_t waiters, standing_back;
 static __thread bool mine __attribute__((tls_model("initial-exec")));
 
 /* What engine_leave restores. Only the holder touches them. */
 static int entered_cancel_state, entered_errno;
 
-static void acquire(void)
+void engine_futex_wait(uint32_t *word, uint32_t value, uint64_t nanoseconds)
 {
-    if (UTIL_UNLIKELY(pthread_mutex_trylock(&mutex))) {
-        __atomic_fetch_add(&waiters, 1, __ATOMIC_RELAXED);
-        pthread_mutex_lock(&mutex);
-        __atomic_fetch_sub(&waiters, 1, __ATOMIC_RELAXED);
+    struct timespec limit = util_timespec(nanoseconds);
+
+    util_syscall(SYS_futex, (long)word, FUTEX_WAIT_PRIVATE, value, (long)&limit, 0);
+}
+
+void engine_futex_wake(uint32_t *word, int threads)
+{
+    util_syscall(SYS_futex, (long)word, FUTEX_WAKE_PRIVATE, threads, 0, 0);
+}
+
+bool engine_try_lock(void)
+{
+    uint32_t expected = FREE;
+
+    return mine = __atomic_compare_exchange_n(&state, &expected, HELD, false, __ATOMIC_ACQUIRE,
+                                              __ATOMIC_RELAXED);
+}
+
+static bool spin_for_lock(void)
+{
+    for (int spins = 0; spins < SPINS; spins++) {
+        util_pause();
+        if (ENGINE_GET(state) == FREE && engine_try_lock())
+            return true;
     }
-    mine = true;
+    return false;
+}
+
+bool engine_lock_until(uint64_t deadline)
+{
+    __atomic_fetch_add(&waiters, 1, __ATOMIC_SEQ_CST);
+    if (!spin_for_lock())
+        while (!(mine = __atomic_exchange_n(&state, HELD_AND_WANTED, __ATOMIC_ACQUIRE) == FREE) &&
+               util_now() < deadline)
+            engine_futex_wait(&state, HELD_AND_WANTED, UTIL_SECOND);
+    __atomic_fetch_sub(&waiters, 1, __ATOMIC_SEQ_CST);
+    if (__atomic_load_n(&standing_back, __ATOMIC_SEQ_CST))
+        engine_futex_wake(&waiters, INT32_MAX);
+    return mine;
+}
+
+static inline void acquire(void)
+{
+    if (UTIL_UNLIKELY(!engine_try_lock()))
+        engine_lock_until(UTIL_NEVER);
 }
 
 void engine_lock(void)
@@ -34,14 +85,28 @@ void engine_lock(void)
 void engine_unlock(void)
 {
     mine = false;
-    pthread_mutex_unlock(&mutex);
+    if (UTIL_UNLIKELY(__atomic_exchange_n(&state, FREE, __ATOMIC_RELEASE) == HELD_AND_WANTED))
+        engine_futex_wake(&state, 1);
+}
+
+static void UTIL_COLD stand_back(uint32_t seen)
+{
+    for (int spins = 0; spins < SPINS; spins++) {
+        if (ENGINE_GET(waiters) != seen)
+            return;
+        util_pause();
+    }
+    __atomic_fetch_add(&standing_back, 1, __ATOMIC_SEQ_CST);
+    engine_futex_wait(&waiters, seen, UTIL_MS);
+    __atomic_fetch_sub(&standing_back, 1, __ATOMIC_RELAXED);
 }
 
 void engine_lock_last(void)
 {
-    /* A thread that takes the lock in a tight loop would otherwise keep it from a waking one. */
-    for (int turns = 0; UTIL_UNLIKELY(ENGINE_GET(waiters)) && turns < 16; turns++)
-        sched_yield();
+    uint32_t seen = ENGINE_GET(waiters);
+
+    if (UTIL_UNLIKELY(seen))
+        stand_back(seen);
     acquire();
 }
 
@@ -75,18 +140,7 @@ bool engine_lock_is_mine(void)
     return mine;
 }
 
-bool engine_lock_within(uint64_t nanoseconds)
-{
-    uint64_t limit = util_clock(CLOCK_REALTIME) + nanoseconds;
-    struct timespec until = {(time_t)(limit / UTIL_SECOND), (long)(limit % UTIL_SECOND)};
-
-    __atomic_fetch_add(&waiters, 1, __ATOMIC_RELAXED);
-    mine = pthread_mutex_timedlock(&mutex, &until) == 0;
-    __atomic_fetch_sub(&waiters, 1, __ATOMIC_RELAXED);
-    return mine;
-}
-
 void engine_lock_forget(void)
 {
-    waiters = 0;
+    waiters = standing_back = 0;
 }

@@ -15,16 +15,23 @@ enum {
 
 /*
  * A program that spins in vain may be keeping its peer off the CPU, so it yields. A yield that
- * takes long went to some other busy process instead, and is not tried again for a while.
+ * takes long shows that other busy processes want the CPU too. For a while after that the program
+ * naps instead, until there is work: that leaves them the CPU, and gets it back sooner.
  */
 #define YIELD_AFTER (30 * UTIL_US)
 #define YIELD_TOO_LONG UTIL_MS
-#define YIELD_PAUSE (50 * UTIL_MS)
+#define CROWDED_FOR (100 * UTIL_MS)
+#define NAP_AFTER (60 * UTIL_US)
+#define NAP (500 * UTIL_US)
+/* Only a program that does little but poll naps: one that polls this often in NAP_AFTER. */
+enum {
+    POLLS_BEFORE_NAP = 16
+};
 
-static unsigned polls_until_clock;
+static unsigned polls_until_clock, polls_in_vain;
 static bool rings_only; /* the recent work has all come from pollers, so a poll needs no syscall */
-static bool worked, wants_yield;
-static uint64_t sweep_time, work_time, no_yield_until;
+static bool worked, in_vain;
+static uint64_t sweep_time, work_time, crowded_until;
 
 static void look_around(void)
 {
@@ -47,10 +54,12 @@ static void look_around(void)
     }
     if (worked) {
         work_time = now;
+        polls_in_vain = 0;
         engine_thread_bypassed(false);
     }
     worked = false;
-    wants_yield = now - work_time >= YIELD_AFTER && now >= ENGINE_GET(no_yield_until);
+    polls_in_vain += rings_only ? POLLS_PER_CLOCK : 1;
+    in_vain = now - work_time >= YIELD_AFTER;
     polls_until_clock = rings_only ? POLLS_PER_CLOCK : 0;
 }
 
@@ -66,18 +75,49 @@ void engine_poll(void)
     engine_run_tasks(&engine_input_tasks);
 }
 
-void engine_poll_done(void)
+static void nap(void)
 {
-    if (UTIL_LIKELY(!wants_yield)) {
+    bool ready = engine_pollers_sleep(true);
+    uint64_t next = engine_timers_next();
+    uint64_t length = UTIL_MIN(NAP, next - UTIL_MIN(next, engine_time));
+
+    engine_unlock();
+    if (!ready)
+        engine_nap(length);
+    engine_lock_to_poll();
+    engine_pollers_sleep(false);
+    polls_until_clock = 0;
+    sweep_time = 0;
+}
+
+static void UTIL_COLD give_way(void)
+{
+    uint64_t before = engine_time, waited = before - work_time;
+
+    in_vain = false;
+    if (before < ENGINE_GET(crowded_until)) {
+        if (waited >= NAP_AFTER) {
+            bool only_polls = polls_in_vain >= POLLS_BEFORE_NAP * (waited / NAP_AFTER);
+
+            if (only_polls)
+                nap();
+            work_time = engine_now() - (only_polls ? YIELD_AFTER : 0);
+            polls_in_vain = 0;
+        }
         engine_unlock();
         return;
     }
-    uint64_t before = engine_time;
-
-    wants_yield = false;
     engine_unlock();
     sched_yield();
     uint64_t after = util_now();
     if (after - before > YIELD_TOO_LONG)
-        ENGINE_SET(no_yield_until, after + YIELD_PAUSE);
+        ENGINE_SET(crowded_until, after + CROWDED_FOR);
+}
+
+void engine_poll_done(void)
+{
+    if (UTIL_UNLIKELY(in_vain))
+        give_way();
+    else
+        engine_unlock();
 }

@@ -1,4 +1,5 @@
 /* The sources of work (descriptors, pollers and tasks), and one round over them. */
+#include <poll.h>
 #include <pthread.h>
 
 #include "engine/internal.h"
@@ -14,6 +15,7 @@ uint64_t engine_socket_work_time;
 static struct util_list pollers = {&pollers, &pollers};
 static struct util_table watches; /* by address */
 static int epoll_fd = -1;
+static unsigned sleeping_threads;
 
 /* The events being served, so that a callback can withdraw those of a watch that it removes. */
 static struct epoll_event *serving;
@@ -79,6 +81,14 @@ int engine_wait(struct epoll_event *events, int milliseconds)
         util_syscall(SYS_epoll_pwait, epoll_fd, (long)events, ENGINE_MAX_EVENTS, milliseconds, 0);
 
     return count < 0 ? 0 : (int)count;
+}
+
+void engine_nap(uint64_t nanoseconds)
+{
+    struct pollfd sources = {.fd = epoll_fd, .events = POLLIN};
+    struct timespec limit = util_timespec(nanoseconds);
+
+    util_syscall(SYS_ppoll, (long)&sources, 1, (long)&limit, 0, 0);
 }
 
 static void note_busy_socket(struct engine_watch *watch)
@@ -183,6 +193,10 @@ bool engine_pollers_sleep(bool sleeping)
 {
     bool work = false;
 
+    sleeping_threads += sleeping ? 1 : -1;
+    if (!sleeping && sleeping_threads)
+        return false;
+
     util_list_for_each (poller, &pollers, struct engine_poller, node)
         work |= poller->sleep(poller, sleeping);
     return work;
@@ -237,5 +251,6 @@ void engine_sources_forget(void)
         engine_remove_poller(poller);
     forget_tasks(&engine_input_tasks);
     forget_tasks(&engine_idle_tasks);
+    sleeping_threads = 0;
     last_busy = engine_hot = NULL;
 }

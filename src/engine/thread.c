@@ -4,7 +4,7 @@
  * While the program polls, the thread rests: it wakes once a millisecond, sees that the program is
  * still at it, and touches nothing. Otherwise it is alert: it sleeps on every source at once.
  */
-#include <linux/futex.h>
+
 #include <pthread.h>
 #include <signal.h>
 #include <sys/eventfd.h>
@@ -86,8 +86,7 @@ void engine_thread_deadline(uint64_t deadline)
     if (!thread.sleeping || deadline >= thread.alarm_time)
         return;
     deadline = UTIL_MAX(deadline, 1); /* 0 would disarm it */
-    struct itimerspec alarm = {
-        .it_value = {(time_t)(deadline / UTIL_SECOND), (long)(deadline % UTIL_SECOND)}};
+    struct itimerspec alarm = {.it_value = util_timespec(deadline)};
 
     util_syscall(SYS_timerfd_settime, thread.alarm.fd, TFD_TIMER_ABSTIME, (long)&alarm, 0, 0);
     thread.alarm_time = deadline;
@@ -110,7 +109,7 @@ void engine_count_sleepers(int change)
     thread.alert_credit = ALERT_CREDIT;
     if (ENGINE_GET(thread.resting)) {
         ENGINE_SET(thread.resting, 0);
-        util_syscall(SYS_futex, (long)&thread.resting, FUTEX_WAKE_PRIVATE, 1, 0, 0);
+        engine_futex_wake(&thread.resting, 1);
     }
 }
 
@@ -138,17 +137,24 @@ static void take_hold(void)
 /* Stays out of the way for as long as the program keeps every source served. */
 static bool rest(void)
 {
-    const struct timespec period = {.tv_nsec = REST};
 
     engine_timer_cancel(&thread.idle_timer);
     ENGINE_SET(thread.resting, 1);
     let_go();
-    do {
+    for (;;) {
         ENGINE_SET(engine_program.polled, false);
         ENGINE_SET(engine_program.swept, false);
-        util_syscall(SYS_futex, (long)&thread.resting, FUTEX_WAIT_PRIVATE, 1, (long)&period, 0);
-    } while (ENGINE_GET(thread.resting) && ENGINE_GET(engine_program.swept));
-    take_hold();
+        engine_futex_wait(&thread.resting, 1, REST);
+        if (!ENGINE_GET(thread.resting)) {
+            engine_lock_last();
+            break;
+        }
+        /* If the lock is held, the program is still with us, though it may be off its CPU. */
+        if (!ENGINE_GET(engine_program.swept) && engine_try_lock())
+            break;
+    }
+    thread.serving = true;
+    thread.placed = false;
     ENGINE_SET(thread.resting, 0);
     bool work = engine_sweep();
     engine_run_tasks(&engine_idle_tasks);

@@ -34,6 +34,16 @@ static inline void util_full_fence(void)
 #endif
 }
 
+/* One turn of a loop that waits for another CPU. */
+static inline void util_pause(void)
+{
+#if defined(__x86_64__)
+    __builtin_ia32_pause();
+#elif defined(__aarch64__)
+    __asm__ volatile("yield");
+#endif
+}
+
 /* The smallest power of two that is at least `value`, which is at most 2^31. */
 static inline uint32_t util_power_of_two(uint32_t value)
 {

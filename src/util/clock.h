@@ -17,6 +17,12 @@ static inline uint64_t util_clock(clockid_t clock)
     return (uint64_t)time.tv_sec * UTIL_SECOND + (uint64_t)time.tv_nsec;
 }
 
+static inline struct timespec util_timespec(uint64_t nanoseconds)
+{
+    return (struct timespec){(time_t)(nanoseconds / UTIL_SECOND),
+                             (long)(nanoseconds % UTIL_SECOND)};
+}
+
 static inline uint64_t util_now(void)
 {
     return util_clock(CLOCK_MONOTONIC);

@@ -36,14 +36,20 @@ static bool on_counters_reader(struct engine_watch *watch UTIL_UNUSED, uint32_t 
 
 static struct engine_watch counters_watch = {.ready = on_counters_reader};
 
-/* Shows the process to `stat`. The device works without, so a failure is not an error. */
-static void show_counters(void)
+static void on_fork(void);
+static void on_exit_of_process(void);
+static struct engine_hooks hooks = {.forked = on_fork, .exiting = on_exit_of_process};
+
+/* The device works without its counters being shown, so a failure is not an error. */
+void verbs_show_counters(void)
 {
+    if (shown || !verbs_settings.device_name)
+        return;
     bool roce = verbs_settings.transport->type == IBV_TRANSPORT_IB;
 
     shown = true;
-    if (!verbs_settings.device_name ||
-        counters_open(verbs_settings.device_name, roce ? "roce" : "iwarp", &host_gid(0)->address,
+    engine_add_hooks(&hooks);
+    if (counters_open(verbs_settings.device_name, roce ? "roce" : "iwarp", &host_gid(0)->address,
                       verbs_port_mtu()))
         return;
     counters_watch.fd = counters_descriptor();
@@ -60,8 +66,7 @@ int verbs_check_quota(enum verbs_kind kind)
 
 uint32_t verbs_adopt(struct ibv_context *context, struct verbs_object *object, enum verbs_kind kind)
 {
-    if (!shown)
-        show_counters();
+    verbs_show_counters();
     object->kind = kind;
     util_list_append(&verbs_owner(context)->objects[kind], &object->node);
     counts[kind]++;
@@ -129,8 +134,6 @@ static void on_fork(void)
     }
 }
 
-static struct engine_hooks hooks = {.forked = on_fork, .exiting = on_exit_of_process};
-
 static int open_device(struct ibv_device *device, struct verbs_context **context)
 {
     struct verbs_owner *owner = calloc(1, sizeof(*owner));
@@ -155,8 +158,7 @@ static int open_device(struct ibv_device *device, struct verbs_context **context
     };
     util_list_append(&verbs_owners, &owner->node);
     engine_add_hooks(&hooks);
-    if (!shown)
-        show_counters();
+    verbs_show_counters();
     *context = &owner->ibv;
     return 0;
 }

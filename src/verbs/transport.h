@@ -50,6 +50,9 @@ extern bool verbs_strict;
 /* False while --fault down= holds the port down: nothing may be sent or received. */
 extern bool verbs_port_active;
 
+/* Shows the process to `stat`, if it is not shown yet. The first verbs object does so itself. */
+void verbs_show_counters(void);
+
 /* The live QP with this number, or NULL. */
 struct verbs_qp *verbs_qp_find(uint32_t number);
 

@@ -119,8 +119,7 @@ void udp_release_held(void)
     uint64_t limit = engine_now() + EXIT_LIMIT;
 
     while (timer.armed && timer.deadline < limit) {
-        struct timespec until = {(time_t)(timer.deadline / UTIL_SECOND),
-                                 (long)(timer.deadline % UTIL_SECOND)};
+        struct timespec until = util_timespec(timer.deadline);
 
         util_syscall(SYS_clock_nanosleep, CLOCK_MONOTONIC, TIMER_ABSTIME, (long)&until, 0, 0);
         send_due(engine_now());
