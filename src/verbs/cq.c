@@ -194,16 +194,18 @@ void verbs_cq_overrun(struct verbs_cq *cq, struct verbs_qp *qp)
         engine_timer_set(&qp->overrun, 0);
 }
 
-void verbs_cq_purge(struct verbs_cq *cq, const struct verbs_qp *qp)
+void verbs_cq_purge(struct verbs_cq *cq, const struct verbs_qp *qp, bool only_failed)
 {
     uint32_t kept = cq->head;
 
     for (uint32_t i = cq->head; i != cq->tail; i++) {
-        const struct verbs_cqe *entry = &cq->entries[i & cq->mask];
+        struct verbs_cqe *entry = &cq->entries[i & cq->mask];
 
-        /* A QP that was inherited over fork may share its number with a new one. */
-        if (entry->sender ? entry->sender == qp : entry->wc.qp_num == qp->ibv.qp_num)
-            continue;
+        if (entry->wc.qp_num == qp->ibv.qp_num) {
+            entry->sender = NULL;
+            if (!only_failed || entry->wc.status != IBV_WC_SUCCESS)
+                continue;
+        }
         if (cq->stamps)
             cq->stamps[kept & cq->mask] = cq->stamps[i & cq->mask];
         cq->entries[kept++ & cq->mask] = *entry;

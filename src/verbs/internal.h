@@ -144,8 +144,8 @@ static inline void verbs_cq_push(struct verbs_cq *cq, bool solicited)
         verbs_cq_fire(cq);
 }
 
-/* Removes a QP's completions, as adapters do when it is reset or destroyed. */
-void verbs_cq_purge(struct verbs_cq *cq, const struct verbs_qp *qp);
+/* Removes a QP's completions, or only those that failed. The rest no longer refer to the QP. */
+void verbs_cq_purge(struct verbs_cq *cq, const struct verbs_qp *qp, bool only_failed);
 /* Without the lock: verbs_poll_cq, and the timestamp of the last completion. */
 int verbs_cq_poll(struct verbs_cq *cq, int count, struct ibv_wc *wc, uint64_t *stamp);
 

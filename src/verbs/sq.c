@@ -231,12 +231,29 @@ static enum ibv_wc_status run_local(struct verbs_qp *qp, const struct verbs_wqe 
                   : IBV_WC_SUCCESS;
 }
 
+/*
+ * To flush its writes, UCX reads at address 0 through a key that only one vendor's adapters have,
+ * and that it sets to 0xff on any other. No region has that key, and an empty Read flushes as well.
+ */
+static void UTIL_COLD forgive_flush(struct verbs_qp *qp, struct verbs_wqe *wqe)
+{
+    verbs_qp_explain(qp,
+                     "RDMA Read %" PRIu64
+                     " has address 0 and rkey 0xff, which an adapter would refuse; "
+                     "it goes out empty, as a flush, which --strict turns off",
+                     wqe->wr_id);
+    wqe->length = 0;
+}
+
 enum ibv_wc_status verbs_sq_begin(struct verbs_qp *qp, struct verbs_wqe *wqe)
 {
     struct verbs_pieces pieces;
 
     if (UTIL_UNLIKELY(verbs_wqe_is_local(wqe)))
         return run_local(qp, wqe);
+    if (UTIL_UNLIKELY(wqe->opcode == IBV_WR_RDMA_READ && wqe->rkey == 0xff && !wqe->remote_addr &&
+                      !verbs_strict))
+        forgive_flush(qp, wqe);
     if (UTIL_UNLIKELY(wqe->length > VERBS_MAX_MESSAGE))
         return verbs_send_failed(qp, wqe, IBV_WC_LOC_LEN_ERR,
                                  "it is longer than the %u bytes that a message can be",

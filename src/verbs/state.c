@@ -20,13 +20,16 @@ void verbs_qp_check_drained(struct verbs_qp *qp)
         verbs_qp_event(qp, IBV_EVENT_SQ_DRAINED);
 }
 
-/* Everything that was posted vanishes, with no completions. */
+/*
+ * Everything that was posted vanishes, with no completions. The specification leaves open what
+ * becomes of a destroyed QP's completions; its successes stay, since libfabric polls for them.
+ */
 static void reset(struct verbs_qp *qp)
 {
     if (qp->ibv.send_cq)
-        verbs_cq_purge(verbs_cq(qp->ibv.send_cq), qp);
+        verbs_cq_purge(verbs_cq(qp->ibv.send_cq), qp, qp->closed);
     if (qp->ibv.recv_cq && qp->ibv.recv_cq != qp->ibv.send_cq)
-        verbs_cq_purge(verbs_cq(qp->ibv.recv_cq), qp);
+        verbs_cq_purge(verbs_cq(qp->ibv.recv_cq), qp, qp->closed);
     qp->sq.started = qp->sq.done = qp->sq.posted;
     __atomic_store_n(&qp->sq.freed, qp->sq.posted, __ATOMIC_RELEASE);
     qp->own_rq.head = qp->own_rq.tail;
