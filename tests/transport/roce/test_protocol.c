@@ -1,0 +1,254 @@
+/* Single rules of the RC protocol, on the simulated network, where time and loss are exact. */
+#include <setjmp.h>
+#include <stdarg.h>
+#include <stddef.h>
+#include <stdint.h>
+
+#include <cmocka.h>
+#include <string.h>
+
+#include "endpoint.h"
+#include "simulation.h"
+
+enum {
+    SIZE = 4 * 1024 * 1024,
+    MTU = 1024,
+    FIRST_PSN = 100,
+    LOG_SIZE = 8192
+};
+
+/* IBA 9.7.6.1.3: the timeout is 4.096 microseconds times two to the power of the attribute. */
+#define TIMEOUT_14 (UINT64_C(4096) << 14)
+
+static _Alignas(8) uint8_t memory[2][SIZE];
+static struct endpoint a, b;
+static struct endpoint_settings settings;
+
+static struct seen {
+    struct verbena_ib packet;
+    uint64_t time;
+} seen[LOG_SIZE];
+static unsigned seen_count;
+static bool (*loses)(const struct verbena_ib *packet);
+
+static bool watch(const struct verbena_ib *packet, uint32_t psns)
+{
+    if (seen_count < LOG_SIZE)
+        seen[seen_count++] = (struct seen){*packet, engine_time};
+    return !loses || !loses(packet);
+}
+
+static unsigned count(uint8_t opcode, int syndrome)
+{
+    unsigned found = 0;
+
+    for (unsigned i = 0; i < seen_count; i++)
+        found += seen[i].packet.opcode == opcode &&
+                 (syndrome < 0 || seen[i].packet.syndrome == syndrome);
+    return found;
+}
+
+static int set_up(void **unused)
+{
+    simulation_start(1, &(struct simulation_weather){.slicing = 1000, .latency = 10 * UTIL_US});
+    simulation_filter = watch;
+    seen_count = 0;
+    loses = NULL;
+    memset(memory, 0, sizeof(memory));
+    settings = (struct endpoint_settings){IBV_MTU_1024,   FIRST_PSN,           .timeout = 14,
+                                          .retry_cnt = 3, .min_rnr_timer = 14, .rd_atomic = 4};
+    endpoint_open(&a, IBV_QPT_RC, memory[0], SIZE);
+    endpoint_open(&b, IBV_QPT_RC, memory[1], SIZE);
+    return 0;
+}
+
+static int tear_down(void **unused)
+{
+    endpoint_close(&a);
+    endpoint_close(&b);
+    return 0;
+}
+
+static void connect_both(void)
+{
+    endpoint_connect(&a, b.qp->qp_num, &settings);
+    endpoint_connect(&b, a.qp->qp_num, &settings);
+}
+
+static void post_from(struct endpoint *from, enum ibv_wr_opcode opcode, uint32_t length)
+{
+    struct ibv_send_wr wr = {.opcode = opcode, .wr.rdma = {(uintptr_t)b.memory, b.mr->rkey}};
+
+    if (opcode == IBV_WR_ATOMIC_FETCH_AND_ADD) {
+        wr.wr.atomic.compare_add = 5;
+        wr.wr.atomic.rkey = b.mr->rkey;
+    }
+    endpoint_post(from, wr, 0, length);
+}
+
+/* Runs until the endpoint's next send completes. Returns how long that took. */
+static uint64_t await(struct endpoint *end, enum ibv_wc_status status)
+{
+    uint64_t start = engine_time;
+    struct ibv_wc wc;
+
+    while (verbs_poll_cq(end->send_cq, 1, &wc) == 0)
+        assert_true(simulation_step());
+    assert_int_equal(wc.status, status);
+    return engine_time - start;
+}
+
+static bool everything(const struct verbena_ib *packet)
+{
+    return true;
+}
+
+static void silence_uses_up_retry_cnt_one_timeout_at_a_time(void **unused)
+{
+    connect_both();
+    loses = everything;
+    post_from(&a, IBV_WR_RDMA_WRITE, 64);
+    assert_int_equal(await(&a, IBV_WC_RETRY_EXC_ERR), 4 * TIMEOUT_14);
+    assert_true(count(VERBENA_OP_WRITE_ONLY, -1) >= 4);
+}
+
+static void a_timeout_of_zero_never_gives_up(void **unused)
+{
+    settings.timeout = 0;
+    connect_both();
+    loses = everything;
+    post_from(&a, IBV_WR_RDMA_WRITE, 64);
+    simulation_run_for(60 * UTIL_SECOND);
+    loses = NULL;
+    await(&a, IBV_WC_SUCCESS);
+}
+
+static bool third_packet_once(const struct verbena_ib *packet)
+{
+    return packet->psn == FIRST_PSN + 2 && seen_count == 3;
+}
+
+static void a_gap_gets_one_nak_and_is_sent_again_from_there(void **unused)
+{
+    connect_both();
+    loses = third_packet_once;
+    memset(a.memory, 7, 8 * MTU);
+    post_from(&a, IBV_WR_RDMA_WRITE, 8 * MTU);
+    assert_true(await(&a, IBV_WC_SUCCESS) < UTIL_MS);
+    assert_memory_equal(a.memory, b.memory, 8 * MTU + 1);
+    assert_int_equal(count(VERBENA_OP_ACK, VERBENA_NAK_SEQUENCE), 1);
+    assert_int_equal(seen[8].packet.psn, FIRST_PSN + 2);
+    assert_int_equal(seen[9].packet.psn, FIRST_PSN + 2);
+    assert_int_equal(count(VERBENA_OP_WRITE_FIRST, -1), 1);
+}
+
+static bool first_atomic_ack(const struct verbena_ib *packet)
+{
+    return packet->opcode == VERBENA_OP_ATOMIC_ACK && count(VERBENA_OP_ATOMIC_ACK, -1) == 1;
+}
+
+static void a_repeated_atomic_is_answered_and_not_run_again(void **unused)
+{
+    connect_both();
+    loses = first_atomic_ack;
+    b.memory[0] = 30;
+    post_from(&a, IBV_WR_ATOMIC_FETCH_AND_ADD, 8);
+    await(&a, IBV_WC_SUCCESS);
+    assert_int_equal(count(VERBENA_OP_FETCH_ADD, -1), 2);
+    assert_int_equal(a.memory[0], 30);
+    assert_int_equal(b.memory[0], 35);
+}
+
+static void strict_rnr_waits_as_told_and_then_fails(void **unused)
+{
+    settings.rnr_retry = 2;
+    connect_both();
+    verbs_strict = true;
+    post_from(&a, IBV_WR_SEND, 64);
+    /* Timer code 14 is 1.28 ms (IBA table 45); each try takes a round trip too. */
+    assert_int_equal(await(&a, IBV_WC_RNR_RETRY_EXC_ERR), (2 * 1280 + 3 * 20) * UTIL_US);
+    assert_int_equal(count(VERBENA_OP_ACK, VERBENA_AETH_RNR | 14), 3);
+}
+
+static void a_receive_that_is_late_by_less_than_50_ms_is_forgiven(void **unused)
+{
+    connect_both();
+    post_from(&a, IBV_WR_SEND, 64);
+    simulation_run_for(45 * UTIL_MS);
+    endpoint_receive(&b, 0, 0, 64);
+    await(&a, IBV_WC_SUCCESS);
+    post_from(&a, IBV_WR_SEND, 64);
+    assert_in_range(await(&a, IBV_WC_RNR_RETRY_EXC_ERR), 50 * UTIL_MS, 52 * UTIL_MS);
+}
+
+static void acks_are_coalesced(void **unused)
+{
+    connect_both();
+    for (int i = 0; i < ENDPOINT_DEPTH; i++)
+        post_from(&a, IBV_WR_RDMA_WRITE, 8);
+    for (int i = 0; i < ENDPOINT_DEPTH; i++)
+        await(&a, IBV_WC_SUCCESS);
+    assert_in_range(count(VERBENA_OP_ACK, -1), 1, ENDPOINT_DEPTH / 4);
+}
+
+static void the_window_holds_back_a_long_write(void **unused)
+{
+    connect_both();
+    loses = everything;
+    post_from(&a, IBV_WR_RDMA_WRITE, SIZE);
+    simulation_run_for(UTIL_MS);
+    assert_in_range(seen_count, 1, SIZE / MTU / 4);
+    loses = NULL;
+    await(&a, IBV_WC_SUCCESS);
+}
+
+static bool to_nobody(const struct verbena_ib *packet)
+{
+    return packet->dest_qp == (b.qp->qp_num ^ 0x8000);
+}
+
+static void a_dead_qp_does_not_keep_the_window_from_its_neighbours(void **unused)
+{
+    struct endpoint lonely;
+
+    settings.timeout = 20; /* 4 s */
+    connect_both();
+    loses = to_nobody;
+    endpoint_open(&lonely, IBV_QPT_RC, memory[0], SIZE);
+    endpoint_connect(&lonely, b.qp->qp_num ^ 0x8000, &settings);
+    post_from(&lonely, IBV_WR_RDMA_WRITE, SIZE);
+    post_from(&a, IBV_WR_RDMA_WRITE, 64 * MTU);
+    assert_true(await(&a, IBV_WC_SUCCESS) < 200 * UTIL_MS);
+    await(&lonely, IBV_WC_RETRY_EXC_ERR);
+    endpoint_close(&lonely);
+}
+
+static void no_more_reads_are_outstanding_than_agreed(void **unused)
+{
+    connect_both();
+    loses = everything;
+    for (int i = 0; i < 10; i++)
+        post_from(&a, IBV_WR_RDMA_READ, 8);
+    simulation_run_for(UTIL_MS);
+    assert_int_equal(count(VERBENA_OP_READ_REQUEST, -1), settings.rd_atomic);
+}
+
+#define TEST(name) cmocka_unit_test_setup_teardown(name, set_up, tear_down)
+
+int main(void)
+{
+    const struct CMUnitTest tests[] = {
+        TEST(silence_uses_up_retry_cnt_one_timeout_at_a_time),
+        TEST(a_timeout_of_zero_never_gives_up),
+        TEST(a_gap_gets_one_nak_and_is_sent_again_from_there),
+        TEST(a_repeated_atomic_is_answered_and_not_run_again),
+        TEST(strict_rnr_waits_as_told_and_then_fails),
+        TEST(a_receive_that_is_late_by_less_than_50_ms_is_forgiven),
+        TEST(acks_are_coalesced),
+        TEST(the_window_holds_back_a_long_write),
+        TEST(a_dead_qp_does_not_keep_the_window_from_its_neighbours),
+        TEST(no_more_reads_are_outstanding_than_agreed),
+    };
+
+    return cmocka_run_group_tests(tests, NULL, NULL);
+}

@@ -1,0 +1,145 @@
+/* The ring's format, with both of its ends in this thread. */
+#include <setjmp.h>
+#include <stdarg.h>
+#include <stddef.h>
+#include <stdint.h>
+
+#include <cmocka.h>
+#include <stdlib.h>
+#include <string.h>
+
+#include "endpoint.h"
+#include "simulation.h"
+#include "transport/roce/ring.h"
+
+enum {
+    SIZE = 2 * RING_MAX_BURST,
+    MTU = 1024,
+    SEED = 5
+};
+
+static struct ring_memory shared;
+static struct ring_out out;
+static struct ring_in in;
+static struct endpoint end;
+static uint8_t source[SIZE], target[SIZE + 64];
+static uint32_t psn;
+
+static int set_up(void **unused)
+{
+    simulation_start(SEED, &(struct simulation_weather){0});
+    memset(&shared, 0, sizeof(shared));
+    out = (struct ring_out){.memory = &shared};
+    in = (struct ring_in){.memory = &shared};
+    for (size_t i = 0; i < SIZE; i++)
+        source[i] = (uint8_t)simulation_random(256);
+    endpoint_open(&end, IBV_QPT_UC, target, SIZE);
+    endpoint_connect(&end, 1, &(struct endpoint_settings){.mtu = IBV_MTU_1024});
+    psn = 0;
+    return 0;
+}
+
+static int tear_down(void **unused)
+{
+    endpoint_close(&end);
+    return 0;
+}
+
+static void write_burst(uint32_t from, uint32_t length)
+{
+    struct verbs_pieces data = {1, {{source + from, length}}};
+    struct roce_burst burst = {.packet = {.opcode = VERBENA_UC | VERBENA_OP_WRITE_ONLY,
+                                          .pkey = VERBS_PKEY,
+                                          .dest_qp = end.qp->qp_num,
+                                          .psn = psn,
+                                          .address = (uintptr_t)target,
+                                          .rkey = end.mr->rkey,
+                                          .dma_length = length,
+                                          .payload_length = length},
+                               .data = &data,
+                               .path = &verbs_qp(end.qp)->path,
+                               .mtu = MTU};
+
+    assert_true(ring_write(&out, &burst));
+    ring_publish(&out);
+    psn += roce_psns(length, MTU);
+}
+
+static uint32_t some_length(void)
+{
+    return simulation_random(2) ? simulation_random(64) : simulation_random(RING_MAX_BURST + 1);
+}
+
+static void bursts_of_every_size_arrive_whole_lap_after_lap(void **unused)
+{
+    for (int i = 0; i < 8 * RING_CELLS; i++) {
+        uint32_t from = simulation_random(RING_MAX_BURST), length = some_length();
+
+        assert_int_equal(ring_room(&out), RING_MAX_BURST);
+        write_burst(from, length);
+        assert_true(ring_readable(&in) && ring_read(&in));
+        roce_receive_done();
+        assert_false(ring_readable(&in));
+        assert_true(memcmp(target, source + from, length) == 0);
+    }
+    assert_int_equal(verbs_qp(end.qp)->counters->count.out_of_sequence, 0);
+}
+
+static void a_full_ring_refuses_more_and_loses_nothing(void **unused)
+{
+    uint64_t written = 0;
+
+    for (int lap = 0; lap < 20; lap++) {
+        for (uint32_t length; ring_room(&out) != ROCE_NO_ROOM; written += length) {
+            length = lap % 2 ? some_length() : 8;
+            write_burst(0, length);
+        }
+        while (ring_readable(&in))
+            assert_true(ring_read(&in));
+        roce_receive_done();
+    }
+    assert_int_equal(verbs_qp(end.qp)->counters->count.rx_payload_bytes, written);
+}
+
+static void the_bell_is_rung_once_for_a_sleeping_reader(void **unused)
+{
+    assert_false(ring_publish(&out));
+    shared.reader_sleeps = 1;
+    assert_true(ring_publish(&out));
+    assert_false(ring_publish(&out));
+}
+
+static void scribbling_reaches_nothing_outside_the_region(void **unused)
+{
+    static const uint8_t zeros[sizeof(target) - SIZE];
+    unsigned rejected = 0;
+
+    for (int i = 0; i < 50000; i++) {
+        if (ring_room(&out) != ROCE_NO_ROOM)
+            write_burst(0, some_length() % 2048);
+        uint8_t *cell = (uint8_t *)&shared.cells[in.cells_read % RING_CELLS];
+        for (unsigned bytes = simulation_random(4); bytes; bytes--)
+            cell[simulation_random(RING_CELL_BYTES + 1)] = (uint8_t)simulation_random(256);
+        if (simulation_random(50) == 0)
+            shared.cells_read = shared.data_read = simulation_random(UINT32_MAX);
+        rejected += !ring_read(&in);
+        roce_receive_done();
+    }
+    assert_true(rejected > 0);
+    assert_memory_equal(target + SIZE, zeros, sizeof(zeros));
+}
+
+#define TEST(name) cmocka_unit_test_setup_teardown(name, set_up, tear_down)
+
+int main(void)
+{
+    const struct CMUnitTest tests[] = {
+        TEST(bursts_of_every_size_arrive_whole_lap_after_lap),
+        TEST(a_full_ring_refuses_more_and_loses_nothing),
+        TEST(the_bell_is_rung_once_for_a_sleeping_reader),
+        TEST(scribbling_reaches_nothing_outside_the_region),
+    };
+
+    print_message("seed %d\n", SEED);
+    return cmocka_run_group_tests(tests, NULL, NULL);
+}
