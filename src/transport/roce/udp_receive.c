@@ -137,9 +137,10 @@ static void take_packet(const struct verbena_route *route, const uint8_t *bytes,
     deliver(&arrival);
 }
 
-static bool is_ack(const uint8_t *packet)
+static bool is_answer_and_ack(const uint8_t *first, const uint8_t *second)
 {
-    return verbena_opcodes[packet[0]].kind == VERBENA_KIND_ACK;
+    return (verbena_opcodes[first[0]].flags & VERBENA_REQUEST) &&
+           verbena_opcodes[second[0]].kind == VERBENA_KIND_ACK;
 }
 
 void udp_take_datagram(const struct verbena_route *route, const uint8_t *bytes, size_t length,
@@ -152,7 +153,7 @@ void udp_take_datagram(const struct verbena_route *route, const uint8_t *bytes, 
      * An ACK that rides behind the answer to its message is taken first, so that completions come
      * in the order that programs know from adapters.
      */
-    if (length > size && length <= 2 * size && is_ack(bytes + size) && !is_ack(bytes)) {
+    if (length > size && length <= 2 * size && is_answer_and_ack(bytes, bytes + size)) {
         take_packet(route, bytes + size, length - size, &(uint16_t){1}, deliver);
         length = size;
     }
