@@ -17,6 +17,16 @@ enum {
     SEGMENT = 1024,
 };
 
+static bool loopback_is_down(void)
+{
+    struct ifreq request = {.ifr_name = "lo"};
+    int fd = socket(AF_INET, SOCK_DGRAM | SOCK_CLOEXEC, 0);
+    bool down = !ioctl(fd, SIOCGIFFLAGS, &request) && !(request.ifr_flags & IFF_UP);
+
+    close(fd);
+    return down;
+}
+
 static void check_address(struct doctor *doctor)
 {
     const struct in6_addr *wanted = config_address(doctor->config);
@@ -28,10 +38,9 @@ static void check_address(struct doctor *doctor)
         return;
     }
     const struct host_address *own = host_gid(0);
-    struct host_address source;
-    if (host_route(&own->address, &source))
+    if (loopback_is_down())
         doctor_say(doctor, DOCTOR_PROBLEM, "address", "ip link set lo up",
-                   "this host cannot reach its own address, %s",
+                   "loopback is down, so this host cannot reach its own address, %s",
                    util_address_text(&own->address).text);
     else
         doctor_say(doctor, DOCTOR_OK, "address", NULL, "%s on %s, MTU %u, RoCE path MTU %u",

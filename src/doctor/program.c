@@ -85,7 +85,7 @@ static void scan_symbols(const struct doctor *doctor, const struct image *image,
 static void check_imports(struct doctor *doctor, const struct image *image)
 {
     /* A variable that only libibverbs itself reads. */
-    static const char mark[] = "RDMAV_DRIVERS";
+    static const char mark[] = "RDMAV_ALLOW_DISASSOC_DESTROY";
     struct imports imports = {0};
     Elf64_Shdr section;
 

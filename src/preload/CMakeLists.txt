@@ -2,14 +2,7 @@ file(GLOB sources CONFIGURE_DEPENDS *.c)
 
 add_library(verbena-preload SHARED ${sources})
 verbena_strict(verbena-preload)
-verbena_uses(verbena-preload USES capture config engine fault host verbs)
-foreach(folder cm transport/roce transport/iwarp transport/sniffer)
-  if(EXISTS ${PROJECT_SOURCE_DIR}/src/${folder}/CMakeLists.txt)
-    get_filename_component(name ${folder} NAME)
-    verbena_uses(verbena-preload USES ${name})
-    target_compile_definitions(verbena-preload PRIVATE HAVE_${name})
-  endif()
-endforeach()
+verbena_uses(verbena-preload USES capture config engine fault host verbs cm roce iwarp sniffer)
 target_link_libraries(verbena-preload PUBLIC ${CMAKE_DL_LIBS})
 
 # The wrappers define libc's functions by their plain names, and get null paths whatever libc's
@@ -23,7 +16,11 @@ set_target_properties(verbena-preload PROPERTIES
 target_link_options(verbena-preload PRIVATE
   "SHELL:-Xlinker \"--version-script=${map}\""
   LINKER:--exclude-libs,ALL LINKER:--as-needed LINKER:-Bsymbolic-functions
-  LINKER:-z,now LINKER:-z,nodelete $<$<NOT:$<BOOL:${VERBENA_SANITIZE}>>:LINKER:-z,defs>)
+  LINKER:-z,now LINKER:-z,nodelete)
+# clang leaves a sanitizer's runtime to the program.
+if(NOT VERBENA_SANITIZE)
+  target_link_options(verbena-preload PRIVATE LINKER:-z,defs)
+endif()
 install(TARGETS verbena-preload LIBRARY DESTINATION ${VERBENA_PRIVATE_DIR})
 
 # All that `verbena run` needs.

@@ -14,5 +14,11 @@ void preload_lacking_operations(struct verbs_context *context);
 void preload_count_batches(struct ibv_qp *qp);
 void preload_count_polls(struct ibv_cq_ex *cq);
 
+/*
+ * The length of the GID table that programs see. As on adapters, empty slots follow those in use,
+ * and a new address of the host takes one.
+ */
+int preload_gid_slots(int used);
+
 /* The port's rate in Mb/s, from its width and speed. */
 unsigned preload_port_rate(const struct ibv_port_attr *port);

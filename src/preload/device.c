@@ -1,13 +1,16 @@
 /* The list of devices, contexts, and their asynchronous events. */
+#include <fcntl.h>
 #include <pthread.h>
 #include <stdio.h>
 #include <stdlib.h>
+#include <string.h>
 
 #include "config/config.h"
 #include "fault/fault.h"
 #include "preload/context.h"
 #include "preload/preload.h"
 #include "preload/tree.h"
+#include "util/sys.h"
 #include "verbs/verbs.h"
 
 static struct {
@@ -78,6 +81,13 @@ PRELOAD_EXPORT struct ibv_context *ibv_open_device(struct ibv_device *device)
     error = error ?: verbs_open_device(device, &context);
     if (error)
         return preload_object(error, NULL);
+    /* Programs duplicate and inspect it, though no command passes through it. */
+    context->context.cmd_fd = tree_open(TREE_NODES "/" TREE_UVERBS, O_RDWR | O_CLOEXEC);
+    if (context->context.cmd_fd < 0) {
+        error = context->context.cmd_fd;
+        verbs_close_device(&context->context);
+        return preload_object(util_refuse(-error, "ibv_open_device: %s", strerror(-error)), NULL);
+    }
     preload_query_operations(context);
     preload_memory_operations(context);
     preload_queue_operations(context);
@@ -89,6 +99,7 @@ PRELOAD_EXPORT struct ibv_context *ibv_open_device(struct ibv_device *device)
 
 PRELOAD_EXPORT int ibv_close_device(struct ibv_context *context)
 {
+    util_close(&context->cmd_fd);
     verbs_close_device(context);
     return 0;
 }

@@ -1,8 +1,8 @@
 /* Queries of the device, its port and its tables. Callers bring structures of their own release. */
 #include <string.h>
 
-#include "config/config.h"
 #include "fault/fault.h"
+#include "host/host.h"
 #include "preload/context.h"
 #include "preload/preload.h"
 #include "verbs/verbs.h"
@@ -52,15 +52,34 @@ static int query_device_ex(struct ibv_context *context UTIL_UNUSED,
     return query_device(attr, size);
 }
 
+int preload_gid_slots(int used)
+{
+    return (int)util_align((size_t)used + 1, 8);
+}
+
+/* Returns -ENODATA, with a zeroed entry, for an empty slot. */
+static int query_gid(uint32_t port, uint32_t index, struct ibv_gid_entry *entry)
+{
+    uint32_t used = host_gid_count(), slots = (uint32_t)preload_gid_slots((int)used);
+
+    *entry = (struct ibv_gid_entry){0};
+    if (port == 1 && index >= slots)
+        return util_refuse(EINVAL, "ibv_query_gid: there is no index %u; the table has %u", index,
+                           slots);
+    return port == 1 && index >= used ? -ENODATA : verbs_query_gid(port, index, entry);
+}
+
 static int query_port(struct ibv_context *context UTIL_UNUSED, uint8_t port,
                       struct ibv_port_attr *out, size_t size)
 {
     struct ibv_port_attr attr;
     int error = FAULT_CHECK(ibv_query_port) ?: verbs_query_port(port, &attr);
 
-    if (!error)
-        copy_out(out, size, &attr, sizeof(attr));
-    return preload_errno(error);
+    if (error)
+        return preload_errno(error);
+    attr.gid_tbl_len = preload_gid_slots(attr.gid_tbl_len);
+    copy_out(out, size, &attr, sizeof(attr));
+    return 0;
 }
 
 /* Programs from before the inline function have a shorter structure. */
@@ -86,23 +105,24 @@ PRELOAD_EXPORT int ibv_query_gid(struct ibv_context *context UTIL_UNUSED, uint8_
                                  union ibv_gid *gid)
 {
     struct ibv_gid_entry entry;
-    int error = FAULT_CHECK(ibv_query_gid) ?: verbs_query_gid(port, (uint32_t)index, &entry);
+    int error = FAULT_CHECK(ibv_query_gid) ?: query_gid(port, (uint32_t)index, &entry);
 
-    if (!error)
-        *gid = entry.gid;
-    return (int)preload_minus_one(error);
+    if (error && error != -ENODATA)
+        return (int)preload_minus_one(error);
+    *gid = entry.gid;
+    return 0;
 }
 
 PRELOAD_EXPORT int ibv_query_gid_type(struct ibv_context *context UTIL_UNUSED, uint8_t port,
                                       unsigned index, enum sysfs_gid_type *type)
 {
     struct ibv_gid_entry entry;
-    int error = verbs_query_gid(port, index, &entry);
+    int error = query_gid(port, index, &entry);
 
-    if (!error)
-        *type =
-            entry.gid_type == IBV_GID_TYPE_ROCE_V2 ? SYSFS_GID_ROCE_V2 : SYSFS_GID_IB_OR_ROCE_V1;
-    return (int)preload_minus_one(error);
+    if (error && error != -ENODATA)
+        return (int)preload_minus_one(error);
+    *type = entry.gid_type == IBV_GID_TYPE_ROCE_V2 ? SYSFS_GID_ROCE_V2 : SYSFS_GID_IB_OR_ROCE_V1;
+    return 0;
 }
 
 static int check_gid_request(const char *verb, uint32_t flags, size_t entry_size)
@@ -123,7 +143,7 @@ PRELOAD_EXPORT int _ibv_query_gid_ex(struct ibv_context *context UTIL_UNUSED, ui
     int error =
         FAULT_CHECK(ibv_query_gid) ?: check_gid_request("ibv_query_gid_ex", flags, entry_size);
 
-    error = error ?: verbs_query_gid(port, index, &entry);
+    error = error ?: query_gid(port, index, &entry);
     if (!error)
         copy_out(out, entry_size, &entry, sizeof(entry));
     return preload_errno(error);

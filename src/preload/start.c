@@ -10,15 +10,11 @@
 #include "host/host.h"
 #include "preload/preload.h"
 #include "preload/rdma_cm.h"
+#include "transport/iwarp/iwarp.h"
 #include "transport/roce/roce.h"
+#include "transport/sniffer/sniffer.h"
 #include "util/sys.h"
 #include "verbs/verbs.h"
-#ifdef HAVE_iwarp
-#include "transport/iwarp/iwarp.h"
-#endif
-#ifdef HAVE_sniffer
-#include "transport/sniffer/sniffer.h"
-#endif
 
 static struct config config;
 static struct fault_spec faults;
@@ -51,7 +47,6 @@ static bool read_settings(void)
 
 static void choose_transport(struct verbs_setup *setup)
 {
-#ifdef HAVE_iwarp
     if (config.transport == CONFIG_IWARP) {
         iwarp_configure(&(struct iwarp_settings){
             .crc = !config.no_crc,
@@ -61,21 +56,13 @@ static void choose_transport(struct verbs_setup *setup)
         setup->transport = &iwarp_transport;
         return;
     }
-#endif
-#ifdef HAVE_roce
     roce_configure(&(struct roce_settings){
         .wire = config.wire || config.capture[0] || config.fault[0],
         .unbatched = config.no_batching,
     });
     setup->transport = &roce_transport;
-#else
-    static const struct verbs_transport none;
-    setup->transport = &none;
-#endif
-#ifdef HAVE_sniffer
     sniffer_configure();
     setup->raw_transport = &sniffer_transport;
-#endif
 }
 
 static void configure(void)

@@ -85,6 +85,10 @@ static void walk_gids(struct walk *walk, const char *device, int count)
             else
                 file(walk, name, "%s", host_gid((unsigned)i)->interface);
         }
+        for (int i = count; folder == 0 && i < preload_gid_slots(count); i++) {
+            snprintf(name, sizeof(name), "%d", i);
+            identifier(walk, name, &(union ibv_gid){0}, sizeof(union ibv_gid));
+        }
     }
 }
 

@@ -1,0 +1,85 @@
+/* Starts the two ends, and sees that neither outlives the other or us. */
+#include <fcntl.h>
+#include <signal.h>
+#include <stdio.h>
+#include <stdlib.h>
+#include <string.h>
+#include <sys/prctl.h>
+#include <sys/wait.h>
+#include <unistd.h>
+
+#include "demo/link.h"
+#include "util/log.h"
+
+enum {
+    PATIENCE = 60, /* seconds */
+};
+
+/* Like fork, with a pipe from the child to the parent: each gets its end in *fd. */
+static pid_t start_end(int *fd)
+{
+    int ends[2];
+
+    *fd = -1;
+    if (fflush(NULL) || pipe2(ends, O_CLOEXEC))
+        return -1;
+    pid_t pid = fork();
+    *fd = ends[pid == 0];
+    close(ends[pid != 0]);
+    if (pid == 0) {
+        prctl(PR_SET_PDEATHSIG, SIGKILL);
+        alarm(PATIENCE);
+    }
+    return pid;
+}
+
+static bool ended_well(pid_t pid, const char *name, bool stop)
+{
+    int status = 0;
+
+    if (pid < 0) {
+        util_log("demo: cannot start the %s: %s", name, strerror(errno));
+        return false;
+    }
+    if (stop)
+        kill(pid, SIGKILL);
+    waitpid(pid, &status, 0);
+    if (WIFSIGNALED(status) && WTERMSIG(status) == SIGALRM)
+        util_log("demo: the %s did not finish within %d s", name, PATIENCE);
+    else if (WIFSIGNALED(status) && !stop)
+        util_log("demo: the %s was ended by a signal: %s", name, strsignal(WTERMSIG(status)));
+    return status == 0;
+}
+
+static bool run_client(const struct demo_plan *plan, uint16_t port, struct demo_result *result)
+{
+    int fd;
+    pid_t client = start_end(&fd);
+
+    *result = (struct demo_result){0};
+    if (client == 0) {
+        demo_measure(plan, port, result);
+        _exit(write(fd, result, sizeof(*result)) != sizeof(*result));
+    }
+    bool done =
+        ended_well(client, "client", false) && read(fd, result, sizeof(*result)) == sizeof(*result);
+    close(fd);
+    return done;
+}
+
+bool demo_run(const struct demo_plan *plan, struct demo_result *result)
+{
+    uint16_t port;
+    int fd;
+    pid_t server = start_end(&fd);
+
+    if (server == 0) {
+        demo_serve(plan, fd);
+        _exit(EXIT_SUCCESS);
+    }
+    bool listening = server > 0 && read(fd, &port, sizeof(port)) == sizeof(port);
+    bool done = listening && run_client(plan, port, result);
+    done = ended_well(server, "server", listening && !done) && done;
+    close(fd);
+    return done;
+}
