@@ -68,9 +68,13 @@ static int ib_connect(struct cm_id *id, const struct cm_parameters *offer)
     if (error)
         return error;
     error = cm_ib_open(&path, !host_is_local(&path.remote), &connection);
+    if (error == -EADDRINUSE) {
+        cm_explain(id, "unreachable: without UDP port %d no answer could come", VERBENA_ROCE_PORT);
+        cm_report(id, CM_EVENT_UNREACHABLE, error, NULL);
+        return 0;
+    }
     if (error)
-        return cm_refuse(id, -error, "rdma_connect: no answer could reach us: %s",
-                         strerror(-error));
+        return cm_refuse(id, -error, "rdma_connect: %s", strerror(-error));
     connection->id = id;
     id->handshake_state = connection;
     cm_exchange_connect(&connection->exchange, &request, &header, offer, engine_now());
@@ -106,11 +110,13 @@ static int ib_reject(struct cm_id *id, const struct cm_parameters *offer, uint8_
 
 static int ib_confirm(struct cm_id *id)
 {
+    struct cm_ib_connection *connection = connection_of(id);
+
     /* A peer that has come and gone was connected all the same, and an event will say so. */
-    if (id->state == CM_CLOSED && !connection_of(id)->exchange.disconnected)
+    if (id->state == CM_CLOSED && !(connection && connection->exchange.disconnected))
         return cm_refuse(id, EINVAL, "rdma_establish: the connection has failed meanwhile");
-    cm_exchange_confirm(&connection_of(id)->exchange);
-    cm_ib_settle(connection_of(id));
+    cm_exchange_confirm(&connection->exchange);
+    cm_ib_settle(connection);
     return 0;
 }
 

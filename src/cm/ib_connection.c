@@ -36,6 +36,7 @@ static struct {
     struct util_table requests;    /* passive ones, by peer_key */
     struct memory past[REMEMBERED];
     unsigned next_past;
+    uint32_t last_id, id_stride;
     const struct broker_lease *lease; /* valid while there is a listener or a connection */
     struct engine_timer peer_check;
 } ib = {.peer_check.expired = check_peers};
@@ -207,14 +208,21 @@ static void on_timer(struct engine_timer *timer)
     cm_ib_settle(connection);
 }
 
+/* A peer takes a recent ID for a repeat, so they come in a random order that visits each once. */
 static uint32_t new_local_id(uint8_t prefix)
 {
-    uint32_t id;
+    enum {
+        SERIAL_MASK = 0xffffff
+    };
 
+    if (!ib.id_stride) {
+        ib.id_stride = util_random() | 1;
+        ib.last_id = util_random();
+    }
     do
-        id = (uint32_t)prefix << 24 | (util_random() & 0xffffff);
-    while (util_table_get(&ib.connections, id));
-    return id;
+        ib.last_id = (uint32_t)prefix << 24 | ((ib.last_id + ib.id_stride) & SERIAL_MASK);
+    while (util_table_get(&ib.connections, ib.last_id));
+    return ib.last_id;
 }
 
 int cm_ib_open(const struct cm_path *path, bool needs_udp, struct cm_ib_connection **connection)
@@ -382,6 +390,7 @@ static void forget_all(void)
     util_table_clear(&ib.connections);
     util_table_clear(&ib.requests);
     ib.lease = NULL;
+    ib.id_stride = 0;
     ib.peer_check = (struct engine_timer){.expired = check_peers};
 }
 
