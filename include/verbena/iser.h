@@ -93,7 +93,7 @@ int verbena_iser_unregister(struct verbena_iser_session *session, void *memory);
 struct verbena_iser_lun_info {
     uint64_t size;         /* in bytes; 0 unless it is a disk */
     uint32_t block_size;   /* 0 unless it is a disk */
-    uint32_t max_transfer; /* in bytes; 0 if the target states no limit */
+    uint32_t max_transfer; /* in bytes; 0 if the target states none below 4 GiB */
     uint8_t device_type;   /* of SPC-4; 0 is a disk */
     bool read_only, write_cache, thin;
     char vendor[9], product[17], revision[5], serial[64]; /* printable ASCII */

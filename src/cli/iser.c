@@ -155,7 +155,7 @@ int iser_cli_credentials(const struct iser_cli *cli, const char *prefix,
     return status;
 }
 
-/* Returns an exit status, or -1 to go on. */
+/* Returns an exit status, or CLI_GO_ON. */
 static int parse(struct iser_cli *cli, const struct action *action, int argc, char **argv)
 {
     struct option options[UTIL_COUNT(own_options) + CONFIG_SETTINGS + 1] = {0};
@@ -180,7 +180,7 @@ static int parse(struct iser_cli *cli, const struct action *action, int argc, ch
     cli->operand_count = argc - optind;
     if (cli->operand_count < action->least || cli->operand_count > action->most)
         return cli_usage("%s takes %s", action->name, action->operands);
-    return config_check(&cli->config) ? -1 : cli_usage("%s", cli->config.problem);
+    return cli_check_settings(&cli->config);
 }
 
 static int iser_main(int argc, char **argv)
@@ -198,7 +198,7 @@ static int iser_main(int argc, char **argv)
         if (strcmp(action->name, argv[1]) != 0)
             continue;
         int status = parse(&cli, action, argc - 1, argv + 1);
-        return status < 0 ? action->run(&cli) : status;
+        return status == CLI_GO_ON ? action->run(&cli) : status;
     }
     return cli_usage("the first word must be serve, ls, info or copy, not '%s'", argv[1]);
 }

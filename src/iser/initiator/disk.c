@@ -131,7 +131,7 @@ static int describe_disk(struct reply *reply, uint32_t lun, struct verbena_iser_
     if (result >= 0 && (result = ask_page(reply, lun, SCSI_VPD_LIMITS)) > 0) {
         uint64_t most = (uint64_t)scsi_get32(data + 8) * info->block_size;
 
-        info->max_transfer = (uint32_t)UTIL_MIN(most, (1U << 31) - (1U << 31) % info->block_size);
+        info->max_transfer = most <= UINT32_MAX ? (uint32_t)most : 0;
     }
     if (result >= 0 && (result = ask_optional(reply, lun, caching, REPLY_MAX)) > 0) {
         info->read_only = data[2] & 0x80;

@@ -36,9 +36,11 @@ static bool refused(struct iser_login *login, unsigned status)
     case ISER_TARGET_REMOVED:
         return give_up(login, ENOENT, "target not found: the portal offers no %s",
                        login->discovery ? "discovery" : login->target_name);
+    case ISER_SERVICE_UNAVAILABLE: /* also what LIO says to a name that it does not know */
+        return give_up(login, EAGAIN, "target not found, or not in service: %s",
+                       login->discovery ? "discovery" : login->target_name);
     case ISER_TOO_MANY_CONNECTIONS:
     case ISER_OUT_OF_RESOURCES:
-    case ISER_SERVICE_UNAVAILABLE:
         return give_up(login, EAGAIN, "the target takes no login now (status 0x%04x)", status);
     default:
         return give_up(login, EPROTO, "the target refused the login (status 0x%04x)", status);
@@ -53,7 +55,11 @@ static void introduce(struct iser_login *login, struct iser_text *out)
     iser_text_add(out, "SessionType=%s", login->discovery ? "Discovery" : "Normal");
     if (!login->discovery)
         iser_text_add(out, "TargetName=%s", login->target_name);
-    iser_text_add(out, "AuthMethod=%s", has_secret ? "CHAP,None" : "None");
+    /* LIO takes CHAP for discovery if that comes first, even when it has no secret for it. */
+    iser_text_add(out, "AuthMethod=%s",
+                  !has_secret        ? "None"
+                  : login->discovery ? "None,CHAP"
+                                     : "CHAP,None");
     login->proof = has_secret ? ISER_UNPROVEN : ISER_PROVEN;
 }
 

@@ -138,9 +138,11 @@ static void drop_link(struct verbena_iser_session *session, bool retry)
 
 static void note_loss(struct verbena_iser_session *session, int error, const char *reason)
 {
+    bool hung_up = session->state == ISER_NEGOTIATING && error == -ECONNRESET;
+
     session->loss = error;
-    snprintf(session->loss_reason, sizeof(session->loss_reason), "%s: %s", session->url.portal,
-             reason);
+    snprintf(session->loss_reason, sizeof(session->loss_reason), "%s: %s%s", session->url.portal,
+             reason, hung_up ? " during the login; it may want CHAP, or another protocol" : "");
 }
 
 void iser_session_close(struct verbena_iser_session *session, int error, const char *reason)

@@ -75,9 +75,12 @@ static bool needs_proof(const struct iser_login *login)
 static enum iser_login_status choose_method(struct iser_login *login, const char *methods,
                                             struct iser_text *out)
 {
-    if (*login->credentials->initiator.secret && iser_list_index(methods, "CHAP") >= 0)
+    int chap = *login->credentials->initiator.secret ? iser_list_index(methods, "CHAP") : -1;
+    int none = needs_proof(login) ? -1 : iser_list_index(methods, "None");
+
+    if (chap >= 0 && (none < 0 || chap < none))
         login->proof = ISER_CHAP_BEGUN;
-    else if (!needs_proof(login) && iser_list_index(methods, "None") >= 0)
+    else if (none >= 0)
         login->proof = ISER_PROVEN;
     else
         return refuse(login, ISER_AUTHENTICATION_FAILED, "it offered AuthMethod=%s, but needs %s",

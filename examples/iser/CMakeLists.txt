@@ -1,0 +1,5 @@
+foreach(name IN ITEMS iser_read iser_ramdisk)
+  add_executable(${name} ${name}.c)
+  verbena_strict(${name})
+  target_link_libraries(${name} PRIVATE verbena-iser)
+endforeach()
