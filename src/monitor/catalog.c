@@ -51,6 +51,7 @@ const struct monitor_counter_info monitor_counters[MONITOR_COUNTERS] = {
     COUNTER(tx_discards, "transmit_discards", ERROR, "Outgoing packets that were dropped."),
     COUNTER(tx_wait_ticks, "transmit_wait_ticks", CONGESTION,
             "Ticks of the device's clock in which it had data but might not send."),
+    SAME(errors, SUMMARY, "Errors of all kinds, which also have counters of their own."),
     COUNTER(pause_frames_sent, "pause_sent_frames", CONGESTION, "Pause frames sent."),
     COUNTER(pause_frames_received, "pause_received_frames", CONGESTION, "Pause frames received."),
     COUNTER(pause_microseconds_sent, "pause_sent_seconds", CONGESTION,
@@ -72,6 +73,7 @@ const struct monitor_fact_info monitor_facts[MONITOR_FACTS] = {
     [MONITOR_PCIE_RATE] = {"pcie_transfers_per_second", "The speed of one PCIe lane."},
     [MONITOR_PROCESS_COUNT] = {"processes", "Processes that have the device open."},
     [MONITOR_QP_COUNT] = {"queue_pairs", "Queue pairs that exist."},
+    [MONITOR_REPORTED_AT] = {"report_timestamp_seconds", "When the switch last sent its counters."},
 };
 
 const char *const monitor_source_names[] = {

@@ -61,7 +61,7 @@ static int match(const char *pattern, const char *name)
     return *name ? -1 : priority;
 }
 
-void monitor_ethtool_take(struct monitor_port *port, const char *name, uint64_t value)
+static void take_statistic(struct monitor_port *port, const char *name, uint64_t value)
 {
     if (strstr(name, "_vport_rdma_")) {
         struct monitor_driver_counter *counter =
@@ -111,9 +111,20 @@ void monitor_ethtool_read(struct monitor_port *port)
             char name[ETH_GSTRING_LEN + 1];
 
             MONITOR_SET(name, (const char *)names->data + i * ETH_GSTRING_LEN);
-            monitor_ethtool_take(port, name, values->data[i]);
+            take_statistic(port, name, values->data[i]);
         }
     }
     util_close(&fd);
     munmap(room, NAMES_SIZE + VALUES_SIZE);
+}
+
+void monitor_interface_read_mtu(struct monitor_port *port)
+{
+    struct ifreq request = {0};
+    int fd = socket(AF_INET, SOCK_DGRAM | SOCK_CLOEXEC, 0);
+
+    MONITOR_SET(request.ifr_name, port->interface);
+    if (!ioctl(fd, SIOCGIFMTU, &request))
+        port->fact[MONITOR_MTU] = request.ifr_mtu;
+    util_close(&fd);
 }

@@ -260,7 +260,7 @@ static void write_rows(const struct monitor_snapshot *snapshot, const char *key,
 
     fprintf(out, ",\"%s\":[", key);
     monitor_each (struct monitor_row, row, rows) {
-        json_t *object = row->host && row->host->hidden ? NULL : describe(snapshot, row);
+        json_t *object = monitor_row_shown(row) ? describe(snapshot, row) : NULL;
         if (!object)
             continue;
         fputs(separator, out);

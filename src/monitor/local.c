@@ -4,7 +4,6 @@
 #include <pthread.h>
 #include <stdlib.h>
 #include <string.h>
-#include <sys/resource.h>
 #include <sys/utsname.h>
 #include <sys/vfs.h>
 
@@ -14,10 +13,18 @@
 #include "util/log.h"
 #include "util/sys.h"
 
+/* A port's errors of all kinds, summed so that one counter's wrap or reset does not show. */
+struct tally {
+    uint64_t sum;
+    uint64_t last[MONITOR_COUNTERS];
+};
+
 struct monitor_local {
     const struct monitor_local_options *options;
     const char *sysfs;
-    pthread_mutex_t lock; /* guards `programs` */
+    pthread_mutex_t reading_lock; /* guards the next two */
+    struct monitor_files files;
+    struct util_table tallies; /* by port */
     struct monitor_programs *programs;
 };
 
@@ -43,34 +50,30 @@ static bool check_sysfs(const char *path)
 
 struct monitor_local *monitor_local_open(const struct monitor_local_options *options)
 {
-    struct rlimit files;
-
     if (options->sysfs && !check_sysfs(options->sysfs))
         return NULL;
-    /* Every process that we watch takes a descriptor. */
-    if (!getrlimit(RLIMIT_NOFILE, &files)) {
-        files.rlim_cur = files.rlim_max;
-        setrlimit(RLIMIT_NOFILE, &files);
-    }
+    monitor_raise_descriptor_limit();
     struct monitor_local *local = monitor_allocate(sizeof(*local));
     local->options = options;
     local->sysfs = options->sysfs ? options->sysfs : "/sys";
     local->programs = monitor_programs_new(options);
-    pthread_mutex_init(&local->lock, NULL);
+    pthread_mutex_init(&local->reading_lock, NULL);
     return local;
 }
 
 void monitor_local_close(struct monitor_local *local)
 {
+    util_table_for_each (slot, &local->tallies)
+        free(slot->value);
+    util_table_clear(&local->tallies);
+    monitor_files_sweep(&local->files);
     monitor_programs_free(local->programs);
     free(local);
 }
 
 void monitor_local_admit(struct monitor_local *local, int seat)
 {
-    pthread_mutex_lock(&local->lock);
     monitor_programs_admit(local->programs, seat);
-    pthread_mutex_unlock(&local->lock);
 }
 
 static bool ip_address(const struct ifaddrs *entry, struct in6_addr *address)
@@ -105,8 +108,10 @@ static void finish_ports(const struct monitor_reading *reading, bool live)
 
         if ((live || !adapter) && (interfaces || !getifaddrs(&interfaces)))
             match_interface(port, interfaces);
-        if (*port->interface)
+        if (*port->interface && adapter)
             monitor_sysfs_read_mtu(reading->sysfs, port);
+        else if (*port->interface)
+            monitor_interface_read_mtu(port);
         if (adapter && live && *port->interface)
             monitor_ethtool_read(port);
         if (adapter)
@@ -115,12 +120,33 @@ static void finish_ports(const struct monitor_reading *reading, bool live)
     freeifaddrs(interfaces);
 }
 
-struct monitor_snapshot *monitor_local_read(struct monitor_local *local, bool details)
+static void tally_errors(struct util_table *tallies, struct monitor_row *row)
+{
+    struct tally *tally = util_table_get(tallies, row->key);
+
+    if (!tally) {
+        tally = monitor_allocate(sizeof(*tally));
+        memset(tally, 0xff, sizeof(*tally));
+        tally->sum = monitor_error_total(row);
+        monitor_put(tallies, row->key, tally);
+    }
+    for (int i = 0; i < MONITOR_COUNTERS; i++) {
+        if (monitor_counters[i].kind != MONITOR_ERROR || row->total[i] == MONITOR_UNKNOWN)
+            continue;
+        if (row->total[i] >= tally->last[i])
+            monitor_add_total(&tally->sum, row->total[i] - tally->last[i]);
+        tally->last[i] = row->total[i];
+    }
+    row->total[MONITOR_errors] = tally->sum;
+}
+
+static struct monitor_snapshot *read_host(struct monitor_local *local, bool details)
 {
     struct monitor_reading reading = {
         .options = local->options,
         .snapshot = monitor_snapshot_new(),
         .sysfs = open(local->sysfs, O_RDONLY | O_DIRECTORY | O_CLOEXEC),
+        .files = &local->files,
         .details = details,
     };
     struct monitor_snapshot *snapshot = reading.snapshot;
@@ -138,14 +164,22 @@ struct monitor_snapshot *monitor_local_read(struct monitor_local *local, bool de
     if (live && snapshot->ports.count)
         monitor_netlink_read(&reading);
 
-    pthread_mutex_lock(&local->lock);
     monitor_programs_read(local->programs, &reading);
-    pthread_mutex_unlock(&local->lock);
     if (snapshot->unread_processes)
         snprintf(snapshot->note, sizeof(snapshot->note),
                  "%u processes that use Verbena are left out: stopped, or of another release",
                  snapshot->unread_processes);
     finish_ports(&reading, live);
     util_close(&reading.sysfs);
+    return snapshot;
+}
+
+struct monitor_snapshot *monitor_local_read(struct monitor_local *local, bool details)
+{
+    pthread_mutex_lock(&local->reading_lock);
+    struct monitor_snapshot *snapshot = read_host(local, details);
+    monitor_each (struct monitor_row, row, &snapshot->ports)
+        tally_errors(&local->tallies, row);
+    pthread_mutex_unlock(&local->reading_lock);
     return snapshot;
 }

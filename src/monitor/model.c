@@ -3,6 +3,7 @@
 #include <stdarg.h>
 #include <stdlib.h>
 #include <string.h>
+#include <sys/resource.h>
 
 #include "util/clock.h"
 #include "util/endpoint.h"
@@ -50,6 +51,16 @@ void monitor_copy(char *to, size_t size, const char *text)
 void monitor_put(struct util_table *table, uint64_t key, void *value)
 {
     need(util_table_put(table, key, value) ? NULL : value);
+}
+
+void monitor_raise_descriptor_limit(void)
+{
+    struct rlimit files;
+
+    if (!getrlimit(RLIMIT_NOFILE, &files)) {
+        files.rlim_cur = files.rlim_max;
+        setrlimit(RLIMIT_NOFILE, &files);
+    }
 }
 
 uint64_t monitor_key_number(uint64_t key, uint64_t number)
@@ -125,8 +136,10 @@ void monitor_row_add(struct monitor_row *sum, const struct monitor_row *row)
 
 uint64_t monitor_error_total(const struct monitor_row *row)
 {
-    uint64_t sum = MONITOR_UNKNOWN;
+    uint64_t sum = row->total[MONITOR_errors];
 
+    if (sum != MONITOR_UNKNOWN)
+        return sum;
     for (int i = 0; i < MONITOR_COUNTERS; i++)
         if (monitor_counters[i].kind == MONITOR_ERROR)
             monitor_add_total(&sum, row->total[i]);
@@ -135,8 +148,10 @@ uint64_t monitor_error_total(const struct monitor_row *row)
 
 double monitor_error_rate(const struct monitor_row *row)
 {
-    double sum = NAN;
+    double sum = row->rate[MONITOR_errors];
 
+    if (!isnan(sum))
+        return sum;
     for (int i = 0; i < MONITOR_COUNTERS; i++)
         if (monitor_counters[i].kind == MONITOR_ERROR)
             monitor_add_rate(&sum, row->rate[i]);
@@ -185,6 +200,12 @@ static struct monitor_host *host_get(struct monitor_snapshot *snapshot, const ch
         MONITOR_SET(host->instance, instance);
     }
     return host;
+}
+
+struct monitor_host *monitor_host_find(const struct monitor_snapshot *snapshot,
+                                       const char *instance)
+{
+    return monitor_row_find(&snapshot->hosts, monitor_key_text(false, instance));
 }
 
 struct monitor_host *monitor_host_get(struct monitor_snapshot *snapshot, const char *instance)
@@ -270,6 +291,16 @@ const char *monitor_port_label(const struct monitor_port *port, char *out, size_
     return out;
 }
 
+static void rate_row(struct monitor_row *row, const struct monitor_row *earlier, double seconds)
+{
+    for (int i = 0; i < MONITOR_COUNTERS; i++) {
+        uint64_t start = earlier ? earlier->total[i] : 0;
+        bool known = row->total[i] != MONITOR_UNKNOWN && start <= row->total[i];
+
+        row->rate[i] = known ? (double)(row->total[i] - start) / seconds : NAN;
+    }
+}
+
 static void rate_rows(struct monitor_rows *rows, const struct monitor_rows *earlier_rows,
                       const struct monitor_snapshot *before)
 {
@@ -280,24 +311,41 @@ static void rate_rows(struct monitor_rows *rows, const struct monitor_rows *earl
         if (!host || *host->problem || host->time >= row->host->time ||
             (!earlier && !row->starts_at_zero))
             continue;
-        double seconds = (double)(row->host->time - host->time) / UTIL_SECOND;
-        for (int i = 0; i < MONITOR_COUNTERS; i++) {
-            uint64_t start = earlier ? earlier->total[i] : 0;
-            if (row->total[i] != MONITOR_UNKNOWN && start <= row->total[i])
-                row->rate[i] = (double)(row->total[i] - start) / seconds;
-        }
+        rate_row(row, earlier, (double)(row->host->time - host->time) / UTIL_SECOND);
     }
+}
+
+void monitor_compute_detail_rates(struct monitor_snapshot *now,
+                                  const struct monitor_snapshot *before)
+{
+    rate_rows(&now->processes, &before->processes, before);
+    rate_rows(&now->qps, &before->qps, before);
+}
+
+/* A switch reports at its own pace, so its rates hold from one report to the next. */
+static void rate_switch_port(struct monitor_port *port, const struct monitor_port *earlier)
+{
+    double seconds = port->fact[MONITOR_REPORTED_AT] - earlier->fact[MONITOR_REPORTED_AT];
+
+    if (seconds > 0)
+        rate_row(&port->row, &earlier->row, seconds);
+    else
+        memcpy(port->row.rate, earlier->row.rate, sizeof(port->row.rate));
 }
 
 void monitor_compute_rates(struct monitor_snapshot *now, const struct monitor_snapshot *before)
 {
-    now->seconds = now->time - before->time;
+    now->seconds = fmax(now->time - before->time, 1e-3);
     rate_rows(&now->ports, &before->ports, before);
-    rate_rows(&now->processes, &before->processes, before);
-    rate_rows(&now->qps, &before->qps, before);
     rate_rows(&now->flows, &before->flows, before);
-    monitor_each (struct monitor_port, port, &now->ports)
+    monitor_compute_detail_rates(now, before);
+    monitor_each (struct monitor_port, port, &now->ports) {
+        const struct monitor_port *earlier = monitor_row_find(&before->ports, port->row.key);
+
+        if (earlier && port->source == MONITOR_SFLOW)
+            rate_switch_port(port, earlier);
         for (int i = 0; i < MONITOR_COUNTERS; i++)
-            if (port->stuck >> i & 1)
+            if ((port->stuck | (earlier ? earlier->stuck : 0)) >> i & 1)
                 port->row.rate[i] = NAN;
+    }
 }

@@ -36,6 +36,7 @@ enum monitor_counter {
     MONITOR_rx_discards,
     MONITOR_tx_discards,
     MONITOR_tx_wait_ticks,
+    MONITOR_errors,
     MONITOR_FIRST_PAUSE, /* these are also kept by priority */
     MONITOR_pause_frames_sent = MONITOR_FIRST_PAUSE,
     MONITOR_pause_frames_received,
@@ -49,6 +50,7 @@ enum monitor_counter_kind {
     MONITOR_ERROR,      /* one of the events that a view's "errors" adds up */
     MONITOR_CONGESTION, /* normal in moderation */
     MONITOR_DETAIL,     /* follows from an error that is counted elsewhere, or is harmless */
+    MONITOR_SUMMARY,
 };
 
 struct monitor_counter_info {
@@ -70,6 +72,7 @@ enum monitor_fact {
     MONITOR_PCIE_RATE,
     MONITOR_PROCESS_COUNT,
     MONITOR_QP_COUNT,
+    MONITOR_REPORTED_AT,
     MONITOR_FACTS,
 };
 
@@ -142,6 +145,7 @@ struct monitor_port {
     uint64_t pause[MONITOR_COUNTERS - MONITOR_FIRST_PAUSE][MONITOR_PRIORITIES];
     struct monitor_driver_counter *driver_counters;
     size_t driver_counter_count;
+    bool outlined;    /* only the counters of the outline were asked for */
     double suspicion; /* 0 to 100 */
     char *reason;     /* NULL unless it is a suspect */
 };
@@ -190,6 +194,7 @@ struct monitor_flow {
 struct monitor_group {
     struct monitor_row row;
     char device[MONITOR_NAME], name[MONITOR_NAME];
+    uint64_t messages; /* of an operation */
 };
 
 struct monitor_snapshot {
@@ -200,6 +205,12 @@ struct monitor_snapshot {
     unsigned unread_processes;
     char note[256]; /* what the reader should know about gaps */
 };
+
+/* A host that is down may still have ports, for the sake of their addresses. */
+static inline bool monitor_row_shown(const struct monitor_row *row)
+{
+    return !row->host || (!row->host->hidden && (!*row->host->problem || row == &row->host->row));
+}
 
 /* Declares `item`, a pointer to `type`. The body may add rows. */
 #define monitor_each(type, item, rows)                                                     \
@@ -213,6 +224,9 @@ void *monitor_resize(void *memory, size_t count, size_t size);
 char *monitor_format(const char *format, ...) UTIL_PRINTF(1, 2); /* the caller frees it */
 void monitor_copy(char *to, size_t size, const char *text);
 void monitor_put(struct util_table *table, uint64_t key, void *value);
+
+/* Every process, exporter and client that we deal with takes a descriptor. */
+void monitor_raise_descriptor_limit(void);
 
 /* Extend a key. */
 uint64_t monitor_key_bytes(uint64_t key, const void *bytes, size_t size);
@@ -229,12 +243,15 @@ void monitor_add_total(uint64_t *total, uint64_t amount);
 void monitor_add_rate(double *rate, double amount);
 void monitor_row_add(struct monitor_row *sum, const struct monitor_row *row);
 
-/* The sums over the counters of kind MONITOR_ERROR. */
+/* MONITOR_errors or, where that is unknown, the sum of the counters of kind MONITOR_ERROR. */
 uint64_t monitor_error_total(const struct monitor_row *row);
 double monitor_error_rate(const struct monitor_row *row);
 
 struct monitor_snapshot *monitor_snapshot_new(void);
 void monitor_snapshot_free(struct monitor_snapshot *snapshot); /* takes NULL */
+
+struct monitor_host *monitor_host_find(const struct monitor_snapshot *snapshot,
+                                       const char *instance);
 
 /* Each finds its row, or adds it. */
 struct monitor_host *monitor_host_get(struct monitor_snapshot *snapshot, const char *instance);
@@ -256,3 +273,7 @@ const char *monitor_port_label(const struct monitor_port *port, char *out, size_
 
 /* Fills in the rates. A counter that fell, by a wrap or a reset, or is stuck has none. */
 void monitor_compute_rates(struct monitor_snapshot *now, const struct monitor_snapshot *before);
+
+/* The same for processes and QPs alone. */
+void monitor_compute_detail_rates(struct monitor_snapshot *now,
+                                  const struct monitor_snapshot *before);

@@ -1,5 +1,6 @@
 /* Verbena's devices: the sum of the processes that use them, and of those that did. */
 #include <fcntl.h>
+#include <pthread.h>
 #include <stdlib.h>
 #include <string.h>
 
@@ -35,6 +36,7 @@ struct account {
 
 struct monitor_programs {
     const struct monitor_local_options *options;
+    pthread_mutex_t lock;    /* never held while waiting for a process */
     struct util_table views; /* by id */
     struct util_table index; /* of accounts */
     struct account **accounts;
@@ -249,10 +251,8 @@ static void sweep(struct monitor_programs *programs, const struct monitor_readin
     free(views);
 }
 
-static bool is_known(void *context, uint64_t id)
+static bool has_seen(const struct monitor_programs *programs, uint64_t id)
 {
-    const struct monitor_programs *programs = context;
-
     if (util_table_get(&programs->views, id))
         return true;
     for (size_t i = 0; i < UTIL_COUNT(programs->recently_ended); i++)
@@ -261,17 +261,32 @@ static bool is_known(void *context, uint64_t id)
     return false;
 }
 
+static bool is_known(void *context, uint64_t id)
+{
+    struct monitor_programs *programs = context;
+
+    pthread_mutex_lock(&programs->lock);
+    bool known = has_seen(programs, id);
+    pthread_mutex_unlock(&programs->lock);
+    return known;
+}
+
 static void keep(void *context, const struct counters_view *found)
 {
     struct monitor_programs *programs = context;
     struct counters_view *view = monitor_allocate(sizeof(*view));
 
     *view = *found;
-    monitor_put(&programs->views, view->id, view);
-    if (programs->views.count > MAX_PROCESSES) {
-        programs->turned_away++;
-        forget(programs, view);
+    pthread_mutex_lock(&programs->lock);
+    bool full = programs->views.count == MAX_PROCESSES;
+    programs->turned_away += full;
+    if (full || has_seen(programs, view->id)) {
+        counters_view_close(view);
+        free(view);
+    } else {
+        monitor_put(&programs->views, view->id, view);
     }
+    pthread_mutex_unlock(&programs->lock);
 }
 
 static void show(const struct monitor_reading *reading, struct account *account)
@@ -313,9 +328,10 @@ void monitor_programs_read(struct monitor_programs *programs, const struct monit
 {
     struct counters_finder finder = {is_known, keep, programs};
 
-    programs->turned_away = 0;
     int unread = counters_find(&finder);
+    pthread_mutex_lock(&programs->lock);
     reading->snapshot->unread_processes = UTIL_MAX(unread, 0) + programs->turned_away;
+    programs->turned_away = 0;
     for (size_t i = 0; i < programs->account_count; i++) {
         struct account *account = programs->accounts[i];
 
@@ -326,6 +342,7 @@ void monitor_programs_read(struct monitor_programs *programs, const struct monit
     sweep(programs, reading);
     for (size_t i = 0; i < programs->account_count; i++)
         show(reading, programs->accounts[i]);
+    pthread_mutex_unlock(&programs->lock);
 }
 
 void monitor_programs_admit(struct monitor_programs *programs, int seat)
@@ -333,7 +350,9 @@ void monitor_programs_admit(struct monitor_programs *programs, int seat)
     struct counters_finder finder = {is_known, keep, programs};
 
     counters_seat_receive(seat, &finder);
+    pthread_mutex_lock(&programs->lock);
     sweep(programs, NULL);
+    pthread_mutex_unlock(&programs->lock);
 }
 
 struct monitor_programs *monitor_programs_new(const struct monitor_local_options *options)
@@ -341,6 +360,7 @@ struct monitor_programs *monitor_programs_new(const struct monitor_local_options
     struct monitor_programs *programs = monitor_allocate(sizeof(*programs));
 
     programs->options = options;
+    pthread_mutex_init(&programs->lock, NULL);
     return programs;
 }
 

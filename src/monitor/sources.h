@@ -4,12 +4,19 @@
 
 #include "monitor/local.h"
 
+/* Files that are kept open from one reading to the next. A zeroed set is empty. */
+struct monitor_files {
+    struct util_table open;
+    size_t limit;
+};
+
 /* What a source is asked for, and where the answer goes. */
 struct monitor_reading {
     const struct monitor_local_options *options;
     struct monitor_snapshot *snapshot;
     struct monitor_host *host;
     int sysfs; /* the folder */
+    struct monitor_files *files;
     bool details;
 };
 
@@ -25,17 +32,22 @@ enum monitor_folder {
 void monitor_sysfs_read(const struct monitor_reading *reading);
 void monitor_sysfs_read_mtu(int sysfs, struct monitor_port *port);
 
-/* Reads a small file without its trailing blanks. On failure `out` is "". */
+/* files.c. Reads a small file without its trailing blanks. On failure `out` is "". */
 bool monitor_read_text(int folder, const char *name, char *out, size_t size);
+
+/* The same, keeping the file open under `key` until a sweep finds it unread since the last. */
+bool monitor_files_read(struct monitor_files *files, uint64_t key, int folder, const char *name,
+                        char *out, size_t size);
+void monitor_files_sweep(struct monitor_files *files);
 
 /* drivers.c. Adding returns NULL for a name that the port has, or past the limit. */
 struct monitor_driver_counter *
 monitor_driver_counter_add(struct monitor_port *port, enum monitor_folder folder, const char *name);
 void monitor_driver_counters_map(struct monitor_port *port);
 
-/* ethtool.c */
+/* ethtool.c: these ask the kernel about a port's interface, whatever --sysfs says. */
+void monitor_interface_read_mtu(struct monitor_port *port);
 void monitor_ethtool_read(struct monitor_port *port);
-void monitor_ethtool_take(struct monitor_port *port, const char *name, uint64_t value);
 
 /* netlink.c: the interfaces of the adapters' ports, and their QPs and CM ids. */
 void monitor_netlink_read(const struct monitor_reading *reading);

@@ -14,19 +14,6 @@
 #define MAX_GIDS 256
 #define GID_GAP 4 /* a table is taken to end after this many empty entries */
 
-bool monitor_read_text(int folder, const char *name, char *out, size_t size)
-{
-    int fd = openat(folder, name, O_RDONLY | O_CLOEXEC | O_NONBLOCK);
-    long length = fd < 0 ? -1 : util_read(fd, out, size - 1);
-    bool read = length >= 0;
-
-    util_close(&fd);
-    while (length > 0 && isspace((unsigned char)out[length - 1]))
-        length--;
-    out[UTIL_MAX(length, 0)] = '\0';
-    return read;
-}
-
 /* The number that a file starts with. */
 static double read_number(int folder, const char *name)
 {
@@ -82,10 +69,26 @@ static void read_link(int folder, struct monitor_port *port)
     monitor_read_text(folder, "link_layer", port->link_layer, sizeof(port->link_layer));
 }
 
-static void read_counters(int parent, const char *name, enum monitor_folder kind,
+static void read_counter(struct monitor_files *files, int folder, const struct dirent *entry,
+                         uint64_t port_key, struct monitor_driver_counter *counter)
+{
+    /* A file that was replaced has another inode. */
+    uint64_t key = monitor_key_number(monitor_key_text(port_key, entry->d_name), entry->d_ino);
+    char text[32];
+    bool read = entry->d_type == DT_REG
+                    ? monitor_files_read(files, key, folder, entry->d_name, text, sizeof(text))
+                    : monitor_read_text(folder, entry->d_name, text, sizeof(text));
+
+    counter->failed = !read || !*text;
+    if (!util_text_number(text, UINT64_MAX, &counter->value))
+        counter->value = MONITOR_UNKNOWN;
+}
+
+static void read_counters(struct monitor_files *files, int parent, enum monitor_folder kind,
                           struct monitor_port *port)
 {
-    int folder = open_folder(parent, name);
+    static const char *const names[] = {"counters", "counters_ext", "hw_counters"};
+    int folder = open_folder(parent, names[kind]);
     DIR *listing = folder < 0 ? NULL : fdopendir(folder);
 
     if (!listing) {
@@ -93,18 +96,13 @@ static void read_counters(int parent, const char *name, enum monitor_folder kind
         return;
     }
     for (struct dirent *entry; (entry = readdir(listing));) {
-        char text[32];
-
         /* lifespan is the driver's cache time. */
         if (!is_visible(entry) || !strcmp(entry->d_name, "lifespan"))
             continue;
         struct monitor_driver_counter *counter =
             monitor_driver_counter_add(port, kind, entry->d_name);
-        if (!counter)
-            continue;
-        counter->failed = !monitor_read_text(folder, entry->d_name, text, sizeof(text)) || !*text;
-        if (!util_text_number(text, UINT64_MAX, &counter->value))
-            counter->value = MONITOR_UNKNOWN;
+        if (counter)
+            read_counter(files, folder, entry, port->row.key, counter);
     }
     closedir(listing);
 }
@@ -163,7 +161,7 @@ static void read_hardware(int device, struct monitor_port *port)
     port->fact[MONITOR_PCIE_RATE] = read_number(device, "device/current_link_speed") * 1e9;
 }
 
-static void read_port(int device, struct monitor_port *port)
+static void read_port(struct monitor_files *files, int device, struct monitor_port *port)
 {
     char name[32];
 
@@ -175,9 +173,8 @@ static void read_port(int device, struct monitor_port *port)
         find_interface(device, port);
     if (!strcmp(port->link_layer, "Ethernet"))
         read_addresses(folder, port);
-    read_counters(folder, "counters", MONITOR_IN_COUNTERS, port);
-    read_counters(folder, "counters_ext", MONITOR_IN_COUNTERS_EXT, port);
-    read_counters(folder, "hw_counters", MONITOR_IN_HW_COUNTERS, port);
+    for (int kind = MONITOR_IN_COUNTERS; kind <= MONITOR_IN_HW_COUNTERS; kind++)
+        read_counters(files, folder, kind, port);
     util_close(&folder);
 }
 
@@ -193,10 +190,10 @@ static void read_device(const struct monitor_reading *reading, int devices, cons
         if (util_text_number(entries[i]->d_name, UINT32_MAX, &number)) {
             struct monitor_port *port =
                 monitor_port_get(reading->snapshot, reading->host, name, (uint32_t)number);
-            read_port(device, port);
+            read_port(reading->files, device, port);
             /* The device's own counters belong to no port, unless it has just one. */
             if (count == 1)
-                read_counters(device, "hw_counters", MONITOR_IN_HW_COUNTERS, port);
+                read_counters(reading->files, device, MONITOR_IN_HW_COUNTERS, port);
         }
         free(entries[i]);
     }
@@ -217,6 +214,7 @@ void monitor_sysfs_read(const struct monitor_reading *reading)
     }
     free(entries);
     util_close(&devices);
+    monitor_files_sweep(reading->files);
 }
 
 void monitor_sysfs_read_mtu(int sysfs, struct monitor_port *port)

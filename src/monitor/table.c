@@ -104,26 +104,28 @@ static int compare_lines(const void *left, const void *right, void *data)
 {
     const struct order *order = data;
     const struct monitor_line *a = left, *b = right;
+    int by_position = (a->position > b->position) - (a->position < b->position);
+
+    if (order->column < 0)
+        return by_position * order->sign;
     const struct monitor_cell *x = &a->cells[order->column], *y = &b->cells[order->column];
     int result = order->numeric ? (x->value < y->value) - (x->value > y->value)
                                 : strverscmp(x->text, y->text);
 
     if (!isnan(x->value) != !isnan(y->value))
         return isnan(x->value) ? 1 : -1;
-    return result ? result * order->sign
-                  : (a->position > b->position) - (a->position < b->position);
+    return result ? result * order->sign : by_position;
 }
 
 void monitor_table_sort(struct monitor_table *table, int column, bool reverse)
 {
-    struct order order = {column, reverse ? -1 : 1, table->columns[column].numeric};
+    struct order order = {column, reverse ? -1 : 1, column >= 0 && table->columns[column].numeric};
 
     if (table->count)
         qsort_r(table->lines, table->count, sizeof(*table->lines), compare_lines, &order);
 }
 
-/* How many bytes of `text` fit in `room` places on the screen, and in *used how many they take. */
-static size_t measure(const char *text, int room, int *used)
+size_t monitor_text_measure(const char *text, int room, int *used)
 {
     size_t length = 0;
 
@@ -176,7 +178,7 @@ void monitor_table_fit(struct monitor_table *table, int width)
         for (size_t line = 0; line < table->count; line++) {
             int used;
 
-            measure(table->lines[line].cells[i].text, INT16_MAX, &used);
+            monitor_text_measure(table->lines[line].cells[i].text, INT16_MAX, &used);
             column->width = UTIL_MAX(column->width, used);
         }
     }
@@ -195,10 +197,10 @@ void monitor_table_fit(struct monitor_table *table, int width)
 char *monitor_table_pad(const struct monitor_column *column, const char *text)
 {
     int used;
-    size_t length = measure(text, column->width, &used);
+    size_t length = monitor_text_measure(text, column->width, &used);
 
     if (text[length]) {
-        length = measure(text, column->width - 1, &used);
+        length = monitor_text_measure(text, column->width - 1, &used);
         return monitor_format("%.*s%-*s", (int)length, text, column->width - used, "~");
     }
     if (column->numeric)

@@ -48,10 +48,15 @@ struct monitor_cell *monitor_table_number(struct monitor_table *table, const cha
 
 /* Keeps the lines that have `text` in some cell, in either case. */
 void monitor_table_filter(struct monitor_table *table, const char *text);
+
+/* Column -1 stands for the order in which the lines were added. */
 void monitor_table_sort(struct monitor_table *table, int column, bool reverse);
 
 /* Sets the columns' widths for a screen of `width`, or for their full text if it is 0. */
 void monitor_table_fit(struct monitor_table *table, int width);
+
+/* How many bytes of `text` fit in `room` places on the screen, and in *used how many they take. */
+size_t monitor_text_measure(const char *text, int room, int *used);
 
 /* Pads or cuts `text` to the column's width. The caller frees the result. */
 char *monitor_table_pad(const struct monitor_column *column, const char *text);

@@ -47,9 +47,7 @@ static void add_id(struct builder *b, const char *title, int expendable, uint32_
 
 static void add_host(struct builder *b, const struct monitor_row *row)
 {
-    const struct monitor_host *first = (const void *)b->snapshot->hosts.items[0];
-
-    if (!b->scope->host && *first->instance)
+    if (!b->scope->host && *row->host->instance)
         monitor_table_text(b->table, "HOST", 0, row->host->name);
 }
 
@@ -223,7 +221,7 @@ static bool in_scope(const void *item, enum monitor_view view, const struct moni
         return !scope->host || !strcmp(pair->src, scope->host->name) ||
                !strcmp(pair->dst, scope->host->name);
     }
-    if (row->host->hidden || (scope->host && row->host != scope->host))
+    if (!monitor_row_shown(row) || (scope->host && row->host != scope->host))
         return false;
     if (view == MONITOR_VIEW_SUSPECTS)
         return ((const struct monitor_port *)item)->reason;
@@ -261,7 +259,7 @@ char *monitor_view_trouble(const struct monitor_snapshot *snapshot, const struct
     for (int i = 0; i < MONITOR_COUNTERS; i++) {
         double value = value_of(snapshot, row, i);
 
-        if (monitor_counters[i].kind != MONITOR_TRAFFIC && value > 0)
+        if (monitor_counters[i].kind != MONITOR_TRAFFIC && i != MONITOR_errors && value > 0)
             length += snprintf(text + length, sizeof(text) - length, "%s%s %s", length ? ", " : "",
                                monitor_counters[i].key,
                                monitor_quantity(value, snapshot->seconds ? "/s" : "").text);

@@ -1,0 +1,50 @@
+"""The live view, in tmux."""
+
+import pytest
+
+from harness import need, wait_until
+from monitor_helpers import Exporter, hold_qps, mlx5_tree, output
+
+
+class Terminal:
+    def __init__(self, host, command):
+        need("tmux")
+        self.host = host
+        host.run(["tmux", "-u", "-S", "tmux.socket", "new-session", "-d", "-x", 80, "-y", 24,
+                  f"timeout --foreground 300 {command}; echo status $?; sleep 60"],
+                 env={"SHELL": "/bin/sh"})
+
+    def tmux(self, *words):
+        return output(self.host, ["tmux", "-u", "-S", "tmux.socket", *words])
+
+    def shows(self, *texts, without="\0"):
+        def look():
+            screen = self.tmux("capture-pane", "-p")
+            return all(text in screen for text in texts) and without not in screen and screen
+        return wait_until(look, f"{texts} on the screen")
+
+    def press(self, *keys):
+        self.tmux("send-keys", *keys)
+        return self
+
+
+@pytest.mark.ci
+def test_from_cluster_to_host_to_process_to_qp(veth_host, build, workdir):
+    process = hold_qps(veth_host, build, 3)
+    tree = mlx5_tree(workdir / "sys", 2)
+    alpha = Exporter(veth_host, "--host-name", "alpha", "--sysfs", tree)
+    beta = Exporter(veth_host, "--host-name", "beta")
+    terminal = Terminal(veth_host,
+                        f"verbena top -i 0.2 --exporter {alpha.instance} {beta.instance}")
+    screen = terminal.shows("alpha", "beta", "TX b/s", "STATUS", "q quit")
+    assert screen.index("alpha") < screen.index("beta")
+    terminal.press("r", "Down").shows("2/2")
+    terminal.press("Enter").shows("top alpha", "mlx5_1/1", "verbena0/1", without="NETDEV")
+    terminal.tmux("resize-window", "-x", 130, "-y", 30)
+    terminal.shows("NETDEV", "eth1")
+    terminal.press("/", "VERB", "Enter").shows("verbena0/1", without="mlx5_1")
+    terminal.press("Enter").shows("hold_qps", str(process.pid), without="NETDEV")
+    terminal.press("Enter").shows("RESET", "1/3")
+    beta.process.stop()
+    terminal.press("2").shows("beta", "DOWN: Connection refused")
+    terminal.press("q").shows("status 0")
