@@ -6,7 +6,7 @@
 #include <signal.h>
 #include <spawn.h>
 #include <stdio.h>
-#include <stdlib.h>
+#include <sys/mman.h>
 #include <sys/wait.h>
 
 #include "broker/protocol.h"
@@ -26,6 +26,7 @@ struct launch {
     posix_spawn_file_actions_t actions;
     posix_spawnattr_t attributes;
     char *arguments[3];
+    int *error; /* in shared memory, since Valgrind makes the go-between a real fork */
 };
 
 const char *broker_program(void)
@@ -48,8 +49,9 @@ static int spawn_and_leave(void *argument)
     char *environment[] = {NULL};
     pid_t broker;
 
-    return posix_spawn(&broker, launch->arguments[0], &launch->actions, &launch->attributes,
-                       launch->arguments, environment);
+    *launch->error = posix_spawn(&broker, launch->arguments[0], &launch->actions,
+                                 &launch->attributes, launch->arguments, environment);
+    return 0;
 }
 
 /*
@@ -58,20 +60,22 @@ static int spawn_and_leave(void *argument)
  */
 static int spawn_orphan(struct launch *launch)
 {
-    char *stack = malloc(STACK_SIZE);
+    char *stack = mmap(NULL, STACK_SIZE, PROT_READ | PROT_WRITE, MAP_SHARED | MAP_ANONYMOUS, -1, 0);
     sigset_t all, old;
-    int status = 0;
 
-    if (!stack)
-        return -ENOMEM;
+    if (stack == MAP_FAILED)
+        return -errno;
+    launch->error = (int *)stack;
     sigfillset(&all);
     pthread_sigmask(SIG_SETMASK, &all, &old);
     pid_t child = __clone(spawn_and_leave, stack + STACK_SIZE, CLONE_VM | CLONE_VFORK, launch);
-    int error = child < 0 ? errno : 0;
-    if (child > 0 && waitpid(child, &status, __WALL) == child)
-        error = WIFEXITED(status) ? WEXITSTATUS(status) : ECHILD;
+    if (child < 0)
+        *launch->error = errno;
+    else
+        waitpid(child, NULL, __WALL);
     pthread_sigmask(SIG_SETMASK, &old, NULL);
-    free(stack);
+    int error = *launch->error;
+    munmap(stack, STACK_SIZE);
     return -error;
 }
 

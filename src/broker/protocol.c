@@ -1,5 +1,6 @@
 #include "broker/protocol.h"
 
+#include <inttypes.h>
 #include <stdio.h>
 #include <sys/resource.h>
 
@@ -126,6 +127,14 @@ struct broker_name broker_prefix_name(const struct in6_addr *scope, unsigned pre
     char kind[sizeof("prefix-ff")];
 
     snprintf(kind, sizeof(kind), "prefix-%02x", (uint8_t)prefix);
+    return name_of(kind, scope);
+}
+
+struct broker_name broker_notice_name(const struct in6_addr *scope, uint64_t service_id)
+{
+    char kind[sizeof("bound-ffffffffffffffff")];
+
+    snprintf(kind, sizeof(kind), "bound-%" PRIx64, service_id);
     return name_of(kind, scope);
 }
 

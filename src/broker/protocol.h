@@ -63,6 +63,9 @@ struct broker_name {
 struct broker_name broker_lock_name(const struct in6_addr *scope);
 struct broker_name broker_prefix_name(const struct in6_addr *scope, unsigned prefix);
 
+/* Held for a moment by an id that has been bound, and may be about to listen. */
+struct broker_name broker_notice_name(const struct in6_addr *scope, uint64_t service_id);
+
 /* Each returns a non-blocking socket. The last two give -EACCES if the peer is another user. */
 int broker_bind(const struct broker_name *name);
 int broker_connect(const struct broker_name *name);

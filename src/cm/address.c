@@ -84,7 +84,10 @@ int cm_bind(struct cm_id *id, const struct sockaddr *address)
     if (id->state != CM_IDLE)
         return cm_wrong_state(id, "rdma_bind_addr", "an id that is not bound");
     struct cm_endpoint local = endpoint_of(address);
-    return bind_endpoint(id, "rdma_bind_addr", address->sa_family, &local);
+    int error = bind_endpoint(id, "rdma_bind_addr", address->sa_family, &local);
+    if (!error)
+        cm_give_notice(id);
+    return error;
 }
 
 int cm_bind_anywhere(struct cm_id *id)

@@ -77,6 +77,7 @@ struct cm_parameters {
 };
 
 struct cm_channel;
+struct cm_notice;
 struct cm_port;
 struct cm_resolution;
 struct counters_endpoint;
@@ -108,6 +109,7 @@ struct cm_id {
     struct util_list events; /* not yet read */
     struct util_list groups;
     struct cm_port *port;
+    struct cm_notice *notice;
     struct cm_resolution *resolution;
     struct counters_endpoint *slot;
 };

@@ -7,6 +7,7 @@
 #include "counters/counters.h"
 #include "util/log.h"
 #include "util/table.h"
+#include "verbs/transport.h"
 
 enum {
     MAX_IDS = 1 << 18,
@@ -54,6 +55,7 @@ static void forget_all(void)
         if (id->handshake_state)
             cm_transport->forget(id);
         cm_end_resolution(id, true);
+        cm_end_notice(id, true);
         cm_leave_all(id);
         cm_port_release(id);
         free(id);
@@ -119,6 +121,7 @@ void cm_destroy(struct cm_id *id)
     if (id->handshake_state)
         cm_transport->destroy(id);
     cm_end_resolution(id, false);
+    cm_end_notice(id, false);
     cm_drop_events(id, NULL);
     cm_leave_all(id);
     cm_port_release(id);
@@ -137,8 +140,11 @@ struct cm_id *cm_find(uint32_t handle)
 void cm_set_state(struct cm_id *id, enum cm_state state)
 {
     id->state = state;
-    if (!id->slot)
+    cm_end_notice(id, false);
+    if (!id->slot) {
+        verbs_show_counters();
         id->slot = counters_endpoint_acquire();
+    }
     id->slot->local = id->local.address;
     id->slot->local_port = id->local.port;
     id->slot->peer = id->peer.address;

@@ -66,6 +66,12 @@ bool cm_neighbor_is_known(const struct cm_endpoint *peer);
 /* Has the kernel ask for it. */
 void cm_neighbor_solicit(const struct cm_endpoint *peer);
 
+/* notice.c */
+
+/* Has requests for the bound id's port left unanswered for a moment, in case it listens. */
+void cm_give_notice(struct cm_id *id);
+void cm_end_notice(struct cm_id *id, bool forked);
+
 /* multicast.c */
 
 void cm_leave_all(struct cm_id *id);

@@ -102,9 +102,20 @@ static void deliver(uint8_t prefix, const struct broker_packet *packet)
     broker_send(broker.by_prefix[prefix]->fd, &message, BROKER_NO_FILES);
 }
 
+static bool listener_is_coming(const struct broker_packet *packet)
+{
+    struct verbena_cm request;
+
+    if (!broker_packet_parse(packet, &request) || !request.service_id)
+        return false;
+    struct broker_name name = broker_notice_name(broker.scope, request.service_id);
+    return broker_name_is_held(&name);
+}
+
+/* Silence makes the peer ask again. */
 static void route(const struct broker_packet *packet)
 {
-    if (broker_router_route(&broker.router, packet))
+    if (broker_router_route(&broker.router, packet) || listener_is_coming(packet))
         return;
     /* A listener's claim may have been sent before this packet, and still be unread. */
     for_each_client(client) read_client(client);
