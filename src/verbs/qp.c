@@ -243,6 +243,8 @@ static void take_attributes(struct verbs_qp *qp, const struct ibv_qp_init_attr_e
         qp->domain = verbs_pd(attr->pd)->domain;
     } else {
         qp->xrcd = verbs_xrcd(attr->xrcd);
+        /* It has no use for a PD, but librdmacm reads it back. */
+        qp->ibv.pd = attr->comp_mask & IBV_QP_INIT_ATTR_PD ? attr->pd : NULL;
     }
     if (has_recv_cq(attr->qp_type)) {
         qp->ibv.recv_cq = attr->recv_cq;

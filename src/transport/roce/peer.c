@@ -16,7 +16,7 @@ enum {
     /* A NAK shows that the path is alive. Only silence takes the window below one batch. */
     WINDOW_AFTER_NAK = 48 * 1024,
     WINDOW_LEAST = 2 * ROCE_MAX_MTU,
-    WORTHWHILE_BURST = 64 * 1024,
+    WORTHWHILE_BURST = ROCE_TURN / 4,
     SPARE_PEERS = 4096, /* with no users, kept for datagrams */
 };
 

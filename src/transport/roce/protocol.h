@@ -31,6 +31,7 @@ struct roce_requester {
 
     bool probing; /* after a timeout: one packet at a time until the peer answers */
     bool rewound; /* the cursor went back, and nothing has been acknowledged since */
+    bool unasked; /* the last burst asked for no ACK, since another was to follow at once */
     bool timing;  /* the round trip of `timed_psn` is being measured */
     uint8_t timeouts, rnr_naks, backoff;
     uint32_t timed_psn;
@@ -80,6 +81,7 @@ struct roce_qp {
     uint32_t mtu;
     struct roce_requester requester;
     struct roce_responder responder;
+    struct engine_task gathered; /* sends the requests that were held back for company */
     struct util_list waiting_node, replying_node, touched_node, node;
 };
 
@@ -114,13 +116,15 @@ static inline uint32_t roce_wqe_psns(const struct roce_qp *rq, const struct verb
     return verbs_wqe_is_local(wqe) ? 0 : roce_psns(wqe->length, rq->mtu);
 }
 
+/* Copying this is faster than what compilers make of an initialiser that is mostly zeros. */
+extern const struct verbena_ib roce_blank;
+
 /* Starts a burst to the QP's connected peer. */
 static inline void roce_burst_init(struct roce_burst *burst, const struct roce_qp *rq,
                                    uint8_t operation, uint32_t psn)
 {
-    static const struct verbena_ib blank = {.migrated = true, .pkey = VERBS_PKEY};
 
-    burst->packet = blank;
+    burst->packet = roce_blank;
     burst->packet.opcode = rq->service | operation;
     burst->packet.dest_qp = rq->qp->attr.dest_qp_num;
     burst->packet.psn = psn & VERBENA_PSN_MASK;
@@ -199,6 +203,8 @@ bool roce_acknowledge(struct roce_qp *rq, uint32_t psn);
 void roce_retry_init(struct roce_qp *rq);
 /* Starts the wait for an answer, unless it is running or nothing is outstanding. */
 void roce_retry_start(struct roce_qp *rq);
+/* What was to follow a burst that asked for no ACK could not be sent after all. */
+void roce_retry_soon(struct roce_qp *rq);
 /* Packets were lost: goes back to the oldest that is not acknowledged. */
 void roce_retry_after_loss(struct roce_qp *rq);
 void roce_retry_after_rnr(struct roce_qp *rq, uint8_t timer_code);

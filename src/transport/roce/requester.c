@@ -13,6 +13,10 @@ static const uint8_t whole_operation[] = {
     [IBV_WR_ATOMIC_WRITE] = VERBENA_OP_ATOMIC_WRITE,
 };
 
+enum {
+    WORTH_SPARING_AN_ACK = 16 * 1024
+};
+
 /* What became of one attempt to send. */
 enum step {
     SENT,
@@ -132,6 +136,24 @@ static void count_datagram(const struct roce_burst *burst)
     totals->tx_payload_bytes += burst->packet.payload_length;
 }
 
+/* Whether the window lets another burst follow this one at once, so that one ACK serves both. */
+static bool more_follows(const struct roce_qp *rq, uint32_t length, uint32_t rest, uint32_t budget)
+{
+    const struct roce_requester *requester = &rq->requester;
+    const struct roce_peer *peer = rq->peer;
+
+    if (peer->link == COUNTERS_LINK_RING || requester->probing || length < WORTH_SPARING_AN_ACK ||
+        budget <= length || roce_peer_is_lossy(peer) ||
+        peer->in_flight + length + ROCE_TURN / 4 + rq->mtu > peer->window)
+        return false;
+    if (length < rest)
+        return true;
+    if (requester->index + 1 == rq->qp->sq.posted || rq->qp->state != IBV_QPS_RTS)
+        return false;
+    const struct verbs_wqe *next = verbs_sq_at(rq->qp, requester->index + 1);
+    return !verbs_wqe_is_local(next) && !verbs_wqe_fetches(next) && !(next->flags & IBV_SEND_FENCE);
+}
+
 static enum step send_data(struct roce_qp *rq, struct verbs_wqe *wqe, uint32_t *budget)
 {
     struct verbs_qp *qp = rq->qp;
@@ -159,6 +181,10 @@ static enum step send_data(struct roce_qp *rq, struct verbs_wqe *wqe, uint32_t *
     burst.packet.solicited =
         (wqe->flags & IBV_SEND_SOLICITED) && length == rest && wqe->opcode != IBV_WR_RDMA_WRITE;
     burst.data = &pieces;
+    if (burst.packet.ack_request) {
+        rq->requester.unasked = more_follows(rq, length, rest, *budget);
+        burst.packet.ack_request = !rq->requester.unasked;
+    }
     if (UTIL_UNLIKELY(!roce_emit(rq, &burst)))
         return fail(rq, verbs_send_memory_gone(qp, wqe));
     if (rq->service == VERBENA_UD)
@@ -228,5 +254,7 @@ enum roce_turn roce_send_requests(struct roce_qp *rq)
                  (requester->psn == requester->acked && requester->index != rq->qp->sq.done))
             roce_acknowledge(rq, requester->acked);
     }
+    if (UTIL_UNLIKELY(requester->unasked))
+        roce_retry_soon(rq);
     return last == BLOCKED ? ROCE_BLOCKED : budget ? ROCE_DONE : ROCE_YIELDED;
 }

@@ -37,7 +37,7 @@ static uint64_t early_deadline(const struct roce_qp *rq)
         return UTIL_NEVER;
     /* With no sign of loss, it only keeps a silent QP from holding the window, or waiting for ever.
      */
-    if (!roce_peer_is_lossy(peer)) {
+    if (!roce_peer_is_lossy(peer) && !requester->unasked) {
         if (rq->qp->attr.timeout && (requester->probing || util_list_empty(&peer->waiters)))
             return UTIL_NEVER;
         wait = MOST_EARLY;
@@ -65,6 +65,12 @@ void roce_retry_start(struct roce_qp *rq)
         !roce_is_reliable(rq))
         return;
     requester->waiting_since = requester->resent_time = engine_now();
+    arm(rq);
+}
+
+void roce_retry_soon(struct roce_qp *rq)
+{
+    roce_retry_start(rq);
     arm(rq);
 }
 

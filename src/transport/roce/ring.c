@@ -18,6 +18,7 @@ enum {
     CELLS_PER_READ = 64,
     DATA_PER_READ = 128 * 1024,
     DATA_ALIGNMENT = 64,
+    WORTH_A_RUN = 1024, /* a payload that the reader should start on at once */
 };
 
 /* Where a payload starts: it is never split by the end of the area. */
@@ -30,7 +31,7 @@ static uint32_t place_of(uint32_t position, uint32_t length)
 
 static bool has_room(const struct ring_out *ring)
 {
-    return ring->cells_written - ring->cells_read <= RING_CELLS - CELLS_PER_BURST &&
+    return ring->cells_written + ring->closed - ring->cells_read <= RING_CELLS - CELLS_PER_BURST &&
            place_of(ring->data_written, RING_MAX_BURST) - ring->data_read <=
                RING_DATA_SIZE - RING_MAX_BURST;
 }
@@ -45,22 +46,51 @@ int32_t ring_room(struct ring_out *ring)
     return has_room(ring) ? RING_MAX_BURST : ROCE_NO_ROOM;
 }
 
-static inline void close_cell(struct ring_out *ring)
+/*
+ * Stores to lines that the reader has seen are slow, but overlap if they come together. The first
+ * cell goes last, so that the reader does not take lines back while they are being written.
+ */
+static inline void write_run(struct ring_out *ring)
 {
-    struct ring_cell *cell = &ring->memory->cells[ring->cells_written++ % RING_CELLS];
+    for (uint32_t i = ring->closed; i--;) {
+        uint32_t position = ring->cells_written + i;
+        struct ring_cell *cell = &ring->memory->cells[position % RING_CELLS];
+        uint32_t stamp = (position + 1) << RING_POSITION_SHIFT | ring->run[i].stamp |
+                         (i ? 0 : ring->closed - 1) << RING_FOLLOWING_SHIFT;
 
-    memcpy(cell->bytes, ring->open, RING_CELL_BYTES);
-    __atomic_store_n(&cell->stamp, ring->cells_written << 8 | ring->used, __ATOMIC_RELEASE);
-    ring->used = 0;
+        memcpy(cell->bytes, ring->run[i].bytes, RING_CELL_BYTES);
+        __atomic_store_n(&cell->stamp, stamp, __ATOMIC_RELEASE);
+        ring->run[i].stamp = 0;
+    }
+    ring->cells_written += ring->closed;
+    ring->closed = 0;
 }
 
-/* Starts an entry of `size` bytes after its word, and returns where those go. */
-static inline uint8_t *open_entry(struct ring_out *ring, uint32_t word, uint32_t size)
+/* Returns the cell that has room for an entry of `size` bytes after its word. */
+static inline struct ring_cell *cell_for(struct ring_out *ring, uint32_t size)
 {
-    if (ring->used + WORD_SIZE + size > RING_CELL_BYTES)
-        close_cell(ring);
-    memcpy(ring->open + ring->used, &word, WORD_SIZE);
-    return ring->open + ring->used + WORD_SIZE;
+    if (ring->run[ring->closed].stamp + WORD_SIZE + size > RING_CELL_BYTES &&
+        ++ring->closed == RING_RUN)
+        write_run(ring);
+    return &ring->run[ring->closed];
+}
+
+/* Adds the entry whose `size` bytes have been written at entry_body(cell). */
+static inline void add_entry(struct ring_cell *cell, uint32_t word, uint32_t size)
+{
+    memcpy(cell->bytes + cell->stamp, &word, WORD_SIZE);
+    cell->stamp += WORD_SIZE + size;
+}
+
+static inline uint8_t *entry_body(struct ring_cell *cell)
+{
+    return cell->bytes + cell->stamp + WORD_SIZE;
+}
+
+static inline void close_run(struct ring_out *ring)
+{
+    ring->closed += ring->run[ring->closed].stamp != 0;
+    write_run(ring);
 }
 
 static inline bool same_path(const struct verbs_path *a, const struct verbs_path *b)
@@ -80,30 +110,32 @@ bool ring_write(struct ring_out *ring, const struct roce_burst *burst)
         length | (uint32_t)(__builtin_ctz(burst->mtu) - 8) << MTU_SHIFT | (in_data ? IN_DATA : 0);
 
     if (UTIL_UNLIKELY(!same_path(&ring->path, burst->path))) {
+        struct ring_cell *cell = cell_for(ring, sizeof(ring->path));
+
         ring->path = *burst->path;
-        memcpy(open_entry(ring, IS_PATH, sizeof(ring->path)), &ring->path, sizeof(ring->path));
-        ring->used += WORD_SIZE + sizeof(ring->path);
+        memcpy(entry_body(cell), &ring->path, sizeof(ring->path));
+        add_entry(cell, IS_PATH, sizeof(ring->path));
     }
-    uint8_t *entry = open_entry(ring, word, size);
+    struct ring_cell *cell = cell_for(ring, size);
+    uint8_t *entry = entry_body(cell);
     uint32_t place = place_of(ring->data_written, length);
 
     verbena_ib_build(entry, &burst->packet);
-    if (length &&
-        !verbs_gather(in_data ? &ring->memory->data[place % RING_DATA_SIZE] : entry + headers,
-                      burst->data))
+    if (in_data
+            ? !ring_copy(&ring->copier, &ring->memory->data[place % RING_DATA_SIZE], burst->data)
+            : length && !verbs_gather(entry + headers, burst->data))
         return false;
-    ring->used += WORD_SIZE + size;
-    if (in_data) {
+    add_entry(cell, word, size);
+    if (in_data)
         ring->data_written = place + (uint32_t)util_align(length, DATA_ALIGNMENT);
-        close_cell(ring);
-    }
+    if (length > WORTH_A_RUN)
+        close_run(ring);
     return true;
 }
 
 bool ring_publish(struct ring_out *ring)
 {
-    if (ring->used)
-        close_cell(ring);
+    close_run(ring);
     /* Pairs with the reader's fence before it sleeps: either it sees the cell, or we see its flag.
      */
     util_full_fence();
@@ -168,10 +200,12 @@ static inline bool read_cell(struct ring_in *ring)
     copy.cell = ring->memory->cells[ring->cells_read++ % RING_CELLS];
     __atomic_signal_fence(__ATOMIC_SEQ_CST);
     const uint8_t *bytes = (const uint8_t *)&copy;
-    uint32_t used = copy.cell.stamp & 0xff, word;
+    uint32_t used = copy.cell.stamp & RING_USED_MASK, word;
 
     if (used > RING_CELL_BYTES)
         return false;
+    for (uint32_t i = 0; i < (copy.cell.stamp >> RING_FOLLOWING_SHIFT) % RING_RUN; i++)
+        __builtin_prefetch(&ring->memory->cells[(ring->cells_read + i) % RING_CELLS]);
     for (uint32_t at = 0; at + WORD_SIZE < used;) {
         memcpy(&word, bytes + at, WORD_SIZE);
         at += WORD_SIZE;

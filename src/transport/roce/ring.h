@@ -13,13 +13,21 @@ enum {
     RING_VERSION = 1,
     RING_CELLS = 1024,
     RING_CELL_BYTES = 60,
+    RING_RUN = 16, /* cells that are published together */
     RING_DATA_SIZE = 512 * 1024,
     RING_MAX_BURST = 32 * 1024, /* so that the reader copies one while the writer copies the next */
 };
 
+/* A stamp holds the bytes used, the cells that follow in its run, and 1 + the cell's position. */
+enum {
+    RING_USED_MASK = 0x3f,
+    RING_FOLLOWING_SHIFT = 6,
+    RING_POSITION_SHIFT = 10
+};
+
 struct ring_cell {
     _Alignas(64) uint8_t bytes[RING_CELL_BYTES];
-    uint32_t stamp; /* 1 + the cell's position, shifted left by 8, and the number of bytes used */
+    uint32_t stamp;
 };
 
 struct ring_memory {
@@ -31,13 +39,26 @@ struct ring_memory {
     uint8_t data[RING_DATA_SIZE];
 };
 
+/* How large payloads are being copied, and how fast. */
+struct ring_copier {
+    bool streaming, on_trial;
+    uint32_t until_sample, sample_bytes;
+    uint64_t sample_time, usual_cost;
+};
+
+/* verbs_gather, for a payload that goes into the data area. */
+bool ring_copy(struct ring_copier *copier, uint8_t *to, const struct verbs_pieces *from);
+
 struct ring_out {
     struct ring_memory *memory;
     uint32_t cells_written, data_written;
     uint32_t cells_read, data_read; /* as last seen */
     struct verbs_path path;         /* the one that the reader knows */
-    uint32_t used;
-    uint8_t open[RING_CELL_BYTES]; /* the next cell, built where the reader is not looking */
+    struct ring_copier copier;
+    /* The next cells, built where the reader is not looking. Their stamps hold only the bytes used.
+     */
+    uint32_t closed;
+    struct ring_cell run[RING_RUN];
 };
 
 struct ring_in {
@@ -58,8 +79,8 @@ static inline bool ring_readable(const struct ring_in *ring)
     const struct ring_cell *cell = &ring->memory->cells[ring->cells_read % RING_CELLS];
 
     /* Pairs with the writer's release of the stamp, which follows the cell and its payload. */
-    return __atomic_load_n(&cell->stamp, __ATOMIC_ACQUIRE) >> 8 ==
-           ((ring->cells_read + 1) & 0xffffff);
+    return __atomic_load_n(&cell->stamp, __ATOMIC_ACQUIRE) >> RING_POSITION_SHIFT ==
+           (ring->cells_read + 1) << RING_POSITION_SHIFT >> RING_POSITION_SHIFT;
 }
 
 /* Hands a bounded number of bursts to roce_receive. Returns false if the ring holds nonsense. */

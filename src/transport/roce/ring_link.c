@@ -267,14 +267,16 @@ static bool send_ring(struct ring_writer *writer)
 static void connect_to(struct roce_peer *peer)
 {
     int fd = broker_connect_prefix(&peer->address, peer->prefix);
-    struct ring_writer *writer = fd < 0 ? NULL : calloc(1, sizeof(*writer));
+    struct ring_writer *writer =
+        fd < 0 ? NULL : aligned_alloc(_Alignof(struct ring_writer), sizeof(*writer));
 
     if (!writer) {
         util_close(&fd);
         return;
     }
-    writer->watch = (struct engine_watch){.ready = on_writer_socket, .fd = fd};
+    *writer = (struct ring_writer){.watch = {.ready = on_writer_socket, .fd = fd}};
     writer->peer = peer;
+    writer->ring.copier.until_sample = 2 * RING_DATA_SIZE; /* past the page faults */
     util_list_init(&writer->unpublished_node);
     util_list_append(&writers, &writer->node);
     peer->ring = writer;

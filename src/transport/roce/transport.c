@@ -8,9 +8,16 @@
 /* Programs make and destroy QPs in bursts, so the network stays open a little beyond the last. */
 #define LINGER UTIL_SECOND
 
+enum {
+    GATHER_BEHIND = 8,
+    GATHER_COUNT = 32,
+    GATHER_SIZE = 1024
+};
+
 #define BIT(number) (1U << (number))
 
 const struct roce_network *roce_network;
+const struct verbena_ib roce_blank = {.migrated = true, .pkey = VERBS_PKEY};
 
 static struct util_list all_qps = {&all_qps, &all_qps};
 static bool network_open;
@@ -48,19 +55,47 @@ enum roce_turn roce_transmit(struct roce_qp *rq, bool its_turn)
     return roce_may_send(rq) ? requests : ROCE_DONE;
 }
 
-static void kick(struct verbs_qp *qp)
+static void send_posted(struct roce_qp *rq)
 {
-    struct roce_qp *rq = roce_qp(qp);
-
-    /* A request that follows the peer's, with nothing else outstanding, looks like an answer. */
-    if (rq->responder.answering && qp->sq.done == rq->requester.begun)
-        rq->responder.may_defer = true;
-    rq->responder.answering = false;
     roce_transmit(rq, false);
     roce_network->flush();
     /* The clock is read after the packets have left. */
     if (!rq->requester.waiting_since)
         roce_retry_start(rq);
+}
+
+static void on_gathered(struct engine_task *task)
+{
+    send_posted(UTIL_CONTAINER(task, struct roce_qp, gathered));
+}
+
+/*
+ * With many requests under way the peer is busy anyway, so a few small ones may gather, and then
+ * share a system call or a cache line. The next ACK sends them at the latest.
+ */
+static bool may_gather(const struct roce_qp *rq)
+{
+    const struct verbs_sq *sq = &rq->qp->sq;
+
+    return rq->requester.index - sq->done >= GATHER_BEHIND &&
+           sq->posted - rq->requester.index < GATHER_COUNT &&
+           verbs_sq_at(rq->qp, sq->posted - 1)->length <= GATHER_SIZE;
+}
+
+static void kick(struct verbs_qp *qp)
+{
+    struct roce_qp *rq = roce_qp(qp);
+
+    if (may_gather(rq)) {
+        engine_task_when_idle(&rq->gathered);
+        return;
+    }
+
+    /* A request that follows the peer's, with nothing else outstanding, looks like an answer. */
+    if (rq->responder.answering && qp->sq.done == rq->requester.begun)
+        rq->responder.may_defer = true;
+    rq->responder.answering = false;
+    send_posted(rq);
 }
 
 /* Stops sending and answering. */
@@ -70,6 +105,7 @@ static void stop(struct roce_qp *rq, enum ibv_qp_state from)
         roce_say_farewell(rq);
     roce_requester_reset(rq, rq->requester.sent);
     engine_task_cancel(&rq->responder.deferred_ack);
+    engine_task_cancel(&rq->gathered);
     rq->responder.owes_ack = false;
     rq->responder.first_pending = rq->responder.reply_count;
     util_list_remove(&rq->waiting_node);
@@ -192,6 +228,7 @@ static int create(struct verbs_qp *qp)
                   : type == IBV_QPT_UD ? VERBENA_UD
                                        : VERBENA_XRC;
     rq->mtu = ROCE_MAX_MTU;
+    rq->gathered.run = on_gathered;
     util_list_init(&rq->waiting_node);
     util_list_init(&rq->replying_node);
     util_list_init(&rq->touched_node);
