@@ -19,6 +19,7 @@
 static struct config config;
 static struct fault_spec faults;
 static bool usable;
+static int log_fd = -1;
 static _Atomic pid_t started_in;
 
 static bool read_settings(void)
@@ -93,26 +94,32 @@ const struct config *preload_settings(void)
     return usable ? &config : NULL;
 }
 
+/* In the child of a fork, which may close every descriptor and use the numbers for its own files.
+ */
+static void close_log(void)
+{
+    util_log_to(STDERR_FILENO);
+    util_close(&log_fd);
+}
+
 static const char *open_log(const char *path)
 {
-    static int log_fd = -1;
     int fd = open(path, O_WRONLY | O_CREAT | O_APPEND | O_CLOEXEC | O_NOCTTY, 0666);
 
     if (fd < 0)
         return strerror(errno);
+    close_log();
     util_log_to(fd);
-    util_close(&log_fd);
     log_fd = fd;
     return NULL;
 }
 
-/* The child of a fork goes on with its parent's file, unless the name holds the pid. */
 static int open_output(const char *what, const char *pattern,
                        const char *(*open_file)(const char *))
 {
     char path[PATH_MAX];
 
-    if (!pattern[0] || (started_in && !strstr(pattern, "%p")))
+    if (!pattern[0])
         return 0;
     const char *wrong = config_expand_path(pattern, path) ? open_file(path) : "it is too long";
     if (wrong)
@@ -122,7 +129,7 @@ static int open_output(const char *what, const char *pattern,
 
 int preload_start(void)
 {
-    static struct engine_hooks hooks = {.exiting = capture_finish};
+    static struct engine_hooks hooks = {.forked = close_log, .exiting = capture_finish};
     int error = 0;
 
     if (preload_started())

@@ -1,0 +1,12 @@
+verbena_test_program(preload_guest SOURCES guest.c USES rig)
+verbena_test_program(preload_files SOURCES files.c)
+
+# A program that is not linked with libibverbs, and a plug-in that only its RUNPATH leads to.
+add_library(preload_plugin MODULE plugin.c)
+set_target_properties(preload_plugin PROPERTIES
+                      LIBRARY_OUTPUT_DIRECTORY ${PROJECT_BINARY_DIR}/programs/plugins)
+verbena_uses(preload_plugin PACKAGES libibverbs)
+verbena_test_program(preload_loader SOURCES loader.c)
+target_link_libraries(preload_loader PUBLIC ${CMAKE_DL_LIBS})
+set_target_properties(preload_loader PROPERTIES BUILD_RPATH $ORIGIN/plugins)
+add_dependencies(preload_loader preload_plugin)

@@ -1,0 +1,56 @@
+"""Living in other people's processes: fork, signals, and the faults that --fault makes."""
+
+import signal
+
+import pytest
+
+from harness import need
+
+
+def guest(host, case, options="", **more):
+    return host.run(host.rdma([host.build.program("preload_guest"), case], options), **more)
+
+
+@pytest.mark.parametrize("case", [
+    "fork_reads_memory", "fork_starts_afresh", "fork_uses_the_context",
+    "fork_closes_every_descriptor", "children_inherit_nothing", "handler_set_before",
+    "handler_set_after", "handler_set_by_signal", "blocked_signals_wait"])
+def test_the_process_stays_the_programs(lo_host, link, case):
+    assert guest(lo_host, case, link).output == "passed\n"
+
+
+def test_a_crash_of_the_program_is_still_a_crash(lo_host):
+    guest(lo_host, "crash", status=-signal.SIGSEGV)
+
+
+def test_callers_structures_keep_their_own_size(lo_host):
+    guest(lo_host, "old_structures_are_not_overrun")
+
+
+def test_the_port_goes_down_and_comes_back(lo_host):
+    run = guest(lo_host, "outage", "--explain --fault down=100ms+50ms")
+    assert run.stderr.index("the port goes down") < run.stderr.index("the port comes up")
+
+
+def test_a_port_that_is_down_from_the_start_says_so(lo_host):
+    need("ibv_devinfo")
+    assert "PORT_DOWN" in lo_host.run(lo_host.rdma("ibv_devinfo", "--fault down=0s+1000s")).stdout
+
+
+def test_the_chosen_call_fails_and_no_other(lo_host):
+    run = guest(lo_host, "third_registration_fails", "--explain --fault fail=ibv_reg_mr:3")
+    assert run.stderr.count("\n") == 1 and "ibv_reg_mr" in run.stderr
+    guest(lo_host, "second_and_third_posts_fail",
+          "--fault fail=ibv_post_send:2,fail=ibv_post_send:3")
+
+
+def test_each_process_gets_its_own_log_and_capture(lo_host, workdir):
+    run = guest(lo_host, "fork_uses_the_context", "--log %h.%p.log --capture %p.pcap")
+    assert len(list(workdir.glob("*.log"))) == len(list(workdir.glob("*.pcap"))) == 21
+    assert (workdir / f"{run.pid}.pcap").exists()
+    assert all(path.stat().st_size > 20000 for path in workdir.glob("*.pcap"))
+
+
+def test_a_child_that_closes_everything_still_logs(lo_host, workdir):
+    guest(lo_host, "fork_closes_every_descriptor", "--explain --log log")
+    assert (workdir / "log").read_text().count("ibv_create_cq") == 20
