@@ -19,7 +19,7 @@ const char *capture_prepare(const char *path);
 
 /*
  * Starts adding to the file, which is created if need be, in place of any other. Returns NULL or
- * such a phrase. A child after fork goes on with the same file. It may change errno.
+ * such a phrase. A child after fork must call it again. It may change errno.
  */
 const char *capture_open(const char *path);
 

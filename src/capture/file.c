@@ -42,7 +42,6 @@ bool capture_recording;
 static struct {
     int fd;
     off_t whole;  /* a place where a record is known to end */
-    bool in_use;  /* this process holds IN_USE_LOCK */
     bool blocked; /* the last wait for APPEND_LOCK was in vain */
     size_t used;
     uint8_t *buffer;
@@ -145,9 +144,6 @@ static void stop(void)
 
 static void write_out(void)
 {
-    if (!file.in_use)
-        lock_byte(file.fd, IN_USE_LOCK, F_RDLCK);
-    file.in_use = true;
     lock_for_append(file.fd);
 
     off_t size = mend();
@@ -260,11 +256,10 @@ const char *capture_prepare(const char *path)
     return problem;
 }
 
+/* A child may close descriptors that it does not know, and reuse their numbers. */
 static void forked(void)
 {
-    file.used = 0;
-    file.in_use = false;
-    capture_forget_members();
+    stop();
 }
 
 const char *capture_open(const char *path)
@@ -285,7 +280,6 @@ const char *capture_open(const char *path)
         return problem;
     }
     file.whole = sizeof(file_header);
-    file.in_use = true;
     capture_recording = true;
     capture_update_active();
     return NULL;

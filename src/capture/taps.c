@@ -1,4 +1,5 @@
 /* Frames for sniffers. A sniffer that falls behind loses frames, and never holds up a program. */
+#include <pthread.h>
 #include <string.h>
 #include <sys/stat.h>
 
@@ -28,13 +29,25 @@ static void close_tap(struct tap *tap)
     util_close(&tap->drops);
 }
 
+/* The broker passes the taps to a child again if it uses the device. */
+static void forked(void)
+{
+    while (capture_tap_count)
+        close_tap(&taps[--capture_tap_count]);
+    message.used = message.frames = 0;
+    capture_update_active();
+}
+
 void capture_add_tap(int socket, int drops)
 {
+    static bool hooked;
     int saved = errno;
     struct stat status = {0};
     bool wanted = fstat(socket, &status) == 0 && capture_tap_count < MAX_TAPS;
     struct tap tap = {socket, drops, status.st_ino};
 
+    if (!hooked)
+        hooked = pthread_atfork(NULL, NULL, forked) == 0;
     errno = saved;
     for (unsigned i = 0; i < capture_tap_count; i++)
         wanted &= taps[i].inode != tap.inode;

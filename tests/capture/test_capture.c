@@ -58,6 +58,8 @@ static pid_t start_sender(uint16_t port, int count)
     pid_t child = fork();
 
     if (child == 0) {
+        if (capture_active || capture_open(path))
+            _exit(1);
         tap(capture_sent, port, count);
         _exit(0);
     }

@@ -133,7 +133,7 @@ def test_rejections_carry_private_data_both_ways(stage):
     peer.frame()
     peer.socket.sendall(mpa_frame(REPLY, REJECTED, private=b"busy"))
     event = actor.expect("REJECTED")
-    assert (event.status, event.private) == (-errno.ECONNREFUSED, b"busy")
+    assert (event.status, event.private) == (-errno.ECONNRESET, b"busy")
 
 
 def test_a_client_is_told_what_it_has_reached(stage):

@@ -315,8 +315,8 @@ static bool is_in_sequence(struct iwarp_stream *stream, const struct arrival *ar
 
 static bool is_rtr_send(const struct iwarp_stream *stream, const struct verbena_ddp *segment)
 {
-    return !stream->in.heard && !stream->terms.initiator && stream->terms.rtr == IWARP_RTR_SEND &&
-           segment->opcode == VERBENA_RDMAP_SEND && segment->last && !segment->payload_length;
+    return !stream->in.heard && stream->terms.rtr_send && segment->opcode == VERBENA_RDMAP_SEND &&
+           segment->last && !segment->payload_length;
 }
 
 static void on_untagged(struct iwarp_stream *stream, const struct arrival *arrival)
@@ -364,7 +364,7 @@ static void on_ulpdu(struct iwarp_stream *stream, const uint8_t *ulpdu, size_t l
     } else if (segment->opcode == VERBENA_RDMAP_READ_RESPONSE) {
         on_read_response(stream, &arrival);
     } else if (segment->opcode == VERBENA_RDMAP_TERMINATE) {
-        iwarp_stream_terminated(stream, segment);
+        iwarp_stream_terminated(stream, ulpdu, length);
     } else {
         on_untagged(stream, &arrival);
     }

@@ -135,17 +135,17 @@ static void put_rtr(struct iwarp_stream *stream, struct iwarp_batch *batch)
 {
     struct verbena_ddp segment = {.opcode = VERBENA_RDMAP_SEND};
 
-    if (stream->terms.rtr == IWARP_RTR_WRITE) {
+    if (stream->out.rtr_due == IWARP_RTR_WRITE) {
         segment.opcode = VERBENA_RDMAP_WRITE;
         segment.stag = IWARP_RTR_STAG;
-    } else if (stream->terms.rtr == IWARP_RTR_READ) {
+    } else if (stream->out.rtr_due == IWARP_RTR_READ) {
         segment.opcode = VERBENA_RDMAP_READ_REQUEST;
         segment.read.sink_stag = segment.read.source_stag = IWARP_RTR_STAG;
         stream->in.rtr_answer_due = true;
         stream->out.fetches++;
     }
     put_control(stream, batch, &segment);
-    stream->out.rtr_due = false;
+    stream->out.rtr_due = IWARP_RTR_NONE;
 }
 
 /* Sizes the next segment of a message. */
@@ -373,6 +373,10 @@ static bool put_next(struct iwarp_stream *stream, struct iwarp_batch *batch)
 {
     if (stream->out.offset || stream->out.immediate_due)
         return stream->out.answering ? put_answer(stream, batch) : put_request(stream, batch);
+    if (UTIL_UNLIKELY(stream->out.rtr_due) && stream->state == IWARP_RUNNING) {
+        put_rtr(stream, batch);
+        return true;
+    }
     if (stream->out.answering)
         return put_request(stream, batch) || put_answer(stream, batch);
     return put_answer(stream, batch) || put_request(stream, batch);
@@ -382,8 +386,6 @@ void iwarp_stream_frame(struct iwarp_stream *stream, struct iwarp_batch *batch)
 {
     if (!stream->qp || stream->state == IWARP_ENDED)
         return;
-    if (UTIL_UNLIKELY(stream->out.rtr_due) && stream->state == IWARP_RUNNING)
-        put_rtr(stream, batch);
     while (!iwarp_batch_is_full(batch) && put_next(stream, batch))
         ;
 }

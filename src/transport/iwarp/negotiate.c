@@ -50,6 +50,7 @@ struct verbena_mpa iwarp_make_reply(const struct iwarp_settings *settings,
     };
     if (request->enhanced && request->peer_to_peer)
         terms->rtr = best_rtr(request) ? best_rtr(request) : IWARP_RTR_WRITE;
+    terms->rtr_send = terms->rtr && request->rtr_send;
     if (terms->rtr == IWARP_RTR_READ)
         terms->ird = UTIL_MAX(terms->ird, 1);
     if (is_stated(request, request->ird))
@@ -60,7 +61,7 @@ struct verbena_mpa iwarp_make_reply(const struct iwarp_settings *settings,
         .revision = request->revision >= 2 ? 2 : 1,
         .enhanced = request->enhanced,
         .peer_to_peer = terms->rtr != IWARP_RTR_NONE,
-        .rtr_send = terms->rtr == IWARP_RTR_SEND,
+        .rtr_send = terms->rtr_send,
         .rtr_write = terms->rtr == IWARP_RTR_WRITE,
         .rtr_read = terms->rtr == IWARP_RTR_READ,
         .ird = is_stated(request, request->ord) ? terms->ird : VERBENA_MPA_DEPTH_MAX,

@@ -18,6 +18,7 @@ struct iwarp_terms {
     bool crc;
     bool markers; /* in what we send; we never ask for them */
     enum iwarp_rtr rtr;
+    bool rtr_send; /* as a responder, we allow a Send in place of `rtr` */
     uint8_t ird, ord;
 };
 

@@ -27,6 +27,13 @@ enum {
 #define LISTENER_GRACE (2 * UTIL_SECOND)
 #define FIRST_RETRY (2 * UTIL_MS)
 
+/*
+ * siw starts to listen for FPDUs only after it has sent its Reply, and leaves one that comes too
+ * soon unread until more arrives. So while such a responder is silent it gets a few empty Writes.
+ */
+#define FIRST_NUDGE (20 * UTIL_MS)
+#define LAST_NUDGE (6 * UTIL_SECOND)
+
 static struct iwarp_settings settings = {.crc = true, .revision = 2, .rtr = true};
 
 void iwarp_configure(const struct iwarp_settings *chosen)
@@ -194,7 +201,7 @@ static void on_reply(struct iwarp_connection *connection, const struct verbena_m
     struct iwarp_terms terms;
 
     if (reply->rejected) {
-        iwarp_tell(connection, &(struct iwarp_news){IWARP_FAILED, -ECONNREFUSED,
+        iwarp_tell(connection, &(struct iwarp_news){IWARP_FAILED, -ECONNRESET,
                                                     "the peer rejected the request", &offer});
         iwarp_end(connection, 0, "rejected");
         return;
@@ -212,6 +219,25 @@ static void on_reply(struct iwarp_connection *connection, const struct verbena_m
         return;
     }
     establish(connection, &offer);
+    /* siw never allows a Send as RTR, and within a host we are not quick enough to overtake it. */
+    if (!reply->rtr_send && !host_is_local(&connection->tap.remote)) {
+        connection->nudge_pause = FIRST_NUDGE;
+        connection->deadline = engine_now() + FIRST_NUDGE;
+    }
+}
+
+static void nudge(struct iwarp_connection *connection)
+{
+    struct iwarp_stream *stream = &connection->stream;
+
+    connection->deadline = UTIL_NEVER;
+    if (stream->in.heard)
+        return;
+    if (!stream->out.rtr_due)
+        stream->out.rtr_due = IWARP_RTR_WRITE;
+    connection->nudge_pause *= 4;
+    if (connection->nudge_pause <= LAST_NUDGE)
+        connection->deadline = engine_time + connection->nudge_pause;
 }
 
 /* The responder */
@@ -362,7 +388,10 @@ void iwarp_setup_expired(struct iwarp_connection *connection)
                   "the peer's ready-to-receive message did not come in %d s%s", PEER_SECONDS, down);
         break;
     default:
-        iwarp_unmute(connection);
+        if (connection->stream.terms.initiator)
+            nudge(connection);
+        else
+            iwarp_unmute(connection);
         break;
     }
 }

@@ -26,7 +26,7 @@ int iwarp_stream_start(struct iwarp_stream *stream, struct verbs_qp *qp,
         .outer_headers = iwarp_outer_headers(&qp->path.remote),
         .out = {.next = qp->sq.done,
                 .sent = qp->sq.done,
-                .rtr_due = terms->initiator && terms->rtr},
+                .rtr_due = terms->initiator ? terms->rtr : IWARP_RTR_NONE},
         .duties = malloc(UTIL_MAX(terms->ird, 1) * sizeof(*stream->duties)),
         .terminate.event = VERBS_NO_EVENT,
     };
@@ -154,11 +154,11 @@ static bool blames_oldest(const struct iwarp_stream *stream, const uint8_t *head
         return quoted.opcode == VERBENA_RDMAP_WRITE && !verbs_wqe_fetches(wqe) &&
                quoted.stag == wqe->rkey && quoted.offset - wqe->remote_addr < wqe->length;
     verbena_ddp_parse(&quoted, header, VERBENA_DDP_UNTAGGED_SIZE, UINT16_MAX);
-    if (quoted.queue >= IWARP_QUEUES || verbs_wqe_is_local(wqe) || wqe->opcode == IBV_WR_RDMA_WRITE)
-        return false;
-    return quoted.queue ==
-               (verbs_wqe_fetches(wqe) ? VERBENA_DDP_QUEUE_REQUEST : VERBENA_DDP_QUEUE_SEND) &&
-           quoted.msn == wqe->mark;
+    if (!verbs_wqe_fetches(wqe))
+        return quoted.queue == VERBENA_DDP_QUEUE_SEND && wqe->mark && quoted.msn == wqe->mark;
+    /* siw's quotation is not exact, so it is enough that it names no later request. */
+    return quoted.queue == VERBENA_DDP_QUEUE_REQUEST &&
+           quoted.msn - wqe->mark - 1 >= stream->out.fetches - 1;
 }
 
 static enum ibv_wc_status status_for(uint16_t error)
@@ -180,16 +180,38 @@ static const char *hint_for(uint16_t error)
     }
 }
 
-void iwarp_stream_terminated(struct iwarp_stream *stream, const struct verbena_ddp *segment)
+/*
+ * On a little-endian host siw fills a Terminate's bit fields from the wrong end: the layer and the
+ * error type change places, and the three flags land in reserved bits, which gives it away.
+ */
+static void mend_bit_order(uint8_t *control)
+{
+    uint8_t flags = control[2];
+
+    if (flags == 0 || flags > 7)
+        return;
+    control[0] = (uint8_t)(control[0] << 4 | control[0] >> 4);
+    control[2] = (uint8_t)((flags & 1) << 7 | (flags & 2) << 5 | (flags & 4) << 3);
+}
+
+void iwarp_stream_terminated(struct iwarp_stream *stream, const uint8_t *ulpdu, size_t length)
 {
     struct verbs_qp *qp = stream->qp;
-    uint16_t error = segment->terminate.error;
+    uint8_t bytes[VERBENA_DDP_HEADERS_MAX];
+    struct verbena_ddp segment;
+
+    length = UTIL_MIN(length, sizeof(bytes));
+    memcpy(bytes, ulpdu, length);
+    mend_bit_order(bytes + VERBENA_DDP_UNTAGGED_SIZE);
+    verbena_ddp_parse(&segment, bytes, length, length);
+
+    uint16_t error = segment.terminate.error;
     const char *name = verbena_terminate_name(error);
 
     stream->state = IWARP_ENDED;
     stream->terminate.event = event_for(error);
     COUNTERS_ADD(qp->counters, naks_received, 1);
-    if (!blames_oldest(stream, segment->terminate.ddp_header)) {
+    if (!blames_oldest(stream, segment.terminate.ddp_header)) {
         verbs_qp_explain(qp, "the peer terminated the connection with error 0x%04x (%s)%s", error,
                          name, hint_for(error));
         return;

@@ -63,7 +63,7 @@ struct iwarp_stream {
     struct {
         uint32_t msn[IWARP_QUEUES]; /* the last of each queue */
         uint32_t position;          /* for markers */
-        bool rtr_due;
+        enum iwarp_rtr rtr_due;
         bool answering;  /* the message being framed, or the last one, is an answer */
         uint32_t offset; /* how much of it is framed; 0 between messages */
         uint32_t next;   /* the request to frame */
@@ -128,8 +128,8 @@ void iwarp_stream_refuse_access(struct iwarp_stream *stream, enum verbs_refusal 
                                 const uint8_t *ulpdu, size_t length) UTIL_COLD;
 
 /* The peer's Terminate. */
-void iwarp_stream_terminated(struct iwarp_stream *stream,
-                             const struct verbena_ddp *segment) UTIL_COLD;
+void iwarp_stream_terminated(struct iwarp_stream *stream, const uint8_t *ulpdu,
+                             size_t length) UTIL_COLD;
 
 /* Carries out an atomic request unless that is done. Returns false if it was refused. */
 bool iwarp_stream_execute(struct iwarp_stream *stream, struct iwarp_duty *duty,
