@@ -21,10 +21,11 @@ enum {
 #define RESPONDER_PAUSE (250 * UTIL_MS)
 
 /*
- * perftest's server closes its listener after the first connection and opens another, while its
- * client counts on being slower. So a port that has served us gets a moment to come back.
+ * Clients count on being slower than their server's listen: qperf's, and perftest's, whose server
+ * replaces its listener after the first connection. A port that has served us gets longer.
  */
-#define LISTENER_GRACE (2 * UTIL_SECOND)
+#define LISTENER_GRACE (200 * UTIL_MS)
+#define KNOWN_LISTENER_GRACE (2 * UTIL_SECOND)
 #define FIRST_RETRY (2 * UTIL_MS)
 
 /*
@@ -124,8 +125,11 @@ static bool may_retry(struct iwarp_connection *connection)
 {
     if (!connection->first_refusal)
         connection->first_refusal = engine_now();
-    return !verbs_strict && engine_now() - connection->first_refusal < LISTENER_GRACE &&
-           iwarp_has_sibling(connection);
+
+    uint64_t waited = engine_now() - connection->first_refusal;
+
+    return !verbs_strict && (waited < LISTENER_GRACE ||
+                             (waited < KNOWN_LISTENER_GRACE && iwarp_has_sibling(connection)));
 }
 
 static void fail_to_connect(struct iwarp_connection *connection, int error)
