@@ -1,7 +1,7 @@
 /*
  * usage: verbs_scale qps COUNT | region BYTES | message BYTES | idle SECONDS
  *
- * Many QPs, a large region, a large message, or a connection that carries nothing.
+ * Many QPs, a large region, a large message, or a connection that falls silent.
  */
 #include <sched.h>
 #include <unistd.h>
@@ -82,8 +82,11 @@ static void idle(size_t seconds)
     struct pair p = PAIR();
 
     rig_exchange(p.a, p.b, 60000);
-    POST(p.a, RDMA_WRITE, .id = 1, .length = 8);
-    SENT(p.a, 1, SUCCESS);
+    for (uint32_t length = 8; length < 20000; length += 499) {
+        POST(p.a, RDMA_READ, .length = length, .unsignalled = true);
+        POST(p.a, RDMA_WRITE, .id = 1, .local = 20000, .remote = 20000, .length = 8);
+        SENT(p.a, 1, SUCCESS);
+    }
     printf("idle\n");
     sleep(seconds);
 }

@@ -2,7 +2,7 @@
 
 import pytest
 
-from harness.device import Ends
+from harness.device import Ends, counters
 
 
 def test_within_one_host(host, build, link):
@@ -21,6 +21,13 @@ def test_between_hosts(two_hosts, build, ipv6):
 @pytest.mark.parametrize("mtus", [(9000, 9000), (9000, 1500), (1280, 1500)], ids=str)
 def test_the_path_mtu_follows_the_interfaces(network, build, mtus):
     Ends(*map(network.host, mtus)).transfer(build, seed=4)
+
+
+def test_a_clean_wire_shows_no_gap(veth_host, build):
+    """Reads and Writes share batches here, and no answer may overtake another."""
+    process = veth_host.start(veth_host.rdma([build.program("verbs_scale"), "idle", 600], "--wire"))
+    process.wait_for("idle")
+    assert counters(veth_host)["out_of_sequence"] == 0
 
 
 def test_without_batching(two_hosts, build):

@@ -119,6 +119,30 @@ TEST(requests_before_the_failure_succeed_and_later_ones_do_nothing)
     ZERO(p.b->data + 5000, 5000);
 }
 
+TEST(a_nak_does_not_overtake_the_read_before_it)
+{
+    for (uint32_t length = 8; length < 20000; length *= 2) {
+        struct pair p = PAIR();
+        struct ibv_sge piece = rig_piece(p.a->mr, 0, length);
+        struct ibv_send_wr chain[3];
+
+        for (size_t i = 0; i < 3; i++)
+            chain[i] = (struct ibv_send_wr){
+                .wr_id = i,
+                .next = i < 2 ? &chain[i + 1] : NULL,
+                .sg_list = &piece,
+                .num_sge = 1,
+                .opcode = IBV_WR_RDMA_READ,
+                .send_flags = IBV_SEND_SIGNALED,
+                .wr.rdma = {p.a->peer.address + (i == 1 ? p.b->setup.size : 0), p.a->peer.rkey}};
+        OK(ibv_post_send(p.a->qp, chain, &(struct ibv_send_wr *){0}));
+        SENT(p.a, 0, SUCCESS);
+        SENT(p.a, 1, REM_ACCESS_ERR);
+        SENT(p.a, 2, WR_FLUSH_ERR);
+        ZERO(p.a->data, length);
+    }
+}
+
 TEST(an_operation_that_the_responder_has_not_enabled_is_an_invalid_request)
 {
     for (size_t i = 0; i < UTIL_COUNT(one_sided); i++) {
