@@ -18,6 +18,9 @@ if(VERBENA_SANITIZE)
                       -fno-omit-frame-pointer)
   add_link_options(-fsanitize=${VERBENA_SANITIZE})
 endif()
+if(CMAKE_C_COMPILER_ID STREQUAL GNU)
+  add_link_options(-fno-lto) # see verbena_optimise_across
+endif()
 if(VERBENA_FUZZ)
   add_compile_options(-fsanitize=fuzzer-no-link)
 endif()
@@ -73,4 +76,17 @@ function(verbena_folder name)
   if(ARG_IN_COMMAND)
     set_property(GLOBAL APPEND PROPERTY VERBENA_COMMAND_FOLDERS ${name})
   endif()
+endfunction()
+
+# verbena_optimise_across(LIBRARY FOLDER...): link-time optimisation for LIBRARY alone. A message
+# crosses many small functions in different files, and inlining them saves a fifth of its time. The
+# folders' objects also hold plain code, which everything else links.
+function(verbena_optimise_across library)
+  if(NOT VERBENA_LTO OR VERBENA_SANITIZE OR NOT CMAKE_C_COMPILER_ID STREQUAL GNU)
+    return()
+  endif()
+  foreach(folder IN LISTS ARGN)
+    target_compile_options(${folder} PRIVATE -flto -ffat-lto-objects)
+  endforeach()
+  target_link_options(${library} PRIVATE -flto=2)
 endfunction()

@@ -11,17 +11,22 @@
 
 enum {
     FREE,
-    HELD,
-    HELD_AND_WANTED
+    HELD
 };
 enum {
-    SPINS = 200
+    SPINS = 100
 };
+
+/*
+ * Unlocking is a plain store, so it can miss a waiter that announces itself in the same instant.
+ * That waiter spins once more, by when the store shows; should it not, its sleep has this limit.
+ */
+#define MISSED_WAKE (10 * UTIL_MS)
 
 struct engine_program engine_program;
 
 static uint32_t state;
-static uint32_t waiters, standing_back;
+static uint32_t waiters, blocked, standing_back; /* the blocked are waiters that sleep */
 static __thread bool mine __attribute__((tls_model("initial-exec")));
 
 /* What engine_leave restores. Only the holder touches them. */
@@ -60,10 +65,12 @@ static bool spin_for_lock(void)
 bool engine_lock_until(uint64_t deadline)
 {
     __atomic_fetch_add(&waiters, 1, __ATOMIC_SEQ_CST);
-    if (!spin_for_lock())
-        while (!(mine = __atomic_exchange_n(&state, HELD_AND_WANTED, __ATOMIC_ACQUIRE) == FREE) &&
-               util_now() < deadline)
-            engine_futex_wait(&state, HELD_AND_WANTED, UTIL_SECOND);
+    if (!spin_for_lock()) {
+        __atomic_fetch_add(&blocked, 1, __ATOMIC_SEQ_CST);
+        while (!spin_for_lock() && util_now() < deadline)
+            engine_futex_wait(&state, HELD, MISSED_WAKE);
+        __atomic_fetch_sub(&blocked, 1, __ATOMIC_RELAXED);
+    }
     __atomic_fetch_sub(&waiters, 1, __ATOMIC_SEQ_CST);
     if (__atomic_load_n(&standing_back, __ATOMIC_SEQ_CST))
         engine_futex_wake(&waiters, INT32_MAX);
@@ -85,7 +92,9 @@ void engine_lock(void)
 void engine_unlock(void)
 {
     mine = false;
-    if (UTIL_UNLIKELY(__atomic_exchange_n(&state, FREE, __ATOMIC_RELEASE) == HELD_AND_WANTED))
+    __atomic_store_n(&state, FREE, __ATOMIC_RELEASE);
+    __atomic_signal_fence(__ATOMIC_SEQ_CST);
+    if (UTIL_UNLIKELY(ENGINE_GET(blocked)))
         engine_futex_wake(&state, 1);
 }
 
