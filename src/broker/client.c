@@ -15,10 +15,12 @@
 
 #define JOIN_PATIENCE (10 * UTIL_SECOND)
 #define SEND_PATIENCE (2 * UTIL_SECOND)
-#define REJOIN_PAUSE (100 * UTIL_MS)
+#define SHORTEST_REJOIN_PAUSE (20 * UTIL_MS)
+#define LONGEST_REJOIN_PAUSE (5 * UTIL_SECOND)
 
 enum {
-    MESSAGES_PER_TURN = 32
+    MESSAGES_PER_TURN = 32,
+    MAX_DEPARTURES = 4, /* more than bad luck explains */
 };
 
 static bool on_ready(struct engine_watch *watch, uint32_t events);
@@ -32,7 +34,7 @@ static struct {
     int tap;
     struct engine_watch connection;
     struct engine_timer rejoin;
-    uint64_t last_rejoin;
+    uint64_t last_rejoin, rejoin_pause;
     struct util_table standing; /* the messages that a new broker must hear again */
     const struct broker_receiver *receiver;
     void (*tap_arrived)(int fd);
@@ -65,10 +67,16 @@ static void disconnect(void)
     util_close(&client.connection.fd);
 }
 
+/* Brokers that keep dying are started ever more slowly. */
 static void lose_broker(void)
 {
+    bool recent = engine_now() < client.last_rejoin + UTIL_SECOND;
+
     disconnect();
-    engine_timer_set(&client.rejoin, client.last_rejoin + REJOIN_PAUSE);
+    client.rejoin_pause =
+        recent ? UTIL_MIN(2 * client.rejoin_pause + SHORTEST_REJOIN_PAUSE, LONGEST_REJOIN_PAUSE)
+               : 0;
+    engine_timer_set(&client.rejoin, engine_time + client.rejoin_pause);
 }
 
 /* While there is no broker this does nothing: the next one hears what still stands. */
@@ -219,7 +227,7 @@ static int await_welcome(uint64_t deadline)
     }
 }
 
-/* Gives -EAGAIN if a broker was just coming or going. */
+/* Gives -EAGAIN if a broker was just coming, and -EPIPE if one has just gone. */
 static int join_once(uint64_t deadline)
 {
     int fd = broker_reach(host_confined());
@@ -234,7 +242,7 @@ static int join_once(uint64_t deadline)
     if (!error)
         return engine_watch(&client.connection, EPOLLIN);
     disconnect();
-    return error == -EPIPE || error == -ECONNRESET ? -EAGAIN : error;
+    return error == -ECONNRESET ? -EPIPE : error;
 }
 
 static int join(void)
@@ -244,9 +252,11 @@ static int join(void)
 
     if (error)
         return error;
-    do
+    for (unsigned departures = 0; departures < MAX_DEPARTURES; departures += error == -EPIPE) {
         error = join_once(deadline);
-    while (error == -EAGAIN && wait_for(-1, 0, deadline));
+        if ((error != -EAGAIN && error != -EPIPE) || !wait_for(-1, 0, deadline))
+            break;
+    }
     return error == -EAGAIN ? -ETIMEDOUT : error;
 }
 
@@ -292,7 +302,7 @@ static void complain_of_broker(int error)
     else
         util_log("cannot start or reach the broker, %s: %s; RoCE needs it, and --transport iwarp "
                  "does not",
-                 broker_program(), strerror(-error));
+                 broker_program(), error == -EPIPE ? "it ends at once" : strerror(-error));
 }
 
 static void complain_of_port(bool fatal)

@@ -25,7 +25,7 @@ int __clone(int (*run)(void *), void *stack, int flags, void *argument, ...);
 struct launch {
     posix_spawn_file_actions_t actions;
     posix_spawnattr_t attributes;
-    char *arguments[3];
+    char *arguments[3], *environment[2];
     int *error; /* in shared memory, since Valgrind makes the go-between a real fork */
 };
 
@@ -46,11 +46,10 @@ const char *broker_program(void)
 static int spawn_and_leave(void *argument)
 {
     struct launch *launch = argument;
-    char *environment[] = {NULL};
     pid_t broker;
 
     *launch->error = posix_spawn(&broker, launch->arguments[0], &launch->actions,
-                                 &launch->attributes, launch->arguments, environment);
+                                 &launch->attributes, launch->arguments, launch->environment);
     return 0;
 }
 
@@ -79,13 +78,25 @@ static int spawn_orphan(struct launch *launch)
     return -error;
 }
 
-/* The broker gets the lock, and nothing else of this process. */
+/* The variable by which this process may have found ISA-L, with its name; or NULL. */
+static char *library_path(void)
+{
+    static const char name[] = "LD_LIBRARY_PATH=";
+
+    for (char **variable = environ; variable && *variable; variable++)
+        if (!strncmp(*variable, name, strlen(name)))
+            return *variable;
+    return NULL;
+}
+
+/* The broker gets the lock and the library path, and nothing else of this process. */
 static int start(const struct in6_addr *scope, int lock)
 {
     struct util_endpoint_text address = util_address_text(scope ? scope : &in6addr_any);
     struct launch launch = {.arguments = {(char *)broker_program(), scope ? address.text : NULL}};
     sigset_t all, none;
 
+    launch.environment[0] = library_path();
     sigfillset(&all);
     sigemptyset(&none);
     posix_spawnattr_init(&launch.attributes);

@@ -172,15 +172,18 @@ def test_junk_on_the_port_harms_nothing(lo_host):
     assert brokers(lo_host) == before
 
 
-def test_a_missing_broker_gets_one_line(lo_host, build, workdir):
+@pytest.mark.parametrize("stand_in, reason", [(None, "No such file"), ("/bin/false", "it ends")])
+def test_a_broker_that_cannot_run_gets_one_line(lo_host, build, workdir, stand_in, reason):
     lo_host.need_namespace()
     for name in "bin", "lib":
         shutil.copytree(build.dir / name, workdir / name, symlinks=True)
     (workdir / "lib/verbena/verbena-broker").unlink()
+    if stand_in:
+        shutil.copy(stand_in, workdir / "lib/verbena/verbena-broker")
     process = lo_host.run([workdir / "bin/verbena", "run", build.program("cm_shell")],
                           stdin=b"channel\nid 0 0x106\nlisten 0 1\nlisten 0 1\n")
     (line,) = process.stderr.splitlines()
-    assert "verbena-broker: No such file" in line
+    assert f"verbena-broker: {reason}" in line
 
 
 def test_started_by_hand_it_says_what_it_is(lo_host, build):
