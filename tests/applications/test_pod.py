@@ -54,7 +54,7 @@ def test_the_others_carry_on_when_the_container_with_the_broker_is_killed(veth_h
     wait_until(lambda: sent(survivor), "traffic in the next two")
     rping = ["rping", "-V", "-v", "-C", 5, "-a", host.address]
     listener = container(host, [*rping, "-s"], link)
-    wait_until(lambda: [end for end in stat(host)["endpoints"] if end["state"] == "LISTEN"], "rping")
+    wait_until(lambda: any(end["state"] == "LISTEN" for end in stat(host)["endpoints"]), "rping")
 
     first.signal(signal.SIGKILL)
     doomed.signal(signal.SIGKILL)

@@ -69,14 +69,18 @@ class Machine:
                 return reply["return"]
         raise AssertionError(f"ended: {self.process}")
 
+    def close(self):
+        self.lines.close()
+        self.socket.close()
+        self.process.stop()
+
     def migration_ended(self):
         status = self.ask("query-migrate").get("status")
         return status if status in ("completed", "failed") else None
 
 
-def test_qemu_migrates_over_rdma(two_hosts, workdir):
+def migrate(here, there, workdir):
     need("qemu-system-x86_64")
-    here, there = two_hosts
     data, address = random.Random(2).randbytes(SIZE), 16 << 20
     open_file(workdir / "memory", data)
     uri = f"rdma:{there.address}:{there.free_port()}"
@@ -88,3 +92,16 @@ def test_qemu_migrates_over_rdma(two_hosts, workdir):
         assert wait_until(machine.migration_ended, "the migration") == "completed", machine.process
     destination.ask("pmemsave", val=address, size=SIZE, filename="arrived")
     assert (workdir / "arrived").read_bytes() == data
+    for machine in source, destination:
+        machine.close()
+    (workdir / "arrived").unlink()
+
+
+def test_qemu_migrates_over_rdma(two_hosts, workdir):
+    migrate(*two_hosts, workdir)
+
+
+@pytest.mark.slow
+def test_qemu_allows_no_rnr_retry_and_passes_100_times(two_hosts, workdir):
+    for _ in range(100):
+        migrate(*two_hosts, workdir)

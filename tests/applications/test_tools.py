@@ -21,8 +21,9 @@ QPERF_CI = "rc_bw uc_lat ud_lat rc_rdma_read_bw ver_rc_compare_swap ver_rc_fetch
     pytest.param("", QPERF, marks=pytest.mark.slow),
     pytest.param("-cm1", [test for test in QPERF if "rc_" in test], marks=pytest.mark.slow),
 ], ids=["lid", "cm", "lid-all", "cm-all"])
-def test_qperf(host, flags, tests):
+def test_qperf(network, flags, tests):
     need("qperf")
+    host = network.host(mtu=9000)  # ud_bw sends datagrams of 2 KiB
     port = host.free_port()
     host.wait_port(port, host.start(host.rdma(f"qperf -lp {port}")))
     client = f"qperf -lp {port} -t 1 -to 60 {flags} {host.address}"
@@ -67,6 +68,7 @@ def ucmatose(host, options):
         assert "return status 0" in process.stdout, process
 
 
+@pytest.mark.parametrize("link", [pytest.param("", marks=pytest.mark.slow), "--wire"])
 def test_ucmatose_allows_no_rnr_retry_and_passes_100_times(veth_host, link):
     for _ in range(100):
         ucmatose(veth_host, link)
@@ -113,11 +115,13 @@ def test_newer_pingpongs(host, kind):
 
 
 def test_newer_librdmacm(two_hosts):
+    """Release 65's rping client has a race of its own at exit, so rstream checks the data."""
     server, client = two_hosts
     port = server.free_port()
-    command = f"{conda('bin/rping')} -V -v -C 10 -p {port} -a {server.address}"
-    _, run = through_the_cm(server, f"{command} -s", client, f"{command} -c", port)
-    assert run.stdout.count("ping data: rdma-ping-") == 10
+    command = f"{conda('bin/rstream')} -T v -T b -I 1 -C 50 -S 5000 -p {port}"
+    for process in through_the_cm(server, f"{command} -b {server.address}",
+                                  client, f"{command} -s {server.address}", port):
+        assert re.search(r"^custom ", process.stdout, re.M) and not process.stderr, process
 
 
 def test_mckey(two_hosts):

@@ -51,6 +51,6 @@ def test_each_process_gets_its_own_log_and_capture(lo_host, workdir):
     assert all(path.stat().st_size > 20000 for path in workdir.glob("*.pcap"))
 
 
-def test_a_child_that_closes_everything_still_logs(lo_host, workdir):
-    guest(lo_host, "fork_closes_every_descriptor", "--explain --log log")
+def test_a_child_that_closes_everything_still_logs_and_records(lo_host, workdir):
+    guest(lo_host, "fork_closes_every_descriptor", "--explain --log log --capture c.pcap")
     assert (workdir / "log").read_text().count("ibv_create_cq") == 20
