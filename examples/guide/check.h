@@ -16,11 +16,11 @@ static inline void check(bool succeeded, const char *call)
         err(1, "%s", call);
 }
 
-/* Most other verbs return 0 or the error's number. */
+/* Most other verbs return 0 or the error's number, which a few drivers negate. */
 static inline void check_verb(int error, const char *call)
 {
     if (error)
-        errx(1, "%s: %s", call, strerror(error));
+        errx(1, "%s: %s", call, strerror(abs(error)));
 }
 
 /* Work that was posted can still fail. Its completion says so. */

@@ -3,20 +3,21 @@
 
 #include "work.h"
 
-static char text[32];
+static struct {
+    char text[32], notice[4];
+} memory;
 
 static struct ibv_mr *serve(struct end *end)
 {
     unsigned access = IBV_ACCESS_LOCAL_WRITE | IBV_ACCESS_REMOTE_READ | IBV_ACCESS_REMOTE_WRITE;
-    struct ibv_mr *mr = register_memory(end, text, sizeof(text), access);
-    struct ibv_recv_wr notice = {.wr_id = 3}, *bad;
+    struct ibv_mr *mr = register_memory(end, &memory, sizeof(memory), access);
 
-    strcpy(text, "remote direct memory access");
-    check_verb(ibv_post_recv(end->id->qp, &notice, &bad), "ibv_post_recv");
+    strcpy(memory.text, "remote direct memory access");
+    post_receive(end, 3, piece(mr, memory.notice, sizeof(memory.notice)));
     accept_with_offer(end, mr);
 
     next_success(end); /* the notice; the Read and the Write complete nothing here */
-    printf("the memory now holds \"%.31s\"\n", text);
+    printf("the memory now holds \"%.31s\"\n", memory.text);
     return mr;
 }
 
@@ -25,7 +26,7 @@ static struct ibv_mr *visit(struct end *end)
     /* On iWARP a Read's response arrives like a Write, and needs the same right. */
     bool iwarp = end->id->verbs->device->transport_type == IBV_TRANSPORT_IWARP;
     unsigned rights = IBV_ACCESS_LOCAL_WRITE | (iwarp ? IBV_ACCESS_REMOTE_WRITE : 0);
-    struct ibv_mr *mr = register_memory(end, text, sizeof(text), rights);
+    struct ibv_mr *mr = register_memory(end, &memory, sizeof(memory), rights);
     struct offer offer = connect_for_offer(end);
 
     struct ibv_send_wr wr = {
@@ -33,19 +34,17 @@ static struct ibv_mr *visit(struct end *end)
         .opcode = IBV_WR_RDMA_READ,
         .wr.rdma = {.remote_addr = offer.address, .rkey = offer.rkey},
     };
-    perform(end, wr, piece(mr, text, sizeof(text)));
-    printf("read \"%.31s\"\n", text);
+    perform(end, wr, piece(mr, memory.text, sizeof(memory.text)));
+    printf("read \"%.31s\"\n", memory.text);
 
-    for (size_t i = 0; i < sizeof(text); i++)
-        text[i] = toupper((unsigned char)text[i]);
+    for (size_t i = 0; i < sizeof(memory.text); i++)
+        memory.text[i] = toupper((unsigned char)memory.text[i]);
     wr.wr_id = 2;
     wr.opcode = IBV_WR_RDMA_WRITE;
-    perform(end, wr, piece(mr, text, sizeof(text)));
+    perform(end, wr, piece(mr, memory.text, sizeof(memory.text)));
 
-    struct ibv_send_wr notice = {.wr_id = 3, .opcode = IBV_WR_SEND}, *bad;
-    notice.send_flags = IBV_SEND_SIGNALED;
-    check_verb(ibv_post_send(end->id->qp, &notice, &bad), "ibv_post_send");
-    next_success(end);
+    struct ibv_send_wr notice = {.wr_id = 3, .opcode = IBV_WR_SEND};
+    perform(end, notice, piece(mr, memory.notice, sizeof(memory.notice)));
     return mr;
 }
 

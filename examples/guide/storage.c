@@ -77,15 +77,20 @@ static const uint8_t *exchange(struct session *session, size_t data_length)
     return memory.in.bhs;
 }
 
+/* The first line asks for iSER. The rest leaves the target nothing to offer in a second round. */
+static const char keys[] =
+    "RDMAExtensions=Yes\nInitiatorRecvDataSegmentLength=8192\nTargetRecvDataSegmentLength=8192\n"
+    "InitiatorName=iqn.2026-01.example:guide\nSessionType=Normal\nMaxConnections=1\n"
+    "HeaderDigest=None\nDataDigest=None\nErrorRecoveryLevel=0\nIFMarker=No\nOFMarker=No\n"
+    "InitialR2T=Yes\nImmediateData=No\nMaxOutstandingR2T=1\nMaxBurstLength=65536\n"
+    "FirstBurstLength=8192\nDataPDUInOrder=Yes\nDataSequenceInOrder=Yes\n"
+    "DefaultTime2Wait=2\nDefaultTime2Retain=0\n";
+
 static void log_in(struct session *session, const char *target)
 {
     const uint8_t to_full_feature_phase = 0x87; /* straight from the operational stage */
     struct pdu *pdu = begin(session, LOGIN, to_full_feature_phase);
-    int length = snprintf(pdu->data, sizeof(pdu->data),
-                          "InitiatorName=iqn.2026-01.example:guide\nTargetName=%.223s\n"
-                          "SessionType=Normal\nRDMAExtensions=Yes\n"
-                          "InitiatorRecvDataSegmentLength=%d\nTargetRecvDataSegmentLength=%d\n",
-                          target, SEGMENT, SEGMENT);
+    int length = snprintf(pdu->data, sizeof(pdu->data), "TargetName=%.223s\n%s", target, keys);
 
     for (int i = 0; i < length; i++)
         if (pdu->data[i] == '\n')
@@ -93,8 +98,10 @@ static void log_in(struct session *session, const char *target)
     pdu->bhs[8] = 0x80; /* the session's id, of the "random" type */
 
     const uint8_t *answer = exchange(session, length);
-    if (answer[36] || answer[1] != to_full_feature_phase)
+    if (answer[36])
         errx(1, "the login failed with status 0x%02x%02x", answer[36], answer[37]);
+    if (answer[1] != to_full_feature_phase)
+        errx(1, "the target wants to go on negotiating, which this program cannot");
 }
 
 /* Returns the SCSI status. By then the target has written the data into `buffer`. */
