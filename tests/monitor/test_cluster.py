@@ -132,8 +132,10 @@ def test_three_hosts_under_prometheus(network, workdir):
         view = top(*source)
         found = {(row["src"], row["dst"]): row for row in view["pairs"]
                  if row["source"] == "verbena"}
-        return all(key in found and found[key]["payload_bytes"] == pytest.approx(size, rel=0.02)
-                   and found[key]["bytes"] > size for key, size in sent.items()) and view
+        up = all(hosts_up(view).values())
+        return all(up and key in found and found[key]["bytes"] > size
+                   and found[key]["payload_bytes"] == pytest.approx(size, rel=0.02)
+                   for key, size in sent.items()) and view
     for source in sources:
         view = wait_until(lambda: pairs_are_right(source), "each pair's bytes")
         assert ("a", "c", 1082000) in [(row["src"], row["dst"], row["bytes"])
@@ -145,20 +147,22 @@ def test_three_hosts_under_prometheus(network, workdir):
     write_to(b, c, 65536, 300, "--fault loss=2%,seed=1")
     prometheus.wait_for("verbena_port_faults_injected_total > 0 and verbena_port_processes == 0")
     for source in sources:
-        suspects = top(*source)["suspects"]
+        suspects = wait_until(lambda: all(hosts_up(view := top(*source)).values())
+                              and view["suspects"], "a suspect")
         assert names(suspects)[:1] == [("b", "verbena0", 1)], suspects
         assert "sequence errors" in suspects[0]["reason"]
 
     def all_up():
         now = time.time()
+        prometheus.wait_for(f"min(timestamp(up)) > {now}")
         return hosts_up(top(*sources[0], "--at", now)) == dict.fromkeys("abc", True) and now
     earlier = wait_until(all_up, "all three to be up")
     exporters[1].process.stop()
     exporters[2].process.signal(signal.SIGSTOP)
     wait_until(lambda: hosts_up(top(*sources[0])) == {"a": True, "b": False, "c": False},
                "the stopped and the hung exporter to be marked")
-    assert {("a", "b"), ("c", "a")} <= {(row["src"], row["dst"])
-                                        for row in top(*sources[0])["pairs"]}
+    wait_until(lambda: {("a", "b"), ("c", "a")} <= {
+        (row["src"], row["dst"]) for row in top(*sources[0])["pairs"]}, "the pairs that a sees")
     assert list(hosts_up(top(*sources[1])).values()) == [False, False, True]
     assert hosts_up(top(*sources[0], "--at", earlier, "--hosts", "b|c")) == {"b": True, "c": True}
 

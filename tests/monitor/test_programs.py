@@ -85,6 +85,31 @@ def test_export_keeps_what_ended_between_scrapes(two_hosts):
         assert got.values("port_processes") == [0]
 
 
+@pytest.mark.ci
+def test_totals_only_rise_while_programs_come_and_go(veth_host):
+    need("ibv_ud_pingpong", "ibv_rc_pingpong")
+    host, exporter = veth_host, Exporter(veth_host)
+    names = [f"{name}_transmit_payload_bytes_total" for name in ("port", "peer", "command")]
+    seen = [[0] * 3]
+
+    def look():
+        scrape = exporter.scrape()
+        seen.append([scrape.sum(name) for name in names])
+        assert all(before <= now for before, now in zip(*seen[-2:]))
+        return seen[-1]
+
+    for run in range(10):
+        port = host.free_port()
+        command = f"ibv_{'ud' if run % 2 else 'rc'}_pingpong -g 0 -e -s 500 -n 200 -p {port}"
+        server = host.start(host.rdma(command))
+        host.wait_port(port, server)
+        client = host.start(host.rdma(f"{command} {host.address}"))
+        wait_until(lambda: look() and not client.running, "the client's end")
+        client.wait()
+        server.wait()
+    wait_until(lambda: look() == [10 * 2 * 200 * 500] * 3, "every byte, once", 30)
+
+
 def test_totals_do_not_fall_when_a_process_is_killed(two_hosts):
     need("ibv_rc_pingpong")
     a, b = two_hosts
