@@ -1,6 +1,7 @@
 /* verbena iser: its options, and the choice of a device. */
 #include "cli/iser.h"
 
+#include <ctype.h>
 #include <errno.h>
 #include <infiniband/verbs.h>
 #include <signal.h>
@@ -96,7 +97,7 @@ int iser_cli_device(struct iser_cli *cli)
     return cli_fail("%s", config->problem);
 }
 
-/* The secret is the file's one line, without a byte order mark or a line end. */
+/* The secret is the file's one line, without a byte order mark or blanks at its end. */
 static int read_secret(const char *path, char *secret, size_t size)
 {
     FILE *file = fopen(path, "re");
@@ -112,7 +113,7 @@ static int read_secret(const char *path, char *secret, size_t size)
         length -= 3;
         memmove(secret, secret + 3, length);
     }
-    while (length && (secret[length - 1] == '\n' || secret[length - 1] == '\r'))
+    while (length && isspace((unsigned char)secret[length - 1]))
         length--;
     secret[length] = '\0';
     if (!length || length > ISER_SETTING_MAX || strcspn(secret, "\r\n") != length)

@@ -31,6 +31,7 @@ struct settings {
     enum iser_scheme scheme;
     struct in6_addr address;
     uint16_t port;
+    bool chap;
 };
 
 static int check_usage(const struct iser_cli *cli, struct settings *settings)
@@ -66,7 +67,8 @@ static int check_usage(const struct iser_cli *cli, struct settings *settings)
     return CLI_DONE;
 }
 
-static int take_credentials(const struct iser_cli *cli, struct verbena_iser_target *target)
+static int take_credentials(const struct iser_cli *cli, struct settings *settings,
+                            struct verbena_iser_target *target)
 {
     struct iser_credentials chap = {0};
     int status = iser_cli_credentials(cli, "VERBENA_CHAP_", &chap);
@@ -81,6 +83,7 @@ static int take_credentials(const struct iser_cli *cli, struct verbena_iser_targ
     verbena_iser_target_set_text(target, VERBENA_ISER_CHAP_SECRET, chap.initiator.secret);
     verbena_iser_target_set_text(target, VERBENA_ISER_CHAP_TARGET_USER, chap.target.user);
     verbena_iser_target_set_text(target, VERBENA_ISER_CHAP_TARGET_SECRET, chap.target.secret);
+    settings->chap = *chap.initiator.secret;
     explicit_bzero(&chap, sizeof(chap));
     return status;
 }
@@ -108,10 +111,10 @@ static int serve(const struct iser_cli *cli, const struct settings *settings,
         return cli_fail("%s", verbena_iser_target_error(target));
     serving = target;
     iser_cli_on_signals(stop);
-    util_log("listening on %s (%s): %s with %d %sLUN%s",
+    util_log("listening on %s (%s): %s with %d %sLUN%s, %s",
              util_endpoint_text(&settings->address, (uint16_t)port).text, spoken[protocols],
              settings->name, cli->operand_count, flags ? "read-only " : "",
-             cli->operand_count == 1 ? "" : "s");
+             cli->operand_count == 1 ? "" : "s", settings->chap ? "CHAP required" : "no CHAP");
     int error = verbena_iser_target_run(target);
     serving = NULL;
     return error ? cli_fail("%s", verbena_iser_target_error(target)) : CLI_DONE;
@@ -129,7 +132,7 @@ int iser_cli_serve(struct iser_cli *cli)
     struct verbena_iser_target *target = verbena_iser_target_new(settings.name);
     if (!target)
         return cli_fail("cannot make the target: %s", strerror(errno));
-    status = take_credentials(cli, target);
+    status = take_credentials(cli, &settings, target);
     if (!status)
         status = serve(cli, &settings, target);
     verbena_iser_target_free(target);

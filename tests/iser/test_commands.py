@@ -104,7 +104,7 @@ def test_serve_refuses_what_it_cannot_serve(lo_host, workdir):
 
 
 def test_chap_in_both_directions(lo_host, workdir, device):
-    make_file(workdir, "windows", "\ufeffinitiator secret\r\n".encode())
+    make_file(workdir, "windows", "\ufeffinitiator secret \r\n\r\n".encode())
     make_file(workdir, "plain", b"target secret")
     target = Target(lo_host, device, "--chap-user me --chap-secret-file windows "
                                      "--chap-target-user it --chap-target-secret-file plain")
@@ -188,3 +188,13 @@ def test_the_initiator_follows_a_redirection(lo_host):
             raw.send(pdu(0x23, 0, tail=bytes(4) + b"\1\1",
                          data=f"TargetAddress={target.portal},1\0".encode()))
             assert "VERBENA" in client.wait().stdout
+
+
+def test_serve_says_whether_it_wants_chap_and_limits_its_connections(lo_host):
+    target = Target(lo_host)
+    assert "1 LUN, no CHAP" in target.process.stderr
+    script = ("import socket, sys; held = [socket.create_connection(tuple(sys.argv[1:])) "
+              "for _ in range(257)]; assert not held[-1].recv(1)")
+    lo_host.run(["/usr/bin/python3", "-c", script, lo_host.address, target.port])
+    assert "more are refused" in target.process.stderr
+    wait_until(lambda: not target.client("info", target.url, status=None).returncode, "a place")

@@ -346,7 +346,7 @@ static void cancel_managed(struct verbena_iser_command *request)
     const uint8_t *bhs = request->bhs;
     bool one = (bhs[1] & 0x7f) == ISER_ABORT_TASK;
 
-    if (request->status != ISER_FUNCTION_COMPLETE && request->status != ISER_NO_SUCH_TASK)
+    if (request->status != ISER_FUNCTION_COMPLETE)
         return;
     util_list_for_each (command, &request->session->sent, struct verbena_iser_command, node)
         if (is_scsi(command) &&

@@ -195,7 +195,14 @@ int verbena_iser_abort(struct verbena_iser_command *command)
     memcpy(request.bhs + ISER_AT_LUN, command->bhs + ISER_AT_LUN, 8);
     iser_put(request.bhs, ISER_AT_REFERENCED_ITT, command->itt);
     iser_put(request.bhs, ISER_AT_REFERENCED_CMD_SN, command->cmd_sn);
-    return manage(&request, ISER_ABORT_TASK);
+    uint32_t itt = command->itt;
+    int error = manage(&request, ISER_ABORT_TASK);
+    /* "No such task" means that its answer is on the way. A callback may free the command. */
+    while (!error && session->slots[itt & 0xff] && session->slots[itt & 0xff]->itt == itt)
+        verbena_iser_process(session, -1);
+    if (!error)
+        call_back_ended(session);
+    return error;
 }
 
 int verbena_iser_reset_lun(struct verbena_iser_session *session, uint32_t lun)

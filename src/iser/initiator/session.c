@@ -197,11 +197,17 @@ static void lose_link(struct verbena_iser_session *session)
 
 /* Time */
 
-static struct verbena_iser_command *oldest(struct verbena_iser_session *session)
+static struct verbena_iser_command *first_of(const struct util_list *list)
 {
-    return util_list_empty(&session->sent)
-               ? NULL
-               : util_list_first(&session->sent, struct verbena_iser_command, node);
+    return util_list_empty(list) ? NULL : util_list_first(list, struct verbena_iser_command, node);
+}
+
+/* The command whose deadline comes first. A target may answer one and never take its data. */
+static struct verbena_iser_command *oldest(const struct verbena_iser_session *session)
+{
+    struct verbena_iser_command *ended = first_of(&session->ended);
+
+    return ended && ended->works ? ended : first_of(&session->sent);
 }
 
 static void set_timer(struct verbena_iser_session *session, uint64_t due)
@@ -292,8 +298,7 @@ static int step(struct verbena_iser_session *session, bool rest)
 
 static bool has_work(const struct verbena_iser_session *session)
 {
-    if (!util_list_empty(&session->ended) &&
-        !util_list_first(&session->ended, struct verbena_iser_command, node)->works)
+    if (first_of(&session->ended) && !first_of(&session->ended)->works)
         return true;
     return session->timer_rang || (session->link && (session->link->awake || session->link->error));
 }

@@ -383,7 +383,9 @@ void iser_connection_start(struct verbena_iser_target *target, struct iser_link 
     link->handler = &handler;
     link->owner = connection;
     util_list_append(&target->connections, &connection->node);
-    target->connection_count++;
+    if (++target->connection_count == ISER_CONNECTIONS_MAX)
+        iser_target_log(target, "there are %d connections; more are refused until one ends",
+                        ISER_CONNECTIONS_MAX);
 }
 
 static void destroy(struct iser_connection *connection)
@@ -422,6 +424,9 @@ static void check_time(struct iser_connection *connection)
             iser_link_fail(link, ENOTCONN, "the session has ended");
     } else if (late && connection->phase == ISER_LOGGING_IN) {
         iser_link_fail(link, ETIMEDOUT, "it did not log in within 30 seconds");
+    } else if (late && connection->login.discovery) {
+        /* Anyone may open one, and must not keep the places of those who can log in. */
+        iser_link_fail(link, ETIMEDOUT, "the discovery session has lasted 30 seconds");
     } else if (late) {
         probe(connection);
     }

@@ -14,9 +14,7 @@
 
 static bool has_room(const struct verbena_iser_target *target)
 {
-    if (target->connection_count >= ISER_CONNECTIONS_MAX)
-        return false;
-    return !target->stopping;
+    return target->connection_count < ISER_CONNECTIONS_MAX && !target->stopping;
 }
 
 static void watch_socket(struct iser_portal *portal, bool paused)
