@@ -56,7 +56,7 @@ static bool has_words(const char *name, const char *part)
 {
     size_t length = strlen(part);
 
-    for (const char *at = name; at; at = strchr(at, '_'), at += !!at)
+    for (const char *at = name; at; at = strchr(at, '_') ? strchr(at, '_') + 1 : NULL)
         if (!strncmp(at, part, length) && (!at[length] || at[length] == '_'))
             return true;
     return false;

@@ -127,7 +127,7 @@ static void see_damaged(struct inspect_analysis *analysis, const struct inspect_
                                 .damaged = true};
 
     if (flow) {
-        uint64_t key = inspect_step_key(path, ib->psn, false) + 1; /* apart from sound packets */
+        uint64_t key = ~inspect_step_key(path, ib->psn, false); /* apart from sound packets */
 
         if (inspect_judge_copy(analysis, event, key, &step) == INSPECT_COPY) {
             inspect_count(analysis, flow, INSPECT_CAPTURE_DUPLICATES, 1, 0);

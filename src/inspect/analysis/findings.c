@@ -135,9 +135,11 @@ static void add_frame(struct inspect_finding *finding, uint64_t frame)
 {
     uint32_t count = finding->frame_count, i = count;
 
+    if (!frame || (finding->more_frames && frame >= finding->frames[count - 1]))
+        return;
     while (i && finding->frames[i - 1] > frame)
         i--;
-    if (!frame || (i && finding->frames[i - 1] == frame))
+    if (i && finding->frames[i - 1] == frame)
         return;
     if (count == INSPECT_FINDING_FRAMES) {
         finding->more_frames = true;

@@ -73,6 +73,8 @@ inspect_history_add(struct inspect_history *history, uint64_t key, const struct 
     struct inspect_step *added = &history->steps[serial % INSPECT_HISTORY];
     size_t way = 0;
 
+    __builtin_prefetch(&history->sets[(key + 8) % UTIL_COUNT(history->sets)], 1);
+    __builtin_prefetch(&history->steps[(serial + 8) % INSPECT_HISTORY], 1);
     /* A set is in order of age: the key's own entry makes room, or else the oldest. */
     while (way + 1 < UTIL_COUNT(set->tags) && set->tags[way] != tag)
         way++;

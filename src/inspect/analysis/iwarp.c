@@ -34,6 +34,7 @@ static void see_tcp(struct inspect_analysis *analysis, const struct inspect_even
         inspect_note(analysis, note);
     } else if (news->reordered) {
         note.id = INSPECT_REORDERING;
+        note.amount = 1;
         inspect_count(analysis, flow, INSPECT_REORDERED, 1, 0);
         inspect_note(analysis, note);
     }

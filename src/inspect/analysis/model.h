@@ -159,11 +159,15 @@ struct inspect_requests {
     uint64_t message_time;
     struct inspect_ranges holes;
     struct inspect_timers timers;
+    /* Packets that have just filled holes unasked: the next shows whether they began a resend. */
+    uint64_t late_frame, late_overtaker;
+    uint32_t late, late_psn;
     uint32_t read_length;
     uint32_t message_bytes;
     uint16_t attempts; /* runs from `run` that had no answer */
     bool started;
     bool in_run;
+    bool guessed;    /* how many PSNs a Read took */
     bool in_message; /* whose packets have all been seen so far */
     bool nak_pending;
     bool nak_is_rnr;
@@ -334,10 +338,13 @@ struct inspect_finding *inspect_finding_on(const struct inspect_path *path,
                                            enum inspect_finding_id id);
 void inspect_extend_ladders(struct inspect_analysis *analysis, const struct inspect_step *step);
 
+/* The low half picks the place in the history: a request, its answer and the next lie together. */
 static inline uint64_t inspect_step_key(const struct inspect_path *path, uint32_t sequence,
                                         bool response)
 {
-    return inspect_mix(path->key, (uint64_t)sequence << 1 | response);
+    uint64_t tag = inspect_mix(path->key, (uint64_t)sequence << 1 | response) >> 32;
+
+    return tag << 32 | (uint32_t)(path->key + path->reverse->key + sequence);
 }
 
 /* The frame in which the flow last sent that request, or response, before `frame`; else 0. */

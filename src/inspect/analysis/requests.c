@@ -89,11 +89,28 @@ static void add_hole(struct inspect_analysis *analysis, struct inspect_flow *flo
     flow->requests.in_message = false;
 }
 
+static void confirm_reordering(struct inspect_analysis *analysis, struct inspect_flow *flow)
+{
+    struct inspect_requests *requests = &flow->requests;
+
+    if (UTIL_LIKELY(!requests->late))
+        return;
+    inspect_count(analysis, flow, INSPECT_REORDERED, requests->late, 0);
+    inspect_note(analysis, (struct inspect_note){.id = INSPECT_REORDERING,
+                                                 .flow = flow,
+                                                 .frame = requests->late_frame,
+                                                 .earlier_frame = requests->late_overtaker,
+                                                 .amount = requests->late,
+                                                 .value = requests->late_psn});
+    requests->late = 0;
+}
+
 void inspect_end_requests(struct inspect_analysis *analysis, struct inspect_flow *flow)
 {
     struct inspect_requests *requests = &flow->requests;
     const struct inspect_flow *peer = flow->peer;
 
+    confirm_reordering(analysis, flow);
     if (requests->started && peer && peer->responses.started && !flow->sampled) {
         int64_t answered = inspect_unwrap((uint32_t)peer->responses.next, requests->next);
 
@@ -285,6 +302,17 @@ static void see_repeat(struct inspect_analysis *analysis, struct inspect_step *s
 
     if (!inspect_flow_is_reliable(flow))
         return;
+    if (requests->late && psn == requests->follows) {
+        struct inspect_step first = {.flow = flow,
+                                     .frame = requests->late_frame,
+                                     .time = step->time,
+                                     .sequence = requests->late_psn};
+
+        begin_run(analysis, &first, inspect_unwrap(requests->late_psn, psn), false);
+        inspect_count(analysis, flow, INSPECT_RETRANSMITTED, requests->late, step->time);
+        requests->late = 0;
+    }
+    confirm_reordering(analysis, flow);
     /* A run goes forward, though it may skip what has been acknowledged meanwhile. */
     if (!requests->in_run || psn < requests->follows ||
         (requests->nak_pending && psn <= requests->nak))
@@ -297,7 +325,8 @@ static void see_late(struct inspect_analysis *analysis, const struct verbena_ib 
 {
     struct inspect_flow *flow = step->flow;
     struct inspect_requests *requests = &flow->requests;
-    uint64_t overtaker = inspect_ranges_find(&requests->holes, psn)->frame;
+    const struct inspect_range *hole = inspect_ranges_find(&requests->holes, psn);
+    uint64_t overtaker = hole ? hole->frame : requests->fresh_frame;
 
     make_room_for_hole(analysis, flow);
     inspect_ranges_remove(&requests->holes, psn, psn + span);
@@ -308,12 +337,13 @@ static void see_late(struct inspect_analysis *analysis, const struct verbena_ib 
         return;
     }
     requests->in_run = false;
-    inspect_count(analysis, flow, INSPECT_REORDERED, 1, 0);
-    inspect_note(analysis, (struct inspect_note){.id = INSPECT_REORDERING,
-                                                 .flow = flow,
-                                                 .frame = step->frame,
-                                                 .earlier_frame = overtaker,
-                                                 .value = step->sequence});
+    if (psn != requests->follows)
+        confirm_reordering(analysis, flow);
+    if (!requests->late++) {
+        requests->late_frame = step->frame;
+        requests->late_overtaker = overtaker;
+        requests->late_psn = step->sequence;
+    }
 }
 
 static void see_new(struct inspect_analysis *analysis, const struct verbena_ib *ib,
@@ -322,10 +352,12 @@ static void see_new(struct inspect_analysis *analysis, const struct verbena_ib *
     struct inspect_flow *flow = step->flow;
     struct inspect_requests *requests = &flow->requests;
 
+    confirm_reordering(analysis, flow);
     if (requests->read_length) { /* the Read before may have taken any number of PSNs up to this */
         int64_t reach = requests->read + packets_for(requests->read_length, MTU_MIN);
 
         requests->next = UTIL_MAX(requests->next, UTIL_MIN(psn, reach));
+        requests->guessed = true;
         requests->read_length = 0;
     }
     if (psn > requests->next)
@@ -340,6 +372,16 @@ static void see_new(struct inspect_analysis *analysis, const struct verbena_ib *
     inspect_count(analysis, flow, INSPECT_PAYLOAD_BYTES, ib->payload_length, step->time);
     inspect_count_message(flow, ib);
     follow_message(analysis, ib, step, psn);
+}
+
+/* While the MTU is unknown, the PSN of a request that is overtaken may pass for one of a Read's. */
+static bool was_taken_for_a_read(struct inspect_analysis *analysis, const struct inspect_step *step,
+                                 int64_t psn)
+{
+    const struct inspect_flow *flow = step->flow;
+
+    return flow->requests.guessed && !known_mtu(flow) && psn >= flow->requests.acked &&
+           !inspect_frame_of(analysis, flow, step->sequence, false, step->frame);
 }
 
 void inspect_see_request(struct inspect_analysis *analysis, const struct verbena_ib *ib,
@@ -368,7 +410,8 @@ void inspect_see_request(struct inspect_analysis *analysis, const struct verbena
     }
     if (psn >= requests->next)
         see_new(analysis, ib, step, psn);
-    else if (inspect_ranges_find(&requests->holes, psn))
+    else if (inspect_ranges_find(&requests->holes, psn) ||
+             was_taken_for_a_read(analysis, step, psn))
         see_late(analysis, ib, step, psn, span);
     else
         see_repeat(analysis, step, psn, is_read);

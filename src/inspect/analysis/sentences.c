@@ -113,7 +113,7 @@ static const struct kind {
         "A mirror copies both ingress and egress, or the capture spans two interfaces. The copies "
         "are left out of every other figure."},
     [INSPECT_REORDERING] = {"reordering",
-        "{n packet|packets} from {from} to {to} came out of order, and the receiver did not complain",
+        "{amount} of the packets from {from} to {to} came out of order, and no NAK followed",
         "The mirror or the capture's queues swapped them, or the adapters accept any order."},
     [INSPECT_ONE_DIRECTION] = {"one-direction",
         "The capture holds what {from} sent to {to}, but nothing of the way back",

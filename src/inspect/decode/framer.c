@@ -9,7 +9,7 @@ enum {
     HEAD_SIZE = 2 + VERBENA_DDP_UNTAGGED_SIZE + MARKER_SIZE,
     NO_MARKERS = -1,
     /* Bounds on the work that bytes which only look like FPDUs can cause. */
-    CANDIDATES_MAX = 64,
+    CANDIDATES_MAX = 256,
     SEARCH_WINDOW = 2 * VERBENA_FPDU_MARKED_MAX,
 };
 
@@ -42,6 +42,13 @@ static int position_at(const struct inspect_framer *framer, size_t offset)
     if (framer->markers != INSPECT_ON)
         return NO_MARKERS;
     return (int)((framer->position + offset) % VERBENA_MARKER_INTERVAL);
+}
+
+static int position_after(const struct reading *reading)
+{
+    if (reading->position == NO_MARKERS)
+        return NO_MARKERS;
+    return (int)((reading->position + reading->fpdu.size) % VERBENA_MARKER_INTERVAL);
 }
 
 /* Whether the FPDU starts with headers that a correct peer could have sent. */
@@ -133,7 +140,24 @@ static bool is_boundary(const struct inspect_framer *framer, size_t offset)
     for (uint32_t i = 0; i < framer->piece_count; i++)
         if (framer->pieces[i].end == offset)
             return true;
-    return offset == 0;
+    return offset == 0 && !framer->mid_segment;
+}
+
+/* Whether `count` more FPDUs follow from `offset`, with zeros in the CRC fields between them. */
+static enum verdict is_followed(const struct inspect_framer *framer, size_t offset, int position,
+                                unsigned count)
+{
+    for (struct reading next;; offset += next.fpdu.size) {
+        enum verdict head =
+            head_is_sound(framer->pending + offset, framer->count - offset, position);
+
+        if (head != YES || !--count)
+            return head;
+        read_fpdu(&next, framer->pending + offset, framer->count - offset, position, false, NULL);
+        if (next.status || next.fpdu.crc)
+            return next.status == VERBENA_CUT ? UNDECIDED : NO;
+        position = position_after(&next);
+    }
 }
 
 /* Without a CRC the field is zero, as a rule. That is weak proof, so the surroundings must help. */
@@ -141,18 +165,14 @@ static enum verdict judge_without_crc(const struct inspect_framer *framer,
                                       const struct reading *reading, size_t offset)
 {
     size_t end = offset + reading->fpdu.size;
-    int position = reading->position;
     unsigned signs = framer->is_iwarp + (reading->fpdu.crc == 0) + is_boundary(framer, offset) +
                      is_boundary(framer, end);
 
     if (signs >= 3)
         return YES;
-    if (position != NO_MARKERS)
-        position = (int)((position + reading->fpdu.size) % VERBENA_MARKER_INTERVAL);
-
-    enum verdict next = head_is_sound(framer->pending + end, framer->count - end, position);
-
-    return signs >= 2 || reading->fpdu.crc == 0 ? next : NO;
+    if (signs < 2 && reading->fpdu.crc)
+        return NO;
+    return is_followed(framer, end, position_after(reading), signs == 2 ? 1 : 3);
 }
 
 static enum verdict judge(const struct inspect_framer *framer, size_t offset, int position)
@@ -172,7 +192,10 @@ static enum verdict judge(const struct inspect_framer *framer, size_t offset, in
         return NO;
     if (reading.fpdu.check == VERBENA_CHECK_GOOD)
         return YES;
-    return framer->crc == INSPECT_ON ? NO : judge_without_crc(framer, &reading, offset);
+    /* A marker of zero looks just like the unused CRC field of the FPDU before. */
+    if (framer->crc == INSPECT_ON || (position == 0 && position_at(framer, offset) != 0))
+        return NO;
+    return judge_without_crc(framer, &reading, offset);
 }
 
 /* Tries each place where a marker could stand, since it would hold its own distance. */
@@ -180,10 +203,11 @@ static enum verdict find_markers(struct inspect_framer *framer, size_t offset)
 {
     enum verdict best = NO;
 
-    for (uint32_t at = 0;
-         at < VERBENA_MARKER_INTERVAL && offset + at + MARKER_SIZE <= framer->count;
-         at += MARKER_SIZE) {
-        if (!is_marker(framer->pending + offset + at, at))
+    /* From the far end, since a header's small numbers are the likeliest to look like one. */
+    for (uint32_t at = VERBENA_MARKER_INTERVAL; at;) {
+        at -= MARKER_SIZE;
+        if (offset + at + MARKER_SIZE > framer->count ||
+            !is_marker(framer->pending + offset + at, at))
             continue;
 
         uint32_t position = (VERBENA_MARKER_INTERVAL - at) % VERBENA_MARKER_INTERVAL;
@@ -225,6 +249,7 @@ static void consume(struct inspect_framer *framer, uint32_t count)
 
     if (!count)
         return;
+    framer->mid_segment = !is_boundary(framer, count);
     framer->position += count;
     framer->count -= count;
     memmove(framer->pending, framer->pending + count, framer->count);
@@ -280,6 +305,9 @@ static void lose_framing(struct inspect_framer *framer)
 {
     framer->state = INSPECT_SEARCHING;
     framer->certain = false;
+    if (framer->unmarked && framer->markers == INSPECT_OFF)
+        framer->markers = INSPECT_UNSETTLED;
+    framer->unmarked = 0;
 }
 
 /* Each of these reads one thing from the pending bytes, and returns false if it needs more. */
@@ -338,15 +366,40 @@ static bool step_framed(struct inspect_framer *framer)
     deliver(framer, framer->pending, reading.fpdu.size, stamp_at(framer, reading.fpdu.size));
     consume(framer, (uint32_t)reading.fpdu.size);
     count_fpdu(framer);
-    /* An FPDU this long would have met one. */
-    if (framer->markers == INSPECT_UNSETTLED &&
-        reading.fpdu.size > VERBENA_MARKER_INTERVAL + HEAD_SIZE && plain_is_proven)
+    framer->unmarked = plain_is_proven ? framer->unmarked + (uint32_t)reading.fpdu.size : 0;
+    if (framer->unmarked > 2 * VERBENA_MARKER_INTERVAL)
         framer->markers = INSPECT_OFF;
     return true;
 }
 
+/* The usual case, without copying: whole FPDUs at the start. Returns the bytes that it has used. */
+static uint32_t take_whole(struct inspect_framer *framer, const uint8_t *bytes, uint32_t count,
+                           const struct inspect_stamp *stamp)
+{
+    struct reading reading;
+    uint32_t used = 0;
+
+    while (framer->state == INSPECT_FRAMED && framer->markers != INSPECT_UNSETTLED &&
+           used < count) {
+        read_fpdu(&reading, bytes + used, count - used, position_at(framer, 0), false, NULL);
+        if (reading.status || head_is_sound(bytes + used, count - used, reading.position) != YES)
+            break;
+        deliver(framer, bytes + used, reading.fpdu.size, stamp);
+        framer->position += (uint32_t)reading.fpdu.size;
+        used += (uint32_t)reading.fpdu.size;
+        count_fpdu(framer);
+    }
+    return used;
+}
+
 static bool step(struct inspect_framer *framer)
 {
+    if (framer->piece_count == 1) { /* spares moving the rest up after every FPDU */
+        uint32_t used = take_whole(framer, framer->pending, framer->count, &framer->pieces->stamp);
+
+        framer->position -= used;
+        consume(framer, used);
+    }
     if (!framer->count)
         return false;
     if (framer->state == INSPECT_GREETING)
@@ -368,26 +421,6 @@ static void append(struct inspect_framer *framer, const uint8_t *bytes, uint32_t
     if (framer->piece_count < INSPECT_FRAMER_PIECES)
         framer->piece_count++;
     framer->pieces[framer->piece_count - 1] = (struct inspect_piece){framer->count, *stamp};
-}
-
-/* The usual case, without copying: whole FPDUs at the start. Returns the bytes that it has used. */
-static uint32_t take_whole(struct inspect_framer *framer, const uint8_t *bytes, uint32_t count,
-                           const struct inspect_stamp *stamp)
-{
-    struct reading reading;
-    uint32_t used = 0;
-
-    while (framer->state == INSPECT_FRAMED && framer->markers != INSPECT_UNSETTLED &&
-           used < count) {
-        read_fpdu(&reading, bytes + used, count - used, position_at(framer, 0), false, NULL);
-        if (reading.status || head_is_sound(bytes + used, count - used, reading.position) != YES)
-            break;
-        deliver(framer, bytes + used, reading.fpdu.size, stamp);
-        framer->position += (uint32_t)reading.fpdu.size;
-        used += (uint32_t)reading.fpdu.size;
-        count_fpdu(framer);
-    }
-    return used;
 }
 
 /* Steps over bytes of a cut FPDU, and shows it in the frame where it ends. Returns how many. */
@@ -487,6 +520,8 @@ void inspect_framer_feed(struct inspect_framer *framer, const uint8_t *bytes, ui
     if (!framer->count)
         used += take_whole(framer, bytes + used, captured - used, stamp);
     if (used < captured) {
+        if (!framer->count)
+            framer->mid_segment = used;
         append(framer, bytes + used, captured - used, stamp);
         while (step(framer))
             continue;

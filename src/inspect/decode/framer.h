@@ -47,6 +47,7 @@ struct inspect_framer {
     bool certain;      /* no byte has been missed since */
     uint32_t position; /* of the first unread byte, modulo the distance between markers */
     uint32_t fpdus;    /* since the position was known for sure */
+    uint32_t unmarked; /* with no handshake: the bytes that have passed without a marker */
     bool slips;        /* the sender leaves the unused CRC field out when it places markers */
 
     uint8_t *pending; /* the unread bytes */
@@ -59,6 +60,7 @@ struct inspect_framer {
         struct inspect_stamp stamp;
     } * pieces;
     uint32_t piece_count;
+    bool mid_segment; /* `pending` starts inside one */
 };
 
 /* The next bytes: `captured` are at hand, and the rest of `length` were cut off. */
