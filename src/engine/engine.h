@@ -125,11 +125,11 @@ void engine_task_cancel(struct engine_task *task);
 /* Takes the lock for a program that polls, behind every thread that has other business. */
 void engine_lock_to_poll(void);
 
-/* One round of progress on behalf of a program that found its CQ empty. */
+/*
+ * One round of progress on behalf of a program that found its CQ empty. If nothing has happened for
+ * a while, it lets go of the lock and of the CPU for a moment.
+ */
 void engine_poll(void);
-
-/* Ends that hold: unlocks, and gives the CPU away if nothing is happening. */
-void engine_poll_done(void);
 
 /* One round of input over every source, for a caller that is about to stop listening. */
 void engine_drain(void);

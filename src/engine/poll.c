@@ -63,7 +63,7 @@ static void look_around(void)
     polls_until_clock = rings_only ? POLLS_PER_CLOCK : 0;
 }
 
-void engine_poll(void)
+static inline void poll_once(void)
 {
     engine_run_tasks(&engine_idle_tasks);
     if (engine_run_pollers())
@@ -90,34 +90,41 @@ static void nap(void)
     sweep_time = 0;
 }
 
-static void UTIL_COLD give_way(void)
+static void yield(void)
 {
-    uint64_t before = engine_time, waited = before - work_time;
+    uint64_t before = engine_time;
 
-    in_vain = false;
-    if (before < ENGINE_GET(crowded_until)) {
-        if (waited >= NAP_AFTER) {
-            bool only_polls = polls_in_vain >= POLLS_BEFORE_NAP * (waited / NAP_AFTER);
-
-            if (only_polls)
-                nap();
-            work_time = engine_now() - (only_polls ? YIELD_AFTER : 0);
-            polls_in_vain = 0;
-        }
-        engine_unlock();
-        return;
-    }
     engine_unlock();
     sched_yield();
-    uint64_t after = util_now();
-    if (after - before > YIELD_TOO_LONG)
-        ENGINE_SET(crowded_until, after + CROWDED_FOR);
+    engine_lock_to_poll();
+    if (engine_now() - before > YIELD_TOO_LONG)
+        crowded_until = engine_time + CROWDED_FOR;
 }
 
-void engine_poll_done(void)
+static void UTIL_COLD give_way(void)
 {
-    if (UTIL_UNLIKELY(in_vain))
+    uint64_t waited = engine_time - work_time;
+
+    if (engine_time >= crowded_until) {
+        yield();
+    } else if (waited >= NAP_AFTER) {
+        bool only_polls = polls_in_vain >= POLLS_BEFORE_NAP * (waited / NAP_AFTER);
+
+        if (only_polls)
+            nap();
+        work_time = engine_now() - (only_polls ? YIELD_AFTER : 0);
+        polls_in_vain = 0;
+    }
+}
+
+void engine_poll(void)
+{
+    poll_once();
+    if (UTIL_UNLIKELY(in_vain)) {
+        in_vain = false;
         give_way();
-    else
-        engine_unlock();
+        /* So that "empty" is not a time slice old by when the program hears it. */
+        poll_once();
+        in_vain = false;
+    }
 }

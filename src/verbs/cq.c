@@ -237,7 +237,7 @@ int verbs_cq_poll(struct verbs_cq *cq, int count, struct ibv_wc *wc, uint64_t *s
     if (cq->head == cq->tail)
         engine_poll();
     int taken = take(cq, count, wc, stamp);
-    engine_poll_done();
+    engine_unlock();
     return taken;
 }
 

@@ -111,6 +111,7 @@ static enum step send_fetch(struct roce_qp *rq, const struct verbs_wqe *wqe)
     }
     roce_emit(rq, &burst);
     requester->fetches++;
+    requester->unasked = false;
     if (advance(rq, wqe, psns))
         COUNTERS_ADD(rq->qp->counters, retransmitted_packets, 1);
     return SENT;

@@ -315,7 +315,8 @@ static void accept_request(struct roce_qp *rq, const struct roce_arrival *arriva
     /* A reply acknowledges all that came before it. */
     if (is_fetch(opcode->kind))
         responder->owes_ack = false;
-    else if (arrival->packet.ack_request)
+    else if (arrival->packet.ack_request ||
+             (last && (opcode->flags & VERBENA_FIRST) && arrival->psns == 1))
         responder->owes_ack = true;
 }
 
