@@ -48,20 +48,27 @@ static uint64_t number(void)
     return strtoull(word(), NULL, 0);
 }
 
+static int digit(char character)
+{
+    return character <= '9' ? character - '0' : character - 'a' + 10;
+}
+
 static size_t read_hex(uint8_t *to)
 {
     const char *text = word();
     size_t count = strlen(text) / 2;
 
     for (size_t i = 0; i < count; i++)
-        to[i] = (uint8_t)strtoul((char[]){text[2 * i], text[2 * i + 1], 0}, NULL, 16);
+        to[i] = (uint8_t)(digit(text[2 * i]) << 4 | digit(text[2 * i + 1]));
     return count;
 }
 
 static void print_hex(const uint8_t *bytes, size_t count)
 {
-    for (size_t i = 0; i < count; i++)
-        printf("%02x", bytes[i]);
+    for (size_t i = 0; i < count; i++) {
+        putchar_unlocked("0123456789abcdef"[bytes[i] >> 4]);
+        putchar_unlocked("0123456789abcdef"[bytes[i] & 15]);
+    }
 }
 
 static void print_errno(int result)

@@ -224,7 +224,7 @@ def test_an_initiator_that_leaves_before_its_rtr_fails_the_accept(stage):
     assert actor.poll().status == FLUSHED
 
 
-@pytest.mark.ci
+@pytest.mark.slow
 def test_every_stalled_step_times_out(stage):
     server, client = stage.actor(), stage.actor()
     port = server.listen()

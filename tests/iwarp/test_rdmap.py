@@ -115,15 +115,16 @@ def test_our_atomics_carry_the_masks_of_plain_ones(stage):
     assert actor.get(0, 16) == struct.pack("=QQ", 41, 42)
 
 
-def test_a_peers_atomics_obey_their_masks_and_wait_for_earlier_reads(stage):
-    actor, peer = stage.connected()
+@both_ways
+def test_a_peers_atomics_obey_their_masks_and_wait_for_earlier_reads(stage, options, flags):
+    actor, peer = stage.connected(options, flags=flags)
     actor.ask("put", 0, struct.pack("=Q", 0x1_FFFF_FFFF))
     where = actor.key, actor.base
-    peer.send(read_request(1, 8, *where),
+    peer.send(read_request(1, 8192, *where),
               atomic_request(2, 0, *where, 0x1_0000_0002, 1 << 31),
               atomic_request(3, 2, *where, 0xAABB, 0xFF00, 0x7700_0001, 0xFF),
               atomic_request(4, 2, *where, 0, ONES, 1))
-    assert int.from_bytes(peer.receive().payload, sys.byteorder) == 0x1_FFFF_FFFF
+    assert int.from_bytes(peer.receive().payload[:8], sys.byteorder) == 0x1_FFFF_FFFF
     assert [struct.unpack(">IQ", peer.receive().payload) for _ in range(3)] == [
         (1002, 0x1_FFFF_FFFF), (1003, 0x2_0000_0001), (1004, 0x2_0000_AA01)]
     assert actor.get(0, 8) == struct.pack("=Q", 0x2_0000_AA01)

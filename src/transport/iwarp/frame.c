@@ -217,6 +217,11 @@ static bool put_answer(struct iwarp_stream *stream, struct iwarp_batch *batch)
     struct verbena_ddp request;
 
     verbena_ddp_parse(&request, duty->request, duty->length, duty->length);
+    /* What an earlier Read has lent must leave before an atomic changes it. */
+    if (request.opcode == VERBENA_RDMAP_ATOMIC_REQUEST && !duty->executed && batch->count > 1) {
+        batch->limit = batch->length;
+        return false;
+    }
     stream->out.answering = true;
     if (!(request.opcode == VERBENA_RDMAP_READ_REQUEST
               ? put_read_response(stream, batch, duty, &request)

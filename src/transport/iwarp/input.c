@@ -209,7 +209,8 @@ static void on_end_of_input(struct iwarp_connection *connection, int error)
 bool iwarp_receive(struct iwarp_connection *connection)
 {
     size_t kept = connection->in.end - connection->in.start;
-    long count = util_recv(connection->watch.fd, shared + kept, iwarp_batch_size(), 0);
+    size_t room = UTIL_MIN(iwarp_batch_size(), sizeof(shared) - kept);
+    long count = util_recv(connection->watch.fd, shared + kept, room, 0);
 
     if (count == -EAGAIN || count == -EINTR)
         return false;

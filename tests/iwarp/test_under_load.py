@@ -1,0 +1,58 @@
+"""Two of our own ends, with full sockets and with many connections."""
+
+import random
+import signal
+
+import pytest
+from harness import need, wait_until
+from harness.device import Ends, status_field
+from iwarp_peer import SUCCESS, join
+
+PART = 4 << 20
+
+
+@pytest.mark.parametrize("options", ["", "--no-crc"])
+def test_both_ends_write_read_and_send_at_once(stage, options):
+    actors = stage.actor(options), stage.actor(options)
+    join(*actors)
+    data = [random.Random(seed).randbytes(PART) for seed in (1, 2)]
+    for actor, own in zip(actors, data):
+        actor.ask("put", 0, own)
+        actor.do("recv", 3 * PART, PART)
+    for actor, other in (actors, actors[::-1]):
+        for _ in range(4):
+            actor.post("read", PART, PART, other.base, other.key)
+            actor.post("write", 0, PART, other.base + 2 * PART, other.key)
+        actor.post("send", 0, PART)
+    for actor in actors:
+        assert [actor.poll().status for _ in range(10)] == [SUCCESS] * 10
+    for actor, others in zip(actors, data[::-1]):
+        assert actor.get(PART, 3 * PART) == others * 3
+
+
+@pytest.mark.ci
+def test_a_receiver_that_falls_behind_loses_nothing(lo_host):
+    ends = Ends(lo_host, lo_host, "--transport iwarp")
+    rows = ends.perftest("ib_send_bw", "-R -s 8 -n 100000 -N")
+    assert rows[0][:2] == [8, 100000]
+
+
+@pytest.mark.slow
+def test_500_blocked_connections_hold_little_memory(lo_host):
+    need("ib_write_bw")
+    port = lo_host.free_port()
+    command = f"ib_write_bw -R -F -q 500 -t 8 --run_infinitely -p {port}"
+    lo_host.admin("echo 4096 16384 65536 >/proc/sys/net/ipv4/tcp_wmem")
+    server = lo_host.start(lo_host.rdma(command, "--transport iwarp"))
+    lo_host.wait_port(port, server)
+    client = lo_host.start(lo_host.rdma(f"stdbuf -oL {command} 127.0.0.1", "--transport iwarp"))
+
+    def blocked():
+        rows = lo_host.run(f"ss -Htn dport = :{port}").stdout.splitlines()
+        return sum(int(row.split()[2]) > 32768 for row in rows)
+
+    wait_until(blocked, "traffic")
+    server.signal(signal.SIGSTOP)
+    wait_until(lambda: blocked() == 500, "every socket to fill")
+    buffers = 500 * 2 * 64  # perftest's own, in KiB
+    assert status_field(client.pid, "VmHWM") < buffers + 48 * 1024
