@@ -241,6 +241,15 @@ def test_qps_that_all_start_at_zero_are_paired_rightly_or_not_at_all(verbena, sc
         assert schedule != "in turn" or pairs(report) == truth
 
 
+def test_a_port_that_many_qps_share_pairs_none_by_chance(verbena):
+    port = 0xC000 + 9 * 20  # what Linux would choose for QPs 9 and 20
+    requests = [roce(1, 2, SEND, qp, 0, b"data", port=port) for qp in (7, 8, 9)]
+    acks = [roce(2, 1, ACK, qp, 0, aeth(), port=port) for qp in (20, 21, 22)]
+    assert not pairs(verbena.analyze(timed(requests + acks)))
+    (connection,) = verbena.analyze(timed([requests[2], acks[0]]))["connections"]
+    assert connection["paired_by"] == "source-port"
+
+
 @pytest.mark.parametrize("name", ["roce4-nvmeof", "public/rxe-cm"])
 def test_pairing_without_the_handshake_finds_what_the_handshake_says(verbena, name):
     assert pairs(verbena.analyze(without_cm(read(name)))) == pairs(verbena.analyze(name))

@@ -207,6 +207,7 @@ struct inspect_flow {
     bool management;
     bool sampled;
     bool ambiguous;
+    bool port_is_shared;
     bool watched; /* by a ladder that is not full */
     uint16_t source_port;
     uint16_t service_port;
