@@ -83,9 +83,11 @@ class Lab:
 
     def _script(self, *arguments: str) -> str:
         argv = [SCRIPT, *arguments]
-        process = Process(argv, argv, self._env).wait(timeout=900)
-        process.stop()
-        return process.stdout
+        process = Process(argv, argv, self._env)
+        try:
+            return process.wait(timeout=900).stdout
+        finally:
+            process.stop()
 
     def join(self, network: Network) -> "Lab":
         """Makes `host` anew, as one of the network's."""
