@@ -83,6 +83,8 @@ help:
 	@echo "make fuzz       the fuzz targets [TARGET=NAME] [FUZZ_SECONDS=$(FUZZ_SECONDS)]"
 	@echo "make lint       the formatter's check and the linters"
 	@echo "make install    install [PREFIX=$(PREFIX)] [DESTDIR=DIR]"
+	@echo "make deb        Debian packages, in $(BUILD)/packages"
+	@echo "make dist       a tarball that needs only glibc, in $(BUILD)/packages"
 	@echo "make clean      remove what was built"
 
 comma := ,
