@@ -55,7 +55,7 @@ function print_row(row,    cells, count, i, text) {
             continue
         if (text != "")
             text = text (text ~ /\.$/ ? " " : "; ")
-        text = text (count > 2 && headings[i] != "" ? "*" headings[i] ":* " : "") cells[i]
+        text = text (count > 2 && headings[i] !~ /^(meaning)?$/ ? "*" headings[i] ":* " : "") cells[i]
     }
     printf "%s\n: %s\n\n", cells[1], text
 }
