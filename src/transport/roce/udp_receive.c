@@ -2,6 +2,7 @@
 #include <netinet/udp.h>
 
 #include "capture/capture.h"
+#include "transport/roce/icrc_blocks.h"
 #include "transport/roce/udp.h"
 #include "util/endpoint.h"
 #include "util/sys.h"
@@ -91,8 +92,12 @@ static bool icrc_is_good(const struct verbena_route *route, const uint8_t *bytes
 {
     static struct verbena_icrc_solver solver;
     uint32_t received = wire_get32le(bytes + length - VERBENA_ICRC_SIZE);
-    uint32_t computed = verbena_icrc_begin(route, *id, length, bytes, length - VERBENA_ICRC_SIZE);
+    size_t blocks = (length - LEAST_PACKET) / ICRC_BLOCK * ICRC_BLOCK,
+           front = length - VERBENA_ICRC_SIZE - blocks;
+    uint32_t computed = verbena_icrc_begin(route, *id, length, bytes, front);
 
+    if (blocks)
+        computed = icrc_blocks(computed, NULL, bytes + front, blocks);
     if (UTIL_LIKELY(computed == received))
         return true;
     int32_t solved = util_address_is_ipv4(&route->source)

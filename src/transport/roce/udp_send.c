@@ -1,6 +1,6 @@
 /*
  * Slices bursts into packets and gathers those into batches: datagrams that the kernel cuts into
- * segments of one size, bar the last. The payload is copied before it is summed, so the ICRC holds
+ * segments of one size, bar the last. The ICRC is that of the copy, so it holds
  * even while the program changes the memory.
  */
 #include <netinet/udp.h>
@@ -8,6 +8,7 @@
 #include "capture/capture.h"
 #include "fault/fault.h"
 #include "host/host.h"
+#include "transport/roce/icrc_blocks.h"
 #include "transport/roce/udp.h"
 #include "util/sys.h"
 #include "wire/bytes.h"
@@ -268,27 +269,39 @@ static uint8_t *make_space(void)
     return stage + staged_bytes;
 }
 
-/* Adds the ICRC to the packet at make_space(), and the packet to a batch. */
-static void seal(const struct udp_target *target, size_t length)
+/* The batch for the packet at make_space(): the last one, or a new one that is not yet counted. */
+static struct batch *batch_for(const struct udp_target *target, size_t length)
 {
-    struct batch *batch = &batches[batch_count ? batch_count - 1 : 0];
-    uint8_t *packet = stage + staged_bytes;
+    struct batch *batch = &batches[batch_count];
 
-    if (batch_count == batches_captured || !extends(batch, target, length)) {
-        batch = &batches[batch_count++];
-        *batch = (struct batch){.target = *target,
-                                .route = {.source = target->path.local,
+    if (batch_count > batches_captured && extends(batch - 1, target, length))
+        return batch - 1;
+    batch->target = *target;
+    batch->route = (struct verbena_route){.source = target->path.local,
                                           .destination = target->path.remote,
                                           .source_port = target->source->port,
-                                          .destination_port = VERBENA_ROCE_PORT},
-                                .bytes = packet,
-                                .segment_size = (uint32_t)length};
-    }
-    /* The kernel gives segment i of a batch the IPv4 id i. */
-    wire_put32le(packet + length - VERBENA_ICRC_SIZE,
-                 icrc_of(batch, packet, length, batch->segments++));
+                                          .destination_port = VERBENA_ROCE_PORT};
+    batch->bytes = stage + staged_bytes;
+    batch->segment_size = (uint32_t)length;
+    batch->length = batch->segments = 0;
+    return batch;
+}
+
+/* The kernel gives segment i of a batch the IPv4 id i, so `icrc` is that for batch->segments. */
+static void add_packet(struct batch *batch, size_t length, uint32_t icrc)
+{
+    wire_put32le(stage + staged_bytes + length - VERBENA_ICRC_SIZE, icrc);
+    batch_count += batch->segments++ == 0;
     batch->length += (uint32_t)length;
     staged_bytes += (uint32_t)length;
+}
+
+/* Adds the packet that has been written at make_space(). */
+static void seal(const struct udp_target *target, size_t length)
+{
+    struct batch *batch = batch_for(target, length);
+
+    add_packet(batch, length, icrc_of(batch, stage + staged_bytes, length, batch->segments));
 }
 
 void udp_send_packet(const struct udp_target *target, const uint8_t *packet, size_t length,
@@ -308,20 +321,43 @@ struct slicing {
     size_t taken; /* from that piece */
 };
 
+/* Returns the next `length` bytes of the payload, which the current piece must hold. */
+static const uint8_t *take(struct slicing *slicing, size_t length)
+{
+    const uint8_t *bytes = (const uint8_t *)slicing->piece->iov_base + slicing->taken;
+
+    slicing->taken += length;
+    if (slicing->taken == slicing->piece->iov_len) {
+        slicing->piece++;
+        slicing->taken = 0;
+    }
+    return bytes;
+}
+
+static size_t left_in_piece(const struct slicing *slicing)
+{
+    return slicing->piece->iov_len - slicing->taken;
+}
+
 static uint8_t *copy_payload(uint8_t *to, struct slicing *slicing, size_t length)
 {
-    while (length) {
-        size_t step = UTIL_MIN(length, slicing->piece->iov_len - slicing->taken);
-
-        to = mempcpy(to, (const char *)slicing->piece->iov_base + slicing->taken, step);
-        length -= step;
-        slicing->taken += step;
-        if (slicing->taken == slicing->piece->iov_len) {
-            slicing->piece++;
-            slicing->taken = 0;
-        }
+    for (size_t step; length; length -= step) {
+        step = UTIL_MIN(length, left_in_piece(slicing));
+        to = mempcpy(to, take(slicing, step), step);
     }
     return to;
+}
+
+/* The usual packet of a long message: its payload is copied and summed in one pass. */
+static void seal_while_copying(struct slicing *slicing, uint8_t *packet, size_t headers,
+                               size_t payload)
+{
+    size_t length = headers + payload + VERBENA_ICRC_SIZE;
+    struct batch *batch = batch_for(&slicing->target, length);
+    uint32_t icrc =
+        verbena_icrc_begin(&batch->route, (uint16_t)batch->segments, length, packet, headers);
+
+    add_packet(batch, length, icrc_blocks(icrc, packet + headers, take(slicing, payload), payload));
 }
 
 static void slice_burst(void *argument)
@@ -336,8 +372,13 @@ static void slice_burst(void *argument)
         struct verbena_ib part;
 
         roce_slice(burst, i, 1, &part);
-        uint8_t *end =
-            copy_payload(packet + verbena_ib_build(packet, &part), slicing, part.payload_length);
+        size_t headers = verbena_ib_build(packet, &part);
+        if (part.payload_length == burst->mtu && left_in_piece(slicing) >= burst->mtu &&
+            packet != unspoiled) {
+            seal_while_copying(slicing, packet, headers, burst->mtu);
+            continue;
+        }
+        uint8_t *end = copy_payload(packet + headers, slicing, part.payload_length);
         wire_put32(end, 0); /* the pad, and room for the ICRC */
         size_t length =
             (size_t)(end - packet) + verbena_ib_pad(part.payload_length) + VERBENA_ICRC_SIZE;
