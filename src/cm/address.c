@@ -54,20 +54,22 @@ static struct cm_endpoint endpoint_of(const struct sockaddr *address)
     return endpoint;
 }
 
+int cm_check_address(const struct cm_id *id, const char *call, const struct in6_addr *address)
+{
+    if (cm_is_wildcard(address) || host_gid_index(address) >= 0)
+        return 0;
+    if (host_confined())
+        return cm_refuse(id, EADDRNOTAVAIL, "%s: --address allows only %s, not %s", call,
+                         util_address_text(host_confined()).text, util_address_text(address).text);
+    return cm_refuse(id, EADDRNOTAVAIL, "%s: %s is %s", call, util_address_text(address).text,
+                     IN6_IS_ADDR_LINKLOCAL(address)
+                         ? "link-local, and the device has no such addresses"
+                         : "not an address of this host");
+}
+
 static int bind_endpoint(struct cm_id *id, const char *call, sa_family_t family,
                          const struct cm_endpoint *local)
 {
-    if (!cm_is_wildcard(&local->address) && host_gid_index(&local->address) < 0) {
-        struct util_endpoint_text address = util_address_text(&local->address);
-
-        if (host_confined())
-            return cm_refuse(id, EADDRNOTAVAIL, "%s: --address allows only %s, not %s", call,
-                             util_address_text(host_confined()).text, address.text);
-        return cm_refuse(id, EADDRNOTAVAIL, "%s: %s is %s", call, address.text,
-                         IN6_IS_ADDR_LINKLOCAL(&local->address)
-                             ? "link-local, and the device has no such addresses"
-                             : "not an address of this host");
-    }
     int error = cm_port_hold(id, call, local);
     if (error)
         return error;
@@ -84,7 +86,19 @@ int cm_bind(struct cm_id *id, const struct sockaddr *address)
     if (id->state != CM_IDLE)
         return cm_wrong_state(id, "rdma_bind_addr", "an id that is not bound");
     struct cm_endpoint local = endpoint_of(address);
-    int error = bind_endpoint(id, "rdma_bind_addr", address->sa_family, &local);
+    const struct in6_addr *confined = host_confined();
+    struct in6_addr loopback = cm_loopback_like(confined ? confined : &local.address);
+    bool probe = confined && util_address_equal(&local.address, &loopback);
+
+    /*
+     * libfabric finds nothing unless it can bind to loopback. Under --address 127.0.0.5 that means
+     * the run's own address; under any other, the id can be bound, but neither listen nor connect.
+     */
+    if (probe && cm_is_loopback(confined))
+        local.address = *confined;
+    int error = probe ? 0 : cm_check_address(id, "rdma_bind_addr", &local.address);
+    if (!error)
+        error = bind_endpoint(id, "rdma_bind_addr", address->sa_family, &local);
     if (!error)
         cm_give_notice(id);
     return error;
@@ -227,6 +241,8 @@ int cm_resolve_address(struct cm_id *id, const struct sockaddr *source,
 
     peer.address = real_destination(&peer.address, &local.address);
     error = find_source(id, &peer.address, &local.address);
+    if (!error)
+        error = cm_check_address(id, "rdma_resolve_addr", &local.address);
     if (!error && id->state == CM_IDLE)
         error = bind_endpoint(id, "rdma_resolve_addr", destination->sa_family, &local);
     if (error)

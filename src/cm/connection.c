@@ -39,7 +39,9 @@ int cm_listen(struct cm_id *id, uint32_t backlog)
         return error;
     if (id->state != CM_BOUND)
         return cm_wrong_state(id, "rdma_listen", "a bound id");
-    error = cm_port_check_alone(id);
+    error = cm_check_address(id, "rdma_listen", &id->local.address);
+    if (!error)
+        error = cm_port_check_alone(id);
     if (error)
         return error;
     id->backlog = backlog && backlog < MAX_BACKLOG ? backlog : MAX_BACKLOG;
@@ -105,10 +107,12 @@ void cm_report(struct cm_id *id, enum cm_event_type type, int status,
         .cookie = id->cookie,
         .handle = id->handle,
     };
+    bool peer_left = type == CM_EVENT_DISCONNECTED && id->state == CM_CONNECTED;
 
+    cm_finish_parting(id);
     cm_set_state(id, state_after(type));
     /* The program has no name for a request that it has not accepted; rdma_accept will fail. */
-    if (!id->cookie)
+    if (!id->cookie || (peer_left && cm_begin_parting(id)))
         return;
     if (parameters)
         event.parameters = *parameters;
@@ -208,6 +212,7 @@ int cm_disconnect(struct cm_id *id)
 {
     if (id->state < CM_CONNECTING)
         return cm_wrong_state(id, "rdma_disconnect", "an id that has begun to connect");
+    cm_finish_parting(id);
     if ((id->state == CM_ACCEPTED || id->state == CM_CONNECTED) && !cm_is_datagram(id)) {
         cm_set_state(id, CM_DISCONNECTING);
         cm_transport->disconnect(id);

@@ -78,6 +78,7 @@ struct cm_parameters {
 
 struct cm_channel;
 struct cm_notice;
+struct cm_parting;
 struct cm_port;
 struct cm_resolution;
 struct counters_endpoint;
@@ -110,6 +111,7 @@ struct cm_id {
     struct util_list groups;
     struct cm_port *port;
     struct cm_notice *notice;
+    struct cm_parting *parting;
     struct cm_resolution *resolution;
     struct counters_endpoint *slot;
 };

@@ -56,6 +56,7 @@ static void forget_all(void)
             cm_transport->forget(id);
         cm_end_resolution(id, true);
         cm_end_notice(id, true);
+        cm_drop_parting(id, true);
         cm_leave_all(id);
         cm_port_release(id);
         free(id);
@@ -122,6 +123,7 @@ void cm_destroy(struct cm_id *id)
         cm_transport->destroy(id);
     cm_end_resolution(id, false);
     cm_end_notice(id, false);
+    cm_drop_parting(id, false);
     cm_drop_events(id, NULL);
     cm_leave_all(id);
     cm_port_release(id);

@@ -48,6 +48,9 @@ void cm_forget_events(struct cm_id *id);
 
 /* address.c */
 
+/* Refuses `call` unless the address is a wildcard or one of the device's. */
+int cm_check_address(const struct cm_id *id, const char *call, const struct in6_addr *address);
+
 /* Binds to the IPv4 wildcard and an ephemeral port. */
 int cm_bind_anywhere(struct cm_id *id);
 
@@ -71,6 +74,15 @@ void cm_neighbor_solicit(const struct cm_endpoint *peer);
 /* Has requests for the bound id's port left unanswered for a moment, in case it listens. */
 void cm_give_notice(struct cm_id *id);
 void cm_end_notice(struct cm_id *id, bool forked);
+
+/* parting.c */
+
+/* The peer has disconnected. Returns true if the event is to wait for the program to poll. */
+bool cm_begin_parting(struct cm_id *id);
+
+/* If an event is waiting, the first reports it and the second does not. */
+void cm_finish_parting(struct cm_id *id);
+void cm_drop_parting(struct cm_id *id, bool forked);
 
 /* multicast.c */
 

@@ -82,6 +82,20 @@ def test_time_wait_ends_with_an_event(server, client, port):
         shell.expect("TIMEWAIT_EXIT")
 
 
+@pytest.mark.parametrize("then", ["nothing", "receive", "disconnect", "destroy"])
+def test_a_disconnect_behind_an_unpolled_completion(server, client, port, then):
+    passive, active = connect(server, client, "127.0.0.1", port)
+    client.send(active, "last")
+    client.disconnect(active)
+    client.expect("DISCONNECTED")
+    if then != "nothing":
+        assert server.error(then, passive) is None
+    if then == "destroy":
+        assert server.readable(0, 150)["readable"] == 0
+    else:
+        server.expect("DISCONNECTED")
+
+
 def test_destroying_an_id_disconnects(server, client, port):
     client.destroy(connect(server, client, "127.0.0.1", port)[1])
     server.expect("DISCONNECTED")

@@ -225,3 +225,16 @@ def test_runs_with_their_own_addresses_share_a_host(veth_host, options):
     connect(first, second, addresses[0], 7000)
     connect(second, first, addresses[1], 7000)
     assert first.error("bind", first.new(), addresses[1], 0) == "EADDRNOTAVAIL"
+
+
+def test_loopback_can_be_bound_under_any_address(veth_host):
+    shell = Shell(veth_host, "--address 127.0.0.5")
+    listener, port = shell.listener(HERE)
+    assert shell.info(listener)["local"] == ["127.0.0.5", port]
+    shell = Shell(veth_host, f"--address {veth_host.address} --explain")
+    made = shell.new()
+    shell.bind(made, HERE, 0)
+    assert shell.info(made)["device"] == 0
+    assert shell.error("listen", made, 1) == "EADDRNOTAVAIL"
+    assert shell.error("resolve", made, veth_host.address, 1, 100, "-", 0) == "EADDRNOTAVAIL"
+    shell.explained("rdma_listen: --address allows only 10.88.0.1, not 127.0.0.1")
