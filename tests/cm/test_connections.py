@@ -122,7 +122,7 @@ def test_a_rejection_carries_private_data(server, client, port, transport):
     if transport == "roce":
         assert client.expect("REJECTED", CONSUMER)["private"] == pattern(20, 148)
     else:
-        assert client.expect("REJECTED", -errno.ECONNREFUSED)["private"] == pattern(20)
+        assert client.expect("REJECTED", -errno.ECONNRESET)["private"] == pattern(20)
     client.explained(f"peer 127.0.0.1:{port}", "reject")
 
 
@@ -229,7 +229,7 @@ def test_a_full_backlog(server, client, transport):
     client.connect(second)
     server.process.wait_for("backlog")
     if transport == "iwarp":
-        assert client.expect("REJECTED", -errno.ECONNREFUSED)["id"] == second
+        assert client.expect("REJECTED", -errno.ECONNRESET)["id"] == second
     else:
         # The request comes again by itself, and fits once the first has been read.
         ports = {server.info(server.request())["peer"][1] for _ in range(2)}

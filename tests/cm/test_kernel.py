@@ -1,6 +1,5 @@
 """The connection manager against the kernel's, over rxe and siw."""
 
-import errno
 import json
 import signal
 
@@ -97,10 +96,7 @@ def test_events_and_errors_are_the_kernels(request, build, driver, transport):
         return [(line.split()[0], *map(answer.get, ("errno", "event", "status", "private")))
                 for line, answer in zip(lines, answers)]
 
-    # siw gives a rejection the status ECONNRESET, and we give it ECONNREFUSED.
-    expected = [tuple(-errno.ECONNREFUSED if field == -errno.ECONNRESET else field for field in row)
-                for row in outcomes(lab.guest)]
-    assert outcomes(lab.host) == expected
+    assert outcomes(lab.host) == outcomes(lab.guest)
 
 
 def test_beside_a_kernel_device(rxe_lab, build):
