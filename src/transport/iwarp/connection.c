@@ -16,7 +16,6 @@
 enum {
     SMALL_BATCH = 32 * 1024,
     PLENTY_HELD = 8 * 1024 * 1024,
-    DISCARDS_AT_CLOSE = 64,
 };
 
 size_t iwarp_bytes_held;
@@ -113,14 +112,6 @@ static bool has_unsent(const struct iwarp_connection *connection)
         return false;
     util_syscall(SYS_ioctl, connection->watch.fd, SIOCOUTQNSD, (long)&bytes, 0, 0);
     return bytes > 0 || connection->out.held;
-}
-
-/* Closing a socket with unread bytes would reset the connection. */
-static void discard_input(const struct iwarp_connection *connection)
-{
-    for (int i = 0; i < DISCARDS_AT_CLOSE; i++)
-        if (util_recv(connection->watch.fd, NULL, IWARP_MAX_BATCH, MSG_TRUNC) <= 0)
-            break;
 }
 
 static void destroy(struct iwarp_connection *connection)
@@ -234,7 +225,7 @@ void iwarp_leave(struct iwarp_connection *connection)
     if (UTIL_UNLIKELY(can_go(connection))) {
         capture_stream_close(&connection->tap, true);
         allow_reuse(connection, 1);
-        discard_input(connection);
+        iwarp_discard_input(connection);
         destroy(connection);
     }
 }
@@ -314,7 +305,7 @@ static void exiting(void)
 
         iwarp_clear_output(connection);
         for (;;) {
-            discard_input(connection);
+            iwarp_discard_input(connection);
             if (!has_unsent(connection) || socket.revents & (POLLHUP | POLLERR) ||
                 engine_now() >= limit)
                 break;

@@ -107,7 +107,7 @@ extern size_t iwarp_bytes_held;
 size_t iwarp_batch_size(void);
 
 enum {
-    IWARP_MAX_BATCH = 256 * 1024,
+    IWARP_MAX_BATCH = 1024 * 1024,
 };
 
 /* setup.c */
@@ -134,6 +134,9 @@ bool iwarp_resume(struct iwarp_connection *connection);
 
 /* When to look again for a receive. */
 uint64_t iwarp_starvation_deadline(const struct iwarp_connection *connection);
+
+/* Empties the socket: closing one with unread bytes would reset the connection. */
+void iwarp_discard_input(const struct iwarp_connection *connection);
 
 void iwarp_clear_input(struct iwarp_connection *connection);
 

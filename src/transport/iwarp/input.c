@@ -16,7 +16,8 @@
 
 enum {
     /* While all hold less than this, an emptied buffer is kept for the next time. */
-    KEEP_BELOW = 1024 * 1024,
+    KEEP_BELOW = 2 * IWARP_MAX_BATCH,
+    DISCARDS_AT_CLOSE = 32,
 };
 
 static bool poll_starved(struct engine_poller *poller);
@@ -250,6 +251,13 @@ bool iwarp_resume(struct iwarp_connection *connection)
 
     connection->in.start += used;
     return used > 0;
+}
+
+void iwarp_discard_input(const struct iwarp_connection *connection)
+{
+    for (int i = 0; i < DISCARDS_AT_CLOSE; i++)
+        if (util_recv(connection->watch.fd, shared, sizeof(shared), MSG_TRUNC) <= 0)
+            break;
 }
 
 void iwarp_clear_input(struct iwarp_connection *connection)

@@ -11,7 +11,6 @@
 #include "util/sys.h"
 
 enum {
-    BYTES_PER_TURN = 2 * IWARP_MAX_BATCH,
     BATCHES_PER_TURN = 64,
     MAX_DELAYED = 4 * 1024 * 1024,
     /* This many posts with no wait between them go at once. Later ones share system calls. */
@@ -220,7 +219,7 @@ void iwarp_transmit(struct iwarp_connection *connection)
     connection->out.put_off = 0;
     send_parcels(connection);
     for (unsigned turn = 0; may_frame(connection); turn++) {
-        if (bytes >= BYTES_PER_TURN || turn == BATCHES_PER_TURN) {
+        if (bytes >= IWARP_MAX_BATCH || turn == BATCHES_PER_TURN) {
             connection->out.more = true;
             break;
         }
