@@ -198,3 +198,21 @@ def test_serve_says_whether_it_wants_chap_and_limits_its_connections(lo_host):
     lo_host.run(["/usr/bin/python3", "-c", script, lo_host.address, target.port])
     assert "more are refused" in target.process.stderr
     wait_until(lambda: not target.client("info", target.url, status=None).returncode, "a place")
+
+
+@pytest.mark.slow
+def test_idle_peers_are_kept_only_while_they_live_and_have_logged_in(two_hosts, network, workdir):
+    third = network.host()
+    target = Target(two_hosts[0], "")
+    # Each copy logs in, and then waits for a reader.
+    for host, name in ((two_hosts[1], "alive"), (third, "gone")):
+        os.mkfifo(workdir / name)
+        (workdir / name).chmod(0o666)
+        host.start(host.rdma(f"verbena iser copy {target.url} {name}"))
+        target.process.wait_for(rf"at {host.address}:\d+: logged in")
+    third.admin("ip link set eth0 down")
+    with target.connect() as silent, target.connect() as discovery:
+        discovery.login(SessionType="Discovery")
+        assert silent.receive() is None and discovery.receive() is None
+    target.process.wait_for(rf"at {third.address}:\d+: the connection was lost")
+    assert two_hosts[1].run("cat alive").stdout_bytes == target.image.read_bytes()
