@@ -12,6 +12,7 @@
 #define LOGIN_TIME (30 * UTIL_SECOND)
 #define LEAVE_TIME (2 * UTIL_SECOND)
 #define PROBE_TIME (30 * UTIL_SECOND)
+#define BULK (1U << 20)
 
 enum reject_reason {
     PROTOCOL_ERROR = 0x04,
@@ -437,7 +438,8 @@ bool iser_connection_serve(struct iser_connection *connection, bool rest)
     struct iser_link *link = connection->link;
     bool worked = link->awake && !link->error && link->ops->progress(link);
 
-    if (rest && !worked && link->awake && !link->error)
+    /* Bulk data takes longer than any spin, and its copies can use the CPU. */
+    if ((rest || connection->held >= BULK) && !worked && link->awake && !link->error)
         link->ops->rest(link);
     /* Sending frees buffers, which lets more tasks start. */
     for (size_t held = SIZE_MAX; !link->error && connection->held < held;) {
