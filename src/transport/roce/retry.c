@@ -12,7 +12,7 @@
 #define EARLY_WITHOUT_SAMPLE (5 * UTIL_MS)
 
 /* How long a late receive is waited for once rnr_retry has run out, unless --strict is on. */
-#define RNR_GRACE (50 * UTIL_MS)
+#define RNR_GRACE (200 * UTIL_MS)
 #define RNR_GRACE_STEP (500 * UTIL_US)
 enum {
     RNR_RETRY_FOR_EVER = 7
@@ -124,7 +124,7 @@ static uint64_t rnr_wait(struct roce_qp *rq, uint8_t timer_code)
         verbs_qp_explain(qp,
                          "request %llu found no receive posted at QP 0x%06x, and rnr_retry %u is "
                          "used up: an adapter "
-                         "would fail it now; trying for 50 ms more, which --strict turns off",
+                         "would fail it now; trying for 200 ms more, which --strict turns off",
                          (unsigned long long)verbs_sq_at(qp, qp->sq.done)->wr_id,
                          qp->attr.dest_qp_num, qp->attr.rnr_retry);
     }

@@ -170,15 +170,15 @@ static void strict_rnr_waits_as_told_and_then_fails(void **unused)
     assert_int_equal(count(VERBENA_OP_ACK, VERBENA_AETH_RNR | 14), 3);
 }
 
-static void a_receive_that_is_late_by_less_than_50_ms_is_forgiven(void **unused)
+static void a_receive_that_is_late_by_less_than_200_ms_is_forgiven(void **unused)
 {
     connect_both();
     post_from(&a, IBV_WR_SEND, 64);
-    simulation_run_for(45 * UTIL_MS);
+    simulation_run_for(195 * UTIL_MS);
     endpoint_receive(&b, 0, 0, 64);
     await(&a, IBV_WC_SUCCESS);
     post_from(&a, IBV_WR_SEND, 64);
-    assert_in_range(await(&a, IBV_WC_RNR_RETRY_EXC_ERR), 50 * UTIL_MS, 52 * UTIL_MS);
+    assert_in_range(await(&a, IBV_WC_RNR_RETRY_EXC_ERR), 200 * UTIL_MS, 202 * UTIL_MS);
 }
 
 static void acks_are_coalesced(void **unused)
@@ -243,7 +243,7 @@ int main(void)
         TEST(a_gap_gets_one_nak_and_is_sent_again_from_there),
         TEST(a_repeated_atomic_is_answered_and_not_run_again),
         TEST(strict_rnr_waits_as_told_and_then_fails),
-        TEST(a_receive_that_is_late_by_less_than_50_ms_is_forgiven),
+        TEST(a_receive_that_is_late_by_less_than_200_ms_is_forgiven),
         TEST(acks_are_coalesced),
         TEST(the_window_holds_back_a_long_write),
         TEST(a_dead_qp_does_not_keep_the_window_from_its_neighbours),
