@@ -100,7 +100,13 @@ def packets_a_cpu_second(command: Command) -> float:
 def peak_mib(commands: list[Command]) -> list[float]:
     """Pipes ten times the packets to all at once, and reads their peaks just before the end."""
     processes = [
-        subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.DEVNULL)
+        subprocess.Popen(
+            command,
+            stdin=subprocess.PIPE,
+            stdout=subprocess.DEVNULL,
+            bufsize=1 << 20,
+            pipesize=1 << 20,
+        )
         for command in commands
     ]
     pipes = [process.stdin for process in processes if process.stdin]
