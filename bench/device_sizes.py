@@ -23,7 +23,7 @@ set grid
 set xlabel "message size"
 set ylabel "GB/s"
 plot for [i=2:%d] "sizes.csv" using 1:i with linespoints linewidth 2 pointsize 0.6 \
-    dashtype (i > 4 ? 2 : 1)
+    dashtype 1 + (i > 4)
 """
 
 

@@ -7,6 +7,7 @@ import contextlib
 import re
 import statistics
 import sys
+import traceback
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Callable, Iterator, Optional
@@ -88,8 +89,8 @@ class Bench:
             yield
         except Unavailable as lack:
             self.skipped.append(f"{work}: {lack}")
-        except AssertionError as failure:
-            self.failed.append(f"{work}: {failure}")
+        except Exception:
+            self.failed.append(f"{work}: {traceback.format_exc()}")
 
     def compare(self, work: str, ours: Measure, against: str, theirs: Measure, unit: str, *,
                 at_least: Optional[float] = None, at_most: Optional[float] = None) -> None:
