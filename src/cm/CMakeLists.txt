@@ -1,7 +1,2 @@
 file(GLOB sources CONFIGURE_DEPENDS *.c)
-verbena_folder(cm SOURCES ${sources} USES broker capture counters engine host verbs wire)
-foreach(transport roce iwarp)
-  if(EXISTS ${PROJECT_SOURCE_DIR}/src/transport/${transport}/CMakeLists.txt)
-    verbena_uses(vb_cm USES ${transport})
-  endif()
-endforeach()
+verbena_folder(cm SOURCES ${sources} USES broker capture counters engine host iwarp roce verbs wire)
