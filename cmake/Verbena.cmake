@@ -1,6 +1,6 @@
 # Compiler settings, the layout of the build tree, and the functions that src/ uses.
 
-set(CMAKE_INSTALL_LIBDIR lib CACHE PATH "Where libraries go, below the prefix")
+set(CMAKE_INSTALL_LIBDIR lib CACHE STRING "Where libraries go, below the prefix")
 include(GNUInstallDirs)
 find_package(PkgConfig REQUIRED)
 find_package(Threads REQUIRED)

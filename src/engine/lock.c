@@ -151,5 +151,5 @@ bool engine_lock_is_mine(void)
 
 void engine_lock_forget(void)
 {
-    waiters = standing_back = 0;
+    waiters = blocked = standing_back = 0;
 }

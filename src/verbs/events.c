@@ -49,7 +49,7 @@ static void take_back_count(const struct verbs_queue *queue)
     uint64_t count;
     struct iovec piece = {&count, sizeof(count)};
 
-    preadv2(queue->fd, &piece, 1, -1, RWF_NOWAIT);
+    (void)!preadv2(queue->fd, &piece, 1, -1, RWF_NOWAIT);
 }
 
 /* Returns 0 with the lock held and the list not empty. */

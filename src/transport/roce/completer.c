@@ -140,7 +140,7 @@ static bool is_fatal(uint8_t syndrome)
 
 static void UTIL_COLD take_nak(struct roce_qp *rq, uint8_t syndrome, uint32_t psn)
 {
-    if (!reach(rq, psn) || rq->requester.paused_until)
+    if (!reach(rq, psn) || (rq->requester.paused_until && !is_fatal(syndrome)))
         return;
     if (is_fatal(syndrome))
         fail_remotely(rq, syndrome);

@@ -56,7 +56,10 @@ struct roce_network {
     /* Called for the first QP, and after the last. `open` gives the top byte of our QP numbers. */
     int (*open)(uint8_t *prefix);
     void (*close)(void);
-    /* The most payload that the next burst may have, or ROCE_NO_ROOM. Call it before each send. */
+    /*
+     * The most payload that the next burst may have; 0 if only an ACK or NAK may go; or
+     * ROCE_NO_ROOM. Call it before each send.
+     */
     int32_t (*room)(struct roce_peer *peer);
     /* Copies the burst. Returns false if its memory has gone. */
     bool (*send)(struct roce_peer *peer, const struct roce_burst *burst);

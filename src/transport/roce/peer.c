@@ -231,7 +231,7 @@ int32_t roce_room(struct roce_qp *rq, uint32_t wanted)
     struct roce_peer *peer = rq->peer;
     int32_t room = roce_network->room(peer);
 
-    if (UTIL_LIKELY(room >= 0 && (uint32_t)room >= UTIL_MIN(wanted, rq->mtu))) {
+    if (UTIL_LIKELY(room > 0 && (uint32_t)room >= UTIL_MIN(wanted, rq->mtu))) {
         peer->full_since = 0;
         return (uint32_t)room >= wanted ? (int32_t)wanted : room & -(int32_t)rq->mtu;
     }

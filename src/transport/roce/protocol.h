@@ -218,7 +218,7 @@ void roce_refuse(struct roce_qp *rq, enum verbs_refusal refusal, uint32_t psn);
 /* replies.c */
 
 int roce_replies_size(struct roce_qp *rq, uint32_t depth);
-/* A slot for a new Read or atomic, or NULL if the peer has more outstanding than it may. */
+/* A slot for a new Read or atomic, or NULL if all are still being answered. */
 struct roce_reply *roce_reply_add(struct roce_qp *rq);
 void roce_reply_again(struct roce_qp *rq, const struct verbena_ib *request, uint32_t psn);
 enum roce_turn roce_send_replies(struct roce_qp *rq);

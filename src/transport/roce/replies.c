@@ -155,7 +155,7 @@ bool roce_send_ack(struct roce_qp *rq, uint8_t syndrome, uint32_t psn)
     uint8_t type = syndrome & VERBENA_AETH_TYPE_MASK;
     struct roce_burst burst;
 
-    if (roce_room(rq, 0) < 0)
+    if (roce_network->room(rq->peer) == ROCE_NO_ROOM && roce_room(rq, 0) < 0)
         return false;
     start_response(&burst, rq, VERBENA_OP_ACK, psn, rq->responder.msn);
     burst.packet.syndrome = syndrome;

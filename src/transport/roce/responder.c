@@ -221,11 +221,15 @@ static enum outcome execute_fetch(struct roce_qp *rq, struct roce_arrival *arriv
         return refuse(rq, true);
     }
     struct roce_reply *reply = roce_reply_add(rq);
-    if (!reply) {
-        verbs_qp_explain(rq->qp,
-                         "refused the peer's Read or atomic: max_dest_rd_atomic allows %u at once",
-                         rq->qp->attr.max_dest_rd_atomic);
+    if (!rq->qp->attr.max_dest_rd_atomic) {
+        verbs_qp_explain(rq->qp, "refused the peer's Read or atomic: max_dest_rd_atomic is 0");
         return refuse(rq, true);
+    }
+    /* The parts of one long Read can fill every slot, so this one is asked for again afterwards. */
+    if (!reply) {
+        if (rq->qp->state != IBV_QPS_ERR)
+            owe(rq, VERBENA_NAK_SEQUENCE);
+        return REFUSED;
     }
     enum verbs_refusal refusal = run_fetch(rq, packet, kind, &value);
     if (UTIL_UNLIKELY(refusal))
@@ -277,6 +281,13 @@ static enum outcome execute(struct roce_qp *rq, struct roce_arrival *arrival)
             "refused the peer's %s: %u bytes in %u packets do not fit this QP's path MTU of %u",
             opcode->name, packet->payload_length, arrival->psns, rq->mtu);
         return refuse(rq, true);
+    }
+    /* The rules let a request overtake an unfenced Read, but few devices do, so few programs fence.
+     */
+    if (UTIL_UNLIKELY(roce_replies_pending(rq)) && opcode->kind != VERBENA_KIND_READ) {
+        roce_send_replies(rq);
+        if (rq->qp->state == IBV_QPS_ERR)
+            return REFUSED;
     }
     if (rq->service == VERBENA_XRC && !verbs_xrc_select(rq->qp, packet->xrc_srq))
         return refuse(rq, true);

@@ -226,9 +226,12 @@ static void on_timer(struct engine_timer *timer)
 {
     struct roce_qp *rq = UTIL_CONTAINER(timer, struct roce_qp, requester.timer);
 
+    /* An ACK for an earlier copy can complete everything during a pause. */
+    if (rq->qp->sq.done == rq->qp->sq.posted)
+        rq->requester.waiting_since = rq->requester.paused_until = 0;
     /* In SQD, what is posted but not begun waits for the program, not for the peer. */
     if (rq->qp->state == IBV_QPS_SQD && rq->qp->sq.done == rq->qp->sq.started)
-        rq->requester.waiting_since = 0;
+        rq->requester.waiting_since = rq->requester.paused_until = 0;
     if (!rq->requester.waiting_since && !rq->requester.paused_until)
         return;
     if (check_time(rq))

@@ -15,6 +15,7 @@ enum {
 enum {
     /* A burst may have to close the open cell, name its path in another, and fill a third. */
     CELLS_PER_BURST = 3,
+    SPARE_CELLS = 64, /* kept for ACKs and NAKs, some of which get no second chance */
     CELLS_PER_READ = 64,
     DATA_PER_READ = 128 * 1024,
     DATA_ALIGNMENT = 64,
@@ -29,9 +30,14 @@ static uint32_t place_of(uint32_t position, uint32_t length)
     return length <= left ? position : position + left;
 }
 
+static bool has_cells(const struct ring_out *ring, uint32_t cells)
+{
+    return ring->cells_written + ring->closed - ring->cells_read <= RING_CELLS - cells;
+}
+
 static bool has_room(const struct ring_out *ring)
 {
-    return ring->cells_written + ring->closed - ring->cells_read <= RING_CELLS - CELLS_PER_BURST &&
+    return has_cells(ring, CELLS_PER_BURST + SPARE_CELLS) &&
            place_of(ring->data_written, RING_MAX_BURST) - ring->data_read <=
                RING_DATA_SIZE - RING_MAX_BURST;
 }
@@ -43,7 +49,7 @@ int32_t ring_room(struct ring_out *ring)
     /* Pairs with the reader's release: it has finished with what lies before these positions. */
     ring->cells_read = __atomic_load_n(&ring->memory->cells_read, __ATOMIC_ACQUIRE);
     ring->data_read = __atomic_load_n(&ring->memory->data_read, __ATOMIC_ACQUIRE);
-    return has_room(ring) ? RING_MAX_BURST : ROCE_NO_ROOM;
+    return has_room(ring) ? RING_MAX_BURST : has_cells(ring, CELLS_PER_BURST) ? 0 : ROCE_NO_ROOM;
 }
 
 /*

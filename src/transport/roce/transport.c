@@ -93,7 +93,7 @@ static void kick(struct verbs_qp *qp)
 
     /* A request that follows the peer's, with nothing else outstanding, looks like an answer. */
     if (rq->responder.answering && qp->sq.done == rq->requester.begun)
-        rq->responder.may_defer = true;
+        rq->responder.may_defer = !verbs_strict;
     rq->responder.answering = false;
     send_posted(rq);
 }

@@ -181,6 +181,55 @@ static void a_receive_that_is_late_by_less_than_200_ms_is_forgiven(void **unused
     assert_in_range(await(&a, IBV_WC_RNR_RETRY_EXC_ERR), 200 * UTIL_MS, 202 * UTIL_MS);
 }
 
+static void an_ack_during_an_rnr_pause_leaves_the_qp_at_rest(void **unused)
+{
+    struct verbena_route route = {0};
+    struct ibv_wc wc;
+
+    settings.rnr_retry = 7;
+    connect_both();
+    post_from(&a, IBV_WR_SEND, 0);
+    simulation_run_for(100 * UTIL_US);
+    assert_int_equal(count(VERBENA_OP_ACK, VERBENA_AETH_RNR | 14), 1);
+
+    /* A second copy of the Send arrives late, and finds a receive. */
+    endpoint_receive(&b, 0, 0, 64);
+    route.source = verbs_qp(b.qp)->path.remote;
+    roce_receive(&(struct roce_arrival){.packet = seen[0].packet, .route = &route, .psns = 1});
+    roce_receive_done();
+    assert_true(await(&a, IBV_WC_SUCCESS) < UTIL_MS);
+    simulation_run_for(10 * TIMEOUT_14);
+    assert_int_equal(verbs_poll_cq(a.send_cq, 1, &wc), 0);
+    assert_int_equal(verbs_qp(a.qp)->state, IBV_QPS_RTS);
+}
+
+static void a_read_is_answered_before_a_later_atomic_runs(void **unused)
+{
+    connect_both();
+    b.memory[0] = 30;
+    endpoint_post(&a,
+                  (struct ibv_send_wr){.opcode = IBV_WR_RDMA_READ,
+                                       .wr.rdma = {(uintptr_t)b.memory, b.mr->rkey}},
+                  8, 8);
+    post_from(&a, IBV_WR_ATOMIC_FETCH_AND_ADD, 8);
+    await(&a, IBV_WC_SUCCESS);
+    await(&a, IBV_WC_SUCCESS);
+    assert_int_equal(a.memory[8], 30);
+    assert_int_equal(b.memory[0], 35);
+}
+
+static void one_long_read_needs_only_one_slot_at_the_responder(void **unused)
+{
+    endpoint_connect(&a, b.qp->qp_num, &settings);
+    settings.rd_atomic = 1;
+    endpoint_connect(&b, a.qp->qp_num, &settings);
+    simulation_start(1, &(struct simulation_weather){.no_room = 500, .latency = 10 * UTIL_US});
+    memset(b.memory, 9, SIZE);
+    post_from(&a, IBV_WR_RDMA_READ, SIZE);
+    await(&a, IBV_WC_SUCCESS);
+    assert_true(memcmp(a.memory, b.memory, SIZE) == 0);
+}
+
 static void acks_are_coalesced(void **unused)
 {
     connect_both();
@@ -244,6 +293,9 @@ int main(void)
         TEST(a_repeated_atomic_is_answered_and_not_run_again),
         TEST(strict_rnr_waits_as_told_and_then_fails),
         TEST(a_receive_that_is_late_by_less_than_200_ms_is_forgiven),
+        TEST(an_ack_during_an_rnr_pause_leaves_the_qp_at_rest),
+        TEST(a_read_is_answered_before_a_later_atomic_runs),
+        TEST(one_long_read_needs_only_one_slot_at_the_responder),
         TEST(acks_are_coalesced),
         TEST(the_window_holds_back_a_long_write),
         TEST(a_dead_qp_does_not_keep_the_window_from_its_neighbours),

@@ -90,10 +90,11 @@ static void a_full_ring_refuses_more_and_loses_nothing(void **unused)
     uint64_t written = 0;
 
     for (int lap = 0; lap < 20; lap++) {
-        for (uint32_t length; ring_room(&out) != ROCE_NO_ROOM; written += length) {
+        for (uint32_t length; ring_room(&out) > 0; written += length) {
             length = lap % 2 ? some_length() : 8;
             write_burst(0, length);
         }
+        assert_int_equal(ring_room(&out), 0); /* an ACK still fits */
         while (ring_readable(&in))
             assert_true(ring_read(&in));
         roce_receive_done();
@@ -115,7 +116,7 @@ static void scribbling_reaches_nothing_outside_the_region(void **unused)
     unsigned rejected = 0;
 
     for (int i = 0; i < 50000; i++) {
-        if (ring_room(&out) != ROCE_NO_ROOM)
+        if (ring_room(&out) > 0)
             write_burst(0, some_length() % 2048);
         uint8_t *cell = (uint8_t *)&shared.cells[in.cells_read % RING_CELLS];
         for (unsigned bytes = simulation_random(4); bytes; bytes--)

@@ -256,8 +256,8 @@ static void run_schedule(void)
         CHECK(steps < MAX_STEPS);
         idle = !simulation_step();
     }
-    /* Let the stragglers arrive: they must change nothing. */
-    simulation_run_for(UTIL_SECOND);
+    /* Let the stragglers arrive: neither they nor any timer may change anything. */
+    simulation_run_for(10 * UTIL_SECOND);
     check_end(&sides[0], &sides[1]);
     check_end(&sides[1], &sides[0]);
     endpoint_close(&sides[0].end);
