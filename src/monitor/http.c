@@ -36,6 +36,8 @@ static bool start(CURLM *multi, struct monitor_request *request, double timeout)
     curl_easy_setopt(easy, CURLOPT_WRITEDATA, request);
     curl_easy_setopt(easy, CURLOPT_TIMEOUT_MS, (long)(timeout * 1000));
     curl_easy_setopt(easy, CURLOPT_NOSIGNAL, 1L);
+    if (request->direct)
+        curl_easy_setopt(easy, CURLOPT_PROXY, "");
     curl_easy_setopt(easy, CURLOPT_NETRC, (long)CURL_NETRC_OPTIONAL);
     curl_easy_setopt(easy, CURLOPT_USERAGENT, "verbena/" VERBENA_VERSION);
     if (!curl_multi_add_handle(multi, easy))

@@ -5,6 +5,7 @@
 
 struct monitor_request {
     char *url;         /* the request owns it */
+    bool direct;       /* not through the proxy that the environment names */
     char problem[160]; /* "" if the answer came, with status 200 */
     char *body;        /* terminated; NULL if there was none */
     size_t length, capacity;

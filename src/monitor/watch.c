@@ -26,8 +26,10 @@ static bool read_exporters(const struct monitor_watch *watch, struct monitor_sna
     struct monitor_request *requests = monitor_allocate((count + 1) * sizeof(*requests));
     struct monitor_request *details = &requests[count];
 
+    details->direct = true;
     for (size_t i = 0; i < count; i++) {
         requests[i].url = monitor_format("%s/metrics", watch->exporters[i].base);
+        requests[i].direct = true;
         if (!details->url && !strcmp(watch->exporters[i].instance, detailed))
             details->url = monitor_format("%s/stat", watch->exporters[i].base);
     }
@@ -57,7 +59,7 @@ static bool read_exporters(const struct monitor_watch *watch, struct monitor_sna
 static void read_details(const struct monitor_watch *watch, struct monitor_snapshot *snapshot,
                          const char *instance)
 {
-    struct monitor_request request = {0};
+    struct monitor_request request = {.direct = true};
     struct monitor_url url;
 
     if (watch->at) {

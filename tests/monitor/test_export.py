@@ -43,6 +43,13 @@ def test_slow_clients_block_nobody(lo_host, workdir):
     exporter.process.wait()
 
 
+def test_a_web_proxy_does_not_hide_the_exporters(lo_host):
+    proxy = {"http_proxy": f"http://127.0.0.1:{lo_host.free_port()}", "no_proxy": ""}
+    report = lo_host.run(["verbena", "top", "--json", "--interval", "0.1", "--timeout", "60",
+                          "--exporter", Exporter(lo_host).instance], env=proxy)
+    assert [host["up"] for host in json.loads(report.stdout)["hosts"]] == [True]
+
+
 def test_a_taken_port_is_named(lo_host):
     taken = Exporter(lo_host).instance
     refusal = lo_host.run(["verbena", "export", "--listen", taken], status=1).stderr
