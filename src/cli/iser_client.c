@@ -5,6 +5,7 @@
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
+#include <strings.h>
 #include <unistd.h>
 
 #include "cli/iser.h"
@@ -45,6 +46,8 @@ static int parse_url(struct iser_url *url, const char *text, bool needs_lun)
 {
     const char *problem = iser_url_parse(url, text);
 
+    if (!problem && *url->portal == ':')
+        problem = "it names no host";
     if (!problem && needs_lun && !url->scheme)
         problem = "it must start with iser:// or iscsi://";
     if (!problem && needs_lun && !url->has_lun)
@@ -387,8 +390,8 @@ int iser_cli_copy(struct iser_cli *cli)
 
     /* "iser:/host" is a slip, not a file. */
     for (int i = 0; i < 2 && !status; i++)
-        if (iser_url_like(ends[i]->name) || !strncmp(ends[i]->name, "iser:", 5) ||
-            !strncmp(ends[i]->name, "iscsi:", 6))
+        if (iser_url_like(ends[i]->name) || !strncasecmp(ends[i]->name, "iser:", 5) ||
+            !strncasecmp(ends[i]->name, "iscsi:", 6))
             status = parse_url(&urls[i], ends[i]->name, true);
     if (!status && !urls[0].scheme && !urls[1].scheme)
         status = cli_usage("the source or the destination must be an iser:// or iscsi:// URL");

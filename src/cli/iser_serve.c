@@ -2,6 +2,7 @@
 #include <errno.h>
 #include <stdatomic.h>
 #include <stdio.h>
+#include <stdlib.h>
 #include <string.h>
 
 #include "cli/iser.h"
@@ -77,6 +78,10 @@ static int take_credentials(const struct iser_cli *cli, struct settings *setting
     /* An empty variable in a script must not leave the disks open to everyone. */
     if (!status && iser_cli_value(cli, ISER_CLI_CHAP_USER) && !*chap.initiator.user)
         problem = "--chap-user is empty";
+    else if (!status && !problem && !*chap.initiator.user &&
+             (getenv("VERBENA_CHAP_USERNAME") || getenv("VERBENA_CHAP_PASSWORD")))
+        problem = "VERBENA_CHAP_USERNAME or VERBENA_CHAP_PASSWORD is empty; unset both to serve "
+                  "without CHAP";
     if (problem)
         status = cli_usage("%s", problem);
     verbena_iser_target_set_text(target, VERBENA_ISER_CHAP_USER, chap.initiator.user);

@@ -98,6 +98,14 @@ static bool open_source(struct run *run, struct end *end)
     return measure(end) || fail_at(run, end);
 }
 
+/* The length of a path's folder, with its last slash. */
+static int folder_length(const char *path)
+{
+    const char *slash = strrchr(path, '/');
+
+    return slash ? (int)(slash + 1 - path) : 0;
+}
+
 /* Opens a new file beside the destination, to take its place at the end. */
 static bool open_replacement(struct run *run, struct end *end, const struct stat *old)
 {
@@ -108,10 +116,8 @@ static bool open_replacement(struct run *run, struct end *end, const struct stat
         return fail_at(run, end);
     if (!old)
         snprintf(end->final, sizeof(end->final), "%s", name);
-    const char *slash = strrchr(end->final, '/');
-    if (snprintf(path, sizeof(path), "%.*s.verbena-%016" PRIx64,
-                 slash ? (int)(slash + 1 - end->final) : 0, end->final,
-                 util_random()) >= PATH_MAX) {
+    if (snprintf(path, sizeof(path), "%.*s.verbena-%016" PRIx64, folder_length(end->final),
+                 end->final, util_random()) >= PATH_MAX) {
         errno = ENAMETOOLONG;
         return fail_at(run, end);
     }
@@ -127,17 +133,32 @@ static bool open_replacement(struct run *run, struct end *end, const struct stat
     return !ftruncate(end->fd, (off_t)run->copy->size) || fail_at(run, end);
 }
 
+/* A name such as /dev/stdout means the open file, which may be appending, and not a new one. */
+static bool is_standard_output(const char *name)
+{
+    struct stat named, output;
+
+    return !strcmp(name, "-") ||
+           (!stat(name, &named) && S_ISREG(named.st_mode) && !fstat(STDOUT_FILENO, &output) &&
+            named.st_dev == output.st_dev && named.st_ino == output.st_ino);
+}
+
 static bool open_destination(struct run *run, struct end *end)
 {
     const char *name = end->given->name;
     struct stat status;
 
     end->info.size = UINT64_MAX;
-    if (!strcmp(name, "-"))
+    if (is_standard_output(name))
         return (end->fd = dup(STDOUT_FILENO)) >= 0 || fail_at(run, end);
     end->fd = open(name, O_WRONLY | O_EXCL | O_CLOEXEC); /* O_EXCL refuses a mounted device */
-    if (end->fd < 0 && errno == ENOENT && *name)
+    if (end->fd < 0 && errno == ENOENT && *name) {
+        /* Such as a link to a disk that is unplugged, or into a file system that is not mounted. */
+        if (!lstat(name, &status))
+            return fail(run, "cannot write %s: it is a link to something that does not exist",
+                        name);
         return open_replacement(run, end, NULL);
+    }
     if (end->fd < 0 || fstat(end->fd, &status))
         return fail_at(run, end);
     if (!S_ISREG(status.st_mode))
@@ -288,6 +309,21 @@ static bool move_pieces(struct run *run)
     return true;
 }
 
+/* Makes a rename last. A folder that we may not read cannot be flushed. */
+static bool flush_folder(const char *path)
+{
+    char folder[PATH_MAX + 1];
+
+    snprintf(folder, sizeof(folder), "%.*s.", folder_length(path), path);
+    int fd = open(folder, O_RDONLY | O_DIRECTORY | O_CLOEXEC);
+    if (fd < 0)
+        return errno == EACCES;
+    int error = fsync(fd) && errno != EINVAL ? errno : 0;
+    close(fd);
+    errno = error;
+    return !error;
+}
+
 static bool commit(struct run *run)
 {
     struct end *to = &run->to;
@@ -296,10 +332,13 @@ static bool commit(struct run *run)
         return !verbena_iser_flush(to->given->session, to->given->lun) || fail_at(run, to);
     if (fsync(to->fd) && errno != EINVAL && errno != EROFS) /* a pipe has nothing to flush */
         return fail_at(run, to);
-    if (*to->temporary && rename(to->temporary, to->final))
+    if (!*to->temporary)
+        return true;
+    if (rename(to->temporary, to->final))
         return fail_at(run, to);
     *to->temporary = '\0';
-    return true;
+    run->copy->written = true;
+    return flush_folder(to->final) || fail_at(run, to);
 }
 
 static void close_end(struct run *run, struct end *end)

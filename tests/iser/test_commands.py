@@ -72,6 +72,9 @@ def test_mistakes_are_named_and_overwrite_nothing(lo_host, workdir, device):
             (target.url[:-1] + "7", 1, "no such LUN"),
             (target.url.replace(str(target.port), str(lo_host.free_port())), 1, "cannot connect"),
             (target.url[:-2], 2, "names no LUN"),
+            (target.url.replace(f":{target.port}/", ":99999/"), 2, "the port is not a number"),
+            (target.url.replace(target.portal, "[::1:3260"), 2, "an IPv6 address is written"),
+            (target.url.replace(target.portal, ":3260"), 2, "names no host"),
             (target.url.replace(target.scheme, "http"), 2, "must start with iser://"),
             (target.url.replace("//", "/"), 2, "not valid")]:
         assert words in target.client("copy", url, kept, status=status).stderr
@@ -81,6 +84,21 @@ def test_mistakes_are_named_and_overwrite_nothing(lo_host, workdir, device):
     assert "being served" in target.client("copy", target.url, target.image, status=1).stderr
     assert (kept.read_bytes(), target.image.read_bytes()) == (b"precious", content)
     assert not list(workdir.glob(".verbena-*"))
+
+
+def test_a_copy_goes_where_a_link_points(lo_host, workdir):
+    content = noise(MIB)
+    target = Target(lo_host, images=[make_file(workdir, "a.img", content)])
+    link = workdir / "link"
+    link.symlink_to("real")
+    assert "does not exist" in target.client("copy", target.url, link, status=1).stderr
+    real = make_file(workdir, "real", b"old")
+    target.client("copy", target.url, link)
+    assert link.is_symlink() and real.read_bytes() == content
+    make_file(workdir, "log", b"precious")
+    lo_host.run(["sh", "-c", '"$@" >> log', "sh", lo_host.build.verbena, "iser", "copy", target.url,
+                 "/dev/stdout"])
+    assert (workdir / "log").read_bytes() == b"precious" + content
 
 
 def test_serve_refuses_what_it_cannot_serve(lo_host, workdir):
@@ -100,6 +118,8 @@ def test_serve_refuses_what_it_cannot_serve(lo_host, workdir):
             (f"ok {tcp}:0 --block-size 1000", 2, "--block-size"),
             (f"ok {tcp}:0 --fault loss=lots", 2, "loss")]:
         assert reason in lo_host.run(f"verbena iser serve {words}", status=status).stderr
+    unset = {"VERBENA_CHAP_USERNAME": "", "VERBENA_CHAP_PASSWORD": ""}
+    assert "is empty" in lo_host.run(f"verbena iser serve ok {tcp}:0", env=unset, status=2).stderr
     assert "read-only" in target.client("copy", "ok", target.url, status=1).stderr
 
 

@@ -25,6 +25,7 @@ static void urls_are_read_as_libiscsi_writes_them(void **state)
         {"iser://a%b@h/iqn.a/0?target_user=t&target_password=x@y", "iser://h/iqn.a/0", "a", "b",
          "x@y"},
         {"10.0.0.1:3260,1", "10.0.0.1:3260", "", "", ""},
+        {"fd00::1", "[fd00::1]", "", "", ""},
     };
     struct iser_url url;
 
@@ -46,6 +47,8 @@ static void bad_urls_are_refused(void **state)
                                         "iser://h/iqn.a/-1",
                                         "iser://h/iqn.a/16384",
                                         "iser://h//0",
+                                        "iser://h:65536/iqn.a/0",
+                                        "iser://[fd00::1/iqn.a/0",
                                         "iser://h/iqn.a/0/1",
                                         "iser://h/iqn.a%00b/0",
                                         "iser://h/iqn.a/0?what=1"};
