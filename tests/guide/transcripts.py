@@ -17,6 +17,7 @@ ADDRESSES = {"server": "127.0.0.1", "client": "127.0.0.2", "": "127.0.0.2"}
 VARIABLE = [
     (r"0x(?!000001\b|01234567\b)[0-9a-f]{6,}", "0xN"),
     (r"(psn|PSN) \d+", r"\1 N"),
+    (r"rkey \w+", "rkey N"),
     (rf"(\d\.\d+):(?!{PORT})\d+", r"\1:N"),
     (r"leaked .*", "leaked ..."),
 ]
