@@ -140,6 +140,9 @@ void engine_count_sleepers(int change);
 /* A transport has placed a write for which the program gets no completion, and so may not poll. */
 void engine_note_silent_write(void);
 
+/* The same, but another completion came with it, so the program is polling after all. */
+void engine_note_accompanied_write(void);
+
 /* The life of the process */
 
 /* Starts the thread if it is not running; a user of timers alone needs this. Returns 0 or -errno.

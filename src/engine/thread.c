@@ -121,6 +121,11 @@ void engine_note_silent_write(void)
     }
 }
 
+void engine_note_accompanied_write(void)
+{
+    thread.placed |= thread.serving;
+}
+
 static void let_go(void)
 {
     thread.serving = false;

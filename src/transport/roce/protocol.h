@@ -69,7 +69,7 @@ struct roce_responder {
 
     /* A peer that gets an answer to each message gets its ACK together with that answer. */
     bool answering, may_defer;
-    uint16_t unacked_messages, prompt_acks;
+    uint16_t unacked_messages, prompt_acks, penalty;
     uint64_t deferred_time;
     struct engine_task deferred_ack;
 };

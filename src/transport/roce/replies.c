@@ -4,10 +4,12 @@
 
 #include "transport/roce/protocol.h"
 
-/* An ACK that waited this long for an answer held the peer up, so the next ones do not wait. */
+/* An ACK that waited this long for an answer held the peer up, so if that recurs, more and more
+ * of the next ones do not wait. */
 #define DEFERRED_TOO_LONG (200 * UTIL_US)
 enum {
-    PROMPT_ACKS = 256,
+    PENALTY_STEP = 16,
+    MOST_PROMPT_ACKS = 1024,
     FAREWELL_REPEATS = 3
 };
 
@@ -188,6 +190,8 @@ enum roce_turn roce_send_owed_ack(struct roce_qp *rq)
         return ROCE_BLOCKED;
     responder->owes_ack = false;
     responder->unacked_messages = 0;
+    if (responder->deferred_ack.queued && responder->penalty)
+        responder->penalty--;
     engine_task_cancel(&responder->deferred_ack);
     return ROCE_DONE;
 }
@@ -213,12 +217,15 @@ bool roce_defer_ack(struct roce_qp *rq)
 static void on_deferred_ack(struct engine_task *task)
 {
     struct roce_qp *rq = UTIL_CONTAINER(task, struct roce_qp, responder.deferred_ack);
+    struct roce_responder *responder = &rq->responder;
 
-    rq->responder.may_defer = false;
+    responder->may_defer = false;
     roce_transmit(rq, false);
     roce_network->flush();
-    if (engine_now() - rq->responder.deferred_time > DEFERRED_TOO_LONG)
-        rq->responder.prompt_acks = PROMPT_ACKS;
+    if (engine_now() - responder->deferred_time > DEFERRED_TOO_LONG) {
+        responder->prompt_acks = responder->penalty;
+        responder->penalty = UTIL_MIN(4 * responder->penalty + PENALTY_STEP, MOST_PROMPT_ACKS);
+    }
 }
 
 void roce_replies_init(struct roce_qp *rq)

@@ -136,6 +136,16 @@ static enum outcome execute_send(struct roce_qp *rq, const struct verbena_ib *pa
     return EXECUTED;
 }
 
+static void note_write(const struct verbs_qp *qp)
+{
+    const struct verbs_cq *cq = verbs_cq(qp->ibv.send_cq);
+
+    if (cq && cq->head != cq->tail)
+        engine_note_accompanied_write();
+    else
+        engine_note_silent_write();
+}
+
 static enum outcome execute_write(struct roce_qp *rq, const struct verbena_ib *packet,
                                   const struct verbena_opcode *opcode)
 {
@@ -174,7 +184,7 @@ static enum outcome execute_write(struct roce_qp *rq, const struct verbena_ib *p
     if (immediate)
         complete_receive(rq, packet, IBV_WC_RECV_RDMA_WITH_IMM, responder->length);
     else if (last)
-        engine_note_silent_write();
+        note_write(rq->qp);
     return EXECUTED;
 }
 
