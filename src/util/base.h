@@ -34,6 +34,15 @@ static inline void util_full_fence(void)
 #endif
 }
 
+static inline void util_prefetch_to_write(const void *address)
+{
+#if defined(__x86_64__)
+    __asm__ volatile("prefetchw %0" : : "m"(*(const char *)address));
+#else
+    __builtin_prefetch(address, 1);
+#endif
+}
+
 /* One turn of a loop that waits for another CPU. */
 static inline void util_pause(void)
 {

@@ -44,6 +44,9 @@ static bool has_room(const struct ring_out *ring)
 
 int32_t ring_room(struct ring_out *ring)
 {
+    /* Winning the line back from the reader takes longer than building what goes into it. */
+    if (!ring->closed && !ring->run[0].stamp)
+        util_prefetch_to_write(&ring->memory->cells[ring->cells_written % RING_CELLS]);
     if (UTIL_LIKELY(has_room(ring)))
         return RING_MAX_BURST;
     /* Pairs with the reader's release: it has finished with what lies before these positions. */
