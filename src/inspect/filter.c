@@ -28,6 +28,7 @@ struct node {
     struct node *left, *right;
     struct inspect_term term;
     char *expression;
+    unsigned vlans; /* how often `vlan` stands before the expression */
     size_t program_count;
     struct program {
         int link;
@@ -148,6 +149,8 @@ static struct node *libpcap_node(struct parser *parser, size_t first, size_t end
     size_t start = parser->tokens[first].start;
 
     node->expression = copy_text(parser->text + start, parser->tokens[end - 1].end - start);
+    for (size_t i = 0; i < first; i++)
+        node->vlans += is(parser, i, "vlan", "vlan");
     return node;
 }
 
@@ -295,6 +298,27 @@ void inspect_filter_free(struct inspect_filter *filter)
     free(filter);
 }
 
+/*
+ * In libpcap each `vlan` moves the offsets of all that follows it. A piece that is compiled apart
+ * gets the same moves from clauses that are always true.
+ */
+static bool compile(pcap_t *pcap, const struct node *node, struct bpf_program *code)
+{
+    static const char move[] = "(len >= 0 or vlan) and ";
+    char *text = inspect_new(node->vlans * sizeof(move) + strlen(node->expression) + sizeof("()"));
+    char *at = text;
+
+    for (unsigned i = 0; i < node->vlans; i++)
+        at = stpcpy(at, move);
+    stpcpy(stpcpy(stpcpy(at, "("), node->expression), ")");
+
+    bool done =
+        !pcap_compile(pcap, code, node->vlans ? text : node->expression, 1, PCAP_NETMASK_UNKNOWN);
+
+    free(text);
+    return done;
+}
+
 /* The node's program for a link type; NULL, with the reason, if there can be none. */
 static const struct bpf_program *program_for(struct node *node, int link,
                                              struct inspect_problem *problem)
@@ -309,8 +333,7 @@ static const struct bpf_program *program_for(struct node *node, int link,
     pcap_t *pcap = pcap_open_dead(link, INSPECT_SNAP_MAX);
 
     program->link = link;
-    program->valid =
-        pcap && !pcap_compile(pcap, &program->code, node->expression, 1, PCAP_NETMASK_UNKNOWN);
+    program->valid = pcap && compile(pcap, node, &program->code);
     if (!program->valid && problem)
         inspect_fail(
             problem, "bad filter: '%.200s': %s%s", node->expression,

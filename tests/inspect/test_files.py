@@ -298,3 +298,10 @@ def test_a_long_run_shows_progress_on_a_terminal(verbena, command):
         assert re.match(rb"\rverbena: \d+ frames read", os.read(ours, 4096))
     os.close(ours)
     os.close(theirs)
+
+
+@pytest.mark.parametrize(
+    "text", ["vlan and roce and udp", "vlan and (udp or op ack)", "vlan and not (nak or not udp)"]
+)
+def test_vlan_reaches_past_an_rdma_term(verbena, text):
+    assert verbena.lines("roce4-vlan-rc", text) == verbena.lines("roce4-vlan-rc")
