@@ -37,21 +37,33 @@ static size_t ddp_size(uint8_t control)
     return control & DDP_TAGGED ? VERBENA_DDP_TAGGED_SIZE : VERBENA_DDP_UNTAGGED_SIZE;
 }
 
+/* On a little-endian host, Linux's siw sends each in the other's place. */
+static uint16_t swap_layer_and_type(uint16_t error)
+{
+    return (uint16_t)((error & 0xf000) >> 4 | (error & 0xf00) << 4 | (error & 0xff));
+}
+
 /* The error matters more than the quotation, so one that is short is merely left out. */
 static void read_terminate(struct verbena_ddp *segment, const uint8_t *control,
                            struct wire_cursor *cursor)
 {
     const uint8_t *length = NULL;
+    uint8_t flags = control[2];
 
     segment->terminate.error = wire_get16(control);
-    if (control[2] & (TERMINATE_LENGTH | TERMINATE_DDP) && !(length = wire_take(cursor, 2)))
+    /* siw's flags are in reverse order too, so they land in reserved bits and give it away. */
+    if (flags && flags <= 7) {
+        segment->terminate.error = swap_layer_and_type(segment->terminate.error);
+        flags = (uint8_t)((flags & 1) << 7 | (flags & 2) << 5 | (flags & 4) << 3);
+    }
+    if (flags & (TERMINATE_LENGTH | TERMINATE_DDP) && !(length = wire_take(cursor, 2)))
         return;
-    segment->terminate.has_segment_length = control[2] & TERMINATE_LENGTH;
+    segment->terminate.has_segment_length = flags & TERMINATE_LENGTH;
     segment->terminate.segment_length = length ? wire_get16(length) : 0;
-    if (control[2] & TERMINATE_DDP && (!cursor->left || !(segment->terminate.ddp_header = wire_take(
-                                                              cursor, ddp_size(*cursor->at)))))
+    if (flags & TERMINATE_DDP && (!cursor->left || !(segment->terminate.ddp_header =
+                                                         wire_take(cursor, ddp_size(*cursor->at)))))
         return;
-    if (control[2] & TERMINATE_RDMAP)
+    if (flags & TERMINATE_RDMAP)
         segment->terminate.rdmap_header = wire_take(cursor, VERBENA_RDMAP_READ_SIZE);
 }
 
@@ -257,13 +269,20 @@ const char *verbena_terminate_name(uint16_t error)
         {VERBENA_TERM_MPA_NO_MATCHING_RTR, "MPA: no matching RTR option"},
     };
 
-    /* These two error types have no codes. */
+    uint16_t swapped = swap_layer_and_type(error);
+    const char *name = "unknown error";
+
+    /* The catastrophic error types have no codes. */
     if ((error & 0xff00) == VERBENA_TERM_RDMAP_CATASTROPHIC)
         return "RDMAP: local catastrophic error";
     if ((error & 0xff00) == VERBENA_TERM_DDP_CATASTROPHIC)
-        return "DDP: local catastrophic error";
-    for (size_t i = 0; i < WIRE_COUNT(names); i++)
+        name = "DDP: local catastrophic error";
+    for (size_t i = 0; i < WIRE_COUNT(names); i++) {
         if (names[i].error == error)
             return names[i].name;
-    return "unknown error";
+        /* Where siw quotes no header, it sets no flag for the parser to go by. */
+        if (names[i].error == swapped && error != VERBENA_TERM_DDP_CATASTROPHIC)
+            name = names[i].name;
+    }
+    return name;
 }

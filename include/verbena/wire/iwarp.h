@@ -112,7 +112,8 @@ enum verbena_terminate_error {
     VERBENA_TERM_MPA_NO_MATCHING_RTR = 0x2007,
 };
 
-/* "DDP: invalid STag" and so on. */
+/* "DDP: invalid STag" and so on. A value that means nothing as it stands is tried with the layer
+ * and the type swapped, as Linux's siw sends them. */
 const char *verbena_terminate_name(uint16_t error);
 
 #define VERBENA_DDP_TAGGED_SIZE 14
