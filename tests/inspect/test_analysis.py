@@ -433,3 +433,55 @@ def test_fifty_thousand_qps_make_a_small_page(verbena, tmp_path):
     text = verbena.on("analyze", frames, "--html", tmp_path / "page.html").stdout
     assert b"50000 connections" in text and len(text) < 100_000
     assert (tmp_path / "page.html").stat().st_size < 10_000_000
+
+
+@pytest.mark.parametrize(
+    "name, snap",
+    [("roce4-rc-all-ops", 64), ("roce4-rc-all-ops", 80), ("roce6-rc-all-ops", 96)],
+)
+def test_a_snap_length_inside_the_extended_headers_loses_no_request(verbena, name, snap):
+    whole, cut = verbena.analyze(name), verbena.analyze([frame.cut(snap) for frame in read(name)])
+    assert findings(cut) == {"cut-frames"}
+    assert cut["totals"] == whole["totals"]
+    assert [way["operations"] for way in cut["connections"][0]["directions"]] == [
+        way["operations"] for way in whole["connections"][0]["directions"]
+    ]
+
+
+def test_answers_that_overtake_their_requests_pair_no_strangers(verbena):
+    packets = [
+        packet
+        for psn in range(9)
+        for qp in range(16)
+        for packet in (roce(2, 1, ACK, 200 + qp, psn, aeth()), roce(1, 2, SEND, 100 + qp, psn))
+    ]
+    report = verbena.analyze(timed(packets))
+    assert findings(report) == {"unpaired"}
+    assert not any(connection["paired_by"] for connection in report["connections"])
+
+
+@pytest.mark.parametrize("step", [US, 50 * US])
+def test_cnps_that_are_all_alike_are_each_counted(verbena, step):
+    talk = [roce(1, 2, SEND, 17, 0), roce(2, 1, ACK, 18, 0, aeth())]
+    report = verbena.analyze(timed(talk + [roce(2, 1, CNP, 18, 0, bytes(16))] * 5, step))
+    assert findings(report) == {"cnp"}
+    assert report["totals"]["cnps"] == finding(report, "cnp")["count"] == 5
+
+
+def test_the_findings_count_every_copy(verbena):
+    talk = [
+        packet
+        for psn in range(10)
+        for packet in [roce(1, 2, SEND, 17, psn)] * 2 + [roce(2, 1, ACK, 18, psn, aeth())] * 2
+    ]
+    report = verbena.analyze(timed(talk))
+    assert report["totals"]["capture_duplicates"] == 20
+    assert [each["count"] for each in report["findings"]] == [10, 10]
+
+
+def test_a_terminate_from_siw_is_explained(verbena):
+    report = verbena.analyze("iwarp4-terminate-no-recv")
+    assert "DDP: no receive buffer available" in finding(report, "terminate")["text"]
+    (packet,) = verbena.packets("iwarp4-terminate-no-recv", "op terminate")
+    fields = ("layer", "error_type", "error_code", "segment_length")
+    assert [packet["rdmap"][field] for field in fields] == [1, 2, 2, 64]

@@ -179,6 +179,16 @@ static void see_sizes(struct inspect_flow *flow, const struct inspect_event *eve
         flow->mtu = (uint16_t)length;
 }
 
+/* A snap length may end inside the extended headers. The sequence needs only the BTH and AETH. */
+static bool shows_enough(const struct inspect_event *event)
+{
+    const struct verbena_ib *ib = &event->packet->ib;
+    unsigned missing = verbena_opcodes[ib->opcode].headers & ~ib->headers;
+
+    return ib->payload ||
+           (event->status == VERBENA_CUT && !(missing & (VERBENA_AETH | VERBENA_DETH)));
+}
+
 static void see_original(struct inspect_analysis *analysis, const struct inspect_event *event,
                          struct inspect_step *step)
 {
@@ -191,7 +201,7 @@ static void see_original(struct inspect_analysis *analysis, const struct inspect
         inspect_count(analysis, flow, INSPECT_CNPS, 1, event->time);
         inspect_note(analysis, note);
     }
-    if (!(opcode->flags & (VERBENA_REQUEST | VERBENA_RESPONSE)) || !ib->payload)
+    if (!(opcode->flags & (VERBENA_REQUEST | VERBENA_RESPONSE)) || !shows_enough(event))
         return;
     see_route(analysis, event, flow);
     if (!flow->has_service) {

@@ -95,7 +95,12 @@ enum inspect_copy inspect_judge_copy(struct inspect_analysis *analysis,
         analysis->doubling.copies++;
     }
     twin->copied = true;
-    if (proven || doubled || (cnp && apart <= FASTEST_CNP) ||
+
+    /* CNPs may follow one another closely, so that alone counts only if nothing speaks against it.
+     */
+    bool none_doubled = analysis->doubling.originals && !analysis->doubling.copies;
+
+    if (proven || doubled || (cnp && apart <= FASTEST_CNP && !none_doubled) ||
         ((!opcode || opcode->flags & VERBENA_REQUEST) && apart <= FASTEST_RESEND))
         return INSPECT_COPY;
     if (step->flow->undecided.packets == UINT8_MAX ||
@@ -120,6 +125,16 @@ enum inspect_copy inspect_judge_copy(struct inspect_analysis *analysis,
     return INSPECT_UNDECIDED;
 }
 
+/* A repeat joins the finding that its original has made. */
+static void add_occurrences(const struct inspect_path *path, enum inspect_finding_id id,
+                            unsigned count)
+{
+    struct inspect_finding *finding = inspect_finding_on(path, id);
+
+    if (finding)
+        finding->occurrences += count;
+}
+
 void inspect_settle_copies(struct inspect_analysis *analysis, struct inspect_flow *flow)
 {
     const struct inspect_undecided *undecided = &flow->undecided;
@@ -137,7 +152,7 @@ void inspect_settle_copies(struct inspect_analysis *analysis, struct inspect_flo
             inspect_count(analysis, flow, INSPECT_CAPTURE_DUPLICATES, undecided->packets, 0);
         note.id = INSPECT_DOUBLED;
         note.amount = undecided->packets;
-        inspect_note(analysis, note);
+        inspect_note(analysis, note)->occurrences += undecided->packets - 1U;
         return;
     }
     flow->counts[INSPECT_PACKETS] += tcp ? 0 : undecided->packets;
@@ -145,6 +160,8 @@ void inspect_settle_copies(struct inspect_analysis *analysis, struct inspect_flo
     inspect_count(analysis, flow, INSPECT_NAKS, undecided->naks, flow->first_time);
     inspect_count(analysis, flow, INSPECT_RNR_NAKS, undecided->rnr_naks, flow->first_time);
     inspect_count(analysis, flow, INSPECT_CNPS, undecided->cnps, flow->first_time);
+    add_occurrences(flow->path, INSPECT_CNP, undecided->cnps);
+    add_occurrences(flow->path, INSPECT_RNR, undecided->rnr_naks);
     if (undecided->requests) {
         inspect_count(analysis, flow, INSPECT_TIMEOUTS, !tcp, 0);
         note.id = tcp ? INSPECT_TCP_LOSS : INSPECT_TIMEOUT;

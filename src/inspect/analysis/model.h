@@ -168,6 +168,7 @@ struct inspect_requests {
     bool started;
     bool in_run;
     bool guessed;    /* how many PSNs a Read took */
+    bool unsized;    /* the latest new request is a Read whose length was cut off */
     bool in_message; /* whose packets have all been seen so far */
     bool nak_pending;
     bool nak_is_rnr;

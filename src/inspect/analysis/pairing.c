@@ -59,6 +59,21 @@ static bool could_be_answered(const struct inspect_flow *flow, const struct insp
            (!flow->peer || verbena_psn_distance(psn, (uint32_t)flow->requests.acked) >= 0);
 }
 
+/* Whether a QP that is not paired has answered that PSN too, perhaps ahead of the request. */
+static bool has_rival(struct inspect_analysis *analysis, const struct inspect_flow *responder,
+                      uint32_t psn)
+{
+    const struct inspect_step *step =
+        inspect_history_find(analysis->history, inspect_step_key(responder->path, psn, true));
+
+    for (unsigned i = 0; step && i < CANDIDATES_MAX; i++) {
+        if (step->flow != responder && !step->flow->peer)
+            return true;
+        step = inspect_history_at(analysis->history, step->earlier);
+    }
+    return false;
+}
+
 /* Takes a vote from the flow's pairing. Returns whether the flow is free now. */
 static bool doubt(struct inspect_flow *flow)
 {
@@ -95,6 +110,8 @@ struct inspect_flow *inspect_pair_by_sequence(struct inspect_analysis *analysis,
         }
         step = inspect_history_at(analysis->history, step->earlier);
     }
+    if (candidate && !several && candidate != responder->peer)
+        several = has_rival(analysis, responder, psn);
     responder->ambiguous |= several;
     if (!candidate || several)
         return responder->peer;

@@ -117,7 +117,7 @@ void inspect_end_requests(struct inspect_analysis *analysis, struct inspect_flow
         inspect_close_read(flow);
         if (answered - requests->next < JUMP_MAX)
             requests->acked = UTIL_MAX(requests->acked, answered);
-        if (requests->acked > requests->next && !requests->read_length)
+        if (requests->acked > requests->next && !requests->read_length && !requests->unsized)
             add_hole(analysis, flow, requests->next, requests->acked, peer->responses.frame);
     }
     for (size_t i = 0; i < requests->holes.count; i++)
@@ -183,7 +183,7 @@ void inspect_count_message(struct inspect_flow *flow, const struct verbena_ib *i
     flow->operations[operations[opcode->kind]]++;
     if (ib->headers & VERBENA_RETH && opcode->kind != VERBENA_KIND_FLUSH)
         inspect_histogram_add(&flow->sizes, ib->dma_length);
-    else if (ib->headers & VERBENA_ATOMIC_ETH)
+    else if (opcode->headers & VERBENA_ATOMIC_ETH)
         inspect_histogram_add(&flow->sizes, sizeof(uint64_t));
     else if (opcode->kind == VERBENA_KIND_SEND && opcode->flags & VERBENA_LAST &&
              opcode->service != VERBENA_RD)
@@ -351,6 +351,7 @@ static void see_new(struct inspect_analysis *analysis, const struct verbena_ib *
 {
     struct inspect_flow *flow = step->flow;
     struct inspect_requests *requests = &flow->requests;
+    bool is_read = verbena_opcodes[ib->opcode].kind == VERBENA_KIND_READ;
 
     confirm_reordering(analysis, flow);
     if (requests->read_length) { /* the Read before may have taken any number of PSNs up to this */
@@ -360,12 +361,14 @@ static void see_new(struct inspect_analysis *analysis, const struct verbena_ib *
         requests->guessed = true;
         requests->read_length = 0;
     }
-    if (psn > requests->next)
+    if (psn > requests->next && !requests->unsized)
         add_hole(analysis, flow, requests->next, psn, step->frame);
+    requests->guessed |= requests->unsized;
+    requests->unsized = is_read && !(ib->headers & VERBENA_RETH);
     requests->next = psn + 1;
     requests->in_run = false;
     requests->fresh_frame = step->frame;
-    if (verbena_opcodes[ib->opcode].kind == VERBENA_KIND_READ && ib->dma_length > MTU_MIN) {
+    if (is_read && ib->dma_length > MTU_MIN) {
         requests->read = psn;
         requests->read_length = ib->dma_length;
     }
