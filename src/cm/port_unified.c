@@ -228,6 +228,9 @@ static int hold_numbered(struct cm_port *port)
         error = bind_holder(port->fd, port);
         set_option(port->fd, SOL_SOCKET, SO_REUSEADDR, 0);
         let_siblings_share(port, false);
+    } else if (error == -EADDRINUSE) {
+        /* A closing connection may have gone while the tables were read. */
+        error = bind_holder(port->fd, port);
     }
     if (shared && !error)
         stand_aside(port);
