@@ -127,10 +127,15 @@ static void skip_event(enum rdma_cm_event_type type)
     rdma_ack_cm_event(event);
 }
 
+/* resolve HOST PORT [SOURCE_PORT]; a source port is for IPv4. */
 static void do_resolve(void)
 {
+    struct sockaddr *peer = read_address();
+    struct sockaddr_in source = {.sin_family = AF_INET, .sin_port = htobe16((uint16_t)number())};
+
     if (rdma_create_id(channel, &id, NULL, RDMA_PS_TCP) ||
-        rdma_resolve_addr(id, NULL, read_address(), PATIENCE * 1000))
+        rdma_resolve_addr(id, source.sin_port ? (struct sockaddr *)&source : NULL, peer,
+                          PATIENCE * 1000))
         err(1, "resolve");
     skip_event(RDMA_CM_EVENT_ADDR_RESOLVED);
     rdma_resolve_route(id, PATIENCE * 1000);

@@ -8,7 +8,7 @@ import struct
 import pytest
 from iwarp_peer import (CRC, ENHANCED, FLUSHED, MARKERS, PEER_TO_PEER, READ_REQUEST, READ_RESPONSE,
                         REJECTED, REPLY, REQUEST, RTR_READ, RTR_SEND, RTR_WRITE, SEND, SUCCESS,
-                        WRITE, mpa_frame, read_request, tagged, tcp_socket, untagged)
+                        WRITE, Peer, mpa_frame, read_request, tagged, tcp_socket, untagged)
 
 ALL_MODES = PEER_TO_PEER | RTR_SEND | RTR_WRITE | RTR_READ
 RTR = {RTR_WRITE: tagged(WRITE, 0, 0), RTR_READ: read_request(1, 0, 0, 0),
@@ -176,6 +176,26 @@ def test_a_listener_that_has_served_us_may_come_back(stage):
     actor.ask("resolve", *first.socket.getsockname())
     actor.do("connect", 1, 1)
     assert actor.event()[:2] == ("REJECTED", -errno.ECONNREFUSED)
+
+
+def test_a_new_id_connects_from_the_same_port_while_the_old_connection_closes(stage):
+    actor = stage.actor()
+    with tcp_socket(stage.host) as door:
+        door.bind((stage.host.address, 0))
+        door.listen()
+        source_port = 0
+        for _ in range(3):
+            actor.ask("resolve", *door.getsockname(), source_port)
+            actor.do("connect", 1, 1)
+            connection, (_, port) = door.accept()
+            assert source_port in (0, port)
+            source_port = port
+            peer = Peer(stage.cleanup.enter_context(connection))
+            peer.frame()
+            peer.socket.sendall(mpa_frame(REPLY))
+            actor.expect("ESTABLISHED")
+            # The peer does not close, so its TCP puts off acknowledging our FIN.
+            actor.do("destroy")
 
 
 def test_garbage_and_cut_or_stalled_requests_harm_nobody_else(stage):

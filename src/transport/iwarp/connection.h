@@ -63,7 +63,7 @@ struct iwarp_connection {
     uint64_t deadline; /* of the state, or UTIL_NEVER */
 
     struct sockaddr_in6 peer; /* or a sockaddr_in: where an initiator connects to */
-    uint64_t first_refusal;
+    uint64_t first_refusal, first_clash;
     uint64_t nudge_pause;
     struct verbena_mpa request;
     uint8_t *private_data; /* of our request, until it is sent */

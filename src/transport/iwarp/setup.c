@@ -28,6 +28,9 @@ enum {
 #define KNOWN_LISTENER_GRACE (2 * UTIL_SECOND)
 #define FIRST_RETRY (2 * UTIL_MS)
 
+/* TCP gives a pair of endpoints out again only once the last connection's FIN is acknowledged. */
+#define PREDECESSOR_GRACE (2 * UTIL_SECOND)
+
 /*
  * siw starts to listen for FPDUs only after it has sent its Reply, and leaves one that comes too
  * soon unread until more arrives. So while such a responder is silent it gets a few empty Writes.
@@ -132,15 +135,28 @@ static bool may_retry(struct iwarp_connection *connection)
                              (waited < KNOWN_LISTENER_GRACE && iwarp_has_sibling(connection)));
 }
 
+static bool may_await_predecessor(struct iwarp_connection *connection)
+{
+    if (!connection->first_clash)
+        connection->first_clash = engine_now();
+    return engine_now() - connection->first_clash < PREDECESSOR_GRACE;
+}
+
+static void retry_later(struct iwarp_connection *connection, uint64_t first_try)
+{
+    connection->state = IWARP_REFUSED;
+    connection->deadline = engine_time + FIRST_RETRY + (engine_time - first_try) / 4;
+}
+
 static void fail_to_connect(struct iwarp_connection *connection, int error)
 {
-    if (error == -ECONNREFUSED && may_retry(connection)) {
-        connection->state = IWARP_REFUSED;
-        connection->deadline =
-            engine_time + FIRST_RETRY + (engine_time - connection->first_refusal) / 4;
-        return;
-    }
-    if (error == -ECONNREFUSED)
+    if (error == -ECONNREFUSED && may_retry(connection))
+        retry_later(connection, connection->first_refusal);
+    else if (error == -EADDRNOTAVAIL && may_await_predecessor(connection))
+        retry_later(connection, connection->first_clash);
+    else if (error == -EADDRNOTAVAIL)
+        iwarp_end(connection, error, "TCP still has a connection between these two ports");
+    else if (error == -ECONNREFUSED)
         iwarp_end(connection, error,
                   "nothing listens on the peer's TCP port; an iWARP client needs "
                   "a server that runs on iWARP too");
