@@ -485,3 +485,21 @@ def test_a_terminate_from_siw_is_explained(verbena):
     (packet,) = verbena.packets("iwarp4-terminate-no-recv", "op terminate")
     fields = ("layer", "error_type", "error_code", "segment_length")
     assert [packet["rdmap"][field] for field in fields] == [1, 2, 2, 64]
+
+
+def test_a_packet_that_only_the_capture_damaged_is_not_uncaptured(verbena):
+    frames = read("roce4-rc-all-ops")
+    for packet in verbena.packets(frames, "not mad"):
+        at = packet["frame"] - 1
+        data = frames[at].data
+        damaged = frames[at].holding(data[:-1] + bytes([data[-1] ^ 1]))
+        report = verbena.analyze(frames[:at] + [damaged] + frames[at + 1:])
+        assert (findings(report), report["totals"]["uncaptured"]) == ({"bad-crc"}, 0), packet
+
+
+def test_a_missed_read_request_is_one_psn_since_its_responses_show_the_rest(verbena):
+    frames = read("roce4-rc-all-ops")
+    longest = max(verbena.packets(frames, "op read_request"), key=lambda p: p["reth"]["dma_length"])
+    assert longest["reth"]["dma_length"] > 1024
+    del frames[longest["frame"] - 1]
+    assert verbena.analyze(frames)["totals"]["uncaptured"] == 1

@@ -113,6 +113,18 @@ static bool is_damaged(struct inspect_path *path, const struct inspect_event *ev
     return path->good_icrcs;
 }
 
+static void remember_damaged(struct inspect_flow *flow, const struct verbena_ib *ib)
+{
+    const struct verbena_opcode *opcode = &verbena_opcodes[ib->opcode];
+
+    if (opcode->flags & VERBENA_REQUEST && flow->requests.started)
+        inspect_ranges_remember(&flow->requests.glimpsed,
+                                inspect_unwrap(ib->psn, flow->requests.next));
+    else if (opcode->kind == VERBENA_KIND_READ_RESPONSE && flow->responses.started)
+        inspect_ranges_remember(&flow->responses.damaged,
+                                inspect_unwrap(ib->psn, flow->responses.next));
+}
+
 static void see_damaged(struct inspect_analysis *analysis, const struct inspect_event *event,
                         struct inspect_path *path)
 {
@@ -136,6 +148,7 @@ static void see_damaged(struct inspect_analysis *analysis, const struct inspect_
         step.causes = path->causes;
         flow->counts[INSPECT_PACKETS]++;
         flow->counts[INSPECT_ICRC_ERRORS]++;
+        remember_damaged(flow, ib);
         inspect_extend_ladders(analysis, inspect_history_add(analysis->history, key, &step));
     }
     analysis->totals[INSPECT_ICRC_ERRORS]++;
@@ -332,6 +345,8 @@ static void free_flow(struct inspect_flow *flow)
     free(flow->requests.timers.items);
     inspect_ranges_clear(&flow->requests.holes);
     inspect_ranges_clear(&flow->responses.holes);
+    inspect_ranges_clear(&flow->requests.glimpsed);
+    inspect_ranges_clear(&flow->responses.damaged);
     free(flow);
 }
 

@@ -158,6 +158,7 @@ struct inspect_requests {
     uint64_t rnr_time;
     uint64_t message_time;
     struct inspect_ranges holes;
+    struct inspect_ranges glimpsed; /* PSNs seen only in a damaged packet or a Read response */
     struct inspect_timers timers;
     /* Packets that have just filled holes unasked: the next shows whether they began a resend. */
     uint64_t late_frame, late_overtaker;
@@ -176,9 +177,10 @@ struct inspect_requests {
 };
 
 struct inspect_responses {
-    int64_t next;                /* after the highest PSN answered */
-    uint64_t frame;              /* that answered it */
-    struct inspect_ranges holes; /* among Read responses */
+    int64_t next;                  /* after the highest PSN answered */
+    uint64_t frame;                /* that answered it */
+    struct inspect_ranges holes;   /* among Read responses */
+    struct inspect_ranges damaged; /* Read responses with a bad ICRC */
     bool started;
     bool in_read;
     bool after_rnr; /* the latest response was an RNR NAK */

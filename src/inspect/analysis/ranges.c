@@ -54,6 +54,29 @@ const struct inspect_range *inspect_ranges_find(const struct inspect_ranges *ran
     return i < ranges->count && ranges->items[i].start <= value ? &ranges->items[i] : NULL;
 }
 
+void inspect_ranges_remember(struct inspect_ranges *ranges, int64_t value)
+{
+    if (inspect_ranges_find(ranges, value))
+        return;
+    if (ranges->count && ranges->items[ranges->count - 1].end == value) {
+        ranges->items[ranges->count - 1].end++;
+        return;
+    }
+    if (ranges->count == INSPECT_RANGES_MAX)
+        inspect_ranges_remove(ranges, ranges->items[0].start, ranges->items[0].end);
+    inspect_ranges_add(ranges, (struct inspect_range){.start = value, .end = value + 1});
+}
+
+uint64_t inspect_ranges_lacking(const struct inspect_ranges *ranges, int64_t start, int64_t end)
+{
+    int64_t count = end - start;
+
+    for (size_t i = first_after(ranges, start); i < ranges->count && ranges->items[i].start < end;
+         i++)
+        count -= UTIL_MIN(ranges->items[i].end, end) - UTIL_MAX(ranges->items[i].start, start);
+    return (uint64_t)count;
+}
+
 void inspect_ranges_clear(struct inspect_ranges *ranges)
 {
     free(ranges->items);

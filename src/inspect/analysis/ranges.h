@@ -24,4 +24,10 @@ void inspect_ranges_remove(struct inspect_ranges *ranges, int64_t start, int64_t
 /* The range that holds `value`, or NULL. */
 const struct inspect_range *inspect_ranges_find(const struct inspect_ranges *ranges, int64_t value);
 
+/* Adds one value unless it is there. A full set forgets its lowest. */
+void inspect_ranges_remember(struct inspect_ranges *ranges, int64_t value);
+
+/* How many values from `start` to before `end` are not in the set. */
+uint64_t inspect_ranges_lacking(const struct inspect_ranges *ranges, int64_t start, int64_t end);
+
 void inspect_ranges_clear(struct inspect_ranges *ranges);

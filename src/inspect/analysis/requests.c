@@ -59,14 +59,15 @@ static void judge_hole(struct inspect_analysis *analysis, struct inspect_flow *f
 
     if (missed > 0) {
         note.id = INSPECT_CAPTURE_LOSS;
-        note.amount = (uint64_t)missed;
+        note.amount =
+            inspect_ranges_lacking(&flow->requests.glimpsed, hole.start, hole.start + missed);
         inspect_count(analysis, flow, INSPECT_UNCAPTURED, note.amount, 0);
-        inspect_note(analysis, note);
     } else if (!flow->peer || !inspect_flow_is_reliable(flow) || !flow->peer->responses.started) {
         note.id = INSPECT_SEQUENCE_GAPS;
-        note.amount = (uint64_t)(hole.end - hole.start);
-        inspect_note(analysis, note);
+        note.amount = inspect_ranges_lacking(&flow->requests.glimpsed, hole.start, hole.end);
     }
+    if (note.amount)
+        inspect_note(analysis, note);
 }
 
 static void make_room_for_hole(struct inspect_analysis *analysis, struct inspect_flow *flow)
@@ -131,6 +132,7 @@ void inspect_end_requests(struct inspect_analysis *analysis, struct inspect_flow
                                            .value = (uint32_t)requests->run & VERBENA_PSN_MASK,
                                            .other = requests->attempts + 1U});
     inspect_ranges_clear(&requests->holes);
+    inspect_ranges_clear(&requests->glimpsed);
     requests->timers.count = 0;
     *requests = (struct inspect_requests){.timers = requests->timers};
 }

@@ -10,14 +10,16 @@ static void judge_hole(struct inspect_analysis *analysis, struct inspect_flow *f
                        struct inspect_range hole)
 {
     const struct inspect_requests *requests = flow->peer ? &flow->peer->requests : NULL;
+    uint64_t missed = inspect_ranges_lacking(&flow->responses.damaged, hole.start, hole.end);
 
-    if (!requests || requests->fresh_frame < hole.frame || requests->run_frame > hole.frame)
+    if (!missed || !requests || requests->fresh_frame < hole.frame ||
+        requests->run_frame > hole.frame)
         return;
-    inspect_count(analysis, flow, INSPECT_UNCAPTURED, (uint64_t)(hole.end - hole.start), 0);
+    inspect_count(analysis, flow, INSPECT_UNCAPTURED, missed, 0);
     inspect_note(analysis, (struct inspect_note){.id = INSPECT_CAPTURE_LOSS,
                                                  .flow = flow,
                                                  .frame = hole.frame,
-                                                 .amount = (uint64_t)(hole.end - hole.start),
+                                                 .amount = missed,
                                                  .value = (uint32_t)hole.start & VERBENA_PSN_MASK});
 }
 
@@ -31,6 +33,7 @@ void inspect_judge_responses(struct inspect_analysis *analysis, struct inspect_f
 void inspect_end_responses(struct inspect_analysis *analysis, struct inspect_flow *flow)
 {
     inspect_judge_responses(analysis, flow);
+    inspect_ranges_clear(&flow->responses.damaged);
     flow->responses = (struct inspect_responses){0};
 }
 
@@ -133,6 +136,10 @@ static void acknowledge(struct inspect_analysis *analysis, struct inspect_flow *
         /* Of a Read's PSNs, only the first has a request. */
         if (!(opcode->flags & VERBENA_FIRST) && requests->holes.count < INSPECT_RANGES_MAX - 1)
             inspect_ranges_remove(&requests->holes, psn, psn + 1);
+        /* If that request is missing, its hole is still to come. */
+        if (!(opcode->flags & VERBENA_FIRST) && psn >= requests->next && !requests->read_length &&
+            !requests->unsized)
+            inspect_ranges_remember(&requests->glimpsed, psn);
     }
     requests->acked = UTIL_MAX(requests->acked, psn + positive);
     if (requests->nak_pending && requests->acked > requests->nak && requests->nak_is_rnr)
