@@ -15,7 +15,10 @@
 #define UTIL_LIKELY(condition) __builtin_expect(!!(condition), 1)
 #define UTIL_UNLIKELY(condition) __builtin_expect(!!(condition), 0)
 
-#define UTIL_COLD __attribute__((cold))
+#define UTIL_COLD __attribute__((cold, noinline))
+/* For the root of a path that every message takes: inlines all that it calls and is not cold. */
+#define UTIL_FLAT __attribute__((flatten))
+#define UTIL_OUT_OF_LINE __attribute__((noinline))
 #define UTIL_UNUSED __attribute__((unused))
 #define UTIL_FALLTHROUGH __attribute__((fallthrough))
 #define UTIL_PRINTF(string, first) __attribute__((format(printf, string, first)))

@@ -77,10 +77,10 @@ bool verbs_guard_sigaction(int signal, const struct sigaction *action, struct si
     return true;
 }
 
-/* What runs under the guard stays out of line, where no variable of its own can outlive a jump. */
-#define OUT_OF_LINE __attribute__((noinline))
-
-/* The body of a function that returns whether `statement` ran without a fault. */
+/*
+ * The body of a function that returns whether `statement` ran without a fault. What it calls stays
+ * out of line, where no variable of its own can outlive the jump.
+ */
 #define GUARDED(statement)                   \
     sigjmp_buf here;                         \
     if (sigsetjmp(here, 0)) {                \
@@ -103,7 +103,7 @@ bool verbs_guarded(void (*work)(void *argument), void *argument)
  * Programs spin on the last word of a write, and may clear it as soon as they see it. So that word
  * is stored once, whole and last, none of which memcpy promises.
  */
-static OUT_OF_LINE void place(char *to, const char *from, size_t length)
+static UTIL_OUT_OF_LINE void place(char *to, const char *from, size_t length)
 {
     size_t tail = length >= 8 ? 8 : length >= 4 ? 4 : length >= 2 ? 2 : length;
     size_t body = length - tail;
@@ -128,7 +128,7 @@ bool verbs_place(void *to, const void *from, size_t length)
     GUARDED(place(to, from, length));
 }
 
-static OUT_OF_LINE void scatter(const struct verbs_pieces *to, const char *from)
+static UTIL_OUT_OF_LINE void scatter(const struct verbs_pieces *to, const char *from)
 {
     for (uint32_t i = 0; i < to->count; from += to->piece[i++].iov_len)
         place(to->piece[i].iov_base, from, to->piece[i].iov_len);
@@ -139,7 +139,7 @@ bool verbs_scatter(const struct verbs_pieces *to, const void *from)
     GUARDED(scatter(to, from));
 }
 
-static OUT_OF_LINE void gather(char *to, const struct verbs_pieces *from)
+static UTIL_OUT_OF_LINE void gather(char *to, const struct verbs_pieces *from)
 {
     for (uint32_t i = 0; i < from->count; to += from->piece[i++].iov_len)
         memcpy(to, from->piece[i].iov_base, from->piece[i].iov_len);

@@ -77,7 +77,8 @@ static int UTIL_COLD refuse_qp(const struct verbs_qp *qp)
                        qp->ibv.qp_num);
 }
 
-int verbs_post_recv(struct ibv_qp *handle, struct ibv_recv_wr *wr, struct ibv_recv_wr **bad)
+UTIL_FLAT int verbs_post_recv(struct ibv_qp *handle, struct ibv_recv_wr *wr,
+                              struct ibv_recv_wr **bad)
 {
     struct verbs_qp *qp = verbs_qp(handle);
     int error;

@@ -185,7 +185,7 @@ static inline int post(struct verbs_qp *qp, struct ibv_send_wr *wr, struct ibv_s
     return error;
 }
 
-int verbs_post_send(struct ibv_qp *qp, struct ibv_send_wr *wr, struct ibv_send_wr **bad)
+UTIL_FLAT int verbs_post_send(struct ibv_qp *qp, struct ibv_send_wr *wr, struct ibv_send_wr **bad)
 {
     return post(verbs_qp(qp), wr, bad, IBV_MW_TYPE_2);
 }

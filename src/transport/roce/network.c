@@ -87,7 +87,7 @@ static int32_t room(struct roce_peer *peer)
     return udp_room();
 }
 
-static bool send_burst(struct roce_peer *peer, const struct roce_burst *burst)
+static UTIL_FLAT bool send_burst(struct roce_peer *peer, const struct roce_burst *burst)
 {
     return peer->link == COUNTERS_LINK_RING ? ring_link_send(peer->ring, burst)
                                             : udp_send(peer, burst);

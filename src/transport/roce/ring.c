@@ -226,7 +226,7 @@ static inline bool read_cell(struct ring_in *ring)
     return true;
 }
 
-bool ring_read(struct ring_in *ring)
+UTIL_FLAT bool ring_read(struct ring_in *ring)
 {
     uint32_t start = ring->data_read;
 

@@ -216,7 +216,7 @@ static bool wait_for_socket(void)
     return true;
 }
 
-void udp_flush(void)
+UTIL_OUT_OF_LINE void udp_flush(void)
 {
     if (!batch_count)
         return;
@@ -360,7 +360,7 @@ static void seal_while_copying(struct slicing *slicing, uint8_t *packet, size_t 
     add_packet(batch, length, icrc_blocks(icrc, packet + headers, take(slicing, payload), payload));
 }
 
-static void slice_burst(void *argument)
+static UTIL_FLAT void slice_burst(void *argument)
 {
     static uint8_t unspoiled[ROCE_MAX_PACKET];
     struct slicing *slicing = argument;
@@ -389,7 +389,7 @@ static void slice_burst(void *argument)
     }
 }
 
-bool udp_send(struct roce_peer *peer, const struct roce_burst *burst)
+UTIL_OUT_OF_LINE bool udp_send(struct roce_peer *peer, const struct roce_burst *burst)
 {
     struct slicing slicing = {.target = {udp_source_for(peer, burst->flow), *burst->path},
                               .burst = burst,
