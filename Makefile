@@ -19,12 +19,15 @@ define compile
 @MAKEFLAGS=--no-print-directory cmake --build "$(1)" --parallel $(JOBS) $(3)
 endef
 
+# Tests that each have a network namespace spend much of their time waiting, and can run side by side.
+test_jobs = $(if $(VERBENA_TEST_NO_NAMESPACES),1,$(shell unshare -Urn true 2>/dev/null && echo 3 || echo 1))
+
 # $(call run_tests,TIER): what was skipped, and why, comes last.
 define run_tests
 $(call compile,$(BUILD),-DVERBENA_TESTS=ON -DVERBENA_PYTHON=$(PYTHON))
 @rm -f "$(BUILD)"/skipped-*.txt
 @PYTEST_ADDOPTS="--tier $(1) $$PYTEST_ADDOPTS" \
-	ctest --test-dir "$(BUILD)" --output-on-failure --no-tests=error $(CTEST_FLAGS); \
+	ctest --test-dir "$(BUILD)" -j $(test_jobs) --output-on-failure --no-tests=error $(CTEST_FLAGS); \
 	status=$$?; cat "$(BUILD)"/skipped-*.txt 2>/dev/null; exit $$status
 endef
 

@@ -9,6 +9,6 @@ foreach(area IN LISTS areas)
   add_test(NAME e2e_${area} WORKING_DIRECTORY ${PROJECT_SOURCE_DIR}
            COMMAND ${VERBENA_PYTHON} -B -m pytest -q tests/${area}
                    --skip-report=${PROJECT_BINARY_DIR}/skipped-${area}.txt)
-  set_tests_properties(e2e_${area} PROPERTIES LABELS e2e TIMEOUT 7200 RUN_SERIAL ON
+  set_tests_properties(e2e_${area} PROPERTIES LABELS e2e TIMEOUT 7200
                        ENVIRONMENT VERBENA_TEST_BUILD=${PROJECT_BINARY_DIR})
 endforeach()

@@ -180,30 +180,13 @@ static const char *hint_for(uint16_t error)
     }
 }
 
-/*
- * On a little-endian host siw fills a Terminate's bit fields from the wrong end: the layer and the
- * error type change places, and the three flags land in reserved bits, which gives it away.
- */
-static void mend_bit_order(uint8_t *control)
-{
-    uint8_t flags = control[2];
-
-    if (flags == 0 || flags > 7)
-        return;
-    control[0] = (uint8_t)(control[0] << 4 | control[0] >> 4);
-    control[2] = (uint8_t)((flags & 1) << 7 | (flags & 2) << 5 | (flags & 4) << 3);
-}
-
 void iwarp_stream_terminated(struct iwarp_stream *stream, const uint8_t *ulpdu, size_t length)
 {
     struct verbs_qp *qp = stream->qp;
-    uint8_t bytes[VERBENA_DDP_HEADERS_MAX];
     struct verbena_ddp segment;
 
-    length = UTIL_MIN(length, sizeof(bytes));
-    memcpy(bytes, ulpdu, length);
-    mend_bit_order(bytes + VERBENA_DDP_UNTAGGED_SIZE);
-    verbena_ddp_parse(&segment, bytes, length, length);
+    length = UTIL_MIN(length, VERBENA_DDP_HEADERS_MAX);
+    verbena_ddp_parse(&segment, ulpdu, length, length);
 
     uint16_t error = segment.terminate.error;
     const char *name = verbena_terminate_name(error);
