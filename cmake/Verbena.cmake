@@ -78,6 +78,35 @@ function(verbena_folder name)
   endif()
 endfunction()
 
+# verbena_public_library(NAME SOURCES FILE... LINKS LIBRARY...)
+#
+# Builds and installs libverbena-NAME, with <verbena/NAME.h> and with the folder's verbena-NAME.map
+# and verbena-NAME.pc.in.
+function(verbena_public_library name)
+  cmake_parse_arguments(ARG "" "" "SOURCES;LINKS" ${ARGN})
+  set(library verbena-${name})
+  set(map ${CMAKE_CURRENT_SOURCE_DIR}/${library}.map)
+  add_library(${library} SHARED ${ARG_SOURCES})
+  verbena_strict(${library})
+  target_link_libraries(${library} PRIVATE ${ARG_LINKS})
+  target_link_options(${library} PRIVATE -Wl,--version-script=${map})
+  set_target_properties(${library} PROPERTIES VERSION ${PROJECT_VERSION} SOVERSION 0
+                        LINK_DEPENDS ${map})
+
+  file(RELATIVE_PATH pc_to_include ${CMAKE_INSTALL_FULL_LIBDIR}/pkgconfig
+       ${CMAKE_INSTALL_FULL_INCLUDEDIR})
+  configure_file(${library}.pc.in ${library}.pc @ONLY)
+  install(TARGETS ${library})
+  install(FILES ${CMAKE_CURRENT_BINARY_DIR}/${library}.pc
+          DESTINATION ${CMAKE_INSTALL_LIBDIR}/pkgconfig)
+  install(FILES ${PROJECT_SOURCE_DIR}/include/verbena/${name}.h
+          DESTINATION ${CMAKE_INSTALL_INCLUDEDIR}/verbena)
+
+  # The build tree has a pkg-config file too.
+  file(RELATIVE_PATH pc_to_include ${PROJECT_BINARY_DIR}/lib/pkgconfig ${PROJECT_SOURCE_DIR}/include)
+  configure_file(${library}.pc.in ${PROJECT_BINARY_DIR}/lib/pkgconfig/${library}.pc @ONLY)
+endfunction()
+
 # verbena_optimise_across(LIBRARY FOLDER...): link-time optimisation for LIBRARY alone. A message
 # crosses many small functions in different files, and inlining them saves a fifth of its time. The
 # folders' objects also hold plain code, which everything else links.

@@ -82,8 +82,8 @@ static void deliver_record(const struct endpoint *end, unsigned flags, const uin
         wire_put32le(bytes + length - VERBENA_ICRC_SIZE,
                      verbena_icrc_begin(&route, 0, length, bytes, length - VERBENA_ICRC_SIZE));
     engine_enter();
-    udp_take_datagram(&route, bytes, length, flags & IN_SEGMENTS && length ? data[length - 1] : 0,
-                      roce_receive);
+    roce_udp_take_datagram(&route, bytes, length,
+                           flags & IN_SEGMENTS && length ? data[length - 1] : 0, roce_receive);
     roce_receive_done();
     engine_leave();
     free(bytes);

@@ -5,8 +5,11 @@
  */
 #include "transport/roce/icrc_blocks.h"
 
+#include <isa-l/crc.h>
 #include <string.h>
 #include <verbena/wire.h>
+
+#include "util/clock.h"
 
 #ifdef __x86_64__
 #include <immintrin.h>
@@ -64,11 +67,51 @@ static WIDE uint32_t fold_wide(uint32_t icrc, uint8_t *to, const uint8_t *from, 
 }
 #endif
 
-uint32_t icrc_blocks(uint32_t icrc, void *to, const void *from, size_t length)
+static uint32_t sum_by_isal(uint32_t icrc, uint8_t *to, const uint8_t *from, size_t length)
 {
+    return verbena_icrc_extend(icrc, to ? memcpy(to, from, length) : from, length);
+}
+
+static uint32_t sum_by_table(uint32_t icrc, uint8_t *to, const uint8_t *from, size_t length)
+{
+    return crc32_gzip_refl_base(icrc, to ? memcpy(to, from, length) : (uint8_t *)from, length);
+}
+
+typedef uint32_t method(uint32_t icrc, uint8_t *to, const uint8_t *from, size_t length);
+
+static uint64_t time_of(method *sum)
+{
+    static const uint8_t sample[8 * ICRC_BLOCK];
+    uint64_t best = UTIL_NEVER;
+
+    for (int run = 0; run < 5; run++) {
+        uint64_t start = util_now();
+
+        sum(0, NULL, sample, sizeof(sample));
+        uint64_t taken = util_now() - start;
+        best = UTIL_MIN(best, taken);
+    }
+    return best;
+}
+
+/* An emulated CPU offers the multiplication too, but there a plain table is several times faster.
+ */
+static UTIL_COLD method *choose(void)
+{
+    method *multiplying = sum_by_isal;
+
 #ifdef __x86_64__
     if (__builtin_cpu_supports("vpclmulqdq") && __builtin_cpu_supports("avx2"))
-        return fold_wide(icrc, to, from, length);
+        multiplying = fold_wide;
 #endif
-    return verbena_icrc_extend(icrc, to ? memcpy(to, from, length) : from, length);
+    return time_of(sum_by_table) < time_of(multiplying) ? sum_by_table : multiplying;
+}
+
+uint32_t roce_icrc_blocks(uint32_t icrc, void *to, const void *from, size_t length)
+{
+    static method *sum;
+
+    if (UTIL_UNLIKELY(!sum))
+        sum = choose();
+    return sum(icrc, to, from, length);
 }

@@ -43,7 +43,7 @@ static void deliver(struct roce_arrival *arrival)
 
 static bool on_readable(struct engine_watch *watch, uint32_t events UTIL_UNUSED)
 {
-    return udp_receive(watch->fd, deliver);
+    return roce_udp_receive(watch->fd, deliver);
 }
 
 static int join_on(int fd, const struct in6_addr *group, unsigned ifindex)
@@ -87,7 +87,7 @@ static int open_socket(struct group *group)
     setsockopt(fd, SOL_SOCKET, SO_REUSEADDR, &on, sizeof(on));
     setsockopt(fd, SOL_SOCKET, SO_RCVBUF, &size, sizeof(size));
     setsockopt(fd, SOL_UDP, UDP_NO_CHECK6_RX, &on, sizeof(on));
-    udp_prepare_receiver(fd);
+    roce_udp_prepare_receiver(fd);
     if (bind(fd, (struct sockaddr *)&address, length))
         return -errno;
     int error = join_everywhere(fd, &group->address);
@@ -104,7 +104,7 @@ static void close_group(struct group *group)
     free(group);
 }
 
-int udp_join(struct verbs_qp *qp, const struct in6_addr *address)
+int roce_udp_join(struct verbs_qp *qp, const struct in6_addr *address)
 {
     struct group *group = find_group(address);
     int error = 0;
@@ -132,7 +132,7 @@ int udp_join(struct verbs_qp *qp, const struct in6_addr *address)
                        qp->ibv.qp_num, util_address_text(address).text, strerror(-error));
 }
 
-void udp_leave(struct verbs_qp *qp, const struct in6_addr *address)
+void roce_udp_leave(struct verbs_qp *qp, const struct in6_addr *address)
 {
     struct group *group = find_group(address);
 
@@ -141,7 +141,7 @@ void udp_leave(struct verbs_qp *qp, const struct in6_addr *address)
         close_group(group);
 }
 
-void udp_groups_forget(void)
+void roce_udp_groups_forget(void)
 {
     util_list_for_each (group, &groups, struct group, node)
         close_group(group);

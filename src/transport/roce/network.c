@@ -14,25 +14,25 @@ static bool wire_only;
 
 static bool on_udp(struct engine_watch *watch, uint32_t events UTIL_UNUSED)
 {
-    return udp_receive(watch->fd, roce_receive);
+    return roce_udp_receive(watch->fd, roce_receive);
 }
 
 static struct engine_watch udp_watch = {.ready = on_udp, .data = true};
 
 static void on_fork(void)
 {
-    ring_link_close();
-    udp_groups_forget();
-    udp_fault_forget();
-    udp_send_forget();
-    udp_sources_close();
+    roce_ring_link_close();
+    roce_udp_groups_forget();
+    roce_udp_fault_forget();
+    roce_udp_send_forget();
+    roce_udp_sources_close();
     roce_peers_forget();
 }
 
 static void on_exit_of_process(void)
 {
     roce_say_farewells();
-    udp_release_held();
+    roce_udp_release_held();
 }
 
 static struct engine_hooks hooks = {.forked = on_fork, .exiting = on_exit_of_process};
@@ -40,9 +40,9 @@ static struct engine_hooks hooks = {.forked = on_fork, .exiting = on_exit_of_pro
 static void close_network(void)
 {
     engine_unwatch(&udp_watch);
-    ring_link_close();
-    if (!udp_holds_packets() && udp_room() != ROCE_NO_ROOM)
-        udp_sources_close();
+    roce_ring_link_close();
+    if (!roce_udp_holds_packets() && roce_udp_room() != ROCE_NO_ROOM)
+        roce_udp_sources_close();
     broker_release();
 }
 
@@ -57,11 +57,11 @@ static int open_network(uint8_t *prefix)
     *prefix = lease->prefix;
     udp_watch.fd = lease->udp_fd;
     if (udp_watch.fd >= 0) {
-        udp_prepare_receiver(udp_watch.fd);
+        roce_udp_prepare_receiver(udp_watch.fd);
         error = engine_watch(&udp_watch, EPOLLIN);
     }
     if (!error && !wire_only)
-        error = ring_link_listen(lease->prefix_fd);
+        error = roce_ring_link_listen(lease->prefix_fd);
     if (error)
         close_network();
     return error;
@@ -77,33 +77,33 @@ static int32_t room(struct roce_peer *peer)
 {
     if (may_use_ring(peer)) {
         if (UTIL_UNLIKELY(!peer->ring))
-            ring_link_connect(peer);
+            roce_ring_link_connect(peer);
         if (UTIL_LIKELY(peer->ring != NULL)) {
             peer->link = COUNTERS_LINK_RING;
-            return ring_room(&peer->ring->ring);
+            return roce_ring_room(&peer->ring->ring);
         }
     }
     peer->link = COUNTERS_LINK_UDP;
-    return udp_room();
+    return roce_udp_room();
 }
 
 static UTIL_FLAT bool send_burst(struct roce_peer *peer, const struct roce_burst *burst)
 {
-    return peer->link == COUNTERS_LINK_RING ? ring_link_send(peer->ring, burst)
-                                            : udp_send(peer, burst);
+    return peer->link == COUNTERS_LINK_RING ? roce_ring_link_send(peer->ring, burst)
+                                            : roce_udp_send(peer, burst);
 }
 
 static void flush(void)
 {
-    ring_link_flush();
-    udp_flush();
+    roce_ring_link_flush();
+    roce_udp_flush();
 }
 
 /* A full UDP socket has a timer of its own. */
 static void await_room(struct roce_peer *peer)
 {
     if (peer->ring)
-        ring_link_await_room(peer->ring);
+        roce_ring_link_await_room(peer->ring);
 }
 
 void roce_configure(const struct roce_settings *settings)
@@ -115,13 +115,13 @@ void roce_configure(const struct roce_settings *settings)
         .send = send_burst,
         .flush = flush,
         .await_room = await_room,
-        .drop_peer = ring_link_disconnect,
-        .join = udp_join,
-        .leave = udp_leave,
+        .drop_peer = roce_ring_link_disconnect,
+        .join = roce_udp_join,
+        .leave = roce_udp_leave,
     };
 
     wire_only = settings->wire;
-    udp_unbatched = settings->unbatched;
+    roce_udp_unbatched = settings->unbatched;
     roce_network = &network;
 }
 
@@ -147,8 +147,8 @@ int roce_send_mad(const struct verbs_path *path, const void *mad, size_t length)
     if (!peer)
         return -ENOMEM;
     engine_add_hooks(&hooks);
-    udp_send(peer, &burst);
-    udp_flush();
+    roce_udp_send(peer, &burst);
+    roce_udp_flush();
     counters_port->tx_packets++;
     counters_port->tx_bytes += roce_wire_bytes(&burst.packet, 1, &path->remote);
     return 0;

@@ -42,7 +42,7 @@ static bool has_room(const struct ring_out *ring)
                RING_DATA_SIZE - RING_MAX_BURST;
 }
 
-int32_t ring_room(struct ring_out *ring)
+int32_t roce_ring_room(struct ring_out *ring)
 {
     /* Winning the line back from the reader takes longer than building what goes into it. */
     if (!ring->closed && !ring->run[0].stamp)
@@ -109,7 +109,7 @@ static inline bool same_path(const struct verbs_path *a, const struct verbs_path
            memcmp(&a->remote, &b->remote, sizeof(a->remote)) == 0;
 }
 
-bool ring_write(struct ring_out *ring, const struct roce_burst *burst)
+bool roce_ring_write(struct ring_out *ring, const struct roce_burst *burst)
 {
     uint32_t length = burst->packet.payload_length;
     uint32_t headers = verbena_opcodes[burst->packet.opcode].header_length;
@@ -130,9 +130,9 @@ bool ring_write(struct ring_out *ring, const struct roce_burst *burst)
     uint32_t place = place_of(ring->data_written, length);
 
     verbena_ib_build(entry, &burst->packet);
-    if (in_data
-            ? !ring_copy(&ring->copier, &ring->memory->data[place % RING_DATA_SIZE], burst->data)
-            : length && !verbs_gather(entry + headers, burst->data))
+    if (in_data ? !roce_ring_copy(&ring->copier, &ring->memory->data[place % RING_DATA_SIZE],
+                                  burst->data)
+                : length && !verbs_gather(entry + headers, burst->data))
         return false;
     add_entry(cell, word, size);
     if (in_data)
@@ -142,13 +142,13 @@ bool ring_write(struct ring_out *ring, const struct roce_burst *burst)
     return true;
 }
 
-bool ring_publish(struct ring_out *ring)
+bool roce_ring_publish(struct ring_out *ring)
 {
     close_run(ring);
     /* Pairs with the reader's fence before it sleeps: either it sees the cell, or we see its flag.
      */
     util_full_fence();
-    return ring_take_flag(&ring->memory->reader_sleeps);
+    return roce_ring_take_flag(&ring->memory->reader_sleeps);
 }
 
 static void read_path(struct ring_in *ring, const uint8_t *bytes)
@@ -226,12 +226,12 @@ static inline bool read_cell(struct ring_in *ring)
     return true;
 }
 
-UTIL_FLAT bool ring_read(struct ring_in *ring)
+UTIL_FLAT bool roce_ring_read(struct ring_in *ring)
 {
     uint32_t start = ring->data_read;
 
-    for (int cells = 0;
-         cells < CELLS_PER_READ && ring->data_read - start < DATA_PER_READ && ring_readable(ring);
+    for (int cells = 0; cells < CELLS_PER_READ && ring->data_read - start < DATA_PER_READ &&
+                        roce_ring_readable(ring);
          cells++) {
         if (!read_cell(ring))
             return false;

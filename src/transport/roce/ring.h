@@ -47,7 +47,7 @@ struct ring_copier {
 };
 
 /* verbs_gather, for a payload that goes into the data area. */
-bool ring_copy(struct ring_copier *copier, uint8_t *to, const struct verbs_pieces *from);
+bool roce_ring_copy(struct ring_copier *copier, uint8_t *to, const struct verbs_pieces *from);
 
 struct ring_out {
     struct ring_memory *memory;
@@ -68,13 +68,13 @@ struct ring_in {
 };
 
 /* As in struct roce_network. */
-int32_t ring_room(struct ring_out *ring);
-bool ring_write(struct ring_out *ring, const struct roce_burst *burst);
+int32_t roce_ring_room(struct ring_out *ring);
+bool roce_ring_write(struct ring_out *ring, const struct roce_burst *burst);
 
 /* Shows the reader all that has been written. Returns whether it must be woken. */
-bool ring_publish(struct ring_out *ring);
+bool roce_ring_publish(struct ring_out *ring);
 
-static inline bool ring_readable(const struct ring_in *ring)
+static inline bool roce_ring_readable(const struct ring_in *ring)
 {
     const struct ring_cell *cell = &ring->memory->cells[ring->cells_read % RING_CELLS];
 
@@ -84,10 +84,10 @@ static inline bool ring_readable(const struct ring_in *ring)
 }
 
 /* Hands a bounded number of bursts to roce_receive. Returns false if the ring holds nonsense. */
-bool ring_read(struct ring_in *ring);
+bool roce_ring_read(struct ring_in *ring);
 
 /* Takes the request for a bell, if the flag holds one. */
-static inline bool ring_take_flag(uint32_t *flag)
+static inline bool roce_ring_take_flag(uint32_t *flag)
 {
     return __atomic_load_n(flag, __ATOMIC_RELAXED) &&
            __atomic_exchange_n(flag, 0, __ATOMIC_RELAXED);

@@ -56,7 +56,7 @@ static void decide(struct ring_copier *copier)
     copier->sample_time = copier->sample_bytes = 0;
 }
 
-bool ring_copy(struct ring_copier *copier, uint8_t *to, const struct verbs_pieces *from)
+bool roce_ring_copy(struct ring_copier *copier, uint8_t *to, const struct verbs_pieces *from)
 {
     uint32_t length = (uint32_t)from->piece[0].iov_len;
 
@@ -78,7 +78,8 @@ bool ring_copy(struct ring_copier *copier, uint8_t *to, const struct verbs_piece
 
 #else
 
-bool ring_copy(struct ring_copier *copier UTIL_UNUSED, uint8_t *to, const struct verbs_pieces *from)
+bool roce_ring_copy(struct ring_copier *copier UTIL_UNUSED, uint8_t *to,
+                    const struct verbs_pieces *from)
 {
     return verbs_gather(to, from);
 }

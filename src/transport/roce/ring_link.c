@@ -84,12 +84,12 @@ static void close_reader(struct ring_reader *reader)
 /* Returns false if the ring had to be closed. */
 static bool read_some(struct ring_reader *reader)
 {
-    bool sound = ring_read(&reader->ring);
+    bool sound = roce_ring_read(&reader->ring);
 
     if (!sound) {
         counters_port->malformed_packets++;
         close_reader(reader);
-    } else if (UTIL_UNLIKELY(ring_take_flag(&reader->ring.memory->writer_waits))) {
+    } else if (UTIL_UNLIKELY(roce_ring_take_flag(&reader->ring.memory->writer_waits))) {
         ring_bell(&reader->watch);
     }
     return sound;
@@ -100,7 +100,7 @@ static bool poll_rings(struct engine_poller *unused UTIL_UNUSED)
     bool work = false;
 
     util_list_for_each (reader, &readers, struct ring_reader, node) {
-        if (reader->ring.memory && ring_readable(&reader->ring)) {
+        if (reader->ring.memory && roce_ring_readable(&reader->ring)) {
             read_some(reader);
             work = true;
         }
@@ -119,9 +119,9 @@ static bool sleep_on_rings(struct engine_poller *unused UTIL_UNUSED, bool sleepi
             __atomic_store_n(&reader->ring.memory->reader_sleeps, sleeping, __ATOMIC_RELAXED);
     if (!sleeping)
         return false;
-    util_full_fence(); /* pairs with the one in ring_publish */
+    util_full_fence(); /* pairs with the one in roce_ring_publish */
     util_list_for_each (reader, &readers, struct ring_reader, node)
-        work |= reader->ring.memory && ring_readable(&reader->ring);
+        work |= reader->ring.memory && roce_ring_readable(&reader->ring);
     return work;
 }
 
@@ -166,7 +166,7 @@ static bool on_reader_socket(struct engine_watch *watch, uint32_t events)
         return poll_rings(NULL);
     /* What the writer sent before it went still counts. A ring holds only so many cells. */
     bool open = true;
-    for (int round = 0; open && round < RING_CELLS && ring_readable(&reader->ring); round++)
+    for (int round = 0; open && round < RING_CELLS && roce_ring_readable(&reader->ring); round++)
         open = read_some(reader);
     if (open)
         close_reader(reader);
@@ -204,7 +204,7 @@ static bool on_connection(struct engine_watch *watch, uint32_t events UTIL_UNUSE
     return true;
 }
 
-int ring_link_listen(int prefix_fd)
+int roce_ring_link_listen(int prefix_fd)
 {
     listener.fd = prefix_fd;
     if (listen(prefix_fd, SOMAXCONN))
@@ -215,7 +215,7 @@ int ring_link_listen(int prefix_fd)
 
 /* The writer */
 
-void ring_link_disconnect(struct roce_peer *peer)
+void roce_ring_link_disconnect(struct roce_peer *peer)
 {
     struct ring_writer *writer = peer->ring;
 
@@ -236,7 +236,7 @@ static bool on_writer_socket(struct engine_watch *watch, uint32_t events)
         bool refused = !__atomic_load_n(&writer->ring.memory->cells_read, __ATOMIC_RELAXED);
 
         writer->peer->ring_retry_time = refused ? engine_time + CONNECT_PAUSE : 0;
-        ring_link_disconnect(writer->peer);
+        roce_ring_link_disconnect(writer->peer);
     }
     return false;
 }
@@ -281,10 +281,10 @@ static void connect_to(struct roce_peer *peer)
     util_list_append(&writers, &writer->node);
     peer->ring = writer;
     if (!send_ring(writer) || engine_watch(&writer->watch, EPOLLIN))
-        ring_link_disconnect(peer);
+        roce_ring_link_disconnect(peer);
 }
 
-void ring_link_connect(struct roce_peer *peer)
+void roce_ring_link_connect(struct roce_peer *peer)
 {
     int cancel_state, saved = errno;
 
@@ -297,26 +297,26 @@ void ring_link_connect(struct roce_peer *peer)
     errno = saved;
 }
 
-bool ring_link_send(struct ring_writer *writer, const struct roce_burst *burst)
+bool roce_ring_link_send(struct ring_writer *writer, const struct roce_burst *burst)
 {
     if (util_list_empty(&writer->unpublished_node))
         util_list_append(&unpublished, &writer->unpublished_node);
-    if (!ring_write(&writer->ring, burst))
+    if (!roce_ring_write(&writer->ring, burst))
         return false;
     /* A sleeping reader can start on a long message while the rest is being copied. */
-    if (burst->packet.payload_length == RING_MAX_BURST && ring_publish(&writer->ring))
+    if (burst->packet.payload_length == RING_MAX_BURST && roce_ring_publish(&writer->ring))
         ring_bell(&writer->watch);
     return true;
 }
 
-void ring_link_flush(void)
+void roce_ring_link_flush(void)
 {
     while (!util_list_empty(&unpublished)) {
         struct ring_writer *writer =
             util_list_first(&unpublished, struct ring_writer, unpublished_node);
 
         util_list_remove(&writer->unpublished_node);
-        if (UTIL_UNLIKELY(ring_publish(&writer->ring)))
+        if (UTIL_UNLIKELY(roce_ring_publish(&writer->ring)))
             ring_bell(&writer->watch);
     }
 }
@@ -326,7 +326,7 @@ static void on_room_recheck(struct engine_timer *timer UTIL_UNUSED)
 {
 }
 
-void ring_link_await_room(struct ring_writer *writer)
+void roce_ring_link_await_room(struct ring_writer *writer)
 {
     static struct engine_timer recheck = {.expired = on_room_recheck};
 
@@ -336,7 +336,7 @@ void ring_link_await_room(struct ring_writer *writer)
         engine_timer_set(&recheck, engine_time + ROOM_RECHECK);
 }
 
-void ring_link_close(void)
+void roce_ring_link_close(void)
 {
     engine_timer_cancel(&listen_again);
     engine_unwatch(&listener);
@@ -344,5 +344,5 @@ void ring_link_close(void)
     util_list_for_each (reader, &readers, struct ring_reader, node)
         close_reader(reader);
     util_list_for_each (writer, &writers, struct ring_writer, node)
-        ring_link_disconnect(writer->peer);
+        roce_ring_link_disconnect(writer->peer);
 }

@@ -14,15 +14,15 @@ struct ring_writer {
 };
 
 /* Accepts rings on the process's prefix socket, until ring_link_close. */
-int ring_link_listen(int prefix_fd);
+int roce_ring_link_listen(int prefix_fd);
 
 /* Closes every ring, both ways. It serves after fork too. */
-void ring_link_close(void);
+void roce_ring_link_close(void);
 
 /* Tries to set peer->ring. It does not wait: the peer finds what was written when it accepts. */
-void ring_link_connect(struct roce_peer *peer);
-void ring_link_disconnect(struct roce_peer *peer);
+void roce_ring_link_connect(struct roce_peer *peer);
+void roce_ring_link_disconnect(struct roce_peer *peer);
 
-bool ring_link_send(struct ring_writer *writer, const struct roce_burst *burst);
-void ring_link_flush(void);
-void ring_link_await_room(struct ring_writer *writer);
+bool roce_ring_link_send(struct ring_writer *writer, const struct roce_burst *burst);
+void roce_ring_link_flush(void);
+void roce_ring_link_await_room(struct ring_writer *writer);

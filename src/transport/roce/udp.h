@@ -12,13 +12,13 @@ struct udp_source {
 };
 
 /* The socket for a flow to the peer, or NULL if none can be opened. */
-const struct udp_source *udp_source_for(struct roce_peer *peer, uint32_t flow);
-void udp_sources_close(void);
+const struct udp_source *roce_udp_source_for(struct roce_peer *peer, uint32_t flow);
+void roce_udp_sources_close(void);
 
 /* udp_send.c */
 
 /* Set by --no-batching, and when a batch is refused whose packets are then accepted one by one. */
-extern bool udp_unbatched;
+extern bool roce_udp_unbatched;
 
 /* Where a packet goes. */
 struct udp_target {
@@ -26,40 +26,40 @@ struct udp_target {
     struct verbs_path path;
 };
 
-int32_t udp_room(void);
-bool udp_send(struct roce_peer *peer, const struct roce_burst *burst);
-void udp_flush(void);
-void udp_send_forget(void);
+int32_t roce_udp_room(void);
+bool roce_udp_send(struct roce_peer *peer, const struct roce_burst *burst);
+void roce_udp_flush(void);
+void roce_udp_send_forget(void);
 
 /* Sends a packet that lacks only its ICRC. `flip` is 1 + the bit to spoil afterwards, or 0. */
-void udp_send_packet(const struct udp_target *target, const uint8_t *packet, size_t length,
-                     uint32_t flip);
+void roce_udp_send_packet(const struct udp_target *target, const uint8_t *packet, size_t length,
+                          uint32_t flip);
 
 /* udp_fault.c */
 
 /* Does to a packet what --fault says, and sends what is left of it, now or later. */
-void udp_spoil(const struct udp_target *target, const uint8_t *packet, size_t length);
-bool udp_holds_packets(void);
-void udp_release_held(void);
-void udp_fault_forget(void);
+void roce_udp_spoil(const struct udp_target *target, const uint8_t *packet, size_t length);
+bool roce_udp_holds_packets(void);
+void roce_udp_release_held(void);
+void roce_udp_fault_forget(void);
 
 /* udp_receive.c */
 
 /* Asks a socket for what the ICRC and the GRH need, and for batches. */
-void udp_prepare_receiver(int fd);
+void roce_udp_prepare_receiver(int fd);
 
 /*
  * Reads a bounded number of datagrams, and hands each packet whose ICRC is good to `deliver`.
  * Returns whether there was anything.
  */
-bool udp_receive(int fd, void (*deliver)(struct roce_arrival *arrival));
+bool roce_udp_receive(int fd, void (*deliver)(struct roce_arrival *arrival));
 
 /* The same for one datagram, made of segments of `segment_size` bytes unless that is 0. */
-void udp_take_datagram(const struct verbena_route *route, const uint8_t *bytes, size_t length,
-                       size_t segment_size, void (*deliver)(struct roce_arrival *arrival));
+void roce_udp_take_datagram(const struct verbena_route *route, const uint8_t *bytes, size_t length,
+                            size_t segment_size, void (*deliver)(struct roce_arrival *arrival));
 
 /* multicast.c */
 
-int udp_join(struct verbs_qp *qp, const struct in6_addr *group);
-void udp_leave(struct verbs_qp *qp, const struct in6_addr *group);
-void udp_groups_forget(void);
+int roce_udp_join(struct verbs_qp *qp, const struct in6_addr *group);
+void roce_udp_leave(struct verbs_qp *qp, const struct in6_addr *group);
+void roce_udp_groups_forget(void);

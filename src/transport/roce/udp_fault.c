@@ -49,7 +49,7 @@ static void send_due(uint64_t now)
         if (held->due > now)
             break;
         while (held->copies--)
-            udp_send_packet(&held->target, held->packet, held->length, held->flip);
+            roce_udp_send_packet(&held->target, held->packet, held->length, held->flip);
         discard(held);
     }
     uint64_t next = overtaken ? overtaken->due + REORDER_LIMIT : UTIL_NEVER;
@@ -64,7 +64,7 @@ static void send_due(uint64_t now)
 static void on_timer(struct engine_timer *unused UTIL_UNUSED)
 {
     send_due(engine_time);
-    udp_flush();
+    roce_udp_flush();
 }
 
 /* Any bit but those of the one BTH byte that the ICRC leaves out. */
@@ -75,7 +75,7 @@ static uint32_t choose_flip(uint32_t random, size_t length)
     return 1 + (bit / 8 >= MASKED_BYTE ? bit + 8 : bit);
 }
 
-void udp_spoil(const struct udp_target *target, const uint8_t *packet, size_t length)
+void roce_udp_spoil(const struct udp_target *target, const uint8_t *packet, size_t length)
 {
     struct fault_verdict verdict = fault_judge_packet();
     uint32_t flip = verdict.corrupt ? choose_flip(verdict.random, length) : 0;
@@ -84,9 +84,9 @@ void udp_spoil(const struct udp_target *target, const uint8_t *packet, size_t le
         verdict.drop + verdict.duplicate + verdict.reorder + verdict.corrupt;
     if (verdict.drop)
         return;
-    if (!verdict.delay && !verdict.reorder && !udp_holds_packets()) {
+    if (!verdict.delay && !verdict.reorder && !roce_udp_holds_packets()) {
         for (int copy = 0; copy <= verdict.duplicate; copy++)
-            udp_send_packet(target, packet, length, flip);
+            roce_udp_send_packet(target, packet, length, flip);
         return;
     }
     struct held *held = held_bytes < MAX_HELD_BYTES ? malloc(sizeof(*held) + length) : NULL;
@@ -109,12 +109,12 @@ void udp_spoil(const struct udp_target *target, const uint8_t *packet, size_t le
     send_due(engine_time);
 }
 
-bool udp_holds_packets(void)
+bool roce_udp_holds_packets(void)
 {
     return held_bytes;
 }
 
-void udp_release_held(void)
+void roce_udp_release_held(void)
 {
     uint64_t limit = engine_now() + EXIT_LIMIT;
 
@@ -123,13 +123,13 @@ void udp_release_held(void)
 
         util_syscall(SYS_clock_nanosleep, CLOCK_MONOTONIC, TIMER_ABSTIME, (long)&until, 0, 0);
         send_due(engine_now());
-        udp_flush();
+        roce_udp_flush();
     }
     send_due(UTIL_NEVER - REORDER_LIMIT);
-    udp_flush();
+    roce_udp_flush();
 }
 
-void udp_fault_forget(void)
+void roce_udp_fault_forget(void)
 {
     util_list_for_each (held, &delayed, struct held, node)
         discard(held);

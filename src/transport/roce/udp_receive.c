@@ -26,7 +26,7 @@ static struct slot {
 static struct mmsghdr messages[MANY];
 static _Alignas(64) uint8_t buffers[MANY][DATAGRAM_SIZE + 64];
 
-void udp_prepare_receiver(int fd)
+void roce_udp_prepare_receiver(int fd)
 {
     static const int options[][2] = {
         {SOL_UDP, UDP_GRO},
@@ -40,7 +40,7 @@ void udp_prepare_receiver(int fd)
     const int on = 1;
 
     /* A socket of one family refuses the other's options, and an old kernel refuses UDP_GRO. */
-    for (size_t i = udp_unbatched; i < UTIL_COUNT(options); i++)
+    for (size_t i = roce_udp_unbatched; i < UTIL_COUNT(options); i++)
         setsockopt(fd, options[i][0], options[i][1], &on, sizeof(on));
 }
 
@@ -97,7 +97,7 @@ static bool icrc_is_good(const struct verbena_route *route, const uint8_t *bytes
     uint32_t computed = verbena_icrc_begin(route, *id, length, bytes, front);
 
     if (blocks)
-        computed = icrc_blocks(computed, NULL, bytes + front, blocks);
+        computed = roce_icrc_blocks(computed, NULL, bytes + front, blocks);
     if (UTIL_LIKELY(computed == received))
         return true;
     int32_t solved = util_address_is_ipv4(&route->source)
@@ -148,8 +148,8 @@ static bool is_answer_and_ack(const uint8_t *first, const uint8_t *second)
            verbena_opcodes[second[0]].kind == VERBENA_KIND_ACK;
 }
 
-void udp_take_datagram(const struct verbena_route *route, const uint8_t *bytes, size_t length,
-                       size_t segment_size, void (*deliver)(struct roce_arrival *arrival))
+void roce_udp_take_datagram(const struct verbena_route *route, const uint8_t *bytes, size_t length,
+                            size_t segment_size, void (*deliver)(struct roce_arrival *arrival))
 {
     size_t size = segment_size && segment_size < length ? segment_size : length;
     uint16_t id = 0;
@@ -169,7 +169,7 @@ void udp_take_datagram(const struct verbena_route *route, const uint8_t *bytes, 
     } while ((offset += size) < length);
 }
 
-bool udp_receive(int fd, void (*deliver)(struct roce_arrival *arrival))
+bool roce_udp_receive(int fd, void (*deliver)(struct roce_arrival *arrival))
 {
     static unsigned wanted;
 
@@ -185,7 +185,7 @@ bool udp_receive(int fd, void (*deliver)(struct roce_arrival *arrival))
         size_t segment_size = read_envelope(&messages[i].msg_hdr, &route);
 
         if (verbs_port_active)
-            udp_take_datagram(&route, buffers[i], messages[i].msg_len, segment_size, deliver);
+            roce_udp_take_datagram(&route, buffers[i], messages[i].msg_len, segment_size, deliver);
         if (messages[i].msg_len >= LARGE)
             wanted = FEW;
         reset_message(i);

@@ -41,7 +41,7 @@ struct envelope {
                                           3 * CMSG_SPACE(sizeof(int))];
 };
 
-bool udp_unbatched;
+bool roce_udp_unbatched;
 
 static _Alignas(64) uint8_t stage[STAGE_SIZE];
 static struct batch batches[MAX_BATCHES];
@@ -51,12 +51,12 @@ static uint64_t full_since;
 
 static void on_retry(struct engine_timer *timer UTIL_UNUSED)
 {
-    udp_flush();
+    roce_udp_flush();
 }
 
 static struct engine_timer retry = {.expired = on_retry};
 
-void udp_send_forget(void)
+void roce_udp_send_forget(void)
 {
     staged_bytes = batch_count = batches_sent = batches_captured = 0;
     full_since = 0;
@@ -157,7 +157,7 @@ static void UTIL_COLD take_refusal(const struct batch *batch, long error)
 
     if (batch->segments > 1 && (error == -EIO || error == -EINVAL || error == -EOPNOTSUPP)) {
         error = send_one_by_one(batch);
-        udp_unbatched |= !error;
+        roce_udp_unbatched |= !error;
     }
     if (!error)
         return;
@@ -216,7 +216,7 @@ static bool wait_for_socket(void)
     return true;
 }
 
-UTIL_OUT_OF_LINE void udp_flush(void)
+UTIL_OUT_OF_LINE void roce_udp_flush(void)
 {
     if (!batch_count)
         return;
@@ -236,13 +236,13 @@ UTIL_OUT_OF_LINE void udp_flush(void)
             take_refusal(&batches[batches_sent], sent);
         batches_sent += (uint32_t)UTIL_MAX(sent, 1);
     }
-    udp_send_forget();
+    roce_udp_send_forget();
 }
 
-int32_t udp_room(void)
+int32_t roce_udp_room(void)
 {
     if (staged_bytes >= SEND_AT && !full_since)
-        udp_flush();
+        roce_udp_flush();
     return full_since ? ROCE_NO_ROOM : MAX_BURST;
 }
 
@@ -253,18 +253,19 @@ static bool extends(const struct batch *batch, const struct udp_target *target, 
     return length <= batch->segment_size &&
            batch->length == batch->segments * batch->segment_size &&
            batch->segments < MAX_SEGMENTS && batch->length + length <= MAX_BATCH &&
-           batch->target.source == target->source && target->source->batches && !udp_unbatched &&
-           util_address_equal(&a->remote, &b->remote) && util_address_equal(&a->local, &b->local) &&
-           a->traffic_class == b->traffic_class && a->hop_limit == b->hop_limit;
+           batch->target.source == target->source && target->source->batches &&
+           !roce_udp_unbatched && util_address_equal(&a->remote, &b->remote) &&
+           util_address_equal(&a->local, &b->local) && a->traffic_class == b->traffic_class &&
+           a->hop_limit == b->hop_limit;
 }
 
 /* Returns where to write the next packet. */
 static uint8_t *make_space(void)
 {
     if (UTIL_UNLIKELY(staged_bytes + ROCE_MAX_PACKET > STAGE_SIZE || batch_count == MAX_BATCHES)) {
-        udp_flush();
+        roce_udp_flush();
         counters_port->send_errors += batch_count - batches_sent;
-        udp_send_forget();
+        roce_udp_send_forget();
     }
     return stage + staged_bytes;
 }
@@ -304,8 +305,8 @@ static void seal(const struct udp_target *target, size_t length)
     add_packet(batch, length, icrc_of(batch, stage + staged_bytes, length, batch->segments));
 }
 
-void udp_send_packet(const struct udp_target *target, const uint8_t *packet, size_t length,
-                     uint32_t flip)
+void roce_udp_send_packet(const struct udp_target *target, const uint8_t *packet, size_t length,
+                          uint32_t flip)
 {
     uint8_t *place = memcpy(make_space(), packet, length - VERBENA_ICRC_SIZE);
 
@@ -357,7 +358,8 @@ static void seal_while_copying(struct slicing *slicing, uint8_t *packet, size_t 
     uint32_t icrc =
         verbena_icrc_begin(&batch->route, (uint16_t)batch->segments, length, packet, headers);
 
-    add_packet(batch, length, icrc_blocks(icrc, packet + headers, take(slicing, payload), payload));
+    add_packet(batch, length,
+               roce_icrc_blocks(icrc, packet + headers, take(slicing, payload), payload));
 }
 
 static UTIL_FLAT void slice_burst(void *argument)
@@ -383,15 +385,15 @@ static UTIL_FLAT void slice_burst(void *argument)
         size_t length =
             (size_t)(end - packet) + verbena_ib_pad(part.payload_length) + VERBENA_ICRC_SIZE;
         if (packet == unspoiled)
-            udp_spoil(&slicing->target, packet, length);
+            roce_udp_spoil(&slicing->target, packet, length);
         else
             seal(&slicing->target, length);
     }
 }
 
-UTIL_OUT_OF_LINE bool udp_send(struct roce_peer *peer, const struct roce_burst *burst)
+UTIL_OUT_OF_LINE bool roce_udp_send(struct roce_peer *peer, const struct roce_burst *burst)
 {
-    struct slicing slicing = {.target = {udp_source_for(peer, burst->flow), *burst->path},
+    struct slicing slicing = {.target = {roce_udp_source_for(peer, burst->flow), *burst->path},
                               .burst = burst,
                               .piece = burst->packet.payload_length ? burst->data->piece : NULL};
 

@@ -95,7 +95,7 @@ static void UTIL_COLD choose_lane(struct roce_peer *peer, uint16_t *lane)
     *lane = (uint16_t)(index + 1);
 }
 
-const struct udp_source *udp_source_for(struct roce_peer *peer, uint32_t flow)
+const struct udp_source *roce_udp_source_for(struct roce_peer *peer, uint32_t flow)
 {
     /* Within the host there is no switch, and one socket lets QPs share a batch. */
     uint16_t *lane = &peer->lanes[peer->local ? 0 : flow % ROCE_LANES];
@@ -109,7 +109,7 @@ const struct udp_source *udp_source_for(struct roce_peer *peer, uint32_t flow)
     return source->port ? source : NULL;
 }
 
-void udp_sources_close(void)
+void roce_udp_sources_close(void)
 {
     for (int family = 0; family < 2; family++) {
         for (struct udp_source *source = pools[family]; source < pools[family] + POOL_SIZE;

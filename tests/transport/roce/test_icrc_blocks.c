@@ -24,8 +24,8 @@ static void every_length_and_alignment_agrees_with_zlib(void **unused)
                      expected = crc32(start, from + shift, length);
 
             memset(to, 0, sizeof(to));
-            assert_int_equal(icrc_blocks(start, NULL, from + shift, length), expected);
-            assert_int_equal(icrc_blocks(start, to + 12, from + shift, length), expected);
+            assert_int_equal(roce_icrc_blocks(start, NULL, from + shift, length), expected);
+            assert_int_equal(roce_icrc_blocks(start, to + 12, from + shift, length), expected);
             assert_memory_equal(to + 12, from + shift, length);
             assert_int_equal(to[11] | to[12 + length], 0);
         }

@@ -60,8 +60,8 @@ static void write_burst(uint32_t from, uint32_t length)
                                .path = &verbs_qp(end.qp)->path,
                                .mtu = MTU};
 
-    assert_true(ring_write(&out, &burst));
-    ring_publish(&out);
+    assert_true(roce_ring_write(&out, &burst));
+    roce_ring_publish(&out);
     psn += roce_psns(length, MTU);
 }
 
@@ -75,11 +75,11 @@ static void bursts_of_every_size_arrive_whole_lap_after_lap(void **unused)
     for (int i = 0; i < 8 * RING_CELLS; i++) {
         uint32_t from = simulation_random(RING_MAX_BURST), length = some_length();
 
-        assert_int_equal(ring_room(&out), RING_MAX_BURST);
+        assert_int_equal(roce_ring_room(&out), RING_MAX_BURST);
         write_burst(from, length);
-        assert_true(ring_readable(&in) && ring_read(&in));
+        assert_true(roce_ring_readable(&in) && roce_ring_read(&in));
         roce_receive_done();
-        assert_false(ring_readable(&in));
+        assert_false(roce_ring_readable(&in));
         assert_true(memcmp(target, source + from, length) == 0);
     }
     assert_int_equal(verbs_qp(end.qp)->counters->count.out_of_sequence, 0);
@@ -90,13 +90,13 @@ static void a_full_ring_refuses_more_and_loses_nothing(void **unused)
     uint64_t written = 0;
 
     for (int lap = 0; lap < 20; lap++) {
-        for (uint32_t length; ring_room(&out) > 0; written += length) {
+        for (uint32_t length; roce_ring_room(&out) > 0; written += length) {
             length = lap % 2 ? some_length() : 8;
             write_burst(0, length);
         }
-        assert_int_equal(ring_room(&out), 0); /* an ACK still fits */
-        while (ring_readable(&in))
-            assert_true(ring_read(&in));
+        assert_int_equal(roce_ring_room(&out), 0); /* an ACK still fits */
+        while (roce_ring_readable(&in))
+            assert_true(roce_ring_read(&in));
         roce_receive_done();
     }
     assert_int_equal(verbs_qp(end.qp)->counters->count.rx_payload_bytes, written);
@@ -104,10 +104,10 @@ static void a_full_ring_refuses_more_and_loses_nothing(void **unused)
 
 static void the_bell_is_rung_once_for_a_sleeping_reader(void **unused)
 {
-    assert_false(ring_publish(&out));
+    assert_false(roce_ring_publish(&out));
     shared.reader_sleeps = 1;
-    assert_true(ring_publish(&out));
-    assert_false(ring_publish(&out));
+    assert_true(roce_ring_publish(&out));
+    assert_false(roce_ring_publish(&out));
 }
 
 static void scribbling_reaches_nothing_outside_the_region(void **unused)
@@ -116,14 +116,14 @@ static void scribbling_reaches_nothing_outside_the_region(void **unused)
     unsigned rejected = 0;
 
     for (int i = 0; i < 50000; i++) {
-        if (ring_room(&out) > 0)
+        if (roce_ring_room(&out) > 0)
             write_burst(0, some_length() % 2048);
         uint8_t *cell = (uint8_t *)&shared.cells[in.cells_read % RING_CELLS];
         for (unsigned bytes = simulation_random(4); bytes; bytes--)
             cell[simulation_random(RING_CELL_BYTES + 1)] = (uint8_t)simulation_random(256);
         if (simulation_random(50) == 0)
             shared.cells_read = shared.data_read = simulation_random(UINT32_MAX);
-        rejected += !ring_read(&in);
+        rejected += !roce_ring_read(&in);
         roce_receive_done();
     }
     assert_true(rejected > 0);
