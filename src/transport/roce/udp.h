@@ -40,6 +40,7 @@ void roce_udp_send_packet(const struct udp_target *target, const uint8_t *packet
 /* Does to a packet what --fault says, and sends what is left of it, now or later. */
 void roce_udp_spoil(const struct udp_target *target, const uint8_t *packet, size_t length);
 bool roce_udp_holds_packets(void);
+/* For exit: sends them at once, since lingering would let the program's other threads run on. */
 void roce_udp_release_held(void);
 void roce_udp_fault_forget(void);
 

@@ -4,12 +4,9 @@
 
 #include "fault/fault.h"
 #include "transport/roce/udp.h"
-#include "util/sys.h"
 
 /* A reordered packet that no other follows goes out after this. */
 #define REORDER_LIMIT UTIL_MS
-/* An exiting process waits this long at most for its delayed packets to fall due. */
-#define EXIT_LIMIT UTIL_SECOND
 
 enum {
     MAX_HELD_BYTES = 64 * 1024 * 1024,
@@ -116,15 +113,6 @@ bool roce_udp_holds_packets(void)
 
 void roce_udp_release_held(void)
 {
-    uint64_t limit = engine_now() + EXIT_LIMIT;
-
-    while (timer.armed && timer.deadline < limit) {
-        struct timespec until = util_timespec(timer.deadline);
-
-        util_syscall(SYS_clock_nanosleep, CLOCK_MONOTONIC, TIMER_ABSTIME, (long)&until, 0, 0);
-        send_due(engine_now());
-        roce_udp_flush();
-    }
     send_due(UTIL_NEVER - REORDER_LIMIT);
     roce_udp_flush();
 }
