@@ -151,10 +151,16 @@ def in_guest(bench: Bench, work: str, driver: str, options: str, flags: str, tar
         return
     with bench.attempt(work), contextlib.closing(Lab(driver, cpus=2)) as lab:
         own = GuestNamespace(lab.guest, bench.build)
-        # An emulated guest stalls for longer than the default timeout allows.
-        flags += " -u 18"
-        bench.compare(work, lambda: 1000 * bandwidth(own, options, flags), f"the kernel's {driver}",
-                      lambda: 1000 * bandwidth(lab.guest, "", flags), "MB/s", at_least=target)
+
+        def rate(machine: Machine, settings: str) -> float:
+            # An emulated guest stalls for longer than the default timeout allows, and may complete
+            # nothing within a fixed time, so this counts messages.
+            ends = Ends(machine, machine, settings)
+            row = ends.perftest("ib_write_bw", f"-s {LARGE} -n 300 -N -u 18 {flags}")[0]
+            return row[3] * 2**20 / 1e6
+
+        bench.compare(work, partial(rate, own, options), f"the kernel's {driver}",
+                      partial(rate, lab.guest, ""), "MB/s", at_least=target)
 
 
 def run(bench: Bench) -> None:
