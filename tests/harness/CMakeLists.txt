@@ -1,3 +1,5 @@
+verbena_test_program(hold_qps SOURCES hold_qps.c PACKAGES libibverbs)
+
 # Each folder of tests/ that holds pytest files is one CTest test, e2e_FOLDER.
 set(VERBENA_PYTHON /usr/bin/python3 CACHE FILEPATH "The Python that runs the end-to-end tests")
 

@@ -7,7 +7,8 @@ import tarfile
 import pytest
 
 from harness import shared, wait_until
-from monitor_helpers import Metrics, add_adapter, mlx5_tree, verbena_json, write_files
+from harness.sysfs import add_adapter, mlx5_tree, write_files
+from monitor_helpers import Metrics, verbena_json
 
 
 def ports(host, sysfs, *options):

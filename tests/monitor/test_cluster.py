@@ -8,8 +8,9 @@ import time
 import pytest
 
 from harness import ROOT, need, pair, wait_until
-from monitor_helpers import (HERE, Exporter, Prometheus, mlx5_tree, simulated_exporters,
-                             simulated_history, verbena_json, write_files)
+from harness.sysfs import mlx5_tree, write_files
+from monitor_helpers import (HERE, Exporter, Prometheus, simulated_exporters, simulated_history,
+                             verbena_json)
 from sflow_helpers import counter_sample, datagram, flow_sample, send
 
 MONITORING = ROOT / "monitoring"

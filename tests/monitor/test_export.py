@@ -5,7 +5,8 @@ import signal
 
 import pytest
 
-from monitor_helpers import Exporter, get, mlx5_tree
+from harness.sysfs import mlx5_tree
+from monitor_helpers import Exporter, get
 
 SLOW_CLIENTS = """
 import socket, sys, time

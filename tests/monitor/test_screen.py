@@ -3,7 +3,8 @@
 import pytest
 
 from harness import need, wait_until
-from monitor_helpers import Exporter, hold_qps, mlx5_tree, output
+from harness.sysfs import mlx5_tree
+from monitor_helpers import Exporter, hold_qps, output
 
 
 class Terminal:

@@ -6,16 +6,13 @@ With VERBENA_TEST_UPDATE=1, new names are added to the lists. None is ever remov
 import json
 import os
 import re
-import sys
 from pathlib import Path
 
 import pytest
 
 from harness import ROOT, need, wait_until
+from harness.sysfs import mlx5_tree, write_files
 from installed import LIBRARIES, run
-
-sys.path.append(str(ROOT / "tests/monitor"))
-from monitor_helpers import mlx5_tree, verbena_json, write_files  # noqa: E402
 
 LISTS = Path(__file__).parent / "interface"
 CAPTURES = sorted((ROOT / "tests/captures").glob("*.pcap"))
@@ -78,7 +75,8 @@ def test_the_monitors_json_keys(build, lo_host, command):
 
     def report():
         once = ["--once", "--interval", "0.1"] if command == "top" else []
-        view = verbena_json(lo_host, command, "--sysfs", sysfs, *once)
+        done = lo_host.run(["verbena", command, "--json", "--sysfs", sysfs, *once])
+        view = json.loads(done.stdout)
         return view if view["qps"] else None
 
     compare(f"{command}-json", set(keys(wait_until(report, "the QP"))))
