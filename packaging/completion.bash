@@ -1,5 +1,5 @@
 # shellcheck shell=bash
-# Completion for verbena. Commands, options and their values come from --help, so they match
+# Completion for verbena. Commands, options and most values come from --help, so they match
 # whichever version is installed.
 
 _verbena_offer() {
@@ -43,7 +43,7 @@ _verbena() {
 
   if [[ $cword == 1 || $cword == 2 && $command == help ]]; then
     _verbena_offer "--help --version
-      $("$verbena" --help | sed -nE '/^Commands:/,/^$/s/^  ([a-z]+).*/\1/p')"
+      $("$verbena" --help 2>/dev/null | sed -nE '/^Commands:/,/^$/s/^  ([a-z]+).*/\1/p')"
     return
   fi
 
@@ -58,7 +58,12 @@ _verbena() {
     *\|*) _verbena_offer "${value//|/ }" ;;
     DIR) _filedir -d ;;
     FILE) _filedir ;;
-    SOURCE) _verbena_offer "$(command ls /sys/class/{net,infiniband}/ 2>/dev/null | grep -v :)" ;;
+    SEVERITY) _verbena_offer "info warning error" ;;
+    WHEN) _verbena_offer "auto always never" ;;
+    SOURCE)
+      _verbena_offer "verbena0 any
+        $(command ls /sys/class/{net,infiniband}/ 2>/dev/null | grep -v :)"
+      ;;
     ?*) ;;
     *)
       if [[ $cur == -* ]]; then

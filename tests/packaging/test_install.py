@@ -16,7 +16,9 @@ OPTION = r"(?<![\w-])--?[a-zA-Z][-a-z]*\b"
 @pytest.fixture(scope="module")
 def prefix(build):
     top = open_directory(0o755)
-    run("cmake", "--install", build.tree, "--prefix", "/opt/verbena", env={"DESTDIR": str(top)})
+    # Naming the only component leaves alone the manifest of the user's own installation.
+    run("cmake", "--install", build.tree, "--component", "Unspecified", "--prefix", "/opt/verbena",
+        env={"DESTDIR": str(top)})
     assert [path.name for path in top.iterdir()] == ["opt"]
     yield (top / "opt/verbena").rename(top / "moved")
     shutil.rmtree(top)
@@ -77,6 +79,25 @@ def test_links_between_the_installed_pages_lead_somewhere(prefix):
     assert not broken
 
 
+def test_links_to_headings_find_them():
+    def anchors(page):
+        headings = re.findall(r"^#+ (.*)", page.read_text(), re.M)
+        return [re.sub(r"[^\w -]", "", heading.lower()).replace(" ", "-") for heading in headings]
+
+    assert not [f"{page.name}: {target}#{anchor}"
+                for page in (*ROOT.glob("*.md"), *ROOT.glob("docs/**/*.md"))
+                for target, anchor in re.findall(r"\]\(([^)#:\s]*)#([^)]+)\)", page.read_text())
+                if anchor not in anchors(page.parent / (target or page.name))]
+
+
+def test_examples_can_be_copied_from_the_manual_pages(prefix):
+    """groff may print a bare hyphen or apostrophe as a typographer's, which no shell knows."""
+    need("lowdown")
+    pages = "".join(page.read_text() for page in prefix.glob("share/man/man?/*"))
+    examples = "".join(re.findall(r"^\.EX\n(.*?)^\.EE$", pages, re.M | re.S))
+    assert r"\-\-explain" in examples and not re.findall(r".*(?:'|(?<!\\)-).*", examples)
+
+
 def test_every_option_of_every_help_is_in_its_manual_page(prefix, commands):
     missing = []
     for command in ["", *commands]:
@@ -119,7 +140,10 @@ def test_the_overview_names_every_page(prefix, commands):
     ("env --format ", "dotenv sh"),
     ("dump -r tr", "trace.pcap"),
     ("dump --js", "--json"),
+    ("dump -i verb", "verbena0"),
+    ("dump --color a", "always auto"),
     ("analyze tr", "trace.pcap"),
+    ("analyze trace.pcap --fail-on w", "warning"),
     ("stat --sysfs ", "folder"),
     ("stat --inter", "--interval"),
     ("iser ", "copy info ls serve"),
