@@ -1,5 +1,4 @@
-/* Registering memory, posting work and waiting for it. The guide's third chapter goes through it.
- */
+/* Registering memory, posting work and waiting for it, as the guide's third chapter explains. */
 #pragma once
 
 #include "end.h"
