@@ -13,14 +13,7 @@
 #include <sys/wait.h>
 #include <unistd.h>
 
-#define CHECK(condition)                               \
-    do {                                               \
-        if (!(condition)) {                            \
-            perror(#condition);                        \
-            fprintf(stderr, "at line %d\n", __LINE__); \
-            exit(1);                                   \
-        }                                              \
-    } while (0)
+#include "cm/check.h"
 
 enum {
     WAITERS = 8,

@@ -14,14 +14,7 @@
 #include <string.h>
 #include <unistd.h>
 
-#define CHECK(condition)                               \
-    do {                                               \
-        if (!(condition)) {                            \
-            perror(#condition);                        \
-            fprintf(stderr, "at line %d\n", __LINE__); \
-            exit(1);                                   \
-        }                                              \
-    } while (0)
+#include "cm/check.h"
 
 enum {
     MAX_WIDTH = 2048
