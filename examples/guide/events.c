@@ -57,7 +57,7 @@ static void send_all(struct end *end, struct ibv_mr *mr)
             wr.send_flags |= IBV_SEND_SIGNALED;
         if (i == MESSAGES - 1)
             wr.send_flags |= IBV_SEND_SOLICITED;
-        snprintf(messages[i], sizeof(messages[i]), "part %d", i);
+        snprintf(messages[i], sizeof(messages[i]), "part %c", '0' + i);
         post(end, wr, piece(mr, messages[i], sizeof(messages[i])));
         if (wr.send_flags & IBV_SEND_SIGNALED)
             printf("all up to request %" PRIu64 " are done\n", next_success(end).wr_id);

@@ -111,7 +111,7 @@ static void read_counters(struct monitor_files *files, int parent, enum monitor_
 static void read_addresses(int folder, struct monitor_port *port)
 {
     for (int i = 0, gap = 0; i < MAX_GIDS && gap < GID_GAP; i++) {
-        char name[16], text[64];
+        char name[sizeof("gids/-2147483648")], text[64];
         struct in6_addr gid;
 
         snprintf(name, sizeof(name), "gids/%d", i);
