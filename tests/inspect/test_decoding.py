@@ -295,3 +295,12 @@ def test_pause_frames(verbena):
     assert "PFC pause priority 3 quanta 65535 priority 4 resume" in verbena.lines([pfc])[0]
     assert verbena.packets([pfc]) == []
     assert verbena.packets([pfc], "pause")[0]["quanta"] == {"priority_3": 65535, "priority_4": 0}
+
+
+@pytest.mark.parametrize("name", ["roce4-rc-all-ops", "iwarp4-all-ops", "roce4-iser-lio",
+                                  "roce4-nvmeof"])
+@pytest.mark.parametrize("options", [[], ["-v"]], ids=["line", "fields"])
+def test_a_memory_key_has_eight_digits_as_in_explanations(verbena, name, options):
+    text = "\n".join(verbena.lines(name, *options))
+    keys = re.findall(r"\b(?:r?key|\w*stag|invalidate)[ :=]+0x(\w+)", text)
+    assert keys and {len(key) for key in keys} == {8}

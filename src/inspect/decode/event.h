@@ -31,8 +31,8 @@ struct inspect_upper {
     struct inspect_upper_field {
         const char *name;
         uint64_t value;
-        bool hex;
-        bool brief; /* worth a place in the packet's one line */
+        uint8_t hex_digits; /* at least so many; 0 for decimal */
+        bool brief;         /* worth a place in the packet's one line */
     } fields[INSPECT_UPPER_FIELDS];
 };
 

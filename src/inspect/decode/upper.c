@@ -24,9 +24,11 @@ const char *inspect_upper_key(enum inspect_upper_protocol protocol)
 void inspect_upper_add(struct inspect_upper *upper, const char *name, uint64_t value,
                        unsigned style)
 {
+    uint8_t hex_digits = style & INSPECT_FIELD_KEY ? 8 : style & INSPECT_FIELD_HEX ? 1 : 0;
+
     if (upper->count < INSPECT_UPPER_FIELDS)
-        upper->fields[upper->count++] = (struct inspect_upper_field){
-            name, value, style & INSPECT_FIELD_HEX, style & INSPECT_FIELD_BRIEF};
+        upper->fields[upper->count++] =
+            (struct inspect_upper_field){name, value, hex_digits, style & INSPECT_FIELD_BRIEF};
 }
 
 void inspect_upper_say(struct inspect_upper *upper, const char *word)

@@ -47,6 +47,7 @@ extern const struct inspect_upper_reader inspect_iser_reader, inspect_nvme_reade
 enum inspect_field_style {
     INSPECT_FIELD_HEX = 1,
     INSPECT_FIELD_BRIEF = 2,
+    INSPECT_FIELD_KEY = 4, /* a memory key: eight hex digits, as --explain prints it */
 };
 
 void inspect_upper_add(struct inspect_upper *upper, const char *name, uint64_t value,

@@ -154,11 +154,11 @@ static bool decode(const struct inspect_session *session, const struct inspect_m
     decode_pdu(message->bytes + VERBENA_ISER_HEADER_SIZE,
                message->captured - VERBENA_ISER_HEADER_SIZE, upper);
     if (header.write_valid) {
-        inspect_upper_add(upper, "write_stag", header.write_stag, INSPECT_FIELD_HEX);
+        inspect_upper_add(upper, "write_stag", header.write_stag, INSPECT_FIELD_KEY);
         inspect_upper_add(upper, "write_offset", header.write_offset, INSPECT_FIELD_HEX);
     }
     if (header.read_valid) {
-        inspect_upper_add(upper, "read_stag", header.read_stag, INSPECT_FIELD_HEX);
+        inspect_upper_add(upper, "read_stag", header.read_stag, INSPECT_FIELD_KEY);
         inspect_upper_add(upper, "read_offset", header.read_offset, INSPECT_FIELD_HEX);
     }
     return true;

@@ -55,7 +55,7 @@ static void decode_command(const struct inspect_session *session, const uint8_t 
     inspect_upper_add(upper, "data_length", data_length(command), 0);
     if (command[39] >> 4 == SGL_KEYED) {
         inspect_upper_add(upper, "address", wire_get64le(command + 24), INSPECT_FIELD_HEX);
-        inspect_upper_add(upper, "key", wire_get32le(command + 35), INSPECT_FIELD_HEX);
+        inspect_upper_add(upper, "key", wire_get32le(command + 35), INSPECT_FIELD_KEY);
     }
     if (opcode == FABRICS) {
         if (command[4] == CONNECT)

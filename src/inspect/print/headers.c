@@ -383,8 +383,9 @@ static void write_upper(struct inspect_fields *f, const struct inspect_upper *up
     inspect_open(f, inspect_upper_key(upper->protocol));
     inspect_text(f, "op", upper->operation);
     for (unsigned i = 0; i < upper->count; i++) {
-        if (upper->fields[i].hex)
-            inspect_hex(f, upper->fields[i].name, upper->fields[i].value, 1);
+        if (upper->fields[i].hex_digits)
+            inspect_hex(f, upper->fields[i].name, upper->fields[i].value,
+                        upper->fields[i].hex_digits);
         else
             inspect_number(f, upper->fields[i].name, upper->fields[i].value);
     }

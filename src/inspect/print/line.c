@@ -167,7 +167,7 @@ static char *put_extended(char *at, const struct inspect_printer *printer,
     if (ib->headers & VERBENA_XRCETH)
         at = HEX(at, "srq", ib->xrc_srq, 6);
     if (ib->headers & (VERBENA_RETH | VERBENA_ATOMIC_ETH))
-        at = HEX(HEX(at, "va", ib->address, 1), "rkey", ib->rkey, 1);
+        at = HEX(HEX(at, "va", ib->address, 1), "rkey", ib->rkey, 8);
     if (ib->headers & VERBENA_RETH)
         at = NUMBER(at, "dma_len", ib->dma_length);
     if (ib->headers & VERBENA_ATOMIC_ETH)
@@ -181,7 +181,7 @@ static char *put_extended(char *at, const struct inspect_printer *printer,
     if (ib->headers & VERBENA_IMMDT)
         at = HEX(at, "imm", ib->immediate, 8);
     if (ib->headers & VERBENA_IETH)
-        at = HEX(at, "invalidate", ib->invalidate_rkey, 1);
+        at = HEX(at, "invalidate", ib->invalidate_rkey, 8);
     return at;
 }
 
@@ -238,16 +238,16 @@ static char *put_rdmap(char *at, const struct inspect_printer *printer,
 {
     switch (segment->opcode) {
     case VERBENA_RDMAP_READ_REQUEST:
-        at = HEX(HEX(at, "stag", segment->read.source_stag, 1), "to", segment->read.source_offset,
+        at = HEX(HEX(at, "stag", segment->read.source_stag, 8), "to", segment->read.source_offset,
                  1);
-        return HEX(NUMBER(at, "size", segment->read.size), "sink_stag", segment->read.sink_stag, 1);
+        return HEX(NUMBER(at, "size", segment->read.size), "sink_stag", segment->read.sink_stag, 8);
     case VERBENA_RDMAP_TERMINATE:
         return say(at, printer, RED, verbena_terminate_name(segment->terminate.error));
     case VERBENA_RDMAP_IMMEDIATE:
     case VERBENA_RDMAP_IMMEDIATE_SE:
         return HEX(at, "imm", segment->immediate, 16);
     case VERBENA_RDMAP_ATOMIC_REQUEST:
-        at = HEX(HEX(at, "stag", segment->atomic.stag, 1), "to", segment->atomic.offset, 1);
+        at = HEX(HEX(at, "stag", segment->atomic.stag, 8), "to", segment->atomic.offset, 1);
         if (segment->atomic.operation == VERBENA_RDMAP_FETCH_ADD)
             return HEX(at, "add", segment->atomic.swap_add, 1);
         return HEX(HEX(at, "compare", segment->atomic.compare, 1), "swap", segment->atomic.swap_add,
@@ -270,7 +270,7 @@ static char *put_segment(char *at, const struct inspect_printer *printer,
     if (!segment->header_length)
         return at;
     if (segment->tagged)
-        at = HEX(HEX(at, "stag", segment->stag, 1), "to", segment->offset, 1);
+        at = HEX(HEX(at, "stag", segment->stag, 8), "to", segment->offset, 1);
     else
         at = NUMBER(at, "msn", segment->msn);
     if (segment->header_length > VERBENA_DDP_UNTAGGED_SIZE)
@@ -278,7 +278,7 @@ static char *put_segment(char *at, const struct inspect_printer *printer,
     if (!segment->tagged)
         at = NUMBER(at, "mo", segment->offset);
     if (segment->opcode == VERBENA_RDMAP_SEND_INV || segment->opcode == VERBENA_RDMAP_SEND_SE_INV)
-        at = HEX(at, "invalidate", segment->stag, 1);
+        at = HEX(at, "invalidate", segment->stag, 8);
     at = NUMBER(at, "len", segment->payload_length);
     return segment->last ? inspect_put_text(at, " last") : at;
 }
@@ -310,8 +310,8 @@ static char *put_upper(char *at, const struct inspect_printer *printer,
         if (!field->brief)
             continue;
         at = inspect_put_text(inspect_put_text(inspect_put_text(at, " "), field->name), " ");
-        at = field->hex ? inspect_put_hex(at, field->value, 1)
-                        : inspect_put_number(at, field->value);
+        at = field->hex_digits ? inspect_put_hex(at, field->value, field->hex_digits)
+                               : inspect_put_number(at, field->value);
     }
     return at;
 }
