@@ -77,6 +77,19 @@ static void be_refused(void)
     assert(statx(0, nothing, 0, STATX_ALL, &status) == -1 && errno == EFAULT);
 }
 
+/* libc has older versions of both, which would fail here. */
+static void reach_other_files(void)
+{
+    char *root = realpath("/proc/..", NULL);
+    glob_t found;
+
+    assert(root && !strcmp(root, "/"));
+    free(root);
+    assert(!symlink("absent", "dangling"));
+    assert(!glob("dangling", 0, NULL, &found));
+    globfree(&found);
+}
+
 int main(void)
 {
     struct stat node;
@@ -88,5 +101,6 @@ int main(void)
     list_twice();
     read_below_a_descriptor();
     be_refused();
+    reach_other_files();
     return 0;
 }
