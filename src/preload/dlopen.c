@@ -8,6 +8,13 @@ typedef void *opener(const char *name, int flags);
 
 opener *preload_choose_opener(const char *name) __attribute__((used));
 
+bool preload_code_is_in(const void *code, const char *prefix)
+{
+    Dl_info object;
+
+    return dladdr(code, &object) && !strncmp(basename(object.dli_fname), prefix, strlen(prefix));
+}
+
 /* libibverbs.so..., or a copy that a wheel bundles as libibverbs-HASH.so... */
 static bool names_libibverbs(const char *name)
 {

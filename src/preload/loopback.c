@@ -2,7 +2,6 @@
  * libfabric finds its connected endpoints by listing interfaces, and passes over loopback, which no
  * adapter can use. Our device can. Where that is all it has, libfabric sees an alias of lo too.
  */
-#include <dlfcn.h>
 #include <ifaddrs.h>
 #include <pthread.h>
 
@@ -39,13 +38,10 @@ static void make_alias(void)
 
 static bool is_libfabric(const char *code)
 {
-    Dl_info object;
-
     /* We call getifaddrs ourselves, holding locks under which dladdr's must not be taken. */
     if (code >= __ehdr_start && code < __etext)
         return false;
-    return dladdr(code, &object) &&
-           (strstr(object.dli_fname, "/libfabric") || strstr(object.dli_fname, "/libverbs-fi"));
+    return preload_code_is_in(code, "libfabric") || preload_code_is_in(code, "libverbs-fi");
 }
 
 PRELOAD_EXPORT int getifaddrs(struct ifaddrs **list)

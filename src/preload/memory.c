@@ -2,6 +2,7 @@
 #include "fault/fault.h"
 #include "preload/context.h"
 #include "preload/preload.h"
+#include "verbs/owner.h"
 #include "verbs/verbs.h"
 
 #undef ibv_reg_mr
@@ -12,6 +13,8 @@ PRELOAD_EXPORT struct ibv_pd *ibv_alloc_pd(struct ibv_context *context)
     struct ibv_pd *pd = NULL;
     int error = FAULT_CHECK(ibv_alloc_pd) ?: verbs_alloc_pd(context, &pd);
 
+    if (!error && util_explaining && preload_code_is_in(__builtin_return_address(0), "librdmacm"))
+        verbs_excuse_pd(pd);
     return preload_object(error, pd);
 }
 

@@ -30,6 +30,12 @@ void preload_plan_outages(const struct fault_spec *spec);
 /* The device is in use: starts their clock, if there are any and it is not running. */
 void preload_schedule_outages(void);
 
+/*
+ * Whether the code lies in a library whose file name starts with `prefix`. It takes the loader's
+ * lock, so the caller must not hold the device's.
+ */
+bool preload_code_is_in(const void *code, const char *prefix);
+
 /* The functions that we wrap */
 
 struct preload_next {

@@ -1,4 +1,6 @@
 /* Contexts, the objects that they own, and what becomes of those at close, fork and exit. */
+#include "verbs/owner.h"
+
 #include "host/host.h"
 #include "util/sys.h"
 #include "verbs/internal.h"
@@ -27,6 +29,7 @@ static struct util_list abandoned = {&abandoned, &abandoned};
 static uint32_t counts[VERBS_KINDS];
 static uint32_t last_handle;
 static bool shown, inherited;
+static const struct verbs_object *excused;
 
 static bool on_counters_reader(struct engine_watch *watch UTIL_UNUSED, uint32_t events UTIL_UNUSED)
 {
@@ -77,6 +80,15 @@ void verbs_disown(struct verbs_object *object)
 {
     util_list_remove(&object->node);
     counts[object->kind]--;
+    if (object == excused)
+        excused = NULL;
+}
+
+void verbs_excuse_pd(struct ibv_pd *pd)
+{
+    engine_enter();
+    excused = &verbs_pd(pd)->object;
+    engine_leave();
 }
 
 int verbs_check_unused(const struct verbs_object *object, const char *verb, const char *users)
@@ -92,19 +104,21 @@ int verbs_check_unused(const struct verbs_object *object, const char *verb, cons
 static bool report_leaks(struct verbs_owner *owner, const char *when)
 {
     struct verbs_text list = {""};
+    bool owns = false;
 
     for (int kind = 0; kind < VERBS_KINDS; kind++) {
         unsigned count = 0;
 
         util_list_for_each (object, &owner->objects[kind], struct verbs_object, node)
-            count++;
+            count += object != excused;
+        owns |= !util_list_empty(&owner->objects[kind]);
         if (count)
             list = verbs_text("%s%s%u %s%s", list.text, list.text[0] ? ", " : "", count,
                               kinds[kind].name, count == 1 ? "" : "s");
     }
     if (list.text[0] && !inherited)
         util_explain("%s, the program leaked %s", when, list.text);
-    return list.text[0];
+    return owns;
 }
 
 static void on_exit_of_process(void)

@@ -54,3 +54,24 @@ def test_each_process_gets_its_own_log_and_capture(lo_host, workdir):
 def test_a_child_that_closes_everything_still_logs_and_records(lo_host, workdir):
     guest(lo_host, "fork_closes_every_descriptor", "--explain --log log --capture c.pcap")
     assert (workdir / "log").read_text().count("ibv_create_cq") == 20
+
+
+WITH_AN_ID = """
+import ctypes, os, socket, stat, sys
+cm, libc = ctypes.CDLL("librdmacm.so.1"), ctypes.CDLL(None)
+made = ctypes.c_void_p()
+assert not cm.rdma_create_id(None, ctypes.byref(made), None, 0x106)
+address = socket.AF_INET.to_bytes(2, sys.byteorder) + bytes([0, 0, 127, 0, 0, 1]) + bytes(8)
+assert not cm.rdma_resolve_addr(made, None, address, 60000)
+context = ctypes.c_void_p.from_address(made.value)
+"""
+
+
+def with_an_id(host, script, options=""):
+    return host.run(host.rdma(["/usr/bin/python3", "-c", WITH_AN_ID + script], options))
+
+
+def test_the_pd_that_librdmacm_keeps_is_not_the_programs_leak(lo_host):
+    assert with_an_id(lo_host, "", "--explain").stderr == ""
+    assert with_an_id(lo_host, "libc.ibv_alloc_pd(context)", "--explain").stderr \
+        == "verbena: at exit, the program leaked 1 PD\n"
