@@ -13,29 +13,43 @@
 #include "util/table.h"
 
 enum {
-    MAX_DESCRIPTOR = 1 << 20
+    MAX_DESCRIPTOR = 1 << 20,
+    BLOCK = 1 << 10,
 };
 
 struct device {
     struct cm_channel channel;
-    uint64_t identity;
     pid_t opener;
 };
 
 static struct util_table devices;
 
-/* The descriptors in that table, for readers without the lock. */
-static atomic_uchar owned[MAX_DESCRIPTOR / 8];
+/*
+ * For readers without the lock: the identity of each descriptor in that table, and 0 for the rest.
+ * A block is made when it is first needed, and stays.
+ */
+static _Atomic uint64_t *_Atomic identities[MAX_DESCRIPTOR / BLOCK];
 
 void preload_rdma_cm_configure(const struct preload_rdma_cm_settings *settings)
 {
     cm_configure(settings->iwarp ? &cm_mpa_handshake : &cm_ib_handshake, settings->separate_ports);
 }
 
+static uint64_t known_identity(int fd)
+{
+    _Atomic uint64_t *block = (unsigned)fd < MAX_DESCRIPTOR ? identities[fd / BLOCK] : NULL;
+
+    return block ? atomic_load_explicit(&block[fd % BLOCK], memory_order_relaxed) : 0;
+}
+
 bool preload_rdma_cm_owns(int fd)
 {
-    return (unsigned)fd < MAX_DESCRIPTOR &&
-           atomic_load_explicit(&owned[fd / 8], memory_order_relaxed) >> fd % 8 & 1;
+    return known_identity(fd);
+}
+
+bool preload_rdma_cm_is(int fd, mode_t mode, uint64_t inode)
+{
+    return S_ISSOCK(mode) && inode && inode == known_identity(fd);
 }
 
 /* A socket's inode, which tells it from whatever else comes to have its descriptor. */
@@ -57,10 +71,23 @@ static void remove_device(int fd)
 {
     struct device *device = util_table_remove(&devices, fd);
 
-    atomic_fetch_and(&owned[fd / 8], ~(1 << fd % 8));
+    identities[fd / BLOCK][fd % BLOCK] = 0;
     if (device && !is_inherited(device))
         cm_channel_close(&device->channel);
     free(device);
+}
+
+static int remember(int fd, struct device *device)
+{
+    if (fd >= MAX_DESCRIPTOR)
+        return -EMFILE;
+    if (!identities[fd / BLOCK])
+        identities[fd / BLOCK] = calloc(BLOCK, sizeof(uint64_t));
+    if (!identities[fd / BLOCK] || util_table_put(&devices, fd, device))
+        return -ENOMEM;
+    device->opener = getpid();
+    identities[fd / BLOCK][fd % BLOCK] = identity_of(fd);
+    return 0;
 }
 
 static int add_device(struct device *device, int flags)
@@ -72,14 +99,11 @@ static int add_device(struct device *device, int flags)
     int fd = device->channel.fd;
     if (preload_rdma_cm_owns(fd))
         remove_device(fd);
-    error = fd < MAX_DESCRIPTOR ? util_table_put(&devices, fd, device) : -EMFILE;
+    error = remember(fd, device);
     if (error) {
         util_close(&fd);
         return error;
     }
-    device->identity = identity_of(fd);
-    device->opener = getpid();
-    atomic_fetch_or(&owned[fd / 8], 1 << fd % 8);
     return fd;
 }
 
@@ -107,7 +131,7 @@ static int run_command(int fd, const void *buffer, size_t size)
 {
     struct device *device = util_table_get(&devices, fd);
 
-    if (!device || device->identity != identity_of(fd)) {
+    if (!device || known_identity(fd) != identity_of(fd)) {
         remove_device(fd);
         return -ENOTTY;
     }

@@ -23,8 +23,14 @@ void preload_rdma_cm_configure(const struct preload_rdma_cm_settings *settings);
 int preload_rdma_cm_open(int flags);
 
 /*
- * Whether the descriptor is an open rdma_cm device. It takes no lock, is async-signal-safe, and
- * works before configuration. The next two are for descriptors of which it is true.
+ * Whether a descriptor of which fstat says this is an open rdma_cm device. It takes no lock, is
+ * async-signal-safe, and works before configuration.
+ */
+bool preload_rdma_cm_is(int fd, mode_t mode, uint64_t inode);
+
+/*
+ * Likewise without fstat, so it stays true of a number that was closed behind our back or in the
+ * child of a fork. The next two are for descriptors of which it is true.
  */
 bool preload_rdma_cm_owns(int fd);
 

@@ -14,9 +14,10 @@ static int stat_ours(const char *path, void *status)
 }
 
 /* Which file of ours a descriptor stands for, given what the kernel says of it; or NULL. */
-static const char *path_of(struct tree_place *place, int fd, mode_t mode, nlink_t links)
+static const char *path_of(struct tree_place *place, int fd, mode_t mode, nlink_t links,
+                           ino_t inode)
 {
-    if (preload_rdma_cm_owns(fd))
+    if (preload_rdma_cm_is(fd, mode, inode))
         return PRELOAD_RDMA_CM_PATH;
     return tree_may_own(mode, links) && tree_claims_descriptor(place, fd) ? place->path : NULL;
 }
@@ -26,7 +27,8 @@ static int correct(int result, int fd, void *answer)
 {
     struct stat *status = answer;
     struct tree_place place;
-    const char *path = result ? NULL : path_of(&place, fd, status->st_mode, status->st_nlink);
+    const char *path =
+        result ? NULL : path_of(&place, fd, status->st_mode, status->st_nlink, status->st_ino);
 
     return path ? stat_ours(path, status) : result;
 }
@@ -105,6 +107,6 @@ PRELOAD_EXPORT int statx(int at, const char *path, int flags, unsigned mask, str
     int result = PRELOAD_NEXT(statx)(at, place.path, flags, mask, out);
     if (result || !is_empty(place.path))
         return result;
-    path = path_of(&place, at, out->stx_mode, out->stx_nlink);
+    path = path_of(&place, at, out->stx_mode, out->stx_nlink, out->stx_ino);
     return path ? statx_ours(path, out) : 0;
 }

@@ -75,3 +75,23 @@ def test_the_pd_that_librdmacm_keeps_is_not_the_programs_leak(lo_host):
     assert with_an_id(lo_host, "", "--explain").stderr == ""
     assert with_an_id(lo_host, "libc.ibv_alloc_pd(context)", "--explain").stderr \
         == "verbena: at exit, the program leaked 1 PD\n"
+
+
+REUSE = """
+fd = ctypes.c_int.from_address(ctypes.c_void_p.from_address(made.value + 8).value).value
+assert stat.S_ISCHR(os.fstat(fd).st_mode)
+if child := os.fork():
+    assert os.waitpid(child, 0)[1] == 0
+    os.closerange(fd, fd + 1)
+else:
+    os.close(fd)
+for make, is_right in ((lambda: os.memfd_create("own"), stat.S_ISREG),
+                       (lambda: socket.socket().detach(), stat.S_ISSOCK)):
+    assert fd in [make() for _ in range(fd)] and is_right(os.fstat(fd).st_mode)
+    os.closerange(fd, fd + 1)
+"""
+
+
+def test_a_file_that_gets_an_event_channels_number_is_itself(lo_host):
+    """After a child's close, and after close_range, neither of which ends the channel for us."""
+    with_an_id(lo_host, REUSE)
