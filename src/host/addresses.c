@@ -70,21 +70,40 @@ static enum rank rank_of(const struct ifaddrs *item)
     return util_address_is_ipv4(&address) ? RANK_IPV4 : RANK_IPV6;
 }
 
-static struct host_address describe(const struct in6_addr *address, const char *label)
+/* Asks about the interface that `request` names or numbers. Returns whether there was an answer. */
+static bool ask_interface(unsigned long question, struct ifreq *request)
+{
+    int fd = socket(AF_INET, SOCK_DGRAM | SOCK_CLOEXEC, 0);
+    bool answered = ioctl(fd, question, request) == 0;
+
+    util_close(&fd);
+    return answered;
+}
+
+static struct host_address describe_interface(const struct in6_addr *address, unsigned ifindex)
 {
     struct host_address entry = {.address = *address, .mtu = ETHERNET_MTU};
-    struct ifreq request = {0};
-    int fd = socket(AF_INET, SOCK_DGRAM | SOCK_CLOEXEC, 0);
+    struct ifreq request = {.ifr_ifindex = (int)ifindex};
 
-    /* An alias, eth0:1, is an address of eth0. */
-    snprintf(entry.interface, sizeof(entry.interface), "%.*s", (int)strcspn(label, ":"), label);
-    memcpy(request.ifr_name, entry.interface, sizeof(entry.interface));
-    if (ioctl(fd, SIOCGIFINDEX, &request) == 0)
-        entry.ifindex = (unsigned)request.ifr_ifindex;
-    if (ioctl(fd, SIOCGIFMTU, &request) == 0)
+    if (!ask_interface(SIOCGIFNAME, &request))
+        return entry;
+    entry.ifindex = ifindex;
+    memcpy(entry.interface, request.ifr_name, sizeof(entry.interface));
+    if (ask_interface(SIOCGIFMTU, &request))
         entry.mtu = (unsigned)request.ifr_mtu;
-    util_close(&fd);
     return entry;
+}
+
+/* An IPv4 address is listed under its label, which may be any text: eth0, eth0:1, eth0vip. */
+static struct host_address describe(const struct in6_addr *address, const char *label)
+{
+    struct ifreq request = {0};
+
+    snprintf(request.ifr_name, sizeof(request.ifr_name), "%.*s", (int)strcspn(label, ":"), label);
+    if (ask_interface(SIOCGIFINDEX, &request))
+        return describe_interface(address, (unsigned)request.ifr_ifindex);
+    return describe_interface(address,
+                              util_address_is_ipv4(address) ? host_ipv4_owner(address) : 0);
 }
 
 static struct host_address describe_loopback(const struct in6_addr *address)
@@ -122,6 +141,19 @@ static const struct ifaddrs *default_source(const struct ifaddrs *list, int fami
                 route.has_source ? &route.source : NULL);
 }
 
+/* A routed host keeps its address on loopback, but its packets leave by the default route. */
+static struct host_address fit_to_route(struct host_address entry, const struct ifaddrs *item)
+{
+    if (rank_of(item) != RANK_LOOPBACK || in_loopback_network(&entry.address) ||
+        IN6_IS_ADDR_LOOPBACK(&entry.address))
+        return entry;
+    struct host_address way_out =
+        describe_interface(&entry.address, host_default_route(item->ifa_addr->sa_family).ifindex);
+    if (way_out.ifindex)
+        entry.mtu = UTIL_MIN(entry.mtu, way_out.mtu);
+    return entry;
+}
+
 static struct host_address main_address(const struct ifaddrs *list)
 {
     const struct ifaddrs *item =
@@ -136,7 +168,7 @@ static struct host_address main_address(const struct ifaddrs *list)
     if (!item)
         return describe_loopback(confined ? &confined_address : &ipv4_loopback);
     struct in6_addr address = util_address_of(item->ifa_addr, NULL);
-    return describe(&address, item->ifa_name);
+    return fit_to_route(describe(&address, item->ifa_name), item);
 }
 
 static void append(struct host_address entry)

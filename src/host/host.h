@@ -17,7 +17,8 @@ enum {
 struct host_address {
     struct in6_addr address;
     unsigned ifindex;
-    unsigned mtu; /* the interface's */
+    unsigned
+        mtu; /* the interface's; for a main address that is routed to lo, the default route's */
     char interface[IF_NAMESIZE];
 };
 

@@ -28,6 +28,9 @@ static inline void host_leave(struct host_caller caller)
 /* The entry for a local address, after a new look at the interfaces if need be; or NULL. */
 const struct host_address *host_find(const struct in6_addr *address);
 
+/* The index of the interface that has this IPv4 address, or 0. */
+unsigned host_ipv4_owner(const struct in6_addr *address);
+
 /* What the default route says about its source: an address, or only an interface. */
 struct host_default_route {
     bool has_source;

@@ -1,4 +1,4 @@
-/* Questions to the kernel's routing table. None of them sends a packet. */
+/* Questions to the kernel about routes and addresses. None of them sends a packet. */
 #include <linux/rtnetlink.h>
 #include <stdlib.h>
 
@@ -10,77 +10,114 @@ enum {
     ANY_PORT = 4791,
 };
 
-struct best_route {
-    struct host_default_route route;
-    uint32_t metric;
-    bool found;
-};
-
-static void consider(struct best_route *best, struct nlmsghdr *message)
-{
-    struct rtmsg *header = NLMSG_DATA(message);
-    struct best_route next = {.found = true};
-    size_t left = RTM_PAYLOAD(message);
-
-    if (header->rtm_dst_len || header->rtm_table != RT_TABLE_MAIN ||
-        header->rtm_type != RTN_UNICAST)
-        return;
-    for (struct rtattr *item = RTM_RTA(header); RTA_OK(item, left); item = RTA_NEXT(item, left)) {
-        const void *value = RTA_DATA(item);
-
-        if (item->rta_type == RTA_OIF) {
-            memcpy(&next.route.ifindex, value, sizeof(next.route.ifindex));
-        } else if (item->rta_type == RTA_MULTIPATH) {
-            next.route.ifindex = (unsigned)((const struct rtnexthop *)value)->rtnh_ifindex;
-        } else if (item->rta_type == RTA_PRIORITY) {
-            memcpy(&next.metric, value, sizeof(next.metric));
-        } else if (item->rta_type == RTA_PREFSRC) {
-            next.route.has_source = true;
-            next.route.source = header->rtm_family == AF_INET ? util_address_from_ipv4(value)
-                                                              : *(const struct in6_addr *)value;
-        }
-    }
-    if (!best->found || next.metric < best->metric)
-        *best = next;
-}
+/* Gets the body of one message of a dump. */
+typedef void visitor(const void *body, size_t length, void *context);
 
 /* Reads one part of the dump. Returns whether more follow. */
-static bool read_routes(int fd, void *reply, int family, struct best_route *best)
+static bool read_part(int fd, void *reply, int family, visitor *visit, void *context)
 {
     long left = util_recv(fd, reply, REPLY_SIZE, 0);
 
     if (left <= 0)
         return left == -EINTR;
     for (struct nlmsghdr *item = reply; NLMSG_OK(item, left); item = NLMSG_NEXT(item, left)) {
-        if (item->nlmsg_type != RTM_NEWROUTE)
+        if (item->nlmsg_type < RTM_BASE)
             return false;
-        if (((struct rtmsg *)NLMSG_DATA(item))->rtm_family == family)
-            consider(best, item);
+        if (((struct rtgenmsg *)NLMSG_DATA(item))->rtgen_family == family)
+            visit(NLMSG_DATA(item), NLMSG_PAYLOAD(item, 0), context);
     }
     return true;
 }
 
-struct host_default_route host_default_route(int family)
+static void dump(uint16_t type, int family, visitor *visit, void *context)
 {
     struct {
         struct nlmsghdr header;
-        struct rtmsg route;
+        struct rtmsg body; /* every kind starts with the family */
     } request = {
         .header = {.nlmsg_len = sizeof(request),
-                   .nlmsg_type = RTM_GETROUTE,
+                   .nlmsg_type = type,
                    .nlmsg_flags = NLM_F_REQUEST | NLM_F_DUMP},
-        .route = {.rtm_family = (uint8_t)family},
+        .body = {.rtm_family = (uint8_t)family},
     };
-    struct best_route best = {0};
     int fd = socket(AF_NETLINK, SOCK_RAW | SOCK_CLOEXEC, NETLINK_ROUTE);
     void *reply = malloc(REPLY_SIZE);
 
     bool more = reply && util_send(fd, &request, sizeof(request), 0) > 0;
     while (more)
-        more = read_routes(fd, reply, family, &best);
+        more = read_part(fd, reply, family, visit, context);
     free(reply);
     util_close(&fd);
-    return best.route;
+}
+
+/* The value of an attribute that follows `header` bytes of `body`, or NULL. */
+static const void *attribute(const void *body, size_t length, size_t header, unsigned type)
+{
+    long left = (long)length - (long)header;
+
+    for (struct rtattr *item = (void *)((char *)body + header); RTA_OK(item, left);
+         item = RTA_NEXT(item, left))
+        if (item->rta_type == type)
+            return RTA_DATA(item);
+    return NULL;
+}
+
+struct owner_search {
+    const void *ipv4;
+    unsigned ifindex;
+};
+
+static void consider_address(const void *body, size_t length, void *context)
+{
+    struct owner_search *search = context;
+    const struct ifaddrmsg *header = body;
+    const void *local = attribute(body, length, sizeof(*header), IFA_LOCAL);
+
+    if (!search->ifindex && local && !memcmp(local, search->ipv4, sizeof(struct in_addr)))
+        search->ifindex = header->ifa_index;
+}
+
+unsigned host_ipv4_owner(const struct in6_addr *address)
+{
+    struct owner_search search = {.ipv4 = &address->s6_addr[12]};
+
+    dump(RTM_GETADDR, AF_INET, consider_address, &search);
+    return search.ifindex;
+}
+
+struct best_route {
+    struct host_default_route route;
+    struct in6_addr gateway; /* all zero unless it is an IPv4 one */
+    uint32_t metric;
+    bool found;
+};
+
+static void consider_route(const void *body, size_t length, void *context)
+{
+    struct best_route *best = context, next = {.found = true};
+    const struct rtmsg *header = body;
+    bool ipv4 = header->rtm_family == AF_INET;
+
+    if (header->rtm_dst_len || header->rtm_table != RT_TABLE_MAIN ||
+        header->rtm_type != RTN_UNICAST)
+        return;
+    const uint32_t *ifindex = attribute(body, length, sizeof(*header), RTA_OIF);
+    const uint32_t *metric = attribute(body, length, sizeof(*header), RTA_PRIORITY);
+    const struct rtnexthop *hop = attribute(body, length, sizeof(*header), RTA_MULTIPATH);
+    const void *source = attribute(body, length, sizeof(*header), RTA_PREFSRC);
+    const void *gateway = hop ? attribute(hop, hop->rtnh_len, sizeof(*hop), RTA_GATEWAY)
+                              : attribute(body, length, sizeof(*header), RTA_GATEWAY);
+
+    next.route.ifindex = hop ? (unsigned)hop->rtnh_ifindex : ifindex ? *ifindex : 0;
+    next.metric = metric ? *metric : 0;
+    next.route.has_source = source;
+    if (source)
+        next.route.source =
+            ipv4 ? util_address_from_ipv4(source) : *(const struct in6_addr *)source;
+    if (gateway && ipv4)
+        next.gateway = util_address_from_ipv4(gateway);
+    if (!best->found || next.metric < best->metric)
+        *best = next;
 }
 
 /* Connecting a datagram socket makes the kernel choose its source. */
@@ -105,6 +142,17 @@ static int choose_source(const struct in6_addr *remote, struct in6_addr *source)
         *source = util_address_of((struct sockaddr *)&from, NULL);
     util_close(&fd);
     return error;
+}
+
+struct host_default_route host_default_route(int family)
+{
+    struct best_route best = {0};
+
+    dump(RTM_GETROUTE, family, consider_route, &best);
+    /* Of an interface's addresses the kernel takes the one that is in the gateway's network. */
+    if (!best.route.has_source && util_address_is_ipv4(&best.gateway))
+        best.route.has_source = choose_source(&best.gateway, &best.route.source) == 0;
+    return best.route;
 }
 
 int host_route(const struct in6_addr *remote, struct host_address *source)
