@@ -3,15 +3,12 @@
 #include <inttypes.h>
 #include <signal.h>
 #include <stdio.h>
-#include <stdlib.h>
 #include <string.h>
-#include <strings.h>
 #include <unistd.h>
 
 #include "cli/iser.h"
+#include "iser/client.h"
 #include "iser/copy.h"
-#include "iser/url.h"
-#include "scsi/codes.h"
 #include "util/clock.h"
 #include "util/log.h"
 #include "util/text.h"
@@ -35,23 +32,9 @@ static struct size_text size_text(double bytes)
 
 /* Sessions */
 
-/* What the options and the environment say, for every session of the command. */
-struct client {
-    struct iser_cli *cli;
-    struct iser_credentials chap;
-    uint64_t timeout;
-};
-
 static int parse_url(struct iser_url *url, const char *text, bool needs_lun)
 {
-    const char *problem = iser_url_parse(url, text);
-
-    if (!problem && *url->portal == ':')
-        problem = "it names no host";
-    if (!problem && needs_lun && !url->scheme)
-        problem = "it must start with iser:// or iscsi://";
-    if (!problem && needs_lun && !url->has_lun)
-        problem = *url->target ? "it names no LUN" : "it names no target and no LUN";
+    const char *problem = iser_client_parse_url(url, text, needs_lun);
     /* What comes before an '@' is secret. */
     const char *shown = strchr(text, '@') ? strrchr(text, '@') : text;
     return problem ? cli_usage("the URL '%s%.*s' is not valid: %s; write iser://HOST:PORT/IQN/LUN",
@@ -59,80 +42,39 @@ static int parse_url(struct iser_url *url, const char *text, bool needs_lun)
                    : CLI_DONE;
 }
 
-static int prepare(struct client *client, struct iser_cli *cli, bool needs_device)
+/* RoCE and iWARP cannot hear each other, and a URL does not say which is meant. */
+static void print_failure(void *context, const char *reason, const struct iser_url *unreached,
+                          int error)
+{
+    const struct config *config = context;
+    const char *hint = "";
+
+    if (unreached && unreached->scheme == ISER_SCHEME_ISER && config_preloaded() &&
+        (error == -ECONNREFUSED || error == -EHOSTUNREACH || error == -ECONNABORTED))
+        hint = config->transport == CONFIG_IWARP
+                   ? " (over iWARP; a RoCE target needs --transport roce)"
+                   : " (over RoCE; an iWARP target needs --transport iwarp)";
+    cli_fail("%s%s", reason, hint);
+}
+
+static int prepare(struct iser_client *client, struct iser_cli *cli, bool needs_device)
 {
     const char *timeout = iser_cli_value(cli, ISER_CLI_TIMEOUT);
     const char *name = iser_cli_value(cli, ISER_CLI_INITIATOR_NAME);
+    uint64_t seconds = 30;
 
-    *client = (struct client){.cli = cli, .timeout = 30};
-    if (timeout && (!util_text_number(timeout, 86400, &client->timeout) || !client->timeout))
+    if (timeout && (!util_text_number(timeout, 86400, &seconds) || !seconds))
         return cli_usage("--timeout must be whole seconds, from 1 to 86400, not '%s'", timeout);
     if (name && !iser_name_valid(name))
         return cli_usage("--initiator-name '%s' is not an iSCSI name, such as "
                          "iqn.2026-01.com.example:host",
                          name);
+    *client = (struct iser_client){.initiator_name = name,
+                                   .timeout_ms = (uint32_t)seconds * 1000,
+                                   .failed = print_failure,
+                                   .context = &cli->config};
     int status = needs_device ? iser_cli_device(cli) : CLI_DONE;
     return status ? status : iser_cli_credentials(cli, "LIBISCSI_CHAP_", &client->chap);
-}
-
-/* What the URL says about CHAP comes first. Returns NULL, having said why. */
-static struct verbena_iser_session *new_session(const struct client *client,
-                                                const struct iser_url *url)
-{
-    struct verbena_iser_session *session = verbena_iser_session_new();
-    const struct iser_credentials *chaps[] = {&client->chap, &url->credentials};
-
-    if (!session) {
-        cli_fail("cannot make a session: %s", strerror(errno));
-        return NULL;
-    }
-    verbena_iser_set_number(session, VERBENA_ISER_TIMEOUT_MS, (uint32_t)client->timeout * 1000);
-    verbena_iser_set_text(session, VERBENA_ISER_INITIATOR_NAME,
-                          iser_cli_value(client->cli, ISER_CLI_INITIATOR_NAME));
-    for (size_t i = 0; i < UTIL_COUNT(chaps); i++) {
-        const char *values[] = {chaps[i]->initiator.user, chaps[i]->initiator.secret,
-                                chaps[i]->target.user, chaps[i]->target.secret};
-
-        for (unsigned j = 0; j < UTIL_COUNT(values); j++)
-            if (*values[j])
-                verbena_iser_set_text(session, VERBENA_ISER_CHAP_USER + j, values[j]);
-    }
-    return session;
-}
-
-/* RoCE and iWARP cannot hear each other, and a URL does not say which is meant. */
-static int connection_failed(const struct client *client, const struct iser_url *url,
-                             const struct verbena_iser_session *session, int error)
-{
-    const char *hint = "";
-
-    if (url->scheme == ISER_SCHEME_ISER && config_preloaded() &&
-        (error == -ECONNREFUSED || error == -EHOSTUNREACH || error == -ECONNABORTED))
-        hint = client->cli->config.transport == CONFIG_IWARP
-                   ? " (over iWARP; a RoCE target needs --transport roce)"
-                   : " (over RoCE; an iWARP target needs --transport iwarp)";
-    return cli_fail("%s%s", verbena_iser_error(session), hint);
-}
-
-/* Returns NULL, having said why. */
-static struct verbena_iser_session *log_in(const struct client *client, const struct iser_url *url,
-                                           const char *text)
-{
-    struct verbena_iser_session *session = new_session(client, url);
-    int result = session ? verbena_iser_login(session, text) : 0;
-
-    if (result >= 0)
-        return session;
-    connection_failed(client, url, session, result);
-    verbena_iser_session_free(session);
-    return NULL;
-}
-
-static void log_out(struct verbena_iser_session *session)
-{
-    if (session)
-        verbena_iser_logout(session);
-    verbena_iser_session_free(session);
 }
 
 static const char *type_name(uint8_t type)
@@ -147,117 +89,51 @@ static const char *type_name(uint8_t type)
 
 /* ls */
 
-static int list_lun(struct verbena_iser_session *session, struct iser_url url, uint32_t lun)
+static void print_target(const char *name, const char *address)
 {
-    struct verbena_iser_lun_info info;
-    int error = verbena_iser_lun_info(session, lun, &info, sizeof(info));
-
-    if (error == -ENXIO && !url.has_lun) /* a placeholder at LUN 0 */
-        return CLI_DONE;
-    if (error)
-        return cli_fail("%s", verbena_iser_error(session));
-    url.has_lun = true;
-    url.lun = lun;
-    printf("  LUN %-3u %-10s %10s %s  %s\n", lun, type_name(info.device_type),
-           info.size ? size_text((double)info.size).text : "-",
-           !info.size       ? "  "
-           : info.read_only ? "ro"
-                            : "rw",
-           iser_url_text(&url).text);
-    return CLI_DONE;
-}
-
-static int list_luns(struct verbena_iser_session *session, const struct iser_url *url)
-{
-    static uint32_t luns[SCSI_LUN_MAX + 1];
-    int status = CLI_DONE;
-
-    luns[0] = url->lun;
-    int count = url->has_lun ? 1 : verbena_iser_luns(session, luns, UTIL_COUNT(luns));
-    if (count < 0)
-        return cli_fail("%s", verbena_iser_error(session));
-    for (int i = 0; i < count; i++)
-        status |= list_lun(session, *url, luns[i]);
-    return status;
-}
-
-struct listing {
-    const struct client *client;
-    struct iser_url url;
-    int status;
-};
-
-/* A target's LUNs are listed once, through the portal that is known to be within reach. */
-static void list_target(void *context, const char *name, const char *address)
-{
-    struct listing *listing = context;
-    struct iser_url *url = &listing->url;
-
     printf("%s at %s\n", name, address);
-    if (!strncmp(url->target, name, ISER_NAME_MAX))
-        return;
-    snprintf(url->target, sizeof(url->target), "%s", name);
     fflush(stdout);
-    if (strpbrk(name, "/@?%")) { /* it would change the URL's meaning */
-        listing->status = cli_fail("'%s' is not an iSCSI name", name);
-        return;
-    }
-    struct verbena_iser_session *session = log_in(listing->client, url, iser_url_text(url).text);
-    listing->status |= session ? list_luns(session, url) : CLI_FAILED;
-    log_out(session);
 }
 
-/* Returns an exit status; or -1, in silence, if `may_retry` and the portal had nothing to say. */
-static int discover(const struct client *client, const struct iser_url *url, bool may_retry)
+static void print_lun(const struct iser_url *url, const struct verbena_iser_lun_info *info)
 {
-    struct listing listing = {client, *url, CLI_DONE};
-    struct verbena_iser_session *session = new_session(client, url);
-
-    if (!session)
-        return CLI_FAILED;
-    int count = verbena_iser_discover(session, iser_url_text(url).text, list_target, &listing);
-    if (may_retry && count <= 0 && count != -EACCES && count != -EINVAL && count != -ETIMEDOUT)
-        listing.status = -1;
-    else if (count < 0)
-        listing.status = connection_failed(client, url, session, count);
-    else if (!count)
-        util_log("%s lists no target for this initiator", url->portal);
-    if (listing.status < 0 && config_preloaded())
-        util_log("%s; trying iSER", count ? verbena_iser_error(session) : "iSCSI lists no target");
-    verbena_iser_session_free(session);
-    return listing.status;
+    printf("  LUN %-3u %-10s %10s %s  %s\n", url->lun, type_name(info->device_type),
+           info->size ? size_text((double)info->size).text : "-",
+           !info->size       ? "  "
+           : info->read_only ? "ro"
+                             : "rw",
+           iser_url_text(url).text);
 }
 
 int iser_cli_ls(struct iser_cli *cli)
 {
-    struct client client;
+    struct iser_listing listing = {.target = print_target, .lun = print_lun};
+    struct iser_client client;
     struct iser_url url;
     int status = parse_url(&url, cli->operands[0], false);
 
     if (status)
         return status;
     /* A bare portal is asked over TCP, and then over RDMA. An iWARP portal has only the second. */
-    bool bare = !url.scheme;
-    if (bare)
+    listing.may_try_iser = !url.scheme;
+    if (!url.scheme)
         url.scheme = cli->config.transport == CONFIG_IWARP ? ISER_SCHEME_ISER : ISER_SCHEME_ISCSI;
     status = prepare(&client, cli, url.scheme == ISER_SCHEME_ISER);
     if (status)
         return status;
-    if (*url.target) {
-        struct verbena_iser_session *session = log_in(&client, &url, iser_url_text(&url).text);
-
-        if (session)
-            printf("%s at %s\n", url.target, url.portal);
-        status = session ? list_luns(session, &url) : CLI_FAILED;
-        log_out(session);
-        return status;
+    enum iser_list_result result = iser_client_list(&client, &url, &listing);
+    if (result == ISER_LIST_TRY_ISER) {
+        if (config_preloaded())
+            util_log("%s; trying iSER", listing.silence);
+        status = iser_cli_device(cli);
+        if (status)
+            return status;
+        url.scheme = ISER_SCHEME_ISER;
+        result = iser_client_list(&client, &url, &listing);
     }
-    status = discover(&client, &url, bare && url.scheme == ISER_SCHEME_ISCSI);
-    if (status >= 0)
-        return status;
-    url.scheme = ISER_SCHEME_ISER;
-    status = iser_cli_device(cli);
-    return status ? status : discover(&client, &url, false);
+    if (result == ISER_LIST_EMPTY)
+        util_log("%s lists no target for this initiator", url.portal);
+    return result == ISER_LIST_FAILED ? CLI_FAILED : CLI_DONE;
 }
 
 /* info */
@@ -296,7 +172,7 @@ static void print_session(struct verbena_iser_session *session)
 int iser_cli_info(struct iser_cli *cli)
 {
     struct verbena_iser_lun_info info;
-    struct client client;
+    struct iser_client client;
     struct iser_url url;
     int status = parse_url(&url, cli->operands[0], true);
 
@@ -304,7 +180,7 @@ int iser_cli_info(struct iser_cli *cli)
         status = prepare(&client, cli, url.scheme == ISER_SCHEME_ISER);
     if (status)
         return status;
-    struct verbena_iser_session *session = log_in(&client, &url, cli->operands[0]);
+    struct verbena_iser_session *session = iser_client_log_in(&client, &url);
     if (!session)
         return CLI_FAILED;
     if (verbena_iser_lun_info(session, url.lun, &info, sizeof(info))) {
@@ -315,7 +191,7 @@ int iser_cli_info(struct iser_cli *cli)
         print_info(&info);
         print_session(session);
     }
-    log_out(session);
+    iser_client_log_out(session);
     return status;
 }
 
@@ -385,13 +261,11 @@ int iser_cli_copy(struct iser_cli *cli)
     struct iser_copy_end *ends[] = {&copy.from, &copy.to};
     struct iser_url urls[2] = {0};
     struct iser_url_text names[2];
-    struct client client;
+    struct iser_client client;
     int status = CLI_DONE;
 
-    /* "iser:/host" is a slip, not a file. */
     for (int i = 0; i < 2 && !status; i++)
-        if (iser_url_like(ends[i]->name) || !strncasecmp(ends[i]->name, "iser:", 5) ||
-            !strncasecmp(ends[i]->name, "iscsi:", 6))
+        if (iser_client_means_url(ends[i]->name))
             status = parse_url(&urls[i], ends[i]->name, true);
     if (!status && !urls[0].scheme && !urls[1].scheme)
         status = cli_usage("the source or the destination must be an iser:// or iscsi:// URL");
@@ -404,14 +278,14 @@ int iser_cli_copy(struct iser_cli *cli)
         if (!urls[i].scheme)
             continue;
         names[i] = iser_url_text(&urls[i]);
-        *ends[i] = (struct iser_copy_end){names[i].text, log_in(&client, &urls[i], ends[i]->name),
+        *ends[i] = (struct iser_copy_end){names[i].text, iser_client_log_in(&client, &urls[i]),
                                           urls[i].lun};
         status = ends[i]->session ? CLI_DONE : CLI_FAILED;
     }
     if (!status)
         status = run_copy(&copy, iser_cli_value(cli, ISER_CLI_QUIET));
-    log_out(copy.from.session);
-    log_out(copy.to.session);
+    iser_client_log_out(copy.from.session);
+    iser_client_log_out(copy.to.session);
     if (interrupted && status)
         raise(interrupted); /* so that a shell's loop ends too */
     return status;

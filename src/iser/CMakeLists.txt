@@ -5,7 +5,7 @@ set(sources
     target/connection.c target/login.c target/portal.c target/target.c target/task.c
     target/workers.c)
 
-verbena_folder(iser SOURCES ${sources} copy.c USES scsi wire util
+verbena_folder(iser SOURCES ${sources} client.c copy.c USES scsi wire util
                PACKAGES librdmacm libibverbs libisal nettle IN_COMMAND)
 
 # The public library is the same code.

@@ -210,6 +210,20 @@ def test_the_initiator_follows_a_redirection(lo_host):
             assert "VERBENA" in client.wait().stdout
 
 
+@pytest.mark.parametrize("action, path", [("ls", ""), ("ls", IQN), ("info", f"{IQN}/0")])
+def test_every_login_prefers_the_digest_that_the_url_asks_for(lo_host, action, path):
+    with (lo_host.open_socket(socket.AF_INET, socket.SOCK_STREAM) if lo_host.namespace
+          else socket.socket()) as listener:
+        listener.bind((lo_host.address, 0))
+        listener.listen()
+        listener.settimeout(60)
+        url = f"iscsi://{lo_host.address}:{listener.getsockname()[1]}/{path}?header_digest=crc32c"
+        lo_host.start(["verbena", "iser", action, url])
+        with Raw(listener.accept()[0]) as raw:
+            raw.send(pdu(0x23, 0x81, raw.receive().itt, data=b"AuthMethod=None\0"))
+            assert raw.receive().keys["HeaderDigest"].startswith("CRC32C")
+
+
 def test_serve_says_whether_it_wants_chap_and_limits_its_connections(lo_host):
     target = Target(lo_host)
     assert "1 LUN, no CHAP" in target.process.stderr
