@@ -180,13 +180,10 @@ static bool check_contents(struct doctor *doctor, const char *path, const struct
     void *mapping = image.size ? mmap(NULL, image.size, PROT_READ, MAP_PRIVATE, fd, 0) : NULL;
 
     close(fd);
-    if (mapping == MAP_FAILED) {
-        doctor_say(doctor, DOCTOR_WARNING, "program", "make it readable",
-                   "cannot read %s, and so cannot check it", path);
-        return false;
-    }
-    image.bytes = mapping ?: image.bytes;
-    bool script = image.size > 2 && !memcmp(image.bytes, "#!", 2);
+    bool readable = mapping != MAP_FAILED;
+    if (readable && mapping)
+        image.bytes = mapping;
+    bool script = readable && image.size > 2 && !memcmp(image.bytes, "#!", 2);
     const char *gain = script ? NULL : privilege(path, status);
     if (script) {
         interpreter_of(&image, name);
@@ -194,10 +191,13 @@ static bool check_contents(struct doctor *doctor, const char *path, const struct
     } else if (gain) {
         PROBLEM("run a plain copy of it: Verbena needs no privilege",
                 "%s %s, so the loader ignores LD_PRELOAD", path, gain);
+    } else if (!readable) {
+        doctor_say(doctor, DOCTOR_WARNING, "program", "make it readable",
+                   "cannot read %s, and so cannot check it", path);
     } else {
         check_elf(doctor, &image);
     }
-    if (mapping)
+    if (readable && mapping)
         munmap(mapping, image.size);
     return script;
 }

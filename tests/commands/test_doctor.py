@@ -82,11 +82,12 @@ def test_a_verb_that_we_do_not_know(lo_host, workdir):
 
 
 @pytest.mark.ci
-def test_a_set_uid_program(lo_host, workdir):
+@pytest.mark.parametrize("mode", [0o4755, 0o4711], ids=["readable", "unreadable"])
+def test_a_set_uid_program(lo_host, workdir, mode):
     need_root("a file of another user")
     program = Path(shutil.copy("/bin/true", workdir))
     shutil.chown(program, user=1)
-    program.chmod(0o4755)
+    program.chmod(mode)
     assert "set-uid" in doctor(lo_host, program, status=1)["program"][1]
 
 
