@@ -1,5 +1,6 @@
 /* verbena demo: see it work. */
 #include <errno.h>
+#include <signal.h>
 #include <spawn.h>
 #include <stdio.h>
 #include <sys/mman.h>
@@ -103,12 +104,16 @@ static int demo_main(int argc, char **argv)
         return status;
     if (optind < argc)
         return cli_usage("unexpected '%s'", argv[optind]);
-    if (strstr(config.capture, "%p"))
+    if (config_path_has_pid(config.capture))
         return cli_usage("--capture: the demo's processes share one file, so leave out %%p");
+    status = cli_prepare_run(&config);
+    if (status != CLI_GO_ON)
+        return status;
     if (!config_relaunch(&config, argv))
         return cli_fail("%s", config.problem);
-    status = cli_prepare_run(&config);
-    return status == CLI_GO_ON ? show(&config) : status;
+    /* If whoever started us ignores it, no child's exit status can be had. */
+    signal(SIGCHLD, SIG_DFL);
+    return show(&config);
 }
 
 CLI_COMMAND(.name = "demo", .summary = "Move data between two processes, and show the packets",

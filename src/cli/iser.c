@@ -78,8 +78,7 @@ static bool host_has_device(void)
 int iser_cli_device(struct iser_cli *cli)
 {
     struct config *config = &cli->config;
-    /* Once only: a capture file that is made ready again would lose what it holds. */
-    int status = cli->device_wanted && !config_preloaded() ? cli_prepare_run(config) : CLI_GO_ON;
+    int status = cli->device_wanted ? cli_prepare_run(config) : CLI_GO_ON;
 
     if (status != CLI_GO_ON)
         return status;

@@ -1,6 +1,7 @@
 /* Finds the command, and prints what all commands print alike. */
 #include <errno.h>
 #include <getopt.h>
+#include <limits.h>
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
@@ -43,15 +44,24 @@ int cli_usage(const char *format, ...)
     return CLI_USAGE;
 }
 
+/* Whether the bad letter has more after it in `word`, which optind has then not yet passed. */
+static bool is_inside(const char *word)
+{
+    if (!word || word[0] != '-' || word[1] == '-' || optopt > UCHAR_MAX)
+        return false;
+    const char *letter = strchr(word + 1, optopt);
+    return letter && letter[1];
+}
+
 int cli_bad_option(int result, char **argv)
 {
     const char *word = argv[optind - 1];
 
     if (result == ':')
         return cli_usage("%s needs a value", word);
-    if (strncmp(word, "--", 2) != 0 && optopt)
+    if (optopt && (strncmp(word, "--", 2) != 0 || !strchr(word, '=') || is_inside(argv[optind])))
         return cli_usage("unknown option -%c", optopt);
-    if (optopt && strchr(word, '='))
+    if (optopt)
         return cli_usage("%.*s takes no value", (int)strcspn(word, "="), word);
     return cli_usage("unknown option %s", word);
 }

@@ -3,6 +3,7 @@
 #include <errno.h>
 #include <fcntl.h>
 #include <libgen.h>
+#include <sys/stat.h>
 #include <unistd.h>
 
 #include "capture/capture.h"
@@ -49,8 +50,12 @@ int cli_read_settings(int argc, char **argv, const struct cli_own_options *own,
 
 static const char *prepare_log(const char *path)
 {
-    int fd = open(path, O_WRONLY | O_CREAT | O_APPEND | O_NOCTTY | O_NONBLOCK, 0666);
+    struct stat status;
 
+    /* To open and close a named pipe would tell its reader that the log has ended. */
+    if (!stat(path, &status) && S_ISFIFO(status.st_mode))
+        return access(path, W_OK) ? strerror(errno) : NULL;
+    int fd = open(path, O_WRONLY | O_CREAT | O_APPEND | O_NOCTTY | O_NONBLOCK, 0666);
     if (fd < 0)
         return strerror(errno);
     close(fd);
@@ -68,7 +73,7 @@ static int prepare_file(const char *option, const char *pattern,
     if (!config_expand_path(pattern, path))
         wrong = "the path is too long";
     /* This process may be a launcher that never uses the device, and then needs no file. */
-    else if (strstr(pattern, "%p") && access(path, F_OK))
+    else if (config_path_has_pid(pattern) && access(path, F_OK))
         wrong = access(dirname(memcpy(folder, path, sizeof(path))), W_OK) ? strerror(errno) : NULL;
     else
         wrong = prepare(path);
@@ -84,6 +89,8 @@ int cli_prepare_run(const struct config *config)
                         "this host's, and any of 127.0.0.0/8 will do within the host",
                         util_address_text(address).text);
     int status = prepare_file("--log", config->log, prepare_log);
-    return status == CLI_GO_ON ? prepare_file("--capture", config->capture, capture_prepare)
-                               : status;
+    /* A run inside another must keep what that one has recorded. */
+    if (status != CLI_GO_ON || !strcmp(config->capture, config->outer_capture))
+        return status;
+    return prepare_file("--capture", config->capture, capture_prepare);
 }

@@ -47,6 +47,7 @@ struct config {
     char device_name[CONFIG_NAME_SIZE];
     char fault[CONFIG_FAULT_SIZE];         /* src/fault parses it */
     char capture[PATH_MAX], log[PATH_MAX]; /* absolute, and still with %p and %h */
+    char outer_capture[PATH_MAX];          /* that of the run which this process is part of */
     char problem[PATH_MAX + 512];
 };
 
@@ -72,6 +73,9 @@ const struct in6_addr *config_address(const struct config *config);
 
 /* Replaces %p, %h and %% in `capture` or `log`. Returns false if the result is too long. */
 bool config_expand_path(const char *pattern, char out[PATH_MAX]);
+
+/* Whether each process gets a file of its own. */
+bool config_path_has_pid(const char *pattern);
 
 /* The rest is for the verbena command, beside which the library lies. */
 

@@ -125,13 +125,6 @@ bool config_export(struct config *config)
     return !failed || config_fail(config, "out of memory");
 }
 
-bool config_preloaded(void)
-{
-    const char *list = getenv("LD_PRELOAD");
-
-    return list && strstr(list, CONFIG_LIBRARY);
-}
-
 bool config_relaunch(struct config *config, char **argv)
 {
     char command[PATH_MAX];

@@ -22,12 +22,15 @@ static bool append(char out[PATH_MAX], size_t *used, const char *text, size_t le
 const char *config_parse_path(const char *text, char out[PATH_MAX])
 {
     char directory[PATH_MAX];
-    size_t used = 0;
+    size_t used = 0, length = strlen(text);
     bool fits = true;
 
-    if (!*text)
+    /* What a file with DOS line ends leaves in a variable. */
+    if (length && text[length - 1] == '\r')
+        length--;
+    if (!length)
         return "it is empty";
-    if (!strcmp(text, "-"))
+    if (length == 1 && *text == '-')
         return "name a file, since standard output is the program's";
     if (*text != '/') {
         if (!getcwd(directory, sizeof(directory)))
@@ -36,7 +39,7 @@ const char *config_parse_path(const char *text, char out[PATH_MAX])
             fits = *c == '%' ? append(out, &used, "%%", 2) : append(out, &used, c, 1);
         fits = fits && (used == 1 || append(out, &used, "/", 1));
     }
-    return fits && append(out, &used, text, strlen(text)) ? NULL : "the path is too long";
+    return fits && append(out, &used, text, length) ? NULL : "the path is too long";
 }
 
 bool config_expand_path(const char *pattern, char out[PATH_MAX])
@@ -59,6 +62,14 @@ bool config_expand_path(const char *pattern, char out[PATH_MAX])
         fits = append(out, &used, text, strlen(text));
     }
     return fits;
+}
+
+bool config_path_has_pid(const char *pattern)
+{
+    for (const char *c = pattern; (c = strchr(c, '%')) && c[1]; c += 2)
+        if (c[1] == 'p')
+            return true;
+    return false;
 }
 
 static bool search_path(const char *name, int mode, char path[PATH_MAX])

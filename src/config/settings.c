@@ -155,16 +155,26 @@ static const char *parse(struct config *config, const struct setting *setting, c
     }
 }
 
+bool config_preloaded(void)
+{
+    const char *list = getenv("LD_PRELOAD");
+
+    return list && strstr(list, CONFIG_LIBRARY);
+}
+
 bool config_from_environment(struct config *config)
 {
     memset(config, 0, sizeof(*config));
     for (const struct setting *s = settings; s < settings + CONFIG_SETTINGS; s++) {
         const char *value = getenv(s->variable);
-        const char *wrong = value && *value ? parse(config, s, value) : NULL;
+        bool given = value && value[strspn(value, " \t\r\n")];
+        const char *wrong = given ? parse(config, s, value) : NULL;
 
         if (wrong)
             return config_fail(config, "%s='%.200s': %s", s->variable, value, wrong);
     }
+    if (config_preloaded())
+        memcpy(config->outer_capture, config->capture, sizeof(config->capture));
     return true;
 }
 

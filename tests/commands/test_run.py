@@ -64,6 +64,8 @@ def test_a_program_that_cannot_run(lo_host, workdir, program, status, text):
     ("--capture x --log x", "same file"),
     ("--wire=1", "takes no value"),
     ("--frobnicate", "unknown option"),
+    ("--wire -explain", "unknown option -e"),
+    ("--transport=roce -explain", "unknown option -e"),
 ])
 def test_wrong_usage_names_the_cause(lo_host, options, text):
     assert text in one_line(lo_host.run(f"verbena run {options} true", status=2))
@@ -87,11 +89,31 @@ def test_a_mistyped_program_leaves_the_last_capture(lo_host, workdir):
     assert len(before) > 20000 and (workdir / "c").read_bytes() == before
 
 
+def test_a_run_inside_a_run_keeps_what_that_has_recorded(lo_host, workdir):
+    script = '"$0" exchange; cp c first; verbena run --explain true; cmp c first'
+    command = ["sh", "-ec", script, lo_host.build.program("preload_guest")]
+    lo_host.run(lo_host.rdma(command, "--capture c"))
+    lo_host.run(lo_host.rdma("verbena run --capture first true", "--capture c"))
+    assert (workdir / "first").stat().st_size == (workdir / "c").stat().st_size == 24
+
+
+def test_the_log_may_be_a_named_pipe(lo_host):
+    script = 'mkfifo log; cat log & "$@"; wait'
+    command = lo_host.rdma([lo_host.build.program("preload_guest"), "third_registration_fails"],
+                           "--explain --log log --fault fail=ibv_reg_mr:3")
+    assert "verbena: ibv_reg_mr" in lo_host.run(["sh", "-ec", script, "sh", *command]).stdout
+
+
 def test_values_as_people_type_them(lo_host):
     given = {"VERBENA_TRANSPORT": " iWARP\r", "VERBENA_STRICT": "True", "VERBENA_WIRE": "off",
              "VERBENA_ADDRESS": "[::ffff:127.0.0.1] ", "VERBENA_LOG": ""}
     assert settings(lo_host, [], given) == {
         "VERBENA_TRANSPORT": "iwarp", "VERBENA_STRICT": "1", "VERBENA_ADDRESS": "127.0.0.1"}
+
+
+def test_variables_from_a_file_with_dos_line_ends(lo_host):
+    given = {"VERBENA_LOG": "/dev/null\r", "VERBENA_CAPTURE": "\r", "VERBENA_WIRE": "\r"}
+    assert settings(lo_host, [], given) == {"VERBENA_LOG": "/dev/null"}
 
 
 def test_options_override_variables(lo_host):
