@@ -1,5 +1,6 @@
 /* Starts the two ends, and sees that neither outlives the other or us. */
 #include <fcntl.h>
+#include <poll.h>
 #include <signal.h>
 #include <stdio.h>
 #include <stdlib.h>
@@ -51,18 +52,37 @@ static bool ended_well(pid_t pid, const char *name, bool stop)
     return status == 0;
 }
 
-static bool run_client(const struct demo_plan *plan, uint16_t port, struct demo_result *result)
+/* Whether the server has ended while the client still runs. A pipe closes with its writer. */
+static bool server_ends_first(int server_fd, int client_fd)
+{
+    struct pollfd ends[] = {{.fd = server_fd}, {.fd = client_fd}};
+
+    while (poll(ends, UTIL_COUNT(ends), -1) < 0 && errno == EINTR)
+        ;
+    return ends[0].revents && !ends[1].revents;
+}
+
+/* An end whose peer has failed would wait for ever, so it is stopped. */
+static bool run_client(const struct demo_plan *plan, uint16_t port, pid_t server, int server_fd,
+                       struct demo_result *result)
 {
     int fd;
     pid_t client = start_end(&fd);
+    bool done;
 
     *result = (struct demo_result){0};
     if (client == 0) {
         demo_measure(plan, port, result);
         _exit(write(fd, result, sizeof(*result)) != sizeof(*result));
     }
-    bool done =
-        ended_well(client, "client", false) && read(fd, result, sizeof(*result)) == sizeof(*result);
+    if (client > 0 && server_ends_first(server_fd, fd)) {
+        done = ended_well(server, "server", false);
+        done = ended_well(client, "client", !done) && done;
+    } else {
+        done = ended_well(client, "client", false);
+        done = ended_well(server, "server", !done) && done;
+    }
+    done = done && read(fd, result, sizeof(*result)) == sizeof(*result);
     close(fd);
     return done;
 }
@@ -72,14 +92,16 @@ bool demo_run(const struct demo_plan *plan, struct demo_result *result)
     uint16_t port;
     int fd;
     pid_t server = start_end(&fd);
+    bool done = false;
 
     if (server == 0) {
         demo_serve(plan, fd);
         _exit(EXIT_SUCCESS);
     }
-    bool listening = server > 0 && read(fd, &port, sizeof(port)) == sizeof(port);
-    bool done = listening && run_client(plan, port, result);
-    done = ended_well(server, "server", listening && !done) && done;
+    if (server > 0 && read(fd, &port, sizeof(port)) == sizeof(port))
+        done = run_client(plan, port, server, fd, result);
+    else
+        ended_well(server, "server", false);
     close(fd);
     return done;
 }

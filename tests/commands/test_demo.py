@@ -39,3 +39,14 @@ def test_its_packets_stay_on_loopback_and_nothing_is_left(veth_host):
 def test_a_failure_is_reported(lo_host):
     run = demo(lo_host, "--fault fail=ibv_reg_mr:2", status=1)
     assert "ibv_reg_mr: Cannot allocate memory" in run.stderr and "verified" not in run.stdout
+
+
+def test_the_client_does_not_wait_for_a_server_that_has_failed(lo_host):
+    run = demo(lo_host, "--fault fail=ibv_post_recv:2", status=1)
+    assert "ibv_post_recv" in run.stderr and "did not finish" not in run.stderr
+
+
+def test_it_works_in_an_odd_folder_for_a_parent_that_ignores_children(lo_host, workdir):
+    script = "mkdir 100%p; cd 100%p; echo old > c; " \
+             "env --ignore-signal=CHLD verbena demo --address 127.0.0.1 --capture c"
+    assert "verified" in lo_host.run(["sh", "-ec", script]).stdout
