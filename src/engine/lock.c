@@ -48,8 +48,11 @@ bool engine_try_lock(void)
 {
     uint32_t expected = FREE;
 
-    return mine = __atomic_compare_exchange_n(&state, &expected, HELD, false, __ATOMIC_ACQUIRE,
-                                              __ATOMIC_RELAXED);
+    if (!__atomic_compare_exchange_n(&state, &expected, HELD, false, __ATOMIC_ACQUIRE,
+                                     __ATOMIC_RELAXED))
+        return false;
+    mine = true;
+    return true;
 }
 
 static bool spin_for_lock(void)
@@ -62,7 +65,7 @@ static bool spin_for_lock(void)
     return false;
 }
 
-bool engine_lock_until(uint64_t deadline)
+UTIL_OUT_OF_LINE bool engine_lock_until(uint64_t deadline)
 {
     __atomic_fetch_add(&waiters, 1, __ATOMIC_SEQ_CST);
     if (!spin_for_lock()) {

@@ -117,7 +117,7 @@ static void UTIL_COLD give_way(void)
     }
 }
 
-void engine_poll(void)
+UTIL_OUT_OF_LINE void engine_poll(void)
 {
     poll_once();
     if (UTIL_UNLIKELY(in_vain)) {

@@ -56,6 +56,17 @@ static inline void util_pause(void)
 #endif
 }
 
+/* memcpy, but with no call for the lengths of one or two words. */
+static inline void util_copy_short(void *to, const void *from, size_t length)
+{
+    if (length < 8 || length > 16) {
+        __builtin_memcpy(to, from, length);
+        return;
+    }
+    __builtin_memcpy(to, from, 8);
+    __builtin_memcpy((char *)to + length - 8, (const char *)from + length - 8, 8);
+}
+
 /* The smallest power of two that is at least `value`, which is at most 2^31. */
 static inline uint32_t util_power_of_two(uint32_t value)
 {

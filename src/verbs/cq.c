@@ -241,7 +241,7 @@ int verbs_cq_poll(struct verbs_cq *cq, int count, struct ibv_wc *wc, uint64_t *s
     return taken;
 }
 
-int verbs_poll_cq(struct ibv_cq *cq, int count, struct ibv_wc *wc)
+UTIL_FLAT int verbs_poll_cq(struct ibv_cq *cq, int count, struct ibv_wc *wc)
 {
     return verbs_cq_poll(verbs_cq(cq), count, wc, NULL);
 }

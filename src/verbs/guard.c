@@ -10,7 +10,19 @@
 /* glibc's own entry, which our exported sigaction does not replace. */
 extern int __sigaction(int signal, const struct sigaction *action, struct sigaction *old);
 
-static __thread sigjmp_buf *volatile landing __attribute__((tls_model("initial-exec")));
+/* The compiler's own jump costs a third of libc's. Sanitizers can follow only libc's. */
+#if defined(__x86_64__) && !defined(__clang__) && !defined(__SANITIZE_ADDRESS__) && \
+    !defined(__SANITIZE_THREAD__)
+typedef void *jump[5];
+#define SET_JUMP(place) __builtin_setjmp(place)
+#define JUMP(place) __builtin_longjmp(place, 1)
+#else
+typedef sigjmp_buf jump;
+#define SET_JUMP(place) sigsetjmp(place, 0)
+#define JUMP(place) siglongjmp(place, 1)
+#endif
+
+static __thread jump *volatile landing __attribute__((tls_model("initial-exec")));
 
 /* What the program has asked for, for SIGSEGV and SIGBUS. */
 static struct sigaction wanted[2];
@@ -45,7 +57,7 @@ static void pass_on(int signal, siginfo_t *info, void *context)
 static void on_fault(int signal, siginfo_t *info, void *context)
 {
     if (landing && info->si_code > 0)
-        siglongjmp(*landing, 1);
+        JUMP(*landing);
     pass_on(signal, info, context);
 }
 
@@ -82,8 +94,8 @@ bool verbs_guard_sigaction(int signal, const struct sigaction *action, struct si
  * out of line, where no variable of its own can outlive the jump.
  */
 #define GUARDED(statement)                   \
-    sigjmp_buf here;                         \
-    if (sigsetjmp(here, 0)) {                \
+    jump here;                               \
+    if (SET_JUMP(here)) {                    \
         landing = NULL;                      \
         return false;                        \
     }                                        \
@@ -94,7 +106,7 @@ bool verbs_guard_sigaction(int signal, const struct sigaction *action, struct si
     landing = NULL;                          \
     return true
 
-bool verbs_guarded(void (*work)(void *argument), void *argument)
+UTIL_OUT_OF_LINE bool verbs_guarded(void (*work)(void *argument), void *argument)
 {
     GUARDED(work(argument));
 }
@@ -123,7 +135,7 @@ static UTIL_OUT_OF_LINE void place(char *to, const char *from, size_t length)
         to[body] = from[body];
 }
 
-bool verbs_place(void *to, const void *from, size_t length)
+UTIL_OUT_OF_LINE bool verbs_place(void *to, const void *from, size_t length)
 {
     GUARDED(place(to, from, length));
 }
@@ -134,7 +146,7 @@ static UTIL_OUT_OF_LINE void scatter(const struct verbs_pieces *to, const char *
         place(to->piece[i].iov_base, from, to->piece[i].iov_len);
 }
 
-bool verbs_scatter(const struct verbs_pieces *to, const void *from)
+UTIL_OUT_OF_LINE bool verbs_scatter(const struct verbs_pieces *to, const void *from)
 {
     GUARDED(scatter(to, from));
 }
@@ -145,7 +157,7 @@ static UTIL_OUT_OF_LINE void gather(char *to, const struct verbs_pieces *from)
         memcpy(to, from->piece[i].iov_base, from->piece[i].iov_len);
 }
 
-bool verbs_gather(void *to, const struct verbs_pieces *from)
+UTIL_OUT_OF_LINE bool verbs_gather(void *to, const struct verbs_pieces *from)
 {
     GUARDED(gather(to, from));
 }

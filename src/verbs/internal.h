@@ -97,6 +97,26 @@ static inline enum verbs_refusal verbs_key_check(uint32_t number, const struct v
     return VERBS_ALLOWED;
 }
 
+/* Changes with every region that goes or is changed. It is never 0. */
+extern uint64_t verbs_key_epoch;
+
+void *verbs_key_learn(struct verbs_memo *memo, uint32_t number, const struct verbs_pd *domain,
+                      const struct verbs_qp *qp, uint64_t address, uint32_t length,
+                      unsigned access);
+
+/* The same check, giving the memory or NULL. A memo always goes with the same domain and access. */
+static inline void *verbs_key_try(struct verbs_memo *memo, uint32_t number,
+                                  const struct verbs_pd *domain, const struct verbs_qp *qp,
+                                  uint64_t address, uint32_t length, unsigned access)
+{
+    uint64_t offset = address - memo->iova;
+
+    if (UTIL_LIKELY(memo->epoch == verbs_key_epoch && memo->key == number &&
+                    offset < memo->length && length <= memo->length - offset))
+        return (void *)(memo->memory + (uintptr_t)offset);
+    return verbs_key_learn(memo, number, domain, qp, address, length, access);
+}
+
 /* Why verbs_key_check refused. `name` is "lkey" or "rkey". */
 struct verbs_text verbs_key_reason(enum verbs_refusal refusal, const char *name, uint32_t number,
                                    const struct verbs_pd *domain, uint64_t address, uint64_t length,

@@ -3,6 +3,7 @@
 #include "verbs/internal.h"
 
 struct util_table verbs_keys;
+uint64_t verbs_key_epoch = 1;
 
 int verbs_key_add(struct verbs_key *key)
 {
@@ -17,6 +18,21 @@ int verbs_key_add(struct verbs_key *key)
 void verbs_key_remove(struct verbs_key *key)
 {
     util_table_remove(&verbs_keys, key->key >> 8);
+    verbs_key_epoch++;
+}
+
+UTIL_OUT_OF_LINE void *verbs_key_learn(struct verbs_memo *memo, uint32_t number,
+                                       const struct verbs_pd *domain, const struct verbs_qp *qp,
+                                       uint64_t address, uint32_t length, unsigned access)
+{
+    const struct verbs_key *key = util_table_get(&verbs_keys, number >> 8);
+    void *memory;
+
+    if (verbs_key_check(number, domain, qp, address, length, access, &memory))
+        return NULL;
+    if (!key->window && key->iova + key->length > key->iova)
+        *memo = (struct verbs_memo){verbs_key_epoch, key->iova, key->length, key->memory, number};
+    return memory;
 }
 
 static struct verbs_text why_no_key(const char *name, uint32_t number, const struct verbs_key *key)

@@ -93,6 +93,7 @@ static void describe(struct verbs_mr *mr, struct ibv_pd *pd, void *address, size
     mr->key.memory = (uintptr_t)address;
     mr->key.domain = verbs_pd(pd)->domain;
     mr->key.valid = true;
+    verbs_key_epoch++;
 }
 
 static int reg_mr(struct ibv_pd *pd, void *address, size_t length, uint64_t iova, unsigned access,

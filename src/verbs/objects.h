@@ -86,6 +86,14 @@ struct verbs_key {
     bool valid;
 };
 
+/* The region that last passed every check for one kind of access, until any region changes. */
+struct verbs_memo {
+    uint64_t epoch;
+    uint64_t iova, length;
+    uintptr_t memory;
+    uint32_t key;
+};
+
 struct verbs_mr {
     struct ibv_mr ibv;
     struct verbs_object object;
@@ -254,6 +262,7 @@ struct verbs_qp {
     struct ibv_qp_attr attr;
     struct verbs_path path;
     struct verbs_rq own_rq;
+    struct verbs_memo send_memo, recv_memo, write_memo;
     struct verbs_recv *shared_recv; /* room for a receive that was claimed from an SRQ */
     struct verbs_object object;
     struct verbs_batch batch;

@@ -44,6 +44,14 @@ enum verbs_refusal verbs_map_remote(struct verbs_qp *qp, uint32_t rkey, uint64_t
     return refusal;
 }
 
+void *verbs_try_write(struct verbs_qp *qp, uint32_t rkey, uint64_t address, uint32_t length)
+{
+    return qp->attr.qp_access_flags & IBV_ACCESS_REMOTE_WRITE
+               ? verbs_key_try(&qp->write_memo, rkey, qp->domain, qp, address, length,
+                               IBV_ACCESS_REMOTE_WRITE)
+               : NULL;
+}
+
 enum verbs_refusal verbs_remote_write(struct verbs_qp *qp, uint32_t rkey, uint64_t address,
                                       const void *data, uint32_t length)
 {

@@ -130,6 +130,18 @@ enum ibv_wc_status verbs_map_recv(struct verbs_qp *qp, uint32_t offset, uint32_t
     return verbs_recv_failed(qp, IBV_WC_LOC_PROT_ERR, "%s", verbs_sge_reason(&fault).text);
 }
 
+void *verbs_try_recv(struct verbs_qp *qp, uint32_t length)
+{
+    if (!verbs_rq_claim(qp))
+        return NULL;
+    const struct ibv_sge *sge = qp->recv->sge;
+
+    return qp->recv->num_sge && length <= sge->length
+               ? verbs_key_try(&qp->recv_memo, sge->lkey, qp->rq->domain, NULL, sge->addr, length,
+                               IBV_ACCESS_LOCAL_WRITE)
+               : NULL;
+}
+
 /* Takes the claimed receive off the QP, and returns its entry in the CQ, or NULL after an overrun.
  */
 static inline struct ibv_wc *retire(struct verbs_qp *qp, struct verbs_cq *cq)

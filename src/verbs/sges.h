@@ -8,6 +8,9 @@ static inline uint32_t verbs_copy_sges(struct ibv_sge *to, const struct ibv_sge 
 {
     uint64_t total = 0;
 
+    if (UTIL_LIKELY(count == 1))
+        return (*to = *from).length;
+
     for (size_t i = 0; i < count; i++) {
         to[i] = from[i];
         total += from[i].length;

@@ -27,6 +27,11 @@ static int UTIL_COLD refuse_opcode(const struct verbs_qp *qp, unsigned opcode, u
                        verbs_qp_type_name(qp->ibv.qp_type), iwarp ? " on iWARP" : "");
 }
 
+static inline bool is_full(const struct verbs_qp *qp, uint32_t index)
+{
+    return index - __atomic_load_n(&qp->sq.freed, __ATOMIC_ACQUIRE) >= qp->attr.cap.max_send_wr;
+}
+
 int verbs_sq_check(const struct verbs_qp *qp, uint32_t index, unsigned opcode, unsigned flags,
                    uint64_t wr_id)
 {
@@ -35,8 +40,7 @@ int verbs_sq_check(const struct verbs_qp *qp, uint32_t index, unsigned opcode, u
     if (UTIL_UNLIKELY(flags & ~KNOWN_FLAGS))
         return util_refuse(EINVAL, REFUSED "the send_flags 0x%x are not supported", qp->ibv.qp_num,
                            wr_id, flags & ~KNOWN_FLAGS);
-    if (UTIL_UNLIKELY(index - __atomic_load_n(&qp->sq.freed, __ATOMIC_ACQUIRE) >=
-                      qp->attr.cap.max_send_wr))
+    if (UTIL_UNLIKELY(is_full(qp, index)))
         return util_refuse(
             ENOMEM,
             REFUSED "the send queue is full with %u requests (max_send_wr); a slot is freed "
@@ -185,9 +189,54 @@ static inline int post(struct verbs_qp *qp, struct ibv_send_wr *wr, struct ibv_s
     return error;
 }
 
-UTIL_FLAT int verbs_post_send(struct ibv_qp *qp, struct ibv_send_wr *wr, struct ibv_send_wr **bad)
+static UTIL_OUT_OF_LINE UTIL_FLAT int post_any(struct verbs_qp *qp, struct ibv_send_wr *wr,
+                                               struct ibv_send_wr **bad)
 {
-    return post(verbs_qp(qp), wr, bad, IBV_MW_TYPE_2);
+    return post(qp, wr, bad, IBV_MW_TYPE_2);
+}
+
+/* Posts a lone Send or Write with one buffer, unless there is any reason for a closer look. */
+static inline bool post_plain(struct verbs_qp *qp, const struct ibv_send_wr *wr)
+{
+    const struct ibv_sge *sge = wr->sg_list;
+    bool in_line = wr->send_flags & IBV_SEND_INLINE;
+
+    if (qp->state != IBV_QPS_RTS || !(qp->opcodes & VERBS_BIT(wr->opcode)) ||
+        (wr->send_flags & ~KNOWN_FLAGS) || is_full(qp, qp->sq.posted) ||
+        (in_line ? sge->length - 1 >= qp->attr.cap.max_inline_data : !qp->attr.cap.max_send_sge))
+        return false;
+    struct verbs_wqe *wqe = verbs_sq_at(qp, qp->sq.posted++);
+
+    verbs_wqe_init(qp, wqe, wr->opcode, wr->send_flags, wr->wr_id);
+    wqe->length = sge->length;
+    wqe->immediate = be32toh(wr->imm_data);
+    wqe->remote_addr = wr->wr.rdma.remote_addr;
+    wqe->rkey = wr->wr.rdma.rkey;
+    if (in_line) {
+        wqe->flags |= IBV_SEND_INLINE;
+        util_copy_short(wqe->sge, (const void *)(uintptr_t)sge->addr, sge->length);
+    } else {
+        wqe->num_sge = 1;
+        wqe->sge[0] = *sge;
+    }
+    qp->transport->kick(qp);
+    return true;
+}
+
+UTIL_FLAT int verbs_post_send(struct ibv_qp *handle, struct ibv_send_wr *wr,
+                              struct ibv_send_wr **bad)
+{
+    struct verbs_qp *qp = verbs_qp(handle);
+
+    if (wr && !wr->next && wr->num_sge == 1 && wr->opcode <= IBV_WR_SEND_WITH_IMM &&
+        handle->qp_type == IBV_QPT_RC && !qp->extended) {
+        engine_lock();
+        bool posted = post_plain(qp, wr);
+        engine_unlock();
+        if (UTIL_LIKELY(posted))
+            return 0;
+    }
+    return post_any(qp, wr, bad);
 }
 
 int verbs_bind_mw(struct ibv_qp *qp, struct ibv_mw *mw, const struct ibv_mw_bind *bind)
@@ -219,6 +268,15 @@ enum ibv_wc_status verbs_map_send(struct verbs_qp *qp, struct verbs_wqe *wqe, ui
     if (verbs_map_sges(wqe->sge, qp->domain, access, offset, length, pieces, &fault))
         return IBV_WC_SUCCESS;
     return verbs_send_failed(qp, wqe, IBV_WC_LOC_PROT_ERR, "%s", verbs_sge_reason(&fault).text);
+}
+
+const void *verbs_try_send(struct verbs_qp *qp, const struct verbs_wqe *wqe)
+{
+    if (wqe->flags & IBV_SEND_INLINE)
+        return wqe->sge;
+    return wqe->num_sge == 1 ? verbs_key_try(&qp->send_memo, wqe->sge->lkey, qp->domain, NULL,
+                                             wqe->sge->addr, wqe->length, 0)
+                             : NULL;
 }
 
 static enum ibv_wc_status run_local(struct verbs_qp *qp, const struct verbs_wqe *wqe)
