@@ -214,6 +214,21 @@ static void take_data(struct roce_qp *rq, const struct roce_arrival *arrival)
         roce_acknowledge(rq, end);
 }
 
+/* A response that ends at any other PSN is stale, or a ghost. */
+static bool is_outstanding(const struct roce_qp *rq, uint32_t end)
+{
+    return roce_may_send(rq) && roce_before(rq->requester.acked, end) &&
+           !roce_before(rq->requester.sent, end);
+}
+
+void roce_take_ack(struct roce_qp *rq, uint32_t psn)
+{
+    uint32_t end = roce_widen(psn, rq->requester.acked) + 1;
+
+    if (is_outstanding(rq, end))
+        reach(rq, end);
+}
+
 void roce_take_response(struct roce_qp *rq, struct roce_arrival *arrival)
 {
     struct roce_requester *requester = &rq->requester;
@@ -230,9 +245,7 @@ void roce_take_response(struct roce_qp *rq, struct roce_arrival *arrival)
             !roce_before(psn, oldest(rq)->mark) && roce_before(psn, requester->acked))
             psn = requester->acked;
     }
-    /* What is not about an outstanding PSN is stale, or a ghost. */
-    if (!roce_may_send(rq) || !roce_before(requester->acked, psn + arrival->psns) ||
-        roce_before(requester->sent, psn + arrival->psns))
+    if (!is_outstanding(rq, psn + arrival->psns))
         return;
     if (UTIL_UNLIKELY(roce_before(psn, requester->acked))) {
         if (is_nak || !roce_length_fits(arrival, rq->mtu))

@@ -7,6 +7,7 @@
 #include <verbena/wire.h>
 
 #include "counters/counters.h"
+#include "util/endpoint.h"
 #include "verbs/transport.h"
 
 enum {
@@ -17,11 +18,19 @@ enum {
 };
 
 struct ring_writer;
+struct roce_qp;
+
+/* QPs that wait for a turn at sending. */
+struct roce_queue {
+    struct util_list qps;
+    uint32_t turn_used; /* the bytes that the first has sent */
+};
 
 /* One destination: an address and, for Verbena's own QP numbers, a process there. */
 struct roce_peer {
     struct in6_addr address;
-    uint8_t prefix; /* the top byte of its QP numbers */
+    uint8_t prefix;      /* the top byte of its QP numbers */
+    uint8_t outer_bytes; /* roce_outer_bytes of the address */
     bool local;
     enum counters_link link; /* the one that `room` last chose */
 
@@ -30,7 +39,7 @@ struct roce_peer {
     uint64_t round_trip, round_trip_spread;
     uint64_t heard_time, loss_time, cut_time, full_since; /* 0 for never */
     uint32_t users;
-    struct util_list waiters, repliers; /* QPs with requests and with replies to send, in turn */
+    struct roce_queue waiters, repliers; /* with requests, and with replies */
     struct util_list busy_node, node;
     struct roce_peer *same_hash;
 
@@ -67,6 +76,10 @@ struct roce_network {
     void (*flush)(void);
 
     /* The rest may be NULL. */
+    /* Sends what it can of a QP's usual small messages by a shorter way: see express.h. */
+    void (*express)(struct roce_qp *rq, bool may_request);
+    /* A burst to the peer is likely in a moment. */
+    void (*expect_send)(struct roce_peer *peer);
     /* The thread is about to sleep while the peer has no room: wake it when there may be. */
     void (*await_room)(struct roce_peer *peer);
     void (*drop_peer)(struct roce_peer *peer);
@@ -123,14 +136,18 @@ uint8_t roce_part_opcode(uint8_t whole, bool first, bool last);
 void roce_slice(const struct roce_burst *burst, uint32_t index, uint32_t psns,
                 struct verbena_ib *part);
 
+/* What an Ethernet packet has before its BTH, and its ICRC. */
+static inline uint32_t roce_outer_bytes(const struct in6_addr *address)
+{
+    return 14 + (util_address_is_ipv4(address) ? 20 : 40) + 8 + VERBENA_ICRC_SIZE;
+}
+
 /* What the packets of a burst come to on an Ethernet, from its header to the ICRC. */
 static inline uint64_t roce_wire_bytes(const struct verbena_ib *packet, uint32_t psns,
                                        const struct in6_addr *address)
 {
-    uint32_t each =
-        14 + (IN6_IS_ADDR_V4MAPPED(address) ? 20 : 40) + 8 + VERBENA_BTH_SIZE + VERBENA_ICRC_SIZE;
     uint32_t headers = UTIL_MAX(verbena_opcodes[packet->opcode].header_length, VERBENA_BTH_SIZE);
 
-    return (uint64_t)psns * each + headers - VERBENA_BTH_SIZE + packet->payload_length +
-           verbena_ib_pad(packet->payload_length);
+    return (uint64_t)psns * (roce_outer_bytes(address) + VERBENA_BTH_SIZE) + headers -
+           VERBENA_BTH_SIZE + packet->payload_length + verbena_ib_pad(packet->payload_length);
 }

@@ -1,6 +1,8 @@
 /* The real network: a ring to each process of this host that takes one, and UDP for the rest. */
 #include "broker/client.h"
 #include "capture/capture.h"
+#include "transport/roce/express.h"
+#include "transport/roce/protocol.h"
 #include "transport/roce/ring_link.h"
 #include "transport/roce/roce.h"
 #include "transport/roce/udp.h"
@@ -93,6 +95,20 @@ static UTIL_FLAT bool send_burst(struct roce_peer *peer, const struct roce_burst
                                             : roce_udp_send(peer, burst);
 }
 
+static UTIL_FLAT void express(struct roce_qp *rq, bool may_request)
+{
+    struct ring_writer *writer = rq->peer->ring;
+
+    if (writer && may_use_ring(rq->peer))
+        roce_express_send(rq, roce_ring_link_use(writer), may_request);
+}
+
+static void expect_send(struct roce_peer *peer)
+{
+    if (peer->ring)
+        roce_ring_prepare(&peer->ring->ring);
+}
+
 static void flush(void)
 {
     roce_ring_link_flush();
@@ -114,6 +130,8 @@ void roce_configure(const struct roce_settings *settings)
         .room = room,
         .send = send_burst,
         .flush = flush,
+        .express = express,
+        .expect_send = expect_send,
         .await_room = await_room,
         .drop_peer = roce_ring_link_disconnect,
         .join = roce_udp_join,

@@ -17,6 +17,7 @@ enum {
     WINDOW_AFTER_NAK = 48 * 1024,
     WINDOW_LEAST = 2 * ROCE_MAX_MTU,
     WORTHWHILE_BURST = ROCE_TURN / 4,
+    WHOLE_TURN = 2 * ROCE_TURN,
     SPARE_PEERS = 4096, /* with no users, kept for datagrams */
 };
 
@@ -62,11 +63,12 @@ struct roce_peer *roce_peer_get(const struct in6_addr *address, uint32_t qp_numb
     }
     peer->address = *address;
     peer->prefix = prefix;
+    peer->outer_bytes = (uint8_t)roce_outer_bytes(address);
     peer->local = host_is_local(address);
     peer->window = WINDOW_START;
     peer->same_hash = next;
-    util_list_init(&peer->waiters);
-    util_list_init(&peer->repliers);
+    util_list_init(&peer->waiters.qps);
+    util_list_init(&peer->repliers.qps);
     util_list_init(&peer->busy_node);
     util_list_append(&roce_peers, &peer->node);
     peer_count++;
@@ -145,27 +147,42 @@ static void enqueue(struct roce_peer *peer, struct util_list *queue, struct util
 
 void roce_wait_with_peer(struct roce_qp *rq)
 {
-    enqueue(rq->peer, &rq->peer->waiters, &rq->waiting_node);
+    enqueue(rq->peer, &rq->peer->waiters.qps, &rq->waiting_node);
 }
 
 void roce_wait_to_reply(struct roce_qp *rq)
 {
-    enqueue(rq->peer, &rq->peer->repliers, &rq->replying_node);
+    enqueue(rq->peer, &rq->peer->repliers.qps, &rq->replying_node);
+}
+
+/*
+ * Counts what the first QP of a queue has sent. It keeps its place for a whole turn, however often
+ * the link fills, since the memory of one QP stays in the caches and that of a thousand does not.
+ */
+static void charge_turn(struct roce_queue *queue, struct util_list *node, uint64_t sent, bool done)
+{
+    queue->turn_used += (uint32_t)sent;
+    if (!done && queue->turn_used < WHOLE_TURN)
+        return;
+    queue->turn_used = 0;
+    util_list_remove(node);
+    if (!done)
+        util_list_append(&queue->qps, node);
 }
 
 static bool resume_replies(struct roce_peer *peer)
 {
+    struct roce_queue *queue = &peer->repliers;
     uint64_t before = counters_port->tx_bytes;
 
-    while (!util_list_empty(&peer->repliers) && counters_port->tx_bytes - before < ROCE_TURN) {
-        struct roce_qp *rq = util_list_first(&peer->repliers, struct roce_qp, replying_node);
+    while (!util_list_empty(&queue->qps) && counters_port->tx_bytes - before < ROCE_TURN) {
+        struct roce_qp *rq = util_list_first(&queue->qps, struct roce_qp, replying_node);
+        uint64_t start = counters_port->tx_bytes;
         enum roce_turn turn = roce_send_replies(rq);
 
         if (turn == ROCE_DONE)
             turn = roce_send_owed_ack(rq);
-        util_list_remove(&rq->replying_node);
-        if (turn != ROCE_DONE)
-            util_list_append(&peer->repliers, &rq->replying_node);
+        charge_turn(queue, &rq->replying_node, counters_port->tx_bytes - start, turn == ROCE_DONE);
         if (turn == ROCE_BLOCKED)
             break;
     }
@@ -174,43 +191,48 @@ static bool resume_replies(struct roce_peer *peer)
 
 static bool resume_requests(struct roce_peer *peer)
 {
+    struct roce_queue *queue = &peer->waiters;
     uint64_t before = counters_port->tx_bytes;
     bool any = false;
 
-    while (!util_list_empty(&peer->waiters) && counters_port->tx_bytes - before < ROCE_TURN) {
-        struct roce_qp *rq = util_list_first(&peer->waiters, struct roce_qp, waiting_node);
+    while (!util_list_empty(&queue->qps) && counters_port->tx_bytes - before < ROCE_TURN) {
+        struct roce_qp *rq = util_list_first(&queue->qps, struct roce_qp, waiting_node);
         uint64_t start = counters_port->tx_bytes;
         enum roce_turn turn = roce_transmit(rq, true);
-        bool sent = counters_port->tx_bytes != start;
+        uint64_t sent = counters_port->tx_bytes - start;
 
         any |= sent || turn != ROCE_BLOCKED;
-        if (turn == ROCE_DONE || rq->peer != peer)
+        /* A UD QP may have moved on to another peer's queue. */
+        if (rq->peer != peer)
             continue;
+        charge_turn(queue, &rq->waiting_node, sent, turn == ROCE_DONE);
         if (!sent && turn == ROCE_BLOCKED)
             break;
-        /* It has had its turn, and goes to the back. */
-        util_list_remove(&rq->waiting_node);
-        util_list_append(&peer->waiters, &rq->waiting_node);
     }
     return any;
 }
 
-bool roce_peers_resume(void)
+static UTIL_OUT_OF_LINE bool resume_busy(void)
 {
     bool any = false;
 
     util_list_for_each (peer, &busy, struct roce_peer, busy_node) {
         any |= resume_replies(peer);
         any |= resume_requests(peer);
-        if (util_list_empty(&peer->waiters) && util_list_empty(&peer->repliers))
+        if (util_list_empty(&peer->waiters.qps) && util_list_empty(&peer->repliers.qps))
             util_list_remove(&peer->busy_node);
     }
     return any;
 }
 
+bool roce_peers_resume(void)
+{
+    return !util_list_empty(&busy) && resume_busy();
+}
+
 static bool poll_peers(struct engine_poller *unused UTIL_UNUSED)
 {
-    if (util_list_empty(&busy) || !roce_peers_resume())
+    if (!roce_peers_resume())
         return false;
     roce_network->flush();
     return true;

@@ -13,8 +13,11 @@
  */
 #define ROCE_READ_PART (128 * 1024U)
 
-/* What one QP may send before the others get a turn. */
+/* What one QP may send in one hold of the lock. */
 #define ROCE_TURN (256 * 1024U)
+
+/* The syndrome of our ACKs: the responder counts no credits. */
+#define ROCE_PLAIN_ACK (VERBENA_AETH_ACK | VERBENA_AETH_NO_CREDITS)
 
 struct roce_requester {
     /* The cursor: the next PSN to send, and the request that it belongs to. It can go back. */
@@ -156,6 +159,9 @@ enum roce_turn {
 
 /* transport.c */
 
+/* Changes whenever a QP is modified, fails or goes. It is never 0. */
+extern uint64_t roce_epoch;
+
 /* Gives the QP a turn: replies, requests and the ACK. If more is left, it waits with its peer. */
 enum roce_turn roce_transmit(struct roce_qp *rq, bool its_turn);
 
@@ -195,6 +201,8 @@ enum roce_turn roce_send_requests(struct roce_qp *rq);
 /* completer.c */
 
 void roce_take_response(struct roce_qp *rq, struct roce_arrival *arrival);
+/* The same for a plain ACK, given its PSN as on the wire. */
+void roce_take_ack(struct roce_qp *rq, uint32_t psn);
 /* Completes what is acknowledged before `psn`. False if an unanswered fetch stands in the way. */
 bool roce_acknowledge(struct roce_qp *rq, uint32_t psn);
 
@@ -215,6 +223,19 @@ void roce_take_request(struct roce_qp *rq, struct roce_arrival *arrival);
 /* Answers with a fatal NAK for the request at `psn`, and fails the QP. */
 void roce_refuse(struct roce_qp *rq, enum verbs_refusal refusal, uint32_t psn);
 
+/* Tells the engine of a Write that makes no completion. */
+void roce_note_write(const struct verbs_qp *qp);
+
+/* A reliable QP has executed a burst, which may be the `last` of its message. */
+static inline void roce_note_executed(struct roce_responder *responder, bool last)
+{
+    responder->msn += last;
+    responder->syndrome = ROCE_PLAIN_ACK;
+    responder->nak_sent = false;
+    responder->has_heard = responder->answering = true;
+    responder->unacked_messages += last ? 1 : 2;
+}
+
 /* replies.c */
 
 int roce_replies_size(struct roce_qp *rq, uint32_t depth);
@@ -226,6 +247,7 @@ enum roce_turn roce_send_replies(struct roce_qp *rq);
 bool roce_send_ack(struct roce_qp *rq, uint8_t syndrome, uint32_t psn);
 /* Sends the acknowledgement that is owed, if no reply has to go first. */
 enum roce_turn roce_send_owed_ack(struct roce_qp *rq);
+void roce_ack_is_sent(struct roce_qp *rq);
 /* Holds the owed ACK back for the program's answer, if one is likely. Returns whether it did. */
 bool roce_defer_ack(struct roce_qp *rq);
 void roce_replies_init(struct roce_qp *rq);
@@ -242,6 +264,15 @@ static inline bool roce_replies_pending(const struct roce_qp *rq)
 void roce_take_datagram(struct roce_qp *rq, const struct roce_arrival *arrival);
 
 /* receive.c */
+
+/* Gives the QP a turn at the end of this round of arrivals. */
+void roce_touch(struct roce_qp *rq);
+
+/* Whether a switch has marked the packet CE. */
+static inline bool roce_is_congested(const struct verbena_route *route)
+{
+    return (route->traffic_class & 3) == 3;
+}
 
 /* Makes the arrival begin `psns` PSNs later, for a burst whose start is a duplicate. */
 void roce_trim(struct roce_arrival *arrival, uint32_t psns, uint32_t mtu);

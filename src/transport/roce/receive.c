@@ -3,12 +3,17 @@
 #include "transport/roce/roce.h"
 
 enum {
-    ECN_CONGESTION = 3,
     PKEY_NUMBER = 0x7fff
 };
 
 /* The QPs that this round of arrivals may have given something to send. */
 static struct util_list touched = {&touched, &touched};
+
+void roce_touch(struct roce_qp *rq)
+{
+    if (util_list_empty(&rq->touched_node))
+        util_list_append(&touched, &rq->touched_node);
+}
 
 void roce_trim(struct roce_arrival *arrival, uint32_t psns, uint32_t mtu)
 {
@@ -72,7 +77,7 @@ void roce_receive_for(struct verbs_qp *qp, struct roce_arrival *arrival)
     COUNTERS_ADD(qp->counters, rx_packets, arrival->psns);
     COUNTERS_ADD(qp->counters, rx_bytes,
                  roce_wire_bytes(&arrival->packet, arrival->psns, &arrival->route->source));
-    if (UTIL_UNLIKELY((arrival->route->traffic_class & ECN_CONGESTION) == ECN_CONGESTION))
+    if (UTIL_UNLIKELY(roce_is_congested(arrival->route)))
         COUNTERS_ADD(qp->counters, ecn_marks, arrival->psns);
     if (!admit(rq, arrival))
         return;
@@ -84,8 +89,7 @@ void roce_receive_for(struct verbs_qp *qp, struct roce_arrival *arrival)
         COUNTERS_ADD(qp->counters, malformed_packets, 1);
         return;
     }
-    if (util_list_empty(&rq->touched_node))
-        util_list_append(&touched, &rq->touched_node);
+    roce_touch(rq);
     if (response) {
         roce_take_response(rq, arrival);
         return;

@@ -78,7 +78,7 @@ static void start_response(struct roce_burst *burst, const struct roce_qp *rq, u
                            uint32_t psn, uint32_t msn)
 {
     roce_burst_init(burst, rq, operation, psn);
-    burst->packet.syndrome = VERBENA_AETH_ACK | VERBENA_AETH_NO_CREDITS;
+    burst->packet.syndrome = ROCE_PLAIN_ACK;
     burst->packet.msn = msn & VERBENA_PSN_MASK;
 }
 
@@ -130,7 +130,7 @@ static int32_t send_reply(struct roce_qp *rq, struct roce_reply *reply)
     return length;
 }
 
-enum roce_turn roce_send_replies(struct roce_qp *rq)
+UTIL_OUT_OF_LINE enum roce_turn roce_send_replies(struct roce_qp *rq)
 {
     struct roce_responder *responder = &rq->responder;
 
@@ -151,7 +151,7 @@ enum roce_turn roce_send_replies(struct roce_qp *rq)
     return ROCE_DONE;
 }
 
-bool roce_send_ack(struct roce_qp *rq, uint8_t syndrome, uint32_t psn)
+UTIL_OUT_OF_LINE bool roce_send_ack(struct roce_qp *rq, uint8_t syndrome, uint32_t psn)
 {
     struct counters_qp *counters = rq->qp->counters;
     uint8_t type = syndrome & VERBENA_AETH_TYPE_MASK;
@@ -180,19 +180,24 @@ static bool send_last_word(struct roce_qp *rq)
     return roce_send_ack(rq, responder->syndrome, responder->expected - is_ack);
 }
 
-enum roce_turn roce_send_owed_ack(struct roce_qp *rq)
+void roce_ack_is_sent(struct roce_qp *rq)
 {
     struct roce_responder *responder = &rq->responder;
 
-    if (!responder->owes_ack || roce_replies_pending(rq))
-        return ROCE_DONE;
-    if (!send_last_word(rq))
-        return ROCE_BLOCKED;
     responder->owes_ack = false;
     responder->unacked_messages = 0;
     if (responder->deferred_ack.queued && responder->penalty)
         responder->penalty--;
     engine_task_cancel(&responder->deferred_ack);
+}
+
+enum roce_turn roce_send_owed_ack(struct roce_qp *rq)
+{
+    if (!rq->responder.owes_ack || roce_replies_pending(rq))
+        return ROCE_DONE;
+    if (!send_last_word(rq))
+        return ROCE_BLOCKED;
+    roce_ack_is_sent(rq);
     return ROCE_DONE;
 }
 
@@ -210,6 +215,8 @@ bool roce_defer_ack(struct roce_qp *rq)
     if (!responder->deferred_ack.queued)
         responder->deferred_time = engine_time;
     engine_task_when_idle(&responder->deferred_ack);
+    if (roce_network->expect_send)
+        roce_network->expect_send(rq->peer);
     return true;
 }
 
@@ -234,8 +241,8 @@ void roce_replies_init(struct roce_qp *rq)
 
     engine_task_cancel(&responder->deferred_ack);
     free(responder->replies);
-    *responder = (struct roce_responder){.syndrome = VERBENA_AETH_ACK | VERBENA_AETH_NO_CREDITS,
-                                         .deferred_ack.run = on_deferred_ack};
+    *responder =
+        (struct roce_responder){.syndrome = ROCE_PLAIN_ACK, .deferred_ack.run = on_deferred_ack};
 }
 
 void roce_say_farewell(struct roce_qp *rq)

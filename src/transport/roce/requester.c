@@ -240,7 +240,7 @@ static enum step step(struct roce_qp *rq, uint32_t *budget)
     return verbs_wqe_fetches(wqe) ? send_fetch(rq, wqe) : send_data(rq, wqe, budget);
 }
 
-UTIL_FLAT enum roce_turn roce_send_requests(struct roce_qp *rq)
+UTIL_OUT_OF_LINE UTIL_FLAT enum roce_turn roce_send_requests(struct roce_qp *rq)
 {
     struct roce_requester *requester = &rq->requester;
     uint32_t budget = ROCE_TURN;

@@ -136,7 +136,7 @@ static enum outcome execute_send(struct roce_qp *rq, const struct verbena_ib *pa
     return EXECUTED;
 }
 
-static void note_write(const struct verbs_qp *qp)
+void roce_note_write(const struct verbs_qp *qp)
 {
     const struct verbs_cq *cq = verbs_cq(qp->ibv.send_cq);
 
@@ -184,7 +184,7 @@ static enum outcome execute_write(struct roce_qp *rq, const struct verbena_ib *p
     if (immediate)
         complete_receive(rq, packet, IBV_WC_RECV_RDMA_WITH_IMM, responder->length);
     else if (last)
-        note_write(rq->qp);
+        roce_note_write(rq->qp);
     return EXECUTED;
 }
 
@@ -328,11 +328,7 @@ static void accept_request(struct roce_qp *rq, const struct roce_arrival *arriva
     responder->message = last ? VERBENA_KIND_NONE : opcode->kind;
     if (!roce_is_reliable(rq))
         return;
-    responder->msn += last;
-    responder->syndrome = VERBENA_AETH_ACK | VERBENA_AETH_NO_CREDITS;
-    responder->nak_sent = false;
-    responder->has_heard = responder->answering = true;
-    responder->unacked_messages += last ? 1 : 2;
+    roce_note_executed(responder, last);
     /* A reply acknowledges all that came before it. */
     if (is_fetch(opcode->kind))
         responder->owes_ack = false;
@@ -378,7 +374,7 @@ static bool UTIL_COLD take_unexpected(struct roce_qp *rq, struct roce_arrival *a
     if (!responder->owes_ack)
         responder->syndrome = responder->nak_sent && responder->syndrome == VERBENA_NAK_SEQUENCE
                                   ? VERBENA_NAK_SEQUENCE
-                                  : VERBENA_AETH_ACK | VERBENA_AETH_NO_CREDITS;
+                                  : ROCE_PLAIN_ACK;
     responder->owes_ack = true;
     responder->unacked_messages += 2; /* the peer is waiting already */
     return false;

@@ -38,7 +38,7 @@ static uint64_t early_deadline(const struct roce_qp *rq)
     /* With no sign of loss, it only keeps a silent QP from holding the window, or waiting for ever.
      */
     if (!roce_peer_is_lossy(peer) && !requester->unasked) {
-        if (rq->qp->attr.timeout && (requester->probing || util_list_empty(&peer->waiters)))
+        if (rq->qp->attr.timeout && (requester->probing || util_list_empty(&peer->waiters.qps)))
             return UTIL_NEVER;
         wait = MOST_EARLY;
     }

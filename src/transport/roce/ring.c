@@ -3,6 +3,8 @@
 
 #include <string.h>
 
+#include "transport/roce/express.h"
+
 /* An entry's word: the payload's length, log2(MTU / 256), and what follows. */
 enum {
     WORD_SIZE = 4,
@@ -35,24 +37,32 @@ static bool has_cells(const struct ring_out *ring, uint32_t cells)
     return ring->cells_written + ring->closed - ring->cells_read <= RING_CELLS - cells;
 }
 
-static bool has_room(const struct ring_out *ring)
+bool roce_ring_has_room(const struct ring_out *ring)
 {
     return has_cells(ring, CELLS_PER_BURST + SPARE_CELLS) &&
            place_of(ring->data_written, RING_MAX_BURST) - ring->data_read <=
                RING_DATA_SIZE - RING_MAX_BURST;
 }
 
+void roce_ring_prepare(struct ring_out *ring)
+{
+    if (!ring->prepared)
+        util_prefetch_to_write(&ring->memory->cells[ring->cells_written % RING_CELLS]);
+    ring->prepared = true;
+}
+
 int32_t roce_ring_room(struct ring_out *ring)
 {
-    /* Winning the line back from the reader takes longer than building what goes into it. */
-    if (!ring->closed && !ring->run[0].stamp)
-        util_prefetch_to_write(&ring->memory->cells[ring->cells_written % RING_CELLS]);
-    if (UTIL_LIKELY(has_room(ring)))
+
+    roce_ring_prepare(ring);
+    if (UTIL_LIKELY(roce_ring_has_room(ring)))
         return RING_MAX_BURST;
     /* Pairs with the reader's release: it has finished with what lies before these positions. */
     ring->cells_read = __atomic_load_n(&ring->memory->cells_read, __ATOMIC_ACQUIRE);
     ring->data_read = __atomic_load_n(&ring->memory->data_read, __ATOMIC_ACQUIRE);
-    return has_room(ring) ? RING_MAX_BURST : has_cells(ring, CELLS_PER_BURST) ? 0 : ROCE_NO_ROOM;
+    return roce_ring_has_room(ring)           ? RING_MAX_BURST
+           : has_cells(ring, CELLS_PER_BURST) ? 0
+                                              : ROCE_NO_ROOM;
 }
 
 /*
@@ -73,6 +83,7 @@ static inline void write_run(struct ring_out *ring)
     }
     ring->cells_written += ring->closed;
     ring->closed = 0;
+    ring->prepared = false;
 }
 
 /* Returns the cell that has room for an entry of `size` bytes after its word. */
@@ -102,43 +113,62 @@ static inline void close_run(struct ring_out *ring)
     write_run(ring);
 }
 
-static inline bool same_path(const struct verbs_path *a, const struct verbs_path *b)
+bool roce_ring_follows(const struct ring_out *ring, const struct verbs_path *path)
 {
-    return memcmp(&a->local, &b->local, sizeof(a->local)) == 0 &&
-           a->traffic_class == b->traffic_class && a->hop_limit == b->hop_limit &&
-           memcmp(&a->remote, &b->remote, sizeof(a->remote)) == 0;
+    const struct verbs_path *known = &ring->path;
+
+    return util_address_equal(&known->local, &path->local) &&
+           util_address_equal(&known->remote, &path->remote) &&
+           known->traffic_class == path->traffic_class && known->hop_limit == path->hop_limit;
+}
+
+struct ring_entry roce_ring_open_entry(struct ring_out *ring, uint32_t headers, uint32_t length,
+                                       uint32_t mtu)
+{
+    bool in_data = WORD_SIZE + headers + length > RING_CELL_BYTES;
+    struct ring_entry entry = {.word = length | (uint32_t)(__builtin_ctz(mtu) - 8) << MTU_SHIFT |
+                                       (in_data ? IN_DATA : 0),
+                               .size = headers + (in_data ? 0 : (uint32_t)util_align(length, 4)),
+                               .data_end = ring->data_written};
+
+    entry.cell = cell_for(ring, entry.size);
+    entry.headers = entry_body(entry.cell);
+    entry.payload = entry.headers + headers;
+    if (in_data) {
+        uint32_t place = place_of(ring->data_written, length);
+
+        entry.payload = &ring->memory->data[place % RING_DATA_SIZE];
+        entry.data_end = place + (uint32_t)util_align(length, DATA_ALIGNMENT);
+    }
+    return entry;
+}
+
+void roce_ring_close_entry(struct ring_out *ring, const struct ring_entry *entry)
+{
+    add_entry(entry->cell, entry->word, entry->size);
+    ring->data_written = entry->data_end;
+    if ((entry->word & LENGTH_MASK) > WORTH_A_RUN)
+        close_run(ring);
 }
 
 bool roce_ring_write(struct ring_out *ring, const struct roce_burst *burst)
 {
     uint32_t length = burst->packet.payload_length;
-    uint32_t headers = verbena_opcodes[burst->packet.opcode].header_length;
-    bool in_data = WORD_SIZE + headers + length > RING_CELL_BYTES;
-    uint32_t size = headers + (in_data ? 0 : (uint32_t)util_align(length, 4));
-    uint32_t word =
-        length | (uint32_t)(__builtin_ctz(burst->mtu) - 8) << MTU_SHIFT | (in_data ? IN_DATA : 0);
 
-    if (UTIL_UNLIKELY(!same_path(&ring->path, burst->path))) {
+    if (UTIL_UNLIKELY(!roce_ring_follows(ring, burst->path))) {
         struct ring_cell *cell = cell_for(ring, sizeof(ring->path));
 
         ring->path = *burst->path;
         memcpy(entry_body(cell), &ring->path, sizeof(ring->path));
         add_entry(cell, IS_PATH, sizeof(ring->path));
     }
-    struct ring_cell *cell = cell_for(ring, size);
-    uint8_t *entry = entry_body(cell);
-    uint32_t place = place_of(ring->data_written, length);
+    struct ring_entry entry = roce_ring_open_entry(
+        ring, verbena_opcodes[burst->packet.opcode].header_length, length, burst->mtu);
 
-    verbena_ib_build(entry, &burst->packet);
-    if (in_data ? !roce_ring_copy(&ring->copier, &ring->memory->data[place % RING_DATA_SIZE],
-                                  burst->data)
-                : length && !verbs_gather(entry + headers, burst->data))
+    verbena_ib_build(entry.headers, &burst->packet);
+    if (length && !roce_ring_copy(&ring->copier, entry.payload, burst->data))
         return false;
-    add_entry(cell, word, size);
-    if (in_data)
-        ring->data_written = place + (uint32_t)util_align(length, DATA_ALIGNMENT);
-    if (length > WORTH_A_RUN)
-        close_run(ring);
+    roce_ring_close_entry(ring, &entry);
     return true;
 }
 
@@ -156,12 +186,33 @@ static void read_path(struct ring_in *ring, const uint8_t *bytes)
     struct verbs_path path;
 
     memcpy(&path, bytes, sizeof(path));
+    ring->known_epoch = 0;
     ring->route = (struct verbena_route){.source = path.local,
                                          .destination = path.remote,
                                          .source_port = VERBENA_ROCE_PORT,
                                          .destination_port = VERBENA_ROCE_PORT,
                                          .traffic_class = path.traffic_class,
                                          .hop_limit = path.hop_limit};
+}
+
+static UTIL_OUT_OF_LINE UTIL_FLAT bool receive(const struct ring_in *ring, uint32_t word,
+                                               const uint8_t *headers, const uint8_t *payload)
+{
+    uint32_t length = word & LENGTH_MASK;
+    struct roce_arrival arrival;
+
+    /* The parser is shown the headers alone, as if the pad and an ICRC followed at once. */
+    if (verbena_ib_parse(&arrival.packet, headers,
+                         verbena_opcodes[headers[0]].header_length + verbena_ib_pad(length) +
+                             VERBENA_ICRC_SIZE))
+        return false;
+    arrival.packet.payload = payload;
+    arrival.packet.payload_length = length;
+    arrival.route = &ring->route;
+    arrival.psns = roce_psns(length, 256U << (word >> MTU_SHIFT & 7));
+    arrival.ipv4_id = 0;
+    roce_receive(&arrival);
+    return true;
 }
 
 /* Takes the entry that has `left` bytes at most after its word. Returns their number, or -1. */
@@ -176,26 +227,21 @@ static inline int read_entry(struct ring_in *ring, uint32_t word, const uint8_t 
     }
     uint32_t length = word & LENGTH_MASK, headers = verbena_opcodes[bytes[0]].header_length;
     uint32_t size = headers + (word & IN_DATA ? 0 : (uint32_t)util_align(length, 4));
-    struct roce_arrival arrival;
+    const uint8_t *payload = bytes + headers;
 
-    /* The parser is shown the headers alone, as if the pad and an ICRC followed at once. */
-    if (UTIL_UNLIKELY(size > left || length > RING_MAX_BURST ||
-                      verbena_ib_parse(&arrival.packet, bytes,
-                                       headers + verbena_ib_pad(length) + VERBENA_ICRC_SIZE)))
+    if (UTIL_UNLIKELY(!headers || size > left || length > RING_MAX_BURST))
         return -1;
-    arrival.packet.payload = bytes + headers;
-    arrival.packet.payload_length = length;
     if (word & IN_DATA) {
         uint32_t place = place_of(ring->data_read, length);
 
-        arrival.packet.payload = &ring->memory->data[place % RING_DATA_SIZE];
+        payload = &ring->memory->data[place % RING_DATA_SIZE];
         ring->data_read = place + (uint32_t)util_align(length, DATA_ALIGNMENT);
     }
-    arrival.route = &ring->route;
-    arrival.psns = roce_psns(length, 256U << (word >> MTU_SHIFT & 7));
-    arrival.ipv4_id = 0;
-    roce_receive(&arrival);
-    return (int)size;
+    bool one_packet = length <= 256U << (word >> MTU_SHIFT & 7);
+
+    if (one_packet && roce_express_take(ring, bytes, payload, length))
+        return (int)size;
+    return receive(ring, word, bytes, payload) ? (int)size : -1;
 }
 
 static inline bool read_cell(struct ring_in *ring)

@@ -55,6 +55,7 @@ struct ring_out {
     uint32_t cells_read, data_read; /* as last seen */
     struct verbs_path path;         /* the one that the reader knows */
     struct ring_copier copier;
+    bool prepared;
     /* The next cells, built where the reader is not looking. Their stamps hold only the bytes used.
      */
     uint32_t closed;
@@ -65,11 +66,39 @@ struct ring_in {
     struct ring_memory *memory;
     uint32_t cells_read, data_read;
     struct verbena_route route;
+    /* The QP that express.c last found fit for this route, until roce_epoch changes. */
+    struct roce_qp *known;
+    uint32_t known_number;
+    uint64_t known_epoch;
 };
+
+/*
+ * Starts winning the next cell's cache line back from the reader, which takes about as long as a
+ * program takes to answer a message.
+ */
+void roce_ring_prepare(struct ring_out *ring);
 
 /* As in struct roce_network. */
 int32_t roce_ring_room(struct ring_out *ring);
 bool roce_ring_write(struct ring_out *ring, const struct roce_burst *burst);
+
+/* Whether any burst fits, as far as is known without a look at the reader's positions. */
+bool roce_ring_has_room(const struct ring_out *ring);
+
+/* Whether the next entry may take this path without naming it first. */
+bool roce_ring_follows(const struct ring_out *ring, const struct verbs_path *path);
+
+/* The steps of roce_ring_write, for a caller that builds the headers and copies the payload. */
+struct ring_entry {
+    uint8_t *headers, *payload;
+    struct ring_cell *cell; /* this and the rest are the ring's */
+    uint32_t word, size, data_end;
+};
+
+/* An entry that is not closed is not sent. */
+struct ring_entry roce_ring_open_entry(struct ring_out *ring, uint32_t headers, uint32_t length,
+                                       uint32_t mtu);
+void roce_ring_close_entry(struct ring_out *ring, const struct ring_entry *entry);
 
 /* Shows the reader all that has been written. Returns whether it must be woken. */
 bool roce_ring_publish(struct ring_out *ring);

@@ -48,6 +48,9 @@ static void decide(struct ring_copier *copier)
 {
     uint64_t cost = copier->sample_time * LAP / copier->sample_bytes;
 
+    /* The reader pays for streaming too, so it has to win by a margin. */
+    if (copier->streaming)
+        cost += cost / 2;
     if (!copier->on_trial || cost >= copier->usual_cost)
         copier->streaming = !copier->streaming;
     copier->on_trial = !copier->on_trial;

@@ -297,11 +297,16 @@ void roce_ring_link_connect(struct roce_peer *peer)
     errno = saved;
 }
 
-bool roce_ring_link_send(struct ring_writer *writer, const struct roce_burst *burst)
+struct ring_out *roce_ring_link_use(struct ring_writer *writer)
 {
     if (util_list_empty(&writer->unpublished_node))
         util_list_append(&unpublished, &writer->unpublished_node);
-    if (!roce_ring_write(&writer->ring, burst))
+    return &writer->ring;
+}
+
+bool roce_ring_link_send(struct ring_writer *writer, const struct roce_burst *burst)
+{
+    if (!roce_ring_write(roce_ring_link_use(writer), burst))
         return false;
     /* A sleeping reader can start on a long message while the rest is being copied. */
     if (burst->packet.payload_length == RING_MAX_BURST && roce_ring_publish(&writer->ring))

@@ -23,6 +23,8 @@ void roce_ring_link_close(void);
 void roce_ring_link_connect(struct roce_peer *peer);
 void roce_ring_link_disconnect(struct roce_peer *peer);
 
+/* Returns the ring, for entries that the next flush is to publish. */
+struct ring_out *roce_ring_link_use(struct ring_writer *writer);
 bool roce_ring_link_send(struct ring_writer *writer, const struct roce_burst *burst);
 void roce_ring_link_flush(void);
 void roce_ring_link_await_room(struct ring_writer *writer);

@@ -16,6 +16,7 @@ enum {
 
 #define BIT(number) (1U << (number))
 
+uint64_t roce_epoch = 1;
 const struct roce_network *roce_network;
 const struct verbena_ib roce_blank = {.migrated = true, .pkey = VERBS_PKEY};
 
@@ -31,17 +32,18 @@ enum roce_turn roce_transmit(struct roce_qp *rq, bool its_turn)
 
     if (qp->state < IBV_QPS_RTR || qp->state == IBV_QPS_ERR)
         return ROCE_DONE;
+    /* Others may be waiting for the same window, and came first. */
+    bool queued = !its_turn && roce_is_reliable(rq) && !util_list_empty(&rq->peer->waiters.qps);
+
+    if (rq->peer && rq->peer->link == COUNTERS_LINK_RING && roce_network->express)
+        roce_network->express(rq, !queued);
     if (roce_replies_pending(rq))
         turn = roce_send_replies(rq);
     /* In a UDP batch only the last packet may be shorter, so there the ACK follows the requests. */
     if (rq->responder.owes_ack && rq->peer->link == COUNTERS_LINK_RING)
         roce_send_owed_ack(rq);
-    if (rq->requester.index != qp->sq.posted) {
-        /* Others may be waiting for the same window, and came first. */
-        bool queued = !its_turn && roce_is_reliable(rq) && !util_list_empty(&rq->peer->waiters);
-
+    if (rq->requester.index != qp->sq.posted)
         requests = queued ? ROCE_BLOCKED : roce_send_requests(rq);
-    }
     if (rq->responder.owes_ack && turn == ROCE_DONE)
         turn = roce_send_owed_ack(rq);
 
@@ -55,7 +57,7 @@ enum roce_turn roce_transmit(struct roce_qp *rq, bool its_turn)
     return roce_may_send(rq) ? requests : ROCE_DONE;
 }
 
-static void send_posted(struct roce_qp *rq)
+static UTIL_OUT_OF_LINE UTIL_FLAT void send_posted(struct roce_qp *rq)
 {
     roce_transmit(rq, false);
     roce_network->flush();
@@ -82,7 +84,7 @@ static bool may_gather(const struct roce_qp *rq)
            verbs_sq_at(rq->qp, sq->posted - 1)->length <= GATHER_SIZE;
 }
 
-static void kick(struct verbs_qp *qp)
+static UTIL_FLAT void kick(struct verbs_qp *qp)
 {
     struct roce_qp *rq = roce_qp(qp);
 
@@ -111,7 +113,7 @@ static void stop(struct roce_qp *rq, enum ibv_qp_state from)
     util_list_remove(&rq->waiting_node);
     util_list_remove(&rq->replying_node);
     /* Its part of the window may be what others are waiting for. */
-    if (rq->peer && !util_list_empty(&rq->peer->waiters))
+    if (rq->peer && !util_list_empty(&rq->peer->waiters.qps))
         engine_note_pending_work();
 }
 
@@ -143,6 +145,7 @@ static int modify(struct verbs_qp *qp, enum ibv_qp_state from, int mask)
 {
     struct roce_qp *rq = roce_qp(qp);
 
+    roce_epoch++;
     if (qp->state == IBV_QPS_ERR || qp->state == IBV_QPS_RESET)
         stop(rq, from);
     if (qp->state == IBV_QPS_RESET) {
@@ -244,6 +247,7 @@ static void forget(struct verbs_qp *qp)
 {
     struct roce_qp *rq = roce_qp(qp);
 
+    roce_epoch++;
     util_list_remove(&rq->replying_node);
     util_list_remove(&rq->touched_node);
     util_list_remove(&rq->node);
