@@ -16,7 +16,7 @@ include(cmake/Verbena.cmake)
 # Each folder that has a CMakeLists.txt describes itself. The command comes last: it links them all.
 verbena_add_folders(src/* src/transport/* EXCEPT src/cli)
 add_subdirectory(src/cli)
-verbena_optimise_across(verbena-preload vb_engine vb_verbs vb_roce vb_wire)
+verbena_optimise_across(verbena-preload vb_crc vb_engine vb_verbs vb_roce vb_wire)
 verbena_add_folders(examples man packaging)
 
 if(VERBENA_TESTS)

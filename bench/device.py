@@ -156,7 +156,7 @@ def in_guest(bench: Bench, work: str, driver: str, options: str, flags: str, tar
             # An emulated guest stalls for longer than the default timeout allows, and may complete
             # nothing within a fixed time, so this counts messages.
             ends = Ends(machine, machine, settings)
-            row = ends.perftest("ib_write_bw", f"-s {LARGE} -n 300 -N -u 18 {flags}")[0]
+            row = ends.perftest("ib_write_bw", f"-s {LARGE} -n 2000 -N -u 18 {flags}")[0]
             return row[3] * 2**20 / 1e6
 
         bench.compare(work, partial(rate, own, options), f"the kernel's {driver}",

@@ -13,6 +13,7 @@
 #include "transport/roce/simulation.c"
 // NOLINTEND(bugprone-suspicious-include)
 #include "transport/roce/udp.h"
+#include "transport/roce/udp_run.h"
 
 enum {
     SIZE = 2048,
@@ -69,6 +70,18 @@ static void put_right(const struct endpoint *end, unsigned flags, uint8_t *bytes
     verbena_ib_build(bytes, &packet);
 }
 
+/* A lone BTH stands for a datagram of several full packets that start with it. */
+static void take_run(const struct verbena_route *route, const uint8_t *bth, uint32_t count)
+{
+    static const uint8_t payload[SIZE];
+    const size_t size = 256 + RUN_OVERHEAD;
+    uint8_t *packets = malloc(count * size);
+
+    roce_run_build(&(struct udp_run){route, bth, 0, 256, count}, packets, payload, false);
+    roce_udp_take_datagram(route, packets, count * size, size, roce_receive);
+    free(packets);
+}
+
 static void deliver_record(const struct endpoint *end, unsigned flags, const uint8_t *data,
                            size_t length)
 {
@@ -82,8 +95,11 @@ static void deliver_record(const struct endpoint *end, unsigned flags, const uin
         wire_put32le(bytes + length - VERBENA_ICRC_SIZE,
                      verbena_icrc_begin(&route, 0, length, bytes, length - VERBENA_ICRC_SIZE));
     engine_enter();
-    roce_udp_take_datagram(&route, bytes, length,
-                           flags & IN_SEGMENTS && length ? data[length - 1] : 0, roce_receive);
+    if (flags & IN_SEGMENTS && length == RUN_OVERHEAD)
+        take_run(&route, bytes, 1 + data[length - 1] % (SIZE / 256));
+    else
+        roce_udp_take_datagram(&route, bytes, length,
+                               flags & IN_SEGMENTS && length ? data[length - 1] : 0, roce_receive);
     roce_receive_done();
     engine_leave();
     free(bytes);

@@ -4,6 +4,7 @@
 #include <string.h>
 
 #include "counters/counters.h"
+#include "transport/crc/crc.h"
 #include "transport/iwarp/stream.h"
 
 /* A segment, and the bytes that a Terminate would quote. */
@@ -376,14 +377,18 @@ size_t iwarp_stream_deliver(struct iwarp_stream *stream, const uint8_t *bytes, s
     struct verbena_fpdu fpdu;
 
     stream->in.starved = false;
-    if (verbena_fpdu_parse(&fpdu, bytes, count, stream->terms.crc))
+    if (verbena_fpdu_parse(&fpdu, bytes, count, false))
         return 0;
-    if (UTIL_UNLIKELY(fpdu.check == VERBENA_CHECK_BAD)) {
+    uint32_t sum = stream->terms.crc
+                       ? crc_extend(CRC_32C, 0, NULL, bytes, fpdu.size - sizeof(fpdu.crc))
+                       : fpdu.crc;
+
+    if (UTIL_UNLIKELY(sum != fpdu.crc)) {
         COUNTERS_ADD(counters, icrc_errors, 1);
         verbs_qp_explain(stream->qp,
                          "a CRC error ends the connection: an FPDU of %zu bytes carries 0x%08x, "
                          "and its bytes give 0x%08x",
-                         fpdu.size, fpdu.crc, fpdu.expected_crc);
+                         fpdu.size, fpdu.crc, sum);
         iwarp_stream_refuse(stream, VERBENA_TERM_MPA_CRC, NULL, 0);
     } else {
         on_ulpdu(stream, fpdu.ulpdu, fpdu.ulpdu_length);

@@ -2,6 +2,7 @@
 #include <string.h>
 
 #include "counters/counters.h"
+#include "transport/crc/crc.h"
 #include "transport/iwarp/stream.h"
 
 enum {
@@ -28,6 +29,21 @@ static void add_staged(struct iwarp_batch *batch, size_t length)
     batch->staged += length;
 }
 
+struct summing {
+    uint8_t *to;
+    const struct verbs_pieces *from;
+    uint32_t sum;
+};
+
+static void copy_and_sum(void *argument)
+{
+    struct summing *work = argument;
+
+    for (uint32_t i = 0; i < work->from->count; work->to += work->from->piece[i++].iov_len)
+        work->sum = crc_extend(CRC_32C, work->sum, work->to, work->from->piece[i].iov_base,
+                               work->from->piece[i].iov_len);
+}
+
 /*
  * The CRC is taken over our copy. A program may change memory while it is being sent, as a
  * migrating guest does, and a CRC over the original would then end the connection.
@@ -35,15 +51,14 @@ static void add_staged(struct iwarp_batch *batch, size_t length)
 static size_t build(const struct iwarp_stream *stream, uint8_t *out,
                     const struct verbena_ddp *segment, const struct verbs_pieces *payload)
 {
-    size_t size = verbena_fpdu_begin(out, segment);
+    size_t head = verbena_fpdu_begin(out, segment), size = head + segment->payload_length;
+    struct summing work = {out + head, payload,
+                           stream->terms.crc ? verbena_crc32c(0, out, head) : 0};
 
-    if (segment->payload_length && !verbs_gather(out + size, payload))
+    if (segment->payload_length &&
+        !(stream->terms.crc ? verbs_guarded(copy_and_sum, &work) : verbs_gather(work.to, payload)))
         return 0;
-    size += segment->payload_length;
-
-    uint32_t crc = stream->terms.crc ? verbena_crc32c(0, out, size) : 0;
-
-    return size + verbena_fpdu_finish(out + size, size, stream->terms.crc ? &crc : NULL);
+    return size + verbena_fpdu_finish(out + size, size, stream->terms.crc ? &work.sum : NULL);
 }
 
 static bool put_copy(struct iwarp_stream *stream, struct iwarp_batch *batch,

@@ -46,7 +46,8 @@ struct roce_peer {
     /* The network's. */
     struct ring_writer *ring;
     uint64_t ring_retry_time;
-    uint16_t lanes[ROCE_LANES]; /* 1 + the index of a sending socket, or 0 */
+    uint64_t streamed, streamed_time; /* long runs that were copied, and when the last was */
+    uint16_t lanes[ROCE_LANES];       /* 1 + the index of a sending socket, or 0 */
 };
 
 /*
@@ -58,7 +59,8 @@ struct roce_burst {
     const struct verbs_pieces *data; /* packet.payload_length bytes; unused if that is 0 */
     const struct verbs_path *path;
     uint32_t mtu;
-    uint32_t flow; /* bursts with the same flow must stay in order */
+    uint32_t flow;  /* the sending QP: its bursts must stay in order */
+    bool only_copy; /* it is reliable, and none of it was sent before */
 };
 
 struct roce_network {
@@ -89,12 +91,16 @@ struct roce_network {
 
 extern const struct roce_network *roce_network;
 
+/* How much a process of this host can take before its socket overflows. The network sets it. */
+extern uint32_t roce_local_capacity;
+
 /* A burst that has arrived whole and unharmed. Its headers and payload are still untrusted. */
 struct roce_arrival {
     struct verbena_ib packet;
     const struct verbena_route *route;
     uint32_t psns;
     uint16_t ipv4_id;
+    bool by_ring;
 };
 
 /* Hands in an arrival for its own QP, or for one that is attached to a group. It may change it. */
@@ -106,6 +112,21 @@ void roce_receive_done(void);
 
 /* The process is exiting: every QP sends what it still owes. */
 void roce_say_farewells(void);
+
+/* Proof of delivery, for the network */
+
+struct roce_receipt {
+    uint64_t serial;
+    uint32_t qp, end, reply;
+    bool is_reply;
+};
+
+/* Call it from `send`. Returns false if there can be no proof for this burst. */
+bool roce_receipt_for(const struct roce_burst *burst, struct roce_receipt *receipt);
+
+/* Whether the peer has read this very copy. Once the QP has resent anything, that is never known.
+ */
+bool roce_is_delivered(const struct roce_receipt *receipt);
 
 /* Peers, for the network */
 

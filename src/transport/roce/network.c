@@ -6,6 +6,7 @@
 #include "transport/roce/ring_link.h"
 #include "transport/roce/roce.h"
 #include "transport/roce/udp.h"
+#include "transport/roce/udp_loan.h"
 
 enum {
     MANAGEMENT_QP = 1
@@ -27,6 +28,7 @@ static void on_fork(void)
     roce_udp_groups_forget();
     roce_udp_fault_forget();
     roce_udp_send_forget();
+    roce_loans_close(true);
     roce_udp_sources_close();
     roce_peers_forget();
 }
@@ -45,6 +47,8 @@ static void close_network(void)
     roce_ring_link_close();
     if (!roce_udp_holds_packets() && roce_udp_room() != ROCE_NO_ROOM)
         roce_udp_sources_close();
+    if (!roce_udp_has_batches())
+        roce_loans_close(false);
     broker_release();
 }
 
@@ -60,6 +64,7 @@ static int open_network(uint8_t *prefix)
     udp_watch.fd = lease->udp_fd;
     if (udp_watch.fd >= 0) {
         roce_udp_prepare_receiver(udp_watch.fd);
+        roce_local_capacity = roce_udp_capacity(udp_watch.fd);
         error = engine_watch(&udp_watch, EPOLLIN);
     }
     if (!error && !wire_only)
@@ -122,6 +127,12 @@ static void await_room(struct roce_peer *peer)
         roce_ring_link_await_room(peer->ring);
 }
 
+static void drop_peer(struct roce_peer *peer)
+{
+    roce_ring_link_disconnect(peer);
+    roce_loan_drop(peer);
+}
+
 void roce_configure(const struct roce_settings *settings)
 {
     static const struct roce_network network = {
@@ -133,7 +144,7 @@ void roce_configure(const struct roce_settings *settings)
         .express = express,
         .expect_send = expect_send,
         .await_room = await_room,
-        .drop_peer = roce_ring_link_disconnect,
+        .drop_peer = drop_peer,
         .join = roce_udp_join,
         .leave = roce_udp_leave,
     };

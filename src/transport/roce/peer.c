@@ -11,7 +11,7 @@
 
 enum {
     WINDOW_START = 256 * 1024,
-    WINDOW_MOST = 1024 * 1024,
+
     WINDOW_STEP = 8 * 1024, /* the growth in a round trip, once there has been loss */
     /* A NAK shows that the path is alive. Only silence takes the window below one batch. */
     WINDOW_AFTER_NAK = 48 * 1024,
@@ -25,6 +25,8 @@ enum {
 #define STALL (100 * UTIL_MS)
 
 struct util_list roce_peers = {&roce_peers, &roce_peers};
+
+uint32_t roce_local_capacity = UINT32_MAX;
 
 static struct util_table by_hash;
 static struct util_list busy = {&busy, &busy}; /* peers that may have waiters */
@@ -189,12 +191,20 @@ static bool resume_replies(struct roce_peer *peer)
     return counters_port->tx_bytes != before;
 }
 
+/* A full window is left to open some way, so that one batch and one answer serve many requests. */
+static bool is_worth_resuming(const struct roce_peer *peer)
+{
+    return peer->link == COUNTERS_LINK_RING || peer->in_flight <= peer->window - peer->window / 4;
+}
+
 static bool resume_requests(struct roce_peer *peer)
 {
     struct roce_queue *queue = &peer->waiters;
     uint64_t before = counters_port->tx_bytes;
     bool any = false;
 
+    if (!is_worth_resuming(peer))
+        return false;
     while (!util_list_empty(&queue->qps) && counters_port->tx_bytes - before < ROCE_TURN) {
         struct roce_qp *rq = util_list_first(&queue->qps, struct roce_qp, waiting_node);
         uint64_t start = counters_port->tx_bytes;
@@ -290,11 +300,14 @@ bool roce_peer_is_lossy(const struct roce_peer *peer)
 
 void roce_window_grow(struct roce_peer *peer, uint32_t acknowledged)
 {
-    if (peer->window >= WINDOW_MOST)
+    if (peer->window >= ROCE_WINDOW_MOST)
         return;
+    uint32_t most =
+        peer->local ? UTIL_MIN(ROCE_WINDOW_MOST, roce_local_capacity) : ROCE_WINDOW_MOST;
     uint64_t growth =
         peer->cut_time ? (uint64_t)WINDOW_STEP * acknowledged / peer->window : acknowledged;
-    peer->window = (uint32_t)UTIL_MIN(peer->window + growth, WINDOW_MOST);
+
+    peer->window = (uint32_t)UTIL_MIN(peer->window + growth, UTIL_MAX(most, WINDOW_LEAST));
 }
 
 void roce_window_cut(struct roce_peer *peer, bool timeout)

@@ -36,6 +36,7 @@ void roce_requester_reset(struct roce_qp *rq, uint32_t psn)
     *requester = (struct roce_requester){
         .psn = psn, .acked = psn, .sent = psn, .index = index, .begun = index};
     roce_retry_init(rq);
+    roce_void_receipts(rq);
 }
 
 static enum step fail(struct roce_qp *rq, enum ibv_wc_status status)
@@ -137,14 +138,14 @@ static void count_datagram(const struct roce_burst *burst)
     totals->tx_payload_bytes += burst->packet.payload_length;
 }
 
-/* Whether the window lets another burst follow this one at once, so that one ACK serves both. */
+/* Whether another burst follows at once, so that one ACK serves both: four to a window at least. */
 static bool more_follows(const struct roce_qp *rq, uint32_t length, uint32_t rest, uint32_t budget)
 {
     const struct roce_requester *requester = &rq->requester;
     const struct roce_peer *peer = rq->peer;
 
     if (peer->link == COUNTERS_LINK_RING || requester->probing || length < WORTH_SPARING_AN_ACK ||
-        budget <= length || roce_peer_is_lossy(peer) ||
+        ROCE_TURN - budget + length >= peer->window / 4 || roce_peer_is_lossy(peer) ||
         peer->in_flight + length + ROCE_TURN / 4 + rq->mtu > peer->window)
         return false;
     if (length < rest)
@@ -182,6 +183,7 @@ static enum step send_data(struct roce_qp *rq, struct verbs_wqe *wqe, uint32_t *
     burst.packet.solicited =
         (wqe->flags & IBV_SEND_SOLICITED) && length == rest && wqe->opcode != IBV_WR_RDMA_WRITE;
     burst.data = &pieces;
+    burst.only_copy = roce_is_reliable(rq) && rq->requester.psn == rq->requester.sent;
     if (burst.packet.ack_request) {
         rq->requester.unasked = more_follows(rq, length, rest, *budget);
         burst.packet.ack_request = !rq->requester.unasked;

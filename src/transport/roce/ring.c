@@ -166,7 +166,7 @@ bool roce_ring_write(struct ring_out *ring, const struct roce_burst *burst)
         ring, verbena_opcodes[burst->packet.opcode].header_length, length, burst->mtu);
 
     verbena_ib_build(entry.headers, &burst->packet);
-    if (length && !roce_ring_copy(&ring->copier, entry.payload, burst->data))
+    if (length && !roce_stores_gather(&ring->stores, entry.payload, burst->data))
         return false;
     roce_ring_close_entry(ring, &entry);
     return true;
@@ -211,6 +211,7 @@ static UTIL_OUT_OF_LINE UTIL_FLAT bool receive(const struct ring_in *ring, uint3
     arrival.route = &ring->route;
     arrival.psns = roce_psns(length, 256U << (word >> MTU_SHIFT & 7));
     arrival.ipv4_id = 0;
+    arrival.by_ring = true;
     roce_receive(&arrival);
     return true;
 }

@@ -7,7 +7,7 @@
  */
 #pragma once
 
-#include "transport/roce/link.h"
+#include "transport/roce/stores.h"
 
 enum {
     RING_VERSION = 1,
@@ -39,22 +39,12 @@ struct ring_memory {
     uint8_t data[RING_DATA_SIZE];
 };
 
-/* How large payloads are being copied, and how fast. */
-struct ring_copier {
-    bool streaming, on_trial;
-    uint32_t until_sample, sample_bytes;
-    uint64_t sample_time, usual_cost;
-};
-
-/* verbs_gather, for a payload that goes into the data area. */
-bool roce_ring_copy(struct ring_copier *copier, uint8_t *to, const struct verbs_pieces *from);
-
 struct ring_out {
     struct ring_memory *memory;
     uint32_t cells_written, data_written;
     uint32_t cells_read, data_read; /* as last seen */
     struct verbs_path path;         /* the one that the reader knows */
-    struct ring_copier copier;
+    struct roce_stores stores;
     bool prepared;
     /* The next cells, built where the reader is not looking. Their stamps hold only the bytes used.
      */

@@ -27,9 +27,14 @@ struct udp_target {
 };
 
 int32_t roce_udp_room(void);
-bool roce_udp_send(struct roce_peer *peer, const struct roce_burst *burst);
 void roce_udp_flush(void);
+/* Whether any are waiting for a flush, or for room in their socket. */
+bool roce_udp_has_batches(void);
 void roce_udp_send_forget(void);
+
+/* udp_slice.c */
+
+bool roce_udp_send(struct roce_peer *peer, const struct roce_burst *burst);
 
 /* Sends a packet that lacks only its ICRC. `flip` is 1 + the bit to spoil afterwards, or 0. */
 void roce_udp_send_packet(const struct udp_target *target, const uint8_t *packet, size_t length,
@@ -48,6 +53,9 @@ void roce_udp_fault_forget(void);
 
 /* Asks a socket for what the ICRC and the GRH need, and for batches. */
 void roce_udp_prepare_receiver(int fd);
+
+/* The payload that the socket holds, in full batches. net.core.rmem_max bounds it. */
+uint32_t roce_udp_capacity(int fd);
 
 /*
  * Reads a bounded number of datagrams, and hands each packet whose ICRC is good to `deliver`.

@@ -2,8 +2,9 @@
 #include <netinet/udp.h>
 
 #include "capture/capture.h"
-#include "transport/roce/icrc_blocks.h"
+#include "transport/crc/crc.h"
 #include "transport/roce/udp.h"
+#include "transport/roce/udp_run.h"
 #include "util/endpoint.h"
 #include "util/sys.h"
 #include "wire/bytes.h"
@@ -14,6 +15,8 @@ enum {
     MANY = 32,
     FEW = 4,
     LARGE = 16 * 1024,
+    JOINED_SIZE = 32 * 1024,
+    PAD_BITS = 0x30, /* of the BTH's second byte */
     LEAST_PACKET = VERBENA_BTH_SIZE + VERBENA_ICRC_SIZE,
 };
 
@@ -42,6 +45,15 @@ void roce_udp_prepare_receiver(int fd)
     /* A socket of one family refuses the other's options, and an old kernel refuses UDP_GRO. */
     for (size_t i = roce_udp_unbatched; i < UTIL_COUNT(options); i++)
         setsockopt(fd, options[i][0], options[i][1], &on, sizeof(on));
+}
+
+/* The kernel frees what was read a quarter at a time, and counts its own overhead too. */
+uint32_t roce_udp_capacity(int fd)
+{
+    int size = INT32_MAX;
+
+    getsockopt(fd, SOL_SOCKET, SO_RCVBUF, &size, &(socklen_t){sizeof(size)});
+    return (uint32_t)size / 3 * 2;
 }
 
 static void reset_message(unsigned i)
@@ -92,12 +104,12 @@ static bool icrc_is_good(const struct verbena_route *route, const uint8_t *bytes
 {
     static struct verbena_icrc_solver solver;
     uint32_t received = wire_get32le(bytes + length - VERBENA_ICRC_SIZE);
-    size_t blocks = (length - LEAST_PACKET) / ICRC_BLOCK * ICRC_BLOCK,
+    size_t blocks = (length - LEAST_PACKET) / CRC_BLOCK * CRC_BLOCK,
            front = length - VERBENA_ICRC_SIZE - blocks;
     uint32_t computed = verbena_icrc_begin(route, *id, length, bytes, front);
 
     if (blocks)
-        computed = roce_icrc_blocks(computed, NULL, bytes + front, blocks);
+        computed = crc_blocks(CRC_32, computed, NULL, bytes + front, blocks);
     if (UTIL_LIKELY(computed == received))
         return true;
     int32_t solved = util_address_is_ipv4(&route->source)
@@ -139,7 +151,42 @@ static void take_packet(const struct verbena_route *route, const uint8_t *bytes,
     arrival.route = route;
     arrival.psns = 1;
     arrival.ipv4_id = *id;
+    arrival.by_ring = false;
     deliver(&arrival);
+}
+
+/* Whether a packet of `size` bytes is a Middle that could be full at some MTU. */
+static bool may_start_run(const uint8_t *bth, size_t size)
+{
+    const struct verbena_opcode *opcode = &verbena_opcodes[bth[0]];
+    size_t mtu = size - RUN_OVERHEAD;
+
+    return (opcode->flags & (VERBENA_PAYLOAD | VERBENA_FIRST | VERBENA_LAST)) == VERBENA_PAYLOAD &&
+           opcode->header_length == VERBENA_BTH_SIZE && mtu >= 256 && mtu <= ROCE_MAX_MTU &&
+           !(mtu & (mtu - 1)) && !(bth[1] & PAD_BITS);
+}
+
+/* Delivers the sound Middles at the start of `count` packets as one burst. Returns their number. */
+static uint32_t take_run(const struct verbena_route *route, const uint8_t *bytes, size_t size,
+                         size_t count, uint16_t id, void (*deliver)(struct roce_arrival *arrival))
+{
+    static _Alignas(64) uint8_t joined[JOINED_SIZE];
+
+    if (count < 2 || capture_active || !may_start_run(bytes, size))
+        return 0;
+    uint32_t mtu = (uint32_t)size - RUN_OVERHEAD;
+    struct udp_run run = {route, bytes, id, mtu, (uint32_t)UTIL_MIN(count, JOINED_SIZE / mtu)};
+    uint32_t taken = roce_run_check(&run, joined);
+    struct roce_arrival arrival = {.route = route, .psns = taken, .ipv4_id = id};
+
+    if (!taken)
+        return 0;
+    verbena_ib_parse(&arrival.packet, bytes + (taken - 1) * size, size);
+    arrival.packet.psn = (arrival.packet.psn - (taken - 1)) & VERBENA_PSN_MASK;
+    arrival.packet.payload = joined;
+    arrival.packet.payload_length = taken * mtu;
+    deliver(&arrival);
+    return taken;
 }
 
 static bool is_answer_and_ack(const uint8_t *first, const uint8_t *second)
@@ -164,9 +211,17 @@ void roce_udp_take_datagram(const struct verbena_route *route, const uint8_t *by
     }
     size_t offset = 0;
     do {
-        take_packet(route, bytes + offset, UTIL_MIN(size, length - offset), &id, deliver);
-        id++;
-    } while ((offset += size) < length);
+        size_t left = length - offset;
+        uint32_t taken =
+            left > size ? take_run(route, bytes + offset, size, left / size, id, deliver) : 0;
+
+        if (!taken) {
+            take_packet(route, bytes + offset, UTIL_MIN(size, left), &id, deliver);
+            taken = 1;
+        }
+        id += taken;
+        offset += taken * size;
+    } while (offset < length);
 }
 
 bool roce_udp_receive(int fd, void (*deliver)(struct roce_arrival *arrival))

@@ -1,37 +1,25 @@
-/*
- * Slices bursts into packets and gathers those into batches: datagrams that the kernel cuts into
- * segments of one size, bar the last. The ICRC is that of the copy, so it holds
- * even while the program changes the memory.
- */
+/* Gathers packets into batches, and hands those to the kernel. */
 #include <netinet/udp.h>
 
 #include "capture/capture.h"
-#include "fault/fault.h"
+
 #include "host/host.h"
-#include "transport/roce/icrc_blocks.h"
-#include "transport/roce/udp.h"
+#include "transport/roce/udp_batch.h"
+#include "transport/roce/udp_loan.h"
 #include "util/sys.h"
-#include "wire/bytes.h"
 
 enum {
-    MAX_BURST = 64 * 1024,
     MAX_BATCH = 65535 - 40 - 8,
     MAX_SEGMENTS = 64,
+    MAX_BURST = 120 * 1024, /* two full batches, at any MTU from 1024 up */
     MAX_BATCHES = 128,
-    STAGE_SIZE = 192 * 1024,
+    STAGE_SIZE = 256 * 1024,
     SEND_AT = 60 * 1024, /* enough to be worth a system call while the rest is prepared */
 };
 
 /* While a socket's buffer is full: how often to try again, and when to drop what is waiting. */
 #define RETRY_PERIOD (100 * UTIL_US)
 #define RETRY_LIMIT (100 * UTIL_MS)
-
-struct batch {
-    struct udp_target target;
-    struct verbena_route route;
-    uint8_t *bytes;
-    uint32_t length, segment_size, segments;
-};
 
 /* What sendmmsg needs of a batch. */
 struct envelope {
@@ -44,7 +32,7 @@ struct envelope {
 bool roce_udp_unbatched;
 
 static _Alignas(64) uint8_t stage[STAGE_SIZE];
-static struct batch batches[MAX_BATCHES];
+static struct udp_batch batches[MAX_BATCHES];
 static uint32_t staged_bytes, batch_count;
 static uint32_t batches_sent, batches_captured;
 static uint64_t full_since;
@@ -83,7 +71,7 @@ static unsigned interface_for(const struct verbs_path *path)
 }
 
 static void address_message(struct msghdr *message, struct envelope *envelope,
-                            const struct batch *batch)
+                            const struct udp_batch *batch)
 {
     const struct verbs_path *path = &batch->target.path;
     bool ipv4 = util_address_is_ipv4(&path->remote);
@@ -114,25 +102,18 @@ static void address_message(struct msghdr *message, struct envelope *envelope,
         add_control(message, SOL_UDP, UDP_SEGMENT, &segment_size, sizeof(segment_size));
 }
 
-static uint32_t segment_length(const struct batch *batch, uint32_t index)
+static uint32_t segment_length(const struct udp_batch *batch, uint32_t index)
 {
     return UTIL_MIN(batch->segment_size, batch->length - index * batch->segment_size);
 }
 
-static uint32_t icrc_of(const struct batch *batch, const uint8_t *packet, size_t length,
-                        uint32_t id)
-{
-    return verbena_icrc_begin(&batch->route, (uint16_t)id, length, packet,
-                              length - VERBENA_ICRC_SIZE);
-}
-
 /* Returns 0, or the first error. */
-static long UTIL_COLD send_one_by_one(const struct batch *batch)
+static long UTIL_COLD send_one_by_one(const struct udp_batch *batch)
 {
     long error = 0;
 
     for (uint32_t i = 0; i < batch->segments && error >= 0; i++) {
-        struct batch single = *batch;
+        struct udp_batch single = *batch;
         struct envelope envelope;
         struct msghdr message;
 
@@ -141,8 +122,8 @@ static long UTIL_COLD send_one_by_one(const struct batch *batch)
         single.segments = 1;
         /* Alone it gets id 0. Changing the ICRC by the difference keeps a spoiled packet spoiled.
          */
-        uint32_t change = icrc_of(batch, single.bytes, single.length, i) ^
-                          icrc_of(batch, single.bytes, single.length, 0);
+        uint32_t change = roce_udp_icrc(batch, single.bytes, single.length, i) ^
+                          roce_udp_icrc(batch, single.bytes, single.length, 0);
         for (int byte = 0; byte < VERBENA_ICRC_SIZE; byte++)
             single.bytes[single.length - VERBENA_ICRC_SIZE + byte] ^= (uint8_t)(change >> 8 * byte);
         address_message(&message, &envelope, &single);
@@ -151,7 +132,7 @@ static long UTIL_COLD send_one_by_one(const struct batch *batch)
     return UTIL_MIN(error, 0);
 }
 
-static void UTIL_COLD take_refusal(const struct batch *batch, long error)
+static void UTIL_COLD take_refusal(const struct udp_batch *batch, long error)
 {
     static uint64_t said_time;
 
@@ -171,7 +152,7 @@ static void UTIL_COLD take_refusal(const struct batch *batch, long error)
                  error == -EMSGSIZE ? "; the QP's path MTU is too large for the route" : "");
 }
 
-static void record(const struct batch *batch)
+static void record(const struct udp_batch *batch)
 {
     struct capture_datagram datagram = {.source = batch->route.source,
                                         .destination = batch->route.destination,
@@ -195,10 +176,15 @@ static long send_run(void)
     };
     static struct envelope envelopes[RUN];
     static struct mmsghdr messages[RUN];
-    const struct batch *first = &batches[batches_sent];
+    const struct udp_batch *first = &batches[batches_sent];
     unsigned count = 0;
 
-    for (; count < RUN && batches_sent + count < batch_count &&
+    if (first->lent) {
+        address_message(&messages->msg_hdr, envelopes, first);
+        long result = roce_loan_send(first->target.source->fd, &messages->msg_hdr);
+        return result < 0 ? result : 1;
+    }
+    for (; count < RUN && batches_sent + count < batch_count && !first[count].lent &&
            first[count].target.source == first->target.source;
          count++)
         address_message(&messages[count].msg_hdr, &envelopes[count], &first[count]);
@@ -239,6 +225,11 @@ UTIL_OUT_OF_LINE void roce_udp_flush(void)
     roce_udp_send_forget();
 }
 
+bool roce_udp_has_batches(void)
+{
+    return batch_count;
+}
+
 int32_t roce_udp_room(void)
 {
     if (staged_bytes >= SEND_AT && !full_since)
@@ -246,160 +237,61 @@ int32_t roce_udp_room(void)
     return full_since ? ROCE_NO_ROOM : MAX_BURST;
 }
 
-static bool extends(const struct batch *batch, const struct udp_target *target, size_t length)
+uint32_t roce_udp_segments(const struct udp_target *target, size_t length)
 {
-    const struct verbs_path *a = &batch->target.path, *b = &target->path;
-
-    return length <= batch->segment_size &&
-           batch->length == batch->segments * batch->segment_size &&
-           batch->segments < MAX_SEGMENTS && batch->length + length <= MAX_BATCH &&
-           batch->target.source == target->source && target->source->batches &&
-           !roce_udp_unbatched && util_address_equal(&a->remote, &b->remote) &&
-           util_address_equal(&a->local, &b->local) && a->traffic_class == b->traffic_class &&
-           a->hop_limit == b->hop_limit;
+    return target->source->batches && !roce_udp_unbatched
+               ? UTIL_MIN(MAX_SEGMENTS, MAX_BATCH / (uint32_t)length)
+               : 1;
 }
 
-/* Returns where to write the next packet. */
-static uint8_t *make_space(void)
+struct udp_batch *roce_udp_open_batch(const struct udp_target *target, size_t length)
 {
-    if (UTIL_UNLIKELY(staged_bytes + ROCE_MAX_PACKET > STAGE_SIZE || batch_count == MAX_BATCHES)) {
+    if (batch_count == batches_captured)
+        return NULL;
+    struct udp_batch *batch = &batches[batch_count - 1];
+    const struct verbs_path *a = &batch->target.path, *b = &target->path;
+    bool extends = !batch->lent && length <= batch->segment_size &&
+                   batch->length == batch->segments * batch->segment_size &&
+                   batch->segments < roce_udp_segments(target, batch->segment_size) &&
+                   batch->target.source == target->source &&
+                   util_address_equal(&a->remote, &b->remote) &&
+                   util_address_equal(&a->local, &b->local) &&
+                   a->traffic_class == b->traffic_class && a->hop_limit == b->hop_limit;
+
+    return extends ? batch : NULL;
+}
+
+void roce_udp_make_space(size_t bytes)
+{
+    if (UTIL_UNLIKELY(staged_bytes + bytes > STAGE_SIZE || batch_count == MAX_BATCHES)) {
         roce_udp_flush();
         counters_port->send_errors += batch_count - batches_sent;
         roce_udp_send_forget();
     }
-    return stage + staged_bytes;
 }
 
-/* The batch for the packet at make_space(): the last one, or a new one that is not yet counted. */
-static struct batch *batch_for(const struct udp_target *target, size_t length)
+struct udp_batch *roce_udp_new_batch(const struct udp_target *target, size_t length,
+                                     uint8_t *borrowed)
 {
-    struct batch *batch = &batches[batch_count];
+    struct udp_batch *batch = &batches[batch_count];
 
-    if (batch_count > batches_captured && extends(batch - 1, target, length))
-        return batch - 1;
     batch->target = *target;
     batch->route = (struct verbena_route){.source = target->path.local,
                                           .destination = target->path.remote,
                                           .source_port = target->source->port,
                                           .destination_port = VERBENA_ROCE_PORT};
-    batch->bytes = stage + staged_bytes;
+    batch->lent = borrowed;
+    batch->bytes = borrowed ? borrowed : stage + staged_bytes;
     batch->segment_size = (uint32_t)length;
     batch->length = batch->segments = 0;
     return batch;
 }
 
-/* The kernel gives segment i of a batch the IPv4 id i, so `icrc` is that for batch->segments. */
-static void add_packet(struct batch *batch, size_t length, uint32_t icrc)
+void roce_udp_add(struct udp_batch *batch, uint32_t packets, uint32_t bytes)
 {
-    wire_put32le(stage + staged_bytes + length - VERBENA_ICRC_SIZE, icrc);
-    batch_count += batch->segments++ == 0;
-    batch->length += (uint32_t)length;
-    staged_bytes += (uint32_t)length;
-}
-
-/* Adds the packet that has been written at make_space(). */
-static void seal(const struct udp_target *target, size_t length)
-{
-    struct batch *batch = batch_for(target, length);
-
-    add_packet(batch, length, icrc_of(batch, stage + staged_bytes, length, batch->segments));
-}
-
-void roce_udp_send_packet(const struct udp_target *target, const uint8_t *packet, size_t length,
-                          uint32_t flip)
-{
-    uint8_t *place = memcpy(make_space(), packet, length - VERBENA_ICRC_SIZE);
-
-    seal(target, length);
-    if (flip)
-        place[(flip - 1) / 8] ^= (uint8_t)(1U << (flip - 1) % 8);
-}
-
-struct slicing {
-    struct udp_target target;
-    const struct roce_burst *burst;
-    const struct iovec *piece;
-    size_t taken; /* from that piece */
-};
-
-/* Returns the next `length` bytes of the payload, which the current piece must hold. */
-static const uint8_t *take(struct slicing *slicing, size_t length)
-{
-    const uint8_t *bytes = (const uint8_t *)slicing->piece->iov_base + slicing->taken;
-
-    slicing->taken += length;
-    if (slicing->taken == slicing->piece->iov_len) {
-        slicing->piece++;
-        slicing->taken = 0;
-    }
-    return bytes;
-}
-
-static size_t left_in_piece(const struct slicing *slicing)
-{
-    return slicing->piece->iov_len - slicing->taken;
-}
-
-static uint8_t *copy_payload(uint8_t *to, struct slicing *slicing, size_t length)
-{
-    for (size_t step; length; length -= step) {
-        step = UTIL_MIN(length, left_in_piece(slicing));
-        to = mempcpy(to, take(slicing, step), step);
-    }
-    return to;
-}
-
-/* The usual packet of a long message: its payload is copied and summed in one pass. */
-static void seal_while_copying(struct slicing *slicing, uint8_t *packet, size_t headers,
-                               size_t payload)
-{
-    size_t length = headers + payload + VERBENA_ICRC_SIZE;
-    struct batch *batch = batch_for(&slicing->target, length);
-    uint32_t icrc =
-        verbena_icrc_begin(&batch->route, (uint16_t)batch->segments, length, packet, headers);
-
-    add_packet(batch, length,
-               roce_icrc_blocks(icrc, packet + headers, take(slicing, payload), payload));
-}
-
-static UTIL_FLAT void slice_burst(void *argument)
-{
-    static uint8_t unspoiled[ROCE_MAX_PACKET];
-    struct slicing *slicing = argument;
-    const struct roce_burst *burst = slicing->burst;
-    uint32_t psns = roce_psns(burst->packet.payload_length, burst->mtu);
-
-    for (uint32_t i = 0; i < psns; i++) {
-        uint8_t *packet = UTIL_UNLIKELY(fault_spoils_packets) ? unspoiled : make_space();
-        struct verbena_ib part;
-
-        roce_slice(burst, i, 1, &part);
-        size_t headers = verbena_ib_build(packet, &part);
-        if (part.payload_length == burst->mtu && left_in_piece(slicing) >= burst->mtu &&
-            packet != unspoiled) {
-            seal_while_copying(slicing, packet, headers, burst->mtu);
-            continue;
-        }
-        uint8_t *end = copy_payload(packet + headers, slicing, part.payload_length);
-        wire_put32(end, 0); /* the pad, and room for the ICRC */
-        size_t length =
-            (size_t)(end - packet) + verbena_ib_pad(part.payload_length) + VERBENA_ICRC_SIZE;
-        if (packet == unspoiled)
-            roce_udp_spoil(&slicing->target, packet, length);
-        else
-            seal(&slicing->target, length);
-    }
-}
-
-UTIL_OUT_OF_LINE bool roce_udp_send(struct roce_peer *peer, const struct roce_burst *burst)
-{
-    struct slicing slicing = {.target = {roce_udp_source_for(peer, burst->flow), *burst->path},
-                              .burst = burst,
-                              .piece = burst->packet.payload_length ? burst->data->piece : NULL};
-
-    if (UTIL_UNLIKELY(!slicing.target.source || !verbs_port_active)) {
-        counters_port->send_errors++;
-        return true;
-    }
-    return verbs_guarded(slice_burst, &slicing);
+    batch_count += batch->segments == 0;
+    batch->segments += packets;
+    batch->length += bytes;
+    if (!batch->lent)
+        staged_bytes += bytes;
 }

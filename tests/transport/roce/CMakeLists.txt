@@ -1,4 +1,4 @@
 verbena_unit_test(roce_simulation SOURCES test_simulation.c simulation.c endpoint.c USES roce)
 verbena_unit_test(roce_protocol SOURCES test_protocol.c simulation.c endpoint.c USES roce)
 verbena_unit_test(roce_ring SOURCES test_ring.c simulation.c endpoint.c USES roce)
-verbena_unit_test(roce_icrc_blocks SOURCES test_icrc_blocks.c USES roce PACKAGES zlib)
+verbena_unit_test(roce_runs SOURCES test_runs.c USES roce)

@@ -23,7 +23,15 @@ static struct ring_out out;
 static struct ring_in in;
 static struct endpoint end;
 static uint8_t source[SIZE], target[SIZE + 64];
-static uint32_t psn;
+static uint32_t psn, offset;
+static uint8_t service;
+
+static void open_end(enum ibv_qp_type type)
+{
+    endpoint_open(&end, type, target, SIZE);
+    endpoint_connect(&end, 1, &(struct endpoint_settings){.mtu = IBV_MTU_1024});
+    psn = 0;
+}
 
 static int set_up(void **unused)
 {
@@ -33,9 +41,9 @@ static int set_up(void **unused)
     in = (struct ring_in){.memory = &shared};
     for (size_t i = 0; i < SIZE; i++)
         source[i] = (uint8_t)simulation_random(256);
-    endpoint_open(&end, IBV_QPT_UC, target, SIZE);
-    endpoint_connect(&end, 1, &(struct endpoint_settings){.mtu = IBV_MTU_1024});
-    psn = 0;
+    service = VERBENA_UC;
+    offset = 0;
+    open_end(IBV_QPT_UC);
     return 0;
 }
 
@@ -48,11 +56,11 @@ static int tear_down(void **unused)
 static void write_burst(uint32_t from, uint32_t length)
 {
     struct verbs_pieces data = {1, {{source + from, length}}};
-    struct roce_burst burst = {.packet = {.opcode = VERBENA_UC | VERBENA_OP_WRITE_ONLY,
+    struct roce_burst burst = {.packet = {.opcode = service | VERBENA_OP_WRITE_ONLY,
                                           .pkey = VERBS_PKEY,
                                           .dest_qp = end.qp->qp_num,
                                           .psn = psn,
-                                          .address = (uintptr_t)target,
+                                          .address = (uintptr_t)target + offset,
                                           .rkey = end.mr->rkey,
                                           .dma_length = length,
                                           .payload_length = length},
@@ -130,6 +138,31 @@ static void scribbling_reaches_nothing_outside_the_region(void **unused)
     assert_memory_equal(target + SIZE, zeros, sizeof(zeros));
 }
 
+/* The same against an RC QP, whose small messages take the short cut. Each error ends a QP. */
+static void scribbled_small_messages_reach_nothing_outside_the_region(void **unused)
+{
+    static const uint8_t zeros[sizeof(target) - SIZE];
+    unsigned placed = 0;
+
+    service = VERBENA_RC;
+    offset = SIZE - 16;
+    for (int i = 0; i < 20000; i++) {
+        endpoint_close(&end);
+        open_end(IBV_QPT_RC);
+        for (int message = 0; message < 2; message++) {
+            write_burst(0, 16);
+            uint8_t *cell = (uint8_t *)&shared.cells[(out.cells_written - 1) % RING_CELLS];
+            cell[simulation_random(RING_CELL_BYTES)] ^= message << simulation_random(8);
+            while (roce_ring_readable(&in))
+                roce_ring_read(&in);
+            roce_receive_done();
+        }
+        placed += verbs_qp(end.qp)->counters->count.rx_payload_bytes == 32;
+    }
+    assert_in_range(placed, 1, 20000 - 1);
+    assert_memory_equal(target + SIZE, zeros, sizeof(zeros));
+}
+
 #define TEST(name) cmocka_unit_test_setup_teardown(name, set_up, tear_down)
 
 int main(void)
@@ -139,6 +172,7 @@ int main(void)
         TEST(a_full_ring_refuses_more_and_loses_nothing),
         TEST(the_bell_is_rung_once_for_a_sleeping_reader),
         TEST(scribbling_reaches_nothing_outside_the_region),
+        TEST(scribbled_small_messages_reach_nothing_outside_the_region),
     };
 
     print_message("seed %d\n", SEED);

@@ -1,0 +1,1 @@
+verbena_folder(crc SOURCES crc.c USES util wire)
