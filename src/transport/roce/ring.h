@@ -97,6 +97,8 @@ static inline bool roce_ring_readable(const struct ring_in *ring)
 {
     const struct ring_cell *cell = &ring->memory->cells[ring->cells_read % RING_CELLS];
 
+    /* So that the look for more, once this one has come, does not keep the program waiting. */
+    __builtin_prefetch(&ring->memory->cells[(ring->cells_read + 1) % RING_CELLS]);
     /* Pairs with the writer's release of the stamp, which follows the cell and its payload. */
     return __atomic_load_n(&cell->stamp, __ATOMIC_ACQUIRE) >> RING_POSITION_SHIFT ==
            (ring->cells_read + 1) << RING_POSITION_SHIFT >> RING_POSITION_SHIFT;

@@ -314,7 +314,7 @@ bool roce_ring_link_send(struct ring_writer *writer, const struct roce_burst *bu
     return true;
 }
 
-void roce_ring_link_flush(void)
+static UTIL_OUT_OF_LINE void publish_all(void)
 {
     while (!util_list_empty(&unpublished)) {
         struct ring_writer *writer =
@@ -324,6 +324,12 @@ void roce_ring_link_flush(void)
         if (UTIL_UNLIKELY(roce_ring_publish(&writer->ring)))
             ring_bell(&writer->watch);
     }
+}
+
+void roce_ring_link_flush(void)
+{
+    if (!util_list_empty(&unpublished))
+        publish_all();
 }
 
 /* Waking the thread is all that it takes. */

@@ -202,10 +202,8 @@ static bool wait_for_socket(void)
     return true;
 }
 
-UTIL_OUT_OF_LINE void roce_udp_flush(void)
+static UTIL_OUT_OF_LINE void send_batches(void)
 {
-    if (!batch_count)
-        return;
     if (UTIL_UNLIKELY(capture_active)) {
         while (batches_captured < batch_count)
             record(&batches[batches_captured++]);
@@ -223,6 +221,12 @@ UTIL_OUT_OF_LINE void roce_udp_flush(void)
         batches_sent += (uint32_t)UTIL_MAX(sent, 1);
     }
     roce_udp_send_forget();
+}
+
+void roce_udp_flush(void)
+{
+    if (batch_count)
+        send_batches();
 }
 
 bool roce_udp_has_batches(void)
