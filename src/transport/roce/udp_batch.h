@@ -30,9 +30,5 @@ struct udp_batch *roce_udp_new_batch(const struct udp_target *target, size_t len
 /* Adds packets that have been written at the batch's end. */
 void roce_udp_add(struct udp_batch *batch, uint32_t packets, uint32_t bytes);
 
-static inline uint32_t roce_udp_icrc(const struct udp_batch *batch, const uint8_t *packet,
-                                     size_t length, uint32_t id)
-{
-    return verbena_icrc_begin(&batch->route, (uint16_t)id, length, packet,
-                              length - VERBENA_ICRC_SIZE);
-}
+/* A lent batch is complete. It sends a few at a time. */
+void roce_udp_note_loan(void);

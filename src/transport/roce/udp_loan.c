@@ -13,6 +13,7 @@ enum {
     LEAD = 4, /* so that payloads are aligned */
     MAX_LOANS = AREA_SIZE / LOAN_LEAST,
     MAX_AREAS = 4,
+    PIPE_SIZE = LOANS_AT_ONCE * 64 * 1024,
 };
 
 /* An area that has lent nothing for this long, being idle or out of proof, is given up. */
@@ -34,18 +35,32 @@ static struct area {
     struct loan loans[MAX_LOANS];
 } areas[MAX_AREAS];
 
-static int pipe_ends[2] = {-1, -1};
+/* Pages reach a socket only by way of a pipe. */
+static struct {
+    int ends[2];
+    struct iovec pieces[LOANS_AT_ONCE];
+    unsigned next, count;
+} conduit = {.ends = {-1, -1}};
 static bool refused; /* by the kernel, or by a sandbox */
 
 static void on_review(struct engine_timer *timer);
 static struct engine_timer review = {.expired = on_review};
 
+static void close_pipe(void)
+{
+    util_close(&conduit.ends[0]);
+    util_close(&conduit.ends[1]);
+    conduit.next = conduit.count = 0;
+}
+
 /* The kernel keeps the pages that it still needs. */
 static void give_up(struct area *area)
 {
-    if (area->peer)
-        util_syscall(SYS_munmap, (long)area->mapping, 2L * AREA_SIZE, 0, 0, 0);
+    if (!area->peer)
+        return;
+    util_syscall(SYS_munmap, (long)area->mapping, 2L * AREA_SIZE, 0, 0, 0);
     area->peer = NULL;
+    close_pipe();
 }
 
 static void on_review(struct engine_timer *timer)
@@ -62,11 +77,8 @@ static void on_review(struct engine_timer *timer)
 static void UTIL_COLD open_area(struct area *area, struct roce_peer *peer)
 {
     int saved = errno;
-    void *mapping = MAP_FAILED;
-
-    if (pipe_ends[0] >= 0 || pipe2(pipe_ends, O_NONBLOCK | O_CLOEXEC) == 0)
-        mapping =
-            mmap(NULL, 2L * AREA_SIZE, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
+    void *mapping =
+        mmap(NULL, 2L * AREA_SIZE, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
     if (mapping != MAP_FAILED) {
         *area = (struct area){.peer = peer,
                               .mapping = mapping,
@@ -129,23 +141,39 @@ uint8_t *roce_loan_borrow(struct roce_peer *peer, const struct roce_burst *burst
     return area->bytes + start % AREA_SIZE + LEAD;
 }
 
-static void close_pipe(void)
+static bool fill_pipe(const struct iovec *pieces, unsigned count)
 {
-    util_close(&pipe_ends[0]);
-    util_close(&pipe_ends[1]);
+    long length = 0;
+
+    if (conduit.next != conduit.count)
+        close_pipe();
+    if (conduit.ends[0] < 0 &&
+        (util_syscall(SYS_pipe2, (long)conduit.ends, O_NONBLOCK | O_CLOEXEC, 0, 0, 0) ||
+         util_syscall(SYS_fcntl, conduit.ends[0], F_SETPIPE_SZ, PIPE_SIZE, 0, 0) < 0))
+        return false;
+    for (unsigned i = 0; i < count; i++)
+        length += (long)(conduit.pieces[i] = pieces[i]).iov_len;
+    conduit.next = 0;
+    conduit.count = count;
+    return util_syscall(SYS_vmsplice, conduit.ends[1], (long)pieces, count, SPLICE_F_NONBLOCK, 0) ==
+           length;
 }
 
-static long splice_to(int fd, const struct iovec *piece)
+/* The pipe may hold the piece already, or others that have been dropped meanwhile. */
+static long splice_to(int fd, const struct iovec *coming, unsigned count)
 {
-    long length = (long)piece->iov_len;
+    bool is_next =
+        conduit.next != conduit.count && conduit.pieces[conduit.next].iov_base == coming->iov_base;
 
-    if (util_syscall(SYS_vmsplice, pipe_ends[1], (long)piece, 1, SPLICE_F_NONBLOCK, 0) != length)
+    if (!is_next && !fill_pipe(coming, count))
         return 0;
-    return util_syscall(SYS_splice, pipe_ends[0], 0, fd, 0, length);
+    conduit.next++;
+    return util_syscall(SYS_splice, conduit.ends[0], 0, fd, 0, (long)coming->iov_len);
 }
 
 /* splice takes no address, so an empty message with MSG_MORE opens the datagram. */
-long roce_loan_send(int fd, const struct msghdr *message)
+long roce_loan_send(int fd, const struct msghdr *message, const struct iovec *coming,
+                    unsigned count)
 {
     struct msghdr opening = *message;
 
@@ -155,7 +183,7 @@ long roce_loan_send(int fd, const struct msghdr *message)
     long result = util_sendmsg(fd, &opening, MSG_MORE);
     if (result < 0)
         return result;
-    result = splice_to(fd, message->msg_iov);
+    result = splice_to(fd, coming, count);
     if (UTIL_LIKELY(result == (long)message->msg_iov->iov_len))
         return result;
 

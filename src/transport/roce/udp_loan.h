@@ -14,6 +14,7 @@
 
 enum {
     LOAN_LEAST = 16 * 1024, /* less is cheaper to copy */
+    LOANS_AT_ONCE = 4,
 };
 
 /*
@@ -23,8 +24,12 @@ enum {
 uint8_t *roce_loan_borrow(struct roce_peer *peer, const struct roce_burst *burst, uint32_t length,
                           struct roce_stores **stores);
 
-/* sendmsg, for a message of one piece that was borrowed. */
-long roce_loan_send(int fd, const struct msghdr *message);
+/*
+ * sendmsg, for a message of one piece that was borrowed. `coming` holds that piece and those that
+ * are to follow, LOANS_AT_ONCE at most, so that the kernel can take all their pages in one call.
+ */
+long roce_loan_send(int fd, const struct msghdr *message, const struct iovec *coming,
+                    unsigned count);
 
 void roce_loan_drop(struct roce_peer *peer);
 

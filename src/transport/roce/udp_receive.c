@@ -2,7 +2,7 @@
 #include <netinet/udp.h>
 
 #include "capture/capture.h"
-#include "transport/crc/crc.h"
+
 #include "transport/roce/udp.h"
 #include "transport/roce/udp_run.h"
 #include "util/endpoint.h"
@@ -104,12 +104,8 @@ static bool icrc_is_good(const struct verbena_route *route, const uint8_t *bytes
 {
     static struct verbena_icrc_solver solver;
     uint32_t received = wire_get32le(bytes + length - VERBENA_ICRC_SIZE);
-    size_t blocks = (length - LEAST_PACKET) / CRC_BLOCK * CRC_BLOCK,
-           front = length - VERBENA_ICRC_SIZE - blocks;
-    uint32_t computed = verbena_icrc_begin(route, *id, length, bytes, front);
+    uint32_t computed = roce_packet_icrc(route, *id, bytes, length);
 
-    if (blocks)
-        computed = crc_blocks(CRC_32, computed, NULL, bytes + front, blocks);
     if (UTIL_LIKELY(computed == received))
         return true;
     int32_t solved = util_address_is_ipv4(&route->source)

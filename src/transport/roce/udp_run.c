@@ -8,6 +8,16 @@ enum {
     PSN_AT = 8, /* the BTH's last word: the PSN, and above it the request for an ACK */
 };
 
+uint32_t roce_packet_icrc(const struct verbena_route *route, uint16_t id, const uint8_t *packet,
+                          size_t length)
+{
+    size_t bulk = (length - RUN_OVERHEAD) / CRC_BLOCK * CRC_BLOCK;
+    size_t front = length - VERBENA_ICRC_SIZE - bulk;
+    uint32_t sum = verbena_icrc_begin(route, id, length, packet, front);
+
+    return bulk ? crc_blocks(CRC_32, sum, NULL, packet + front, bulk) : sum;
+}
+
 /* What each byte of an IPv4 id adds to the sum over the headers. */
 static uint32_t by_id[2][256];
 

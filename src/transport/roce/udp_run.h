@@ -10,6 +10,10 @@ enum {
     RUN_OVERHEAD = VERBENA_BTH_SIZE + VERBENA_ICRC_SIZE
 };
 
+/* The ICRC that any one packet of `length` bytes should end with. */
+uint32_t roce_packet_icrc(const struct verbena_route *route, uint16_t id, const uint8_t *packet,
+                          size_t length);
+
 struct udp_run {
     const struct verbena_route *route;
     const uint8_t *bth; /* the first packet's */

@@ -6,6 +6,7 @@
 #include "host/host.h"
 #include "transport/roce/udp_batch.h"
 #include "transport/roce/udp_loan.h"
+#include "transport/roce/udp_run.h"
 #include "util/sys.h"
 
 enum {
@@ -33,7 +34,7 @@ bool roce_udp_unbatched;
 
 static _Alignas(64) uint8_t stage[STAGE_SIZE];
 static struct udp_batch batches[MAX_BATCHES];
-static uint32_t staged_bytes, batch_count;
+static uint32_t staged_bytes, batch_count, loan_count;
 static uint32_t batches_sent, batches_captured;
 static uint64_t full_since;
 
@@ -46,7 +47,7 @@ static struct engine_timer retry = {.expired = on_retry};
 
 void roce_udp_send_forget(void)
 {
-    staged_bytes = batch_count = batches_sent = batches_captured = 0;
+    staged_bytes = batch_count = loan_count = batches_sent = batches_captured = 0;
     full_since = 0;
 }
 
@@ -122,8 +123,9 @@ static long UTIL_COLD send_one_by_one(const struct udp_batch *batch)
         single.segments = 1;
         /* Alone it gets id 0. Changing the ICRC by the difference keeps a spoiled packet spoiled.
          */
-        uint32_t change = roce_udp_icrc(batch, single.bytes, single.length, i) ^
-                          roce_udp_icrc(batch, single.bytes, single.length, 0);
+        uint32_t change =
+            roce_packet_icrc(&batch->route, (uint16_t)i, single.bytes, single.length) ^
+            roce_packet_icrc(&batch->route, 0, single.bytes, single.length);
         for (int byte = 0; byte < VERBENA_ICRC_SIZE; byte++)
             single.bytes[single.length - VERBENA_ICRC_SIZE + byte] ^= (uint8_t)(change >> 8 * byte);
         address_message(&message, &envelope, &single);
@@ -168,6 +170,23 @@ static void record(const struct udp_batch *batch)
     }
 }
 
+static long send_lent(const struct udp_batch *first)
+{
+    struct iovec coming[LOANS_AT_ONCE];
+    struct envelope envelope;
+    struct msghdr message;
+    unsigned count = 0;
+
+    for (const struct udp_batch *batch = first;
+         batch < batches + batch_count && count < LOANS_AT_ONCE; batch++)
+        if (batch->lent)
+            coming[count++] = (struct iovec){batch->bytes, batch->length};
+    address_message(&message, &envelope, first);
+    long result = roce_loan_send(first->target.source->fd, &message, coming, count);
+
+    return result < 0 ? result : 1;
+}
+
 /* Sends the next batches that share a socket. Returns how many went, or a negative errno. */
 static long send_run(void)
 {
@@ -179,11 +198,8 @@ static long send_run(void)
     const struct udp_batch *first = &batches[batches_sent];
     unsigned count = 0;
 
-    if (first->lent) {
-        address_message(&messages->msg_hdr, envelopes, first);
-        long result = roce_loan_send(first->target.source->fd, &messages->msg_hdr);
-        return result < 0 ? result : 1;
-    }
+    if (first->lent)
+        return send_lent(first);
     for (; count < RUN && batches_sent + count < batch_count && !first[count].lent &&
            first[count].target.source == first->target.source;
          count++)
@@ -298,4 +314,10 @@ void roce_udp_add(struct udp_batch *batch, uint32_t packets, uint32_t bytes)
     batch->length += bytes;
     if (!batch->lent)
         staged_bytes += bytes;
+}
+
+void roce_udp_note_loan(void)
+{
+    if (++loan_count >= LOANS_AT_ONCE)
+        roce_udp_flush();
 }

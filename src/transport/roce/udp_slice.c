@@ -29,7 +29,7 @@ static void seal(struct udp_batch *batch, size_t length)
     uint8_t *packet = batch->bytes + batch->length;
 
     wire_put32le(packet + length - VERBENA_ICRC_SIZE,
-                 roce_udp_icrc(batch, packet, length, batch->segments));
+                 roce_packet_icrc(&batch->route, (uint16_t)batch->segments, packet, length));
     roce_udp_add(batch, 1, (uint32_t)length);
 }
 
@@ -137,8 +137,7 @@ static bool put_lent(struct slicing *slicing, uint32_t count, uint32_t length)
     put_runs(slicing, roce_udp_new_batch(&slicing->target, length, borrowed), count,
              stores->streaming);
     roce_stores_end(stores, begun, count * length);
-    /* What is left of the burst can share a batch with the start of the next. */
-    roce_udp_flush();
+    roce_udp_note_loan();
     return true;
 }
 
