@@ -98,19 +98,20 @@ static int export_main(int argc, char **argv)
     return run(&settings);
 }
 
-CLI_COMMAND(
-        .name = "export", .summary = "Serve RDMA counters and switches' sFlow to Prometheus",
-        .rank = 90, .main = export_main,
-        .help =
-            "Usage: verbena export [OPTIONS]\n\n"
-            "Serves Prometheus metrics at /metrics, a health check at /health, and what\n"
-            "'verbena stat --json' prints at /stat. As root it counts every user's programs.\n\n"
-            "Options:\n"
-            "      --listen ADDR:PORT      where to serve (default 127.0.0.1:9791)\n"
-            "      --sflow ADDR:PORT       also collect switches' sFlow (usual port 6343)\n"
-            "      --host-name NAME        the name that the cluster view shows\n"
-            "      --no-details            do not serve /stat\n"
-            "      --once                  print the metrics and exit\n" CLI_LOCAL_HELP "\n"
-            "Examples:\n"
-            "  verbena export --once\n"
-            "  verbena export --listen 0.0.0.0:9791 --sflow 0.0.0.0:6343\n");
+CLI_COMMAND(.name = "export", .summary = "Serve RDMA counters and switches' sFlow to Prometheus",
+            .rank = 90, .main = export_main,
+            .help =
+                "Usage: verbena export [OPTIONS]\n"
+                "\n"
+                "Serve Prometheus metrics at /metrics, a health check at /health, and what\n"
+                "'verbena stat --json' prints at /stat. As root it counts every user's programs.\n"
+                "\n"
+                "Options:\n"
+                "  --listen ADDR:PORT      Where to serve (default 127.0.0.1:9791).\n"
+                "  --sflow ADDR:PORT       Also collect switches' sFlow (usual port 6343).\n"
+                "  --host-name NAME        The name that the cluster view shows.\n"
+                "  --no-details            Do not serve /stat.\n"
+                "  --once                  Print the metrics and exit.\n" CLI_LOCAL_HELP "\n"
+                "Examples:\n"
+                "  verbena export --once\n"
+                "  verbena export --listen 0.0.0.0:9791 --sflow 0.0.0.0:6343\n");

@@ -18,10 +18,10 @@ enum {
     {"device-exclude", required_argument, NULL, CLI_DEVICE_EXCLUDE}
 /* clang-format on */
 
-#define CLI_LOCAL_HELP                                                       \
-    "      --sysfs DIR             read adapters from DIR instead of /sys\n" \
-    "      --device-include REGEX  only devices whose whole name matches\n"  \
-    "      --device-exclude REGEX  never read devices whose whole name matches\n"
+#define CLI_LOCAL_HELP                                                        \
+    "  --sysfs DIR             Read adapters from DIR instead of /sys.\n"     \
+    "  --device-include REGEX  Read only devices whose whole name matches.\n" \
+    "  --device-exclude REGEX  Never read devices whose whole name matches.\n"
 
 /* Each takes optarg, and returns 0 or, having said why, CLI_USAGE. */
 int cli_local_option(int option, char **argv, struct monitor_local_options *options);

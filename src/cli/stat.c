@@ -91,19 +91,20 @@ static int stat_main(int argc, char **argv)
     return report(&settings);
 }
 
-CLI_COMMAND(
-        .name = "stat", .summary = "Show this host's RDMA ports, processes, QPs and endpoints",
-        .rank = 70, .main = stat_main,
-        .help =
-            "Usage: verbena stat [OPTIONS]\n\n"
-            "Shows the ports, processes, queue pairs and CM endpoints of adapters and of\n"
-            "Verbena's devices. Root sees every user's programs. '-' means unknown.\n\n"
-            "Options:\n"
-            "  -i, --interval TIME         show rates over TIME instead of totals\n"
-            "  -c, --count N               report N intervals (default 1; 0 for no end)\n"
-            "      --json                  print each report as one line of JSON\n" CLI_LOCAL_HELP
-            "\n"
-            "Examples:\n"
-            "  verbena stat\n"
-            "  verbena stat --interval 2s --count 0\n"
-            "  verbena stat --json | jq '.qps[] | {qp, command, peer, tx_bytes}'\n");
+CLI_COMMAND(.name = "stat", .summary = "Show this host's RDMA ports, processes, QPs and endpoints",
+            .rank = 70, .main = stat_main,
+            .help =
+                "Usage: verbena stat [OPTIONS]\n"
+                "\n"
+                "Show the ports, processes, queue pairs and CM endpoints of adapters and of\n"
+                "Verbena's devices. Root sees every user's programs. '-' means unknown.\n"
+                "\n"
+                "Options:\n"
+                "  -i, --interval TIME     Show rates over TIME instead of totals.\n"
+                "  -c, --count N           Report N intervals (default 1; 0 for no end).\n"
+                "  --json                  Print each report as one line of JSON.\n" CLI_LOCAL_HELP
+                "\n"
+                "Examples:\n"
+                "  verbena stat\n"
+                "  verbena stat --interval 2s --count 0\n"
+                "  verbena stat --json | jq '.qps[] | {qp, command, peer, tx_bytes}'\n");

@@ -115,6 +115,15 @@ def test_every_option_of_every_help_is_in_its_manual_page(prefix, commands):
     assert not missing
 
 
+def test_every_help_has_the_same_style(prefix, commands):
+    for command in commands:
+        text = run(prefix / "bin/verbena", command, "--help")
+        assert "\n\nOptions:\n" in text, command
+        assert max(map(len, text.splitlines())) <= 90, command
+        for entry in re.findall(r"^  -.*(?:\n {26}.*)*", text, re.M):
+            assert re.fullmatch(r"  -\S+( \S+)*\s{2,}([A-Z]|iWARP).*\.", entry, re.S), entry
+
+
 def test_the_overview_names_every_page(prefix, commands):
     page = manual(prefix, "verbena", 1)
     names = [f"verbena-{command}(1)" for command in commands]
