@@ -25,12 +25,12 @@ static const struct action {
     const char *name, *operands;
     unsigned bit;
     int least, most;
-    int (*run)(struct iser_cli *cli);
+    int (*run)(struct cli_iser *cli);
 } actions[] = {
-    {"serve", "from 1 to 256 images", SERVE, 1, 256, iser_cli_serve},
-    {"ls", "one portal or URL", LS, 1, 1, iser_cli_ls},
-    {"info", "one URL", INFO, 1, 1, iser_cli_info},
-    {"copy", "a source and a destination", COPY, 2, 2, iser_cli_copy},
+    {"serve", "from 1 to 256 images", SERVE, 1, 256, cli_iser_serve},
+    {"ls", "one portal or URL", LS, 1, 1, cli_iser_ls},
+    {"info", "one URL", INFO, 1, 1, cli_iser_info},
+    {"copy", "a source and a destination", COPY, 2, 2, cli_iser_copy},
 };
 
 static const struct {
@@ -38,20 +38,20 @@ static const struct {
     unsigned actions;
 } own_options[] = {
     {{"help", no_argument, NULL, 'h'}, ALL},
-    {{"iqn", required_argument, NULL, ISER_CLI_IQN}, SERVE},
-    {{"listen", required_argument, NULL, ISER_CLI_LISTEN}, SERVE},
-    {{"read-only", no_argument, NULL, ISER_CLI_READ_ONLY}, SERVE},
-    {{"block-size", required_argument, NULL, ISER_CLI_BLOCK_SIZE}, SERVE},
-    {{"chap-user", required_argument, NULL, ISER_CLI_CHAP_USER}, ALL},
-    {{"chap-secret-file", required_argument, NULL, ISER_CLI_CHAP_FILE}, ALL},
-    {{"chap-target-user", required_argument, NULL, ISER_CLI_TARGET_USER}, ALL},
-    {{"chap-target-secret-file", required_argument, NULL, ISER_CLI_TARGET_FILE}, ALL},
-    {{"initiator-name", required_argument, NULL, ISER_CLI_INITIATOR_NAME}, CLIENTS},
-    {{"timeout", required_argument, NULL, ISER_CLI_TIMEOUT}, CLIENTS},
-    {{"quiet", no_argument, NULL, ISER_CLI_QUIET}, SERVE | COPY},
+    {{"iqn", required_argument, NULL, CLI_ISER_IQN}, SERVE},
+    {{"listen", required_argument, NULL, CLI_ISER_LISTEN}, SERVE},
+    {{"read-only", no_argument, NULL, CLI_ISER_READ_ONLY}, SERVE},
+    {{"block-size", required_argument, NULL, CLI_ISER_BLOCK_SIZE}, SERVE},
+    {{"chap-user", required_argument, NULL, CLI_ISER_CHAP_USER}, ALL},
+    {{"chap-secret-file", required_argument, NULL, CLI_ISER_CHAP_FILE}, ALL},
+    {{"chap-target-user", required_argument, NULL, CLI_ISER_TARGET_USER}, ALL},
+    {{"chap-target-secret-file", required_argument, NULL, CLI_ISER_TARGET_FILE}, ALL},
+    {{"initiator-name", required_argument, NULL, CLI_ISER_INITIATOR_NAME}, CLIENTS},
+    {{"timeout", required_argument, NULL, CLI_ISER_TIMEOUT}, CLIENTS},
+    {{"quiet", no_argument, NULL, CLI_ISER_QUIET}, SERVE | COPY},
 };
 
-void iser_cli_on_signals(void (*handler)(int number))
+void cli_iser_on_signals(void (*handler)(int number))
 {
     static const int numbers[] = {SIGINT, SIGTERM, SIGHUP};
     struct sigaction action = {.sa_handler = handler, .sa_flags = (int)SA_RESETHAND}, before;
@@ -75,7 +75,7 @@ static bool host_has_device(void)
     return devices && count > 0;
 }
 
-int iser_cli_device(struct iser_cli *cli)
+int cli_iser_device(struct cli_iser *cli)
 {
     struct config *config = &cli->config;
     int status = cli->device_wanted ? cli_prepare_run(config) : CLI_GO_ON;
@@ -121,25 +121,25 @@ static int read_secret(const char *path, char *secret, size_t size)
     return CLI_DONE;
 }
 
-int iser_cli_credentials(const struct iser_cli *cli, const char *prefix,
+int cli_iser_credentials(const struct cli_iser *cli, const char *prefix,
                          struct iser_credentials *chap)
 {
     static const struct {
         enum verbena_iser_text_setting setting;
-        enum iser_cli_option option;
+        enum cli_iser_option option;
         const char *variable;
         bool in_file;
     } sources[] = {
-        {VERBENA_ISER_CHAP_USER, ISER_CLI_CHAP_USER, "USERNAME", false},
-        {VERBENA_ISER_CHAP_SECRET, ISER_CLI_CHAP_FILE, "PASSWORD", true},
-        {VERBENA_ISER_CHAP_TARGET_USER, ISER_CLI_TARGET_USER, "TARGET_USERNAME", false},
-        {VERBENA_ISER_CHAP_TARGET_SECRET, ISER_CLI_TARGET_FILE, "TARGET_PASSWORD", true},
+        {VERBENA_ISER_CHAP_USER, CLI_ISER_CHAP_USER, "USERNAME", false},
+        {VERBENA_ISER_CHAP_SECRET, CLI_ISER_CHAP_FILE, "PASSWORD", true},
+        {VERBENA_ISER_CHAP_TARGET_USER, CLI_ISER_TARGET_USER, "TARGET_USERNAME", false},
+        {VERBENA_ISER_CHAP_TARGET_SECRET, CLI_ISER_TARGET_FILE, "TARGET_PASSWORD", true},
     };
     char name[64], secret[2 * ISER_SETTING_MAX];
     int status = CLI_DONE;
 
     for (size_t i = 0; i < UTIL_COUNT(sources) && !status; i++) {
-        const char *value = iser_cli_value(cli, sources[i].option);
+        const char *value = cli_iser_value(cli, sources[i].option);
 
         snprintf(name, sizeof(name), "%s%s", prefix, sources[i].variable);
         if (value && sources[i].in_file) {
@@ -156,7 +156,7 @@ int iser_cli_credentials(const struct iser_cli *cli, const char *prefix,
 }
 
 /* Returns an exit status, or CLI_GO_ON. */
-static int parse(struct iser_cli *cli, const struct action *action, int argc, char **argv)
+static int parse(struct cli_iser *cli, const struct action *action, int argc, char **argv)
 {
     struct option options[UTIL_COUNT(own_options) + CONFIG_SETTINGS + 1] = {0};
     size_t count = 0;
@@ -168,10 +168,10 @@ static int parse(struct iser_cli *cli, const struct action *action, int argc, ch
     for (int code; (code = getopt_long(argc, argv, ":h", options, NULL)) != -1;) {
         if (code == 'h')
             return cli_help();
-        if (code < ISER_CLI_IQN)
+        if (code < CLI_ISER_IQN)
             return cli_bad_option(code, argv);
         if (code < CONFIG_OPTION)
-            cli->values[code - ISER_CLI_IQN] = optarg ? optarg : "";
+            cli->values[code - CLI_ISER_IQN] = optarg ? optarg : "";
         else if (!config_set_option(&cli->config, code, optarg))
             return cli_usage("%s", cli->config.problem);
         cli->device_wanted |= code >= CONFIG_OPTION;
@@ -185,7 +185,7 @@ static int parse(struct iser_cli *cli, const struct action *action, int argc, ch
 
 static int iser_main(int argc, char **argv)
 {
-    static struct iser_cli cli;
+    static struct cli_iser cli;
 
     if (argc < 2)
         return cli_usage("name one of serve, ls, info and copy");

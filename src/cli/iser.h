@@ -7,51 +7,51 @@
 #include "config/config.h"
 #include "iser/chap.h"
 
-enum iser_cli_option {
-    ISER_CLI_IQN = 256,
-    ISER_CLI_LISTEN,
-    ISER_CLI_READ_ONLY,
-    ISER_CLI_BLOCK_SIZE,
-    ISER_CLI_CHAP_USER,
-    ISER_CLI_CHAP_FILE,
-    ISER_CLI_TARGET_USER,
-    ISER_CLI_TARGET_FILE,
-    ISER_CLI_INITIATOR_NAME,
-    ISER_CLI_TIMEOUT,
-    ISER_CLI_QUIET,
-    ISER_CLI_END,
+enum cli_iser_option {
+    CLI_ISER_IQN = 256,
+    CLI_ISER_LISTEN,
+    CLI_ISER_READ_ONLY,
+    CLI_ISER_BLOCK_SIZE,
+    CLI_ISER_CHAP_USER,
+    CLI_ISER_CHAP_FILE,
+    CLI_ISER_TARGET_USER,
+    CLI_ISER_TARGET_FILE,
+    CLI_ISER_INITIATOR_NAME,
+    CLI_ISER_TIMEOUT,
+    CLI_ISER_QUIET,
+    CLI_ISER_END,
 };
 
-struct iser_cli {
+struct cli_iser {
     char **argv; /* from "iser" on */
     char **operands;
     int operand_count;
-    const char *values[ISER_CLI_END - ISER_CLI_IQN]; /* NULL if not given; "" for a flag */
+    const char *values[CLI_ISER_END - CLI_ISER_IQN]; /* NULL if not given; "" for a flag */
     struct config config;
     bool device_wanted; /* one of the options of `verbena run` was given */
 };
 
-static inline const char *iser_cli_value(const struct iser_cli *cli, enum iser_cli_option option)
+static inline const char *cli_iser_value(const struct cli_iser *cli, enum cli_iser_option option)
 {
-    return cli->values[option - ISER_CLI_IQN];
+    return cli->values[option - CLI_ISER_IQN];
 }
 
 /* These return an exit status, having said what failed. */
 
 /* Makes sure that there is an RDMA device. It may start the command again, on Verbena's. */
-int iser_cli_device(struct iser_cli *cli);
+int cli_iser_device(struct cli_iser *cli);
 
 /*
  * Sets the CHAP users and secrets from the options, or else from the variables whose names start
  * with `prefix`.
  */
-int iser_cli_credentials(const struct iser_cli *cli, const char *prefix,
+int cli_iser_credentials(const struct cli_iser *cli, const char *prefix,
                          struct iser_credentials *chap);
 
-int iser_cli_serve(struct iser_cli *cli);
-int iser_cli_ls(struct iser_cli *cli);
-int iser_cli_info(struct iser_cli *cli);
-int iser_cli_copy(struct iser_cli *cli);
+int cli_iser_serve(struct cli_iser *cli);
+int cli_iser_ls(struct cli_iser *cli);
+int cli_iser_info(struct cli_iser *cli);
+int cli_iser_copy(struct cli_iser *cli);
 
 /* Calls `handler` at SIGINT, SIGTERM and SIGHUP. A second signal ends the process. */
-void iser_cli_on_signals(void (*handler)(int number));
+void cli_iser_on_signals(void (*handler)(int number));

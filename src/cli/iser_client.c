@@ -57,10 +57,10 @@ static void print_failure(void *context, const char *reason, const struct iser_u
     cli_fail("%s%s", reason, hint);
 }
 
-static int prepare(struct iser_client *client, struct iser_cli *cli, bool needs_device)
+static int prepare(struct iser_client *client, struct cli_iser *cli, bool needs_device)
 {
-    const char *timeout = iser_cli_value(cli, ISER_CLI_TIMEOUT);
-    const char *name = iser_cli_value(cli, ISER_CLI_INITIATOR_NAME);
+    const char *timeout = cli_iser_value(cli, CLI_ISER_TIMEOUT);
+    const char *name = cli_iser_value(cli, CLI_ISER_INITIATOR_NAME);
     uint64_t seconds = 30;
 
     if (timeout && (!util_text_number(timeout, 86400, &seconds) || !seconds))
@@ -73,8 +73,8 @@ static int prepare(struct iser_client *client, struct iser_cli *cli, bool needs_
                                    .timeout_ms = (uint32_t)seconds * 1000,
                                    .failed = print_failure,
                                    .context = &cli->config};
-    int status = needs_device ? iser_cli_device(cli) : CLI_DONE;
-    return status ? status : iser_cli_credentials(cli, "LIBISCSI_CHAP_", &client->chap);
+    int status = needs_device ? cli_iser_device(cli) : CLI_DONE;
+    return status ? status : cli_iser_credentials(cli, "LIBISCSI_CHAP_", &client->chap);
 }
 
 static const char *type_name(uint8_t type)
@@ -105,7 +105,7 @@ static void print_lun(const struct iser_url *url, const struct verbena_iser_lun_
            iser_url_text(url).text);
 }
 
-int iser_cli_ls(struct iser_cli *cli)
+int cli_iser_ls(struct cli_iser *cli)
 {
     struct iser_listing listing = {.target = print_target, .lun = print_lun};
     struct iser_client client;
@@ -125,7 +125,7 @@ int iser_cli_ls(struct iser_cli *cli)
     if (result == ISER_LIST_TRY_ISER) {
         if (config_preloaded())
             util_log("%s; trying iSER", listing.silence);
-        status = iser_cli_device(cli);
+        status = cli_iser_device(cli);
         if (status)
             return status;
         url.scheme = ISER_SCHEME_ISER;
@@ -169,7 +169,7 @@ static void print_session(struct verbena_iser_session *session)
            values[1] ? "" : "no ", size_text(values[3]).text, size_text(values[4]).text);
 }
 
-int iser_cli_info(struct iser_cli *cli)
+int cli_iser_info(struct cli_iser *cli)
 {
     struct verbena_iser_lun_info info;
     struct iser_client client;
@@ -241,7 +241,7 @@ static int run_copy(struct iser_copy *copy, bool quiet)
 
     copy->progress = show_progress;
     copy->context = &meter;
-    iser_cli_on_signals(interrupt);
+    cli_iser_on_signals(interrupt);
     bool good = iser_copy(copy);
     if (meter.terminal && meter.shown != meter.start)
         fputs("\r\033[K", stderr);
@@ -255,7 +255,7 @@ static int run_copy(struct iser_copy *copy, bool quiet)
     return CLI_DONE;
 }
 
-int iser_cli_copy(struct iser_cli *cli)
+int cli_iser_copy(struct cli_iser *cli)
 {
     struct iser_copy copy = {.from.name = cli->operands[0], .to.name = cli->operands[1]};
     struct iser_copy_end *ends[] = {&copy.from, &copy.to};
@@ -283,7 +283,7 @@ int iser_cli_copy(struct iser_cli *cli)
         status = ends[i]->session ? CLI_DONE : CLI_FAILED;
     }
     if (!status)
-        status = run_copy(&copy, iser_cli_value(cli, ISER_CLI_QUIET));
+        status = run_copy(&copy, cli_iser_value(cli, CLI_ISER_QUIET));
     iser_client_log_out(copy.from.session);
     iser_client_log_out(copy.to.session);
     if (interrupted && status)

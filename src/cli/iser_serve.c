@@ -35,14 +35,14 @@ struct settings {
     bool chap;
 };
 
-static int check_usage(const struct iser_cli *cli, struct settings *settings)
+static int check_usage(const struct cli_iser *cli, struct settings *settings)
 {
-    const char *listen = iser_cli_value(cli, ISER_CLI_LISTEN);
-    const char *size = iser_cli_value(cli, ISER_CLI_BLOCK_SIZE);
+    const char *listen = cli_iser_value(cli, CLI_ISER_LISTEN);
+    const char *size = cli_iser_value(cli, CLI_ISER_BLOCK_SIZE);
     struct sockaddr_storage address;
     struct iser_url url;
 
-    settings->name = iser_cli_value(cli, ISER_CLI_IQN);
+    settings->name = cli_iser_value(cli, CLI_ISER_IQN);
     if (!settings->name)
         return cli_usage("serve needs --iqn NAME, such as iqn.2026-01.com.example:disk");
     if (!iser_name_valid(settings->name))
@@ -68,15 +68,15 @@ static int check_usage(const struct iser_cli *cli, struct settings *settings)
     return CLI_DONE;
 }
 
-static int take_credentials(const struct iser_cli *cli, struct settings *settings,
+static int take_credentials(const struct cli_iser *cli, struct settings *settings,
                             struct verbena_iser_target *target)
 {
     struct iser_credentials chap = {0};
-    int status = iser_cli_credentials(cli, "VERBENA_CHAP_", &chap);
+    int status = cli_iser_credentials(cli, "VERBENA_CHAP_", &chap);
     const char *problem = status ? NULL : iser_credentials_check(&chap);
 
     /* An empty variable in a script must not leave the disks open to everyone. */
-    if (!status && iser_cli_value(cli, ISER_CLI_CHAP_USER) && !*chap.initiator.user)
+    if (!status && cli_iser_value(cli, CLI_ISER_CHAP_USER) && !*chap.initiator.user)
         problem = "--chap-user is empty";
     else if (!status && !problem && !*chap.initiator.user &&
              (getenv("VERBENA_CHAP_USERNAME") || getenv("VERBENA_CHAP_PASSWORD")))
@@ -93,12 +93,12 @@ static int take_credentials(const struct iser_cli *cli, struct settings *setting
     return status;
 }
 
-static int serve(const struct iser_cli *cli, const struct settings *settings,
+static int serve(const struct cli_iser *cli, const struct settings *settings,
                  struct verbena_iser_target *target)
 {
     static const char *const schemes[] = {"", "iscsi://", "iser://"};
     static const char *const spoken[] = {"", "iSER", "iSCSI", "iSER and iSCSI"};
-    unsigned flags = iser_cli_value(cli, ISER_CLI_READ_ONLY) ? VERBENA_ISER_READ_ONLY : 0,
+    unsigned flags = cli_iser_value(cli, CLI_ISER_READ_ONLY) ? VERBENA_ISER_READ_ONLY : 0,
              protocols;
     char portal[128];
 
@@ -107,7 +107,7 @@ static int serve(const struct iser_cli *cli, const struct settings *settings,
         if (verbena_iser_target_add_file(target, cli->operands[i], (uint32_t)settings->block_size,
                                          flags) < 0)
             return cli_fail("%s", verbena_iser_target_error(target));
-    if (iser_cli_value(cli, ISER_CLI_QUIET))
+    if (cli_iser_value(cli, CLI_ISER_QUIET))
         verbena_iser_target_set_log(target, NULL, NULL);
     snprintf(portal, sizeof(portal), "%s%s", schemes[settings->scheme],
              util_endpoint_text(&settings->address, settings->port).text);
@@ -115,7 +115,7 @@ static int serve(const struct iser_cli *cli, const struct settings *settings,
     if (port < 0)
         return cli_fail("%s", verbena_iser_target_error(target));
     serving = target;
-    iser_cli_on_signals(stop);
+    cli_iser_on_signals(stop);
     util_log("listening on %s (%s): %s with %d %sLUN%s, %s",
              util_endpoint_text(&settings->address, (uint16_t)port).text, spoken[protocols],
              settings->name, cli->operand_count, flags ? "read-only " : "",
@@ -125,13 +125,13 @@ static int serve(const struct iser_cli *cli, const struct settings *settings,
     return error ? cli_fail("%s", verbena_iser_target_error(target)) : CLI_DONE;
 }
 
-int iser_cli_serve(struct iser_cli *cli)
+int cli_iser_serve(struct cli_iser *cli)
 {
     struct settings settings = {0};
     int status = check_usage(cli, &settings);
 
     if (!status && settings.scheme != ISER_SCHEME_ISCSI)
-        status = iser_cli_device(cli);
+        status = cli_iser_device(cli);
     if (status)
         return status;
     struct verbena_iser_target *target = verbena_iser_target_new(settings.name);

@@ -28,9 +28,10 @@ static void describe_device(void)
     device->node_type = iwarp ? IBV_NODE_RNIC : IBV_NODE_CA;
     device->transport_type = iwarp ? IBV_TRANSPORT_IWARP : IBV_TRANSPORT_IB;
     snprintf(device->name, sizeof(device->name), "%s", config_device_name(config));
-    snprintf(device->dev_name, sizeof(device->dev_name), TREE_UVERBS);
-    snprintf(device->dev_path, sizeof(device->dev_path), TREE_VERBS_CLASS "/" TREE_UVERBS);
-    snprintf(device->ibdev_path, sizeof(device->ibdev_path), TREE_CLASS "/%s",
+    snprintf(device->dev_name, sizeof(device->dev_name), PRELOAD_TREE_UVERBS);
+    snprintf(device->dev_path, sizeof(device->dev_path),
+             PRELOAD_TREE_VERBS_CLASS "/" PRELOAD_TREE_UVERBS);
+    snprintf(device->ibdev_path, sizeof(device->ibdev_path), PRELOAD_TREE_CLASS "/%s",
              config_device_name(config));
 }
 
@@ -82,7 +83,8 @@ PRELOAD_EXPORT struct ibv_context *ibv_open_device(struct ibv_device *device)
     if (error)
         return preload_object(error, NULL);
     /* Programs duplicate and inspect it, though no command passes through it. */
-    context->context.cmd_fd = tree_open(TREE_NODES "/" TREE_UVERBS, O_RDWR | O_CLOEXEC);
+    context->context.cmd_fd =
+        preload_tree_open(PRELOAD_TREE_NODES "/" PRELOAD_TREE_UVERBS, O_RDWR | O_CLOEXEC);
     if (context->context.cmd_fd < 0) {
         error = context->context.cmd_fd;
         verbs_close_device(&context->context);

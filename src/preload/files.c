@@ -22,7 +22,7 @@ char *__realpath_chk(const char *path, char *out, size_t size);
 static int open_ours(const char *path, int flags)
 {
     if (strcmp(path, PRELOAD_RDMA_CM_PATH) != 0 || flags & (O_PATH | O_DIRECTORY))
-        return (int)preload_minus_one(tree_open(path, flags));
+        return (int)preload_minus_one(preload_tree_open(path, flags));
     return (int)preload_minus_one(preload_start() ?: preload_rdma_cm_open(flags));
 }
 
@@ -41,36 +41,36 @@ static int open_ours(const char *path, int flags)
 #define OPENERS(suffix)                                                                   \
     PRELOAD_EXPORT int open##suffix(const char *path, int flags, ...)                     \
     {                                                                                     \
-        struct tree_place place;                                                          \
-        if (tree_claims(&place, AT_FDCWD, path))                                          \
+        struct preload_tree_place place;                                                  \
+        if (preload_tree_claims(&place, AT_FDCWD, path))                                  \
             return open_ours(place.path, flags);                                          \
         return PRELOAD_NEXT(open##suffix)(place.path, flags, MODE_ARGUMENT(flags));       \
     }                                                                                     \
     PRELOAD_EXPORT int openat##suffix(int at, const char *path, int flags, ...)           \
     {                                                                                     \
-        struct tree_place place;                                                          \
-        if (tree_claims(&place, at, path))                                                \
+        struct preload_tree_place place;                                                  \
+        if (preload_tree_claims(&place, at, path))                                        \
             return open_ours(place.path, flags);                                          \
         return PRELOAD_NEXT(openat##suffix)(at, place.path, flags, MODE_ARGUMENT(flags)); \
     }                                                                                     \
     PRELOAD_EXPORT int __open##suffix##_2(const char *path, int flags)                    \
     {                                                                                     \
-        struct tree_place place;                                                          \
-        if (tree_claims(&place, AT_FDCWD, path))                                          \
+        struct preload_tree_place place;                                                  \
+        if (preload_tree_claims(&place, AT_FDCWD, path))                                  \
             return open_ours(place.path, flags);                                          \
         return PRELOAD_NEXT(__open##suffix##_2)(place.path, flags);                       \
     }                                                                                     \
     PRELOAD_EXPORT int __openat##suffix##_2(int at, const char *path, int flags)          \
     {                                                                                     \
-        struct tree_place place;                                                          \
-        if (tree_claims(&place, at, path))                                                \
+        struct preload_tree_place place;                                                  \
+        if (preload_tree_claims(&place, at, path))                                        \
             return open_ours(place.path, flags);                                          \
         return PRELOAD_NEXT(__openat##suffix##_2)(at, place.path, flags);                 \
     }                                                                                     \
     PRELOAD_EXPORT FILE *fopen##suffix(const char *path, const char *mode)                \
     {                                                                                     \
-        struct tree_place place;                                                          \
-        if (tree_claims(&place, AT_FDCWD, path))                                          \
+        struct preload_tree_place place;                                                  \
+        if (preload_tree_claims(&place, AT_FDCWD, path))                                  \
             return open_stream(place.path, mode);                                         \
         return PRELOAD_NEXT(fopen##suffix)(place.path, mode);                             \
     }
@@ -78,7 +78,7 @@ static int open_ours(const char *path, int flags)
 static FILE *open_stream(const char *path, const char *mode)
 {
     int access = mode[0] == 'r' && !strchr(mode, '+') ? O_RDONLY : O_RDWR;
-    int fd = tree_open(path, access | (strchr(mode, 'e') ? O_CLOEXEC : 0));
+    int fd = preload_tree_open(path, access | (strchr(mode, 'e') ? O_CLOEXEC : 0));
 
     if (preload_minus_one(fd) < 0)
         return NULL;
@@ -91,13 +91,13 @@ static FILE *open_stream(const char *path, const char *mode)
 OPENERS()
 OPENERS(64)
 
-#define ACCESS(name)                                                      \
-    PRELOAD_EXPORT int name(const char *path, int mode)                   \
-    {                                                                     \
-        struct tree_place place;                                          \
-        if (tree_claims(&place, AT_FDCWD, path))                          \
-            return (int)preload_minus_one(tree_access(place.path, mode)); \
-        return PRELOAD_NEXT(name)(place.path, mode);                      \
+#define ACCESS(name)                                                              \
+    PRELOAD_EXPORT int name(const char *path, int mode)                           \
+    {                                                                             \
+        struct preload_tree_place place;                                          \
+        if (preload_tree_claims(&place, AT_FDCWD, path))                          \
+            return (int)preload_minus_one(preload_tree_access(place.path, mode)); \
+        return PRELOAD_NEXT(name)(place.path, mode);                              \
     }
 
 ACCESS(access)
@@ -106,35 +106,35 @@ ACCESS(euidaccess)
 
 PRELOAD_EXPORT int faccessat(int at, const char *path, int mode, int flags)
 {
-    struct tree_place place;
+    struct preload_tree_place place;
 
-    if (tree_claims(&place, at, path))
-        return (int)preload_minus_one(tree_access(place.path, mode));
+    if (preload_tree_claims(&place, at, path))
+        return (int)preload_minus_one(preload_tree_access(place.path, mode));
     return PRELOAD_NEXT(faccessat)(at, place.path, mode, flags);
 }
 
 /* The tree has no links, so a path without dots is a real one. */
 static char *resolve(const char *path, char *out)
 {
-    if (preload_errno(tree_access(path, F_OK)))
+    if (preload_errno(preload_tree_access(path, F_OK)))
         return NULL;
     return out ? memcpy(out, path, strlen(path) + 1) : strdup(path);
 }
 
 PRELOAD_EXPORT char *realpath(const char *path, char *out)
 {
-    struct tree_place place;
+    struct preload_tree_place place;
 
-    if (tree_claims(&place, AT_FDCWD, path))
+    if (preload_tree_claims(&place, AT_FDCWD, path))
         return resolve(place.path, out);
     return PRELOAD_NEXT(realpath)(place.path, out);
 }
 
 PRELOAD_EXPORT char *__realpath_chk(const char *path, char *out, size_t size)
 {
-    struct tree_place place;
+    struct preload_tree_place place;
 
-    if (tree_claims(&place, AT_FDCWD, path) && size >= PATH_MAX)
+    if (preload_tree_claims(&place, AT_FDCWD, path) && size >= PATH_MAX)
         return resolve(place.path, out);
     return PRELOAD_NEXT(__realpath_chk)(place.path, out, size);
 }
@@ -147,23 +147,23 @@ PRELOAD_EXPORT char *canonicalize_file_name(const char *path)
 /* The answer about a file that is there, or the reason that it is not. */
 static ssize_t answer(const char *path, long result)
 {
-    return preload_minus_one(tree_access(path, F_OK) ?: result);
+    return preload_minus_one(preload_tree_access(path, F_OK) ?: result);
 }
 
 PRELOAD_EXPORT ssize_t readlink(const char *path, char *out, size_t size)
 {
-    struct tree_place place;
+    struct preload_tree_place place;
 
-    if (tree_claims(&place, AT_FDCWD, path))
+    if (preload_tree_claims(&place, AT_FDCWD, path))
         return answer(place.path, -EINVAL);
     return PRELOAD_NEXT(readlink)(place.path, out, size);
 }
 
 PRELOAD_EXPORT ssize_t readlinkat(int at, const char *path, char *out, size_t size)
 {
-    struct tree_place place;
+    struct preload_tree_place place;
 
-    if (tree_claims(&place, at, path))
+    if (preload_tree_claims(&place, at, path))
         return answer(place.path, -EINVAL);
     return PRELOAD_NEXT(readlinkat)(at, place.path, out, size);
 }
@@ -173,15 +173,15 @@ PRELOAD_EXPORT ssize_t readlinkat(int at, const char *path, char *out, size_t si
     PRELOAD_EXPORT ssize_t prefix##getxattr(const char *path, const char *name, void *value, \
                                             size_t size)                                     \
     {                                                                                        \
-        struct tree_place place;                                                             \
-        if (tree_claims(&place, AT_FDCWD, path))                                             \
+        struct preload_tree_place place;                                                     \
+        if (preload_tree_claims(&place, AT_FDCWD, path))                                     \
             return answer(place.path, -ENODATA);                                             \
         return PRELOAD_NEXT(prefix##getxattr)(place.path, name, value, size);                \
     }                                                                                        \
     PRELOAD_EXPORT ssize_t prefix##listxattr(const char *path, char *list, size_t size)      \
     {                                                                                        \
-        struct tree_place place;                                                             \
-        if (tree_claims(&place, AT_FDCWD, path))                                             \
+        struct preload_tree_place place;                                                     \
+        if (preload_tree_claims(&place, AT_FDCWD, path))                                     \
             return answer(place.path, 0);                                                    \
         return PRELOAD_NEXT(prefix##listxattr)(place.path, list, size);                      \
     }

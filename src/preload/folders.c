@@ -31,11 +31,11 @@ static DIR *stream_of(int fd)
 
 PRELOAD_EXPORT DIR *opendir(const char *path)
 {
-    struct tree_place place;
+    struct preload_tree_place place;
 
-    if (!tree_claims(&place, AT_FDCWD, path))
+    if (!preload_tree_claims(&place, AT_FDCWD, path))
         return PRELOAD_NEXT(opendir)(place.path);
-    int fd = (int)preload_minus_one(tree_open(place.path, O_DIRECTORY | O_CLOEXEC));
+    int fd = (int)preload_minus_one(preload_tree_open(place.path, O_DIRECTORY | O_CLOEXEC));
     DIR *stream = fd < 0 ? NULL : stream_of(fd);
     if (!stream)
         util_close(&fd);
@@ -44,9 +44,9 @@ PRELOAD_EXPORT DIR *opendir(const char *path)
 
 static bool is_our_folder(int fd)
 {
-    struct tree_place place;
+    struct preload_tree_place place;
 
-    return tree_claims_descriptor(&place, fd) && !tree_access(place.path, X_OK);
+    return preload_tree_claims_descriptor(&place, fd) && !preload_tree_access(place.path, X_OK);
 }
 
 PRELOAD_EXPORT DIR *fdopendir(int fd)
@@ -68,7 +68,7 @@ PRELOAD_EXPORT DIR *fdopendir(int fd)
         if (entry || errno != ENOTDIR || !is_our_folder(dirfd(stream))) \
             return entry;                                               \
         errno = saved;                                                  \
-        return (struct type *)tree_read_folder(dirfd(stream));          \
+        return (struct type *)preload_tree_read_folder(dirfd(stream));  \
     }
 
 READDIR(readdir, dirent)
@@ -92,7 +92,7 @@ static int scan(int fd, struct dirent ***out, filter *keep, order *compare)
     struct dirent **list = NULL;
     size_t count = 0;
 
-    for (struct dirent *entry; (entry = tree_read_folder(fd));) {
+    for (struct dirent *entry; (entry = preload_tree_read_folder(fd));) {
         if (keep && !keep(entry))
             continue;
         struct dirent **longer = reallocarray(list, count + 1, sizeof(*list));
@@ -112,7 +112,7 @@ static int scan(int fd, struct dirent ***out, filter *keep, order *compare)
 
 static int scan_ours(const char *path, struct dirent ***out, filter *keep, order *compare)
 {
-    int fd = (int)preload_minus_one(tree_open(path, O_DIRECTORY | O_CLOEXEC));
+    int fd = (int)preload_minus_one(preload_tree_open(path, O_DIRECTORY | O_CLOEXEC));
     int count = fd < 0 ? -1 : scan(fd, out, keep, compare);
 
     util_close(&fd);
@@ -121,9 +121,9 @@ static int scan_ours(const char *path, struct dirent ***out, filter *keep, order
 
 PRELOAD_EXPORT int scandir(const char *path, struct dirent ***out, filter *keep, order *compare)
 {
-    struct tree_place place;
+    struct preload_tree_place place;
 
-    if (tree_claims(&place, AT_FDCWD, path))
+    if (preload_tree_claims(&place, AT_FDCWD, path))
         return scan_ours(place.path, out, keep, compare);
     return PRELOAD_NEXT(scandir)(place.path, out, keep, compare);
 }
@@ -132,9 +132,9 @@ PRELOAD_EXPORT int scandir64(const char *path, struct dirent64 ***out,
                              int (*keep)(const struct dirent64 *),
                              int (*compare)(const struct dirent64 **, const struct dirent64 **))
 {
-    struct tree_place place;
+    struct preload_tree_place place;
 
-    if (tree_claims(&place, AT_FDCWD, path))
+    if (preload_tree_claims(&place, AT_FDCWD, path))
         return scan_ours(place.path, (struct dirent ***)out, (filter *)keep, (order *)compare);
     return PRELOAD_NEXT(scandir64)(place.path, out, keep, compare);
 }
@@ -157,8 +157,8 @@ static void close_folder(void *stream)
     PRELOAD_EXPORT int glob##suffix(const char *pattern, int flags,                          \
                                     int (*failed)(const char *, int), glob##suffix##_t *out) \
     {                                                                                        \
-        struct tree_place place;                                                             \
-        if (!(flags & GLOB_ALTDIRFUNC) && tree_claims(&place, AT_FDCWD, pattern)) {          \
+        struct preload_tree_place place;                                                     \
+        if (!(flags & GLOB_ALTDIRFUNC) && preload_tree_claims(&place, AT_FDCWD, pattern)) {  \
             flags |= GLOB_ALTDIRFUNC;                                                        \
             out->gl_opendir = open_folder;                                                   \
             out->gl_readdir = read_folder##suffix;                                           \

@@ -10,23 +10,25 @@ _Static_assert(sizeof(struct stat) == sizeof(struct stat64), "the two must be on
 
 static int stat_ours(const char *path, void *status)
 {
-    return (int)preload_minus_one(tree_stat(path, status));
+    return (int)preload_minus_one(preload_tree_stat(path, status));
 }
 
 /* Which file of ours a descriptor stands for, given what the kernel says of it; or NULL. */
-static const char *path_of(struct tree_place *place, int fd, mode_t mode, nlink_t links,
+static const char *path_of(struct preload_tree_place *place, int fd, mode_t mode, nlink_t links,
                            ino_t inode)
 {
     if (preload_rdma_cm_is(fd, mode, inode))
         return PRELOAD_RDMA_CM_PATH;
-    return tree_may_own(mode, links) && tree_claims_descriptor(place, fd) ? place->path : NULL;
+    return preload_tree_may_own(mode, links) && preload_tree_claims_descriptor(place, fd)
+               ? place->path
+               : NULL;
 }
 
 /* Corrects the kernel's answer about a descriptor. */
 static int correct(int result, int fd, void *answer)
 {
     struct stat *status = answer;
-    struct tree_place place;
+    struct preload_tree_place place;
     const char *path =
         result ? NULL : path_of(&place, fd, status->st_mode, status->st_nlink, status->st_ino);
 
@@ -44,15 +46,15 @@ static bool is_empty(const char *path)
 #define FAMILY(type, stat, lstat, fstat, fstatat, VERSION, PASS)                                 \
     PRELOAD_EXPORT int stat(VERSION const char *path, struct type *status)                       \
     {                                                                                            \
-        struct tree_place place;                                                                 \
-        if (tree_claims(&place, AT_FDCWD, path))                                                 \
+        struct preload_tree_place place;                                                         \
+        if (preload_tree_claims(&place, AT_FDCWD, path))                                         \
             return stat_ours(place.path, status);                                                \
         return PRELOAD_NEXT(stat)(PASS place.path, status);                                      \
     }                                                                                            \
     PRELOAD_EXPORT int lstat(VERSION const char *path, struct type *status)                      \
     {                                                                                            \
-        struct tree_place place;                                                                 \
-        if (tree_claims(&place, AT_FDCWD, path))                                                 \
+        struct preload_tree_place place;                                                         \
+        if (preload_tree_claims(&place, AT_FDCWD, path))                                         \
             return stat_ours(place.path, status);                                                \
         return PRELOAD_NEXT(lstat)(PASS place.path, status);                                     \
     }                                                                                            \
@@ -62,8 +64,8 @@ static bool is_empty(const char *path)
     }                                                                                            \
     PRELOAD_EXPORT int fstatat(VERSION int at, const char *path, struct type *status, int flags) \
     {                                                                                            \
-        struct tree_place place;                                                                 \
-        if (tree_claims(&place, at, path))                                                       \
+        struct preload_tree_place place;                                                         \
+        if (preload_tree_claims(&place, at, path))                                               \
             return stat_ours(place.path, status);                                                \
         int result = PRELOAD_NEXT(fstatat)(PASS at, place.path, status, flags);                  \
         return !result && is_empty(place.path) ? correct(result, at, status) : result;           \
@@ -100,9 +102,9 @@ static int statx_ours(const char *path, struct statx *out)
 
 PRELOAD_EXPORT int statx(int at, const char *path, int flags, unsigned mask, struct statx *out)
 {
-    struct tree_place place;
+    struct preload_tree_place place;
 
-    if (tree_claims(&place, at, path))
+    if (preload_tree_claims(&place, at, path))
         return statx_ours(place.path, out);
     int result = PRELOAD_NEXT(statx)(at, place.path, flags, mask, out);
     if (result || !is_empty(place.path))

@@ -22,9 +22,9 @@ enum {
 };
 
 struct walk {
-    void (*visit)(const struct tree_entry *entry, void *context);
+    void (*visit)(const struct preload_tree_entry *entry, void *context);
     void *context;
-    char folder[TREE_PATH_SIZE / 2];
+    char folder[PRELOAD_TREE_PATH_SIZE / 2];
 };
 
 static UTIL_PRINTF(2, 3) void enter(struct walk *walk, const char *format, ...)
@@ -36,9 +36,9 @@ static UTIL_PRINTF(2, 3) void enter(struct walk *walk, const char *format, ...)
     va_end(arguments);
 }
 
-static void add(struct walk *walk, const char *name, struct tree_entry entry)
+static void add(struct walk *walk, const char *name, struct preload_tree_entry entry)
 {
-    char path[TREE_PATH_SIZE];
+    char path[PRELOAD_TREE_PATH_SIZE];
 
     snprintf(path, sizeof(path), "%s/%s", walk->folder, name);
     entry.path = path;
@@ -53,7 +53,7 @@ static UTIL_PRINTF(3, 4) void file(struct walk *walk, const char *name, const ch
     va_start(arguments, format);
     vsnprintf(text, sizeof(text), format, arguments);
     va_end(arguments);
-    add(walk, name, (struct tree_entry){.type = S_IFREG, .text = text});
+    add(walk, name, (struct preload_tree_entry){.type = S_IFREG, .text = text});
 }
 
 /* GUIDs and GIDs: groups of two bytes. */
@@ -75,7 +75,7 @@ static void walk_gids(struct walk *walk, const char *device, int count)
         struct ibv_gid_entry entry;
         char name[16];
 
-        enter(walk, TREE_CLASS "/%s/ports/1/%s", device, folders[folder]);
+        enter(walk, PRELOAD_TREE_CLASS "/%s/ports/1/%s", device, folders[folder]);
         for (int i = 0; i < count && !verbs_query_gid(1, (uint32_t)i, &entry); i++) {
             snprintf(name, sizeof(name), "%d", i);
             if (folder == 0)
@@ -103,7 +103,7 @@ static void walk_port(struct walk *walk, const char *device)
         return;
     bool active = port.state == IBV_PORT_ACTIVE;
     unsigned rate = preload_port_rate(&port);
-    enter(walk, TREE_CLASS "/%s/ports/1", device);
+    enter(walk, PRELOAD_TREE_CLASS "/%s/ports/1", device);
     file(walk, "state", "%d: %s", port.state, active ? "ACTIVE" : "DOWN");
     file(walk, "phys_state", "%d: %s", port.phys_state, active ? "LinkUp" : "Disabled");
     file(walk, "link_layer", "Ethernet");
@@ -126,7 +126,7 @@ static void walk_device(struct walk *walk, const struct config *config)
 
     verbs_query_device(&attr);
     uname(&host);
-    enter(walk, TREE_CLASS "/%s", device);
+    enter(walk, PRELOAD_TREE_CLASS "/%s", device);
     file(walk, "node_type", config->transport == CONFIG_IWARP ? "4: RNIC" : "1: CA");
     file(walk, "node_desc", "%.32s %.31s", host.nodename, device);
     identifier(walk, "node_guid", &attr.orig_attr.node_guid, sizeof(__be64));
@@ -135,14 +135,16 @@ static void walk_device(struct walk *walk, const struct config *config)
     file(walk, "parent", "%s", interface);
     file(walk, "uevent", "NAME=%s", device);
     file(walk, "device/numa_node", "-1");
-    enter(walk, TREE_CLASS "/%s/device", device);
-    add(walk, "infiniband_verbs/" TREE_UVERBS, (struct tree_entry){.type = S_IFDIR});
-    enter(walk, TREE_CLASS "/%s/device/net", device);
-    add(walk, interface, (struct tree_entry){.type = S_IFDIR});
+    enter(walk, PRELOAD_TREE_CLASS "/%s/device", device);
+    add(walk, "infiniband_verbs/" PRELOAD_TREE_UVERBS,
+        (struct preload_tree_entry){.type = S_IFDIR});
+    enter(walk, PRELOAD_TREE_CLASS "/%s/device/net", device);
+    add(walk, interface, (struct preload_tree_entry){.type = S_IFDIR});
     walk_port(walk, device);
 }
 
-void tree_walk(void (*visit)(const struct tree_entry *entry, void *context), void *context)
+void preload_tree_walk(void (*visit)(const struct preload_tree_entry *entry, void *context),
+                       void *context)
 {
     const struct config *config = preload_settings();
     struct walk walk = {.visit = visit, .context = context};
@@ -150,16 +152,17 @@ void tree_walk(void (*visit)(const struct tree_entry *entry, void *context), voi
     if (!config)
         return;
     walk_device(&walk, config);
-    enter(&walk, TREE_VERBS_CLASS);
+    enter(&walk, PRELOAD_TREE_VERBS_CLASS);
     file(&walk, "abi_version", "%d", UVERBS_ABI);
-    file(&walk, TREE_UVERBS "/abi_version", "1");
-    file(&walk, TREE_UVERBS "/dev", "%d:%d", UVERBS_MAJOR, UVERBS_MINOR);
-    file(&walk, TREE_UVERBS "/ibdev", "%s", config_device_name(config));
-    enter(&walk, TREE_CM_CLASS);
+    file(&walk, PRELOAD_TREE_UVERBS "/abi_version", "1");
+    file(&walk, PRELOAD_TREE_UVERBS "/dev", "%d:%d", UVERBS_MAJOR, UVERBS_MINOR);
+    file(&walk, PRELOAD_TREE_UVERBS "/ibdev", "%s", config_device_name(config));
+    enter(&walk, PRELOAD_TREE_CM_CLASS);
     file(&walk, "abi_version", PRELOAD_RDMA_CM_ABI);
-    enter(&walk, TREE_NODES);
-    add(&walk, TREE_UVERBS,
-        (struct tree_entry){.type = S_IFCHR, .device = makedev(UVERBS_MAJOR, UVERBS_MINOR)});
+    enter(&walk, PRELOAD_TREE_NODES);
+    add(&walk, PRELOAD_TREE_UVERBS,
+        (struct preload_tree_entry){.type = S_IFCHR,
+                                    .device = makedev(UVERBS_MAJOR, UVERBS_MINOR)});
     add(&walk, "rdma_cm",
-        (struct tree_entry){.type = S_IFCHR, .device = makedev(MISC_MAJOR, CM_MINOR)});
+        (struct preload_tree_entry){.type = S_IFCHR, .device = makedev(MISC_MAJOR, CM_MINOR)});
 }

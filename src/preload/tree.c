@@ -30,12 +30,12 @@ static const char *below(const char *path, const char *folder)
 
 static bool in_tree(const char *path)
 {
-    return below(path, TREE_CLASS) || below(path, TREE_VERBS_CLASS) || below(path, TREE_CM_CLASS) ||
-           below(path, TREE_NODES);
+    return below(path, PRELOAD_TREE_CLASS) || below(path, PRELOAD_TREE_VERBS_CLASS) ||
+           below(path, PRELOAD_TREE_CM_CLASS) || below(path, PRELOAD_TREE_NODES);
 }
 
 /* Follows `path` from what `buffer` holds. Returns whether the way led through the tree. */
-static bool follow(char buffer[TREE_PATH_SIZE], const char *path)
+static bool follow(char buffer[PRELOAD_TREE_PATH_SIZE], const char *path)
 {
     size_t used = strlen(buffer);
     bool touched = in_tree(buffer);
@@ -46,7 +46,7 @@ static bool follow(char buffer[TREE_PATH_SIZE], const char *path)
             while (used && buffer[--used] != '/')
                 ;
         } else if (length != 1 || *path != '.') {
-            if (used + length + 2 > TREE_PATH_SIZE)
+            if (used + length + 2 > PRELOAD_TREE_PATH_SIZE)
                 return false;
             buffer[used++] = '/';
             memcpy(buffer + used, path, length);
@@ -60,7 +60,7 @@ static bool follow(char buffer[TREE_PATH_SIZE], const char *path)
     return touched;
 }
 
-bool tree_claims(struct tree_place *place, int directory, const char *path)
+bool preload_tree_claims(struct preload_tree_place *place, int directory, const char *path)
 {
     bool near = false;
 
@@ -68,25 +68,25 @@ bool tree_claims(struct tree_place *place, int directory, const char *path)
         place->buffer[0] = '\0';
         near = strstr(path, "/infiniband") || strstr(path, "/rdma_cm");
     } else if (path && *path && directory >= 0 && folder_opened) {
-        near = tree_claims_descriptor(place, directory);
+        near = preload_tree_claims_descriptor(place, directory);
     }
     near = near && follow(place->buffer, path);
     place->path = near ? place->buffer : path;
     return near && in_tree(place->buffer);
 }
 
-bool tree_may_own(mode_t mode, nlink_t links)
+bool preload_tree_may_own(mode_t mode, nlink_t links)
 {
     return !links && mode == (S_IFREG | MEMFD_MODE);
 }
 
-bool tree_claims_descriptor(struct tree_place *place, int fd)
+bool preload_tree_claims_descriptor(struct preload_tree_place *place, int fd)
 {
     char link[32], *text = place->buffer;
 
     snprintf(link, sizeof(link), "/proc/self/fd/%d", fd);
-    long length =
-        util_syscall(SYS_readlinkat, AT_FDCWD, (long)link, (long)text, TREE_PATH_SIZE - 1, 0);
+    long length = util_syscall(SYS_readlinkat, AT_FDCWD, (long)link, (long)text,
+                               PRELOAD_TREE_PATH_SIZE - 1, 0);
     text[UTIL_MAX(length, 0)] = '\0';
     if (strncmp(text, MEMFD_LINK, strlen(MEMFD_LINK)) != 0)
         return false;
@@ -104,7 +104,7 @@ struct search {
     char text[160];
 };
 
-static void match(const struct tree_entry *entry, void *context)
+static void match(const struct preload_tree_entry *entry, void *context)
 {
     struct search *search = context;
     const char *rest = below(entry->path, search->path);
@@ -122,7 +122,7 @@ static void match(const struct tree_entry *entry, void *context)
 static int find(const char *path, struct search *search)
 {
     *search = (struct search){.path = path};
-    tree_walk(match, search);
+    preload_tree_walk(match, search);
     return search->type ? 0 : search->through_file ? -ENOTDIR : -ENOENT;
 }
 
@@ -131,7 +131,7 @@ static ino_t inode(const char *path, size_t length)
     return (ino_t)(util_hash(UTIL_HASH_START, path, length) >> 32 | 1);
 }
 
-int tree_stat(const char *path, struct stat *status)
+int preload_tree_stat(const char *path, struct stat *status)
 {
     struct search found;
     struct stat real;
@@ -156,10 +156,10 @@ int tree_stat(const char *path, struct stat *status)
     return 0;
 }
 
-int tree_access(const char *path, int mode)
+int preload_tree_access(const char *path, int mode)
 {
     struct stat status;
-    int error = tree_stat(path, &status);
+    int error = preload_tree_stat(path, &status);
 
     return error ?: (unsigned)mode & ~status.st_mode & S_IRWXO ? -EACCES : 0;
 }
@@ -182,7 +182,7 @@ static void list_name(struct listing *listing, const char *name, size_t length, 
     listing->last = entry;
 }
 
-static void list_entry(const struct tree_entry *entry, void *context)
+static void list_entry(const struct preload_tree_entry *entry, void *context)
 {
     struct listing *listing = context;
     const char *name = below(entry->path, listing->path);
@@ -201,13 +201,13 @@ static void list_folder(int fd, const char *path)
     folder_opened = true;
     list_name(&listing, ".", 1, S_IFDIR, inode(path, strlen(path)));
     list_name(&listing, "..", 2, S_IFDIR, inode(path, (size_t)(strrchr(path, '/') - path)));
-    tree_walk(list_entry, &listing);
+    preload_tree_walk(list_entry, &listing);
 }
 
-int tree_open(const char *path, int flags)
+int preload_tree_open(const char *path, int flags)
 {
     struct search found;
-    char name[TREE_PATH_SIZE + sizeof(MEMFD_NAME)];
+    char name[PRELOAD_TREE_PATH_SIZE + sizeof(MEMFD_NAME)];
     int error = find(path, &found);
 
     if (error)
@@ -232,7 +232,7 @@ int tree_open(const char *path, int flags)
 }
 
 /* Callers keep an entry while they read other folders, so each one that was ever read stays. */
-struct dirent *tree_read_folder(int fd)
+struct dirent *preload_tree_read_folder(int fd)
 {
     static struct kept {
         struct kept *next;
