@@ -8,6 +8,7 @@ from typing import Callable
 
 from frame import Bench
 from harness import Host, Process, need
+from harness.sysfs import mlx5_tree
 from monitor import monitor_helpers as helpers, sflow_helpers as sflow
 
 SCRAPES = 200
@@ -34,7 +35,7 @@ def scrape_cost(host: Host, server: Process, instance: str, expected: str) -> Ca
 
 def scrape(bench: Bench, host: Host, work: str) -> None:
     need("prometheus-node-exporter", "curl")
-    tree = helpers.mlx5_tree(host.dir / "sys")
+    tree = mlx5_tree(host.dir / "sys")
     ours = helpers.Exporter(host, "--sysfs", tree)
     port = host.free_port()
     theirs = host.start([

@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any, Sequence
 
 from harness import Build, Host, Machine, Process, need, wait_until
-from harness.sysfs import mlx5_tree as mlx5_tree
+from harness.sysfs import mlx5_tree
 
 HERE = Path(__file__).parent
 
