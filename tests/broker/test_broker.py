@@ -5,16 +5,13 @@ import errno
 import os
 import shutil
 import signal
-import sys
 from pathlib import Path
 from socket import SOCK_DGRAM
 
 import pytest
 
-from harness import ROOT, need_root, wait_until
-
-sys.path.append(str(ROOT / "tests/cm"))
-from cm_helpers import Shell, connect, converse  # noqa: E402
+from harness import need_root, wait_until
+from harness.cm import Shell, connect, converse
 
 HERE = "127.0.0.1"
 

@@ -5,7 +5,7 @@ import signal
 
 import pytest
 
-from cm_helpers import (ACK_TIMEOUT, SYNCHRONOUS, TOS, TRANSPORTS, UDP, Shell, connect, converse,
+from harness.cm import (ACK_TIMEOUT, SYNCHRONOUS, TOS, TRANSPORTS, UDP, Shell, connect, converse,
                         pattern)
 
 RTR, RTS = 2, 3

@@ -5,7 +5,8 @@ import signal
 
 import pytest
 
-from cm_helpers import UDP, TCP, Shell, await_listener, run_stock
+from cm_helpers import await_listener, run_stock
+from harness.cm import TCP, UDP, Shell
 
 pytestmark = pytest.mark.ci
 

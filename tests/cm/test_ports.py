@@ -5,7 +5,7 @@ from socket import SOCK_DGRAM, SOCK_STREAM
 
 import pytest
 
-from cm_helpers import AFONLY, REUSEADDR, TCP, UDP, Shell, connect
+from harness.cm import AFONLY, REUSEADDR, TCP, UDP, Shell, connect
 
 SEPARATE = "--port-space separate"
 unified = pytest.mark.parametrize("options", ["--transport roce", "--transport iwarp"])

@@ -2,8 +2,9 @@
 
 import pytest
 
-from cm_helpers import TRANSPORTS, run_stock
+from cm_helpers import run_stock
 from harness import need
+from harness.cm import TRANSPORTS
 
 PLACES = ["127.0.0.1", "::1", "interface"]
 BOTH = ["rping", "ucmatose", "rdma_server", "rstream", "ib_write_bw"]

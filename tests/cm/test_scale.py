@@ -4,8 +4,8 @@ import re
 
 import pytest
 
-from cm_helpers import TRANSPORTS
 from harness import pair
+from harness.cm import TRANSPORTS
 
 
 def churn(host, transport, rounds, width):
