@@ -17,6 +17,9 @@ int cli_check_settings(struct config *config)
 
     if (!config_check(config))
         return cli_usage("%s", config->problem);
+    /* config_check runs in every program too, and so compares only the spelling. */
+    if (config_same_file(config->log, config->capture))
+        return cli_usage("--log and --capture name the same file, %s", config->log);
     if (config->fault[0] &&
         !fault_parse(config->fault, config->transport == CONFIG_IWARP, &spec, &problem))
         return cli_usage("--fault: %s", problem.text);

@@ -77,6 +77,9 @@ bool config_expand_path(const char *pattern, char out[PATH_MAX]);
 /* Whether each process gets a file of its own. */
 bool config_path_has_pid(const char *pattern);
 
+/* Whether two patterns lead to one file, which need not exist yet. An empty one leads to none. */
+bool config_same_file(const char *first, const char *second);
+
 /* The rest is for the verbena command, beside which the library lies. */
 
 /* The preloaded library's path, in a form that LD_PRELOAD can hold. */

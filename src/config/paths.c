@@ -1,4 +1,5 @@
 /* File names with %p and %h in them, and the names of programs. */
+#include <libgen.h>
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
@@ -70,6 +71,24 @@ bool config_path_has_pid(const char *pattern)
         if (c[1] == 'p')
             return true;
     return false;
+}
+
+static bool same_inode(const char *first, const char *second)
+{
+    struct stat a, b;
+
+    return !stat(first, &a) && !stat(second, &b) && a.st_dev == b.st_dev && a.st_ino == b.st_ino;
+}
+
+bool config_same_file(const char *first, const char *second)
+{
+    char a[PATH_MAX], b[PATH_MAX];
+
+    if (!first[0] || !second[0] || !config_expand_path(first, a) || !config_expand_path(second, b))
+        return false;
+    /* A file that is yet to be made is known by its name and its folder. */
+    return same_inode(a, b) ||
+           (!strcmp(basename(a), basename(b)) && same_inode(dirname(a), dirname(b)));
 }
 
 static bool search_path(const char *name, int mode, char path[PATH_MAX])
