@@ -33,10 +33,19 @@ def test_a_lent_stream_arrives_intact_at_another_host(two_hosts):
 
 @pytest.mark.ci
 @pytest.mark.parametrize("inject", ["vmsplice:error=EPERM", "splice:error=ENOSYS",
-                                    "splice:error=ENOBUFS:when=5", "vmsplice:retval=4096"])
+                                    "vmsplice:retval=4096"])
 def test_where_the_kernel_refuses_the_stream_is_copied(veth_host, inject):
     calls = traced_client(Stream(veth_host, "--wire"), veth_host, inject)
     assert "(INJECTED)" in calls[-1]
+
+
+@pytest.mark.ci
+@pytest.mark.parametrize("inject", ["splice:error=EINTR:when=5", "splice:error=ENOBUFS:when=5",
+                                    "vmsplice:error=ENOMEM:when=2"])
+def test_lending_goes_on_after_a_passing_failure(veth_host, inject):
+    calls = traced_client(Stream(veth_host, "--wire"), veth_host, inject)
+    failed = [index for index, call in enumerate(calls) if "(INJECTED)" in call]
+    assert failed and failed[0] < len(calls) - 10
 
 
 def test_a_reader_that_stalls_again_and_again_finds_every_packet_unchanged(veth_host):

@@ -2,9 +2,12 @@
 
 #include <fcntl.h>
 #include <netinet/udp.h>
+#include <string.h>
 #include <sys/mman.h>
+#include <unistd.h>
 
 #include "transport/roce/udp.h"
+#include "util/log.h"
 #include "util/sys.h"
 
 enum {
@@ -13,7 +16,7 @@ enum {
     LEAD = 4, /* so that payloads are aligned */
     MAX_LOANS = AREA_SIZE / LOAN_LEAST,
     MAX_AREAS = 4,
-    PIPE_SIZE = LOANS_AT_ONCE * 64 * 1024,
+    MOST_LENT = 64 * 1024, /* in one batch */
 };
 
 /* An area that has lent nothing for this long, being idle or out of proof, is given up. */
@@ -141,22 +144,30 @@ uint8_t *roce_loan_borrow(struct roce_peer *peer, const struct roce_burst *burst
     return area->bytes + start % AREA_SIZE + LEAD;
 }
 
-static bool fill_pipe(const struct iovec *pieces, unsigned count)
+/* A pipe's size counts whole pages, and a batch starts inside one where they are larger. */
+static long open_pipe(void)
+{
+    long size = LOANS_AT_ONCE * (MOST_LENT + (long)getpagesize() - PAGE);
+    long error = util_syscall(SYS_pipe2, (long)conduit.ends, O_NONBLOCK | O_CLOEXEC, 0, 0, 0);
+
+    return error ? error : util_syscall(SYS_fcntl, conduit.ends[0], F_SETPIPE_SZ, size, 0, 0);
+}
+
+static long fill_pipe(const struct iovec *pieces, unsigned count)
 {
     long length = 0;
 
     if (conduit.next != conduit.count)
         close_pipe();
-    if (conduit.ends[0] < 0 &&
-        (util_syscall(SYS_pipe2, (long)conduit.ends, O_NONBLOCK | O_CLOEXEC, 0, 0, 0) ||
-         util_syscall(SYS_fcntl, conduit.ends[0], F_SETPIPE_SZ, PIPE_SIZE, 0, 0) < 0))
-        return false;
+    long result = conduit.ends[0] < 0 ? open_pipe() : 0;
+    if (result < 0)
+        return result;
     for (unsigned i = 0; i < count; i++)
         length += (long)(conduit.pieces[i] = pieces[i]).iov_len;
     conduit.next = 0;
     conduit.count = count;
-    return util_syscall(SYS_vmsplice, conduit.ends[1], (long)pieces, count, SPLICE_F_NONBLOCK, 0) ==
-           length;
+    result = util_syscall(SYS_vmsplice, conduit.ends[1], (long)pieces, count, SPLICE_F_NONBLOCK, 0);
+    return result < 0 ? result : result == length ? 0 : -EMSGSIZE;
 }
 
 /* The pipe may hold the piece already, or others that have been dropped meanwhile. */
@@ -164,11 +175,24 @@ static long splice_to(int fd, const struct iovec *coming, unsigned count)
 {
     bool is_next =
         conduit.next != conduit.count && conduit.pieces[conduit.next].iov_base == coming->iov_base;
+    long error = is_next ? 0 : fill_pipe(coming, count);
 
-    if (!is_next && !fill_pipe(coming, count))
-        return 0;
+    if (error)
+        return error;
     conduit.next++;
     return util_syscall(SYS_splice, conduit.ends[0], 0, fd, 0, (long)coming->iov_len);
+}
+
+/* A signal, or a shortage, costs one copy. Anything else would happen to every batch. */
+static void UTIL_COLD note_failure(long result)
+{
+    close_pipe();
+    if (result == -EINTR || result == -EAGAIN || result == -ENOBUFS || result == -ENOMEM ||
+        result == -EMFILE || result == -ENFILE)
+        return;
+    refused = true;
+    util_explain("long messages are copied from now on, which is slower: splice failed (%s)",
+                 result < 0 ? strerror((int)-result) : "it sent only a part");
 }
 
 /* splice takes no address, so an empty message with MSG_MORE opens the datagram. */
@@ -187,12 +211,10 @@ long roce_loan_send(int fd, const struct msghdr *message, const struct iovec *co
     if (UTIL_LIKELY(result == (long)message->msg_iov->iov_len))
         return result;
 
-    /* A part goes out as it is. An open datagram that is still empty takes the copy that follows.
-     */
+    /* A part goes out as it is. An open datagram that is still empty takes the copy below. */
     if (result > 0)
         util_syscall(SYS_setsockopt, fd, SOL_UDP, UDP_CORK, (long)&(int){0}, sizeof(int));
-    refused = true;
-    close_pipe();
+    note_failure(result);
     return util_sendmsg(fd, message, 0);
 }
 
