@@ -13,6 +13,8 @@ enum {
     VERSION_AND_PKEY = 0xfffff,
     QP_AT = 4,
     PSN_AT = 8,
+    RETH_RKEY_AT = 8,
+    RETH_LENGTH_AT = 12,
     RETH_SIZE = 16,
     AETH_SIZE = 4,
     IMMDT_SIZE = 4,
@@ -61,7 +63,8 @@ static inline bool send_request(struct roce_qp *rq, struct ring_out *ring, struc
         return false;
 
     uint32_t headers = VERBENA_BTH_SIZE + (write ? RETH_SIZE : 0) + (immediate ? IMMDT_SIZE : 0);
-    uint32_t opcode = (write ? VERBENA_OP_WRITE_ONLY : VERBENA_OP_SEND_ONLY) + immediate;
+    uint32_t opcode = write ? (immediate ? VERBENA_OP_WRITE_ONLY_IMM : VERBENA_OP_WRITE_ONLY)
+                            : (immediate ? VERBENA_OP_SEND_ONLY_IMM : VERBENA_OP_SEND_ONLY);
     bool solicited = (wqe->flags & IBV_SEND_SOLICITED) && (immediate || !write);
     struct ring_entry entry = roce_ring_open_entry(ring, headers, length, rq->mtu);
     uint8_t *at = put_bth(entry.headers, rq, VERBENA_RC | opcode,
@@ -145,8 +148,9 @@ static inline bool take_request(struct roce_qp *rq, const uint8_t *headers, cons
         responder->message != VERBENA_KIND_NONE || roce_replies_pending(rq) || length > rq->mtu)
         return false;
     if (write) {
-        memory = verbs_try_write(qp, wire_get32(at + 8), wire_get64(at), length);
-        if (!memory || wire_get32(at + 12) != length || (immediate && !verbs_rq_claim(qp)))
+        memory = verbs_try_write(qp, wire_get32(at + RETH_RKEY_AT), wire_get64(at), length);
+        if (!memory || wire_get32(at + RETH_LENGTH_AT) != length ||
+            (immediate && !verbs_rq_claim(qp)))
             return false;
         at += RETH_SIZE;
     } else {
@@ -204,16 +208,16 @@ bool roce_express_take(struct ring_in *ring, const uint8_t *headers, const uint8
             ? ring->known
             : find(ring, number);
     uint8_t opcode = headers[0];
-    bool taken;
+    bool immediate = verbena_opcodes[opcode].headers & VERBENA_IMMDT, taken;
 
     if (!rq || (wire_get32(headers) & VERSION_AND_PKEY) != VERBS_PKEY)
         return false;
     if (opcode == (VERBENA_RC | VERBENA_OP_SEND_ONLY) ||
         opcode == (VERBENA_RC | VERBENA_OP_SEND_ONLY_IMM))
-        taken = take_request(rq, headers, payload, length, false, opcode & 1);
+        taken = take_request(rq, headers, payload, length, false, immediate);
     else if (opcode == (VERBENA_RC | VERBENA_OP_WRITE_ONLY) ||
              opcode == (VERBENA_RC | VERBENA_OP_WRITE_ONLY_IMM))
-        taken = take_request(rq, headers, payload, length, true, opcode & 1);
+        taken = take_request(rq, headers, payload, length, true, immediate);
     else
         taken = opcode == (VERBENA_RC | VERBENA_OP_ACK) && take_ack(rq, headers, length);
     if (!taken)

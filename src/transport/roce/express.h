@@ -1,8 +1,9 @@
 /*
  * Header prediction for rings. Most small messages are RC Sends and Writes of one packet, in
  * sequence, on a healthy QP, or ACKs for them. These functions handle just those, in a fraction of
- * the time. At anything else they stop with nothing changed and leave it to the protocol's general
- * path, so every error is still found and reported there.
+ * the time. Anything else they leave to the protocol's general path, so every error is still found
+ * and reported there. They lay out these few headers themselves, to spare the work that the
+ * library's tables take.
  */
 #pragma once
 

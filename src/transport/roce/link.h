@@ -124,16 +124,14 @@ struct roce_receipt {
 /* Call it from `send`. Returns false if there can be no proof for this burst. */
 bool roce_receipt_for(const struct roce_burst *burst, struct roce_receipt *receipt);
 
-/* Whether the peer has read this very copy. Once the QP has resent anything, that is never known.
- */
+/* Whether the peer has read this very copy. After any resend of the QP's, that is never known. */
 bool roce_is_delivered(const struct roce_receipt *receipt);
 
 /* Peers, for the network */
 
 extern struct util_list roce_peers;
 
-/* Finds or makes the peer, or returns NULL. One that has no users lasts only until the next call.
- */
+/* Finds or makes the peer, or returns NULL. One without users lasts only until the next call. */
 struct roce_peer *roce_peer_get(const struct in6_addr *address, uint32_t qp_number);
 
 /* Drops the peers that have no users; after fork, all of them, in silence. */

@@ -53,7 +53,6 @@ void roce_ring_prepare(struct ring_out *ring)
 
 int32_t roce_ring_room(struct ring_out *ring)
 {
-
     roce_ring_prepare(ring);
     if (UTIL_LIKELY(roce_ring_has_room(ring)))
         return RING_MAX_BURST;
@@ -175,8 +174,7 @@ bool roce_ring_write(struct ring_out *ring, const struct roce_burst *burst)
 bool roce_ring_publish(struct ring_out *ring)
 {
     close_run(ring);
-    /* Pairs with the reader's fence before it sleeps: either it sees the cell, or we see its flag.
-     */
+    /* Pairs with the reader's fence before it sleeps: it sees the cell, or we see its flag. */
     util_full_fence();
     return roce_ring_take_flag(&ring->memory->reader_sleeps);
 }

@@ -46,8 +46,7 @@ struct ring_out {
     struct verbs_path path;         /* the one that the reader knows */
     struct roce_stores stores;
     bool prepared;
-    /* The next cells, built where the reader is not looking. Their stamps hold only the bytes used.
-     */
+    /* The next cells, built out of the reader's sight. Their stamps hold only the bytes used. */
     uint32_t closed;
     struct ring_cell run[RING_RUN];
 };

@@ -2,7 +2,6 @@
 #include <netinet/udp.h>
 
 #include "capture/capture.h"
-
 #include "transport/roce/udp.h"
 #include "transport/roce/udp_run.h"
 #include "util/endpoint.h"

@@ -2,7 +2,6 @@
 #include <netinet/udp.h>
 
 #include "capture/capture.h"
-
 #include "host/host.h"
 #include "transport/roce/udp_batch.h"
 #include "transport/roce/udp_loan.h"
