@@ -7,7 +7,8 @@ import time
 import pytest
 
 from harness import wait_until
-from harness.device import Stream, counters, cpu_nanoseconds, endless_pingpong, stat, status_field
+from harness.device import (Ends, Stream, counters, cpu_nanoseconds, endless_pingpong, stat,
+                            status_field)
 
 GIB = 1 << 30
 
@@ -19,6 +20,11 @@ def scale(host, link, *arguments):
 def test_2000_qps_work_and_cost_under_16_kib_each(host, link):
     output = host.run(["prlimit", "--nofile=1024", *scale(host, link, "qps", 2000)]).stdout
     assert int(re.search(r"bytes per QP: (\d+)", output)[1]) < 16 << 10
+
+
+@pytest.mark.slow
+def test_reads_on_many_qps_do_not_time_each_other_out(veth_host, link):
+    Ends(veth_host, veth_host, link).perftest("ib_read_bw", "-s 65536 -q 2000 -n 16 -u 12 -N")
 
 
 @pytest.mark.parametrize("mode", ["region", pytest.param("message", marks=pytest.mark.slow)])

@@ -20,7 +20,7 @@ static void make_progress(struct roce_qp *rq, uint32_t psn)
         requester->timing = false;
         roce_note_round_trip(rq->peer, engine_time - UTIL_MIN(engine_time, requester->timed_since));
     }
-    requester->probing = requester->rewound = false;
+    requester->probing = requester->short_read = requester->rewound = false;
     requester->timeouts = requester->rnr_naks = requester->backoff = 0;
     requester->grace_since = 0;
     requester->waiting_since = requester->resent_time = rq->peer->heard_time = engine_time;
@@ -165,7 +165,7 @@ static bool response_fits(const struct roce_qp *rq, const struct verbs_wqe *wqe,
                           const struct roce_arrival *arrival, uint32_t offset)
 {
     const struct verbena_opcode *opcode = &verbena_opcodes[arrival->packet.opcode];
-    uint32_t rest = UTIL_MIN(wqe->length - offset, ROCE_READ_PART - offset % ROCE_READ_PART);
+    uint32_t rest = roce_read_part(rq, wqe, offset);
     uint32_t length = arrival->packet.payload_length;
 
     if (opcode->kind == VERBENA_KIND_ATOMIC_ACK)

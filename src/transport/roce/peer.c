@@ -11,7 +11,6 @@
 
 enum {
     WINDOW_START = 256 * 1024,
-
     WINDOW_STEP = 8 * 1024, /* the growth in a round trip, once there has been loss */
     /* A NAK shows that the path is alive. Only silence takes the window below one batch. */
     WINDOW_AFTER_NAK = 48 * 1024,
@@ -44,6 +43,12 @@ static uint64_t hash_of(const struct in6_addr *address, uint8_t prefix)
     return halves[0] * UINT64_C(0x9e3779b97f4a7c15) + halves[1] + prefix;
 }
 
+static uint32_t largest_window(const struct roce_peer *peer)
+{
+    return peer->local ? UTIL_MAX(UTIL_MIN(ROCE_WINDOW_MOST, roce_local_capacity), WINDOW_LEAST)
+                       : ROCE_WINDOW_MOST;
+}
+
 struct roce_peer *roce_peer_get(const struct in6_addr *address, uint32_t qp_number)
 {
     uint8_t prefix = (uint8_t)(qp_number >> 16);
@@ -67,7 +72,7 @@ struct roce_peer *roce_peer_get(const struct in6_addr *address, uint32_t qp_numb
     peer->prefix = prefix;
     peer->outer_bytes = (uint8_t)roce_outer_bytes(address);
     peer->local = host_is_local(address);
-    peer->window = WINDOW_START;
+    peer->window = UTIL_MIN(WINDOW_START, largest_window(peer));
     peer->same_hash = next;
     util_list_init(&peer->waiters.qps);
     util_list_init(&peer->repliers.qps);
@@ -208,6 +213,8 @@ static bool resume_requests(struct roce_peer *peer)
     while (!util_list_empty(&queue->qps) && counters_port->tx_bytes - before < ROCE_TURN) {
         struct roce_qp *rq = util_list_first(&queue->qps, struct roce_qp, waiting_node);
         uint64_t start = counters_port->tx_bytes;
+        uint32_t psn = rq->requester.psn;
+        bool was_idle = psn == rq->requester.acked, first_try = psn == rq->requester.sent;
         enum roce_turn turn = roce_transmit(rq, true);
         uint64_t sent = counters_port->tx_bytes - start;
 
@@ -215,6 +222,8 @@ static bool resume_requests(struct roce_peer *peer)
         /* A UD QP may have moved on to another peer's queue. */
         if (rq->peer != peer)
             continue;
+        if (was_idle && rq->requester.psn != psn)
+            roce_retry_turn_has_come(rq, first_try);
         charge_turn(queue, &rq->waiting_node, sent, turn == ROCE_DONE);
         if (!sent && turn == ROCE_BLOCKED)
             break;
@@ -282,10 +291,12 @@ bool roce_peer_is_stalled(const struct roce_peer *peer)
 uint32_t roce_window_allows(const struct roce_qp *rq, uint32_t wanted, bool divisible)
 {
     const struct roce_peer *peer = rq->peer;
-    uint32_t open = peer->window - UTIL_MIN(peer->in_flight, peer->window);
+    bool by_ring = peer->link == COUNTERS_LINK_RING;
+    uint32_t window = by_ring ? ROCE_WINDOW_MOST : peer->window;
+    uint32_t open = window - UTIL_MIN(peer->in_flight, window);
 
-    /* A ring cannot overflow. */
-    if (peer->link == COUNTERS_LINK_RING || (uint64_t)wanted * rq->mtu <= open)
+    /* A full ring holds data back, but not Reads, whose responses would queue up and time out. */
+    if ((by_ring && divisible) || (uint64_t)wanted * rq->mtu <= open)
         return wanted;
     if (!divisible)
         return peer->in_flight ? 0 : wanted;
@@ -302,12 +313,10 @@ void roce_window_grow(struct roce_peer *peer, uint32_t acknowledged)
 {
     if (peer->window >= ROCE_WINDOW_MOST)
         return;
-    uint32_t most =
-        peer->local ? UTIL_MIN(ROCE_WINDOW_MOST, roce_local_capacity) : ROCE_WINDOW_MOST;
     uint64_t growth =
         peer->cut_time ? (uint64_t)WINDOW_STEP * acknowledged / peer->window : acknowledged;
 
-    peer->window = (uint32_t)UTIL_MIN(peer->window + growth, UTIL_MAX(most, WINDOW_LEAST));
+    peer->window = (uint32_t)UTIL_MIN(peer->window + growth, largest_window(peer));
 }
 
 void roce_window_cut(struct roce_peer *peer, bool timeout)

@@ -35,10 +35,11 @@ struct roce_requester {
     enum ibv_wc_status failure;
     uint32_t failed_index;
 
-    bool probing; /* after a timeout: one packet at a time until the peer answers */
-    bool rewound; /* the cursor went back, and nothing has been acknowledged since */
-    bool unasked; /* the last burst asked for no ACK, since another was to follow at once */
-    bool timing;  /* the round trip of `timed_psn` is being measured */
+    bool probing;    /* after a timeout: one packet at a time until the peer answers */
+    bool short_read; /* the Read request at `acked` was first sent as a probe, for one packet */
+    bool rewound;    /* the cursor went back, and nothing has been acknowledged since */
+    bool unasked;    /* the last burst asked for no ACK, since another was to follow at once */
+    bool timing;     /* the round trip of `timed_psn` is being measured */
     uint8_t timeouts, rnr_naks, backoff;
     uint32_t timed_psn;
     uint64_t timed_since;
@@ -73,7 +74,7 @@ struct roce_responder {
     struct roce_reply *replies; /* a ring of attr.max_dest_rd_atomic entries */
     uint32_t reply_slots, reply_count, first_pending;
     uint32_t fetch_end; /* the PSN after the last of them */
-    bool fetch_by_ring; /* that one came by a ring, and so outside any window */
+    bool fetch_by_ring; /* that one came by a ring, which can overtake what UDP still holds */
 
     /* A peer that gets an answer to each message gets its ACK together with that answer. */
     bool answering, may_defer;
@@ -125,6 +126,15 @@ static inline uint32_t roce_wqe_psns(const struct roce_qp *rq, const struct verb
     return verbs_wqe_is_local(wqe) ? 0 : roce_psns(wqe->length, rq->mtu);
 }
 
+/* How many bytes the request for a Read asks for from `offset` on. */
+static inline uint32_t roce_read_part(const struct roce_qp *rq, const struct verbs_wqe *wqe,
+                                      uint32_t offset)
+{
+    uint32_t most = rq->requester.short_read ? rq->mtu : ROCE_READ_PART - offset % ROCE_READ_PART;
+
+    return UTIL_MIN(wqe->length - offset, most);
+}
+
 /* Copying this is faster than what compilers make of an initialiser that is mostly zeros. */
 extern const struct verbena_ib roce_blank;
 
@@ -132,7 +142,6 @@ extern const struct verbena_ib roce_blank;
 static inline void roce_burst_init(struct roce_burst *burst, const struct roce_qp *rq,
                                    uint8_t operation, uint32_t psn)
 {
-
     burst->packet = roce_blank;
     burst->packet.opcode = rq->service | operation;
     burst->packet.dest_qp = rq->qp->attr.dest_qp_num;
@@ -220,6 +229,8 @@ void roce_retry_init(struct roce_qp *rq);
 void roce_retry_start(struct roce_qp *rq);
 /* What was to follow a burst that asked for no ACK could not be sent after all. */
 void roce_retry_soon(struct roce_qp *rq);
+/* The QP had nothing in flight while it queued, and has now sent. That wait is no timeout. */
+void roce_retry_turn_has_come(struct roce_qp *rq, bool first_try);
 /* Packets were lost: goes back to the oldest that is not acknowledged. */
 void roce_retry_after_loss(struct roce_qp *rq);
 void roce_retry_after_rnr(struct roce_qp *rq, uint8_t timer_code);

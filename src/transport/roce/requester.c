@@ -91,10 +91,12 @@ static uint32_t advance(struct roce_qp *rq, const struct verbs_wqe *wqe, uint32_
 static enum step send_fetch(struct roce_qp *rq, const struct verbs_wqe *wqe)
 {
     struct roce_requester *requester = &rq->requester;
-    uint32_t offset = (requester->psn - wqe->mark) * rq->mtu;
-    uint32_t length = UTIL_MIN(wqe->length - offset, ROCE_READ_PART - offset % ROCE_READ_PART);
-    uint32_t psns = roce_psns(length, rq->mtu);
     struct roce_burst burst;
+
+    /* Probes pass the window, and thousands of QPs may send theirs at once. */
+    requester->short_read |= requester->probing && requester->psn == requester->sent;
+    uint32_t offset = (requester->psn - wqe->mark) * rq->mtu;
+    uint32_t length = roce_read_part(rq, wqe, offset), psns = roce_psns(length, rq->mtu);
 
     /* Adapters keep the depth as a logarithm, so to them too 0 means 1. */
     if (requester->fetches >= UTIL_MAX(rq->qp->attr.max_rd_atomic, 1))

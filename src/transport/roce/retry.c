@@ -33,25 +33,28 @@ static uint64_t early_deadline(const struct roce_qp *rq)
     uint64_t wait =
         peer->round_trip ? peer->round_trip + 4 * peer->round_trip_spread : EARLY_WITHOUT_SAMPLE;
 
-    if (peer->link == COUNTERS_LINK_RING && rq->qp->attr.timeout)
-        return UTIL_NEVER;
-    /* With no sign of loss, it only keeps a silent QP from holding the window, or waiting for ever.
-     */
-    if (!roce_peer_is_lossy(peer) && !requester->unasked) {
-        if (rq->qp->attr.timeout && (requester->probing || util_list_empty(&peer->waiters.qps)))
+    /* With no sign of loss, it only keeps a silent QP from holding the window, or from hanging. */
+    if (peer->link == COUNTERS_LINK_RING || (!roce_peer_is_lossy(peer) && !requester->unasked)) {
+        bool holds_others_up =
+            !requester->probing && !peer->full_since && !util_list_empty(&peer->waiters.qps);
+
+        if (rq->qp->attr.timeout && !holds_others_up)
             return UTIL_NEVER;
         wait = MOST_EARLY;
     }
     return requester->resent_time + (UTIL_MAX(wait, LEAST_EARLY) << requester->backoff);
 }
 
-/* The timer is moved only to bring it forward: when it fires it looks at the time again. */
+/*
+ * The timer is moved only to bring it forward: when it fires it looks at the time again. It never
+ * sleeps long, since another QP may come to need this one's part of the window.
+ */
 static void arm(struct roce_qp *rq)
 {
     struct roce_requester *requester = &rq->requester;
-    uint64_t deadline = requester->paused_until
-                            ? requester->paused_until
-                            : UTIL_MIN(timeout_deadline(rq), early_deadline(rq));
+    uint64_t due = UTIL_MIN(timeout_deadline(rq), early_deadline(rq));
+    uint64_t deadline =
+        requester->paused_until ? requester->paused_until : UTIL_MIN(due, engine_time + MOST_EARLY);
 
     if (!requester->timer.armed || deadline < requester->timer.deadline)
         engine_timer_set(&requester->timer, deadline);
@@ -71,6 +74,18 @@ void roce_retry_start(struct roce_qp *rq)
 void roce_retry_soon(struct roce_qp *rq)
 {
     roce_retry_start(rq);
+    arm(rq);
+}
+
+void roce_retry_turn_has_come(struct roce_qp *rq, bool first_try)
+{
+    struct roce_requester *requester = &rq->requester;
+
+    if (!requester->waiting_since || requester->probing)
+        return;
+    requester->waiting_since =
+        first_try ? engine_time : UTIL_MAX(requester->waiting_since, rq->peer->heard_time);
+    requester->resent_time = engine_time;
     arm(rq);
 }
 
@@ -202,7 +217,10 @@ static bool check_time(struct roce_qp *rq)
     if (!in_flight && rq->peer->heard_time > requester->waiting_since)
         requester->waiting_since = rq->peer->heard_time;
     if (engine_time >= timeout_deadline(rq)) {
-        if (requester->timeouts++ >= rq->qp->attr.retry_cnt) {
+        /* One that the window has held back has not had its try yet. */
+        bool tried = in_flight || requester->probing || rq->peer->full_since;
+
+        if (tried && requester->timeouts++ >= rq->qp->attr.retry_cnt) {
             give_up(rq);
             return false;
         }

@@ -273,6 +273,81 @@ static void a_dead_qp_does_not_keep_the_window_from_its_neighbours(void **unused
     endpoint_close(&lonely);
 }
 
+/* It takes most of a window that has grown, while nobody else waits. */
+static void strand_a_write(struct endpoint *lonely)
+{
+    struct endpoint_settings patient = settings;
+
+    connect_both();
+    post_from(&a, IBV_WR_RDMA_WRITE, SIZE);
+    await(&a, IBV_WC_SUCCESS);
+    loses = to_nobody;
+    patient.timeout = 20; /* 4 s */
+    endpoint_open(lonely, IBV_QPT_RC, memory[0], SIZE);
+    endpoint_connect(lonely, b.qp->qp_num ^ 0x8000, &patient);
+    post_from(lonely, IBV_WR_RDMA_WRITE, 250 * MTU);
+    for (int i = 0; i < 3; i++)
+        post_from(lonely, IBV_WR_RDMA_WRITE, 250 * MTU);
+    simulation_run_for(UTIL_MS);
+}
+
+static void nor_from_a_neighbour_that_comes_later(void **unused)
+{
+    struct endpoint lonely;
+
+    settings.timeout = 20;
+    strand_a_write(&lonely);
+    post_from(&a, IBV_WR_RDMA_WRITE, SIZE);
+    assert_true(await(&a, IBV_WC_SUCCESS) < 200 * UTIL_MS);
+    endpoint_close(&lonely);
+}
+
+static void waiting_for_the_window_uses_up_no_retry(void **unused)
+{
+    struct endpoint lonely;
+
+    settings.timeout = 10;
+    settings.retry_cnt = 0;
+    strand_a_write(&lonely);
+    post_from(&a, IBV_WR_RDMA_WRITE, SIZE);
+    await(&a, IBV_WC_SUCCESS);
+    endpoint_close(&lonely);
+}
+
+static void a_timeout_runs_from_the_turn_and_not_from_the_post(void **unused)
+{
+    struct endpoint lonely;
+
+    settings.retry_cnt = 0;
+    strand_a_write(&lonely);
+    loses = everything;
+    seen_count = 0;
+    post_from(&a, IBV_WR_RDMA_READ, 100 * MTU);
+    await(&a, IBV_WC_RETRY_EXC_ERR);
+    unsigned request = 0;
+    while (request < seen_count && seen[request].packet.opcode != VERBENA_OP_READ_REQUEST)
+        request++;
+    assert_true(request < seen_count);
+    assert_int_equal(engine_time - seen[request].time, TIMEOUT_14);
+    endpoint_close(&lonely);
+}
+
+static void a_read_that_passes_the_window_asks_for_one_packet(void **unused)
+{
+    struct endpoint lonely;
+
+    settings.timeout = 10;
+    strand_a_write(&lonely);
+    memset(memory[1], 0x5a, 100 * MTU);
+    seen_count = 0;
+    post_from(&a, IBV_WR_RDMA_READ, 100 * MTU);
+    await(&a, IBV_WC_SUCCESS);
+    assert_int_equal(seen[0].packet.opcode, VERBENA_OP_READ_REQUEST);
+    assert_int_equal(seen[0].packet.dma_length, MTU);
+    assert_memory_equal(memory[0], memory[1], 100 * MTU);
+    endpoint_close(&lonely);
+}
+
 static void no_more_reads_are_outstanding_than_agreed(void **unused)
 {
     connect_both();
@@ -300,6 +375,10 @@ int main(void)
         TEST(acks_are_coalesced),
         TEST(the_window_holds_back_a_long_write),
         TEST(a_dead_qp_does_not_keep_the_window_from_its_neighbours),
+        TEST(nor_from_a_neighbour_that_comes_later),
+        TEST(waiting_for_the_window_uses_up_no_retry),
+        TEST(a_timeout_runs_from_the_turn_and_not_from_the_post),
+        TEST(a_read_that_passes_the_window_asks_for_one_packet),
         TEST(no_more_reads_are_outstanding_than_agreed),
     };
 
