@@ -12,6 +12,7 @@ enum {
     MTU_SHIFT = 16,
     IN_DATA = 1 << 20, /* the payload lies in the data area */
     IS_PATH = 1 << 21, /* a struct verbs_path for the entries that follow, and no packet */
+    IS_WIDE = 1 << 22,
 };
 
 enum {
@@ -22,14 +23,34 @@ enum {
     DATA_PER_READ = 128 * 1024,
     DATA_ALIGNMENT = 64,
     WORTH_A_RUN = 1024, /* a payload that the reader should start on at once */
+    FAST_STREAM = 128 * 1024 * 1024,
 };
+#define FAST_STREAM_TIME (40 * UTIL_MS)
 
 /* Where a payload starts: it is never split by the end of the area. */
-static uint32_t place_of(uint32_t position, uint32_t length)
+static uint32_t place_of(uint32_t position, uint32_t length, bool wide)
 {
-    uint32_t left = RING_DATA_SIZE - position % RING_DATA_SIZE;
+    uint32_t offset = position % RING_DATA_SIZE;
+    bool fits = offset + length <= (wide ? RING_DATA_SIZE : RING_NARROW_SIZE);
 
-    return length <= left ? position : position + left;
+    return fits ? position : position - offset + RING_DATA_SIZE;
+}
+
+/*
+ * Lines pass faster through the shared cache than from one core's own to another's, so an area that
+ * outgrows those is faster. Only a stream that has two cores to itself is worth the memory.
+ */
+static void note_whole_burst(struct ring_out *ring)
+{
+    ring->streamed += RING_MAX_BURST;
+    if (ring->streamed == RING_MAX_BURST)
+        ring->streamed_since = util_now();
+    if (ring->streamed < FAST_STREAM)
+        return;
+    ring->wide = util_now() - ring->streamed_since < FAST_STREAM_TIME;
+    ring->streamed = 0;
+    if (ring->wide)
+        roce_stores_init(&ring->stores, RING_DATA_SIZE);
 }
 
 static bool has_cells(const struct ring_out *ring, uint32_t cells)
@@ -40,7 +61,7 @@ static bool has_cells(const struct ring_out *ring, uint32_t cells)
 bool roce_ring_has_room(const struct ring_out *ring)
 {
     return has_cells(ring, CELLS_PER_BURST + SPARE_CELLS) &&
-           place_of(ring->data_written, RING_MAX_BURST) - ring->data_read <=
+           place_of(ring->data_written, RING_MAX_BURST, ring->wide) - ring->data_read <=
                RING_DATA_SIZE - RING_MAX_BURST;
 }
 
@@ -134,8 +155,9 @@ struct ring_entry roce_ring_open_entry(struct ring_out *ring, uint32_t headers, 
     entry.headers = entry_body(entry.cell);
     entry.payload = entry.headers + headers;
     if (in_data) {
-        uint32_t place = place_of(ring->data_written, length);
+        uint32_t place = place_of(ring->data_written, length, ring->wide);
 
+        entry.word |= ring->wide ? IS_WIDE : 0;
         entry.payload = &ring->memory->data[place % RING_DATA_SIZE];
         entry.data_end = place + (uint32_t)util_align(length, DATA_ALIGNMENT);
     }
@@ -168,6 +190,8 @@ bool roce_ring_write(struct ring_out *ring, const struct roce_burst *burst)
     if (length && !roce_stores_gather(&ring->stores, entry.payload, burst->data))
         return false;
     roce_ring_close_entry(ring, &entry);
+    if (length == RING_MAX_BURST && !ring->wide)
+        note_whole_burst(ring);
     return true;
 }
 
@@ -231,7 +255,7 @@ static inline int read_entry(struct ring_in *ring, uint32_t word, const uint8_t 
     if (UTIL_UNLIKELY(!headers || size > left || length > RING_MAX_BURST))
         return -1;
     if (word & IN_DATA) {
-        uint32_t place = place_of(ring->data_read, length);
+        uint32_t place = place_of(ring->data_read, length, word & IS_WIDE);
 
         payload = &ring->memory->data[place % RING_DATA_SIZE];
         ring->data_read = place + (uint32_t)util_align(length, DATA_ALIGNMENT);

@@ -14,7 +14,8 @@ enum {
     RING_CELLS = 1024,
     RING_CELL_BYTES = 60,
     RING_RUN = 16, /* cells that are published together */
-    RING_DATA_SIZE = 512 * 1024,
+    RING_DATA_SIZE = 4096 * 1024,
+    RING_NARROW_SIZE = 512 * 1024, /* all of the area that is touched until the ring is widened */
     RING_MAX_BURST = 32 * 1024, /* so that the reader copies one while the writer copies the next */
 };
 
@@ -45,7 +46,8 @@ struct ring_out {
     uint32_t cells_read, data_read; /* as last seen */
     struct verbs_path path;         /* the one that the reader knows */
     struct roce_stores stores;
-    bool prepared;
+    uint64_t streamed, streamed_since; /* of whole bursts, while it is narrow */
+    bool wide, prepared;
     /* The next cells, built out of the reader's sight. Their stamps hold only the bytes used. */
     uint32_t closed;
     struct ring_cell run[RING_RUN];

@@ -276,7 +276,7 @@ static void connect_to(struct roce_peer *peer)
     }
     *writer = (struct ring_writer){.watch = {.ready = on_writer_socket, .fd = fd}};
     writer->peer = peer;
-    roce_stores_init(&writer->ring.stores, RING_DATA_SIZE);
+    roce_stores_init(&writer->ring.stores, RING_NARROW_SIZE);
     util_list_init(&writer->unpublished_node);
     util_list_append(&writers, &writer->node);
     peer->ring = writer;

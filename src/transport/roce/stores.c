@@ -9,7 +9,7 @@
 enum {
     LARGE = 8 * 1024,
     SAMPLE = 256 * 1024,
-    LAPS_BETWEEN_TRIALS = 64,
+    LAPS_BETWEEN_TRIALS = 256,
 };
 
 void roce_stores_init(struct roce_stores *stores, uint32_t lap)
@@ -20,7 +20,7 @@ void roce_stores_init(struct roce_stores *stores, uint32_t lap)
 /* A sample is complete: start a trial of the other way, or end one and keep the faster. */
 static void decide(struct roce_stores *stores)
 {
-    uint64_t cost = stores->sample_time * SAMPLE / stores->sample_bytes;
+    uint64_t cost = stores->sample_cost;
 
     /* The reader pays for streaming too, so it has to win by a margin. */
     if (stores->streaming)
@@ -31,7 +31,7 @@ static void decide(struct roce_stores *stores)
     stores->usual_cost = cost;
     /* A change shows only once the memory has been written all round. */
     stores->until_sample = stores->lap * (stores->on_trial ? 1 : LAPS_BETWEEN_TRIALS);
-    stores->sample_time = stores->sample_bytes = 0;
+    stores->sample_bytes = 0;
 }
 
 uint64_t roce_stores_begin(const struct roce_stores *stores)
@@ -45,7 +45,11 @@ void roce_stores_end(struct roce_stores *stores, uint64_t begun, uint32_t length
         stores->until_sample -= UTIL_MIN(stores->until_sample, length);
         return;
     }
-    stores->sample_time += util_now() - begun;
+    /* The fastest copy speaks for the sample, since any other may have been interrupted. */
+    uint64_t cost = (util_now() - begun) * SAMPLE / length;
+
+    if (!stores->sample_bytes || cost < stores->sample_cost)
+        stores->sample_cost = cost;
     stores->sample_bytes += length;
     if (stores->sample_bytes >= SAMPLE)
         decide(stores);

@@ -12,7 +12,7 @@ struct roce_stores {
     bool streaming; /* the way to use now */
     bool on_trial;
     uint32_t lap, until_sample, sample_bytes;
-    uint64_t sample_time, usual_cost;
+    uint64_t sample_cost, usual_cost;
 };
 
 /* `lap` is how much is written before the same memory comes round again. */

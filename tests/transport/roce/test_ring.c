@@ -84,6 +84,7 @@ static void bursts_of_every_size_arrive_whole_lap_after_lap(void **unused)
         uint32_t from = simulation_random(RING_MAX_BURST), length = some_length();
 
         assert_int_equal(roce_ring_room(&out), RING_MAX_BURST);
+        out.wide = i > 4 * RING_CELLS;
         write_burst(from, length);
         assert_true(roce_ring_readable(&in) && roce_ring_read(&in));
         roce_receive_done();
@@ -108,6 +109,30 @@ static void a_full_ring_refuses_more_and_loses_nothing(void **unused)
         roce_receive_done();
     }
     assert_int_equal(verbs_qp(end.qp)->counters->count.rx_payload_bytes, written);
+}
+
+static uint32_t fill_and_drain(void)
+{
+    uint32_t written = 0;
+
+    for (; roce_ring_room(&out) > 0; written += RING_MAX_BURST)
+        write_burst(0, RING_MAX_BURST);
+    while (roce_ring_readable(&in))
+        assert_true(roce_ring_read(&in));
+    roce_receive_done();
+    return written;
+}
+
+static void only_a_wide_ring_touches_all_its_memory(void **unused)
+{
+    static uint8_t zeros[RING_DATA_SIZE - RING_NARROW_SIZE];
+
+    for (int lap = 0; lap < 20; lap++)
+        assert_int_equal(fill_and_drain(), RING_NARROW_SIZE);
+    assert_memory_equal(shared.data + RING_NARROW_SIZE, zeros, sizeof(zeros));
+    out.wide = true;
+    for (int lap = 0; lap < 3; lap++)
+        assert_int_equal(fill_and_drain(), RING_DATA_SIZE);
 }
 
 static void the_bell_is_rung_once_for_a_sleeping_reader(void **unused)
@@ -170,6 +195,7 @@ int main(void)
     const struct CMUnitTest tests[] = {
         TEST(bursts_of_every_size_arrive_whole_lap_after_lap),
         TEST(a_full_ring_refuses_more_and_loses_nothing),
+        TEST(only_a_wide_ring_touches_all_its_memory),
         TEST(the_bell_is_rung_once_for_a_sleeping_reader),
         TEST(scribbling_reaches_nothing_outside_the_region),
         TEST(scribbled_small_messages_reach_nothing_outside_the_region),
