@@ -222,13 +222,19 @@ void roce_udp_take_datagram(const struct verbena_route *route, const uint8_t *by
 bool roce_udp_receive(int fd, void (*deliver)(struct roce_arrival *arrival))
 {
     static unsigned wanted;
+    static bool lone; /* the last round was one small datagram */
 
     if (UTIL_UNLIKELY(!wanted))
         for (; wanted < MANY; wanted++)
             reset_message(wanted);
     long count = util_recvmmsg(fd, messages, wanted, MSG_DONTWAIT);
-    if (count <= 0)
+    if (count <= 0) {
+        /* An answer that is awaited is not kept waiting while the kernel looks for a second. */
+        if (lone)
+            wanted = 1;
         return false;
+    }
+    lone = count == 1 && messages[0].msg_len < LARGE;
     wanted = MANY;
     for (unsigned i = 0; i < count; i++) {
         struct verbena_route route;
