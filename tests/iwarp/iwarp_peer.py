@@ -250,9 +250,9 @@ class Stage:
             actor.do("connect", ird, ord_, private)
             return Peer(self.cleanup.enter_context(door.accept()[0]))
 
-    def connected(self, options="", depth=4, flags=CRC):
+    def connected(self, options="", depth=4, flags=CRC, machine=None):
         """An actor that has connected to a peer; the actor's `base` and `key` name its region."""
-        actor = self.actor(options)
+        actor = self.actor(options, machine)
         peer = self.called_by(actor, depth, depth)
         peer.crc = bool((peer.frame().flags | flags) & CRC)
         peer.markers = bool(flags & MARKERS)

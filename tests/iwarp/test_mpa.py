@@ -4,11 +4,12 @@ import errno
 import random
 import socket
 import struct
+import time
 
 import pytest
 from iwarp_peer import (CRC, ENHANCED, FLUSHED, MARKERS, PEER_TO_PEER, READ_REQUEST, READ_RESPONSE,
                         REJECTED, REPLY, REQUEST, RTR_READ, RTR_SEND, RTR_WRITE, SEND, SUCCESS,
-                        WRITE, Peer, mpa_frame, read_request, tagged, tcp_socket, untagged)
+                        WRITE, Peer, Stage, mpa_frame, read_request, tagged, tcp_socket, untagged)
 
 ALL_MODES = PEER_TO_PEER | RTR_SEND | RTR_WRITE | RTR_READ
 RTR = {RTR_WRITE: tagged(WRITE, 0, 0), RTR_READ: read_request(1, 0, 0, 0),
@@ -196,6 +197,23 @@ def test_a_new_id_connects_from_the_same_port_while_the_old_connection_closes(st
             actor.expect("ESTABLISHED")
             # The peer does not close, so its TCP puts off acknowledging our FIN.
             actor.do("destroy")
+
+
+@pytest.mark.parametrize("ending", ["disconnect", "destroy", "exit"])
+def test_a_fin_to_another_host_does_not_chase_its_last_message(two_hosts, ending):
+    stage = Stage(two_hosts[0])
+    with stage.cleanup:
+        actor, peer = stage.connected(machine=two_hosts[1])
+        actor.do("recv", 0, 100)
+        sent = time.monotonic()
+        peer.send(untagged(SEND, 1, b"last"))
+        assert actor.poll().length == 4
+        if ending == "exit":
+            actor.close()
+        else:
+            actor.do(ending)
+        assert peer.ended()
+        assert time.monotonic() - sent > 0.08  # TCP counts in ticks of up to 10 ms
 
 
 def test_garbage_and_cut_or_stalled_requests_harm_nobody_else(stage):

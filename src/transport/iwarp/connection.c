@@ -2,16 +2,21 @@
 #include "transport/iwarp/connection.h"
 
 #include <linux/sockios.h>
+#include <netinet/tcp.h>
 #include <poll.h>
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
 
+#include "host/host.h"
 #include "util/sys.h"
 
 #define LINGER (10 * UTIL_SECOND)
 #define LINGER_AT_EXIT (2 * UTIL_SECOND)
 #define PORT_CHECK (5 * UTIL_MS)
+
+/* siw fails a request that it has sent whole if our FIN arrives before its send call returns. */
+#define QUIET_BEFORE_FIN (100 * UTIL_MS)
 
 enum {
     SMALL_BATCH = 32 * 1024,
@@ -63,6 +68,21 @@ static void allow_reuse(const struct iwarp_connection *connection, int on)
                  sizeof(on));
 }
 
+/* When our FIN may go, or 0 for at once. */
+static uint64_t choose_fin_time(const struct iwarp_connection *connection)
+{
+    struct tcp_info info = {0};
+    socklen_t size = sizeof(info);
+
+    if (connection->state != IWARP_OPEN || verbs_strict || host_is_local(&connection->tap.remote))
+        return 0;
+    util_syscall(SYS_getsockopt, connection->watch.fd, IPPROTO_TCP, TCP_INFO, (long)&info,
+                 (long)&size);
+    uint64_t quiet = info.tcpi_last_data_recv * UTIL_MS;
+
+    return quiet < QUIET_BEFORE_FIN ? engine_now() + QUIET_BEFORE_FIN - quiet : 0;
+}
+
 static void end_stream(struct iwarp_connection *connection)
 {
     struct iwarp_stream *stream = &connection->stream;
@@ -89,6 +109,7 @@ void iwarp_end(struct iwarp_connection *connection, int error, const char *forma
 
     if (state >= IWARP_CLOSING)
         return;
+    connection->fin_time = choose_fin_time(connection);
     if (iwarp_is_streaming(connection))
         end_stream(connection);
     iwarp_drop_qp(connection);
@@ -130,9 +151,13 @@ static void destroy(struct iwarp_connection *connection)
 static void go_on_closing(struct iwarp_connection *connection)
 {
     iwarp_clear_input(connection);
-    if (!connection->out.stopped && !connection->out.held && verbs_port_active) {
-        capture_stream_close(&connection->tap, false);
+    if (connection->in.ended || engine_time >= connection->fin_time)
+        connection->fin_time = 0;
+    if (!connection->out.stopped)
         allow_reuse(connection, 1);
+    if (!connection->out.stopped && !connection->out.held && !connection->fin_time &&
+        verbs_port_active) {
+        capture_stream_close(&connection->tap, false);
         util_syscall(SYS_shutdown, connection->watch.fd, SHUT_WR, 0, 0, 0);
         connection->out.stopped = true;
     }
@@ -163,7 +188,8 @@ static uint32_t wanted_events(const struct iwarp_connection *connection)
 
 static void rearm_timer(struct iwarp_connection *connection)
 {
-    uint64_t deadline = connection->deadline;
+    bool holds_fin = connection->state == IWARP_CLOSING && connection->fin_time;
+    uint64_t deadline = holds_fin ? connection->fin_time : connection->deadline;
 
     if (UTIL_UNLIKELY(!verbs_port_active && connection->state != IWARP_DONE)) {
         deadline = engine_now() + PORT_CHECK;
@@ -294,19 +320,23 @@ static void forked(void)
 
 /*
  * A request completes when the kernel has its bytes. They would be lost if the peer's next bytes
- * met a closed socket, so the process stays for a moment, until they are out.
+ * met a closed socket, so the process stays for a moment, until they are out and its FIN may go.
  */
 static void exiting(void)
 {
     uint64_t limit = engine_now() + LINGER_AT_EXIT;
 
+    util_list_for_each (connection, &connections, struct iwarp_connection, node)
+        connection->fin_time = connection->fin_time ?: choose_fin_time(connection);
     util_list_for_each (connection, &connections, struct iwarp_connection, node) {
-        struct pollfd socket = {connection->watch.fd, POLLIN, 0};
+        struct pollfd socket = {connection->watch.fd, POLLIN | POLLRDHUP, 0};
 
         iwarp_clear_output(connection);
         for (;;) {
             iwarp_discard_input(connection);
-            if (!has_unsent(connection) || socket.revents & (POLLHUP | POLLERR) ||
+            bool fin_may_go = socket.revents & POLLRDHUP || engine_now() >= connection->fin_time;
+
+            if ((fin_may_go && !has_unsent(connection)) || socket.revents & (POLLHUP | POLLERR) ||
                 engine_now() >= limit)
                 break;
             poll(&socket, 1, 1);

@@ -61,6 +61,7 @@ struct iwarp_connection {
 
     struct engine_timer timer;
     uint64_t deadline; /* of the state, or UTIL_NEVER */
+    uint64_t fin_time; /* until when a closing connection holds its FIN back, or 0 */
 
     struct sockaddr_in6 peer; /* or a sockaddr_in: where an initiator connects to */
     uint64_t first_refusal, first_clash;
