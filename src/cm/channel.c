@@ -3,11 +3,15 @@
  * program can poll, that a waiter can peek at under the kernel's own rules for O_NONBLOCK, signals
  * and cancellation, and that we can empty without blocking.
  */
+#include <fcntl.h>
 #include <stdlib.h>
 #include <sys/un.h>
 
 #include "cm/internal.h"
 #include "util/sys.h"
+#include "verbs/transport.h"
+
+#define READER_GRACE (100 * UTIL_MS)
 
 struct queued {
     struct util_list channel_node, id_node;
@@ -91,14 +95,37 @@ static void discard(struct queued *queued)
     free(queued);
 }
 
+bool cm_channel_blocks(const struct cm_channel *channel)
+{
+    return !(util_syscall(SYS_fcntl, channel->fd, F_GETFL, 0, 0, 0) & O_NONBLOCK);
+}
+
+/*
+ * rping's main thread closes the channel as soon as its event thread has acknowledged the
+ * DISCONNECTED, and rping fails unless that thread is back in rdma_get_cm_event by then.
+ */
+bool cm_channel_awaits_reader(const struct cm_channel *channel)
+{
+    pid_t reader = channel->parting_reader;
+
+    return reader && !verbs_strict && reader != gettid() &&
+           engine_now() - channel->parting_time < READER_GRACE && cm_channel_blocks(channel) &&
+           util_syscall(SYS_tgkill, getpid(), reader, 0, 0, 0) == 0;
+}
+
 bool cm_channel_read(struct cm_channel *channel, struct cm_event *event)
 {
+    channel->parting_reader = 0;
     if (util_list_empty(&channel->events))
         return false;
     struct queued *queued = util_list_first(&channel->events, struct queued, channel_node);
     struct cm_id *id = queued->id, *child = queued->child;
 
     *event = queued->event;
+    if (event->type == CM_EVENT_DISCONNECTED) {
+        channel->parting_reader = gettid();
+        channel->parting_time = engine_now();
+    }
     id->events_read++;
     if (queued->group)
         queued->group->events_read++;

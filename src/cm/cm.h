@@ -17,7 +17,14 @@ struct cm_channel {
     bool signalled;
     struct util_list events;
     struct util_list ids;
+    pid_t parting_reader; /* the thread that read a DISCONNECTED, until the next read; or 0 */
+    uint64_t parting_time;
 };
+
+bool cm_channel_blocks(const struct cm_channel *channel);
+
+/* Whether closing the channel should wait, since another thread is about to read it again. */
+bool cm_channel_awaits_reader(const struct cm_channel *channel);
 
 struct cm_event {
     enum cm_event_type type;

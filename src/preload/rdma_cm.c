@@ -2,6 +2,7 @@
 #include "preload/rdma_cm.h"
 
 #include <fcntl.h>
+#include <semaphore.h>
 #include <stdatomic.h>
 #include <stdlib.h>
 #include <sys/stat.h>
@@ -143,38 +144,69 @@ static int run_command(int fd, const void *buffer, size_t size)
     return preload_rdma_cm_command(&device->channel, buffer, size);
 }
 
-static int await_event(int fd)
+/* As in the kernel, only a signal ends the wait on a channel that another thread has closed. */
+static int await_signal(void)
 {
-    int saved = errno;
-    char byte;
-    int error = recv(fd, &byte, 1, MSG_PEEK) < 0 ? -errno : 0;
+    sem_t never;
 
-    errno = saved;
-    return error;
+    sem_init(&never, 0, 0);
+    sem_wait(&never);
+    return -EINTR;
 }
 
-ssize_t preload_rdma_cm_write(int fd, const void *buffer, size_t size)
+static int await_event(int fd, const void *buffer, size_t size, uint64_t identity)
 {
     for (;;) {
+        char byte;
+        int error = recv(fd, &byte, 1, MSG_PEEK) < 0 ? -errno : 0;
+
+        if (error == -EINTR || (error && known_identity(fd) == identity))
+            return error;
         engine_enter();
-        int error = run_command(fd, buffer, size);
+        bool closed = known_identity(fd) != identity;
+        error = closed ? 0 : run_command(fd, buffer, size);
         engine_leave();
+        if (closed)
+            return await_signal();
         if (error != -EAGAIN)
-            return error ? error : (ssize_t)size;
-        error = await_event(fd);
-        if (error)
             return error;
     }
 }
 
-void preload_rdma_cm_closing(int fd)
+ssize_t preload_rdma_cm_write(int fd, const void *buffer, size_t size)
+{
+    int saved = errno;
+
+    engine_enter();
+    int error = run_command(fd, buffer, size);
+    bool waits = error == -EAGAIN && cm_channel_blocks(preload_rdma_cm_channel(fd));
+    uint64_t identity = known_identity(fd);
+    engine_leave();
+    if (waits)
+        error = await_event(fd, buffer, size, identity);
+    errno = saved;
+    return error ? error : (ssize_t)size;
+}
+
+/* Returns false if it is too early. */
+static bool try_closing(int fd)
 {
     engine_enter();
     const struct device *device = util_table_get(&devices, fd);
     /* A child of vfork shares this memory, and must leave it as it is. */
-    if (device && !is_inherited(device))
+    bool ours = device && !is_inherited(device);
+    bool early = ours && cm_channel_awaits_reader(&device->channel);
+
+    if (ours && !early)
         remove_device(fd);
     engine_leave();
+    return !early;
+}
+
+void preload_rdma_cm_closing(int fd)
+{
+    while (!try_closing(fd))
+        util_syscall(SYS_nanosleep, (long)&(struct timespec){.tv_nsec = 100 * UTIL_US}, 0, 0, 0, 0);
 }
 
 bool preload_rdma_cm_share_port(int fd, const struct sockaddr *address, socklen_t length)

@@ -4,8 +4,10 @@
 #include <errno.h>
 #include <pthread.h>
 #include <rdma/rdma_cma.h>
+#include <semaphore.h>
 #include <signal.h>
 #include <stdatomic.h>
+#include <stdbool.h>
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
@@ -125,6 +127,68 @@ static struct rdma_cm_id *listener(void)
     return id;
 }
 
+static atomic_bool reader_failed;
+static sem_t acknowledged;
+
+/* Like rping's, but slow to come back. It has its own copy of the channel, which will be freed. */
+static void *read_for_ever(void *copy)
+{
+    struct rdma_cm_event *event;
+
+    while (!rdma_get_cm_event(copy, &event)) {
+        rdma_ack_cm_event(event);
+        sem_post(&acknowledged);
+        usleep(1000);
+    }
+    reader_failed = true;
+    return NULL;
+}
+
+static void start_reader(void)
+{
+    static struct rdma_event_channel copy;
+    pthread_t thread;
+
+    copy = *channel;
+    CHECK(!sem_init(&acknowledged, 0, 0) && !pthread_create(&thread, NULL, read_for_ever, &copy));
+}
+
+static struct rdma_cm_id *expect(struct rdma_event_channel *from, enum rdma_cm_event_type type)
+{
+    struct rdma_cm_event *event;
+
+    CHECK(!rdma_get_cm_event(from, &event) && event->event == type);
+    struct rdma_cm_id *id = event->id;
+    rdma_ack_cm_event(event);
+    return id;
+}
+
+static void closed_after_disconnect(void)
+{
+    struct ibv_qp_init_attr qp = {.cap = {1, 1, 1, 1}, .qp_type = IBV_QPT_RC}, other_qp = qp;
+    struct rdma_event_channel *servers = channel;
+
+    address.sin_port = rdma_get_src_port(listener());
+    CHECK(channel = rdma_create_event_channel());
+    cause_event();
+    struct rdma_cm_id *client = expect(channel, RDMA_CM_EVENT_ADDR_RESOLVED);
+    CHECK(!rdma_resolve_route(client, 2000));
+    expect(channel, RDMA_CM_EVENT_ROUTE_RESOLVED);
+    CHECK(!rdma_create_qp(client, NULL, &qp) && !rdma_connect(client, NULL));
+    struct rdma_cm_id *server = expect(servers, RDMA_CM_EVENT_CONNECT_REQUEST);
+    CHECK(!rdma_create_qp(server, NULL, &other_qp) && !rdma_accept(server, NULL));
+    expect(channel, RDMA_CM_EVENT_ESTABLISHED);
+    expect(servers, RDMA_CM_EVENT_ESTABLISHED);
+    rdma_destroy_qp(server);
+    start_reader();
+    CHECK(!rdma_destroy_id(server) && !sem_wait(&acknowledged));
+    rdma_destroy_qp(client);
+    CHECK(!rdma_destroy_id(client));
+    rdma_destroy_event_channel(channel);
+    usleep(50000);
+    CHECK(!reader_failed);
+}
+
 /* The child cannot use its parent's channel, does not keep its port, and can start afresh. */
 static void forked(void)
 {
@@ -165,8 +229,13 @@ int main(int argc, char **argv)
         const char *name;
         void (*run)(void);
     } cases[] = {
-        {"interrupted", interrupted},   {"restarted", restarted}, {"cancelled", cancelled},
-        {"many_waiters", many_waiters}, {"forked", forked},       {"childless", childless},
+        {"interrupted", interrupted},
+        {"restarted", restarted},
+        {"cancelled", cancelled},
+        {"many_waiters", many_waiters},
+        {"forked", forked},
+        {"childless", childless},
+        {"closed_after_disconnect", closed_after_disconnect},
     };
 
     CHECK(argc == 3 && inet_pton(AF_INET, argv[2], &address.sin_addr) == 1);
