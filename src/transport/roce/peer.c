@@ -15,6 +15,7 @@ enum {
     /* A NAK shows that the path is alive. Only silence takes the window below one batch. */
     WINDOW_AFTER_NAK = 48 * 1024,
     WINDOW_LEAST = 2 * ROCE_MAX_MTU,
+    WINDOW_BY_RING = 2 * 1024 * 1024, /* more than a core's own cache: see ring.c */
     WORTHWHILE_BURST = ROCE_TURN / 4,
     WHOLE_TURN = 2 * ROCE_TURN,
     SPARE_PEERS = 4096, /* with no users, kept for datagrams */
@@ -292,7 +293,7 @@ uint32_t roce_window_allows(const struct roce_qp *rq, uint32_t wanted, bool divi
 {
     const struct roce_peer *peer = rq->peer;
     bool by_ring = peer->link == COUNTERS_LINK_RING;
-    uint32_t window = by_ring ? ROCE_WINDOW_MOST : peer->window;
+    uint32_t window = by_ring ? WINDOW_BY_RING : peer->window;
     uint32_t open = window - UTIL_MIN(peer->in_flight, window);
 
     /* A full ring holds data back, but not Reads, whose responses would queue up and time out. */
