@@ -2,7 +2,6 @@
 #include "preload/rdma_cm.h"
 
 #include <fcntl.h>
-#include <semaphore.h>
 #include <stdatomic.h>
 #include <stdlib.h>
 #include <sys/stat.h>
@@ -144,14 +143,13 @@ static int run_command(int fd, const void *buffer, size_t size)
     return preload_rdma_cm_command(&device->channel, buffer, size);
 }
 
-/* As in the kernel, only a signal ends the wait on a channel that another thread has closed. */
-static int await_signal(void)
+/*
+ * In the kernel, a wait goes on when another thread closes the channel, until a signal restarts it.
+ * We cannot tell which of the two has happened, so we fail, but late enough for a program to exit.
+ */
+static int outlast_close(void)
 {
-    sem_t never;
-
-    sem_init(&never, 0, 0);
-    sem_wait(&never);
-    return -EINTR;
+    return nanosleep(&(struct timespec){.tv_sec = 1}, NULL) ? -EINTR : -EBADF;
 }
 
 static int await_event(int fd, const void *buffer, size_t size, uint64_t identity)
@@ -167,7 +165,7 @@ static int await_event(int fd, const void *buffer, size_t size, uint64_t identit
         error = closed ? 0 : run_command(fd, buffer, size);
         engine_leave();
         if (closed)
-            return await_signal();
+            return outlast_close();
         if (error != -EAGAIN)
             return error;
     }

@@ -144,13 +144,14 @@ static void *read_for_ever(void *copy)
     return NULL;
 }
 
-static void start_reader(void)
+static pthread_t start_reader(void)
 {
     static struct rdma_event_channel copy;
     pthread_t thread;
 
     copy = *channel;
     CHECK(!sem_init(&acknowledged, 0, 0) && !pthread_create(&thread, NULL, read_for_ever, &copy));
+    return thread;
 }
 
 static struct rdma_cm_id *expect(struct rdma_event_channel *from, enum rdma_cm_event_type type)
@@ -187,6 +188,17 @@ static void closed_after_disconnect(void)
     rdma_destroy_event_channel(channel);
     usleep(50000);
     CHECK(!reader_failed);
+}
+
+static void closed_and_signalled(void)
+{
+    signal(SIGUSR1, count_signal);
+    pthread_t reader = start_reader();
+
+    usleep(20000);
+    rdma_destroy_event_channel(channel);
+    pthread_kill(reader, SIGUSR1);
+    CHECK(!pthread_join(reader, NULL) && reader_failed);
 }
 
 /* The child cannot use its parent's channel, does not keep its port, and can start afresh. */
@@ -236,6 +248,7 @@ int main(int argc, char **argv)
         {"forked", forked},
         {"childless", childless},
         {"closed_after_disconnect", closed_after_disconnect},
+        {"closed_and_signalled", closed_and_signalled},
     };
 
     CHECK(argc == 3 && inet_pton(AF_INET, argv[2], &address.sin_addr) == 1);

@@ -407,7 +407,7 @@ def test_iwarp_refuses_datagrams(client):
 
 
 @pytest.mark.parametrize("case", ["interrupted", "restarted", "cancelled", "many_waiters", "forked",
-                                  "childless", "closed_after_disconnect"])
+                                  "childless", "closed_after_disconnect", "closed_and_signalled"])
 def test_signals_threads_and_fork(lo_host, build, transport, case):
     lo_host.run(lo_host.rdma([build.program("cm_blocking"), case, "127.0.0.1"],
                              f"--transport {transport}"))
