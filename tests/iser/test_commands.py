@@ -146,9 +146,7 @@ def test_chap_in_both_directions(lo_host, workdir, device):
 
 @pytest.mark.parametrize("victim, number, words", [
     ("target", signal.SIGKILL, "cannot read"),
-    # On RoCE, a Send that the target had not yet acknowledged runs out of retries first.
-    pytest.param("target", signal.SIGSTOP, "did not answer within 5 s|the peer does not answer",
-                 marks=pytest.mark.slow),
+    pytest.param("target", signal.SIGSTOP, "did not answer within 5 s", marks=pytest.mark.slow),
     ("copy", signal.SIGINT, "interrupted")], ids=["killed", "stopped", "interrupted"])
 def test_a_broken_copy_leaves_the_old_file(lo_host, workdir, device, victim, number, words):
     target = Target(lo_host, device, images=[make_file(workdir, "huge.img", size=1 << 40)])
@@ -157,6 +155,8 @@ def test_a_broken_copy_leaves_the_old_file(lo_host, workdir, device, victim, num
     copy = lo_host.start(target.wrap(f"verbena iser copy --timeout {timeout} {target.url} kept"))
     wait_until(lambda: list(workdir.glob(".verbena-*")) or not copy.running, "the copy to begin")
     (copy if victim == "copy" else target.process).signal(number)
+    if number == signal.SIGSTOP and device == DEVICES["roce"]:
+        words += "|the peer does not answer"  # a Send in flight runs out of retries first
     assert re.search(words, copy.wait(status=-number if victim == "copy" else 1).stderr)
     assert kept.read_bytes() == b"precious" and not list(workdir.glob(".verbena-*"))
 
