@@ -41,7 +41,10 @@ bool preload_rdma_cm_owns(int fd);
  */
 ssize_t preload_rdma_cm_write(int fd, const void *buffer, size_t size);
 
-/* Call it before the real close, or a dup2 onto the descriptor. It destroys the device's ids. */
+/*
+ * Call it before the real close, or a dup2 onto the descriptor. It destroys the device's ids, and
+ * may first wait for another thread: see cm_channel_awaits_reader.
+ */
 void preload_rdma_cm_closing(int fd);
 
 /*
