@@ -1,7 +1,7 @@
 /* What the commands share. Each command is one file that ends in CLI_COMMAND. */
 #pragma once
 
-#include "util/base.h"
+#include "common/util/base.h"
 
 enum cli_status {
     CLI_DONE = 0,

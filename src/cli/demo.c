@@ -7,10 +7,10 @@
 #include <sys/wait.h>
 #include <unistd.h>
 
+#include "cli/demo/demo.h"
 #include "cli/settings.h"
-#include "demo/demo.h"
-#include "util/clock.h"
-#include "util/endpoint.h"
+#include "common/util/clock.h"
+#include "common/util/endpoint.h"
 
 static bool run_pair(struct config *config, struct demo_plan plan, struct demo_result *result)
 {

@@ -2,10 +2,10 @@
 #include <stdio.h>
 #include <string.h>
 
+#include "cli/doctor/doctor.h"
 #include "cli/settings.h"
-#include "doctor/doctor.h"
-#include "host/host.h"
-#include "util/text.h"
+#include "common/host/host.h"
+#include "common/util/text.h"
 
 static void print_finding(const struct doctor_finding *finding)
 {

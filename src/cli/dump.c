@@ -5,8 +5,8 @@
 #include <unistd.h>
 
 #include "cli/cli.h"
-#include "config/config.h"
-#include "util/text.h"
+#include "common/config/config.h"
+#include "common/util/text.h"
 
 static const char help[] =
     "Usage: verbena dump (-r FILE | -i SOURCE) [OPTIONS] [FILTER]\n"

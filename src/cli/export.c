@@ -4,9 +4,9 @@
 
 #include "cli/cli.h"
 #include "cli/monitor_options.h"
-#include "monitor/metrics.h"
-#include "monitor/server.h"
-#include "util/endpoint.h"
+#include "common/util/endpoint.h"
+#include "monitor/model/metrics.h"
+#include "monitor/server/server.h"
 
 struct settings {
     struct monitor_local_options local;

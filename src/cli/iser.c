@@ -10,7 +10,7 @@
 #include <string.h>
 
 #include "cli/settings.h"
-#include "util/log.h"
+#include "common/util/log.h"
 
 enum {
     SERVE = 1,

@@ -4,8 +4,8 @@
 #include <verbena/iser.h>
 
 #include "cli/cli.h"
-#include "config/config.h"
-#include "iser/chap.h"
+#include "common/config/config.h"
+#include "storage/iser/chap.h"
 
 enum cli_iser_option {
     CLI_ISER_IQN = 256,

@@ -7,11 +7,11 @@
 #include <unistd.h>
 
 #include "cli/iser.h"
-#include "iser/client.h"
-#include "iser/copy.h"
-#include "util/clock.h"
-#include "util/log.h"
-#include "util/text.h"
+#include "common/util/clock.h"
+#include "common/util/log.h"
+#include "common/util/text.h"
+#include "storage/iser/client.h"
+#include "storage/iser/copy.h"
 
 struct size_text {
     char text[24];

@@ -6,10 +6,10 @@
 #include <string.h>
 
 #include "cli/iser.h"
-#include "iser/url.h"
-#include "util/endpoint.h"
-#include "util/log.h"
-#include "util/text.h"
+#include "common/util/endpoint.h"
+#include "common/util/log.h"
+#include "common/util/text.h"
+#include "storage/iser/url.h"
 
 static struct verbena_iser_target *_Atomic serving;
 

@@ -7,7 +7,7 @@
 #include <string.h>
 
 #include "cli/cli.h"
-#include "util/log.h"
+#include "common/util/log.h"
 
 /* The linker gathers every CLI_COMMAND between these. */
 extern const struct cli_command *const __start_cli_commands[] __attribute__((weak));

@@ -1,8 +1,8 @@
 #include "cli/monitor_options.h"
 
 #include "cli/cli.h"
-#include "monitor/when.h"
-#include "util/text.h"
+#include "common/util/text.h"
+#include "monitor/model/when.h"
 
 #define LONGEST_DURATION 86400
 

@@ -3,7 +3,7 @@
 
 #include <getopt.h>
 
-#include "monitor/local.h"
+#include "monitor/sources/local.h"
 
 enum {
     CLI_SYSFS = 1000,

@@ -6,9 +6,9 @@
 #include <sys/stat.h>
 #include <unistd.h>
 
-#include "capture/capture.h"
-#include "fault/fault.h"
-#include "host/host.h"
+#include "common/host/host.h"
+#include "device/capture/capture.h"
+#include "device/fault/fault.h"
 
 int cli_check_settings(struct config *config)
 {

@@ -2,7 +2,7 @@
 #pragma once
 
 #include "cli/cli.h"
-#include "config/config.h"
+#include "common/config/config.h"
 
 /* The help for the settings. */
 #define CLI_SETTINGS_HELP                                                                         \

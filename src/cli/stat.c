@@ -3,10 +3,10 @@
 
 #include "cli/cli.h"
 #include "cli/monitor_options.h"
-#include "monitor/json.h"
-#include "monitor/views.h"
-#include "monitor/when.h"
-#include "util/log.h"
+#include "common/util/log.h"
+#include "monitor/model/json.h"
+#include "monitor/model/when.h"
+#include "monitor/views/views.h"
 
 struct settings {
     struct monitor_local_options local;

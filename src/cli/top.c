@@ -6,13 +6,13 @@
 
 #include "cli/cli.h"
 #include "cli/monitor_options.h"
-#include "monitor/json.h"
-#include "monitor/server.h"
-#include "monitor/views.h"
-#include "monitor/watch.h"
-#include "monitor/when.h"
-#include "util/clock.h"
-#include "util/log.h"
+#include "common/util/clock.h"
+#include "common/util/log.h"
+#include "monitor/model/json.h"
+#include "monitor/model/when.h"
+#include "monitor/server/server.h"
+#include "monitor/sources/watch.h"
+#include "monitor/views/views.h"
 
 #define PROMETHEUS_PORT 9090
 #define MAX_EXPORTERS 4096

@@ -5,10 +5,10 @@
 #include <inttypes.h>
 #include <unistd.h>
 
+#include "common/util/log.h"
+#include "common/util/text.h"
 #include "inspect/dump.h"
 #include "inspect/report/report.h"
-#include "util/log.h"
-#include "util/text.h"
 
 struct reading {
     struct inspect_filter *filter;

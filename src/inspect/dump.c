@@ -6,8 +6,8 @@
 #include <sys/stat.h>
 #include <unistd.h>
 
-#include "util/clock.h"
-#include "util/log.h"
+#include "common/util/clock.h"
+#include "common/util/log.h"
 
 struct dump {
     const struct inspect_dump_options *options;

@@ -4,8 +4,8 @@
 #include <ctype.h>
 #include <stdio.h>
 
-#include "util/endpoint.h"
-#include "util/text.h"
+#include "common/util/endpoint.h"
+#include "common/util/text.h"
 
 #define RDMAP_BASE 256
 

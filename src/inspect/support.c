@@ -3,9 +3,9 @@
 #include <arpa/inet.h>
 #include <stdio.h>
 
-#include "util/endpoint.h"
-#include "util/log.h"
-#include "util/table.h"
+#include "common/util/endpoint.h"
+#include "common/util/log.h"
+#include "common/util/table.h"
 
 /* Both lie in 0100::/64, the prefix of addresses that are to be discarded. */
 static const struct in6_addr lid_prefix = {.s6_addr = {1, [9] = 1}};

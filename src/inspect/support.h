@@ -5,7 +5,7 @@
 #include <stdlib.h>
 #include <string.h>
 
-#include "util/base.h"
+#include "common/util/base.h"
 
 /* A function that returns false or NULL has left one line for a person here. */
 struct inspect_problem {

@@ -47,7 +47,7 @@ def test_java(lo_host, build, workdir):
 def test_address_sanitizer(lo_host, workdir, compiler):
     need(compiler)
     make(compiler, "-fsanitize=address", "-w", "-D_GNU_SOURCE", f"-I{ROOT}/src", f"-I{ROOT}/tests",
-         ROOT / "tests/preload/guest.c", *(ROOT / "tests/verbs/rig").glob("*.c"), "-libverbs",
+         ROOT / "tests/device/preload/guest.c", *(ROOT / "tests/device/verbs/rig").glob("*.c"), "-libverbs",
          "-o", workdir / "guest")
 
     def run(case, status=0):

@@ -6,13 +6,13 @@
  */
 #include <stdlib.h>
 
-#include "broker/client.h"
-#include "broker/daemon/router.h"
-#include "cm/cm.h"
-#include "cm/kinds.h"
-#include "engine/engine.h"
-#include "transport/roce/roce.h"
-#include "util/sys.h"
+#include "common/util/sys.h"
+#include "device/broker/client.h"
+#include "device/broker/daemon/router.h"
+#include "device/cm/cm.h"
+#include "device/cm/kinds.h"
+#include "device/engine/engine.h"
+#include "device/roce/roce.h"
 
 enum {
     PREFIX = 7,

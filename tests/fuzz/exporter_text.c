@@ -3,9 +3,9 @@
 #include <stdlib.h>
 #include <string.h>
 
-#include "monitor/json.h"
-#include "monitor/metrics.h"
-#include "monitor/watch.h"
+#include "monitor/model/json.h"
+#include "monitor/model/metrics.h"
+#include "monitor/sources/watch.h"
 
 int LLVMFuzzerTestOneInput(const uint8_t *data, size_t size);
 

@@ -3,9 +3,9 @@
  * One TCP connection, as segments that are cut, repeated and out of order, and the protocols above
  * RDMA. Each segment is a byte of flags, a signed jump in the sequence, a length and its payload.
  */
+#include "common/util/endpoint.h"
 #include "inspect/decode/upper.h"
 #include "inspect/print/print.h"
-#include "util/endpoint.h"
 
 int LLVMFuzzerTestOneInput(const uint8_t *data, size_t size);
 

@@ -5,7 +5,7 @@
 #include <stdlib.h>
 #include <string.h>
 
-#include "iser/link.h"
+#include "storage/iser/link.h"
 
 static bool fake_progress(struct iser_link *link)
 {

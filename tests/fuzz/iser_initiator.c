@@ -4,7 +4,7 @@
 #include <assert.h>
 
 #include "fuzz/iser_fuzz.h"
-#include "iser/initiator/session.h"
+#include "storage/iser/initiator/session.h"
 
 #define COMMANDS 4
 

@@ -5,8 +5,8 @@
 #include <stdlib.h>
 #include <string.h>
 
-#include "iser/login.h"
-#include "iser/url.h"
+#include "storage/iser/login.h"
+#include "storage/iser/url.h"
 
 enum {
     RDMA = 1,

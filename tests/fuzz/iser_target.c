@@ -4,7 +4,7 @@
 #include <assert.h>
 
 #include "fuzz/iser_fuzz.h"
-#include "iser/target/target.h"
+#include "storage/iser/target/target.h"
 
 enum {
     RDMA = 1,

@@ -7,8 +7,8 @@
 #include <stdlib.h>
 #include <string.h>
 
-#include "transport/iwarp/stream.h"
-#include "verbs/verbs.h"
+#include "device/iwarp/stream.h"
+#include "device/verbs/verbs.h"
 
 enum {
     REGION = 4096,

@@ -9,11 +9,11 @@
 #include <string.h>
 
 // NOLINTBEGIN(bugprone-suspicious-include): a fuzz target is one file
-#include "transport/roce/endpoint.c"
-#include "transport/roce/simulation.c"
+#include "device/roce/endpoint.c"
+#include "device/roce/simulation.c"
 // NOLINTEND(bugprone-suspicious-include)
-#include "transport/roce/udp.h"
-#include "transport/roce/udp_run.h"
+#include "device/roce/udp/run.h"
+#include "device/roce/udp/udp.h"
 
 enum {
     SIZE = 2048,

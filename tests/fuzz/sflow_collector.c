@@ -3,8 +3,8 @@
 #include <stdlib.h>
 #include <string.h>
 
-#include "monitor/metrics.h"
-#include "monitor/sflow.h"
+#include "monitor/model/metrics.h"
+#include "monitor/sources/sflow.h"
 
 int LLVMFuzzerTestOneInput(const uint8_t *data, size_t size);
 

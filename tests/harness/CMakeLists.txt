@@ -5,11 +5,12 @@ set(VERBENA_PYTHON /usr/bin/python3 CACHE FILEPATH "The Python that runs the end
 
 set(tests ${PROJECT_SOURCE_DIR}/tests)
 file(GLOB_RECURSE areas CONFIGURE_DEPENDS RELATIVE ${tests} ${tests}/test_*.py)
-list(TRANSFORM areas REPLACE "/.*" "")
+list(TRANSFORM areas REPLACE "/[^/]*$" "")
 list(REMOVE_DUPLICATES areas)
-foreach(area IN LISTS areas)
+foreach(folder IN LISTS areas)
+  get_filename_component(area ${folder} NAME)
   add_test(NAME e2e_${area} WORKING_DIRECTORY ${PROJECT_SOURCE_DIR}
-           COMMAND ${VERBENA_PYTHON} -B -m pytest -q tests/${area}
+           COMMAND ${VERBENA_PYTHON} -B -m pytest -q tests/${folder}
                    --skip-report=${PROJECT_BINARY_DIR}/skipped-${area}.txt)
   set_tests_properties(e2e_${area} PROPERTIES LABELS e2e TIMEOUT 7200
                        ENVIRONMENT VERBENA_TEST_BUILD=${PROJECT_BINARY_DIR})

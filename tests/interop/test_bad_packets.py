@@ -16,7 +16,7 @@ from harness.device import counters
 roce = need_module("scapy.contrib.roce")
 inet = need_module("scapy.layers.inet")
 
-# As in tests/verbs/target.c.
+# As in tests/device/verbs/target.c.
 BLOCK, PEER_QP, PSN, MTU, QKEY = 4096, 0x77, 0x1000, 512, 0x11223344
 
 SEND_FIRST, SEND_LAST, SEND_ONLY = 0, 2, 4

@@ -11,10 +11,10 @@
 #include <sys/ioctl.h>
 #include <time.h>
 
-#include "monitor/metrics.h"
-#include "monitor/sources.h"
-#include "monitor/when.h"
-#include "util/clock.h"
+#include "common/util/clock.h"
+#include "monitor/model/metrics.h"
+#include "monitor/model/when.h"
+#include "monitor/sources/sources.h"
 
 /* Part of what `ethtool -S` prints for ConnectX, and a line each for Broadcom and Intel. */
 static const struct {

@@ -8,7 +8,7 @@
 #include <cmocka.h>
 #include <verbena/wire.h>
 
-#include "util/random.h"
+#include "common/util/random.h"
 
 #define ROUNDS 3000
 

@@ -3,8 +3,8 @@
  * be the same, so the evidence is the IPv4 identification, the time between the two, whether
  * anything has happened that calls for a resend, and whether the path's other packets are doubled.
  */
+#include "common/util/clock.h"
 #include "inspect/analysis/model.h"
-#include "util/clock.h"
 
 #define COPY_WINDOW (2 * UTIL_MS)
 #define PROVEN_COPY_WINDOW (10 * UTIL_MS)

@@ -4,13 +4,13 @@
  */
 #pragma once
 
+#include "common/util/table.h"
 #include "inspect/analysis/histogram.h"
 #include "inspect/analysis/history.h"
 #include "inspect/analysis/ranges.h"
 #include "inspect/analysis/timeline.h"
 #include "inspect/analysis/timers.h"
 #include "inspect/decode/event.h"
-#include "util/table.h"
 
 #define INSPECT_FLOWS_MAX 500000
 #define INSPECT_FINDING_FRAMES 64

@@ -3,8 +3,8 @@
  * is judged only at the end, since a packet may still come late: if it was acknowledged, the
  * capture lost it.
  */
+#include "common/util/clock.h"
 #include "inspect/analysis/model.h"
-#include "util/clock.h"
 
 enum {
     MTU_MIN = 256,

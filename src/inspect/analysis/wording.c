@@ -5,8 +5,8 @@
 #include <stdio.h>
 #include <time.h>
 
-#include "util/clock.h"
-#include "util/endpoint.h"
+#include "common/util/clock.h"
+#include "common/util/endpoint.h"
 
 static UTIL_PRINTF(2, 3) void append(struct inspect_phrase *phrase, const char *format, ...)
 {

@@ -1,9 +1,9 @@
 /* A table that knows which entry was used least recently, so that its owner can bound it. */
 #pragma once
 
+#include "common/util/list.h"
+#include "common/util/table.h"
 #include "inspect/support.h"
-#include "util/list.h"
-#include "util/table.h"
 
 /* The first member of every entry. */
 struct inspect_cached {

@@ -1,7 +1,7 @@
 #include "inspect/decode/handshakes.h"
 
+#include "common/util/clock.h"
 #include "inspect/decode/upper.h"
-#include "util/clock.h"
 
 #define REQUESTS_MAX 65536
 #define LINKS_MAX 131072

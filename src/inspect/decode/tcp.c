@@ -1,8 +1,8 @@
 #include "inspect/decode/tcp.h"
 
+#include "common/util/clock.h"
 #include "inspect/decode/framer.h"
 #include "inspect/decode/upper.h"
-#include "util/clock.h"
 
 enum {
     IWARP_MAX = 65536,

@@ -1,9 +1,9 @@
 /* One line for an event. */
 #include <time.h>
 
+#include "common/util/clock.h"
+#include "common/util/endpoint.h"
 #include "inspect/print/print.h"
-#include "util/clock.h"
-#include "util/endpoint.h"
 
 #define PLAIN "\033[0m"
 #define DIM "\033[2m"

@@ -5,9 +5,9 @@
 #include <stdio.h>
 #include <verbena/wire.h>
 
+#include "common/util/clock.h"
+#include "common/util/text.h"
 #include "inspect/source/source.h"
-#include "util/clock.h"
-#include "util/text.h"
 
 enum {
     BUFFERS = 1024,

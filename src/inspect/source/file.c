@@ -6,8 +6,8 @@
 #include <unistd.h>
 #include <verbena/wire.h>
 
+#include "common/util/clock.h"
 #include "inspect/source/input.h"
-#include "util/clock.h"
 
 struct file {
     struct inspect_source source;

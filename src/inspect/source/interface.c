@@ -2,8 +2,8 @@
 #include <pcap/pcap.h>
 #include <verbena/wire.h>
 
+#include "common/util/clock.h"
 #include "inspect/source/source.h"
-#include "util/clock.h"
 
 #define KERNEL_BUFFER (32 << 20)
 #define TIMEOUT_MS 50

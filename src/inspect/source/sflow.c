@@ -5,9 +5,9 @@
 #include <unistd.h>
 #include <verbena/wire.h>
 
+#include "common/util/clock.h"
+#include "common/util/endpoint.h"
 #include "inspect/source/source.h"
-#include "util/clock.h"
-#include "util/endpoint.h"
 
 #define SOCKET_BUFFER (4 << 20)
 

@@ -7,8 +7,8 @@
 #include <stdio.h>
 #include <unistd.h>
 
-#include "util/clock.h"
-#include "util/log.h"
+#include "common/util/clock.h"
+#include "common/util/log.h"
 
 #define PROGRESS_FRAMES 16384
 #define PROGRESS_DELAY (500 * UTIL_MS)

@@ -2,7 +2,7 @@
 
 #include <sys/mman.h>
 
-#include "verbs/rig/rig.h"
+#include "device/verbs/rig/rig.h"
 
 static struct pair pair;
 static struct ibv_mr *from, *to;

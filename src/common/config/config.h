@@ -1,0 +1,111 @@
+/*
+ * A run's settings. Each is an option of `verbena run` and an environment variable, which is how it
+ * reaches the preloaded library. A function that returns false has left the reason, a line for a
+ * person, in `problem`.
+ */
+#pragma once
+
+#include <getopt.h>
+#include <limits.h>
+#include <netinet/in.h>
+
+#include "common/util/base.h"
+
+#define CONFIG_LIBRARY "libverbena-preload.so"
+
+enum config_transport {
+    CONFIG_ROCE,
+    CONFIG_IWARP,
+};
+
+enum config_port_space {
+    CONFIG_UNIFIED,
+    CONFIG_SEPARATE,
+};
+
+/* What an iWARP initiator offers. */
+enum config_mpa {
+    CONFIG_MPA_2_RTR,
+    CONFIG_MPA_2,
+    CONFIG_MPA_1,
+};
+
+enum {
+    CONFIG_SETTINGS = 13,
+    CONFIG_OPTION = 0x1000, /* getopt_long returns this plus the setting's number */
+    CONFIG_NAME_SIZE = 64,
+    CONFIG_FAULT_SIZE = 1024,
+};
+
+/* A zeroed one holds the defaults. Empty text means that the setting is not given. */
+struct config {
+    enum config_transport transport;
+    enum config_port_space port_space;
+    enum config_mpa mpa;
+    bool wire, strict, explain, no_crc, no_batching;
+    struct in6_addr address; /* all zero: any */
+    char device_name[CONFIG_NAME_SIZE];
+    char fault[CONFIG_FAULT_SIZE];         /* src/device/fault parses it */
+    char capture[PATH_MAX], log[PATH_MAX]; /* absolute, and still with %p and %h */
+    char outer_capture[PATH_MAX];          /* that of the run which this process is part of */
+    char problem[PATH_MAX + 512];
+};
+
+/* Fills in all of `config` from the environment. */
+bool config_from_environment(struct config *config);
+
+/* Writes CONFIG_SETTINGS entries for getopt_long, without a terminator. */
+void config_options(struct option *options);
+
+/* Sets what getopt_long returned, a `code` from CONFIG_OPTION up. */
+bool config_set_option(struct config *config, int code, const char *value);
+
+/* Sets by the option's name, without dashes: ("transport", "iwarp"), or ("wire", NULL). */
+bool config_set(struct config *config, const char *option, const char *value);
+
+/* Refuses settings that make no sense together. */
+bool config_check(struct config *config);
+
+const char *config_device_name(const struct config *config);
+
+/* The one address to use, or NULL. */
+const struct in6_addr *config_address(const struct config *config);
+
+/* Replaces %p, %h and %% in `capture` or `log`. Returns false if the result is too long. */
+bool config_expand_path(const char *pattern, char out[PATH_MAX]);
+
+/* Whether each process gets a file of its own. */
+bool config_path_has_pid(const char *pattern);
+
+/* Whether two patterns lead to one file, which need not exist yet. An empty one leads to none. */
+bool config_same_file(const char *first, const char *second);
+
+/* The rest is for the verbena command, beside which the library lies. */
+
+/* The preloaded library's path, in a form that LD_PRELOAD can hold. */
+bool config_find_library(struct config *config, char library[PATH_MAX]);
+
+/*
+ * Calls `visit` for each variable that puts a program on the device: LD_PRELOAD, ASAN_OPTIONS and
+ * the settings. A setting at its default comes with the value NULL. What the first two hold already
+ * is kept. Nothing is visited after a failure.
+ */
+bool config_variables(struct config *config,
+                      void (*visit)(const char *name, const char *value, void *context),
+                      void *context);
+
+/* Puts those variables in our own environment, for the programs that we execute. */
+bool config_export(struct config *config);
+
+/* Finds the file that execvp would run, or failing that one of the name that it cannot run. */
+bool config_find_program(const char *name, char path[PATH_MAX]);
+
+/* Whether this process was started with the preloaded library. */
+bool config_preloaded(void);
+
+/*
+ * Starts the running command again, in this process, on the device. `argv` is what the command's
+ * main function got, from the command's name on. Call it before any output or input. It returns
+ * true at once if the library is there already, and otherwise only after a failure.
+ */
+bool config_relaunch(struct config *config, char **argv);

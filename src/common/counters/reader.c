@@ -1,0 +1,257 @@
+#include "common/counters/reader.h"
+
+#include <fcntl.h>
+#include <poll.h>
+#include <stdio.h>
+#include <stdlib.h>
+#include <string.h>
+#include <sys/mman.h>
+#include <sys/stat.h>
+
+#include "common/counters/internal.h"
+#include "common/util/clock.h"
+#include "common/util/sys.h"
+
+#define BATCH 512
+#define PATIENCE UTIL_SECOND
+
+/* Connections whose processes have yet to send their memfd. */
+struct callers {
+    struct pollfd waiting[BATCH];
+    size_t count;
+    int unread;
+};
+
+static struct ucred peer_of(int connection)
+{
+    struct ucred peer = {.uid = (uid_t)-1};
+    socklen_t size = sizeof(peer);
+
+    getsockopt(connection, SOL_SOCKET, SO_PEERCRED, &peer, &size);
+    return peer;
+}
+
+static bool may_read(const struct ucred *peer)
+{
+    return geteuid() == 0 || peer->uid == geteuid();
+}
+
+/* Maps `fd` and passes it on, or closes it. The seal rules out SIGBUS. */
+static bool adopt(int fd, const struct ucred *peer, const struct counters_finder *finder)
+{
+    struct counters_view view = {.fd = fd, .pid = peer->pid, .uid = peer->uid};
+    int seals = fcntl(fd, F_GET_SEALS);
+    struct stat file;
+    void *pages = MAP_FAILED;
+
+    if (seals >= 0 && (seals & F_SEAL_SHRINK) && !fstat(fd, &file) &&
+        file.st_size == sizeof(*view.memory))
+        pages = mmap(NULL, sizeof(*view.memory), PROT_READ, MAP_SHARED, fd, 0);
+    if (pages == MAP_FAILED) {
+        util_close(&fd);
+        return false;
+    }
+    view.memory = pages;
+    view.id = view.memory->header.id;
+    bool usable = view.memory->header.magic == COUNTERS_MAGIC &&
+                  view.memory->header.version == COUNTERS_VERSION;
+    if (usable && !finder->known(finder->context, view.id))
+        finder->found(finder->context, &view);
+    else
+        counters_view_close(&view);
+    return usable;
+}
+
+static int receive_descriptor(int connection)
+{
+    union counters_control control = {0};
+    char version;
+    struct iovec data = {&version, 1};
+    struct msghdr message = {.msg_iov = &data,
+                             .msg_iovlen = 1,
+                             .msg_control = &control,
+                             .msg_controllen = CMSG_LEN(sizeof(int))};
+    int fd = -1;
+
+    if (util_recvmsg(connection, &message, MSG_DONTWAIT | MSG_CMSG_CLOEXEC) >= 0 &&
+        control.header.cmsg_type == SCM_RIGHTS && control.header.cmsg_len == CMSG_LEN(sizeof(fd)))
+        memcpy(&fd, CMSG_DATA(&control.header), sizeof(fd));
+    return fd;
+}
+
+static void hear(struct callers *callers, const struct counters_finder *finder)
+{
+    uint64_t deadline = util_now() + PATIENCE;
+
+    for (uint64_t now; callers->count && (now = util_now()) < deadline;) {
+        poll(callers->waiting, callers->count, (int)((deadline - now) / UTIL_MS) + 1);
+        for (size_t i = callers->count; i-- > 0;) {
+            struct pollfd *caller = &callers->waiting[i];
+            if (!caller->revents)
+                continue;
+            struct ucred peer = peer_of(caller->fd);
+            int fd = receive_descriptor(caller->fd);
+            if (fd >= 0 && !adopt(fd, &peer, finder))
+                callers->unread++;
+            util_close(&caller->fd);
+            *caller = callers->waiting[--callers->count];
+        }
+    }
+    for (; callers->count; callers->unread++)
+        util_close(&callers->waiting[--callers->count].fd);
+}
+
+/* A stopped process cannot answer, but /proc gives its memfd to whoever could trace it. */
+static bool borrow(const struct ucred *peer, long number, const struct counters_finder *finder)
+{
+    static const char expected[] = "/memfd:verbena-counters";
+    char path[64], target[sizeof(expected) - 1];
+
+    snprintf(path, sizeof(path), "/proc/%d/fd/%ld", peer->pid, number);
+    if (readlink(path, target, sizeof(target)) != sizeof(target) ||
+        memcmp(target, expected, sizeof(target)) != 0)
+        return false;
+    int fd = open(path, O_RDONLY | O_CLOEXEC | O_NONBLOCK | O_NOCTTY);
+    return fd >= 0 && adopt(fd, peer, finder);
+}
+
+static void call(const char *name, struct callers *callers, const struct counters_finder *finder)
+{
+    char *end;
+    uint64_t id = strtoull(name + strlen(COUNTERS_PROCESS_PREFIX), &end, 16);
+
+    if (*end != '-' || finder->known(finder->context, id))
+        return;
+    struct sockaddr_un address;
+    socklen_t size = counters_socket_name(&address, "%s", name);
+    int connection = counters_socket();
+    if (!connect(connection, (struct sockaddr *)&address, size)) {
+        struct ucred peer = peer_of(connection);
+        if (may_read(&peer) && !borrow(&peer, strtol(end + 1, NULL, 10), finder)) {
+            callers->waiting[callers->count++] = (struct pollfd){connection, POLLIN, 0};
+            return;
+        }
+    } else if (errno != ECONNREFUSED) {
+        callers->unread++;
+    }
+    util_close(&connection);
+}
+
+int counters_find(const struct counters_finder *finder)
+{
+    struct callers callers = {0};
+    FILE *sockets = fopen("/proc/net/unix", "re");
+    char line[512];
+
+    if (!sockets)
+        return -errno;
+    while (fgets(line, sizeof(line), sockets)) {
+        char *name = strstr(line, " @" COUNTERS_PROCESS_PREFIX);
+
+        /* Connections bear their listener's name, but not its flag. */
+        if (!name || !strstr(line, " 00010000 "))
+            continue;
+        name[strcspn(name, "\n")] = '\0';
+        call(name + 2, &callers, finder);
+        if (callers.count == BATCH)
+            hear(&callers, finder);
+    }
+    fclose(sockets);
+    hear(&callers, finder);
+    return callers.unread;
+}
+
+int counters_seat_open(void)
+{
+    int seat = counters_socket();
+
+    for (unsigned i = 0; seat >= 0 && i < COUNTERS_EXPORT_SEATS; i++) {
+        struct sockaddr_un address;
+        socklen_t size = counters_socket_name(&address, COUNTERS_EXPORT_NAME, geteuid(), i);
+
+        if (!bind(seat, (struct sockaddr *)&address, size) && !listen(seat, SOMAXCONN))
+            return seat;
+    }
+    int error = -errno;
+    util_close(&seat);
+    return error;
+}
+
+void counters_seat_receive(int seat, const struct counters_finder *finder)
+{
+    struct callers callers = {0};
+
+    for (int i = 0; i < BATCH; i++) {
+        int connection = accept4(seat, NULL, NULL, SOCK_CLOEXEC);
+        if (connection < 0)
+            break;
+        struct ucred peer = peer_of(connection);
+        if (may_read(&peer))
+            callers.waiting[callers.count++] = (struct pollfd){connection, POLLIN, 0};
+        else
+            util_close(&connection);
+    }
+    hear(&callers, finder);
+}
+
+void counters_view_close(struct counters_view *view)
+{
+    munmap((void *)view->memory, sizeof(*view->memory));
+    util_close(&view->fd);
+}
+
+bool counters_view_alive(const struct counters_view *view)
+{
+    struct flock lock = {.l_type = F_RDLCK, .l_len = 1};
+
+    return !fcntl(view->fd, F_OFD_GETLK, &lock) && lock.l_type != F_UNLCK;
+}
+
+/* Unlike memcpy, it never sees half of an update. */
+static void copy_words(void *to, const void *from, size_t size)
+{
+    for (size_t i = 0; i < size; i += sizeof(uint64_t)) {
+        uint64_t word =
+            __atomic_load_n((const uint64_t *)((const char *)from + i), __ATOMIC_ACQUIRE);
+        memcpy((char *)to + i, &word, sizeof(word));
+    }
+}
+
+/* A slot starts with its serial. */
+static bool copy_slot(void *to, const uint32_t *serial, size_t size)
+{
+    uint32_t before = __atomic_load_n(serial, __ATOMIC_ACQUIRE);
+
+    if (!(before & 1))
+        return false;
+    copy_words(to, serial, size);
+    return __atomic_load_n(serial, __ATOMIC_ACQUIRE) == before;
+}
+
+void counters_view_header(const struct counters_view *view, struct counters_header *header)
+{
+    copy_words(header, &view->memory->header, sizeof(*header));
+    header->device[sizeof(header->device) - 1] = '\0';
+    header->transport[sizeof(header->transport) - 1] = '\0';
+    header->command[sizeof(header->command) - 1] = '\0';
+    header->qps_used = UTIL_MIN(header->qps_used, COUNTERS_MAX_QPS);
+    header->endpoints_used = UTIL_MIN(header->endpoints_used, COUNTERS_MAX_ENDPOINTS);
+    header->peers_used = UTIL_MIN(header->peers_used, COUNTERS_MAX_PEERS);
+}
+
+void counters_view_peer(const struct counters_view *view, uint32_t index,
+                        struct counters_peer *peer)
+{
+    copy_words(peer, &view->memory->peers[index], sizeof(*peer));
+}
+
+bool counters_view_qp(const struct counters_view *view, uint32_t index, struct counters_qp *qp)
+{
+    return copy_slot(qp, &view->memory->qps[index].serial, sizeof(*qp));
+}
+
+bool counters_view_endpoint(const struct counters_view *view, uint32_t index,
+                            struct counters_endpoint *endpoint)
+{
+    return copy_slot(endpoint, &view->memory->endpoints[index].serial, sizeof(*endpoint));
+}

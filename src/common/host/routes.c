@@ -1,0 +1,170 @@
+/* Questions to the kernel about routes and addresses. None of them sends a packet. */
+#include <linux/rtnetlink.h>
+#include <stdlib.h>
+
+#include "common/host/internal.h"
+#include "common/util/sys.h"
+
+enum {
+    REPLY_SIZE = 32768, /* the most that the kernel puts in one part of a dump */
+    ANY_PORT = 4791,
+};
+
+/* Gets the body of one message of a dump. */
+typedef void visitor(const void *body, size_t length, void *context);
+
+/* Reads one part of the dump. Returns whether more follow. */
+static bool read_part(int fd, void *reply, int family, visitor *visit, void *context)
+{
+    long left = util_recv(fd, reply, REPLY_SIZE, 0);
+
+    if (left <= 0)
+        return left == -EINTR;
+    for (struct nlmsghdr *item = reply; NLMSG_OK(item, left); item = NLMSG_NEXT(item, left)) {
+        if (item->nlmsg_type < RTM_BASE)
+            return false;
+        if (((struct rtgenmsg *)NLMSG_DATA(item))->rtgen_family == family)
+            visit(NLMSG_DATA(item), NLMSG_PAYLOAD(item, 0), context);
+    }
+    return true;
+}
+
+static void dump(uint16_t type, int family, visitor *visit, void *context)
+{
+    struct {
+        struct nlmsghdr header;
+        struct rtmsg body; /* every kind starts with the family */
+    } request = {
+        .header = {.nlmsg_len = sizeof(request),
+                   .nlmsg_type = type,
+                   .nlmsg_flags = NLM_F_REQUEST | NLM_F_DUMP},
+        .body = {.rtm_family = (uint8_t)family},
+    };
+    int fd = socket(AF_NETLINK, SOCK_RAW | SOCK_CLOEXEC, NETLINK_ROUTE);
+    void *reply = malloc(REPLY_SIZE);
+
+    bool more = reply && util_send(fd, &request, sizeof(request), 0) > 0;
+    while (more)
+        more = read_part(fd, reply, family, visit, context);
+    free(reply);
+    util_close(&fd);
+}
+
+/* The value of an attribute that follows `header` bytes of `body`, or NULL. */
+static const void *attribute(const void *body, size_t length, size_t header, unsigned type)
+{
+    long left = (long)length - (long)header;
+
+    for (struct rtattr *item = (void *)((char *)body + header); RTA_OK(item, left);
+         item = RTA_NEXT(item, left))
+        if (item->rta_type == type)
+            return RTA_DATA(item);
+    return NULL;
+}
+
+struct owner_search {
+    const void *ipv4;
+    unsigned ifindex;
+};
+
+static void consider_address(const void *body, size_t length, void *context)
+{
+    struct owner_search *search = context;
+    const struct ifaddrmsg *header = body;
+    const void *local = attribute(body, length, sizeof(*header), IFA_LOCAL);
+
+    if (!search->ifindex && local && !memcmp(local, search->ipv4, sizeof(struct in_addr)))
+        search->ifindex = header->ifa_index;
+}
+
+unsigned host_ipv4_owner(const struct in6_addr *address)
+{
+    struct owner_search search = {.ipv4 = &address->s6_addr[12]};
+
+    dump(RTM_GETADDR, AF_INET, consider_address, &search);
+    return search.ifindex;
+}
+
+struct best_route {
+    struct host_default_route route;
+    struct in6_addr gateway; /* all zero unless it is an IPv4 one */
+    uint32_t metric;
+    bool found;
+};
+
+static void consider_route(const void *body, size_t length, void *context)
+{
+    struct best_route *best = context, next = {.found = true};
+    const struct rtmsg *header = body;
+    bool ipv4 = header->rtm_family == AF_INET;
+
+    if (header->rtm_dst_len || header->rtm_table != RT_TABLE_MAIN ||
+        header->rtm_type != RTN_UNICAST)
+        return;
+    const uint32_t *ifindex = attribute(body, length, sizeof(*header), RTA_OIF);
+    const uint32_t *metric = attribute(body, length, sizeof(*header), RTA_PRIORITY);
+    const struct rtnexthop *hop = attribute(body, length, sizeof(*header), RTA_MULTIPATH);
+    const void *source = attribute(body, length, sizeof(*header), RTA_PREFSRC);
+    const void *gateway = hop ? attribute(hop, hop->rtnh_len, sizeof(*hop), RTA_GATEWAY)
+                              : attribute(body, length, sizeof(*header), RTA_GATEWAY);
+
+    next.route.ifindex = hop ? (unsigned)hop->rtnh_ifindex : ifindex ? *ifindex : 0;
+    next.metric = metric ? *metric : 0;
+    next.route.has_source = source;
+    if (source)
+        next.route.source =
+            ipv4 ? util_address_from_ipv4(source) : *(const struct in6_addr *)source;
+    if (gateway && ipv4)
+        next.gateway = util_address_from_ipv4(gateway);
+    if (!best->found || next.metric < best->metric)
+        *best = next;
+}
+
+/* Connecting a datagram socket makes the kernel choose its source. */
+static int choose_source(const struct in6_addr *remote, struct in6_addr *source)
+{
+    struct sockaddr_storage to, from;
+    socklen_t length = util_socket_address(&to, remote, ANY_PORT);
+    const struct in6_addr *confined = host_confined();
+
+    if (confined && util_address_is_ipv4(confined) != util_address_is_ipv4(remote))
+        return -ENETUNREACH;
+    int fd = socket(to.ss_family, SOCK_DGRAM | SOCK_CLOEXEC, 0), error = 0;
+    if (fd < 0)
+        return -errno;
+    if (confined)
+        error = (int)util_syscall(SYS_bind, fd, (long)&from,
+                                  util_socket_address(&from, confined, 0), 0, 0);
+    if (!error && (connect(fd, (struct sockaddr *)&to, length) ||
+                   getsockname(fd, (struct sockaddr *)&from, &length)))
+        error = errno == EINVAL ? -ENETUNREACH : -errno;
+    if (!error)
+        *source = util_address_of((struct sockaddr *)&from, NULL);
+    util_close(&fd);
+    return error;
+}
+
+struct host_default_route host_default_route(int family)
+{
+    struct best_route best = {0};
+
+    dump(RTM_GETROUTE, family, consider_route, &best);
+    /* Of an interface's addresses the kernel takes the one that is in the gateway's network. */
+    if (!best.route.has_source && util_address_is_ipv4(&best.gateway))
+        best.route.has_source = choose_source(&best.gateway, &best.route.source) == 0;
+    return best.route;
+}
+
+int host_route(const struct in6_addr *remote, struct host_address *source)
+{
+    struct host_caller caller = host_enter();
+    struct in6_addr address;
+    int error = choose_source(remote, &address);
+    const struct host_address *entry = error ? NULL : host_find(&address);
+
+    host_leave(caller);
+    if (!entry)
+        return error ? error : -EADDRNOTAVAIL;
+    *source = *entry;
+    return 0;
+}

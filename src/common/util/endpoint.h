@@ -1,0 +1,52 @@
+/* IP addresses and ports. Inside Verbena an address is an in6_addr, with IPv4 mapped as in a GID.
+ */
+#pragma once
+
+#include <netinet/in.h>
+#include <string.h>
+
+#include "common/util/base.h"
+
+/* Returned by value, so that it can stand in an argument list: util_address_text(&a).text */
+struct util_endpoint_text {
+    char text[INET6_ADDRSTRLEN + sizeof("[]:65535")];
+};
+
+static inline bool util_address_is_ipv4(const struct in6_addr *address)
+{
+    return IN6_IS_ADDR_V4MAPPED(address);
+}
+
+static inline bool util_address_equal(const struct in6_addr *a, const struct in6_addr *b)
+{
+    return memcmp(a, b, sizeof(*a)) == 0;
+}
+
+/* Maps four bytes in network order. */
+static inline struct in6_addr util_address_from_ipv4(const void *bytes)
+{
+    struct in6_addr address = {.s6_addr = {[10] = 0xff, [11] = 0xff}};
+
+    memcpy(&address.s6_addr[12], bytes, 4);
+    return address;
+}
+
+/* The address of an AF_INET or AF_INET6 socket address, and its port unless `port` is NULL. */
+struct in6_addr util_address_of(const struct sockaddr *socket_address, uint16_t *port);
+
+/* Fills in an AF_INET socket address for a mapped address, else AF_INET6. Returns its length. */
+socklen_t util_socket_address(struct sockaddr_storage *out, const struct in6_addr *address,
+                              uint16_t port);
+
+/* "10.0.0.1" or "fd00::1" */
+struct util_endpoint_text util_address_text(const struct in6_addr *address);
+
+/* "10.0.0.1:80" or "[fd00::1]:80" */
+struct util_endpoint_text util_endpoint_text(const struct in6_addr *address, uint16_t port);
+
+/*
+ * Parses and resolves HOST, HOST:PORT, [IPV6], [IPV6]:PORT, a bare IPv6 address or :PORT. A part
+ * that is left out takes the default. Returns NULL, or a phrase that says what is wrong.
+ */
+const char *util_endpoint_parse(const char *text, const char *default_host, uint16_t default_port,
+                                struct sockaddr_storage *out);

@@ -1,0 +1,28 @@
+/* Verbena's own lines. Each starts with "verbena: " and goes out in one write. */
+#pragma once
+
+#include <stdarg.h>
+
+#include "common/util/base.h"
+
+/* Sends later lines to `fd` instead of standard error. */
+void util_log_to(int fd);
+
+/*
+ * Prints one line; the format has no newline. Control characters in the result are escaped, so
+ * users' text may be passed as it is. Leaves errno alone and is not a cancellation point.
+ */
+void util_log(const char *format, ...) UTIL_COLD UTIL_PRINTF(1, 2);
+void util_vlog(const char *format, va_list arguments) UTIL_COLD UTIL_PRINTF(1, 0);
+
+/* Whether --explain is on. */
+extern bool util_explaining;
+
+/*
+ * The one way to refuse a call: returns -error, and under --explain prints the reason. The format
+ * names the object, the rule and the values: "QP 0x%06x: ibv_post_send: ...".
+ */
+int util_refuse(int error, const char *format, ...) UTIL_COLD UTIL_PRINTF(2, 3);
+
+/* Prints under --explain only. The arguments are not evaluated otherwise. */
+#define util_explain(...) (UTIL_UNLIKELY(util_explaining) ? util_log(__VA_ARGS__) : (void)0)

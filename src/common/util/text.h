@@ -1,0 +1,13 @@
+/* Text that comes from users, peers or other processes. */
+#pragma once
+
+#include "common/util/base.h"
+
+/*
+ * Copies `length` bytes into `out` as valid UTF-8 that is safe on a terminal: control characters
+ * and invalid bytes become \xNN. Cuts at a whole character, always terminates, and returns `out`.
+ */
+char *util_text_printable(char *out, size_t size, const char *text, size_t length);
+
+/* Parses a whole decimal or 0x number of at most `limit`; blanks around it are allowed. */
+bool util_text_number(const char *text, uint64_t limit, uint64_t *value);

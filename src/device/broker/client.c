@@ -1,0 +1,425 @@
+#include "device/broker/client.h"
+
+#include <poll.h>
+#include <pthread.h>
+#include <stdlib.h>
+
+#include "common/host/host.h"
+#include "common/util/log.h"
+#include "common/util/random.h"
+#include "common/util/sys.h"
+#include "common/util/table.h"
+#include "device/broker/launch.h"
+#include "device/broker/protocol.h"
+#include "device/engine/engine.h"
+
+#define JOIN_PATIENCE (10 * UTIL_SECOND)
+#define SEND_PATIENCE (2 * UTIL_SECOND)
+#define SHORTEST_REJOIN_PAUSE (20 * UTIL_MS)
+#define LONGEST_REJOIN_PAUSE (5 * UTIL_SECOND)
+
+enum {
+    MESSAGES_PER_TURN = 32,
+    MAX_DEPARTURES = 4, /* more than bad luck explains */
+};
+
+static bool on_ready(struct engine_watch *watch, uint32_t events);
+static void rejoin(struct engine_timer *timer);
+
+static struct {
+    unsigned holds;
+    struct broker_lease lease;
+    int port_error; /* why the lease has no UDP socket */
+    int parked;     /* keeps all the UDP sockets open, should the broker die */
+    int tap;
+    struct engine_watch connection;
+    struct engine_timer rejoin;
+    uint64_t last_rejoin, rejoin_pause;
+    struct util_table standing; /* the messages that a new broker must hear again */
+    const struct broker_receiver *receiver;
+    void (*tap_arrived)(int fd);
+    bool complained;
+} client = {
+    .lease = {.udp_fd = -1, .prefix_fd = -1},
+    .parked = -1,
+    .tap = -1,
+    .connection = {.ready = on_ready, .fd = -1},
+    .rejoin = {.expired = rejoin},
+};
+
+/* Returns false once the deadline has passed. With no descriptor it only pauses. */
+static bool wait_for(int fd, short events, uint64_t deadline)
+{
+    struct pollfd wanted = {.fd = fd, .events = events};
+    uint64_t now = util_now();
+
+    if (now >= deadline)
+        return false;
+    uint64_t left = fd < 0 ? UTIL_MS : deadline - now;
+    struct timespec time = {(time_t)(left / UTIL_SECOND), (long)(left % UTIL_SECOND)};
+    util_syscall(SYS_ppoll, (long)&wanted, 1, (long)&time, 0, 0);
+    return true;
+}
+
+static void disconnect(void)
+{
+    engine_unwatch(&client.connection);
+    util_close(&client.connection.fd);
+}
+
+/* Brokers that keep dying are started ever more slowly. */
+static void lose_broker(void)
+{
+    bool recent = engine_now() < client.last_rejoin + UTIL_SECOND;
+
+    disconnect();
+    client.rejoin_pause =
+        recent ? UTIL_MIN(2 * client.rejoin_pause + SHORTEST_REJOIN_PAUSE, LONGEST_REJOIN_PAUSE)
+               : 0;
+    engine_timer_set(&client.rejoin, engine_time + client.rejoin_pause);
+}
+
+/* While there is no broker this does nothing: the next one hears what still stands. */
+static void tell_with(struct broker_message *message, int file)
+{
+    int fd = client.connection.fd;
+    uint64_t deadline = util_now() + SEND_PATIENCE;
+    int error;
+
+    if (fd < 0)
+        return;
+    do
+        error = broker_send(fd, message, (struct broker_files){{file, -1}});
+    while (error == -EAGAIN && wait_for(fd, POLLOUT, deadline));
+    if (error)
+        lose_broker();
+}
+
+static void tell(enum broker_type type, uint32_t key, int file)
+{
+    tell_with(&(struct broker_message){.type = type, .key = key}, file);
+}
+
+static uint64_t standing_key(enum broker_type type, uint32_t key)
+{
+    return (uint64_t)type << 32 | key;
+}
+
+static int stand(const struct broker_message *message)
+{
+    uint64_t key = standing_key(message->type, message->key);
+    struct broker_message *copy = util_table_get(&client.standing, key);
+
+    if (!copy) {
+        copy = malloc(sizeof(*copy));
+        if (!copy || util_table_put(&client.standing, key, copy)) {
+            free(copy);
+            return -ENOMEM;
+        }
+    }
+    *copy = *message;
+    tell_with(copy, -1);
+    return 0;
+}
+
+static void withdraw(enum broker_type type, enum broker_type opposite, uint32_t key)
+{
+    struct broker_message *message = util_table_remove(&client.standing, standing_key(type, key));
+
+    if (message)
+        tell(opposite, key, -1);
+    free(message);
+}
+
+/* It does not wait for the new broker: the lease goes on as it is. */
+static void rejoin(struct engine_timer *timer UTIL_UNUSED)
+{
+    int saved = errno, cancellation;
+
+    pthread_setcancelstate(PTHREAD_CANCEL_DISABLE, &cancellation);
+    int fd = broker_reach(host_confined());
+    pthread_setcancelstate(cancellation, NULL);
+    errno = saved;
+
+    client.last_rejoin = engine_now();
+    client.connection.fd = fd < 0 ? -1 : fd;
+    if (fd < 0 || engine_watch(&client.connection, EPOLLIN)) {
+        lose_broker();
+        return;
+    }
+    tell(BROKER_REJOIN, client.lease.prefix, client.parked);
+    util_table_for_each (slot, &client.standing)
+        tell_with(slot->value, -1);
+    if (client.tap >= 0)
+        tell(BROKER_TAP, 0, client.tap);
+    tell(BROKER_READY, 0, -1);
+    if (client.receiver)
+        client.receiver->replaced();
+}
+
+static void take(const struct broker_message *message, struct broker_files *files)
+{
+    if (message->type == BROKER_PACKET && client.receiver)
+        client.receiver->packet(&message->packet);
+    if (message->type == BROKER_TAP && client.tap_arrived && files->fd[0] >= 0) {
+        client.tap_arrived(files->fd[0]);
+        files->fd[0] = -1;
+    }
+    broker_close_files(files);
+}
+
+static bool on_ready(struct engine_watch *watch, uint32_t events UTIL_UNUSED)
+{
+    struct broker_message message;
+    struct broker_files files;
+
+    for (unsigned i = 0; i < MESSAGES_PER_TURN && watch->fd >= 0; i++) {
+        int error = broker_receive(watch->fd, &message, &files);
+
+        if (error == -EAGAIN)
+            return i > 0;
+        if (!error)
+            take(&message, &files);
+        else if (error != -EMFILE)
+            lose_broker();
+    }
+    return true;
+}
+
+/* A random start keeps a dead process's late packets away from the next one. */
+static int take_prefix(void)
+{
+    unsigned count = BROKER_SOCKETS - 1, start = util_random() % count;
+    int fd = -EADDRINUSE;
+
+    for (unsigned i = 0; i < count && fd == -EADDRINUSE; i++) {
+        client.lease.prefix = 1 + (start + i) % count;
+        struct broker_name name = broker_prefix_name(host_confined(), client.lease.prefix);
+        fd = broker_bind(&name);
+    }
+    if (fd < 0)
+        return fd == -EADDRINUSE ? -EUSERS : fd;
+    client.lease.prefix_fd = fd;
+    return 0;
+}
+
+static int await_welcome(uint64_t deadline)
+{
+    struct broker_message message;
+    struct broker_files files;
+
+    for (;;) {
+        int error = broker_receive(client.connection.fd, &message, &files);
+
+        if (error == -EAGAIN) {
+            if (!wait_for(client.connection.fd, POLLIN, deadline))
+                return -ETIMEDOUT;
+        } else if (error) {
+            return error;
+        } else if (message.type == BROKER_WELCOME) {
+            client.port_error = (int)message.key;
+            client.lease.udp_fd = files.fd[0];
+            client.parked = files.fd[1];
+            return 0;
+        } else if (message.type == BROKER_TAP) {
+            take(&message, &files);
+        }
+    }
+}
+
+/* Gives -EAGAIN if a broker was just coming, and -EPIPE if one has just gone. */
+static int join_once(uint64_t deadline)
+{
+    int fd = broker_reach(host_confined());
+
+    if (fd < 0)
+        return fd;
+    client.connection.fd = fd;
+    struct broker_message hello = {.type = BROKER_HELLO, .key = client.lease.prefix};
+    int error = broker_send(fd, &hello, BROKER_NO_FILES);
+    if (!error)
+        error = await_welcome(deadline);
+    if (!error)
+        return engine_watch(&client.connection, EPOLLIN);
+    disconnect();
+    return error == -ECONNRESET ? -EPIPE : error;
+}
+
+static int join(void)
+{
+    uint64_t deadline = util_now() + JOIN_PATIENCE;
+    int error = take_prefix();
+
+    if (error)
+        return error;
+    for (unsigned departures = 0; departures < MAX_DEPARTURES; departures += error == -EPIPE) {
+        error = join_once(deadline);
+        if ((error != -EAGAIN && error != -EPIPE) || !wait_for(-1, 0, deadline))
+            break;
+    }
+    return error == -EAGAIN ? -ETIMEDOUT : error;
+}
+
+/* The port goes first, so that it is free by the time the broker sees its last client go. */
+static void forget(void)
+{
+    util_close(&client.lease.udp_fd);
+    util_close(&client.parked);
+    util_close(&client.connection.fd);
+    util_close(&client.lease.prefix_fd);
+    util_table_for_each (slot, &client.standing)
+        free(slot->value);
+    util_table_clear(&client.standing);
+    client.connection = (struct engine_watch){.ready = on_ready, .fd = -1};
+    client.rejoin = (struct engine_timer){.expired = rejoin};
+    client.holds = 0;
+    client.tap = -1;
+}
+
+static void leave(void)
+{
+    engine_unwatch(&client.connection);
+    engine_timer_cancel(&client.rejoin);
+    forget();
+}
+
+static bool first_complaint(void)
+{
+    bool first = !client.complained;
+
+    client.complained = true;
+    return first;
+}
+
+static void complain_of_broker(int error)
+{
+    if (error == -EUSERS)
+        util_log("%d of your processes use RoCE on this host already, which is the limit",
+                 BROKER_SOCKETS - 1);
+    else if (error == -EPROTO)
+        util_log("another release of Verbena is running your RoCE programs on this host; end them, "
+                 "or use a network namespace");
+    else
+        util_log("cannot start or reach the broker, %s: %s; RoCE needs it, and --transport iwarp "
+                 "does not",
+                 broker_program(), error == -EPIPE ? "it ends at once" : strerror(-error));
+}
+
+static void complain_of_port(bool fatal)
+{
+    const char *outcome =
+        fatal ? "no RoCE packet can arrive" : "RoCE reaches only your own programs on this host";
+
+    if (client.port_error == EADDRINUSE)
+        util_log(
+            "UDP port %d is taken (by another user, or the kernel's rxe), so %s; give each side "
+            "its own --address, use a network namespace, or use --transport iwarp",
+            VERBENA_ROCE_PORT, outcome);
+    else
+        util_log("cannot open UDP port %d (%s), so %s", VERBENA_ROCE_PORT,
+                 strerror(client.port_error), outcome);
+}
+
+int broker_hold(bool needs_udp, const struct broker_lease **lease)
+{
+    static struct engine_hooks hooks = {.forked = forget};
+
+    engine_add_hooks(&hooks);
+    int error = client.holds ? 0 : join();
+    if (error) {
+        if (first_complaint())
+            complain_of_broker(error);
+        leave();
+        return error;
+    }
+    client.holds++;
+    if (client.lease.udp_fd < 0 && first_complaint())
+        complain_of_port(needs_udp);
+    if (client.lease.udp_fd < 0 && needs_udp) {
+        broker_release();
+        return -EADDRINUSE;
+    }
+    *lease = &client.lease;
+    return 0;
+}
+
+void broker_release(void)
+{
+    if (client.holds && !--client.holds)
+        leave();
+}
+
+/* A broker that is confined to an address gets that address's packets; else the host's does. */
+static const struct in6_addr *scope_of(const struct in6_addr *address)
+{
+    struct broker_name name = broker_lock_name(address);
+    const struct in6_addr *own = host_confined();
+
+    return (own && util_address_equal(own, address)) || broker_name_is_held(&name) ? address : NULL;
+}
+
+int broker_connect_prefix(const struct in6_addr *address, uint8_t prefix)
+{
+    struct broker_name name = broker_prefix_name(scope_of(address), prefix);
+
+    return broker_connect(&name);
+}
+
+int broker_accept_prefix(void)
+{
+    return broker_accept(client.lease.prefix_fd);
+}
+
+bool broker_prefix_is_vacant(const struct in6_addr *address, uint8_t prefix)
+{
+    const struct in6_addr *own = host_confined();
+    struct broker_name name = broker_prefix_name(own, prefix);
+    bool ours =
+        own ? util_address_equal(own, address) : host_is_local(address) && !scope_of(address);
+
+    return ours && !broker_name_is_held(&name);
+}
+
+int broker_offer_tap(int fd)
+{
+    if (!client.holds)
+        return -ENOTCONN;
+    client.tap = fd;
+    tell(BROKER_TAP, 0, fd);
+    return 0;
+}
+
+void broker_on_tap(void (*arrived)(int fd))
+{
+    client.tap_arrived = arrived;
+}
+
+void broker_set_receiver(const struct broker_receiver *receiver)
+{
+    client.receiver = receiver;
+}
+
+int broker_listen(uint32_t key, const struct broker_service *service)
+{
+    return stand(&(struct broker_message){.type = BROKER_LISTEN, .key = key, .service = *service});
+}
+
+void broker_unlisten(uint32_t key)
+{
+    withdraw(BROKER_LISTEN, BROKER_UNLISTEN, key);
+}
+
+void broker_leave_will(uint32_t key, const struct broker_packet *packet)
+{
+    stand(&(struct broker_message){.type = BROKER_WILL, .key = key, .packet = *packet});
+}
+
+void broker_revoke_will(uint32_t key)
+{
+    withdraw(BROKER_WILL, BROKER_REVOKE, key);
+}
+
+void broker_route(const struct broker_packet *packet)
+{
+    tell_with(&(struct broker_message){.type = BROKER_PACKET, .packet = *packet}, -1);
+}

@@ -1,0 +1,81 @@
+/* A process's side of the broker. Everything here needs the device lock. */
+#pragma once
+
+#include <netinet/in.h>
+
+#include "common/util/base.h"
+#include "device/broker/packet.h"
+
+/* What the broker lends to a process. The descriptors are non-blocking and stay the client's. */
+struct broker_lease {
+    uint8_t prefix; /* the top byte of the process's QP numbers, from 1 */
+    /*
+     * A dual-stack UDP socket on port 4791 that gets the packets for those QPs, empty, with its
+     * receive buffer sized, and with UDP_NO_CHECK6_RX set. It is -1 if the port could not be had.
+     */
+    int udp_fd;
+    /* The abstract SOCK_SEQPACKET socket that holds the prefix: bound, and not listening. */
+    int prefix_fd;
+};
+
+/*
+ * Takes one more hold on the process's lease; the first starts a broker if there is none. If port
+ * 4791 is taken it says so, once, with the remedy. Then it fails with -EADDRINUSE if `needs_udp`,
+ * and otherwise gives a lease that is good within the host. A child after fork holds nothing.
+ */
+int broker_hold(bool needs_udp, const struct broker_lease **lease);
+void broker_release(void);
+
+/*
+ * Connects, without blocking, to the prefix socket of the process that would get packets sent to
+ * this local address and prefix. Returns a non-blocking descriptor, or a negative errno if there is
+ * no such process, it does not listen, or it is another user's.
+ */
+int broker_connect_prefix(const struct in6_addr *address, uint8_t prefix);
+
+/* Accepts the next such connection from our own user. Returns it, non-blocking, or -errno. */
+int broker_accept_prefix(void);
+
+/* Taps: a sniffer's way into the other processes of its user and host. */
+
+/*
+ * While the process holds a lease, the broker passes `fd` to every process that holds one, now or
+ * later, this one included. The descriptor stays the caller's and must stay open until the offer is
+ * withdrawn with -1. A process has one offer at a time. Returns 0 or a negative errno.
+ */
+int broker_offer_tap(int fd);
+
+/*
+ * Names the function that gets each tap, and owns the descriptor from then on. Taps already on
+ * offer arrive inside the first broker_hold. The same socket may arrive again (compare inodes), and
+ * no word comes of its end: a send on it then fails.
+ */
+void broker_on_tap(void (*arrived)(int fd));
+
+/* The connection manager's part. All but the first call need a hold. */
+
+struct broker_receiver {
+    /* A CM message for one of the process's listeners or communication IDs. Its ICRC is good. */
+    void (*packet)(const struct broker_packet *packet);
+    /* The broker died and has a successor. Processes that died with it have left no word. */
+    void (*replaced)(void);
+};
+
+void broker_set_receiver(const struct broker_receiver *receiver);
+
+/* Has requests for the service sent here, until broker_unlisten. Returns 0 or -ENOMEM. */
+int broker_listen(uint32_t key, const struct broker_service *service);
+void broker_unlisten(uint32_t key);
+
+/*
+ * Leaves a REJ or a DREQ for the broker to send if the process ends. It replaces the will with the
+ * same key. Until it is revoked, repeats of the REQ of its connection come here too.
+ */
+void broker_leave_will(uint32_t key, const struct broker_packet *packet);
+void broker_revoke_will(uint32_t key);
+
+/* Has the broker route a message as if it had arrived: for a lease that has no UDP socket. */
+void broker_route(const struct broker_packet *packet);
+
+/* Whether packets to the address reach our own broker, and no process holds the prefix there. */
+bool broker_prefix_is_vacant(const struct in6_addr *address, uint8_t prefix);

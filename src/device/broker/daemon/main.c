@@ -1,0 +1,401 @@
+/*
+ * verbena-broker [ADDRESS]: serves one user on one host, or on one of its addresses. A client
+ * starts it, with the listening socket as descriptor 3, and it leaves after the last client. It
+ * never waits for a client.
+ */
+#include <arpa/inet.h>
+#include <fcntl.h>
+#include <poll.h>
+#include <stdio.h>
+#include <sys/resource.h>
+
+#include "common/util/clock.h"
+#include "common/util/endpoint.h"
+#include "common/util/sys.h"
+#include "device/broker/daemon/port.h"
+#include "device/broker/daemon/router.h"
+
+#define LINGER (100 * UTIL_MS)
+#define PORT_PATIENCE \
+    (400 * UTIL_MS) /* for a broker that is lingering, or a client that is dying */
+#define SURVIVOR_PATIENCE (2 * UTIL_SECOND)
+#define RETRY_PAUSE (10 * UTIL_MS)
+
+enum {
+    MAX_CLIENTS = 2 * BROKER_SOCKETS,
+    PACKETS_PER_TURN = 64,
+    MESSAGES_PER_TURN = 1024, /* more than a connection holds */
+    CONNECTION_BUFFER = 1 << 20,
+};
+
+struct client {
+    int fd;         /* -1 in a free seat */
+    uint8_t prefix; /* 0 until it has said hello */
+    bool waiting;   /* for its welcome */
+    bool reading;
+    int tap;
+    uint64_t tap_serial; /* of its offer */
+    uint64_t taps_sent;  /* it has had the offers up to this serial */
+};
+
+static struct {
+    const struct in6_addr *scope;
+    uint64_t started;
+    struct broker_port port;
+    int port_error;
+    struct broker_router router;
+    struct client clients[MAX_CLIENTS];
+    unsigned seats; /* no client sits beyond */
+    struct client *by_prefix[BROKER_SOCKETS];
+    bool awaited[BROKER_SOCKETS]; /* held by a process that may be an earlier broker's client */
+    uint64_t tap_serial;
+} broker;
+
+#define for_each_client(each)                                                             \
+    for (struct client * (each) = broker.clients; (each) < broker.clients + broker.seats; \
+         (each)++)                                                                        \
+        if ((each)->fd >= 0)
+
+static void read_client(struct client *client);
+
+static void drop(struct client *client)
+{
+    if (client->prefix) {
+        broker.by_prefix[client->prefix] = NULL;
+        broker_router_bury(&broker.router, client->prefix);
+    }
+    util_close(&client->fd);
+    util_close(&client->tap);
+    client->prefix = 0;
+}
+
+/* Survivors */
+
+static bool prefix_is_held(unsigned prefix)
+{
+    struct broker_name name = broker_prefix_name(broker.scope, prefix);
+
+    return broker_name_is_held(&name);
+}
+
+/* Until the clients of a dead broker are back, neither the port nor a message is known to be lost.
+ */
+static bool awaiting_survivors(void)
+{
+    if (util_now() >= broker.started + SURVIVOR_PATIENCE)
+        return false;
+    for (unsigned prefix = 1; prefix < BROKER_SOCKETS; prefix++) {
+        if (broker.awaited[prefix] && prefix_is_held(prefix))
+            return true;
+        broker.awaited[prefix] = false;
+    }
+    return false;
+}
+
+/* Packets */
+
+/* What a full connection drops, the CM sends again. */
+static void deliver(uint8_t prefix, const struct broker_packet *packet)
+{
+    struct broker_message message = {.type = BROKER_PACKET, .packet = *packet};
+
+    broker_send(broker.by_prefix[prefix]->fd, &message, BROKER_NO_FILES);
+}
+
+static bool listener_is_coming(const struct broker_packet *packet)
+{
+    struct verbena_cm request;
+
+    if (!broker_packet_parse(packet, &request) || !request.service_id)
+        return false;
+    struct broker_name name = broker_notice_name(broker.scope, request.service_id);
+    return broker_name_is_held(&name);
+}
+
+/* Silence makes the peer ask again. */
+static void route(const struct broker_packet *packet)
+{
+    if (broker_router_route(&broker.router, packet) || listener_is_coming(packet))
+        return;
+    /* A listener's claim may have been sent before this packet, and still be unread. */
+    for_each_client(client) read_client(client);
+    if (!broker_router_route(&broker.router, packet) && !awaiting_survivors())
+        broker_router_refuse(&broker.router, packet);
+}
+
+static void transmit(const struct broker_packet *packet)
+{
+    if (broker.port.open)
+        broker_port_send(&broker.port, packet);
+    else
+        route(packet);
+}
+
+static void read_port(void)
+{
+    struct broker_packet packet;
+    int error = 0;
+
+    for (unsigned i = 0; i < PACKETS_PER_TURN && error != -EAGAIN; i++) {
+        error = broker_port_receive(&broker.port, &packet);
+        if (!error)
+            route(&packet);
+    }
+}
+
+/* Clients */
+
+static bool seat(struct client *client, uint32_t prefix)
+{
+    if (client->prefix || !prefix || prefix >= BROKER_SOCKETS)
+        return false;
+    /* The prefix has changed hands, so its last holder has gone: hear it out. */
+    struct client *old = broker.by_prefix[prefix];
+    if (old)
+        read_client(old);
+    if (broker.by_prefix[prefix])
+        drop(old);
+    client->prefix = prefix;
+    broker.by_prefix[prefix] = client;
+    broker.router.claims[prefix].present = true;
+    return true;
+}
+
+/* Takes the descriptor out of *file if it keeps it. Returns false for a breach of the protocol. */
+static bool obey(struct client *client, const struct broker_message *message, int *file)
+{
+    if (message->type == BROKER_HELLO || message->type == BROKER_REJOIN) {
+        if (!seat(client, message->key))
+            return false;
+    } else if (!client->prefix) {
+        return false;
+    }
+    switch (message->type) {
+    case BROKER_HELLO:
+        client->waiting = true;
+        UTIL_FALLTHROUGH;
+    case BROKER_READY:
+        broker.awaited[client->prefix] = false;
+        return true;
+    case BROKER_REJOIN:
+        if (!broker.port.open && *file >= 0 && broker_port_adopt(&broker.port, *file))
+            *file = -1;
+        return true;
+    case BROKER_PACKET:
+        route(&message->packet);
+        return true;
+    case BROKER_TAP:
+        util_close(&client->tap);
+        client->tap = *file;
+        client->tap_serial = ++broker.tap_serial;
+        *file = -1;
+        return true;
+    default:
+        return broker_router_note(&broker.router, client->prefix, message);
+    }
+}
+
+static void read_client(struct client *client)
+{
+    struct broker_message message;
+    struct broker_files files;
+
+    if (client->reading)
+        return;
+    client->reading = true;
+    for (unsigned i = 0; i < MESSAGES_PER_TURN && client->fd >= 0; i++) {
+        int error = broker_receive(client->fd, &message, &files);
+
+        if (error == -EAGAIN)
+            break;
+        /* The client tells the mismatch from our version in any message. */
+        if (error == -EPROTO)
+            broker_send(client->fd, &(struct broker_message){.type = BROKER_WELCOME},
+                        BROKER_NO_FILES);
+        if (error || !obey(client, &message, &files.fd[0]))
+            drop(client);
+        broker_close_files(&files);
+    }
+    client->reading = false;
+}
+
+static void admit(void)
+{
+    int fd = broker_accept(BROKER_LOCK_FD);
+    unsigned free = 0;
+
+    while (free < broker.seats && broker.clients[free].fd >= 0)
+        free++;
+    if (fd < 0 || free == MAX_CLIENTS) {
+        util_close(&fd);
+        return;
+    }
+    setsockopt(fd, SOL_SOCKET, SO_SNDBUF, &(int){CONNECTION_BUFFER}, sizeof(int));
+    broker.clients[free] = (struct client){.fd = fd, .tap = -1};
+    broker.seats = UTIL_MAX(broker.seats, free + 1);
+}
+
+/* Returns false if the connection was full. The next try repeats some, which does no harm. */
+static bool send_taps(struct client *client)
+{
+    if (client->taps_sent == broker.tap_serial)
+        return true;
+    for_each_client(owner)
+    {
+        if (owner->tap >= 0 && owner->tap_serial > client->taps_sent &&
+            broker_send(client->fd, &(struct broker_message){.type = BROKER_TAP},
+                        (struct broker_files){{owner->tap, -1}}) == -EAGAIN)
+            return false;
+    }
+    client->taps_sent = broker.tap_serial;
+    return true;
+}
+
+/* Tries for the port, and returns whether a new client should be told the outcome. */
+static bool port_is_settled(void)
+{
+    if (!broker.port.open)
+        broker.port_error = -broker_port_open(&broker.port, broker.scope);
+    return broker.port_error != EADDRINUSE || broker.port.open ||
+           (util_now() >= broker.started + PORT_PATIENCE && !awaiting_survivors());
+}
+
+static void welcome(struct client *client)
+{
+    struct broker_message message = {.type = BROKER_WELCOME};
+    struct broker_files files = BROKER_NO_FILES;
+
+    if (broker.port.open)
+        files = (struct broker_files){
+            {broker_port_lend(&broker.port, client->prefix), broker.port.parked}};
+    else
+        message.key = broker.port_error;
+    client->waiting = false;
+    if (broker_send(client->fd, &message, files))
+        drop(client);
+}
+
+/* The loop */
+
+/* Does what no descriptor announces. Returns when to come back. */
+static uint64_t tend(uint64_t now)
+{
+    uint64_t next = UTIL_NEVER;
+
+    for_each_client(client)
+    {
+        if (client->prefix && send_taps(client) && client->waiting && port_is_settled())
+            welcome(client);
+        if (client->prefix && client->waiting)
+            next = now + RETRY_PAUSE;
+    }
+    uint64_t wills = broker_router_run(&broker.router, now);
+    return UTIL_MIN(next, wills);
+}
+
+static void serve(uint64_t now, uint64_t deadline)
+{
+    enum {
+        LOCK,
+        PORT,
+        FIRST_CLIENT
+    };
+    struct pollfd watched[FIRST_CLIENT + MAX_CLIENTS] = {
+        [LOCK] = {BROKER_LOCK_FD, POLLIN, 0},
+        [PORT] = {broker.port.open ? broker.port.sockets[0] : -1, POLLIN, 0},
+    };
+    unsigned seats = broker.seats;
+
+    for (unsigned i = 0; i < seats; i++) {
+        const struct client *client = &broker.clients[i];
+        bool owed = client->prefix && client->taps_sent != broker.tap_serial;
+
+        watched[FIRST_CLIENT + i] = (struct pollfd){client->fd, POLLIN | (owed ? POLLOUT : 0), 0};
+    }
+    int timeout = deadline == UTIL_NEVER ? -1 : (int)((deadline - now + UTIL_MS - 1) / UTIL_MS);
+    if (poll(watched, FIRST_CLIENT + seats, timeout) <= 0)
+        return;
+    for (unsigned i = 0; i < seats; i++)
+        if (watched[FIRST_CLIENT + i].revents)
+            read_client(&broker.clients[i]);
+    if (watched[PORT].revents)
+        read_port();
+    if (watched[LOCK].revents)
+        admit();
+}
+
+static bool has_clients(void)
+{
+    while (broker.seats && broker.clients[broker.seats - 1].fd < 0)
+        broker.seats--;
+    return broker.seats;
+}
+
+static void run(void)
+{
+    uint64_t leave_at = UTIL_NEVER;
+
+    for (;;) {
+        uint64_t now = util_now(), next = tend(now);
+
+        if (has_clients() || next != UTIL_NEVER)
+            leave_at = UTIL_NEVER;
+        else if (leave_at == UTIL_NEVER)
+            leave_at = now + LINGER;
+        else if (now >= leave_at)
+            return;
+        serve(now, UTIL_MIN(next, leave_at));
+    }
+}
+
+/* Lets go of the starter's descriptors and directory, so that no pipe or mount waits for us. */
+static void detach(void)
+{
+    struct rlimit files;
+
+    closefrom(BROKER_LOCK_FD + 1);
+    int null = open("/dev/null", O_RDWR);
+    for (int fd = 0; fd < BROKER_LOCK_FD; fd++)
+        if (null < 0 || dup2(null, fd) < 0)
+            close(fd);
+    if (null > BROKER_LOCK_FD)
+        close(null);
+    if (chdir("/"))
+        return;
+    if (!getrlimit(RLIMIT_NOFILE, &files))
+        setrlimit(RLIMIT_NOFILE, &(struct rlimit){files.rlim_max, files.rlim_max});
+}
+
+static bool parse_scope(const char *text)
+{
+    static struct in6_addr scope;
+    struct in_addr ipv4;
+
+    broker.scope = &scope;
+    if (inet_pton(AF_INET, text, &ipv4) != 1)
+        return inet_pton(AF_INET6, text, &scope) == 1;
+    scope = util_address_from_ipv4(&ipv4);
+    return true;
+}
+
+int main(int argc, char **argv)
+{
+    int listening = 0;
+
+    getsockopt(BROKER_LOCK_FD, SOL_SOCKET, SO_ACCEPTCONN, &listening, &(socklen_t){sizeof(int)});
+    if (!listening || argc > 2 || (argc == 2 && !parse_scope(argv[1]))) {
+        fputs("verbena-broker: Verbena starts this program itself, when RoCE needs it\n", stderr);
+        return 2;
+    }
+    detach();
+    broker.started = util_now();
+    broker.router.deliver = deliver;
+    broker.router.transmit = transmit;
+    broker_router_init(&broker.router);
+    for (unsigned prefix = 1; prefix < BROKER_SOCKETS; prefix++)
+        broker.awaited[prefix] = true;
+    run();
+    /* Before the lock goes, so that the next broker finds the port free. */
+    broker_port_close(&broker.port);
+    return 0;
+}

@@ -1,0 +1,134 @@
+#include "device/broker/launch.h"
+
+#include <dlfcn.h>
+#include <fcntl.h>
+#include <limits.h>
+#include <signal.h>
+#include <spawn.h>
+#include <stdio.h>
+#include <sys/mman.h>
+#include <sys/wait.h>
+
+#include "common/util/endpoint.h"
+#include "common/util/sys.h"
+#include "device/broker/protocol.h"
+
+#define PROGRAM "verbena-broker"
+
+enum {
+    STACK_SIZE = 256 * 1024
+};
+
+/* clone's other name, which the sanitizers do not mistake for a fork. */
+int __clone(int (*run)(void *), void *stack, int flags, void *argument, ...);
+
+struct launch {
+    posix_spawn_file_actions_t actions;
+    posix_spawnattr_t attributes;
+    char *arguments[3], *environment[2];
+    int *error; /* in shared memory, since Valgrind makes the go-between a real fork */
+};
+
+const char *broker_program(void)
+{
+    static char path[PATH_MAX + sizeof(PROGRAM)];
+    Dl_info self;
+
+    if (!path[0] && dladdr(path, &self)) {
+        const char *slash = strrchr(self.dli_fname, '/');
+        int length = slash ? (int)(slash + 1 - self.dli_fname) : 0;
+
+        snprintf(path, sizeof(path), "%.*s" PROGRAM, length, self.dli_fname);
+    }
+    return path;
+}
+
+static int spawn_and_leave(void *argument)
+{
+    struct launch *launch = argument;
+    pid_t broker;
+
+    *launch->error = posix_spawn(&broker, launch->arguments[0], &launch->actions,
+                                 &launch->attributes, launch->arguments, launch->environment);
+    return 0;
+}
+
+/*
+ * The program must not notice a child, by SIGCHLD or by wait. So the broker's parent is a
+ * go-between that shares our memory, has no exit signal and leaves at once.
+ */
+static int spawn_orphan(struct launch *launch)
+{
+    char *stack = mmap(NULL, STACK_SIZE, PROT_READ | PROT_WRITE, MAP_SHARED | MAP_ANONYMOUS, -1, 0);
+    sigset_t all, old;
+
+    if (stack == MAP_FAILED)
+        return -errno;
+    launch->error = (int *)stack;
+    sigfillset(&all);
+    pthread_sigmask(SIG_SETMASK, &all, &old);
+    pid_t child = __clone(spawn_and_leave, stack + STACK_SIZE, CLONE_VM | CLONE_VFORK, launch);
+    if (child < 0)
+        *launch->error = errno;
+    else
+        waitpid(child, NULL, __WALL);
+    pthread_sigmask(SIG_SETMASK, &old, NULL);
+    int error = *launch->error;
+    munmap(stack, STACK_SIZE);
+    return -error;
+}
+
+/* The variable by which this process may have found ISA-L, with its name; or NULL. */
+static char *library_path(void)
+{
+    static const char name[] = "LD_LIBRARY_PATH=";
+
+    for (char **variable = environ; variable && *variable; variable++)
+        if (!strncmp(*variable, name, strlen(name)))
+            return *variable;
+    return NULL;
+}
+
+/* The broker gets the lock and the library path, and nothing else of this process. */
+static int start(const struct in6_addr *scope, int lock)
+{
+    struct util_endpoint_text address = util_address_text(scope ? scope : &in6addr_any);
+    struct launch launch = {.arguments = {(char *)broker_program(), scope ? address.text : NULL}};
+    sigset_t all, none;
+
+    launch.environment[0] = library_path();
+    sigfillset(&all);
+    sigemptyset(&none);
+    posix_spawnattr_init(&launch.attributes);
+    posix_spawnattr_setsigdefault(&launch.attributes, &all);
+    posix_spawnattr_setsigmask(&launch.attributes, &none);
+    posix_spawnattr_setflags(&launch.attributes,
+                             POSIX_SPAWN_SETSID | POSIX_SPAWN_SETSIGDEF | POSIX_SPAWN_SETSIGMASK);
+    posix_spawn_file_actions_init(&launch.actions);
+    int error = -posix_spawn_file_actions_adddup2(&launch.actions, lock, BROKER_LOCK_FD);
+    if (!error)
+        error = spawn_orphan(&launch);
+    posix_spawn_file_actions_destroy(&launch.actions);
+    posix_spawnattr_destroy(&launch.attributes);
+    return error;
+}
+
+int broker_reach(const struct in6_addr *scope)
+{
+    struct broker_name name = broker_lock_name(scope);
+    int fd = broker_connect(&name);
+
+    if (fd != -ECONNREFUSED)
+        return fd;
+    /* Whoever gets the name starts the broker, and others can queue on it meanwhile. */
+    int lock = broker_bind(&name);
+    if (lock < 0)
+        return lock == -EADDRINUSE ? -EAGAIN : lock;
+    fd = listen(lock, SOMAXCONN) ? -errno : broker_connect(&name);
+    int error = fd < 0 ? fd : start(scope, lock);
+    util_close(&lock);
+    if (!error)
+        return fd;
+    util_close(&fd);
+    return error;
+}

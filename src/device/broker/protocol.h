@@ -1,0 +1,75 @@
+/*
+ * What a broker and its clients say to each other over a SOCK_SEQPACKET connection, and the
+ * abstract sockets by which they find each other. A scope is the --address that a broker serves, or
+ * NULL for the whole host. Errors are negative errnos, and errno is left alone.
+ */
+#pragma once
+
+#include <sys/un.h>
+
+#include "common/util/base.h"
+#include "device/broker/packet.h"
+
+enum {
+    BROKER_VERSION = 1,
+    BROKER_SOCKETS = 253, /* what one SCM_RIGHTS message holds. Socket 0 takes QP 1. */
+    BROKER_LOCK_FD = 3,   /* a new broker finds its listening socket here */
+};
+
+enum broker_type {
+    /* From a client. */
+    BROKER_HELLO,  /* key: its prefix. It wants a lease. */
+    BROKER_REJOIN, /* the same from one that has a lease, with the parked sockets if it has them */
+    BROKER_READY,  /* it has repeated its listeners and wills */
+    BROKER_LISTEN, /* key, service */
+    BROKER_UNLISTEN,
+    BROKER_WILL, /* key, packet: to be sent if the client goes */
+    BROKER_REVOKE,
+    /* From the broker. key: 0 with the UDP socket and the parked ones, or why there are none. */
+    BROKER_WELCOME,
+    /* Either way. */
+    BROKER_PACKET,
+    BROKER_TAP, /* with the descriptor; without, the offer is withdrawn */
+};
+
+struct broker_message {
+    uint32_t version; /* first in every version */
+    uint32_t type;
+    uint32_t key;
+    struct broker_service service;
+    struct broker_packet packet;
+};
+
+/* The descriptors beside a message; -1 for none. */
+struct broker_files {
+    int fd[2];
+};
+#define BROKER_NO_FILES ((struct broker_files){{-1, -1}})
+
+/* Neither blocks. Receiving gives -EPIPE at the end, and -EPROTO for another version. */
+int broker_send(int fd, struct broker_message *message, struct broker_files files);
+int broker_receive(int fd, struct broker_message *message, struct broker_files *files);
+void broker_close_files(struct broker_files *files);
+
+/* The same for `count` descriptors, at most BROKER_SOCKETS. The second returns the data's size. */
+int broker_send_files(int fd, const void *data, size_t size, const int *files, size_t count);
+long broker_receive_files(int fd, void *data, size_t size, int *files, size_t count, int flags);
+
+struct broker_name {
+    struct sockaddr_un address;
+    socklen_t length;
+};
+
+struct broker_name broker_lock_name(const struct in6_addr *scope);
+struct broker_name broker_prefix_name(const struct in6_addr *scope, unsigned prefix);
+
+/* Held for a moment by an id that has been bound, and may be about to listen. */
+struct broker_name broker_notice_name(const struct in6_addr *scope, uint64_t service_id);
+
+/* Each returns a non-blocking socket. The last two give -EACCES if the peer is another user. */
+int broker_bind(const struct broker_name *name);
+int broker_connect(const struct broker_name *name);
+int broker_accept(int listener);
+
+/* Whether a socket has this name. */
+bool broker_name_is_held(const struct broker_name *name);

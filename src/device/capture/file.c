@@ -1,0 +1,286 @@
+/*
+ * A pcap file that several processes append to. They agree through POSIX record locks, which end
+ * with their process and are not inherited.
+ */
+#include <fcntl.h>
+#include <pthread.h>
+#include <stdlib.h>
+#include <string.h>
+#include <sys/stat.h>
+
+#include "common/util/clock.h"
+#include "common/util/log.h"
+#include "common/util/sys.h"
+#include "device/capture/internal.h"
+
+enum {
+    BUFFER_SIZE = 256 * 1024,
+    RECALL_SIZE = 1024 * 1024,
+    SMALLEST_PAGE = 4096,
+};
+
+/* The bytes that are locked. They lie past any real data, in case locks are mandatory. */
+#define APPEND_LOCK (INT64_C(1) << 61)
+#define IN_USE_LOCK (APPEND_LOCK + 2)
+#define FIRST_MARK (INT64_C(1) << 62)
+#define LOCK_PATIENCE (2 * UTIL_SECOND)
+
+static const struct file_header {
+    uint32_t magic;
+    uint16_t major, minor;
+    uint32_t reserved[2];
+    uint32_t snap_length, link_type;
+} file_header = {0xa1b2c3d4, 2, 4, {0, 0}, 262144, 1};
+
+struct record_header {
+    uint32_t seconds, microseconds;
+    uint32_t captured, length;
+};
+
+bool capture_recording;
+
+static struct {
+    int fd;
+    off_t whole;  /* a place where a record is known to end */
+    bool blocked; /* the last wait for APPEND_LOCK was in vain */
+    size_t used;
+    uint8_t *buffer;
+} file = {.fd = -1};
+
+static long lock_byte(int fd, off_t byte, short type)
+{
+    struct flock lock = {.l_type = type, .l_whence = SEEK_SET, .l_start = byte, .l_len = 1};
+
+    return util_syscall(SYS_fcntl, fd, F_SETLK, (long)&lock, 0, 0);
+}
+
+/* Whether another process has locked the byte. */
+static bool is_locked(int fd, off_t byte)
+{
+    struct flock lock = {.l_type = F_WRLCK, .l_whence = SEEK_SET, .l_start = byte, .l_len = 1};
+
+    return util_syscall(SYS_fcntl, fd, F_GETLK, (long)&lock, 0, 0) == 0 && lock.l_type != F_UNLCK;
+}
+
+/*
+ * A holder that a debugger has stopped must not stop the run, so the wait has an end. Such a holder
+ * is not in mid-write, and O_APPEND keeps the records apart without the lock.
+ */
+static void lock_for_append(int fd)
+{
+    const struct timespec pause = {.tv_nsec = 20 * UTIL_US};
+    uint64_t limit = file.blocked ? 0 : util_now() + LOCK_PATIENCE;
+    long result;
+
+    while ((result = lock_byte(fd, APPEND_LOCK, F_WRLCK)) == -EAGAIN && util_now() < limit)
+        util_syscall(SYS_nanosleep, (long)&pause, 0, 0, 0, 0);
+    file.blocked = result == -EAGAIN;
+}
+
+static long read_at(int fd, void *buffer, size_t size, off_t offset)
+{
+    return util_syscall(SYS_pread64, fd, (long)buffer, (long)size, offset, 0);
+}
+
+static off_t size_of(int fd)
+{
+    return util_syscall(SYS_lseek, fd, 0, SEEK_END, 0, 0);
+}
+
+static long cut_at(int fd, off_t size)
+{
+    return util_syscall(SYS_ftruncate, fd, size, 0, 0, 0);
+}
+
+/* Appends all of it or nothing, to a file of `size` bytes. */
+static long append(int fd, off_t size, const void *data, size_t length)
+{
+    for (size_t done = 0; done < length;) {
+        long result = util_write(fd, (const char *)data + done, length - done);
+
+        if (result <= 0) {
+            cut_at(fd, size);
+            return result ? result : -ENOSPC;
+        }
+        done += (size_t)result;
+    }
+    return 0;
+}
+
+/*
+ * Makes the file end with a whole record, and returns its size. SIGKILL ends a write only between
+ * two pages, so a file of any other size needs no look.
+ */
+static off_t mend(void)
+{
+    off_t size = size_of(file.fd);
+    struct record_header record;
+
+    if (size == 0 && append(file.fd, 0, &file_header, sizeof(file_header)) == 0)
+        size = sizeof(file_header);
+    if (size % SMALLEST_PAGE || file.blocked)
+        return size;
+
+    off_t end = file.whole <= size ? file.whole : (off_t)sizeof(file_header);
+
+    while (read_at(file.fd, &record, sizeof(record), end) == sizeof(record) &&
+           end + (off_t)sizeof(record) + record.captured <= size)
+        end += (off_t)sizeof(record) + record.captured;
+    if (end < size)
+        cut_at(file.fd, end);
+    return end;
+}
+
+static void stop(void)
+{
+    util_close(&file.fd);
+    free(file.buffer);
+    file.buffer = NULL;
+    file.used = 0;
+    capture_recording = false;
+    capture_forget_members();
+    capture_update_active();
+}
+
+static void write_out(void)
+{
+    lock_for_append(file.fd);
+
+    off_t size = mend();
+    long result = append(file.fd, size, file.buffer, file.used);
+
+    lock_byte(file.fd, APPEND_LOCK, F_UNLCK);
+    file.whole = file.blocked ? file.whole : size + (off_t)file.used;
+    file.used = 0;
+    if (result < 0) {
+        util_log("--capture: recording ends here, since the file cannot be written: %s",
+                 strerror((int)-result));
+        stop();
+    }
+}
+
+void capture_file_flush(void)
+{
+    if (file.used)
+        write_out();
+}
+
+void capture_finish(void)
+{
+    if (capture_recording)
+        write_out();
+}
+
+void capture_file_add(const void *headers, size_t header_length, const void *data, size_t length)
+{
+    uint64_t now = util_clock(CLOCK_REALTIME);
+    uint32_t size = (uint32_t)(header_length + length);
+    struct record_header record = {now / UTIL_SECOND, now % UTIL_SECOND / UTIL_US, size, size};
+
+    if (file.used + sizeof(record) + size > BUFFER_SIZE)
+        capture_file_flush();
+    if (!capture_recording)
+        return;
+
+    uint8_t *at = mempcpy(file.buffer + file.used, &record, sizeof(record));
+
+    at = mempcpy(at, headers, header_length);
+    if (length)
+        memcpy(at, data, length);
+    file.used += sizeof(record) + size;
+}
+
+bool capture_file_recalls(const void *bytes, size_t length)
+{
+    int saved = errno;
+    off_t size = size_of(file.fd);
+    char *tail = malloc(RECALL_SIZE);
+    long got = tail ? read_at(file.fd, tail, RECALL_SIZE, UTIL_MAX(size - RECALL_SIZE, 0)) : 0;
+    bool found = got > 0 && memmem(tail, (size_t)got, bytes, length);
+
+    free(tail);
+    errno = saved;
+    return found;
+}
+
+void capture_file_mark(uint64_t key, bool on)
+{
+    lock_byte(file.fd, FIRST_MARK + (off_t)(key >> 3), on ? F_RDLCK : F_UNLCK);
+}
+
+bool capture_file_marked(uint64_t key)
+{
+    return is_locked(file.fd, FIRST_MARK + (off_t)(key >> 3));
+}
+
+static const char *check_header(int fd)
+{
+    struct file_header found;
+    long result = read_at(fd, &found, sizeof(found), 0);
+
+    if (result == 0)
+        result = append(fd, 0, &file_header, sizeof(file_header));
+    else if (result > 0 &&
+             (result < (long)sizeof(found) || memcmp(&found, &file_header, sizeof(found)) != 0))
+        return "it holds something other than a capture of Verbena's; remove it or name another";
+    return result < 0 ? strerror((int)-result) : NULL;
+}
+
+/* Opens the file and sees to its header. After a failure *fd is still to be closed. */
+static const char *open_file(const char *path, bool afresh, int *fd)
+{
+    struct stat status;
+
+    *fd = open(path, O_RDWR | O_CREAT | O_APPEND | O_CLOEXEC | O_NOCTTY | O_NONBLOCK, 0666);
+    if (*fd < 0 || fstat(*fd, &status) < 0)
+        return strerror(errno);
+    if (!S_ISREG(status.st_mode))
+        return "it is not a regular file; to watch live, use `verbena dump -i verbena0`";
+    lock_for_append(*fd);
+    if (afresh && !is_locked(*fd, IN_USE_LOCK))
+        cut_at(*fd, 0);
+
+    const char *problem = check_header(*fd);
+
+    lock_byte(*fd, IN_USE_LOCK, F_RDLCK);
+    lock_byte(*fd, APPEND_LOCK, F_UNLCK);
+    return problem;
+}
+
+const char *capture_prepare(const char *path)
+{
+    int fd;
+    const char *problem = open_file(path, true, &fd);
+
+    util_close(&fd);
+    return problem;
+}
+
+/* A child may close descriptors that it does not know, and reuse their numbers. */
+static void forked(void)
+{
+    stop();
+}
+
+const char *capture_open(const char *path)
+{
+    static bool hooked;
+
+    if (!hooked)
+        hooked = pthread_atfork(NULL, NULL, forked) == 0;
+    capture_file_flush();
+    stop();
+
+    const char *problem = open_file(path, false, &file.fd);
+
+    if (!problem && !(file.buffer = malloc(BUFFER_SIZE)))
+        problem = strerror(ENOMEM);
+    if (problem) {
+        stop();
+        return problem;
+    }
+    file.whole = sizeof(file_header);
+    capture_recording = true;
+    capture_update_active();
+    return NULL;
+}

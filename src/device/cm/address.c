@@ -1,0 +1,300 @@
+/* Binding, and the resolution of addresses and routes. */
+#include <errno.h>
+#include <stdlib.h>
+
+#include "common/host/host.h"
+#include "device/cm/internal.h"
+#include "device/cm/port.h"
+#include "device/verbs/objects.h"
+
+#define LONGEST_PAUSE (50 * UTIL_MS)
+#define SOLICIT_PAUSE UTIL_SECOND
+
+enum {
+    DEFAULT_ACK_TIMEOUT = 17, /* half a second, as the kernel has it */
+    HOP_LIMIT = 64,
+    FLOW_LABEL_MASK = 0xfffff,
+};
+
+/* The wait for a neighbour. */
+struct cm_resolution {
+    struct engine_timer timer;
+    struct cm_id *id;
+    uint64_t started, solicited, deadline;
+};
+
+/*
+ * In the kernel a bind to loopback attaches no device, and libfabric takes that as its cue to look
+ * for a better address. So it is here, unless there is none.
+ */
+bool cm_has_device(const struct cm_id *id)
+{
+    if (id->state <= CM_LISTENING && cm_is_loopback(&id->local.address))
+        return cm_is_loopback(&host_gid(0)->address);
+    return !cm_is_wildcard(&id->local.address);
+}
+
+bool cm_has_path(const struct cm_id *id)
+{
+    return id->state >= CM_ROUTE_RESOLVED && !cm_transport->over_tcp;
+}
+
+static bool is_ip(const struct sockaddr *address)
+{
+    return address->sa_family == AF_INET || address->sa_family == AF_INET6;
+}
+
+static struct cm_endpoint endpoint_of(const struct sockaddr *address)
+{
+    struct cm_endpoint endpoint = {0};
+
+    endpoint.address = util_address_of(address, &endpoint.port);
+    if (IN6_IS_ADDR_LINKLOCAL(&endpoint.address))
+        endpoint.scope = ((const struct sockaddr_in6 *)address)->sin6_scope_id;
+    return endpoint;
+}
+
+int cm_check_address(const struct cm_id *id, const char *call, const struct in6_addr *address)
+{
+    if (cm_is_wildcard(address) || host_gid_index(address) >= 0)
+        return 0;
+    if (host_confined())
+        return cm_refuse(id, EADDRNOTAVAIL, "%s: --address allows only %s, not %s", call,
+                         util_address_text(host_confined()).text, util_address_text(address).text);
+    return cm_refuse(id, EADDRNOTAVAIL, "%s: %s is %s", call, util_address_text(address).text,
+                     IN6_IS_ADDR_LINKLOCAL(address)
+                         ? "link-local, and the device has no such addresses"
+                         : "not an address of this host");
+}
+
+static int bind_endpoint(struct cm_id *id, const char *call, sa_family_t family,
+                         const struct cm_endpoint *local)
+{
+    int error = cm_port_hold(id, call, local);
+    if (error)
+        return error;
+    id->family = family;
+    cm_set_state(id, CM_BOUND);
+    return 0;
+}
+
+int cm_bind(struct cm_id *id, const struct sockaddr *address)
+{
+    if (!is_ip(address))
+        return cm_refuse(id, EINVAL, "rdma_bind_addr: family %u is neither IPv4 nor IPv6",
+                         address->sa_family);
+    if (id->state != CM_IDLE)
+        return cm_wrong_state(id, "rdma_bind_addr", "an id that is not bound");
+    struct cm_endpoint local = endpoint_of(address);
+    const struct in6_addr *confined = host_confined();
+    struct in6_addr loopback = cm_loopback_like(confined ? confined : &local.address);
+    bool probe = confined && util_address_equal(&local.address, &loopback);
+
+    /*
+     * libfabric finds nothing unless it can bind to loopback. Under --address 127.0.0.5 that means
+     * the run's own address; under any other, the id can be bound, but neither listen nor connect.
+     */
+    if (probe && cm_is_loopback(confined))
+        local.address = *confined;
+    int error = probe ? 0 : cm_check_address(id, "rdma_bind_addr", &local.address);
+    if (!error)
+        error = bind_endpoint(id, "rdma_bind_addr", address->sa_family, &local);
+    if (!error)
+        cm_give_notice(id);
+    return error;
+}
+
+int cm_bind_anywhere(struct cm_id *id)
+{
+    struct cm_endpoint any = {.address = cm_ipv4_wildcard()};
+
+    return bind_endpoint(id, "rdma_listen", AF_INET, &any);
+}
+
+/* Waiting for a neighbour */
+
+void cm_end_resolution(struct cm_id *id, bool forked)
+{
+    if (id->resolution && !forked)
+        engine_timer_cancel(&id->resolution->timer);
+    free(id->resolution);
+    id->resolution = NULL;
+}
+
+static void look_again(struct engine_timer *timer)
+{
+    struct cm_resolution *wait = UTIL_CONTAINER(timer, struct cm_resolution, timer);
+    struct cm_id *id = wait->id;
+    uint64_t waited = engine_time - wait->started;
+
+    if (cm_neighbor_is_known(&id->peer)) {
+        cm_end_resolution(id, false);
+        cm_report(id, CM_EVENT_ADDR_RESOLVED, 0, NULL);
+    } else if (engine_time >= wait->deadline) {
+        cm_explain(id, "address resolution failed: %s did not answer %s in %u ms",
+                   util_address_text(&id->peer.address).text,
+                   util_address_is_ipv4(&id->peer.address) ? "ARP" : "neighbour discovery",
+                   (unsigned)((wait->deadline - wait->started) / UTIL_MS));
+        cm_end_resolution(id, false);
+        id->peer = (struct cm_endpoint){0};
+        cm_report(id, CM_EVENT_ADDR_ERROR, -ETIMEDOUT, NULL);
+    } else {
+        if (engine_time >= wait->solicited + SOLICIT_PAUSE) {
+            cm_neighbor_solicit(&id->peer);
+            wait->solicited = engine_time;
+        }
+        engine_timer_set(timer, engine_time + UTIL_MIN(waited, LONGEST_PAUSE));
+    }
+}
+
+static int await_neighbor(struct cm_id *id, uint32_t timeout_ms)
+{
+    uint64_t now = engine_now();
+    int error = engine_start();
+
+    if (error)
+        return error;
+    id->resolution = malloc(sizeof(*id->resolution));
+    if (!id->resolution)
+        return -ENOMEM;
+    *id->resolution = (struct cm_resolution){
+        .timer.expired = look_again,
+        .id = id,
+        .started = now,
+        .deadline = now + timeout_ms * UTIL_MS,
+    };
+    engine_timer_set(&id->resolution->timer, now + UTIL_MS);
+    cm_set_state(id, CM_RESOLVING);
+    return 0;
+}
+
+/* Resolving */
+
+/* The wildcard means this host. Under --address, so does loopback, and only that address answers.
+ */
+static struct in6_addr real_destination(const struct in6_addr *wanted, const struct in6_addr *local)
+{
+    struct in6_addr loopback = cm_loopback_like(wanted);
+    const struct in6_addr *confined = host_confined();
+    bool any = cm_is_wildcard(wanted);
+
+    if (confined && util_address_is_ipv4(confined) == util_address_is_ipv4(wanted) &&
+        (any || (util_address_equal(wanted, &loopback) && !cm_is_loopback(confined))))
+        return *confined;
+    if (!any)
+        return *wanted;
+    return cm_is_wildcard(local) ? loopback : *local;
+}
+
+/* Replaces a wildcard in *local with the address that packets to the peer leave from. */
+static int find_source(const struct cm_id *id, const struct in6_addr *peer, struct in6_addr *local)
+{
+    struct host_address source;
+
+    if (!cm_is_wildcard(local) && cm_is_multicast(peer))
+        return 0;
+    if (IN6_IS_ADDR_LINKLOCAL(peer))
+        return cm_refuse(
+            id, EADDRNOTAVAIL,
+            "rdma_resolve_addr: %s is link-local, and the device has no such addresses",
+            util_address_text(peer).text);
+    int error = host_route(peer, &source);
+    if (error)
+        return cm_refuse(id, -error, "rdma_resolve_addr: no route to %s: %s",
+                         util_address_text(peer).text, strerror(-error));
+    if (cm_is_wildcard(local))
+        *local = source.address;
+    if (util_address_is_ipv4(local) != util_address_is_ipv4(peer) ||
+        (cm_is_loopback(local) && !host_is_local(peer)))
+        return cm_refuse(id, EINVAL, "rdma_resolve_addr: %s cannot be reached from %s",
+                         util_address_text(peer).text, util_address_text(local).text);
+    return 0;
+}
+
+static int check_resolvable(const struct cm_id *id, const struct sockaddr *source,
+                            const struct sockaddr *destination)
+{
+    sa_family_t family = id->state == CM_IDLE ? source->sa_family : id->family;
+
+    if (id->state != CM_IDLE && id->state != CM_BOUND)
+        return cm_wrong_state(id, "rdma_resolve_addr", "an id that is at most bound");
+    if (!is_ip(destination))
+        return cm_refuse(id, EINVAL, "rdma_resolve_addr: family %u is neither IPv4 nor IPv6",
+                         destination->sa_family);
+    if (family != AF_UNSPEC && family != destination->sa_family)
+        return cm_refuse(id, EINVAL,
+                         "rdma_resolve_addr: the source has family %u, and the destination %u",
+                         family, destination->sa_family);
+    return 0;
+}
+
+int cm_resolve_address(struct cm_id *id, const struct sockaddr *source,
+                       const struct sockaddr *destination, uint32_t timeout_ms)
+{
+    int error = check_resolvable(id, source, destination);
+
+    if (error)
+        return error;
+    struct cm_endpoint local =
+        id->state == CM_IDLE && is_ip(source) ? endpoint_of(source) : id->local;
+    struct cm_endpoint peer = endpoint_of(destination);
+
+    peer.address = real_destination(&peer.address, &local.address);
+    error = find_source(id, &peer.address, &local.address);
+    if (!error)
+        error = cm_check_address(id, "rdma_resolve_addr", &local.address);
+    if (!error && id->state == CM_IDLE)
+        error = bind_endpoint(id, "rdma_resolve_addr", destination->sa_family, &local);
+    if (error)
+        return error;
+    id->local.address = local.address;
+    id->peer = peer;
+    if (!cm_is_multicast(&peer.address) && !host_is_local(&peer.address) &&
+        !cm_neighbor_is_known(&peer))
+        return await_neighbor(id, timeout_ms);
+    cm_report(id, CM_EVENT_ADDR_RESOLVED, 0, NULL);
+    return 0;
+}
+
+int cm_resolve_route(struct cm_id *id)
+{
+    if (id->state != CM_ADDRESS_RESOLVED)
+        return cm_wrong_state(id, "rdma_resolve_route", "an id with a resolved address");
+    cm_report(id, CM_EVENT_ROUTE_RESOLVED, 0, NULL);
+    return 0;
+}
+
+/* Paths */
+
+struct cm_path cm_path_to(const struct cm_id *id, const struct in6_addr *remote)
+{
+    const struct host_address *source = host_gid(host_gid_index(&id->local.address));
+    struct cm_path path = {
+        .local = id->local.address,
+        .remote = *remote,
+        .flow_label = (id->local.port * 31U + id->peer.port) & FLOW_LABEL_MASK,
+        .traffic_class = id->tos,
+        .hop_limit = HOP_LIMIT,
+        .ack_timeout = id->has_ack_timeout ? id->ack_timeout : DEFAULT_ACK_TIMEOUT,
+        .mtu = IBV_MTU_256,
+    };
+
+    for (unsigned bytes = source ? host_path_mtu(source) : 0; bytes > 256; bytes /= 2)
+        path.mtu++;
+    return path;
+}
+
+struct ibv_ah_attr cm_address_vector(const struct cm_path *path)
+{
+    struct ibv_ah_attr vector = {
+        .grh.flow_label = path->flow_label,
+        .grh.sgid_index = host_gid_index(&path->local),
+        .grh.hop_limit = path->hop_limit,
+        .grh.traffic_class = path->traffic_class,
+        .is_global = 1,
+        .port_num = VERBS_PORT,
+    };
+
+    memcpy(vector.grh.dgid.raw, &path->remote, sizeof(path->remote));
+    return vector;
+}

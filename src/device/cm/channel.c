@@ -1,0 +1,179 @@
+/*
+ * Event channels. The descriptor is a datagram socket connected to itself: one descriptor that the
+ * program can poll, that a waiter can peek at under the kernel's own rules for O_NONBLOCK, signals
+ * and cancellation, and that we can empty without blocking.
+ */
+#include <fcntl.h>
+#include <stdlib.h>
+#include <sys/un.h>
+
+#include "common/util/sys.h"
+#include "device/cm/internal.h"
+#include "device/verbs/transport.h"
+
+#define READER_GRACE (100 * UTIL_MS)
+
+struct queued {
+    struct util_list channel_node, id_node;
+    struct cm_id *id, *child;
+    struct cm_group *group;
+    struct cm_event event;
+};
+
+static void empty_socket(int fd)
+{
+    char byte;
+
+    while (util_recv(fd, &byte, 1, MSG_DONTWAIT) >= 0)
+        continue;
+}
+
+/* A fresh byte for each change wakes the next waiter, and gives epoll an edge. */
+static void update_signal(struct cm_channel *channel)
+{
+    char byte = 0;
+    bool was = channel->signalled;
+
+    if (channel->fd < 0)
+        return;
+    channel->signalled =
+        !util_list_empty(&channel->events) && util_send(channel->fd, &byte, 1, MSG_DONTWAIT) == 1;
+    if (was)
+        util_recv(channel->fd, &byte, 1, MSG_DONTWAIT);
+}
+
+int cm_channel_open(struct cm_channel *channel, int flags)
+{
+    struct sockaddr_un name = {.sun_family = AF_UNIX};
+    socklen_t length = sizeof(name);
+    int fd = socket(AF_UNIX, SOCK_DGRAM | flags, 0);
+
+    if (fd < 0)
+        return -errno;
+    int error = (int)util_syscall(SYS_bind, fd, (long)&name, sizeof(name.sun_family), 0, 0);
+    if (!error && (getsockname(fd, (struct sockaddr *)&name, &length) ||
+                   connect(fd, (struct sockaddr *)&name, length)))
+        error = -errno;
+    if (error) {
+        util_close(&fd);
+        return error;
+    }
+    /* Until it was connected, others could send to it. */
+    empty_socket(fd);
+    *channel = (struct cm_channel){.fd = fd};
+    util_list_init(&channel->events);
+    util_list_init(&channel->ids);
+    return 0;
+}
+
+void cm_channel_close(struct cm_channel *channel)
+{
+    channel->fd = -1;
+    while (!util_list_empty(&channel->ids))
+        cm_destroy(util_list_first(&channel->ids, struct cm_id, channel_node));
+}
+
+int cm_queue(struct cm_id *id, const struct cm_event *event, struct cm_id *child,
+             struct cm_group *group)
+{
+    struct queued *queued = malloc(sizeof(*queued));
+
+    if (!queued)
+        return -ENOMEM;
+    *queued = (struct queued){.id = id, .child = child, .group = group, .event = *event};
+    queued->event.datagram = cm_is_datagram(id);
+    util_list_append(&id->events, &queued->id_node);
+    util_list_append(&id->channel->events, &queued->channel_node);
+    update_signal(id->channel);
+    return 0;
+}
+
+static void discard(struct queued *queued)
+{
+    util_list_remove(&queued->channel_node);
+    util_list_remove(&queued->id_node);
+    free(queued);
+}
+
+bool cm_channel_blocks(const struct cm_channel *channel)
+{
+    return !(util_syscall(SYS_fcntl, channel->fd, F_GETFL, 0, 0, 0) & O_NONBLOCK);
+}
+
+/*
+ * rping's main thread closes the channel as soon as its event thread has acknowledged the
+ * DISCONNECTED, and rping fails unless that thread is back in rdma_get_cm_event by then.
+ */
+bool cm_channel_awaits_reader(const struct cm_channel *channel)
+{
+    pid_t reader = channel->parting_reader;
+
+    return reader && !verbs_strict && reader != gettid() &&
+           engine_now() - channel->parting_time < READER_GRACE && cm_channel_blocks(channel) &&
+           util_syscall(SYS_tgkill, getpid(), reader, 0, 0, 0) == 0;
+}
+
+bool cm_channel_read(struct cm_channel *channel, struct cm_event *event)
+{
+    channel->parting_reader = 0;
+    if (util_list_empty(&channel->events))
+        return false;
+    struct queued *queued = util_list_first(&channel->events, struct queued, channel_node);
+    struct cm_id *id = queued->id, *child = queued->child;
+
+    *event = queued->event;
+    if (event->type == CM_EVENT_DISCONNECTED) {
+        channel->parting_reader = gettid();
+        channel->parting_time = engine_now();
+    }
+    id->events_read++;
+    if (queued->group)
+        queued->group->events_read++;
+    discard(queued);
+    update_signal(channel);
+    if (child) {
+        cm_migrate(child, channel);
+        id->requests--;
+        if (cm_transport->room)
+            cm_transport->room(id);
+    }
+    return true;
+}
+
+void cm_drop_events(struct cm_id *id, const struct cm_group *group)
+{
+    if (util_list_empty(&id->events))
+        return;
+    util_list_for_each (queued, &id->events, struct queued, id_node) {
+        if (group && queued->group != group)
+            continue;
+        if (queued->child)
+            cm_destroy(queued->child);
+        discard(queued);
+    }
+    update_signal(id->channel);
+}
+
+void cm_forget_events(struct cm_id *id)
+{
+    util_list_for_each (queued, &id->events, struct queued, id_node)
+        free(queued);
+    util_list_init(&id->events);
+}
+
+void cm_migrate(struct cm_id *id, struct cm_channel *to)
+{
+    struct cm_channel *from = id->channel;
+
+    util_list_remove(&id->channel_node);
+    util_list_append(&to->ids, &id->channel_node);
+    id->channel = to;
+    if (util_list_empty(&id->events))
+        return;
+    util_list_for_each (queued, &id->events, struct queued, id_node) {
+        util_list_remove(&queued->channel_node);
+        util_list_append(&to->events, &queued->channel_node);
+    }
+    update_signal(from);
+    update_signal(to);
+}

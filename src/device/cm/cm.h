@@ -1,0 +1,119 @@
+/*
+ * The generic connection manager, for src/device/preload to offer as the rdma_cm device. It follows
+ * the kernel's rules and errors. Everything here needs the device lock, taken with engine_enter,
+ * unless it says otherwise; errors are negative errnos.
+ */
+#pragma once
+
+#include "device/cm/handshake.h"
+
+/* Call once, before anything else here. It opens nothing. */
+void cm_configure(const struct cm_handshake *handshake, bool separate_ports);
+
+/* Channels and events */
+
+struct cm_channel {
+    int fd; /* has a byte to peek at while there is an event */
+    bool signalled;
+    struct util_list events;
+    struct util_list ids;
+    pid_t parting_reader; /* the thread that read a DISCONNECTED, until the next read; or 0 */
+    uint64_t parting_time;
+};
+
+bool cm_channel_blocks(const struct cm_channel *channel);
+
+/* Whether closing the channel should wait, since another thread is about to read it again. */
+bool cm_channel_awaits_reader(const struct cm_channel *channel);
+
+struct cm_event {
+    enum cm_event_type type;
+    int status;
+    uint64_t cookie; /* the id's; the listener's for a request, and the group's for a join */
+    uint32_t handle; /* likewise, but the new id's for a request */
+    bool datagram;
+    struct cm_parameters parameters;
+    struct ibv_ah_attr destination; /* for datagrams */
+};
+
+/* `flags` are SOCK_NONBLOCK and SOCK_CLOEXEC. The descriptor is the program's to close. */
+int cm_channel_open(struct cm_channel *channel, int flags);
+
+/* Destroys the channel's ids, and does not touch its descriptor. */
+void cm_channel_close(struct cm_channel *channel);
+
+/* Takes the oldest event, if there is one. */
+bool cm_channel_read(struct cm_channel *channel, struct cm_event *event);
+
+/* Moves the id, with its unread events. */
+void cm_migrate(struct cm_id *id, struct cm_channel *to);
+
+/* Ids */
+
+/* `qp_type` counts only in the InfiniBand port space. */
+int cm_create(struct cm_channel *channel, uint64_t cookie, unsigned space, unsigned qp_type,
+              struct cm_id **id);
+void cm_destroy(struct cm_id *id);
+
+/* The id with this handle, or NULL. */
+struct cm_id *cm_find(uint32_t handle);
+
+/* These have the values of librdmacm's RDMA_OPTION_ID_ names. */
+enum cm_option {
+    CM_OPTION_TOS,
+    CM_OPTION_REUSE_ADDRESS,
+    CM_OPTION_IPV6_ONLY,
+    CM_OPTION_ACK_TIMEOUT,
+};
+
+int cm_set_option(struct cm_id *id, enum cm_option option, int value);
+
+/* Addresses: AF_INET or AF_INET6. A source may also be AF_UNSPEC. */
+
+int cm_bind(struct cm_id *id, const struct sockaddr *address);
+int cm_resolve_address(struct cm_id *id, const struct sockaddr *source,
+                       const struct sockaddr *destination, uint32_t timeout_ms);
+int cm_resolve_route(struct cm_id *id);
+
+/* Whether the id is attached to the device, as one with a specific local address is. */
+bool cm_has_device(const struct cm_id *id);
+
+/* Whether it has a path record: on RoCE, once its route is resolved. */
+bool cm_has_path(const struct cm_id *id);
+
+/* The way from the id's local address to `remote`, with the id's options. */
+struct cm_path {
+    struct in6_addr local, remote;
+    uint32_t flow_label;
+    uint8_t traffic_class, hop_limit;
+    uint8_t ack_timeout;
+    enum ibv_mtu mtu;
+};
+
+struct cm_path cm_path_to(const struct cm_id *id, const struct in6_addr *remote);
+
+/* Connections */
+
+int cm_listen(struct cm_id *id, uint32_t backlog);
+int cm_connect(struct cm_id *id, const struct cm_parameters *parameters);
+int cm_accept(struct cm_id *id, uint64_t cookie, const struct cm_parameters *parameters);
+int cm_confirm(struct cm_id *id);
+int cm_reject(struct cm_id *id, const struct cm_parameters *parameters, uint8_t reason);
+int cm_notify(struct cm_id *id, enum ibv_event_type event);
+int cm_disconnect(struct cm_id *id);
+
+/* `attr` is zeroed but for qp_state. */
+int cm_qp_attributes(struct cm_id *id, struct ibv_qp_attr *attr, int *mask);
+
+/* Multicast. Joining only names the group: librdmacm attaches the QP. */
+
+int cm_join(struct cm_id *id, const struct sockaddr *address, uint64_t cookie, uint32_t *handle);
+int cm_leave(struct cm_channel *channel, uint32_t handle, uint32_t *events_read);
+
+/* The program's own sockets */
+
+/* Whether one of the process's ids may hold this port number. It needs no lock. */
+bool cm_port_may_be_held(uint16_t number);
+
+/* Lets the program's socket share the port with a RoCE id. Returns whether it should bind again. */
+bool cm_port_share(int fd, const struct sockaddr *address);

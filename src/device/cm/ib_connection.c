@@ -1,0 +1,405 @@
+/* Exchanges joined to the world: packets in and out, timers, wills, and reasons for --explain. */
+#include <netinet/ip.h>
+#include <stdlib.h>
+
+#include "common/counters/counters.h"
+#include "common/host/host.h"
+#include "common/util/random.h"
+#include "common/util/table.h"
+#include "device/capture/capture.h"
+#include "device/cm/ib.h"
+#include "device/roce/roce.h"
+
+/* The time for the rest of a killed container to die after its broker. */
+#define DEATH_DELAY (200 * UTIL_MS)
+#define RELISTEN_PATIENCE (2 * UTIL_SECOND)
+
+enum {
+    MAX_CONNECTIONS = 1 << 19,
+    REMEMBERED = 1024,
+    ETHERNET_AND_UDP_SIZE = 14 + 8,
+    IPV4_SIZE = 20,
+    IPV6_SIZE = 40,
+};
+
+/* A request whose id has gone. A late copy of it must not become a new request. */
+struct memory {
+    uint64_t peer_key;
+    uint64_t until;
+    uint16_t reason;
+};
+
+static void check_peers(struct engine_timer *timer);
+
+static struct {
+    struct util_table connections; /* by our communication ID */
+    struct util_table requests;    /* passive ones, by peer_key */
+    struct memory past[REMEMBERED];
+    unsigned next_past;
+    uint32_t last_id, id_stride;
+    const struct broker_lease *lease; /* valid while there is a listener or a connection */
+    struct engine_timer peer_check;
+} ib = {.peer_check.expired = check_peers};
+
+static struct cm_ib_connection *connection_of(struct cm_exchange *exchange)
+{
+    return UTIL_CONTAINER(exchange, struct cm_ib_connection, exchange);
+}
+
+static uint64_t peer_key_of(const struct in6_addr *peer, uint32_t remote_id)
+{
+    static uint64_t secret;
+    uint64_t key = secret ? secret : (secret = util_random());
+
+    for (size_t i = 0; i < UTIL_COUNT(peer->s6_addr32); i++) {
+        key ^= peer->s6_addr32[i];
+        key = util_seeded(&key);
+    }
+    return (key | UINT64_C(1) << 63) ^ remote_id;
+}
+
+/* Out */
+
+static struct verbena_route route_of(const struct cm_path *path)
+{
+    return (struct verbena_route){
+        .source = path->local,
+        .destination = path->remote,
+        .traffic_class = path->traffic_class,
+        .hop_limit = path->hop_limit,
+    };
+}
+
+static void transmit(const struct verbena_route *route, const uint8_t *mad)
+{
+    struct verbs_path path = {
+        .local = route->source,
+        .remote = route->destination,
+        .traffic_class = route->traffic_class,
+        .hop_limit = route->hop_limit,
+    };
+    struct broker_packet packet = {.route = *route};
+    struct verbena_cm message;
+
+    if (ib.lease->udp_fd >= 0) {
+        roce_send_mad(&path, mad, VERBENA_MAD_SIZE);
+    } else if (verbs_port_active && !verbena_cm_parse(&message, mad, VERBENA_MAD_SIZE)) {
+        broker_packet_build(&packet, &message);
+        broker_route(&packet);
+    }
+}
+
+void cm_ib_answer(const struct broker_packet *packet, const struct verbena_cm *answer)
+{
+    struct verbena_route route = broker_route_back(&packet->route);
+    uint8_t mad[VERBENA_MAD_SIZE];
+
+    route.hop_limit = IPDEFTTL;
+    verbena_cm_build(mad, answer);
+    transmit(&route, mad);
+}
+
+static void on_send(struct cm_exchange *exchange, const uint8_t *mad)
+{
+    struct verbena_route route = route_of(&connection_of(exchange)->path);
+
+    transmit(&route, mad);
+}
+
+static void on_will(struct cm_exchange *exchange, const struct verbena_cm *message)
+{
+    struct broker_packet packet = {.route = route_of(&connection_of(exchange)->path)};
+
+    if (!message) {
+        broker_revoke_will(exchange->local_id);
+        return;
+    }
+    broker_packet_build(&packet, message);
+    broker_leave_will(exchange->local_id, &packet);
+}
+
+static void explain_rejection(const struct cm_id *id, int reason)
+{
+    const char *name = verbena_cm_reason_name(reason), *meaning = "";
+
+    if (reason == VERBENA_CM_REJ_INVALID_SERVICE_ID)
+        meaning = ": nothing listens on that address and port";
+    else if (reason == VERBENA_CM_REJ_CONSUMER)
+        meaning = ": the peer's program called rdma_reject, destroyed the id, or ended";
+    else if (reason == VERBENA_CM_REJ_TIMEOUT)
+        meaning = ": the peer gave up, destroyed the id, or ended";
+    cm_explain(id, "rejected with reason %d (%s)%s", reason, name ? name : "unknown", meaning);
+}
+
+static void explain_unreachable(const struct cm_id *id, const struct cm_exchange *exchange,
+                                int status)
+{
+    const unsigned seconds = CM_EXCHANGE_PATIENCE / UTIL_SECOND;
+
+    if (status == VERBENA_SIDR_UNSUPPORTED)
+        cm_explain(id, "unreachable: nothing listens on that address and port");
+    else if (status > 0)
+        cm_explain(id, "unreachable: the peer refused the query, with status %d", status);
+    else if (exchange->extended)
+        cm_explain(id, "unreachable: the peer asked us to wait, and its program never answered");
+    else if (id->state == CM_ACCEPTED)
+        cm_explain(id, "unreachable: the peer did not confirm the connection in %u s", seconds);
+    else
+        cm_explain(id,
+                   "unreachable: no answer to the request in %u s; nothing serves UDP port %d "
+                   "there, a firewall drops it, or the listener's backlog is full",
+                   seconds, VERBENA_ROCE_PORT);
+}
+
+static void on_report(struct cm_exchange *exchange, enum cm_event_type type, int status,
+                      const struct cm_parameters *parameters)
+{
+    struct cm_id *id = connection_of(exchange)->id;
+
+    if (!id)
+        return;
+    if (type == CM_EVENT_REJECTED)
+        explain_rejection(id, status);
+    else if (type == CM_EVENT_UNREACHABLE)
+        explain_unreachable(id, exchange, status);
+    else if (type == CM_EVENT_DISCONNECTED && status)
+        cm_explain(id, "disconnected, though the peer never answered the request to disconnect");
+    cm_report(id, type, status, parameters);
+}
+
+/* A connection's life */
+
+static void remember(const struct cm_ib_connection *connection)
+{
+    bool rejected = connection->exchange.state == CM_EXCHANGE_ANSWERED;
+
+    ib.past[ib.next_past++ % REMEMBERED] = (struct memory){
+        .peer_key = connection->peer_key,
+        .until = engine_time + CM_EXCHANGE_PATIENCE,
+        .reason = rejected ? VERBENA_CM_REJ_CONSUMER : VERBENA_CM_REJ_STALE_CONNECTION,
+    };
+}
+
+void cm_ib_settle(struct cm_ib_connection *connection)
+{
+    const struct cm_exchange *exchange = &connection->exchange;
+    bool wanted = connection->id || exchange->state == CM_EXCHANGE_DREQ_SENT;
+
+    if (wanted && exchange->deadline != UTIL_NEVER)
+        engine_timer_set(&connection->timer, exchange->deadline);
+    else
+        engine_timer_cancel(&connection->timer);
+    if (wanted)
+        return;
+    /* A query that comes again has lost its answer, and only the program can give another. */
+    if (connection->peer_key && !exchange->datagram && exchange->state != CM_EXCHANGE_IDLE)
+        remember(connection);
+    util_table_remove(&ib.requests, connection->peer_key);
+    util_table_remove(&ib.connections, exchange->local_id);
+    free(connection);
+    broker_release();
+}
+
+static void on_timer(struct engine_timer *timer)
+{
+    struct cm_ib_connection *connection = UTIL_CONTAINER(timer, struct cm_ib_connection, timer);
+
+    cm_exchange_expire(&connection->exchange, engine_time);
+    cm_ib_settle(connection);
+}
+
+/* A peer takes a recent ID for a repeat, so they come in a random order that visits each once. */
+static uint32_t new_local_id(uint8_t prefix)
+{
+    enum {
+        SERIAL_MASK = 0xffffff
+    };
+
+    if (!ib.id_stride) {
+        ib.id_stride = util_random() | 1;
+        ib.last_id = util_random();
+    }
+    do
+        ib.last_id = (uint32_t)prefix << 24 | ((ib.last_id + ib.id_stride) & SERIAL_MASK);
+    while (util_table_get(&ib.connections, ib.last_id));
+    return ib.last_id;
+}
+
+int cm_ib_open(const struct cm_path *path, bool needs_udp, struct cm_ib_connection **connection)
+{
+    static const struct cm_exchange_calls calls = {on_send, on_report, on_will};
+    int error = cm_ib_hold(needs_udp);
+
+    if (error)
+        return error;
+    struct cm_ib_connection *made =
+        ib.connections.count < MAX_CONNECTIONS ? malloc(sizeof(*made)) : NULL;
+    uint32_t local_id = new_local_id(ib.lease->prefix);
+    if (!made || util_table_put(&ib.connections, local_id, made)) {
+        free(made);
+        broker_release();
+        return -ENOMEM;
+    }
+    *made = (struct cm_ib_connection){
+        .exchange.calls = &calls,
+        .exchange.local_id = local_id,
+        .exchange.receive_psn = util_random() & VERBENA_PSN_MASK,
+        .exchange.guid = host_guid(),
+        .path = *path,
+        .opened = engine_now(),
+        .timer.expired = on_timer,
+    };
+    *connection = made;
+    return 0;
+}
+
+int cm_ib_file(struct cm_ib_connection *connection, uint32_t remote_id)
+{
+    connection->peer_key = peer_key_of(&connection->path.remote, remote_id);
+    return util_table_put(&ib.requests, connection->peer_key, connection);
+}
+
+/* In */
+
+static void account_for(const struct broker_packet *packet)
+{
+    const struct verbena_route *route = &packet->route;
+
+    counters_port->rx_packets++;
+    counters_port->rx_bytes += ETHERNET_AND_UDP_SIZE + BROKER_PACKET_SIZE +
+                               (util_address_is_ipv4(&route->source) ? IPV4_SIZE : IPV6_SIZE);
+    if (!capture_active)
+        return;
+    capture_received(&(struct capture_datagram){
+        .source = route->source,
+        .destination = route->destination,
+        .source_port = route->source_port,
+        .ipv4_id = packet->ip_id,
+        .traffic_class = route->traffic_class,
+        .hop_limit = route->hop_limit,
+        .data = packet->bytes,
+        .length = BROKER_PACKET_SIZE,
+    });
+    capture_flush();
+}
+
+static struct cm_ib_connection *addressee(const struct in6_addr *peer,
+                                          const struct verbena_cm *message)
+{
+    uint16_t type = message->mad.attribute;
+    uint32_t local_id = type == VERBENA_CM_SIDR_REP ? message->local_id : message->remote_id;
+    struct cm_ib_connection *connection =
+        local_id ? util_table_get(&ib.connections, local_id)
+                 : util_table_get(&ib.requests, peer_key_of(peer, message->local_id));
+
+    return connection && util_address_equal(&connection->path.remote, peer) ? connection : NULL;
+}
+
+/* The reason with which to reject a late copy of a REQ, or 0. */
+static uint16_t recall(const struct in6_addr *peer, const struct verbena_cm *request)
+{
+    uint64_t key = peer_key_of(peer, request->local_id);
+
+    for (size_t i = 0; i < REMEMBERED; i++)
+        if (ib.past[i].peer_key == key && ib.past[i].until > engine_time)
+            return ib.past[i].reason;
+    return 0;
+}
+
+static void on_stranger(const struct broker_packet *packet, const struct verbena_cm *message)
+{
+    uint16_t type = message->mad.attribute;
+    uint16_t reason = type == VERBENA_CM_REQ ? recall(&packet->route.source, message) : 0;
+    struct verbena_cm answer;
+
+    if (!reason && (type == VERBENA_CM_REQ || type == VERBENA_CM_SIDR_REQ)) {
+        cm_ib_request(packet, message);
+    } else if (broker_answer_unclaimed(message, &answer)) {
+        if (reason)
+            answer.reason = reason;
+        cm_ib_answer(packet, &answer);
+    }
+}
+
+/*
+ * A server that we are connected to may be between two listeners: perftest's is, and counts on
+ * winning the race. So for a while its lack of one is not final, and the REQ is simply repeated.
+ */
+static bool may_listen_again(const struct cm_ib_connection *asking, const struct verbena_cm *answer)
+{
+    if (answer->mad.attribute != VERBENA_CM_REJ ||
+        answer->reason != VERBENA_CM_REJ_INVALID_SERVICE_ID || verbs_strict ||
+        asking->exchange.state != CM_EXCHANGE_REQ_SENT ||
+        engine_time > asking->opened + RELISTEN_PATIENCE)
+        return false;
+    util_table_for_each (slot, &ib.connections) {
+        const struct cm_ib_connection *other = slot->value;
+
+        if (other->exchange.state == CM_EXCHANGE_ESTABLISHED && !other->peer_key &&
+            other->exchange.service_id == asking->exchange.service_id &&
+            util_address_equal(&other->path.remote, &asking->path.remote))
+            return true;
+    }
+    return false;
+}
+
+static void on_packet(const struct broker_packet *packet)
+{
+    struct verbena_cm message;
+
+    if (!ib.lease || !verbs_port_active || !broker_packet_parse(packet, &message))
+        return;
+    account_for(packet);
+    uint64_t now = engine_now();
+    struct cm_ib_connection *connection = addressee(&packet->route.source, &message);
+    if (!connection) {
+        on_stranger(packet, &message);
+        return;
+    }
+    if (may_listen_again(connection, &message))
+        return;
+    cm_exchange_receive(&connection->exchange, &message, now);
+    cm_ib_settle(connection);
+}
+
+/* A broker speaks for the dead, but not for those that died with its predecessor. */
+static void check_peers(struct engine_timer *timer UTIL_UNUSED)
+{
+    util_table_for_each (slot, &ib.connections) {
+        struct cm_ib_connection *connection = slot->value;
+        struct cm_exchange *exchange = &connection->exchange;
+
+        if (connection->id && exchange->remote_id && !exchange->datagram &&
+            broker_prefix_is_vacant(&connection->path.remote,
+                                    broker_id_prefix(exchange->remote_id))) {
+            cm_exchange_peer_died(exchange, engine_time);
+            cm_ib_settle(connection);
+        }
+    }
+}
+
+static void on_broker_replaced(void)
+{
+    engine_timer_set(&ib.peer_check, engine_time + DEATH_DELAY);
+}
+
+static void forget_all(void)
+{
+    util_table_for_each (slot, &ib.connections)
+        free(slot->value);
+    util_table_clear(&ib.connections);
+    util_table_clear(&ib.requests);
+    ib.lease = NULL;
+    ib.id_stride = 0;
+    ib.peer_check = (struct engine_timer){.expired = check_peers};
+}
+
+int cm_ib_hold(bool needs_udp)
+{
+    static const struct broker_receiver receiver = {on_packet, on_broker_replaced};
+    static struct engine_hooks hooks = {.forked = forget_all};
+
+    engine_add_hooks(&hooks);
+    broker_set_receiver(&receiver);
+    return broker_hold(needs_udp, &ib.lease);
+}

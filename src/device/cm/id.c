@@ -1,0 +1,233 @@
+/* The life of an id: its handle, state and options, and how messages name it. */
+#include <stdio.h>
+#include <stdlib.h>
+
+#include "common/counters/counters.h"
+#include "common/util/log.h"
+#include "common/util/table.h"
+#include "device/cm/internal.h"
+#include "device/cm/port.h"
+#include "device/verbs/transport.h"
+
+enum {
+    MAX_IDS = 1 << 18,
+    MAX_ACK_TIMEOUT = 31,
+};
+
+const struct cm_handshake *cm_transport;
+bool cm_separate_ports;
+
+static struct util_table ids;
+
+static const struct {
+    const char *phrase;
+    enum counters_endpoint_state shown;
+} states[] = {
+    [CM_IDLE] = {"has no address", COUNTERS_ENDPOINT_IDLE},
+    [CM_BOUND] = {"is bound", COUNTERS_ENDPOINT_BOUND},
+    [CM_LISTENING] = {"is listening", COUNTERS_ENDPOINT_LISTEN},
+    [CM_RESOLVING] = {"is still resolving its address", COUNTERS_ENDPOINT_BOUND},
+    [CM_ADDRESS_RESOLVED] = {"has a resolved address and no route", COUNTERS_ENDPOINT_RESOLVED},
+    [CM_ROUTE_RESOLVED] = {"has a resolved route", COUNTERS_ENDPOINT_RESOLVED},
+    [CM_CONNECTING] = {"is connecting", COUNTERS_ENDPOINT_CONNECTING},
+    [CM_RESPONDED] = {"is waiting for rdma_establish", COUNTERS_ENDPOINT_CONNECTING},
+    [CM_REQUESTED] = {"is waiting for rdma_accept", COUNTERS_ENDPOINT_CONNECTING},
+    [CM_ACCEPTED] = {"has been accepted", COUNTERS_ENDPOINT_CONNECTING},
+    [CM_CONNECTED] = {"is connected", COUNTERS_ENDPOINT_ESTABLISHED},
+    [CM_DISCONNECTING] = {"is disconnecting", COUNTERS_ENDPOINT_DISCONNECTING},
+    [CM_CLOSED] = {"has lost or ended its connection", COUNTERS_ENDPOINT_CLOSED},
+};
+
+void cm_configure(const struct cm_handshake *handshake, bool separate_ports)
+{
+    cm_transport = handshake;
+    cm_separate_ports = separate_ports;
+}
+
+/* The slots of the counters stay as they are: they are the parent's. */
+static void forget_all(void)
+{
+    util_table_for_each (slot, &ids)
+        cm_forget_events(slot->value);
+    util_table_for_each (slot, &ids) {
+        struct cm_id *id = slot->value;
+
+        if (id->handshake_state)
+            cm_transport->forget(id);
+        cm_end_resolution(id, true);
+        cm_end_notice(id, true);
+        cm_drop_parting(id, true);
+        cm_leave_all(id);
+        cm_port_release(id);
+        free(id);
+    }
+    util_table_clear(&ids);
+}
+
+struct cm_id *cm_allocate(enum cm_space space, enum ibv_qp_type qp_type)
+{
+    static struct engine_hooks hooks = {.forked = forget_all};
+    static uint32_t last_handle;
+    struct cm_id *id = ids.count < MAX_IDS ? malloc(sizeof(*id)) : NULL;
+
+    if (!id)
+        return NULL;
+    engine_add_hooks(&hooks);
+    do
+        last_handle = last_handle % INT32_MAX + 1;
+    while (cm_find(last_handle));
+    *id = (struct cm_id){.handle = last_handle, .space = space, .qp_type = qp_type};
+    util_list_init(&id->channel_node);
+    util_list_init(&id->events);
+    util_list_init(&id->groups);
+    if (!util_table_put(&ids, id->handle, id))
+        return id;
+    free(id);
+    return NULL;
+}
+
+static int qp_type_for(unsigned space, unsigned wanted)
+{
+    switch (space) {
+    case CM_SPACE_TCP:
+        return IBV_QPT_RC;
+    case CM_SPACE_UDP:
+    case CM_SPACE_IPOIB:
+        return IBV_QPT_UD;
+    case CM_SPACE_IB:
+        return (int)wanted;
+    default:
+        return util_refuse(EINVAL, "rdma_create_id: 0x%x is not a port space", space);
+    }
+}
+
+int cm_create(struct cm_channel *channel, uint64_t cookie, unsigned space, unsigned qp_type,
+              struct cm_id **id)
+{
+    int type = qp_type_for(space, qp_type);
+
+    if (type < 0)
+        return type;
+    *id = cm_allocate(space, type);
+    if (!*id)
+        return util_refuse(ENOMEM, "rdma_create_id: the process has %u ids, and the limit is %d",
+                           ids.count, MAX_IDS);
+    (*id)->cookie = cookie;
+    cm_migrate(*id, channel);
+    return 0;
+}
+
+void cm_destroy(struct cm_id *id)
+{
+    if (id->handshake_state)
+        cm_transport->destroy(id);
+    cm_end_resolution(id, false);
+    cm_end_notice(id, false);
+    cm_drop_parting(id, false);
+    cm_drop_events(id, NULL);
+    cm_leave_all(id);
+    cm_port_release(id);
+    if (id->slot)
+        counters_endpoint_release(id->slot);
+    util_list_remove(&id->channel_node);
+    util_table_remove(&ids, id->handle);
+    free(id);
+}
+
+struct cm_id *cm_find(uint32_t handle)
+{
+    return util_table_get(&ids, handle);
+}
+
+void cm_set_state(struct cm_id *id, enum cm_state state)
+{
+    id->state = state;
+    cm_end_notice(id, false);
+    if (!id->slot) {
+        verbs_show_counters();
+        id->slot = counters_endpoint_acquire();
+    }
+    id->slot->local = id->local.address;
+    id->slot->local_port = id->local.port;
+    id->slot->peer = id->peer.address;
+    id->slot->peer_port = id->peer.port;
+    id->slot->port_space = id->space;
+    id->slot->qp = id->qp_number;
+    id->slot->state = states[state].shown;
+}
+
+int cm_set_option(struct cm_id *id, enum cm_option option, int value)
+{
+    switch (option) {
+    case CM_OPTION_TOS:
+        id->tos = value;
+        return 0;
+    case CM_OPTION_REUSE_ADDRESS:
+        if (id->state != CM_IDLE && (!value || id->state == CM_LISTENING))
+            return cm_wrong_state(id, "RDMA_OPTION_ID_REUSEADDR", "an id that is not bound");
+        id->reuse_address = value;
+        return 0;
+    case CM_OPTION_IPV6_ONLY:
+        if (id->state != CM_IDLE && id->state != CM_BOUND)
+            return cm_wrong_state(id, "RDMA_OPTION_ID_AFONLY", "an id that is at most bound");
+        id->has_ipv6_only = true;
+        return cm_port_set_ipv6_only(id, value);
+    case CM_OPTION_ACK_TIMEOUT:
+        if (id->qp_type != IBV_QPT_RC && id->qp_type != IBV_QPT_XRC_SEND)
+            return cm_refuse(id, EINVAL, "RDMA_OPTION_ID_ACK_TIMEOUT is for reliable connections");
+        id->ack_timeout = UTIL_MIN(value, MAX_ACK_TIMEOUT);
+        id->has_ack_timeout = true;
+        return 0;
+    }
+    return -ENOSYS;
+}
+
+/* Messages */
+
+struct line {
+    char text[512];
+};
+
+UTIL_PRINTF(2, 0)
+static struct line line_about(const struct cm_id *id, const char *format, va_list arguments)
+{
+    struct util_endpoint_text local = util_endpoint_text(&id->local.address, id->local.port);
+    struct util_endpoint_text peer = util_endpoint_text(&id->peer.address, id->peer.port);
+    struct line line;
+    int used;
+
+    if (id->state == CM_IDLE)
+        used = snprintf(line.text, sizeof(line), "CM id %u: ", id->handle);
+    else if (IN6_IS_ADDR_UNSPECIFIED(&id->peer.address))
+        used = snprintf(line.text, sizeof(line), "CM id %u (%s): ", id->handle, local.text);
+    else
+        used = snprintf(line.text, sizeof(line), "CM id %u (%s, peer %s): ", id->handle, local.text,
+                        peer.text);
+    vsnprintf(line.text + used, sizeof(line) - used, format, arguments);
+    return line;
+}
+
+void cm_explain(const struct cm_id *id, const char *format, ...)
+{
+    va_list arguments;
+
+    va_start(arguments, format);
+    util_explain("%s", line_about(id, format, arguments).text);
+    va_end(arguments);
+}
+
+int cm_refuse(const struct cm_id *id, int error, const char *format, ...)
+{
+    va_list arguments;
+
+    va_start(arguments, format);
+    int result = util_refuse(error, "%s", line_about(id, format, arguments).text);
+    va_end(arguments);
+    return result;
+}
+
+int cm_wrong_state(const struct cm_id *id, const char *call, const char *needs)
+{
+    return cm_refuse(id, EINVAL, "%s needs %s, and this one %s", call, needs,
+                     states[id->state].phrase);
+}

@@ -1,0 +1,89 @@
+/* What the files of the generic connection manager share. */
+#pragma once
+
+#include "device/cm/cm.h"
+#include "device/cm/kinds.h"
+#include "device/engine/engine.h"
+
+/* id.c */
+
+extern const struct cm_handshake *cm_transport;
+extern bool cm_separate_ports;
+
+static inline bool cm_is_datagram(const struct cm_id *id)
+{
+    return id->qp_type == IBV_QPT_UD;
+}
+
+/* A new id in no channel, or NULL. */
+struct cm_id *cm_allocate(enum cm_space space, enum ibv_qp_type qp_type);
+
+/* Also shows the id, as it now is, in the counters. */
+void cm_set_state(struct cm_id *id, enum cm_state state);
+
+/* Refuses `call` with EINVAL, because it `needs` something that the id's state is not. */
+int cm_wrong_state(const struct cm_id *id, const char *call, const char *needs) UTIL_COLD;
+
+/* channel.c */
+
+struct cm_group {
+    struct util_list node;
+    struct cm_id *id;
+    uint32_t handle;
+    uint32_t events_read;
+};
+
+/*
+ * Queues an event of `id`. A request names the id that it has made, and a join its group; else both
+ * are NULL. Returns 0 or -ENOMEM.
+ */
+int cm_queue(struct cm_id *id, const struct cm_event *event, struct cm_id *child,
+             struct cm_group *group);
+
+/* Drops the unread events of one of the id's groups, or else all, with the ids that they made. */
+void cm_drop_events(struct cm_id *id, const struct cm_group *group);
+
+/* In the child after fork. */
+void cm_forget_events(struct cm_id *id);
+
+/* address.c */
+
+/* Refuses `call` unless the address is a wildcard or one of the device's. */
+int cm_check_address(const struct cm_id *id, const char *call, const struct in6_addr *address);
+
+/* Binds to the IPv4 wildcard and an ephemeral port. */
+int cm_bind_anywhere(struct cm_id *id);
+
+/* Ends the wait for a neighbour, if there is one. */
+void cm_end_resolution(struct cm_id *id, bool forked);
+
+/* The path as verbs wants it. */
+struct ibv_ah_attr cm_address_vector(const struct cm_path *path);
+
+/* neighbor.c */
+
+/* False while the peer should be on our own link and has not answered ARP or neighbour discovery.
+ */
+bool cm_neighbor_is_known(const struct cm_endpoint *peer);
+
+/* Has the kernel ask for it. */
+void cm_neighbor_solicit(const struct cm_endpoint *peer);
+
+/* notice.c */
+
+/* Has requests for the bound id's port left unanswered for a moment, in case it listens. */
+void cm_give_notice(struct cm_id *id);
+void cm_end_notice(struct cm_id *id, bool forked);
+
+/* parting.c */
+
+/* The peer has disconnected. Returns true if the event is to wait for the program to poll. */
+bool cm_begin_parting(struct cm_id *id);
+
+/* If an event is waiting, the first reports it and the second does not. */
+void cm_finish_parting(struct cm_id *id);
+void cm_drop_parting(struct cm_id *id, bool forked);
+
+/* multicast.c */
+
+void cm_leave_all(struct cm_id *id);

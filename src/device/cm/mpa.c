@@ -1,0 +1,392 @@
+/* The handshake on iWARP: ids become MPA connections, and listeners accept on their TCP socket. */
+#include <stdlib.h>
+
+#include "common/util/sys.h"
+#include "device/cm/handshake.h"
+#include "device/iwarp/iwarp.h"
+
+/* After accept has failed for want of descriptors or memory. */
+#define ACCEPT_PAUSE (100 * UTIL_MS)
+
+enum {
+    ACCEPTS_PER_TURN = 32,
+    /* Peers that have not said what they want. One more ends the one that has been silent longest.
+     */
+    MAX_STRANGERS = 512,
+};
+
+/* An id's handshake_state; also a stranger, which has no id yet. */
+struct mpa {
+    struct cm_id *id;
+    struct iwarp_connection *connection; /* NULL in a listener */
+
+    /* A stranger. */
+    struct mpa *listener;
+    struct util_list node;
+    struct cm_endpoint local, peer;
+
+    /* A listener. */
+    struct engine_watch watch;
+    struct engine_timer pause;
+    struct util_list strangers;
+    unsigned stranger_count;
+};
+
+static struct iwarp_offer offer_of(const struct cm_parameters *parameters)
+{
+    return (struct iwarp_offer){
+        .ird = parameters->responder_resources,
+        .ord = parameters->initiator_depth,
+        .private_length = parameters->private_length,
+        .private_data = parameters->private_data,
+    };
+}
+
+static struct cm_parameters parameters_of(const struct iwarp_offer *offer)
+{
+    struct cm_parameters parameters = {
+        .responder_resources = offer->ord,
+        .initiator_depth = offer->ird,
+        .private_length = offer->private_length,
+    };
+
+    if (offer->private_length)
+        memcpy(parameters.private_data, offer->private_data, offer->private_length);
+    return parameters;
+}
+
+static void leave_listener(struct mpa *stranger)
+{
+    util_list_remove(&stranger->node);
+    stranger->listener->stranger_count--;
+    stranger->listener = NULL;
+}
+
+static void dismiss(struct mpa *stranger, const char *reason)
+{
+    if (reason)
+        cm_explain(stranger->listener->id, "the connection from %s is closed: %s",
+                   util_endpoint_text(&stranger->peer.address, stranger->peer.port).text, reason);
+    leave_listener(stranger);
+    iwarp_release(stranger->connection);
+    free(stranger);
+}
+
+static void on_request(struct mpa *stranger, const struct iwarp_offer *offer)
+{
+    struct cm_parameters parameters = parameters_of(offer);
+
+    stranger->id =
+        cm_request(stranger->listener->id, &stranger->local, &stranger->peer, &parameters);
+    if (!stranger->id) {
+        dismiss(stranger, "the backlog is full");
+        return;
+    }
+    stranger->id->handshake_state = stranger;
+    leave_listener(stranger);
+}
+
+/* The kernel's choice of event for each error. */
+static enum cm_event_type failure_event(const struct cm_id *id, int error)
+{
+    if (id->state != CM_CONNECTING)
+        return CM_EVENT_CONNECT_ERROR;
+    if (error == -ECONNREFUSED || error == -ECONNRESET)
+        return CM_EVENT_REJECTED;
+    if (error == -ETIMEDOUT || error == -EHOSTUNREACH || error == -ENETUNREACH)
+        return CM_EVENT_UNREACHABLE;
+    return CM_EVENT_CONNECT_ERROR;
+}
+
+static void on_news(void *owner, const struct iwarp_news *news)
+{
+    struct mpa *mpa = owner;
+    struct cm_parameters parameters = {0};
+
+    if (news->event == IWARP_REQUESTED) {
+        on_request(mpa, news->offer);
+        return;
+    }
+    if (!mpa->id) {
+        dismiss(mpa, news->reason);
+        return;
+    }
+    if (news->offer)
+        parameters = parameters_of(news->offer);
+    if (news->event == IWARP_ESTABLISHED) {
+        cm_report(mpa->id, CM_EVENT_ESTABLISHED, 0, &parameters);
+    } else if (news->event == IWARP_CLOSED) {
+        cm_report(mpa->id, CM_EVENT_DISCONNECTED, 0, NULL);
+    } else {
+        cm_explain(mpa->id, "the connection failed: %s", news->reason);
+        cm_report(mpa->id, failure_event(mpa->id, news->error), news->error, &parameters);
+    }
+}
+
+/* A listener's connections inherit it. */
+static void apply_tos(const struct cm_id *id, int fd)
+{
+    int tos = id->tos;
+
+    if (!tos)
+        return;
+    setsockopt(fd, IPPROTO_IP, IP_TOS, &tos, sizeof(tos));
+    setsockopt(fd, IPPROTO_IPV6, IPV6_TCLASS, &tos, sizeof(tos));
+}
+
+/* Listening */
+
+static struct cm_endpoint endpoint_of(const struct sockaddr_storage *address)
+{
+    struct cm_endpoint endpoint = {0};
+
+    endpoint.address = util_address_of((const struct sockaddr *)address, &endpoint.port);
+    if (address->ss_family == AF_INET6)
+        endpoint.scope = ((const struct sockaddr_in6 *)address)->sin6_scope_id;
+    return endpoint;
+}
+
+static void admit(struct mpa *listener, int fd, const struct sockaddr_storage *peer)
+{
+    struct mpa *stranger = calloc(1, sizeof(*stranger));
+    struct sockaddr_storage local;
+    socklen_t size = sizeof(local);
+
+    if (!stranger || getsockname(fd, (struct sockaddr *)&local, &size) < 0)
+        util_close(&fd);
+    if (fd < 0 || !(stranger->connection = iwarp_adopt(fd, on_news, stranger))) {
+        free(stranger);
+        return;
+    }
+    if (listener->stranger_count == MAX_STRANGERS)
+        dismiss(util_list_first(&listener->strangers, struct mpa, node),
+                "it has sent no MPA Request, and too many others are waiting");
+    stranger->local = endpoint_of(&local);
+    stranger->peer = endpoint_of(peer);
+    stranger->listener = listener;
+    util_list_append(&listener->strangers, &stranger->node);
+    listener->stranger_count++;
+
+    int error = iwarp_await(stranger->connection);
+
+    if (error)
+        dismiss(stranger, strerror(-error));
+}
+
+static void pause_accepting(struct mpa *listener, int error)
+{
+    cm_explain(listener->id, "a connection has to wait: accept: %s", strerror(-error));
+    engine_unwatch(&listener->watch);
+    engine_timer_set(&listener->pause, engine_now() + ACCEPT_PAUSE);
+}
+
+static bool on_acceptable(struct engine_watch *watch, uint32_t events UTIL_UNUSED)
+{
+    struct mpa *listener = UTIL_CONTAINER(watch, struct mpa, watch);
+
+    for (int i = 0; i < ACCEPTS_PER_TURN; i++) {
+        struct sockaddr_storage peer;
+        socklen_t size = sizeof(peer);
+        int fd = (int)util_syscall(SYS_accept4, watch->fd, (long)&peer, (long)&size,
+                                   SOCK_NONBLOCK | SOCK_CLOEXEC, 0);
+
+        if (fd >= 0) {
+            admit(listener, fd, &peer);
+        } else if (fd != -ECONNABORTED) {
+            if (fd != -EAGAIN)
+                pause_accepting(listener, fd);
+            break;
+        }
+    }
+    return true;
+}
+
+static void on_pause_over(struct engine_timer *timer)
+{
+    struct mpa *listener = UTIL_CONTAINER(timer, struct mpa, pause);
+    int error = engine_watch(&listener->watch, EPOLLIN);
+
+    if (error)
+        pause_accepting(listener, error);
+}
+
+/* Gives the id its state, and returns its socket or a negative errno. */
+static int take_up(struct cm_id *id)
+{
+    struct mpa *mpa = calloc(1, sizeof(*mpa));
+    int fd = mpa ? cm_take_socket(id) : -ENOMEM;
+
+    if (fd < 0) {
+        free(mpa);
+        return fd;
+    }
+    mpa->id = id;
+    mpa->watch = (struct engine_watch){.ready = on_acceptable, .fd = -1};
+    mpa->pause.expired = on_pause_over;
+    util_list_init(&mpa->strangers);
+    id->handshake_state = mpa;
+    apply_tos(id, fd);
+    return fd;
+}
+
+/* The backlog counts requests, not TCP connections, so the kernel's queue is as long as it can be.
+ */
+static int mpa_listen(struct cm_id *id)
+{
+    /* After a failure the program may try again. */
+    if (!id->handshake_state) {
+        int fd = take_up(id);
+
+        if (fd < 0)
+            return cm_refuse(id, -fd, "rdma_listen: %s", strerror(-fd));
+        ((struct mpa *)id->handshake_state)->watch.fd = fd;
+    }
+
+    struct mpa *listener = id->handshake_state;
+    int on = 1;
+
+    /* Accepted connections inherit it, and then leave the port free for the next listener. */
+    setsockopt(listener->watch.fd, SOL_SOCKET, SO_REUSEADDR, &on, sizeof(on));
+
+    int error = listen(listener->watch.fd, SOMAXCONN) < 0 ? -errno
+                                                          : engine_watch(&listener->watch, EPOLLIN);
+
+    return error ? cm_refuse(id, -error, "rdma_listen: TCP cannot listen: %s", strerror(-error))
+                 : 0;
+}
+
+/* Connecting */
+
+static int check_qp(const struct cm_id *id, const char *call, uint32_t number)
+{
+    const char *problem = iwarp_check_qp(number);
+
+    return problem ? cm_refuse(id, EINVAL, "%s: QP 0x%06x: %s", call, number, problem) : 0;
+}
+
+/* The socket's family decides how an IPv4 peer is written. */
+static socklen_t peer_address(const struct cm_id *id, int fd, struct sockaddr_storage *address)
+{
+    int family = AF_INET;
+    socklen_t size = sizeof(family);
+
+    getsockopt(fd, SOL_SOCKET, SO_DOMAIN, &family, &size);
+    if (family == AF_INET)
+        return util_socket_address(address, &id->peer.address, id->peer.port);
+    *(struct sockaddr_in6 *)address = (struct sockaddr_in6){
+        .sin6_family = AF_INET6,
+        .sin6_port = htons(id->peer.port),
+        .sin6_addr = id->peer.address,
+        .sin6_scope_id = id->peer.scope,
+    };
+    return sizeof(struct sockaddr_in6);
+}
+
+static int mpa_connect(struct cm_id *id, const struct cm_parameters *parameters)
+{
+    struct iwarp_offer offer = offer_of(parameters);
+    struct sockaddr_storage peer;
+    int error = check_qp(id, "rdma_connect", parameters->qp_number);
+
+    if (error)
+        return error;
+
+    int fd = id->handshake_state ? -EINVAL : take_up(id);
+
+    if (fd < 0)
+        return cm_refuse(id, -fd, "rdma_connect: %s",
+                         fd == -EINVAL ? "an iWARP id connects once; make a new one"
+                                       : strerror(-fd));
+
+    struct mpa *mpa = id->handshake_state;
+    socklen_t size = peer_address(id, fd, &peer);
+
+    if (!(mpa->connection = iwarp_adopt(fd, on_news, mpa)))
+        return cm_refuse(id, ENOMEM, "rdma_connect: memory is short");
+    iwarp_connect(mpa->connection, (struct sockaddr *)&peer, size, parameters->qp_number, &offer);
+    return 0;
+}
+
+static struct iwarp_connection *connection_of(const struct cm_id *id)
+{
+    return ((struct mpa *)id->handshake_state)->connection;
+}
+
+static int mpa_accept(struct cm_id *id, const struct cm_parameters *parameters)
+{
+    struct iwarp_offer offer = offer_of(parameters);
+    int error = check_qp(id, "rdma_accept", parameters->qp_number);
+
+    if (!error)
+        iwarp_accept(connection_of(id), parameters->qp_number, &offer);
+    return error;
+}
+
+static int mpa_reject(struct cm_id *id, const struct cm_parameters *parameters,
+                      uint8_t reason UTIL_UNUSED)
+{
+    struct iwarp_offer offer = offer_of(parameters);
+
+    iwarp_reject(connection_of(id), &offer);
+    return 0;
+}
+
+static void mpa_disconnect(struct cm_id *id)
+{
+    iwarp_disconnect(connection_of(id));
+    cm_report(id, CM_EVENT_DISCONNECTED, 0, NULL);
+}
+
+/* The connection moves the QP to RTS, so that step names no state. */
+static int mpa_qp_attributes(struct cm_id *id UTIL_UNUSED, struct ibv_qp_attr *attr, int *mask)
+{
+    *mask = IBV_QP_PORT;
+    if (attr->qp_state == IBV_QPS_INIT || attr->qp_state == IBV_QPS_RTR) {
+        *mask |= IBV_QP_STATE | IBV_QP_ACCESS_FLAGS;
+        attr->qp_access_flags =
+            IBV_ACCESS_REMOTE_WRITE | IBV_ACCESS_REMOTE_READ | IBV_ACCESS_REMOTE_ATOMIC;
+    } else if (attr->qp_state != IBV_QPS_RTS) {
+        return cm_refuse(id, EINVAL, "rdma_init_qp_attr: the state must be INIT, RTR or RTS");
+    }
+    return 0;
+}
+
+static void mpa_forget(struct cm_id *id)
+{
+    struct mpa *mpa = id->handshake_state;
+
+    if (mpa && !mpa->connection) {
+        util_list_for_each (stranger, &mpa->strangers, struct mpa, node)
+            free(stranger);
+        util_close(&mpa->watch.fd);
+    }
+    free(mpa);
+    id->handshake_state = NULL;
+}
+
+static void mpa_destroy(struct cm_id *id)
+{
+    struct mpa *mpa = id->handshake_state;
+
+    if (mpa->connection) {
+        iwarp_release(mpa->connection);
+    } else {
+        util_list_for_each (stranger, &mpa->strangers, struct mpa, node)
+            dismiss(stranger, NULL);
+        engine_timer_cancel(&mpa->pause);
+        engine_unwatch(&mpa->watch);
+    }
+    mpa_forget(id);
+}
+
+const struct cm_handshake cm_mpa_handshake = {
+    .over_tcp = true,
+    .listen = mpa_listen,
+    .connect = mpa_connect,
+    .accept = mpa_accept,
+    .reject = mpa_reject,
+    .disconnect = mpa_disconnect,
+    .qp_attributes = mpa_qp_attributes,
+    .destroy = mpa_destroy,
+    .forget = mpa_forget,
+};

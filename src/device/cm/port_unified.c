@@ -1,0 +1,271 @@
+/* Ports in the host's TCP and UDP spaces, and sharing one with the program's own socket. */
+#include <dirent.h>
+#include <stdio.h>
+#include <stdlib.h>
+
+#include "common/util/sys.h"
+#include "device/cm/internal.h"
+#include "device/cm/port.h"
+
+enum {
+    EPHEMERAL_TRIES = 16
+};
+
+static void set_option(int fd, int level, int name, int value)
+{
+    setsockopt(fd, level, name, &value, sizeof(value));
+}
+
+/* Returns -1 if the descriptor has no such option. */
+static int option_of(int fd, int level, int name)
+{
+    int value = -1;
+
+    getsockopt(fd, level, name, &value, &(socklen_t){sizeof(value)});
+    return value;
+}
+
+bool cm_port_default_ipv6_only(void)
+{
+    int fd = socket(AF_INET6, SOCK_DGRAM | SOCK_CLOEXEC, 0);
+    bool only = option_of(fd, IPPROTO_IPV6, IPV6_V6ONLY) > 0;
+
+    util_close(&fd);
+    return only;
+}
+
+static int open_holder(const struct cm_port *port)
+{
+    bool ipv4 = util_address_is_ipv4(&port->reach.address);
+    int fd = socket(ipv4 ? AF_INET : AF_INET6, port->type | SOCK_NONBLOCK | SOCK_CLOEXEC, 0);
+
+    if (fd < 0)
+        return -errno;
+    if (!ipv4)
+        set_option(fd, IPPROTO_IPV6, IPV6_V6ONLY, port->reach.ipv6_only);
+    /* Nobody reads what is sent to it. */
+    if (port->type == SOCK_DGRAM)
+        set_option(fd, SOL_SOCKET, SO_RCVBUF, 0);
+    return fd;
+}
+
+static int bind_holder(int fd, const struct cm_port *port)
+{
+    struct sockaddr_storage address;
+    socklen_t length = util_socket_address(&address, &port->reach.address, port->number);
+
+    return (int)util_syscall(SYS_bind, fd, (long)&address, length, 0, 0);
+}
+
+int cm_port_try(const struct cm_port *port)
+{
+    int fd = open_holder(port);
+    int error = fd < 0 ? fd : bind_holder(fd, port);
+
+    util_close(&fd);
+    return error;
+}
+
+/* The program's sockets */
+
+/* Where a socket is bound, or is about to be. */
+static struct cm_reach reach_of_socket(int fd, const struct sockaddr *address, uint16_t *number)
+{
+    return (struct cm_reach){
+        .address = util_address_of(address, number),
+        .ipv6_only = option_of(fd, IPPROTO_IPV6, IPV6_V6ONLY) > 0,
+    };
+}
+
+static bool is_programs_socket_on(int fd, const struct cm_port *port)
+{
+    struct sockaddr_storage address = {0};
+    uint16_t number;
+
+    getsockname(fd, (struct sockaddr *)&address, &(socklen_t){sizeof(address)});
+    if (address.ss_family != AF_INET && address.ss_family != AF_INET6)
+        return false;
+    for (const struct cm_port *own = cm_ports_numbered(port->number); own; own = own->next)
+        if (own->fd == fd)
+            return false;
+    struct cm_reach reach = reach_of_socket(fd, (struct sockaddr *)&address, &number);
+    return number == port->number && option_of(fd, SOL_SOCKET, SO_TYPE) == port->type &&
+           cm_reaches_overlap(&reach, &port->reach);
+}
+
+/* Calls `visit` for each of the program's sockets on the port. Returns whether any gave true. */
+static bool visit_programs_sockets(const struct cm_port *port, bool (*visit)(int fd))
+{
+    DIR *directory = opendir("/proc/self/fd");
+    const struct dirent *entry;
+    bool any = false;
+
+    if (!directory)
+        return false;
+    while ((entry = readdir(directory))) {
+        char *end;
+        int fd = (int)strtol(entry->d_name, &end, 10);
+
+        if (!*end && is_programs_socket_on(fd, port))
+            any |= visit(fd);
+    }
+    closedir(directory);
+    return any;
+}
+
+static bool allow_sharing(int fd)
+{
+    set_option(fd, SOL_SOCKET, SO_REUSEPORT, 1);
+    return true;
+}
+
+static bool has_no_peer(int fd)
+{
+    struct sockaddr_storage peer;
+
+    return getpeername(fd, (struct sockaddr *)&peer, &(socklen_t){sizeof(peer)});
+}
+
+/*
+ * A TCP holder never listens, so the program's socket gets every connection. A UDP one would get a
+ * share of the datagrams, unless it is connected to a peer that sends none.
+ */
+static void stand_aside(const struct cm_port *port)
+{
+    enum {
+        SILENT_PORT = 1
+    };
+    const struct in6_addr *bound = &port->reach.address;
+    struct in6_addr self = cm_is_wildcard(bound) ? cm_loopback_like(bound) : *bound;
+    struct sockaddr_storage peer;
+    socklen_t length = util_socket_address(&peer, &self, SILENT_PORT);
+
+    if (port->type == SOCK_DGRAM)
+        util_syscall(SYS_connect, port->fd, (long)&peer, length, 0, 0);
+}
+
+bool cm_port_share(int fd, const struct sockaddr *address)
+{
+    struct cm_port wanted = {.type = option_of(fd, SOL_SOCKET, SO_TYPE)};
+    bool shared = false;
+
+    wanted.reach = reach_of_socket(fd, address, &wanted.number);
+    /* If another of the program's sockets is in the way, the refusal was deserved. */
+    if (cm_separate_ports || cm_transport->over_tcp ||
+        (option_of(fd, SOL_SOCKET, SO_REUSEPORT) <= 0 &&
+         visit_programs_sockets(&wanted, has_no_peer)))
+        return false;
+    for (const struct cm_port *port = cm_ports_numbered(wanted.number); port; port = port->next) {
+        bool offered = port->chosen || port->id->state <= CM_LISTENING;
+
+        if (offered && port->type == wanted.type &&
+            cm_reaches_overlap(&port->reach, &wanted.reach)) {
+            shared = allow_sharing(port->fd) && allow_sharing(fd);
+            stand_aside(port);
+        }
+    }
+    return shared;
+}
+
+/* Holding */
+
+/* Whether a table of /proc/net lists a socket with this local port, or cannot be read. */
+static bool is_listed(const char *table, uint16_t number)
+{
+    FILE *file = fopen(table, "re");
+    char line[256], wanted[sizeof(":FFFF ")];
+    bool found = !file && errno != ENOENT;
+
+    snprintf(wanted, sizeof(wanted), ":%04X ", number);
+    while (file && !found && fgets(line, sizeof(line), file)) {
+        const char *row = strchr(line, ':'), *local = row ? strchr(row + 1, ':') : NULL;
+
+        found = local && !strncmp(local, wanted, strlen(wanted));
+    }
+    if (file)
+        fclose(file);
+    return found;
+}
+
+/*
+ * SO_REUSEADDR gets past connections that have ended, but also past another process's socket that
+ * has it and has yet to listen. The kernel's tables list the first kind and not the second.
+ */
+static bool old_connections_remain(const struct cm_port *port)
+{
+    return port->type == SOCK_STREAM &&
+           (is_listed("/proc/net/tcp", port->number) || is_listed("/proc/net/tcp6", port->number));
+}
+
+/* Sets SO_REUSEADDR on the holders of ids that share the port. Returns whether there are any. */
+static bool let_siblings_share(const struct cm_port *port, bool on)
+{
+    bool any = false;
+
+    for (const struct cm_port *other = cm_ports_numbered(port->number); other;
+         other = other->next) {
+        if (cm_ports_meet(port, other)) {
+            set_option(other->fd, SOL_SOCKET, SO_REUSEADDR, on);
+            any = true;
+        }
+    }
+    return any;
+}
+
+static int hold_numbered(struct cm_port *port)
+{
+    int error = bind_holder(port->fd, port);
+
+    if (error != -EADDRINUSE)
+        return error;
+    bool shared = !cm_transport->over_tcp && visit_programs_sockets(port, allow_sharing);
+    if (shared) {
+        allow_sharing(port->fd);
+        error = bind_holder(port->fd, port);
+    }
+    if (error == -EADDRINUSE && (let_siblings_share(port, true) || old_connections_remain(port))) {
+        set_option(port->fd, SOL_SOCKET, SO_REUSEADDR, 1);
+        error = bind_holder(port->fd, port);
+        set_option(port->fd, SOL_SOCKET, SO_REUSEADDR, 0);
+        let_siblings_share(port, false);
+    } else if (error == -EADDRINUSE) {
+        /* A closing connection may have gone while the tables were read. */
+        error = bind_holder(port->fd, port);
+    }
+    if (shared && !error)
+        stand_aside(port);
+    return error;
+}
+
+static int hold_ephemeral(struct cm_port *port)
+{
+    struct sockaddr_storage address;
+    int error = bind_holder(port->fd, port);
+
+    if (error)
+        return error;
+    getsockname(port->fd, (struct sockaddr *)&address, &(socklen_t){sizeof(address)});
+    util_address_of((struct sockaddr *)&address, &port->number);
+    if (!cm_transport->over_tcp)
+        return 0;
+    /* A socket keeps its port past the end of its connection only if it asked for that number. */
+    util_close(&port->fd);
+    port->fd = open_holder(port);
+    return port->fd < 0 ? port->fd : bind_holder(port->fd, port);
+}
+
+int cm_port_hold_unified(struct cm_port *port)
+{
+    for (unsigned tries = 1;; tries++) {
+        port->fd = open_holder(port);
+        if (port->fd < 0)
+            return port->fd;
+        if (port->chosen)
+            return hold_numbered(port);
+        int error = hold_ephemeral(port);
+        if (error != -EADDRINUSE || !port->number || tries == EPHEMERAL_TRIES)
+            return error;
+        util_close(&port->fd);
+        port->number = 0;
+    }
+}

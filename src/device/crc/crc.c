@@ -1,0 +1,295 @@
+/*
+ * ISA-L 2.30 multiplies 128 bits at a time unless the CPU has AVX-512, and has no call that copies
+ * too. Where 256-bit carry-less multiplication exists, folding here is twice as fast. An emulated
+ * CPU offers the multiplication as well, but there plain arithmetic is several times faster.
+ */
+#include "device/crc/crc.h"
+
+#include <verbena/wire.h>
+
+#include "common/util/clock.h"
+#include "wire/bytes.h"
+
+#ifdef __x86_64__
+#include <immintrin.h>
+#endif
+
+/* Polynomials are reflected: bit 31 is x^0. */
+#define ONE 0x80000000U
+
+enum {
+    BY_16,
+    BY_32,
+    BY_64,
+    BY_96,
+    BY_128,
+    DISTANCES
+};
+
+static struct crc {
+    bool ready;
+    enum crc_kind kind;
+    enum crc_method method;
+    uint64_t forward[DISTANCES][2]; /* to move 128 bits on by n bytes: x^(8n + 32), x^(8n - 32) */
+    uint32_t table[8][256];         /* what a byte adds when so many others follow it */
+} crcs[2];
+
+/* This one and `fold` work on the register, which is the complement of a sum. */
+static inline uint32_t add_word(const struct crc *crc, uint32_t value, uint64_t word)
+{
+    const uint32_t(*table)[256] = crc->table;
+    uint32_t low = (uint32_t)word ^ value, high = (uint32_t)(word >> 32);
+
+    return table[7][low & 0xff] ^ table[6][low >> 8 & 0xff] ^ table[5][low >> 16 & 0xff] ^
+           table[4][low >> 24] ^ table[3][high & 0xff] ^ table[2][high >> 8 & 0xff] ^
+           table[1][high >> 16 & 0xff] ^ table[0][high >> 24];
+}
+
+static inline uint64_t take_word(uint8_t *to, const uint8_t *from, size_t at)
+{
+    uint64_t word;
+
+    memcpy(&word, from + at, 8);
+    __asm__("" : "+r"(word)); /* one load serves both the copy and the sum */
+    if (to)
+        memcpy(to + at, &word, 8);
+    return le64toh(word);
+}
+
+/*
+ * x^300 + x^155 + x^117 + x^89 + 1 is a multiple of CRC-32's polynomial (Russell, "Chorba", 2024).
+ * So a bit can be replaced by four that lie 145, 183, 211 and 300 places on, which takes no table.
+ * That leaves `carry` to be added to the last five words.
+ */
+static inline void push_on(uint64_t carry[5], uint64_t word)
+{
+    word ^= carry[0];
+    carry[0] = carry[1];
+    carry[1] = carry[2] ^ word << 17 ^ word << 55;
+    carry[2] = carry[3] ^ word >> 47 ^ word >> 9 ^ word << 19;
+    carry[3] = carry[4] ^ word >> 45 ^ word << 44;
+    carry[4] = word >> 20;
+}
+
+static inline __attribute__((always_inline)) uint32_t
+by_words(const struct crc *crc, uint32_t sum, uint8_t *to, const uint8_t *from, size_t length)
+{
+    uint32_t value = ~sum;
+    size_t at = 0;
+
+    if (crc->kind == CRC_32) {
+        uint64_t carry[5] = {value};
+
+#pragma GCC unroll 8
+        for (; at < length - sizeof(carry); at += 8)
+            push_on(carry, take_word(to, from, at));
+        value = 0;
+#pragma GCC unroll 5
+        for (int i = 0; i < 5; i++, at += 8)
+            value = add_word(crc, value, take_word(to, from, at) ^ carry[i]);
+    }
+    for (; at < length; at += 8)
+        value = add_word(crc, value, take_word(to, from, at));
+    return ~value;
+}
+
+static uint32_t by_library(enum crc_kind kind, uint32_t sum, uint8_t *to, const uint8_t *from,
+                           size_t length)
+{
+    const void *bytes = to ? memcpy(to, from, length) : from;
+
+    return kind == CRC_32 ? verbena_icrc_extend(sum, bytes, length)
+                          : verbena_crc32c(sum, bytes, length);
+}
+
+#ifdef __x86_64__
+#define WIDE __attribute__((target("avx2,pclmul,vpclmulqdq")))
+
+static inline WIDE __m256i forward(__m256i bits, const uint64_t by[2])
+{
+    __m256i factors = _mm256_broadcastsi128_si256(_mm_loadu_si128((const __m128i *)by));
+
+    return _mm256_clmulepi64_epi128(bits, factors, 0x00) ^
+           _mm256_clmulepi64_epi128(bits, factors, 0x11);
+}
+
+static inline WIDE __m256i take(uint8_t *to, const uint8_t *from, size_t at, bool stream)
+{
+    __m256i bits = _mm256_loadu_si256((const __m256i *)(from + at));
+
+    __asm__("" : "+x"(bits)); /* as above */
+    if (stream) {
+        _mm_stream_si128((__m128i *)(to + at), _mm256_castsi256_si128(bits));
+        _mm_stream_si128((__m128i *)(to + at + 16), _mm256_extracti128_si256(bits, 1));
+    } else if (to) {
+        _mm256_storeu_si256((__m256i *)(to + at), bits);
+    }
+    return bits;
+}
+
+static inline __attribute__((always_inline)) WIDE uint32_t fold(const struct crc *crc,
+                                                                uint32_t value, uint8_t *to,
+                                                                const uint8_t *from, size_t length,
+                                                                bool stream)
+{
+    const uint64_t step[2] = {crc->forward[BY_128][0], crc->forward[BY_128][1]};
+    __m256i a = take(to, from, 0, stream) ^ _mm256_setr_epi32((int)value, 0, 0, 0, 0, 0, 0, 0);
+    __m256i b = take(to, from, 32, stream);
+    __m256i c = take(to, from, 64, stream);
+    __m256i d = take(to, from, 96, stream);
+
+    for (size_t at = CRC_BLOCK; at < length; at += CRC_BLOCK) {
+        a = forward(a, step) ^ take(to, from, at, stream);
+        b = forward(b, step) ^ take(to, from, at + 32, stream);
+        c = forward(c, step) ^ take(to, from, at + 64, stream);
+        d = forward(d, step) ^ take(to, from, at + 96, stream);
+    }
+    d ^= forward(a, crc->forward[BY_96]) ^ forward(b, crc->forward[BY_64]) ^
+         forward(c, crc->forward[BY_32]);
+    __m128i rest =
+        _mm256_castsi256_si128(forward(d, crc->forward[BY_16])) ^ _mm256_extracti128_si256(d, 1);
+
+    return add_word(crc, add_word(crc, 0, (uint64_t)_mm_extract_epi64(rest, 0)),
+                    (uint64_t)_mm_extract_epi64(rest, 1));
+}
+
+/* Three copies of the loop, so that none tests `to` or `stream`. */
+static WIDE uint32_t by_folding(const struct crc *crc, uint32_t sum, uint8_t *to,
+                                const uint8_t *from, size_t length, bool stream)
+{
+    if (!to)
+        return ~fold(crc, ~sum, NULL, from, length, false);
+    return stream ? ~fold(crc, ~sum, to, from, length, true)
+                  : ~fold(crc, ~sum, to, from, length, false);
+}
+#endif
+
+static bool can_fold(void)
+{
+#ifdef __x86_64__
+    return __builtin_cpu_supports("vpclmulqdq") && __builtin_cpu_supports("avx2");
+#else
+    return false;
+#endif
+}
+
+static uint32_t run(const struct crc *crc, uint32_t sum, uint8_t *to, const uint8_t *from,
+                    size_t length, bool stream UTIL_UNUSED)
+{
+#ifdef __x86_64__
+    if (crc->method == CRC_BY_FOLDING)
+        return by_folding(crc, sum, to, from, length, stream);
+#endif
+    if (crc->method == CRC_BY_LIBRARY)
+        return by_library(crc->kind, sum, to, from, length);
+    return to ? by_words(crc, sum, to, from, length) : by_words(crc, sum, NULL, from, length);
+}
+
+static uint64_t time_of(struct crc *crc, enum crc_method method)
+{
+    static uint8_t sample[16 * CRC_BLOCK];
+    uint64_t best = UTIL_NEVER;
+
+    crc->method = method;
+    for (int try = 0; try < 5; try++) {
+        uint64_t start = util_now();
+
+        wire_put32(sample, run(crc, 0, NULL, sample, sizeof(sample), false));
+        uint64_t taken = util_now() - start;
+        best = UTIL_MIN(best, taken);
+    }
+    return best;
+}
+
+static uint32_t times_x(uint32_t polynomial, uint32_t value, unsigned power)
+{
+    while (power--)
+        value = value >> 1 ^ (value & 1 ? polynomial : 0);
+    return value;
+}
+
+static UTIL_COLD void prepare(struct crc *crc, enum crc_kind kind)
+{
+    static const unsigned distances[DISTANCES] = {16, 32, 64, 96, 128};
+    uint32_t polynomial = kind == CRC_32 ? 0xedb88320 : 0x82f63b78;
+    enum crc_method multiplying = can_fold() ? CRC_BY_FOLDING : CRC_BY_LIBRARY;
+
+    for (unsigned byte = 0; byte < 256; byte++)
+        crc->table[0][byte] = times_x(polynomial, byte, 8);
+    for (unsigned row = 1; row < 8; row++)
+        for (unsigned byte = 0; byte < 256; byte++)
+            crc->table[row][byte] =
+                crc->table[row - 1][byte] >> 8 ^ crc->table[0][crc->table[row - 1][byte] & 0xff];
+    for (unsigned i = 0; i < DISTANCES; i++) {
+        uint32_t lower = times_x(polynomial, ONE, 8 * distances[i] - 32);
+
+        crc->forward[i][0] = (uint64_t)times_x(polynomial, lower, 64) << 1;
+        crc->forward[i][1] = (uint64_t)lower << 1;
+    }
+    crc->kind = kind;
+    crc->method =
+        time_of(crc, CRC_BY_WORDS) < time_of(crc, multiplying) ? CRC_BY_WORDS : multiplying;
+    crc->ready = true;
+}
+
+static inline struct crc *crc_for(enum crc_kind kind)
+{
+    if (UTIL_UNLIKELY(!crcs[kind].ready))
+        prepare(&crcs[kind], kind);
+    return &crcs[kind];
+}
+
+bool crc_use(enum crc_kind kind, enum crc_method method)
+{
+    if (method == CRC_BY_FOLDING && !can_fold())
+        return false;
+    crc_for(kind)->method = method;
+    return true;
+}
+
+uint32_t crc_blocks(enum crc_kind kind, uint32_t sum, void *to, const void *from, size_t length)
+{
+    return run(crc_for(kind), sum, to, from, length, false);
+}
+
+uint32_t crc_extend(enum crc_kind kind, uint32_t sum, void *to, const void *from, size_t length)
+{
+    size_t bulk = length / CRC_BLOCK * CRC_BLOCK;
+
+    if (bulk)
+        sum = crc_blocks(kind, sum, to, from, bulk);
+    return by_library(kind, sum, to ? (uint8_t *)to + bulk : NULL, (const uint8_t *)from + bulk,
+                      length - bulk);
+}
+
+uint32_t crc_stream_blocks(enum crc_kind kind, uint32_t sum, void *to, const void *from,
+                           size_t length)
+{
+    return run(crc_for(kind), sum, to, from, length, true);
+}
+
+void crc_stream_word(enum crc_kind kind UTIL_UNUSED, uint32_t *to, uint32_t word)
+{
+#ifdef __x86_64__
+    if (crcs[kind].method == CRC_BY_FOLDING) {
+        _mm_stream_si32((int *)to, (int)word);
+        return;
+    }
+#endif
+    *to = word;
+}
+
+void crc_stream_done(void)
+{
+#ifdef __x86_64__
+    _mm_sfence();
+#endif
+}
+
+uint32_t crc_of_change(enum crc_kind kind, const uint8_t change[4])
+{
+    const struct crc *crc = crc_for(kind);
+
+    return crc->table[3][change[0]] ^ crc->table[2][change[1]] ^ crc->table[1][change[2]] ^
+           crc->table[0][change[3]];
+}

@@ -1,0 +1,47 @@
+/*
+ * The CRC over the bulk of a payload, with the copy of it in the same pass. A sum is in the form
+ * that verbena_icrc_extend and verbena_crc32c use. Every function needs the device lock.
+ */
+#pragma once
+
+#include "common/util/base.h"
+
+enum crc_kind {
+    CRC_32,  /* RoCE's ICRC */
+    CRC_32C, /* MPA's */
+};
+
+enum {
+    CRC_BLOCK = 128
+};
+
+/*
+ * Extends `sum` over `length` bytes, a multiple of CRC_BLOCK and not 0. Unless `to` is NULL it also
+ * copies them there, and the sum is that of the copy even if `from` is changing.
+ */
+uint32_t crc_blocks(enum crc_kind kind, uint32_t sum, void *to, const void *from, size_t length);
+
+/* The same for any length. */
+uint32_t crc_extend(enum crc_kind kind, uint32_t sum, void *to, const void *from, size_t length);
+
+/*
+ * crc_blocks with stores that bypass the caches, where the CPU has them, for memory that another
+ * CPU reads next. `to` is aligned to 16. Write the words in between with crc_stream_word, since a
+ * plain store to the same cache line undoes the gain, and end with crc_stream_done.
+ */
+uint32_t crc_stream_blocks(enum crc_kind kind, uint32_t sum, void *to, const void *from,
+                           size_t length);
+void crc_stream_word(enum crc_kind kind, uint32_t *to, uint32_t word);
+void crc_stream_done(void);
+
+/* What it does to a sum if the last four bytes that went into it are XORed with `change`. */
+uint32_t crc_of_change(enum crc_kind kind, const uint8_t change[4]);
+
+enum crc_method {
+    CRC_BY_WORDS,
+    CRC_BY_LIBRARY,
+    CRC_BY_FOLDING,
+};
+
+/* For tests: overrides the choice of the fastest. Returns false if the CPU lacks the method. */
+bool crc_use(enum crc_kind kind, enum crc_method method);

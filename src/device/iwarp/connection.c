@@ -1,0 +1,368 @@
+/* A connection's life: what it waits for in each state, and how it ends. */
+#include "device/iwarp/connection.h"
+
+#include <linux/sockios.h>
+#include <netinet/tcp.h>
+#include <poll.h>
+#include <stdio.h>
+#include <stdlib.h>
+#include <string.h>
+
+#include "common/host/host.h"
+#include "common/util/sys.h"
+
+#define LINGER (10 * UTIL_SECOND)
+#define LINGER_AT_EXIT (2 * UTIL_SECOND)
+#define PORT_CHECK (5 * UTIL_MS)
+
+/* siw fails a request that it has sent whole if our FIN arrives before its send call returns. */
+#define QUIET_BEFORE_FIN (100 * UTIL_MS)
+
+enum {
+    SMALL_BATCH = 32 * 1024,
+    PLENTY_HELD = 8 * 1024 * 1024,
+};
+
+size_t iwarp_bytes_held;
+
+static struct util_list connections = {&connections, &connections};
+
+size_t iwarp_batch_size(void)
+{
+    return iwarp_bytes_held < PLENTY_HELD ? IWARP_MAX_BATCH : SMALL_BATCH;
+}
+
+bool iwarp_has_sibling(const struct iwarp_connection *connection)
+{
+    util_list_for_each (other, &connections, struct iwarp_connection, node)
+        if (other->state == IWARP_OPEN &&
+            memcmp(&other->peer, &connection->peer, sizeof(other->peer)) == 0)
+            return true;
+    return false;
+}
+
+void iwarp_tell(struct iwarp_connection *connection, const struct iwarp_news *news)
+{
+    iwarp_callback *callback = connection->callback;
+    int saved = errno;
+
+    if (news->event == IWARP_FAILED || news->event == IWARP_CLOSED)
+        connection->callback = NULL;
+    if (callback)
+        callback(connection->owner, news);
+    errno = saved;
+}
+
+void iwarp_drop_qp(struct iwarp_connection *connection)
+{
+    if (connection->qp)
+        connection->qp->transport_state = NULL;
+    connection->qp = NULL;
+    iwarp_stream_detach(&connection->stream);
+}
+
+/* TIME_WAIT inherits the option, and only then lets another id bind the port. */
+static void allow_reuse(const struct iwarp_connection *connection, int on)
+{
+    util_syscall(SYS_setsockopt, connection->watch.fd, SOL_SOCKET, SO_REUSEADDR, (long)&on,
+                 sizeof(on));
+}
+
+/* When our FIN may go, or 0 for at once. */
+static uint64_t choose_fin_time(const struct iwarp_connection *connection)
+{
+    struct tcp_info info = {0};
+    socklen_t size = sizeof(info);
+
+    if (connection->state != IWARP_OPEN || verbs_strict || host_is_local(&connection->tap.remote))
+        return 0;
+    util_syscall(SYS_getsockopt, connection->watch.fd, IPPROTO_TCP, TCP_INFO, (long)&info,
+                 (long)&size);
+    uint64_t quiet = info.tcpi_last_data_recv * UTIL_MS;
+
+    return quiet < QUIET_BEFORE_FIN ? engine_now() + QUIET_BEFORE_FIN - quiet : 0;
+}
+
+static void end_stream(struct iwarp_connection *connection)
+{
+    struct iwarp_stream *stream = &connection->stream;
+
+    if (stream->state == IWARP_REFUSING) {
+        /* Earlier Reads get their answers, as far as the socket has room for them. */
+        connection->out.muted = false;
+        iwarp_transmit(connection);
+        iwarp_send_terminate(connection);
+    }
+
+    struct verbs_qp *qp = connection->qp;
+
+    iwarp_drop_qp(connection);
+    if (qp)
+        verbs_qp_fail(qp, stream->terminate.event);
+}
+
+void iwarp_end(struct iwarp_connection *connection, int error, const char *format, ...)
+{
+    enum iwarp_state state = connection->state;
+    char reason[256];
+    va_list arguments;
+
+    if (state >= IWARP_CLOSING)
+        return;
+    connection->fin_time = choose_fin_time(connection);
+    if (iwarp_is_streaming(connection))
+        end_stream(connection);
+    iwarp_drop_qp(connection);
+    connection->state = state <= IWARP_CONNECTING ? IWARP_DONE : IWARP_CLOSING;
+    connection->deadline = state <= IWARP_CONNECTING ? UTIL_NEVER : engine_now() + LINGER;
+    va_start(arguments, format);
+    vsnprintf(reason, sizeof(reason), format, arguments);
+    va_end(arguments);
+    iwarp_tell(connection, &(struct iwarp_news){
+                               .event = state == IWARP_OPEN ? IWARP_CLOSED : IWARP_FAILED,
+                               .error = error,
+                               .reason = reason,
+                           });
+}
+
+static bool has_unsent(const struct iwarp_connection *connection)
+{
+    int bytes = 0;
+
+    if (connection->state != IWARP_OPEN && connection->state != IWARP_CLOSING)
+        return false;
+    util_syscall(SYS_ioctl, connection->watch.fd, SIOCOUTQNSD, (long)&bytes, 0, 0);
+    return bytes > 0 || connection->out.held;
+}
+
+static void destroy(struct iwarp_connection *connection)
+{
+    iwarp_drop_qp(connection);
+    iwarp_clear_input(connection);
+    iwarp_clear_output(connection);
+    engine_timer_cancel(&connection->timer);
+    engine_unwatch(&connection->watch);
+    util_close(&connection->watch.fd);
+    util_list_remove(&connection->node);
+    free(connection->private_data);
+    free(connection);
+}
+
+static void go_on_closing(struct iwarp_connection *connection)
+{
+    iwarp_clear_input(connection);
+    if (connection->in.ended || engine_time >= connection->fin_time)
+        connection->fin_time = 0;
+    if (!connection->out.stopped)
+        allow_reuse(connection, 1);
+    if (!connection->out.stopped && !connection->out.held && !connection->fin_time &&
+        verbs_port_active) {
+        capture_stream_close(&connection->tap, false);
+        util_syscall(SYS_shutdown, connection->watch.fd, SHUT_WR, 0, 0, 0);
+        connection->out.stopped = true;
+    }
+    if ((connection->out.stopped && connection->in.ended) || engine_time >= connection->deadline) {
+        connection->state = IWARP_DONE;
+        connection->deadline = UTIL_NEVER;
+        iwarp_clear_output(connection);
+        capture_stream_close(&connection->tap, true);
+        /* An initiator's id still holds its port. */
+        if (connection->stream.terms.initiator)
+            allow_reuse(connection, 0);
+    }
+}
+
+static uint32_t wanted_events(const struct iwarp_connection *connection)
+{
+    uint32_t events = connection->out.more ? EPOLLOUT : 0;
+
+    if (!verbs_port_active || connection->state == IWARP_DONE || connection->state == IWARP_REFUSED)
+        return 0;
+    if (connection->state == IWARP_CONNECTING)
+        return EPOLLOUT;
+    if (connection->state == IWARP_AWAITING_PROGRAM || connection->stream.in.starved ||
+        connection->in.ended)
+        return events;
+    return events | EPOLLIN;
+}
+
+static void rearm_timer(struct iwarp_connection *connection)
+{
+    bool holds_fin = connection->state == IWARP_CLOSING && connection->fin_time;
+    uint64_t deadline = holds_fin ? connection->fin_time : connection->deadline;
+
+    if (UTIL_UNLIKELY(!verbs_port_active && connection->state != IWARP_DONE)) {
+        deadline = engine_now() + PORT_CHECK;
+    } else if (UTIL_UNLIKELY(connection->out.held || connection->stream.in.starved)) {
+        uint64_t output = iwarp_output_deadline(connection);
+        uint64_t input = iwarp_starvation_deadline(connection);
+
+        deadline = UTIL_MIN(deadline, UTIL_MIN(output, input));
+    }
+    if (deadline != UTIL_NEVER)
+        engine_timer_set(&connection->timer, deadline);
+    else if (connection->timer.armed)
+        engine_timer_cancel(&connection->timer);
+}
+
+static int rearm(struct iwarp_connection *connection)
+{
+    uint32_t events = wanted_events(connection);
+
+    rearm_timer(connection);
+    /* epoll reports a hang-up even to those who ask for nothing. */
+    if (!events) {
+        engine_unwatch(&connection->watch);
+        return 0;
+    }
+    if (connection->watch.watched && connection->watch.events == events)
+        return 0;
+    return engine_watch(&connection->watch, events);
+}
+
+static bool can_go(const struct iwarp_connection *connection)
+{
+    return connection->released && (connection->state == IWARP_DONE ||
+                                    (connection->out.stopped && !has_unsent(connection)));
+}
+
+void iwarp_leave(struct iwarp_connection *connection)
+{
+    if (connection->depth > 1) {
+        connection->depth--;
+        return;
+    }
+    if (UTIL_UNLIKELY(iwarp_is_streaming(connection) && connection->stream.state != IWARP_RUNNING))
+        iwarp_end(connection, -ECONNRESET, "it ended before the peer was ready to receive");
+    else if (UTIL_UNLIKELY(connection->state < IWARP_AWAITING_REQUEST && !connection->qp))
+        iwarp_end(connection, -ECONNABORTED, "the QP was destroyed, reset or moved to ERR");
+    if (UTIL_UNLIKELY(connection->state == IWARP_CLOSING))
+        go_on_closing(connection);
+
+    int error = rearm(connection);
+
+    if (UTIL_UNLIKELY(error)) {
+        iwarp_end(connection, error, "its socket cannot be watched: %s", strerror(-error));
+        connection->deadline = 0;
+        go_on_closing(connection);
+        rearm(connection);
+    }
+    connection->depth = 0;
+    if (UTIL_UNLIKELY(can_go(connection))) {
+        capture_stream_close(&connection->tap, true);
+        allow_reuse(connection, 1);
+        iwarp_discard_input(connection);
+        destroy(connection);
+    }
+}
+
+static bool on_ready(struct engine_watch *watch, uint32_t events)
+{
+    struct iwarp_connection *connection = UTIL_CONTAINER(watch, struct iwarp_connection, watch);
+    bool writable = connection->out.more && events != EPOLLIN;
+    bool work = true;
+
+    iwarp_enter(connection);
+    if (UTIL_UNLIKELY(!verbs_port_active)) {
+        work = false;
+    } else if (UTIL_UNLIKELY(connection->state == IWARP_CONNECTING)) {
+        iwarp_tcp_connected(connection);
+    } else {
+        bool received = events != EPOLLOUT && watch->events & EPOLLIN && iwarp_receive(connection);
+
+        if (writable || (received && !connection->out.more))
+            iwarp_transmit(connection);
+        work = received || writable;
+    }
+    iwarp_leave(connection);
+    return work;
+}
+
+static void on_timer(struct engine_timer *timer)
+{
+    struct iwarp_connection *connection = UTIL_CONTAINER(timer, struct iwarp_connection, timer);
+
+    iwarp_enter(connection);
+    if (connection->state < IWARP_CLOSING && engine_time >= connection->deadline)
+        iwarp_setup_expired(connection);
+    if (verbs_port_active) {
+        iwarp_resume(connection);
+        iwarp_transmit(connection);
+    }
+    iwarp_leave(connection);
+}
+
+void iwarp_disconnect(struct iwarp_connection *connection)
+{
+    iwarp_enter(connection);
+    connection->callback = NULL;
+    if (connection->state == IWARP_AWAITING_PROGRAM)
+        iwarp_reject(connection, &(struct iwarp_offer){0});
+    iwarp_transmit(connection);
+    iwarp_end(connection, 0, "the program closed it");
+    iwarp_leave(connection);
+}
+
+void iwarp_release(struct iwarp_connection *connection)
+{
+    iwarp_enter(connection);
+    connection->released = true;
+    iwarp_disconnect(connection);
+    iwarp_leave(connection);
+}
+
+/* The owners forget their handles without a call. */
+static void forked(void)
+{
+    util_list_for_each (connection, &connections, struct iwarp_connection, node)
+        destroy(connection);
+}
+
+/*
+ * A request completes when the kernel has its bytes. They would be lost if the peer's next bytes
+ * met a closed socket, so the process stays for a moment, until they are out and its FIN may go.
+ */
+static void exiting(void)
+{
+    uint64_t limit = engine_now() + LINGER_AT_EXIT;
+
+    util_list_for_each (connection, &connections, struct iwarp_connection, node)
+        connection->fin_time = connection->fin_time ?: choose_fin_time(connection);
+    util_list_for_each (connection, &connections, struct iwarp_connection, node) {
+        struct pollfd socket = {connection->watch.fd, POLLIN | POLLRDHUP, 0};
+
+        iwarp_clear_output(connection);
+        for (;;) {
+            iwarp_discard_input(connection);
+            bool fin_may_go = socket.revents & POLLRDHUP || engine_now() >= connection->fin_time;
+
+            if ((fin_may_go && !has_unsent(connection)) || socket.revents & (POLLHUP | POLLERR) ||
+                engine_now() >= limit)
+                break;
+            poll(&socket, 1, 1);
+        }
+        allow_reuse(connection, 1);
+        capture_stream_close(&connection->tap, false);
+    }
+}
+
+struct iwarp_connection *iwarp_adopt(int fd, iwarp_callback *callback, void *owner)
+{
+    static struct engine_hooks hooks = {.forked = forked, .exiting = exiting};
+    struct iwarp_connection *connection = calloc(1, sizeof(*connection));
+
+    if (!connection) {
+        util_close(&fd);
+        return NULL;
+    }
+    engine_add_hooks(&hooks);
+    connection->watch = (struct engine_watch){.ready = on_ready, .fd = fd, .data = true};
+    connection->timer.expired = on_timer;
+    connection->deadline = UTIL_NEVER;
+    connection->callback = callback;
+    connection->owner = owner;
+    util_list_init(&connection->in.starvation);
+    iwarp_init_output(connection);
+    util_list_append(&connections, &connection->node);
+    return connection;
+}

@@ -1,0 +1,159 @@
+/*
+ * A connection: the socket, the clock and the buffers around a stream.
+ *
+ * Whatever works on a connection does so between iwarp_enter and iwarp_leave. These nest, and only
+ * the outermost iwarp_leave ends, frees or rearms anything.
+ */
+#pragma once
+
+#include "device/capture/capture.h"
+#include "device/iwarp/stream.h"
+
+enum iwarp_state {
+    IWARP_IDLE,
+    IWARP_REFUSED,    /* and about to try again */
+    IWARP_CONNECTING, /* TCP */
+    IWARP_AWAITING_REPLY,
+    IWARP_AWAITING_REQUEST,
+    IWARP_AWAITING_PROGRAM,
+    IWARP_AWAITING_RTR,
+    IWARP_OPEN,
+    IWARP_CLOSING, /* sending what is left, and discarding what comes */
+    IWARP_DONE,    /* the socket only holds the port */
+};
+
+/* Bytes that the socket has not taken yet. */
+struct iwarp_parcel {
+    struct util_list node;
+    uint64_t due;
+    size_t length, done;
+    uint32_t next; /* the stream's out.next when it was framed */
+    bool recorded;
+    uint8_t bytes[];
+};
+
+struct iwarp_connection {
+    struct engine_watch watch;
+    enum iwarp_state state;
+    unsigned depth;
+    struct iwarp_stream stream;
+    struct verbs_qp *qp; /* from connect or accept on; its transport_state points here */
+
+    struct {
+        uint8_t *bytes; /* what has been read and not yet used */
+        size_t start, end, capacity;
+        bool ended;
+        bool forgiven;               /* --explain has been told of a late receive */
+        uint64_t starved_since;      /* or 0 */
+        struct util_list starvation; /* in the list of those that wait for a receive */
+    } in;
+
+    struct {
+        struct util_list parcels;
+        size_t held;
+        bool more;      /* go on when the socket has room */
+        bool muted;     /* a responder that has not been spoken to */
+        bool stopped;   /* shut down, or broken */
+        unsigned burst; /* posts since the program last waited for anything */
+        size_t put_off; /* bytes of those that wait for company */
+        struct engine_task flush;
+    } out;
+
+    struct engine_timer timer;
+    uint64_t deadline; /* of the state, or UTIL_NEVER */
+    uint64_t fin_time; /* until when a closing connection holds its FIN back, or 0 */
+
+    struct sockaddr_in6 peer; /* or a sockaddr_in: where an initiator connects to */
+    uint64_t first_refusal, first_clash;
+    uint64_t nudge_pause;
+    struct verbena_mpa request;
+    uint8_t *private_data; /* of our request, until it is sent */
+    struct capture_stream tap;
+    iwarp_callback *callback; /* NULL once the owner needs no more news */
+    void *owner;
+    bool released;
+    struct util_list node;
+};
+
+static inline bool iwarp_is_streaming(const struct iwarp_connection *connection)
+{
+    return connection->state == IWARP_OPEN || connection->state == IWARP_AWAITING_RTR;
+}
+
+/* connection.c */
+
+static inline void iwarp_enter(struct iwarp_connection *connection)
+{
+    connection->depth++;
+}
+
+void iwarp_leave(struct iwarp_connection *connection);
+
+void iwarp_tell(struct iwarp_connection *connection, const struct iwarp_news *news);
+
+/* Parts the connection from its QP. */
+void iwarp_drop_qp(struct iwarp_connection *connection);
+
+/* Starts closing, flushes a connected QP and tells the owner. */
+void iwarp_end(struct iwarp_connection *connection, int error, const char *format, ...) UTIL_COLD
+    UTIL_PRINTF(3, 4);
+
+/* Whether another of our connections to the same listener is open. */
+bool iwarp_has_sibling(const struct iwarp_connection *connection);
+
+/* The bytes that all connections hold in buffers of their own. */
+extern size_t iwarp_bytes_held;
+
+/* How much one system call should move. It shrinks while many connections hold bytes. */
+size_t iwarp_batch_size(void);
+
+enum {
+    IWARP_MAX_BATCH = 1024 * 1024,
+};
+
+/* setup.c */
+
+/* The TCP connection is up, or has failed. */
+void iwarp_tcp_connected(struct iwarp_connection *connection);
+
+/* Acts on the MPA frame at the start of `bytes` and returns its size, or 0 if it is not whole. */
+size_t iwarp_read_frame(struct iwarp_connection *connection, const uint8_t *bytes, size_t count);
+
+/* The responder has heard from the initiator, or has waited long enough. */
+void iwarp_unmute(struct iwarp_connection *connection);
+
+/* The deadline of a state before IWARP_CLOSING has passed. */
+void iwarp_setup_expired(struct iwarp_connection *connection);
+
+/* input.c */
+
+/* Reads once and acts on it. Returns whether anything came. */
+bool iwarp_receive(struct iwarp_connection *connection);
+
+/* Acts on what was read earlier, if it can be used now. Returns whether any was. */
+bool iwarp_resume(struct iwarp_connection *connection);
+
+/* When to look again for a receive. */
+uint64_t iwarp_starvation_deadline(const struct iwarp_connection *connection);
+
+/* Empties the socket: closing one with unread bytes would reset the connection. */
+void iwarp_discard_input(const struct iwarp_connection *connection);
+
+void iwarp_clear_input(struct iwarp_connection *connection);
+
+/* output.c */
+
+/* Sends a bounded amount of what there is to send. */
+void iwarp_transmit(struct iwarp_connection *connection);
+
+/* The program has posted requests. */
+void iwarp_kick(struct iwarp_connection *connection);
+
+void iwarp_send_frame(struct iwarp_connection *connection, const struct verbena_mpa *frame);
+void iwarp_send_terminate(struct iwarp_connection *connection);
+
+/* When the first delayed parcel is due, or UTIL_NEVER. */
+uint64_t iwarp_output_deadline(const struct iwarp_connection *connection);
+
+void iwarp_init_output(struct iwarp_connection *connection);
+void iwarp_clear_output(struct iwarp_connection *connection);

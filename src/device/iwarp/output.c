@@ -1,0 +1,298 @@
+/*
+ * From the stream to the socket. All connections frame into one buffer; a connection keeps only
+ * what its socket did not take, and frames no more until that has gone.
+ */
+#include <stdlib.h>
+#include <string.h>
+
+#include "common/counters/counters.h"
+#include "common/util/sys.h"
+#include "device/fault/fault.h"
+#include "device/iwarp/connection.h"
+
+enum {
+    BATCHES_PER_TURN = 64,
+    MAX_DELAYED = 4 * 1024 * 1024,
+    /* This many posts with no wait between them go at once. Later ones share system calls. */
+    PROMPT_POSTS = 4,
+    FPDU_LENGTH_SIZE = 2,
+};
+
+static _Alignas(64) uint8_t stage[IWARP_MAX_BATCH + IWARP_MAX_FRAMED];
+
+static struct iwarp_parcel *first_parcel(const struct iwarp_connection *connection)
+{
+    return util_list_first(&connection->out.parcels, struct iwarp_parcel, node);
+}
+
+static void drop_parcel(struct iwarp_connection *connection, struct iwarp_parcel *parcel)
+{
+    connection->out.held -= parcel->length;
+    iwarp_bytes_held -= parcel->length;
+    util_list_remove(&parcel->node);
+    free(parcel);
+}
+
+void iwarp_clear_output(struct iwarp_connection *connection)
+{
+    util_list_for_each (parcel, &connection->out.parcels, struct iwarp_parcel, node)
+        drop_parcel(connection, parcel);
+    engine_task_cancel(&connection->out.flush);
+    connection->out.more = false;
+}
+
+/* The peer's last words may still be unread, so it is the input that ends the connection. */
+static void break_output(struct iwarp_connection *connection)
+{
+    connection->out.stopped = true;
+    iwarp_clear_output(connection);
+    util_syscall(SYS_shutdown, connection->watch.fd, SHUT_RDWR, 0, 0, 0);
+}
+
+/* Returns how many bytes the socket took. */
+static size_t send_pieces(struct iwarp_connection *connection, struct iovec *pieces, unsigned count)
+{
+    struct msghdr message = {.msg_iov = pieces, .msg_iovlen = count};
+    int fd = connection->watch.fd;
+    long result = count == 1 ? util_send(fd, pieces->iov_base, pieces->iov_len, MSG_NOSIGNAL)
+                             : util_sendmsg(fd, &message, MSG_NOSIGNAL);
+
+    if (UTIL_LIKELY(result >= 0))
+        return (size_t)result;
+    if (result == -EAGAIN || result == -EINTR || result == -ENOBUFS || result == -ENOMEM)
+        return 0;
+    counters_port->send_errors++;
+    if (connection->qp && result != -EPIPE && result != -ECONNRESET)
+        verbs_qp_explain(connection->qp, "TCP cannot send: %s", strerror((int)-result));
+    break_output(connection);
+    return 0;
+}
+
+static void record(struct iwarp_connection *connection, const void *bytes, size_t length)
+{
+    capture_stream_sent(&connection->tap, bytes, length);
+    capture_flush();
+}
+
+struct remainder {
+    const struct iwarp_batch *batch;
+    size_t skip;
+    uint8_t *to;
+};
+
+static void copy_remainder(void *argument)
+{
+    struct remainder *remainder = argument;
+
+    for (unsigned i = 0; i < remainder->batch->count; i++) {
+        const struct iovec *piece = &remainder->batch->piece[i];
+        size_t skip = UTIL_MIN(remainder->skip, piece->iov_len);
+
+        remainder->to =
+            mempcpy(remainder->to, (char *)piece->iov_base + skip, piece->iov_len - skip);
+        remainder->skip -= skip;
+    }
+}
+
+/* Keeps a batch from byte `done` on. */
+static void hold(struct iwarp_connection *connection, const struct iwarp_batch *batch, size_t done,
+                 uint64_t due, bool recorded)
+{
+    int saved = errno;
+    size_t length = batch->length - done;
+    struct iwarp_parcel *parcel = malloc(sizeof(*parcel) + length);
+
+    errno = saved;
+    if (!parcel ||
+        !verbs_guarded(copy_remainder, &(struct remainder){batch, done, parcel->bytes})) {
+        if (connection->qp)
+            verbs_qp_explain(connection->qp, "the connection ends: %s",
+                             parcel ? "memory that was being sent has been unmapped"
+                                    : "memory is short");
+        free(parcel);
+        break_output(connection);
+        return;
+    }
+    parcel->due = due;
+    parcel->length = length;
+    parcel->done = 0;
+    parcel->next = connection->stream.out.next;
+    parcel->recorded = recorded;
+    util_list_append(&connection->out.parcels, &parcel->node);
+    connection->out.held += length;
+    iwarp_bytes_held += length;
+}
+
+/* Returns the time at which the batch, one FPDU or frame, may leave; 0 for at once. */
+static uint64_t spoil(struct iwarp_connection *connection, struct iwarp_batch *batch, bool fpdu)
+{
+    struct fault_verdict verdict = fault_judge_packet();
+    bool corrupt = verdict.corrupt && fpdu;
+
+    /* A wrong length would only make the peer wait, so the bit is taken from what follows. */
+    if (corrupt) {
+        size_t bit = verdict.random % ((batch->length - FPDU_LENGTH_SIZE) * 8);
+
+        batch->stage[FPDU_LENGTH_SIZE + bit / 8] ^= 1U << bit % 8;
+    }
+    if (connection->qp)
+        COUNTERS_ADD(connection->qp->counters, faults_injected, corrupt || verdict.delay);
+    return verdict.delay ? engine_now() + verdict.delay : 0;
+}
+
+static void dispatch(struct iwarp_connection *connection, struct iwarp_batch *batch, bool fpdu)
+{
+    uint64_t due = UTIL_UNLIKELY(fault_spoils_packets) ? spoil(connection, batch, fpdu) : 0;
+
+    if (UTIL_UNLIKELY(connection->out.stopped))
+        return;
+    if (UTIL_UNLIKELY(due || connection->out.held || !verbs_port_active)) {
+        hold(connection, batch, 0, due, false);
+        return;
+    }
+    if (UTIL_UNLIKELY(connection->tap.open))
+        record(connection, batch->stage, batch->length);
+
+    size_t done = send_pieces(connection, batch->piece, batch->count);
+
+    if (done < batch->length && !connection->out.stopped) {
+        connection->out.more = true;
+        hold(connection, batch, done, 0, true);
+    }
+}
+
+static void send_parcels(struct iwarp_connection *connection)
+{
+    while (connection->out.held && first_parcel(connection)->due <= engine_time) {
+        struct iwarp_parcel *parcel = first_parcel(connection);
+        struct iovec rest = {parcel->bytes + parcel->done, parcel->length - parcel->done};
+        uint32_t next = parcel->next;
+
+        if (!parcel->recorded)
+            record(connection, parcel->bytes, parcel->length);
+        parcel->recorded = true;
+
+        size_t done = send_pieces(connection, &rest, 1);
+
+        if (connection->out.stopped)
+            return;
+        parcel->done += done;
+        if (done < rest.iov_len) {
+            connection->out.more = true;
+            return;
+        }
+        drop_parcel(connection, parcel);
+        iwarp_stream_sent(&connection->stream, next);
+    }
+}
+
+uint64_t iwarp_output_deadline(const struct iwarp_connection *connection)
+{
+    return connection->out.held && !connection->out.more ? first_parcel(connection)->due
+                                                         : UTIL_NEVER;
+}
+
+/* The tap and the faults work on single FPDUs, whole in our own memory. */
+static void start_batch(const struct iwarp_connection *connection, struct iwarp_batch *batch)
+{
+    batch->may_lend = !connection->tap.open && !fault_spoils_packets;
+    batch->limit = batch->may_lend ? iwarp_batch_size() : 1;
+    batch->stage = stage;
+    batch->staged = batch->length = batch->count = 0;
+}
+
+static bool may_frame(const struct iwarp_connection *connection)
+{
+    return iwarp_is_streaming(connection) && !connection->out.muted && !connection->out.stopped &&
+           !connection->out.more && connection->out.held < MAX_DELAYED;
+}
+
+void iwarp_transmit(struct iwarp_connection *connection)
+{
+    struct iwarp_stream *stream = &connection->stream;
+    struct iwarp_batch batch;
+    size_t bytes = 0;
+
+    if (UTIL_UNLIKELY(!verbs_port_active))
+        return;
+    connection->out.more = false;
+    connection->out.put_off = 0;
+    send_parcels(connection);
+    for (unsigned turn = 0; may_frame(connection); turn++) {
+        if (bytes >= IWARP_MAX_BATCH || turn == BATCHES_PER_TURN) {
+            connection->out.more = true;
+            break;
+        }
+        start_batch(connection, &batch);
+        iwarp_stream_frame(stream, &batch);
+        if (batch.length)
+            dispatch(connection, &batch, true);
+        /* Local requests have no bytes, and complete with whatever went before them. */
+        if (connection->out.held)
+            UTIL_CONTAINER(connection->out.parcels.prev, struct iwarp_parcel, node)->next =
+                stream->out.next;
+        else if (!connection->out.stopped)
+            iwarp_stream_sent(stream, stream->out.next);
+        if (!iwarp_batch_is_full(&batch))
+            break;
+        bytes += batch.length;
+    }
+}
+
+static void on_idle(struct engine_task *task)
+{
+    struct iwarp_connection *connection = UTIL_CONTAINER(task, struct iwarp_connection, out.flush);
+
+    connection->out.burst = 0;
+    if (!connection->out.put_off || connection->out.more)
+        return;
+    iwarp_enter(connection);
+    iwarp_transmit(connection);
+    iwarp_leave(connection);
+}
+
+void iwarp_kick(struct iwarp_connection *connection)
+{
+    struct verbs_qp *qp = connection->qp;
+    bool may_sleep = verbs_cq(qp->ibv.send_cq)->arming != VERBS_UNARMED;
+
+    for (struct verbs_wqe *wqe; (wqe = verbs_sq_next(qp, qp->sq.started));)
+        connection->out.put_off += wqe->length + VERBENA_DDP_UNTAGGED_SIZE;
+    if (connection->out.more)
+        return;
+    if (++connection->out.burst > 1)
+        engine_task_when_idle(&connection->out.flush);
+    if (connection->out.burst > PROMPT_POSTS && !may_sleep &&
+        connection->out.put_off < IWARP_MAX_BATCH)
+        return;
+    iwarp_enter(connection);
+    iwarp_transmit(connection);
+    iwarp_leave(connection);
+}
+
+void iwarp_send_frame(struct iwarp_connection *connection, const struct verbena_mpa *frame)
+{
+    struct iwarp_batch batch;
+
+    start_batch(connection, &batch);
+    batch.length = verbena_mpa_build(batch.stage, frame);
+    batch.piece[batch.count++] = (struct iovec){batch.stage, batch.length};
+    counters_port->tx_packets++;
+    counters_port->tx_bytes += batch.length + iwarp_outer_headers(&connection->tap.remote);
+    dispatch(connection, &batch, false);
+}
+
+void iwarp_send_terminate(struct iwarp_connection *connection)
+{
+    struct iwarp_batch batch;
+
+    start_batch(connection, &batch);
+    iwarp_stream_frame_terminate(&connection->stream, &batch);
+    dispatch(connection, &batch, true);
+}
+
+void iwarp_init_output(struct iwarp_connection *connection)
+{
+    util_list_init(&connection->out.parcels);
+    connection->out.flush.run = on_idle;
+}

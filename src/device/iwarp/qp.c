@@ -1,0 +1,87 @@
+/* The transport's table. A QP's transport_state is its connection, or NULL while it has none. */
+#include "common/counters/counters.h"
+#include "common/util/random.h"
+#include "device/iwarp/connection.h"
+
+enum {
+    FIRST_NUMBER = 2,
+    NUMBERS = (1 << 24) - FIRST_NUMBER,
+};
+
+/* No number goes on the wire. A random start keeps those of different processes apart in `stat`. */
+static int create(struct verbs_qp *qp)
+{
+    static uint32_t last;
+
+    if (!last)
+        last = (uint32_t)util_random();
+    do
+        qp->ibv.qp_num = FIRST_NUMBER + ++last % NUMBERS;
+    while (verbs_qp_find(qp->ibv.qp_num));
+    qp->transport_state = NULL;
+    return 0;
+}
+
+/* A connection does not outlive its QP. */
+static void destroy(struct verbs_qp *qp)
+{
+    struct iwarp_connection *connection = qp->transport_state;
+
+    if (!connection)
+        return;
+    iwarp_enter(connection);
+    iwarp_drop_qp(connection);
+    iwarp_leave(connection);
+}
+
+static int modify(struct verbs_qp *qp, enum ibv_qp_state from UTIL_UNUSED, int mask UTIL_UNUSED)
+{
+    if (qp->state == IBV_QPS_ERR || qp->state == IBV_QPS_RESET)
+        destroy(qp);
+    return 0;
+}
+
+static void kick(struct verbs_qp *qp)
+{
+    struct iwarp_connection *connection = qp->transport_state;
+
+    if (connection && iwarp_is_streaming(connection))
+        iwarp_kick(connection);
+}
+
+/* The connections' own hook closes the sockets. */
+static void forget(struct verbs_qp *qp)
+{
+    struct iwarp_connection *connection = qp->transport_state;
+
+    if (connection)
+        iwarp_drop_qp(connection);
+}
+
+const char *iwarp_check_qp(uint32_t number)
+{
+    const struct verbs_qp *qp = verbs_qp_find(number);
+
+    if (!qp || qp->transport != &iwarp_transport)
+        return "this process has no such QP, and iWARP connects only real ones";
+    if (qp->transport_state)
+        return "it has a connection already";
+    if (qp->state == IBV_QPS_ERR)
+        return "it has been disconnected or has failed; reset it first";
+    return NULL;
+}
+
+const struct verbs_transport iwarp_transport = {
+    .type = IBV_TRANSPORT_IWARP,
+    .qp_types = 1U << IBV_QPT_RC,
+    .opcodes = 1U << IBV_WR_SEND | 1U << IBV_WR_SEND_WITH_INV | 1U << IBV_WR_RDMA_WRITE |
+               1U << IBV_WR_RDMA_WRITE_WITH_IMM | 1U << IBV_WR_RDMA_READ |
+               1U << IBV_WR_ATOMIC_CMP_AND_SWP | 1U << IBV_WR_ATOMIC_FETCH_AND_ADD |
+               1U << IBV_WR_LOCAL_INV | 1U << IBV_WR_BIND_MW,
+    .manages_states = true,
+    .create = create,
+    .modify = modify,
+    .destroy = destroy,
+    .kick = kick,
+    .forget = forget,
+};

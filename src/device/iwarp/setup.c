@@ -1,0 +1,417 @@
+/* From a socket to a stream: TCP's connect, the MPA Request and Reply, and the first FPDU. */
+#include <netinet/tcp.h>
+#include <stdlib.h>
+#include <string.h>
+
+#include "common/counters/counters.h"
+#include "common/host/host.h"
+#include "common/util/sys.h"
+#include "device/iwarp/connection.h"
+
+enum {
+    PEER_SECONDS = 10,    /* for what a peer's stack does by itself */
+    PROGRAM_SECONDS = 20, /* for its program to accept */
+    SILENCE_SECONDS = 30, /* for TCP to get anything through */
+};
+
+/*
+ * Without an RTR message the responder may not send first, yet some programs do. siw drops the
+ * connection if an FPDU arrives before it has read the Reply, so ours waits this long.
+ */
+#define RESPONDER_PAUSE (250 * UTIL_MS)
+
+/*
+ * Clients count on being slower than their server's listen: qperf's, and perftest's, whose server
+ * replaces its listener after the first connection. A port that has served us gets longer.
+ */
+#define LISTENER_GRACE (200 * UTIL_MS)
+#define KNOWN_LISTENER_GRACE (2 * UTIL_SECOND)
+#define FIRST_RETRY (2 * UTIL_MS)
+
+/* TCP gives a pair of endpoints out again only once the last connection's FIN is acknowledged. */
+#define PREDECESSOR_GRACE (2 * UTIL_SECOND)
+
+/*
+ * siw starts to listen for FPDUs only after it has sent its Reply, and leaves one that comes too
+ * soon unread until more arrives. So while such a responder is silent it gets a few empty Writes.
+ */
+#define FIRST_NUDGE (20 * UTIL_MS)
+#define LAST_NUDGE (6 * UTIL_SECOND)
+
+static struct iwarp_settings settings = {.crc = true, .revision = 2, .rtr = true};
+
+void iwarp_configure(const struct iwarp_settings *chosen)
+{
+    settings = *chosen;
+}
+
+static void set_option(int fd, int level, int name, int value)
+{
+    util_syscall(SYS_setsockopt, fd, level, name, (long)&value, sizeof(value));
+}
+
+static int get_option(int fd, int level, int name)
+{
+    int value = 0;
+    socklen_t size = sizeof(value);
+
+    util_syscall(SYS_getsockopt, fd, level, name, (long)&value, (long)&size);
+    return value;
+}
+
+static void wait_in(struct iwarp_connection *connection, enum iwarp_state state, unsigned seconds)
+{
+    connection->state = state;
+    connection->deadline = seconds ? engine_now() + seconds * UTIL_SECOND : UTIL_NEVER;
+}
+
+static int take_up_socket(struct iwarp_connection *connection, bool active)
+{
+    struct capture_stream *tap = &connection->tap;
+    struct sockaddr_storage local, remote;
+    socklen_t local_size = sizeof(local), remote_size = sizeof(remote);
+    int fd = connection->watch.fd;
+    long error = util_syscall(SYS_getpeername, fd, (long)&remote, (long)&remote_size, 0, 0);
+
+    if (error || (error = util_syscall(SYS_getsockname, fd, (long)&local, (long)&local_size, 0, 0)))
+        return (int)error;
+    tap->local = util_address_of((struct sockaddr *)&local, &tap->local_port);
+    tap->remote = util_address_of((struct sockaddr *)&remote, &tap->remote_port);
+    tap->traffic_class = util_address_is_ipv4(&tap->remote)
+                             ? get_option(fd, IPPROTO_IP, IP_TOS)
+                             : get_option(fd, IPPROTO_IPV6, IPV6_TCLASS);
+    capture_stream_open(tap, active);
+    set_option(fd, IPPROTO_TCP, TCP_NODELAY, 1);
+    set_option(fd, IPPROTO_TCP, TCP_USER_TIMEOUT, SILENCE_SECONDS * 1000);
+    return 0;
+}
+
+static void take_qp(struct iwarp_connection *connection, uint32_t number)
+{
+    connection->qp = verbs_qp_find(number);
+    connection->qp->transport_state = connection;
+}
+
+/* Adapters place an FPDU fastest if it fits in a segment. Within a host nothing is segmented. */
+static uint32_t max_payload(const struct iwarp_connection *connection, bool markers)
+{
+    if (host_is_local(&connection->tap.remote))
+        return IWARP_MAX_PAYLOAD;
+    return iwarp_payload_for(get_option(connection->watch.fd, IPPROTO_TCP, TCP_MAXSEG), markers);
+}
+
+static bool start_stream(struct iwarp_connection *connection, const struct iwarp_terms *terms)
+{
+    const struct capture_stream *tap = &connection->tap;
+    struct verbs_path path = {tap->local, tap->remote, .traffic_class = tap->traffic_class};
+    struct verbs_qp *qp = connection->qp;
+
+    counters_qp_connect(qp->counters, &tap->remote, 0);
+    qp->counters->link = COUNTERS_LINK_TCP;
+    verbs_qp_connected(qp, &path, terms->ord, terms->ird);
+    if (!iwarp_stream_start(&connection->stream, qp, terms,
+                            max_payload(connection, terms->markers)))
+        return true;
+    iwarp_end(connection, -ENOMEM, "memory is short");
+    return false;
+}
+
+static void establish(struct iwarp_connection *connection, const struct iwarp_offer *offer)
+{
+    wait_in(connection, IWARP_OPEN, 0);
+    iwarp_tell(connection, &(struct iwarp_news){.event = IWARP_ESTABLISHED, .offer = offer});
+}
+
+/* The initiator */
+
+static bool may_retry(struct iwarp_connection *connection)
+{
+    if (!connection->first_refusal)
+        connection->first_refusal = engine_now();
+
+    uint64_t waited = engine_now() - connection->first_refusal;
+
+    return !verbs_strict && (waited < LISTENER_GRACE ||
+                             (waited < KNOWN_LISTENER_GRACE && iwarp_has_sibling(connection)));
+}
+
+static bool may_await_predecessor(struct iwarp_connection *connection)
+{
+    if (!connection->first_clash)
+        connection->first_clash = engine_now();
+    return engine_now() - connection->first_clash < PREDECESSOR_GRACE;
+}
+
+static void retry_later(struct iwarp_connection *connection, uint64_t first_try)
+{
+    connection->state = IWARP_REFUSED;
+    connection->deadline = engine_time + FIRST_RETRY + (engine_time - first_try) / 4;
+}
+
+static void fail_to_connect(struct iwarp_connection *connection, int error)
+{
+    if (error == -ECONNREFUSED && may_retry(connection))
+        retry_later(connection, connection->first_refusal);
+    else if (error == -EADDRNOTAVAIL && may_await_predecessor(connection))
+        retry_later(connection, connection->first_clash);
+    else if (error == -EADDRNOTAVAIL)
+        iwarp_end(connection, error, "TCP still has a connection between these two ports");
+    else if (error == -ECONNREFUSED)
+        iwarp_end(connection, error,
+                  "nothing listens on the peer's TCP port; an iWARP client needs "
+                  "a server that runs on iWARP too");
+    else
+        iwarp_end(connection, error, "TCP cannot connect: %s", strerror(-error));
+}
+
+static void dial(struct iwarp_connection *connection)
+{
+    const struct sockaddr nobody = {.sa_family = AF_UNSPEC};
+    int fd = connection->watch.fd;
+
+    if (connection->state == IWARP_REFUSED)
+        util_syscall(SYS_connect, fd, (long)&nobody, sizeof(nobody), 0, 0);
+    wait_in(connection, IWARP_CONNECTING, PEER_SECONDS);
+
+    long error =
+        util_syscall(SYS_connect, fd, (long)&connection->peer, sizeof(connection->peer), 0, 0);
+
+    if (error && error != -EINPROGRESS)
+        fail_to_connect(connection, (int)error);
+}
+
+void iwarp_connect(struct iwarp_connection *connection, const struct sockaddr *peer,
+                   socklen_t peer_size, uint32_t qp_number, const struct iwarp_offer *offer)
+{
+    iwarp_enter(connection);
+    take_qp(connection, qp_number);
+    memcpy(&connection->peer, peer, peer_size);
+    connection->stream.terms.initiator = true;
+    connection->request = iwarp_make_request(&settings, offer);
+    connection->request.private_data = connection->private_data = malloc(offer->private_length + 1);
+    if (connection->private_data) {
+        memcpy(connection->private_data, offer->private_data, offer->private_length);
+        dial(connection);
+    } else {
+        iwarp_end(connection, -ENOMEM, "memory is short");
+    }
+    iwarp_leave(connection);
+}
+
+void iwarp_tcp_connected(struct iwarp_connection *connection)
+{
+    int error = -get_option(connection->watch.fd, SOL_SOCKET, SO_ERROR);
+
+    if (error || (error = take_up_socket(connection, true))) {
+        fail_to_connect(connection, error);
+        return;
+    }
+    if (connection->first_refusal)
+        verbs_qp_explain(connection->qp, "the peer's listener came late, and was waited for; the "
+                                         "kernel would have given up, as --strict does");
+    wait_in(connection, IWARP_AWAITING_REPLY, PROGRAM_SECONDS);
+    iwarp_send_frame(connection, &connection->request);
+    free(connection->private_data);
+    connection->request.private_data = connection->private_data = NULL;
+}
+
+static void on_reply(struct iwarp_connection *connection, const struct verbena_mpa *reply)
+{
+    struct iwarp_offer offer = iwarp_offer_of(reply);
+    struct iwarp_terms terms;
+
+    if (reply->rejected) {
+        iwarp_tell(connection, &(struct iwarp_news){IWARP_FAILED, -ECONNRESET,
+                                                    "the peer rejected the request", &offer});
+        iwarp_end(connection, 0, "rejected");
+        return;
+    }
+
+    uint16_t error = iwarp_read_reply(&connection->request, reply, &terms);
+
+    if (!start_stream(connection, &terms))
+        return;
+    if (error) {
+        connection->state = IWARP_AWAITING_RTR;
+        iwarp_stream_refuse(&connection->stream, error, NULL, 0);
+        iwarp_end(connection, -EPROTO, "the peer's MPA Reply asks for what we cannot give (%s)",
+                  verbena_terminate_name(error));
+        return;
+    }
+    establish(connection, &offer);
+    /* siw never allows a Send as RTR, and within a host we are not quick enough to overtake it. */
+    if (!reply->rtr_send && !host_is_local(&connection->tap.remote)) {
+        connection->nudge_pause = FIRST_NUDGE;
+        connection->deadline = engine_now() + FIRST_NUDGE;
+    }
+}
+
+static void nudge(struct iwarp_connection *connection)
+{
+    struct iwarp_stream *stream = &connection->stream;
+
+    connection->deadline = UTIL_NEVER;
+    if (stream->in.heard)
+        return;
+    if (!stream->out.rtr_due)
+        stream->out.rtr_due = IWARP_RTR_WRITE;
+    connection->nudge_pause *= 4;
+    if (connection->nudge_pause <= LAST_NUDGE)
+        connection->deadline = engine_time + connection->nudge_pause;
+}
+
+/* The responder */
+
+int iwarp_await(struct iwarp_connection *connection)
+{
+    int error = take_up_socket(connection, false);
+
+    if (error || (error = engine_watch(&connection->watch, EPOLLIN)))
+        return error;
+    wait_in(connection, IWARP_AWAITING_REQUEST, PEER_SECONDS);
+    engine_timer_set(&connection->timer, connection->deadline);
+    return 0;
+}
+
+static void on_request(struct iwarp_connection *connection, const struct verbena_mpa *request)
+{
+    struct iwarp_offer offer = iwarp_offer_of(request);
+
+    wait_in(connection, IWARP_AWAITING_PROGRAM, 0);
+    iwarp_tell(connection, &(struct iwarp_news){.event = IWARP_REQUESTED, .offer = &offer});
+}
+
+void iwarp_accept(struct iwarp_connection *connection, uint32_t qp_number,
+                  const struct iwarp_offer *offer)
+{
+    struct iwarp_terms terms;
+    struct verbena_mpa reply = iwarp_make_reply(&settings, &connection->request, offer, &terms);
+
+    iwarp_enter(connection);
+    take_qp(connection, qp_number);
+    if (start_stream(connection, &terms)) {
+        iwarp_send_frame(connection, &reply);
+        connection->out.muted = true;
+        if (terms.rtr) {
+            wait_in(connection, IWARP_AWAITING_RTR, PEER_SECONDS);
+        } else {
+            establish(connection, NULL);
+            connection->deadline = engine_now() + RESPONDER_PAUSE;
+        }
+        if (iwarp_resume(connection))
+            iwarp_transmit(connection);
+    }
+    iwarp_leave(connection);
+}
+
+static void send_rejection(struct iwarp_connection *connection, const struct iwarp_offer *offer)
+{
+    struct iwarp_terms terms;
+    struct verbena_mpa reply = iwarp_make_reply(&settings, &connection->request, offer, &terms);
+
+    reply.rejected = true;
+    iwarp_send_frame(connection, &reply);
+}
+
+void iwarp_reject(struct iwarp_connection *connection, const struct iwarp_offer *offer)
+{
+    iwarp_enter(connection);
+    connection->callback = NULL;
+    if (connection->state == IWARP_AWAITING_PROGRAM)
+        send_rejection(connection, offer);
+    iwarp_end(connection, 0, "rejected");
+    iwarp_leave(connection);
+}
+
+void iwarp_unmute(struct iwarp_connection *connection)
+{
+    connection->out.muted = false;
+    connection->deadline = UTIL_NEVER;
+    if (connection->state == IWARP_AWAITING_RTR)
+        establish(connection, NULL);
+}
+
+/* Either side */
+
+/* Ends the connection unless the program can be shown the frame. */
+static bool check_frame(struct iwarp_connection *connection, const struct verbena_mpa *frame)
+{
+    if (frame->revision >= 1 && frame->private_length <= UINT8_MAX &&
+        (!frame->reply || frame->revision <= 2))
+        return true;
+    if (!frame->reply)
+        send_rejection(connection, &(struct iwarp_offer){0});
+    if (frame->private_length > UINT8_MAX)
+        iwarp_end(connection, -EMSGSIZE,
+                  "the peer sent %u bytes of private data, and an event holds at most %u",
+                  frame->private_length, UINT8_MAX);
+    else
+        iwarp_end(connection, -EPROTO, "the peer speaks MPA revision %u, and we 1 and 2",
+                  frame->revision);
+    return false;
+}
+
+size_t iwarp_read_frame(struct iwarp_connection *connection, const uint8_t *bytes, size_t count)
+{
+    bool reply = connection->state == IWARP_AWAITING_REPLY;
+    struct verbena_mpa frame;
+    int status = verbena_mpa_parse(&frame, bytes, count);
+
+    if (status == VERBENA_CUT)
+        return 0;
+
+    bool valid = !status && frame.reply == reply;
+    size_t size = valid ? frame.size : count;
+
+    capture_stream_received(&connection->tap, bytes, size);
+    counters_port->rx_packets++;
+    counters_port->rx_bytes += size + iwarp_outer_headers(&connection->tap.remote);
+    if (!valid) {
+        counters_port->malformed_packets++;
+        iwarp_end(connection, -EPROTO,
+                  "what the peer sent is not an MPA %s; is it an iWARP program?",
+                  reply ? "Reply" : "Request");
+        return size;
+    }
+    if (!reply) {
+        connection->request = frame;
+        connection->request.private_data = NULL;
+    }
+    if (check_frame(connection, &frame))
+        (reply ? on_reply : on_request)(connection, &frame);
+    return size;
+}
+
+void iwarp_setup_expired(struct iwarp_connection *connection)
+{
+    const char *down = verbs_port_active ? "" : ", and our port is down";
+
+    switch (connection->state) {
+    case IWARP_REFUSED:
+        dial(connection);
+        break;
+    case IWARP_CONNECTING:
+        iwarp_end(connection, -ETIMEDOUT, "the peer's TCP did not answer in %d s%s", PEER_SECONDS,
+                  down);
+        break;
+    case IWARP_AWAITING_REPLY:
+        iwarp_end(connection, -ETIMEDOUT,
+                  "the peer took the TCP connection, but neither accepted nor rejected in %d s%s",
+                  PROGRAM_SECONDS, down);
+        break;
+    case IWARP_AWAITING_REQUEST:
+        iwarp_end(connection, -ETIMEDOUT, "no whole MPA Request came in %d s%s", PEER_SECONDS,
+                  down);
+        break;
+    case IWARP_AWAITING_RTR:
+        iwarp_end(connection, -ETIMEDOUT,
+                  "the peer's ready-to-receive message did not come in %d s%s", PEER_SECONDS, down);
+        break;
+    default:
+        if (connection->stream.terms.initiator)
+            nudge(connection);
+        else
+            iwarp_unmute(connection);
+        break;
+    }
+}

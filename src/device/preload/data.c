@@ -1,0 +1,111 @@
+/* Posting and polling. The versions that count calls are only for --fault fail=. */
+#include "device/fault/fault.h"
+#include "device/preload/context.h"
+#include "device/preload/preload.h"
+#include "device/verbs/verbs.h"
+
+static int post_send(struct ibv_qp *qp, struct ibv_send_wr *wr, struct ibv_send_wr **bad)
+{
+    return preload_errno(verbs_post_send(qp, wr, bad));
+}
+
+static int post_recv(struct ibv_qp *qp, struct ibv_recv_wr *wr, struct ibv_recv_wr **bad)
+{
+    return preload_errno(verbs_post_recv(qp, wr, bad));
+}
+
+static int post_srq_recv(struct ibv_srq *srq, struct ibv_recv_wr *wr, struct ibv_recv_wr **bad)
+{
+    return preload_errno(verbs_post_srq_recv(srq, wr, bad));
+}
+
+static int req_notify_cq(struct ibv_cq *cq, int solicited_only)
+{
+    return preload_errno(verbs_req_notify_cq(cq, solicited_only));
+}
+
+static int counted_post_send(struct ibv_qp *qp, struct ibv_send_wr *wr, struct ibv_send_wr **bad)
+{
+    int error = FAULT_CHECK(ibv_post_send);
+
+    if (error && bad)
+        *bad = wr;
+    return preload_errno(error) ?: post_send(qp, wr, bad);
+}
+
+static int counted_post_recv(struct ibv_qp *qp, struct ibv_recv_wr *wr, struct ibv_recv_wr **bad)
+{
+    int error = FAULT_CHECK(ibv_post_recv);
+
+    if (error && bad)
+        *bad = wr;
+    return preload_errno(error) ?: post_recv(qp, wr, bad);
+}
+
+static int counted_post_srq_recv(struct ibv_srq *srq, struct ibv_recv_wr *wr,
+                                 struct ibv_recv_wr **bad)
+{
+    int error = FAULT_CHECK(ibv_post_srq_recv);
+
+    if (error && bad)
+        *bad = wr;
+    return preload_errno(error) ?: post_srq_recv(srq, wr, bad);
+}
+
+static int counted_req_notify_cq(struct ibv_cq *cq, int solicited_only)
+{
+    return preload_errno(FAULT_CHECK(ibv_req_notify_cq)) ?: req_notify_cq(cq, solicited_only);
+}
+
+static int counted_poll_cq(struct ibv_cq *cq, int count, struct ibv_wc *wc)
+{
+    return -preload_errno(FAULT_CHECK(ibv_poll_cq)) ?: verbs_poll_cq(cq, count, wc);
+}
+
+void preload_data_operations(struct verbs_context *context)
+{
+    struct ibv_context_ops *ops = &context->context.ops;
+    bool count = fault_fails_calls;
+
+    ops->post_send = count ? counted_post_send : post_send;
+    ops->post_recv = count ? counted_post_recv : post_recv;
+    ops->post_srq_recv = count ? counted_post_srq_recv : post_srq_recv;
+    ops->req_notify_cq = count ? counted_req_notify_cq : req_notify_cq;
+    ops->poll_cq = count ? counted_poll_cq : verbs_poll_cq;
+}
+
+/* All extended QPs have the same operations, and so have all extended CQs. */
+static int (*_Atomic wr_complete)(struct ibv_qp_ex *qp);
+static int (*_Atomic start_poll)(struct ibv_cq_ex *cq, struct ibv_poll_cq_attr *attr);
+
+static int counted_wr_complete(struct ibv_qp_ex *qp)
+{
+    int error = FAULT_CHECK(ibv_post_send);
+
+    if (error)
+        qp->wr_abort(qp);
+    return preload_errno(error) ?: wr_complete(qp);
+}
+
+static int counted_start_poll(struct ibv_cq_ex *cq, struct ibv_poll_cq_attr *attr)
+{
+    return preload_errno(FAULT_CHECK(ibv_poll_cq)) ?: start_poll(cq, attr);
+}
+
+void preload_count_batches(struct ibv_qp *qp)
+{
+    struct ibv_qp_ex *extended = fault_fails_calls ? verbs_qp_to_qp_ex(qp) : NULL;
+
+    if (extended) {
+        wr_complete = extended->wr_complete;
+        extended->wr_complete = counted_wr_complete;
+    }
+}
+
+void preload_count_polls(struct ibv_cq_ex *cq)
+{
+    if (fault_fails_calls) {
+        start_poll = cq->start_poll;
+        cq->start_poll = counted_start_poll;
+    }
+}

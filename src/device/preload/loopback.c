@@ -1,0 +1,59 @@
+/*
+ * libfabric finds its connected endpoints by listing interfaces, and passes over loopback, which no
+ * adapter can use. Our device can. Where that is all it has, libfabric sees an alias of lo too.
+ */
+#include <ifaddrs.h>
+#include <pthread.h>
+
+#include "common/host/host.h"
+#include "device/preload/preload.h"
+
+/* The bounds of this library's code, from the linker. */
+extern const char __ehdr_start[] __attribute__((visibility("hidden")));
+extern const char __etext[] __attribute__((visibility("hidden")));
+
+/* freeifaddrs frees a list as one block, and so leaves this last item alone. */
+static struct ifaddrs alias;
+
+static void make_alias(void)
+{
+    static struct sockaddr_storage address, mask;
+    static char name[] = "lo:rdma";
+    const struct in6_addr *own = &host_gid(0)->address;
+    struct in6_addr ones = *own;
+
+    if (strcmp(host_gid(0)->interface, "lo") != 0)
+        return;
+    for (size_t i = util_address_is_ipv4(own) ? 12 : 0; i < sizeof(ones); i++)
+        ones.s6_addr[i] = 0xff;
+    util_socket_address(&address, own, 0);
+    util_socket_address(&mask, &ones, 0);
+    alias = (struct ifaddrs){
+        .ifa_name = name,
+        .ifa_flags = IFF_UP | IFF_RUNNING,
+        .ifa_addr = (struct sockaddr *)&address,
+        .ifa_netmask = (struct sockaddr *)&mask,
+    };
+}
+
+static bool is_libfabric(const char *code)
+{
+    /* We call getifaddrs ourselves, holding locks under which dladdr's must not be taken. */
+    if (code >= __ehdr_start && code < __etext)
+        return false;
+    return preload_code_is_in(code, "libfabric") || preload_code_is_in(code, "libverbs-fi");
+}
+
+PRELOAD_EXPORT int getifaddrs(struct ifaddrs **list)
+{
+    static pthread_once_t once = PTHREAD_ONCE_INIT;
+    int result = PRELOAD_NEXT(getifaddrs)(list);
+
+    if (result || !*list || !preload_started() || !is_libfabric(__builtin_return_address(0)))
+        return result;
+    pthread_once(&once, make_alias);
+    while (*list)
+        list = &(*list)->ifa_next;
+    *list = alias.ifa_name ? &alias : NULL;
+    return 0;
+}

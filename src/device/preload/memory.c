@@ -1,0 +1,162 @@
+/* Domains, regions, windows and address handles. */
+#include "device/fault/fault.h"
+#include "device/preload/context.h"
+#include "device/preload/preload.h"
+#include "device/verbs/owner.h"
+#include "device/verbs/verbs.h"
+
+#undef ibv_reg_mr
+#undef ibv_reg_mr_iova
+
+PRELOAD_EXPORT struct ibv_pd *ibv_alloc_pd(struct ibv_context *context)
+{
+    struct ibv_pd *pd = NULL;
+    int error = FAULT_CHECK(ibv_alloc_pd) ?: verbs_alloc_pd(context, &pd);
+
+    if (!error && util_explaining && preload_code_is_in(__builtin_return_address(0), "librdmacm"))
+        verbs_excuse_pd(pd);
+    return preload_object(error, pd);
+}
+
+static struct ibv_pd *alloc_parent_domain(struct ibv_context *context,
+                                          struct ibv_parent_domain_init_attr *attr)
+{
+    struct ibv_pd *pd = NULL;
+    int error =
+        FAULT_CHECK(ibv_alloc_parent_domain) ?: verbs_alloc_parent_domain(context, attr, &pd);
+
+    return preload_object(error, pd);
+}
+
+PRELOAD_EXPORT int ibv_dealloc_pd(struct ibv_pd *pd)
+{
+    return preload_errno(FAULT_CHECK(ibv_dealloc_pd) ?: verbs_dealloc_pd(pd));
+}
+
+static struct ibv_td *alloc_td(struct ibv_context *context, struct ibv_td_init_attr *attr)
+{
+    struct ibv_td *td = NULL;
+    int error = FAULT_CHECK(ibv_alloc_td) ?: verbs_alloc_td(context, attr, &td);
+
+    return preload_object(error, td);
+}
+
+static int dealloc_td(struct ibv_td *td)
+{
+    return preload_errno(verbs_dealloc_td(td));
+}
+
+static struct ibv_xrcd *open_xrcd(struct ibv_context *context, struct ibv_xrcd_init_attr *attr)
+{
+    struct ibv_xrcd *xrcd = NULL;
+    int error = FAULT_CHECK(ibv_open_xrcd) ?: verbs_open_xrcd(context, attr, &xrcd);
+
+    return preload_object(error, xrcd);
+}
+
+static int close_xrcd(struct ibv_xrcd *xrcd)
+{
+    return preload_errno(FAULT_CHECK(ibv_close_xrcd) ?: verbs_close_xrcd(xrcd));
+}
+
+PRELOAD_EXPORT struct ibv_mr *ibv_reg_mr_iova2(struct ibv_pd *pd, void *address, size_t length,
+                                               uint64_t iova, unsigned access)
+{
+    struct ibv_mr *mr = NULL;
+    int error = FAULT_CHECK(ibv_reg_mr) ?: verbs_reg_mr(pd, address, length, iova, access, &mr);
+
+    return preload_object(error, mr);
+}
+
+PRELOAD_EXPORT struct ibv_mr *ibv_reg_mr_iova(struct ibv_pd *pd, void *address, size_t length,
+                                              uint64_t iova, int access)
+{
+    return ibv_reg_mr_iova2(pd, address, length, iova, (unsigned)access);
+}
+
+PRELOAD_EXPORT struct ibv_mr *ibv_reg_mr(struct ibv_pd *pd, void *address, size_t length,
+                                         int access)
+{
+    return ibv_reg_mr_iova2(pd, address, length, (uintptr_t)address, (unsigned)access);
+}
+
+PRELOAD_EXPORT int ibv_rereg_mr(struct ibv_mr *mr, int flags, struct ibv_pd *pd, void *address,
+                                size_t length, int access)
+{
+    int error = FAULT_CHECK(ibv_rereg_mr)
+                    ?: verbs_rereg_mr(mr, flags, pd, address, length, (unsigned)access);
+
+    /* The one code which says that the region is still good. */
+    return preload_errno(error) ? IBV_REREG_MR_ERR_INPUT : 0;
+}
+
+PRELOAD_EXPORT int ibv_dereg_mr(struct ibv_mr *mr)
+{
+    return preload_errno(FAULT_CHECK(ibv_dereg_mr) ?: verbs_dereg_mr(mr));
+}
+
+static int advise_mr(struct ibv_pd *pd, enum ibv_advise_mr_advice advice, uint32_t flags,
+                     struct ibv_sge *list, uint32_t count)
+{
+    return preload_errno(FAULT_CHECK(ibv_advise_mr)
+                             ?: verbs_advise_mr(pd, advice, flags, list, count));
+}
+
+static struct ibv_mw *alloc_mw(struct ibv_pd *pd, enum ibv_mw_type type)
+{
+    struct ibv_mw *mw = NULL;
+    int error = FAULT_CHECK(ibv_alloc_mw) ?: verbs_alloc_mw(pd, type, &mw);
+
+    return preload_object(error, mw);
+}
+
+static int bind_mw(struct ibv_qp *qp, struct ibv_mw *mw, struct ibv_mw_bind *bind)
+{
+    return preload_errno(FAULT_CHECK(ibv_bind_mw) ?: verbs_bind_mw(qp, mw, bind));
+}
+
+static int dealloc_mw(struct ibv_mw *mw)
+{
+    return preload_errno(FAULT_CHECK(ibv_dealloc_mw) ?: verbs_dealloc_mw(mw));
+}
+
+PRELOAD_EXPORT struct ibv_ah *ibv_create_ah(struct ibv_pd *pd, struct ibv_ah_attr *attr)
+{
+    struct ibv_ah *ah = NULL;
+    int error = FAULT_CHECK(ibv_create_ah) ?: verbs_create_ah(pd, attr, &ah);
+
+    return preload_object(error, ah);
+}
+
+PRELOAD_EXPORT int ibv_init_ah_from_wc(struct ibv_context *context UTIL_UNUSED, uint8_t port,
+                                       struct ibv_wc *wc, struct ibv_grh *grh,
+                                       struct ibv_ah_attr *attr)
+{
+    return (int)preload_minus_one(verbs_init_ah_from_wc(port, wc, grh, attr));
+}
+
+PRELOAD_EXPORT struct ibv_ah *ibv_create_ah_from_wc(struct ibv_pd *pd, struct ibv_wc *wc,
+                                                    struct ibv_grh *grh, uint8_t port)
+{
+    struct ibv_ah_attr attr;
+
+    return ibv_init_ah_from_wc(pd->context, port, wc, grh, &attr) ? NULL : ibv_create_ah(pd, &attr);
+}
+
+PRELOAD_EXPORT int ibv_destroy_ah(struct ibv_ah *ah)
+{
+    return preload_errno(FAULT_CHECK(ibv_destroy_ah) ?: verbs_destroy_ah(ah));
+}
+
+void preload_memory_operations(struct verbs_context *context)
+{
+    context->alloc_parent_domain = alloc_parent_domain;
+    context->alloc_td = alloc_td;
+    context->dealloc_td = dealloc_td;
+    context->open_xrcd = open_xrcd;
+    context->close_xrcd = close_xrcd;
+    context->advise_mr = advise_mr;
+    context->context.ops.alloc_mw = alloc_mw;
+    context->context.ops.bind_mw = bind_mw;
+    context->context.ops.dealloc_mw = dealloc_mw;
+}

@@ -1,0 +1,224 @@
+/* The descriptors of the rdma_cm device. */
+#include "device/preload/rdma_cm.h"
+
+#include <fcntl.h>
+#include <stdatomic.h>
+#include <stdlib.h>
+#include <sys/stat.h>
+
+#include "common/util/log.h"
+#include "common/util/sys.h"
+#include "common/util/table.h"
+#include "device/engine/engine.h"
+#include "device/preload/rdma_cm_commands.h"
+
+enum {
+    MAX_DESCRIPTOR = 1 << 20,
+    BLOCK = 1 << 10,
+};
+
+struct device {
+    struct cm_channel channel;
+    pid_t opener;
+};
+
+static struct util_table devices;
+
+/*
+ * For readers without the lock: the identity of each descriptor in that table, and 0 for the rest.
+ * A block is made when it is first needed, and stays.
+ */
+static _Atomic uint64_t *_Atomic identities[MAX_DESCRIPTOR / BLOCK];
+
+void preload_rdma_cm_configure(const struct preload_rdma_cm_settings *settings)
+{
+    cm_configure(settings->iwarp ? &cm_mpa_handshake : &cm_ib_handshake, settings->separate_ports);
+}
+
+static uint64_t known_identity(int fd)
+{
+    _Atomic uint64_t *block = (unsigned)fd < MAX_DESCRIPTOR ? identities[fd / BLOCK] : NULL;
+
+    return block ? atomic_load_explicit(&block[fd % BLOCK], memory_order_relaxed) : 0;
+}
+
+bool preload_rdma_cm_owns(int fd)
+{
+    return known_identity(fd);
+}
+
+bool preload_rdma_cm_is(int fd, mode_t mode, uint64_t inode)
+{
+    return S_ISSOCK(mode) && inode && inode == known_identity(fd);
+}
+
+/* A socket's inode, which tells it from whatever else comes to have its descriptor. */
+static uint64_t identity_of(int fd)
+{
+    struct stat status = {0};
+
+    util_syscall(SYS_fstat, fd, (long)&status, 0, 0, 0);
+    return S_ISSOCK(status.st_mode) ? status.st_ino : 0;
+}
+
+/* A child after fork has the descriptor, but the ids are its parent's. */
+static bool is_inherited(const struct device *device)
+{
+    return device->opener != getpid();
+}
+
+static void remove_device(int fd)
+{
+    struct device *device = util_table_remove(&devices, fd);
+
+    identities[fd / BLOCK][fd % BLOCK] = 0;
+    if (device && !is_inherited(device))
+        cm_channel_close(&device->channel);
+    free(device);
+}
+
+static int remember(int fd, struct device *device)
+{
+    if (fd >= MAX_DESCRIPTOR)
+        return -EMFILE;
+    if (!identities[fd / BLOCK])
+        identities[fd / BLOCK] = calloc(BLOCK, sizeof(uint64_t));
+    if (!identities[fd / BLOCK] || util_table_put(&devices, fd, device))
+        return -ENOMEM;
+    device->opener = getpid();
+    identities[fd / BLOCK][fd % BLOCK] = identity_of(fd);
+    return 0;
+}
+
+static int add_device(struct device *device, int flags)
+{
+    int error = cm_channel_open(&device->channel, (flags & O_NONBLOCK ? SOCK_NONBLOCK : 0) |
+                                                      (flags & O_CLOEXEC ? SOCK_CLOEXEC : 0));
+    if (error)
+        return error;
+    int fd = device->channel.fd;
+    if (preload_rdma_cm_owns(fd))
+        remove_device(fd);
+    error = remember(fd, device);
+    if (error) {
+        util_close(&fd);
+        return error;
+    }
+    return fd;
+}
+
+int preload_rdma_cm_open(int flags)
+{
+    engine_enter();
+    struct device *device = malloc(sizeof(*device));
+    int fd = device ? add_device(device, flags) : -ENOMEM;
+    if (fd < 0) {
+        free(device);
+        util_refuse(-fd, "rdma_create_event_channel: %s", strerror(-fd));
+    }
+    engine_leave();
+    return fd;
+}
+
+struct cm_channel *preload_rdma_cm_channel(int fd)
+{
+    struct device *device = util_table_get(&devices, fd);
+
+    return device && !is_inherited(device) ? &device->channel : NULL;
+}
+
+static int run_command(int fd, const void *buffer, size_t size)
+{
+    struct device *device = util_table_get(&devices, fd);
+
+    if (!device || known_identity(fd) != identity_of(fd)) {
+        remove_device(fd);
+        return -ENOTTY;
+    }
+    if (is_inherited(device))
+        return util_refuse(EACCES,
+                           "this event channel belongs to process %d: after fork, a child "
+                           "must create its own",
+                           device->opener);
+    return preload_rdma_cm_command(&device->channel, buffer, size);
+}
+
+/*
+ * In the kernel, a wait goes on when another thread closes the channel, until a signal restarts it.
+ * We cannot tell which of the two has happened, so we fail, but late enough for a program to exit.
+ */
+static int outlast_close(void)
+{
+    return nanosleep(&(struct timespec){.tv_sec = 1}, NULL) ? -EINTR : -EBADF;
+}
+
+static int await_event(int fd, const void *buffer, size_t size, uint64_t identity)
+{
+    for (;;) {
+        char byte;
+        int error = recv(fd, &byte, 1, MSG_PEEK) < 0 ? -errno : 0;
+
+        if (error == -EINTR || (error && known_identity(fd) == identity))
+            return error;
+        engine_enter();
+        bool closed = known_identity(fd) != identity;
+        error = closed ? 0 : run_command(fd, buffer, size);
+        engine_leave();
+        if (closed)
+            return outlast_close();
+        if (error != -EAGAIN)
+            return error;
+    }
+}
+
+ssize_t preload_rdma_cm_write(int fd, const void *buffer, size_t size)
+{
+    int saved = errno;
+
+    engine_enter();
+    int error = run_command(fd, buffer, size);
+    bool waits = error == -EAGAIN && cm_channel_blocks(preload_rdma_cm_channel(fd));
+    uint64_t identity = known_identity(fd);
+    engine_leave();
+    if (waits)
+        error = await_event(fd, buffer, size, identity);
+    errno = saved;
+    return error ? error : (ssize_t)size;
+}
+
+/* Returns false if it is too early. */
+static bool try_closing(int fd)
+{
+    engine_enter();
+    const struct device *device = util_table_get(&devices, fd);
+    /* A child of vfork shares this memory, and must leave it as it is. */
+    bool ours = device && !is_inherited(device);
+    bool early = ours && cm_channel_awaits_reader(&device->channel);
+
+    if (ours && !early)
+        remove_device(fd);
+    engine_leave();
+    return !early;
+}
+
+void preload_rdma_cm_closing(int fd)
+{
+    while (!try_closing(fd))
+        util_syscall(SYS_nanosleep, (long)&(struct timespec){.tv_nsec = 100 * UTIL_US}, 0, 0, 0, 0);
+}
+
+bool preload_rdma_cm_share_port(int fd, const struct sockaddr *address, socklen_t length)
+{
+    uint16_t number;
+
+    if (!(length >= sizeof(struct sockaddr_in) && address->sa_family == AF_INET) &&
+        !(length >= offsetof(struct sockaddr_in6, sin6_scope_id) && address->sa_family == AF_INET6))
+        return false;
+    util_address_of(address, &number);
+    if (!cm_port_may_be_held(number))
+        return false;
+    engine_enter();
+    bool shared = cm_port_share(fd, address);
+    engine_leave();
+    return shared;
+}

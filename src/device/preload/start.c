@@ -1,0 +1,155 @@
+/* Puts the parts together, when the program first asks for RDMA. */
+#include <fcntl.h>
+#include <pthread.h>
+#include <string.h>
+
+#include "common/config/config.h"
+#include "common/host/host.h"
+#include "common/util/sys.h"
+#include "device/capture/capture.h"
+#include "device/engine/engine.h"
+#include "device/fault/fault.h"
+#include "device/iwarp/iwarp.h"
+#include "device/preload/preload.h"
+#include "device/preload/rdma_cm.h"
+#include "device/roce/roce.h"
+#include "device/sniffer/sniffer.h"
+#include "device/verbs/verbs.h"
+
+static struct config config;
+static struct fault_spec faults;
+static bool usable;
+static int log_fd = -1;
+static _Atomic pid_t started_in;
+
+static bool read_settings(void)
+{
+    struct fault_problem problem;
+
+    if (!config_from_environment(&config) || !config_check(&config)) {
+        util_log("%s", config.problem);
+        return false;
+    }
+    if (config.fault[0] &&
+        !fault_parse(config.fault, config.transport == CONFIG_IWARP, &faults, &problem)) {
+        util_log("VERBENA_FAULT: %s", problem.text);
+        return false;
+    }
+    const struct in6_addr *address = config_address(&config);
+    if (address)
+        host_confine(address);
+    if (address && !host_is_local(address)) {
+        util_log("VERBENA_ADDRESS: no interface that is up has the address %s",
+                 util_address_text(address).text);
+        return false;
+    }
+    return true;
+}
+
+static void choose_transport(struct verbs_setup *setup)
+{
+    if (config.transport == CONFIG_IWARP) {
+        iwarp_configure(&(struct iwarp_settings){
+            .crc = !config.no_crc,
+            .revision = config.mpa == CONFIG_MPA_1 ? 1 : 2,
+            .rtr = config.mpa == CONFIG_MPA_2_RTR,
+        });
+        setup->transport = &iwarp_transport;
+        return;
+    }
+    roce_configure(&(struct roce_settings){
+        .wire = config.wire || config.capture[0] || config.fault[0],
+        .unbatched = config.no_batching,
+    });
+    setup->transport = &roce_transport;
+    sniffer_configure();
+    setup->raw_transport = &sniffer_transport;
+}
+
+static void configure(void)
+{
+    usable = read_settings();
+    if (!usable)
+        return;
+    struct verbs_setup setup = {.device_name = config_device_name(&config),
+                                .strict = config.strict};
+    util_explaining = config.explain;
+    fault_configure(&faults);
+    preload_plan_outages(&faults);
+    choose_transport(&setup);
+    verbs_configure(&setup);
+    preload_rdma_cm_configure(&(struct preload_rdma_cm_settings){
+        .iwarp = config.transport == CONFIG_IWARP,
+        .separate_ports = config.port_space == CONFIG_SEPARATE,
+    });
+}
+
+const struct config *preload_settings(void)
+{
+    static pthread_once_t once = PTHREAD_ONCE_INIT;
+    int saved = errno;
+
+    pthread_once(&once, configure);
+    errno = saved;
+    return usable ? &config : NULL;
+}
+
+/* In the child of a fork, which may close every descriptor and use the numbers for its own files.
+ */
+static void close_log(void)
+{
+    util_log_to(STDERR_FILENO);
+    util_close(&log_fd);
+}
+
+static const char *open_log(const char *path)
+{
+    int fd = open(path, O_WRONLY | O_CREAT | O_APPEND | O_CLOEXEC | O_NOCTTY, 0666);
+
+    if (fd < 0)
+        return strerror(errno);
+    close_log();
+    util_log_to(fd);
+    log_fd = fd;
+    return NULL;
+}
+
+static int open_output(const char *what, const char *pattern,
+                       const char *(*open_file)(const char *))
+{
+    char path[PATH_MAX];
+
+    if (!pattern[0])
+        return 0;
+    const char *wrong = config_expand_path(pattern, path) ? open_file(path) : "it is too long";
+    if (wrong)
+        util_log("cannot write the %s %s: %s", what, path, wrong);
+    return wrong ? -EIO : 0;
+}
+
+int preload_start(void)
+{
+    static struct engine_hooks hooks = {.forked = close_log, .exiting = capture_finish};
+    int error = 0;
+
+    if (preload_started())
+        return 0;
+    if (!preload_settings())
+        return -EINVAL;
+    engine_enter();
+    if (!preload_started()) {
+        error = open_output("log", config.log, open_log)
+                    ?: open_output("capture", config.capture, capture_open);
+        if (!error) {
+            engine_add_hooks(&hooks);
+            started_in = getpid();
+        }
+    }
+    engine_leave();
+    return error;
+}
+
+bool preload_started(void)
+{
+    return started_in && started_in == getpid();
+}

@@ -1,0 +1,184 @@
+/* The real network: a ring to each process of this host that takes one, and UDP for the rest. */
+#include "device/broker/client.h"
+#include "device/capture/capture.h"
+#include "device/roce/protocol/express.h"
+#include "device/roce/protocol/protocol.h"
+#include "device/roce/ring/link.h"
+#include "device/roce/roce.h"
+#include "device/roce/udp/loan.h"
+#include "device/roce/udp/udp.h"
+
+enum {
+    MANAGEMENT_QP = 1
+};
+#define MANAGEMENT_QKEY 0x80010000U
+
+static bool wire_only;
+
+static bool on_udp(struct engine_watch *watch, uint32_t events UTIL_UNUSED)
+{
+    return roce_udp_receive(watch->fd, roce_receive);
+}
+
+static struct engine_watch udp_watch = {.ready = on_udp, .data = true};
+
+static void on_fork(void)
+{
+    roce_ring_link_close();
+    roce_udp_groups_forget();
+    roce_udp_fault_forget();
+    roce_udp_send_forget();
+    roce_loans_close(true);
+    roce_udp_sources_close();
+    roce_peers_forget();
+}
+
+static void on_exit_of_process(void)
+{
+    roce_say_farewells();
+    roce_udp_release_held();
+}
+
+static struct engine_hooks hooks = {.forked = on_fork, .exiting = on_exit_of_process};
+
+static void close_network(void)
+{
+    engine_unwatch(&udp_watch);
+    roce_ring_link_close();
+    if (!roce_udp_holds_packets() && roce_udp_room() != ROCE_NO_ROOM)
+        roce_udp_sources_close();
+    if (!roce_udp_has_batches())
+        roce_loans_close(false);
+    broker_release();
+}
+
+static int open_network(uint8_t *prefix)
+{
+    const struct broker_lease *lease;
+    int error = broker_hold(wire_only, &lease);
+
+    if (error)
+        return error;
+    engine_add_hooks(&hooks);
+    *prefix = lease->prefix;
+    udp_watch.fd = lease->udp_fd;
+    if (udp_watch.fd >= 0) {
+        roce_udp_prepare_receiver(udp_watch.fd);
+        roce_local_capacity = roce_udp_capacity(udp_watch.fd);
+        error = engine_watch(&udp_watch, EPOLLIN);
+    }
+    if (!error && !wire_only)
+        error = roce_ring_link_listen(lease->prefix_fd);
+    if (error)
+        close_network();
+    return error;
+}
+
+/* A tap sees only real packets. Without the port there can be none, and the ring has to do. */
+static bool may_use_ring(const struct roce_peer *peer)
+{
+    return peer->local && !wire_only && (!capture_active || udp_watch.fd < 0);
+}
+
+static int32_t room(struct roce_peer *peer)
+{
+    if (may_use_ring(peer)) {
+        if (UTIL_UNLIKELY(!peer->ring))
+            roce_ring_link_connect(peer);
+        if (UTIL_LIKELY(peer->ring != NULL)) {
+            peer->link = COUNTERS_LINK_RING;
+            return roce_ring_room(&peer->ring->ring);
+        }
+    }
+    peer->link = COUNTERS_LINK_UDP;
+    return roce_udp_room();
+}
+
+static UTIL_FLAT bool send_burst(struct roce_peer *peer, const struct roce_burst *burst)
+{
+    return peer->link == COUNTERS_LINK_RING ? roce_ring_link_send(peer->ring, burst)
+                                            : roce_udp_send(peer, burst);
+}
+
+static UTIL_FLAT void express(struct roce_qp *rq, bool may_request)
+{
+    struct ring_writer *writer = rq->peer->ring;
+
+    if (writer && may_use_ring(rq->peer))
+        roce_express_send(rq, roce_ring_link_use(writer), may_request);
+}
+
+static void expect_send(struct roce_peer *peer)
+{
+    if (peer->ring)
+        roce_ring_prepare(&peer->ring->ring);
+}
+
+static void flush(void)
+{
+    roce_ring_link_flush();
+    roce_udp_flush();
+}
+
+/* A full UDP socket has a timer of its own. */
+static void await_room(struct roce_peer *peer)
+{
+    if (peer->ring)
+        roce_ring_link_await_room(peer->ring);
+}
+
+static void drop_peer(struct roce_peer *peer)
+{
+    roce_ring_link_disconnect(peer);
+    roce_loan_drop(peer);
+}
+
+void roce_configure(const struct roce_settings *settings)
+{
+    static const struct roce_network network = {
+        .open = open_network,
+        .close = close_network,
+        .room = room,
+        .send = send_burst,
+        .flush = flush,
+        .express = express,
+        .expect_send = expect_send,
+        .await_room = await_room,
+        .drop_peer = drop_peer,
+        .join = roce_udp_join,
+        .leave = roce_udp_leave,
+    };
+
+    wire_only = settings->wire;
+    roce_udp_unbatched = settings->unbatched;
+    roce_network = &network;
+}
+
+int roce_send_mad(const struct verbs_path *path, const void *mad, size_t length)
+{
+    static uint32_t psn;
+    struct roce_peer *peer = roce_peer_get(&path->remote, MANAGEMENT_QP);
+    struct verbs_pieces data = {1, {{(void *)mad, length}}};
+    struct roce_burst burst = {
+        .packet = {.opcode = VERBENA_UD | VERBENA_OP_SEND_ONLY,
+                   .migrated = true,
+                   .pkey = VERBS_PKEY,
+                   .dest_qp = MANAGEMENT_QP,
+                   .psn = psn++ & VERBENA_PSN_MASK,
+                   .qkey = MANAGEMENT_QKEY,
+                   .source_qp = MANAGEMENT_QP,
+                   .payload_length = (uint32_t)length},
+        .data = &data,
+        .path = path,
+        .mtu = ROCE_MAX_MTU,
+    };
+
+    if (!peer)
+        return -ENOMEM;
+    engine_add_hooks(&hooks);
+    roce_udp_send(peer, &burst);
+    roce_udp_flush();
+    counters_port->tx_packets++;
+    counters_port->tx_bytes += roce_wire_bytes(&burst.packet, 1, &path->remote);
+    return 0;
+}

@@ -1,0 +1,105 @@
+/* Receiving on a UD QP. */
+#include <netinet/ip.h>
+
+#include "device/roce/protocol/protocol.h"
+
+enum {
+    ETHERNET_HEADER_SIZE = 14,
+    /* On RoCE, adapters report the kind of header in wc.sl, and UCX relies on it. */
+    LEVEL_IPV6 = 1,
+    LEVEL_IPV4 = 2,
+};
+
+/* The 40 bytes before the data: the IPv6 header, or the IPv4 header in their second half. */
+static void make_grh(uint8_t *grh, const struct roce_arrival *arrival)
+{
+    const struct verbena_ib *packet = &arrival->packet;
+    size_t size =
+        util_address_is_ipv4(&arrival->route->source) ? sizeof(struct iphdr) : VERBS_GRH_SIZE;
+    uint8_t frame[VERBENA_OUTER_HEADERS_MAX];
+
+    verbena_route_build_udp(frame, arrival->route, arrival->ipv4_id,
+                            verbena_opcodes[packet->opcode].header_length + packet->payload_length +
+                                verbena_ib_pad(packet->payload_length) + VERBENA_ICRC_SIZE);
+    memset(grh, 0, VERBS_GRH_SIZE - size);
+    memcpy(grh + VERBS_GRH_SIZE - size, frame + ETHERNET_HEADER_SIZE, size);
+}
+
+static enum ibv_wc_status place(struct verbs_qp *qp, uint32_t offset, const void *data,
+                                uint32_t length)
+{
+    struct verbs_pieces pieces;
+    enum ibv_wc_status status = verbs_map_recv(qp, offset, length, &pieces);
+
+    return status || verbs_scatter(&pieces, data) ? status : verbs_recv_memory_gone(qp);
+}
+
+static bool admit(struct verbs_qp *qp, const struct roce_arrival *arrival)
+{
+    const struct verbena_ib *packet = &arrival->packet;
+
+    if (verbena_opcodes[packet->opcode].kind != VERBENA_KIND_SEND ||
+        packet->payload_length > ROCE_MAX_MTU) {
+        COUNTERS_ADD(qp->counters, malformed_packets, 1);
+        return false;
+    }
+    if (packet->qkey != qp->attr.qkey) {
+        COUNTERS_ADD(qp->counters, wrong_qkey, 1);
+        verbs_qp_explain(
+            qp,
+            "dropped a datagram from QP 0x%06x at %s: its Q_Key is 0x%08x, and this QP's is 0x%08x",
+            packet->source_qp, util_address_text(&arrival->route->source).text, packet->qkey,
+            qp->attr.qkey);
+        return false;
+    }
+    if (!verbs_rq_claim(qp)) {
+        COUNTERS_ADD(qp->counters, no_receive_drops, 1);
+        verbs_qp_explain(qp, "dropped a datagram from QP 0x%06x at %s: no receive is posted",
+                         packet->source_qp, util_address_text(&arrival->route->source).text);
+        return false;
+    }
+    return true;
+}
+
+void roce_take_datagram(struct roce_qp *rq, const struct roce_arrival *arrival)
+{
+    const struct verbena_ib *packet = &arrival->packet;
+    const struct in6_addr *source = &arrival->route->source;
+    struct verbs_qp *qp = rq->qp;
+    uint32_t length = packet->payload_length;
+    enum ibv_wc_status status;
+    uint8_t grh[VERBS_GRH_SIZE];
+
+    if (!admit(qp, arrival))
+        return;
+    make_grh(grh, arrival);
+    if (qp->recv->length < VERBS_GRH_SIZE + length)
+        status = verbs_recv_failed(
+            qp, IBV_WC_LOC_LEN_ERR,
+            "it holds %u bytes, and the peer sent %u, which with the 40 bytes of the GRH need %u",
+            qp->recv->length, length, VERBS_GRH_SIZE + length);
+    else
+        status = place(qp, 0, grh, VERBS_GRH_SIZE);
+    if (!status)
+        status = place(qp, VERBS_GRH_SIZE, packet->payload, length);
+    if (status) {
+        verbs_rq_fail(qp, status);
+        return;
+    }
+
+    struct counters_set *totals = counters_peer(source);
+    totals->rx_packets++;
+    totals->rx_bytes += roce_wire_bytes(packet, 1, source);
+    totals->rx_payload_bytes += length;
+    COUNTERS_ADD(qp->counters, rx_payload_bytes, length);
+    bool immediate = verbena_opcodes[packet->opcode].headers & VERBENA_IMMDT;
+    verbs_rq_done(qp, &(struct verbs_arrival){
+                          .opcode = IBV_WC_RECV,
+                          .length = VERBS_GRH_SIZE + length,
+                          .flags = IBV_WC_GRH | (immediate ? IBV_WC_WITH_IMM : 0),
+                          .immediate = packet->immediate,
+                          .source_qp = packet->source_qp,
+                          .service_level = util_address_is_ipv4(source) ? LEVEL_IPV4 : LEVEL_IPV6,
+                          .solicited = packet->solicited,
+                      });
+}

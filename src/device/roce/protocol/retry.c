@@ -1,0 +1,267 @@
+/*
+ * When to send again. Only the QP's own timeout uses up retry_cnt. Where packets have been seen to
+ * get lost, a much earlier timer, drawn from the round trip, resends without counting.
+ */
+#include "device/roce/protocol/protocol.h"
+
+/* The peer shares its CPU with others, so no try is shorter than this, whatever the QP asks. */
+#define LEAST_TIMEOUT (16 * UTIL_MS)
+
+#define LEAST_EARLY (150 * UTIL_US)
+#define MOST_EARLY (64 * UTIL_MS)
+#define EARLY_WITHOUT_SAMPLE (5 * UTIL_MS)
+
+/* How long a late receive is waited for once rnr_retry has run out, unless --strict is on. */
+#define RNR_GRACE (200 * UTIL_MS)
+#define RNR_GRACE_STEP (500 * UTIL_US)
+enum {
+    RNR_RETRY_FOR_EVER = 7
+};
+
+static uint64_t timeout_deadline(const struct roce_qp *rq)
+{
+    uint8_t code = rq->qp->attr.timeout;
+
+    return code ? rq->requester.waiting_since + UTIL_MAX(UINT64_C(4096) << code, LEAST_TIMEOUT)
+                : UTIL_NEVER;
+}
+
+static uint64_t early_deadline(const struct roce_qp *rq)
+{
+    const struct roce_requester *requester = &rq->requester;
+    const struct roce_peer *peer = rq->peer;
+    uint64_t wait =
+        peer->round_trip ? peer->round_trip + 4 * peer->round_trip_spread : EARLY_WITHOUT_SAMPLE;
+
+    /* With no sign of loss, it only keeps a silent QP from holding the window, or from hanging. */
+    if (peer->link == COUNTERS_LINK_RING || (!roce_peer_is_lossy(peer) && !requester->unasked)) {
+        bool holds_others_up =
+            !requester->probing && !peer->full_since && !util_list_empty(&peer->waiters.qps);
+
+        if (rq->qp->attr.timeout && !holds_others_up)
+            return UTIL_NEVER;
+        wait = MOST_EARLY;
+    }
+    return requester->resent_time + (UTIL_MAX(wait, LEAST_EARLY) << requester->backoff);
+}
+
+/*
+ * The timer is moved only to bring it forward: when it fires it looks at the time again. It never
+ * sleeps long, since another QP may come to need this one's part of the window.
+ */
+static void arm(struct roce_qp *rq)
+{
+    struct roce_requester *requester = &rq->requester;
+    uint64_t due = UTIL_MIN(timeout_deadline(rq), early_deadline(rq));
+    uint64_t deadline =
+        requester->paused_until ? requester->paused_until : UTIL_MIN(due, engine_time + MOST_EARLY);
+
+    if (!requester->timer.armed || deadline < requester->timer.deadline)
+        engine_timer_set(&requester->timer, deadline);
+}
+
+void roce_retry_start(struct roce_qp *rq)
+{
+    struct roce_requester *requester = &rq->requester;
+
+    if (requester->waiting_since || rq->qp->sq.done == rq->qp->sq.posted || !roce_may_send(rq) ||
+        !roce_is_reliable(rq))
+        return;
+    requester->waiting_since = requester->resent_time = engine_now();
+    arm(rq);
+}
+
+void roce_retry_soon(struct roce_qp *rq)
+{
+    roce_retry_start(rq);
+    arm(rq);
+}
+
+void roce_retry_turn_has_come(struct roce_qp *rq, bool first_try)
+{
+    struct roce_requester *requester = &rq->requester;
+
+    if (!requester->waiting_since || requester->probing)
+        return;
+    requester->waiting_since =
+        first_try ? engine_time : UTIL_MAX(requester->waiting_since, rq->peer->heard_time);
+    requester->resent_time = engine_time;
+    arm(rq);
+}
+
+static void go_back(struct roce_qp *rq)
+{
+    struct roce_requester *requester = &rq->requester;
+
+    requester->psn = requester->acked;
+    requester->index = rq->qp->sq.done;
+    requester->fetches = 0;
+    requester->timing = false;
+    requester->resent_time = engine_time;
+    roce_recharge(rq);
+    roce_void_receipts(rq);
+}
+
+void roce_retry_after_loss(struct roce_qp *rq)
+{
+    rq->peer->loss_time = engine_time;
+    roce_window_cut(rq->peer, false);
+    rq->requester.rewound = true;
+    go_back(rq);
+    arm(rq);
+}
+
+/* Returns how long to wait before the next try, or 0 if there is to be none. */
+static uint64_t rnr_wait(struct roce_qp *rq, uint8_t timer_code)
+{
+    struct roce_requester *requester = &rq->requester;
+    struct verbs_qp *qp = rq->qp;
+    uint64_t asked = verbena_rnr_timer_us(timer_code) * UTIL_US;
+
+    if (qp->attr.rnr_retry == RNR_RETRY_FOR_EVER) {
+        if (!requester->rnr_naks)
+            verbs_qp_explain(qp,
+                             "request %llu waits: QP 0x%06x has no receive posted, and rnr_retry 7 "
+                             "retries for ever",
+                             (unsigned long long)verbs_sq_at(qp, qp->sq.done)->wr_id,
+                             qp->attr.dest_qp_num);
+        requester->rnr_naks = 1;
+        return asked;
+    }
+    if (requester->rnr_naks < qp->attr.rnr_retry) {
+        requester->rnr_naks++;
+        return asked;
+    }
+    if (verbs_strict)
+        return 0;
+    if (!requester->grace_since) {
+        requester->grace_since = engine_time;
+        COUNTERS_ADD(qp->counters, rnr_forgiven, 1);
+        verbs_qp_explain(qp,
+                         "request %llu found no receive posted at QP 0x%06x, and rnr_retry %u is "
+                         "used up: an adapter "
+                         "would fail it now; trying for 200 ms more, which --strict turns off",
+                         (unsigned long long)verbs_sq_at(qp, qp->sq.done)->wr_id,
+                         qp->attr.dest_qp_num, qp->attr.rnr_retry);
+    }
+    uint64_t waited = engine_time - requester->grace_since;
+    return waited < RNR_GRACE ? UTIL_MIN(asked, RNR_GRACE_STEP + waited / 4) : 0;
+}
+
+void roce_retry_after_rnr(struct roce_qp *rq, uint8_t timer_code)
+{
+    struct roce_requester *requester = &rq->requester;
+    struct verbs_qp *qp = rq->qp;
+
+    rq->peer->heard_time = engine_now();
+    uint64_t wait = rnr_wait(rq, timer_code);
+    if (!wait) {
+        verbs_sq_done(
+            qp, verbs_send_failed(qp, verbs_sq_at(qp, qp->sq.done), IBV_WC_RNR_RETRY_EXC_ERR,
+                                  "QP 0x%06x at %s had no receive posted, and rnr_retry is %u",
+                                  qp->attr.dest_qp_num, util_address_text(&rq->peer->address).text,
+                                  qp->attr.rnr_retry));
+        return;
+    }
+    /* The peer is alive. Try with one packet, since all that follows it may be in vain again. */
+    requester->timeouts = requester->backoff = 0;
+    requester->rewound = false;
+    requester->probing = true;
+    requester->paused_until = engine_time + wait;
+    go_back(rq);
+    arm(rq);
+}
+
+static void UTIL_COLD give_up(struct roce_qp *rq)
+{
+    struct verbs_qp *qp = rq->qp;
+
+    verbs_sq_done(
+        qp, verbs_send_failed(
+                qp, verbs_sq_at(qp, qp->sq.done), IBV_WC_RETRY_EXC_ERR,
+                "QP 0x%06x at %s never answered PSN %u (timeout %u, retry_cnt %u); check that it "
+                "exists, is in "
+                "RTR or RTS, names this QP and %s as its peer, and has our sq_psn as its rq_psn",
+                qp->attr.dest_qp_num, util_address_text(&rq->peer->address).text,
+                rq->requester.acked & VERBENA_PSN_MASK, qp->attr.timeout, qp->attr.retry_cnt,
+                util_address_text(&qp->path.local).text));
+}
+
+static void probe(struct roce_qp *rq)
+{
+    struct roce_requester *requester = &rq->requester;
+
+    COUNTERS_ADD(rq->qp->counters, timeouts, 1);
+    /* The first silence may be one lost packet. A second, from the whole peer, is worse. */
+    if (rq->peer->link != COUNTERS_LINK_RING && rq->peer->heard_time <= requester->resent_time)
+        roce_window_cut(rq->peer, requester->backoff > 1 || requester->timeouts);
+    requester->probing = true;
+    requester->rewound = false;
+    go_back(rq);
+}
+
+/* Returns whether the QP has something to send again. */
+static bool check_time(struct roce_qp *rq)
+{
+    struct roce_requester *requester = &rq->requester;
+    bool in_flight = requester->psn != requester->acked;
+
+    if (requester->paused_until) {
+        if (engine_time < requester->paused_until)
+            return false;
+        requester->paused_until = 0;
+        requester->waiting_since = requester->resent_time = engine_time;
+        return true;
+    }
+    /* A QP that is only waiting its turn has not timed out while the peer answers others. */
+    if (!in_flight && rq->peer->heard_time > requester->waiting_since)
+        requester->waiting_since = rq->peer->heard_time;
+    if (engine_time >= timeout_deadline(rq)) {
+        /* One that the window has held back has not had its try yet. */
+        bool tried = in_flight || requester->probing || rq->peer->full_since;
+
+        if (tried && requester->timeouts++ >= rq->qp->attr.retry_cnt) {
+            give_up(rq);
+            return false;
+        }
+        requester->waiting_since = engine_time;
+        if (in_flight && rq->peer->link != COUNTERS_LINK_RING)
+            rq->peer->loss_time = engine_time;
+    } else if (engine_time < early_deadline(rq)) {
+        return false;
+    } else {
+        if (early_deadline(rq) - requester->resent_time < MOST_EARLY)
+            requester->backoff++;
+        if (!in_flight) {
+            requester->resent_time = engine_time;
+            return false;
+        }
+    }
+    probe(rq);
+    return true;
+}
+
+static void on_timer(struct engine_timer *timer)
+{
+    struct roce_qp *rq = UTIL_CONTAINER(timer, struct roce_qp, requester.timer);
+
+    /* An ACK for an earlier copy can complete everything during a pause. */
+    if (rq->qp->sq.done == rq->qp->sq.posted)
+        rq->requester.waiting_since = rq->requester.paused_until = 0;
+    /* In SQD, what is posted but not begun waits for the program, not for the peer. */
+    if (rq->qp->state == IBV_QPS_SQD && rq->qp->sq.done == rq->qp->sq.started)
+        rq->requester.waiting_since = rq->requester.paused_until = 0;
+    if (!rq->requester.waiting_since && !rq->requester.paused_until)
+        return;
+    if (check_time(rq))
+        roce_transmit(rq, true);
+    if (roce_may_send(rq) && rq->requester.waiting_since)
+        arm(rq);
+    roce_peers_resume();
+    roce_network->flush();
+}
+
+void roce_retry_init(struct roce_qp *rq)
+{
+    rq->requester.timer.expired = on_timer;
+}

@@ -1,0 +1,359 @@
+#include "device/roce/ring/link.h"
+
+#include <fcntl.h>
+#include <pthread.h>
+#include <stdlib.h>
+#include <string.h>
+#include <sys/mman.h>
+#include <sys/stat.h>
+
+#include "common/util/sys.h"
+#include "device/broker/client.h"
+
+/* After a refusal, UDP carries the traffic for this long before a ring is tried again. */
+#define CONNECT_PAUSE UTIL_SECOND
+/* The reader checks for a waiting writer without a fence, so now and then it misses one. */
+#define ROOM_RECHECK UTIL_MS
+
+/* Sealed, so that the writer cannot cut the memory from under the reader. */
+#define SEALS (F_SEAL_SHRINK | F_SEAL_GROW | F_SEAL_SEAL)
+
+struct ring_reader {
+    struct ring_in ring; /* its memory is NULL until the writer's first message has come */
+    struct util_list node;
+    struct engine_watch watch;
+};
+
+union descriptor_message {
+    struct cmsghdr header;
+    char space[CMSG_SPACE(sizeof(int))];
+};
+
+static bool poll_rings(struct engine_poller *unused);
+static bool sleep_on_rings(struct engine_poller *unused, bool sleeping);
+static bool on_connection(struct engine_watch *watch, uint32_t events);
+
+static struct util_list readers = {&readers, &readers}, writers = {&writers, &writers};
+static struct util_list unpublished = {&unpublished, &unpublished};
+static struct engine_poller poller = {poll_rings, sleep_on_rings, {&poller.node, &poller.node}};
+static struct engine_watch listener = {.ready = on_connection};
+
+static void ring_bell(const struct engine_watch *watch)
+{
+    util_send(watch->fd, "", 1, MSG_DONTWAIT | MSG_NOSIGNAL);
+}
+
+/* Returns false once the other side has closed. */
+static bool silence_bell(const struct engine_watch *watch, uint32_t events)
+{
+    char bell;
+    long result = util_recv(watch->fd, &bell, 1, MSG_DONTWAIT);
+
+    return (result > 0 || result == -EAGAIN) && !(events & (EPOLLHUP | EPOLLERR));
+}
+
+static struct ring_memory *map_ring(int fd)
+{
+    void *memory =
+        mmap(NULL, sizeof(struct ring_memory), PROT_READ | PROT_WRITE, MAP_SHARED, fd, 0);
+
+    return memory == MAP_FAILED ? NULL : memory;
+}
+
+static void close_end(struct engine_watch *watch, struct util_list *node,
+                      struct ring_memory *memory)
+{
+    int saved = errno;
+
+    engine_unwatch(watch);
+    util_close(&watch->fd);
+    util_list_remove(node);
+    if (memory)
+        munmap(memory, sizeof(*memory));
+    errno = saved;
+}
+
+/* The reader */
+
+static void close_reader(struct ring_reader *reader)
+{
+    close_end(&reader->watch, &reader->node, reader->ring.memory);
+    free(reader);
+}
+
+/* Returns false if the ring had to be closed. */
+static bool read_some(struct ring_reader *reader)
+{
+    bool sound = roce_ring_read(&reader->ring);
+
+    if (!sound) {
+        counters_port->malformed_packets++;
+        close_reader(reader);
+    } else if (UTIL_UNLIKELY(roce_ring_take_flag(&reader->ring.memory->writer_waits))) {
+        ring_bell(&reader->watch);
+    }
+    return sound;
+}
+
+static bool poll_rings(struct engine_poller *unused UTIL_UNUSED)
+{
+    bool work = false;
+
+    util_list_for_each (reader, &readers, struct ring_reader, node) {
+        if (reader->ring.memory && roce_ring_readable(&reader->ring)) {
+            read_some(reader);
+            work = true;
+        }
+    }
+    if (work)
+        roce_receive_done();
+    return work;
+}
+
+static bool sleep_on_rings(struct engine_poller *unused UTIL_UNUSED, bool sleeping)
+{
+    bool work = false;
+
+    util_list_for_each (reader, &readers, struct ring_reader, node)
+        if (reader->ring.memory)
+            __atomic_store_n(&reader->ring.memory->reader_sleeps, sleeping, __ATOMIC_RELAXED);
+    if (!sleeping)
+        return false;
+    util_full_fence(); /* pairs with the one in roce_ring_publish */
+    util_list_for_each (reader, &readers, struct ring_reader, node)
+        work |= reader->ring.memory && roce_ring_readable(&reader->ring);
+    return work;
+}
+
+/* Returns 0, -EAGAIN, or another error if the writer sent something else than a ring. */
+static int receive_ring(struct ring_reader *reader)
+{
+    union descriptor_message control = {0};
+    uint32_t version = 0;
+    struct iovec piece = {&version, sizeof(version)};
+    struct msghdr message = {.msg_iov = &piece,
+                             .msg_iovlen = 1,
+                             .msg_control = &control,
+                             .msg_controllen = CMSG_LEN(sizeof(int))};
+    long length = util_recvmsg(reader->watch.fd, &message, MSG_DONTWAIT | MSG_CMSG_CLOEXEC);
+    struct stat file;
+    int fd;
+
+    if (length < 0)
+        return (int)length;
+    if (message.msg_controllen < CMSG_LEN(sizeof(int)) || control.header.cmsg_type != SCM_RIGHTS)
+        return -EPROTO;
+    memcpy(&fd, CMSG_DATA(&control.header), sizeof(fd));
+    int seals = fcntl(fd, F_GET_SEALS);
+    if (version == RING_VERSION && seals >= 0 && (seals & SEALS) == SEALS &&
+        fstat(fd, &file) == 0 && file.st_size == sizeof(struct ring_memory))
+        reader->ring.memory = map_ring(fd);
+    util_close(&fd);
+    return reader->ring.memory ? 0 : -EPROTO;
+}
+
+static bool on_reader_socket(struct engine_watch *watch, uint32_t events)
+{
+    struct ring_reader *reader = UTIL_CONTAINER(watch, struct ring_reader, watch);
+    int error = reader->ring.memory ? 0 : receive_ring(reader);
+
+    if (error) {
+        if (error != -EAGAIN)
+            close_reader(reader);
+        return false;
+    }
+    if (silence_bell(watch, events))
+        return poll_rings(NULL);
+    /* What the writer sent before it went still counts. A ring holds only so many cells. */
+    bool open = true;
+    for (int round = 0; open && round < RING_CELLS && roce_ring_readable(&reader->ring); round++)
+        open = read_some(reader);
+    if (open)
+        close_reader(reader);
+    roce_receive_done();
+    return true;
+}
+
+static void on_listen_again(struct engine_timer *timer UTIL_UNUSED)
+{
+    engine_watch(&listener, EPOLLIN);
+}
+
+static struct engine_timer listen_again = {.expired = on_listen_again};
+
+static bool on_connection(struct engine_watch *watch, uint32_t events UTIL_UNUSED)
+{
+    int fd = broker_accept_prefix();
+    struct ring_reader *reader = fd < 0 ? NULL : calloc(1, sizeof(*reader));
+
+    if (fd == -EMFILE || fd == -ENFILE) {
+        /* The connection stays readable, so look away for a while. */
+        engine_unwatch(watch);
+        engine_timer_set(&listen_again, engine_time + 100 * UTIL_MS);
+    }
+    if (!reader) {
+        util_close(&fd);
+        return false;
+    }
+    reader->watch = (struct engine_watch){.ready = on_reader_socket, .fd = fd};
+    util_list_append(&readers, &reader->node);
+    if (engine_watch(&reader->watch, EPOLLIN))
+        close_reader(reader);
+    else
+        on_reader_socket(&reader->watch, EPOLLIN);
+    return true;
+}
+
+int roce_ring_link_listen(int prefix_fd)
+{
+    listener.fd = prefix_fd;
+    if (listen(prefix_fd, SOMAXCONN))
+        return -errno;
+    engine_add_poller(&poller);
+    return engine_watch(&listener, EPOLLIN);
+}
+
+/* The writer */
+
+void roce_ring_link_disconnect(struct roce_peer *peer)
+{
+    struct ring_writer *writer = peer->ring;
+
+    if (!writer)
+        return;
+    peer->ring = NULL;
+    util_list_remove(&writer->unpublished_node);
+    close_end(&writer->watch, &writer->node, writer->ring.memory);
+    free(writer);
+}
+
+static bool on_writer_socket(struct engine_watch *watch, uint32_t events)
+{
+    struct ring_writer *writer = UTIL_CONTAINER(watch, struct ring_writer, watch);
+
+    if (!silence_bell(watch, events)) {
+        /* One that was never read from was refused. Otherwise a new process may follow at once. */
+        bool refused = !__atomic_load_n(&writer->ring.memory->cells_read, __ATOMIC_RELAXED);
+
+        writer->peer->ring_retry_time = refused ? engine_time + CONNECT_PAUSE : 0;
+        roce_ring_link_disconnect(writer->peer);
+    }
+    return false;
+}
+
+static bool send_ring(struct ring_writer *writer)
+{
+    int fd = memfd_create("verbena-ring", MFD_CLOEXEC | MFD_ALLOW_SEALING);
+    union descriptor_message control = {.header = {.cmsg_len = CMSG_LEN(sizeof(int)),
+                                                   .cmsg_level = SOL_SOCKET,
+                                                   .cmsg_type = SCM_RIGHTS}};
+    uint32_t version = RING_VERSION;
+    struct iovec piece = {&version, sizeof(version)};
+    struct msghdr message = {.msg_iov = &piece,
+                             .msg_iovlen = 1,
+                             .msg_control = &control,
+                             .msg_controllen = CMSG_LEN(sizeof(int))};
+
+    memcpy(CMSG_DATA(&control.header), &fd, sizeof(fd));
+    if (fd >= 0 && ftruncate(fd, sizeof(struct ring_memory)) == 0 &&
+        fcntl(fd, F_ADD_SEALS, SEALS) == 0)
+        writer->ring.memory = map_ring(fd);
+    bool sent = writer->ring.memory &&
+                util_sendmsg(writer->watch.fd, &message, MSG_DONTWAIT | MSG_NOSIGNAL) > 0;
+    util_close(&fd);
+    return sent;
+}
+
+static void connect_to(struct roce_peer *peer)
+{
+    int fd = broker_connect_prefix(&peer->address, peer->prefix);
+    struct ring_writer *writer =
+        fd < 0 ? NULL : aligned_alloc(_Alignof(struct ring_writer), sizeof(*writer));
+
+    if (!writer) {
+        util_close(&fd);
+        return;
+    }
+    *writer = (struct ring_writer){.watch = {.ready = on_writer_socket, .fd = fd}};
+    writer->peer = peer;
+    roce_stores_init(&writer->ring.stores, RING_NARROW_SIZE);
+    util_list_init(&writer->unpublished_node);
+    util_list_append(&writers, &writer->node);
+    peer->ring = writer;
+    if (!send_ring(writer) || engine_watch(&writer->watch, EPOLLIN))
+        roce_ring_link_disconnect(peer);
+}
+
+void roce_ring_link_connect(struct roce_peer *peer)
+{
+    int cancel_state, saved = errno;
+
+    if (engine_time < peer->ring_retry_time)
+        return;
+    peer->ring_retry_time = engine_now() + CONNECT_PAUSE;
+    pthread_setcancelstate(PTHREAD_CANCEL_DISABLE, &cancel_state);
+    connect_to(peer);
+    pthread_setcancelstate(cancel_state, NULL);
+    errno = saved;
+}
+
+struct ring_out *roce_ring_link_use(struct ring_writer *writer)
+{
+    if (util_list_empty(&writer->unpublished_node))
+        util_list_append(&unpublished, &writer->unpublished_node);
+    return &writer->ring;
+}
+
+bool roce_ring_link_send(struct ring_writer *writer, const struct roce_burst *burst)
+{
+    if (!roce_ring_write(roce_ring_link_use(writer), burst))
+        return false;
+    /* A sleeping reader can start on a long message while the rest is being copied. */
+    if (burst->packet.payload_length == RING_MAX_BURST && roce_ring_publish(&writer->ring))
+        ring_bell(&writer->watch);
+    return true;
+}
+
+static UTIL_OUT_OF_LINE void publish_all(void)
+{
+    while (!util_list_empty(&unpublished)) {
+        struct ring_writer *writer =
+            util_list_first(&unpublished, struct ring_writer, unpublished_node);
+
+        util_list_remove(&writer->unpublished_node);
+        if (UTIL_UNLIKELY(roce_ring_publish(&writer->ring)))
+            ring_bell(&writer->watch);
+    }
+}
+
+void roce_ring_link_flush(void)
+{
+    if (!util_list_empty(&unpublished))
+        publish_all();
+}
+
+/* Waking the thread is all that it takes. */
+static void on_room_recheck(struct engine_timer *timer UTIL_UNUSED)
+{
+}
+
+void roce_ring_link_await_room(struct ring_writer *writer)
+{
+    static struct engine_timer recheck = {.expired = on_room_recheck};
+
+    __atomic_store_n(&writer->ring.memory->writer_waits, 1, __ATOMIC_RELAXED);
+    util_full_fence();
+    if (!recheck.armed)
+        engine_timer_set(&recheck, engine_time + ROOM_RECHECK);
+}
+
+void roce_ring_link_close(void)
+{
+    engine_timer_cancel(&listen_again);
+    engine_unwatch(&listener);
+    engine_remove_poller(&poller);
+    util_list_for_each (reader, &readers, struct ring_reader, node)
+        close_reader(reader);
+    util_list_for_each (writer, &writers, struct ring_writer, node)
+        roce_ring_link_disconnect(writer->peer);
+}

@@ -1,0 +1,311 @@
+/* What is in a ring's cells: entries of one word, followed by headers and perhaps a payload. */
+#include "device/roce/ring/ring.h"
+
+#include <string.h>
+
+#include "device/roce/protocol/express.h"
+
+/* An entry's word: the payload's length, log2(MTU / 256), and what follows. */
+enum {
+    WORD_SIZE = 4,
+    LENGTH_MASK = 0xffff,
+    MTU_SHIFT = 16,
+    IN_DATA = 1 << 20, /* the payload lies in the data area */
+    IS_PATH = 1 << 21, /* a struct verbs_path for the entries that follow, and no packet */
+    IS_WIDE = 1 << 22,
+};
+
+enum {
+    /* A burst may have to close the open cell, name its path in another, and fill a third. */
+    CELLS_PER_BURST = 3,
+    SPARE_CELLS = 64, /* kept for ACKs and NAKs, some of which get no second chance */
+    CELLS_PER_READ = 64,
+    DATA_PER_READ = 128 * 1024,
+    DATA_ALIGNMENT = 64,
+    WORTH_A_RUN = 1024, /* a payload that the reader should start on at once */
+    FAST_STREAM = 128 * 1024 * 1024,
+};
+#define FAST_STREAM_TIME (40 * UTIL_MS)
+
+/* Where a payload starts: it is never split by the end of the area. */
+static uint32_t place_of(uint32_t position, uint32_t length, bool wide)
+{
+    uint32_t offset = position % RING_DATA_SIZE;
+    bool fits = offset + length <= (wide ? RING_DATA_SIZE : RING_NARROW_SIZE);
+
+    return fits ? position : position - offset + RING_DATA_SIZE;
+}
+
+/*
+ * Lines pass faster through the shared cache than from one core's own to another's, so an area that
+ * outgrows those is faster. Only a stream that has two cores to itself is worth the memory.
+ */
+static void note_whole_burst(struct ring_out *ring)
+{
+    ring->streamed += RING_MAX_BURST;
+    if (ring->streamed == RING_MAX_BURST)
+        ring->streamed_since = util_now();
+    if (ring->streamed < FAST_STREAM)
+        return;
+    ring->wide = util_now() - ring->streamed_since < FAST_STREAM_TIME;
+    ring->streamed = 0;
+    if (ring->wide)
+        roce_stores_init(&ring->stores, RING_DATA_SIZE);
+}
+
+static bool has_cells(const struct ring_out *ring, uint32_t cells)
+{
+    return ring->cells_written + ring->closed - ring->cells_read <= RING_CELLS - cells;
+}
+
+bool roce_ring_has_room(const struct ring_out *ring)
+{
+    return has_cells(ring, CELLS_PER_BURST + SPARE_CELLS) &&
+           place_of(ring->data_written, RING_MAX_BURST, ring->wide) - ring->data_read <=
+               RING_DATA_SIZE - RING_MAX_BURST;
+}
+
+void roce_ring_prepare(struct ring_out *ring)
+{
+    if (!ring->prepared)
+        util_prefetch_to_write(&ring->memory->cells[ring->cells_written % RING_CELLS]);
+    ring->prepared = true;
+}
+
+int32_t roce_ring_room(struct ring_out *ring)
+{
+    roce_ring_prepare(ring);
+    if (UTIL_LIKELY(roce_ring_has_room(ring)))
+        return RING_MAX_BURST;
+    /* Pairs with the reader's release: it has finished with what lies before these positions. */
+    ring->cells_read = __atomic_load_n(&ring->memory->cells_read, __ATOMIC_ACQUIRE);
+    ring->data_read = __atomic_load_n(&ring->memory->data_read, __ATOMIC_ACQUIRE);
+    return roce_ring_has_room(ring)           ? RING_MAX_BURST
+           : has_cells(ring, CELLS_PER_BURST) ? 0
+                                              : ROCE_NO_ROOM;
+}
+
+/*
+ * Stores to lines that the reader has seen are slow, but overlap if they come together. The first
+ * cell goes last, so that the reader does not take lines back while they are being written.
+ */
+static inline void write_run(struct ring_out *ring)
+{
+    for (uint32_t i = ring->closed; i--;) {
+        uint32_t position = ring->cells_written + i;
+        struct ring_cell *cell = &ring->memory->cells[position % RING_CELLS];
+        uint32_t stamp = (position + 1) << RING_POSITION_SHIFT | ring->run[i].stamp |
+                         (i ? 0 : ring->closed - 1) << RING_FOLLOWING_SHIFT;
+
+        memcpy(cell->bytes, ring->run[i].bytes, RING_CELL_BYTES);
+        __atomic_store_n(&cell->stamp, stamp, __ATOMIC_RELEASE);
+        ring->run[i].stamp = 0;
+    }
+    ring->cells_written += ring->closed;
+    ring->closed = 0;
+    ring->prepared = false;
+}
+
+/* Returns the cell that has room for an entry of `size` bytes after its word. */
+static inline struct ring_cell *cell_for(struct ring_out *ring, uint32_t size)
+{
+    if (ring->run[ring->closed].stamp + WORD_SIZE + size > RING_CELL_BYTES &&
+        ++ring->closed == RING_RUN)
+        write_run(ring);
+    return &ring->run[ring->closed];
+}
+
+/* Adds the entry whose `size` bytes have been written at entry_body(cell). */
+static inline void add_entry(struct ring_cell *cell, uint32_t word, uint32_t size)
+{
+    memcpy(cell->bytes + cell->stamp, &word, WORD_SIZE);
+    cell->stamp += WORD_SIZE + size;
+}
+
+static inline uint8_t *entry_body(struct ring_cell *cell)
+{
+    return cell->bytes + cell->stamp + WORD_SIZE;
+}
+
+static inline void close_run(struct ring_out *ring)
+{
+    ring->closed += ring->run[ring->closed].stamp != 0;
+    write_run(ring);
+}
+
+bool roce_ring_follows(const struct ring_out *ring, const struct verbs_path *path)
+{
+    const struct verbs_path *known = &ring->path;
+
+    return util_address_equal(&known->local, &path->local) &&
+           util_address_equal(&known->remote, &path->remote) &&
+           known->traffic_class == path->traffic_class && known->hop_limit == path->hop_limit;
+}
+
+struct ring_entry roce_ring_open_entry(struct ring_out *ring, uint32_t headers, uint32_t length,
+                                       uint32_t mtu)
+{
+    bool in_data = WORD_SIZE + headers + length > RING_CELL_BYTES;
+    struct ring_entry entry = {.word = length | (uint32_t)(__builtin_ctz(mtu) - 8) << MTU_SHIFT |
+                                       (in_data ? IN_DATA : 0),
+                               .size = headers + (in_data ? 0 : (uint32_t)util_align(length, 4)),
+                               .data_end = ring->data_written};
+
+    entry.cell = cell_for(ring, entry.size);
+    entry.headers = entry_body(entry.cell);
+    entry.payload = entry.headers + headers;
+    if (in_data) {
+        uint32_t place = place_of(ring->data_written, length, ring->wide);
+
+        entry.word |= ring->wide ? IS_WIDE : 0;
+        entry.payload = &ring->memory->data[place % RING_DATA_SIZE];
+        entry.data_end = place + (uint32_t)util_align(length, DATA_ALIGNMENT);
+    }
+    return entry;
+}
+
+void roce_ring_close_entry(struct ring_out *ring, const struct ring_entry *entry)
+{
+    add_entry(entry->cell, entry->word, entry->size);
+    ring->data_written = entry->data_end;
+    if ((entry->word & LENGTH_MASK) > WORTH_A_RUN)
+        close_run(ring);
+}
+
+bool roce_ring_write(struct ring_out *ring, const struct roce_burst *burst)
+{
+    uint32_t length = burst->packet.payload_length;
+
+    if (UTIL_UNLIKELY(!roce_ring_follows(ring, burst->path))) {
+        struct ring_cell *cell = cell_for(ring, sizeof(ring->path));
+
+        ring->path = *burst->path;
+        memcpy(entry_body(cell), &ring->path, sizeof(ring->path));
+        add_entry(cell, IS_PATH, sizeof(ring->path));
+    }
+    struct ring_entry entry = roce_ring_open_entry(
+        ring, verbena_opcodes[burst->packet.opcode].header_length, length, burst->mtu);
+
+    verbena_ib_build(entry.headers, &burst->packet);
+    if (length && !roce_stores_gather(&ring->stores, entry.payload, burst->data))
+        return false;
+    roce_ring_close_entry(ring, &entry);
+    if (length == RING_MAX_BURST && !ring->wide)
+        note_whole_burst(ring);
+    return true;
+}
+
+bool roce_ring_publish(struct ring_out *ring)
+{
+    close_run(ring);
+    /* Pairs with the reader's fence before it sleeps: it sees the cell, or we see its flag. */
+    util_full_fence();
+    return roce_ring_take_flag(&ring->memory->reader_sleeps);
+}
+
+static void read_path(struct ring_in *ring, const uint8_t *bytes)
+{
+    struct verbs_path path;
+
+    memcpy(&path, bytes, sizeof(path));
+    ring->known_epoch = 0;
+    ring->route = (struct verbena_route){.source = path.local,
+                                         .destination = path.remote,
+                                         .source_port = VERBENA_ROCE_PORT,
+                                         .destination_port = VERBENA_ROCE_PORT,
+                                         .traffic_class = path.traffic_class,
+                                         .hop_limit = path.hop_limit};
+}
+
+static UTIL_OUT_OF_LINE UTIL_FLAT bool receive(const struct ring_in *ring, uint32_t word,
+                                               const uint8_t *headers, const uint8_t *payload)
+{
+    uint32_t length = word & LENGTH_MASK;
+    struct roce_arrival arrival;
+
+    /* The parser is shown the headers alone, as if the pad and an ICRC followed at once. */
+    if (verbena_ib_parse(&arrival.packet, headers,
+                         verbena_opcodes[headers[0]].header_length + verbena_ib_pad(length) +
+                             VERBENA_ICRC_SIZE))
+        return false;
+    arrival.packet.payload = payload;
+    arrival.packet.payload_length = length;
+    arrival.route = &ring->route;
+    arrival.psns = roce_psns(length, 256U << (word >> MTU_SHIFT & 7));
+    arrival.ipv4_id = 0;
+    arrival.by_ring = true;
+    roce_receive(&arrival);
+    return true;
+}
+
+/* Takes the entry that has `left` bytes at most after its word. Returns their number, or -1. */
+static inline int read_entry(struct ring_in *ring, uint32_t word, const uint8_t *bytes,
+                             uint32_t left)
+{
+    if (UTIL_UNLIKELY(word & IS_PATH)) {
+        if (left < sizeof(struct verbs_path))
+            return -1;
+        read_path(ring, bytes);
+        return sizeof(struct verbs_path);
+    }
+    uint32_t length = word & LENGTH_MASK, headers = verbena_opcodes[bytes[0]].header_length;
+    uint32_t size = headers + (word & IN_DATA ? 0 : (uint32_t)util_align(length, 4));
+    const uint8_t *payload = bytes + headers;
+
+    if (UTIL_UNLIKELY(!headers || size > left || length > RING_MAX_BURST))
+        return -1;
+    if (word & IN_DATA) {
+        uint32_t place = place_of(ring->data_read, length, word & IS_WIDE);
+
+        payload = &ring->memory->data[place % RING_DATA_SIZE];
+        ring->data_read = place + (uint32_t)util_align(length, DATA_ALIGNMENT);
+    }
+    bool one_packet = length <= 256U << (word >> MTU_SHIFT & 7);
+
+    if (one_packet && roce_express_take(ring, bytes, payload, length))
+        return (int)size;
+    return receive(ring, word, bytes, payload) ? (int)size : -1;
+}
+
+static inline bool read_cell(struct ring_in *ring)
+{
+    /* A private copy, which the writer cannot change between a check and its use. */
+    struct {
+        struct ring_cell cell;
+        uint8_t slack[8];
+    } copy;
+
+    copy.cell = ring->memory->cells[ring->cells_read++ % RING_CELLS];
+    __atomic_signal_fence(__ATOMIC_SEQ_CST);
+    const uint8_t *bytes = (const uint8_t *)&copy;
+    uint32_t used = copy.cell.stamp & RING_USED_MASK, word;
+
+    if (used > RING_CELL_BYTES)
+        return false;
+    for (uint32_t i = 0; i < (copy.cell.stamp >> RING_FOLLOWING_SHIFT) % RING_RUN; i++)
+        __builtin_prefetch(&ring->memory->cells[(ring->cells_read + i) % RING_CELLS]);
+    for (uint32_t at = 0; at + WORD_SIZE < used;) {
+        memcpy(&word, bytes + at, WORD_SIZE);
+        at += WORD_SIZE;
+        int size = read_entry(ring, word, bytes + at, used - at);
+        if (size < 0)
+            return false;
+        at += (uint32_t)size;
+    }
+    return true;
+}
+
+UTIL_FLAT bool roce_ring_read(struct ring_in *ring)
+{
+    uint32_t start = ring->data_read;
+
+    for (int cells = 0; cells < CELLS_PER_READ && ring->data_read - start < DATA_PER_READ &&
+                        roce_ring_readable(ring);
+         cells++) {
+        if (!read_cell(ring))
+            return false;
+        __atomic_store_n(&ring->memory->data_read, ring->data_read, __ATOMIC_RELEASE);
+        __atomic_store_n(&ring->memory->cells_read, ring->cells_read, __ATOMIC_RELEASE);
+    }
+    return true;
+}

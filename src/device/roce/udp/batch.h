@@ -1,0 +1,34 @@
+/*
+ * A batch is a datagram that the kernel cuts into packets of one size, bar the last. It gives
+ * packet i the IPv4 id i. udp_slice.c fills batches, and udp_send.c keeps and sends them.
+ */
+#pragma once
+
+#include "device/roce/udp/udp.h"
+
+struct udp_batch {
+    struct udp_target target;
+    struct verbena_route route;
+    uint8_t *bytes;
+    uint32_t length, segment_size, segments;
+    bool lent; /* its bytes are from roce_loan_borrow */
+};
+
+/* The most packets of `length` bytes that a batch holds. */
+uint32_t roce_udp_segments(const struct udp_target *target, size_t length);
+
+/* Makes sure of room for one more batch and so many bytes. Call it before the next two. */
+void roce_udp_make_space(size_t bytes);
+
+/* The last batch, if a packet of `length` bytes may follow in it; else NULL. */
+struct udp_batch *roce_udp_open_batch(const struct udp_target *target, size_t length);
+
+/* Starts a batch, in `borrowed` memory unless that is NULL. It counts once it has a packet. */
+struct udp_batch *roce_udp_new_batch(const struct udp_target *target, size_t length,
+                                     uint8_t *borrowed);
+
+/* Adds packets that have been written at the batch's end. */
+void roce_udp_add(struct udp_batch *batch, uint32_t packets, uint32_t bytes);
+
+/* A lent batch is complete. It sends a few at a time. */
+void roce_udp_note_loan(void);

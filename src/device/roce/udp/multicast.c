@@ -1,0 +1,148 @@
+/* UD multicast: one socket for each group that the process has joined. */
+#include <netinet/udp.h>
+#include <stdlib.h>
+
+#include "common/host/host.h"
+#include "common/util/sys.h"
+#include "common/util/table.h"
+#include "device/roce/udp/udp.h"
+
+enum {
+    RECEIVE_BUFFER = 4 * 1024 * 1024
+};
+
+struct group {
+    struct util_list node;
+    struct in6_addr address;
+    struct engine_watch watch;
+    struct util_table members; /* QPs, by number */
+};
+
+static struct util_list groups = {&groups, &groups};
+static unsigned group_count;
+
+static struct group *find_group(const struct in6_addr *address)
+{
+    util_list_for_each (group, &groups, struct group, node)
+        if (util_address_equal(&group->address, address))
+            return group;
+    return NULL;
+}
+
+static void deliver(struct roce_arrival *arrival)
+{
+    struct group *group = find_group(&arrival->route->destination);
+
+    if (!group || arrival->packet.dest_qp != VERBENA_QP_MULTICAST) {
+        counters_port->unknown_qp++;
+        return;
+    }
+    util_table_for_each (member, &group->members)
+        roce_receive_for(member->value, arrival);
+}
+
+static bool on_readable(struct engine_watch *watch, uint32_t events UTIL_UNUSED)
+{
+    return roce_udp_receive(watch->fd, deliver);
+}
+
+static int join_on(int fd, const struct in6_addr *group, unsigned ifindex)
+{
+    struct ip_mreqn four = {.imr_multiaddr.s_addr = group->s6_addr32[3],
+                            .imr_ifindex = (int)ifindex};
+    struct ipv6_mreq six = {*group, ifindex};
+
+    return util_address_is_ipv4(group)
+               ? setsockopt(fd, IPPROTO_IP, IP_ADD_MEMBERSHIP, &four, sizeof(four))
+               : setsockopt(fd, IPPROTO_IPV6, IPV6_JOIN_GROUP, &six, sizeof(six));
+}
+
+/* The device is one port over all the host's interfaces, so it joins on each. */
+static int join_everywhere(int fd, const struct in6_addr *group)
+{
+    int error = -ENODEV;
+
+    for (unsigned i = 0; host_gid(i); i++)
+        if (join_on(fd, group, host_gid(i)->ifindex) == 0)
+            error = 0;
+        else if (error)
+            error = -errno;
+    return error;
+}
+
+static int open_socket(struct group *group)
+{
+    struct sockaddr_storage address;
+    socklen_t length = util_socket_address(&address, &group->address, VERBENA_ROCE_PORT);
+    int fd = socket(address.ss_family, SOCK_DGRAM | SOCK_NONBLOCK | SOCK_CLOEXEC, 0);
+    const int on = 1, size = RECEIVE_BUFFER;
+
+    group->watch = (struct engine_watch){.ready = on_readable, .fd = fd, .data = true};
+    if (fd < 0)
+        return -errno;
+    if (address.ss_family == AF_INET6)
+        ((struct sockaddr_in6 *)&address)->sin6_scope_id = host_gid(0)->ifindex;
+    /* The broker's sockets, and other members, hold the same port. */
+    setsockopt(fd, SOL_SOCKET, SO_REUSEPORT, &on, sizeof(on));
+    setsockopt(fd, SOL_SOCKET, SO_REUSEADDR, &on, sizeof(on));
+    setsockopt(fd, SOL_SOCKET, SO_RCVBUF, &size, sizeof(size));
+    setsockopt(fd, SOL_UDP, UDP_NO_CHECK6_RX, &on, sizeof(on));
+    roce_udp_prepare_receiver(fd);
+    if (bind(fd, (struct sockaddr *)&address, length))
+        return -errno;
+    int error = join_everywhere(fd, &group->address);
+    return error ? error : engine_watch(&group->watch, EPOLLIN);
+}
+
+static void close_group(struct group *group)
+{
+    engine_unwatch(&group->watch);
+    util_close(&group->watch.fd);
+    util_table_clear(&group->members);
+    util_list_remove(&group->node);
+    group_count--;
+    free(group);
+}
+
+int roce_udp_join(struct verbs_qp *qp, const struct in6_addr *address)
+{
+    struct group *group = find_group(address);
+    int error = 0;
+
+    if (!group) {
+        if (group_count == VERBS_MAX_GROUPS)
+            return util_refuse(ENOMEM, "ibv_attach_mcast: a process may join %d groups",
+                               VERBS_MAX_GROUPS);
+        group = calloc(1, sizeof(*group));
+        if (!group)
+            return -ENOMEM;
+        group->address = *address;
+        util_list_append(&groups, &group->node);
+        group_count++;
+        error = open_socket(group);
+    }
+    if (!error)
+        error = util_table_put(&group->members, qp->ibv.qp_num, qp);
+    if (!error)
+        return 0;
+    if (!group->members.count)
+        close_group(group);
+    return util_refuse(-error,
+                       "QP 0x%06x: ibv_attach_mcast: cannot listen to %s on UDP port 4791: %s",
+                       qp->ibv.qp_num, util_address_text(address).text, strerror(-error));
+}
+
+void roce_udp_leave(struct verbs_qp *qp, const struct in6_addr *address)
+{
+    struct group *group = find_group(address);
+
+    util_table_remove(&group->members, qp->ibv.qp_num);
+    if (!group->members.count)
+        close_group(group);
+}
+
+void roce_udp_groups_forget(void)
+{
+    util_list_for_each (group, &groups, struct group, node)
+        close_group(group);
+}

@@ -1,0 +1,109 @@
+/* A CRC is linear, so the sum over each packet's headers follows from that over the first's. */
+#include "device/roce/udp/run.h"
+
+#include "device/crc/crc.h"
+#include "wire/bytes.h"
+
+enum {
+    PSN_AT = 8, /* the BTH's last word: the PSN, and above it the request for an ACK */
+};
+
+uint32_t roce_packet_icrc(const struct verbena_route *route, uint16_t id, const uint8_t *packet,
+                          size_t length)
+{
+    size_t bulk = (length - RUN_OVERHEAD) / CRC_BLOCK * CRC_BLOCK;
+    size_t front = length - VERBENA_ICRC_SIZE - bulk;
+    uint32_t sum = verbena_icrc_begin(route, id, length, packet, front);
+
+    return bulk ? crc_blocks(CRC_32, sum, NULL, packet + front, bulk) : sum;
+}
+
+/* What each byte of an IPv4 id adds to the sum over the headers. */
+static uint32_t by_id[2][256];
+
+static void UTIL_COLD learn_ids(void)
+{
+    const struct verbena_route route = {.destination = util_address_from_ipv4("\0\0\0")};
+    const uint8_t bth[VERBENA_BTH_SIZE] = {0};
+    uint32_t plain = verbena_icrc_begin(&route, 0, RUN_OVERHEAD, bth, sizeof(bth));
+
+    for (unsigned half = 0; half < 2; half++)
+        for (unsigned byte = 1; byte < 256; byte++)
+            by_id[half][byte] =
+                byte & (byte - 1) ? by_id[half][byte & (byte - 1)] ^ by_id[half][byte & -byte]
+                                  : plain ^ verbena_icrc_begin(&route, (uint16_t)(byte << 8 * half),
+                                                               RUN_OVERHEAD, bth, sizeof(bth));
+}
+
+/* The sum over the headers of a packet of the run, were its id and its last word 0. */
+struct origin {
+    uint32_t sum;
+    uint16_t id_mask;
+};
+
+static struct origin origin_of(const struct udp_run *run)
+{
+    if (UTIL_UNLIKELY(!by_id[0][1]))
+        learn_ids();
+    return (struct origin){
+        verbena_icrc_begin(run->route, 0, run->mtu + RUN_OVERHEAD, run->bth, VERBENA_BTH_SIZE) ^
+            crc_of_change(CRC_32, run->bth + PSN_AT),
+        util_address_is_ipv4(&run->route->destination) ? UINT16_MAX : 0};
+}
+
+static inline uint32_t header_sum(struct origin origin, uint32_t id, const uint8_t *last_word)
+{
+    id &= origin.id_mask;
+    return origin.sum ^ by_id[0][id & 0xff] ^ by_id[1][id >> 8] ^ crc_of_change(CRC_32, last_word);
+}
+
+static inline void put_word(uint8_t *to, uint32_t word, bool stream)
+{
+    if (stream)
+        crc_stream_word(CRC_32, (uint32_t *)to, word);
+    else
+        memcpy(to, &word, sizeof(word));
+}
+
+UTIL_OUT_OF_LINE void roce_run_build(const struct udp_run *run, uint8_t *to, const uint8_t *from,
+                                     bool stream)
+{
+    struct origin origin = origin_of(run);
+    uint32_t bth[3], first = wire_get32(run->bth + PSN_AT), mtu = run->mtu;
+
+    memcpy(bth, run->bth, sizeof(bth));
+    for (uint32_t i = 0; i < run->count; i++, from += mtu) {
+        bth[2] = htobe32((first & ~VERBENA_PSN_MASK) | ((first + i) & VERBENA_PSN_MASK));
+        uint32_t sum = header_sum(origin, run->id + i, (const uint8_t *)&bth[2]);
+
+        for (int word = 0; word < 3; word++, to += 4)
+            put_word(to, bth[word], stream);
+        sum = stream ? crc_stream_blocks(CRC_32, sum, to, from, mtu)
+                     : crc_blocks(CRC_32, sum, to, from, mtu);
+        put_word(to + mtu, htole32(sum), stream);
+        to += mtu + VERBENA_ICRC_SIZE;
+    }
+    if (stream)
+        crc_stream_done();
+}
+
+uint32_t roce_run_check(const struct udp_run *run, uint8_t *to)
+{
+    struct origin origin = origin_of(run);
+    uint32_t first = wire_get32(run->bth + PSN_AT), mtu = run->mtu, taken = 0;
+
+    for (const uint8_t *bth = run->bth; taken < run->count; bth += mtu + RUN_OVERHEAD, to += mtu) {
+        const uint8_t *payload = bth + VERBENA_BTH_SIZE;
+        uint32_t last_word = wire_get32(bth + PSN_AT);
+
+        if (memcmp(bth, run->bth, PSN_AT) != 0 ||
+            ((last_word - first - taken) & VERBENA_PSN_MASK) ||
+            crc_blocks(CRC_32, header_sum(origin, run->id + taken, bth + PSN_AT), to, payload,
+                       mtu) != wire_get32le(payload + mtu))
+            break;
+        taken++;
+        if (last_word & ~VERBENA_PSN_MASK)
+            break;
+    }
+    return taken;
+}

@@ -1,0 +1,322 @@
+/* Gathers packets into batches, and hands those to the kernel. */
+#include <netinet/udp.h>
+
+#include "common/host/host.h"
+#include "common/util/sys.h"
+#include "device/capture/capture.h"
+#include "device/roce/udp/batch.h"
+#include "device/roce/udp/loan.h"
+#include "device/roce/udp/run.h"
+
+enum {
+    MAX_BATCH = 65535 - 40 - 8,
+    MAX_SEGMENTS = 64,
+    MAX_BURST = 120 * 1024, /* two full batches, at any MTU from 1024 up */
+    MAX_BATCHES = 128,
+    STAGE_SIZE = 256 * 1024,
+    SEND_AT = 60 * 1024, /* enough to be worth a system call while the rest is prepared */
+};
+
+/* While a socket's buffer is full: how often to try again, and when to drop what is waiting. */
+#define RETRY_PERIOD (100 * UTIL_US)
+#define RETRY_LIMIT (100 * UTIL_MS)
+
+/* What sendmmsg needs of a batch. */
+struct envelope {
+    struct sockaddr_storage address;
+    struct iovec piece;
+    _Alignas(struct cmsghdr) char control[CMSG_SPACE(sizeof(struct in6_pktinfo)) +
+                                          3 * CMSG_SPACE(sizeof(int))];
+};
+
+bool roce_udp_unbatched;
+
+static _Alignas(64) uint8_t stage[STAGE_SIZE];
+static struct udp_batch batches[MAX_BATCHES];
+static uint32_t staged_bytes, batch_count, loan_count;
+static uint32_t batches_sent, batches_captured;
+static uint64_t full_since;
+
+static void on_retry(struct engine_timer *timer UTIL_UNUSED)
+{
+    roce_udp_flush();
+}
+
+static struct engine_timer retry = {.expired = on_retry};
+
+void roce_udp_send_forget(void)
+{
+    staged_bytes = batch_count = loan_count = batches_sent = batches_captured = 0;
+    full_since = 0;
+}
+
+static void add_control(struct msghdr *message, int level, int type, const void *value, size_t size)
+{
+    struct cmsghdr *header =
+        (struct cmsghdr *)((char *)message->msg_control + message->msg_controllen);
+
+    memset(header, 0, CMSG_SPACE(size));
+    *header = (struct cmsghdr){.cmsg_len = CMSG_LEN(size), .cmsg_level = level, .cmsg_type = type};
+    memcpy(CMSG_DATA(header), value, size);
+    message->msg_controllen += CMSG_SPACE(size);
+}
+
+/* A group or a link-local address does not say by itself which interface leads there. */
+static unsigned interface_for(const struct verbs_path *path)
+{
+    if (!IN6_IS_ADDR_MULTICAST(&path->remote) && !IN6_IS_ADDR_LINKLOCAL(&path->remote))
+        return 0;
+    int index = host_gid_index(&path->local);
+    return index < 0 ? 0 : host_gid((unsigned)index)->ifindex;
+}
+
+static void address_message(struct msghdr *message, struct envelope *envelope,
+                            const struct udp_batch *batch)
+{
+    const struct verbs_path *path = &batch->target.path;
+    bool ipv4 = util_address_is_ipv4(&path->remote);
+    int level = ipv4 ? IPPROTO_IP : IPPROTO_IPV6;
+    int traffic_class = path->traffic_class, hop_limit = path->hop_limit;
+    uint16_t segment_size = (uint16_t)batch->segment_size;
+
+    envelope->piece = (struct iovec){batch->bytes, batch->length};
+    *message = (struct msghdr){
+        .msg_name = &envelope->address,
+        .msg_namelen = util_socket_address(&envelope->address, &path->remote, VERBENA_ROCE_PORT),
+        .msg_iov = &envelope->piece,
+        .msg_iovlen = 1,
+        .msg_control = envelope->control,
+    };
+    if (ipv4) {
+        struct in_pktinfo from = {.ipi_spec_dst.s_addr = path->local.s6_addr32[3]};
+        add_control(message, level, IP_PKTINFO, &from, sizeof(from));
+    } else {
+        struct in6_pktinfo from = {path->local, interface_for(path)};
+        add_control(message, level, IPV6_PKTINFO, &from, sizeof(from));
+    }
+    if (traffic_class)
+        add_control(message, level, ipv4 ? IP_TOS : IPV6_TCLASS, &traffic_class, sizeof(int));
+    if (hop_limit)
+        add_control(message, level, ipv4 ? IP_TTL : IPV6_HOPLIMIT, &hop_limit, sizeof(int));
+    if (batch->segments > 1)
+        add_control(message, SOL_UDP, UDP_SEGMENT, &segment_size, sizeof(segment_size));
+}
+
+static uint32_t segment_length(const struct udp_batch *batch, uint32_t index)
+{
+    return UTIL_MIN(batch->segment_size, batch->length - index * batch->segment_size);
+}
+
+/* Returns 0, or the first error. */
+static long UTIL_COLD send_one_by_one(const struct udp_batch *batch)
+{
+    long error = 0;
+
+    for (uint32_t i = 0; i < batch->segments && error >= 0; i++) {
+        struct udp_batch single = *batch;
+        struct envelope envelope;
+        struct msghdr message;
+
+        single.bytes += (size_t)i * batch->segment_size;
+        single.length = segment_length(batch, i);
+        single.segments = 1;
+        /* Alone it gets id 0. Changing the ICRC by the difference keeps a spoiled packet spoiled.
+         */
+        uint32_t change =
+            roce_packet_icrc(&batch->route, (uint16_t)i, single.bytes, single.length) ^
+            roce_packet_icrc(&batch->route, 0, single.bytes, single.length);
+        for (int byte = 0; byte < VERBENA_ICRC_SIZE; byte++)
+            single.bytes[single.length - VERBENA_ICRC_SIZE + byte] ^= (uint8_t)(change >> 8 * byte);
+        address_message(&message, &envelope, &single);
+        error = util_sendmsg(batch->target.source->fd, &message, 0);
+    }
+    return UTIL_MIN(error, 0);
+}
+
+static void UTIL_COLD take_refusal(const struct udp_batch *batch, long error)
+{
+    static uint64_t said_time;
+
+    if (batch->segments > 1 && (error == -EIO || error == -EINVAL || error == -EOPNOTSUPP)) {
+        error = send_one_by_one(batch);
+        roce_udp_unbatched |= !error;
+    }
+    if (!error)
+        return;
+    counters_port->send_errors += batch->segments;
+    if (said_time && engine_now() - said_time < UTIL_SECOND)
+        return;
+    said_time = engine_time;
+    util_explain("cannot send a packet of %u bytes from %s to %s: %s%s", batch->segment_size,
+                 util_address_text(&batch->route.source).text,
+                 util_address_text(&batch->route.destination).text, strerror((int)-error),
+                 error == -EMSGSIZE ? "; the QP's path MTU is too large for the route" : "");
+}
+
+static void record(const struct udp_batch *batch)
+{
+    struct capture_datagram datagram = {.source = batch->route.source,
+                                        .destination = batch->route.destination,
+                                        .source_port = batch->route.source_port,
+                                        .traffic_class = batch->target.path.traffic_class,
+                                        .hop_limit = batch->target.path.hop_limit};
+
+    for (uint32_t i = 0; i < batch->segments; i++) {
+        datagram.ipv4_id = (uint16_t)i;
+        datagram.data = batch->bytes + (size_t)i * batch->segment_size;
+        datagram.length = segment_length(batch, i);
+        capture_sent(&datagram);
+    }
+}
+
+static long send_lent(const struct udp_batch *first)
+{
+    struct iovec coming[LOANS_AT_ONCE];
+    struct envelope envelope;
+    struct msghdr message;
+    unsigned count = 0;
+
+    for (const struct udp_batch *batch = first;
+         batch < batches + batch_count && count < LOANS_AT_ONCE; batch++)
+        if (batch->lent)
+            coming[count++] = (struct iovec){batch->bytes, batch->length};
+    address_message(&message, &envelope, first);
+    long result = roce_loan_send(first->target.source->fd, &message, coming, count);
+
+    return result < 0 ? result : 1;
+}
+
+/* Sends the next batches that share a socket. Returns how many went, or a negative errno. */
+static long send_run(void)
+{
+    enum {
+        RUN = 32
+    };
+    static struct envelope envelopes[RUN];
+    static struct mmsghdr messages[RUN];
+    const struct udp_batch *first = &batches[batches_sent];
+    unsigned count = 0;
+
+    if (first->lent)
+        return send_lent(first);
+    for (; count < RUN && batches_sent + count < batch_count && !first[count].lent &&
+           first[count].target.source == first->target.source;
+         count++)
+        address_message(&messages[count].msg_hdr, &envelopes[count], &first[count]);
+    return util_sendmmsg(first->target.source->fd, messages, count, 0);
+}
+
+/* Returns whether to keep waiting for a socket that is full. */
+static bool wait_for_socket(void)
+{
+    if (!full_since)
+        full_since = engine_now();
+    if (engine_now() - full_since > RETRY_LIMIT)
+        return false;
+    engine_timer_set(&retry, engine_time + RETRY_PERIOD);
+    return true;
+}
+
+static UTIL_OUT_OF_LINE void send_batches(void)
+{
+    if (UTIL_UNLIKELY(capture_active)) {
+        while (batches_captured < batch_count)
+            record(&batches[batches_captured++]);
+        capture_flush();
+    }
+    while (batches_sent < batch_count) {
+        long sent = send_run();
+
+        if (sent == -EAGAIN && wait_for_socket())
+            return;
+        if (sent > 0)
+            full_since = 0;
+        else
+            take_refusal(&batches[batches_sent], sent);
+        batches_sent += (uint32_t)UTIL_MAX(sent, 1);
+    }
+    roce_udp_send_forget();
+}
+
+void roce_udp_flush(void)
+{
+    if (batch_count)
+        send_batches();
+}
+
+bool roce_udp_has_batches(void)
+{
+    return batch_count;
+}
+
+int32_t roce_udp_room(void)
+{
+    if (staged_bytes >= SEND_AT && !full_since)
+        roce_udp_flush();
+    return full_since ? ROCE_NO_ROOM : MAX_BURST;
+}
+
+uint32_t roce_udp_segments(const struct udp_target *target, size_t length)
+{
+    return target->source->batches && !roce_udp_unbatched
+               ? UTIL_MIN(MAX_SEGMENTS, MAX_BATCH / (uint32_t)length)
+               : 1;
+}
+
+struct udp_batch *roce_udp_open_batch(const struct udp_target *target, size_t length)
+{
+    if (batch_count == batches_captured)
+        return NULL;
+    struct udp_batch *batch = &batches[batch_count - 1];
+    const struct verbs_path *a = &batch->target.path, *b = &target->path;
+    bool extends = !batch->lent && length <= batch->segment_size &&
+                   batch->length == batch->segments * batch->segment_size &&
+                   batch->segments < roce_udp_segments(target, batch->segment_size) &&
+                   batch->target.source == target->source &&
+                   util_address_equal(&a->remote, &b->remote) &&
+                   util_address_equal(&a->local, &b->local) &&
+                   a->traffic_class == b->traffic_class && a->hop_limit == b->hop_limit;
+
+    return extends ? batch : NULL;
+}
+
+void roce_udp_make_space(size_t bytes)
+{
+    if (UTIL_UNLIKELY(staged_bytes + bytes > STAGE_SIZE || batch_count == MAX_BATCHES)) {
+        roce_udp_flush();
+        counters_port->send_errors += batch_count - batches_sent;
+        roce_udp_send_forget();
+    }
+}
+
+struct udp_batch *roce_udp_new_batch(const struct udp_target *target, size_t length,
+                                     uint8_t *borrowed)
+{
+    struct udp_batch *batch = &batches[batch_count];
+
+    batch->target = *target;
+    batch->route = (struct verbena_route){.source = target->path.local,
+                                          .destination = target->path.remote,
+                                          .source_port = target->source->port,
+                                          .destination_port = VERBENA_ROCE_PORT};
+    batch->lent = borrowed;
+    batch->bytes = borrowed ? borrowed : stage + staged_bytes;
+    batch->segment_size = (uint32_t)length;
+    batch->length = batch->segments = 0;
+    return batch;
+}
+
+void roce_udp_add(struct udp_batch *batch, uint32_t packets, uint32_t bytes)
+{
+    batch_count += batch->segments == 0;
+    batch->segments += packets;
+    batch->length += bytes;
+    if (!batch->lent)
+        staged_bytes += bytes;
+}
+
+void roce_udp_note_loan(void)
+{
+    if (++loan_count >= LOANS_AT_ONCE)
+        roce_udp_flush();
+}

@@ -1,0 +1,258 @@
+/*
+ * A sniffer owns a socket pair, and the broker passes the writing end to every process. An eventfd
+ * lies unread in that end, for each writer to peek at: there they count what did not fit.
+ */
+#include "device/sniffer/sniffer.h"
+
+#include <limits.h>
+#include <stdlib.h>
+#include <string.h>
+#include <sys/eventfd.h>
+
+#include "common/counters/counters.h"
+#include "common/util/sys.h"
+#include "device/broker/client.h"
+#include "device/broker/protocol.h"
+#include "device/capture/capture.h"
+
+#define RECEIVE_CHECK (200 * UTIL_US)
+#define IDLE_CHECK (20 * UTIL_MS)
+
+enum {
+    MESSAGES_PER_TURN = 32,
+    /* RoCE's numbers have a prefix above these 16 bits, and 0 and 1 are special. */
+    FIRST_NUMBER = 2,
+    LAST_NUMBER = 0xffff,
+};
+
+/* A process has one sniffer flow at a time. */
+static struct sniffer {
+    struct verbs_qp *qp;
+    struct engine_watch frames, drops;
+    int writing_end;
+    struct engine_timer retry; /* armed while frames wait for a receive */
+    uint64_t starved_since;
+    size_t at, end;
+    uint8_t message[CAPTURE_TAP_MESSAGE];
+} * sniffer;
+
+static void on_tap(int fd)
+{
+    uint32_t version = 0;
+    int drops;
+
+    broker_receive_files(fd, &version, sizeof(version), &drops, 1, MSG_PEEK);
+    if (version == CAPTURE_TAP_VERSION && drops >= 0) {
+        capture_add_tap(fd, drops);
+    } else {
+        util_close(&drops);
+        util_close(&fd);
+    }
+}
+
+void sniffer_configure(void)
+{
+    broker_on_tap(on_tap);
+}
+
+static void deliver(struct verbs_qp *qp, const uint8_t *frame, uint32_t length)
+{
+    struct verbs_pieces pieces;
+    enum ibv_wc_status status = verbs_map_recv(qp, 0, length, &pieces);
+
+    if (!status && !verbs_scatter(&pieces, frame))
+        status = verbs_recv_memory_gone(qp);
+    if (status)
+        verbs_rq_fail(qp, status);
+    else
+        verbs_rq_done(qp, &(struct verbs_arrival){.opcode = IBV_WC_RECV, .length = length});
+}
+
+/* Returns false if a frame has to wait for a receive. */
+static bool deliver_message(void)
+{
+    struct verbs_qp *qp = sniffer->qp;
+    uint32_t length;
+
+    while (sniffer->end - sniffer->at >= sizeof(length)) {
+        const uint8_t *frame = sniffer->message + sniffer->at + sizeof(length);
+
+        memcpy(&length, frame - sizeof(length), sizeof(length));
+        if (length > sniffer->end - sniffer->at - sizeof(length))
+            break;
+        if (qp->state >= IBV_QPS_RTR && qp->state != IBV_QPS_ERR) {
+            if (!verbs_rq_claim(qp))
+                return false;
+            deliver(qp, frame, length);
+        }
+        sniffer->at += sizeof(length) + length;
+        sniffer->starved_since = 0;
+    }
+    sniffer->at = sniffer->end = 0;
+    return true;
+}
+
+/* Without a receive the frames stay in the socket, and the writers drop what does not fit. */
+static void wait_for_receives(void)
+{
+    if (!sniffer->starved_since)
+        sniffer->starved_since = engine_time;
+    engine_unwatch(&sniffer->frames);
+    engine_timer_set(
+        &sniffer->retry,
+        engine_time + UTIL_MIN(RECEIVE_CHECK + engine_time - sniffer->starved_since, IDLE_CHECK));
+}
+
+static bool on_frames(struct engine_watch *watch, uint32_t events UTIL_UNUSED)
+{
+    int count = 0;
+
+    for (; count < MESSAGES_PER_TURN; count++) {
+        long size = util_recv(watch->fd, sniffer->message, sizeof(sniffer->message), 0);
+
+        if (size <= 0)
+            break;
+        sniffer->end = (size_t)size;
+        if (!deliver_message()) {
+            wait_for_receives();
+            return true;
+        }
+    }
+    return count > 0;
+}
+
+static void on_retry(struct engine_timer *timer UTIL_UNUSED)
+{
+    if (!deliver_message() || engine_watch(&sniffer->frames, EPOLLIN))
+        wait_for_receives();
+}
+
+static bool on_drops(struct engine_watch *watch, uint32_t events UTIL_UNUSED)
+{
+    uint64_t drops;
+
+    if (util_read(watch->fd, &drops, sizeof(drops)) == sizeof(drops))
+        COUNTERS_ADD(sniffer->qp->counters, sniffer_drops, drops);
+    return false;
+}
+
+static void close_sniffer(void)
+{
+    engine_timer_cancel(&sniffer->retry);
+    engine_unwatch(&sniffer->frames);
+    engine_unwatch(&sniffer->drops);
+    util_close(&sniffer->frames.fd);
+    util_close(&sniffer->drops.fd);
+    util_close(&sniffer->writing_end);
+    free(sniffer);
+    sniffer = NULL;
+}
+
+static int open_sniffer(struct verbs_qp *qp)
+{
+    uint32_t version = CAPTURE_TAP_VERSION;
+    int ends[2] = {-1, -1}, room = INT_MAX / 2;
+    int error = 0;
+
+    sniffer->qp = qp;
+    sniffer->retry.expired = on_retry;
+    if (socketpair(AF_UNIX, SOCK_SEQPACKET | SOCK_NONBLOCK | SOCK_CLOEXEC, 0, ends) < 0)
+        error = -errno;
+    sniffer->frames = (struct engine_watch){.ready = on_frames, .fd = ends[0], .data = true};
+    sniffer->writing_end = ends[1];
+    sniffer->drops =
+        (struct engine_watch){.ready = on_drops, .fd = eventfd(0, EFD_NONBLOCK | EFD_CLOEXEC)};
+    if (error || sniffer->drops.fd < 0)
+        return error ? error : -errno;
+    setsockopt(ends[1], SOL_SOCKET, SO_SNDBUF, &room, sizeof(room)); /* as much as is allowed */
+    error = broker_send_files(ends[0], &version, sizeof(version), &sniffer->drops.fd, 1);
+    if (!error)
+        error = engine_watch(&sniffer->frames, EPOLLIN);
+    if (!error)
+        error = engine_watch(&sniffer->drops, EPOLLIN);
+    return error ? error : broker_offer_tap(ends[1]);
+}
+
+static int start(struct verbs_qp *qp)
+{
+    const struct broker_lease *lease;
+
+    if (sniffer)
+        return util_refuse(EBUSY,
+                           "QP 0x%06x: ibv_create_flow: a process has one sniffer flow at a time, "
+                           "and QP 0x%06x has it",
+                           qp->ibv.qp_num, sniffer->qp->ibv.qp_num);
+
+    int error = broker_hold(false, &lease);
+
+    if (error)
+        return error;
+    sniffer = calloc(1, sizeof(*sniffer));
+    error = sniffer ? open_sniffer(qp) : -ENOMEM;
+    if (!error)
+        return 0;
+    if (sniffer)
+        close_sniffer();
+    broker_release();
+    return util_refuse(-error, "QP 0x%06x: ibv_create_flow: the sniffer cannot start: %s",
+                       qp->ibv.qp_num, strerror(-error));
+}
+
+static int sniff(struct verbs_qp *qp, bool on)
+{
+    if (on)
+        return start(qp);
+    on_drops(&sniffer->drops, EPOLLIN);
+    broker_offer_tap(-1);
+    close_sniffer();
+    broker_release();
+    return 0;
+}
+
+static int create(struct verbs_qp *qp)
+{
+    for (uint32_t number = FIRST_NUMBER; number <= LAST_NUMBER; number++) {
+        if (!verbs_qp_find(number)) {
+            qp->ibv.qp_num = number;
+            return 0;
+        }
+    }
+    return util_refuse(ENOMEM, "ibv_create_qp: every number for a raw-packet QP is taken");
+}
+
+static int modify(struct verbs_qp *qp UTIL_UNUSED, enum ibv_qp_state from UTIL_UNUSED,
+                  int mask UTIL_UNUSED)
+{
+    return 0;
+}
+
+/* Verbs takes the flow away before the QP, and accepts no request to send. */
+static void nothing(struct verbs_qp *qp UTIL_UNUSED)
+{
+}
+
+/* Verbs has no call for a count of drops, and a raw-packet QP no other use for a PSN. */
+static void query(struct verbs_qp *qp, struct ibv_qp_attr *attr)
+{
+    if (sniffer && sniffer->qp == qp)
+        on_drops(&sniffer->drops, EPOLLIN);
+    attr->rq_psn = qp->counters->count.sniffer_drops & 0xffffff;
+}
+
+static void forget(struct verbs_qp *qp)
+{
+    if (sniffer && sniffer->qp == qp)
+        close_sniffer();
+}
+
+const struct verbs_transport sniffer_transport = {
+    .type = IBV_TRANSPORT_IB,
+    .qp_types = 1U << IBV_QPT_RAW_PACKET,
+    .create = create,
+    .modify = modify,
+    .destroy = nothing,
+    .kick = nothing,
+    .query = query,
+    .sniff = sniff,
+    .forget = forget,
+};

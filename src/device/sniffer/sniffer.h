@@ -1,0 +1,9 @@
+/* Raw-packet QPs whose sniffer flow shows the RoCE packets of the user's processes on this host. */
+#pragma once
+
+#include "device/verbs/transport.h"
+
+extern const struct verbs_transport sniffer_transport;
+
+/* Lets sniffers, this process's or others', tap this process. Call it before any QP exists. */
+void sniffer_configure(void);

@@ -1,0 +1,247 @@
+/* Completion queues. */
+#include "device/verbs/internal.h"
+
+#define STAMP_FLAGS \
+    (IBV_WC_EX_WITH_COMPLETION_TIMESTAMP | IBV_WC_EX_WITH_COMPLETION_TIMESTAMP_WALLCLOCK)
+
+static int check_size(const char *verb, int64_t entries)
+{
+    if (entries < 1 || entries >= VERBS_MAX_CQE)
+        return util_refuse(EINVAL, "%s: cqe is %" PRId64 ", and must be from 1 to %d", verb,
+                           entries, VERBS_MAX_CQE - 1);
+    return 0;
+}
+
+/* Gives the CQ room for `entries`, and keeps what it holds. */
+static int size_cq(struct verbs_cq *cq, uint32_t entries, bool stamped)
+{
+    uint32_t slots = util_power_of_two(entries + 1), count = cq->tail - cq->head;
+    struct verbs_cqe *fresh = malloc(slots * sizeof(*fresh));
+    uint64_t *stamps = stamped ? malloc(slots * sizeof(*stamps)) : NULL;
+
+    if (!fresh || (stamped && !stamps)) {
+        free(fresh);
+        free(stamps);
+        return -ENOMEM;
+    }
+    for (uint32_t i = 0; i < count; i++) {
+        fresh[i] = cq->entries[(cq->head + i) & cq->mask];
+        if (stamped)
+            stamps[i] = cq->stamps[(cq->head + i) & cq->mask];
+    }
+    free(cq->entries);
+    free(cq->stamps);
+    cq->entries = fresh;
+    cq->stamps = stamps;
+    cq->mask = slots - 1;
+    cq->head = 0;
+    cq->tail = count;
+    cq->ibv.cqe = (int)cq->mask;
+    return 0;
+}
+
+static int check_attributes(const struct ibv_cq_init_attr_ex *attr, uint32_t flags)
+{
+    uint64_t unknown = attr->wc_flags & ~(uint64_t)(IBV_WC_STANDARD_FLAGS | STAMP_FLAGS);
+
+    if (attr->comp_vector != 0)
+        return util_refuse(EINVAL,
+                           "ibv_create_cq: comp_vector is %d, and the device has vector 0 alone",
+                           (int)attr->comp_vector);
+    if (attr->comp_mask & ~(IBV_CQ_INIT_ATTR_MASK_FLAGS | IBV_CQ_INIT_ATTR_MASK_PD))
+        return util_refuse(EINVAL, "ibv_create_cq_ex: unknown comp_mask 0x%x", attr->comp_mask);
+    if (flags & ~(IBV_CREATE_CQ_ATTR_SINGLE_THREADED | IBV_CREATE_CQ_ATTR_IGNORE_OVERRUN))
+        return util_refuse(EOPNOTSUPP, "ibv_create_cq_ex: unknown flags 0x%x", flags);
+    if (unknown)
+        return util_refuse(
+            EOPNOTSUPP, "ibv_create_cq_ex: the wc_flags 0x%" PRIx64 " are not supported", unknown);
+    return check_size("ibv_create_cq", (int32_t)attr->cqe);
+}
+
+static int create_cq(struct ibv_context *context, const struct ibv_cq_init_attr_ex *attr,
+                     struct ibv_cq_ex **out)
+{
+    uint32_t flags = attr->comp_mask & IBV_CQ_INIT_ATTR_MASK_FLAGS ? attr->flags : 0;
+    int error = check_attributes(attr, flags);
+
+    if (error)
+        return error;
+    struct verbs_cq *cq = verbs_check_quota(VERBS_CQ) ? NULL : calloc(1, sizeof(*cq));
+    if (!cq || size_cq(cq, attr->cqe, attr->wc_flags & STAMP_FLAGS)) {
+        free(cq);
+        return -ENOMEM;
+    }
+    cq->ibv.context = context;
+    cq->ibv.channel = attr->channel;
+    cq->ibv.cq_context = attr->cq_context;
+    cq->ibv.handle = verbs_adopt(context, &cq->object, VERBS_CQ);
+    pthread_mutex_init(&cq->ibv.mutex, NULL);
+    pthread_cond_init(&cq->ibv.cond, NULL);
+    pthread_mutex_init(&cq->poll_lock, NULL);
+    verbs_cq_ex_init(&cq->ex);
+    cq->ignore_overrun = flags & IBV_CREATE_CQ_ATTR_IGNORE_OVERRUN;
+    util_list_init(&cq->channel_node);
+    if (attr->channel)
+        attr->channel->refcnt = (int)++verbs_channel(attr->channel)->object.users;
+    *out = &cq->ex;
+    return 0;
+}
+
+int verbs_create_cq(struct ibv_context *context, const struct ibv_cq_init_attr_ex *attr,
+                    struct ibv_cq_ex **cq)
+{
+    return VERBS_LOCKED(create_cq(context, attr, cq));
+}
+
+static int resize_cq(struct verbs_cq *cq, int entries)
+{
+    if (check_size("ibv_resize_cq", entries))
+        return -EINVAL;
+    if ((uint32_t)entries < cq->tail - cq->head)
+        return util_refuse(EINVAL,
+                           "ibv_resize_cq: the CQ holds %u completions, more than the %d asked for",
+                           cq->tail - cq->head, entries);
+    return size_cq(cq, (uint32_t)entries, cq->stamps);
+}
+
+int verbs_resize_cq(struct ibv_cq *cq, int entries)
+{
+    return VERBS_LOCKED(resize_cq(verbs_cq(cq), entries));
+}
+
+static void disarm(struct verbs_cq *cq)
+{
+    if (cq->arming)
+        engine_count_sleepers(-1);
+    cq->arming = VERBS_UNARMED;
+}
+
+static int retire_cq(struct verbs_cq *cq)
+{
+    int error = verbs_check_unused(&cq->object, "ibv_destroy_cq", "QPs or SRQs");
+
+    if (error)
+        return error;
+    disarm(cq);
+    if (cq->ibv.channel)
+        verbs_leave_channel(cq);
+    verbs_withdraw_events(cq->ibv.context, &cq->object);
+    verbs_disown(&cq->object);
+    return 0;
+}
+
+int verbs_destroy_cq(struct ibv_cq *handle)
+{
+    struct verbs_cq *cq = verbs_cq(handle);
+    int error = VERBS_LOCKED(retire_cq(cq));
+
+    if (error)
+        return error;
+    verbs_await_acks("ibv_destroy_cq", &handle->mutex, &handle->cond,
+                     &handle->comp_events_completed, cq->events_read);
+    verbs_await_acks("ibv_destroy_cq", &handle->mutex, &handle->cond,
+                     &handle->async_events_completed, cq->object.events);
+    free(cq->entries);
+    free(cq->stamps);
+    free(cq);
+    return 0;
+}
+
+int verbs_req_notify_cq(struct ibv_cq *handle, int solicited_only)
+{
+    struct verbs_cq *cq = verbs_cq(handle);
+
+    if (!handle->channel)
+        return 0;
+    engine_lock();
+    if (!cq->arming)
+        engine_count_sleepers(1);
+    cq->arming = UTIL_MAX(cq->arming, solicited_only ? VERBS_ARMED_SOLICITED : VERBS_ARMED);
+    engine_unlock();
+    return 0;
+}
+
+void verbs_cq_fire(struct verbs_cq *cq)
+{
+    disarm(cq);
+    verbs_notify_channel(cq);
+}
+
+/* The program has seen a completion, so the send slots up to it are free again. */
+static inline void free_send_slots(const struct verbs_cqe *entry)
+{
+    if (entry->sender)
+        __atomic_store_n(&entry->sender->sq.freed, entry->sq_end, __ATOMIC_RELEASE);
+}
+
+void verbs_cq_overrun(struct verbs_cq *cq, struct verbs_qp *qp)
+{
+    if (cq->ignore_overrun) {
+        free_send_slots(&cq->entries[cq->head++ & cq->mask]);
+        return;
+    }
+    if (!cq->overrun) {
+        cq->overrun = true;
+        util_explain("CQ %u overran: it holds %u completions, and QP 0x%06x had one more; poll it "
+                     "sooner, or create it larger",
+                     cq->ibv.handle, cq->mask, qp->ibv.qp_num);
+        verbs_raise(
+            cq->ibv.context, &cq->object,
+            (struct ibv_async_event){.element.cq = &cq->ibv, .event_type = IBV_EVENT_CQ_ERR});
+    }
+    /* The transport is in mid-step, so the QP fails just afterwards. */
+    if (qp->state != IBV_QPS_ERR)
+        engine_timer_set(&qp->overrun, 0);
+}
+
+void verbs_cq_purge(struct verbs_cq *cq, const struct verbs_qp *qp, bool only_failed)
+{
+    uint32_t kept = cq->head;
+
+    for (uint32_t i = cq->head; i != cq->tail; i++) {
+        struct verbs_cqe *entry = &cq->entries[i & cq->mask];
+
+        if (entry->wc.qp_num == qp->ibv.qp_num) {
+            entry->sender = NULL;
+            if (!only_failed || entry->wc.status != IBV_WC_SUCCESS)
+                continue;
+        }
+        if (cq->stamps)
+            cq->stamps[kept & cq->mask] = cq->stamps[i & cq->mask];
+        cq->entries[kept++ & cq->mask] = *entry;
+    }
+    cq->tail = kept;
+}
+
+static inline int take(struct verbs_cq *cq, int count, struct ibv_wc *wc, uint64_t *stamp)
+{
+    int taken = 0;
+
+    for (; taken < count && cq->head != cq->tail; taken++, cq->head++) {
+        const struct verbs_cqe *entry = &cq->entries[cq->head & cq->mask];
+
+        wc[taken] = entry->wc;
+        free_send_slots(entry);
+        if (stamp && cq->stamps)
+            *stamp = cq->stamps[cq->head & cq->mask];
+    }
+    /* Starting over keeps a large CQ that is polled in time within a few cache lines and pages. */
+    if (cq->head == cq->tail)
+        cq->head = cq->tail = 0;
+    return UTIL_UNLIKELY(cq->overrun) && taken == 0 ? -EOVERFLOW : taken;
+}
+
+int verbs_cq_poll(struct verbs_cq *cq, int count, struct ibv_wc *wc, uint64_t *stamp)
+{
+    engine_lock_to_poll();
+    if (cq->head == cq->tail)
+        engine_poll();
+    int taken = take(cq, count, wc, stamp);
+    engine_unlock();
+    return taken;
+}
+
+UTIL_FLAT int verbs_poll_cq(struct ibv_cq *cq, int count, struct ibv_wc *wc)
+{
+    return verbs_cq_poll(verbs_cq(cq), count, wc, NULL);
+}

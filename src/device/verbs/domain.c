@@ -1,0 +1,191 @@
+/* Protection, parent, thread and XRC domains. */
+#include <fcntl.h>
+#include <sys/stat.h>
+
+#include "common/util/sys.h"
+#include "device/verbs/internal.h"
+
+static int alloc_pd(struct ibv_context *context, struct verbs_pd *domain, struct verbs_td *td,
+                    struct ibv_pd **out)
+{
+    struct verbs_pd *pd = verbs_check_quota(VERBS_PD) ? NULL : calloc(1, sizeof(*pd));
+
+    if (!pd)
+        return -ENOMEM;
+    pd->ibv.context = context;
+    pd->ibv.handle = verbs_adopt(context, &pd->object, VERBS_PD);
+    pd->domain = domain ? domain : pd;
+    pd->td = td;
+    if (domain)
+        domain->object.users++;
+    if (td)
+        td->object.users++;
+    *out = &pd->ibv;
+    return 0;
+}
+
+int verbs_alloc_pd(struct ibv_context *context, struct ibv_pd **pd)
+{
+    return VERBS_LOCKED(alloc_pd(context, NULL, NULL, pd));
+}
+
+/* A provider may call a parent domain's allocators for buffers that an adapter reads. We have none.
+ */
+int verbs_alloc_parent_domain(struct ibv_context *context,
+                              const struct ibv_parent_domain_init_attr *attr, struct ibv_pd **pd)
+{
+    if (!attr->pd)
+        return util_refuse(EINVAL, "ibv_alloc_parent_domain: pd is NULL");
+    if (attr->comp_mask &
+        ~(IBV_PARENT_DOMAIN_INIT_ATTR_ALLOCATORS | IBV_PARENT_DOMAIN_INIT_ATTR_PD_CONTEXT))
+        return util_refuse(EINVAL, "ibv_alloc_parent_domain: unknown comp_mask 0x%x",
+                           attr->comp_mask);
+    return VERBS_LOCKED(alloc_pd(context, verbs_pd(attr->pd)->domain, verbs_td(attr->td), pd));
+}
+
+static int dealloc_pd(struct verbs_pd *pd)
+{
+    int error = verbs_check_unused(&pd->object, "ibv_dealloc_pd", "QPs, SRQs, MRs, MWs or AHs");
+
+    if (error)
+        return error;
+    if (pd->domain != pd)
+        pd->domain->object.users--;
+    if (pd->td)
+        pd->td->object.users--;
+    verbs_disown(&pd->object);
+    free(pd);
+    return 0;
+}
+
+int verbs_dealloc_pd(struct ibv_pd *pd)
+{
+    return VERBS_LOCKED(dealloc_pd(verbs_pd(pd)));
+}
+
+static int alloc_td(struct ibv_context *context, struct ibv_td **out)
+{
+    struct verbs_td *td = verbs_check_quota(VERBS_TD) ? NULL : calloc(1, sizeof(*td));
+
+    if (!td)
+        return -ENOMEM;
+    td->ibv.context = context;
+    verbs_adopt(context, &td->object, VERBS_TD);
+    *out = &td->ibv;
+    return 0;
+}
+
+int verbs_alloc_td(struct ibv_context *context, const struct ibv_td_init_attr *attr,
+                   struct ibv_td **td)
+{
+    if (attr->comp_mask)
+        return util_refuse(EINVAL, "ibv_alloc_td: unknown comp_mask 0x%x", attr->comp_mask);
+    return VERBS_LOCKED(alloc_td(context, td));
+}
+
+/* Frees an object that holds nothing else, unless others depend on it. */
+static int release(struct verbs_object *object, void *memory, const char *verb, const char *users)
+{
+    int error = verbs_check_unused(object, verb, users);
+
+    if (!error) {
+        verbs_disown(object);
+        free(memory);
+    }
+    return error;
+}
+
+int verbs_dealloc_td(struct ibv_td *td)
+{
+    return VERBS_LOCKED(release(&verbs_td(td)->object, td, "ibv_dealloc_td", "parent domains"));
+}
+
+bool verbs_same_xrcd(const struct verbs_xrcd *a, const struct verbs_xrcd *b)
+{
+    return a && b && a->device == b->device && a->inode == b->inode;
+}
+
+/*
+ * A file's domain exists while any process has it open. Each handle shows that with a lock on a
+ * byte far beyond the file's end, through a description of its own, which the kernel drops at exit.
+ */
+static int hold_file(const struct ibv_xrcd_init_attr *attr, struct verbs_xrcd *xrcd)
+{
+    const struct flock mark = {.l_type = F_RDLCK, .l_start = INT64_MAX - 1, .l_len = 1};
+    struct flock other = mark;
+    struct stat file;
+
+    if (fstat(attr->fd, &file))
+        return util_refuse(EBADF, "ibv_open_xrcd: descriptor %d is not open", attr->fd);
+    xrcd->device = file.st_dev;
+    xrcd->inode = file.st_ino;
+    xrcd->fd =
+        open(verbs_text("/proc/self/fd/%d", attr->fd).text, O_RDONLY | O_CLOEXEC | O_NONBLOCK);
+    other.l_type = F_WRLCK;
+    if (xrcd->fd < 0 || fcntl(xrcd->fd, F_OFD_GETLK, &other) || fcntl(xrcd->fd, F_OFD_SETLK, &mark))
+        return util_refuse(errno, "ibv_open_xrcd: cannot read and lock the file: %s",
+                           strerror(errno));
+    if (other.l_type != F_UNLCK && (attr->oflags & O_EXCL))
+        return util_refuse(EINVAL, "ibv_open_xrcd: O_EXCL, and the file already has a domain");
+    if (other.l_type == F_UNLCK && !(attr->oflags & O_CREAT))
+        return util_refuse(EAGAIN,
+                           "ibv_open_xrcd: the file has no domain yet, and oflags lack O_CREAT");
+    return 0;
+}
+
+static int identify_xrcd(const struct ibv_xrcd_init_attr *attr, struct verbs_xrcd *xrcd)
+{
+    static uint64_t last_unnamed;
+
+    xrcd->fd = -1;
+    if (attr->fd != -1)
+        return hold_file(attr, xrcd);
+    xrcd->device = UINT64_MAX;
+    xrcd->inode = ++last_unnamed;
+    if (!(attr->oflags & O_CREAT))
+        return util_refuse(EINVAL, "ibv_open_xrcd: with no file, oflags must hold O_CREAT");
+    return 0;
+}
+
+static int open_xrcd(struct ibv_context *context, const struct ibv_xrcd_init_attr *attr,
+                     struct ibv_xrcd **out)
+{
+    struct verbs_xrcd *xrcd = verbs_check_quota(VERBS_XRCD) ? NULL : calloc(1, sizeof(*xrcd));
+
+    if (!xrcd)
+        return -ENOMEM;
+    int error = identify_xrcd(attr, xrcd);
+    if (error) {
+        util_close(&xrcd->fd);
+        free(xrcd);
+        return error;
+    }
+    xrcd->ibv.context = context;
+    verbs_adopt(context, &xrcd->object, VERBS_XRCD);
+    *out = &xrcd->ibv;
+    return 0;
+}
+
+int verbs_open_xrcd(struct ibv_context *context, const struct ibv_xrcd_init_attr *attr,
+                    struct ibv_xrcd **xrcd)
+{
+    if (!(verbs_settings.transport->qp_types & VERBS_BIT(IBV_QPT_XRC_RECV)))
+        return util_refuse(EOPNOTSUPP, "ibv_open_xrcd: iWARP has no XRC; use --transport roce");
+    if (attr->comp_mask != (IBV_XRCD_INIT_ATTR_FD | IBV_XRCD_INIT_ATTR_OFLAGS))
+        return util_refuse(EINVAL,
+                           "ibv_open_xrcd: comp_mask is 0x%x, and must be IBV_XRCD_INIT_ATTR_FD | "
+                           "IBV_XRCD_INIT_ATTR_OFLAGS",
+                           attr->comp_mask);
+    return VERBS_LOCKED(open_xrcd(context, attr, xrcd));
+}
+
+int verbs_close_xrcd(struct ibv_xrcd *xrcd)
+{
+    int fd = verbs_xrcd(xrcd)->fd;
+    int error =
+        VERBS_LOCKED(release(&verbs_xrcd(xrcd)->object, xrcd, "ibv_close_xrcd", "QPs or SRQs"));
+
+    if (!error)
+        util_close(&fd);
+    return error;
+}

@@ -1,0 +1,260 @@
+/*
+ * Asynchronous events and completion channels. Each is a list, and an eventfd that counts its
+ * members. A reader takes a count with read(), which gives it the kernel's own rules for blocking,
+ * signals and cancellation, and then takes a member under the lock.
+ */
+#include <fcntl.h>
+#include <sys/eventfd.h>
+
+#include "common/util/sys.h"
+#include "device/verbs/internal.h"
+
+struct async_event {
+    struct util_list node;
+    struct verbs_object *object;
+    struct ibv_async_event event;
+};
+
+int verbs_queue_open(struct verbs_queue *queue)
+{
+    util_list_init(&queue->events);
+    queue->fd = eventfd(0, EFD_SEMAPHORE | EFD_CLOEXEC);
+    if (queue->fd < 0) {
+        int error = errno;
+        return util_refuse(error, "cannot open a descriptor for events: %s", strerror(error));
+    }
+    return 0;
+}
+
+/* After fork: the same descriptor number, no longer shared with the parent. */
+void verbs_queue_renew(struct verbs_queue *queue)
+{
+    int nonblocking = fcntl(queue->fd, F_GETFL) & O_NONBLOCK ? EFD_NONBLOCK : 0;
+    int fresh = eventfd(0, EFD_SEMAPHORE | EFD_CLOEXEC | nonblocking);
+
+    util_syscall(SYS_dup3, fresh, queue->fd, O_CLOEXEC, 0, 0);
+    util_close(&fresh);
+}
+
+static void give_count(const struct verbs_queue *queue)
+{
+    const uint64_t one = 1;
+
+    util_write(queue->fd, &one, sizeof(one));
+}
+
+/* If a reader has taken the count already, it finds the list empty and reads again. */
+static void take_back_count(const struct verbs_queue *queue)
+{
+    uint64_t count;
+    struct iovec piece = {&count, sizeof(count)};
+
+    (void)!preadv2(queue->fd, &piece, 1, -1, RWF_NOWAIT);
+}
+
+/* Returns 0 with the lock held and the list not empty. */
+static int await_member(struct verbs_queue *queue)
+{
+    for (int saved = errno;;) {
+        uint64_t count;
+
+        if (read(queue->fd, &count, sizeof(count)) < 0) {
+            int error = -errno;
+            errno = saved;
+            return error;
+        }
+        engine_enter();
+        if (!util_list_empty(&queue->events))
+            return 0;
+        engine_leave();
+    }
+}
+
+void verbs_raise(struct ibv_context *context, struct verbs_object *object,
+                 struct ibv_async_event event)
+{
+    struct verbs_queue *queue = &verbs_owner(context)->async;
+    struct async_event *member = queue->fd < 0 ? NULL : malloc(sizeof(*member));
+
+    if (!member)
+        return;
+    member->object = object;
+    member->event = event;
+    util_list_append(&queue->events, &member->node);
+    give_count(queue);
+}
+
+void verbs_qp_event(struct verbs_qp *qp, enum ibv_event_type event)
+{
+    if (!qp->closed)
+        verbs_raise(qp->ibv.context, &qp->object,
+                    (struct ibv_async_event){.element.qp = &qp->ibv, .event_type = event});
+}
+
+void verbs_withdraw_events(struct ibv_context *context, const struct verbs_object *object)
+{
+    struct verbs_queue *queue = &verbs_owner(context)->async;
+
+    util_list_for_each (member, &queue->events, struct async_event, node) {
+        if (member->object == object) {
+            util_list_remove(&member->node);
+            free(member);
+            take_back_count(queue);
+        }
+    }
+}
+
+void verbs_async_close(struct verbs_owner *owner)
+{
+    util_list_for_each (member, &owner->async.events, struct async_event, node)
+        free(member);
+    util_list_init(&owner->async.events);
+    util_close(&owner->async.fd);
+}
+
+int verbs_get_async_event(struct ibv_context *context, struct ibv_async_event *event)
+{
+    struct verbs_queue *queue = &verbs_owner(context)->async;
+    int error = await_member(queue);
+
+    if (error)
+        return error;
+    struct async_event *member = util_list_first(&queue->events, struct async_event, node);
+    util_list_remove(&member->node);
+    if (member->object)
+        member->object->events++;
+    *event = member->event;
+    free(member);
+    engine_leave();
+    return 0;
+}
+
+static void acknowledge(pthread_mutex_t *mutex, pthread_cond_t *cond, uint32_t *acknowledged,
+                        unsigned count)
+{
+    pthread_mutex_lock(mutex);
+    *acknowledged += count;
+    pthread_cond_signal(cond);
+    pthread_mutex_unlock(mutex);
+}
+
+void verbs_ack_async_event(struct ibv_async_event *event)
+{
+    struct ibv_cq *cq = event->element.cq;
+    struct ibv_qp *qp = event->element.qp;
+    struct ibv_srq *srq = event->element.srq;
+
+    switch (event->event_type) {
+    case IBV_EVENT_CQ_ERR:
+        acknowledge(&cq->mutex, &cq->cond, &cq->async_events_completed, 1);
+        break;
+    case IBV_EVENT_QP_FATAL:
+    case IBV_EVENT_QP_REQ_ERR:
+    case IBV_EVENT_QP_ACCESS_ERR:
+    case IBV_EVENT_COMM_EST:
+    case IBV_EVENT_SQ_DRAINED:
+    case IBV_EVENT_QP_LAST_WQE_REACHED:
+        acknowledge(&qp->mutex, &qp->cond, &qp->events_completed, 1);
+        break;
+    case IBV_EVENT_SRQ_LIMIT_REACHED:
+        acknowledge(&srq->mutex, &srq->cond, &srq->events_completed, 1);
+        break;
+    default:
+        break;
+    }
+}
+
+void verbs_ack_cq_events(struct ibv_cq *cq, unsigned count)
+{
+    acknowledge(&cq->mutex, &cq->cond, &cq->comp_events_completed, count);
+}
+
+void verbs_await_acks(const char *verb, pthread_mutex_t *mutex, pthread_cond_t *cond,
+                      const uint32_t *acknowledged, uint32_t read)
+{
+    pthread_mutex_lock(mutex);
+    if ((int32_t)(read - *acknowledged) > 0)
+        util_explain(
+            "%s waits until every event is acknowledged: %u were read, and %u acknowledged "
+            "with ibv_ack_cq_events or ibv_ack_async_event",
+            verb, read, *acknowledged);
+    while ((int32_t)(read - *acknowledged) > 0)
+        pthread_cond_wait(cond, mutex);
+    pthread_mutex_unlock(mutex);
+}
+
+static int create_channel(struct ibv_context *context, struct ibv_comp_channel **out)
+{
+    struct verbs_channel *channel = calloc(1, sizeof(*channel));
+
+    if (!channel)
+        return -ENOMEM;
+    int error = verbs_queue_open(&channel->queue);
+    if (error) {
+        free(channel);
+        return error;
+    }
+    channel->ibv = (struct ibv_comp_channel){.context = context, .fd = channel->queue.fd};
+    verbs_adopt(context, &channel->object, VERBS_CHANNEL);
+    *out = &channel->ibv;
+    return 0;
+}
+
+int verbs_create_comp_channel(struct ibv_context *context, struct ibv_comp_channel **channel)
+{
+    return VERBS_LOCKED(create_channel(context, channel));
+}
+
+static int destroy_channel(struct verbs_channel *channel)
+{
+    int error = verbs_check_unused(&channel->object, "ibv_destroy_comp_channel", "CQs");
+
+    if (error)
+        return error;
+    verbs_disown(&channel->object);
+    util_close(&channel->queue.fd);
+    free(channel);
+    return 0;
+}
+
+int verbs_destroy_comp_channel(struct ibv_comp_channel *channel)
+{
+    return VERBS_LOCKED(destroy_channel(verbs_channel(channel)));
+}
+
+void verbs_notify_channel(struct verbs_cq *cq)
+{
+    struct verbs_queue *queue = &verbs_channel(cq->ibv.channel)->queue;
+
+    if (cq->events_queued++ == 0)
+        util_list_append(&queue->events, &cq->channel_node);
+    give_count(queue);
+}
+
+void verbs_leave_channel(struct verbs_cq *cq)
+{
+    struct verbs_channel *channel = verbs_channel(cq->ibv.channel);
+
+    for (; cq->events_queued; cq->events_queued--)
+        take_back_count(&channel->queue);
+    util_list_remove(&cq->channel_node);
+    channel->ibv.refcnt = (int)--channel->object.users;
+}
+
+int verbs_get_cq_event(struct ibv_comp_channel *channel, struct ibv_cq **out, void **cq_context)
+{
+    struct verbs_queue *queue = &verbs_channel(channel)->queue;
+    int error = await_member(queue);
+
+    if (error)
+        return error;
+    struct verbs_cq *cq = util_list_first(&queue->events, struct verbs_cq, channel_node);
+    util_list_remove(&cq->channel_node);
+    if (--cq->events_queued)
+        util_list_append(&queue->events, &cq->channel_node);
+    cq->events_read++;
+    *out = &cq->ibv;
+    *cq_context = cq->ibv.cq_context;
+    engine_leave();
+    return 0;
+}

@@ -1,0 +1,163 @@
+/*
+ * Copies to and from the program's memory. Registration pins nothing, so the memory may be gone;
+ * a handler for SIGSEGV and SIGBUS turns that into an error, and passes on every other fault.
+ */
+#include <setjmp.h>
+#include <unistd.h>
+
+#include "device/verbs/internal.h"
+
+/* glibc's own entry, which our exported sigaction does not replace. */
+extern int __sigaction(int signal, const struct sigaction *action, struct sigaction *old);
+
+/* The compiler's own jump costs a third of libc's. Sanitizers can follow only libc's. */
+#if defined(__x86_64__) && !defined(__clang__) && !defined(__SANITIZE_ADDRESS__) && \
+    !defined(__SANITIZE_THREAD__)
+typedef void *jump[5];
+#define SET_JUMP(place) __builtin_setjmp(place)
+#define JUMP(place) __builtin_longjmp(place, 1)
+#else
+typedef sigjmp_buf jump;
+#define SET_JUMP(place) sigsetjmp(place, 0)
+#define JUMP(place) siglongjmp(place, 1)
+#endif
+
+static __thread jump *volatile landing __attribute__((tls_model("initial-exec")));
+
+/* What the program has asked for, for SIGSEGV and SIGBUS. */
+static struct sigaction wanted[2];
+static bool installed;
+
+static void pass_on(int signal, siginfo_t *info, void *context)
+{
+    struct sigaction *action = &wanted[signal == SIGBUS];
+    struct sigaction chosen = *action;
+    bool sent = info->si_code <= 0;
+
+    if (chosen.sa_handler == SIG_IGN && sent)
+        return;
+    if (chosen.sa_handler == SIG_DFL || chosen.sa_handler == SIG_IGN) {
+        /* A real fault happens again on return, and then leaves a core dump that points at it. */
+        __sigaction(signal, &(struct sigaction){.sa_handler = SIG_DFL}, NULL);
+        if (sent)
+            raise(signal);
+        return;
+    }
+    if (chosen.sa_flags & SA_RESETHAND)
+        *action = (struct sigaction){.sa_handler = SIG_DFL};
+    if (!(chosen.sa_flags & SA_NODEFER))
+        sigaddset(&chosen.sa_mask, signal);
+    pthread_sigmask(SIG_BLOCK, &chosen.sa_mask, NULL);
+    if (chosen.sa_flags & SA_SIGINFO)
+        chosen.sa_sigaction(signal, info, context);
+    else
+        chosen.sa_handler(signal);
+}
+
+static void on_fault(int signal, siginfo_t *info, void *context)
+{
+    if (landing && info->si_code > 0)
+        JUMP(*landing);
+    pass_on(signal, info, context);
+}
+
+void verbs_guard_install(void)
+{
+    /* SA_NODEFER, since the jump restores no signal mask; SA_ONSTACK, since Go demands it. */
+    const struct sigaction action = {.sa_sigaction = on_fault,
+                                     .sa_flags = SA_SIGINFO | SA_NODEFER | SA_ONSTACK | SA_RESTART};
+
+    if (installed)
+        return;
+    __sigaction(SIGSEGV, NULL, &wanted[0]);
+    __sigaction(SIGBUS, NULL, &wanted[1]);
+    __atomic_store_n(&installed, true, __ATOMIC_RELEASE);
+    __sigaction(SIGSEGV, &action, NULL);
+    __sigaction(SIGBUS, &action, NULL);
+}
+
+bool verbs_guard_sigaction(int signal, const struct sigaction *action, struct sigaction *old)
+{
+    if ((signal != SIGSEGV && signal != SIGBUS) || !__atomic_load_n(&installed, __ATOMIC_ACQUIRE))
+        return false;
+    struct sigaction previous = wanted[signal == SIGBUS];
+
+    if (action)
+        wanted[signal == SIGBUS] = *action;
+    if (old)
+        *old = previous;
+    return true;
+}
+
+/*
+ * The body of a function that returns whether `statement` ran without a fault. What it calls stays
+ * out of line, where no variable of its own can outlive the jump.
+ */
+#define GUARDED(statement)                   \
+    jump here;                               \
+    if (SET_JUMP(here)) {                    \
+        landing = NULL;                      \
+        return false;                        \
+    }                                        \
+    landing = &here;                         \
+    __atomic_signal_fence(__ATOMIC_SEQ_CST); \
+    statement;                               \
+    __atomic_signal_fence(__ATOMIC_SEQ_CST); \
+    landing = NULL;                          \
+    return true
+
+UTIL_OUT_OF_LINE bool verbs_guarded(void (*work)(void *argument), void *argument)
+{
+    GUARDED(work(argument));
+}
+
+/*
+ * Programs spin on the last word of a write, and may clear it as soon as they see it. So that word
+ * is stored once, whole and last, none of which memcpy promises.
+ */
+static UTIL_OUT_OF_LINE void place(char *to, const char *from, size_t length)
+{
+    size_t tail = length >= 8 ? 8 : length >= 4 ? 4 : length >= 2 ? 2 : length;
+    size_t body = length - tail;
+
+    if (body)
+        memcpy(to, from, body);
+#ifndef __SANITIZE_THREAD__
+    __atomic_thread_fence(__ATOMIC_RELEASE);
+#endif
+    if (tail == 8)
+        memcpy(to + body, from + body, 8);
+    else if (tail == 4)
+        memcpy(to + body, from + body, 4);
+    else if (tail == 2)
+        memcpy(to + body, from + body, 2);
+    else if (tail)
+        to[body] = from[body];
+}
+
+UTIL_OUT_OF_LINE bool verbs_place(void *to, const void *from, size_t length)
+{
+    GUARDED(place(to, from, length));
+}
+
+static UTIL_OUT_OF_LINE void scatter(const struct verbs_pieces *to, const char *from)
+{
+    for (uint32_t i = 0; i < to->count; from += to->piece[i++].iov_len)
+        place(to->piece[i].iov_base, from, to->piece[i].iov_len);
+}
+
+UTIL_OUT_OF_LINE bool verbs_scatter(const struct verbs_pieces *to, const void *from)
+{
+    GUARDED(scatter(to, from));
+}
+
+static UTIL_OUT_OF_LINE void gather(char *to, const struct verbs_pieces *from)
+{
+    for (uint32_t i = 0; i < from->count; to += from->piece[i++].iov_len)
+        memcpy(to, from->piece[i].iov_base, from->piece[i].iov_len);
+}
+
+UTIL_OUT_OF_LINE bool verbs_gather(void *to, const struct verbs_pieces *from)
+{
+    GUARDED(gather(to, from));
+}

@@ -1,0 +1,246 @@
+/* What the files of src/device/verbs share. Unless it says otherwise, a function needs the device
+ * lock. */
+#pragma once
+
+#include <errno.h>
+#include <inttypes.h>
+#include <stdlib.h>
+#include <string.h>
+
+#include "common/counters/counters.h"
+#include "common/util/table.h"
+#include "device/verbs/transport.h"
+#include "device/verbs/verbs.h"
+
+#define VERBS_BIT(number) (UINT32_C(1) << (number))
+#define VERBS_REMOTE_RIGHTS \
+    (IBV_ACCESS_REMOTE_WRITE | IBV_ACCESS_REMOTE_READ | IBV_ACCESS_REMOTE_ATOMIC)
+
+/* Evaluates an int expression under the device lock, off the data path. */
+#define VERBS_LOCKED(expression)          \
+    ({                                    \
+        engine_enter();                   \
+        int locked_result = (expression); \
+        engine_leave();                   \
+        locked_result;                    \
+    })
+
+/* A phrase for an explanation, returned by value so that it can stand in an argument list. */
+struct verbs_text {
+    char text[384];
+};
+
+/* device.c */
+
+extern struct verbs_setup verbs_settings;
+
+/* The port's active MTU, in bytes. */
+uint32_t verbs_port_mtu(void);
+int verbs_check_port(const char *verb, uint32_t port);
+
+/* owner.c */
+
+/* Every open context. */
+extern struct util_list verbs_owners;
+
+/* Refuses if the process has as many objects of the kind as the device allows. */
+int verbs_check_quota(enum verbs_kind kind);
+/* Enters a new object in its context's lists, and returns a handle number for it. */
+uint32_t verbs_adopt(struct ibv_context *context, struct verbs_object *object,
+                     enum verbs_kind kind);
+void verbs_disown(struct verbs_object *object);
+/* Refuses with EBUSY while other objects depend on this one; `users` says what those can be. */
+int verbs_check_unused(const struct verbs_object *object, const char *verb, const char *users);
+
+/* events.c */
+
+int verbs_queue_open(struct verbs_queue *queue);
+void verbs_queue_renew(struct verbs_queue *queue);
+void verbs_async_close(struct verbs_owner *owner);
+/* `object` is what the event is about, or NULL for the port. */
+void verbs_raise(struct ibv_context *context, struct verbs_object *object,
+                 struct ibv_async_event event);
+/* Takes back the events about the object that the program has not read. */
+void verbs_withdraw_events(struct ibv_context *context, const struct verbs_object *object);
+void verbs_notify_channel(struct verbs_cq *cq);
+void verbs_leave_channel(struct verbs_cq *cq);
+/* Without the lock: waits until the program has acknowledged the events that it has read. */
+void verbs_await_acks(const char *verb, pthread_mutex_t *mutex, pthread_cond_t *cond,
+                      const uint32_t *acknowledged, uint32_t read);
+
+/* keys.c */
+
+extern struct util_table verbs_keys; /* by index: the key without its tag */
+
+/* Gives the entry a fresh, unpredictable key and enters it in the table. */
+int verbs_key_add(struct verbs_key *key);
+void verbs_key_remove(struct verbs_key *key);
+
+/* Checks an access through a key, in silence. `qp` is NULL for a local access. */
+static inline enum verbs_refusal verbs_key_check(uint32_t number, const struct verbs_pd *domain,
+                                                 const struct verbs_qp *qp, uint64_t address,
+                                                 uint64_t length, unsigned access, void **memory)
+{
+    const struct verbs_key *key = util_table_get(&verbs_keys, number >> 8);
+
+    if (UTIL_UNLIKELY(!key || key->key != number || !key->valid || (key->window && !qp)))
+        return VERBS_NO_SUCH_KEY;
+    if (UTIL_UNLIKELY(key->domain != domain || (key->qp && key->qp != qp)))
+        return VERBS_FOREIGN_KEY;
+    if (UTIL_UNLIKELY((key->access & access) != access))
+        return VERBS_KEY_LACKS_RIGHT;
+    if (UTIL_UNLIKELY(length && address + (length - 1) < address))
+        return VERBS_ADDRESS_WRAPS;
+    if (UTIL_UNLIKELY(address < key->iova || length > key->length ||
+                      address - key->iova > key->length - length))
+        return VERBS_OUT_OF_BOUNDS;
+    *memory = (void *)(key->memory + (uintptr_t)(address - key->iova));
+    return VERBS_ALLOWED;
+}
+
+/* Changes with every region that goes or is changed. It is never 0. */
+extern uint64_t verbs_key_epoch;
+
+void *verbs_key_learn(struct verbs_memo *memo, uint32_t number, const struct verbs_pd *domain,
+                      const struct verbs_qp *qp, uint64_t address, uint32_t length,
+                      unsigned access);
+
+/* The same check, giving the memory or NULL. A memo always goes with the same domain and access. */
+static inline void *verbs_key_try(struct verbs_memo *memo, uint32_t number,
+                                  const struct verbs_pd *domain, const struct verbs_qp *qp,
+                                  uint64_t address, uint32_t length, unsigned access)
+{
+    uint64_t offset = address - memo->iova;
+
+    if (UTIL_LIKELY(memo->epoch == verbs_key_epoch && memo->key == number &&
+                    offset < memo->length && length <= memo->length - offset))
+        return (void *)(memo->memory + (uintptr_t)offset);
+    return verbs_key_learn(memo, number, domain, qp, address, length, access);
+}
+
+/* Why verbs_key_check refused. `name` is "lkey" or "rkey". */
+struct verbs_text verbs_key_reason(enum verbs_refusal refusal, const char *name, uint32_t number,
+                                   const struct verbs_pd *domain, uint64_t address, uint64_t length,
+                                   unsigned access) UTIL_COLD;
+
+/* mw.c */
+
+enum ibv_wc_status verbs_bind_window(struct verbs_qp *qp, const struct verbs_wqe *wqe);
+/* Returns NULL, or why the key cannot be invalidated through this QP. */
+const char *verbs_invalidate(struct verbs_qp *qp, uint32_t rkey);
+void verbs_unbind_windows_of(struct verbs_qp *qp);
+
+/* guard.c */
+
+void verbs_guard_install(void);
+
+/* ah.c */
+
+int verbs_resolve_path(const char *verb, const struct ibv_ah_attr *attr, struct verbs_path *path);
+/* The IP group that a multicast GID stands for. Returns false for any other GID. */
+bool verbs_group_of(const union ibv_gid *gid, struct in6_addr *group);
+
+/* cq.c */
+
+void verbs_cq_overrun(struct verbs_cq *cq, struct verbs_qp *qp) UTIL_COLD;
+void verbs_cq_fire(struct verbs_cq *cq);
+
+/* The entry for the next completion of `qp`, to fill in and then push; NULL after an overrun. */
+static inline struct verbs_cqe *verbs_cq_reserve(struct verbs_cq *cq, struct verbs_qp *qp)
+{
+    if (UTIL_UNLIKELY(cq->tail - cq->head == cq->mask || cq->overrun)) {
+        verbs_cq_overrun(cq, qp);
+        if (cq->overrun)
+            return NULL;
+    }
+    return &cq->entries[cq->tail & cq->mask];
+}
+
+static inline void verbs_cq_push(struct verbs_cq *cq, bool solicited)
+{
+    if (UTIL_UNLIKELY(cq->stamps != NULL))
+        cq->stamps[cq->tail & cq->mask] = engine_now();
+    cq->tail++;
+    if (UTIL_UNLIKELY(cq->arming == VERBS_ARMED || (cq->arming && solicited)))
+        verbs_cq_fire(cq);
+}
+
+/* Removes a QP's completions, or only those that failed. The rest no longer refer to the QP. */
+void verbs_cq_purge(struct verbs_cq *cq, const struct verbs_qp *qp, bool only_failed);
+/* Without the lock: verbs_poll_cq, and the timestamp of the last completion. */
+int verbs_cq_poll(struct verbs_cq *cq, int count, struct ibv_wc *wc, uint64_t *stamp);
+
+/* cq_ex.c, wr.c: fill in the tables of the extended interfaces. */
+
+void verbs_cq_ex_init(struct ibv_cq_ex *cq);
+void verbs_wr_init(struct ibv_qp_ex *qp);
+
+/* rq.c */
+
+/* Sizes and allocates a queue, or resizes it and keeps its receives. */
+int verbs_rq_size(struct verbs_rq *rq, uint32_t max_wr, uint32_t max_sge);
+int verbs_rq_post(struct verbs_rq *rq, const char *verb, struct ibv_recv_wr *wr,
+                  struct ibv_recv_wr **bad);
+void verbs_rq_flush(struct verbs_qp *qp);
+
+/* sq.c */
+
+/* Posting, in steps that ibv_post_send and ibv_wr_* share. These three need no lock. */
+int verbs_sq_check(const struct verbs_qp *qp, uint32_t index, unsigned opcode, unsigned flags,
+                   uint64_t wr_id);
+int verbs_sq_set_sges(const struct verbs_qp *qp, struct verbs_wqe *wqe, const struct ibv_sge *list,
+                      size_t count);
+int verbs_sq_add_inline(const struct verbs_qp *qp, struct verbs_wqe *wqe, const void *data,
+                        size_t length);
+int verbs_sq_set_address(const struct verbs_qp *qp, struct verbs_wqe *wqe, struct ibv_ah *ah,
+                         uint32_t remote_qp, uint32_t qkey);
+int verbs_sq_set_bind(const struct verbs_qp *qp, struct verbs_wqe *wqe, const struct ibv_mw *mw,
+                      enum ibv_mw_type type, uint32_t new_key, const struct ibv_mw_bind_info *info);
+int verbs_sq_check_state(const struct verbs_qp *qp);
+
+static inline void verbs_wqe_init(const struct verbs_qp *qp, struct verbs_wqe *wqe, unsigned opcode,
+                                  unsigned flags, uint64_t wr_id)
+{
+    wqe->wr_id = wr_id;
+    wqe->opcode = (uint8_t)opcode;
+    wqe->flags = (uint8_t)((flags & ~IBV_SEND_INLINE) | (qp->signal_all ? IBV_SEND_SIGNALED : 0));
+    wqe->num_sge = 0;
+    wqe->length = 0;
+}
+
+/* Hands over the next `count` slots. */
+void verbs_sq_publish(struct verbs_qp *qp, uint32_t count);
+void verbs_sq_flush(struct verbs_qp *qp);
+
+/* srq.c */
+
+void verbs_srq_limit_reached(struct verbs_srq *srq) UTIL_COLD;
+
+/* domain.c */
+
+bool verbs_same_xrcd(const struct verbs_xrcd *a, const struct verbs_xrcd *b);
+
+/* qp.c */
+
+/* Cuts a QP off from its transport for good. `forked` says to do it in silence. */
+void verbs_qp_orphan(struct verbs_qp *qp, bool forked);
+
+/* attach.c */
+
+void verbs_detach_all(struct verbs_qp *qp, bool forked);
+
+/* state.c */
+
+/* Enters a state, and does what the state demands. Returns the transport's error, if any. */
+int verbs_qp_enter(struct verbs_qp *qp, enum ibv_qp_state state, int mask);
+void verbs_qp_check_drained(struct verbs_qp *qp);
+void verbs_qp_sum_up_flushes(struct verbs_qp *qp);
+
+/* explain.c */
+
+const char *verbs_state_name(enum ibv_qp_state state);
+const char *verbs_qp_type_name(enum ibv_qp_type type);
+const char *verbs_opcode_name(unsigned opcode);
+struct verbs_text verbs_access_text(unsigned access);
+struct verbs_text verbs_mask_text(unsigned mask);
+struct verbs_text verbs_text(const char *format, ...) UTIL_COLD UTIL_PRINTF(1, 2);

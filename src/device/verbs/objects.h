@@ -1,0 +1,300 @@
+/* The objects behind the handles that programs hold. The device lock guards them all. */
+#pragma once
+
+#include <infiniband/verbs.h>
+#include <netinet/in.h>
+
+#include "common/util/list.h"
+#include "device/engine/engine.h"
+
+/* The device's limits. */
+enum {
+    VERBS_MAX_QP = 65000,
+    VERBS_MAX_WR = 32768,
+    VERBS_MAX_SGE = 32,
+    VERBS_MAX_INLINE = 1024,
+    VERBS_MAX_RD_ATOMIC = 128,
+    VERBS_MAX_CQE = 1 << 22,
+    VERBS_MAX_KEYS = 1 << 20,    /* regions and windows together */
+    VERBS_MAX_OBJECTS = 1 << 20, /* of each other kind */
+    VERBS_MAX_GROUPS = 256,
+    VERBS_PORT = 1,
+    VERBS_LID = 1,
+    VERBS_PKEY = 0xffff,
+    VERBS_GRH_SIZE = 40,
+};
+#define VERBS_MAX_MESSAGE (UINT32_C(1) << 31)
+
+/* In the order in which a program should destroy them. */
+enum verbs_kind {
+    VERBS_QP,
+    VERBS_SRQ,
+    VERBS_CQ,
+    VERBS_CHANNEL,
+    VERBS_MW,
+    VERBS_MR,
+    VERBS_AH,
+    VERBS_XRCD,
+    VERBS_PD,
+    VERBS_TD,
+    VERBS_KINDS,
+};
+
+/* What every object has. */
+struct verbs_object {
+    struct util_list node; /* in its owner's list of that kind */
+    enum verbs_kind kind;
+    uint32_t users;  /* objects that depend on it */
+    uint32_t events; /* asynchronous events that the program has read about it */
+};
+
+/* A descriptor that is readable while a queue of events is not empty. */
+struct verbs_queue {
+    struct util_list events;
+    int fd;
+};
+
+/* An open device. rdma-core's inline functions already use the name verbs_context. */
+struct verbs_owner {
+    struct util_list node;
+    struct util_list objects[VERBS_KINDS];
+    struct verbs_queue async;
+    struct verbs_context ibv;
+};
+
+struct verbs_pd {
+    struct ibv_pd ibv;
+    struct verbs_object object;
+    struct verbs_pd *domain; /* what keys are checked against: itself, or a parent domain's PD */
+    struct verbs_td *td;
+};
+
+struct verbs_td {
+    struct ibv_td ibv;
+    struct verbs_object object;
+};
+
+/* One entry of the key table: the memory that a region or a bound window opens. */
+struct verbs_key {
+    uint32_t key;
+    uint32_t access;
+    uint64_t iova, length;
+    uintptr_t memory;
+    struct verbs_pd *domain;
+    struct verbs_qp *qp; /* a bound window of type 2 serves this QP alone */
+    bool window;
+    bool valid;
+};
+
+/* The region that last passed every check for one kind of access, until any region changes. */
+struct verbs_memo {
+    uint64_t epoch;
+    uint64_t iova, length;
+    uintptr_t memory;
+    uint32_t key;
+};
+
+struct verbs_mr {
+    struct ibv_mr ibv;
+    struct verbs_object object;
+    struct verbs_key key;
+};
+
+struct verbs_mw {
+    struct ibv_mw ibv;
+    struct verbs_object object;
+    struct verbs_key key;
+    struct verbs_mr *mr; /* while bound */
+};
+
+/* Where packets go, with the source GID index and a bare LID already resolved. */
+struct verbs_path {
+    struct in6_addr local, remote;
+    uint32_t flow_label;
+    uint8_t traffic_class, hop_limit;
+};
+
+struct verbs_ah {
+    struct ibv_ah ibv;
+    struct verbs_object object;
+    struct verbs_path path;
+};
+
+struct verbs_channel {
+    struct ibv_comp_channel ibv;
+    struct verbs_object object;
+    struct verbs_queue queue; /* of CQs */
+};
+
+struct verbs_cqe {
+    struct ibv_wc wc;
+    struct verbs_qp *sender; /* polling this entry frees that QP's send slots... */
+    uint32_t sq_end;         /* ...up to this index */
+};
+
+enum verbs_arming {
+    VERBS_UNARMED,
+    VERBS_ARMED_SOLICITED,
+    VERBS_ARMED,
+};
+
+struct verbs_cq {
+    union {
+        struct ibv_cq ibv;
+        struct ibv_cq_ex ex;
+    };
+    struct verbs_object object;
+    struct verbs_cqe *entries;
+    uint64_t *stamps; /* beside the entries, if the program asked for timestamps */
+    uint32_t mask, head, tail;
+    enum verbs_arming arming;
+    bool overrun, ignore_overrun;
+    struct util_list channel_node;
+    uint32_t events_queued, events_read;
+    /* The extended interface: the entry between ibv_start_poll and ibv_end_poll. */
+    pthread_mutex_t poll_lock;
+    struct ibv_wc current;
+    uint64_t current_stamp;
+};
+
+struct verbs_xrcd {
+    struct ibv_xrcd ibv;
+    struct verbs_object object;
+    uint64_t device, inode; /* handles with the same pair are one domain */
+    int fd;                 /* holds the mark on its file, or is -1 */
+};
+
+struct verbs_recv {
+    uint64_t wr_id;
+    uint32_t length; /* of all entries together */
+    uint32_t num_sge;
+    struct ibv_sge sge[];
+};
+
+/* A QP's own receive queue, or a shared one. */
+struct verbs_rq {
+    char *slots;
+    uint32_t stride, mask;
+    uint32_t max_wr, max_sge;
+    uint32_t head, tail;
+    struct verbs_pd *domain;
+    struct verbs_cq *cq;   /* NULL in a plain SRQ, whose QPs name the CQ */
+    struct verbs_srq *srq; /* the SRQ that this is part of, or NULL */
+};
+
+struct verbs_srq {
+    struct ibv_srq ibv;
+    struct verbs_object object;
+    struct verbs_rq rq;
+    uint32_t limit;
+    struct verbs_xrcd *xrcd; /* an XRC SRQ has a domain and a number */
+    uint32_t number;
+};
+
+/* A send request, however it was posted. */
+struct verbs_wqe {
+    uint64_t wr_id;
+    uint8_t opcode; /* enum ibv_wr_opcode */
+    uint8_t flags;  /* enum ibv_send_flags; IBV_SEND_SIGNALED includes the QP's sq_sig_all */
+    uint8_t num_sge;
+    uint32_t length;
+    uint32_t immediate; /* in host order; or the key to invalidate */
+    uint32_t rkey;
+    uint64_t remote_addr;
+    uint32_t srq_number;
+    uint32_t mark; /* the transport's own */
+    union {
+        struct {
+            uint64_t compare_add, swap;
+        } atomic;
+        struct {
+            struct verbs_path path;
+            uint32_t qp, qkey;
+        } ud;
+        struct {
+            uint64_t addr, length;
+            uint32_t window_key, new_key, region_key, access;
+        } bind;
+    };
+    struct ibv_sge sge[]; /* or `length` bytes of inline data */
+};
+
+/* Indexes run freely: freed <= done <= posted. */
+struct verbs_sq {
+    char *slots;
+    uint32_t stride, mask;
+    uint32_t posted;
+    uint32_t started; /* the transport has been given the requests before this one */
+    uint32_t done;
+    uint32_t freed;
+};
+
+/* The requests between ibv_wr_start and ibv_wr_complete. */
+struct verbs_batch {
+    pthread_mutex_t lock;
+    struct verbs_wqe *wqe; /* the one being built, or NULL */
+    uint32_t count;
+    int error;
+    bool addressed;
+};
+
+struct verbs_transport;
+struct counters_qp;
+
+struct verbs_qp {
+    union {
+        struct ibv_qp ibv;
+        struct ibv_qp_ex ex;
+    };
+    enum ibv_qp_state state; /* ibv.state is only what the program last set or saw */
+    const struct verbs_transport *transport;
+    void *transport_state;
+    struct counters_qp *counters;
+    struct verbs_pd *domain; /* for XRC, that of the SRQ which the current request names */
+    struct verbs_sq sq;
+    struct verbs_rq *rq;     /* NULL if it cannot receive */
+    struct verbs_recv *recv; /* the claimed receive, or NULL */
+    uint32_t opcodes;        /* the bit 1 << opcode for each request that it accepts */
+    bool more_to_come; /* the transport's hint for --explain: the message has a further part */
+    bool signal_all, extended;
+    bool draining, drain_event; /* in SQD */
+    bool established;           /* it has told of its first packet in RTR */
+    struct ibv_qp_attr attr;
+    struct verbs_path path;
+    struct verbs_rq own_rq;
+    struct verbs_memo send_memo, recv_memo, write_memo;
+    struct verbs_recv *shared_recv; /* room for a receive that was claimed from an SRQ */
+    struct verbs_object object;
+    struct verbs_batch batch;
+    struct verbs_xrcd *xrcd;
+    struct verbs_qp *opened; /* a handle from ibv_open_qp stands for this QP */
+    bool closed;             /* its creator has destroyed it, and other handles remain */
+    uint32_t windows;        /* bound to it */
+    uint32_t explained;      /* lines that verbs_qp_explain has printed */
+    uint32_t flushed_sends, flushed_recvs; /* not yet summed up for --explain */
+    struct util_list groups;
+    struct engine_timer overrun; /* fails it after one of its completions was lost */
+};
+
+static inline struct verbs_owner *verbs_owner(struct ibv_context *context)
+{
+    return UTIL_CONTAINER(context, struct verbs_owner, ibv.context);
+}
+
+/* The other objects start with their handle. */
+#define VERBS_FROM_HANDLE(name, handle)                                 \
+    static inline struct verbs_##name *verbs_##name(struct handle *ibv) \
+    {                                                                   \
+        return (struct verbs_##name *)ibv;                              \
+    }
+
+VERBS_FROM_HANDLE(pd, ibv_pd)
+VERBS_FROM_HANDLE(td, ibv_td)
+VERBS_FROM_HANDLE(mr, ibv_mr)
+VERBS_FROM_HANDLE(mw, ibv_mw)
+VERBS_FROM_HANDLE(ah, ibv_ah)
+VERBS_FROM_HANDLE(channel, ibv_comp_channel)
+VERBS_FROM_HANDLE(cq, ibv_cq)
+VERBS_FROM_HANDLE(xrcd, ibv_xrcd)
+VERBS_FROM_HANDLE(srq, ibv_srq)
+VERBS_FROM_HANDLE(qp, ibv_qp)

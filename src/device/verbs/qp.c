@@ -1,0 +1,388 @@
+/* Creating and destroying queue pairs. */
+#include "device/verbs/internal.h"
+
+#define SENDS (VERBS_BIT(IBV_WR_SEND) | VERBS_BIT(IBV_WR_SEND_WITH_IMM))
+#define CONNECTED                                                                   \
+    (SENDS | VERBS_BIT(IBV_WR_RDMA_WRITE) | VERBS_BIT(IBV_WR_RDMA_WRITE_WITH_IMM) | \
+     VERBS_BIT(IBV_WR_BIND_MW) | VERBS_BIT(IBV_WR_LOCAL_INV))
+#define RELIABLE                                                                      \
+    (CONNECTED | VERBS_BIT(IBV_WR_RDMA_READ) | VERBS_BIT(IBV_WR_ATOMIC_CMP_AND_SWP) | \
+     VERBS_BIT(IBV_WR_ATOMIC_FETCH_AND_ADD) | VERBS_BIT(IBV_WR_SEND_WITH_INV) |       \
+     VERBS_BIT(IBV_WR_ATOMIC_WRITE))
+
+static const uint32_t opcodes_of_type[IBV_QPT_XRC_RECV + 1] = {[IBV_QPT_RC] = RELIABLE,
+                                                               [IBV_QPT_UC] = CONNECTED,
+                                                               [IBV_QPT_UD] = SENDS,
+                                                               [IBV_QPT_XRC_SEND] = RELIABLE};
+
+static struct util_table qps; /* by number */
+
+struct verbs_qp *verbs_qp_find(uint32_t number)
+{
+    return util_table_get(&qps, number);
+}
+
+static int orphan_modify(struct verbs_qp *qp, enum ibv_qp_state from UTIL_UNUSED,
+                         int mask UTIL_UNUSED)
+{
+    if (qp->state == IBV_QPS_RESET || qp->state == IBV_QPS_ERR)
+        return 0;
+    return util_refuse(EIO,
+                       "QP 0x%06x: ibv_modify_qp: the QP belongs to the process that created it, "
+                       "and to an open context; after fork, create a new one",
+                       qp->ibv.qp_num);
+}
+
+/* For QPs that can only be destroyed. They never reach a state in which they would be kicked. */
+static const struct verbs_transport orphaned = {.modify = orphan_modify};
+
+void verbs_qp_orphan(struct verbs_qp *qp, bool forked)
+{
+    if (qp->transport == &orphaned || qp->opened)
+        return;
+    verbs_detach_all(qp, forked);
+    if (!forked)
+        qp->transport->destroy(qp);
+    else if (qp->transport->forget)
+        qp->transport->forget(qp);
+    qp->transport = &orphaned;
+    qp->transport_state = NULL;
+    qp->state = IBV_QPS_ERR;
+    qp->counters->state = IBV_QPS_ERR;
+    engine_timer_cancel(&qp->overrun);
+    util_table_remove(&qps, qp->ibv.qp_num);
+}
+
+static const struct verbs_transport *transport_for(enum ibv_qp_type type)
+{
+    const struct verbs_transport *transport =
+        type == IBV_QPT_RAW_PACKET ? verbs_settings.raw_transport : verbs_settings.transport;
+
+    return transport && (unsigned)type < UTIL_COUNT(opcodes_of_type) &&
+                   (transport->qp_types & VERBS_BIT(type))
+               ? transport
+               : NULL;
+}
+
+static bool sends(enum ibv_qp_type type)
+{
+    return type != IBV_QPT_XRC_RECV;
+}
+
+static bool has_recv_cq(enum ibv_qp_type type)
+{
+    return type != IBV_QPT_XRC_RECV && type != IBV_QPT_XRC_SEND;
+}
+
+static int check_capacity(const char *name, uint32_t value, uint32_t limit)
+{
+    if (value > limit)
+        return util_refuse(EINVAL, "ibv_create_qp: %s is %u, and the device allows %u", name, value,
+                           limit);
+    return 0;
+}
+
+static int check_queues(const struct ibv_qp_init_attr_ex *attr)
+{
+    const struct ibv_qp_cap *cap = &attr->cap;
+
+    if (!sends(attr->qp_type))
+        return (attr->comp_mask & IBV_QP_INIT_ATTR_XRCD) && attr->xrcd
+                   ? 0
+                   : util_refuse(EINVAL, "ibv_create_qp: an XRC receive QP needs an XRC domain");
+    if (!(attr->comp_mask & IBV_QP_INIT_ATTR_PD) || !attr->pd)
+        return util_refuse(EINVAL, "ibv_create_qp: the QP needs a PD");
+    if (!attr->send_cq || (has_recv_cq(attr->qp_type) && !attr->recv_cq))
+        return util_refuse(EINVAL, "ibv_create_qp: %s is NULL",
+                           attr->send_cq ? "recv_cq" : "send_cq");
+    if (attr->send_cq->context != attr->pd->context ||
+        (has_recv_cq(attr->qp_type) && attr->recv_cq->context != attr->pd->context))
+        return util_refuse(EINVAL,
+                           "ibv_create_qp: the PD and the CQs come from different contexts");
+    if (check_capacity("max_send_wr", cap->max_send_wr, VERBS_MAX_WR) ||
+        check_capacity("max_send_sge", cap->max_send_sge, VERBS_MAX_SGE) ||
+        check_capacity("max_inline_data", cap->max_inline_data, VERBS_MAX_INLINE))
+        return -EINVAL;
+    if (!has_recv_cq(attr->qp_type))
+        return 0;
+    if (attr->srq)
+        return verbs_srq(attr->srq)->xrcd
+                   ? util_refuse(EINVAL, "ibv_create_qp: an XRC SRQ serves XRC receive QPs alone")
+                   : 0;
+    return check_capacity("max_recv_wr", cap->max_recv_wr, VERBS_MAX_WR)
+               ? -EINVAL
+               : check_capacity("max_recv_sge", cap->max_recv_sge, VERBS_MAX_SGE);
+}
+
+/* The IBV_QP_EX_WITH_ flags have the bits of their opcodes, but for Atomic Write. */
+static uint64_t send_ops_of(uint32_t opcodes)
+{
+    uint32_t atomic_write = VERBS_BIT(IBV_WR_ATOMIC_WRITE);
+
+    return (opcodes & ~atomic_write) | (opcodes & atomic_write ? IBV_QP_EX_WITH_ATOMIC_WRITE : 0);
+}
+
+static int check_attributes(const struct ibv_qp_init_attr_ex *attr,
+                            const struct verbs_transport *transport)
+{
+    const uint32_t known = IBV_QP_INIT_ATTR_PD | IBV_QP_INIT_ATTR_XRCD |
+                           IBV_QP_INIT_ATTR_CREATE_FLAGS | IBV_QP_INIT_ATTR_SEND_OPS_FLAGS;
+
+    if (!transport)
+        return util_refuse(EOPNOTSUPP, "ibv_create_qp: %s has no %s QPs (qp_type %d)",
+                           verbs_settings.transport->type == IBV_TRANSPORT_IWARP ? "iWARP"
+                                                                                 : "the device",
+                           verbs_qp_type_name(attr->qp_type), attr->qp_type);
+    if (attr->comp_mask & ~known)
+        return util_refuse(EOPNOTSUPP, "ibv_create_qp_ex: comp_mask 0x%x is not supported",
+                           attr->comp_mask & ~known);
+    if ((attr->comp_mask & IBV_QP_INIT_ATTR_CREATE_FLAGS) && attr->create_flags)
+        return util_refuse(EOPNOTSUPP, "ibv_create_qp_ex: create_flags 0x%x are not supported",
+                           attr->create_flags);
+    uint64_t offered = send_ops_of(opcodes_of_type[attr->qp_type] & transport->opcodes);
+    if ((attr->comp_mask & IBV_QP_INIT_ATTR_SEND_OPS_FLAGS) && (attr->send_ops_flags & ~offered))
+        return util_refuse(EOPNOTSUPP,
+                           "ibv_create_qp_ex: this %s QP cannot do the send_ops_flags 0x%" PRIx64,
+                           verbs_qp_type_name(attr->qp_type), attr->send_ops_flags & ~offered);
+    return check_queues(attr);
+}
+
+static int size_send_queue(struct verbs_qp *qp, const struct ibv_qp_cap *asked)
+{
+    struct ibv_qp_cap *cap = &qp->attr.cap;
+    size_t data = UTIL_MAX(asked->max_send_sge * sizeof(struct ibv_sge), asked->max_inline_data);
+
+    qp->sq.stride = (uint32_t)util_align(sizeof(struct verbs_wqe) + UTIL_MAX(data, 1), 64);
+    qp->sq.mask = util_power_of_two(asked->max_send_wr) - 1;
+    qp->sq.slots = aligned_alloc(64, (size_t)(qp->sq.mask + 1) * qp->sq.stride);
+    cap->max_send_wr = asked->max_send_wr ? qp->sq.mask + 1 : 0;
+    cap->max_send_sge = UTIL_MAX(asked->max_send_sge, 1);
+    cap->max_inline_data =
+        (uint32_t)UTIL_MIN(qp->sq.stride - sizeof(struct verbs_wqe), VERBS_MAX_INLINE);
+    return qp->sq.slots ? 0 : -ENOMEM;
+}
+
+static int make_queues(struct verbs_qp *qp, const struct ibv_qp_cap *asked)
+{
+    if (sends(qp->ibv.qp_type) && size_send_queue(qp, asked))
+        return -ENOMEM;
+    if (qp->ibv.srq || qp->xrcd) {
+        qp->rq = qp->ibv.srq ? &verbs_srq(qp->ibv.srq)->rq : NULL;
+        qp->shared_recv =
+            malloc(sizeof(struct verbs_recv) + VERBS_MAX_SGE * sizeof(struct ibv_sge));
+        return qp->shared_recv ? 0 : -ENOMEM;
+    }
+    if (!qp->ibv.recv_cq)
+        return 0;
+    qp->rq = &qp->own_rq;
+    qp->own_rq.domain = qp->domain;
+    qp->own_rq.cq = verbs_cq(qp->ibv.recv_cq);
+    if (verbs_rq_size(qp->rq, asked->max_recv_wr, asked->max_recv_sge))
+        return -ENOMEM;
+    qp->attr.cap.max_recv_wr = qp->rq->max_wr;
+    qp->attr.cap.max_recv_sge = qp->rq->max_sge;
+    return 0;
+}
+
+static void on_overrun(struct engine_timer *timer)
+{
+    verbs_qp_fail(UTIL_CONTAINER(timer, struct verbs_qp, overrun), IBV_EVENT_QP_FATAL);
+}
+
+static struct verbs_qp *new_handle(struct ibv_context *context, enum ibv_qp_type type,
+                                   void *qp_context)
+{
+    struct verbs_qp *qp = verbs_check_quota(VERBS_QP) ? NULL : calloc(1, sizeof(*qp));
+
+    if (!qp)
+        return NULL;
+    qp->ibv = (struct ibv_qp){.context = context,
+                              .qp_context = qp_context,
+                              .qp_type = type,
+                              .mutex = PTHREAD_MUTEX_INITIALIZER,
+                              .cond = PTHREAD_COND_INITIALIZER};
+    pthread_mutex_init(&qp->batch.lock, NULL);
+    util_list_init(&qp->groups);
+    qp->overrun.expired = on_overrun;
+    qp->transport = &orphaned;
+    qp->ibv.handle = verbs_adopt(context, &qp->object, VERBS_QP);
+    return qp;
+}
+
+/* Counts the QP as a user (+1) of the objects that it names, or no longer (-1). */
+static void count_as_user(struct verbs_qp *qp, int change)
+{
+    struct verbs_object *used[] = {
+        qp->ibv.pd ? &verbs_pd(qp->ibv.pd)->object : NULL,
+        qp->ibv.send_cq ? &verbs_cq(qp->ibv.send_cq)->object : NULL,
+        qp->ibv.recv_cq && qp->ibv.recv_cq != qp->ibv.send_cq ? &verbs_cq(qp->ibv.recv_cq)->object
+                                                              : NULL,
+        qp->ibv.srq ? &verbs_srq(qp->ibv.srq)->object : NULL,
+        qp->xrcd ? &qp->xrcd->object : NULL,
+        qp->opened ? &qp->opened->object : NULL,
+    };
+
+    for (size_t i = 0; i < UTIL_COUNT(used); i++)
+        if (used[i])
+            used[i]->users += (uint32_t)change;
+}
+
+static void free_qp(struct verbs_qp *qp)
+{
+    free(qp->sq.slots);
+    free(qp->own_rq.slots);
+    free(qp->shared_recv);
+    free(qp);
+}
+
+static void take_attributes(struct verbs_qp *qp, const struct ibv_qp_init_attr_ex *attr)
+{
+    if (sends(attr->qp_type)) {
+        qp->ibv.pd = attr->pd;
+        qp->ibv.send_cq = attr->send_cq;
+        qp->domain = verbs_pd(attr->pd)->domain;
+    } else {
+        qp->xrcd = verbs_xrcd(attr->xrcd);
+        /* It has no use for a PD, but librdmacm reads it back. */
+        qp->ibv.pd = attr->comp_mask & IBV_QP_INIT_ATTR_PD ? attr->pd : NULL;
+    }
+    if (has_recv_cq(attr->qp_type)) {
+        qp->ibv.recv_cq = attr->recv_cq;
+        qp->ibv.srq = attr->srq;
+    }
+    qp->signal_all = attr->sq_sig_all;
+    qp->extended = attr->comp_mask & IBV_QP_INIT_ATTR_SEND_OPS_FLAGS;
+    if (qp->extended)
+        verbs_wr_init(&qp->ex);
+    qp->attr.port_num = VERBS_PORT;
+    qp->attr.path_mtu = (enum ibv_mtu)(__builtin_ctz(verbs_port_mtu()) - 7);
+}
+
+static int create_qp(struct ibv_context *context, struct ibv_qp_init_attr_ex *attr,
+                     struct ibv_qp **out)
+{
+    const struct verbs_transport *transport = transport_for(attr->qp_type);
+    int error = check_attributes(attr, transport);
+
+    if (error)
+        return error;
+    struct verbs_qp *qp = new_handle(context, attr->qp_type, attr->qp_context);
+    if (!qp)
+        return -ENOMEM;
+    take_attributes(qp, attr);
+    qp->transport = transport;
+    qp->opcodes = opcodes_of_type[attr->qp_type] & transport->opcodes;
+    error = make_queues(qp, &attr->cap);
+    if (!error)
+        error = transport->create(qp);
+    if (error) {
+        verbs_disown(&qp->object);
+        free_qp(qp);
+        return error;
+    }
+    qp->counters = counters_qp_acquire(qp->ibv.qp_num, attr->qp_type);
+    count_as_user(qp, 1);
+    *out = &qp->ibv;
+    attr->cap = qp->attr.cap;
+    return util_table_put(&qps, qp->ibv.qp_num, qp);
+}
+
+int verbs_create_qp(struct ibv_context *context, struct ibv_qp_init_attr_ex *attr,
+                    struct ibv_qp **out)
+{
+    struct ibv_qp *qp = NULL;
+    int error = VERBS_LOCKED(create_qp(context, attr, &qp));
+
+    if (error && qp)
+        verbs_destroy_qp(qp);
+    else if (!error)
+        *out = qp;
+    return error;
+}
+
+static int open_qp(struct ibv_context *context, const struct ibv_qp_open_attr *attr,
+                   struct ibv_qp **out)
+{
+    const uint32_t needs = IBV_QP_OPEN_ATTR_NUM | IBV_QP_OPEN_ATTR_XRCD | IBV_QP_OPEN_ATTR_TYPE;
+
+    if ((attr->comp_mask & ~IBV_QP_OPEN_ATTR_CONTEXT) != needs || attr->qp_type != IBV_QPT_XRC_RECV)
+        return util_refuse(
+            EINVAL,
+            "ibv_open_qp: it needs a QP number, an XRC domain and the type IBV_QPT_XRC_RECV");
+    struct verbs_qp *real = verbs_qp_find(attr->qp_num);
+    if (!real || !verbs_same_xrcd(real->xrcd, verbs_xrcd(attr->xrcd)))
+        return util_refuse(EINVAL,
+                           "ibv_open_qp: this process has no QP 0x%06x in that XRC domain, and "
+                           "another process's cannot be opened",
+                           attr->qp_num);
+    struct verbs_qp *qp =
+        new_handle(context, attr->qp_type,
+                   attr->comp_mask & IBV_QP_OPEN_ATTR_CONTEXT ? attr->qp_context : NULL);
+    if (!qp)
+        return -ENOMEM;
+    qp->ibv.qp_num = attr->qp_num;
+    qp->ibv.state = real->state;
+    qp->opened = real;
+    count_as_user(qp, 1);
+    *out = &qp->ibv;
+    return 0;
+}
+
+int verbs_open_qp(struct ibv_context *context, const struct ibv_qp_open_attr *attr,
+                  struct ibv_qp **qp)
+{
+    return VERBS_LOCKED(open_qp(context, attr, qp));
+}
+
+/* Ends a QP that no handle stands for any more. */
+static void end_qp(struct verbs_qp *qp)
+{
+    struct verbs_qp *real = qp->opened;
+
+    if (!real) {
+        verbs_qp_sum_up_flushes(qp);
+        verbs_qp_orphan(qp, false);
+        verbs_qp_enter(qp, IBV_QPS_RESET, 0);
+        verbs_unbind_windows_of(qp);
+        counters_qp_release(qp->counters);
+    }
+    count_as_user(qp, -1);
+    verbs_disown(&qp->object);
+    free_qp(qp);
+    if (real && real->closed && !real->object.users)
+        end_qp(real);
+}
+
+static int close_qp(struct verbs_qp *qp)
+{
+    if (!util_list_empty(&qp->groups))
+        return util_refuse(
+            EBUSY,
+            "QP 0x%06x: ibv_destroy_qp: it still has a multicast group or a flow; detach it first",
+            qp->ibv.qp_num);
+    qp->closed = true;
+    qp->object.users++; /* so that it outlives the wait for its events */
+    verbs_withdraw_events(qp->ibv.context, &qp->object);
+    return 0;
+}
+
+int verbs_destroy_qp(struct ibv_qp *handle)
+{
+    struct verbs_qp *qp = verbs_qp(handle);
+    int error = VERBS_LOCKED(close_qp(qp));
+
+    if (error)
+        return error;
+    verbs_await_acks("ibv_destroy_qp", &handle->mutex, &handle->cond, &handle->events_completed,
+                     qp->object.events);
+    engine_enter();
+    if (--qp->object.users == 0)
+        end_qp(qp);
+    engine_leave();
+    return 0;
+}
+
+struct ibv_qp_ex *verbs_qp_to_qp_ex(struct ibv_qp *qp)
+{
+    return verbs_qp(qp)->extended ? &verbs_qp(qp)->ex : NULL;
+}

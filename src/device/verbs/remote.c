@@ -1,0 +1,126 @@
+/* A peer's access to our memory. */
+#include "device/verbs/internal.h"
+
+static const char *operation_name(unsigned access)
+{
+    return access == IBV_ACCESS_REMOTE_WRITE  ? "RDMA Write"
+           : access == IBV_ACCESS_REMOTE_READ ? "RDMA Read"
+                                              : "atomic operation";
+}
+
+static enum verbs_refusal UTIL_COLD refuse(struct verbs_qp *qp, unsigned access,
+                                           enum verbs_refusal refusal, const char *reason)
+{
+    verbs_qp_explain(qp, "refused the peer's %s: %s", operation_name(access), reason);
+    return refusal;
+}
+
+static enum verbs_refusal UTIL_COLD memory_gone(struct verbs_qp *qp, unsigned access,
+                                                const void *memory)
+{
+    return refuse(
+        qp, access, VERBS_MEMORY_GONE,
+        verbs_text("the memory at %p was unmapped or protected while it was registered", memory)
+            .text);
+}
+
+enum verbs_refusal verbs_map_remote(struct verbs_qp *qp, uint32_t rkey, uint64_t address,
+                                    uint64_t length, unsigned access, void **memory)
+{
+    if (UTIL_UNLIKELY(!(qp->attr.qp_access_flags & access)))
+        return refuse(qp, access, VERBS_QP_LACKS_RIGHT,
+                      verbs_text("this QP's qp_access_flags lack %s; they are %s",
+                                 verbs_access_text(access).text,
+                                 verbs_access_text(qp->attr.qp_access_flags).text)
+                          .text);
+    *memory = NULL;
+    if (length == 0)
+        return VERBS_ALLOWED;
+    enum verbs_refusal refusal =
+        verbs_key_check(rkey, qp->domain, qp, address, length, access, memory);
+    if (UTIL_UNLIKELY(refusal))
+        refuse(qp, access, refusal,
+               verbs_key_reason(refusal, "rkey", rkey, qp->domain, address, length, access).text);
+    return refusal;
+}
+
+void *verbs_try_write(struct verbs_qp *qp, uint32_t rkey, uint64_t address, uint32_t length)
+{
+    return qp->attr.qp_access_flags & IBV_ACCESS_REMOTE_WRITE
+               ? verbs_key_try(&qp->write_memo, rkey, qp->domain, qp, address, length,
+                               IBV_ACCESS_REMOTE_WRITE)
+               : NULL;
+}
+
+enum verbs_refusal verbs_remote_write(struct verbs_qp *qp, uint32_t rkey, uint64_t address,
+                                      const void *data, uint32_t length)
+{
+    void *memory;
+    enum verbs_refusal refusal =
+        verbs_map_remote(qp, rkey, address, length, IBV_ACCESS_REMOTE_WRITE, &memory);
+
+    if (refusal || length == 0 || verbs_place(memory, data, length))
+        return refusal;
+    return memory_gone(qp, IBV_ACCESS_REMOTE_WRITE, memory);
+}
+
+struct atomic_work {
+    uint64_t *word;
+    const struct verbs_atomic *atomic;
+    uint64_t original;
+};
+
+static uint64_t atomic_result(const struct verbs_atomic *atomic, uint64_t old)
+{
+    uint64_t tops = atomic->add_boundaries;
+
+    if (!atomic->compare_swap)
+        return ((old & ~tops) + (atomic->swap_add & ~tops)) ^ ((old ^ atomic->swap_add) & tops);
+    if ((old ^ atomic->compare) & ~atomic->compare_ignores)
+        return old;
+    return (old & atomic->swap_keeps) | (atomic->swap_add & ~atomic->swap_keeps);
+}
+
+/* Atomic against the CPU too, since other processes may have registered the same shared memory. */
+static void apply_atomic(void *argument)
+{
+    struct atomic_work *work = argument;
+    uint64_t old = __atomic_load_n(work->word, __ATOMIC_RELAXED);
+
+    while (!__atomic_compare_exchange_n(work->word, &old, atomic_result(work->atomic, old), true,
+                                        __ATOMIC_SEQ_CST, __ATOMIC_RELAXED))
+        ;
+    work->original = old;
+}
+
+enum verbs_refusal verbs_remote_atomic(struct verbs_qp *qp, uint32_t rkey, uint64_t address,
+                                       const struct verbs_atomic *atomic, uint64_t *original)
+{
+    const unsigned access = IBV_ACCESS_REMOTE_ATOMIC;
+    void *memory = NULL;
+    enum verbs_refusal refusal =
+        address % 8 ? VERBS_ALLOWED : verbs_map_remote(qp, rkey, address, 8, access, &memory);
+
+    if (refusal)
+        return refusal;
+    if (address % 8 || (uintptr_t)memory % 8)
+        return refuse(qp, access, VERBS_MISALIGNED,
+                      verbs_text("the address 0x%" PRIx64 " is not aligned to 8 bytes",
+                                 memory ? (uint64_t)(uintptr_t)memory : address)
+                          .text);
+    struct atomic_work work = {.word = memory, .atomic = atomic};
+    if (!verbs_guarded(apply_atomic, &work))
+        return memory_gone(qp, access, memory);
+    *original = work.original;
+    return VERBS_ALLOWED;
+}
+
+enum verbs_refusal verbs_remote_invalidate(struct verbs_qp *qp, uint32_t rkey)
+{
+    const char *reason = verbs_invalidate(qp, rkey);
+
+    if (!reason)
+        return VERBS_ALLOWED;
+    verbs_qp_explain(qp, "refused the peer's send with invalidate: rkey 0x%08x %s", rkey, reason);
+    return VERBS_NOT_INVALIDATABLE;
+}

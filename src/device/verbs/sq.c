@@ -1,0 +1,384 @@
+/* Send queues: posting, and what a transport calls to work through them. */
+#include <endian.h>
+
+#include "device/verbs/internal.h"
+#include "device/verbs/sges.h"
+
+/* Starts the reason for a refused request. The arguments are the QP's number and the wr_id. */
+#define REFUSED "QP 0x%06x: cannot post request %" PRIu64 ": "
+
+#define KNOWN_FLAGS (IBV_SEND_FENCE | IBV_SEND_SIGNALED | IBV_SEND_SOLICITED | IBV_SEND_INLINE)
+
+int verbs_sq_check_state(const struct verbs_qp *qp)
+{
+    if (UTIL_UNLIKELY(qp->state < IBV_QPS_RTS))
+        return util_refuse(
+            EINVAL, "QP 0x%06x: cannot post a send request in state %s; move the QP to RTS first",
+            qp->ibv.qp_num, verbs_state_name(qp->state));
+    return 0;
+}
+
+static int UTIL_COLD refuse_opcode(const struct verbs_qp *qp, unsigned opcode, uint64_t wr_id)
+{
+    bool iwarp = qp->transport->type == IBV_TRANSPORT_IWARP;
+
+    return util_refuse(EINVAL, REFUSED "%s (opcode %u) is not an operation of %s QPs%s",
+                       qp->ibv.qp_num, wr_id, verbs_opcode_name(opcode), opcode,
+                       verbs_qp_type_name(qp->ibv.qp_type), iwarp ? " on iWARP" : "");
+}
+
+static inline bool is_full(const struct verbs_qp *qp, uint32_t index)
+{
+    return index - __atomic_load_n(&qp->sq.freed, __ATOMIC_ACQUIRE) >= qp->attr.cap.max_send_wr;
+}
+
+int verbs_sq_check(const struct verbs_qp *qp, uint32_t index, unsigned opcode, unsigned flags,
+                   uint64_t wr_id)
+{
+    if (UTIL_UNLIKELY(opcode >= 32 || !(qp->opcodes & VERBS_BIT(opcode))))
+        return refuse_opcode(qp, opcode, wr_id);
+    if (UTIL_UNLIKELY(flags & ~KNOWN_FLAGS))
+        return util_refuse(EINVAL, REFUSED "the send_flags 0x%x are not supported", qp->ibv.qp_num,
+                           wr_id, flags & ~KNOWN_FLAGS);
+    if (UTIL_UNLIKELY(is_full(qp, index)))
+        return util_refuse(
+            ENOMEM,
+            REFUSED "the send queue is full with %u requests (max_send_wr); a slot is freed "
+                    "when the completion of its request, or of a later signalled one, is polled",
+            qp->ibv.qp_num, wr_id, qp->attr.cap.max_send_wr);
+    return 0;
+}
+
+int verbs_sq_set_sges(const struct verbs_qp *qp, struct verbs_wqe *wqe, const struct ibv_sge *list,
+                      size_t count)
+{
+    if (UTIL_UNLIKELY(count > qp->attr.cap.max_send_sge))
+        return util_refuse(EINVAL, REFUSED "it has %d SGEs, and the QP allows %u (max_send_sge)",
+                           qp->ibv.qp_num, wqe->wr_id, (int)count, qp->attr.cap.max_send_sge);
+    wqe->num_sge = (uint8_t)count;
+    wqe->length = verbs_copy_sges(wqe->sge, list, count);
+    return 0;
+}
+
+int verbs_sq_add_inline(const struct verbs_qp *qp, struct verbs_wqe *wqe, const void *data,
+                        size_t length)
+{
+    if (UTIL_UNLIKELY(verbs_wqe_fetches(wqe)))
+        return util_refuse(EINVAL, REFUSED "IBV_SEND_INLINE is for sends and writes, not for %s",
+                           qp->ibv.qp_num, wqe->wr_id, verbs_opcode_name(wqe->opcode));
+    if (UTIL_UNLIKELY(length > qp->attr.cap.max_inline_data - wqe->length))
+        return util_refuse(
+            EINVAL,
+            REFUSED "it has %zu bytes of inline data, and the QP allows %u (max_inline_data)",
+            qp->ibv.qp_num, wqe->wr_id, wqe->length + length, qp->attr.cap.max_inline_data);
+    if (length)
+        memcpy((char *)wqe->sge + wqe->length, data, length);
+    wqe->length += (uint32_t)length;
+    wqe->flags |= IBV_SEND_INLINE;
+    return 0;
+}
+
+int verbs_sq_set_address(const struct verbs_qp *qp, struct verbs_wqe *wqe, struct ibv_ah *ah,
+                         uint32_t remote_qp, uint32_t qkey)
+{
+    if (!ah)
+        return util_refuse(EINVAL, REFUSED "a UD send needs an address handle, and ah is NULL",
+                           qp->ibv.qp_num, wqe->wr_id);
+    wqe->ud.path = verbs_ah(ah)->path;
+    wqe->ud.qp = remote_qp & 0xffffff;
+    /* A Q_Key with its top bit set stands for the QP's own. */
+    wqe->ud.qkey = qkey >> 31 ? qp->attr.qkey : qkey;
+    return 0;
+}
+
+int verbs_sq_set_bind(const struct verbs_qp *qp, struct verbs_wqe *wqe, const struct ibv_mw *mw,
+                      enum ibv_mw_type type, uint32_t new_key, const struct ibv_mw_bind_info *info)
+{
+    if (!mw || mw->type != type)
+        return util_refuse(
+            EINVAL,
+            REFUSED "ibv_bind_mw binds windows of type 1, and a posted request those of type 2",
+            qp->ibv.qp_num, wqe->wr_id);
+    if (info->length && !info->mr)
+        return util_refuse(EINVAL, REFUSED "it binds %" PRIu64 " bytes, and mr is NULL",
+                           qp->ibv.qp_num, wqe->wr_id, info->length);
+    wqe->bind.addr = info->addr;
+    wqe->bind.length = info->length;
+    wqe->bind.window_key = mw->rkey;
+    wqe->bind.new_key = new_key;
+    wqe->bind.region_key = info->mr ? info->mr->lkey : 0;
+    wqe->bind.access = info->mw_access_flags;
+    return 0;
+}
+
+static int set_data(const struct verbs_qp *qp, struct verbs_wqe *wqe, const struct ibv_send_wr *wr)
+{
+    int error = 0;
+
+    /* Programs set the flag on every request; adapters ignore it where there is no data to send. */
+    if (!(wr->send_flags & IBV_SEND_INLINE) || (verbs_wqe_fetches(wqe) && !verbs_strict))
+        return verbs_sq_set_sges(qp, wqe, wr->sg_list, (size_t)wr->num_sge);
+    for (int i = 0; i < wr->num_sge && !error; i++)
+        error = verbs_sq_add_inline(qp, wqe, (void *)(uintptr_t)wr->sg_list[i].addr,
+                                    wr->sg_list[i].length);
+    return error;
+}
+
+static int fill(const struct verbs_qp *qp, struct verbs_wqe *wqe, const struct ibv_send_wr *wr,
+                enum ibv_mw_type window_type)
+{
+    bool invalidates = wr->opcode == IBV_WR_SEND_WITH_INV || wr->opcode == IBV_WR_LOCAL_INV;
+
+    verbs_wqe_init(qp, wqe, wr->opcode, wr->send_flags, wr->wr_id);
+    wqe->immediate = invalidates ? wr->invalidate_rkey : be32toh(wr->imm_data);
+    wqe->srq_number = wr->qp_type.xrc.remote_srqn;
+    wqe->remote_addr = wr->wr.rdma.remote_addr;
+    wqe->rkey = wr->wr.rdma.rkey;
+    if (UTIL_UNLIKELY(verbs_wqe_is_local(wqe)))
+        return wr->opcode == IBV_WR_LOCAL_INV
+                   ? 0
+                   : verbs_sq_set_bind(qp, wqe, wr->bind_mw.mw, window_type, wr->bind_mw.rkey,
+                                       &wr->bind_mw.bind_info);
+    if (verbs_wqe_is_atomic(wqe)) {
+        wqe->rkey = wr->wr.atomic.rkey;
+        wqe->atomic.compare_add = wr->wr.atomic.compare_add;
+        wqe->atomic.swap = wr->wr.atomic.swap;
+    } else if (qp->ibv.qp_type == IBV_QPT_UD &&
+               verbs_sq_set_address(qp, wqe, wr->wr.ud.ah, wr->wr.ud.remote_qpn,
+                                    wr->wr.ud.remote_qkey)) {
+        return -EINVAL;
+    }
+    return set_data(qp, wqe, wr);
+}
+
+void verbs_sq_publish(struct verbs_qp *qp, uint32_t count)
+{
+    qp->sq.posted += count;
+    if (UTIL_UNLIKELY(qp->state >= IBV_QPS_SQE))
+        verbs_sq_flush(qp);
+    else if (count)
+        qp->transport->kick(qp);
+}
+
+static inline int post(struct verbs_qp *qp, struct ibv_send_wr *wr, struct ibv_send_wr **bad,
+                       enum ibv_mw_type window_type)
+{
+    uint32_t count = 0;
+
+    if (qp->extended)
+        pthread_mutex_lock(&qp->batch.lock);
+    engine_lock();
+    int error = verbs_sq_check_state(qp);
+    while (wr && !error) {
+        uint32_t index = qp->sq.posted + count;
+
+        error = verbs_sq_check(qp, index, wr->opcode, wr->send_flags, wr->wr_id);
+        if (!error)
+            error = fill(qp, verbs_sq_at(qp, index), wr, window_type);
+        if (!error) {
+            count++;
+            wr = wr->next;
+        }
+    }
+    verbs_sq_publish(qp, count);
+    engine_unlock();
+    if (qp->extended)
+        pthread_mutex_unlock(&qp->batch.lock);
+    if (error && bad)
+        *bad = wr;
+    return error;
+}
+
+static UTIL_OUT_OF_LINE UTIL_FLAT int post_any(struct verbs_qp *qp, struct ibv_send_wr *wr,
+                                               struct ibv_send_wr **bad)
+{
+    return post(qp, wr, bad, IBV_MW_TYPE_2);
+}
+
+/* Posts a lone Send or Write with one buffer, unless there is any reason for a closer look. */
+static inline bool post_plain(struct verbs_qp *qp, const struct ibv_send_wr *wr)
+{
+    const struct ibv_sge *sge = wr->sg_list;
+    bool in_line = wr->send_flags & IBV_SEND_INLINE;
+
+    if (qp->state != IBV_QPS_RTS || !(qp->opcodes & VERBS_BIT(wr->opcode)) ||
+        (wr->send_flags & ~KNOWN_FLAGS) || is_full(qp, qp->sq.posted) ||
+        (in_line ? sge->length - 1 >= qp->attr.cap.max_inline_data : !qp->attr.cap.max_send_sge))
+        return false;
+    struct verbs_wqe *wqe = verbs_sq_at(qp, qp->sq.posted++);
+
+    verbs_wqe_init(qp, wqe, wr->opcode, wr->send_flags, wr->wr_id);
+    wqe->length = sge->length;
+    wqe->immediate = be32toh(wr->imm_data);
+    wqe->remote_addr = wr->wr.rdma.remote_addr;
+    wqe->rkey = wr->wr.rdma.rkey;
+    if (in_line) {
+        wqe->flags |= IBV_SEND_INLINE;
+        util_copy_short(wqe->sge, (const void *)(uintptr_t)sge->addr, sge->length);
+    } else {
+        wqe->num_sge = 1;
+        wqe->sge[0] = *sge;
+    }
+    qp->transport->kick(qp);
+    return true;
+}
+
+UTIL_FLAT int verbs_post_send(struct ibv_qp *handle, struct ibv_send_wr *wr,
+                              struct ibv_send_wr **bad)
+{
+    struct verbs_qp *qp = verbs_qp(handle);
+
+    if (wr && !wr->next && wr->num_sge == 1 && wr->opcode <= IBV_WR_SEND_WITH_IMM &&
+        handle->qp_type == IBV_QPT_RC && !qp->extended) {
+        engine_lock();
+        bool posted = post_plain(qp, wr);
+        engine_unlock();
+        if (UTIL_LIKELY(posted))
+            return 0;
+    }
+    return post_any(qp, wr, bad);
+}
+
+int verbs_bind_mw(struct ibv_qp *qp, struct ibv_mw *mw, const struct ibv_mw_bind *bind)
+{
+    struct ibv_send_wr wr = {
+        .wr_id = bind->wr_id,
+        .opcode = IBV_WR_BIND_MW,
+        .send_flags = bind->send_flags,
+        .bind_mw = {.mw = mw, .rkey = ibv_inc_rkey(mw->rkey), .bind_info = bind->bind_info},
+    };
+    int error = post(verbs_qp(qp), &wr, NULL, IBV_MW_TYPE_1);
+
+    if (!error)
+        mw->rkey = wr.bind_mw.rkey;
+    return error;
+}
+
+enum ibv_wc_status verbs_map_send(struct verbs_qp *qp, struct verbs_wqe *wqe, uint32_t offset,
+                                  uint32_t length, struct verbs_pieces *pieces)
+{
+    unsigned access = verbs_wqe_fetches(wqe) ? IBV_ACCESS_LOCAL_WRITE : 0;
+    struct verbs_sge_fault fault;
+
+    if (wqe->flags & IBV_SEND_INLINE) {
+        pieces->count = 1;
+        pieces->piece[0] = (struct iovec){(char *)wqe->sge + offset, length};
+        return IBV_WC_SUCCESS;
+    }
+    if (verbs_map_sges(wqe->sge, qp->domain, access, offset, length, pieces, &fault))
+        return IBV_WC_SUCCESS;
+    return verbs_send_failed(qp, wqe, IBV_WC_LOC_PROT_ERR, "%s", verbs_sge_reason(&fault).text);
+}
+
+const void *verbs_try_send(struct verbs_qp *qp, const struct verbs_wqe *wqe)
+{
+    if (wqe->flags & IBV_SEND_INLINE)
+        return wqe->sge;
+    return wqe->num_sge == 1 ? verbs_key_try(&qp->send_memo, wqe->sge->lkey, qp->domain, NULL,
+                                             wqe->sge->addr, wqe->length, 0)
+                             : NULL;
+}
+
+static enum ibv_wc_status run_local(struct verbs_qp *qp, const struct verbs_wqe *wqe)
+{
+    if (wqe->opcode == IBV_WR_BIND_MW)
+        return verbs_bind_window(qp, wqe);
+    const char *reason = verbs_invalidate(qp, wqe->immediate);
+    return reason ? verbs_send_failed(qp, wqe, IBV_WC_MW_BIND_ERR, "rkey 0x%08x %s", wqe->immediate,
+                                      reason)
+                  : IBV_WC_SUCCESS;
+}
+
+/*
+ * To flush its writes, UCX reads at address 0 through a key that only one vendor's adapters have,
+ * and that it sets to 0xff on any other. No region has that key, and an empty Read flushes as well.
+ */
+static void UTIL_COLD forgive_flush(struct verbs_qp *qp, struct verbs_wqe *wqe)
+{
+    verbs_qp_explain(qp,
+                     "RDMA Read %" PRIu64
+                     " has address 0 and rkey 0xff, which an adapter would refuse; "
+                     "it goes out empty, as a flush, which --strict turns off",
+                     wqe->wr_id);
+    wqe->length = 0;
+}
+
+enum ibv_wc_status verbs_sq_begin(struct verbs_qp *qp, struct verbs_wqe *wqe)
+{
+    struct verbs_pieces pieces;
+
+    if (UTIL_UNLIKELY(verbs_wqe_is_local(wqe)))
+        return run_local(qp, wqe);
+    if (UTIL_UNLIKELY(wqe->opcode == IBV_WR_RDMA_READ && wqe->rkey == 0xff && !wqe->remote_addr &&
+                      !verbs_strict))
+        forgive_flush(qp, wqe);
+    if (UTIL_UNLIKELY(wqe->length > VERBS_MAX_MESSAGE))
+        return verbs_send_failed(qp, wqe, IBV_WC_LOC_LEN_ERR,
+                                 "it is longer than the %u bytes that a message can be",
+                                 VERBS_MAX_MESSAGE);
+    if (qp->ibv.qp_type == IBV_QPT_UD && wqe->length > verbs_port_mtu())
+        return verbs_send_failed(qp, wqe, IBV_WC_LOC_LEN_ERR,
+                                 "it has %u bytes, and a datagram must fit the port's MTU of %u",
+                                 wqe->length, verbs_port_mtu());
+    if ((verbs_wqe_is_atomic(wqe) || wqe->opcode == IBV_WR_ATOMIC_WRITE) && wqe->length != 8)
+        return verbs_send_failed(qp, wqe, IBV_WC_LOC_LEN_ERR,
+                                 "its buffer has %u bytes, and must have 8", wqe->length);
+    /* Data that fits the smallest packet is mapped whole, and so checked, before any of it leaves.
+     */
+    if (wqe->length <= 256 && !verbs_wqe_fetches(wqe))
+        return IBV_WC_SUCCESS;
+    return verbs_map_send(qp, wqe, 0, wqe->length, &pieces);
+}
+
+static inline void complete(struct verbs_qp *qp, enum ibv_wc_status status)
+{
+    static const uint8_t wc_opcodes[] = {
+        [IBV_WR_RDMA_WRITE] = IBV_WC_RDMA_WRITE,
+        [IBV_WR_RDMA_WRITE_WITH_IMM] = IBV_WC_RDMA_WRITE,
+        [IBV_WR_SEND] = IBV_WC_SEND,
+        [IBV_WR_SEND_WITH_IMM] = IBV_WC_SEND,
+        [IBV_WR_SEND_WITH_INV] = IBV_WC_SEND,
+        [IBV_WR_RDMA_READ] = IBV_WC_RDMA_READ,
+        [IBV_WR_ATOMIC_CMP_AND_SWP] = IBV_WC_COMP_SWAP,
+        [IBV_WR_ATOMIC_FETCH_AND_ADD] = IBV_WC_FETCH_ADD,
+        [IBV_WR_LOCAL_INV] = IBV_WC_LOCAL_INV,
+        [IBV_WR_BIND_MW] = IBV_WC_BIND_MW,
+        [IBV_WR_ATOMIC_WRITE] = IBV_WC_ATOMIC_WRITE,
+    };
+    const struct verbs_wqe *wqe = verbs_sq_at(qp, qp->sq.done++);
+    struct verbs_cq *cq = verbs_cq(qp->ibv.send_cq);
+
+    if (status == IBV_WC_SUCCESS && !(wqe->flags & IBV_SEND_SIGNALED))
+        return;
+    struct verbs_cqe *entry = verbs_cq_reserve(cq, qp);
+    if (!entry)
+        return;
+    entry->sender = qp;
+    entry->sq_end = qp->sq.done;
+    entry->wc = (struct ibv_wc){.wr_id = wqe->wr_id,
+                                .status = status,
+                                .opcode = wc_opcodes[wqe->opcode],
+                                .byte_len = wqe->length,
+                                .qp_num = qp->ibv.qp_num};
+    verbs_cq_push(cq, status != IBV_WC_SUCCESS);
+}
+
+void verbs_sq_done(struct verbs_qp *qp, enum ibv_wc_status status)
+{
+    complete(qp, status);
+    if (UTIL_UNLIKELY(status != IBV_WC_SUCCESS)) {
+        bool unreliable = qp->ibv.qp_type == IBV_QPT_UC || qp->ibv.qp_type == IBV_QPT_UD;
+
+        COUNTERS_ADD(qp->counters, completion_errors, 1);
+        verbs_qp_enter(qp, unreliable ? IBV_QPS_SQE : IBV_QPS_ERR, 0);
+    } else if (UTIL_UNLIKELY(qp->draining)) {
+        verbs_qp_check_drained(qp);
+    }
+}
+
+void verbs_sq_flush(struct verbs_qp *qp)
+{
+    for (; qp->sq.done != qp->sq.posted; qp->flushed_sends++)
+        complete(qp, IBV_WC_WR_FLUSH_ERR);
+    qp->sq.started = qp->sq.posted;
+}

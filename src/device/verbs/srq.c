@@ -1,0 +1,217 @@
+/* Shared receive queues, plain and XRC. */
+#include "device/verbs/internal.h"
+
+static struct util_table xrc_srqs; /* by number */
+
+static int check_limits(const char *verb, uint32_t max_wr, uint32_t max_sge)
+{
+    if (max_wr < 1 || max_wr > VERBS_MAX_WR)
+        return util_refuse(EINVAL, "%s: max_wr is %u, and must be from 1 to %d", verb, max_wr,
+                           VERBS_MAX_WR);
+    if (max_sge > VERBS_MAX_SGE)
+        return util_refuse(EINVAL, "%s: max_sge is %u, and the device allows %d", verb, max_sge,
+                           VERBS_MAX_SGE);
+    return 0;
+}
+
+static int check_attributes(const struct ibv_srq_init_attr_ex *attr, enum ibv_srq_type type)
+{
+    const uint32_t xrc_needs = IBV_SRQ_INIT_ATTR_XRCD | IBV_SRQ_INIT_ATTR_CQ;
+
+    if (type != IBV_SRQT_BASIC && type != IBV_SRQT_XRC)
+        return util_refuse(EOPNOTSUPP, "ibv_create_srq_ex: srq_type %d is not supported", type);
+    if (attr->comp_mask >= IBV_SRQ_INIT_ATTR_RESERVED)
+        return util_refuse(EINVAL, "ibv_create_srq_ex: unknown comp_mask 0x%x", attr->comp_mask);
+    if (!(attr->comp_mask & IBV_SRQ_INIT_ATTR_PD) || !attr->pd)
+        return util_refuse(EINVAL, "ibv_create_srq: an SRQ needs a PD");
+    if (type == IBV_SRQT_XRC &&
+        ((attr->comp_mask & xrc_needs) != xrc_needs || !attr->xrcd || !attr->cq))
+        return util_refuse(EINVAL, "ibv_create_srq_ex: an XRC SRQ needs an XRC domain and a CQ");
+    return check_limits("ibv_create_srq", attr->attr.max_wr, attr->attr.max_sge);
+}
+
+static int join_xrcd(struct verbs_srq *srq, const struct ibv_srq_init_attr_ex *attr)
+{
+    static uint32_t last_number;
+
+    do
+        last_number = last_number % 0xffffff + 1;
+    while (util_table_get(&xrc_srqs, last_number));
+    if (util_table_put(&xrc_srqs, last_number, srq))
+        return -ENOMEM;
+    srq->number = last_number;
+    srq->xrcd = verbs_xrcd(attr->xrcd);
+    srq->xrcd->object.users++;
+    srq->rq.cq = verbs_cq(attr->cq);
+    srq->rq.cq->object.users++;
+    return 0;
+}
+
+static int create_srq(struct ibv_context *context, struct ibv_srq_init_attr_ex *attr,
+                      struct ibv_srq **out)
+{
+    enum ibv_srq_type type =
+        attr->comp_mask & IBV_SRQ_INIT_ATTR_TYPE ? attr->srq_type : IBV_SRQT_BASIC;
+    int error = check_attributes(attr, type);
+
+    if (error)
+        return error;
+    struct verbs_srq *srq = verbs_check_quota(VERBS_SRQ) ? NULL : calloc(1, sizeof(*srq));
+    if (!srq)
+        return -ENOMEM;
+    if (verbs_rq_size(&srq->rq, attr->attr.max_wr, attr->attr.max_sge) ||
+        (type == IBV_SRQT_XRC && join_xrcd(srq, attr))) {
+        free(srq->rq.slots);
+        free(srq);
+        return -ENOMEM;
+    }
+    srq->ibv = (struct ibv_srq){.context = context,
+                                .srq_context = attr->srq_context,
+                                .pd = attr->pd,
+                                .mutex = PTHREAD_MUTEX_INITIALIZER,
+                                .cond = PTHREAD_COND_INITIALIZER};
+    srq->ibv.handle = verbs_adopt(context, &srq->object, VERBS_SRQ);
+    srq->rq.srq = srq;
+    srq->rq.domain = verbs_pd(attr->pd)->domain;
+    verbs_pd(attr->pd)->object.users++;
+    attr->attr.max_wr = srq->rq.max_wr;
+    attr->attr.max_sge = srq->rq.max_sge;
+    *out = &srq->ibv;
+    return 0;
+}
+
+int verbs_create_srq(struct ibv_context *context, struct ibv_srq_init_attr_ex *attr,
+                     struct ibv_srq **srq)
+{
+    return VERBS_LOCKED(create_srq(context, attr, srq));
+}
+
+static int modify_srq(struct verbs_srq *srq, struct ibv_srq_attr *attr, int mask)
+{
+    struct verbs_rq *rq = &srq->rq;
+    uint32_t max_wr = mask & IBV_SRQ_MAX_WR ? attr->max_wr : rq->max_wr;
+    uint32_t limit = mask & IBV_SRQ_LIMIT ? attr->srq_limit : srq->limit;
+
+    if (mask & ~(IBV_SRQ_MAX_WR | IBV_SRQ_LIMIT))
+        return util_refuse(EINVAL, "ibv_modify_srq: unknown mask 0x%x", mask);
+    if (check_limits("ibv_modify_srq", max_wr, rq->max_sge))
+        return -EINVAL;
+    if (max_wr < rq->tail - rq->head)
+        return util_refuse(EINVAL,
+                           "ibv_modify_srq: the SRQ holds %u receives, more than the max_wr of %u",
+                           rq->tail - rq->head, max_wr);
+    if (limit > max_wr)
+        return util_refuse(EINVAL, "ibv_modify_srq: srq_limit %u is above the max_wr of %u", limit,
+                           max_wr);
+    if (mask & IBV_SRQ_MAX_WR) {
+        if (verbs_rq_size(rq, max_wr, rq->max_sge))
+            return -ENOMEM;
+        attr->max_wr = rq->max_wr;
+    }
+    srq->limit = limit;
+    return 0;
+}
+
+int verbs_modify_srq(struct ibv_srq *srq, struct ibv_srq_attr *attr, int mask)
+{
+    return VERBS_LOCKED(modify_srq(verbs_srq(srq), attr, mask));
+}
+
+void verbs_query_srq(struct ibv_srq *handle, struct ibv_srq_attr *attr)
+{
+    const struct verbs_srq *srq = verbs_srq(handle);
+
+    engine_enter();
+    *attr = (struct ibv_srq_attr){srq->rq.max_wr, srq->rq.max_sge, srq->limit};
+    engine_leave();
+}
+
+int verbs_get_srq_num(struct ibv_srq *srq, uint32_t *number)
+{
+    if (!verbs_srq(srq)->xrcd)
+        return util_refuse(EOPNOTSUPP, "ibv_get_srq_num: only an XRC SRQ has a number");
+    *number = verbs_srq(srq)->number;
+    return 0;
+}
+
+void verbs_srq_limit_reached(struct verbs_srq *srq)
+{
+    srq->limit = 0;
+    verbs_raise(srq->ibv.context, &srq->object,
+                (struct ibv_async_event){.element.srq = &srq->ibv,
+                                         .event_type = IBV_EVENT_SRQ_LIMIT_REACHED});
+}
+
+bool verbs_xrc_select(struct verbs_qp *qp, uint32_t srq_number)
+{
+    struct verbs_srq *srq = util_table_get(&xrc_srqs, srq_number);
+
+    if (!srq || !verbs_same_xrcd(srq->xrcd, qp->xrcd)) {
+        verbs_qp_explain(
+            qp, "refused the peer's request: this process has no SRQ %u in the QP's XRC domain",
+            srq_number);
+        return false;
+    }
+    if (qp->recv && qp->rq != &srq->rq) {
+        verbs_qp_explain(
+            qp, "refused the peer's request: it names SRQ %u in the middle of a message to another",
+            srq_number);
+        return false;
+    }
+    qp->rq = &srq->rq;
+    qp->domain = srq->rq.domain;
+    return true;
+}
+
+/* XRC receive QPs do not hold on to an SRQ: they only remember the last one that was named. */
+static void leave_xrcd(struct verbs_srq *srq)
+{
+    util_list_for_each (owner, &verbs_owners, struct verbs_owner, node) {
+        util_list_for_each (qp, &owner->objects[VERBS_QP], struct verbs_qp, object.node) {
+            if (qp->rq == &srq->rq) {
+                qp->rq = NULL;
+                qp->recv = NULL;
+                qp->domain = NULL;
+            }
+        }
+    }
+    util_table_remove(&xrc_srqs, srq->number);
+    srq->xrcd->object.users--;
+    srq->rq.cq->object.users--;
+}
+
+static int retire_srq(struct verbs_srq *srq)
+{
+    int error = verbs_check_unused(&srq->object, "ibv_destroy_srq", "QPs");
+
+    if (error)
+        return error;
+    if (srq->xrcd)
+        leave_xrcd(srq);
+    verbs_pd(srq->ibv.pd)->object.users--;
+    verbs_withdraw_events(srq->ibv.context, &srq->object);
+    verbs_disown(&srq->object);
+    return 0;
+}
+
+int verbs_destroy_srq(struct ibv_srq *handle)
+{
+    struct verbs_srq *srq = verbs_srq(handle);
+    int error = VERBS_LOCKED(retire_srq(srq));
+
+    if (error)
+        return error;
+    verbs_await_acks("ibv_destroy_srq", &handle->mutex, &handle->cond, &handle->events_completed,
+                     srq->object.events);
+    free(srq->rq.slots);
+    free(srq);
+    return 0;
+}
+
+int verbs_post_srq_recv(struct ibv_srq *srq, struct ibv_recv_wr *wr, struct ibv_recv_wr **bad)
+{
+    engine_lock();
+    int error = verbs_rq_post(&verbs_srq(srq)->rq, "ibv_post_srq_recv", wr, bad);
+    engine_unlock();
+    return error;
+}

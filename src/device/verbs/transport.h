@@ -1,0 +1,232 @@
+/*
+ * The line between the verbs objects and a transport. Verbs checks and maps; a transport moves
+ * bytes. All of it runs under the device lock, and mapped memory is valid only while that is held.
+ */
+#pragma once
+
+#include <sys/uio.h>
+
+#include "common/util/log.h"
+#include "device/verbs/objects.h"
+
+/* What verbs calls. Errors are negative errnos. */
+struct verbs_transport {
+    enum ibv_transport_type type;
+    uint32_t qp_types; /* the bit 1 << type for each type of QP */
+    uint32_t opcodes;  /* the bit 1 << opcode for each request, the local ones included */
+    /* Its connection manager moves QPs to RTS, so ibv_modify_qp needs no attributes, as on iWARP.
+     */
+    bool manages_states;
+
+    /* Sets qp->ibv.qp_num, unique in the process, and qp->transport_state. */
+    int (*create)(struct verbs_qp *qp);
+    /*
+     * qp->state, qp->attr and qp->path hold their new values; `mask` says which attributes were
+     * set. An error undoes the change. Going to RESET, SQE or ERR cannot fail, comes before the
+     * queues are flushed, and also happens from inside verbs_sq_done, verbs_rq_fail and
+     * verbs_qp_fail.
+     */
+    int (*modify)(struct verbs_qp *qp, enum ibv_qp_state from, int mask);
+    void (*destroy)(struct verbs_qp *qp);
+    /* There are new send requests. */
+    void (*kick)(struct verbs_qp *qp);
+
+    /* The rest may be NULL. */
+    /* Brings the attributes that change by themselves, such as PSNs, up to date. */
+    void (*query)(struct verbs_qp *qp, struct ibv_qp_attr *attr);
+    int (*attach)(struct verbs_qp *qp, const struct in6_addr *group);
+    void (*detach)(struct verbs_qp *qp, const struct in6_addr *group);
+    /* A sniffer flow was added to, or taken from, a raw-packet QP. */
+    int (*sniff)(struct verbs_qp *qp, bool on);
+    /* In the child after fork: free qp->transport_state and close its descriptors, in silence. */
+    void (*forget)(struct verbs_qp *qp);
+};
+
+/* The device */
+
+/* Whether --strict is on. */
+extern bool verbs_strict;
+
+/* False while --fault down= holds the port down: nothing may be sent or received. */
+extern bool verbs_port_active;
+
+/* Shows the process to `stat`, if it is not shown yet. The first verbs object does so itself. */
+void verbs_show_counters(void);
+
+/* The live QP with this number, or NULL. */
+struct verbs_qp *verbs_qp_find(uint32_t number);
+
+/* Memory */
+
+struct verbs_pieces {
+    uint32_t count;
+    struct iovec piece[VERBS_MAX_SGE];
+};
+
+/*
+ * The guarded copies. They return false if the program's memory has gone, having perhaps copied a
+ * part. The last bytes that verbs_scatter and verbs_place write are the last to become visible.
+ */
+bool verbs_gather(void *to, const struct verbs_pieces *from);
+bool verbs_scatter(const struct verbs_pieces *to, const void *from);
+bool verbs_place(void *to, const void *from, size_t length);
+
+/* Calls work(argument) under the same guard, for a checksum over mapped memory, say. */
+bool verbs_guarded(void (*work)(void *argument), void *argument);
+
+/* The requester */
+
+static inline struct verbs_wqe *verbs_sq_at(const struct verbs_qp *qp, uint32_t index)
+{
+    return (struct verbs_wqe *)(qp->sq.slots + (size_t)(index & qp->sq.mask) * qp->sq.stride);
+}
+
+/*
+ * The request at `index` if the transport may work on it, else NULL. The transport keeps its own
+ * index, from qp->sq.done upwards, and may go back; after RESET, SQE and ERR it starts afresh.
+ */
+static inline struct verbs_wqe *verbs_sq_next(struct verbs_qp *qp, uint32_t index)
+{
+    if (index == qp->sq.started) {
+        if (index == qp->sq.posted || qp->state != IBV_QPS_RTS)
+            return NULL;
+        qp->sq.started++;
+    }
+    return verbs_sq_at(qp, index);
+}
+
+static inline bool verbs_wqe_is_local(const struct verbs_wqe *wqe)
+{
+    return wqe->opcode == IBV_WR_BIND_MW || wqe->opcode == IBV_WR_LOCAL_INV;
+}
+
+static inline bool verbs_wqe_is_atomic(const struct verbs_wqe *wqe)
+{
+    return wqe->opcode == IBV_WR_ATOMIC_CMP_AND_SWP || wqe->opcode == IBV_WR_ATOMIC_FETCH_AND_ADD;
+}
+
+/* Whether the answer carries data: a Read or an atomic. */
+static inline bool verbs_wqe_fetches(const struct verbs_wqe *wqe)
+{
+    return wqe->opcode == IBV_WR_RDMA_READ || verbs_wqe_is_atomic(wqe);
+}
+
+/*
+ * Call once, before the first byte of a request is sent. It checks the length and every local key,
+ * and carries out a local request, which is then complete as soon as it is the oldest.
+ */
+enum ibv_wc_status verbs_sq_begin(struct verbs_qp *qp, struct verbs_wqe *wqe);
+
+/* Maps part of a request's buffers, or of its inline data; offset + length <= wqe->length. */
+enum ibv_wc_status verbs_map_send(struct verbs_qp *qp, struct verbs_wqe *wqe, uint32_t offset,
+                                  uint32_t length, struct verbs_pieces *pieces);
+
+/*
+ * The verbs_try_ functions are for a transport's short cuts on RC QPs. Each returns the memory for
+ * a whole message, if that is in one piece and all is well. Otherwise it returns NULL in silence,
+ * and the caller goes the usual way, which finds out why.
+ */
+const void *verbs_try_send(struct verbs_qp *qp, const struct verbs_wqe *wqe);
+/* It claims a receive. */
+void *verbs_try_recv(struct verbs_qp *qp, uint32_t length);
+void *verbs_try_write(struct verbs_qp *qp, uint32_t rkey, uint64_t address, uint32_t length);
+
+/* Completes the oldest request. An error also fails the QP (or, unless reliable, its send queue).
+ */
+void verbs_sq_done(struct verbs_qp *qp, enum ibv_wc_status status);
+
+/* The responder */
+
+/* Claims a receive unless one is claimed already. Returns false if none is posted. */
+bool verbs_rq_claim(struct verbs_qp *qp);
+
+/* Maps part of the claimed receive. Fails with a local length or protection error. */
+enum ibv_wc_status verbs_map_recv(struct verbs_qp *qp, uint32_t offset, uint32_t length,
+                                  struct verbs_pieces *pieces);
+
+/* What arrived for the claimed receive. */
+struct verbs_arrival {
+    enum ibv_wc_opcode opcode;
+    uint32_t length;
+    uint32_t flags;     /* enum ibv_wc_flags */
+    uint32_t immediate; /* in host order; or the key that was invalidated */
+    uint32_t source_qp;
+    uint8_t service_level;
+    bool solicited;
+};
+
+void verbs_rq_done(struct verbs_qp *qp, const struct verbs_arrival *arrival);
+
+/* Completes the claimed receive with an error, and fails the QP. */
+void verbs_rq_fail(struct verbs_qp *qp, enum ibv_wc_status status);
+
+/* Why a peer's request was refused. Verbs has told --explain. */
+enum verbs_refusal {
+    VERBS_ALLOWED,
+    VERBS_NO_SUCH_KEY,
+    VERBS_FOREIGN_KEY, /* another PD's, or a window of another QP */
+    VERBS_KEY_LACKS_RIGHT,
+    VERBS_OUT_OF_BOUNDS,
+    VERBS_ADDRESS_WRAPS,
+    VERBS_MEMORY_GONE,
+    VERBS_NOT_INVALIDATABLE,
+    VERBS_QP_LACKS_RIGHT,
+    VERBS_MISALIGNED,
+};
+
+/* Maps memory for a peer. `access` is one IBV_ACCESS_REMOTE_ flag. Length 0 needs no valid key. */
+enum verbs_refusal verbs_map_remote(struct verbs_qp *qp, uint32_t rkey, uint64_t address,
+                                    uint64_t length, unsigned access, void **memory);
+
+/* Maps and places a peer's data. */
+enum verbs_refusal verbs_remote_write(struct verbs_qp *qp, uint32_t rkey, uint64_t address,
+                                      const void *data, uint32_t length);
+
+/* An atomic operation on 8 bytes. The masks are RFC 7306's; leave them 0 for the plain kind. */
+struct verbs_atomic {
+    bool compare_swap;
+    uint64_t swap_add, compare;
+    uint64_t add_boundaries; /* the top bit of each field, beyond which no carry goes */
+    uint64_t compare_ignores, swap_keeps;
+};
+
+enum verbs_refusal verbs_remote_atomic(struct verbs_qp *qp, uint32_t rkey, uint64_t address,
+                                       const struct verbs_atomic *atomic, uint64_t *original);
+
+/* For a Send with Invalidate. */
+enum verbs_refusal verbs_remote_invalidate(struct verbs_qp *qp, uint32_t rkey);
+
+/* Points an XRC receive QP at the SRQ that a request names. Returns false if there is none. */
+bool verbs_xrc_select(struct verbs_qp *qp, uint32_t srq_number);
+
+/* Either side */
+
+#define VERBS_NO_EVENT ((enum ibv_event_type) - 1)
+
+/* Moves the QP to ERR, flushes its queues, and raises `event` unless that is VERBS_NO_EVENT. */
+void verbs_qp_fail(struct verbs_qp *qp, enum ibv_event_type event);
+
+/* For a transport that manages states: the connection is up, so the QP is in RTS. */
+void verbs_qp_connected(struct verbs_qp *qp, const struct verbs_path *path, uint8_t max_rd_atomic,
+                        uint8_t max_dest_rd_atomic);
+
+/* Raises an asynchronous event about the QP. */
+void verbs_qp_event(struct verbs_qp *qp, enum ibv_event_type event);
+
+/*
+ * The one way to give the reason for a failed request, at the check that found it. They print it
+ * under --explain and return `status`; the completion is still the caller's to make.
+ */
+enum ibv_wc_status verbs_send_failed(const struct verbs_qp *qp, const struct verbs_wqe *wqe,
+                                     enum ibv_wc_status status, const char *format, ...) UTIL_COLD
+    UTIL_PRINTF(4, 5);
+enum ibv_wc_status verbs_recv_failed(const struct verbs_qp *qp, enum ibv_wc_status status,
+                                     const char *format, ...) UTIL_COLD UTIL_PRINTF(3, 4);
+
+/* The same for a guarded copy that returned false. Both return a local protection error. */
+enum ibv_wc_status verbs_send_memory_gone(const struct verbs_qp *qp,
+                                          const struct verbs_wqe *wqe) UTIL_COLD;
+enum ibv_wc_status verbs_recv_memory_gone(const struct verbs_qp *qp) UTIL_COLD;
+
+/* Tells --explain something about a QP. A QP says only so much, however much a peer sends. */
+void verbs_qp_explain(struct verbs_qp *qp, const char *format, ...) UTIL_COLD UTIL_PRINTF(2, 3);

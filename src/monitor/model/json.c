@@ -1,0 +1,366 @@
+#include "monitor/model/json.h"
+
+#include <jansson.h>
+#include <stdlib.h>
+#include <string.h>
+
+#include "common/util/endpoint.h"
+#include "common/util/text.h"
+
+#define DUMP_FLAGS (JSON_COMPACT | JSON_ENSURE_ASCII | JSON_ENCODE_ANY | JSON_REAL_PRECISION(15))
+
+static void set(json_t *object, const char *key, json_t *value)
+{
+    json_object_set_new_nocheck(object, key, value);
+}
+
+static json_t *text_value(const char *text)
+{
+    char printable[4 * MONITOR_HOST_NAME];
+
+    if (!*text)
+        return json_null();
+    json_t *value = json_string(text); /* fails unless it is UTF-8 */
+    return value
+               ? value
+               : json_string(util_text_printable(printable, sizeof(printable), text, strlen(text)));
+}
+
+static json_t *total_value(uint64_t total)
+{
+    if (total == MONITOR_UNKNOWN)
+        return json_null();
+    return total <= INT64_MAX ? json_integer((json_int_t)total) : json_real((double)total);
+}
+
+static json_t *real_value(double value)
+{
+    if (!isfinite(value))
+        return json_null();
+    return value == floor(value) && fabs(value) < 1e18 ? json_integer((json_int_t)value)
+                                                       : json_real(value);
+}
+
+/* For identifiers, of which 0 is none. */
+static json_t *id_value(uint32_t id)
+{
+    return id ? json_integer(id) : json_null();
+}
+
+static void set_traffic(json_t *object, const struct monitor_row *row)
+{
+    for (int i = 0; monitor_counters[i].kind == MONITOR_TRAFFIC; i++)
+        set(object, monitor_counters[i].key, total_value(row->total[i]));
+}
+
+static void set_rates(json_t *object, const struct monitor_row *row)
+{
+    json_t *rates = json_object();
+
+    /* Traffic always, and of the rest what is happening. */
+    for (int i = 0; i < MONITOR_COUNTERS; i++)
+        if (monitor_counters[i].kind == MONITOR_TRAFFIC || row->rate[i] > 0)
+            set(rates, monitor_counters[i].key, real_value(row->rate[i]));
+    set(object, "per_second", rates);
+}
+
+static void set_counts(json_t *object, const struct monitor_snapshot *snapshot,
+                       const struct monitor_row *row, int count)
+{
+    json_t *counters = json_object();
+
+    set_traffic(object, row);
+    for (int i = 0; i < count; i++)
+        set(counters, monitor_counters[i].key, total_value(row->total[i]));
+    set(object, "counters", counters);
+    if (snapshot->seconds)
+        set_rates(object, row);
+}
+
+static json_t *owned_object(const struct monitor_owner *owner)
+{
+    json_t *object = json_object();
+
+    set(object, "device", text_value(owner->device));
+    set(object, "pid", id_value(owner->pid));
+    set(object, "command", text_value(owner->command));
+    return object;
+}
+
+static json_t *port_identity(const struct monitor_port *port)
+{
+    json_t *object = json_object();
+
+    set(object, "host", text_value(port->row.host->name));
+    set(object, "device", text_value(port->device));
+    set(object, "port", json_integer(port->number));
+    return object;
+}
+
+static json_t *port_summary(const struct monitor_port *port)
+{
+    json_t *object = port_identity(port), *stuck = json_array();
+
+    set(object, "source", json_string(monitor_source_names[port->source]));
+    set(object, "interface", text_value(port->interface));
+    set(object, "up",
+        isnan(port->fact[MONITOR_UP]) ? json_null() : json_boolean(port->fact[MONITOR_UP]));
+    for (int i = MONITOR_UP + 1; i < MONITOR_FACTS; i++)
+        set(object, monitor_facts[i].key, real_value(port->fact[i]));
+    for (int i = 0; i < MONITOR_COUNTERS; i++)
+        if (port->stuck >> i & 1)
+            json_array_append_new(stuck, json_string(monitor_counters[i].key));
+    set(object, "stuck", stuck);
+    return object;
+}
+
+static json_t *pause_by_priority(const struct monitor_port *port)
+{
+    json_t *result = json_object();
+
+    for (int i = MONITOR_FIRST_PAUSE; i < MONITOR_COUNTERS; i++) {
+        json_t *values = json_array();
+
+        for (int priority = 0; priority < MONITOR_PRIORITIES; priority++)
+            json_array_append_new(values,
+                                  total_value(port->pause[i - MONITOR_FIRST_PAUSE][priority]));
+        set(result, monitor_counters[i].key, values);
+    }
+    return result;
+}
+
+static json_t *port_object(const struct monitor_snapshot *snapshot, const void *item)
+{
+    const struct monitor_port *port = item;
+    json_t *object = port_summary(port), *addresses = json_array(), *drivers = json_object();
+
+    set(object, "link_layer", text_value(port->link_layer));
+    set(object, "model", text_value(port->model));
+    set(object, "firmware", text_value(port->firmware));
+    set(object, "pci_address", text_value(port->pci_address));
+    for (unsigned i = 0; i < port->address_count; i++)
+        json_array_append_new(addresses, json_string(util_address_text(&port->addresses[i]).text));
+    set(object, "addresses", addresses);
+    set_counts(object, snapshot, &port->row, MONITOR_COUNTERS);
+    set(object, "by_priority", pause_by_priority(port));
+    for (size_t i = 0; i < port->driver_counter_count; i++)
+        json_object_set_new(drivers, port->driver_counters[i].name,
+                            total_value(port->driver_counters[i].value));
+    set(object, "driver_counters", drivers);
+    return object;
+}
+
+static json_t *process_object(const struct monitor_snapshot *snapshot, const void *item)
+{
+    const struct monitor_process *process = item;
+    json_t *object = owned_object(&process->owner);
+
+    set(object, "uid", process->uid < 0 ? json_null() : json_integer(process->uid));
+    set(object, "qps", json_integer(process->qps));
+    set_counts(object, snapshot, &process->row, MONITOR_OWN_COUNTERS);
+    return object;
+}
+
+static json_t *qp_object(const struct monitor_snapshot *snapshot, const void *item)
+{
+    const struct monitor_qp *qp = item;
+    json_t *object = owned_object(&qp->owner);
+
+    set(object, "port", id_value(qp->port));
+    set(object, "qp", json_integer(qp->number));
+    set(object, "type", text_value(qp->type));
+    set(object, "state", text_value(qp->state));
+    set(object, "link", text_value(qp->link));
+    set(object, "peer", text_value(qp->peer));
+    set(object, "peer_qp", id_value(qp->peer_qp));
+    set_counts(object, snapshot, &qp->row, MONITOR_OWN_COUNTERS);
+    return object;
+}
+
+static json_t *endpoint_object(const struct monitor_snapshot *snapshot UTIL_UNUSED,
+                               const void *item)
+{
+    const struct monitor_endpoint *endpoint = item;
+    json_t *object = owned_object(&endpoint->owner);
+
+    set(object, "protocol", text_value(endpoint->protocol));
+    set(object, "local", text_value(endpoint->local));
+    set(object, "peer", text_value(endpoint->peer));
+    set(object, "state", text_value(endpoint->state));
+    set(object, "qp", id_value(endpoint->qp));
+    return object;
+}
+
+static json_t *host_object(const struct monitor_snapshot *snapshot UTIL_UNUSED, const void *item)
+{
+    const struct monitor_host *host = item;
+    json_t *object = json_object();
+
+    set(object, "host", text_value(host->name));
+    set(object, "instance", text_value(host->instance));
+    set(object, "switch", json_boolean(host->is_switch));
+    set(object, "up", json_boolean(!*host->problem));
+    set(object, "problem", text_value(host->problem));
+    set(object, "ports", *host->problem ? json_null() : json_integer(host->ports));
+    set_rates(object, &host->row);
+    return object;
+}
+
+static json_t *cluster_port_object(const struct monitor_snapshot *snapshot UTIL_UNUSED,
+                                   const void *item)
+{
+    json_t *object = port_summary(item);
+
+    set_rates(object, item);
+    return object;
+}
+
+static json_t *pair_object(const struct monitor_snapshot *snapshot UTIL_UNUSED, const void *item)
+{
+    const struct monitor_flow *pair = item;
+    json_t *object = json_object();
+
+    set(object, "src", text_value(pair->src));
+    set(object, "dst", text_value(pair->dst));
+    set(object, "source", json_string(monitor_source_names[pair->source]));
+    set(object, "bytes", total_value(pair->row.total[MONITOR_tx_bytes]));
+    set(object, "payload_bytes", total_value(pair->row.total[MONITOR_tx_payload_bytes]));
+    set(object, "bytes_per_second", real_value(pair->row.rate[MONITOR_tx_bytes]));
+    return object;
+}
+
+static json_t *suspect_object(const struct monitor_snapshot *snapshot UTIL_UNUSED, const void *item)
+{
+    const struct monitor_port *port = item;
+
+    if (!port->reason)
+        return NULL;
+    json_t *object = port_identity(port);
+    set(object, "reason", text_value(port->reason));
+    set(object, "score", real_value(round(port->suspicion * 10) / 10));
+    return object;
+}
+
+static void write_value(json_t *value, FILE *out)
+{
+    char *text = json_dumps(value, DUMP_FLAGS);
+
+    fputs(text ? text : "null", out);
+    free(text);
+    json_decref(value);
+}
+
+/* Row by row, so that memory does not grow with the number of QPs. */
+static void write_rows(const struct monitor_snapshot *snapshot, const char *key,
+                       const struct monitor_rows *rows,
+                       json_t *(*describe)(const struct monitor_snapshot *, const void *),
+                       FILE *out)
+{
+    const char *separator = "";
+
+    fprintf(out, ",\"%s\":[", key);
+    monitor_each (struct monitor_row, row, rows) {
+        json_t *object = monitor_row_shown(row) ? describe(snapshot, row) : NULL;
+        if (!object)
+            continue;
+        fputs(separator, out);
+        write_value(object, out);
+        separator = ",";
+    }
+    fputc(']', out);
+}
+
+static void write_opening(const struct monitor_snapshot *snapshot, FILE *out)
+{
+    fprintf(out, "{\"time\":%.3f,\"interval_seconds\":", snapshot->time);
+    write_value(real_value(snapshot->seconds ? snapshot->seconds : NAN), out);
+    fputs(",\"note\":", out);
+    write_value(text_value(snapshot->note), out);
+}
+
+void monitor_json_write_host(const struct monitor_snapshot *snapshot, FILE *out)
+{
+    write_opening(snapshot, out);
+    write_rows(snapshot, "ports", &snapshot->ports, port_object, out);
+    write_rows(snapshot, "processes", &snapshot->processes, process_object, out);
+    write_rows(snapshot, "qps", &snapshot->qps, qp_object, out);
+    write_rows(snapshot, "endpoints", &snapshot->endpoints, endpoint_object, out);
+    fputs("}\n", out);
+}
+
+void monitor_json_write_cluster(const struct monitor_snapshot *snapshot, FILE *out)
+{
+    write_opening(snapshot, out);
+    write_rows(snapshot, "suspects", &snapshot->ports, suspect_object, out);
+    write_rows(snapshot, "hosts", &snapshot->hosts, host_object, out);
+    write_rows(snapshot, "ports", &snapshot->ports, cluster_port_object, out);
+    write_rows(snapshot, "pairs", &snapshot->pairs, pair_object, out);
+    write_rows(snapshot, "processes", &snapshot->processes, process_object, out);
+    write_rows(snapshot, "qps", &snapshot->qps, qp_object, out);
+    fputs("}\n", out);
+}
+
+static const char *text_of(const json_t *object, const char *key)
+{
+    const char *text = json_string_value(json_object_get(object, key));
+
+    return text ? text : "";
+}
+
+static uint32_t number_of(const json_t *object, const char *key)
+{
+    return (uint32_t)json_integer_value(json_object_get(object, key));
+}
+
+/* Reads what processes and QPs have in common. `size` is that of the row's type. */
+static void *read_row(struct monitor_rows *rows, struct monitor_host *host, const json_t *object,
+                      size_t size, size_t owner_offset)
+{
+    struct monitor_owner owner = {.pid = (int)number_of(object, "pid")};
+    const json_t *counters = json_object_get(object, "counters");
+
+    MONITOR_SET(owner.device, text_of(object, "device"));
+    MONITOR_SET(owner.command, text_of(object, "command"));
+    uint64_t key = monitor_key_bytes(host->row.key, &owner, sizeof(owner));
+    key = monitor_key_number(monitor_key_number(key, number_of(object, "port")),
+                             number_of(object, "qp"));
+    struct monitor_row *row = monitor_row_get(rows, key, host, size);
+    memcpy((char *)row + owner_offset, &owner, sizeof(owner));
+    for (int i = 0; i < MONITOR_OWN_COUNTERS; i++) {
+        const json_t *value = json_object_get(counters, monitor_counters[i].key);
+        if (json_is_integer(value))
+            row->total[i] = (uint64_t)json_integer_value(value);
+    }
+    return row;
+}
+
+bool monitor_json_read_details(struct monitor_snapshot *snapshot, struct monitor_host *host,
+                               const char *text, size_t length)
+{
+    json_t *root = json_loadb(text, length, 0, NULL), *object;
+    bool valid = json_is_array(json_object_get(root, "qps"));
+    size_t i;
+
+    json_array_foreach (json_object_get(root, "processes"), i, object) {
+        struct monitor_process *process =
+            read_row(&snapshot->processes, host, object, sizeof(*process),
+                     offsetof(struct monitor_process, owner));
+        process->qps = number_of(object, "qps");
+        process->uid = json_is_integer(json_object_get(object, "uid"))
+                           ? (int64_t)number_of(object, "uid")
+                           : -1;
+    }
+    json_array_foreach (json_object_get(root, "qps"), i, object) {
+        struct monitor_qp *qp =
+            read_row(&snapshot->qps, host, object, sizeof(*qp), offsetof(struct monitor_qp, owner));
+        qp->port = number_of(object, "port");
+        qp->number = number_of(object, "qp");
+        qp->peer_qp = number_of(object, "peer_qp");
+        MONITOR_SET(qp->type, text_of(object, "type"));
+        MONITOR_SET(qp->state, text_of(object, "state"));
+        MONITOR_SET(qp->link, text_of(object, "link"));
+        MONITOR_SET(qp->peer, text_of(object, "peer"));
+    }
+    json_decref(root);
+    return valid;
+}

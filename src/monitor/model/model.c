@@ -1,0 +1,351 @@
+#include "monitor/model/model.h"
+
+#include <stdarg.h>
+#include <stdlib.h>
+#include <string.h>
+#include <sys/resource.h>
+
+#include "common/util/clock.h"
+#include "common/util/endpoint.h"
+#include "common/util/log.h"
+#include "common/util/random.h"
+
+static void *need(void *memory)
+{
+    if (!memory) {
+        util_log("out of memory");
+        _Exit(1);
+    }
+    return memory;
+}
+
+void *monitor_allocate(size_t size)
+{
+    return need(calloc(1, UTIL_MAX(size, 1)));
+}
+
+void *monitor_resize(void *memory, size_t count, size_t size)
+{
+    return need(reallocarray(memory, UTIL_MAX(count, 1), size));
+}
+
+char *monitor_format(const char *format, ...)
+{
+    va_list arguments;
+    char *text;
+
+    va_start(arguments, format);
+    int length = vasprintf(&text, format, arguments);
+    va_end(arguments);
+    return need(length < 0 ? NULL : text);
+}
+
+void monitor_copy(char *to, size_t size, const char *text)
+{
+    size_t length = strnlen(text, size - 1);
+
+    memmove(to, text, length);
+    to[length] = '\0';
+}
+
+void monitor_put(struct util_table *table, uint64_t key, void *value)
+{
+    need(util_table_put(table, key, value) ? NULL : value);
+}
+
+void monitor_raise_descriptor_limit(void)
+{
+    struct rlimit files;
+
+    if (!getrlimit(RLIMIT_NOFILE, &files)) {
+        files.rlim_cur = files.rlim_max;
+        setrlimit(RLIMIT_NOFILE, &files);
+    }
+}
+
+uint64_t monitor_key_number(uint64_t key, uint64_t number)
+{
+    uint64_t seed = util_seeded(&key) ^ number;
+
+    return util_seeded(&seed);
+}
+
+uint64_t monitor_key_bytes(uint64_t key, const void *bytes, size_t size)
+{
+    for (size_t i = 0; i < size; i += sizeof(uint64_t)) {
+        uint64_t word = 0;
+
+        memcpy(&word, (const char *)bytes + i, UTIL_MIN(sizeof(word), size - i));
+        key = monitor_key_number(key, word);
+    }
+    return monitor_key_number(key, size);
+}
+
+uint64_t monitor_key_text(uint64_t key, const char *text)
+{
+    return monitor_key_bytes(key, text, strlen(text));
+}
+
+void *monitor_row_find(const struct monitor_rows *rows, uint64_t key)
+{
+    return util_table_get(&rows->index, key);
+}
+
+void *monitor_row_get(struct monitor_rows *rows, uint64_t key, struct monitor_host *host,
+                      size_t size)
+{
+    struct monitor_row *row = monitor_row_find(rows, key);
+
+    if (row)
+        return row;
+    row = monitor_allocate(size);
+    row->key = key;
+    row->host = host;
+    for (int i = 0; i < MONITOR_COUNTERS; i++) {
+        row->total[i] = MONITOR_UNKNOWN;
+        row->rate[i] = NAN;
+    }
+    if (rows->count == rows->capacity) {
+        rows->capacity = rows->capacity * 2 + 16;
+        rows->items = monitor_resize(rows->items, rows->capacity, sizeof(*rows->items));
+    }
+    rows->items[rows->count++] = row;
+    monitor_put(&rows->index, key, row);
+    return row;
+}
+
+void monitor_add_total(uint64_t *total, uint64_t amount)
+{
+    if (amount != MONITOR_UNKNOWN)
+        *total = *total == MONITOR_UNKNOWN ? amount : *total + amount;
+}
+
+void monitor_add_rate(double *rate, double amount)
+{
+    if (!isnan(amount))
+        *rate = isnan(*rate) ? amount : *rate + amount;
+}
+
+void monitor_row_add(struct monitor_row *sum, const struct monitor_row *row)
+{
+    for (int i = 0; i < MONITOR_COUNTERS; i++) {
+        monitor_add_total(&sum->total[i], row->total[i]);
+        monitor_add_rate(&sum->rate[i], row->rate[i]);
+    }
+}
+
+uint64_t monitor_error_total(const struct monitor_row *row)
+{
+    uint64_t sum = row->total[MONITOR_errors];
+
+    if (sum != MONITOR_UNKNOWN)
+        return sum;
+    for (int i = 0; i < MONITOR_COUNTERS; i++)
+        if (monitor_counters[i].kind == MONITOR_ERROR)
+            monitor_add_total(&sum, row->total[i]);
+    return sum;
+}
+
+double monitor_error_rate(const struct monitor_row *row)
+{
+    double sum = row->rate[MONITOR_errors];
+
+    if (!isnan(sum))
+        return sum;
+    for (int i = 0; i < MONITOR_COUNTERS; i++)
+        if (monitor_counters[i].kind == MONITOR_ERROR)
+            monitor_add_rate(&sum, row->rate[i]);
+    return sum;
+}
+
+struct monitor_snapshot *monitor_snapshot_new(void)
+{
+    struct monitor_snapshot *snapshot = monitor_allocate(sizeof(*snapshot));
+
+    snapshot->time = (double)util_clock(CLOCK_REALTIME) / UTIL_SECOND;
+    return snapshot;
+}
+
+void monitor_snapshot_free(struct monitor_snapshot *snapshot)
+{
+    if (!snapshot)
+        return;
+    struct monitor_rows *all[] = {&snapshot->hosts,     &snapshot->ports,    &snapshot->processes,
+                                  &snapshot->qps,       &snapshot->flows,    &snapshot->pairs,
+                                  &snapshot->endpoints, &snapshot->commands, &snapshot->operations};
+
+    monitor_each (struct monitor_port, port, &snapshot->ports) {
+        free(port->driver_counters);
+        free(port->reason);
+    }
+    for (size_t i = 0; i < UTIL_COUNT(all); i++) {
+        monitor_each (struct monitor_row, row, all[i])
+            free(row);
+        free(all[i]->items);
+        util_table_clear(&all[i]->index);
+    }
+    free(snapshot);
+}
+
+static struct monitor_host *host_get(struct monitor_snapshot *snapshot, const char *instance,
+                                     bool is_switch)
+{
+    struct monitor_host *host = monitor_row_get(
+        &snapshot->hosts, monitor_key_text(is_switch, instance), NULL, sizeof(*host));
+
+    if (!host->row.host) {
+        host->row.host = host;
+        host->is_switch = is_switch;
+        host->time = util_now();
+        MONITOR_SET(host->instance, instance);
+    }
+    return host;
+}
+
+struct monitor_host *monitor_host_find(const struct monitor_snapshot *snapshot,
+                                       const char *instance)
+{
+    return monitor_row_find(&snapshot->hosts, monitor_key_text(false, instance));
+}
+
+struct monitor_host *monitor_host_get(struct monitor_snapshot *snapshot, const char *instance)
+{
+    return host_get(snapshot, instance, false);
+}
+
+struct monitor_port *monitor_port_get(struct monitor_snapshot *snapshot, struct monitor_host *host,
+                                      const char *device, uint32_t number)
+{
+    uint64_t key = monitor_key_number(monitor_key_text(host->row.key, device), number);
+    struct monitor_port *port = monitor_row_find(&snapshot->ports, key);
+
+    if (port)
+        return port;
+    port = monitor_row_get(&snapshot->ports, key, host, sizeof(*port));
+    MONITOR_SET(port->device, device);
+    port->number = number;
+    memset(port->pause, 0xff, sizeof(port->pause));
+    for (int i = 0; i < MONITOR_FACTS; i++)
+        port->fact[i] = NAN;
+    host->ports++;
+    return port;
+}
+
+struct monitor_port *monitor_switch_port_get(struct monitor_snapshot *snapshot, const char *agent,
+                                             uint32_t ifindex)
+{
+    struct monitor_port *port =
+        monitor_port_get(snapshot, host_get(snapshot, agent, true), agent, ifindex);
+
+    port->source = MONITOR_SFLOW;
+    return port;
+}
+
+struct monitor_flow *monitor_flow_get(struct monitor_rows *rows, struct monitor_host *host,
+                                      const char *device, const char *src, const char *dst,
+                                      int dscp)
+{
+    uint64_t key = monitor_key_number(monitor_key_text(host ? host->row.key : 0, device), dscp);
+    struct monitor_flow *flow = monitor_row_get(
+        rows, monitor_key_text(monitor_key_text(key, src), dst), host, sizeof(*flow));
+
+    MONITOR_SET(flow->device, device);
+    MONITOR_SET(flow->src, src);
+    MONITOR_SET(flow->dst, dst);
+    flow->source = *src ? MONITOR_SFLOW : MONITOR_VERBENA;
+    flow->dscp = dscp;
+    flow->row.starts_at_zero = true;
+    return flow;
+}
+
+struct monitor_group *monitor_group_get(struct monitor_rows *rows, struct monitor_host *host,
+                                        const char *device, const char *name)
+{
+    uint64_t key = monitor_key_text(monitor_key_text(host->row.key, device), name);
+    struct monitor_group *group = monitor_row_get(rows, key, host, sizeof(*group));
+
+    MONITOR_SET(group->device, device);
+    MONITOR_SET(group->name, name);
+    return group;
+}
+
+void monitor_port_add_address(struct monitor_port *port, const struct in6_addr *address)
+{
+    if (IN6_IS_ADDR_UNSPECIFIED(address) || IN6_IS_ADDR_LINKLOCAL(address) ||
+        port->address_count == MONITOR_ADDRESSES)
+        return;
+    for (unsigned i = 0; i < port->address_count; i++)
+        if (util_address_equal(&port->addresses[i], address))
+            return;
+    port->addresses[port->address_count++] = *address;
+}
+
+const char *monitor_port_label(const struct monitor_port *port, char *out, size_t size)
+{
+    if (port->source != MONITOR_SFLOW)
+        snprintf(out, size, "%s/%u", port->device, port->number);
+    else if (*port->interface)
+        snprintf(out, size, "%s", port->interface);
+    else
+        snprintf(out, size, "ifindex %u", port->number);
+    return out;
+}
+
+static void rate_row(struct monitor_row *row, const struct monitor_row *earlier, double seconds)
+{
+    for (int i = 0; i < MONITOR_COUNTERS; i++) {
+        uint64_t start = earlier ? earlier->total[i] : 0;
+        bool known = row->total[i] != MONITOR_UNKNOWN && start <= row->total[i];
+
+        row->rate[i] = known ? (double)(row->total[i] - start) / seconds : NAN;
+    }
+}
+
+static void rate_rows(struct monitor_rows *rows, const struct monitor_rows *earlier_rows,
+                      const struct monitor_snapshot *before)
+{
+    monitor_each (struct monitor_row, row, rows) {
+        const struct monitor_host *host = monitor_row_find(&before->hosts, row->host->row.key);
+        const struct monitor_row *earlier = monitor_row_find(earlier_rows, row->key);
+
+        if (!host || *host->problem || host->time >= row->host->time ||
+            (!earlier && !row->starts_at_zero))
+            continue;
+        rate_row(row, earlier, (double)(row->host->time - host->time) / UTIL_SECOND);
+    }
+}
+
+void monitor_compute_detail_rates(struct monitor_snapshot *now,
+                                  const struct monitor_snapshot *before)
+{
+    rate_rows(&now->processes, &before->processes, before);
+    rate_rows(&now->qps, &before->qps, before);
+}
+
+/* A switch reports at its own pace, so its rates hold from one report to the next. */
+static void rate_switch_port(struct monitor_port *port, const struct monitor_port *earlier)
+{
+    double seconds = port->fact[MONITOR_REPORTED_AT] - earlier->fact[MONITOR_REPORTED_AT];
+
+    if (seconds > 0)
+        rate_row(&port->row, &earlier->row, seconds);
+    else
+        memcpy(port->row.rate, earlier->row.rate, sizeof(port->row.rate));
+}
+
+void monitor_compute_rates(struct monitor_snapshot *now, const struct monitor_snapshot *before)
+{
+    now->seconds = fmax(now->time - before->time, 1e-3);
+    rate_rows(&now->ports, &before->ports, before);
+    rate_rows(&now->flows, &before->flows, before);
+    monitor_compute_detail_rates(now, before);
+    monitor_each (struct monitor_port, port, &now->ports) {
+        const struct monitor_port *earlier = monitor_row_find(&before->ports, port->row.key);
+
+        if (earlier && port->source == MONITOR_SFLOW)
+            rate_switch_port(port, earlier);
+        for (int i = 0; i < MONITOR_COUNTERS; i++)
+            if ((port->stuck | (earlier ? earlier->stuck : 0)) >> i & 1)
+                port->row.rate[i] = NAN;
+    }
+}

@@ -1,0 +1,42 @@
+/* Reads this host: adapters through the kernel, and Verbena's devices through their processes. */
+#pragma once
+
+#include <regex.h>
+
+#include "monitor/model/model.h"
+
+/* A pattern that a user gave. A zeroed one is absent. */
+struct monitor_pattern {
+    bool given;
+    regex_t compiled;
+};
+
+/*
+ * Compiles an extended regular expression. It has to match a whole name, unless it starts with ^ or
+ * ends with $. Returns NULL, or what is wrong in a static buffer.
+ */
+const char *monitor_pattern_compile(struct monitor_pattern *pattern, const char *text);
+bool monitor_pattern_matches(const struct monitor_pattern *pattern, const char *name);
+
+struct monitor_local_options {
+    const char *sysfs;     /* NULL for /sys */
+    const char *host_name; /* NULL for the kernel's */
+    struct monitor_pattern include, exclude;
+};
+
+struct monitor_local;
+
+/* `options` must outlive it. Returns NULL, having said why, if the sysfs folder cannot be read. */
+struct monitor_local *monitor_local_open(const struct monitor_local_options *options);
+void monitor_local_close(struct monitor_local *local);
+
+/*
+ * Takes a snapshot, with processes, QPs and endpoints if `details` is set. From one call to the
+ * next, the totals of Verbena's devices keep what ended processes counted. Any thread may call it.
+ */
+struct monitor_snapshot *monitor_local_read(struct monitor_local *local, bool details);
+
+/* For an exporter: takes in the processes that came to its seat, and lets go of ended ones. */
+void monitor_local_admit(struct monitor_local *local, int seat);
+
+bool monitor_device_wanted(const struct monitor_local_options *options, const char *device);

@@ -1,0 +1,226 @@
+/* Adapters' ports and counters, from /sys/class/infiniband. */
+#include <arpa/inet.h>
+#include <ctype.h>
+#include <dirent.h>
+#include <fcntl.h>
+#include <limits.h>
+#include <stdlib.h>
+#include <string.h>
+
+#include "common/util/sys.h"
+#include "common/util/text.h"
+#include "monitor/sources/sources.h"
+
+#define MAX_GIDS 256
+#define GID_GAP 4 /* a table is taken to end after this many empty entries */
+
+/* The number that a file starts with. */
+static double read_number(int folder, const char *name)
+{
+    char text[64];
+
+    monitor_read_text(folder, name, text, sizeof(text));
+    return isdigit((unsigned char)*text) ? strtod(text, NULL) : NAN;
+}
+
+static int open_folder(int parent, const char *name)
+{
+    return openat(parent, name, O_RDONLY | O_DIRECTORY | O_CLOEXEC);
+}
+
+static int is_visible(const struct dirent *entry)
+{
+    return entry->d_name[0] != '.';
+}
+
+/* Lists a folder with mlx5_2 before mlx5_10. The caller frees each entry and the list. */
+static int list_folder(int parent, const char *name, struct dirent ***entries)
+{
+    *entries = NULL;
+    return scandirat(parent, name, entries, is_visible, versionsort);
+}
+
+/* "4: ACTIVE", or the name alone. */
+static double read_state(int folder, const char *file, const char *const names[], size_t count)
+{
+    char text[64];
+
+    monitor_read_text(folder, file, text, sizeof(text));
+    if (isdigit((unsigned char)*text))
+        return strtod(text, NULL);
+    for (size_t i = 0; i < count; i++)
+        if (!strcasecmp(text, names[i]))
+            return (double)i + 1;
+    return NAN;
+}
+
+static void read_link(int folder, struct monitor_port *port)
+{
+    static const char *const states[] = {"DOWN", "INIT", "ARMED", "ACTIVE", "ACTIVE_DEFER"};
+    static const char *const physical[] = {
+        "Sleep", "Polling", "Disabled", "PortConfigurationTraining", "LinkUp", "LinkErrorRecovery"};
+    double state = read_state(folder, "state", states, UTIL_COUNT(states));
+
+    port->fact[MONITOR_STATE] = state;
+    port->fact[MONITOR_UP] = isnan(state) ? NAN : (double)(state >= 4);
+    port->fact[MONITOR_PHYSICAL_STATE] =
+        read_state(folder, "phys_state", physical, UTIL_COUNT(physical));
+    port->fact[MONITOR_LINK_RATE] = read_number(folder, "rate") * 1e9 / 8;
+    monitor_read_text(folder, "link_layer", port->link_layer, sizeof(port->link_layer));
+}
+
+static void read_counter(struct monitor_files *files, int folder, const struct dirent *entry,
+                         uint64_t port_key, struct monitor_driver_counter *counter)
+{
+    /* A file that was replaced has another inode. */
+    uint64_t key = monitor_key_number(monitor_key_text(port_key, entry->d_name), entry->d_ino);
+    char text[32];
+    bool read = entry->d_type == DT_REG
+                    ? monitor_files_read(files, key, folder, entry->d_name, text, sizeof(text))
+                    : monitor_read_text(folder, entry->d_name, text, sizeof(text));
+
+    counter->failed = !read || !*text;
+    if (!util_text_number(text, UINT64_MAX, &counter->value))
+        counter->value = MONITOR_UNKNOWN;
+}
+
+static void read_counters(struct monitor_files *files, int parent, enum monitor_folder kind,
+                          struct monitor_port *port)
+{
+    static const char *const names[] = {"counters", "counters_ext", "hw_counters"};
+    int folder = open_folder(parent, names[kind]);
+    DIR *listing = folder < 0 ? NULL : fdopendir(folder);
+
+    if (!listing) {
+        util_close(&folder);
+        return;
+    }
+    for (struct dirent *entry; (entry = readdir(listing));) {
+        /* lifespan is the driver's cache time. */
+        if (!is_visible(entry) || !strcmp(entry->d_name, "lifespan"))
+            continue;
+        struct monitor_driver_counter *counter =
+            monitor_driver_counter_add(port, kind, entry->d_name);
+        if (counter)
+            read_counter(files, folder, entry, port->row.key, counter);
+    }
+    closedir(listing);
+}
+
+/* On Ethernet a GID is an IP address. */
+static void read_addresses(int folder, struct monitor_port *port)
+{
+    for (int i = 0, gap = 0; i < MAX_GIDS && gap < GID_GAP; i++) {
+        char name[sizeof("gids/-2147483648")], text[64];
+        struct in6_addr gid;
+
+        snprintf(name, sizeof(name), "gids/%d", i);
+        monitor_read_text(folder, name, text, sizeof(text));
+        if (inet_pton(AF_INET6, text, &gid) != 1 || !(gid.s6_addr32[2] | gid.s6_addr32[3])) {
+            gap++;
+            continue;
+        }
+        gap = 0;
+        monitor_port_add_address(port, &gid);
+    }
+}
+
+/* The PCI function's interface for this port; they count their ports from 0. */
+static void find_interface(int device, struct monitor_port *port)
+{
+    struct dirent **entries;
+    int count = list_folder(device, "device/net", &entries);
+
+    for (int i = 0; i < count; i++) {
+        char path[PATH_MAX];
+
+        snprintf(path, sizeof(path), "device/net/%s/dev_port", entries[i]->d_name);
+        double index = read_number(device, path);
+        if (!*port->interface && (isnan(index) ? 0 : index) + 1 == port->number)
+            MONITOR_SET(port->interface, entries[i]->d_name);
+        free(entries[i]);
+    }
+    free(entries);
+}
+
+static void read_hardware(int device, struct monitor_port *port)
+{
+    char target[PATH_MAX] = "";
+
+    monitor_read_text(device, "hca_type", port->model, sizeof(port->model));
+    monitor_read_text(device, "fw_ver", port->firmware, sizeof(port->firmware));
+    if (readlinkat(device, "device", target, sizeof(target) - 1) > 0 &&
+        strchr(basename(target), ':'))
+        MONITOR_SET(port->pci_address, basename(target));
+
+    /* A virtual function reports 0 or 255 lanes. */
+    double lanes = read_number(device, "device/current_link_width");
+    double most = read_number(device, "device/max_link_width");
+    port->fact[MONITOR_PCIE_LANES] = lanes >= 1 && lanes <= 32 ? lanes : NAN;
+    port->fact[MONITOR_PCIE_MAX_LANES] = most >= 1 && most <= 32 ? most : NAN;
+    port->fact[MONITOR_PCIE_RATE] = read_number(device, "device/current_link_speed") * 1e9;
+}
+
+static void read_port(struct monitor_files *files, int device, struct monitor_port *port)
+{
+    char name[32];
+
+    snprintf(name, sizeof(name), "ports/%u", port->number);
+    int folder = open_folder(device, name);
+    read_link(folder, port);
+    read_hardware(device, port);
+    if (!monitor_read_text(folder, "gid_attrs/ndevs/0", port->interface, sizeof(port->interface)))
+        find_interface(device, port);
+    if (!strcmp(port->link_layer, "Ethernet"))
+        read_addresses(folder, port);
+    for (int kind = MONITOR_IN_COUNTERS; kind <= MONITOR_IN_HW_COUNTERS; kind++)
+        read_counters(files, folder, kind, port);
+    util_close(&folder);
+}
+
+static void read_device(const struct monitor_reading *reading, int devices, const char *name)
+{
+    int device = open_folder(devices, name);
+    struct dirent **entries;
+    int count = list_folder(device, "ports", &entries);
+
+    for (int i = 0; i < count; i++) {
+        uint64_t number;
+
+        if (util_text_number(entries[i]->d_name, UINT32_MAX, &number)) {
+            struct monitor_port *port =
+                monitor_port_get(reading->snapshot, reading->host, name, (uint32_t)number);
+            read_port(reading->files, device, port);
+            /* The device's own counters belong to no port, unless it has just one. */
+            if (count == 1)
+                read_counters(reading->files, device, MONITOR_IN_HW_COUNTERS, port);
+        }
+        free(entries[i]);
+    }
+    free(entries);
+    util_close(&device);
+}
+
+void monitor_sysfs_read(const struct monitor_reading *reading)
+{
+    int devices = open_folder(reading->sysfs, "class/infiniband");
+    struct dirent **entries;
+    int count = list_folder(devices, ".", &entries);
+
+    for (int i = 0; i < count; i++) {
+        if (monitor_device_wanted(reading->options, entries[i]->d_name))
+            read_device(reading, devices, entries[i]->d_name);
+        free(entries[i]);
+    }
+    free(entries);
+    util_close(&devices);
+    monitor_files_sweep(reading->files);
+}
+
+void monitor_sysfs_read_mtu(int sysfs, struct monitor_port *port)
+{
+    char path[MONITOR_NAME + 32];
+
+    snprintf(path, sizeof(path), "class/net/%s/mtu", port->interface);
+    port->fact[MONITOR_MTU] = read_number(sysfs, path);
+}

@@ -1,0 +1,158 @@
+#include "monitor/sources/watch.h"
+
+#include <stdlib.h>
+#include <string.h>
+#include <time.h>
+
+#include "monitor/model/json.h"
+#include "monitor/model/metrics.h"
+#include "monitor/server/server.h"
+
+#define PARALLEL_SCRAPES 512
+
+static void take_details(struct monitor_snapshot *snapshot, struct monitor_host *host,
+                         const struct monitor_request *request)
+{
+    if (*request->problem ||
+        !monitor_json_read_details(snapshot, host, request->body, request->length))
+        snprintf(snapshot->note, sizeof(snapshot->note), "no processes from %.60s/stat: %s",
+                 host->instance, *request->problem ? request->problem : "not its JSON");
+}
+
+static bool read_exporters(const struct monitor_watch *watch, struct monitor_snapshot *snapshot,
+                           const char *detailed)
+{
+    size_t count = watch->exporter_count, answered = 0;
+    struct monitor_request *requests = monitor_allocate((count + 1) * sizeof(*requests));
+    struct monitor_request *details = &requests[count];
+
+    details->direct = true;
+    for (size_t i = 0; i < count; i++) {
+        requests[i].url = monitor_format("%s/metrics", watch->exporters[i].base);
+        requests[i].direct = true;
+        if (!details->url && !strcmp(watch->exporters[i].instance, detailed))
+            details->url = monitor_format("%s/stat", watch->exporters[i].base);
+    }
+    /* Parsing waits until all are in, so that it does not delay their timestamps. */
+    monitor_http_fetch(requests, count + (details->url != NULL),
+                       &(struct monitor_fetch){PARALLEL_SCRAPES, watch->timeout, NULL, NULL});
+    for (size_t i = 0; i < count; i++) {
+        struct monitor_host *host = monitor_host_get(snapshot, watch->exporters[i].instance);
+
+        host->time = requests[i].time;
+        MONITOR_SET(host->problem, requests[i].problem);
+        if (!*host->problem && !monitor_metrics_read(snapshot, host, requests[i].body))
+            MONITOR_SET(host->problem, "not Verbena's metrics");
+        answered += !*host->problem;
+        monitor_request_clear(&requests[i]);
+    }
+    if (details->url)
+        take_details(snapshot, monitor_host_get(snapshot, detailed), details);
+    if (!answered)
+        MONITOR_SET(snapshot->note, "no exporter answered");
+    monitor_request_clear(details);
+    free(requests);
+    return answered;
+}
+
+/* Prometheus keeps no processes or QPs, so they come from the host itself. */
+static void read_details(const struct monitor_watch *watch, struct monitor_snapshot *snapshot,
+                         const char *instance)
+{
+    struct monitor_request request = {.direct = true};
+    struct monitor_url url;
+
+    if (watch->at) {
+        MONITOR_SET(snapshot->note, "Prometheus keeps no processes or QPs of the past");
+        return;
+    }
+    monitor_each (struct monitor_host, host, &snapshot->hosts) {
+        if (host->is_switch || *host->problem || strcmp(host->instance, instance) != 0 ||
+            monitor_url_parse(&url, instance, MONITOR_EXPORT_PORT, (const char *[]){NULL}))
+            continue;
+        request.url = monitor_format("%s/stat", url.base);
+        monitor_http_fetch(&request, 1, &(struct monitor_fetch){1, watch->timeout, NULL, NULL});
+        host->time = request.time;
+        take_details(snapshot, host, &request);
+        monitor_request_clear(&request);
+        free(url.base);
+        return;
+    }
+}
+
+/* A host that has stopped answering keeps its name. */
+static void recall_names(struct monitor_snapshot *snapshot, const struct monitor_snapshot *before)
+{
+    monitor_each (struct monitor_host, host, &snapshot->hosts) {
+        const struct monitor_host *earlier = monitor_row_find(&before->hosts, host->row.key);
+        if (earlier && *host->problem && !*host->name)
+            MONITOR_SET(host->name, earlier->name);
+    }
+}
+
+struct monitor_snapshot *monitor_watch_read(const struct monitor_watch *watch,
+                                            const struct monitor_snapshot *before,
+                                            const char *detailed, bool *failed)
+{
+    struct monitor_snapshot *snapshot =
+        watch->local ? monitor_local_read(watch->local, true) : monitor_snapshot_new();
+
+    *failed = false;
+    if (watch->prometheus.base) {
+        *failed = !monitor_prometheus_read(watch, snapshot, detailed);
+        if (!*failed && *detailed)
+            read_details(watch, snapshot, detailed);
+        if (before)
+            monitor_compute_detail_rates(snapshot, before);
+    } else {
+        if (!watch->local)
+            *failed = !read_exporters(watch, snapshot, detailed);
+        if (before) {
+            monitor_compute_rates(snapshot, before);
+            recall_names(snapshot, before);
+        }
+    }
+    monitor_cluster_finish(snapshot, &watch->hosts);
+    return snapshot;
+}
+
+static void count(FILE *out, unsigned number, const char *one, const char *many)
+{
+    fprintf(out, ", %u %s", number, number == 1 ? one : many);
+}
+
+char *monitor_watch_summary(const struct monitor_watch *watch,
+                            const struct monitor_snapshot *snapshot)
+{
+    unsigned hosts = 0, down = 0, switches = 0, ports = 0, suspects = 0;
+    time_t when = (time_t)snapshot->time;
+    char clock[32], line[256];
+    struct tm parts;
+
+    monitor_each (struct monitor_host, host, &snapshot->hosts) {
+        if (host->hidden)
+            continue;
+        hosts += !host->is_switch;
+        switches += host->is_switch;
+        down += *host->problem != '\0';
+        ports += *host->problem ? 0 : host->ports;
+        suspects += host->suspects;
+    }
+    strftime(clock, sizeof(clock), watch->at ? "%F %T" : "%T", localtime_r(&when, &parts));
+    FILE *out = fmemopen(line, sizeof(line), "w");
+    if (!out)
+        return monitor_format("%s", clock);
+    fputs(clock, out);
+    if (!watch->local)
+        count(out, hosts, "host", "hosts");
+    if (down)
+        count(out, down, "DOWN", "DOWN");
+    if (switches)
+        count(out, switches, "switch", "switches");
+    count(out, ports, "port", "ports");
+    count(out, suspects, "suspect", "suspects");
+    if (snapshot->seconds)
+        fprintf(out, ", rates over %.*fs", snapshot->seconds < 10, snapshot->seconds);
+    fclose(out);
+    return monitor_format("%s", line);
+}

@@ -1,0 +1,85 @@
+/* The memory that the target may reach: the caller's registered regions, or a bounce buffer. */
+#include <errno.h>
+#include <stdlib.h>
+#include <string.h>
+
+#include "storage/iser/initiator/session.h"
+
+static bool holds(const struct iser_buffer *buffer, const struct verbena_iser_command *command)
+{
+    size_t offset = (uintptr_t)command->data - (uintptr_t)buffer->bytes;
+
+    return offset < buffer->size && command->length <= buffer->size - offset;
+}
+
+static int attach(struct iser_link *link, struct iser_region *region)
+{
+    return region->buffer.region ? 0 : link->ops->expose(link, &region->buffer);
+}
+
+static void detach(struct verbena_iser_session *session, struct iser_region *region)
+{
+    if (region->buffer.region)
+        session->link->ops->conceal(&region->buffer);
+}
+
+void iser_regions_detach(struct verbena_iser_session *session)
+{
+    util_list_for_each (region, &session->regions, struct iser_region, node)
+        detach(session, region);
+}
+
+const struct iser_buffer *iser_regions_map(struct verbena_iser_command *command, uint8_t **bytes)
+{
+    struct iser_link *link = command->session->link;
+
+    util_list_for_each (region, &command->session->regions, struct iser_region, node) {
+        if (holds(&region->buffer, command) && !attach(link, region)) {
+            *bytes = command->data;
+            return &region->buffer;
+        }
+    }
+    command->bounce = iser_link_borrow(link, command->length);
+    if (!command->bounce)
+        return NULL;
+    *bytes = command->bounce->bytes;
+    if (command->bhs[1] & ISER_WRITES)
+        memcpy(*bytes, command->data, command->length);
+    return command->bounce;
+}
+
+int verbena_iser_register(struct verbena_iser_session *session, void *memory, size_t length)
+{
+    if (!memory || !length)
+        return iser_session_fail(session, EINVAL, "there is no memory to register");
+    struct iser_region *region = calloc(1, sizeof(*region));
+    if (!region)
+        return iser_session_fail(session, ENOMEM, "out of memory");
+    region->buffer = (struct iser_buffer){.bytes = memory, .size = length};
+    /* Without a connection there is no device yet, and the first command registers it. */
+    int error =
+        session->state == ISER_ONLINE && session->link->rdma ? attach(session->link, region) : 0;
+    if (error) {
+        free(region);
+        return iser_session_fail(session, -error, "cannot register %zu bytes: %s%s", length,
+                                 strerror(-error), error == -ENOMEM ? " (see 'ulimit -l')" : "");
+    }
+    util_list_append(&session->regions, &region->node);
+    return 0;
+}
+
+int verbena_iser_unregister(struct verbena_iser_session *session, void *memory)
+{
+    util_list_for_each (region, &session->regions, struct iser_region, node) {
+        if (region->buffer.bytes != memory)
+            continue;
+        util_list_for_each (command, &session->commands, struct verbena_iser_command, member)
+            if (command->state != ISER_IDLE && holds(&region->buffer, command))
+                return iser_session_fail(session, EBUSY, "a command in flight uses that memory");
+        detach(session, region);
+        util_list_remove(&region->node);
+        free(region);
+        return 0;
+    }
+    return iser_session_fail(session, ENOENT, "that memory is not registered");
+}

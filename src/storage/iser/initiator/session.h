@@ -1,0 +1,149 @@
+/* The initiator. A session has one connection at a time, and all work happens in its caller. */
+#pragma once
+
+#include "common/util/table.h"
+#include "storage/iser/link.h"
+#include "storage/iser/login.h"
+#include "storage/iser/url.h"
+#include "storage/scsi/codes.h"
+
+#define ISER_SLOTS (ISER_QUEUE_DEPTH + 1) /* the last is for a request that is not a command */
+
+enum iser_session_state {
+    ISER_OFFLINE,
+    ISER_CONNECTING,
+    ISER_NEGOTIATING,
+    ISER_ONLINE,
+    ISER_PAUSING, /* between two tries to connect again */
+};
+
+enum iser_command_state {
+    ISER_IDLE,
+    ISER_QUEUED,
+    ISER_SENT,
+    ISER_ENDED, /* it is called back as soon as the link has done with its data */
+};
+
+/* Memory that the caller has registered. `buffer.region` belongs to the present link. */
+struct iser_region {
+    struct util_list node;
+    struct iser_buffer buffer;
+};
+
+/* A SCSI command, or another request that has a task tag. */
+struct verbena_iser_command {
+    struct util_list member; /* in the session's `commands`, if the caller made it */
+    struct util_list node;   /* in `queued`, `sent` or `ended` */
+    struct verbena_iser_session *session;
+    enum iser_command_state state;
+    uint8_t bhs[ISER_BHS]; /* but for the tag and the sequence numbers */
+    uint8_t *data;
+    uint32_t length;
+    verbena_iser_done *done;
+    void *context;
+
+    uint32_t itt, cmd_sn;
+    uint64_t deadline;
+    unsigned attempts;
+    unsigned works; /* the link's, that send its data */
+    uint32_t received;
+    struct iser_buffer *bounce;
+
+    int result;
+    bool has_status, aborting;
+    uint8_t status, sense_length, sense[SCSI_SENSE_MAX];
+    int64_t residual;
+};
+
+struct verbena_iser_session {
+    char initiator_name[ISER_NAME_MAX + 1];
+    struct iser_credentials credentials;
+    uint64_t timeout, reconnect_time;
+    bool report_attention;
+    char error[2 * ISER_REASON_MAX];
+    uint8_t isid[6];
+
+    struct iser_url url; /* with the credentials in force */
+    bool discovery;
+    struct sockaddr_storage portal, redirection;
+    unsigned redirections;
+    bool redirected;
+
+    enum iser_session_state state;
+    struct iser_link *link;
+    struct iser_login login;
+    uint64_t deadline;     /* of the state, or of a command window that stays closed */
+    uint64_t give_up_time; /* of reconnecting; 0 during a first login */
+    int loss;              /* the negative errno that last ended a connection */
+    char loss_reason[2 * ISER_REASON_MAX];
+    uint32_t cmd_sn, max_cmd_sn, exp_stat_sn, last_tag;
+
+    int poller, timer;
+    struct iser_watch timer_watch;
+    uint64_t timer_due, last_work;
+    bool timer_rang;
+    bool polled;     /* the caller has the descriptor, so the link must always be left armed */
+    bool processing; /* we are in a callback */
+
+    struct util_list commands, queued, sent, ended, regions;
+    struct verbena_iser_command *slots[ISER_SLOTS];
+    unsigned commands_sent;
+    struct iser_pairs text;     /* what Text Responses have brought */
+    struct util_table geometry; /* of struct verbena_iser_lun_info, by LUN */
+};
+
+/* session.c */
+int iser_session_fail(struct verbena_iser_session *session, int error, const char *format, ...)
+    UTIL_PRINTF(3, 4);
+
+/* 0 if the session is logged in, or is about to be again, and a call may wait. */
+int iser_session_check(struct verbena_iser_session *session, bool waits);
+
+/* Sends what can be sent, and sets the timer. */
+void iser_session_push(struct verbena_iser_session *session);
+
+/* Makes progress until the command is idle. Returns its result. */
+int iser_session_await(struct verbena_iser_session *session, struct verbena_iser_command *command);
+
+/* Logs in to `url`, which the session has been given. */
+int iser_session_open(struct verbena_iser_session *session);
+
+/* Drops the connection for good; what is in flight ends with `error`, a positive errno. */
+void iser_session_close(struct verbena_iser_session *session, int error, const char *reason);
+
+/* command.c */
+void iser_command_init(struct verbena_iser_command *command, struct verbena_iser_session *session);
+void iser_command_end(struct verbena_iser_command *command, int result);
+void iser_commands_send(struct verbena_iser_session *session);
+void iser_commands_receive(struct verbena_iser_session *session, const struct iser_pdu *pdu);
+void iser_command_work_done(void *session, void *command);
+
+/* The link has been shut. With `retry`, SCSI commands go back in the queue; all else ends. */
+void iser_commands_recall(struct verbena_iser_session *session, bool retry);
+
+/* Calls back the commands that have ended, and returns their number. */
+int iser_commands_deliver(struct verbena_iser_session *session);
+
+/* Sends a request that is not a SCSI command, and waits. Its answer's code is in `status`. */
+int iser_request(struct verbena_iser_command *request);
+
+/* regions.c */
+
+/* Finds memory that the link can use for the command's data. NULL if there is none to be had. */
+const struct iser_buffer *iser_regions_map(struct verbena_iser_command *command, uint8_t **bytes);
+
+/* Takes every region off the link, which is about to go. */
+void iser_regions_detach(struct verbena_iser_session *session);
+
+/* disk.c */
+
+/* Sets a READ or a WRITE of whole blocks, in the shortest CDB that can say it. */
+int iser_command_set_transfer(struct verbena_iser_command *command, uint32_t lun, bool writes,
+                              uint32_t block_size, void *data, uint32_t length, uint64_t offset);
+
+/* Fails unless the command has moved all of its data. */
+int iser_command_check_whole(struct verbena_iser_command *command);
+
+/* The longest transfer to ask of that LUN. */
+uint32_t iser_transfer_size(const struct verbena_iser_lun_info *info);
+void iser_geometry_forget(struct verbena_iser_session *session);

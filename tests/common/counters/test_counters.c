@@ -1,0 +1,151 @@
+#include <setjmp.h>
+#include <stdarg.h>
+#include <stddef.h>
+#include <stdint.h>
+
+#include <cmocka.h>
+#include <signal.h>
+#include <sys/mman.h>
+#include <sys/resource.h>
+#include <sys/stat.h>
+#include <sys/wait.h>
+#include <unistd.h>
+
+#include "common/counters/counters.h"
+#include "common/counters/reader.h"
+#include "common/util/endpoint.h"
+
+static struct in6_addr address(uint32_t number)
+{
+    uint32_t bytes = htonl(0x0a000000 + number);
+
+    return util_address_from_ipv4(&bytes);
+}
+
+static int start_afresh(void **state UTIL_UNUSED)
+{
+    counters_close();
+    return 0;
+}
+
+static void destroyed_qps_leave_their_counts_with_their_peers(void **state UTIL_UNUSED)
+{
+    struct in6_addr first = address(1), second = address(2);
+    struct counters_qp *qp = counters_qp_acquire(7, 2);
+
+    counters_qp_connect(qp, &first, 8);
+    COUNTERS_ADD(qp, tx_bytes, 100);
+    counters_qp_connect(qp, &second, 9);
+    COUNTERS_ADD(qp, tx_bytes, 30);
+    counters_qp_release(qp);
+    assert_int_equal(counters_peer(&first)->tx_bytes, 100);
+    assert_int_equal(counters_peer(&second)->tx_bytes, 30);
+    assert_int_equal(counters_port->tx_bytes, 130);
+    assert_ptr_equal(counters_qp_acquire(10, 2), qp);
+    assert_int_equal(qp->count.tx_bytes, 0);
+}
+
+static void past_the_limits_counting_stays_safe(void **state UTIL_UNUSED)
+{
+    struct in6_addr late = address(COUNTERS_MAX_PEERS + 5);
+
+    for (uint32_t i = 0; i < COUNTERS_MAX_PEERS + 9; i++) {
+        struct in6_addr peer = address(i);
+        counters_peer(&peer)->tx_packets++;
+    }
+    assert_int_equal(counters_peer(&late)->tx_packets, 10);
+    for (uint32_t i = 0; i < COUNTERS_MAX_QPS; i++)
+        counters_qp_acquire(i, 2);
+    struct counters_qp *extra = counters_qp_acquire(0, 2);
+    COUNTERS_ADD(extra, rx_packets, 1);
+    counters_qp_release(extra);
+    assert_int_equal(counters_port->rx_packets, 1);
+}
+
+static void a_file_size_limit_is_refused_and_not_fatal(void **state UTIL_UNUSED)
+{
+    struct rlimit usual;
+
+    getrlimit(RLIMIT_FSIZE, &usual);
+    setrlimit(RLIMIT_FSIZE, &(struct rlimit){1 << 20, usual.rlim_max});
+    int error = counters_open("test0", "roce", &in6addr_loopback, 1024);
+    setrlimit(RLIMIT_FSIZE, &usual);
+    assert_true(error < 0);
+    assert_int_equal(counters_descriptor(), -1);
+}
+
+/* Counts before and after it opens, lets a child of its own count too, and stops. */
+static void count_and_stop(void)
+{
+    struct counters_qp *qp = counters_qp_acquire(42, 2);
+
+    COUNTERS_ADD(qp, tx_bytes, 5);
+    if (counters_open("test0", "roce", &in6addr_loopback, 1024))
+        _exit(1);
+    COUNTERS_ADD(qp, tx_bytes, 6);
+    if (fork() == 0) {
+        counters_forget();
+        COUNTERS_ADD(qp, tx_bytes, 1000);
+        counters_qp_release(qp);
+        _exit(0);
+    }
+    wait(NULL);
+    raise(SIGSTOP);
+    _exit(0);
+}
+
+static bool never_known(void *context UTIL_UNUSED, uint64_t id UTIL_UNUSED)
+{
+    return false;
+}
+
+static void keep_if_wanted(void *context, const struct counters_view *view)
+{
+    struct counters_view *wanted = context, other = *view;
+
+    if (view->pid == wanted->pid)
+        *wanted = *view;
+    else
+        counters_view_close(&other);
+}
+
+static void a_reader_sees_a_stopped_process_and_its_end(void **state UTIL_UNUSED)
+{
+    struct counters_view view = {.pid = fork()};
+    struct counters_header header;
+    struct counters_qp qp;
+    struct stat file;
+
+    if (view.pid == 0)
+        count_and_stop();
+    waitpid(view.pid, NULL, WUNTRACED);
+    counters_find(&(struct counters_finder){never_known, keep_if_wanted, &view});
+    bool was_alive = view.memory && counters_view_alive(&view);
+    kill(view.pid, SIGKILL);
+    waitpid(view.pid, NULL, 0);
+
+    assert_true(was_alive);
+    assert_false(counters_view_alive(&view));
+    counters_view_header(&view, &header);
+    assert_string_equal(header.device, "test0");
+    assert_int_equal(header.port.tx_bytes, 11);
+    assert_true(counters_view_qp(&view, 0, &qp));
+    assert_int_equal(qp.number, 42);
+    assert_int_equal(qp.count.tx_bytes, 11);
+    assert_int_not_equal(mprotect((void *)view.memory, 4096, PROT_WRITE), 0);
+    fstat(view.fd, &file);
+    assert_true(file.st_blocks * 512 < file.st_size / 4);
+    counters_view_close(&view);
+}
+
+int main(void)
+{
+    const struct CMUnitTest tests[] = {
+        cmocka_unit_test_setup(destroyed_qps_leave_their_counts_with_their_peers, start_afresh),
+        cmocka_unit_test_setup(past_the_limits_counting_stays_safe, start_afresh),
+        cmocka_unit_test_setup(a_file_size_limit_is_refused_and_not_fatal, start_afresh),
+        cmocka_unit_test_setup(a_reader_sees_a_stopped_process_and_its_end, start_afresh),
+    };
+
+    return cmocka_run_group_tests(tests, NULL, NULL);
+}

@@ -1,0 +1,206 @@
+/* The ring's format, with both of its ends in this thread. */
+#include <setjmp.h>
+#include <stdarg.h>
+#include <stddef.h>
+#include <stdint.h>
+
+#include <cmocka.h>
+#include <stdlib.h>
+#include <string.h>
+
+#include "device/roce/ring/ring.h"
+#include "endpoint.h"
+#include "simulation.h"
+
+enum {
+    SIZE = 2 * RING_MAX_BURST,
+    MTU = 1024,
+    SEED = 5
+};
+
+static struct ring_memory shared;
+static struct ring_out out;
+static struct ring_in in;
+static struct endpoint end;
+static uint8_t source[SIZE], target[SIZE + 64];
+static uint32_t psn, offset;
+static uint8_t service;
+
+static void open_end(enum ibv_qp_type type)
+{
+    endpoint_open(&end, type, target, SIZE);
+    endpoint_connect(&end, 1, &(struct endpoint_settings){.mtu = IBV_MTU_1024});
+    psn = 0;
+}
+
+static int set_up(void **unused)
+{
+    simulation_start(SEED, &(struct simulation_weather){0});
+    memset(&shared, 0, sizeof(shared));
+    out = (struct ring_out){.memory = &shared};
+    in = (struct ring_in){.memory = &shared};
+    for (size_t i = 0; i < SIZE; i++)
+        source[i] = (uint8_t)simulation_random(256);
+    service = VERBENA_UC;
+    offset = 0;
+    open_end(IBV_QPT_UC);
+    return 0;
+}
+
+static int tear_down(void **unused)
+{
+    endpoint_close(&end);
+    return 0;
+}
+
+static void write_burst(uint32_t from, uint32_t length)
+{
+    struct verbs_pieces data = {1, {{source + from, length}}};
+    struct roce_burst burst = {.packet = {.opcode = service | VERBENA_OP_WRITE_ONLY,
+                                          .pkey = VERBS_PKEY,
+                                          .dest_qp = end.qp->qp_num,
+                                          .psn = psn,
+                                          .address = (uintptr_t)target + offset,
+                                          .rkey = end.mr->rkey,
+                                          .dma_length = length,
+                                          .payload_length = length},
+                               .data = &data,
+                               .path = &verbs_qp(end.qp)->path,
+                               .mtu = MTU};
+
+    assert_true(roce_ring_write(&out, &burst));
+    roce_ring_publish(&out);
+    psn += roce_psns(length, MTU);
+}
+
+static uint32_t some_length(void)
+{
+    return simulation_random(2) ? simulation_random(64) : simulation_random(RING_MAX_BURST + 1);
+}
+
+static void bursts_of_every_size_arrive_whole_lap_after_lap(void **unused)
+{
+    for (int i = 0; i < 8 * RING_CELLS; i++) {
+        uint32_t from = simulation_random(RING_MAX_BURST), length = some_length();
+
+        assert_int_equal(roce_ring_room(&out), RING_MAX_BURST);
+        out.wide = i > 4 * RING_CELLS;
+        write_burst(from, length);
+        assert_true(roce_ring_readable(&in) && roce_ring_read(&in));
+        roce_receive_done();
+        assert_false(roce_ring_readable(&in));
+        assert_true(memcmp(target, source + from, length) == 0);
+    }
+    assert_int_equal(verbs_qp(end.qp)->counters->count.out_of_sequence, 0);
+}
+
+static void a_full_ring_refuses_more_and_loses_nothing(void **unused)
+{
+    uint64_t written = 0;
+
+    for (int lap = 0; lap < 20; lap++) {
+        for (uint32_t length; roce_ring_room(&out) > 0; written += length) {
+            length = lap % 2 ? some_length() : 8;
+            write_burst(0, length);
+        }
+        assert_int_equal(roce_ring_room(&out), 0); /* an ACK still fits */
+        while (roce_ring_readable(&in))
+            assert_true(roce_ring_read(&in));
+        roce_receive_done();
+    }
+    assert_int_equal(verbs_qp(end.qp)->counters->count.rx_payload_bytes, written);
+}
+
+static uint32_t fill_and_drain(void)
+{
+    uint32_t written = 0;
+
+    for (; roce_ring_room(&out) > 0; written += RING_MAX_BURST)
+        write_burst(0, RING_MAX_BURST);
+    while (roce_ring_readable(&in))
+        assert_true(roce_ring_read(&in));
+    roce_receive_done();
+    return written;
+}
+
+static void only_a_wide_ring_touches_all_its_memory(void **unused)
+{
+    static uint8_t zeros[RING_DATA_SIZE - RING_NARROW_SIZE];
+
+    for (int lap = 0; lap < 20; lap++)
+        assert_int_equal(fill_and_drain(), RING_NARROW_SIZE);
+    assert_memory_equal(shared.data + RING_NARROW_SIZE, zeros, sizeof(zeros));
+    out.wide = true;
+    for (int lap = 0; lap < 3; lap++)
+        assert_int_equal(fill_and_drain(), RING_DATA_SIZE);
+}
+
+static void the_bell_is_rung_once_for_a_sleeping_reader(void **unused)
+{
+    assert_false(roce_ring_publish(&out));
+    shared.reader_sleeps = 1;
+    assert_true(roce_ring_publish(&out));
+    assert_false(roce_ring_publish(&out));
+}
+
+static void scribbling_reaches_nothing_outside_the_region(void **unused)
+{
+    static const uint8_t zeros[sizeof(target) - SIZE];
+    unsigned rejected = 0;
+
+    for (int i = 0; i < 50000; i++) {
+        if (roce_ring_room(&out) > 0)
+            write_burst(0, some_length() % 2048);
+        uint8_t *cell = (uint8_t *)&shared.cells[in.cells_read % RING_CELLS];
+        for (unsigned bytes = simulation_random(4); bytes; bytes--)
+            cell[simulation_random(RING_CELL_BYTES + 1)] = (uint8_t)simulation_random(256);
+        if (simulation_random(50) == 0)
+            shared.cells_read = shared.data_read = simulation_random(UINT32_MAX);
+        rejected += !roce_ring_read(&in);
+        roce_receive_done();
+    }
+    assert_true(rejected > 0);
+    assert_memory_equal(target + SIZE, zeros, sizeof(zeros));
+}
+
+/* The same against an RC QP, whose small messages take the short cut. Each error ends a QP. */
+static void scribbled_small_messages_reach_nothing_outside_the_region(void **unused)
+{
+    static const uint8_t zeros[sizeof(target) - SIZE];
+    unsigned placed = 0;
+
+    service = VERBENA_RC;
+    offset = SIZE - 16;
+    for (int i = 0; i < 20000; i++) {
+        endpoint_close(&end);
+        open_end(IBV_QPT_RC);
+        for (int message = 0; message < 2; message++) {
+            write_burst(0, 16);
+            uint8_t *cell = (uint8_t *)&shared.cells[(out.cells_written - 1) % RING_CELLS];
+            cell[simulation_random(RING_CELL_BYTES)] ^= message << simulation_random(8);
+            while (roce_ring_readable(&in))
+                roce_ring_read(&in);
+            roce_receive_done();
+        }
+        placed += verbs_qp(end.qp)->counters->count.rx_payload_bytes == 32;
+    }
+    assert_in_range(placed, 1, 20000 - 1);
+    assert_memory_equal(target + SIZE, zeros, sizeof(zeros));
+}
+
+#define TEST(name) cmocka_unit_test_setup_teardown(name, set_up, tear_down)
+
+int main(void)
+{
+    const struct CMUnitTest tests[] = {
+        TEST(bursts_of_every_size_arrive_whole_lap_after_lap),
+        TEST(a_full_ring_refuses_more_and_loses_nothing),
+        TEST(only_a_wide_ring_touches_all_its_memory),
+        TEST(the_bell_is_rung_once_for_a_sleeping_reader),
+        TEST(scribbling_reaches_nothing_outside_the_region),
+        TEST(scribbled_small_messages_reach_nothing_outside_the_region),
+    };
+
+    print_message("seed %d\n", SEED);
+    return cmocka_run_group_tests(tests, NULL, NULL);
+}
