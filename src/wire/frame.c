@@ -1,5 +1,5 @@
 /* From a link-layer header to the innermost payload. Each layer's reader names the next. */
-#include <verbena/wire/frame.h>
+#include "wire/frame.h"
 
 #include "wire/bytes.h"
 
@@ -32,6 +32,7 @@ enum {
     GRE_KEY = 0x2000,
     GRE_SEQUENCE = 0x1000,
     NVIDIA_MIRROR_SIZE = 22,
+    COOKED_OUTGOING = 4,
     GRH_SIZE = 40,
     GRH_NEXT_BTH = 0x1b,
     LRH_SIZE = 8,
@@ -40,6 +41,8 @@ enum {
 
 struct walk {
     struct verbena_frame *frame;
+    struct wire_tap *tap;
+    uint16_t roce_port;
     struct wire_cursor cursor;
     size_t missing; /* the bytes that the enclosing header counts but the capture lacks */
 };
@@ -99,6 +102,39 @@ static enum layer enter_tunnel(struct walk *walk, enum verbena_tunnel tunnel, ui
     walk->frame->tunnel = tunnel;
     walk->frame->tunnel_id = id;
     return inner;
+}
+
+/* Call it before enter_tunnel, which forgets the sender. */
+static void note_mirror(struct walk *walk, enum verbena_tunnel tunnel, uint32_t session,
+                        uint32_t port, enum wire_direction direction)
+{
+    struct wire_tap *tap = walk->tap;
+
+    if (tap->mirror)
+        return;
+    tap->mirror = tunnel;
+    tap->mirror_direction = direction;
+    tap->session = session;
+    tap->port = port;
+    tap->sender = walk->frame->route.source;
+}
+
+static enum layer enter_mirror(struct walk *walk, enum verbena_tunnel tunnel, uint32_t session,
+                               enum layer inner)
+{
+    note_mirror(walk, tunnel, session, 0, WIRE_DIRECTION_UNKNOWN);
+    return enter_tunnel(walk, tunnel, session, inner);
+}
+
+static enum layer read_cooked(struct walk *walk, bool version2)
+{
+    const uint8_t *at = wire_take(&walk->cursor, version2 ? 20 : 16);
+
+    if (!at)
+        return LAYER_CUT;
+    walk->tap->ifindex = version2 ? wire_get32(at + 4) : 0;
+    walk->tap->direction = at[version2 ? 10 : 1] == COOKED_OUTGOING ? WIRE_EGRESS : WIRE_INGRESS;
+    return after_ethertype(wire_get16(at + (version2 ? 0 : 14)));
 }
 
 static enum layer read_erf(struct walk *walk)
@@ -345,6 +381,8 @@ static enum layer read_udp(struct walk *walk)
     route->destination_port = wire_get16(at + 2);
     if (wire_get16(at + 4) >= 8)
         limit(walk, wire_get16(at + 4) - 8);
+    if (walk->roce_port && route->destination_port == walk->roce_port)
+        return deliver(walk, VERBENA_PROTOCOL_ROCEV2);
     switch (route->destination_port) {
     case VERBENA_ROCE_PORT:
         return deliver(walk, VERBENA_PROTOCOL_ROCEV2);
@@ -389,6 +427,8 @@ static enum layer read_erspan3(struct walk *walk)
     unsigned type = at[10] >> 2 & 0x1f;
     enum layer inner = type == 2 ? LAYER_IP : LAYER_DONE;
 
+    note_mirror(walk, VERBENA_TUNNEL_ERSPAN3, wire_get16(at + 2) & 0x3ff,
+                wire_get16(at + 10) >> 4 & 0x3f, at[11] & 8 ? WIRE_EGRESS : WIRE_INGRESS);
     return enter_tunnel(walk, VERBENA_TUNNEL_ERSPAN3, wire_get16(at + 2) & 0x3ff,
                         type == 0 ? LAYER_ETHERNET : inner);
 }
@@ -413,9 +453,11 @@ static enum layer read_gre(struct walk *walk)
     switch (type) {
     case 0x88be: /* only the sequence number tells ERSPAN type II from type I */
         if (!(flags & GRE_SEQUENCE))
-            return enter_tunnel(walk, VERBENA_TUNNEL_ERSPAN1, 0, LAYER_ETHERNET);
+            return enter_mirror(walk, VERBENA_TUNNEL_ERSPAN1, 0, LAYER_ETHERNET);
         if (!(at = wire_take(&walk->cursor, 8)))
             return LAYER_CUT;
+        note_mirror(walk, VERBENA_TUNNEL_ERSPAN2, wire_get16(at + 2) & 0x3ff,
+                    wire_get32(at + 4) & 0xfffff, WIRE_DIRECTION_UNKNOWN);
         return enter_tunnel(walk, VERBENA_TUNNEL_ERSPAN2, wire_get16(at + 2) & 0x3ff,
                             LAYER_ETHERNET);
     case 0x22eb:
@@ -423,8 +465,10 @@ static enum layer read_gre(struct walk *walk)
     case 0x8949:
         if (!wire_take(&walk->cursor, NVIDIA_MIRROR_SIZE))
             return LAYER_CUT;
-        return enter_tunnel(walk, VERBENA_TUNNEL_NVIDIA, key, LAYER_ETHERNET);
+        return enter_mirror(walk, VERBENA_TUNNEL_NVIDIA, key, LAYER_ETHERNET);
     default:
+        if (type == 0x6558 && !(flags & GRE_KEY)) /* with a key it is NVGRE, an overlay */
+            return enter_mirror(walk, VERBENA_TUNNEL_GRE, 0, LAYER_ETHERNET);
         return enter_tunnel(walk, VERBENA_TUNNEL_GRE, key, after_tunnel_type(type));
     }
 }
@@ -435,9 +479,8 @@ static enum layer read_layer(struct walk *walk, enum layer layer)
     case LAYER_LOOPBACK:
         return wire_take(&walk->cursor, 4) ? LAYER_IP : LAYER_CUT;
     case LAYER_SLL:
-        return skip_header(walk, 16, 14);
     case LAYER_SLL2:
-        return skip_header(walk, 20, 0);
+        return read_cooked(walk, layer == LAYER_SLL2);
     case LAYER_IPOIB:
         return skip_header(walk, 44, 40);
     case LAYER_ERF:
@@ -497,13 +540,15 @@ bool verbena_link_known(int link)
     return first_layer(link) != LAYER_DONE;
 }
 
-int verbena_frame_parse(struct verbena_frame *frame, int link, const void *bytes, size_t captured,
-                        size_t length)
+int wire_frame_parse(struct verbena_frame *frame, struct wire_tap *tap, uint16_t roce_port,
+                     int link, const void *bytes, size_t captured, size_t length)
 {
-    struct walk walk = {frame, wire_cursor(bytes, captured), length - wire_min(captured, length)};
+    struct walk walk = {frame, tap, roce_port, wire_cursor(bytes, captured),
+                        length - wire_min(captured, length)};
     enum layer layer = first_layer(link);
 
     WIRE_CLEAR(frame);
+    WIRE_CLEAR(tap);
     if (layer == LAYER_DONE)
         return VERBENA_UNKNOWN;
     for (unsigned depth = 0; layer > LAYER_MALFORMED && depth < LAYERS_MAX; depth++)
@@ -511,6 +556,14 @@ int verbena_frame_parse(struct verbena_frame *frame, int link, const void *bytes
     if (layer == LAYER_DONE)
         return VERBENA_OK;
     return layer == LAYER_CUT ? VERBENA_CUT : VERBENA_MALFORMED;
+}
+
+int verbena_frame_parse(struct verbena_frame *frame, int link, const void *bytes, size_t captured,
+                        size_t length)
+{
+    struct wire_tap tap;
+
+    return wire_frame_parse(frame, &tap, 0, link, bytes, captured, length);
 }
 
 const char *verbena_tunnel_name(enum verbena_tunnel tunnel)

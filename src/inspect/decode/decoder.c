@@ -7,6 +7,7 @@
 struct inspect_decoder {
     inspect_event_handler *handler;
     void *context;
+    uint16_t roce_port;
     struct inspect_handshakes handshakes;
     struct inspect_streams streams;
 };
@@ -138,6 +139,7 @@ static void decode_sflow(struct inspect_decoder *decoder, const struct inspect_e
 {
     struct verbena_sflow_sample sample;
     struct verbena_sflow datagram;
+    struct wire_tap unused;
     struct verbena_frame frame;
 
     if (verbena_sflow_parse(&datagram, carrier->payload, carrier->captured))
@@ -150,7 +152,8 @@ static void decode_sflow(struct inspect_decoder *decoder, const struct inspect_e
         event.datagram = &datagram;
         event.sample = &sample;
         event.length = sample.frame_length - UTIL_MIN(sample.stripped, sample.frame_length);
-        verbena_frame_parse(&frame, sample.link, sample.header, sample.header_length, event.length);
+        wire_frame_parse(&frame, &unused, decoder->roce_port, sample.link, sample.header,
+                         sample.header_length, event.length);
         decode_frame(decoder, &event, &frame);
     }
 }
@@ -159,10 +162,17 @@ void inspect_decode(struct inspect_decoder *decoder, const struct inspect_record
 {
     struct inspect_event event;
     struct verbena_frame frame;
+    struct wire_tap tap;
 
-    if (verbena_frame_parse(&frame, record->link, record->bytes, record->captured, record->length))
+    if (wire_frame_parse(&frame, &tap, decoder->roce_port, record->link, record->bytes,
+                         record->captured, record->length))
         return;
     WIRE_CLEAR(&event);
+    if (!tap.direction)
+        tap.direction = record->direction;
+    event.tap = &tap;
+    event.interface = record->interface;
+    event.interface_name = record->interface_name;
     event.record = record;
     event.number = record->number;
     event.time = frame.time_ns ? frame.time_ns : record->time;
@@ -182,6 +192,11 @@ struct inspect_decoder *inspect_decoder_new(inspect_event_handler *handler, void
     inspect_handshakes_init(&decoder->handshakes);
     inspect_streams_init(&decoder->streams, handler, context);
     return decoder;
+}
+
+void inspect_decoder_set_roce_port(struct inspect_decoder *decoder, uint16_t port)
+{
+    decoder->roce_port = port;
 }
 
 void inspect_decoder_finish(struct inspect_decoder *decoder)

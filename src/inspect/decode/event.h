@@ -4,6 +4,7 @@
 #include <verbena/wire.h>
 
 #include "inspect/source/source.h"
+#include "wire/frame.h"
 
 enum inspect_event_type {
     INSPECT_PACKET,  /* InfiniBand or RoCE */
@@ -71,6 +72,11 @@ struct inspect_event {
     struct in6_addr source, destination; /* see inspect_host_text */
     uint64_t hosts;                      /* inspect_hosts_key of the two */
 
+    /* Where within its source the frame was captured. See inspect_event_tap_key. */
+    const struct wire_tap *tap; /* never NULL; a pcapng packet's direction is in it too */
+    uint32_t interface;         /* as in the record */
+    const char *interface_name;
+
     /* These are NULL where they do not apply. */
     const struct verbena_sflow *datagram;
     const struct verbena_sflow_sample *sample;
@@ -105,6 +111,20 @@ static inline const struct verbena_ib *inspect_event_ib(const struct inspect_eve
     return event->packet && event->packet->ib.headers ? &event->packet->ib : NULL;
 }
 
+/*
+ * Tells a source's taps apart: pcapng interfaces, a cooked capture's interfaces and mirror
+ * sessions. It is 0 for a plain capture. An interface's two directions are one tap; a mirror's are
+ * two.
+ */
+uint64_t inspect_event_tap_key(const struct inspect_event *event);
+
+struct inspect_tap_text {
+    char text[192];
+};
+
+/* "eth0", "ifindex 3", "erspan3 from 10.0.0.9 session 1 egress", or "" if it has no name. */
+struct inspect_tap_text inspect_event_tap_text(const struct inspect_event *event);
+
 /* "rocev2", "rocev1", "ib", "iwarp" or "pause" */
 const char *inspect_protocol_key(enum verbena_protocol protocol);
 
@@ -118,6 +138,9 @@ const char *inspect_upper_key(enum inspect_upper_protocol protocol);
 struct inspect_decoder;
 
 struct inspect_decoder *inspect_decoder_new(inspect_event_handler *handler, void *context);
+
+/* Takes UDP to this port for RoCEv2, as well as UDP to 4791. 0 adds none. */
+void inspect_decoder_set_roce_port(struct inspect_decoder *decoder, uint16_t port);
 void inspect_decode(struct inspect_decoder *decoder, const struct inspect_record *record);
 
 /* Gives what still waits behind holes in TCP streams, and frees the decoder. */

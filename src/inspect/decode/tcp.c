@@ -161,14 +161,21 @@ static void release(struct direction *direction, const struct inspect_event *fil
     struct held *held = first_held(direction);
     const struct inspect_record *record = &held->record;
     struct verbena_frame frame;
+    struct wire_tap tap;
 
-    verbena_frame_parse(&frame, record->link, record->bytes, record->captured, record->length);
+    wire_frame_parse(&frame, &tap, 0, record->link, record->bytes, record->captured,
+                     record->length);
+    if (!tap.direction)
+        tap.direction = record->direction;
 
     struct inspect_event own = {.number = record->number,
                                 .time = held->time,
                                 .length = record->length,
                                 .record = record,
                                 .frame = &frame,
+                                .tap = &tap,
+                                .interface = record->interface,
+                                .interface_name = record->interface_name,
                                 .source = frame.route.source,
                                 .destination = frame.route.destination};
     int32_t hole = distance(held->sequence, direction->next);

@@ -69,6 +69,9 @@ static enum inspect_read read_record(struct inspect_source *source, struct inspe
     record->captured = header->caplen;
     record->length = UTIL_MAX(header->len, header->caplen);
     if (file->input.pcapng) {
+        const struct inspect_pcapng *pcapng = file->input.pcapng;
+
+        record->interface = pcapng->queued_interfaces[pcapng->taken % INSPECT_PCAPNG_QUEUE];
         record->link = libpcap_link(inspect_pcapng_link(file->input.pcapng));
         file->known_link |= verbena_link_known(record->link);
     }

@@ -24,6 +24,7 @@ struct inspect_pcapng {
     uint32_t queued, taken;
     uint16_t links[INSPECT_PCAPNG_INTERFACES];
     uint16_t queue[INSPECT_PCAPNG_QUEUE];
+    uint16_t queued_interfaces[INSPECT_PCAPNG_QUEUE];
 };
 
 /*

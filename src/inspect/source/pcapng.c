@@ -45,6 +45,7 @@ static void see_interface(struct inspect_pcapng *pcapng, uint8_t *block)
 
 static void see_packet(struct inspect_pcapng *pcapng, uint32_t interface)
 {
+    pcapng->queued_interfaces[pcapng->queued % INSPECT_PCAPNG_QUEUE] = (uint16_t)interface;
     pcapng->queue[pcapng->queued++ % INSPECT_PCAPNG_QUEUE] =
         interface < pcapng->interfaces ? pcapng->links[interface] : pcapng->first_link;
 }

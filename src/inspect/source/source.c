@@ -95,17 +95,30 @@ static bool goes_on(const struct inspect_source *source, uint64_t *deadline)
     return source->live && util_now() < *deadline;
 }
 
+enum inspect_read inspect_source_next(struct inspect_source *source, struct inspect_record *record,
+                                      struct inspect_problem *problem)
+{
+    *record = (struct inspect_record){.link = source->link};
+
+    enum inspect_read result = source->read(source, record, problem);
+
+    if (result == INSPECT_READ_RECORD)
+        record->number = ++source->frames;
+    return result;
+}
+
 bool inspect_source_run(struct inspect_source *source,
                         bool (*visit)(void *context, const struct inspect_record *record),
                         void *context, bool progress, struct inspect_problem *problem)
 {
     struct meter meter = {.due = util_now() + PROGRESS_DELAY};
-    struct inspect_record record = {.link = source->link};
+    struct inspect_record record;
     enum inspect_read result = INSPECT_READ_END;
     uint64_t deadline = 0;
 
     progress = progress && isatty(STDERR_FILENO);
-    while (goes_on(source, &deadline) && (result = source->read(source, &record, problem)) > 0) {
+    while (goes_on(source, &deadline) &&
+           (result = inspect_source_next(source, &record, problem)) > 0) {
         if (result == INSPECT_READ_WAIT) {
             if (deadline)
                 poll(&(struct pollfd){.fd = source->fd, .events = POLLIN}, 1, 20);
@@ -113,7 +126,6 @@ bool inspect_source_run(struct inspect_source *source,
                 inspect_wait(source->fd, &source->idle);
             continue;
         }
-        record.number = ++source->frames;
         if (!visit(context, &record))
             break;
         if (progress && record.number % PROGRESS_FRAMES == 0)

@@ -15,6 +15,11 @@ struct inspect_record {
     uint32_t captured;
     uint32_t length;
     int link; /* as libpcap numbers it */
+
+    /* Of a pcapng file; otherwise 0 and NULL. */
+    uint32_t interface;         /* from 0, through all the file's sections */
+    const char *interface_name; /* printable, or NULL; it lasts until the source is closed */
+    uint8_t direction;          /* enum wire_direction */
 };
 
 enum inspect_read {
@@ -76,6 +81,10 @@ void inspect_catch_signals(void);
 
 /* Waits until `fd` is readable or a signal has been caught. */
 void inspect_wait(int fd, const struct inspect_idle *idle);
+
+/* Reads and numbers one record, for a caller that merges several files. */
+enum inspect_read inspect_source_next(struct inspect_source *source, struct inspect_record *record,
+                                      struct inspect_problem *problem);
 
 /*
  * Gives every record to `visit`, until that returns false, the source ends or a signal is caught.
