@@ -276,6 +276,12 @@ static void write_opening(const struct monitor_snapshot *snapshot, FILE *out)
     write_value(real_value(snapshot->seconds ? snapshot->seconds : NAN), out);
     fputs(",\"note\":", out);
     write_value(text_value(snapshot->note), out);
+
+    json_t *unseen = json_array();
+    for (unsigned i = 0; i < snapshot->unseen_count; i++)
+        json_array_append_new(unseen, text_value(snapshot->unseen[i]));
+    fputs(",\"not_seen\":", out);
+    write_value(unseen, out);
 }
 
 void monitor_json_write_host(const struct monitor_snapshot *snapshot, FILE *out)

@@ -6,7 +6,6 @@
 #define MONITOR_PORT_PREFIX "verbena_port_"
 #define MONITOR_SWITCH_PREFIX "verbena_switch_port_"
 #define MONITOR_PEER_PREFIX "verbena_peer_"
-#define MONITOR_FLOW_BYTES "verbena_sflow_flow_bytes_total"
 #define MONITOR_HOST_INFO "verbena_host_info"
 
 /* The facts that link_info repeats, and their labels. */

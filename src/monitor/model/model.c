@@ -184,7 +184,26 @@ void monitor_snapshot_free(struct monitor_snapshot *snapshot)
         free(all[i]->items);
         util_table_clear(&all[i]->index);
     }
+    while (snapshot->unseen_count)
+        free(snapshot->unseen[--snapshot->unseen_count]);
     free(snapshot);
+}
+
+void monitor_unseen_add(struct monitor_snapshot *snapshot, const char *format, ...)
+{
+    va_list arguments;
+    char text[512];
+
+    va_start(arguments, format);
+    vsnprintf(text, sizeof(text), format, arguments);
+    va_end(arguments);
+    for (unsigned i = 0; i < snapshot->unseen_count; i++)
+        if (!strcmp(snapshot->unseen[i], text))
+            return;
+    if (snapshot->unseen_count == MONITOR_UNSEEN - 1)
+        MONITOR_SET(text, "more than can be listed");
+    if (snapshot->unseen_count < MONITOR_UNSEEN)
+        snapshot->unseen[snapshot->unseen_count++] = monitor_format("%s", text);
 }
 
 static struct monitor_host *host_get(struct monitor_snapshot *snapshot, const char *instance,

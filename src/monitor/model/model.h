@@ -17,6 +17,7 @@
 #define MONITOR_NAME 72 /* room for a device's name, or an address and a port */
 #define MONITOR_HOST_NAME 256
 #define MONITOR_ADDRESSES 8
+#define MONITOR_UNSEEN 32
 #define MONITOR_PRIORITIES 9 /* PFC's eight, then link-wide pause */
 
 /* Copies a string into an array, cutting it if need be. */
@@ -203,7 +204,9 @@ struct monitor_snapshot {
     double time;    /* Unix time */
     double seconds; /* what the rates cover; 0 without rates */
     unsigned unread_processes;
-    char note[256]; /* what the reader should know about gaps */
+    char note[256]; /* why a reading failed, or what the user should change */
+    char *unseen[MONITOR_UNSEEN]; /* what the verdict does not cover */
+    unsigned unseen_count;
 };
 
 /* A host that is down may still have ports, for the sake of their addresses. */
@@ -249,6 +252,10 @@ double monitor_error_rate(const struct monitor_row *row);
 
 struct monitor_snapshot *monitor_snapshot_new(void);
 void monitor_snapshot_free(struct monitor_snapshot *snapshot); /* takes NULL */
+
+/* Records something that was not seen, such as a failed query. A repeated text is kept once. */
+void monitor_unseen_add(struct monitor_snapshot *snapshot, const char *format, ...)
+    UTIL_PRINTF(2, 3);
 
 struct monitor_host *monitor_host_find(const struct monitor_snapshot *snapshot,
                                        const char *instance);

@@ -1,6 +1,6 @@
 /*
- * Reads the answer to an instant query, in place. Building Jansson's tree of it took as long as
- * Prometheus took to answer; here Jansson gets only strings with escapes, and values to skip.
+ * Reads the answer to an instant query, in place. A tree of a large answer costs as much as the
+ * query itself, so Jansson gets only strings with escapes, and values to skip.
  */
 #include <ctype.h>
 #include <jansson.h>

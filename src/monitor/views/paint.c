@@ -94,7 +94,7 @@ static const char *why_empty(const struct monitor_screen *screen)
     if (*screen->page.filter)
         return "Nothing matches the filter. Esc clears it.";
     if (view == MONITOR_VIEW_SUSPECTS)
-        return "No port differs from its peers.";
+        return "No counter that was read shows a fault.";
     if (view == MONITOR_VIEW_ENDPOINTS && !screen->watch->local)
         return "Endpoints are shown only on the host itself.";
     if (view >= MONITOR_VIEW_PROCESSES && !screen->watch->local && !screen->page.has_host)
@@ -137,6 +137,17 @@ static void paint_below(const struct monitor_table *table, int y)
         paint_line(y, table, &table->lines[i], A_NORMAL, NULL);
 }
 
+static void paint_unseen(const struct monitor_snapshot *snapshot, int y)
+{
+    int end = LINES - FOOTER_LINES;
+
+    if (!snapshot->unseen_count || y + 3 > end)
+        return;
+    put(++y, 0, A_BOLD, "Not seen");
+    for (unsigned i = 0; i < snapshot->unseen_count && ++y < end; i++)
+        put(y, 2, A_NORMAL, snapshot->unseen[i]);
+}
+
 /* The worst suspect of `host`, or of all that are shown if it is NULL. */
 static char *worst_suspect(const struct monitor_snapshot *snapshot, const struct monitor_host *host)
 {
@@ -170,7 +181,10 @@ static char *remark(const struct monitor_screen *screen)
     if (row && view != MONITOR_VIEW_HOSTS && *(text = monitor_view_trouble(snapshot, row)))
         return text;
     free(text);
-    return worst_suspect(snapshot, screen->scope.host);
+    if ((text = worst_suspect(snapshot, screen->scope.host)) || !snapshot->unseen_count)
+        return text;
+    return monitor_format("Not seen: %s%s", snapshot->unseen[0],
+                          snapshot->unseen_count > 1 ? " (1 lists more)" : "");
 }
 
 static void paint_remark(const struct monitor_screen *screen)
@@ -233,7 +247,12 @@ void monitor_paint(struct monitor_screen *screen)
     if (screen->helping) {
         paint_help();
     } else {
-        paint_below(&screen->below, paint_table(screen));
+        int y = paint_table(screen);
+
+        if (screen->page.view == MONITOR_VIEW_SUSPECTS && screen->snapshot)
+            paint_unseen(screen->snapshot, y);
+        else
+            paint_below(&screen->below, y);
         if (LINES > HEADING_LINES + FOOTER_LINES) {
             paint_remark(screen);
             paint_keys(screen);

@@ -3,6 +3,8 @@
 #include <stdlib.h>
 #include <string.h>
 
+#include "common/util/text.h"
+
 const char *const monitor_view_names[MONITOR_VIEWS] = {"Suspects",  "Hosts", "Ports",    "Pairs",
                                                        "Processes", "QPs",   "Endpoints"};
 
@@ -291,6 +293,20 @@ static void print_port_notes(const struct monitor_table *table,
     }
 }
 
+static void print_unseen(const struct monitor_snapshot *snapshot, FILE *out)
+{
+    char printable[2048];
+
+    if (!snapshot->unseen_count)
+        return;
+    fputs("Not seen\n", out);
+    for (unsigned i = 0; i < snapshot->unseen_count; i++)
+        fprintf(out, "  %s\n",
+                util_text_printable(printable, sizeof(printable), snapshot->unseen[i],
+                                    strlen(snapshot->unseen[i])));
+    fputc('\n', out);
+}
+
 bool monitor_view_print(enum monitor_view view, const struct monitor_snapshot *snapshot, FILE *out)
 {
     struct monitor_table table = {0};
@@ -304,6 +320,8 @@ bool monitor_view_print(enum monitor_view view, const struct monitor_snapshot *s
             print_port_notes(&table, snapshot, out);
         fputc('\n', out);
     }
+    if (view == MONITOR_VIEW_SUSPECTS)
+        print_unseen(snapshot, out);
     monitor_table_clear(&table);
     return any;
 }

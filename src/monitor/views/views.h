@@ -41,7 +41,10 @@ struct monitor_scope {
 void monitor_view_build(struct monitor_table *table, enum monitor_view view,
                         const struct monitor_snapshot *snapshot, const struct monitor_scope *scope);
 
-/* Prints a view under its name, unless it is empty. Returns whether it printed. */
+/*
+ * Prints a view under its name, unless it is empty, and after the suspects what was not seen.
+ * Returns whether the view had lines.
+ */
 bool monitor_view_print(enum monitor_view view, const struct monitor_snapshot *snapshot, FILE *out);
 
 /* Names the errors and congestion signs that a row has. The caller frees the text. */
