@@ -1,14 +1,14 @@
 /* verbena iser: its options, and the choice of a device. */
 #include "cli/iser.h"
 
-#include <ctype.h>
 #include <errno.h>
-#include <infiniband/verbs.h>
 #include <signal.h>
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
 
+#include "cli/device.h"
+#include "cli/secret.h"
 #include "cli/settings.h"
 #include "common/util/log.h"
 
@@ -65,60 +65,9 @@ void cli_iser_on_signals(void (*handler)(int number))
     signal(SIGPIPE, SIG_IGN);
 }
 
-static bool host_has_device(void)
-{
-    int count = 0;
-    struct ibv_device **devices = ibv_get_device_list(&count);
-
-    if (devices)
-        ibv_free_device_list(devices);
-    return devices && count > 0;
-}
-
 int cli_iser_device(struct cli_iser *cli)
 {
-    struct config *config = &cli->config;
-    int status = cli->device_wanted ? cli_prepare_run(config) : CLI_GO_ON;
-
-    if (status != CLI_GO_ON)
-        return status;
-    /* The preloaded library reads its settings at the first RDMA call, which is yet to come. */
-    if (config_preloaded())
-        return !cli->device_wanted || config_export(config) ? CLI_DONE
-                                                            : cli_fail("%s", config->problem);
-    if (!cli->device_wanted && host_has_device())
-        return CLI_DONE;
-    if (!cli->device_wanted)
-        util_log("this host has no RDMA device, so Verbena's own is used (%s, %s)",
-                 config_device_name(config),
-                 config->transport == CONFIG_IWARP ? "iWARP" : "RoCEv2");
-    config_relaunch(config, cli->argv);
-    return cli_fail("%s", config->problem);
-}
-
-/* The secret is the file's one line, without a byte order mark or blanks at its end. */
-static int read_secret(const char *path, char *secret, size_t size)
-{
-    FILE *file = fopen(path, "re");
-
-    if (!file)
-        return cli_fail("cannot read the secret in %s: %s", path, strerror(errno));
-    size_t length = fread(secret, 1, size - 1, file);
-    int error = ferror(file) ? errno : 0;
-    fclose(file);
-    if (error)
-        return cli_fail("cannot read the secret in %s: %s", path, strerror(error));
-    if (length >= 3 && !memcmp(secret, "\xef\xbb\xbf", 3)) {
-        length -= 3;
-        memmove(secret, secret + 3, length);
-    }
-    while (length && isspace((unsigned char)secret[length - 1]))
-        length--;
-    secret[length] = '\0';
-    if (!length || length > ISER_SETTING_MAX || strcspn(secret, "\r\n") != length)
-        return cli_fail("%s must hold the secret alone: one line of UTF-8, of 1 to 255 bytes",
-                        path);
-    return CLI_DONE;
+    return cli_choose_device(&cli->config, cli->device_wanted, cli->argv);
 }
 
 int cli_iser_credentials(const struct cli_iser *cli, const char *prefix,
@@ -143,7 +92,7 @@ int cli_iser_credentials(const struct cli_iser *cli, const char *prefix,
 
         snprintf(name, sizeof(name), "%s%s", prefix, sources[i].variable);
         if (value && sources[i].in_file) {
-            status = read_secret(value, secret, sizeof(secret));
+            status = cli_read_secret(value, secret, ISER_SETTING_MAX);
             value = secret;
         } else if (!value) {
             value = getenv(name);
