@@ -11,7 +11,7 @@
 struct settings {
     struct monitor_local_options local;
     struct monitor_server_options server;
-    bool once;
+    bool once, details, no_details;
 };
 
 static int address_option(const char *name, const char *text, uint16_t default_port,
@@ -39,7 +39,10 @@ static int take_option(int option, char **argv, struct settings *settings)
                    ? 0
                    : cli_usage("--host-name takes 1 to %d bytes", MONITOR_HOST_NAME - 1);
     case 'd':
-        settings->server.no_details = true;
+        settings->details = true;
+        return 0;
+    case 'D':
+        settings->no_details = true;
         return 0;
     case 'o':
         settings->once = true;
@@ -75,7 +78,8 @@ static int export_main(int argc, char **argv)
         {"listen", required_argument, NULL, 'l'},
         {"sflow", required_argument, NULL, 's'},
         {"host-name", required_argument, NULL, 'n'},
-        {"no-details", no_argument, NULL, 'd'},
+        {"details", no_argument, NULL, 'd'},
+        {"no-details", no_argument, NULL, 'D'},
         {"once", no_argument, NULL, 'o'},
         {"help", no_argument, NULL, 'h'},
         {0},
@@ -95,6 +99,7 @@ static int export_main(int argc, char **argv)
         return cli_usage("unexpected argument '%s'", argv[optind]);
     if (settings.once && settings.server.sflow.ss_family != AF_UNSPEC)
         return cli_usage("--sflow needs time to collect, which --once does not give it");
+    settings.server.details = settings.local.by_command = settings.details && !settings.no_details;
     return run(&settings);
 }
 
@@ -103,14 +108,16 @@ CLI_COMMAND(.name = "export", .summary = "Serve RDMA counters and switches' sFlo
             .help =
                 "Usage: verbena export [OPTIONS]\n"
                 "\n"
-                "Serve Prometheus metrics at /metrics, a health check at /health, and what\n"
-                "'verbena stat --json' prints at /stat. As root it counts every user's programs.\n"
+                "Serve Prometheus metrics at /metrics and a health check at /health. As root it\n"
+                "counts every user's programs, in totals by port and by peer host.\n"
                 "\n"
                 "Options:\n"
                 "  --listen ADDR:PORT      Where to serve (default 127.0.0.1:9791).\n"
                 "  --sflow ADDR:PORT       Also collect switches' sFlow (usual port 6343).\n"
                 "  --host-name NAME        The name that the cluster view shows.\n"
-                "  --no-details            Do not serve /stat.\n"
+                "  --details               Also serve programs' names, pids, users, endpoints and\n"
+                "                          QPs (at /stat), to whoever reaches the port.\n"
+                "  --no-details            Do not: the default. It overrides --details.\n"
                 "  --once                  Print the metrics and exit.\n" CLI_LOCAL_HELP "\n"
                 "Examples:\n"
                 "  verbena export --once\n"

@@ -141,5 +141,5 @@ def test_a_process_name_stays_text(veth_host, build, workdir):
     assert stat(veth_host)["qps"][0]["command"] == name
     for command in ("stat", "top -i 0.1"):
         assert 'a"b\\\\x1b[2J\\x0a}\u00e9' in veth_host.run(f"verbena {command}").stdout
-    assert Exporter(veth_host).scrape().values(
+    assert Exporter(veth_host, "--details").scrape().values(
         "command_transmit_bytes_total", command=r'a\"b\\\\x1b[2J\\x0a}' + "\u00e9") == [0]

@@ -33,7 +33,7 @@ class Terminal:
 def test_from_cluster_to_host_to_process_to_qp(veth_host, build, workdir):
     process = hold_qps(veth_host, build, 3)
     tree = mlx5_tree(workdir / "sys", 2)
-    alpha = Exporter(veth_host, "--host-name", "alpha", "--sysfs", tree)
+    alpha = Exporter(veth_host, "--host-name", "alpha", "--details", "--sysfs", tree)
     beta = Exporter(veth_host, "--host-name", "beta")
     terminal = Terminal(veth_host,
                         f"verbena top -i 0.2 --exporter {alpha.instance} {beta.instance}")
@@ -46,6 +46,9 @@ def test_from_cluster_to_host_to_process_to_qp(veth_host, build, workdir):
     terminal.press("/", "VERB", "Enter").shows("verbena0/1", without="mlx5_1")
     terminal.press("Enter").shows("hold_qps", str(process.pid), without="NETDEV")
     terminal.press("Enter").shows("RESET", "1/3")
+    terminal.press("2").shows("beta")
+    terminal.press("/", "beta", "Enter").shows("1/1", without="alpha")
+    terminal.press("Enter").shows("top beta", "the exporter lacks --details")
     beta.process.stop()
     terminal.press("2").shows("beta", "DOWN: Connection refused")
     terminal.press("q").shows("status 0")

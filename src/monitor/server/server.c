@@ -1,11 +1,10 @@
 /*
  * The calling thread takes in sFlow. Another admits new processes, which it may have to wait for.
- * libmicrohttpd's threads answer requests, and never wait for a client.
+ * web.c's threads answer requests.
  */
 #include "monitor/server/server.h"
 
 #include <linux/sock_diag.h>
-#include <microhttpd.h>
 #include <poll.h>
 #include <pthread.h>
 #include <signal.h>
@@ -19,16 +18,13 @@
 #include "common/util/sys.h"
 #include "monitor/model/json.h"
 #include "monitor/model/metrics.h"
+#include "monitor/server/web.h"
 #include "monitor/sources/sflow.h"
 
-#define HTTP_THREADS 4
-#define MAX_CLIENTS 4096
-#define CLIENT_PATIENCE_SECONDS 30
+#define MIN_DESCRIPTORS 32
 #define SFLOW_BUFFER (16 << 20)
 #define SFLOW_BATCH 64
 #define HOUSEKEEPING_SECONDS 5
-
-#define PLAIN_TEXT "text/plain; charset=utf-8"
 
 struct server {
     const struct monitor_server_options *options;
@@ -66,8 +62,9 @@ static void write_sflow_statistics(const struct server *server,
         monitor_metrics_write_counter(all[i].name, all[i].help, all[i].value, out);
 }
 
-static void write_metrics(struct server *server, FILE *out)
+static void write_metrics(void *context, FILE *out)
 {
+    struct server *server = context;
     struct monitor_snapshot *snapshot = monitor_local_read(server->local, false);
 
     if (server->sflow) {
@@ -81,69 +78,13 @@ static void write_metrics(struct server *server, FILE *out)
     monitor_snapshot_free(snapshot);
 }
 
-static void write_details(struct server *server, FILE *out)
+static void write_details(void *context, FILE *out)
 {
+    struct server *server = context;
     struct monitor_snapshot *snapshot = monitor_local_read(server->local, true);
 
     monitor_json_write_host(snapshot, out);
     monitor_snapshot_free(snapshot);
-}
-
-/* Writes the body, and returns the status. */
-static unsigned route(struct server *server, const char *method, const char *path, FILE *out,
-                      const char **type)
-{
-    if (strcmp(method, "GET") != 0 && strcmp(method, "HEAD") != 0) {
-        fputs("Only GET and HEAD are served.\n", out);
-        return MHD_HTTP_METHOD_NOT_ALLOWED;
-    }
-    if (!strcmp(path, "/metrics")) {
-        *type = "text/plain; version=0.0.4; charset=utf-8";
-        write_metrics(server, out);
-    } else if (!strcmp(path, "/stat") && !server->options->no_details) {
-        *type = "application/json";
-        write_details(server, out);
-    } else if (!strcmp(path, "/health") || !strcmp(path, "/healthz") ||
-               !strcmp(path, "/-/healthy")) {
-        fputs("ok\n", out);
-    } else {
-        fputs("This is verbena export. Its metrics are at /metrics.\n", out);
-        return strcmp(path, "/") ? MHD_HTTP_NOT_FOUND : MHD_HTTP_OK;
-    }
-    return MHD_HTTP_OK;
-}
-
-static enum MHD_Result answer(void *context, struct MHD_Connection *connection, const char *path,
-                              const char *method, const char *version UTIL_UNUSED,
-                              const char *upload UTIL_UNUSED, size_t *upload_size,
-                              void **request_state)
-{
-    const char *type = PLAIN_TEXT;
-    char *body;
-    size_t size;
-
-    /* An answer before the end of the request would cost the client its connection. */
-    if (!*request_state || *upload_size) {
-        *request_state = context;
-        *upload_size = 0;
-        return MHD_YES;
-    }
-    FILE *out = open_memstream(&body, &size);
-    if (!out)
-        return MHD_NO;
-    unsigned status = route(context, method, path, out, &type);
-    struct MHD_Response *response =
-        fclose(out) ? NULL : MHD_create_response_from_buffer(size, body, MHD_RESPMEM_MUST_FREE);
-    if (!response) {
-        free(body);
-        return MHD_NO;
-    }
-    MHD_add_response_header(response, MHD_HTTP_HEADER_CONTENT_TYPE, type);
-    if (status == MHD_HTTP_METHOD_NOT_ALLOWED)
-        MHD_add_response_header(response, MHD_HTTP_HEADER_ALLOW, "GET, HEAD");
-    enum MHD_Result result = MHD_queue_response(connection, status, response);
-    MHD_destroy_response(response);
-    return result;
 }
 
 static struct util_endpoint_text name_of(const struct sockaddr_storage *address)
@@ -237,17 +178,25 @@ static void collect_sflow(struct server *server)
 /* Takes over `listener`. */
 static int run(struct server *server, int listener)
 {
+    static const char signpost[] = "This is verbena export. Its metrics are at /metrics.\n";
+    const struct monitor_route routes[] = {
+        {"/metrics", "text/plain; version=0.0.4; charset=utf-8", write_metrics, NULL, 200},
+        server->options->details
+            ? (struct monitor_route){"/stat", "application/json", write_details, NULL, 200}
+            : (struct monitor_route){"/stat", .text = MONITOR_NO_DETAILS, .status = 404},
+        {"/health", .text = "ok\n", .status = 200},
+        {"/healthz", .text = "ok\n", .status = 200},
+        {"/-/healthy", .text = "ok\n", .status = 200},
+        {"/", .text = signpost, .status = 200},
+        {NULL, .text = signpost, .status = 404},
+    };
     struct util_endpoint_text name = bound_name(listener);
     pthread_t admitter;
 
+    struct monitor_web *web = monitor_web_start(listener, routes, server);
+    int error = web ? -pthread_create(&admitter, NULL, admit_processes, server) : -EAGAIN;
     /* Programs that are already running must be known before they end. */
     monitor_snapshot_free(monitor_local_read(server->local, false));
-    struct MHD_Daemon *daemon =
-        MHD_start_daemon(MHD_USE_EPOLL_INTERNAL_THREAD | MHD_USE_ITC, 0, NULL, NULL, answer, server,
-                         MHD_OPTION_LISTEN_SOCKET, listener, MHD_OPTION_THREAD_POOL_SIZE,
-                         HTTP_THREADS, MHD_OPTION_CONNECTION_LIMIT, MAX_CLIENTS,
-                         MHD_OPTION_CONNECTION_TIMEOUT, CLIENT_PATIENCE_SECONDS, MHD_OPTION_END);
-    int error = daemon ? -pthread_create(&admitter, NULL, admit_processes, server) : -EAGAIN;
     if (error) {
         util_log("cannot start the threads that serve %s", name.text);
     } else {
@@ -257,8 +206,8 @@ static int run(struct server *server, int listener)
         collect_sflow(server);
         pthread_join(admitter, NULL);
     }
-    if (daemon)
-        MHD_stop_daemon(daemon);
+    if (web)
+        monitor_web_stop(web);
     return error;
 }
 
@@ -267,6 +216,11 @@ int monitor_serve(struct monitor_local *local, const struct monitor_server_optio
     struct server server = {options, local, -1, -1, -1, PTHREAD_MUTEX_INITIALIZER, NULL};
     sigset_t ending;
 
+    if (sysconf(_SC_OPEN_MAX) < MIN_DESCRIPTORS) {
+        util_log("cannot serve with a limit of %ld open files: raise 'ulimit -n' to at least %d",
+                 sysconf(_SC_OPEN_MAX), MIN_DESCRIPTORS);
+        return -EMFILE;
+    }
     if (options->sflow.ss_family != AF_UNSPEC) {
         server.sflow_socket = open_socket(&options->sflow, SOCK_DGRAM);
         if (server.sflow_socket < 0)

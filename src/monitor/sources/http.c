@@ -53,6 +53,7 @@ static void judge(struct monitor_request *request, CURL *easy, CURLcode result, 
 
     curl_easy_getinfo(easy, CURLINFO_RESPONSE_CODE, &status);
     curl_easy_getinfo(easy, CURLINFO_OS_ERRNO, &error);
+    request->status = status;
     if (result == CURLE_OPERATION_TIMEDOUT)
         snprintf(request->problem, sizeof(request->problem), "no answer in %gs", timeout);
     else if (result == CURLE_WRITE_ERROR)

@@ -7,6 +7,7 @@ struct monitor_request {
     char *url;         /* the request owns it */
     bool direct;       /* not through the proxy that the environment names */
     char problem[160]; /* "" if the answer came, with status 200 */
+    long status;       /* HTTP's; 0 if there was no answer */
     char *body;        /* terminated; NULL if there was none */
     size_t length, capacity;
     uint64_t time; /* when the answer began, by util_now */

@@ -140,6 +140,13 @@ static void tally_errors(struct util_table *tallies, struct monitor_row *row)
     row->total[MONITOR_errors] = tally->sum;
 }
 
+static void drop_rows(struct monitor_rows *rows)
+{
+    while (rows->count)
+        free(rows->items[--rows->count]);
+    util_table_clear(&rows->index);
+}
+
 static struct monitor_snapshot *read_host(struct monitor_local *local, bool details)
 {
     struct monitor_reading reading = {
@@ -165,6 +172,8 @@ static struct monitor_snapshot *read_host(struct monitor_local *local, bool deta
         monitor_netlink_read(&reading);
 
     monitor_programs_read(local->programs, &reading);
+    if (!local->options->by_command)
+        drop_rows(&snapshot->commands);
     if (snapshot->unread_processes)
         snprintf(snapshot->note, sizeof(snapshot->note),
                  "%u processes that use Verbena are left out: stopped, or of another release",

@@ -22,6 +22,7 @@ struct monitor_local_options {
     const char *sysfs;     /* NULL for /sys */
     const char *host_name; /* NULL for the kernel's */
     struct monitor_pattern include, exclude;
+    bool by_command; /* also give totals under programs' names */
 };
 
 struct monitor_local;

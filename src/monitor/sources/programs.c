@@ -3,6 +3,7 @@
 #include <pthread.h>
 #include <stdlib.h>
 #include <string.h>
+#include <unistd.h>
 
 #include "common/counters/reader.h"
 #include "common/util/endpoint.h"
@@ -278,7 +279,8 @@ static void keep(void *context, const struct counters_view *found)
 
     *view = *found;
     pthread_mutex_lock(&programs->lock);
-    bool full = programs->views.count == MAX_PROCESSES;
+    /* Each takes a descriptor, and adapters and clients need some too. */
+    bool full = programs->views.count >= (size_t)UTIL_MIN(MAX_PROCESSES, sysconf(_SC_OPEN_MAX) / 2);
     programs->turned_away += full;
     if (full || has_seen(programs, view->id)) {
         counters_view_close(view);

@@ -13,8 +13,11 @@
 static void take_details(struct monitor_snapshot *snapshot, struct monitor_host *host,
                          const struct monitor_request *request)
 {
-    if (*request->problem ||
-        !monitor_json_read_details(snapshot, host, request->body, request->length))
+    if (request->status == 404)
+        snprintf(snapshot->note, sizeof(snapshot->note),
+                 "no processes or QPs: the exporter lacks --details on %.60s", host->instance);
+    else if (*request->problem ||
+             !monitor_json_read_details(snapshot, host, request->body, request->length))
         snprintf(snapshot->note, sizeof(snapshot->note), "no processes from %.60s/stat: %s",
                  host->instance, *request->problem ? request->problem : "not its JSON");
 }
