@@ -77,7 +77,7 @@ static void take_run(const struct verbena_route *route, const uint8_t *bth, uint
     const size_t size = 256 + RUN_OVERHEAD;
     uint8_t *packets = malloc(count * size);
 
-    roce_run_build(&(struct udp_run){route, bth, 0, 256, count}, packets, payload, false);
+    roce_run_build(&(struct udp_run){route, bth, 0, 256, count}, packets, payload);
     roce_udp_take_datagram(route, packets, count * size, size, roce_receive);
     free(packets);
 }

@@ -113,36 +113,31 @@ static inline WIDE __m256i forward(__m256i bits, const uint64_t by[2])
            _mm256_clmulepi64_epi128(bits, factors, 0x11);
 }
 
-static inline WIDE __m256i take(uint8_t *to, const uint8_t *from, size_t at, bool stream)
+static inline WIDE __m256i take(uint8_t *to, const uint8_t *from, size_t at)
 {
     __m256i bits = _mm256_loadu_si256((const __m256i *)(from + at));
 
     __asm__("" : "+x"(bits)); /* as above */
-    if (stream) {
-        _mm_stream_si128((__m128i *)(to + at), _mm256_castsi256_si128(bits));
-        _mm_stream_si128((__m128i *)(to + at + 16), _mm256_extracti128_si256(bits, 1));
-    } else if (to) {
+    if (to)
         _mm256_storeu_si256((__m256i *)(to + at), bits);
-    }
     return bits;
 }
 
 static inline __attribute__((always_inline)) WIDE uint32_t fold(const struct crc *crc,
                                                                 uint32_t value, uint8_t *to,
-                                                                const uint8_t *from, size_t length,
-                                                                bool stream)
+                                                                const uint8_t *from, size_t length)
 {
     const uint64_t step[2] = {crc->forward[BY_128][0], crc->forward[BY_128][1]};
-    __m256i a = take(to, from, 0, stream) ^ _mm256_setr_epi32((int)value, 0, 0, 0, 0, 0, 0, 0);
-    __m256i b = take(to, from, 32, stream);
-    __m256i c = take(to, from, 64, stream);
-    __m256i d = take(to, from, 96, stream);
+    __m256i a = take(to, from, 0) ^ _mm256_setr_epi32((int)value, 0, 0, 0, 0, 0, 0, 0);
+    __m256i b = take(to, from, 32);
+    __m256i c = take(to, from, 64);
+    __m256i d = take(to, from, 96);
 
     for (size_t at = CRC_BLOCK; at < length; at += CRC_BLOCK) {
-        a = forward(a, step) ^ take(to, from, at, stream);
-        b = forward(b, step) ^ take(to, from, at + 32, stream);
-        c = forward(c, step) ^ take(to, from, at + 64, stream);
-        d = forward(d, step) ^ take(to, from, at + 96, stream);
+        a = forward(a, step) ^ take(to, from, at);
+        b = forward(b, step) ^ take(to, from, at + 32);
+        c = forward(c, step) ^ take(to, from, at + 64);
+        d = forward(d, step) ^ take(to, from, at + 96);
     }
     d ^= forward(a, crc->forward[BY_96]) ^ forward(b, crc->forward[BY_64]) ^
          forward(c, crc->forward[BY_32]);
@@ -153,14 +148,13 @@ static inline __attribute__((always_inline)) WIDE uint32_t fold(const struct crc
                     (uint64_t)_mm_extract_epi64(rest, 1));
 }
 
-/* Three copies of the loop, so that none tests `to` or `stream`. */
+/* Two copies of the loop, so that neither tests `to`. */
 static WIDE uint32_t by_folding(const struct crc *crc, uint32_t sum, uint8_t *to,
-                                const uint8_t *from, size_t length, bool stream)
+                                const uint8_t *from, size_t length)
 {
     if (!to)
-        return ~fold(crc, ~sum, NULL, from, length, false);
-    return stream ? ~fold(crc, ~sum, to, from, length, true)
-                  : ~fold(crc, ~sum, to, from, length, false);
+        return ~fold(crc, ~sum, NULL, from, length);
+    return ~fold(crc, ~sum, to, from, length);
 }
 #endif
 
@@ -174,11 +168,11 @@ static bool can_fold(void)
 }
 
 static uint32_t run(const struct crc *crc, uint32_t sum, uint8_t *to, const uint8_t *from,
-                    size_t length, bool stream UTIL_UNUSED)
+                    size_t length)
 {
 #ifdef __x86_64__
     if (crc->method == CRC_BY_FOLDING)
-        return by_folding(crc, sum, to, from, length, stream);
+        return by_folding(crc, sum, to, from, length);
 #endif
     if (crc->method == CRC_BY_LIBRARY)
         return by_library(crc->kind, sum, to, from, length);
@@ -194,7 +188,7 @@ static uint64_t time_of(struct crc *crc, enum crc_method method)
     for (int try = 0; try < 5; try++) {
         uint64_t start = util_now();
 
-        wire_put32(sample, run(crc, 0, NULL, sample, sizeof(sample), false));
+        wire_put32(sample, run(crc, 0, NULL, sample, sizeof(sample)));
         uint64_t taken = util_now() - start;
         best = UTIL_MIN(best, taken);
     }
@@ -249,7 +243,7 @@ bool crc_use(enum crc_kind kind, enum crc_method method)
 
 uint32_t crc_blocks(enum crc_kind kind, uint32_t sum, void *to, const void *from, size_t length)
 {
-    return run(crc_for(kind), sum, to, from, length, false);
+    return run(crc_for(kind), sum, to, from, length);
 }
 
 uint32_t crc_extend(enum crc_kind kind, uint32_t sum, void *to, const void *from, size_t length)
@@ -260,30 +254,6 @@ uint32_t crc_extend(enum crc_kind kind, uint32_t sum, void *to, const void *from
         sum = crc_blocks(kind, sum, to, from, bulk);
     return by_library(kind, sum, to ? (uint8_t *)to + bulk : NULL, (const uint8_t *)from + bulk,
                       length - bulk);
-}
-
-uint32_t crc_stream_blocks(enum crc_kind kind, uint32_t sum, void *to, const void *from,
-                           size_t length)
-{
-    return run(crc_for(kind), sum, to, from, length, true);
-}
-
-void crc_stream_word(enum crc_kind kind UTIL_UNUSED, uint32_t *to, uint32_t word)
-{
-#ifdef __x86_64__
-    if (crcs[kind].method == CRC_BY_FOLDING) {
-        _mm_stream_si32((int *)to, (int)word);
-        return;
-    }
-#endif
-    *to = word;
-}
-
-void crc_stream_done(void)
-{
-#ifdef __x86_64__
-    _mm_sfence();
-#endif
 }
 
 uint32_t crc_of_change(enum crc_kind kind, const uint8_t change[4])

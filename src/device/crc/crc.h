@@ -24,16 +24,6 @@ uint32_t crc_blocks(enum crc_kind kind, uint32_t sum, void *to, const void *from
 /* The same for any length. */
 uint32_t crc_extend(enum crc_kind kind, uint32_t sum, void *to, const void *from, size_t length);
 
-/*
- * crc_blocks with stores that bypass the caches, where the CPU has them, for memory that another
- * CPU reads next. `to` is aligned to 16. Write the words in between with crc_stream_word, since a
- * plain store to the same cache line undoes the gain, and end with crc_stream_done.
- */
-uint32_t crc_stream_blocks(enum crc_kind kind, uint32_t sum, void *to, const void *from,
-                           size_t length);
-void crc_stream_word(enum crc_kind kind, uint32_t *to, uint32_t word);
-void crc_stream_done(void);
-
 /* What it does to a sum if the last four bytes that went into it are XORed with `change`. */
 uint32_t crc_of_change(enum crc_kind kind, const uint8_t change[4]);
 

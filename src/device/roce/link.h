@@ -46,7 +46,6 @@ struct roce_peer {
     /* The network's. */
     struct ring_writer *ring;
     uint64_t ring_retry_time;
-    uint64_t streamed, streamed_time; /* long runs that were copied, and when the last was */
     uint16_t lanes[ROCE_LANES];       /* 1 + the index of a sending socket, or 0 */
 };
 
@@ -60,7 +59,6 @@ struct roce_burst {
     const struct verbs_path *path;
     uint32_t mtu;
     uint32_t flow;  /* the sending QP: its bursts must stay in order */
-    bool only_copy; /* it is reliable, and none of it was sent before */
 };
 
 struct roce_network {
@@ -100,7 +98,6 @@ struct roce_arrival {
     const struct verbena_route *route;
     uint32_t psns;
     uint16_t ipv4_id;
-    bool by_ring;
 };
 
 /* Hands in an arrival for its own QP, or for one that is attached to a group. It may change it. */
@@ -112,20 +109,6 @@ void roce_receive_done(void);
 
 /* The process is exiting: every QP sends what it still owes. */
 void roce_say_farewells(void);
-
-/* Proof of delivery, for the network */
-
-struct roce_receipt {
-    uint64_t serial;
-    uint32_t qp, end, reply;
-    bool is_reply;
-};
-
-/* Call it from `send`. Returns false if there can be no proof for this burst. */
-bool roce_receipt_for(const struct roce_burst *burst, struct roce_receipt *receipt);
-
-/* Whether the peer has read this very copy. After any resend of the QP's, that is never known. */
-bool roce_is_delivered(const struct roce_receipt *receipt);
 
 /* Peers, for the network */
 

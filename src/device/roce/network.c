@@ -5,7 +5,6 @@
 #include "device/roce/protocol/protocol.h"
 #include "device/roce/ring/link.h"
 #include "device/roce/roce.h"
-#include "device/roce/udp/loan.h"
 #include "device/roce/udp/udp.h"
 
 enum {
@@ -28,7 +27,6 @@ static void on_fork(void)
     roce_udp_groups_forget();
     roce_udp_fault_forget();
     roce_udp_send_forget();
-    roce_loans_close(true);
     roce_udp_sources_close();
     roce_peers_forget();
 }
@@ -47,8 +45,6 @@ static void close_network(void)
     roce_ring_link_close();
     if (!roce_udp_holds_packets() && roce_udp_room() != ROCE_NO_ROOM)
         roce_udp_sources_close();
-    if (!roce_udp_has_batches())
-        roce_loans_close(false);
     broker_release();
 }
 
@@ -130,7 +126,6 @@ static void await_room(struct roce_peer *peer)
 static void drop_peer(struct roce_peer *peer)
 {
     roce_ring_link_disconnect(peer);
-    roce_loan_drop(peer);
 }
 
 void roce_configure(const struct roce_settings *settings)

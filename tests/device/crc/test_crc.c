@@ -38,11 +38,6 @@ static void check(enum crc_kind kind, const uint8_t *bytes, size_t length)
     assert_int_equal(crc_blocks(kind, start, to + 13, bytes, length), expected);
     assert_memory_equal(to + 13, bytes, length);
     assert_int_equal(to[12] | to[13 + length], 0);
-    memset(to, 0, sizeof(to));
-    assert_int_equal(crc_stream_blocks(kind, start, to + 16, bytes, length), expected);
-    crc_stream_done();
-    assert_memory_equal(to + 16, bytes, length);
-    assert_int_equal(to[15] | to[16 + length], 0);
 
     length -= 1 + start % CRC_BLOCK;
     memset(to, 0, sizeof(to));

@@ -20,8 +20,6 @@ struct flight {
     uint64_t due;
     struct verbena_route route;
     uint32_t psns;
-    bool has_receipt;
-    struct roce_receipt receipt;
     size_t length;
     uint8_t bytes[];
 };
@@ -106,8 +104,6 @@ static void send_part(const struct roce_burst *burst, const uint8_t *payload, ui
     flight->route =
         (struct verbena_route){.source = burst->path->local, .destination = burst->path->remote};
     flight->psns = psns;
-    /* No receipt speaks for a copy that the network has made. */
-    flight->has_receipt = !weather.duplication && roce_receipt_for(burst, &flight->receipt);
     flight->length = end - flight->bytes + verbena_ib_pad(part.payload_length) + VERBENA_ICRC_SIZE;
     wire_put32le(flight->bytes + flight->length - VERBENA_ICRC_SIZE, icrc_of(flight));
     launch(flight);
@@ -181,27 +177,10 @@ void simulation_start(uint64_t seed, const struct simulation_weather *chosen)
 }
 
 /* A burst must not count as delivered before it is. An earlier one may, by now. */
-static void check_receipt(const struct flight *flight)
-{
-    static struct roce_receipt earlier[2];
-    bool is_reply = flight->receipt.is_reply;
-
-    if (!flight->has_receipt)
-        return;
-    if (roce_is_delivered(&flight->receipt))
-        abort();
-    bool proven = roce_is_delivered(&earlier[is_reply]);
-
-    simulation_totals.proven[is_reply] += proven;
-    if (proven || earlier[is_reply].serial != flight->receipt.serial)
-        earlier[is_reply] = flight->receipt;
-}
-
 static void deliver(const struct flight *flight)
 {
     struct roce_arrival arrival = {.route = &flight->route, .psns = flight->psns};
 
-    check_receipt(flight);
     if (icrc_of(flight) != wire_get32le(flight->bytes + flight->length - VERBENA_ICRC_SIZE))
         return;
     if (verbena_ib_parse(&arrival.packet, flight->bytes, flight->length))

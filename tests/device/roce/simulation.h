@@ -15,7 +15,6 @@ struct simulation_weather {
 struct simulation_totals {
     unsigned single, multiple; /* bursts delivered, by their number of PSNs */
     unsigned lost, duplicated, reordered, corrupted;
-    unsigned proven[2]; /* receipts that came true, for requests and for replies */
 };
 
 extern struct simulation_totals simulation_totals;

@@ -228,7 +228,6 @@ static void one_long_read_needs_only_one_slot_at_the_responder(void **unused)
     post_from(&a, IBV_WR_RDMA_READ, SIZE);
     await(&a, IBV_WC_SUCCESS);
     assert_true(memcmp(a.memory, b.memory, SIZE) == 0);
-    assert_true(simulation_totals.proven[1]); /* later parts vouch for earlier ones */
 }
 
 static void acks_are_coalesced(void **unused)

@@ -19,8 +19,7 @@ enum {
     MOST = COUNT * (ROCE_MAX_MTU + RUN_OVERHEAD),
 };
 
-static _Alignas(16) uint8_t memory[4 + MOST];
-static uint8_t *const packets = memory + 4;
+static uint8_t packets[MOST];
 static uint8_t payload[MOST], received[MOST];
 static struct verbena_route route;
 
@@ -30,7 +29,7 @@ static struct burst {
 } bursts[COUNT];
 static unsigned burst_count;
 
-static void build(bool ipv4, uint32_t mtu, uint16_t id, bool stream)
+static void build(bool ipv4, uint32_t mtu, uint16_t id)
 {
     uint8_t bth[VERBENA_IB_HEADERS_MAX];
     uint64_t seed = mtu;
@@ -46,7 +45,7 @@ static void build(bool ipv4, uint32_t mtu, uint16_t id, bool stream)
                                                .pkey = VERBS_PKEY,
                                                .dest_qp = 0x123456,
                                                .psn = FIRST_PSN});
-    roce_run_build(&(struct udp_run){&route, bth, id, mtu, COUNT}, packets, payload, stream);
+    roce_run_build(&(struct udp_run){&route, bth, id, mtu, COUNT}, packets, payload);
 }
 
 static uint32_t icrc_of(const uint8_t *packet, size_t size, uint16_t id)
@@ -56,11 +55,11 @@ static uint32_t icrc_of(const uint8_t *packet, size_t size, uint16_t id)
 
 static void each_packet_has_its_psn_payload_and_icrc(void **unused)
 {
-    for (unsigned way = 0; way < 4; way++) {
+    for (int ipv4 = 0; ipv4 < 2; ipv4++) {
         for (size_t mtu = 256; mtu <= ROCE_MAX_MTU; mtu *= 2) {
             size_t size = mtu + RUN_OVERHEAD;
 
-            build(way & 1, mtu, 250, way & 2);
+            build(ipv4, mtu, 250);
             for (unsigned i = 0; i < COUNT; i++) {
                 struct verbena_ib packet;
 
@@ -109,7 +108,7 @@ static void rewrite(size_t index, size_t byte, uint8_t change)
 static void a_datagram_of_middles_arrives_as_one_burst(void **unused)
 {
     for (int ipv4 = 0; ipv4 < 2; ipv4++) {
-        build(ipv4, MTU, 0, false);
+        build(ipv4, MTU, 0);
         take();
         assert_int_equal(burst_count, 1);
         expect_burst(0, 0, COUNT);
@@ -119,7 +118,7 @@ static void a_datagram_of_middles_arrives_as_one_burst(void **unused)
 
 static void the_first_packet_gives_away_an_unexpected_id(void **unused)
 {
-    build(true, MTU, 0xfffa, false);
+    build(true, MTU, 0xfffa);
     take();
     assert_int_equal(burst_count, 2);
     expect_burst(1, 1, COUNT - 1);
@@ -127,7 +126,7 @@ static void the_first_packet_gives_away_an_unexpected_id(void **unused)
 
 static void any_flipped_bit_loses_its_packet_and_no_other(void **unused)
 {
-    build(true, MTU, 0, false);
+    build(true, MTU, 0);
     for (size_t bit = 0; bit < 8 * (size_t)SIZE; bit++) {
         uint64_t errors = counters_port->icrc_errors;
 
@@ -146,7 +145,7 @@ static void any_flipped_bit_loses_its_packet_and_no_other(void **unused)
 static void another_qp_or_psn_is_not_joined(void **unused)
 {
     for (size_t byte = 7; byte <= 11; byte += 4) {
-        build(true, MTU, 0, false);
+        build(true, MTU, 0);
         rewrite(5, byte, 0x40);
         take();
         assert_int_equal(burst_count, 3);
@@ -157,7 +156,7 @@ static void another_qp_or_psn_is_not_joined(void **unused)
 
 static void a_request_for_an_ack_ends_its_burst(void **unused)
 {
-    build(true, MTU, 0, false);
+    build(true, MTU, 0);
     rewrite(5, 8, 0x80);
     take();
     assert_int_equal(burst_count, 2);

@@ -281,7 +281,6 @@ static void every_message_arrives_once_in_order_and_intact(void **unused)
     const struct simulation_totals *totals = &simulation_totals;
     assert_true(totals->single && totals->multiple && totals->lost && totals->duplicated &&
                 totals->reordered && totals->corrupted);
-    assert_true(totals->proven[0]);
     assert_true(wraps > schedules / 2);
     assert_true(counters_port->sequence_naks_sent && counters_port->rnr_naks_sent &&
                 counters_port->timeouts && counters_port->duplicates);

@@ -16,7 +16,7 @@
 /* What one QP may send in one hold of the lock. */
 #define ROCE_TURN (256 * 1024U)
 
-/* The largest window. Responders rely on it: see receipts.c. */
+/* The largest window. */
 #define ROCE_WINDOW_MOST (1024 * 1024U)
 
 /* The syndrome of our ACKs: the responder counts no credits. */
@@ -56,7 +56,7 @@ struct roce_reply {
     uint32_t from_psn, next_psn; /* the response starts at the first, and has come to the second */
     uint32_t rkey, length, msn, srq_number;
     uint64_t value; /* a Read's address, or an atomic's original */
-    bool atomic, pending, answered, replayed;
+    bool atomic, pending, answered;
 };
 
 struct roce_responder {
@@ -73,8 +73,6 @@ struct roce_responder {
 
     struct roce_reply *replies; /* a ring of attr.max_dest_rd_atomic entries */
     uint32_t reply_slots, reply_count, first_pending;
-    uint32_t fetch_end; /* the PSN after the last of them */
-    bool fetch_by_ring; /* that one came by a ring, which can overtake what UDP still holds */
 
     /* A peer that gets an answer to each message gets its ACK together with that answer. */
     bool answering, may_defer;
@@ -88,7 +86,6 @@ struct roce_qp {
     struct roce_peer *peer; /* from RTR on; for UD, that of the request being sent */
     uint8_t service;        /* enum verbena_service */
     uint32_t mtu;
-    uint64_t receipt_serial;
     struct roce_requester requester;
     struct roce_responder responder;
     struct engine_task gathered; /* sends the requests that were held back for company */
@@ -149,7 +146,6 @@ static inline void roce_burst_init(struct roce_burst *burst, const struct roce_q
     burst->path = &rq->qp->path;
     burst->mtu = rq->mtu;
     burst->flow = rq->qp->ibv.qp_num;
-    burst->only_copy = false;
 }
 
 /* Sends and counts a burst, for which roce_room has found room. False if its memory has gone. */
@@ -276,11 +272,6 @@ static inline bool roce_replies_pending(const struct roce_qp *rq)
 {
     return rq->responder.first_pending != rq->responder.reply_count;
 }
-
-/* receipts.c */
-
-/* The QP is about to send something again, or starts afresh. */
-void roce_void_receipts(struct roce_qp *rq);
 
 /* datagram.c */
 

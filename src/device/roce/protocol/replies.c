@@ -67,8 +67,7 @@ void roce_reply_again(struct roce_qp *rq, const struct verbena_ib *request, uint
             continue;
         /* The replay comes from what was first asked for, so a duplicate cannot reach further. */
         reply->from_psn = reply->next_psn = psn;
-        reply->pending = reply->replayed = true;
-        roce_void_receipts(rq);
+        reply->pending = true;
         if (roce_before(index, responder->first_pending))
             responder->first_pending = index;
         return;
@@ -102,7 +101,6 @@ static int32_t send_reply(struct roce_qp *rq, struct roce_reply *reply)
     burst.packet.original = reply->value;
     burst.packet.payload_length = (uint32_t)length;
     burst.data = &pieces;
-    burst.only_copy = !reply->replayed;
     pieces.count = 1;
     pieces.piece[0].iov_len = (size_t)length;
 
@@ -242,7 +240,6 @@ void roce_replies_init(struct roce_qp *rq)
     struct roce_responder *responder = &rq->responder;
 
     engine_task_cancel(&responder->deferred_ack);
-    roce_void_receipts(rq);
     free(responder->replies);
     *responder =
         (struct roce_responder){.syndrome = ROCE_PLAIN_ACK, .deferred_ack.run = on_deferred_ack};

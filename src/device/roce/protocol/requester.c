@@ -36,7 +36,6 @@ void roce_requester_reset(struct roce_qp *rq, uint32_t psn)
     *requester = (struct roce_requester){
         .psn = psn, .acked = psn, .sent = psn, .index = index, .begun = index};
     roce_retry_init(rq);
-    roce_void_receipts(rq);
 }
 
 static enum step fail(struct roce_qp *rq, enum ibv_wc_status status)
@@ -185,7 +184,6 @@ static enum step send_data(struct roce_qp *rq, struct verbs_wqe *wqe, uint32_t *
     burst.packet.solicited =
         (wqe->flags & IBV_SEND_SOLICITED) && length == rest && wqe->opcode != IBV_WR_RDMA_WRITE;
     burst.data = &pieces;
-    burst.only_copy = roce_is_reliable(rq) && rq->requester.psn == rq->requester.sent;
     if (burst.packet.ack_request) {
         rq->requester.unasked = more_follows(rq, length, rest, *budget);
         burst.packet.ack_request = !rq->requester.unasked;

@@ -257,8 +257,6 @@ static enum outcome execute_fetch(struct roce_qp *rq, struct roce_arrival *arriv
                                  .atomic = kind != VERBENA_KIND_READ,
                                  .pending = true};
     responder->reply_count++;
-    responder->fetch_end = responder->expected + arrival->psns;
-    responder->fetch_by_ring = arrival->by_ring;
     COUNTERS_ADD(rq->qp->counters, tx_payload_bytes, length);
     return EXECUTED;
 }

@@ -99,7 +99,6 @@ static void go_back(struct roce_qp *rq)
     requester->timing = false;
     requester->resent_time = engine_time;
     roce_recharge(rq);
-    roce_void_receipts(rq);
 }
 
 void roce_retry_after_loss(struct roce_qp *rq)

@@ -233,7 +233,6 @@ static UTIL_OUT_OF_LINE UTIL_FLAT bool receive(const struct ring_in *ring, uint3
     arrival.route = &ring->route;
     arrival.psns = roce_psns(length, 256U << (word >> MTU_SHIFT & 7));
     arrival.ipv4_id = 0;
-    arrival.by_ring = true;
     roce_receive(&arrival);
     return true;
 }

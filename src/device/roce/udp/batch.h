@@ -11,7 +11,6 @@ struct udp_batch {
     struct verbena_route route;
     uint8_t *bytes;
     uint32_t length, segment_size, segments;
-    bool lent; /* its bytes are from roce_loan_borrow */
 };
 
 /* The most packets of `length` bytes that a batch holds. */
@@ -23,12 +22,8 @@ void roce_udp_make_space(size_t bytes);
 /* The last batch, if a packet of `length` bytes may follow in it; else NULL. */
 struct udp_batch *roce_udp_open_batch(const struct udp_target *target, size_t length);
 
-/* Starts a batch, in `borrowed` memory unless that is NULL. It counts once it has a packet. */
-struct udp_batch *roce_udp_new_batch(const struct udp_target *target, size_t length,
-                                     uint8_t *borrowed);
+/* Starts a batch. It counts once it has a packet. */
+struct udp_batch *roce_udp_new_batch(const struct udp_target *target, size_t length);
 
 /* Adds packets that have been written at the batch's end. */
 void roce_udp_add(struct udp_batch *batch, uint32_t packets, uint32_t bytes);
-
-/* A lent batch is complete. It sends a few at a time. */
-void roce_udp_note_loan(void);

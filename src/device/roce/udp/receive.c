@@ -146,7 +146,6 @@ static void take_packet(const struct verbena_route *route, const uint8_t *bytes,
     arrival.route = route;
     arrival.psns = 1;
     arrival.ipv4_id = *id;
-    arrival.by_ring = false;
     deliver(&arrival);
 }
 

@@ -57,16 +57,7 @@ static inline uint32_t header_sum(struct origin origin, uint32_t id, const uint8
     return origin.sum ^ by_id[0][id & 0xff] ^ by_id[1][id >> 8] ^ crc_of_change(CRC_32, last_word);
 }
 
-static inline void put_word(uint8_t *to, uint32_t word, bool stream)
-{
-    if (stream)
-        crc_stream_word(CRC_32, (uint32_t *)to, word);
-    else
-        memcpy(to, &word, sizeof(word));
-}
-
-UTIL_OUT_OF_LINE void roce_run_build(const struct udp_run *run, uint8_t *to, const uint8_t *from,
-                                     bool stream)
+UTIL_OUT_OF_LINE void roce_run_build(const struct udp_run *run, uint8_t *to, const uint8_t *from)
 {
     struct origin origin = origin_of(run);
     uint32_t bth[3], first = wire_get32(run->bth + PSN_AT), mtu = run->mtu;
@@ -76,15 +67,10 @@ UTIL_OUT_OF_LINE void roce_run_build(const struct udp_run *run, uint8_t *to, con
         bth[2] = htobe32((first & ~VERBENA_PSN_MASK) | ((first + i) & VERBENA_PSN_MASK));
         uint32_t sum = header_sum(origin, run->id + i, (const uint8_t *)&bth[2]);
 
-        for (int word = 0; word < 3; word++, to += 4)
-            put_word(to, bth[word], stream);
-        sum = stream ? crc_stream_blocks(CRC_32, sum, to, from, mtu)
-                     : crc_blocks(CRC_32, sum, to, from, mtu);
-        put_word(to + mtu, htole32(sum), stream);
+        to = mempcpy(to, bth, sizeof(bth));
+        wire_put32le(to + mtu, crc_blocks(CRC_32, sum, to, from, mtu));
         to += mtu + VERBENA_ICRC_SIZE;
     }
-    if (stream)
-        crc_stream_done();
 }
 
 uint32_t roce_run_check(const struct udp_run *run, uint8_t *to)

@@ -23,10 +23,9 @@ struct udp_run {
 
 /*
  * Writes the packets, with their payload from `from`. The ICRC is that of the copy, so it holds
- * even while the program changes the memory. With `stream` the stores bypass the caches, and `to`
- * must lie 4 bytes past a multiple of 16.
+ * even while the program changes the memory.
  */
-void roce_run_build(const struct udp_run *run, uint8_t *to, const uint8_t *from, bool stream);
+void roce_run_build(const struct udp_run *run, uint8_t *to, const uint8_t *from);
 
 /*
  * Checks up to `count` packets that lie at run->bth, and joins their payloads at `to`. Returns how

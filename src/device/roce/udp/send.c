@@ -5,7 +5,6 @@
 #include "common/util/sys.h"
 #include "device/capture/capture.h"
 #include "device/roce/udp/batch.h"
-#include "device/roce/udp/loan.h"
 #include "device/roce/udp/run.h"
 
 enum {
@@ -33,7 +32,7 @@ bool roce_udp_unbatched;
 
 static _Alignas(64) uint8_t stage[STAGE_SIZE];
 static struct udp_batch batches[MAX_BATCHES];
-static uint32_t staged_bytes, batch_count, loan_count;
+static uint32_t staged_bytes, batch_count;
 static uint32_t batches_sent, batches_captured;
 static uint64_t full_since;
 
@@ -46,7 +45,7 @@ static struct engine_timer retry = {.expired = on_retry};
 
 void roce_udp_send_forget(void)
 {
-    staged_bytes = batch_count = loan_count = batches_sent = batches_captured = 0;
+    staged_bytes = batch_count = batches_sent = batches_captured = 0;
     full_since = 0;
 }
 
@@ -169,23 +168,6 @@ static void record(const struct udp_batch *batch)
     }
 }
 
-static long send_lent(const struct udp_batch *first)
-{
-    struct iovec coming[LOANS_AT_ONCE];
-    struct envelope envelope;
-    struct msghdr message;
-    unsigned count = 0;
-
-    for (const struct udp_batch *batch = first;
-         batch < batches + batch_count && count < LOANS_AT_ONCE; batch++)
-        if (batch->lent)
-            coming[count++] = (struct iovec){batch->bytes, batch->length};
-    address_message(&message, &envelope, first);
-    long result = roce_loan_send(first->target.source->fd, &message, coming, count);
-
-    return result < 0 ? result : 1;
-}
-
 /* Sends the next batches that share a socket. Returns how many went, or a negative errno. */
 static long send_run(void)
 {
@@ -197,9 +179,7 @@ static long send_run(void)
     const struct udp_batch *first = &batches[batches_sent];
     unsigned count = 0;
 
-    if (first->lent)
-        return send_lent(first);
-    for (; count < RUN && batches_sent + count < batch_count && !first[count].lent &&
+    for (; count < RUN && batches_sent + count < batch_count &&
            first[count].target.source == first->target.source;
          count++)
         address_message(&messages[count].msg_hdr, &envelopes[count], &first[count]);
@@ -244,11 +224,6 @@ void roce_udp_flush(void)
         send_batches();
 }
 
-bool roce_udp_has_batches(void)
-{
-    return batch_count;
-}
-
 int32_t roce_udp_room(void)
 {
     if (staged_bytes >= SEND_AT && !full_since)
@@ -269,7 +244,7 @@ struct udp_batch *roce_udp_open_batch(const struct udp_target *target, size_t le
         return NULL;
     struct udp_batch *batch = &batches[batch_count - 1];
     const struct verbs_path *a = &batch->target.path, *b = &target->path;
-    bool extends = !batch->lent && length <= batch->segment_size &&
+    bool extends = length <= batch->segment_size &&
                    batch->length == batch->segments * batch->segment_size &&
                    batch->segments < roce_udp_segments(target, batch->segment_size) &&
                    batch->target.source == target->source &&
@@ -289,8 +264,7 @@ void roce_udp_make_space(size_t bytes)
     }
 }
 
-struct udp_batch *roce_udp_new_batch(const struct udp_target *target, size_t length,
-                                     uint8_t *borrowed)
+struct udp_batch *roce_udp_new_batch(const struct udp_target *target, size_t length)
 {
     struct udp_batch *batch = &batches[batch_count];
 
@@ -299,8 +273,7 @@ struct udp_batch *roce_udp_new_batch(const struct udp_target *target, size_t len
                                           .destination = target->path.remote,
                                           .source_port = target->source->port,
                                           .destination_port = VERBENA_ROCE_PORT};
-    batch->lent = borrowed;
-    batch->bytes = borrowed ? borrowed : stage + staged_bytes;
+    batch->bytes = stage + staged_bytes;
     batch->segment_size = (uint32_t)length;
     batch->length = batch->segments = 0;
     return batch;
@@ -311,12 +284,5 @@ void roce_udp_add(struct udp_batch *batch, uint32_t packets, uint32_t bytes)
     batch_count += batch->segments == 0;
     batch->segments += packets;
     batch->length += bytes;
-    if (!batch->lent)
-        staged_bytes += bytes;
-}
-
-void roce_udp_note_loan(void)
-{
-    if (++loan_count >= LOANS_AT_ONCE)
-        roce_udp_flush();
+    staged_bytes += bytes;
 }

@@ -4,12 +4,10 @@
  */
 #include "device/fault/fault.h"
 #include "device/roce/udp/batch.h"
-#include "device/roce/udp/loan.h"
 #include "device/roce/udp/run.h"
 #include "wire/bytes.h"
 
 struct slicing {
-    struct roce_peer *peer;
     struct udp_target target;
     const struct roce_burst *burst;
     uint32_t index, psns; /* the next packet, and how many the burst has */
@@ -20,7 +18,7 @@ struct slicing {
 static struct udp_batch *batch_for(const struct udp_target *target, size_t length)
 {
     roce_udp_make_space(length);
-    return roce_udp_open_batch(target, length) ?: roce_udp_new_batch(target, length, NULL);
+    return roce_udp_open_batch(target, length) ?: roce_udp_new_batch(target, length);
 }
 
 /* Adds the packet that has been written at the batch's end, but for its ICRC. */
@@ -105,7 +103,7 @@ static uint32_t count_plain(const struct slicing *slicing)
 }
 
 /* Adds such packets to a batch. The first and the last of a burst are each a run of their own. */
-static void put_runs(struct slicing *slicing, struct udp_batch *batch, uint32_t count, bool stream)
+static void put_runs(struct slicing *slicing, struct udp_batch *batch, uint32_t count)
 {
     uint8_t bth[VERBENA_IB_HEADERS_MAX];
     struct udp_run run = {.route = &batch->route, .bth = bth, .mtu = slicing->burst->mtu};
@@ -119,26 +117,10 @@ static void put_runs(struct slicing *slicing, struct udp_batch *batch, uint32_t 
         roce_slice(slicing->burst, slicing->index, 1, &part);
         verbena_ib_build(bth, &part);
         roce_run_build(&run, batch->bytes + batch->length,
-                       take(slicing, (size_t)run.count * run.mtu), stream);
+                       take(slicing, (size_t)run.count * run.mtu));
         roce_udp_add(batch, run.count, run.count * (run.mtu + RUN_OVERHEAD));
         slicing->index += run.count;
     }
-}
-
-static bool put_lent(struct slicing *slicing, uint32_t count, uint32_t length)
-{
-    struct roce_stores *stores;
-    uint8_t *borrowed = roce_loan_borrow(slicing->peer, slicing->burst, count * length, &stores);
-
-    if (!borrowed)
-        return false;
-    uint64_t begun = roce_stores_begin(stores);
-
-    put_runs(slicing, roce_udp_new_batch(&slicing->target, length, borrowed), count,
-             stores->streaming);
-    roce_stores_end(stores, begun, count * length);
-    roce_udp_note_loan();
-    return true;
 }
 
 /* Fills one batch with some of `count` such packets. */
@@ -153,13 +135,11 @@ static UTIL_OUT_OF_LINE void put_plain(struct slicing *slicing, uint32_t count)
 
     /* A First with a further header has started that batch, and one shorter packet may end it. */
     if (batch && batch->segment_size != length) {
-        put_runs(slicing, batch, 1, false);
+        put_runs(slicing, batch, 1);
         return;
     }
-    if (count * length >= LOAN_LEAST && put_lent(slicing, count, length))
-        return;
-    batch = batch ?: roce_udp_new_batch(target, length, NULL);
-    put_runs(slicing, batch, UTIL_MIN(count, most - batch->segments), false);
+    batch = batch ?: roce_udp_new_batch(target, length);
+    put_runs(slicing, batch, UTIL_MIN(count, most - batch->segments));
 }
 
 static UTIL_FLAT void slice_burst(void *argument)
@@ -179,8 +159,7 @@ static UTIL_FLAT void slice_burst(void *argument)
 UTIL_OUT_OF_LINE bool roce_udp_send(struct roce_peer *peer, const struct roce_burst *burst)
 {
     uint32_t length = burst->packet.payload_length;
-    struct slicing slicing = {.peer = peer,
-                              .target = {roce_udp_source_for(peer, burst->flow), *burst->path},
+    struct slicing slicing = {.target = {roce_udp_source_for(peer, burst->flow), *burst->path},
                               .burst = burst,
                               .psns = roce_psns(length, burst->mtu),
                               .piece = length ? burst->data->piece : NULL};

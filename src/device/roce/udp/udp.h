@@ -28,8 +28,6 @@ struct udp_target {
 
 int32_t roce_udp_room(void);
 void roce_udp_flush(void);
-/* Whether any are waiting for a flush, or for room in their socket. */
-bool roce_udp_has_batches(void);
 void roce_udp_send_forget(void);
 
 /* udp_slice.c */
