@@ -1,1 +1,1 @@
-verbena_folder(counters SOURCES reader.c share.c writer.c USES util)
+verbena_folder(counters SOURCES reader.c share.c writer.c USES host util)

@@ -33,9 +33,12 @@ void counters_close(void);
 /* The same for a child after fork, which must not count into its parent's memory. */
 void counters_forget(void);
 
-/* The listening descriptor, or -1. When it is readable, call counters_serve, which never blocks. */
+/*
+ * The listening descriptor, or -1. When it is readable, call counters_serve, which never blocks. If
+ * that returns false the process is out of descriptors or memory, and the descriptor stays readable.
+ */
 int counters_descriptor(void);
-void counters_serve(void);
+bool counters_serve(void);
 
 void counters_set_port_down(bool down);
 

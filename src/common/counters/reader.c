@@ -9,6 +9,7 @@
 #include <sys/stat.h>
 
 #include "common/counters/internal.h"
+#include "common/host/user.h"
 #include "common/util/clock.h"
 #include "common/util/sys.h"
 
@@ -31,9 +32,10 @@ static struct ucred peer_of(int connection)
     return peer;
 }
 
-static bool may_read(const struct ucred *peer)
+static bool may_read(int connection)
 {
-    return geteuid() == 0 || peer->uid == geteuid();
+    return host_peer_is_own_user(connection) ||
+           (geteuid() == 0 && host_uid_is_mapped(peer_of(connection).uid));
 }
 
 /* Maps `fd` and passes it on, or closes it. The seal rules out SIGBUS. */
@@ -127,7 +129,7 @@ static void call(const char *name, struct callers *callers, const struct counter
     int connection = counters_socket();
     if (!connect(connection, (struct sockaddr *)&address, size)) {
         struct ucred peer = peer_of(connection);
-        if (may_read(&peer) && !borrow(&peer, strtol(end + 1, NULL, 10), finder)) {
+        if (may_read(connection) && !borrow(&peer, strtol(end + 1, NULL, 10), finder)) {
             callers->waiting[callers->count++] = (struct pollfd){connection, POLLIN, 0};
             return;
         }
@@ -164,10 +166,11 @@ int counters_find(const struct counters_finder *finder)
 int counters_seat_open(void)
 {
     int seat = counters_socket();
+    uid_t user = host_outer_uid(geteuid());
 
     for (unsigned i = 0; seat >= 0 && i < COUNTERS_EXPORT_SEATS; i++) {
         struct sockaddr_un address;
-        socklen_t size = counters_socket_name(&address, COUNTERS_EXPORT_NAME, geteuid(), i);
+        socklen_t size = counters_socket_name(&address, COUNTERS_EXPORT_NAME, user, i);
 
         if (!bind(seat, (struct sockaddr *)&address, size) && !listen(seat, SOMAXCONN))
             return seat;
@@ -185,8 +188,7 @@ void counters_seat_receive(int seat, const struct counters_finder *finder)
         int connection = accept4(seat, NULL, NULL, SOCK_CLOEXEC);
         if (connection < 0)
             break;
-        struct ucred peer = peer_of(connection);
-        if (may_read(&peer))
+        if (may_read(connection))
             callers.waiting[callers.count++] = (struct pollfd){connection, POLLIN, 0};
         else
             util_close(&connection);

@@ -9,6 +9,7 @@
 
 #include "common/counters/counters.h"
 #include "common/counters/internal.h"
+#include "common/host/user.h"
 #include "common/util/random.h"
 #include "common/util/sys.h"
 
@@ -35,8 +36,6 @@ int counters_socket(void)
 /* Sends the memfd, if the other end is root or our own user. */
 static void offer(int connection)
 {
-    struct ucred peer;
-    socklen_t size = sizeof(peer);
     union counters_control control = {0};
     char version = COUNTERS_VERSION;
     struct iovec data = {&version, 1};
@@ -45,8 +44,7 @@ static void offer(int connection)
                              .msg_control = &control,
                              .msg_controllen = sizeof(control)};
 
-    if (getsockopt(connection, SOL_SOCKET, SO_PEERCRED, &peer, &size) ||
-        (peer.uid != 0 && peer.uid != geteuid()))
+    if (!host_peer_is_trusted(connection))
         return;
     control.header.cmsg_level = SOL_SOCKET;
     control.header.cmsg_type = SCM_RIGHTS;
@@ -142,9 +140,10 @@ int counters_open(const char *device_name, const char *transport, const struct i
         return error;
     }
     /* An exporter listens before it looks for processes, so one of us finds the other. */
-    offer_to_exporters(0);
-    if (geteuid() != 0)
-        offer_to_exporters(geteuid());
+    uid_t root = host_outer_uid(0), user = host_outer_uid(geteuid());
+    offer_to_exporters(root);
+    if (user != root)
+        offer_to_exporters(user);
     return 0;
 }
 
@@ -165,14 +164,15 @@ int counters_descriptor(void)
     return listener;
 }
 
-void counters_serve(void)
+bool counters_serve(void)
 {
     for (int i = 0; i < CALLERS_PER_TURN; i++) {
         int connection = (int)util_syscall(SYS_accept4, listener, 0, 0, SOCK_CLOEXEC, 0);
 
         if (connection < 0)
-            return;
+            return connection == -EAGAIN;
         offer(connection);
         util_close(&connection);
     }
+    return true;
 }

@@ -1,4 +1,4 @@
-verbena_folder(broker_protocol SOURCES packet.c protocol.c USES util wire)
+verbena_folder(broker_protocol SOURCES packet.c protocol.c USES host util wire)
 verbena_folder(broker SOURCES client.c launch.c USES broker_protocol engine host)
 target_link_libraries(vb_broker PUBLIC ${CMAKE_DL_LIBS})
 

@@ -4,6 +4,7 @@
 #include <stdio.h>
 #include <sys/resource.h>
 
+#include "common/host/user.h"
 #include "common/util/endpoint.h"
 #include "common/util/sys.h"
 
@@ -111,7 +112,7 @@ static struct broker_name name_of(const char *kind, const struct in6_addr *scope
     struct broker_name name = {.address.sun_family = AF_UNIX};
     int length =
         snprintf(name.address.sun_path + 1, sizeof(name.address.sun_path) - 1, "verbena-%s-%u-%s",
-                 kind, geteuid(), scope ? util_address_text(scope).text : "host");
+                 kind, (unsigned)host_outer_uid(geteuid()), scope ? util_address_text(scope).text : "host");
 
     name.length = offsetof(struct sockaddr_un, sun_path) + 1 + length;
     return name;
@@ -156,13 +157,7 @@ static int socket_after(long call, const struct broker_name *name)
 /* Passes on a connection to our own user, or an error. */
 static int own_user_only(int fd)
 {
-    struct ucred peer = {0};
-    socklen_t size = sizeof(peer);
-
-    if (fd < 0)
-        return fd;
-    if (!util_syscall(SYS_getsockopt, fd, SOL_SOCKET, SO_PEERCRED, (long)&peer, (long)&size) &&
-        peer.uid == geteuid())
+    if (fd < 0 || host_peer_is_own_user(fd))
         return fd;
     util_close(&fd);
     return -EACCES;

@@ -31,13 +31,25 @@ static uint32_t last_handle;
 static bool shown, inherited;
 static const struct verbs_object *excused;
 
-static bool on_counters_reader(struct engine_watch *watch UTIL_UNUSED, uint32_t events UTIL_UNUSED)
+static bool on_counters_reader(struct engine_watch *watch, uint32_t events);
+static struct engine_watch counters_watch = {.ready = on_counters_reader};
+
+static void on_counters_retry(struct engine_timer *timer UTIL_UNUSED)
 {
-    counters_serve();
-    return false;
+    if (shown)
+        engine_watch(&counters_watch, EPOLLIN);
 }
 
-static struct engine_watch counters_watch = {.ready = on_counters_reader};
+static bool on_counters_reader(struct engine_watch *watch, uint32_t events UTIL_UNUSED)
+{
+    static struct engine_timer retry = {.expired = on_counters_retry};
+
+    if (!counters_serve()) {
+        engine_unwatch(watch);
+        engine_timer_set(&retry, engine_now() + 100 * UTIL_MS);
+    }
+    return false;
+}
 
 static void on_fork(void);
 static void on_exit_of_process(void);

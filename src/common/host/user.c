@@ -1,0 +1,108 @@
+#include "common/host/user.h"
+
+#include <fcntl.h>
+#include <stdint.h>
+#include <stdlib.h>
+
+#include "common/util/sys.h"
+
+#ifndef SO_PEERPIDFD
+#define SO_PEERPIDFD 77
+#endif
+
+enum {
+    DEFAULT_OVERFLOW_UID = 65534,
+    MAP_LINE_SIZE = 33, /* three numbers, each ten wide */
+};
+
+struct extent {
+    unsigned long inner, outer, count;
+};
+
+static int open_proc(const char *path)
+{
+    return (int)util_syscall(SYS_openat, AT_FDCWD, (long)path, O_RDONLY | O_CLOEXEC, 0, 0);
+}
+
+/* The line of uid_map that covers the uid. Its count is 0 if there is none, or no /proc. */
+static struct extent extent_of(uid_t uid)
+{
+    int fd = open_proc("/proc/self/uid_map");
+    char line[MAP_LINE_SIZE + 1] = "", *at;
+    struct extent found = {0}, extent;
+
+    /* A kernel without user namespaces has no such file. */
+    if (fd == -ENOENT && !util_syscall(SYS_faccessat, AT_FDCWD, (long)"/proc/self", F_OK, 0, 0))
+        return (struct extent){.count = UINT32_MAX};
+    while (!found.count && util_read(fd, line, MAP_LINE_SIZE) == MAP_LINE_SIZE) {
+        extent.inner = strtoul(line, &at, 10);
+        extent.outer = strtoul(at, &at, 10);
+        extent.count = strtoul(at, &at, 10);
+        if (uid >= extent.inner && uid - extent.inner < extent.count)
+            found = extent;
+    }
+    util_close(&fd);
+    return found;
+}
+
+uid_t host_outer_uid(uid_t uid)
+{
+    struct extent extent = extent_of(uid);
+
+    return (uid_t)(uid - extent.inner + extent.outer);
+}
+
+static uid_t overflow_uid(void)
+{
+    int fd = open_proc("/proc/sys/kernel/overflowuid");
+    char text[8] = "";
+    long length = util_read(fd, text, sizeof(text) - 1);
+
+    util_close(&fd);
+    return length > 0 ? (uid_t)strtoul(text, NULL, 10) : DEFAULT_OVERFLOW_UID;
+}
+
+bool host_uid_is_mapped(uid_t uid)
+{
+    return uid != overflow_uid() || extent_of(uid).count == UINT32_MAX;
+}
+
+static long get_option(int socket, int name, void *value, socklen_t size)
+{
+    return util_syscall(SYS_getsockopt, socket, SOL_SOCKET, name, (long)value, (long)&size);
+}
+
+/*
+ * The right to signal compares the kernel's own uids, and signal 0 only asks for that right. Before
+ * Linux 6.5 a socket names its peer by pid alone.
+ */
+static bool may_signal_peer(int socket, pid_t pid)
+{
+    int pidfd = -1;
+    long error = get_option(socket, SO_PEERPIDFD, &pidfd, sizeof(pidfd));
+
+    if (!error)
+        error = util_syscall(SYS_pidfd_send_signal, pidfd, 0, 0, 0, 0);
+    else if ((error == -ENOPROTOOPT || error == -EMFILE) && pid > 0)
+        error = util_syscall(SYS_kill, pid, 0, 0, 0, 0);
+    util_close(&pidfd);
+    return !error;
+}
+
+static bool peer_is(int socket, uid_t uid)
+{
+    struct ucred peer = {0};
+
+    return !get_option(socket, SO_PEERCRED, &peer, sizeof(peer)) && peer.uid == uid &&
+           (host_uid_is_mapped(uid) || may_signal_peer(socket, peer.pid));
+}
+
+bool host_peer_is_own_user(int socket)
+{
+    return peer_is(socket, geteuid());
+}
+
+bool host_peer_is_trusted(int socket)
+{
+    return peer_is(socket, geteuid()) || peer_is(socket, 0);
+}
