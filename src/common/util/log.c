@@ -1,5 +1,8 @@
 #include "common/util/log.h"
 
+#include <inttypes.h>
+#include <sched.h>
+#include <signal.h>
 #include <stdio.h>
 #include <string.h>
 
@@ -7,8 +10,21 @@
 #include "common/util/text.h"
 
 enum {
-    LINE_SIZE = 2048
+    LINE_SIZE = 2048,
+    COUNTED_LINE_SIZE = 1024,
+    RECENT_LINES = 64,
+    TRIES_FOR_RECENT = 100,
 };
+
+static struct {
+    bool busy;
+    pid_t process; /* a child starts afresh */
+    size_t count;  /* of all that were entered: the oldest makes way */
+    struct recent_line {
+        uint64_t repeats;
+        char text[COUNTED_LINE_SIZE];
+    } lines[RECENT_LINES];
+} recent;
 
 bool util_explaining;
 static int log_fd = STDERR_FILENO;
@@ -18,18 +34,132 @@ void util_log_to(int fd)
     log_fd = fd;
 }
 
+/* A closed pipe or a file at its size limit must not end the program on our account. */
+static void write_without_signals(const char *line, size_t length)
+{
+    sigset_t signals, before, pending;
+
+    sigemptyset(&signals);
+    sigaddset(&signals, SIGPIPE);
+    sigaddset(&signals, SIGXFSZ);
+    pthread_sigmask(SIG_BLOCK, &signals, &before);
+    sigpending(&pending);
+    long result = util_write(log_fd, line, length);
+    int raised = result == -EPIPE ? SIGPIPE : result == -EFBIG ? SIGXFSZ : 0;
+
+    if (raised && !sigismember(&pending, raised)) {
+        sigemptyset(&signals);
+        sigaddset(&signals, raised);
+        util_syscall(SYS_rt_sigtimedwait, (long)&signals, 0, (long)&(struct timespec){0}, _NSIG / 8,
+                     0);
+    }
+    pthread_sigmask(SIG_SETMASK, &before, NULL);
+}
+
+static UTIL_OUT_OF_LINE void print(const char *text, const char *suffix)
+{
+    char line[LINE_SIZE] = "verbena: ";
+    size_t length = strlen(line);
+
+    util_text_printable(line + length, sizeof(line) - length - strlen(suffix), text, strlen(text));
+    char *end = stpcpy(line + strlen(line), suffix);
+    *end++ = '\n';
+    write_without_signals(line, (size_t)(end - line));
+}
+
 void util_vlog(const char *format, va_list arguments)
 {
-    char text[LINE_SIZE], line[LINE_SIZE] = "verbena: ";
-    size_t length = strlen(line);
+    char text[LINE_SIZE];
     int saved = errno;
 
     vsnprintf(text, sizeof(text), format, arguments);
-    util_text_printable(line + length, sizeof(line) - length, text, strlen(text));
-    length = strlen(line);
-    line[length++] = '\n';
-    util_write(log_fd, line, length);
+    print(text, "");
     errno = saved;
+}
+
+/* It does not wait, since the holder may be the code that a signal or a fork interrupted. */
+static bool take_recent(void)
+{
+    for (int tries = 0; __atomic_exchange_n(&recent.busy, true, __ATOMIC_ACQUIRE); tries++) {
+        if (tries == TRIES_FOR_RECENT)
+            return false;
+        sched_yield();
+    }
+    if (recent.process != getpid())
+        recent.count = 0;
+    recent.process = getpid();
+    return true;
+}
+
+static void release_recent(void)
+{
+    __atomic_store_n(&recent.busy, false, __ATOMIC_RELEASE);
+}
+
+static void print_repeats(struct recent_line *line)
+{
+    char suffix[48];
+
+    if (!line->repeats)
+        return;
+    snprintf(suffix, sizeof(suffix), " (%" PRIu64 " more time%s)", line->repeats,
+             line->repeats == 1 ? "" : "s");
+    print(line->text, suffix);
+    line->repeats = 0;
+}
+
+/* Counts the line if it is a recent one, and otherwise makes it one. */
+static bool is_repeat(const char *text)
+{
+    for (size_t i = 0; i < UTIL_MIN(recent.count, RECENT_LINES); i++) {
+        if (strcmp(recent.lines[i].text, text) == 0) {
+            recent.lines[i].repeats++;
+            return true;
+        }
+    }
+    struct recent_line *line = &recent.lines[recent.count % RECENT_LINES];
+
+    if (recent.count++ >= RECENT_LINES)
+        print_repeats(line);
+    line->repeats = 0;
+    memcpy(line->text, text, strlen(text) + 1);
+    return false;
+}
+
+static bool UTIL_PRINTF(1, 0) vlog_counted(const char *format, va_list arguments)
+{
+    char text[COUNTED_LINE_SIZE];
+    int saved = errno;
+    bool repeat = false;
+
+    vsnprintf(text, sizeof(text), format, arguments);
+    if (take_recent()) {
+        repeat = is_repeat(text);
+        release_recent();
+    }
+    if (!repeat)
+        print(text, "");
+    errno = saved;
+    return !repeat;
+}
+
+bool util_log_counted(const char *format, ...)
+{
+    va_list arguments;
+
+    va_start(arguments, format);
+    bool printed = vlog_counted(format, arguments);
+    va_end(arguments);
+    return printed;
+}
+
+__attribute__((destructor)) void util_log_repeats(void)
+{
+    if (!util_explaining || !take_recent())
+        return;
+    for (size_t i = 0; i < UTIL_MIN(recent.count, RECENT_LINES); i++)
+        print_repeats(&recent.lines[i]);
+    release_recent();
 }
 
 void util_log(const char *format, ...)
@@ -47,7 +177,7 @@ int util_refuse(int error, const char *format, ...)
         va_list arguments;
 
         va_start(arguments, format);
-        util_vlog(format, arguments);
+        vlog_counted(format, arguments);
         va_end(arguments);
     }
     return -error;

@@ -10,10 +10,18 @@ void util_log_to(int fd);
 
 /*
  * Prints one line; the format has no newline. Control characters in the result are escaped, so
- * users' text may be passed as it is. Leaves errno alone and is not a cancellation point.
+ * users' text may be passed as it is. Leaves errno alone, raises no signal and is not a
+ * cancellation point.
  */
 void util_log(const char *format, ...) UTIL_COLD UTIL_PRINTF(1, 2);
 void util_vlog(const char *format, va_list arguments) UTIL_COLD UTIL_PRINTF(1, 0);
+
+/*
+ * The same, but a line that equals a recent one is only counted. Returns whether it was printed.
+ * The counts are printed when other lines displace it, at exit, and by util_log_repeats.
+ */
+bool util_log_counted(const char *format, ...) UTIL_COLD UTIL_PRINTF(1, 2);
+void util_log_repeats(void);
 
 /* Whether --explain is on. */
 extern bool util_explaining;
@@ -25,4 +33,5 @@ extern bool util_explaining;
 int util_refuse(int error, const char *format, ...) UTIL_COLD UTIL_PRINTF(2, 3);
 
 /* Prints under --explain only. The arguments are not evaluated otherwise. */
-#define util_explain(...) (UTIL_UNLIKELY(util_explaining) ? util_log(__VA_ARGS__) : (void)0)
+#define util_explain(...) \
+    (UTIL_UNLIKELY(util_explaining) ? (void)util_log_counted(__VA_ARGS__) : (void)0)

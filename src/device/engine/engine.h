@@ -134,6 +134,17 @@ void engine_poll(void);
 /* One round of input over every source, for a caller that is about to stop listening. */
 void engine_drain(void);
 
+/* Threads that sleep inside engine_poll. */
+extern unsigned engine_sleeping_pollers;
+void engine_wake_pollers(void);
+
+/* A CQ has a new entry, which one of those threads may be waiting for. */
+static inline void engine_note_completion(void)
+{
+    if (UTIL_UNLIKELY(engine_sleeping_pollers))
+        engine_wake_pollers();
+}
+
 /* The program may sleep until an event (+1), or no longer does (-1): the thread stays alert. */
 void engine_count_sleepers(int change);
 

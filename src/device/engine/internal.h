@@ -60,7 +60,10 @@ bool engine_sweep(void);
 /* Each call with true needs one with false. The pollers sleep while any thread does. */
 bool engine_pollers_sleep(bool sleeping);
 
-/* Waits, without the lock, until a descriptor is ready or the time is up. It takes no event. */
+/*
+ * Lets go of the lock until a descriptor is ready, another thread makes a completion, or the time
+ * is up. It takes no event.
+ */
 void engine_nap(uint64_t nanoseconds);
 
 void engine_run_queued(struct util_list *tasks);

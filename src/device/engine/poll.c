@@ -81,10 +81,8 @@ static void nap(void)
     uint64_t next = engine_timers_next();
     uint64_t length = UTIL_MIN(NAP, next - UTIL_MIN(next, engine_time));
 
-    engine_unlock();
     if (!ready)
         engine_nap(length);
-    engine_lock_to_poll();
     engine_pollers_sleep(false);
     polls_until_clock = 0;
     sweep_time = 0;

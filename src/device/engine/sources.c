@@ -1,6 +1,7 @@
 /* The sources of work (descriptors, pollers and tasks), and one round over them. */
 #include <poll.h>
 #include <pthread.h>
+#include <sys/eventfd.h>
 
 #include "common/util/sys.h"
 #include "common/util/table.h"
@@ -8,13 +9,14 @@
 
 struct util_list engine_input_tasks = {&engine_input_tasks, &engine_input_tasks};
 struct util_list engine_idle_tasks = {&engine_idle_tasks, &engine_idle_tasks};
-unsigned engine_generation;
+unsigned engine_generation, engine_sleeping_pollers;
 struct engine_watch *engine_hot;
 uint64_t engine_socket_work_time;
 
 static struct util_list pollers = {&pollers, &pollers};
 static struct util_table watches; /* by address */
-static int epoll_fd = -1;
+static int epoll_fd = -1, wake_fd = -1;
+static bool pollers_woken;
 static unsigned sleeping_threads;
 
 /* The events being served, so that a callback can withdraw those of a watch that it removes. */
@@ -29,7 +31,9 @@ int engine_sources_open(void)
 {
     if (epoll_fd < 0)
         epoll_fd = epoll_create1(EPOLL_CLOEXEC);
-    return epoll_fd < 0 ? -errno : 0;
+    if (epoll_fd >= 0 && wake_fd < 0)
+        wake_fd = eventfd(0, EFD_NONBLOCK | EFD_CLOEXEC);
+    return wake_fd < 0 ? -errno : 0;
 }
 
 static int control(int operation, int fd, struct epoll_event *event)
@@ -83,12 +87,33 @@ int engine_wait(struct epoll_event *events, int milliseconds)
     return count < 0 ? 0 : (int)count;
 }
 
+void engine_wake_pollers(void)
+{
+    const uint64_t one = 1;
+
+    if (!pollers_woken)
+        util_write(wake_fd, &one, sizeof(one));
+    pollers_woken = true;
+}
+
 void engine_nap(uint64_t nanoseconds)
 {
-    struct pollfd sources = {.fd = epoll_fd, .events = POLLIN};
+    struct pollfd sources[] = {{.fd = epoll_fd, .events = POLLIN},
+                               {.fd = wake_fd, .events = POLLIN}};
     struct timespec limit = util_timespec(nanoseconds);
+    uint64_t count;
 
-    util_syscall(SYS_ppoll, (long)&sources, 1, (long)&limit, 0, 0);
+    /* The last to wake clears the descriptor, so nobody may join them meanwhile. */
+    if (pollers_woken)
+        return;
+    engine_sleeping_pollers++;
+    engine_unlock();
+    util_syscall(SYS_ppoll, (long)sources, UTIL_COUNT(sources), (long)&limit, 0, 0);
+    engine_lock_to_poll();
+    if (--engine_sleeping_pollers == 0 && pollers_woken) {
+        util_read(wake_fd, &count, sizeof(count));
+        pollers_woken = false;
+    }
 }
 
 static void note_busy_socket(struct engine_watch *watch)
@@ -244,6 +269,7 @@ static void forget_tasks(struct util_list *tasks)
 void engine_sources_forget(void)
 {
     util_close(&epoll_fd);
+    util_close(&wake_fd);
     util_table_for_each (slot, &watches)
         ((struct engine_watch *)slot->value)->watched = false;
     util_table_clear(&watches);
@@ -251,6 +277,7 @@ void engine_sources_forget(void)
         engine_remove_poller(poller);
     forget_tasks(&engine_input_tasks);
     forget_tasks(&engine_idle_tasks);
-    sleeping_threads = 0;
+    sleeping_threads = engine_sleeping_pollers = 0;
+    pollers_woken = false;
     last_busy = engine_hot = NULL;
 }

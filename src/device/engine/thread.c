@@ -7,13 +7,16 @@
 
 #include <pthread.h>
 #include <signal.h>
+#include <string.h>
 #include <sys/eventfd.h>
 #include <sys/timerfd.h>
 
+#include "common/util/log.h"
 #include "common/util/sys.h"
 #include "device/engine/internal.h"
 
 #define REST UTIL_MS
+#define LEAST_STACK ((size_t)256 * 1024)
 
 /* With the program away for this long, its CPU is free: spin a little for a peer's next request. */
 #define PROGRAM_AWAY (2 * UTIL_MS)
@@ -263,6 +266,7 @@ static int create_thread(void)
     pthread_attr_t attr;
     pthread_t handle;
     sigset_t blocked;
+    size_t stack_size;
 
     sigfillset(&blocked);
     sigdelset(&blocked, SIGSEGV);
@@ -270,9 +274,19 @@ static int create_thread(void)
     pthread_attr_init(&attr);
     pthread_attr_setdetachstate(&attr, PTHREAD_CREATE_DETACHED);
     pthread_attr_setsigmask_np(&attr, &blocked);
-    int error = pthread_create(&handle, &attr, run, NULL);
+    /* The default follows ulimit -s, which may be too little for us, or too much for ulimit -v. */
+    pthread_attr_getstacksize(&attr, &stack_size);
+    int error = stack_size < LEAST_STACK ? EAGAIN : pthread_create(&handle, &attr, run, NULL);
+    if (error == EAGAIN) {
+        pthread_attr_setstacksize(&attr, LEAST_STACK);
+        error = pthread_create(&handle, &attr, run, NULL);
+    }
     pthread_attr_destroy(&attr);
-    return -error;
+    return error ? util_refuse(error,
+                               "cannot start the device's thread: %s; check ulimit -u, ulimit -v "
+                               "and the cgroup's pids.max",
+                               strerror(error))
+                 : 0;
 }
 
 int engine_start(void)

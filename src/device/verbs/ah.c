@@ -26,6 +26,9 @@ static int resolve_lid(const char *verb, const struct ibv_ah_attr *attr, struct 
                            verbs_strict ? "--strict forgives none"
                                         : "dlid 1 alone means this host");
     path->local = path->remote = host_gid(0)->address;
+    util_explain("%s: took dlid 1 with no GRH for this host (%s); a RoCE adapter needs is_global "
+                 "and grh.dgid, as --strict does",
+                 verb, util_address_text(&path->local).text);
     return 0;
 }
 

@@ -34,6 +34,7 @@ static int size_cq(struct verbs_cq *cq, uint32_t entries, bool stamped)
     cq->entries = fresh;
     cq->stamps = stamps;
     cq->mask = slots - 1;
+    cq->solicited_end -= cq->head;
     cq->head = 0;
     cq->tail = count;
     cq->ibv.cqe = (int)cq->mask;
@@ -97,6 +98,7 @@ static int resize_cq(struct verbs_cq *cq, int entries)
 {
     if (check_size("ibv_resize_cq", entries))
         return -EINVAL;
+    verbs_cq_compact(cq);
     if ((uint32_t)entries < cq->tail - cq->head)
         return util_refuse(EINVAL,
                            "ibv_resize_cq: the CQ holds %u completions, more than the %d asked for",
@@ -123,6 +125,7 @@ static int retire_cq(struct verbs_cq *cq)
     if (error)
         return error;
     disarm(cq);
+    verbs_cq_compact(cq);
     if (cq->ibv.channel)
         verbs_leave_channel(cq);
     verbs_withdraw_events(cq->ibv.context, &cq->object);
@@ -147,6 +150,21 @@ int verbs_destroy_cq(struct ibv_cq *handle)
     return 0;
 }
 
+/* If it is not, the entry at the head is fit for use. */
+static inline bool is_empty(struct verbs_cq *cq)
+{
+    if (UTIL_UNLIKELY(cq->purges.count))
+        verbs_cq_skip_purged(cq);
+    return cq->head == cq->tail;
+}
+
+/* Whether a completion that the CQ is armed for is waiting to be polled. */
+static bool holds_awaited(struct verbs_cq *cq)
+{
+    return !is_empty(cq) &&
+           (cq->arming == VERBS_ARMED || cq->solicited_end - cq->head - 1 < cq->tail - cq->head);
+}
+
 int verbs_req_notify_cq(struct ibv_cq *handle, int solicited_only)
 {
     struct verbs_cq *cq = verbs_cq(handle);
@@ -157,6 +175,9 @@ int verbs_req_notify_cq(struct ibv_cq *handle, int solicited_only)
     if (!cq->arming)
         engine_count_sleepers(1);
     cq->arming = UTIL_MAX(cq->arming, solicited_only ? VERBS_ARMED_SOLICITED : VERBS_ARMED);
+    /* The specification leaves this open. NVIDIA's adapters do it, and UCX relies on that. */
+    if (!verbs_strict && holds_awaited(cq))
+        verbs_cq_fire(cq);
     engine_unlock();
     return 0;
 }
@@ -176,6 +197,9 @@ static inline void free_send_slots(const struct verbs_cqe *entry)
 
 void verbs_cq_overrun(struct verbs_cq *cq, struct verbs_qp *qp)
 {
+    verbs_cq_compact(cq);
+    if (!cq->overrun && cq->tail - cq->head < cq->mask)
+        return;
     if (cq->ignore_overrun) {
         free_send_slots(&cq->entries[cq->head++ & cq->mask]);
         return;
@@ -194,30 +218,11 @@ void verbs_cq_overrun(struct verbs_cq *cq, struct verbs_qp *qp)
         engine_timer_set(&qp->overrun, 0);
 }
 
-void verbs_cq_purge(struct verbs_cq *cq, const struct verbs_qp *qp, bool only_failed)
-{
-    uint32_t kept = cq->head;
-
-    for (uint32_t i = cq->head; i != cq->tail; i++) {
-        struct verbs_cqe *entry = &cq->entries[i & cq->mask];
-
-        if (entry->wc.qp_num == qp->ibv.qp_num) {
-            entry->sender = NULL;
-            if (!only_failed || entry->wc.status != IBV_WC_SUCCESS)
-                continue;
-        }
-        if (cq->stamps)
-            cq->stamps[kept & cq->mask] = cq->stamps[i & cq->mask];
-        cq->entries[kept++ & cq->mask] = *entry;
-    }
-    cq->tail = kept;
-}
-
 static inline int take(struct verbs_cq *cq, int count, struct ibv_wc *wc, uint64_t *stamp)
 {
     int taken = 0;
 
-    for (; taken < count && cq->head != cq->tail; taken++, cq->head++) {
+    for (; !is_empty(cq) && taken < count; taken++, cq->head++) {
         const struct verbs_cqe *entry = &cq->entries[cq->head & cq->mask];
 
         wc[taken] = entry->wc;
@@ -227,14 +232,14 @@ static inline int take(struct verbs_cq *cq, int count, struct ibv_wc *wc, uint64
     }
     /* Starting over keeps a large CQ that is polled in time within a few cache lines and pages. */
     if (cq->head == cq->tail)
-        cq->head = cq->tail = 0;
+        cq->head = cq->tail = cq->solicited_end = 0;
     return UTIL_UNLIKELY(cq->overrun) && taken == 0 ? -EOVERFLOW : taken;
 }
 
 int verbs_cq_poll(struct verbs_cq *cq, int count, struct ibv_wc *wc, uint64_t *stamp)
 {
     engine_lock_to_poll();
-    if (cq->head == cq->tail)
+    if (is_empty(cq))
         engine_poll();
     int taken = take(cq, count, wc, stamp);
     engine_unlock();

@@ -10,7 +10,7 @@
 #include "device/verbs/internal.h"
 
 struct async_event {
-    struct util_list node;
+    struct util_list node, object_node;
     struct verbs_object *object;
     struct ibv_async_event event;
 };
@@ -27,13 +27,46 @@ int verbs_queue_open(struct verbs_queue *queue)
 }
 
 /* After fork: the same descriptor number, no longer shared with the parent. */
-void verbs_queue_renew(struct verbs_queue *queue)
+static void renew_descriptor(struct verbs_queue *queue)
 {
     int nonblocking = fcntl(queue->fd, F_GETFL) & O_NONBLOCK ? EFD_NONBLOCK : 0;
+
+    /* Closing it first leaves room for the new one in a process that is at its limit. */
+    util_close(&(int){queue->fd});
     int fresh = eventfd(0, EFD_SEMAPHORE | EFD_CLOEXEC | nonblocking);
 
-    util_syscall(SYS_dup3, fresh, queue->fd, O_CLOEXEC, 0, 0);
-    util_close(&fresh);
+    if (fresh != queue->fd) {
+        util_syscall(SYS_dup3, fresh, queue->fd, O_CLOEXEC, 0, 0);
+        util_close(&fresh);
+    }
+}
+
+static void free_event(struct async_event *member)
+{
+    util_list_remove(&member->node);
+    util_list_remove(&member->object_node);
+    free(member);
+}
+
+static void drop_async_events(struct verbs_owner *owner)
+{
+    util_list_for_each (member, &owner->async.events, struct async_event, node)
+        free_event(member);
+}
+
+void verbs_async_renew(struct verbs_owner *owner)
+{
+    drop_async_events(owner);
+    renew_descriptor(&owner->async);
+}
+
+void verbs_channel_renew(struct verbs_channel *channel)
+{
+    util_list_for_each (cq, &channel->queue.events, struct verbs_cq, channel_node) {
+        util_list_remove(&cq->channel_node);
+        cq->events_queued = 0;
+    }
+    renew_descriptor(&channel->queue);
 }
 
 static void give_count(const struct verbs_queue *queue)
@@ -81,6 +114,9 @@ void verbs_raise(struct ibv_context *context, struct verbs_object *object,
     member->object = object;
     member->event = event;
     util_list_append(&queue->events, &member->node);
+    util_list_init(&member->object_node);
+    if (object)
+        util_list_append(&object->unread_events, &member->object_node);
     give_count(queue);
 }
 
@@ -91,24 +127,17 @@ void verbs_qp_event(struct verbs_qp *qp, enum ibv_event_type event)
                     (struct ibv_async_event){.element.qp = &qp->ibv, .event_type = event});
 }
 
-void verbs_withdraw_events(struct ibv_context *context, const struct verbs_object *object)
+void verbs_withdraw_events(struct ibv_context *context, struct verbs_object *object)
 {
-    struct verbs_queue *queue = &verbs_owner(context)->async;
-
-    util_list_for_each (member, &queue->events, struct async_event, node) {
-        if (member->object == object) {
-            util_list_remove(&member->node);
-            free(member);
-            take_back_count(queue);
-        }
+    util_list_for_each (member, &object->unread_events, struct async_event, object_node) {
+        free_event(member);
+        take_back_count(&verbs_owner(context)->async);
     }
 }
 
 void verbs_async_close(struct verbs_owner *owner)
 {
-    util_list_for_each (member, &owner->async.events, struct async_event, node)
-        free(member);
-    util_list_init(&owner->async.events);
+    drop_async_events(owner);
     util_close(&owner->async.fd);
 }
 
@@ -120,11 +149,10 @@ int verbs_get_async_event(struct ibv_context *context, struct ibv_async_event *e
     if (error)
         return error;
     struct async_event *member = util_list_first(&queue->events, struct async_event, node);
-    util_list_remove(&member->node);
     if (member->object)
         member->object->events++;
     *event = member->event;
-    free(member);
+    free_event(member);
     engine_leave();
     return 0;
 }

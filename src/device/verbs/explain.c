@@ -186,8 +186,8 @@ static void UTIL_PRINTF(5, 0)
     if (!util_explaining)
         return;
     vsnprintf(reason, sizeof(reason), format, arguments);
-    util_log("QP 0x%06x: %s %" PRIu64 " failed (%s): %s", qp->ibv.qp_num, what, wr_id,
-             verbs_wc_status_name(status), reason);
+    util_log_counted("QP 0x%06x: %s %" PRIu64 " failed (%s): %s", qp->ibv.qp_num, what, wr_id,
+                     verbs_wc_status_name(status), reason);
 }
 
 enum ibv_wc_status verbs_send_failed(const struct verbs_qp *qp, const struct verbs_wqe *wqe,
@@ -234,7 +234,7 @@ void verbs_qp_explain(struct verbs_qp *qp, const char *format, ...)
     va_start(arguments, format);
     vsnprintf(reason, sizeof(reason), format, arguments);
     va_end(arguments);
-    util_log("QP 0x%06x: %s%s", qp->ibv.qp_num, reason,
-             ++qp->explained == LINES_PER_QP ? " (further such lines about this QP are left out)"
-                                             : "");
+    if (util_log_counted("QP 0x%06x: %s", qp->ibv.qp_num, reason) &&
+        ++qp->explained == LINES_PER_QP)
+        util_log("QP 0x%06x: further such lines about this QP are left out", qp->ibv.qp_num);
 }

@@ -55,13 +55,15 @@ int verbs_check_unused(const struct verbs_object *object, const char *verb, cons
 /* events.c */
 
 int verbs_queue_open(struct verbs_queue *queue);
-void verbs_queue_renew(struct verbs_queue *queue);
+/* In the child after fork: the events so far are the parent's. */
+void verbs_async_renew(struct verbs_owner *owner);
+void verbs_channel_renew(struct verbs_channel *channel);
 void verbs_async_close(struct verbs_owner *owner);
 /* `object` is what the event is about, or NULL for the port. */
 void verbs_raise(struct ibv_context *context, struct verbs_object *object,
                  struct ibv_async_event event);
 /* Takes back the events about the object that the program has not read. */
-void verbs_withdraw_events(struct ibv_context *context, const struct verbs_object *object);
+void verbs_withdraw_events(struct ibv_context *context, struct verbs_object *object);
 void verbs_notify_channel(struct verbs_cq *cq);
 void verbs_leave_channel(struct verbs_cq *cq);
 /* Without the lock: waits until the program has acknowledged the events that it has read. */
@@ -161,14 +163,27 @@ static inline void verbs_cq_push(struct verbs_cq *cq, bool solicited)
     if (UTIL_UNLIKELY(cq->stamps != NULL))
         cq->stamps[cq->tail & cq->mask] = engine_now();
     cq->tail++;
+    if (solicited)
+        cq->solicited_end = cq->tail;
+    engine_note_completion();
     if (UTIL_UNLIKELY(cq->arming == VERBS_ARMED || (cq->arming && solicited)))
         verbs_cq_fire(cq);
 }
 
-/* Removes a QP's completions, or only those that failed. The rest no longer refer to the QP. */
-void verbs_cq_purge(struct verbs_cq *cq, const struct verbs_qp *qp, bool only_failed);
 /* Without the lock: verbs_poll_cq, and the timestamp of the last completion. */
 int verbs_cq_poll(struct verbs_cq *cq, int count, struct ibv_wc *wc, uint64_t *stamp);
+
+/* purge.c */
+
+/*
+ * Removes a QP's completions, or only those that failed. The rest no longer refer to the QP. That
+ * is only noted: while cq->purges is not empty, call one of the next two before using an entry.
+ */
+void verbs_cq_purge(struct verbs_cq *cq, const struct verbs_qp *qp, bool only_failed);
+/* Moves the head to the first entry that stays. */
+void verbs_cq_skip_purged(struct verbs_cq *cq) UTIL_COLD;
+/* Carries out every purge. */
+void verbs_cq_compact(struct verbs_cq *cq) UTIL_COLD;
 
 /* cq_ex.c, wr.c: fill in the tables of the extended interfaces. */
 
@@ -215,6 +230,8 @@ void verbs_sq_flush(struct verbs_qp *qp);
 /* srq.c */
 
 void verbs_srq_limit_reached(struct verbs_srq *srq) UTIL_COLD;
+/* In the child after fork: the XRC SRQs' numbers are the parent's. */
+void verbs_xrc_srqs_forget(void);
 
 /* domain.c */
 

@@ -5,6 +5,7 @@
 #include <netinet/in.h>
 
 #include "common/util/list.h"
+#include "common/util/table.h"
 #include "device/engine/engine.h"
 
 /* The device's limits. */
@@ -46,6 +47,7 @@ struct verbs_object {
     enum verbs_kind kind;
     uint32_t users;  /* objects that depend on it */
     uint32_t events; /* asynchronous events that the program has read about it */
+    struct util_list unread_events;
 };
 
 /* A descriptor that is readable while a queue of events is not empty. */
@@ -147,6 +149,9 @@ struct verbs_cq {
     struct verbs_cqe *entries;
     uint64_t *stamps; /* beside the entries, if the program asked for timestamps */
     uint32_t mask, head, tail;
+    uint32_t solicited_end;   /* the index after the last solicited entry */
+    uint32_t purged_end;      /* while there are purges: none concerns an entry from here on */
+    struct util_table purges; /* by QP number: see purge.c */
     enum verbs_arming arming;
     bool overrun, ignore_overrun;
     struct util_list channel_node;
@@ -189,6 +194,7 @@ struct verbs_srq {
     uint32_t limit;
     struct verbs_xrcd *xrcd; /* an XRC SRQ has a domain and a number */
     uint32_t number;
+    struct util_list xrc_qps; /* those whose last request named it */
 };
 
 /* A send request, however it was posted. */
@@ -258,6 +264,7 @@ struct verbs_qp {
     bool more_to_come; /* the transport's hint for --explain: the message has a further part */
     bool signal_all, extended;
     bool draining, drain_event; /* in SQD */
+    bool failed;                /* an error, not a request or a disconnect, ended its service */
     bool established;           /* it has told of its first packet in RTR */
     struct ibv_qp_attr attr;
     struct verbs_path path;
@@ -267,10 +274,11 @@ struct verbs_qp {
     struct verbs_object object;
     struct verbs_batch batch;
     struct verbs_xrcd *xrcd;
-    struct verbs_qp *opened; /* a handle from ibv_open_qp stands for this QP */
-    bool closed;             /* its creator has destroyed it, and other handles remain */
-    uint32_t windows;        /* bound to it */
-    uint32_t explained;      /* lines that verbs_qp_explain has printed */
+    struct util_list xrc_node; /* in the xrc_qps of the SRQ that `rq` is part of */
+    struct verbs_qp *opened;   /* a handle from ibv_open_qp stands for this QP */
+    bool closed;               /* its creator has destroyed it, and other handles remain */
+    uint32_t windows;          /* bound to it */
+    uint32_t explained;        /* lines that verbs_qp_explain has printed */
     uint32_t flushed_sends, flushed_recvs; /* not yet summed up for --explain */
     struct util_list groups;
     struct engine_timer overrun; /* fails it after one of its completions was lost */

@@ -83,6 +83,7 @@ uint32_t verbs_adopt(struct ibv_context *context, struct verbs_object *object, e
 {
     verbs_show_counters();
     object->kind = kind;
+    util_list_init(&object->unread_events);
     util_list_append(&verbs_owner(context)->objects[kind], &object->node);
     counts[kind]++;
     return ++last_handle;
@@ -142,6 +143,7 @@ static void on_exit_of_process(void)
             verbs_qp_sum_up_flushes(qp);
         report_leaks(owner, "at exit");
     }
+    util_log_repeats();
 }
 
 /* The parent keeps its QPs and its events. The child's copies can only be destroyed. */
@@ -149,12 +151,13 @@ static void on_fork(void)
 {
     counters_forget();
     shown = false;
+    verbs_xrc_srqs_forget();
     inherited = !util_list_empty(&verbs_owners);
     util_list_for_each (owner, &verbs_owners, struct verbs_owner, node) {
-        verbs_queue_renew(&owner->async);
+        verbs_async_renew(owner);
         util_list_for_each (channel, &owner->objects[VERBS_CHANNEL], struct verbs_channel,
                             object.node)
-            verbs_queue_renew(&channel->queue);
+            verbs_channel_renew(channel);
         util_list_for_each (qp, &owner->objects[VERBS_QP], struct verbs_qp, object.node)
             verbs_qp_orphan(qp, true);
     }

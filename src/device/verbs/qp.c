@@ -203,6 +203,7 @@ static struct verbs_qp *new_handle(struct ibv_context *context, enum ibv_qp_type
                               .cond = PTHREAD_COND_INITIALIZER};
     pthread_mutex_init(&qp->batch.lock, NULL);
     util_list_init(&qp->groups);
+    util_list_init(&qp->xrc_node);
     qp->overrun.expired = on_overrun;
     qp->transport = &orphaned;
     qp->ibv.handle = verbs_adopt(context, &qp->object, VERBS_QP);
@@ -346,6 +347,7 @@ static void end_qp(struct verbs_qp *qp)
         verbs_unbind_windows_of(qp);
         counters_qp_release(qp->counters);
     }
+    util_list_remove(&qp->xrc_node);
     count_as_user(qp, -1);
     verbs_disown(&qp->object);
     free_qp(qp);

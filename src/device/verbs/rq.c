@@ -197,6 +197,9 @@ void verbs_rq_fail(struct verbs_qp *qp, enum ibv_wc_status status)
 {
     COUNTERS_ADD(qp->counters, completion_errors, 1);
     complete_in_error(qp, status);
+    if (qp->ibv.qp_type == IBV_QPT_UD && status == IBV_WC_LOC_LEN_ERR)
+        return;
+    qp->failed = true;
     verbs_qp_fail(qp, VERBS_NO_EVENT);
 }
 

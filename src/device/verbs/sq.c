@@ -370,6 +370,7 @@ void verbs_sq_done(struct verbs_qp *qp, enum ibv_wc_status status)
         bool unreliable = qp->ibv.qp_type == IBV_QPT_UC || qp->ibv.qp_type == IBV_QPT_UD;
 
         COUNTERS_ADD(qp->counters, completion_errors, 1);
+        qp->failed = true;
         verbs_qp_enter(qp, unreliable ? IBV_QPS_SQE : IBV_QPS_ERR, 0);
     } else if (UTIL_UNLIKELY(qp->draining)) {
         verbs_qp_check_drained(qp);

@@ -1,5 +1,10 @@
 /* Shared receive queues, plain and XRC. */
+#include "common/util/random.h"
 #include "device/verbs/internal.h"
+
+enum {
+    MAX_XRC_SRQS = 65000 /* of 65,536 numbers */
+};
 
 static struct util_table xrc_srqs; /* by number */
 
@@ -30,16 +35,41 @@ static int check_attributes(const struct ibv_srq_init_attr_ex *attr, enum ibv_sr
     return check_limits("ibv_create_srq", attr->attr.max_wr, attr->attr.max_sge);
 }
 
+/*
+ * Processes share XRC domains, so a number must name one SRQ on the whole host. It starts with the
+ * byte that the process's QP numbers start with.
+ */
+static int take_number(struct verbs_srq *srq)
+{
+    uint8_t prefix;
+
+    if (xrc_srqs.count >= MAX_XRC_SRQS)
+        return util_refuse(ENOMEM, "cannot create another XRC SRQ: a process may have %d",
+                           MAX_XRC_SRQS);
+    int error = verbs_settings.transport->hold_prefix(&prefix);
+    if (error)
+        return error;
+    do
+        srq->number = (uint32_t)prefix << 16 | (uint16_t)util_random();
+    while (util_table_get(&xrc_srqs, srq->number));
+    error = util_table_put(&xrc_srqs, srq->number, srq);
+    if (error)
+        verbs_settings.transport->release_prefix();
+    return error;
+}
+
+void verbs_xrc_srqs_forget(void)
+{
+    util_table_clear(&xrc_srqs);
+}
+
 static int join_xrcd(struct verbs_srq *srq, const struct ibv_srq_init_attr_ex *attr)
 {
-    static uint32_t last_number;
+    int error = take_number(srq);
 
-    do
-        last_number = last_number % 0xffffff + 1;
-    while (util_table_get(&xrc_srqs, last_number));
-    if (util_table_put(&xrc_srqs, last_number, srq))
-        return -ENOMEM;
-    srq->number = last_number;
+    if (error)
+        return error;
+    util_list_init(&srq->xrc_qps);
     srq->xrcd = verbs_xrcd(attr->xrcd);
     srq->xrcd->object.users++;
     srq->rq.cq = verbs_cq(attr->cq);
@@ -59,11 +89,13 @@ static int create_srq(struct ibv_context *context, struct ibv_srq_init_attr_ex *
     struct verbs_srq *srq = verbs_check_quota(VERBS_SRQ) ? NULL : calloc(1, sizeof(*srq));
     if (!srq)
         return -ENOMEM;
-    if (verbs_rq_size(&srq->rq, attr->attr.max_wr, attr->attr.max_sge) ||
-        (type == IBV_SRQT_XRC && join_xrcd(srq, attr))) {
+    error = verbs_rq_size(&srq->rq, attr->attr.max_wr, attr->attr.max_sge);
+    if (!error && type == IBV_SRQT_XRC)
+        error = join_xrcd(srq, attr);
+    if (error) {
         free(srq->rq.slots);
         free(srq);
-        return -ENOMEM;
+        return error;
     }
     srq->ibv = (struct ibv_srq){.context = context,
                                 .srq_context = attr->srq_context,
@@ -142,22 +174,49 @@ void verbs_srq_limit_reached(struct verbs_srq *srq)
                                          .event_type = IBV_EVENT_SRQ_LIMIT_REACHED});
 }
 
+static struct verbs_srq *find_xrc_srq(struct verbs_qp *qp, uint32_t number)
+{
+    struct verbs_srq *srq = util_table_get(&xrc_srqs, number);
+
+    if (srq && verbs_same_xrcd(srq->xrcd, qp->xrcd))
+        return srq;
+    verbs_qp_explain(qp,
+                     "refused the peer's request: this process has no SRQ 0x%06x in the QP's XRC "
+                     "domain, and the QP cannot reach another process's",
+                     number);
+    return NULL;
+}
+
+enum verbs_refusal verbs_xrc_map_read(struct verbs_qp *qp, uint32_t srq_number, uint32_t rkey,
+                                      uint64_t address, uint32_t length, void **memory)
+{
+    const struct verbs_srq *srq = find_xrc_srq(qp, srq_number);
+    struct verbs_pd *selected = qp->domain;
+
+    if (!srq)
+        return VERBS_NO_SUCH_KEY;
+    qp->domain = srq->rq.domain;
+    enum verbs_refusal refusal =
+        verbs_map_remote(qp, rkey, address, length, IBV_ACCESS_REMOTE_READ, memory);
+    qp->domain = selected;
+    return refusal;
+}
+
 bool verbs_xrc_select(struct verbs_qp *qp, uint32_t srq_number)
 {
-    struct verbs_srq *srq = util_table_get(&xrc_srqs, srq_number);
+    struct verbs_srq *srq = find_xrc_srq(qp, srq_number);
 
-    if (!srq || !verbs_same_xrcd(srq->xrcd, qp->xrcd)) {
-        verbs_qp_explain(
-            qp, "refused the peer's request: this process has no SRQ %u in the QP's XRC domain",
-            srq_number);
+    if (!srq)
         return false;
-    }
     if (qp->recv && qp->rq != &srq->rq) {
         verbs_qp_explain(
-            qp, "refused the peer's request: it names SRQ %u in the middle of a message to another",
+            qp,
+            "refused the peer's request: it names SRQ 0x%06x in the middle of a message to another",
             srq_number);
         return false;
     }
+    util_list_remove(&qp->xrc_node);
+    util_list_append(&srq->xrc_qps, &qp->xrc_node);
     qp->rq = &srq->rq;
     qp->domain = srq->rq.domain;
     return true;
@@ -166,16 +225,17 @@ bool verbs_xrc_select(struct verbs_qp *qp, uint32_t srq_number)
 /* XRC receive QPs do not hold on to an SRQ: they only remember the last one that was named. */
 static void leave_xrcd(struct verbs_srq *srq)
 {
-    util_list_for_each (owner, &verbs_owners, struct verbs_owner, node) {
-        util_list_for_each (qp, &owner->objects[VERBS_QP], struct verbs_qp, object.node) {
-            if (qp->rq == &srq->rq) {
-                qp->rq = NULL;
-                qp->recv = NULL;
-                qp->domain = NULL;
-            }
-        }
+    util_list_for_each (qp, &srq->xrc_qps, struct verbs_qp, xrc_node) {
+        util_list_remove(&qp->xrc_node);
+        qp->rq = NULL;
+        qp->recv = NULL;
+        qp->domain = NULL;
     }
-    util_table_remove(&xrc_srqs, srq->number);
+    /* One that came through fork has lost its number already. */
+    if (util_table_get(&xrc_srqs, srq->number) == srq) {
+        util_table_remove(&xrc_srqs, srq->number);
+        verbs_settings.transport->release_prefix();
+    }
     srq->xrcd->object.users--;
     srq->rq.cq->object.users--;
 }

@@ -3,7 +3,8 @@
 
 void verbs_qp_sum_up_flushes(struct verbs_qp *qp)
 {
-    if (qp->flushed_sends || qp->flushed_recvs)
+    /* Every orderly end of a connection flushes the receives that were left. */
+    if (qp->flushed_sends || (qp->flushed_recvs && qp->failed))
         util_explain(
             "QP 0x%06x: flushed %u send request%s and %u receive%s, since the QP is in state %s",
             qp->ibv.qp_num, qp->flushed_sends, qp->flushed_sends == 1 ? "" : "s", qp->flushed_recvs,
@@ -34,7 +35,7 @@ static void reset(struct verbs_qp *qp)
     __atomic_store_n(&qp->sq.freed, qp->sq.posted, __ATOMIC_RELEASE);
     qp->own_rq.head = qp->own_rq.tail;
     qp->recv = NULL;
-    qp->established = false;
+    qp->established = qp->failed = false;
     engine_timer_cancel(&qp->overrun);
 }
 
@@ -77,8 +78,10 @@ void verbs_qp_fail(struct verbs_qp *qp, enum ibv_event_type event)
 {
     if (qp->state == IBV_QPS_ERR)
         return;
-    if (event != VERBS_NO_EVENT)
+    if (event != VERBS_NO_EVENT) {
+        qp->failed = true;
         verbs_qp_event(qp, event);
+    }
     verbs_qp_enter(qp, IBV_QPS_ERR, 0);
 }
 

@@ -38,6 +38,12 @@ struct verbs_transport {
     void (*detach)(struct verbs_qp *qp, const struct in6_addr *group);
     /* A sniffer flow was added to, or taken from, a raw-packet QP. */
     int (*sniff)(struct verbs_qp *qp, bool on);
+    /*
+     * With XRC: gives the top byte of the process's QP numbers, which no other process on the host
+     * gets until the last hold is released. A child after fork holds nothing.
+     */
+    int (*hold_prefix)(uint8_t *prefix);
+    void (*release_prefix)(void);
     /* In the child after fork: free qp->transport_state and close its descriptors, in silence. */
     void (*forget)(struct verbs_qp *qp);
 };
@@ -157,7 +163,10 @@ struct verbs_arrival {
 
 void verbs_rq_done(struct verbs_qp *qp, const struct verbs_arrival *arrival);
 
-/* Completes the claimed receive with an error, and fails the QP. */
+/*
+ * Completes the claimed receive with an error, and fails the QP. A UD QP, which serves every peer,
+ * outlives a datagram that is too long.
+ */
 void verbs_rq_fail(struct verbs_qp *qp, enum ibv_wc_status status);
 
 /* Why a peer's request was refused. Verbs has told --explain. */
@@ -198,6 +207,10 @@ enum verbs_refusal verbs_remote_invalidate(struct verbs_qp *qp, uint32_t rkey);
 
 /* Points an XRC receive QP at the SRQ that a request names. Returns false if there is none. */
 bool verbs_xrc_select(struct verbs_qp *qp, uint32_t srq_number);
+
+/* verbs_map_remote for a Read's response, in the PD of the SRQ that its request named. */
+enum verbs_refusal verbs_xrc_map_read(struct verbs_qp *qp, uint32_t srq_number, uint32_t rkey,
+                                      uint64_t address, uint32_t length, void **memory);
 
 /* Either side */
 

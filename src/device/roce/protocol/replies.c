@@ -105,10 +105,9 @@ static int32_t send_reply(struct roce_qp *rq, struct roce_reply *reply)
     pieces.piece[0].iov_len = (size_t)length;
 
     enum verbs_refusal refusal = VERBS_ALLOWED;
-    if (length && rq->service == VERBENA_XRC && !rq->qp->recv)
-        verbs_xrc_select(rq->qp, reply->srq_number);
-    if (length && !rq->qp->domain)
-        refusal = VERBS_NO_SUCH_KEY;
+    if (length && rq->service == VERBENA_XRC)
+        refusal = verbs_xrc_map_read(rq->qp, reply->srq_number, reply->rkey, reply->value + offset,
+                                     (uint32_t)length, &pieces.piece[0].iov_base);
     else if (length)
         refusal = verbs_map_remote(rq->qp, reply->rkey, reply->value + offset, (uint32_t)length,
                                    IBV_ACCESS_REMOTE_READ, &pieces.piece[0].iov_base);

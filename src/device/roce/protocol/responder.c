@@ -80,14 +80,15 @@ static enum outcome UTIL_COLD refuse(struct roce_qp *rq, bool invalid)
 
 static enum outcome UTIL_COLD fail_receive(struct roce_qp *rq, enum ibv_wc_status status)
 {
-    bool too_long = status == IBV_WC_LOC_LEN_ERR;
+    uint8_t syndrome = status == IBV_WC_LOC_LEN_ERR      ? VERBENA_NAK_INVALID_REQUEST
+                       : status == IBV_WC_LOC_ACCESS_ERR ? VERBENA_NAK_REMOTE_ACCESS
+                                                         : VERBENA_NAK_REMOTE_OPERATION;
 
     if (must_answer_reads_first(rq))
         return REFUSED;
-    if (too_long)
-        count_refusal(rq, true);
-    send_fatal_nak(rq, too_long ? VERBENA_NAK_INVALID_REQUEST : VERBENA_NAK_REMOTE_OPERATION,
-                   rq->responder.expected);
+    if (syndrome != VERBENA_NAK_REMOTE_OPERATION)
+        count_refusal(rq, syndrome == VERBENA_NAK_INVALID_REQUEST);
+    send_fatal_nak(rq, syndrome, rq->responder.expected);
     verbs_rq_fail(rq->qp, status);
     return REFUSED;
 }
@@ -146,6 +147,19 @@ void roce_note_write(const struct verbs_qp *qp)
         engine_note_silent_write();
 }
 
+/* Only a Write's last packet has the immediate data, so a refusal before it uses no receive. */
+static enum outcome UTIL_COLD refuse_write(struct roce_qp *rq, const struct verbena_ib *packet,
+                                           enum verbs_refusal refusal)
+{
+    bool uses_receive = (verbena_opcodes[packet->opcode].headers & VERBENA_IMMDT) &&
+                        packet->payload_length <= rq->mtu;
+
+    if (!uses_receive || !roce_is_reliable(rq) || is_invalid_request(refusal))
+        return refuse(rq, is_invalid_request(refusal));
+    return fail_receive(rq, verbs_recv_failed(rq->qp, IBV_WC_LOC_ACCESS_ERR,
+                                              "the peer's Write with immediate data was refused"));
+}
+
 static enum outcome execute_write(struct roce_qp *rq, const struct verbena_ib *packet,
                                   const struct verbena_opcode *opcode)
 {
@@ -180,7 +194,7 @@ static enum outcome execute_write(struct roce_qp *rq, const struct verbena_ib *p
             verbs_remote_write(rq->qp, responder->rkey, responder->address + responder->offset,
                                packet->payload, packet->payload_length);
     if (UTIL_UNLIKELY(refusal))
-        return refuse(rq, is_invalid_request(refusal));
+        return refuse_write(rq, packet, refusal);
     if (immediate)
         complete_receive(rq, packet, IBV_WC_RECV_RDMA_WITH_IMM, responder->length);
     else if (last)

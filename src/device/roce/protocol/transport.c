@@ -22,6 +22,7 @@ const struct verbena_ib roce_blank = {.migrated = true, .pkey = VERBS_PKEY};
 
 static struct util_list all_qps = {&all_qps, &all_qps};
 static bool network_open;
+static uint32_t prefix_holds; /* besides those of the QPs */
 static uint8_t prefix;
 static uint16_t last_number;
 
@@ -185,6 +186,7 @@ void roce_say_farewells(void)
 static void on_fork(void)
 {
     network_open = false;
+    prefix_holds = 0;
 }
 
 static struct engine_hooks hooks = {.forked = on_fork};
@@ -202,6 +204,29 @@ static int open_network(void)
     /* Not where the prefix's last holder began, whose peers may still be sending. */
     last_number = (uint16_t)util_random();
     return 0;
+}
+
+static void linger_if_unused(void)
+{
+    if (util_list_empty(&all_qps) && !prefix_holds)
+        engine_timer_set(&linger, engine_now() + LINGER);
+}
+
+static int hold_prefix(uint8_t *held)
+{
+    int error = open_network();
+
+    if (error)
+        return error;
+    prefix_holds++;
+    *held = prefix;
+    return 0;
+}
+
+static void release_prefix(void)
+{
+    prefix_holds--;
+    linger_if_unused();
 }
 
 /* Numbers are not used again until all the others have been. */
@@ -260,8 +285,7 @@ static void destroy(struct verbs_qp *qp)
 {
     stop(roce_qp(qp), qp->state);
     forget(qp);
-    if (util_list_empty(&all_qps))
-        engine_timer_set(&linger, engine_now() + LINGER);
+    linger_if_unused();
 }
 
 static int attach(struct verbs_qp *qp, const struct in6_addr *group)
@@ -286,5 +310,7 @@ const struct verbs_transport roce_transport = {
     .query = query,
     .attach = attach,
     .detach = detach,
+    .hold_prefix = hold_prefix,
+    .release_prefix = release_prefix,
     .forget = forget,
 };

@@ -353,3 +353,16 @@ TEST(a_failure_leaves_other_qps_of_the_same_cq_alone)
     ACCESS_ERROR(bad, RDMA_READ, .length = 8, .rkey = WRONG(bad.b->mr->rkey));
     rig_exchange(good.a, good.b, 5000);
 }
+
+TEST(a_write_with_immediate_data_and_a_wrong_key_fails_its_receive)
+{
+    struct pair p = PAIR();
+
+    RECEIVE(p.b, .id = 1);
+    RECEIVE(p.b, .id = 2);
+    POST(p.a, RDMA_WRITE_WITH_IMM, .id = 3, .length = 8, .rkey = p.b->mr->rkey ^ 0x5500);
+    SENT(p.a, 3, REM_ACCESS_ERR);
+    RECEIVED(p.b, 1, LOC_ACCESS_ERR);
+    RECEIVED(p.b, 2, WR_FLUSH_ERR);
+    ZERO(p.b->data, 8);
+}

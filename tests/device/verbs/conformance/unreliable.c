@@ -52,6 +52,28 @@ TEST(a_message_longer_than_the_receive_does_not_overrun_it)
     }
 }
 
+TEST(a_datagram_that_is_too_long_fails_at_most_its_own_receive)
+{
+    for (int shared = 0; shared < 2; shared++) {
+        struct pair p =
+            rig_pair(SETUP(.type = IBV_QPT_UD),
+                     SETUP(.type = IBV_QPT_UD, .srq = shared ? rig_srq(rig.pd, 4) : NULL));
+
+        RECEIVE(p.b, .id = 1, .length = RIG_GRH + 100);
+        RECEIVE(p.b, .id = 2, .length = RIG_GRH + 100);
+        POST(p.a, SEND, .length = 101);
+        POST(p.a, SEND, .length = 77);
+
+        struct ibv_wc wc = rig_next(p.b->recv_cq);
+
+        if (wc.status == IBV_WC_LOC_LEN_ERR)
+            wc = rig_next(p.b->recv_cq);
+        EQUAL(wc.status, IBV_WC_SUCCESS);
+        EQUAL(wc.byte_len, RIG_GRH + 77);
+        STATE(p.b, RTS);
+    }
+}
+
 TEST(a_datagram_names_its_sender)
 {
     struct pair p = PAIR(.type = IBV_QPT_UD);

@@ -1,6 +1,8 @@
 /* XRC: one connection, many SRQs. */
 #include <fcntl.h>
 #include <sys/mman.h>
+#include <sys/wait.h>
+#include <unistd.h>
 
 #include "suite.h"
 
@@ -100,6 +102,60 @@ TEST(an_srq_of_another_domain_is_out_of_reach)
     POST(p.a, SEND, .id = 1, .length = 8, .srq = target.number);
     SENT(p.a, 1, REM_INV_REQ_ERR);
     EMPTY(target.end.recv_cq);
+}
+
+TEST(a_read_keeps_its_pd_while_a_send_to_another_srq_is_under_way)
+{
+    enum {
+        LONG = 8 << 20
+    };
+    struct ibv_xrcd *xrcd = domain();
+    struct target source = target_in(xrcd), sink = target_in(xrcd);
+    struct pair p = rig_pair(SETUP(.type = IBV_QPT_XRC_SEND, .size = 2 * LONG, .reads = 16),
+                             SETUP(.type = IBV_QPT_XRC_RECV, .xrcd = xrcd, .reads = 16));
+    struct ibv_mr *from = rig_mr(source.end.mr->pd, rig_pages(LONG), LONG, RIG_ACCESS);
+    struct ibv_mr *to = rig_mr(sink.end.mr->pd, rig_pages(LONG), LONG, RIG_ACCESS);
+
+    rig_fill(from->addr, LONG, 7);
+    RECEIVE(&sink.end, .id = 1, .mr = to, .length = LONG);
+    POST(p.a, RDMA_READ, .id = 2, .length = LONG, .address = (uintptr_t)from->addr,
+         .rkey = from->rkey, .srq = source.number);
+    POST(p.a, SEND, .id = 3, .local = LONG, .length = LONG, .srq = sink.number);
+    SENT(p.a, 2, SUCCESS);
+    SENT(p.a, 3, SUCCESS);
+    SAME(p.a->data, from->addr, LONG);
+}
+
+TEST(a_send_for_another_process_does_not_land_in_this_one)
+{
+    int file = fileno(KEEP(fdopen(memfd_create("domain", MFD_CLOEXEC), "r"), fclose));
+    struct ibv_xrcd *xrcd = KEEP(try_domain(file, O_CREAT), ibv_close_xrcd);
+    int link[2];
+
+    OK(socketpair(AF_UNIX, SOCK_STREAM, 0, link));
+    pid_t child = fork();
+    if (!child) {
+        rig_on_failure = NULL;
+        close(link[0]);
+        rig_open(NULL);
+        struct target theirs = target_in(MADE(try_domain(file, 0)));
+
+        rig_trade(link[1], &theirs.number, sizeof(theirs.number));
+        _exit(read(link[1], &(char){0}, 1) != 0);
+    }
+    struct target ours = target_in(xrcd);
+    struct pair p = connection(xrcd);
+    uint32_t number = 0;
+
+    close(link[1]);
+    rig_trade(link[0], &number, sizeof(number));
+    CHECK(number != ours.number);
+    RECEIVE(&ours.end, .length = 8);
+    POST(p.a, SEND, .id = 1, .length = 8, .srq = number);
+    rig_next(p.a->send_cq);
+    EMPTY(ours.end.recv_cq);
+    close(link[0]);
+    EQUAL(waitpid(child, NULL, 0), child);
 }
 
 TEST(each_half_takes_only_its_own_work)
