@@ -26,10 +26,13 @@ static int doctor_main(int argc, char **argv)
 
     if (status != CLI_GO_ON)
         return status;
+    if (doctor_run_trial(&config))
+        return CLI_DONE;
     if (config_address(&config))
         host_confine(config_address(&config));
     doctor_check_device(&doctor);
     doctor_check_host(&doctor);
+    doctor_check_connection(&doctor);
     if (optind < argc)
         doctor_check_program(&doctor, argv[optind]);
     if (doctor.problems)

@@ -28,6 +28,12 @@ void doctor_check_device(struct doctor *doctor);
 
 void doctor_check_host(struct doctor *doctor);
 
+/* Unless there is a problem already, has a second process connect through the CM and move data. */
+void doctor_check_connection(struct doctor *doctor);
+
+/* If this is that second process, does so and returns true, or exits with the reason. */
+bool doctor_run_trial(const struct config *config);
+
 /* Reads the program's file, and never runs it. */
 void doctor_check_program(struct doctor *doctor, const char *name);
 
