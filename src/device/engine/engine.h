@@ -25,6 +25,10 @@ void engine_unlock(void);
 void engine_enter(void);
 void engine_leave(void);
 
+/* For exit, fork and munmap, which may come from a signal handler that interrupted the holder. */
+bool engine_lock_is_mine(void);
+bool engine_lock_until(uint64_t deadline);
+
 /* Time */
 
 /* The time at the last look at the clock. While there is work it is at most a millisecond old. */

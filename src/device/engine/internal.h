@@ -24,9 +24,6 @@ extern struct engine_program engine_program;
 /* Takes the lock behind every thread that is waiting for it. */
 void engine_lock_last(void);
 bool engine_try_lock(void);
-/* For exit and fork, which may come from a signal handler that interrupted the holder. */
-bool engine_lock_is_mine(void);
-bool engine_lock_until(uint64_t deadline);
 void engine_lock_forget(void);
 
 void engine_futex_wait(uint32_t *word, uint32_t value, uint64_t nanoseconds);

@@ -40,6 +40,18 @@ PRELOAD_EXPORT sighandler_t __sysv_signal(int number, sighandler_t handler)
     return PRELOAD_NEXT(__sysv_signal)(number, handler);
 }
 
+PRELOAD_EXPORT int pthread_sigmask(int how, const sigset_t *set, sigset_t *old)
+{
+    verbs_guard_restore_mask();
+    return PRELOAD_NEXT(pthread_sigmask)(how, set, old);
+}
+
+PRELOAD_EXPORT int sigprocmask(int how, const sigset_t *set, sigset_t *old)
+{
+    verbs_guard_restore_mask();
+    return PRELOAD_NEXT(sigprocmask)(how, set, old);
+}
+
 PRELOAD_EXPORT void _exit(int status)
 {
     if (preload_started())

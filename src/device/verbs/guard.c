@@ -2,9 +2,11 @@
  * Copies to and from the program's memory. Registration pins nothing, so the memory may be gone;
  * a handler for SIGSEGV and SIGBUS turns that into an error, and passes on every other fault.
  */
+#include <pthread.h>
 #include <setjmp.h>
 #include <unistd.h>
 
+#include "common/util/sys.h"
 #include "device/verbs/internal.h"
 
 /* glibc's own entry, which our exported sigaction does not replace. */
@@ -22,7 +24,13 @@ typedef sigjmp_buf jump;
 #define JUMP(place) siglongjmp(place, 1)
 #endif
 
-static __thread jump *volatile landing __attribute__((tls_model("initial-exec")));
+static __thread struct {
+    jump *volatile landing;
+    void *volatile probed; /* a byte that is being tried before it is registered */
+    /* A fault kills a thread that blocks its signal, so the first copy unblocks the two. */
+    bool unblocked;
+    bool program_blocks[2]; /* those of them that the program takes for blocked */
+} self __attribute__((tls_model("initial-exec")));
 
 /* What the program has asked for, for SIGSEGV and SIGBUS. */
 static struct sigaction wanted[2];
@@ -34,6 +42,8 @@ static void pass_on(int signal, siginfo_t *info, void *context)
     struct sigaction chosen = *action;
     bool sent = info->si_code <= 0;
 
+    if (!sent && self.program_blocks[signal == SIGBUS])
+        chosen.sa_handler = SIG_DFL;
     if (chosen.sa_handler == SIG_IGN && sent)
         return;
     if (chosen.sa_handler == SIG_DFL || chosen.sa_handler == SIG_IGN) {
@@ -54,26 +64,67 @@ static void pass_on(int signal, siginfo_t *info, void *context)
         chosen.sa_handler(signal);
 }
 
+/* A fault anywhere else, even in mid-copy, is a crash and must stay one. */
+static bool is_in_programs_memory(const siginfo_t *info)
+{
+    /* The kernel names no address when it lies outside the address space, as a peer's can. */
+    if (info->si_code == SI_KERNEL)
+        return true;
+    if (self.probed)
+        return info->si_addr == self.probed;
+    return verbs_pages_cover((uintptr_t)info->si_addr);
+}
+
 static void on_fault(int signal, siginfo_t *info, void *context)
 {
-    if (landing && info->si_code > 0)
-        JUMP(*landing);
+    if (self.landing && info->si_code > 0 && is_in_programs_memory(info))
+        JUMP(*self.landing);
     pass_on(signal, info, context);
 }
 
-void verbs_guard_install(void)
+static void install(void)
 {
     /* SA_NODEFER, since the jump restores no signal mask; SA_ONSTACK, since Go demands it. */
     const struct sigaction action = {.sa_sigaction = on_fault,
                                      .sa_flags = SA_SIGINFO | SA_NODEFER | SA_ONSTACK | SA_RESTART};
 
-    if (installed)
-        return;
     __sigaction(SIGSEGV, NULL, &wanted[0]);
     __sigaction(SIGBUS, NULL, &wanted[1]);
     __atomic_store_n(&installed, true, __ATOMIC_RELEASE);
     __sigaction(SIGSEGV, &action, NULL);
     __sigaction(SIGBUS, &action, NULL);
+}
+
+void verbs_guard_install(void)
+{
+    static pthread_once_t once = PTHREAD_ONCE_INIT;
+
+    pthread_once(&once, install);
+}
+
+/* Returns the mask that was. It bypasses our own pthread_sigmask. */
+static uint64_t change_mask(int how, bool segv, bool bus)
+{
+    uint64_t set = (uint64_t)segv << (SIGSEGV - 1) | (uint64_t)bus << (SIGBUS - 1), old = 0;
+
+    util_syscall(SYS_rt_sigprocmask, how, (long)&set, (long)&old, sizeof(set), 0);
+    return old;
+}
+
+static UTIL_COLD void unblock(void)
+{
+    uint64_t old = change_mask(SIG_UNBLOCK, true, true);
+
+    self.program_blocks[0] = old >> (SIGSEGV - 1) & 1;
+    self.program_blocks[1] = old >> (SIGBUS - 1) & 1;
+    self.unblocked = true;
+}
+
+void verbs_guard_restore_mask(void)
+{
+    if (self.program_blocks[0] || self.program_blocks[1])
+        change_mask(SIG_BLOCK, self.program_blocks[0], self.program_blocks[1]);
+    self.unblocked = self.program_blocks[0] = self.program_blocks[1] = false;
 }
 
 bool verbs_guard_sigaction(int signal, const struct sigaction *action, struct sigaction *old)
@@ -95,20 +146,46 @@ bool verbs_guard_sigaction(int signal, const struct sigaction *action, struct si
  */
 #define GUARDED(statement)                   \
     jump here;                               \
+    if (UTIL_UNLIKELY(!self.unblocked))      \
+        unblock();                           \
     if (SET_JUMP(here)) {                    \
-        landing = NULL;                      \
+        self.landing = NULL;                 \
         return false;                        \
     }                                        \
-    landing = &here;                         \
+    self.landing = &here;                    \
     __atomic_signal_fence(__ATOMIC_SEQ_CST); \
     statement;                               \
     __atomic_signal_fence(__ATOMIC_SEQ_CST); \
-    landing = NULL;                          \
+    self.landing = NULL;                     \
     return true
 
 UTIL_OUT_OF_LINE bool verbs_guarded(void (*work)(void *argument), void *argument)
 {
     GUARDED(work(argument));
+}
+
+/* The program may be using the byte, and may have rounded the region beyond what it allocated. */
+#define UNCHECKED __attribute__((no_sanitize("address", "thread")))
+
+static UNCHECKED void try_reading(void *byte)
+{
+    (void)*(volatile char *)byte;
+}
+
+static UNCHECKED void try_writing(void *byte)
+{
+    char seen = *(volatile char *)byte;
+
+    __atomic_compare_exchange_n((volatile char *)byte, &seen, seen, false, __ATOMIC_RELAXED,
+                                __ATOMIC_RELAXED);
+}
+
+bool verbs_guard_probe(void *byte, bool write)
+{
+    self.probed = byte;
+    bool passed = verbs_guarded(write ? try_writing : try_reading, byte);
+    self.probed = NULL;
+    return passed;
 }
 
 /*

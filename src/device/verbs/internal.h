@@ -97,6 +97,9 @@ static inline enum verbs_refusal verbs_key_check(uint32_t number, const struct v
                       address - key->iova > key->length - length))
         return VERBS_OUT_OF_BOUNDS;
     *memory = (void *)(key->memory + (uintptr_t)(address - key->iova));
+    if (UTIL_UNLIKELY(key->pages->lost_end) &&
+        verbs_pages_lost(key->pages, (uintptr_t)*memory, length))
+        return VERBS_MEMORY_GONE;
     return VERBS_ALLOWED;
 }
 
@@ -134,7 +137,10 @@ void verbs_unbind_windows_of(struct verbs_qp *qp);
 
 /* guard.c */
 
+/* These need no lock. */
 void verbs_guard_install(void);
+/* Whether the byte can be read, or written. It keeps its value. */
+bool verbs_guard_probe(void *byte, bool write);
 
 /* ah.c */
 

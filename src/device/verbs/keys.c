@@ -30,7 +30,7 @@ UTIL_OUT_OF_LINE void *verbs_key_learn(struct verbs_memo *memo, uint32_t number,
 
     if (verbs_key_check(number, domain, qp, address, length, access, &memory))
         return NULL;
-    if (!key->window && key->iova + key->length > key->iova)
+    if (!key->window && !key->pages->lost_end && key->iova + key->length > key->iova)
         *memo = (struct verbs_memo){verbs_key_epoch, key->iova, key->length, key->memory, number};
     return memory;
 }
@@ -66,6 +66,10 @@ struct verbs_text verbs_key_reason(enum verbs_refusal refusal, const char *name,
     if (refusal == VERBS_FOREIGN_KEY)
         return verbs_text("%s 0x%08x names a window that is bound to QP 0x%06x", name, number,
                           key->qp->ibv.qp_num);
+    if (refusal == VERBS_MEMORY_GONE)
+        return verbs_text("the memory of %s 0x%08x has been unmapped or replaced since it was "
+                          "registered; an adapter would use the old pages",
+                          name, number);
     if (refusal == VERBS_KEY_LACKS_RIGHT)
         return verbs_text("the %s of %s 0x%08x lacks %s; its access is %s", kind, name, number,
                           verbs_access_text(access).text, verbs_access_text(key->access).text);

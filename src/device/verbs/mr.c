@@ -39,26 +39,13 @@ static bool is_mapped(uintptr_t start, size_t length)
     return true;
 }
 
-/* The program may be using the byte, and may have rounded the region beyond what it allocated. */
-#define UNCHECKED __attribute__((no_sanitize("address", "thread")))
-
-static UNCHECKED void try_reading(void *byte)
-{
-    (void)*(volatile char *)byte;
-}
-
-static UNCHECKED void try_writing(void *byte)
-{
-    char seen = *(volatile char *)byte;
-
-    __atomic_compare_exchange_n((volatile char *)byte, &seen, seen, false, __ATOMIC_RELAXED,
-                                __ATOMIC_RELAXED);
-}
-
-/* An adapter finds bad memory as it pins it. We look at the mapping, and try the region's ends. */
+/*
+ * An adapter finds bad memory as it pins it. We look at the mapping, and try the region's ends.
+ * That takes long for a large region, so it is done without the lock.
+ */
 static int check_memory(const char *verb, void *address, size_t length, unsigned access)
 {
-    void (*probe)(void *) = access & IBV_ACCESS_LOCAL_WRITE ? try_writing : try_reading;
+    bool writes = access & IBV_ACCESS_LOCAL_WRITE;
 
     if (length && (uintptr_t)address + (length - 1) < (uintptr_t)address)
         return util_refuse(EINVAL, "%s: %zu bytes at %p pass the end of memory", verb, length,
@@ -69,11 +56,33 @@ static int check_memory(const char *verb, void *address, size_t length, unsigned
     if (!is_mapped((uintptr_t)address, length))
         return util_refuse(EFAULT, "%s: the %zu bytes at %p are not all mapped", verb, length,
                            address);
-    if (!verbs_guarded(probe, address) || !verbs_guarded(probe, (char *)address + length - 1))
+    if (!verbs_guard_probe(address, writes) ||
+        !verbs_guard_probe((char *)address + length - 1, writes))
         return util_refuse(EFAULT, "%s: the %zu bytes at %p cannot be %s", verb, length, address,
-                           probe == try_writing ? "written, and IBV_ACCESS_LOCAL_WRITE is set"
-                                                : "read");
+                           writes ? "written, and IBV_ACCESS_LOCAL_WRITE is set" : "read");
     return 0;
+}
+
+static void take_pages(struct verbs_mr *mr, void *address, size_t length, unsigned access,
+                       bool in_heap)
+{
+    verbs_pages_remove(&mr->pages);
+    mr->pages =
+        (struct verbs_pages){.on_demand = access & IBV_ACCESS_ON_DEMAND, .in_heap = in_heap};
+    mr->key.pages = &mr->pages;
+    verbs_pages_add(&mr->pages, address, length);
+}
+
+/* Without the lock. Sets *in_heap. */
+static int prepare(const char *verb, void *address, size_t length, unsigned access, bool *in_heap)
+{
+    int saved = errno;
+    int error = check_access(verb, access) ?: check_memory(verb, address, length, access);
+
+    *in_heap = !error && length && !(access & IBV_ACCESS_ON_DEMAND) && verbs_pages_hold_heap &&
+               verbs_pages_hold_heap(address, length);
+    errno = saved;
+    return error;
 }
 
 static void describe(struct verbs_mr *mr, struct ibv_pd *pd, void *address, size_t length,
@@ -97,14 +106,8 @@ static void describe(struct verbs_mr *mr, struct ibv_pd *pd, void *address, size
 }
 
 static int reg_mr(struct ibv_pd *pd, void *address, size_t length, uint64_t iova, unsigned access,
-                  struct ibv_mr **out)
+                  bool in_heap, struct ibv_mr **out)
 {
-    int error = check_access("ibv_reg_mr", access);
-
-    if (!error)
-        error = check_memory("ibv_reg_mr", address, length, access);
-    if (error)
-        return error;
     if (length && iova + (length - 1) < iova)
         return util_refuse(EINVAL, "ibv_reg_mr: %zu bytes at iova 0x%" PRIx64 " wrap around",
                            length, iova);
@@ -113,6 +116,7 @@ static int reg_mr(struct ibv_pd *pd, void *address, size_t length, uint64_t iova
         free(mr);
         return -ENOMEM;
     }
+    take_pages(mr, address, length, access, in_heap);
     describe(mr, pd, address, length, iova, access);
     mr->ibv.handle = verbs_adopt(pd->context, &mr->object, VERBS_MR);
     *out = &mr->ibv;
@@ -122,14 +126,34 @@ static int reg_mr(struct ibv_pd *pd, void *address, size_t length, uint64_t iova
 int verbs_reg_mr(struct ibv_pd *pd, void *address, size_t length, uint64_t iova, unsigned access,
                  struct ibv_mr **mr)
 {
-    return VERBS_LOCKED(reg_mr(pd, address, length, iova, access & ~OPTIONAL_ACCESS, mr));
+    bool in_heap;
+
+    access &= ~OPTIONAL_ACCESS;
+    int error = prepare("ibv_reg_mr", address, length, access, &in_heap);
+    return error ? error : VERBS_LOCKED(reg_mr(pd, address, length, iova, access, in_heap, mr));
 }
 
-static int rereg_mr(struct verbs_mr *mr, int flags, struct ibv_pd *pd, void *address, size_t length,
-                    unsigned access)
+/* A region that stays where it is keeps its pages, and so does not regain those that it has lost.
+ */
+static int rereg_mr(struct verbs_mr *mr, bool moves, struct ibv_pd *pd, void *address,
+                    size_t length, unsigned access, bool in_heap)
 {
+    int error = verbs_check_unused(&mr->object, "ibv_rereg_mr", "bound memory windows");
+
+    if (error)
+        return error;
+    if (moves || (access ^ mr->key.access) & IBV_ACCESS_ON_DEMAND)
+        take_pages(mr, address, length, access, in_heap);
+    describe(mr, pd, address, length, moves ? (uintptr_t)address : mr->key.iova, access);
+    return 0;
+}
+
+int verbs_rereg_mr(struct ibv_mr *handle, int flags, struct ibv_pd *pd, void *address,
+                   size_t length, unsigned access)
+{
+    struct verbs_mr *mr = verbs_mr(handle);
     bool moves = flags & IBV_REREG_MR_CHANGE_TRANSLATION;
-    uint64_t iova = moves ? (uintptr_t)address : mr->key.iova;
+    bool in_heap;
 
     if (!flags || (flags & ~IBV_REREG_MR_FLAGS_SUPPORTED))
         return util_refuse(EINVAL, "ibv_rereg_mr: the flags 0x%x name no known change", flags);
@@ -145,21 +169,9 @@ static int rereg_mr(struct verbs_mr *mr, int flags, struct ibv_pd *pd, void *add
         address = mr->ibv.addr;
         length = mr->ibv.length;
     }
-    int error = verbs_check_unused(&mr->object, "ibv_rereg_mr", "bound memory windows");
-    if (!error)
-        error = check_access("ibv_rereg_mr", access);
-    if (!error)
-        error = check_memory("ibv_rereg_mr", address, length, access);
-    if (!error)
-        describe(mr, pd, address, length, iova, access);
-    return error;
-}
-
-int verbs_rereg_mr(struct ibv_mr *mr, int flags, struct ibv_pd *pd, void *address, size_t length,
-                   unsigned access)
-{
-    return VERBS_LOCKED(
-        rereg_mr(verbs_mr(mr), flags, pd, address, length, access & ~OPTIONAL_ACCESS));
+    access &= ~OPTIONAL_ACCESS;
+    int error = prepare("ibv_rereg_mr", address, length, access, &in_heap);
+    return error ? error : VERBS_LOCKED(rereg_mr(mr, moves, pd, address, length, access, in_heap));
 }
 
 static int dereg_mr(struct verbs_mr *mr)
@@ -169,6 +181,7 @@ static int dereg_mr(struct verbs_mr *mr)
     if (error)
         return error;
     verbs_key_remove(&mr->key);
+    verbs_pages_remove(&mr->pages);
     verbs_pd(mr->ibv.pd)->object.users--;
     verbs_disown(&mr->object);
     free(mr);

@@ -116,6 +116,7 @@ enum ibv_wc_status verbs_bind_window(struct verbs_qp *qp, const struct verbs_wqe
     mw->key.iova = wqe->bind.access & IBV_ACCESS_ZERO_BASED ? 0 : wqe->bind.addr;
     mw->key.length = wqe->bind.length;
     mw->key.memory = (uintptr_t)memory;
+    mw->key.pages = region->pages;
     mw->key.valid = true;
     if (mw->ibv.type == IBV_MW_TYPE_2) {
         mw->key.qp = qp;

@@ -7,6 +7,7 @@
 #include "common/util/list.h"
 #include "common/util/table.h"
 #include "device/engine/engine.h"
+#include "device/verbs/pages.h"
 
 /* The device's limits. */
 enum {
@@ -83,7 +84,8 @@ struct verbs_key {
     uint64_t iova, length;
     uintptr_t memory;
     struct verbs_pd *domain;
-    struct verbs_qp *qp; /* a bound window of type 2 serves this QP alone */
+    const struct verbs_pages *pages; /* of the region */
+    struct verbs_qp *qp;             /* a bound window of type 2 serves this QP alone */
     bool window;
     bool valid;
 };
@@ -100,6 +102,7 @@ struct verbs_mr {
     struct ibv_mr ibv;
     struct verbs_object object;
     struct verbs_key key;
+    struct verbs_pages pages;
 };
 
 struct verbs_mw {

@@ -83,6 +83,9 @@ int verbs_dealloc_mw(struct ibv_mw *mw);
  */
 bool verbs_guard_sigaction(int signal, const struct sigaction *action, struct sigaction *old);
 
+/* Call it before the program reads, changes or hands on the thread's signal mask. */
+void verbs_guard_restore_mask(void);
+
 /* Address handles */
 
 int verbs_create_ah(struct ibv_pd *pd, const struct ibv_ah_attr *attr, struct ibv_ah **ah);

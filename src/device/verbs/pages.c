@@ -1,0 +1,301 @@
+/*
+ * Which regions have which pages. The trees change under the device lock and `tree_lock` both, so
+ * either one lets a thread read them. An unmapping that meets no region takes only the second.
+ */
+#include "device/verbs/pages.h"
+
+#include <pthread.h>
+#include <sys/mman.h>
+#include <unistd.h>
+
+#include "common/util/random.h"
+#include "device/verbs/internal.h"
+
+/*
+ * An allocator may give pages back while it holds a lock for which the holder of the device lock
+ * waits. That holder is not copying, so after this long the pages are marked without its lock.
+ */
+#define LOCK_PATIENCE UTIL_SECOND
+
+struct range {
+    uintptr_t start, end;
+    uint64_t serial; /* later regions do not count */
+};
+
+_Atomic size_t verbs_pages_count, verbs_pages_in_heaps;
+bool (*verbs_pages_hold_heap)(const void *address, size_t length);
+
+static struct verbs_pages *pinned, *on_demand;
+static _Atomic uint64_t last_serial;
+static pthread_mutex_t tree_lock = PTHREAD_MUTEX_INITIALIZER;
+static __thread volatile bool in_tree __attribute__((tls_model("initial-exec")));
+
+static void lock_tree(void)
+{
+    in_tree = true;
+    pthread_mutex_lock(&tree_lock);
+}
+
+static void unlock_tree(void)
+{
+    pthread_mutex_unlock(&tree_lock);
+    in_tree = false;
+}
+
+static void unlock_in_child(void)
+{
+    pthread_mutex_init(&tree_lock, NULL);
+}
+
+static struct range range_of(uintptr_t address, size_t length, uint64_t serial)
+{
+    size_t page = (size_t)getpagesize();
+    uintptr_t top = -page, start = address & top;
+
+    if (!length)
+        return (struct range){0};
+    bool wraps = address > top || length > top - address;
+    return (struct range){start, wraps ? top : util_align(address + length, page), serial};
+}
+
+/* The treap. Its depth, and so that of the recursion, is logarithmic. */
+/* NOLINTBEGIN(misc-no-recursion) */
+
+static uint64_t priority(const struct verbs_pages *node)
+{
+    uint64_t state = node->serial;
+
+    return util_seeded(&state);
+}
+
+static bool follows(const struct verbs_pages *a, const struct verbs_pages *b)
+{
+    return a->start != b->start ? a->start > b->start : a->serial > b->serial;
+}
+
+static struct verbs_pages *refresh(struct verbs_pages *node)
+{
+    node->highest_end = node->end;
+    for (int side = 0; side < 2; side++)
+        if (node->child[side])
+            node->highest_end = UTIL_MAX(node->highest_end, node->child[side]->highest_end);
+    return node;
+}
+
+static struct verbs_pages *insert(struct verbs_pages *root, struct verbs_pages *node)
+{
+    if (!root)
+        return refresh(node);
+    bool side = follows(node, root);
+    struct verbs_pages *child = root->child[side] = insert(root->child[side], node);
+
+    if (priority(child) <= priority(root))
+        return refresh(root);
+    root->child[side] = child->child[!side];
+    child->child[!side] = refresh(root);
+    return refresh(child);
+}
+
+static struct verbs_pages *join(struct verbs_pages *low, struct verbs_pages *high)
+{
+    if (!low || !high)
+        return low ? low : high;
+    if (priority(low) > priority(high)) {
+        low->child[1] = join(low->child[1], high);
+        return refresh(low);
+    }
+    high->child[0] = join(low, high->child[0]);
+    return refresh(high);
+}
+
+static struct verbs_pages *erase(struct verbs_pages *root, const struct verbs_pages *node)
+{
+    if (root == node)
+        return join(root->child[0], root->child[1]);
+    bool side = follows(node, root);
+    root->child[side] = erase(root->child[side], node);
+    return refresh(root);
+}
+
+/* Whether any page of the range, as far as it lies in the region, is lost (or else, is not). */
+static bool has_page(const struct verbs_pages *pages, struct range range, bool lost)
+{
+    size_t page = (size_t)getpagesize();
+    uintptr_t start = UTIL_MAX(range.start, pages->start), end = UTIL_MIN(range.end, pages->end);
+
+    if (start >= end)
+        return false;
+    if (!lost && (start < pages->lost_start || end > pages->lost_end))
+        return true;
+    start = UTIL_MAX(start, pages->lost_start);
+    end = UTIL_MIN(end, pages->lost_end);
+    if (!pages->lost)
+        return lost && start < end;
+    for (; start < end; start += page) {
+        size_t index = (start - pages->start) / page;
+
+        if ((pages->lost[index / 8] >> index % 8 & 1) == lost)
+            return true;
+    }
+    return false;
+}
+
+/* A region that still has a page in the range, or NULL. */
+static struct verbs_pages *find(struct verbs_pages *node, const struct range *range)
+{
+    for (; node && node->highest_end > range->start; node = node->child[1]) {
+        struct verbs_pages *found = find(node->child[0], range);
+
+        if (found || node->start >= range->end)
+            return found;
+        if (node->serial <= range->serial && has_page(node, *range, false))
+            return node;
+    }
+    return NULL;
+}
+
+/* Lost pages */
+
+static size_t bitmap_size(const struct verbs_pages *pages)
+{
+    return (pages->end - pages->start) / (size_t)getpagesize() / 8 + 1;
+}
+
+static void set_bits(struct verbs_pages *pages, uintptr_t start, uintptr_t end)
+{
+    size_t page = (size_t)getpagesize();
+
+    for (size_t i = (start - pages->start) / page; i < (end - pages->start) / page; i++)
+        pages->lost[i / 8] |= 1U << i % 8;
+}
+
+/* If there is no memory for a bitmap, the pages between two holes count as lost too. */
+static void mark(struct verbs_pages *pages, uintptr_t start, uintptr_t end)
+{
+    if (!pages->lost && pages->lost_end && (start > pages->lost_end || end < pages->lost_start)) {
+        void *bitmap = mmap(NULL, bitmap_size(pages), PROT_READ | PROT_WRITE,
+                            MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
+
+        pages->lost = bitmap == MAP_FAILED ? NULL : bitmap;
+        if (pages->lost)
+            set_bits(pages, pages->lost_start, pages->lost_end);
+    }
+    if (pages->lost)
+        set_bits(pages, start, end);
+    pages->lost_start = pages->lost_end ? UTIL_MIN(pages->lost_start, start) : start;
+    pages->lost_end = UTIL_MAX(pages->lost_end, end);
+}
+
+static void uncount(struct verbs_pages *pages)
+{
+    pages->listed = false;
+    verbs_pages_count -= !pages->on_demand;
+    verbs_pages_in_heaps -= pages->in_heap;
+}
+
+/* Returns the subtree. With `prune`, regions that have lost everything leave it. */
+static struct verbs_pages *mark_all(struct verbs_pages *node, const struct range *range, bool prune)
+{
+    if (!node || node->highest_end <= range->start)
+        return node;
+    node->child[0] = mark_all(node->child[0], range, prune);
+    if (node->start < range->end)
+        node->child[1] = mark_all(node->child[1], range, prune);
+    if (node->serial <= range->serial && has_page(node, *range, false)) {
+        mark(node, UTIL_MAX(range->start, node->start), UTIL_MIN(range->end, node->end));
+        if (prune && !node->lost && node->lost_start == node->start &&
+            node->lost_end == node->end) {
+            uncount(node);
+            return join(node->child[0], node->child[1]);
+        }
+    }
+    return refresh(node);
+}
+
+/* NOLINTEND(misc-no-recursion) */
+
+void verbs_pages_add(struct verbs_pages *pages, const void *address, size_t length)
+{
+    static struct engine_hooks hooks = {.forked = unlock_in_child};
+    struct verbs_pages **tree = pages->on_demand ? &on_demand : &pinned;
+    struct range range = range_of((uintptr_t)address, length, 0);
+
+    if (!length)
+        return;
+    engine_add_hooks(&hooks);
+    pages->start = range.start;
+    pages->end = range.end;
+    pages->serial = ++last_serial;
+    pages->listed = true;
+    lock_tree();
+    *tree = insert(*tree, pages);
+    verbs_pages_count += !pages->on_demand;
+    verbs_pages_in_heaps += pages->in_heap;
+    unlock_tree();
+}
+
+void verbs_pages_remove(struct verbs_pages *pages)
+{
+    struct verbs_pages **tree = pages->on_demand ? &on_demand : &pinned;
+
+    lock_tree();
+    if (pages->listed) {
+        *tree = erase(*tree, pages);
+        uncount(pages);
+    }
+    unlock_tree();
+    if (pages->lost)
+        munmap(pages->lost, bitmap_size(pages));
+}
+
+UTIL_COLD bool verbs_pages_lost(const struct verbs_pages *pages, uintptr_t address, uint64_t length)
+{
+    return has_page(pages, range_of(address, length, 0), true);
+}
+
+bool verbs_pages_cover(uintptr_t address)
+{
+    struct range range = range_of(address, 1, UINT64_MAX);
+
+    return find(pinned, &range) || find(on_demand, &range);
+}
+
+bool verbs_pages_in_use(uintptr_t address, size_t length)
+{
+    /* A signal handler that has interrupted this file cannot wait for it. */
+    if (!verbs_pages_count || in_tree)
+        return false;
+    struct range range = range_of(address, length, UINT64_MAX);
+
+    lock_tree();
+    bool found = find(pinned, &range);
+    unlock_tree();
+    return found;
+}
+
+uint64_t verbs_pages_serial(void)
+{
+    return last_serial;
+}
+
+void verbs_pages_lose_older(uintptr_t address, size_t length, uint64_t serial)
+{
+    if (!verbs_pages_in_use(address, length))
+        return;
+    struct range range = range_of(address, length, serial);
+    int saved = errno;
+    bool locked = !engine_lock_is_mine() && engine_lock_until(util_now() + LOCK_PATIENCE);
+
+    lock_tree();
+    pinned = mark_all(pinned, &range, engine_lock_is_mine());
+    verbs_key_epoch++;
+    unlock_tree();
+    if (locked)
+        engine_unlock();
+    errno = saved;
+}
+
+void verbs_pages_lose(uintptr_t address, size_t length)
+{
+    verbs_pages_lose_older(address, length, UINT64_MAX);
+}
