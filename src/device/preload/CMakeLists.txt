@@ -1,4 +1,8 @@
 file(GLOB sources CONFIGURE_DEPENDS *.c)
+# A sanitizer has its own allocator, and calls free before instrumented code can run.
+if(VERBENA_SANITIZE)
+  list(FILTER sources EXCLUDE REGEX /heap\\.c$)
+endif()
 
 add_library(verbena-preload SHARED ${sources})
 verbena_strict(verbena-preload)
@@ -17,6 +21,17 @@ target_link_options(verbena-preload PRIVATE
   "SHELL:-Xlinker \"--version-script=${map}\""
   LINKER:--exclude-libs,ALL LINKER:--as-needed LINKER:-Bsymbolic-functions
   LINKER:-z,now LINKER:-z,nodelete)
+
+# The library's own system calls go to direct.c. Its own memory and thread come from whichever
+# library serves the program, though that may stand before us.
+set_property(DIRECTORY APPEND PROPERTY CMAKE_CONFIGURE_DEPENDS direct.c)
+file(STRINGS direct.c direct REGEX "^DIRECT")
+list(TRANSFORM direct REPLACE "^[A-Z_]+\\(([a-z0-9_]+).*" "\\1")
+list(TRANSFORM direct PREPEND LINKER:--wrap=)
+target_link_options(verbena-preload PRIVATE ${direct} LINKER:--wrap=syscall
+  LINKER:--export-dynamic-symbol=free LINKER:--export-dynamic-symbol=realloc
+  LINKER:--export-dynamic-symbol=pthread_create)
+
 # clang leaves a sanitizer's runtime to the program.
 if(NOT VERBENA_SANITIZE)
   target_link_options(verbena-preload PRIVATE LINKER:-z,defs)

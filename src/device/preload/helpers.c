@@ -9,6 +9,7 @@
 
 #include "common/util/sys.h"
 #include "device/preload/preload.h"
+#include "device/preload/tree.h"
 #include "device/verbs/verbs.h"
 
 /* rdma-core exports these, and installs no header for them. */
@@ -100,7 +101,10 @@ PRELOAD_EXPORT int ibv_read_sysfs_file(const char *directory, const char *file, 
 
     if (snprintf(path, sizeof(path), "%s/%s", directory, file) >= (int)sizeof(path))
         return (int)preload_minus_one(-ENAMETOOLONG);
-    int fd = open(path, O_RDONLY | O_CLOEXEC);
+    struct preload_tree_place place;
+    int fd = preload_tree_claims(&place, AT_FDCWD, path)
+                 ? (int)preload_minus_one(preload_tree_open(place.path, O_RDONLY | O_CLOEXEC))
+                 : open(place.path, O_RDONLY | O_CLOEXEC);
     if (fd < 0)
         return -1;
     long length = util_read(fd, buffer, size);

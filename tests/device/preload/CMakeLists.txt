@@ -15,3 +15,11 @@ add_library(preload_old_dlsym MODULE old_dlsym.c)
 set_target_properties(preload_old_dlsym PROPERTIES
                       LIBRARY_OUTPUT_DIRECTORY ${PROJECT_BINARY_DIR}/programs/plugins)
 add_dependencies(preload_files preload_old_dlsym)
+
+add_library(preload_buffer MODULE buffer.c)
+set_target_properties(preload_buffer PROPERTIES
+                      LIBRARY_OUTPUT_DIRECTORY ${PROJECT_BINARY_DIR}/programs/plugins)
+verbena_test_program(preload_replaced SOURCES replaced.c USES rig)
+target_link_libraries(preload_replaced PUBLIC ${CMAKE_DL_LIBS})
+set_target_properties(preload_replaced PROPERTIES BUILD_RPATH $ORIGIN/plugins)
+add_dependencies(preload_replaced preload_buffer)

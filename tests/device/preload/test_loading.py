@@ -140,3 +140,17 @@ def test_a_verb_that_is_not_built_fails_and_says_why(lo_host, build):
     run = lo_host.run(lo_host.rdma(["/usr/bin/python3", "-c", LACKING, *names], "--explain"))
     said = re.findall(r"^verbena: (\w+): not supported: the device has no ", run.stderr, re.M)
     assert len(names) == 24 and said == [name.lstrip("_") for name in names]
+
+
+def test_its_system_calls_pass_through_no_other_library(build):
+    """Add what this finds to src/device/preload/direct.c."""
+    need("nm", "cc")
+    macros = subprocess.check_output(["cc", "-dM", "-E", "-include", "sys/syscall.h", "-"],
+                                     input="", text=True)
+    calls = set(re.findall(r"#define SYS_(\w+)", macros)) | {
+        "syscall", "send", "recv", "pread", "pwrite", "waitpid", "eventfd", "poll", "open", "stat"}
+    rows = subprocess.check_output(["nm", "-D", "--undefined-only", build.dir / LIBRARY], text=True)
+    imported = set(re.findall(r" (\w+)@", rows))
+    assert "malloc" in imported
+    # libc reads the clock with no system call, and getcwd is only for the settings' paths.
+    assert imported & calls <= {"clock_gettime", "getcwd"}

@@ -1,0 +1,47 @@
+#include "device/preload/mappings.h"
+
+#include <fcntl.h>
+#include <stdlib.h>
+#include <string.h>
+
+#include "common/util/sys.h"
+
+/* "START-END rwxp OFFSET MAJOR:MINOR INODE", and perhaps part of a name. */
+static struct preload_mapping parse(char *line)
+{
+    struct preload_mapping mapping;
+
+    mapping.start = strtoull(line, &line, 16);
+    mapping.end = strtoull(line + 1, &line, 16);
+    mapping.shared = line[4] == 's';
+    mapping.offset = strtoull(line + 5, &line, 16);
+    mapping.inode = strtoull(strchrnul(line + 1, ' '), NULL, 10);
+    return mapping;
+}
+
+bool preload_visit_mappings(uintptr_t from,
+                            bool (*visit)(const struct preload_mapping *mapping, void *context),
+                            void *context)
+{
+    char block[1024], line[128] = "";
+    size_t used = 0;
+    bool more = true;
+    int fd = (int)util_syscall(SYS_openat, AT_FDCWD, (long)"/proc/self/maps", O_CLOEXEC, 0, 0);
+
+    if (fd < 0)
+        return false;
+    for (long count; more && (count = util_read(fd, block, sizeof(block))) > 0;)
+        for (long i = 0; more && i < count; i++) {
+            if (block[i] != '\n') {
+                if (used < sizeof(line) - 1)
+                    line[used++] = block[i];
+                continue;
+            }
+            line[used] = '\0';
+            used = 0;
+            struct preload_mapping mapping = parse(line);
+            more = mapping.end <= from || visit(&mapping, context);
+        }
+    util_close(&fd);
+    return true;
+}

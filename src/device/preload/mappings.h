@@ -1,0 +1,18 @@
+/* The process's mappings, as /proc/self/maps lists them. */
+#pragma once
+
+#include "common/util/base.h"
+
+struct preload_mapping {
+    uintptr_t start, end;
+    uint64_t offset, inode;
+    bool shared;
+};
+
+/*
+ * Calls `visit` for each mapping that ends above `from`, upwards, until it returns false. It
+ * allocates nothing and leaves errno alone. Returns whether the list could be opened.
+ */
+bool preload_visit_mappings(uintptr_t from,
+                            bool (*visit)(const struct preload_mapping *mapping, void *context),
+                            void *context);

@@ -1,0 +1,164 @@
+/* What libc unmaps or uses again by itself: a library's data, and the stack of a thread that ends. */
+#include <dlfcn.h>
+#include <limits.h>
+#include <link.h>
+#include <pthread.h>
+#include <stdlib.h>
+
+#include "common/util/clock.h"
+#include "common/util/sys.h"
+#include "device/preload/preload.h"
+#include "device/verbs/pages.h"
+#include "device/verbs/verbs.h"
+
+/* Libraries */
+
+struct object {
+    struct object *next;
+    uintptr_t start, end;
+    bool stays;
+};
+
+static struct object extent_of(const struct dl_phdr_info *info)
+{
+    struct object object = {.start = UINTPTR_MAX};
+
+    for (const ElfW(Phdr) *part = info->dlpi_phdr; part < info->dlpi_phdr + info->dlpi_phnum; part++)
+        if (part->p_type == PT_LOAD) {
+            object.start = UTIL_MIN(object.start, info->dlpi_addr + part->p_vaddr);
+            object.end = UTIL_MAX(object.end, info->dlpi_addr + part->p_vaddr + part->p_memsz);
+        }
+    return object;
+}
+
+static int list_if_registered(struct dl_phdr_info *info, size_t size UTIL_UNUSED, void *context)
+{
+    struct object **list = context, object = extent_of(info), *copy;
+
+    if (object.end && verbs_pages_in_use(object.start, object.end - object.start) &&
+        (copy = malloc(sizeof(*copy)))) {
+        object.next = *list;
+        *copy = object;
+        *list = copy;
+    }
+    return 0;
+}
+
+static int note_staying(struct dl_phdr_info *info, size_t size UTIL_UNUSED, void *list)
+{
+    struct object loaded = extent_of(info);
+
+    for (struct object *object = list; object; object = object->next)
+        object->stays |= object->start == loaded.start && object->end == loaded.end;
+    return 0;
+}
+
+/* Which libraries go, with those that they needed, shows only afterwards. */
+PRELOAD_EXPORT int dlclose(void *handle)
+{
+    struct object *list = NULL;
+    uint64_t serial = verbs_pages_serial();
+
+    if (verbs_pages_count)
+        dl_iterate_phdr(list_if_registered, &list);
+    int result = PRELOAD_NEXT(dlclose)(handle);
+    if (list)
+        dl_iterate_phdr(note_staying, list);
+    while (list) {
+        struct object *object = list;
+
+        if (!object->stays)
+            verbs_pages_lose_older(object->start, object->end - object->start, serial);
+        list = object->next;
+        free(object);
+    }
+    return result;
+}
+
+/* Stacks */
+
+/* What a new thread is to run. A call of free there would give every thread an arena. */
+static struct start {
+    atomic_bool taken;
+    void *(*routine)(void *);
+    void *argument;
+} starts[256];
+
+static pthread_key_t ending;
+static bool has_key;
+
+/* Other destructors may still use the stack's regions, and sanitizers end a thread in the last round. */
+static void end_thread(void *round)
+{
+    pthread_attr_t attributes;
+    void *stack;
+    size_t size;
+
+    if (!verbs_pages_count)
+        return;
+    if ((uintptr_t)round < PTHREAD_DESTRUCTOR_ITERATIONS - 1) {
+        pthread_setspecific(ending, (char *)round + 1);
+    } else if (!pthread_getattr_np(pthread_self(), &attributes)) {
+        if (!pthread_attr_getstack(&attributes, &stack, &size))
+            verbs_pages_lose((uintptr_t)stack, size);
+        pthread_attr_destroy(&attributes);
+    }
+}
+
+static void *begin_thread(void *slot)
+{
+    struct start *start = slot;
+    void *(*routine)(void *) = start->routine;
+    void *argument = start->argument;
+
+    start->taken = false;
+    pthread_setspecific(ending, (void *)1);
+    return routine(argument);
+}
+
+static void free_starts(void)
+{
+    for (size_t i = 0; i < UTIL_COUNT(starts); i++)
+        starts[i].taken = false;
+}
+
+__attribute__((constructor)) static void make_key(void)
+{
+    has_key = !pthread_key_create(&ending, end_thread) && !pthread_atfork(NULL, NULL, free_starts);
+}
+
+/* If that many threads have yet to begin, the caller waits for one of them. */
+static struct start *take_start(void)
+{
+    const struct timespec pause = {.tv_nsec = 100 * UTIL_US};
+
+    for (;; util_syscall(SYS_nanosleep, (long)&pause, 0, 0, 0, 0))
+        for (size_t i = 0; i < UTIL_COUNT(starts); i++)
+            if (!atomic_exchange(&starts[i].taken, true))
+                return &starts[i];
+}
+
+/* Such a stack keeps its pages. With none set, glibc gives 0 as its top. */
+static bool has_own_stack(const pthread_attr_t *attributes)
+{
+    void *stack;
+    size_t size;
+
+    return attributes && !pthread_attr_getstack(attributes, &stack, &size) && stack &&
+           (uintptr_t)stack + size;
+}
+
+PRELOAD_EXPORT int pthread_create(pthread_t *thread, const pthread_attr_t *attributes,
+                                  void *(*routine)(void *), void *argument)
+{
+    verbs_guard_restore_mask();
+    if (!has_key || has_own_stack(attributes))
+        return PRELOAD_NEXT(pthread_create)(thread, attributes, routine, argument);
+    struct start *start = take_start();
+    start->routine = routine;
+    start->argument = argument;
+    int error = PRELOAD_NEXT(pthread_create)(thread, attributes, begin_thread, start);
+    if (error)
+        start->taken = false;
+    return error;
+}

@@ -1,0 +1,2 @@
+/* A library whose data a program registers. */
+char buffer[4096];
