@@ -1,17 +1,18 @@
 /*
- * The device's own system calls. Another preloaded library, such as librspreload, may replace any of
- * libc's functions, and then call back into the device or take the loader's lock. So the linker
+ * The device's own system calls. Another preloaded library, such as librspreload, may replace any
+ * of libc's functions, and then call back into the device or take the loader's lock. So the linker
  * sends every call from within this library to a function here, which goes straight to the kernel.
  *
  * CMakeLists.txt reads the names from the lines that start with DIRECT.
  */
 #include <errno.h>
+#include <fcntl.h>
 #include <poll.h>
 #include <pthread.h>
 #include <string.h>
 #include <sys/syscall.h>
-#include <fcntl.h>
 
+#include "common/util/base.h"
 #include "common/util/clock.h"
 
 #pragma GCC diagnostic ignored "-Wmissing-prototypes"

@@ -38,14 +38,14 @@ static uintptr_t first_break; /* the main arena lies above it */
 static void (*next_free(void))(void *)
 {
     static __thread volatile bool resolving __attribute__((tls_model("initial-exec")));
-    static void (*_Atomic found)(void *);
+    static void (*_Atomic function)(void *);
 
-    if (UTIL_UNLIKELY(!atomic_load_explicit(&found, memory_order_relaxed)) && !resolving) {
+    if (UTIL_UNLIKELY(!atomic_load_explicit(&function, memory_order_relaxed)) && !resolving) {
         resolving = true;
-        found = PRELOAD_NEXT(free);
+        function = PRELOAD_NEXT(free);
         resolving = false;
     }
-    return atomic_load_explicit(&found, memory_order_relaxed);
+    return atomic_load_explicit(&function, memory_order_relaxed);
 }
 
 /* Arenas */
@@ -104,7 +104,8 @@ static bool hold_heap(const void *address, size_t length)
 }
 
 /* The heap follows the program's own file, which is the first that the loader lists. */
-static int find_first_break(struct dl_phdr_info *info, size_t size UTIL_UNUSED, void *context UTIL_UNUSED)
+static int find_first_break(struct dl_phdr_info *info, size_t size UTIL_UNUSED,
+                            void *context UTIL_UNUSED)
 {
     for (size_t i = 0; i < info->dlpi_phnum; i++)
         if (info->dlpi_phdr[i].p_type == PT_LOAD)
@@ -135,7 +136,8 @@ PRELOAD_EXPORT int mallopt(int parameter, int value)
     if (parameter == M_TRIM_THRESHOLD || parameter == M_TOP_PAD || parameter == M_MMAP_THRESHOLD ||
         parameter == M_MMAP_MAX)
         program_tunes = true;
-    if ((parameter == M_TRIM_THRESHOLD && trimming_is_off) || (parameter == M_TOP_PAD && heaps_stay))
+    if ((parameter == M_TRIM_THRESHOLD && trimming_is_off) ||
+        (parameter == M_TOP_PAD && heaps_stay))
         return 1;
     return tune(parameter, value);
 }
@@ -153,7 +155,8 @@ static bool is_mapped(const void *block)
            ((const size_t *)block)[-1] & CHUNK_IS_MAPPED;
 }
 
-/* The chunk starts two words before the block, and the first of them is its offset in the mapping. */
+/* The chunk starts two words before the block, and the first of them is its offset in the mapping.
+ */
 static uintptr_t mapping_of(const void *block, size_t *length)
 {
     const size_t *chunk = (const size_t *)block - 2;
@@ -186,7 +189,8 @@ PRELOAD_EXPORT void free(void *block)
         next(block);
 }
 
-/* In place of the mremap that libc would make, of which we could not tell beforehand what it does. */
+/* In place of the mremap that libc would make, of which we could not tell beforehand what it does.
+ */
 static UTIL_OUT_OF_LINE void *resize_mapped(void *block, size_t size)
 {
     size_t length;

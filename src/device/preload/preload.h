@@ -36,6 +36,12 @@ void preload_schedule_outages(void);
  */
 bool preload_code_is_in(const void *code, const char *prefix);
 
+/*
+ * Tells regions of the pages that a system call will take. Returns false if the call is done
+ * already, with its result in *result.
+ */
+bool preload_before_syscall(long number, long a, long b, long c, long d, long e, long *result);
+
 /* The functions that we wrap */
 
 struct preload_next {

@@ -1,4 +1,5 @@
-/* What libc unmaps or uses again by itself: a library's data, and the stack of a thread that ends. */
+/* What libc unmaps or uses again by itself: a library's data, and the stack of a thread that ends.
+ */
 #include <dlfcn.h>
 #include <limits.h>
 #include <link.h>
@@ -23,7 +24,8 @@ static struct object extent_of(const struct dl_phdr_info *info)
 {
     struct object object = {.start = UINTPTR_MAX};
 
-    for (const ElfW(Phdr) *part = info->dlpi_phdr; part < info->dlpi_phdr + info->dlpi_phnum; part++)
+    for (const ElfW(Phdr) *part = info->dlpi_phdr; part < info->dlpi_phdr + info->dlpi_phnum;
+         part++)
         if (part->p_type == PT_LOAD) {
             object.start = UTIL_MIN(object.start, info->dlpi_addr + part->p_vaddr);
             object.end = UTIL_MAX(object.end, info->dlpi_addr + part->p_vaddr + part->p_memsz);
@@ -87,7 +89,8 @@ static struct start {
 static pthread_key_t ending;
 static bool has_key;
 
-/* Other destructors may still use the stack's regions, and sanitizers end a thread in the last round. */
+/* Other destructors may still use the stack's regions, and sanitizers end a thread in the last
+ * round. */
 static void end_thread(void *round)
 {
     pthread_attr_t attributes;

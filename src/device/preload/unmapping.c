@@ -137,8 +137,8 @@ static void before_discarding(uintptr_t address, size_t length, int advice)
     if (refusal && advice == MADV_DONTNEED &&
         util_syscall(SYS_msync, (long)address, (long)length, MS_INVALIDATE, 0, 0) == -EBUSY)
         return;
-    if (!refusal ||
-        !preload_visit_mappings(address, lose_if_private, &(struct span){address, address + length}))
+    if (!refusal || !preload_visit_mappings(address, lose_if_private,
+                                            &(struct span){address, address + length}))
         verbs_pages_lose(address, length);
 }
 
@@ -251,9 +251,7 @@ PRELOAD_EXPORT void *sbrk(intptr_t change)
 
 /* The same calls by number */
 
-/* Returns false if the call is done already, with the result in *result. */
-static UTIL_OUT_OF_LINE bool before_syscall(long number, long a, long b, long c, long d, long e,
-                                            long *result)
+bool preload_before_syscall(long number, long a, long b, long c, long d, long e, long *result)
 {
     uintptr_t address = (uintptr_t)a;
     size_t length = (size_t)b;
@@ -278,20 +276,4 @@ static UTIL_OUT_OF_LINE bool before_syscall(long number, long a, long b, long c,
         before_brk(address);
     }
     return true;
-}
-
-/* Like libc's, it reads six arguments however many there are. */
-__attribute__((no_sanitize("address"))) PRELOAD_EXPORT long syscall(long number, ...)
-{
-    long word[6], result;
-    va_list rest;
-
-    va_start(rest, number);
-    for (size_t i = 0; i < UTIL_COUNT(word); i++)
-        word[i] = va_arg(rest, long);
-    va_end(rest);
-    if (verbs_pages_count &&
-        !before_syscall(number, word[0], word[1], word[2], word[3], word[4], &result))
-        return result;
-    return PRELOAD_NEXT(syscall)(number, word[0], word[1], word[2], word[3], word[4], word[5]);
 }

@@ -229,6 +229,7 @@ static void *fill_and_empty_an_arena(void *count)
     malloc_trim(0);
     EQUAL(*(volatile char *)&memory[LENGTH], 'x');
     reaches(mr, memory);
+    rig_release_all();
     return NULL;
 }
 
@@ -260,17 +261,19 @@ static void further_heap(void)
 static void *register_stack(void *unused UTIL_UNUSED)
 {
     char *memory = __builtin_alloca(SMALL);
-    struct ibv_mr *mr = region(memory, SMALL);
+    struct ibv_mr *mr = MADE(ibv_reg_mr(rig.pd, memory, SMALL, RIG_ACCESS));
 
     reaches(mr, memory);
+    rig_release_all();
     return mr;
 }
 
 static void stack(void)
 {
-    const struct ibv_mr *mr = in_thread(register_stack, NULL);
+    struct ibv_mr *mr = in_thread(register_stack, NULL);
 
     EQUAL(write_to(mr->rkey, mr->addr), IBV_WC_REM_ACCESS_ERR);
+    OK(ibv_dereg_mr(mr));
 }
 
 static void library(void)
