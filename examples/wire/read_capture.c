@@ -25,9 +25,13 @@ int main(int argc, char **argv)
         verbena_frame_parse(&frame, pcap_datalink(pcap), bytes, header->caplen, header->len);
         while (verbena_frame_next(&frame, &packet)) {
             const char *name = packet.ib.headers ? verbena_opcodes[packet.ib.opcode].name : NULL;
+            char from[VERBENA_ADDRESS_TEXT_SIZE], to[VERBENA_ADDRESS_TEXT_SIZE];
 
-            printf("%u %s qp %u psn %u%s\n", number, name ? name : "?", packet.ib.dest_qp,
-                   packet.ib.psn, packet.icrc == VERBENA_CHECK_BAD ? " bad ICRC" : "");
+            printf("%u %s > %s %s qp 0x%06x psn %u%s\n", number,
+                   verbena_address_format(from, &frame.route.source),
+                   verbena_address_format(to, &frame.route.destination), name ? name : "?",
+                   packet.ib.dest_qp, packet.ib.psn,
+                   packet.icrc == VERBENA_CHECK_BAD ? " bad ICRC" : "");
         }
     }
     pcap_close(pcap);

@@ -1,5 +1,6 @@
 file(GLOB sources CONFIGURE_DEPENDS *.c */*.c)
-verbena_folder(inspect SOURCES ${sources} USES util wire PACKAGES libpcap zlib libibverbs IN_COMMAND)
+verbena_folder(inspect SOURCES ${sources} USES util wire PACKAGES libpcap libarchive zlib libibverbs
+               IN_COMMAND)
 
 # The page's style sheet becomes one string.
 set_property(DIRECTORY APPEND PROPERTY CMAKE_CONFIGURE_DEPENDS report/page.css)

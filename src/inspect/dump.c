@@ -1,36 +1,44 @@
 #include "inspect/dump.h"
 
-#include <errno.h>
 #include <inttypes.h>
-#include <pcap/pcap.h>
-#include <sys/stat.h>
+#include <stdio.h>
 #include <unistd.h>
 
-#include "common/util/clock.h"
 #include "common/util/log.h"
+#include "inspect/marks.h"
 
 struct dump {
     const struct inspect_dump_options *options;
     struct inspect_source *source;
     struct inspect_filter *filter;
     struct inspect_decoder *decoder;
+    struct inspect_marks *marks; /* NULL if nothing would use them */
+    struct inspect_saver *saver; /* or NULL */
     struct inspect_printer printer;
-    bool json_pauses;
+    bool json_pauses, json_tcp;
+    bool prefiltered; /* the kernel withholds frames, so gaps mean nothing */
 
     const struct inspect_record *record; /* the one that is being decoded */
     bool record_wanted;
-    uint64_t seen;  /* RDMA packets */
-    uint64_t taken; /* lines printed, or else frames saved */
-
-    pcap_dumper_t *file;
-    int file_error;
-    uint64_t unsaved; /* frames of another link type than the file's */
+    uint64_t seen;       /* RDMA packets */
+    uint64_t taken;      /* lines printed, or else frames saved */
+    uint64_t limit;      /* of `taken` */
+    uint64_t stop_frame; /* the first that `stop_on` passed, or 0 */
     struct inspect_out out;
 };
 
 static bool has_enough(const struct dump *dump)
 {
-    return dump->options->limit && dump->taken >= dump->options->limit;
+    return dump->taken >= dump->limit;
+}
+
+static bool is_printed(const struct dump *dump, const struct inspect_event *event)
+{
+    bool json = dump->options->json;
+
+    if (event->type == INSPECT_TCP)
+        return (event->resend || event->gap) && (!json || dump->json_tcp);
+    return event->type != INSPECT_PAUSE || !json || dump->json_pauses;
 }
 
 static void print(struct dump *dump, const struct inspect_event *event)
@@ -38,8 +46,6 @@ static void print(struct dump *dump, const struct inspect_event *event)
     const struct inspect_dump_options *options = dump->options;
 
     if (options->json) {
-        if (event->type == INSPECT_PAUSE && !dump->json_pauses)
-            return;
         inspect_print_json(&dump->out, event, options->hex);
     } else {
         inspect_print_line(&dump->printer, event);
@@ -51,34 +57,36 @@ static void print(struct dump *dump, const struct inspect_event *event)
     dump->taken++;
 }
 
-static void on_event(void *context, const struct inspect_event *event)
+static void start_countdown(struct dump *dump, const struct inspect_event *event)
 {
-    struct dump *dump = context;
+    /* A frame that is only saved is counted once it has been decoded. */
+    uint64_t taken = dump->taken + (!dump->options->print && dump->record_wanted);
 
-    dump->seen += inspect_event_is_rdma(event);
-    if (has_enough(dump) || !inspect_filter_passes(dump->filter, event))
-        return;
-    dump->record_wanted |= event->record == dump->record;
-    if (dump->options->print && event->type != INSPECT_TCP)
-        print(dump, event);
+    dump->stop_frame = event->number;
+    dump->limit = UTIL_MIN(dump->limit, taken + dump->options->stop_after);
 }
 
-static void save(struct dump *dump, const struct inspect_record *record)
+static void on_event(void *context, const struct inspect_event *decoded)
 {
-    struct pcap_pkthdr header = {
-        .ts = {(time_t)(record->time / UTIL_SECOND), (suseconds_t)(record->time % UTIL_SECOND)},
-        .caplen = record->captured,
-        .len = record->length,
-    };
+    struct dump *dump = context;
+    const struct inspect_dump_options *options = dump->options;
+    /* The decoder's event is not constant, and it reads neither mark. */
+    struct inspect_event *event = (struct inspect_event *)decoded;
 
-    if (record->link != dump->source->link) {
-        dump->unsaved++;
+    dump->seen += inspect_event_is_rdma(event);
+    if (has_enough(dump))
         return;
+    if (dump->marks) {
+        inspect_mark(dump->marks, event);
+        event->gap *= !dump->prefiltered;
     }
-    pcap_dump((u_char *)dump->file, &header, record->bytes);
-    if (!dump->file_error && ferror(pcap_dump_file(dump->file)))
-        dump->file_error = errno;
-    dump->taken += !dump->options->print;
+    if (inspect_filter_passes(dump->filter, event)) {
+        dump->record_wanted |= event->record == dump->record;
+        if (options->print && is_printed(dump, event))
+            print(dump, event);
+    }
+    if (options->stop_on && !dump->stop_frame && inspect_filter_passes(options->stop_on, event))
+        start_countdown(dump, event);
 }
 
 static void flush(void *context)
@@ -86,62 +94,33 @@ static void flush(void *context)
     struct dump *dump = context;
 
     inspect_out_flush(&dump->out);
-    if (dump->file && pcap_dump_flush(dump->file) && !dump->file_error)
-        dump->file_error = errno;
+    if (dump->saver)
+        inspect_saver_flush(dump->saver);
 }
 
 static bool on_record(void *context, const struct inspect_record *record)
 {
     struct dump *dump = context;
 
+    if (dump->saver && !inspect_saver_advance(dump->saver, record->time))
+        return false;
     dump->record = record;
     dump->record_wanted = false;
     inspect_decode(dump->decoder, record);
-    if (dump->file && dump->record_wanted)
-        save(dump, record);
+    if (dump->saver && dump->record_wanted) {
+        if (!inspect_saver_add(dump->saver, record))
+            return false;
+        dump->taken += !dump->options->print;
+    }
     if (dump->options->unbuffered)
         flush(dump);
-    return !has_enough(dump) && !dump->out.error && !dump->file_error;
-}
-
-bool inspect_check_output(const struct inspect_source *source, const char *path,
-                          struct inspect_problem *problem)
-{
-    struct stat input, output;
-
-    if (source->live || fstat(source->fd, &input) || stat(path, &output) ||
-        input.st_dev != output.st_dev || input.st_ino != output.st_ino)
-        return true;
-    problem->usage = true;
-    return inspect_fail(problem, "%s is the capture that is being read: name another file", path);
-}
-
-static bool open_file(struct dump *dump, struct inspect_problem *problem)
-{
-    const char *path = dump->options->save_to;
-
-    if (!inspect_check_output(dump->source, path, problem))
-        return false;
-
-    pcap_t *pcap = pcap_open_dead_with_tstamp_precision(dump->source->link, INSPECT_SNAP_MAX,
-                                                        PCAP_TSTAMP_PRECISION_NANO);
-
-    if (!pcap)
-        return inspect_fail(problem, "out of memory");
-    /* libpcap closes its stream, which must not be the command's own standard output. */
-    FILE *stream = strcmp(path, "-") ? fopen(path, "we") : fdopen(dup(STDOUT_FILENO), "w");
-
-    if (!stream)
-        inspect_fail(problem, "cannot write %s: %s", path, strerror(errno));
-    else if (!(dump->file = pcap_dump_fopen(pcap, stream)))
-        inspect_fail(problem, "cannot write %s: %s", path, pcap_geterr(pcap));
-    pcap_close(pcap);
-    return dump->file;
+    return !has_enough(dump) && !dump->out.error;
 }
 
 static void summarise(const struct dump *dump)
 {
     struct inspect_source *source = dump->source;
+    unsigned port = inspect_census_roce_port(&source->census);
 
     if (source->live) {
         int64_t drops = source->drops(source);
@@ -153,9 +132,12 @@ static void summarise(const struct dump *dump)
                  source->frames, dump->seen, dump->taken,
                  dump->options->print ? "shown" : "frames saved", dropped);
     }
-    if (dump->unsaved)
-        util_log("warning: %" PRIu64 " frames were not saved: a pcap file holds one link type",
-                 dump->unsaved);
+    if (dump->stop_frame)
+        util_log("--stop-on matched frame %" PRIu64, dump->stop_frame);
+    else if (dump->options->stop_on)
+        util_log("--stop-on matched no packet");
+    if (dump->seen && port)
+        util_log("warning: UDP port %u looks like RoCE too: add --roce-port %u", port, port);
     if (!dump->seen && !has_enough(dump) && !source->cut)
         inspect_source_explain_silence(source);
     else if (!dump->taken && dump->seen && !source->live)
@@ -168,27 +150,43 @@ static bool run(struct dump *dump, struct inspect_problem *problem)
     const char *for_kernel = inspect_filter_for_kernel(dump->filter);
     bool progress = !source->live && !(dump->options->print && isatty(STDOUT_FILENO));
 
-    if (for_kernel && source->prefilter)
+    dump->prefiltered = for_kernel && source->prefilter && !dump->options->stop_on;
+    if (dump->prefiltered)
         source->prefilter(source, for_kernel);
     source->idle = (struct inspect_idle){flush, dump};
     flush(dump);
     if (source->live)
         util_log("listening on %s", source->name);
     dump->decoder = inspect_decoder_new(on_event, dump);
+    inspect_decoder_set_roce_port(dump->decoder, dump->options->roce_port);
 
     bool done = inspect_source_run(source, on_record, dump, progress, problem);
 
     dump->record = NULL;
     inspect_decoder_finish(dump->decoder);
     flush(dump);
-    if (dump->file_error)
-        return inspect_fail(problem, "cannot write %s: %s", dump->options->save_to,
-                            strerror(dump->file_error));
     if (dump->out.error)
         return inspect_fail(problem, "cannot write the output: %s", strerror(dump->out.error));
-    if (done)
-        summarise(dump);
     return done;
+}
+
+static bool prepare(struct dump *dump, struct inspect_problem *problem)
+{
+    const struct inspect_dump_options *options = dump->options;
+    struct inspect_filter *filters[] = {dump->filter, options->stop_on};
+    bool marks = options->print;
+
+    for (size_t i = 0; i < UTIL_COUNT(filters) && filters[i]; i++) {
+        marks |= inspect_filter_take_marks(filters[i]);
+        if (!inspect_filter_check(filters[i], dump->source->link, problem))
+            return false;
+    }
+    if (options->print && !inspect_check_output(dump->source, "-", problem))
+        return false;
+    if (marks)
+        dump->marks = inspect_marks_new();
+    return !options->save.path ||
+           (dump->saver = inspect_saver_open(&options->save, dump->source, problem));
 }
 
 bool inspect_dump(struct inspect_source *source, struct inspect_filter *filter,
@@ -199,18 +197,23 @@ bool inspect_dump(struct inspect_source *source, struct inspect_filter *filter,
     dump->options = options;
     dump->source = source;
     dump->filter = filter;
+    dump->limit = options->limit ? options->limit : UINT64_MAX;
     dump->json_pauses = inspect_filter_names_pauses(filter);
+    dump->json_tcp = inspect_filter_take_marks(filter);
     dump->out.fd = STDOUT_FILENO;
     dump->printer = (struct inspect_printer){.out = &dump->out,
                                              .clock = options->clock,
                                              .nanoseconds = options->nanoseconds,
                                              .colour = options->colour};
 
-    bool done = inspect_filter_check(filter, source->link, problem) &&
-                (!options->save_to || open_file(dump, problem)) && run(dump, problem);
+    bool done = prepare(dump, problem) && run(dump, problem);
 
-    if (dump->file)
-        pcap_dump_close(dump->file);
+    if (dump->saver)
+        done &= inspect_saver_close(dump->saver, done);
+    if (done)
+        summarise(dump);
+    if (dump->marks)
+        inspect_marks_free(dump->marks);
     source->idle = (struct inspect_idle){0};
     free(dump);
     return done;

@@ -3,10 +3,15 @@
 
 #include "inspect/filter.h"
 #include "inspect/print/print.h"
+#include "inspect/save/output.h"
+#include "inspect/save/saver.h"
 
 struct inspect_dump_options {
-    const char *save_to; /* or NULL; "-" is standard output */
-    uint64_t limit;      /* packets; 0 for no limit */
+    struct inspect_save_options save; /* its path is NULL if nothing is to be saved */
+    uint64_t limit;                   /* packets; 0 for no limit */
+    struct inspect_filter *stop_on;   /* or NULL */
+    uint64_t stop_after;              /* packets after the first that `stop_on` passes */
+    uint16_t roce_port;
     bool print;
     bool json;
     bool verbose;
@@ -20,7 +25,3 @@ struct inspect_dump_options {
 
 bool inspect_dump(struct inspect_source *source, struct inspect_filter *filter,
                   const struct inspect_dump_options *options, struct inspect_problem *problem);
-
-/* Refuses an output file that is the source's own file, which writing would destroy. */
-bool inspect_check_output(const struct inspect_source *source, const char *path,
-                          struct inspect_problem *problem);

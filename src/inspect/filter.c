@@ -40,6 +40,8 @@ struct node {
 struct inspect_filter {
     struct node *root;
     bool names_pauses;
+    bool names_marks, has_marks;
+    bool anchored; /* its times are since 1970 */
 };
 
 struct token {
@@ -168,6 +170,7 @@ static struct node *term_node(struct parser *parser, const struct inspect_term *
     node->term = *term;
     parser->last = (struct inspect_term){.keyword = term->keyword, .side = term->side};
     parser->filter->names_pauses |= !strcmp(term->keyword->word, "pause");
+    parser->filter->names_marks |= inspect_keyword_is_mark(term->keyword);
     return node;
 }
 
@@ -357,7 +360,9 @@ static bool check_node(struct node *node, int link, struct inspect_problem *prob
 
 bool inspect_filter_check(struct inspect_filter *filter, int link, struct inspect_problem *problem)
 {
-    if (check_node(filter->root, link, problem))
+    if (filter->names_marks && !filter->has_marks)
+        inspect_fail(problem, "bad filter: only dump knows resend and gap");
+    else if (check_node(filter->root, link, problem))
         return true;
     problem->usage = true;
     return false;
@@ -386,14 +391,32 @@ static bool passes(struct node *node, const struct inspect_event *event)
     }
 }
 
-bool inspect_filter_passes(struct inspect_filter *filter, const struct inspect_event *event)
+static void anchor(struct node *node, uint64_t start)
 {
-    return !filter->root || passes(filter->root, event);
+    for (; node; node = node->left) {
+        inspect_anchor_time(&node->term, start);
+        anchor(node->right, start);
+    }
 }
 
-bool inspect_filter_is_empty(const struct inspect_filter *filter)
+bool inspect_filter_passes(struct inspect_filter *filter, const struct inspect_event *event)
 {
-    return !filter->root;
+    if (!filter->root)
+        return true;
+    if (!filter->anchored) {
+        const struct inspect_record *record = event->record;
+
+        anchor(filter->root,
+               event->time - (record->source ? record->time - record->source->first_time : 0));
+        filter->anchored = true;
+    }
+    return passes(filter->root, event);
+}
+
+bool inspect_filter_take_marks(struct inspect_filter *filter)
+{
+    filter->has_marks = true;
+    return filter->names_marks;
 }
 
 bool inspect_filter_names_pauses(const struct inspect_filter *filter)

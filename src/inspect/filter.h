@@ -14,8 +14,10 @@ void inspect_filter_free(struct inspect_filter *filter);
 bool inspect_filter_check(struct inspect_filter *filter, int link, struct inspect_problem *problem);
 
 bool inspect_filter_passes(struct inspect_filter *filter, const struct inspect_event *event);
-bool inspect_filter_is_empty(const struct inspect_filter *filter);
 bool inspect_filter_names_pauses(const struct inspect_filter *filter);
+
+/* Promises events with their `resend` and `gap` set. Returns whether the filter asks for them. */
+bool inspect_filter_take_marks(struct inspect_filter *filter);
 
 /* The whole filter, if it is all libpcap's; else NULL. */
 const char *inspect_filter_for_kernel(const struct inspect_filter *filter);

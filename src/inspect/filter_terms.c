@@ -20,8 +20,8 @@ static bool parse_range(struct inspect_term *term, const char *value)
         !util_text_number(first, term->keyword->constant, &low) ||
         !util_text_number(dash ? dash + 1 : first, term->keyword->constant, &high))
         return false;
-    term->low = (uint32_t)low;
-    term->high = (uint32_t)high;
+    term->low = low;
+    term->high = high;
     return low <= high;
 }
 
@@ -102,7 +102,7 @@ static bool parse_verdict(struct inspect_term *term, const char *value)
     return false;
 }
 
-static bool in_range(const struct inspect_term *term, uint32_t value)
+static bool in_range(const struct inspect_term *term, uint64_t value)
 {
     return value >= term->low && value <= term->high;
 }
@@ -146,6 +146,70 @@ static bool test_qp(const struct inspect_term *term, const struct inspect_event 
 static bool test_psn(const struct inspect_term *term, const struct inspect_event *event)
 {
     return inspect_event_ib(event) && in_range(term, event->packet->ib.psn);
+}
+
+static bool test_frame(const struct inspect_term *term, const struct inspect_event *event)
+{
+    return in_range(term, event->number);
+}
+
+static bool names_stag(const struct inspect_term *term, const struct verbena_ddp *segment)
+{
+    bool whole = segment->header_length > VERBENA_DDP_UNTAGGED_SIZE;
+
+    if (segment->tagged || segment->opcode == VERBENA_RDMAP_SEND_INV ||
+        segment->opcode == VERBENA_RDMAP_SEND_SE_INV)
+        return segment->header_length && in_range(term, segment->stag);
+    if (segment->opcode == VERBENA_RDMAP_READ_REQUEST)
+        return whole && (in_range(term, segment->read.source_stag) ||
+                         in_range(term, segment->read.sink_stag));
+    return segment->opcode == VERBENA_RDMAP_ATOMIC_REQUEST && whole &&
+           in_range(term, segment->atomic.stag);
+}
+
+/* A key that the packet uses or invalidates, or that an upper protocol's message hands over. */
+static bool test_rkey(const struct inspect_term *term, const struct inspect_event *event)
+{
+    const struct verbena_ib *ib = inspect_event_ib(event);
+
+    for (unsigned i = 0; event->upper && i < event->upper->count; i++)
+        if (event->upper->fields[i].is_key && in_range(term, event->upper->fields[i].value))
+            return true;
+    if (event->segment)
+        return names_stag(term, event->segment);
+    return ib && ((ib->headers & (VERBENA_RETH | VERBENA_ATOMIC_ETH) && in_range(term, ib->rkey)) ||
+                  (ib->headers & VERBENA_IETH && in_range(term, ib->invalidate_rkey)));
+}
+
+static bool test_qkey(const struct inspect_term *term, const struct inspect_event *event)
+{
+    const struct verbena_ib *ib = inspect_event_ib(event);
+
+    return ib && ib->headers & VERBENA_DETH && in_range(term, ib->qkey);
+}
+
+static bool test_pkey(const struct inspect_term *term, const struct inspect_event *event)
+{
+    return inspect_event_ib(event) && in_range(term, event->packet->ib.pkey);
+}
+
+enum remark {
+    RESEND,
+    GAP,
+    TRIMMED,
+};
+
+static bool test_remark(const struct inspect_term *term, const struct inspect_event *event)
+{
+    const bool remarks[] = {
+        [RESEND] = event->resend, [GAP] = event->gap, [TRIMMED] = event->trimmed};
+
+    return remarks[term->keyword->constant];
+}
+
+bool inspect_keyword_is_mark(const struct inspect_keyword *keyword)
+{
+    return keyword->test == test_remark && keyword->constant != TRIMMED;
 }
 
 static bool test_dscp(const struct inspect_term *term, const struct inspect_event *event)
@@ -215,6 +279,8 @@ static bool test_upper(const struct inspect_term *term, const struct inspect_eve
 #define NUMBER_24 "a number below 2^24, or a range such as 16-31"
 #define OPERATION \
     "a number below 256, or words of an operation's name, such as write or read_request"
+#define NUMBER_32 "a number below 2^32, or a range"
+#define MOMENT "seconds since the first frame or since 1970, 10:37:44.25 or 2026-01-31T10:37:44"
 #define VERDICT "good, bad or unknown"
 #define PROTOCOL(name) (1U << VERBENA_PROTOCOL_##name)
 
@@ -227,6 +293,19 @@ const struct inspect_keyword *inspect_keyword_find(const char *word)
         {"lid", test_lid, parse_range, "a number below 65536, or a range", true, UINT16_MAX},
         {"qp", test_qp, parse_range, NUMBER_24, true, VERBENA_PSN_MASK},
         {"psn", test_psn, parse_range, NUMBER_24, false, VERBENA_PSN_MASK},
+        {"frame", test_frame, parse_range, "a number, or a range such as 100-200", false,
+         UINT64_MAX},
+        {"rkey", test_rkey, parse_range, NUMBER_32, false, UINT32_MAX},
+        {"stag", test_rkey, parse_range, NUMBER_32, false, UINT32_MAX},
+        {"qkey", test_qkey, parse_range, NUMBER_32, false, UINT32_MAX},
+        {"pkey", test_pkey, parse_range, "a number below 65536, or a range", false, UINT16_MAX},
+        {"after", inspect_test_time, inspect_parse_time, MOMENT, false, INSPECT_TIME_FROM},
+        {"before", inspect_test_time, inspect_parse_time, MOMENT, false, INSPECT_TIME_TO},
+        {"time", inspect_test_time, inspect_parse_time, "FROM-TO, each as " MOMENT, false,
+         INSPECT_TIME_FROM | INSPECT_TIME_TO},
+        {"resend", test_remark, .constant = RESEND},
+        {"gap", test_remark, .constant = GAP},
+        {"trimmed", test_remark, .constant = TRIMMED},
         {"dscp", test_dscp, parse_range, "a number below 64, or a range", false, 63},
         {"op", test_opcode, parse_opcode, OPERATION, false, 0},
         {"opcode", test_opcode, parse_opcode, OPERATION, false, 0},

@@ -2,8 +2,8 @@
 
 #include <arpa/inet.h>
 #include <stdio.h>
+#include <verbena/wire/route.h>
 
-#include "common/util/endpoint.h"
 #include "common/util/log.h"
 #include "common/util/table.h"
 
@@ -79,6 +79,6 @@ struct inspect_host_text inspect_host_text(const struct in6_addr *host)
         snprintf(out.text, sizeof(out.text), "%02x:%02x:%02x:%02x:%02x:%02x", mac[0], mac[1],
                  mac[2], mac[3], mac[4], mac[5]);
     else
-        memcpy(out.text, util_address_text(host).text, INET6_ADDRSTRLEN);
+        verbena_address_format(out.text, host);
     return out;
 }

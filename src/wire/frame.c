@@ -1,78 +1,22 @@
-/* From a link-layer header to the innermost payload. Each layer's reader names the next. */
-#include "wire/frame.h"
-
-#include "wire/bytes.h"
-
-enum layer {
-    LAYER_DONE,
-    LAYER_CUT,
-    LAYER_MALFORMED,
-    LAYER_LOOPBACK,
-    LAYER_SLL,
-    LAYER_SLL2,
-    LAYER_IPOIB,
-    LAYER_ERF,
-    LAYER_ETHERNET,
-    LAYER_VLAN,
-    LAYER_MAC_CONTROL,
-    LAYER_IP,
-    LAYER_LRH,
-    LAYER_GRH,
-    LAYER_UDP,
-    LAYER_TCP,
-    LAYER_GRE,
-};
+/* From a link-layer header to the innermost payload. */
+#include "wire/walk.h"
 
 enum {
     LAYERS_MAX = 32,
     PORT_VXLAN = 4789,
+    PORT_VXLAN_GPE = 4790,
     PORT_VXLAN_LINUX = 8472,
     PORT_GENEVE = 6081,
-    GRE_CHECKSUM = 0x8000,
-    GRE_KEY = 0x2000,
-    GRE_SEQUENCE = 0x1000,
-    NVIDIA_MIRROR_SIZE = 22,
+    PORT_MPLS = 6635,
+    PORT_TZSP = 37008,
+    PROTOCOL_ETHERNET = 143,
+    ROUTING_SEGMENTS = 4,
     COOKED_OUTGOING = 4,
     GRH_SIZE = 40,
     GRH_NEXT_BTH = 0x1b,
     LRH_SIZE = 8,
     VCRC_SIZE = 2,
 };
-
-struct walk {
-    struct verbena_frame *frame;
-    struct wire_tap *tap;
-    uint16_t roce_port;
-    struct wire_cursor cursor;
-    size_t missing; /* the bytes that the enclosing header counts but the capture lacks */
-};
-
-static enum layer after_ethertype(uint16_t type)
-{
-    switch (type) {
-    case 0x0800:
-    case 0x86dd:
-        return LAYER_IP;
-    case 0x8100:
-    case 0x88a8:
-    case 0x9100:
-        return LAYER_VLAN;
-    case 0x8915:
-        return LAYER_GRH;
-    case 0x8808:
-        return LAYER_MAC_CONTROL;
-    default:
-        return LAYER_DONE;
-    }
-}
-
-/* A header of fixed size that has an ethertype at `offset`. */
-static enum layer skip_header(struct walk *walk, size_t size, size_t offset)
-{
-    const uint8_t *at = wire_take(&walk->cursor, size);
-
-    return at ? after_ethertype(wire_get16(at + offset)) : LAYER_CUT;
-}
 
 /* What follows is `length` bytes long, whatever trails it or is cut from it. */
 static void limit(struct walk *walk, size_t length)
@@ -92,49 +36,24 @@ static enum layer deliver(struct walk *walk, enum verbena_protocol protocol)
     return LAYER_DONE;
 }
 
-static enum layer enter_tunnel(struct walk *walk, enum verbena_tunnel tunnel, uint32_t id,
-                               enum layer inner)
+/* The same, for the length that an IP header states, where it is not 0. */
+static void limit_ip(struct walk *walk, size_t length)
 {
-    uint64_t time_ns = walk->frame->time_ns;
-
-    WIRE_CLEAR(walk->frame);
-    walk->frame->time_ns = time_ns;
-    walk->frame->tunnel = tunnel;
-    walk->frame->tunnel_id = id;
-    return inner;
-}
-
-/* Call it before enter_tunnel, which forgets the sender. */
-static void note_mirror(struct walk *walk, enum verbena_tunnel tunnel, uint32_t session,
-                        uint32_t port, enum wire_direction direction)
-{
-    struct wire_tap *tap = walk->tap;
-
-    if (tap->mirror)
-        return;
-    tap->mirror = tunnel;
-    tap->mirror_direction = direction;
-    tap->session = session;
-    tap->port = port;
-    tap->sender = walk->frame->route.source;
-}
-
-static enum layer enter_mirror(struct walk *walk, enum verbena_tunnel tunnel, uint32_t session,
-                               enum layer inner)
-{
-    note_mirror(walk, tunnel, session, 0, WIRE_DIRECTION_UNKNOWN);
-    return enter_tunnel(walk, tunnel, session, inner);
+    if (length > walk->cursor.left + walk->missing)
+        walk->extra->shortened = WIRE_SHORT_FRAME;
+    limit(walk, length);
 }
 
 static enum layer read_cooked(struct walk *walk, bool version2)
 {
     const uint8_t *at = wire_take(&walk->cursor, version2 ? 20 : 16);
+    struct wire_tap *tap = &walk->extra->tap;
 
     if (!at)
         return LAYER_CUT;
-    walk->tap->ifindex = version2 ? wire_get32(at + 4) : 0;
-    walk->tap->direction = at[version2 ? 10 : 1] == COOKED_OUTGOING ? WIRE_EGRESS : WIRE_INGRESS;
-    return after_ethertype(wire_get16(at + (version2 ? 0 : 14)));
+    tap->ifindex = version2 ? wire_get32(at + 4) : 0;
+    tap->direction = at[version2 ? 10 : 1] == COOKED_OUTGOING ? WIRE_EGRESS : WIRE_INGRESS;
+    return after_ethertype(walk, wire_get16(at + (version2 ? 0 : 14)));
 }
 
 static enum layer read_erf(struct walk *walk)
@@ -174,7 +93,7 @@ static enum layer read_ethernet(struct walk *walk)
     walk->frame->layers |= VERBENA_LAYER_ETHERNET;
     walk->frame->destination_mac = at;
     walk->frame->source_mac = at + 6;
-    return after_ethertype(wire_get16(at + 12));
+    return after_ethertype(walk, wire_get16(at + 12));
 }
 
 static enum layer read_vlan(struct walk *walk)
@@ -189,7 +108,7 @@ static enum layer read_vlan(struct walk *walk)
         frame->priority = at[0] >> 5;
         frame->vlan = wire_get16(at) & 0xfff;
     }
-    return after_ethertype(wire_get16(at + 2));
+    return after_ethertype(walk, wire_get16(at + 2));
 }
 
 static enum layer read_mac_control(struct walk *walk)
@@ -215,11 +134,19 @@ static enum layer read_mac_control(struct walk *walk)
     return deliver(walk, VERBENA_PROTOCOL_PAUSE);
 }
 
-static enum layer after_ip(uint8_t protocol)
+static enum layer after_ip(struct walk *walk, uint8_t protocol)
 {
-    switch (protocol) {
-    case IPPROTO_UDP:
+    walk->extra->ip_protocol = protocol;
+    if (protocol == IPPROTO_UDP)
         return LAYER_UDP;
+    switch (protocol) {
+    case IPPROTO_IPIP:
+    case IPPROTO_IPV6:
+        return LAYER_IP_IN_IP;
+    case PROTOCOL_ETHERNET:
+        return LAYER_ETHERNET_IN_IP;
+    case IPPROTO_MPLS:
+        return LAYER_MPLS;
     case IPPROTO_TCP:
         return LAYER_TCP;
     case IPPROTO_GRE:
@@ -254,8 +181,10 @@ static enum layer read_ipv4(struct walk *walk)
     if (length && length < size)
         return LAYER_MALFORMED;
     if (length) /* TCP segmentation offload may leave it 0 */
-        limit(walk, length - size);
-    return wire_get16(at + 6) & 0x1fff ? LAYER_DONE : after_ip(at[9]);
+        limit_ip(walk, length - size);
+    walk->whole_datagram = length && !(wire_get16(at + 6) & 0x3fff);
+    walk->segment_routed = false;
+    return after_ip(walk, wire_get16(at + 6) & 0x1fff ? IPPROTO_FRAGMENT : at[9]);
 }
 
 /* An IPv6 header or a GRH. */
@@ -282,8 +211,9 @@ static enum layer read_ipv6(struct walk *walk)
     if (!at)
         return LAYER_CUT;
     walk->frame->network = at;
-    if (wire_get16(at + 4))
-        limit(walk, wire_get16(at + 4));
+    walk->segment_routed = false;
+    if ((walk->whole_datagram = wire_get16(at + 4)))
+        limit_ip(walk, wire_get16(at + 4));
 
     uint8_t next = at[6];
 
@@ -292,12 +222,14 @@ static enum layer read_ipv6(struct walk *walk)
         if (!(at = wire_take(&walk->cursor, 8)))
             return LAYER_CUT;
         if (next == IPPROTO_FRAGMENT && wire_get16(at + 2) >> 3)
-            return LAYER_DONE;
+            break;
+        walk->whole_datagram &= next != IPPROTO_FRAGMENT;
+        walk->segment_routed |= next == IPPROTO_ROUTING && at[2] == ROUTING_SEGMENTS;
         if (next != IPPROTO_FRAGMENT && !wire_take(&walk->cursor, (size_t)at[1] * 8))
             return LAYER_CUT;
         next = at[0];
     }
-    return after_ip(next);
+    return after_ip(walk, next);
 }
 
 static enum layer read_ip(struct walk *walk)
@@ -345,24 +277,6 @@ static enum layer read_rocev1(struct walk *walk)
     return at[6] == GRH_NEXT_BTH ? deliver(walk, VERBENA_PROTOCOL_ROCEV1) : LAYER_DONE;
 }
 
-/* The payload of GRE or Geneve, which may be a whole Ethernet frame. */
-static enum layer after_tunnel_type(uint16_t type)
-{
-    return type == 0x6558 ? LAYER_ETHERNET : after_ethertype(type);
-}
-
-static enum layer read_overlay(struct walk *walk, bool geneve)
-{
-    const uint8_t *at = wire_take(&walk->cursor, 8);
-
-    if (!at || (geneve && !wire_take(&walk->cursor, (size_t)(at[0] & 0x3f) * 4)))
-        return LAYER_CUT;
-    if (geneve)
-        return enter_tunnel(walk, VERBENA_TUNNEL_GENEVE, wire_get24(at + 4),
-                            after_tunnel_type(wire_get16(at + 2)));
-    return enter_tunnel(walk, VERBENA_TUNNEL_VXLAN, wire_get24(at + 4), LAYER_ETHERNET);
-}
-
 /* Collectors listen on any port, so sFlow is known by its version and its agent's address type. */
 static bool is_sflow(const struct wire_cursor *cursor)
 {
@@ -379,20 +293,32 @@ static enum layer read_udp(struct walk *walk)
     walk->frame->layers |= VERBENA_LAYER_UDP;
     route->source_port = wire_get16(at);
     route->destination_port = wire_get16(at + 2);
-    if (wire_get16(at + 4) >= 8)
-        limit(walk, wire_get16(at + 4) - 8);
-    if (walk->roce_port && route->destination_port == walk->roce_port)
+    if (wire_get16(at + 4) >= 8) {
+        size_t length = wire_get16(at + 4) - 8U;
+
+        if (length > walk->cursor.left + walk->missing && walk->whole_datagram &&
+            !walk->extra->shortened)
+            walk->extra->shortened = WIRE_SHORT_DATAGRAM;
+        limit(walk, length);
+    }
+    if (route->destination_port == VERBENA_ROCE_PORT ||
+        (walk->roce_port && route->destination_port == walk->roce_port))
         return deliver(walk, VERBENA_PROTOCOL_ROCEV2);
+    deliver(walk, VERBENA_PROTOCOL_OTHER); /* unless a tunnel's header proves sound */
     switch (route->destination_port) {
-    case VERBENA_ROCE_PORT:
-        return deliver(walk, VERBENA_PROTOCOL_ROCEV2);
     case PORT_VXLAN:
     case PORT_VXLAN_LINUX:
+        return LAYER_VXLAN;
     case PORT_GENEVE:
-        return read_overlay(walk, route->destination_port == PORT_GENEVE);
+        return LAYER_GENEVE;
+    case PORT_VXLAN_GPE:
+        return LAYER_VXLAN_GPE;
+    case PORT_MPLS:
+        return LAYER_MPLS;
+    case PORT_TZSP:
+        return LAYER_TZSP;
     default:
-        return deliver(walk,
-                       is_sflow(&walk->cursor) ? VERBENA_PROTOCOL_SFLOW : VERBENA_PROTOCOL_OTHER);
+        return is_sflow(&walk->cursor) ? deliver(walk, VERBENA_PROTOCOL_SFLOW) : LAYER_DONE;
     }
 }
 
@@ -415,62 +341,6 @@ static enum layer read_tcp(struct walk *walk)
     if (!wire_take(&walk->cursor, (size_t)(at[12] >> 4) * 4 - 20))
         return LAYER_CUT;
     return deliver(walk, VERBENA_PROTOCOL_TCP);
-}
-
-static enum layer read_erspan3(struct walk *walk)
-{
-    const uint8_t *at = wire_take(&walk->cursor, 12);
-
-    if (!at || (at[11] & 1 && !wire_take(&walk->cursor, 8)))
-        return LAYER_CUT;
-
-    unsigned type = at[10] >> 2 & 0x1f;
-    enum layer inner = type == 2 ? LAYER_IP : LAYER_DONE;
-
-    note_mirror(walk, VERBENA_TUNNEL_ERSPAN3, wire_get16(at + 2) & 0x3ff,
-                wire_get16(at + 10) >> 4 & 0x3f, at[11] & 8 ? WIRE_EGRESS : WIRE_INGRESS);
-    return enter_tunnel(walk, VERBENA_TUNNEL_ERSPAN3, wire_get16(at + 2) & 0x3ff,
-                        type == 0 ? LAYER_ETHERNET : inner);
-}
-
-static enum layer read_gre(struct walk *walk)
-{
-    const uint8_t *gre = wire_take(&walk->cursor, 4), *at;
-
-    if (!gre)
-        return LAYER_CUT;
-
-    uint16_t flags = wire_get16(gre), type = wire_get16(gre + 2);
-    size_t options = __builtin_popcount(flags & (GRE_CHECKSUM | GRE_KEY | GRE_SEQUENCE));
-
-    if (flags & 0x4007) /* source routes, or another version */
-        return LAYER_DONE;
-    if (!(at = wire_take(&walk->cursor, 4 * options)))
-        return LAYER_CUT;
-
-    uint32_t key = flags & GRE_KEY ? wire_get32(at + (flags & GRE_CHECKSUM ? 4 : 0)) : 0;
-
-    switch (type) {
-    case 0x88be: /* only the sequence number tells ERSPAN type II from type I */
-        if (!(flags & GRE_SEQUENCE))
-            return enter_mirror(walk, VERBENA_TUNNEL_ERSPAN1, 0, LAYER_ETHERNET);
-        if (!(at = wire_take(&walk->cursor, 8)))
-            return LAYER_CUT;
-        note_mirror(walk, VERBENA_TUNNEL_ERSPAN2, wire_get16(at + 2) & 0x3ff,
-                    wire_get32(at + 4) & 0xfffff, WIRE_DIRECTION_UNKNOWN);
-        return enter_tunnel(walk, VERBENA_TUNNEL_ERSPAN2, wire_get16(at + 2) & 0x3ff,
-                            LAYER_ETHERNET);
-    case 0x22eb:
-        return read_erspan3(walk);
-    case 0x8949:
-        if (!wire_take(&walk->cursor, NVIDIA_MIRROR_SIZE))
-            return LAYER_CUT;
-        return enter_mirror(walk, VERBENA_TUNNEL_NVIDIA, key, LAYER_ETHERNET);
-    default:
-        if (type == 0x6558 && !(flags & GRE_KEY)) /* with a key it is NVGRE, an overlay */
-            return enter_mirror(walk, VERBENA_TUNNEL_GRE, 0, LAYER_ETHERNET);
-        return enter_tunnel(walk, VERBENA_TUNNEL_GRE, key, after_tunnel_type(type));
-    }
 }
 
 static enum layer read_layer(struct walk *walk, enum layer layer)
@@ -502,7 +372,7 @@ static enum layer read_layer(struct walk *walk, enum layer layer)
     case LAYER_TCP:
         return read_tcp(walk);
     default:
-        return read_gre(walk);
+        return wire_read_tunnel(walk, layer);
     }
 }
 
@@ -540,15 +410,18 @@ bool verbena_link_known(int link)
     return first_layer(link) != LAYER_DONE;
 }
 
-int wire_frame_parse(struct verbena_frame *frame, struct wire_tap *tap, uint16_t roce_port,
+int wire_frame_parse(struct verbena_frame *frame, struct wire_extra *extra, uint16_t roce_port,
                      int link, const void *bytes, size_t captured, size_t length)
 {
-    struct walk walk = {frame, tap, roce_port, wire_cursor(bytes, captured),
-                        length - wire_min(captured, length)};
+    struct walk walk = {.frame = frame,
+                        .extra = extra,
+                        .cursor = wire_cursor(bytes, captured),
+                        .missing = length - wire_min(captured, length),
+                        .roce_port = roce_port};
     enum layer layer = first_layer(link);
 
     WIRE_CLEAR(frame);
-    WIRE_CLEAR(tap);
+    WIRE_CLEAR(extra);
     if (layer == LAYER_DONE)
         return VERBENA_UNKNOWN;
     for (unsigned depth = 0; layer > LAYER_MALFORMED && depth < LAYERS_MAX; depth++)
@@ -561,15 +434,7 @@ int wire_frame_parse(struct verbena_frame *frame, struct wire_tap *tap, uint16_t
 int verbena_frame_parse(struct verbena_frame *frame, int link, const void *bytes, size_t captured,
                         size_t length)
 {
-    struct wire_tap tap;
+    struct wire_extra extra;
 
-    return wire_frame_parse(frame, &tap, 0, link, bytes, captured, length);
-}
-
-const char *verbena_tunnel_name(enum verbena_tunnel tunnel)
-{
-    static const char *const names[] = {"none",    "vxlan",   "geneve",  "gre",
-                                        "erspan1", "erspan2", "erspan3", "nvidia-mirror"};
-
-    return WIRE_NAME(names, tunnel, "unknown");
+    return wire_frame_parse(frame, &extra, 0, link, bytes, captured, length);
 }

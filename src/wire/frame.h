@@ -22,6 +22,22 @@ struct wire_tap {
     struct in6_addr sender;
 };
 
+/* Whether the innermost packet had lost its end before it was captured. */
+enum wire_shortened {
+    WIRE_WHOLE,
+    WIRE_SHORT_FRAME,    /* the frame on the wire was shorter than its IP header says */
+    WIRE_SHORT_DATAGRAM, /* the IP header says less than the UDP header */
+};
+
+struct wire_extra {
+    struct wire_tap tap;
+    uint16_t ethertype;  /* the last that was read */
+    uint8_t ip_protocol; /* the same; IPPROTO_FRAGMENT for a later fragment */
+    uint8_t shortened;   /* enum wire_shortened */
+    bool has_switch_time;
+    uint64_t switch_time; /* Arista's timestamp, in nanoseconds */
+};
+
 /* As verbena_frame_parse. UDP to `roce_port`, if that is not 0, is RoCEv2 too. */
-int wire_frame_parse(struct verbena_frame *frame, struct wire_tap *tap, uint16_t roce_port,
+int wire_frame_parse(struct verbena_frame *frame, struct wire_extra *extra, uint16_t roce_port,
                      int link, const void *bytes, size_t captured, size_t length);

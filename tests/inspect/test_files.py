@@ -148,7 +148,7 @@ def test_a_cut_file_gives_all_before_and_a_warning(verbena, pack):
         (gzip.compress(b""), "is empty"),
         (b"just some text, long enough for a header\n", "not a pcap or pcapng capture"),
         (b"\xd4\xc3\xb2\xa1\2", "not a pcap or pcapng capture"),
-        (b"\x28\xb5\x2f\xfd" + bytes(40), "zstd -dc"),
+        (b"\x28\xb5\x2f\xfd" + b"\xff" * 40, "cannot be unpacked"),
         (b"\x1f\x8b" + bytes(40), "gzip data is corrupt"),
         (pcap([Frame(0, bytes(60))], 105), "link type 105"),
         (pcapng([(147, 0)], [(0, Frame(0, bytes(60)))]), "link type 147"),

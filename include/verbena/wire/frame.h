@@ -61,9 +61,14 @@ enum verbena_tunnel {
     VERBENA_TUNNEL_ERSPAN2,
     VERBENA_TUNNEL_ERSPAN3,
     VERBENA_TUNNEL_NVIDIA, /* GRE protocol 0x8949 */
+    VERBENA_TUNNEL_MPLS,
+    VERBENA_TUNNEL_IPIP, /* IPv4 or IPv6 in either */
+    VERBENA_TUNNEL_SRV6,
+    VERBENA_TUNNEL_VXLAN_GPE,
+    VERBENA_TUNNEL_TZSP,
 };
 
-/* "vxlan", "erspan2" and so on. */
+/* "vxlan", "erspan2" and so on. Later releases may add kinds. */
 const char *verbena_tunnel_name(enum verbena_tunnel tunnel);
 
 struct verbena_lrh {
@@ -88,7 +93,7 @@ struct verbena_frame {
     uint8_t priority;   /* of the outer VLAN tag */
     uint16_t vlan;      /* of the outer VLAN tag */
     uint16_t ip_id;     /* IPv4 */
-    uint32_t tunnel_id; /* its VNI, key or session */
+    uint32_t tunnel_id; /* its VNI, key, session or last label */
     uint64_t time_ns;   /* an ERF record's own time since 1970; else 0 */
 
     const uint8_t *destination_mac; /* six bytes, or NULL */

@@ -18,6 +18,14 @@ struct verbena_route {
     uint32_t flow_label;
 };
 
+#define VERBENA_ADDRESS_TEXT_SIZE 46
+
+/*
+ * Writes a route's address or a GID as "10.0.0.1" or "fd00::1", in at most
+ * VERBENA_ADDRESS_TEXT_SIZE bytes with the terminator. Returns `out`.
+ */
+const char *verbena_address_format(char *out, const struct in6_addr *address);
+
 enum verbena_tcp_flag {
     VERBENA_TCP_FIN = 0x01,
     VERBENA_TCP_SYN = 0x02,

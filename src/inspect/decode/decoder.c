@@ -2,6 +2,7 @@
 #include "inspect/decode/event.h"
 #include "inspect/decode/handshakes.h"
 #include "inspect/decode/tcp.h"
+#include "inspect/decode/trimming.h"
 #include "wire/bytes.h"
 
 struct inspect_decoder {
@@ -10,6 +11,7 @@ struct inspect_decoder {
     uint16_t roce_port;
     struct inspect_handshakes handshakes;
     struct inspect_streams streams;
+    struct inspect_trimming trimming;
 };
 
 const char *inspect_protocol_key(enum verbena_protocol protocol)
@@ -96,6 +98,11 @@ static void decode_packets(struct inspect_decoder *decoder, struct inspect_event
     while (verbena_frame_next(frame, &packet)) {
         if (frame->segment_size)
             event->length = headers + packet.length;
+        event->trimmed = inspect_is_trimmed(&decoder->trimming, event);
+        if (event->trimmed) { /* its last bytes are no ICRC */
+            packet.icrc = VERBENA_CHECK_UNKNOWN;
+            packet.status = VERBENA_CUT;
+        }
         event->status = packet.status;
         decode_packet(decoder, event);
     }
@@ -139,7 +146,7 @@ static void decode_sflow(struct inspect_decoder *decoder, const struct inspect_e
 {
     struct verbena_sflow_sample sample;
     struct verbena_sflow datagram;
-    struct wire_tap unused;
+    struct wire_extra extra;
     struct verbena_frame frame;
 
     if (verbena_sflow_parse(&datagram, carrier->payload, carrier->captured))
@@ -151,26 +158,36 @@ static void decode_sflow(struct inspect_decoder *decoder, const struct inspect_e
             continue;
         event.datagram = &datagram;
         event.sample = &sample;
+        event.extra = &extra;
         event.length = sample.frame_length - UTIL_MIN(sample.stripped, sample.frame_length);
-        wire_frame_parse(&frame, &unused, decoder->roce_port, sample.link, sample.header,
+        wire_frame_parse(&frame, &extra, decoder->roce_port, sample.link, sample.header,
                          sample.header_length, event.length);
         decode_frame(decoder, &event, &frame);
     }
+}
+
+static bool holds_packets(const struct verbena_frame *frame)
+{
+    return frame->protocol >= VERBENA_PROTOCOL_ROCEV2 && frame->protocol <= VERBENA_PROTOCOL_IB;
 }
 
 void inspect_decode(struct inspect_decoder *decoder, const struct inspect_record *record)
 {
     struct inspect_event event;
     struct verbena_frame frame;
-    struct wire_tap tap;
+    struct wire_extra extra;
+    int status = wire_frame_parse(&frame, &extra, decoder->roce_port, record->link, record->bytes,
+                                  record->captured, record->length);
 
-    if (wire_frame_parse(&frame, &tap, decoder->roce_port, record->link, record->bytes,
-                         record->captured, record->length))
+    if ((status || !holds_packets(&frame)) && record->source)
+        inspect_census_add(&record->source->census, record->link, status, &frame, &extra);
+    if (status)
         return;
     WIRE_CLEAR(&event);
-    if (!tap.direction)
-        tap.direction = record->direction;
-    event.tap = &tap;
+    if (!extra.tap.direction)
+        extra.tap.direction = record->direction;
+    event.extra = &extra;
+    event.tap = &extra.tap;
     event.interface = record->interface;
     event.interface_name = record->interface_name;
     event.record = record;

@@ -34,6 +34,7 @@ struct inspect_upper {
         uint64_t value;
         uint8_t hex_digits; /* at least so many; 0 for decimal */
         bool brief;         /* worth a place in the packet's one line */
+        bool is_key;        /* of a memory region */
     } fields[INSPECT_UPPER_FIELDS];
 };
 
@@ -73,8 +74,9 @@ struct inspect_event {
     uint64_t hosts;                      /* inspect_hosts_key of the two */
 
     /* Where within its source the frame was captured. See inspect_event_tap_key. */
-    const struct wire_tap *tap; /* never NULL; a pcapng packet's direction is in it too */
-    uint32_t interface;         /* as in the record */
+    const struct wire_tap *tap;     /* never NULL; a pcapng packet's direction is in it too */
+    const struct wire_extra *extra; /* never NULL */
+    uint32_t interface;             /* as in the record */
     const char *interface_name;
 
     /* These are NULL where they do not apply. */
@@ -90,11 +92,16 @@ struct inspect_event {
     const struct inspect_upper *upper;
     const struct inspect_tcp_news *tcp;
 
-    int status; /* of the packet or the segment: enum verbena_status */
+    int status;   /* of the packet or the segment: enum verbena_status */
+    bool trimmed; /* by a switch, so its receiver discards it; `status` is VERBENA_CUT */
     bool is_cm;
     bool repeats_request; /* a CM REQ that was sent before, and has had no answer */
     bool has_source_qp;   /* from the DETH, or the connection's handshake */
     uint32_t source_qp;
+
+    /* Only `dump` sets these: see marks.h. */
+    bool resend;
+    uint32_t gap; /* the PSNs, or TCP's bytes, that are missing just before it */
 };
 
 typedef void inspect_event_handler(void *context, const struct inspect_event *event);

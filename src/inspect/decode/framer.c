@@ -7,6 +7,7 @@ enum {
     MARKER_SIZE = 4,
     CRC_SIZE = 4,
     HEAD_SIZE = 2 + VERBENA_DDP_UNTAGGED_SIZE + MARKER_SIZE,
+    SHED_KEEPS = 128, /* room for any DDP and RDMAP header */
     NO_MARKERS = -1,
     /* Bounds on the work that bytes which only look like FPDUs can cause. */
     CANDIDATES_MAX = 256,
@@ -478,18 +479,24 @@ static void miss_greeting(struct inspect_framer *framer, uint32_t *missing,
     }
 }
 
-static void miss(struct inspect_framer *framer, uint32_t missing, const struct inspect_stamp *stamp)
+/* Gives up waiting for the rest of an FPDU whose headers are at hand. */
+static void start_skipping(struct inspect_framer *framer)
 {
     struct reading reading;
 
+    if (framer->state != INSPECT_FRAMED || framer->to_skip ||
+        head_is_sound(framer->pending, framer->count, position_at(framer, 0)) != YES)
+        return;
+    read_fpdu(&reading, framer->pending, framer->count, position_at(framer, 0), false, NULL);
+    if (reading.fpdu.size > framer->count)
+        framer->to_skip = (uint32_t)reading.fpdu.size - framer->count;
+}
+
+static void miss(struct inspect_framer *framer, uint32_t missing, const struct inspect_stamp *stamp)
+{
     if (framer->state == INSPECT_GREETING)
         miss_greeting(framer, &missing, stamp);
-    if (framer->state == INSPECT_FRAMED && !framer->to_skip &&
-        head_is_sound(framer->pending, framer->count, position_at(framer, 0)) == YES) {
-        read_fpdu(&reading, framer->pending, framer->count, position_at(framer, 0), false, NULL);
-        if (reading.fpdu.size > framer->count)
-            framer->to_skip = (uint32_t)reading.fpdu.size - framer->count;
-    }
+    start_skipping(framer);
     missing -= skip(framer, missing, stamp);
     if (missing) {
         lose_framing(framer);
@@ -533,6 +540,27 @@ void inspect_framer_feed(struct inspect_framer *framer, const uint8_t *bytes, ui
     }
     if (!framer->count && framer->pending)
         inspect_framer_clear(framer);
+}
+
+void inspect_framer_shed(struct inspect_framer *framer)
+{
+    start_skipping(framer);
+    if (!framer->to_skip) {
+        lose_framing(framer);
+        consume(framer, framer->count);
+        inspect_framer_clear(framer);
+        return;
+    }
+
+    uint8_t *whole = framer->pending;
+
+    /* Not realloc, which would leave a small block in the way of each large one. */
+    framer->capacity = framer->count = UTIL_MIN(framer->count, SHED_KEEPS);
+    framer->pending = memcpy(inspect_new(framer->count), whole, framer->count);
+    free(whole);
+    free(framer->pieces);
+    framer->pieces = NULL;
+    framer->piece_count = 0;
 }
 
 void inspect_framer_clear(struct inspect_framer *framer)

@@ -70,5 +70,14 @@ void inspect_framer_feed(struct inspect_framer *framer, const uint8_t *bytes, ui
 /* Whether the bytes start with an MPA key. */
 bool inspect_framer_is_greeting(const uint8_t *bytes, uint32_t captured);
 
+/* The memory that inspect_framer_shed would free. */
+static inline size_t inspect_framer_holds(const struct inspect_framer *framer)
+{
+    return framer->pieces ? framer->capacity + INSPECT_FRAMER_PIECES * sizeof(*framer->pieces) : 0;
+}
+
+/* Keeps only the headers of an unfinished FPDU, which will be given as one that was cut. */
+void inspect_framer_shed(struct inspect_framer *framer);
+
 /* Drops the unread bytes and their memory. */
 void inspect_framer_clear(struct inspect_framer *framer);

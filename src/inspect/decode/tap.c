@@ -26,6 +26,8 @@ struct inspect_tap_text inspect_event_tap_text(const struct inspect_event *event
 
     if (event->interface_name)
         at += sprintf(at, "%.63s", event->interface_name);
+    else if (event->interface)
+        at += sprintf(at, "interface %u", event->interface);
     if (tap->ifindex)
         at += sprintf(at, "%sifindex %u", at > out.text ? " " : "", tap->ifindex);
     if (!tap->mirror)

@@ -10,6 +10,7 @@ enum {
     HELD_BYTES_MAX = 16 << 20,
     HELD_SEGMENTS_MAX = 4096,
     SEARCHING_BYTES_MAX = 8 << 20,
+    UNFINISHED_BYTES_MAX = 32 << 20,
     /* A stream that has shown no FPDU in this many bytes is left alone. */
     SEARCH_LIMIT = 256 << 10,
     /* Further than any window: the port pair is being used again. */
@@ -46,6 +47,9 @@ struct direction {
     uint32_t complaints; /* ACKs that have asked for the hole */
     uint32_t acked;      /* the peer's last ACK, if `overtaken` */
     bool overtaken;      /* the peer has acknowledged past `next` */
+
+    struct util_list unfinished; /* in the streams' list, if `charged` */
+    size_t charged;
 
     const struct inspect_event *event; /* the frame that is being fed */
 };
@@ -161,19 +165,20 @@ static void release(struct direction *direction, const struct inspect_event *fil
     struct held *held = first_held(direction);
     const struct inspect_record *record = &held->record;
     struct verbena_frame frame;
-    struct wire_tap tap;
+    struct wire_extra extra;
 
-    wire_frame_parse(&frame, &tap, 0, record->link, record->bytes, record->captured,
+    wire_frame_parse(&frame, &extra, 0, record->link, record->bytes, record->captured,
                      record->length);
-    if (!tap.direction)
-        tap.direction = record->direction;
+    if (!extra.tap.direction)
+        extra.tap.direction = record->direction;
 
     struct inspect_event own = {.number = record->number,
                                 .time = held->time,
                                 .length = record->length,
                                 .record = record,
                                 .frame = &frame,
-                                .tap = &tap,
+                                .tap = &extra.tap,
+                                .extra = &extra,
                                 .interface = record->interface,
                                 .interface_name = record->interface_name,
                                 .source = frame.route.source,
@@ -324,14 +329,41 @@ static size_t searching_bytes(const struct connection *connection)
     return connection->directions[0].framer.capacity + connection->directions[1].framer.capacity;
 }
 
+/* Brings the count of what unfinished FPDUs hold up to date, and makes this one the newest. */
+static void charge(struct direction *direction)
+{
+    struct inspect_streams *streams = direction->connection->streams;
+
+    if (direction->charged)
+        util_list_remove(&direction->unfinished);
+    streams->unfinished_bytes -= direction->charged;
+    direction->charged = inspect_framer_holds(&direction->framer);
+    streams->unfinished_bytes += direction->charged;
+    if (direction->charged)
+        util_list_append(&streams->unfinished, &direction->unfinished);
+}
+
+static void bound_unfinished(struct inspect_streams *streams)
+{
+    while (streams->unfinished_bytes > UNFINISHED_BYTES_MAX) {
+        struct direction *oldest =
+            UTIL_CONTAINER(streams->unfinished.next, struct direction, unfinished);
+
+        inspect_framer_shed(&oldest->framer);
+        charge(oldest);
+    }
+}
+
 static void end_connection(struct connection *connection)
 {
     connection->streams->searching_bytes -= searching_bytes(connection);
     for (size_t i = 0; i < 2; i++)
         while (connection->directions[i].held_count)
             give_up_hole(&connection->directions[i]);
-    for (size_t i = 0; i < 2; i++)
+    for (size_t i = 0; i < 2; i++) {
         inspect_framer_clear(&connection->directions[i].framer);
+        charge(&connection->directions[i]);
+    }
 }
 
 static void trim(struct inspect_cache *cache, uint32_t limit)
@@ -461,6 +493,9 @@ void inspect_streams_see(struct inspect_streams *streams, const struct inspect_e
         return;
     if (!connection->listed_as_iwarp)
         promote(streams, connection);
+    charge(opposite(direction));
+    charge(direction);
+    bound_unfinished(streams);
 
     struct inspect_event segment = *event;
 
@@ -473,6 +508,7 @@ void inspect_streams_init(struct inspect_streams *streams, inspect_event_handler
                           void *context)
 {
     *streams = (struct inspect_streams){.handler = handler, .context = context};
+    util_list_init(&streams->unfinished);
     inspect_cache_init(&streams->iwarp);
     inspect_cache_init(&streams->others);
 }

@@ -9,8 +9,10 @@ struct inspect_streams {
     void *context;
     /* Apart, so that a flood of other TCP cannot push iWARP connections out. */
     struct inspect_cache iwarp, others;
-    size_t held_bytes;      /* in segments that wait behind holes */
-    size_t searching_bytes; /* in the framers of `others` */
+    size_t held_bytes;           /* in segments that wait behind holes */
+    size_t searching_bytes;      /* in the framers of `others` */
+    size_t unfinished_bytes;     /* in the framers of `iwarp` */
+    struct util_list unfinished; /* those that hold any, least recently used first */
 };
 
 void inspect_streams_init(struct inspect_streams *streams, inspect_event_handler *handler,

@@ -27,8 +27,8 @@ void inspect_upper_add(struct inspect_upper *upper, const char *name, uint64_t v
     uint8_t hex_digits = style & INSPECT_FIELD_KEY ? 8 : style & INSPECT_FIELD_HEX ? 1 : 0;
 
     if (upper->count < INSPECT_UPPER_FIELDS)
-        upper->fields[upper->count++] =
-            (struct inspect_upper_field){name, value, hex_digits, style & INSPECT_FIELD_BRIEF};
+        upper->fields[upper->count++] = (struct inspect_upper_field){
+            name, value, hex_digits, style & INSPECT_FIELD_BRIEF, style & INSPECT_FIELD_KEY};
 }
 
 void inspect_upper_say(struct inspect_upper *upper, const char *word)

@@ -15,6 +15,16 @@ static void write_carriers(struct inspect_fields *f, const struct inspect_event 
 {
     const struct verbena_frame *frame = event->frame;
 
+    if (event->interface_name || event->interface || event->tap->ifindex || event->tap->mirror) {
+        inspect_open(f, "tap");
+        inspect_text(f, "name", inspect_event_tap_text(event).text);
+        inspect_close(f);
+    }
+    if (event->extra->has_switch_time) {
+        inspect_open(f, "arista");
+        inspect_decimal(f, "time", event->extra->switch_time, 9);
+        inspect_close(f);
+    }
     if (event->sample) {
         inspect_open(f, "sflow");
         inspect_host(f, "agent", &event->datagram->agent);
@@ -403,7 +413,7 @@ static void write_headers(struct inspect_fields *f, const struct inspect_event *
         write_mpa(f, event->mpa);
     else if (event->segment)
         write_segment(f, event);
-    else
+    else if (event->type == INSPECT_PAUSE)
         write_pause(f, &event->frame->pause);
     if (event->upper)
         write_upper(f, event->upper);
@@ -435,6 +445,12 @@ static void write_summary(struct inspect_fields *f, const struct inspect_event *
         inspect_text(f, "crc", verdicts[event->fpdu->check]);
         inspect_number(f, "payload_length", event->segment->payload_length);
     }
+    if (event->resend)
+        inspect_flag(f, "resend", true);
+    if (event->gap)
+        inspect_number(f, "gap", event->gap);
+    if (event->trimmed)
+        inspect_flag(f, "trimmed", true);
     if (event->status == VERBENA_CUT)
         inspect_flag(f, "cut", true);
     if (event->status == VERBENA_MALFORMED)

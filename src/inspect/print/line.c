@@ -321,6 +321,14 @@ static char *put_remarks(char *at, const struct inspect_printer *printer,
 {
     const struct verbena_packet *packet = event->packet;
 
+    if (event->resend)
+        at = say(at, printer, YELLOW, "[resend]");
+    if (event->gap) {
+        at = inspect_put_number(
+            inspect_put_text(paint(inspect_put_text(at, " "), printer, YELLOW), "[gap of "),
+            event->gap);
+        at = paint(inspect_put_text(at, packet ? "]" : " bytes]"), printer, PLAIN);
+    }
     if ((event->frame->route.traffic_class & 3) == 3)
         at = say(at, printer, YELLOW, "[ECN CE]");
     if (packet && packet->icrc == VERBENA_CHECK_BAD)
@@ -331,7 +339,9 @@ static char *put_remarks(char *at, const struct inspect_printer *printer,
         at = say(at, printer, RED, "[bad CRC]");
     if (event->status == VERBENA_MALFORMED)
         at = say(at, printer, RED, "[malformed]");
-    if (event->status == VERBENA_CUT && packet)
+    if (event->trimmed)
+        at = say(at, printer, RED, "[trimmed by a switch]");
+    else if (event->status == VERBENA_CUT && packet)
         at = inspect_put_text(NUMBER(NUMBER(at, "[cut at", packet->captured), "of", packet->length),
                               "]");
     else if (event->status == VERBENA_CUT)
@@ -361,6 +371,8 @@ void inspect_print_line(struct inspect_printer *printer, const struct inspect_ev
         at = put_segment(at, printer, event);
     else if (event->type == INSPECT_MPA)
         at = put_mpa(at, printer, event);
+    else if (event->type == INSPECT_TCP)
+        at = NUMBER(NUMBER(at, "TCP seq", event->frame->tcp.sequence), "len", event->frame->length);
     else
         at = put_pause(at, printer, event);
     at = put_remarks(at, printer, event);

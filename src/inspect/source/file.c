@@ -1,26 +1,21 @@
-/* Capture files, through libpcap. */
+/* Capture files. */
 #include <errno.h>
 #include <fcntl.h>
 #include <inttypes.h>
 #include <pcap/pcap.h>
+#include <sys/stat.h>
 #include <unistd.h>
-#include <verbena/wire.h>
 
-#include "common/util/clock.h"
-#include "inspect/source/input.h"
+#include "inspect/source/format.h"
+
+#define SAMPLE_SIZE 256 /* of a file in another format */
 
 struct file {
     struct inspect_source source;
-    pcap_t *pcap;
-    bool known_link; /* some frame had a link type that can be read */
-    struct inspect_input input;
+    const struct inspect_format *format;
+    struct inspect_reader reader;
+    struct inspect_input_fault fault;
 };
-
-/* Files and libpcap number the link types alike, but for this one. */
-static int libpcap_link(int link)
-{
-    return link == VERBENA_LINK_RAW ? DLT_RAW : link;
-}
 
 static bool refuse_link(const struct file *file, struct inspect_problem *problem)
 {
@@ -32,24 +27,29 @@ static bool refuse_link(const struct file *file, struct inspect_problem *problem
                         file->source.name, file->source.link, name ? name : "unknown");
 }
 
-static enum inspect_read finish(struct file *file, int result, struct inspect_problem *problem)
+static const char *damage_of(const struct file *file)
+{
+    return *file->fault.damage ? file->fault.damage : file->reader.damage;
+}
+
+static enum inspect_read finish(struct file *file, struct inspect_problem *problem)
 {
     struct inspect_source *source = &file->source;
 
     if (inspect_interrupted)
         return INSPECT_READ_END;
-    if (file->input.error) {
-        inspect_fail(problem, "cannot read %s: %s", source->name, strerror(file->input.error));
-    } else if (file->input.gzip_broken) {
-        inspect_fail(problem, "%s is damaged after frame %" PRIu64 ": its gzip data is corrupt",
-                     source->name, source->frames);
-    } else if (result == PCAP_ERROR && !feof(pcap_file(file->pcap))) {
+    if (file->fault.error) {
+        inspect_fail(problem, "cannot read %s: %s", source->name, strerror(file->fault.error));
+    } else if (damage_of(file)) {
         inspect_fail(problem, "%s is damaged after frame %" PRIu64 ": %s", source->name,
-                     source->frames, pcap_geterr(file->pcap));
-    } else if (!file->known_link) {
+                     source->frames, damage_of(file));
+    } else if (file->fault.second) {
+        inspect_fail(problem, "%s holds several captures, and only the first was read: unpack it",
+                     source->name);
+    } else if (!file->reader.known_link) {
         refuse_link(file, problem);
     } else {
-        source->cut = result == PCAP_ERROR || file->input.gzip_cut;
+        source->cut = file->fault.cut || inspect_input_left(file->reader.input);
         return INSPECT_READ_END;
     }
     return INSPECT_READ_FAILED;
@@ -59,101 +59,84 @@ static enum inspect_read read_record(struct inspect_source *source, struct inspe
                                      struct inspect_problem *problem)
 {
     struct file *file = (struct file *)source;
-    struct pcap_pkthdr *header;
-    int result = pcap_next_ex(file->pcap, &header, &record->bytes);
 
-    if (result != 1)
-        return finish(file, result, problem);
-    /* A pcap file's seconds are unsigned, but libpcap widens them with a sign. */
-    record->time = (uint32_t)header->ts.tv_sec * UTIL_SECOND + (uint32_t)header->ts.tv_usec;
-    record->captured = header->caplen;
-    record->length = UTIL_MAX(header->len, header->caplen);
-    if (file->input.pcapng) {
-        const struct inspect_pcapng *pcapng = file->input.pcapng;
-
-        record->interface = pcapng->queued_interfaces[pcapng->taken % INSPECT_PCAPNG_QUEUE];
-        record->link = libpcap_link(inspect_pcapng_link(file->input.pcapng));
-        file->known_link |= verbena_link_known(record->link);
-    }
+    if (!file->format->read(&file->reader, record))
+        return finish(file, problem);
+    record->length = UTIL_MAX(record->length, record->captured);
+    source->interfaces = file->reader.interface_count;
     return INSPECT_READ_RECORD;
 }
 
 static double progress(struct inspect_source *source)
 {
-    const struct inspect_input *input = &((struct file *)source)->input;
+    off_t at = lseek(source->fd, 0, SEEK_CUR);
+    struct stat status;
 
-    return input->consumed <= input->size ? (double)input->consumed / (double)input->size : -1;
+    if (at <= 0 || fstat(source->fd, &status) || at > status.st_size)
+        return -1;
+    return (double)at / (double)status.st_size;
 }
 
 static void close_file(struct inspect_source *source)
 {
-    struct file *file = (struct file *)source;
+    struct inspect_reader *reader = &((struct file *)source)->reader;
 
-    if (file->pcap)
-        pcap_close(file->pcap);
-    if (file->input.fd > STDIN_FILENO)
-        close(file->input.fd);
-    free(file);
+    inspect_input_close(reader->input);
+    for (uint32_t i = 0; i < reader->interface_count; i++)
+        free(reader->interfaces[i].name);
+    free(reader->interfaces);
+    if (source->fd > STDIN_FILENO)
+        close(source->fd);
+    free(source);
 }
 
-static bool explain_refusal(const struct file *file, const char *reason,
-                            struct inspect_problem *problem)
+static bool explain_refusal(const struct file *file, struct inspect_problem *problem)
 {
-    static const struct {
-        const char *magic;
-        const char *tool;
-    } packers[] = {{"\x28\xb5\x2f\xfd", "zstd"},
-                   {"\xfd"
-                    "7zX",
-                    "xz"},
-                   {"BZh", "bzip2"},
-                   {"\x04\x22\x4d\x18", "lz4"}};
-    const struct inspect_input *input = &file->input;
+    struct inspect_input *input = file->reader.input;
     const char *name = file->source.name;
 
-    if (input->error)
-        return inspect_fail(problem, "cannot read %s: %s", name, strerror(input->error));
+    if (!file->format)
+        inspect_input_fill(input, SAMPLE_SIZE);
+
+    size_t count = UTIL_MIN(inspect_input_left(input), SAMPLE_SIZE);
+
+    if (file->fault.error)
+        return inspect_fail(problem, "cannot read %s: %s", name, strerror(file->fault.error));
     if (inspect_interrupted)
         return inspect_fail(problem, "interrupted before %s gave a capture's header", name);
-    if (input->gzip_broken || input->gzip_cut)
-        return inspect_fail(problem, "%s is damaged: its gzip data is corrupt or cut short", name);
-    if (!input->produced)
+    if (damage_of(file))
+        return inspect_fail(problem, "cannot read %s: %s", name, damage_of(file));
+    if (file->fault.cut)
+        return inspect_fail(problem, "%s is damaged: its compressed data is cut short", name);
+    if (file->format)
+        return inspect_fail(problem, "%s is not a pcap or pcapng capture: it ends in its header",
+                            name);
+    if (!count)
         return inspect_fail(problem, "%s is empty", name);
-    for (size_t i = 0; i < UTIL_COUNT(packers); i++)
-        if (!memcmp(input->magic, packers[i].magic, strlen(packers[i].magic)))
-            return inspect_fail(problem, "%s is compressed with %s: pipe `%s -dc` into '-'", name,
-                                packers[i].tool, packers[i].tool);
-    return inspect_fail(problem, "%s is not a pcap or pcapng capture (%s)", name, reason);
+    return inspect_refuse_format(name, inspect_input_peek(input, count), count, problem);
 }
 
 static bool start(struct file *file, const char *path, struct inspect_problem *problem)
 {
-    struct inspect_input *input = &file->input;
-    char reason[PCAP_ERRBUF_SIZE];
+    struct inspect_source *source = &file->source;
+    struct inspect_reader *reader = &file->reader;
 
-    input->idle = &file->source.idle;
-    input->fd = strcmp(path, "-") ? open(path, O_RDONLY | O_CLOEXEC) : STDIN_FILENO;
-    if (input->fd < 0)
+    source->fd = strcmp(path, "-") ? open(path, O_RDONLY | O_CLOEXEC) : STDIN_FILENO;
+    if (source->fd < 0)
         return inspect_fail(problem, "cannot open %s: %s", path, strerror(errno));
-    if (isatty(input->fd))
-        return inspect_fail(problem, "%s is a terminal, not a capture", file->source.name);
+    if (isatty(source->fd))
+        return inspect_fail(problem, "%s is a terminal, not a capture", source->name);
+    reader->input =
+        inspect_input_unpack(inspect_input_open(source->fd, &source->idle, &file->fault));
 
-    FILE *stream = inspect_input_open(input);
+    const uint8_t *magic = inspect_input_peek(reader->input, 4);
 
-    if (!stream)
-        return inspect_fail(problem, "cannot read %s: %s", file->source.name, strerror(errno));
-    file->pcap =
-        pcap_fopen_offline_with_tstamp_precision(stream, PCAP_TSTAMP_PRECISION_NANO, reason);
-    if (!file->pcap) {
-        fclose(stream);
-        return explain_refusal(file, reason, problem);
-    }
-    file->source.fd = input->fd;
-    file->source.link =
-        input->pcapng ? libpcap_link(input->pcapng->first_link) : pcap_datalink(file->pcap);
-    file->known_link = verbena_link_known(file->source.link);
+    if (!magic || !(file->format = inspect_format_of(magic)) || !file->format->start(reader))
+        return explain_refusal(file, problem);
+    source->link = reader->link;
+    source->interfaces = reader->interface_count;
     /* A pcapng file's later interfaces may be of use. */
-    return file->known_link || input->pcapng || refuse_link(file, problem);
+    return reader->known_link || reader->interface_count || refuse_link(file, problem);
 }
 
 struct inspect_source *inspect_open_file(const char *path, struct inspect_problem *problem)

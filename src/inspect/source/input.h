@@ -1,61 +1,62 @@
-/*
- * The bytes of a capture file, made fit for libpcap: gzip is undone, and a pcapng file's interfaces
- * are made to look alike, since libpcap refuses those that differ in link type or snap length.
- */
+/* A capture file's bytes, buffered, with any compression or archive around them undone. */
 #pragma once
-
-#include <stdio.h>
-#include <zlib.h>
 
 #include "inspect/source/source.h"
 
-#define INSPECT_INPUT_BUFFER (128 * 1024)
-#define INSPECT_PCAPNG_PEEK 16
-#define INSPECT_PCAPNG_INTERFACES 4096
-/* The packet blocks that can lie between this layer and libpcap, in stdio's buffer. */
-#define INSPECT_PCAPNG_QUEUE (2 * INSPECT_INPUT_BUFFER / INSPECT_PCAPNG_PEEK)
-
-struct inspect_pcapng {
-    bool swapped;
-    bool has_link;
-    uint16_t first_link;
-    uint32_t interfaces;
-    uint64_t to_next_block;
-    uint32_t queued, taken;
-    uint16_t links[INSPECT_PCAPNG_INTERFACES];
-    uint16_t queue[INSPECT_PCAPNG_QUEUE];
-    uint16_t queued_interfaces[INSPECT_PCAPNG_QUEUE];
+/* Why bytes ran out, if not because the file ended in order. All layers share one. */
+struct inspect_input_fault {
+    int error;        /* an errno from reading */
+    bool cut;         /* compressed data ends too soon */
+    char damage[200]; /* what else is wrong with it */
+    bool second;      /* an archive holds another capture */
 };
+
+/* One layer: the file itself, or what the layer `below` unpacks to. */
+struct inspect_input {
+    /* Returns 0 at the end. */
+    size_t (*read)(struct inspect_input *input, uint8_t *out, size_t size);
+    void (*close)(struct inspect_input *input); /* or NULL */
+    struct inspect_input *below;
+    struct inspect_input_fault *fault;
+
+    uint8_t *buffer;
+    size_t capacity;
+    size_t start, end; /* of the unread bytes */
+    bool ended;
+};
+
+/* Reads `fd`, which stays the caller's. `idle` is called before a wait. */
+struct inspect_input *inspect_input_open(int fd, const struct inspect_idle *idle,
+                                         struct inspect_input_fault *fault);
+void inspect_input_close(struct inspect_input *input);
+
+/* Reads until `count` bytes are unread, or there are no more. Returns whether there are enough. */
+bool inspect_input_fill(struct inspect_input *input, size_t count);
+
+static inline size_t inspect_input_left(const struct inspect_input *input)
+{
+    return input->end - input->start;
+}
+
+/* The next `count` bytes, which last until the next call; NULL if there are fewer. */
+static inline const uint8_t *inspect_input_peek(struct inspect_input *input, size_t count)
+{
+    if (UTIL_UNLIKELY(inspect_input_left(input) < count) && !inspect_input_fill(input, count))
+        return NULL;
+    return input->buffer + input->start;
+}
+
+/* The same, and steps over them. */
+static inline const uint8_t *inspect_input_take(struct inspect_input *input, size_t count)
+{
+    const uint8_t *bytes = inspect_input_peek(input, count);
+
+    input->start += bytes ? count : 0;
+    return bytes;
+}
 
 /*
- * Looks at, and patches, the next bytes of the file. Returns how many of them are done; the rest,
- * fewer than INSPECT_PCAPNG_PEEK, must be offered again with what follows.
+ * unpack.c. Adds layers until the next bytes start a capture, or are packed in no known way.
+ * Returns the top one, whose closing closes all.
  */
-size_t inspect_pcapng_pass(struct inspect_pcapng *pcapng, uint8_t *bytes, size_t count);
-
-/* The link type, as the file numbers it, of the next packet that libpcap has returned. */
-int inspect_pcapng_link(struct inspect_pcapng *pcapng);
-
-struct inspect_input {
-    int fd;
-    bool regular;
-    const struct inspect_idle *idle;
-    uint64_t size;     /* of a regular file */
-    uint64_t consumed; /* of the file's own bytes */
-    uint64_t produced;
-    int error;        /* an errno from reading */
-    bool gzip_broken; /* the compressed data is damaged */
-    bool gzip_cut;
-    uint8_t magic[4]; /* the first bytes, after decompression */
-
-    z_stream *gzip;
-    bool gzip_between; /* at the end of a member */
-    struct inspect_pcapng *pcapng;
-    uint8_t held[INSPECT_PCAPNG_PEEK]; /* read, and still to be handed on */
-    size_t held_count;
-    uint8_t compressed[INSPECT_INPUT_BUFFER];
-    char buffer[INSPECT_INPUT_BUFFER];
-};
-
-/* Reads `input->fd`; all else but `idle` starts as zero. Closing the stream frees what it adds. */
-FILE *inspect_input_open(struct inspect_input *input);
+struct inspect_input *inspect_input_unpack(struct inspect_input *input);

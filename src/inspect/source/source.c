@@ -40,6 +40,12 @@ void inspect_catch_signals(void)
     }
 }
 
+void inspect_interrupt_after(uint64_t seconds)
+{
+    sigaction(SIGALRM, &(struct sigaction){.sa_handler = on_signal, .sa_flags = SA_RESTART}, NULL);
+    alarm((unsigned)UTIL_MIN(seconds, INT32_MAX));
+}
+
 void inspect_wait(int fd, const struct inspect_idle *idle)
 {
     struct pollfd poller = {.fd = fd, .events = POLLIN};
@@ -98,12 +104,12 @@ static bool goes_on(const struct inspect_source *source, uint64_t *deadline)
 enum inspect_read inspect_source_next(struct inspect_source *source, struct inspect_record *record,
                                       struct inspect_problem *problem)
 {
-    *record = (struct inspect_record){.link = source->link};
+    *record = (struct inspect_record){.link = source->link, .source = source};
 
     enum inspect_read result = source->read(source, record, problem);
 
-    if (result == INSPECT_READ_RECORD)
-        record->number = ++source->frames;
+    if (result == INSPECT_READ_RECORD && (record->number = ++source->frames) == 1)
+        source->first_time = record->time;
     return result;
 }
 
@@ -148,6 +154,7 @@ void inspect_source_explain_silence(const struct inspect_source *source)
         util_log("no RDMA packets in %s: it holds no frames at all. %s", source->name,
                  source->hint);
     else
-        util_log("no RDMA packets among the %" PRIu64 " frames of %s. %s", source->frames,
-                 source->name, source->hint);
+        util_log("no RDMA packets among the %" PRIu64 " frames of %s. %s%s", source->frames,
+                 source->name, inspect_census_text(&source->census).text,
+                 inspect_census_roce_port(&source->census) ? "" : source->hint);
 }

@@ -3,7 +3,7 @@
 
 #include <signal.h>
 
-#include "inspect/support.h"
+#include "inspect/source/census.h"
 
 #define INSPECT_SNAP_MAX 262144
 
@@ -20,6 +20,8 @@ struct inspect_record {
     uint32_t interface;         /* from 0, through all the file's sections */
     const char *interface_name; /* printable, or NULL; it lasts until the source is closed */
     uint8_t direction;          /* enum wire_direction */
+
+    struct inspect_source *source; /* or NULL. The decoder adds to its census. */
 };
 
 enum inspect_read {
@@ -51,6 +53,9 @@ struct inspect_source {
     bool live;
     bool cut; /* the file ended in the middle of a frame */
     uint64_t frames;
+    uint64_t first_time;
+    uint32_t interfaces; /* that a pcapng file has described so far */
+    struct inspect_census census;
     struct inspect_idle idle;
 };
 
@@ -78,6 +83,7 @@ struct inspect_source *inspect_open_live(const char *name,
 /* Set by SIGINT, SIGTERM and SIGHUP once inspect_catch_signals has been called. */
 extern volatile sig_atomic_t inspect_interrupted;
 void inspect_catch_signals(void);
+void inspect_interrupt_after(uint64_t seconds);
 
 /* Waits until `fd` is readable or a signal has been caught. */
 void inspect_wait(int fd, const struct inspect_idle *idle);
