@@ -124,7 +124,7 @@ int cli_iser_ls(struct cli_iser *cli)
     enum iser_list_result result = iser_client_list(&client, &url, &listing);
     if (result == ISER_LIST_TRY_ISER) {
         if (config_preloaded())
-            util_log("%s; trying iSER", listing.silence);
+            util_log("%s; trying iSER", listing.tcp_result);
         status = cli_iser_device(cli);
         if (status)
             return status;

@@ -60,7 +60,7 @@ static int check_usage(const struct cli_iser *cli, struct settings *settings)
         problem = "write a port as ADDR:PORT or :PORT";
     if (!problem)
         problem = util_endpoint_parse(url.portal, own ? util_address_text(own).text : "127.0.0.1",
-                                      ISER_PORT, &address);
+                                      ISCSI_PORT, &address);
     if (problem)
         return cli_usage("--listen '%s': %s", listen, problem);
     settings->scheme = url.scheme;

@@ -81,6 +81,12 @@ static inline uint8_t *wire_put16(uint8_t *at, uint16_t value)
     return at + sizeof(value);
 }
 
+static inline uint8_t *wire_put24(uint8_t *at, uint32_t value)
+{
+    at[0] = (uint8_t)(value >> 16);
+    return wire_put16(at + 1, (uint16_t)value);
+}
+
 static inline uint8_t *wire_put32(uint8_t *at, uint32_t value)
 {
     value = htobe32(value);

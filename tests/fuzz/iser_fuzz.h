@@ -24,7 +24,7 @@ static void fake_free(struct iser_link *link)
 static inline struct iser_link *fake_link(bool rdma)
 {
     static const struct iser_link_ops ops = {.progress = fake_progress,
-                                             .rest = fake_nothing,
+                                             .arm = fake_nothing,
                                              .flush = fake_nothing,
                                              .shut = fake_nothing,
                                              .free = fake_free};
@@ -69,7 +69,7 @@ static inline size_t fake_feed(struct iser_link *link, const uint8_t *data, size
         link->handler->received(link->owner, &pdu);
         return (size_t)taken;
     }
-    size_t length = UTIL_MIN(scsi_get16(data), size - 2);
+    size_t length = UTIL_MIN(wire_get16(data), size - 2);
     uint8_t *message = memcpy(malloc(length + !length), data + 2, length);
     if (iser_pdu_from_message(&pdu, message, length, &fault) == ISER_CONTROL)
         link->handler->received(link->owner, &pdu);

@@ -46,7 +46,7 @@ static void log_in(struct iser_link *link)
 {
     static const char text[] = "InitiatorName=i\0TargetName=" NAME "\0RDMAExtensions=Yes\0"
                                "InitialR2T=No\0MaxBurstLength=1024";
-    uint8_t bhs[ISER_BHS] = {ISER_LOGIN | ISER_IMMEDIATE, 0x87};
+    uint8_t bhs[ISCSI_BHS] = {ISCSI_LOGIN | ISCSI_IMMEDIATE, 0x87};
 
     link->handler->received(link->owner,
                             &(struct iser_pdu){bhs, (const uint8_t *)text, sizeof(text)});

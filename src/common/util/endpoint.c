@@ -55,13 +55,12 @@ struct util_endpoint_text util_endpoint_text(const struct in6_addr *address, uin
     return out;
 }
 
-const char *util_endpoint_parse(const char *text, const char *default_host, uint16_t default_port,
-                                struct sockaddr_storage *out)
+/* Points *name at the host, inside `copy`. Leaves *port alone if the text has none. */
+static const char *split(const char *text, char copy[NI_MAXHOST], const char **name, uint64_t *port)
 {
-    char copy[NI_MAXHOST], *host = copy, *colon;
-    uint64_t port = default_port;
+    char *host = copy, *colon;
 
-    if (snprintf(copy, sizeof(copy), "%s", text + strspn(text, " \t")) >= (int)sizeof(copy))
+    if (snprintf(copy, NI_MAXHOST, "%s", text + strspn(text, " \t")) >= NI_MAXHOST)
         return "it is too long";
     for (size_t end = strlen(copy); end && strchr(" \t\r\n", copy[end - 1]); end--)
         copy[end - 1] = '\0';
@@ -76,9 +75,31 @@ const char *util_endpoint_parse(const char *text, const char *default_host, uint
     }
     if (colon) {
         *colon = '\0';
-        if (!util_text_number(colon + 1, UINT16_MAX, &port))
+        if (!util_text_number(colon + 1, UINT16_MAX, port))
             return "the port is not a number from 0 to 65535";
     }
+    *name = host;
+    return NULL;
+}
+
+const char *util_endpoint_check(const char *text)
+{
+    char copy[NI_MAXHOST];
+    const char *host;
+    uint64_t port;
+
+    return split(text, copy, &host, &port);
+}
+
+const char *util_endpoint_parse(const char *text, const char *default_host, uint16_t default_port,
+                                struct sockaddr_storage *out)
+{
+    char copy[NI_MAXHOST];
+    uint64_t port = default_port;
+    const char *host, *problem = split(text, copy, &host, &port);
+
+    if (problem)
+        return problem;
     if (!*host && !default_host)
         return "it names no host";
 

@@ -50,3 +50,6 @@ struct util_endpoint_text util_endpoint_text(const struct in6_addr *address, uin
  */
 const char *util_endpoint_parse(const char *text, const char *default_host, uint16_t default_port,
                                 struct sockaddr_storage *out);
+
+/* Checks only the form of such a text, and resolves nothing. */
+const char *util_endpoint_check(const char *text);

@@ -1,71 +1,62 @@
 /* iSER (RFC 7145), and the iSCSI PDUs (RFC 7143) and SCSI commands in it. */
 #include "inspect/decode/upper.h"
-#include "wire/bytes.h"
-
-enum {
-    ISCSI_PORT = 3260,
-    BHS_SIZE = 48,
-    SCSI_COMMAND = 0x01,
-    LOGIN_REQUEST = 0x03,
-    SCSI_RESPONSE = 0x21,
-    LOGIN_RESPONSE = 0x23,
-    SERVICE_ACTION_IN = 0x9e,
-};
+#include "wire/iscsi.h"
+#include "wire/scsi.h"
 
 static const char *const pdus[] = {
-    [0x00] = "NOP-Out",
-    [0x01] = "SCSI Command",
-    [0x02] = "Task Management Request",
-    [0x03] = "Login Request",
-    [0x04] = "Text Request",
-    [0x05] = "Data-Out",
-    [0x06] = "Logout Request",
-    [0x10] = "SNACK Request",
-    [0x20] = "NOP-In",
-    [0x21] = "SCSI Response",
-    [0x23] = "Login Response",
-    [0x22] = "Task Management Response",
-    [0x24] = "Text Response",
-    [0x25] = "Data-In",
-    [0x26] = "Logout Response",
-    [0x31] = "R2T",
-    [0x32] = "Async Message",
-    [0x3f] = "Reject",
+    [ISCSI_NOP_OUT] = "NOP-Out",
+    [ISCSI_COMMAND] = "SCSI Command",
+    [ISCSI_TMF_REQUEST] = "Task Management Request",
+    [ISCSI_LOGIN] = "Login Request",
+    [ISCSI_TEXT] = "Text Request",
+    [ISCSI_DATA_OUT] = "Data-Out",
+    [ISCSI_LOGOUT] = "Logout Request",
+    [ISCSI_SNACK] = "SNACK Request",
+    [ISCSI_NOP_IN] = "NOP-In",
+    [ISCSI_RESPONSE] = "SCSI Response",
+    [ISCSI_LOGIN_RESPONSE] = "Login Response",
+    [ISCSI_TMF_RESPONSE] = "Task Management Response",
+    [ISCSI_TEXT_RESPONSE] = "Text Response",
+    [ISCSI_DATA_IN] = "Data-In",
+    [ISCSI_LOGOUT_RESPONSE] = "Logout Response",
+    [ISCSI_R2T] = "R2T",
+    [ISCSI_ASYNC] = "Async Message",
+    [ISCSI_REJECT] = "Reject",
 };
 
 static const struct command {
     const char *name;
     bool has_blocks;
 } commands[256] = {
-    [0x00] = {"TEST UNIT READY", false},
-    [0x03] = {"REQUEST SENSE", false},
-    [0x12] = {"INQUIRY", false},
-    [0x15] = {"MODE SELECT(6)", false},
-    [0x1a] = {"MODE SENSE(6)", false},
-    [0x1b] = {"START STOP UNIT", false},
-    [0x25] = {"READ CAPACITY(10)", false},
-    [0x28] = {"READ(10)", true},
-    [0x2a] = {"WRITE(10)", true},
-    [0x2f] = {"VERIFY(10)", true},
-    [0x35] = {"SYNCHRONIZE CACHE(10)", true},
-    [0x41] = {"WRITE SAME(10)", true},
-    [0x42] = {"UNMAP", false},
-    [0x4d] = {"LOG SENSE", false},
-    [0x55] = {"MODE SELECT(10)", false},
-    [0x5a] = {"MODE SENSE(10)", false},
-    [0x5e] = {"PERSISTENT RESERVE IN", false},
-    [0x5f] = {"PERSISTENT RESERVE OUT", false},
-    [0x88] = {"READ(16)", true},
-    [0x89] = {"COMPARE AND WRITE", true},
-    [0x8a] = {"WRITE(16)", true},
-    [0x8f] = {"VERIFY(16)", true},
-    [0x91] = {"SYNCHRONIZE CACHE(16)", true},
-    [0x93] = {"WRITE SAME(16)", true},
-    [0x9e] = {"SERVICE ACTION IN(16)", false},
-    [0xa0] = {"REPORT LUNS", false},
-    [0xa3] = {"MAINTENANCE IN", false},
-    [0xa8] = {"READ(12)", true},
-    [0xaa] = {"WRITE(12)", true},
+    [SCSI_TEST_UNIT_READY] = {"TEST UNIT READY", false},
+    [SCSI_REQUEST_SENSE] = {"REQUEST SENSE", false},
+    [SCSI_INQUIRY] = {"INQUIRY", false},
+    [SCSI_MODE_SELECT_6] = {"MODE SELECT(6)", false},
+    [SCSI_MODE_SENSE_6] = {"MODE SENSE(6)", false},
+    [SCSI_START_STOP_UNIT] = {"START STOP UNIT", false},
+    [SCSI_READ_CAPACITY_10] = {"READ CAPACITY(10)", false},
+    [SCSI_READ_10] = {"READ(10)", true},
+    [SCSI_WRITE_10] = {"WRITE(10)", true},
+    [SCSI_VERIFY_10] = {"VERIFY(10)", true},
+    [SCSI_SYNC_CACHE_10] = {"SYNCHRONIZE CACHE(10)", true},
+    [SCSI_WRITE_SAME_10] = {"WRITE SAME(10)", true},
+    [SCSI_UNMAP] = {"UNMAP", false},
+    [SCSI_LOG_SENSE] = {"LOG SENSE", false},
+    [SCSI_MODE_SELECT_10] = {"MODE SELECT(10)", false},
+    [SCSI_MODE_SENSE_10] = {"MODE SENSE(10)", false},
+    [SCSI_PERSISTENT_RESERVE_IN] = {"PERSISTENT RESERVE IN", false},
+    [SCSI_PERSISTENT_RESERVE_OUT] = {"PERSISTENT RESERVE OUT", false},
+    [SCSI_READ_16] = {"READ(16)", true},
+    [SCSI_COMPARE_AND_WRITE] = {"COMPARE AND WRITE", true},
+    [SCSI_WRITE_16] = {"WRITE(16)", true},
+    [SCSI_VERIFY_16] = {"VERIFY(16)", true},
+    [SCSI_SYNC_CACHE_16] = {"SYNCHRONIZE CACHE(16)", true},
+    [SCSI_WRITE_SAME_16] = {"WRITE SAME(16)", true},
+    [SCSI_SERVICE_IN_16] = {"SERVICE ACTION IN(16)", false},
+    [SCSI_REPORT_LUNS] = {"REPORT LUNS", false},
+    [SCSI_MAINTENANCE_IN] = {"MAINTENANCE IN", false},
+    [SCSI_READ_12] = {"READ(12)", true},
+    [SCSI_WRITE_12] = {"WRITE(12)", true},
 };
 
 static bool proves(const struct inspect_session *session, const struct inspect_message *message)
@@ -78,28 +69,29 @@ static bool proves(const struct inspect_session *session, const struct inspect_m
         return false;
 
     const uint8_t *bhs = message->bytes + VERBENA_ISER_HEADER_SIZE;
-    uint32_t size = VERBENA_ISER_HEADER_SIZE + BHS_SIZE + bhs[4] * 4 + wire_get24(bhs + 5);
+    uint32_t size = VERBENA_ISER_HEADER_SIZE + ISCSI_BHS + bhs[ISCSI_AT_AHS_LENGTH] * 4 +
+                    wire_get24(bhs + ISCSI_AT_DATA_LENGTH);
     bool fits = message->whole ? message->length >= size && message->length <= size + 3
                                : message->length < size;
-    unsigned opcode = bhs[0] & 0x3f;
+    unsigned opcode = iscsi_opcode(bhs);
 
     if (session->from_start)
-        return fits && message->from_client && opcode == LOGIN_REQUEST;
+        return fits && message->from_client && opcode == ISCSI_LOGIN;
     return fits && session->port == ISCSI_PORT && WIRE_NAME(pdus, opcode, NULL);
 }
 
 static void decode_command(const uint8_t *bhs, struct inspect_upper *upper)
 {
-    const uint8_t *cdb = bhs + 32;
+    const uint8_t *cdb = bhs + ISCSI_AT_CDB;
     const struct command *command = &commands[cdb[0]];
-    bool capacity = cdb[0] == SERVICE_ACTION_IN && (cdb[1] & 0x1f) == 0x10;
+    bool capacity = cdb[0] == SCSI_SERVICE_IN_16 && (cdb[1] & 0x1f) == SCSI_READ_CAPACITY_16;
 
     if (command->name)
         inspect_upper_say(upper, capacity ? "READ CAPACITY(16)" : command->name);
     inspect_upper_add(upper, "cdb_opcode", cdb[0],
                       INSPECT_FIELD_HEX | (command->name ? 0 : INSPECT_FIELD_BRIEF));
-    inspect_upper_add(upper, "lun", wire_get16(bhs + 8) & 0x3fff, INSPECT_FIELD_BRIEF);
-    inspect_upper_add(upper, "transfer_length", wire_get32(bhs + 20), 0);
+    inspect_upper_add(upper, "lun", wire_get16(bhs + ISCSI_AT_LUN) & 0x3fff, INSPECT_FIELD_BRIEF);
+    inspect_upper_add(upper, "transfer_length", iscsi_get(bhs, ISCSI_AT_EXPECTED_LENGTH), 0);
     if (!command->has_blocks)
         return;
 
@@ -115,23 +107,23 @@ static void decode_command(const uint8_t *bhs, struct inspect_upper *upper)
 
 static void decode_pdu(const uint8_t *bhs, size_t captured, struct inspect_upper *upper)
 {
-    unsigned opcode = bhs[0] & 0x3f;
+    unsigned opcode = iscsi_opcode(bhs);
 
     inspect_upper_say(upper, "iSCSI");
     inspect_upper_say(upper, WIRE_NAME(pdus, opcode, "PDU"));
     inspect_upper_add(upper, "iscsi_opcode", opcode, INSPECT_FIELD_HEX);
-    if (captured >= 20)
-        inspect_upper_add(upper, "itt", wire_get32(bhs + 16),
+    if (captured >= ISCSI_AT_ITT + 4)
+        inspect_upper_add(upper, "itt", iscsi_get(bhs, ISCSI_AT_ITT),
                           INSPECT_FIELD_HEX | INSPECT_FIELD_BRIEF);
-    if (captured < BHS_SIZE)
+    if (captured < ISCSI_BHS)
         return;
-    inspect_upper_add(upper, "data_length", wire_get24(bhs + 5), 0);
-    if (opcode == SCSI_COMMAND)
+    inspect_upper_add(upper, "data_length", wire_get24(bhs + ISCSI_AT_DATA_LENGTH), 0);
+    if (opcode == ISCSI_COMMAND)
         decode_command(bhs, upper);
-    else if (opcode == SCSI_RESPONSE)
-        inspect_upper_add(upper, "status", bhs[3], INSPECT_FIELD_BRIEF);
-    else if (opcode == LOGIN_RESPONSE)
-        inspect_upper_add(upper, "status", wire_get16(bhs + 36),
+    else if (opcode == ISCSI_RESPONSE)
+        inspect_upper_add(upper, "status", bhs[ISCSI_AT_STATUS], INSPECT_FIELD_BRIEF);
+    else if (opcode == ISCSI_LOGIN_RESPONSE)
+        inspect_upper_add(upper, "status", wire_get16(bhs + ISCSI_AT_LOGIN_STATUS),
                           INSPECT_FIELD_HEX | INSPECT_FIELD_BRIEF);
 }
 

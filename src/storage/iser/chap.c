@@ -132,7 +132,7 @@ static void digest(const struct nettle_hash *hash, uint8_t id, const char *secre
 void iser_chap_challenge(struct iser_chap *chap, struct iser_text *out)
 {
     for (size_t i = 0; i < sizeof(chap->challenge); i += 8)
-        scsi_put64(chap->challenge + i, util_random());
+        wire_put64(chap->challenge + i, util_random());
     chap->challenge_length = chap->hash->digest_size;
     chap->id = (uint8_t)util_random();
     iser_text_add(out, "CHAP_I=%u", chap->id);

@@ -182,7 +182,7 @@ static enum iser_list_result list_portal(struct walk *walk, struct iser_listing 
     if (count > 0) {
         result = walk->whole ? ISER_LIST_DONE : ISER_LIST_FAILED;
     } else if (listing->may_try_iser && walk->url.scheme == ISER_SCHEME_ISCSI && !is_final(count)) {
-        snprintf(listing->silence, sizeof(listing->silence), "%s",
+        snprintf(listing->tcp_result, sizeof(listing->tcp_result), "%s",
                  count ? verbena_iser_error(session) : "iSCSI lists no target");
         result = ISER_LIST_TRY_ISER;
     } else if (count) {

@@ -34,15 +34,15 @@ struct iser_listing {
     /* Called for each address of a target. The target's LUNs follow the first. */
     void (*target)(const char *name, const char *address);
     void (*lun)(const struct iser_url *url, const struct verbena_iser_lun_info *info);
-    bool may_try_iser;  /* the portal has been given without a protocol */
-    char silence[1024]; /* after ISER_LIST_TRY_ISER, what TCP has led to */
+    bool may_try_iser;     /* the portal has been given without a protocol */
+    char tcp_result[1024]; /* after ISER_LIST_TRY_ISER, what TCP has led to */
 };
 
 enum iser_list_result {
     ISER_LIST_DONE,
     ISER_LIST_FAILED, /* in whole or in part */
     ISER_LIST_EMPTY,
-    ISER_LIST_TRY_ISER, /* the portal has nothing to say over TCP, which is not a failure yet */
+    ISER_LIST_TRY_ISER, /* TCP found no target, and iSER is still to be tried */
 };
 
 /* Lists the LUN that the URL names, or else its target's LUNs, or else all that its portal has. */

@@ -74,7 +74,7 @@ enum iser_key {
 
 struct iser_keys {
     uint32_t value[ISER_KEY_COUNT]; /* in force; booleans and digests are 0 or 1 */
-    uint32_t ours[ISER_KEY_COUNT];  /* what this end wishes, or can bear */
+    uint32_t ours[ISER_KEY_COUNT];  /* what this end offers, or the most that it accepts */
     bool offered[ISER_KEY_COUNT];
     bool rdma;
 };

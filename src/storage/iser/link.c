@@ -72,7 +72,7 @@ static unsigned class_of(size_t size)
 static void destroy(struct iser_link *link, struct iser_buffer *buffer)
 {
     if (buffer->region)
-        link->ops->conceal(buffer);
+        link->ops->deregister_buffer(buffer);
     munmap(buffer->bytes, buffer->size);
     free(buffer);
 }
@@ -103,7 +103,7 @@ static struct iser_buffer *create(struct iser_link *link, size_t size)
         free(buffer);
         return NULL;
     }
-    int error = link->ops->expose ? link->ops->expose(link, buffer) : 0;
+    int error = link->ops->register_buffer ? link->ops->register_buffer(link, buffer) : 0;
     if (error) {
         destroy(link, buffer);
         errno = -error;
@@ -112,7 +112,7 @@ static struct iser_buffer *create(struct iser_link *link, size_t size)
     return buffer;
 }
 
-struct iser_buffer *iser_link_borrow(struct iser_link *link, size_t size)
+struct iser_buffer *iser_link_get_buffer(struct iser_link *link, size_t size)
 {
     unsigned class = class_of(size);
     struct iser_buffer *buffer = link->idle[class];
@@ -130,13 +130,13 @@ struct iser_buffer *iser_link_borrow(struct iser_link *link, size_t size)
     return create(link, (size_t)SMALLEST << class);
 }
 
-void iser_link_return(struct iser_link *link, struct iser_buffer **borrowed)
+void iser_link_put_buffer(struct iser_link *link, struct iser_buffer **held)
 {
-    struct iser_buffer *buffer = *borrowed;
+    struct iser_buffer *buffer = *held;
 
     if (!buffer)
         return;
-    *borrowed = NULL;
+    *held = NULL;
     if (buffer->size > IDLE_MAX) {
         destroy(link, buffer);
         return;
@@ -173,9 +173,9 @@ struct iser_work *iser_link_work(struct iser_link *link, enum iser_work_kind kin
 void iser_link_queue(struct iser_link *link, struct iser_work *work)
 {
     if (work->kind == ISER_SEND)
-        scsi_put24(work->bhs + ISER_AT_DATA_LENGTH, work->length);
-    if (link->ops->seal)
-        link->ops->seal(link, work);
+        wire_put24(work->bhs + ISCSI_AT_DATA_LENGTH, work->length);
+    if (link->ops->add_digests)
+        link->ops->add_digests(link, work);
     util_list_append(&link->queued, &work->node);
 }
 
@@ -188,7 +188,7 @@ struct iser_work *iser_link_pdu(struct iser_link *link, const uint8_t *bhs, cons
     if (!work)
         return NULL;
     if (length) {
-        work->copy = iser_link_borrow(link, length);
+        work->copy = iser_link_get_buffer(link, length);
         if (!work->copy) {
             iser_link_fail(link, errno, "cannot get a buffer: %s", strerror(errno));
             free(work);
@@ -198,7 +198,7 @@ struct iser_work *iser_link_pdu(struct iser_link *link, const uint8_t *bhs, cons
         work->length = length;
         work->lkey = work->copy->lkey;
     }
-    memcpy(work->bhs, bhs, ISER_BHS);
+    memcpy(work->bhs, bhs, ISCSI_BHS);
     work->charge = sizeof(*work) + (length ? work->copy->size : 0);
     link->backlog += work->charge;
     return work;
@@ -217,7 +217,7 @@ void iser_link_retire(struct iser_link *link, struct iser_work *work)
     void *cookie = work->cookie;
 
     link->backlog -= work->charge;
-    iser_link_return(link, &work->copy);
+    iser_link_put_buffer(link, &work->copy);
     util_list_remove(&work->node);
     util_list_append(link->spare.next, &work->node);
     if (cookie)
@@ -230,7 +230,7 @@ void iser_link_shut(struct iser_link *link)
         return;
     iser_link_fail(link, ENOTCONN, "the connection was closed");
     link->closed = true;
-    link->awake = false;
+    link->pending = false;
     link->ops->shut(link);
     while (!util_list_empty(&link->posted))
         iser_link_retire(link, util_list_first(&link->posted, struct iser_work, node));

@@ -48,7 +48,7 @@ enum iser_work_kind {
 struct iser_work {
     struct util_list node;
     enum iser_work_kind kind;
-    uint8_t bhs[ISER_BHS + ISER_DIGEST];
+    uint8_t bhs[ISCSI_BHS + ISER_DIGEST];
     uint8_t *data; /* stays in place until the work is done */
     uint32_t length, lkey;
     /* A Send advertises them. RDMA Write goes to `read`, and RDMA Read comes from `write`. */
@@ -73,14 +73,14 @@ struct iser_link;
 struct iser_link_ops {
     /* Handles what has arrived, and returns whether there was anything. */
     bool (*progress)(struct iser_link *link);
-    /* Asks to be woken by the poller, and clears `awake` unless more came meanwhile. */
-    void (*rest)(struct iser_link *link);
-    /* Optional: sees each work as it is queued. */
-    void (*seal)(struct iser_link *link, struct iser_work *work);
+    /* Requests an event from the poller, and clears `pending` unless more came meanwhile. */
+    void (*arm)(struct iser_link *link);
+    /* Optional: computes the digests of a PDU as it is queued. */
+    void (*add_digests)(struct iser_link *link, struct iser_work *work);
     void (*flush)(struct iser_link *link);
     /* Optional: register and deregister a buffer. */
-    int (*expose)(struct iser_link *link, struct iser_buffer *buffer);
-    void (*conceal)(struct iser_buffer *buffer);
+    int (*register_buffer)(struct iser_link *link, struct iser_buffer *buffer);
+    void (*deregister_buffer)(struct iser_buffer *buffer);
     /* After this neither the device nor the peer touches any buffer. */
     void (*shut)(struct iser_link *link);
     void (*free)(struct iser_link *link);
@@ -91,9 +91,9 @@ struct iser_link {
     const struct iser_link_handler *handler;
     void *owner;
     bool rdma;
-    bool silent_loss; /* a dead peer is noticed only by sending it something */
+    bool needs_keepalive; /* a dead peer is noticed only by sending it something */
     bool connected;
-    bool awake; /* it wants progress, and the poller need not say so again */
+    bool pending; /* progress must be called, without an event from the poller */
     bool closed;
     int error;
     char reason[ISER_REASON_MAX];
@@ -111,7 +111,7 @@ void iser_link_init(struct iser_link *link, const struct iser_link_ops *ops);
 int iser_link_fail(struct iser_link *link, int error, const char *format, ...) UTIL_COLD
     UTIL_PRINTF(3, 4);
 
-/* Ends the connection and finishes all work. Borrowed buffers stay valid until iser_link_free. */
+/* Ends the connection and finishes all work. Buffers in use stay valid until iser_link_free. */
 void iser_link_shut(struct iser_link *link);
 void iser_link_free(struct iser_link *link);
 
@@ -121,9 +121,9 @@ static inline bool iser_link_drained(const struct iser_link *link)
 }
 
 /* A buffer of at least `size` bytes; NULL, with errno set, if none can be had. */
-struct iser_buffer *iser_link_borrow(struct iser_link *link, size_t size);
+struct iser_buffer *iser_link_get_buffer(struct iser_link *link, size_t size);
 /* Gives *buffer back unless it is NULL, and clears it. */
-void iser_link_return(struct iser_link *link, struct iser_buffer **buffer);
+void iser_link_put_buffer(struct iser_link *link, struct iser_buffer **buffer);
 
 /* Cleared work to fill in and queue. If there is no memory it fails the link, and returns NULL. */
 struct iser_work *iser_link_work(struct iser_link *link, enum iser_work_kind kind);

@@ -29,11 +29,11 @@ enum iser_login_status {
     ISER_OUT_OF_RESOURCES = 0x0302,
 };
 
-enum iser_proof {
-    ISER_UNPROVEN,   /* no method is agreed */
-    ISER_CHAP_BEGUN, /* the algorithm comes next */
-    ISER_CHALLENGED, /* the peer's response comes next */
-    ISER_PROVEN,     /* or no proof is needed */
+enum iser_auth_state {
+    ISER_AUTH_START,    /* no method is agreed */
+    ISER_CHAP_BEGUN,    /* the algorithm comes next */
+    ISER_CHALLENGED,    /* the peer's response comes next */
+    ISER_AUTHENTICATED, /* or no authentication is needed */
 };
 
 enum iser_login_step {
@@ -58,14 +58,14 @@ struct iser_login {
     struct iser_pairs pairs;
     struct iser_chap chap;
     enum iser_stage stage;
-    enum iser_proof proof;
+    enum iser_auth_state auth;
     unsigned steps;
     bool introduced, declared, transit;
 };
 
 /* What to send. The caller adds the sequence numbers, and a target the TSIH. */
 struct iser_login_pdu {
-    uint8_t bhs[ISER_BHS];
+    uint8_t bhs[ISCSI_BHS];
     struct iser_text text;
 };
 

@@ -9,7 +9,7 @@ _Static_assert(ISER_HEADER == VERBENA_ISER_HEADER_SIZE, "the iSER header");
 /* A digest goes out with its lowest byte first. */
 static void put_digest(uint8_t *out, uint32_t crc)
 {
-    scsi_put32(out, __builtin_bswap32(~crc));
+    wire_put32(out, __builtin_bswap32(~crc));
 }
 
 static uint32_t crc_of(const void *bytes, size_t length, uint32_t crc)
@@ -27,7 +27,7 @@ static bool digest_follows(const uint8_t *bytes, size_t length)
 
 void iser_pdu_header_digest(uint8_t *out, const uint8_t *bhs)
 {
-    put_digest(out, crc_of(bhs, ISER_BHS, UINT32_MAX));
+    put_digest(out, crc_of(bhs, ISCSI_BHS, UINT32_MAX));
 }
 
 size_t iser_pdu_trailer(uint8_t *out, const void *data, uint32_t length, bool digest)
@@ -43,15 +43,15 @@ size_t iser_pdu_trailer(uint8_t *out, const void *data, uint32_t length, bool di
 
 static size_t headers_length(const uint8_t *bhs)
 {
-    return ISER_BHS + 4U * bhs[ISER_AT_AHS_LENGTH];
+    return ISCSI_BHS + 4U * bhs[ISCSI_AT_AHS_LENGTH];
 }
 
 long iser_pdu_from_stream(struct iser_pdu *pdu, const uint8_t *bytes, size_t available,
                           struct iser_digests digests, const char **fault)
 {
-    if (available < ISER_BHS)
+    if (available < ISCSI_BHS)
         return 0;
-    uint32_t length = scsi_get24(bytes + ISER_AT_DATA_LENGTH);
+    uint32_t length = wire_get24(bytes + ISCSI_AT_DATA_LENGTH);
     size_t start = headers_length(bytes) + (digests.header ? ISER_DIGEST : 0);
     size_t padded = util_align(length, 4);
     bool data_digest = digests.data && length;
@@ -72,14 +72,14 @@ long iser_pdu_from_stream(struct iser_pdu *pdu, const uint8_t *bytes, size_t ava
 
 static const char *take_control(struct iser_pdu *pdu, const uint8_t *bhs, size_t available)
 {
-    if (available < ISER_BHS || available < headers_length(bhs))
+    if (available < ISCSI_BHS || available < headers_length(bhs))
         return "the message is shorter than its headers";
     available -= headers_length(bhs);
     pdu->bhs = bhs;
     pdu->data = bhs + headers_length(bhs);
-    pdu->length = scsi_get24(bhs + ISER_AT_DATA_LENGTH);
+    pdu->length = wire_get24(bhs + ISCSI_AT_DATA_LENGTH);
     /* libiscsi declares immediate data and sends none; its tag covers all of the data. */
-    if (!available && iser_opcode(bhs) == ISER_COMMAND && pdu->write.valid)
+    if (!available && iscsi_opcode(bhs) == ISCSI_COMMAND && pdu->write.valid)
         pdu->length = 0;
     return pdu->length > available ? "the message is shorter than its data segment" : NULL;
 }

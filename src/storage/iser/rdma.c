@@ -38,7 +38,7 @@ struct rdma {
     unsigned receives, sends_free, next_send;
     int access;
     uint8_t read_depth;
-    bool invalidates, greeted, disconnected;
+    bool invalidates, hello_seen, disconnected;
 };
 
 static struct rdma *rdma_of(struct iser_link *link)
@@ -68,12 +68,12 @@ static int register_memory(struct rdma *rdma, struct iser_buffer *buffer, int ac
     return 0;
 }
 
-static int rdma_expose(struct iser_link *link, struct iser_buffer *buffer)
+static int register_buffer(struct iser_link *link, struct iser_buffer *buffer)
 {
     return register_memory(rdma_of(link), buffer, rdma_of(link)->access);
 }
 
-static void rdma_conceal(struct iser_buffer *buffer)
+static void deregister_buffer(struct iser_buffer *buffer)
 {
     ibv_dereg_mr(buffer->region);
     buffer->region = NULL;
@@ -106,7 +106,7 @@ static void post_receives(struct rdma *rdma, const uint64_t *wr_ids, unsigned co
 
 static void answer_hello(struct rdma *rdma, bool usable)
 {
-    if (rdma->own_events || rdma->greeted) {
+    if (rdma->own_events || rdma->hello_seen) {
         iser_link_fail(&rdma->link, EPROTO, "malformed PDU: an unexpected iSER Hello");
         return;
     }
@@ -115,7 +115,7 @@ static void answer_hello(struct rdma *rdma, bool usable)
         iser_pdu_hello_reply(work->bhs, !usable, rdma->read_depth);
         iser_link_queue(&rdma->link, work);
     }
-    rdma->greeted = true;
+    rdma->hello_seen = true;
 }
 
 static void receive(struct rdma *rdma, const struct ibv_wc *wc)
@@ -133,7 +133,7 @@ static void receive(struct rdma *rdma, const struct ibv_wc *wc)
         answer_hello(rdma, kind == ISER_HELLO);
 }
 
-/* A send queue finishes in order, so one completion speaks for all the work before it. */
+/* A send queue finishes in order, so one completion covers all the work before it. */
 static void retire_through(struct rdma *rdma, uint64_t wr_id)
 {
     for (bool last = false; !last && !util_list_empty(&rdma->link.posted);) {
@@ -186,14 +186,14 @@ static bool rdma_progress(struct iser_link *link)
     return count > 0;
 }
 
-static void rdma_rest(struct iser_link *link)
+static void rdma_arm(struct iser_link *link)
 {
     struct rdma *rdma = rdma_of(link);
     int error = rdma->cq ? ibv_req_notify_cq(rdma->cq, 0) : 0;
 
     if (error)
         call_failed(rdma, abs(error), "ibv_req_notify_cq");
-    link->awake = rdma_progress(link);
+    link->pending = rdma_progress(link);
 }
 
 /* Sending */
@@ -209,10 +209,10 @@ static void describe_send(struct rdma *rdma, const struct iser_work *work, struc
         memcpy(slot, work->bhs, ISER_HEADER);
     } else {
         iser_pdu_control_header(slot, work->read, work->write);
-        memcpy(slot + ISER_HEADER, work->bhs, ISER_BHS);
+        memcpy(slot + ISER_HEADER, work->bhs, ISCSI_BHS);
     }
     wr->sg_list[wr->num_sge++] =
-        (struct ibv_sge){(uintptr_t)slot, ISER_HEADER + (hello ? 0 : ISER_BHS), rdma->slots.lkey};
+        (struct ibv_sge){(uintptr_t)slot, ISER_HEADER + (hello ? 0 : ISCSI_BHS), rdma->slots.lkey};
     wr->opcode = IBV_WR_SEND;
     if (work->invalidate.valid && rdma->invalidates) {
         wr->opcode = IBV_WR_SEND_WITH_INV;
@@ -274,7 +274,7 @@ static void completions_ready(struct iser_watch *watch)
 
     if (!ibv_get_cq_event(rdma->completions, &cq, &context))
         ibv_ack_cq_events(cq, 1);
-    rdma->link.awake = true;
+    rdma->link.pending = true;
 }
 
 static int make_slots(struct rdma *rdma)
@@ -324,7 +324,7 @@ static int make_queues(struct rdma *rdma)
     if (rdma_create_qp(rdma->id, rdma->pd, &attributes))
         return call_failed(rdma, errno, "rdma_create_qp");
     rdma->sends_free = SEND_DEPTH;
-    rdma->link.awake = true;
+    rdma->link.pending = true;
     return make_slots(rdma);
 }
 
@@ -347,7 +347,7 @@ static void rdma_free(struct iser_link *link)
     struct rdma *rdma = rdma_of(link);
 
     if (rdma->slots.region)
-        rdma_conceal(&rdma->slots);
+        deregister_buffer(&rdma->slots);
     if (rdma->slots.bytes)
         munmap(rdma->slots.bytes, rdma->slots.size);
     if (rdma->cq)
@@ -367,10 +367,10 @@ static struct rdma *create(int poller, unsigned receives)
 {
     static const struct iser_link_ops ops = {
         .progress = rdma_progress,
-        .rest = rdma_rest,
+        .arm = rdma_arm,
         .flush = rdma_flush,
-        .expose = rdma_expose,
-        .conceal = rdma_conceal,
+        .register_buffer = register_buffer,
+        .deregister_buffer = deregister_buffer,
         .shut = rdma_shut,
         .free = rdma_free,
     };
@@ -408,7 +408,7 @@ static void accept_request(struct rdma *rdma, const struct rdma_conn_param *requ
     rdma->id->context = rdma;
     link->local = rdma->id->route.addr.src_storage;
     link->peer = rdma->id->route.addr.dst_storage;
-    link->silent_loss = !is_iwarp(rdma);
+    link->needs_keepalive = !is_iwarp(rdma);
     /* On iWARP the data of an RDMA Read arrives as a remote write. */
     rdma->access = IBV_ACCESS_LOCAL_WRITE | (is_iwarp(rdma) ? IBV_ACCESS_REMOTE_WRITE : 0);
     if (make_queues(rdma)) {
@@ -471,7 +471,7 @@ static void handle_event(struct rdma *rdma, enum rdma_cm_event_type type, int st
         link->connected = true;
         break;
     case RDMA_CM_EVENT_DISCONNECTED:
-        rdma->disconnected = link->awake = true;
+        rdma->disconnected = link->pending = true;
         break;
     case RDMA_CM_EVENT_REJECTED:
         iser_link_fail(link, ECONNREFUSED, "cannot connect: %s",

@@ -9,7 +9,7 @@
 
 #include "storage/iser/link.h"
 
-#define PDU_MAX (ISER_BHS + 255 * 4 + ISER_SEGMENT_TCP + 2 * ISER_DIGEST)
+#define PDU_MAX (ISCSI_BHS + 255 * 4 + ISER_SEGMENT_TCP + 2 * ISER_DIGEST)
 #define PIECES_MAX 192
 
 struct tcp {
@@ -77,7 +77,7 @@ static bool tcp_progress(struct iser_link *link)
 {
     struct tcp *tcp = tcp_of(link);
 
-    link->awake = false; /* the poller says so again for as long as bytes wait */
+    link->pending = false; /* the poller says so again for as long as bytes wait */
     if (!link->connected) {
         finish_connecting(tcp);
         return link->connected;
@@ -94,17 +94,17 @@ static bool tcp_progress(struct iser_link *link)
     return count > 0;
 }
 
-static void tcp_rest(struct iser_link *link)
+static void tcp_arm(struct iser_link *link)
 {
-    link->awake = false;
+    link->pending = false;
 }
 
 /* Digests are fixed here, since they begin between two PDUs that may leave together. */
-static void tcp_seal(struct iser_link *link, struct iser_work *work)
+static void tcp_add_digests(struct iser_link *link, struct iser_work *work)
 {
-    work->header_length = ISER_BHS + (link->digests.header ? ISER_DIGEST : 0);
+    work->header_length = ISCSI_BHS + (link->digests.header ? ISER_DIGEST : 0);
     if (link->digests.header)
-        iser_pdu_header_digest(work->bhs + ISER_BHS, work->bhs);
+        iser_pdu_header_digest(work->bhs + ISCSI_BHS, work->bhs);
     work->trailer_length =
         (uint8_t)iser_pdu_trailer(work->trailer, work->data, work->length, link->digests.data);
 }
@@ -183,7 +183,7 @@ static void tcp_free(struct iser_link *link)
 
 static void wake(struct iser_watch *watch)
 {
-    UTIL_CONTAINER(watch, struct tcp, watch)->link.awake = true;
+    UTIL_CONTAINER(watch, struct tcp, watch)->link.pending = true;
 }
 
 static void tune(int fd)
@@ -204,8 +204,8 @@ static struct tcp *create(int poller, int fd)
 {
     static const struct iser_link_ops ops = {
         .progress = tcp_progress,
-        .rest = tcp_rest,
-        .seal = tcp_seal,
+        .arm = tcp_arm,
+        .add_digests = tcp_add_digests,
         .flush = tcp_flush,
         .shut = tcp_shut,
         .free = tcp_free,

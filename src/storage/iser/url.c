@@ -6,6 +6,7 @@
 #include <string.h>
 #include <strings.h>
 
+#include "common/util/endpoint.h"
 #include "common/util/text.h"
 #include "storage/scsi/codes.h"
 
@@ -91,24 +92,6 @@ static const char *take_path(struct iser_url *url, char *path)
     return url->has_lun && !*path ? "it has a LUN but no target's name" : take_name(url, path);
 }
 
-/* Only its form: the host is looked up when it is needed. */
-static const char *check_portal(const char *portal)
-{
-    const char *colon = strchr(portal, ':');
-    uint64_t port;
-
-    if (*portal == '[') {
-        const char *bracket = strchr(portal, ']');
-
-        if (!bracket || (bracket[1] && bracket[1] != ':'))
-            return "an IPv6 address is written [ADDRESS] or [ADDRESS]:PORT";
-        colon = strchr(bracket, ':');
-    }
-    return colon && !util_text_number(colon + 1, UINT16_MAX, &port)
-               ? "the port is not a number from 0 to 65535"
-               : NULL;
-}
-
 static const char *parse(struct iser_url *url, char *text)
 {
     const char *problem = NULL;
@@ -142,7 +125,7 @@ static const char *parse(struct iser_url *url, char *text)
     if (!problem &&
         snprintf(url->portal, sizeof(url->portal), bare ? "[%s]" : "%s", portal) > ISER_SETTING_MAX)
         return "the host's name is too long";
-    return problem ? problem : check_portal(url->portal);
+    return problem ? problem : util_endpoint_check(url->portal);
 }
 
 const char *iser_url_parse(struct iser_url *url, const char *text)

@@ -58,11 +58,11 @@ bool scsi_prepare_range(struct scsi_command *command)
     unsigned length = scsi_cdb_length(cdb[0]);
 
     if (length == 6) {
-        command->lba = scsi_get24(cdb + 1) & 0x1fffff;
+        command->lba = wire_get24(cdb + 1) & 0x1fffff;
         command->blocks = *count ? *count : 256;
     } else {
-        command->lba = length == 16 ? scsi_get64(cdb + 2) : scsi_get32(cdb + 2);
-        command->blocks = length == 10 ? scsi_get16(count) : scsi_get32(count);
+        command->lba = length == 16 ? wire_get64(cdb + 2) : wire_get32(cdb + 2);
+        command->blocks = length == 10 ? wire_get16(count) : wire_get32(count);
     }
     return in_range(command, command->lba, command->blocks);
 }
@@ -324,7 +324,7 @@ void scsi_write_same(struct scsi_command *command)
 
 bool scsi_prepare_unmap(struct scsi_command *command)
 {
-    uint16_t length = scsi_get16(command->cdb + 7);
+    uint16_t length = wire_get16(command->cdb + 7);
 
     if (command->cdb[1] & 1) /* ANCHOR */
         return scsi_fail_field(command, 1);
@@ -338,29 +338,29 @@ void scsi_unmap(struct scsi_command *command)
     if (!command->length)
         return;
     const uint8_t *first = command->data + 8;
-    size_t count = UTIL_MIN(scsi_get16(command->data + 2), command->length - 8) / 16;
+    size_t count = UTIL_MIN(wire_get16(command->data + 2), command->length - 8) / 16;
     uint64_t total = 0;
 
     /* A list with one bad range unmaps nothing. */
     for (const uint8_t *range = first; range < first + 16 * count; range += 16) {
-        if (!in_range(command, scsi_get64(range), scsi_get32(range + 8)))
+        if (!in_range(command, wire_get64(range), wire_get32(range + 8)))
             return;
-        total += scsi_get32(range + 8);
+        total += wire_get32(range + 8);
     }
     if (count > SCSI_UNMAP_RANGES_MAX || total > SCSI_UNMAP_BLOCKS_MAX) {
         scsi_fail(command, SCSI_INVALID_FIELD_IN_LIST);
         return;
     }
     for (const uint8_t *range = first; range < first + 16 * count; range += 16)
-        if (!discard(command, scsi_get64(range), scsi_get32(range + 8)))
+        if (!discard(command, wire_get64(range), wire_get32(range + 8)))
             return;
 }
 
 bool scsi_prepare_lba_status(struct scsi_command *command)
 {
-    command->lba = scsi_get64(command->cdb + 2);
+    command->lba = wire_get64(command->cdb + 2);
     return in_range(command, command->lba, 1) &&
-           scsi_expect_reply(command, scsi_get32(command->cdb + 10));
+           scsi_expect_reply(command, wire_get32(command->cdb + 10));
 }
 
 /* Reports one extent. Whatever is in doubt counts as mapped, which is always safe to say. */
@@ -381,8 +381,8 @@ void scsi_lba_status(struct scsi_command *command)
         end = command->lba + 1;
         allocated = true;
     }
-    scsi_put64(data + 8, command->lba);
-    scsi_put32(data + 16, (uint32_t)UTIL_MIN(end - command->lba, 1U << 31));
+    wire_put64(data + 8, command->lba);
+    wire_put32(data + 16, (uint32_t)UTIL_MIN(end - command->lba, 1U << 31));
     data[20] = !allocated;
     scsi_reply(command, data, sizeof(data));
 }

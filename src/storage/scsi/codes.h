@@ -2,56 +2,12 @@
 #pragma once
 
 #include "common/util/base.h"
+#include "wire/scsi.h"
 
 #define SCSI_CDB_MAX 16
 #define SCSI_SENSE_MAX 252
 #define SCSI_LUN_MAX 16383 /* flat space addressing */
 #define SCSI_NO_LUN UINT32_MAX
-
-enum scsi_opcode {
-    SCSI_TEST_UNIT_READY = 0x00,
-    SCSI_REQUEST_SENSE = 0x03,
-    SCSI_READ_6 = 0x08,
-    SCSI_WRITE_6 = 0x0a,
-    SCSI_INQUIRY = 0x12,
-    SCSI_MODE_SELECT_6 = 0x15,
-    SCSI_MODE_SENSE_6 = 0x1a,
-    SCSI_START_STOP_UNIT = 0x1b,
-    SCSI_PREVENT_ALLOW = 0x1e,
-    SCSI_READ_CAPACITY_10 = 0x25,
-    SCSI_READ_10 = 0x28,
-    SCSI_WRITE_10 = 0x2a,
-    SCSI_WRITE_VERIFY_10 = 0x2e,
-    SCSI_VERIFY_10 = 0x2f,
-    SCSI_PREFETCH_10 = 0x34,
-    SCSI_SYNC_CACHE_10 = 0x35,
-    SCSI_WRITE_SAME_10 = 0x41,
-    SCSI_UNMAP = 0x42,
-    SCSI_MODE_SELECT_10 = 0x55,
-    SCSI_MODE_SENSE_10 = 0x5a,
-    SCSI_READ_16 = 0x88,
-    SCSI_COMPARE_AND_WRITE = 0x89,
-    SCSI_WRITE_16 = 0x8a,
-    SCSI_OR_WRITE = 0x8b,
-    SCSI_WRITE_VERIFY_16 = 0x8e,
-    SCSI_VERIFY_16 = 0x8f,
-    SCSI_PREFETCH_16 = 0x90,
-    SCSI_SYNC_CACHE_16 = 0x91,
-    SCSI_WRITE_SAME_16 = 0x93,
-    SCSI_SERVICE_IN_16 = 0x9e,
-    SCSI_REPORT_LUNS = 0xa0,
-    SCSI_MAINTENANCE_IN = 0xa3,
-    SCSI_READ_12 = 0xa8,
-    SCSI_WRITE_12 = 0xaa,
-    SCSI_WRITE_VERIFY_12 = 0xae,
-    SCSI_VERIFY_12 = 0xaf,
-};
-
-enum scsi_service_action {
-    SCSI_REPORT_OPCODES = 0x0c,
-    SCSI_READ_CAPACITY_16 = 0x10,
-    SCSI_GET_LBA_STATUS = 0x12,
-};
 
 enum scsi_page {
     SCSI_VPD_PAGES = 0x00,

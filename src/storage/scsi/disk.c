@@ -88,7 +88,7 @@ static uint8_t format_sense(uint8_t *out, enum scsi_sense sense, bool descriptor
     memset(out, 0, 18);
     out[0] = descriptors ? 0x72 : 0x70;
     out[descriptors ? 1 : 2] = SCSI_SENSE_KEY(sense);
-    scsi_put16(out + (descriptors ? 2 : 12), (uint16_t)sense);
+    wire_put16(out + (descriptors ? 2 : 12), (uint16_t)sense);
     out[7] = descriptors ? 0 : 10;
     return 8 + out[7];
 }
@@ -118,7 +118,7 @@ bool scsi_fail_field(struct scsi_command *command, unsigned byte)
     uint8_t *pointer =
         command->descriptor_sense ? add_descriptor(command, 2, 8) + 4 : command->sense + 15;
     pointer[0] = 0xc0; /* valid, and in the CDB */
-    scsi_put16(pointer + 1, (uint16_t)byte);
+    wire_put16(pointer + 1, (uint16_t)byte);
     return false;
 }
 
@@ -129,10 +129,10 @@ bool scsi_fail_compare(struct scsi_command *command, uint32_t offset)
         uint8_t *information = add_descriptor(command, 0, 12);
 
         information[2] = 0x80;
-        scsi_put64(information + 4, offset);
+        wire_put64(information + 4, offset);
     } else {
         command->sense[0] |= 0x80;
-        scsi_put32(command->sense + 3, offset);
+        wire_put32(command->sense + 3, offset);
     }
     return false;
 }
@@ -215,7 +215,7 @@ static size_t list_opcodes(const struct scsi_disk *disk, uint8_t *data, bool tim
         out[7] = (uint8_t)scsi_cdb_length(out[0]);
         length += 8 + put_timeouts(out + 8, timeouts);
     }
-    scsi_put32(data, (uint32_t)length - 4);
+    wire_put32(data, (uint32_t)length - 4);
     return length;
 }
 
@@ -251,7 +251,7 @@ static void report_opcodes(struct scsi_command *command)
                (any && option == (any->flags & SCSI_HAS_ACTION ? BY_OPCODE : BY_ACTION))) {
         scsi_fail_field(command, 2);
     } else {
-        const struct scsi_operation *one = find(command->disk, cdb[3], scsi_get16(cdb + 4));
+        const struct scsi_operation *one = find(command->disk, cdb[3], wire_get16(cdb + 4));
 
         scsi_reply(command, data, describe_opcode(one, data, timeouts));
     }

@@ -69,7 +69,7 @@ static int file_write(void *context, const void *data, size_t length, uint64_t o
 
 /*
  * Linux reports a failed writeback to one caller, once, and drops the pages. A later flush would
- * then vouch for data that is gone, so flushes take turns and the first error stays.
+ * then report success for data that is gone, so flushes are serialized and the first error stays.
  */
 static int file_flush(void *context)
 {

@@ -34,7 +34,7 @@ static size_t standard_data(const struct scsi_command *command, uint8_t *data)
     put_padded(data + 16, 16, "DISK");
     put_padded(data + 32, 4, revision);
     for (size_t i = 0; i < UTIL_COUNT(versions); i++)
-        scsi_put16(data + 58 + 2 * i, versions[i]);
+        wire_put16(data + 58 + 2 * i, versions[i]);
     return 96;
 }
 
@@ -64,7 +64,7 @@ static size_t identification_page(const struct scsi_command *command, uint8_t *p
     size_t length = 24;
 
     memcpy(page + 4, naa, sizeof(naa));
-    scsi_put64(page + 8, command->disk->identifier);
+    wire_put64(page + 8, command->disk->identifier);
     memcpy(page + 16, relative_port, sizeof(relative_port));
     length += put_name(page + length, 0x98, name, ",t,0x0001"); /* the port */
     return length + put_name(page + length, 0xa8, name, "");    /* the device */
@@ -77,16 +77,16 @@ static size_t limits_page(const struct scsi_command *command, uint8_t *page)
 
     page[4] = 1; /* WSNZ: WRITE SAME of no blocks is refused, and does not mean all of them */
     page[5] = disk->store.ops.write ? SCSI_COMPARE_MAX : 0;
-    scsi_put16(page + 6, (uint16_t)blocks_per_granule(disk));
-    scsi_put32(page + 8, most / disk->store.block_size);
-    scsi_put32(page + 12, UTIL_MIN(most, 1U << 20) / disk->store.block_size);
+    wire_put16(page + 6, (uint16_t)blocks_per_granule(disk));
+    wire_put32(page + 8, most / disk->store.block_size);
+    wire_put32(page + 12, UTIL_MIN(most, 1U << 20) / disk->store.block_size);
     if (disk->store.ops.discard) {
-        scsi_put32(page + 20, SCSI_UNMAP_BLOCKS_MAX);
-        scsi_put32(page + 24, SCSI_UNMAP_RANGES_MAX);
-        scsi_put32(page + 28, blocks_per_granule(disk));
+        wire_put32(page + 20, SCSI_UNMAP_BLOCKS_MAX);
+        wire_put32(page + 24, SCSI_UNMAP_RANGES_MAX);
+        wire_put32(page + 28, blocks_per_granule(disk));
         page[32] = 0x80; /* the granules start at block 0 */
     }
-    scsi_put64(page + 36, SCSI_WRITE_SAME_MAX);
+    wire_put64(page + 36, SCSI_WRITE_SAME_MAX);
     return 64;
 }
 
@@ -137,7 +137,7 @@ bool scsi_prepare_inquiry(struct scsi_command *command)
         return scsi_fail_field(command, 2);
     if (vital && !command->disk)
         return scsi_fail(command, SCSI_LUN_NOT_SUPPORTED);
-    return scsi_expect_reply(command, scsi_get16(command->cdb + 3));
+    return scsi_expect_reply(command, wire_get16(command->cdb + 3));
 }
 
 void scsi_inquiry(struct scsi_command *command)
@@ -153,7 +153,7 @@ void scsi_inquiry(struct scsi_command *command)
             continue;
         size_t length = pages[i].fill(command, data);
         data[1] = pages[i].code;
-        scsi_put16(data + 2, (uint16_t)(length - 4));
+        wire_put16(data + 2, (uint16_t)(length - 4));
         scsi_reply(command, data, length);
         return;
     }
@@ -164,7 +164,7 @@ bool scsi_prepare_capacity(struct scsi_command *command)
 {
     const uint8_t *cdb = command->cdb;
 
-    return scsi_expect_reply(command, cdb[0] == SCSI_READ_CAPACITY_10 ? 8 : scsi_get32(cdb + 10));
+    return scsi_expect_reply(command, cdb[0] == SCSI_READ_CAPACITY_10 ? 8 : wire_get32(cdb + 10));
 }
 
 void scsi_capacity(struct scsi_command *command)
@@ -173,11 +173,11 @@ void scsi_capacity(struct scsi_command *command)
     uint8_t data[32] = {0};
 
     if (command->cdb[0] == SCSI_READ_CAPACITY_10) {
-        scsi_put32(data, (uint32_t)UTIL_MIN(disk->blocks - 1, UINT32_MAX));
-        scsi_put32(data + 4, disk->store.block_size);
+        wire_put32(data, (uint32_t)UTIL_MIN(disk->blocks - 1, UINT32_MAX));
+        wire_put32(data + 4, disk->store.block_size);
     } else {
-        scsi_put64(data, disk->blocks - 1);
-        scsi_put32(data + 8, disk->store.block_size);
+        wire_put64(data, disk->blocks - 1);
+        wire_put32(data + 8, disk->store.block_size);
         data[14] = disk->store.ops.discard ? 0xc0 : 0; /* LBPME, LBPRZ */
     }
     scsi_reply(command, data, sizeof(data));
@@ -185,7 +185,7 @@ void scsi_capacity(struct scsi_command *command)
 
 bool scsi_prepare_report(struct scsi_command *command)
 {
-    return scsi_expect_reply(command, scsi_get32(command->cdb + 6));
+    return scsi_expect_reply(command, wire_get32(command->cdb + 6));
 }
 
 void scsi_report_luns(struct scsi_command *command)
@@ -202,7 +202,7 @@ void scsi_report_luns(struct scsi_command *command)
         scsi_fail_field(command, 2);
         return;
     }
-    scsi_put32(data, 8 * count);
+    wire_put32(data, 8 * count);
     for (unsigned lun = 0; lun < count; lun++)
         scsi_lun_encode(data + 8 + 8 * lun, lun);
     scsi_reply(command, data, 8 + 8 * count);

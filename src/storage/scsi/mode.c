@@ -57,7 +57,7 @@ static bool is_short(const struct scsi_command *command)
 
 static uint32_t length_field(const struct scsi_command *command)
 {
-    return is_short(command) ? command->cdb[4] : scsi_get16(command->cdb + 7);
+    return is_short(command) ? command->cdb[4] : wire_get16(command->cdb + 7);
 }
 
 bool scsi_prepare_mode_sense(struct scsi_command *command)
@@ -72,12 +72,12 @@ bool scsi_prepare_mode_sense(struct scsi_command *command)
 static size_t put_block_descriptor(uint8_t *out, const struct scsi_disk *disk, bool long_form)
 {
     if (long_form) {
-        scsi_put64(out, disk->blocks);
-        scsi_put32(out + 12, disk->store.block_size);
+        wire_put64(out, disk->blocks);
+        wire_put32(out + 12, disk->store.block_size);
         return 16;
     }
-    scsi_put32(out, (uint32_t)UTIL_MIN(disk->blocks, UINT32_MAX));
-    scsi_put24(out + 5, disk->store.block_size);
+    wire_put32(out, (uint32_t)UTIL_MIN(disk->blocks, UINT32_MAX));
+    wire_put24(out + 5, disk->store.block_size);
     return 8;
 }
 
@@ -104,7 +104,7 @@ void scsi_mode_sense(struct scsi_command *command)
     if (header == 4) {
         data[0] = (uint8_t)(length - 1);
     } else {
-        scsi_put16(data, (uint16_t)(length - 2));
+        wire_put16(data, (uint16_t)(length - 2));
         data[4] = descriptor == 16;
     }
     scsi_reply(command, data, length);
@@ -148,12 +148,12 @@ static enum scsi_sense check_list(const struct scsi_command *command, const uint
 
     if (command->length < header)
         return SCSI_PARAMETER_LIST_LENGTH;
-    size_t descriptor = header == 4 ? list[3] : scsi_get16(list + 6), pages = header + descriptor;
+    size_t descriptor = header == 4 ? list[3] : wire_get16(list + 6), pages = header + descriptor;
     if (command->length < pages)
         return SCSI_PARAMETER_LIST_LENGTH;
     /* Both forms of block descriptor end with the block size. */
     if (descriptor && ((descriptor != 8 && descriptor != 16) ||
-                       scsi_get24(list + pages - 3) != command->disk->store.block_size))
+                       wire_get24(list + pages - 3) != command->disk->store.block_size))
         return SCSI_INVALID_FIELD_IN_LIST;
     return check_pages(command->disk, list + pages, command->length - pages, control);
 }

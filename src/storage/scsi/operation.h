@@ -1,8 +1,8 @@
 /* What the files that implement commands share. */
 #pragma once
 
-#include "storage/scsi/bytes.h"
 #include "storage/scsi/disk.h"
+#include "wire/bytes.h"
 
 #define SCSI_REPLY_MAX 4096 /* no parameter data that we return is longer */
 #define SCSI_GRANULE 4096   /* of the page cache, and of the holes in most file systems */

@@ -1,8 +1,8 @@
 /* Sense data and LUNs, as an initiator reads them. */
 #include <stdio.h>
 
-#include "storage/scsi/bytes.h"
 #include "storage/scsi/codes.h"
+#include "wire/bytes.h"
 
 struct meaning {
     unsigned code;
@@ -61,9 +61,9 @@ uint32_t scsi_sense_code(const uint8_t *sense, size_t length)
         return 0;
     switch (sense[0] & 0x7e) {
     case 0x70:
-        return (uint32_t)(sense[2] & 15) << 16 | (length >= 14 ? scsi_get16(sense + 12) : 0);
+        return (uint32_t)(sense[2] & 15) << 16 | (length >= 14 ? wire_get16(sense + 12) : 0);
     case 0x72:
-        return (uint32_t)(sense[1] & 15) << 16 | scsi_get16(sense + 2);
+        return (uint32_t)(sense[1] & 15) << 16 | wire_get16(sense + 2);
     default:
         return 0;
     }
@@ -86,12 +86,12 @@ char *scsi_describe(char *out, size_t size, uint8_t status, uint32_t sense)
 
 void scsi_lun_encode(uint8_t *bytes, uint32_t lun)
 {
-    scsi_put64(bytes, (uint64_t)(lun < 256 ? lun : 0x4000 | lun) << 48);
+    wire_put64(bytes, (uint64_t)(lun < 256 ? lun : 0x4000 | lun) << 48);
 }
 
 uint32_t scsi_lun_decode(const uint8_t *bytes)
 {
-    if (scsi_get64(bytes) << 16 || bytes[0] & 0x80)
+    if (wire_get64(bytes) << 16 || bytes[0] & 0x80)
         return SCSI_NO_LUN;
-    return scsi_get16(bytes) & SCSI_LUN_MAX;
+    return wire_get16(bytes) & SCSI_LUN_MAX;
 }

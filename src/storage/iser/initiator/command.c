@@ -12,7 +12,7 @@
 
 static bool is_scsi(const struct verbena_iser_command *command)
 {
-    return iser_opcode(command->bhs) == ISER_COMMAND;
+    return iscsi_opcode(command->bhs) == ISCSI_COMMAND;
 }
 
 static void fault(struct verbena_iser_session *session, const char *what)
@@ -53,13 +53,13 @@ void iser_command_work_done(void *session UTIL_UNUSED, void *command)
     ((struct verbena_iser_command *)command)->works--;
 }
 
-void iser_commands_recall(struct verbena_iser_session *session, bool retry)
+void iser_commands_requeue_or_fail(struct verbena_iser_session *session, bool retry)
 {
     struct util_list *first_queued = session->queued.next;
     uint64_t now = util_now();
 
     util_list_for_each (command, &session->sent, struct verbena_iser_command, node) {
-        iser_link_return(session->link, &command->bounce);
+        iser_link_put_buffer(session->link, &command->bounce);
         if (retry && is_scsi(command) && !command->aborting && now < command->deadline &&
             command->attempts < ATTEMPTS_MAX)
             requeue(command, first_queued);
@@ -70,13 +70,13 @@ void iser_commands_recall(struct verbena_iser_session *session, bool retry)
         if (!retry)
             iser_command_end(command, session->loss);
     util_list_for_each (command, &session->ended, struct verbena_iser_command, node)
-        iser_link_return(session->link, &command->bounce);
+        iser_link_put_buffer(session->link, &command->bounce);
 }
 
 static void explain(const struct verbena_iser_command *command)
 {
     struct verbena_iser_session *session = command->session;
-    uint32_t lun = scsi_lun_decode(command->bhs + ISER_AT_LUN);
+    uint32_t lun = scsi_lun_decode(command->bhs + ISCSI_AT_LUN);
     char text[128];
 
     if (command->result == -EREMOTEIO && command->has_status)
@@ -113,7 +113,7 @@ int iser_commands_deliver(struct verbena_iser_session *session)
 
         if (command->works)
             break;
-        iser_link_return(session->link, &command->bounce);
+        iser_link_put_buffer(session->link, &command->bounce);
         if (is_repeatable(command)) {
             requeue(command, session->queued.next);
             continue;
@@ -130,10 +130,10 @@ int iser_commands_deliver(struct verbena_iser_session *session)
 
 /* Sending */
 
-static void stamp(struct verbena_iser_session *session, uint8_t *bhs)
+static void put_sequence(struct verbena_iser_session *session, uint8_t *bhs)
 {
-    iser_put(bhs, ISER_AT_CMD_SN, session->cmd_sn);
-    iser_put(bhs, ISER_AT_EXP_STAT_SN, session->exp_stat_sn);
+    iscsi_put(bhs, ISCSI_AT_CMD_SN, session->cmd_sn);
+    iscsi_put(bhs, ISCSI_AT_EXP_STAT_SN, session->exp_stat_sn);
 }
 
 /* Gives the command a tag, and the deadline. Its last byte is the slot, and is never 0xff. */
@@ -154,10 +154,10 @@ static void enter(struct verbena_iser_command *command, unsigned slot, uint8_t *
     command->has_status = false;
     command->sense_length = 0;
     command->residual = command->length;
-    memcpy(bhs, command->bhs, ISER_BHS);
-    iser_put(bhs, ISER_AT_ITT, command->itt);
-    stamp(session, bhs);
-    session->cmd_sn += !(bhs[0] & ISER_IMMEDIATE);
+    memcpy(bhs, command->bhs, ISCSI_BHS);
+    iscsi_put(bhs, ISCSI_AT_ITT, command->itt);
+    put_sequence(session, bhs);
+    session->cmd_sn += !(bhs[0] & ISCSI_IMMEDIATE);
 }
 
 /*
@@ -169,7 +169,7 @@ static uint32_t immediate_length(const struct verbena_iser_command *command)
     const struct iser_keys *keys = &command->session->login.keys;
     uint32_t limit = UTIL_MIN(keys->value[ISER_KEY_FIRST_BURST], iser_keys_segment(keys, false));
 
-    if (!(command->bhs[1] & ISER_WRITES) || !keys->value[ISER_KEY_IMMEDIATE_DATA])
+    if (!(command->bhs[1] & ISCSI_WRITES) || !keys->value[ISER_KEY_IMMEDIATE_DATA])
         return 0;
     return command->length <= limit ? command->length : keys->rdma ? 0 : limit;
 }
@@ -189,7 +189,7 @@ static bool send_command(struct verbena_iser_command *command)
     }
     struct iser_work *work = iser_link_work(link, ISER_SEND);
     if (!work) {
-        iser_link_return(link, &command->bounce);
+        iser_link_put_buffer(link, &command->bounce);
         return false;
     }
     unsigned slot = session->last_tag % ISER_QUEUE_DEPTH;
@@ -204,7 +204,7 @@ static bool send_command(struct verbena_iser_command *command)
         command->works++;
     }
     if (buffer && !work->length)
-        *(command->bhs[1] & ISER_READS ? &work->read : &work->write) =
+        *(command->bhs[1] & ISCSI_READS ? &work->read : &work->write) =
             (struct iser_tag){true, buffer->rkey, (uintptr_t)bytes};
     iser_link_queue(link, work);
     return true;
@@ -227,15 +227,15 @@ static void send_request(struct verbena_iser_command *request, uint8_t *bhs)
 int iser_request(struct verbena_iser_command *request)
 {
     struct verbena_iser_session *session = request->session;
-    uint8_t bhs[ISER_BHS];
+    uint8_t bhs[ISCSI_BHS];
     int error;
 
     while (!(error = iser_session_check(session, true)) && session->state != ISER_ONLINE)
         verbena_iser_process(session, 10);
     if (error)
         return error;
-    request->bhs[0] |= ISER_IMMEDIATE;
-    request->bhs[1] |= ISER_FINAL;
+    request->bhs[0] |= ISCSI_IMMEDIATE;
+    request->bhs[1] |= ISCSI_FINAL;
     send_request(request, bhs);
     iser_session_push(session);
     return iser_session_await(session, request);
@@ -245,18 +245,18 @@ int iser_request(struct verbena_iser_command *request)
 
 static void take_status(struct verbena_iser_command *command, const uint8_t *bhs)
 {
-    uint32_t residual = iser_get(bhs, ISER_AT_RESIDUAL);
+    uint32_t residual = iscsi_get(bhs, ISCSI_AT_RESIDUAL);
 
     command->has_status = true;
-    command->status = bhs[ISER_AT_STATUS];
-    command->residual = bhs[1] & ISER_UNDERFLOW  ? UTIL_MIN(residual, command->length)
-                        : bhs[1] & ISER_OVERFLOW ? -(int64_t)residual
-                                                 : 0;
+    command->status = bhs[ISCSI_AT_STATUS];
+    command->residual = bhs[1] & ISCSI_UNDERFLOW  ? UTIL_MIN(residual, command->length)
+                        : bhs[1] & ISCSI_OVERFLOW ? -(int64_t)residual
+                                                  : 0;
     bool good = command->status == SCSI_GOOD || command->status == SCSI_CONDITION_MET;
-    if (command->bhs[1] & ISER_READS && command->bounce)
+    if (command->bhs[1] & ISCSI_READS && command->bounce)
         memcpy(command->data, command->bounce->bytes,
                command->length - (size_t)UTIL_MAX(command->residual, 0));
-    else if (command->bhs[1] & ISER_READS && !command->session->link->rdma &&
+    else if (command->bhs[1] & ISCSI_READS && !command->session->link->rdma &&
              command->received < command->length)
         command->residual = command->length - command->received;
     iser_command_end(command, good ? 0 : -EREMOTEIO);
@@ -264,12 +264,12 @@ static void take_status(struct verbena_iser_command *command, const uint8_t *bhs
 
 static void on_response(struct verbena_iser_command *command, const struct iser_pdu *pdu)
 {
-    if (pdu->bhs[ISER_AT_RESPONSE]) {
+    if (pdu->bhs[ISCSI_AT_RESPONSE]) {
         iser_command_end(command, -EREMOTEIO);
         return;
     }
     if (pdu->length >= 2) {
-        uint32_t length = UTIL_MIN(scsi_get16(pdu->data), pdu->length - 2);
+        uint32_t length = UTIL_MIN(wire_get16(pdu->data), pdu->length - 2);
 
         command->sense_length = (uint8_t)UTIL_MIN(length, sizeof(command->sense));
         memcpy(command->sense, pdu->data + 2, command->sense_length);
@@ -279,24 +279,25 @@ static void on_response(struct verbena_iser_command *command, const struct iser_
 
 static void on_data_in(struct verbena_iser_command *command, const struct iser_pdu *pdu)
 {
-    if (command->session->link->rdma || !(command->bhs[1] & ISER_READS) ||
-        iser_get(pdu->bhs, ISER_AT_OFFSET) != command->received ||
+    if (command->session->link->rdma || !(command->bhs[1] & ISCSI_READS) ||
+        iscsi_get(pdu->bhs, ISCSI_AT_OFFSET) != command->received ||
         pdu->length > command->length - command->received) {
         fault(command->session, "a Data-In is out of order, or outside its command's data");
         return;
     }
     memcpy(command->data + command->received, pdu->data, pdu->length);
     command->received += pdu->length;
-    if (pdu->bhs[1] & ISER_HAS_STATUS)
+    if (pdu->bhs[1] & ISCSI_HAS_STATUS)
         take_status(command, pdu->bhs);
 }
 
 static void on_r2t(struct verbena_iser_command *command, const uint8_t *bhs)
 {
     struct verbena_iser_session *session = command->session;
-    uint32_t offset = iser_get(bhs, ISER_AT_OFFSET), left = iser_get(bhs, ISER_AT_DESIRED_LENGTH);
+    uint32_t offset = iscsi_get(bhs, ISCSI_AT_OFFSET),
+             left = iscsi_get(bhs, ISCSI_AT_DESIRED_LENGTH);
 
-    if (session->link->rdma || !(command->bhs[1] & ISER_WRITES) || command->works > BURSTS_MAX ||
+    if (session->link->rdma || !(command->bhs[1] & ISCSI_WRITES) || command->works > BURSTS_MAX ||
         offset > command->length || left > command->length - offset) {
         fault(session, "an R2T asks for data that its command does not have");
         return;
@@ -308,15 +309,15 @@ static void on_r2t(struct verbena_iser_command *command, const uint8_t *bhs)
             return;
         work->data = command->data + offset;
         work->length = UTIL_MIN(left, iser_keys_segment(&session->login.keys, false));
-        work->bhs[0] = ISER_DATA_OUT;
-        memcpy(work->bhs + ISER_AT_LUN, bhs + ISER_AT_LUN, 16); /* and both tags */
-        iser_put(work->bhs, ISER_AT_EXP_STAT_SN, session->exp_stat_sn);
-        iser_put(work->bhs, ISER_AT_DATA_SN, number);
-        iser_put(work->bhs, ISER_AT_OFFSET, offset);
+        work->bhs[0] = ISCSI_DATA_OUT;
+        memcpy(work->bhs + ISCSI_AT_LUN, bhs + ISCSI_AT_LUN, 16); /* and both tags */
+        iscsi_put(work->bhs, ISCSI_AT_EXP_STAT_SN, session->exp_stat_sn);
+        iscsi_put(work->bhs, ISCSI_AT_DATA_SN, number);
+        iscsi_put(work->bhs, ISCSI_AT_OFFSET, offset);
         offset += work->length;
         left -= work->length;
         if (!left) {
-            work->bhs[1] = ISER_FINAL;
+            work->bhs[1] = ISCSI_FINAL;
             work->cookie = command;
             command->works++;
         }
@@ -327,103 +328,103 @@ static void on_r2t(struct verbena_iser_command *command, const uint8_t *bhs)
 static void on_text(struct verbena_iser_command *request, const struct iser_pdu *pdu)
 {
     struct verbena_iser_session *session = request->session;
-    uint8_t bhs[ISER_BHS] = {ISER_TEXT | ISER_IMMEDIATE, ISER_FINAL};
+    uint8_t bhs[ISCSI_BHS] = {ISCSI_TEXT | ISCSI_IMMEDIATE, ISCSI_FINAL};
 
     if (!iser_pairs_append(&session->text, pdu, TEXT_MAX)) {
         iser_link_fail(session->link, E2BIG, "the list of targets is longer than 4 MiB");
-    } else if (pdu->bhs[1] & ISER_FINAL) {
+    } else if (pdu->bhs[1] & ISCSI_FINAL) {
         iser_command_end(request, 0);
     } else {
-        memcpy(bhs + ISER_AT_LUN, pdu->bhs + ISER_AT_LUN, 16);
-        stamp(session, bhs);
+        memcpy(bhs + ISCSI_AT_LUN, pdu->bhs + ISCSI_AT_LUN, 16);
+        put_sequence(session, bhs);
         iser_link_send(session->link, bhs, NULL, 0);
     }
 }
 
 /* What a successful task management function has ended gets no answer of its own. */
-static void cancel_managed(struct verbena_iser_command *request)
+static void cancel_aborted_tasks(struct verbena_iser_command *request)
 {
     const uint8_t *bhs = request->bhs;
-    bool one = (bhs[1] & 0x7f) == ISER_ABORT_TASK;
+    bool one = (bhs[1] & 0x7f) == ISCSI_ABORT_TASK;
 
-    if (request->status != ISER_FUNCTION_COMPLETE)
+    if (request->status != ISCSI_FUNCTION_COMPLETE)
         return;
     util_list_for_each (command, &request->session->sent, struct verbena_iser_command, node)
         if (is_scsi(command) &&
-            (one ? command->itt == iser_get(bhs, ISER_AT_REFERENCED_ITT)
+            (one ? command->itt == iscsi_get(bhs, ISCSI_AT_REFERENCED_ITT)
                  : iser_before(command->cmd_sn, request->cmd_sn) &&
-                       !memcmp(command->bhs + ISER_AT_LUN, bhs + ISER_AT_LUN, 8)))
+                       !memcmp(command->bhs + ISCSI_AT_LUN, bhs + ISCSI_AT_LUN, 8)))
             iser_command_end(command, -ECANCELED);
 }
 
 static void on_answer(struct verbena_iser_command *command, const struct iser_pdu *pdu)
 {
-    enum iser_opcode opcode = iser_opcode(pdu->bhs);
+    enum iscsi_opcode opcode = iscsi_opcode(pdu->bhs);
 
-    if (is_scsi(command) && opcode == ISER_RESPONSE) {
+    if (is_scsi(command) && opcode == ISCSI_RESPONSE) {
         on_response(command, pdu);
-    } else if (is_scsi(command) && opcode == ISER_DATA_IN) {
+    } else if (is_scsi(command) && opcode == ISCSI_DATA_IN) {
         on_data_in(command, pdu);
-    } else if (is_scsi(command) && opcode == ISER_R2T) {
+    } else if (is_scsi(command) && opcode == ISCSI_R2T) {
         on_r2t(command, pdu->bhs);
-    } else if (opcode != (iser_opcode(command->bhs) | 0x20)) {
+    } else if (opcode != (iscsi_opcode(command->bhs) | 0x20)) {
         fault(command->session, "an answer is of the wrong kind for its request");
-    } else if (opcode == ISER_TEXT_RESPONSE) {
+    } else if (opcode == ISCSI_TEXT_RESPONSE) {
         on_text(command, pdu);
     } else {
-        command->status = pdu->bhs[ISER_AT_RESPONSE];
-        if (opcode == ISER_MANAGE_RESPONSE)
-            cancel_managed(command);
+        command->status = pdu->bhs[ISCSI_AT_RESPONSE];
+        if (opcode == ISCSI_TMF_RESPONSE)
+            cancel_aborted_tasks(command);
         iser_command_end(command, 0);
     }
 }
 
-static void on_unasked(struct verbena_iser_session *session, const uint8_t *bhs)
+static void on_unsolicited(struct verbena_iser_session *session, const uint8_t *bhs)
 {
     enum {
         LOGOUT_REQUESTED = 1,
         SESSION_DROPPED = 3
     };
-    uint8_t event = bhs[ISER_AT_ASYNC_EVENT], pong[ISER_BHS] = {ISER_IMMEDIATE, ISER_FINAL};
+    uint8_t event = bhs[ISCSI_AT_ASYNC_EVENT], pong[ISCSI_BHS] = {ISCSI_IMMEDIATE, ISCSI_FINAL};
 
-    if (iser_opcode(bhs) == ISER_REJECT) {
+    if (iscsi_opcode(bhs) == ISCSI_REJECT) {
         iser_link_fail(session->link, EPROTO, "the target rejected a PDU (reason 0x%02x)", bhs[2]);
-    } else if (iser_opcode(bhs) == ISER_ASYNC) {
+    } else if (iscsi_opcode(bhs) == ISCSI_ASYNC) {
         if (event >= LOGOUT_REQUESTED && event <= SESSION_DROPPED)
             iser_link_fail(session->link, ECONNRESET, "the target has ended the connection");
-    } else if (iser_opcode(bhs) != ISER_NOP_IN) {
+    } else if (iscsi_opcode(bhs) != ISCSI_NOP_IN) {
         fault(session, "its opcode has no place in a session");
-    } else if (iser_get(bhs, ISER_AT_TTT) != ISER_NO_TAG) {
-        memcpy(pong + ISER_AT_LUN, bhs + ISER_AT_LUN, 16);
-        stamp(session, pong);
+    } else if (iscsi_get(bhs, ISCSI_AT_TTT) != ISCSI_NO_TAG) {
+        memcpy(pong + ISCSI_AT_LUN, bhs + ISCSI_AT_LUN, 16);
+        put_sequence(session, pong);
         iser_link_send(session->link, pong, NULL, 0);
     }
 }
 
 static bool uses_stat_sn(const uint8_t *bhs)
 {
-    switch (iser_opcode(bhs)) {
-    case ISER_DATA_IN:
-        return bhs[1] & ISER_HAS_STATUS;
-    case ISER_NOP_IN:
-        return iser_get(bhs, ISER_AT_ITT) != ISER_NO_TAG;
+    switch (iscsi_opcode(bhs)) {
+    case ISCSI_DATA_IN:
+        return bhs[1] & ISCSI_HAS_STATUS;
+    case ISCSI_NOP_IN:
+        return iscsi_get(bhs, ISCSI_AT_ITT) != ISCSI_NO_TAG;
     default:
-        return iser_opcode(bhs) != ISER_R2T;
+        return iscsi_opcode(bhs) != ISCSI_R2T;
     }
 }
 
 void iser_commands_receive(struct verbena_iser_session *session, const struct iser_pdu *pdu)
 {
     const uint8_t *bhs = pdu->bhs;
-    uint32_t itt = iser_get(bhs, ISER_AT_ITT), most = iser_get(bhs, ISER_AT_MAX_CMD_SN);
+    uint32_t itt = iscsi_get(bhs, ISCSI_AT_ITT), most = iscsi_get(bhs, ISCSI_AT_MAX_CMD_SN);
 
     if (uses_stat_sn(bhs))
-        session->exp_stat_sn = iser_get(bhs, ISER_AT_STAT_SN) + 1;
-    if (!iser_before(most + 1, iser_get(bhs, ISER_AT_EXP_CMD_SN)) &&
+        session->exp_stat_sn = iscsi_get(bhs, ISCSI_AT_STAT_SN) + 1;
+    if (!iser_before(most + 1, iscsi_get(bhs, ISCSI_AT_EXP_CMD_SN)) &&
         iser_before(session->max_cmd_sn, most))
         session->max_cmd_sn = most;
-    if (itt == ISER_NO_TAG) {
-        on_unasked(session, bhs);
+    if (itt == ISCSI_NO_TAG) {
+        on_unsolicited(session, bhs);
         return;
     }
     struct verbena_iser_command *command =
@@ -489,14 +490,14 @@ int verbena_iser_command_set(struct verbena_iser_command *command, uint32_t lun,
         return iser_session_fail(session, EINVAL, "a command moves at most 1 GiB");
     if ((unsigned)direction > VERBENA_ISER_TO_TARGET || (length && (!direction || !data)))
         return iser_session_fail(session, EINVAL, "data needs both memory and a direction");
-    memset(command->bhs, 0, ISER_BHS);
-    command->bhs[0] = ISER_COMMAND;
-    command->bhs[1] = ISER_FINAL | ISER_SIMPLE;
+    memset(command->bhs, 0, ISCSI_BHS);
+    command->bhs[0] = ISCSI_COMMAND;
+    command->bhs[1] = ISCSI_FINAL | ISCSI_SIMPLE;
     if (length)
-        command->bhs[1] |= direction == VERBENA_ISER_FROM_TARGET ? ISER_READS : ISER_WRITES;
-    scsi_lun_encode(command->bhs + ISER_AT_LUN, lun);
-    iser_put(command->bhs, ISER_AT_EXPECTED_LENGTH, (uint32_t)length);
-    memcpy(command->bhs + ISER_AT_CDB, cdb, cdb_length);
+        command->bhs[1] |= direction == VERBENA_ISER_FROM_TARGET ? ISCSI_READS : ISCSI_WRITES;
+    scsi_lun_encode(command->bhs + ISCSI_AT_LUN, lun);
+    iscsi_put(command->bhs, ISCSI_AT_EXPECTED_LENGTH, (uint32_t)length);
+    memcpy(command->bhs + ISCSI_AT_CDB, cdb, cdb_length);
     command->data = data;
     command->length = (uint32_t)length;
     return 0;

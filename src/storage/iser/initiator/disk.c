@@ -34,9 +34,9 @@ int verbena_iser_luns(struct verbena_iser_session *session, uint32_t *luns, size
     if (!data)
         return iser_session_fail(session, ENOMEM, "out of memory");
     iser_command_init(&command, session);
-    scsi_put32(cdb + 6, (uint32_t)size);
+    wire_put32(cdb + 6, (uint32_t)size);
     int error = ask(&command, 0, cdb, data, size);
-    size_t end = UTIL_MIN(8 + (size_t)scsi_get32(data), size - UTIL_MAX(command.residual, 0));
+    size_t end = UTIL_MIN(8 + (size_t)wire_get32(data), size - UTIL_MAX(command.residual, 0));
     for (size_t at = 8; !error && at + 8 <= end; at += 8) {
         uint32_t lun = scsi_lun_decode(data + at);
 
@@ -112,10 +112,10 @@ static int measure(struct reply *reply, uint32_t lun, struct verbena_iser_lun_in
 
     if (error)
         return error;
-    info->block_size = scsi_get32(data + (wide ? 8 : 4));
+    info->block_size = wire_get32(data + (wide ? 8 : 4));
     info->thin = wide && data[14] & 0x80;
     if (!info->block_size || info->block_size > TRANSFER_UNSTATED ||
-        __builtin_mul_overflow((wide ? scsi_get64(data) : scsi_get32(data)) + 1,
+        __builtin_mul_overflow((wide ? wire_get64(data) : wire_get32(data)) + 1,
                                (uint64_t)info->block_size, &info->size))
         return iser_session_fail(reply->command.session, EPROTO,
                                  "LUN %u: the target reports an impossible capacity", lun);
@@ -129,7 +129,7 @@ static int describe_disk(struct reply *reply, uint32_t lun, struct verbena_iser_
     int result = measure(reply, lun, info);
 
     if (result >= 0 && (result = ask_page(reply, lun, SCSI_VPD_LIMITS)) > 0) {
-        uint64_t most = (uint64_t)scsi_get32(data + 8) * info->block_size;
+        uint64_t most = (uint64_t)wire_get32(data + 8) * info->block_size;
 
         info->max_transfer = most <= UINT32_MAX ? (uint32_t)most : 0;
     }
@@ -206,12 +206,12 @@ int iser_command_set_transfer(struct verbena_iser_command *command, uint32_t lun
 
     if (lba <= UINT32_MAX - blocks && blocks <= UINT16_MAX) {
         cdb[0] = writes ? SCSI_WRITE_10 : SCSI_READ_10;
-        scsi_put32(cdb + 2, (uint32_t)lba);
-        scsi_put16(cdb + 7, (uint16_t)blocks);
+        wire_put32(cdb + 2, (uint32_t)lba);
+        wire_put16(cdb + 7, (uint16_t)blocks);
     } else {
         cdb[0] = writes ? SCSI_WRITE_16 : SCSI_READ_16;
-        scsi_put64(cdb + 2, lba);
-        scsi_put32(cdb + 10, blocks);
+        wire_put64(cdb + 2, lba);
+        wire_put32(cdb + 10, blocks);
     }
     return verbena_iser_command_set(command, lun, cdb, sizeof(cdb),
                                     writes ? VERBENA_ISER_TO_TARGET : VERBENA_ISER_FROM_TARGET,
@@ -224,7 +224,7 @@ int iser_command_check_whole(struct verbena_iser_command *command)
         return 0;
     return iser_session_fail(
         command->session, EIO, "LUN %u: a transfer of %u bytes left a residual of %" PRId64,
-        scsi_lun_decode(command->bhs + ISER_AT_LUN), command->length, command->residual);
+        scsi_lun_decode(command->bhs + ISCSI_AT_LUN), command->length, command->residual);
 }
 
 static int transfer(struct verbena_iser_session *session, uint32_t lun, bool writes, uint8_t *data,

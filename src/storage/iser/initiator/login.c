@@ -26,7 +26,7 @@ static bool refused(struct iser_login *login, unsigned status)
         return give_up(login, EACCES, "authentication failed: %s",
                        !*login->credentials->initiator.secret
                            ? "the target requires a CHAP user and secret"
-                       : login->proof == ISER_CHALLENGED
+                       : login->auth == ISER_CHALLENGED
                            ? "the target refused the CHAP user or secret, or mutual CHAP"
                            : "the target refused the CHAP user or secret");
     case ISER_NOT_AUTHORIZED:
@@ -60,7 +60,7 @@ static void introduce(struct iser_login *login, struct iser_text *out)
                   !has_secret        ? "None"
                   : login->discovery ? "None,CHAP"
                                      : "CHAP,None");
-    login->proof = has_secret ? ISER_UNPROVEN : ISER_PROVEN;
+    login->auth = has_secret ? ISER_AUTH_START : ISER_AUTHENTICATED;
 }
 
 static bool take_method(struct iser_login *login, struct iser_text *out)
@@ -69,7 +69,7 @@ static bool take_method(struct iser_login *login, struct iser_text *out)
 
     if (method && !strcmp(method, "CHAP")) {
         iser_text_add(out, "CHAP_A=" ISER_CHAP_ALGORITHMS);
-        login->proof = ISER_CHAP_BEGUN;
+        login->auth = ISER_CHAP_BEGUN;
         return true;
     }
     if (method && strcmp(method, "None") != 0)
@@ -77,7 +77,7 @@ static bool take_method(struct iser_login *login, struct iser_text *out)
     /* Discovery is commonly open even where sessions are not. */
     if (*login->credentials->target.secret && !login->discovery)
         return give_up(login, EACCES, "authentication failed: the target will not do mutual CHAP");
-    login->proof = ISER_PROVEN;
+    login->auth = ISER_AUTHENTICATED;
     return true;
 }
 
@@ -88,16 +88,16 @@ static bool take_challenge(struct iser_login *login, struct iser_text *out)
     if (!algorithm || !iser_chap_choose(&login->chap, algorithm) ||
         !iser_chap_respond(&login->chap, &login->credentials->initiator, &login->pairs, out))
         return give_up(login, EPROTO, "the target's CHAP challenge is not valid");
-    login->proof = *login->credentials->target.secret ? ISER_CHALLENGED : ISER_PROVEN;
-    if (login->proof == ISER_CHALLENGED)
+    login->auth = *login->credentials->target.secret ? ISER_CHALLENGED : ISER_AUTHENTICATED;
+    if (login->auth == ISER_CHALLENGED)
         iser_chap_challenge(&login->chap, out);
     return true;
 }
 
 static bool authenticate(struct iser_login *login, struct iser_text *out)
 {
-    switch (login->proof) {
-    case ISER_UNPROVEN:
+    switch (login->auth) {
+    case ISER_AUTH_START:
         return take_method(login, out);
     case ISER_CHAP_BEGUN:
         return take_challenge(login, out);
@@ -105,7 +105,7 @@ static bool authenticate(struct iser_login *login, struct iser_text *out)
         if (!iser_chap_verify(&login->chap, &login->credentials->target, &login->pairs))
             return give_up(login, EACCES,
                            "authentication failed: the target's own CHAP user or secret is wrong");
-        login->proof = ISER_PROVEN;
+        login->auth = ISER_AUTHENTICATED;
         return true;
     default:
         return true;
@@ -151,7 +151,7 @@ static bool negotiate(struct iser_login *login, struct iser_text *out)
 
 static bool enter_stage(struct iser_login *login, unsigned next, struct iser_text *out)
 {
-    if (!login->transit || login->proof != ISER_PROVEN ||
+    if (!login->transit || login->auth != ISER_AUTHENTICATED ||
         next != (login->stage == ISER_SECURITY ? ISER_OPERATIONAL : ISER_FULL_FEATURE))
         return give_up(login, EPROTO, "the target's login stages are out of order");
     login->stage = next;
@@ -178,10 +178,10 @@ static enum iser_login_step take(struct iser_login *login, const struct iser_pdu
                                  struct iser_text *out)
 {
     const uint8_t *bhs = response->bhs;
-    unsigned status = scsi_get16(bhs + ISER_AT_LOGIN_STATUS);
+    unsigned status = wire_get16(bhs + ISCSI_AT_LOGIN_STATUS);
     bool good;
 
-    if (iser_opcode(bhs) != ISER_LOGIN_RESPONSE)
+    if (iscsi_opcode(bhs) != ISCSI_LOGIN_RESPONSE)
         good = give_up(login, EPROTO, "the peer is not an iSCSI target");
     else if (++login->steps > ISER_LOGIN_STEPS_MAX ||
              !iser_pairs_append(&login->pairs, response, ISER_LOGIN_TEXT_MAX))
@@ -190,13 +190,13 @@ static enum iser_login_step take(struct iser_login *login, const struct iser_pdu
         return moved(login);
     else if (status)
         good = refused(login, status);
-    else if (bhs[1] & ISER_CONTINUE)
+    else if (bhs[1] & ISCSI_CONTINUE)
         return ISER_LOGIN_GOES_ON;
     else if (!iser_pairs_valid(&login->pairs))
         good = give_up(login, EPROTO, "the target's login text is not key=value pairs");
     else
         good = authenticate(login, out) && negotiate(login, out) &&
-               (!(bhs[1] & ISER_FINAL) || enter_stage(login, bhs[1] & 3, out));
+               (!(bhs[1] & ISCSI_FINAL) || enter_stage(login, bhs[1] & 3, out));
     iser_pairs_clear(&login->pairs);
     if (!good)
         return ISER_LOGIN_FAILED;
@@ -208,17 +208,17 @@ enum iser_login_step iser_login_ask(struct iser_login *login, const struct iser_
 {
     enum iser_login_step step = ISER_LOGIN_GOES_ON;
 
-    *request = (struct iser_login_pdu){.bhs = {ISER_LOGIN | ISER_IMMEDIATE}};
+    *request = (struct iser_login_pdu){.bhs = {ISCSI_LOGIN | ISCSI_IMMEDIATE}};
     if (response)
         step = take(login, response, &request->text);
     else
         introduce(login, &request->text);
-    /* We are ready to move on once our own proof is in the request. */
-    login->transit = login->proof >= ISER_CHALLENGED && !login->pairs.length;
+    /* We are ready to move on once our CHAP response is in the request. */
+    login->transit = login->auth >= ISER_CHALLENGED && !login->pairs.length;
     request->bhs[1] = (uint8_t)(login->stage << 2);
     if (login->transit)
         request->bhs[1] |=
-            ISER_FINAL | (login->stage == ISER_SECURITY ? ISER_OPERATIONAL : ISER_FULL_FEATURE);
-    memcpy(request->bhs + ISER_AT_ISID, login->isid, sizeof(login->isid));
+            ISCSI_FINAL | (login->stage == ISER_SECURITY ? ISER_OPERATIONAL : ISER_FULL_FEATURE);
+    memcpy(request->bhs + ISCSI_AT_ISID, login->isid, sizeof(login->isid));
     return step;
 }

@@ -14,13 +14,13 @@ static bool holds(const struct iser_buffer *buffer, const struct verbena_iser_co
 
 static int attach(struct iser_link *link, struct iser_region *region)
 {
-    return region->buffer.region ? 0 : link->ops->expose(link, &region->buffer);
+    return region->buffer.region ? 0 : link->ops->register_buffer(link, &region->buffer);
 }
 
 static void detach(struct verbena_iser_session *session, struct iser_region *region)
 {
     if (region->buffer.region)
-        session->link->ops->conceal(&region->buffer);
+        session->link->ops->deregister_buffer(&region->buffer);
 }
 
 void iser_regions_detach(struct verbena_iser_session *session)
@@ -39,11 +39,11 @@ const struct iser_buffer *iser_regions_map(struct verbena_iser_command *command,
             return &region->buffer;
         }
     }
-    command->bounce = iser_link_borrow(link, command->length);
+    command->bounce = iser_link_get_buffer(link, command->length);
     if (!command->bounce)
         return NULL;
     *bytes = command->bounce->bytes;
-    if (command->bhs[1] & ISER_WRITES)
+    if (command->bhs[1] & ISCSI_WRITES)
         memcpy(*bytes, command->data, command->length);
     return command->bounce;
 }

@@ -49,12 +49,12 @@ int verbena_iser_login(struct verbena_iser_session *session, const char *url)
 }
 
 static void begin(struct verbena_iser_command *request, struct verbena_iser_session *session,
-                  enum iser_opcode opcode)
+                  enum iscsi_opcode opcode)
 {
     iser_command_init(request, session);
     request->bhs[0] = opcode;
-    if (opcode != ISER_LOGOUT)
-        iser_put(request->bhs, ISER_AT_TTT, ISER_NO_TAG);
+    if (opcode != ISCSI_LOGOUT)
+        iscsi_put(request->bhs, ISCSI_AT_TTT, ISCSI_NO_TAG);
 }
 
 int verbena_iser_logout(struct verbena_iser_session *session)
@@ -67,7 +67,7 @@ int verbena_iser_logout(struct verbena_iser_session *session)
         return error;
     while (verbena_iser_process(session, -1) > 0)
         ;
-    begin(&request, session, ISER_LOGOUT);
+    begin(&request, session, ISCSI_LOGOUT);
     session->timeout = UTIL_MIN(timeout, LOGOUT_TIME);
     error =
         session->state == ISER_ONLINE ? iser_request(&request) : iser_session_check(session, true);
@@ -92,7 +92,7 @@ int verbena_iser_nop(struct verbena_iser_session *session)
 {
     struct verbena_iser_command request;
 
-    begin(&request, session, ISER_NOP_OUT);
+    begin(&request, session, ISCSI_NOP_OUT);
     return iser_request(&request);
 }
 
@@ -138,7 +138,7 @@ int verbena_iser_discover(struct verbena_iser_session *session, const char *url,
 
     if (result)
         return result;
-    begin(&request, session, ISER_TEXT);
+    begin(&request, session, ISCSI_TEXT);
     request.data = (uint8_t *)question;
     request.length = sizeof(question);
     result = iser_request(&request);
@@ -153,17 +153,18 @@ int verbena_iser_discover(struct verbena_iser_session *session, const char *url,
     return result;
 }
 
-static int manage(struct verbena_iser_command *request, enum iser_function function)
+static int manage(struct verbena_iser_command *request, enum iscsi_function function)
 {
     request->bhs[1] = function;
     int error = iser_request(request);
 
-    if (error || request->status == ISER_FUNCTION_COMPLETE || request->status == ISER_NO_SUCH_TASK)
+    if (error || request->status == ISCSI_FUNCTION_COMPLETE ||
+        request->status == ISCSI_NO_SUCH_TASK)
         return error;
-    if (request->status == ISER_NO_SUCH_LUN)
+    if (request->status == ISCSI_NO_SUCH_LUN)
         return iser_session_fail(request->session, ENXIO, "LUN %u: there is no such LUN",
-                                 scsi_lun_decode(request->bhs + ISER_AT_LUN));
-    if (request->status == ISER_FUNCTION_UNSUPPORTED)
+                                 scsi_lun_decode(request->bhs + ISCSI_AT_LUN));
+    if (request->status == ISCSI_FUNCTION_UNSUPPORTED)
         return iser_session_fail(request->session, EOPNOTSUPP,
                                  "the target does not support that task management function");
     return iser_session_fail(request->session, EREMOTEIO,
@@ -191,12 +192,12 @@ int verbena_iser_abort(struct verbena_iser_command *command)
         call_back_ended(session);
         return 0;
     }
-    begin(&request, session, ISER_MANAGE);
-    memcpy(request.bhs + ISER_AT_LUN, command->bhs + ISER_AT_LUN, 8);
-    iser_put(request.bhs, ISER_AT_REFERENCED_ITT, command->itt);
-    iser_put(request.bhs, ISER_AT_REFERENCED_CMD_SN, command->cmd_sn);
+    begin(&request, session, ISCSI_TMF_REQUEST);
+    memcpy(request.bhs + ISCSI_AT_LUN, command->bhs + ISCSI_AT_LUN, 8);
+    iscsi_put(request.bhs, ISCSI_AT_REFERENCED_ITT, command->itt);
+    iscsi_put(request.bhs, ISCSI_AT_REFERENCED_CMD_SN, command->cmd_sn);
     uint32_t itt = command->itt;
-    int error = manage(&request, ISER_ABORT_TASK);
+    int error = manage(&request, ISCSI_ABORT_TASK);
     /* "No such task" means that its answer is on the way. A callback may free the command. */
     while (!error && session->slots[itt & 0xff] && session->slots[itt & 0xff]->itt == itt)
         verbena_iser_process(session, -1);
@@ -215,9 +216,9 @@ int verbena_iser_reset_lun(struct verbena_iser_session *session, uint32_t lun)
     if (lun > SCSI_LUN_MAX)
         return iser_session_fail(session, EINVAL, "LUN %u is above %u", lun, SCSI_LUN_MAX);
     util_list_for_each (command, &session->queued, struct verbena_iser_command, node)
-        if (scsi_lun_decode(command->bhs + ISER_AT_LUN) == lun)
+        if (scsi_lun_decode(command->bhs + ISCSI_AT_LUN) == lun)
             iser_command_end(command, -ECANCELED);
-    begin(&request, session, ISER_MANAGE);
-    scsi_lun_encode(request.bhs + ISER_AT_LUN, lun);
-    return manage(&request, ISER_RESET_LUN);
+    begin(&request, session, ISCSI_TMF_REQUEST);
+    scsi_lun_encode(request.bhs + ISCSI_AT_LUN, lun);
+    return manage(&request, ISCSI_RESET_LUN);
 }

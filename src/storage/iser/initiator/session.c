@@ -1,4 +1,4 @@
-/* A session's life: connecting, logging in, making progress, and connecting again. */
+/* A session's states: connecting, logging in, making progress, and connecting again. */
 #include "storage/iser/initiator/session.h"
 
 #include <errno.h>
@@ -16,7 +16,7 @@
 
 #define DEFAULT_NAME "iqn.2026-12.invalid.verbena:initiator"
 #define DEFAULT_TIMEOUT (30 * UTIL_SECOND)
-#define PAUSE (200 * UTIL_MS)
+#define RECONNECT_DELAY (200 * UTIL_MS)
 #define REDIRECTIONS_MAX 4
 
 int iser_session_fail(struct verbena_iser_session *session, int error, const char *format, ...)
@@ -54,7 +54,7 @@ static void redirect(struct verbena_iser_session *session)
 
     if (++session->redirections > REDIRECTIONS_MAX) {
         iser_link_fail(session->link, ELOOP, "the target redirects the login again and again");
-    } else if (util_endpoint_parse(address, NULL, ISER_PORT, &session->redirection)) {
+    } else if (util_endpoint_parse(address, NULL, ISCSI_PORT, &session->redirection)) {
         iser_link_fail(session->link, EPROTO, "the target has moved to '%s', which is no address",
                        address);
     } else {
@@ -69,13 +69,13 @@ static void continue_login(struct verbena_iser_session *session, const struct is
     struct iser_login_pdu request;
 
     if (response) {
-        session->exp_stat_sn = iser_get(response->bhs, ISER_AT_STAT_SN) + 1;
-        session->max_cmd_sn = iser_get(response->bhs, ISER_AT_MAX_CMD_SN);
+        session->exp_stat_sn = iscsi_get(response->bhs, ISCSI_AT_STAT_SN) + 1;
+        session->max_cmd_sn = iscsi_get(response->bhs, ISCSI_AT_MAX_CMD_SN);
     }
     switch (iser_login_ask(login, response, &request)) {
     case ISER_LOGIN_GOES_ON:
-        iser_put(request.bhs, ISER_AT_CMD_SN, session->cmd_sn);
-        iser_put(request.bhs, ISER_AT_EXP_STAT_SN, session->exp_stat_sn);
+        iscsi_put(request.bhs, ISCSI_AT_CMD_SN, session->cmd_sn);
+        iscsi_put(request.bhs, ISCSI_AT_EXP_STAT_SN, session->exp_stat_sn);
         iser_link_send(session->link, request.bhs, request.text.bytes, request.text.length);
         break;
     case ISER_LOGIN_DONE:
@@ -128,7 +128,7 @@ static void drop_link(struct verbena_iser_session *session, bool retry)
 {
     if (session->link)
         iser_link_shut(session->link);
-    iser_commands_recall(session, retry);
+    iser_commands_requeue_or_fail(session, retry);
     if (!session->link)
         return;
     iser_regions_detach(session);
@@ -190,8 +190,9 @@ static void lose_link(struct verbena_iser_session *session)
         return;
     }
     note_loss(session, link->error, link->reason);
-    session->deadline = session->redirected || session->state == ISER_ONLINE ? now : now + PAUSE;
-    session->state = ISER_PAUSING;
+    session->deadline =
+        session->redirected || session->state == ISER_ONLINE ? now : now + RECONNECT_DELAY;
+    session->state = ISER_RECONNECT_WAIT;
     drop_link(session, true);
 }
 
@@ -227,7 +228,7 @@ static void timer_ready(struct iser_watch *watch)
 
     if (read(session->timer, &count, sizeof(count)) > 0) {
         session->timer_due = UTIL_NEVER;
-        session->timer_rang = true;
+        session->timer_expired = true;
     }
 }
 
@@ -238,10 +239,10 @@ static void check_deadlines(struct verbena_iser_session *session)
     double seconds = (double)session->timeout / UTIL_SECOND;
     uint64_t now = util_now();
 
-    session->timer_rang = false;
+    session->timer_expired = false;
     if (command && now >= command->deadline)
         iser_link_fail(session->link, ETIMEDOUT, "the target did not answer within %g s", seconds);
-    else if (now >= session->deadline && session->state == ISER_PAUSING)
+    else if (now >= session->deadline && session->state == ISER_RECONNECT_WAIT)
         start_connecting(session);
     else if (now >= session->deadline)
         iser_link_fail(session->link, ETIMEDOUT, "%s",
@@ -266,27 +267,27 @@ void iser_session_push(struct verbena_iser_session *session)
     if (link && !link->error)
         link->ops->flush(link);
     set_timer(session, oldest(session) ? oldest(session)->deadline : session->deadline);
-    /* Work that no descriptor announces. */
+    /* This work raises no event, so the timer must make the descriptor readable. */
     if (session->polled && !session->processing &&
-        ((link && (link->error || link->awake)) || !util_list_empty(&session->ended)))
+        ((link && (link->error || link->pending)) || !util_list_empty(&session->ended)))
         set_timer(session, 1);
 }
 
 /* Does what can be done without waiting, and returns the number of commands called back. */
-static int step(struct verbena_iser_session *session, bool rest)
+static int step(struct verbena_iser_session *session, bool arm)
 {
     struct iser_link *link = session->link;
-    bool worked = link && link->awake && !link->error && link->ops->progress(link);
+    bool worked = link && link->pending && !link->error && link->ops->progress(link);
 
     session->processing = true;
     if (worked)
         session->last_work = util_now();
-    else if (rest && link && link->awake && !link->error)
-        link->ops->rest(link);
+    else if (arm && link && link->pending && !link->error)
+        link->ops->arm(link);
     if (session->state == ISER_CONNECTING && link->connected)
         begin_login(session);
     /* An answer that has been waiting for the caller is not late. */
-    if (session->timer_rang && !(worked && session->state == ISER_ONLINE && link->awake))
+    if (session->timer_expired && !(worked && session->state == ISER_ONLINE && link->pending))
         check_deadlines(session);
     if (session->link && session->link->error)
         lose_link(session);
@@ -300,7 +301,8 @@ static bool has_work(const struct verbena_iser_session *session)
 {
     if (first_of(&session->ended) && !first_of(&session->ended)->works)
         return true;
-    return session->timer_rang || (session->link && (session->link->awake || session->link->error));
+    return session->timer_expired ||
+           (session->link && (session->link->pending || session->link->error));
 }
 
 /* One step, after waiting until `deadline` at most for something to do. */
@@ -360,7 +362,7 @@ int verbena_iser_fd(struct verbena_iser_session *session)
 int iser_session_open(struct verbena_iser_session *session)
 {
     const char *problem =
-        util_endpoint_parse(session->url.portal, NULL, ISER_PORT, &session->portal);
+        util_endpoint_parse(session->url.portal, NULL, ISCSI_PORT, &session->portal);
 
     if (problem)
         return iser_session_fail(session, EINVAL, "%s: %s", session->url.portal, problem);

@@ -14,7 +14,7 @@ enum iser_session_state {
     ISER_CONNECTING,
     ISER_NEGOTIATING,
     ISER_ONLINE,
-    ISER_PAUSING, /* between two tries to connect again */
+    ISER_RECONNECT_WAIT, /* between two tries to connect again */
 };
 
 enum iser_command_state {
@@ -36,7 +36,7 @@ struct verbena_iser_command {
     struct util_list node;   /* in `queued`, `sent` or `ended` */
     struct verbena_iser_session *session;
     enum iser_command_state state;
-    uint8_t bhs[ISER_BHS]; /* but for the tag and the sequence numbers */
+    uint8_t bhs[ISCSI_BHS]; /* but for the tag and the sequence numbers */
     uint8_t *data;
     uint32_t length;
     verbena_iser_done *done;
@@ -81,7 +81,7 @@ struct verbena_iser_session {
     int poller, timer;
     struct iser_watch timer_watch;
     uint64_t timer_due, last_work;
-    bool timer_rang;
+    bool timer_expired;
     bool polled;     /* the caller has the descriptor, so the link must always be left armed */
     bool processing; /* we are in a callback */
 
@@ -119,7 +119,7 @@ void iser_commands_receive(struct verbena_iser_session *session, const struct is
 void iser_command_work_done(void *session, void *command);
 
 /* The link has been shut. With `retry`, SCSI commands go back in the queue; all else ends. */
-void iser_commands_recall(struct verbena_iser_session *session, bool retry);
+void iser_commands_requeue_or_fail(struct verbena_iser_session *session, bool retry);
 
 /* Calls back the commands that have ended, and returns their number. */
 int iser_commands_deliver(struct verbena_iser_session *session);

@@ -10,7 +10,7 @@
 #include "storage/iser/target/target.h"
 
 #define LOGIN_TIME (30 * UTIL_SECOND)
-#define LEAVE_TIME (2 * UTIL_SECOND)
+#define CLOSE_TIME (2 * UTIL_SECOND)
 #define PROBE_TIME (30 * UTIL_SECOND)
 #define BULK (1U << 20)
 
@@ -45,50 +45,50 @@ void iser_connection_fault(struct iser_connection *connection, const char *what)
     iser_link_fail(connection->link, EPROTO, "malformed PDU: %s", what);
 }
 
-void iser_connection_stamp(struct iser_connection *connection, uint8_t *bhs, bool has_status)
+void iser_connection_put_sequence(struct iser_connection *connection, uint8_t *bhs, bool has_status)
 {
-    iser_put(bhs, ISER_AT_STAT_SN, connection->stat_sn);
-    iser_put(bhs, ISER_AT_EXP_CMD_SN, connection->exp_cmd_sn);
-    iser_put(bhs, ISER_AT_MAX_CMD_SN, connection->max_cmd_sn);
+    iscsi_put(bhs, ISCSI_AT_STAT_SN, connection->stat_sn);
+    iscsi_put(bhs, ISCSI_AT_EXP_CMD_SN, connection->exp_cmd_sn);
+    iscsi_put(bhs, ISCSI_AT_MAX_CMD_SN, connection->max_cmd_sn);
     connection->stat_sn += has_status;
 }
 
 static void reply(struct iser_connection *connection, uint8_t *bhs, const void *data,
                   uint32_t length)
 {
-    iser_connection_stamp(connection, bhs, true);
+    iser_connection_put_sequence(connection, bhs, true);
     iser_link_send(connection->link, bhs, data, length);
 }
 
-static void start_reply(uint8_t *bhs, enum iser_opcode opcode, const struct iser_pdu *request)
+static void start_reply(uint8_t *bhs, enum iscsi_opcode opcode, const struct iser_pdu *request)
 {
-    memset(bhs, 0, ISER_BHS);
+    memset(bhs, 0, ISCSI_BHS);
     bhs[0] = opcode;
-    bhs[1] = ISER_FINAL;
-    iser_put(bhs, ISER_AT_ITT, iser_get(request->bhs, ISER_AT_ITT));
+    bhs[1] = ISCSI_FINAL;
+    iscsi_put(bhs, ISCSI_AT_ITT, iscsi_get(request->bhs, ISCSI_AT_ITT));
 }
 
 static void reject(struct iser_connection *connection, const struct iser_pdu *pdu,
                    enum reject_reason reason)
 {
-    uint8_t bhs[ISER_BHS] = {ISER_REJECT, ISER_FINAL, reason};
+    uint8_t bhs[ISCSI_BHS] = {ISCSI_REJECT, ISCSI_FINAL, reason};
 
-    iser_put(bhs, ISER_AT_ITT, ISER_NO_TAG);
-    reply(connection, bhs, pdu->bhs, ISER_BHS);
+    iscsi_put(bhs, ISCSI_AT_ITT, ISCSI_NO_TAG);
+    reply(connection, bhs, pdu->bhs, ISCSI_BHS);
 }
 
-void iser_connection_leave(struct iser_connection *connection)
+void iser_connection_drain(struct iser_connection *connection)
 {
-    if (connection->phase == ISER_LEAVING)
+    if (connection->phase == ISER_CLOSING)
         return;
-    connection->phase = ISER_LEAVING;
-    connection->deadline = connection->target->now + LEAVE_TIME;
+    connection->phase = ISER_CLOSING;
+    connection->deadline = connection->target->now + CLOSE_TIME;
 }
 
 static void close_connection(struct iser_connection *connection)
 {
-    /* Port scans, and the end of a session that has said all it had to, are not news. */
-    if (connection->phase != ISER_LEAVING &&
+    /* Port scans and orderly ends are not logged. */
+    if (connection->phase != ISER_CLOSING &&
         (connection->link->error == -EPROTO || !connection->login.discovery) &&
         (connection->link->error != -ECONNRESET || connection->login.steps))
         iser_connection_log(connection, "%s", connection->link->reason);
@@ -137,19 +137,19 @@ static void on_login(struct iser_connection *connection, const struct iser_pdu *
     struct verbena_iser_target *target = connection->target;
     struct iser_login_pdu response;
 
-    connection->exp_cmd_sn = iser_get(pdu->bhs, ISER_AT_CMD_SN);
+    connection->exp_cmd_sn = iscsi_get(pdu->bhs, ISCSI_AT_CMD_SN);
     connection->max_cmd_sn = connection->exp_cmd_sn + ISER_QUEUE_DEPTH - 1;
     enum iser_login_step step = iser_login_answer(&connection->login, pdu, &response);
     if (step == ISER_LOGIN_DONE) {
         target->last_tsih = target->last_tsih % UINT16_MAX + 1;
-        scsi_put16(response.bhs + ISER_AT_TSIH, target->last_tsih);
+        wire_put16(response.bhs + ISCSI_AT_TSIH, target->last_tsih);
     }
     reply(connection, response.bhs, response.text.bytes, response.text.length);
     if (step == ISER_LOGIN_DONE) {
         begin_serving(connection);
     } else if (step == ISER_LOGIN_FAILED) {
         iser_connection_log(connection, "login refused: %s", connection->login.reason);
-        iser_connection_leave(connection);
+        iser_connection_drain(connection);
     }
 }
 
@@ -157,13 +157,13 @@ static void on_login(struct iser_connection *connection, const struct iser_pdu *
 
 static void on_nop(struct iser_connection *connection, const struct iser_pdu *pdu)
 {
-    uint8_t bhs[ISER_BHS];
+    uint8_t bhs[ISCSI_BHS];
 
-    if (iser_get(pdu->bhs, ISER_AT_ITT) == ISER_NO_TAG)
+    if (iscsi_get(pdu->bhs, ISCSI_AT_ITT) == ISCSI_NO_TAG)
         return;
-    start_reply(bhs, ISER_NOP_IN, pdu);
-    memcpy(bhs + ISER_AT_LUN, pdu->bhs + ISER_AT_LUN, 8);
-    iser_put(bhs, ISER_AT_TTT, ISER_NO_TAG);
+    start_reply(bhs, ISCSI_NOP_IN, pdu);
+    memcpy(bhs + ISCSI_AT_LUN, pdu->bhs + ISCSI_AT_LUN, 8);
+    iscsi_put(bhs, ISCSI_AT_TTT, ISCSI_NO_TAG);
     uint32_t limit = iser_keys_segment(&connection->login.keys, true);
     reply(connection, bhs, pdu->data, UTIL_MIN(pdu->length, limit));
 }
@@ -195,9 +195,9 @@ static void on_text(struct iser_connection *connection, const struct iser_pdu *p
     struct iser_pairs *pairs = &connection->login.pairs;
     bool good = iser_pairs_append(pairs, pdu, ISER_LOGIN_TEXT_MAX);
     struct iser_text text = {0};
-    uint8_t bhs[ISER_BHS];
+    uint8_t bhs[ISCSI_BHS];
 
-    if (!good || !(pdu->bhs[1] & ISER_CONTINUE)) {
+    if (!good || !(pdu->bhs[1] & ISCSI_CONTINUE)) {
         good = good && iser_pairs_valid(pairs);
         if (good)
             answer_text(connection, &text);
@@ -208,9 +208,9 @@ static void on_text(struct iser_connection *connection, const struct iser_pdu *p
         reject(connection, pdu, PROTOCOL_ERROR);
         return;
     }
-    start_reply(bhs, ISER_TEXT_RESPONSE, pdu);
+    start_reply(bhs, ISCSI_TEXT_RESPONSE, pdu);
     bhs[1] &= pdu->bhs[1];
-    iser_put(bhs, ISER_AT_TTT, bhs[1] ? ISER_NO_TAG : 0);
+    iscsi_put(bhs, ISCSI_AT_TTT, bhs[1] ? ISCSI_NO_TAG : 0);
     reply(connection, bhs, text.bytes, text.length);
 }
 
@@ -223,7 +223,7 @@ static void send_deferred(struct iser_connection *connection)
     connection->deferred_count = 0;
 }
 
-static void defer(struct iser_connection *connection, enum iser_opcode opcode,
+static void defer(struct iser_connection *connection, enum iscsi_opcode opcode,
                   const struct iser_pdu *request, uint8_t response)
 {
     if (connection->deferred_count == ISER_DEFERRED_MAX) {
@@ -232,7 +232,7 @@ static void defer(struct iser_connection *connection, enum iser_opcode opcode,
     }
     uint8_t *bhs = connection->deferred[connection->deferred_count++];
     start_reply(bhs, opcode, request);
-    bhs[ISER_AT_RESPONSE] = response;
+    bhs[ISCSI_AT_RESPONSE] = response;
     send_deferred(connection);
 }
 
@@ -247,41 +247,42 @@ static void reset(struct iser_connection *connection, uint32_t lun)
             scsi_disk_reset(&target->scsi.disks[i]);
 }
 
-static enum iser_function_response abort_one(struct iser_connection *connection, const uint8_t *bhs)
+static enum iscsi_function_response abort_one(struct iser_connection *connection,
+                                              const uint8_t *bhs)
 {
-    uint32_t number = iser_get(bhs, ISER_AT_REFERENCED_CMD_SN);
+    uint32_t number = iscsi_get(bhs, ISCSI_AT_REFERENCED_CMD_SN);
 
-    if (iser_task_abort(connection, iser_get(bhs, ISER_AT_REFERENCED_ITT)))
-        return ISER_FUNCTION_COMPLETE;
+    if (iser_task_abort(connection, iscsi_get(bhs, ISCSI_AT_REFERENCED_ITT)))
+        return ISCSI_FUNCTION_COMPLETE;
     /* A command that was numbered and never sent counts as aborted (section 11.5.1). */
     return !iser_before(number, connection->exp_cmd_sn) &&
-                   iser_before(number, iser_get(bhs, ISER_AT_CMD_SN))
-               ? ISER_FUNCTION_COMPLETE
-               : ISER_NO_SUCH_TASK;
+                   iser_before(number, iscsi_get(bhs, ISCSI_AT_CMD_SN))
+               ? ISCSI_FUNCTION_COMPLETE
+               : ISCSI_NO_SUCH_TASK;
 }
 
-static enum iser_function_response manage(struct iser_connection *connection, const uint8_t *bhs)
+static enum iscsi_function_response manage(struct iser_connection *connection, const uint8_t *bhs)
 {
-    enum iser_function function = bhs[1] & 0x7f;
-    uint32_t lun = scsi_lun_decode(bhs + ISER_AT_LUN);
+    enum iscsi_function function = bhs[1] & 0x7f;
+    uint32_t lun = scsi_lun_decode(bhs + ISCSI_AT_LUN);
 
-    if (function <= ISER_RESET_LUN && lun >= connection->target->scsi.count)
-        return ISER_NO_SUCH_LUN;
+    if (function <= ISCSI_RESET_LUN && lun >= connection->target->scsi.count)
+        return ISCSI_NO_SUCH_LUN;
     switch (function) {
-    case ISER_ABORT_TASK:
+    case ISCSI_ABORT_TASK:
         return abort_one(connection, bhs);
-    case ISER_ABORT_TASK_SET:
-    case ISER_CLEAR_TASK_SET: /* each nexus has a task set of its own */
+    case ISCSI_ABORT_TASK_SET:
+    case ISCSI_CLEAR_TASK_SET: /* each nexus has a task set of its own */
         iser_tasks_abort(connection, lun, false);
-        return ISER_FUNCTION_COMPLETE;
-    case ISER_RESET_LUN:
-    case ISER_RESET_TARGET:
-        reset(connection, function == ISER_RESET_LUN ? lun : ISER_EVERY_LUN);
-        return ISER_FUNCTION_COMPLETE;
-    case ISER_REASSIGN_TASK:
-        return ISER_CANNOT_REASSIGN;
+        return ISCSI_FUNCTION_COMPLETE;
+    case ISCSI_RESET_LUN:
+    case ISCSI_RESET_TARGET:
+        reset(connection, function == ISCSI_RESET_LUN ? lun : ISER_EVERY_LUN);
+        return ISCSI_FUNCTION_COMPLETE;
+    case ISCSI_REASSIGN_TASK:
+        return ISCSI_CANNOT_REASSIGN;
     default:
-        return ISER_FUNCTION_UNSUPPORTED;
+        return ISCSI_FUNCTION_UNSUPPORTED;
     }
 }
 
@@ -294,14 +295,14 @@ static void on_logout(struct iser_connection *connection, const struct iser_pdu 
     };
 
     if ((pdu->bhs[1] & 0x7f) == FOR_RECOVERY) {
-        defer(connection, ISER_LOGOUT_RESPONSE, pdu, NO_RECOVERY);
+        defer(connection, ISCSI_LOGOUT_RESPONSE, pdu, NO_RECOVERY);
         return;
     }
     iser_tasks_abort(connection, ISER_EVERY_LUN, false);
-    defer(connection, ISER_LOGOUT_RESPONSE, pdu, CLOSED);
+    defer(connection, ISCSI_LOGOUT_RESPONSE, pdu, CLOSED);
     if (!connection->login.discovery)
         iser_connection_log(connection, "logged out");
-    iser_connection_leave(connection);
+    iser_connection_drain(connection);
 }
 
 /*
@@ -310,37 +311,38 @@ static void on_logout(struct iser_connection *connection, const struct iser_pdu 
  */
 static bool admit(struct iser_connection *connection, const uint8_t *bhs)
 {
-    uint32_t number = iser_get(bhs, ISER_AT_CMD_SN), skipped = number - connection->exp_cmd_sn;
+    uint32_t number = iscsi_get(bhs, ISCSI_AT_CMD_SN), skipped = number - connection->exp_cmd_sn;
 
-    if (bhs[0] & ISER_IMMEDIATE)
+    if (bhs[0] & ISCSI_IMMEDIATE)
         return true;
     if (skipped >= connection->max_cmd_sn + 1 - connection->exp_cmd_sn)
         return false;
     connection->exp_cmd_sn = number + 1;
     /* A task keeps its place in the window until it ends. */
-    connection->max_cmd_sn += skipped + (iser_opcode(bhs) != ISER_COMMAND);
+    connection->max_cmd_sn += skipped + (iscsi_opcode(bhs) != ISCSI_COMMAND);
     return true;
 }
 
 static void on_request(struct iser_connection *connection, const struct iser_pdu *pdu)
 {
-    enum iser_opcode opcode = iser_opcode(pdu->bhs);
+    enum iscsi_opcode opcode = iscsi_opcode(pdu->bhs);
 
-    if (opcode == ISER_SNACK)
+    if (opcode == ISCSI_SNACK)
         reject(connection, pdu, NOT_SUPPORTED);
-    else if (opcode > ISER_LOGOUT || opcode == ISER_LOGIN)
+    else if (opcode > ISCSI_LOGOUT || opcode == ISCSI_LOGIN)
         iser_connection_fault(connection, "its opcode has no place in a session");
-    else if (connection->login.discovery && (opcode == ISER_COMMAND || opcode == ISER_MANAGE))
+    else if (connection->login.discovery &&
+             (opcode == ISCSI_COMMAND || opcode == ISCSI_TMF_REQUEST))
         iser_connection_fault(connection, "a discovery session has no LUNs");
     else if (!admit(connection, pdu->bhs))
         return;
-    else if (opcode == ISER_COMMAND)
+    else if (opcode == ISCSI_COMMAND)
         iser_task_command(connection, pdu);
-    else if (opcode == ISER_NOP_OUT)
+    else if (opcode == ISCSI_NOP_OUT)
         on_nop(connection, pdu);
-    else if (opcode == ISER_MANAGE)
-        defer(connection, ISER_MANAGE_RESPONSE, pdu, manage(connection, pdu->bhs));
-    else if (opcode == ISER_TEXT)
+    else if (opcode == ISCSI_TMF_REQUEST)
+        defer(connection, ISCSI_TMF_RESPONSE, pdu, manage(connection, pdu->bhs));
+    else if (opcode == ISCSI_TEXT)
         on_text(connection, pdu);
     else
         on_logout(connection, pdu);
@@ -349,19 +351,19 @@ static void on_request(struct iser_connection *connection, const struct iser_pdu
 static void received(void *owner, const struct iser_pdu *pdu)
 {
     struct iser_connection *connection = owner;
-    enum iser_opcode opcode = iser_opcode(pdu->bhs);
+    enum iscsi_opcode opcode = iscsi_opcode(pdu->bhs);
 
-    if (connection->phase == ISER_LOGGING_IN && opcode == ISER_LOGIN)
+    if (connection->phase == ISER_LOGGING_IN && opcode == ISCSI_LOGIN)
         on_login(connection, pdu);
     else if (connection->phase == ISER_LOGGING_IN)
         iser_connection_fault(connection, "a login must come first");
-    else if (opcode == ISER_DATA_OUT)
+    else if (opcode == ISCSI_DATA_OUT)
         iser_task_data_out(connection, pdu);
     else if (connection->phase == ISER_SERVING)
         on_request(connection, pdu);
 }
 
-/* Life and death */
+/* Setup, timeouts and teardown */
 
 void iser_connection_start(struct verbena_iser_target *target, struct iser_link *link)
 {
@@ -403,8 +405,9 @@ static void destroy(struct iser_connection *connection)
 static void probe(struct iser_connection *connection)
 {
     struct iser_link *link = connection->link;
-    struct iser_work *work =
-        link->silent_loss && iser_link_drained(link) ? iser_link_work(link, ISER_RDMA_WRITE) : NULL;
+    struct iser_work *work = link->needs_keepalive && iser_link_drained(link)
+                                 ? iser_link_work(link, ISER_RDMA_WRITE)
+                                 : NULL;
 
     if (work)
         iser_link_queue(link, work);
@@ -416,7 +419,7 @@ static void check_time(struct iser_connection *connection)
     struct iser_link *link = connection->link;
     bool late = connection->target->now >= connection->deadline;
 
-    if (connection->phase == ISER_LEAVING) {
+    if (connection->phase == ISER_CLOSING) {
         bool finished =
             !connection->task_count && !connection->deferred_count && iser_link_drained(link);
 
@@ -433,14 +436,14 @@ static void check_time(struct iser_connection *connection)
     }
 }
 
-bool iser_connection_serve(struct iser_connection *connection, bool rest)
+bool iser_connection_serve(struct iser_connection *connection, bool arm)
 {
     struct iser_link *link = connection->link;
-    bool worked = link->awake && !link->error && link->ops->progress(link);
+    bool worked = link->pending && !link->error && link->ops->progress(link);
 
     /* Bulk data takes longer than any spin, and its copies can use the CPU. */
-    if ((rest || connection->held >= BULK) && !worked && link->awake && !link->error)
-        link->ops->rest(link);
+    if ((arm || connection->held >= BULK) && !worked && link->pending && !link->error)
+        link->ops->arm(link);
     /* Sending frees buffers, which lets more tasks start. */
     for (size_t held = SIZE_MAX; !link->error && connection->held < held;) {
         iser_tasks_start(connection);

@@ -26,22 +26,22 @@ static enum iser_login_status check_header(struct iser_login *login, const uint8
     unsigned current = bhs[1] >> 2 & 3, next = bhs[1] & 3;
 
     if (!login->steps++) {
-        memcpy(login->isid, bhs + ISER_AT_ISID, sizeof(login->isid));
+        memcpy(login->isid, bhs + ISCSI_AT_ISID, sizeof(login->isid));
         login->stage = current;
     }
     if (bhs[3])
         return refuse(login, ISER_UNSUPPORTED_VERSION, "it needs iSCSI version %u", bhs[3]);
-    if (scsi_get16(bhs + ISER_AT_TSIH))
+    if (wire_get16(bhs + ISCSI_AT_TSIH))
         return refuse(login, ISER_NO_SUCH_SESSION, "a session has one connection only");
     if (current != login->stage || current > ISER_OPERATIONAL ||
-        (bhs[1] & ISER_FINAL && (bhs[1] & ISER_CONTINUE || next <= current || next == 2)))
+        (bhs[1] & ISCSI_FINAL && (bhs[1] & ISCSI_CONTINUE || next <= current || next == 2)))
         return refuse(login, ISER_INITIATOR_ERROR, "its login stages are out of order");
     if (login->steps > ISER_LOGIN_STEPS_MAX)
         return refuse(login, ISER_INITIATOR_ERROR, "its login takes too many steps");
     return ISER_LOGIN_OK;
 }
 
-/* The first request says who calls whom. */
+/* The first request names the initiator, the target and the session type. */
 static enum iser_login_status introduce(struct iser_login *login, struct iser_text *out)
 {
     const char *initiator = iser_pairs_find(&login->pairs, "InitiatorName");
@@ -67,7 +67,7 @@ static enum iser_login_status introduce(struct iser_login *login, struct iser_te
     return ISER_LOGIN_OK;
 }
 
-static bool needs_proof(const struct iser_login *login)
+static bool needs_chap(const struct iser_login *login)
 {
     return *login->credentials->initiator.secret && !login->discovery;
 }
@@ -76,16 +76,16 @@ static enum iser_login_status choose_method(struct iser_login *login, const char
                                             struct iser_text *out)
 {
     int chap = *login->credentials->initiator.secret ? iser_list_index(methods, "CHAP") : -1;
-    int none = needs_proof(login) ? -1 : iser_list_index(methods, "None");
+    int none = needs_chap(login) ? -1 : iser_list_index(methods, "None");
 
     if (chap >= 0 && (none < 0 || chap < none))
-        login->proof = ISER_CHAP_BEGUN;
+        login->auth = ISER_CHAP_BEGUN;
     else if (none >= 0)
-        login->proof = ISER_PROVEN;
+        login->auth = ISER_AUTHENTICATED;
     else
         return refuse(login, ISER_AUTHENTICATION_FAILED, "it offered AuthMethod=%s, but needs %s",
-                      methods, needs_proof(login) ? "CHAP" : "None");
-    iser_text_add(out, "AuthMethod=%s", login->proof == ISER_PROVEN ? "None" : "CHAP");
+                      methods, needs_chap(login) ? "CHAP" : "None");
+    iser_text_add(out, "AuthMethod=%s", login->auth == ISER_AUTHENTICATED ? "None" : "CHAP");
     return ISER_LOGIN_OK;
 }
 
@@ -98,7 +98,7 @@ static enum iser_login_status challenge(struct iser_login *login, const char *al
         return refuse(login, ISER_AUTHENTICATION_FAILED, "it offered no known CHAP algorithm");
     iser_text_add(out, "CHAP_A=%s", chosen);
     iser_chap_challenge(&login->chap, out);
-    login->proof = ISER_CHALLENGED;
+    login->auth = ISER_CHALLENGED;
     return ISER_LOGIN_OK;
 }
 
@@ -115,7 +115,7 @@ static enum iser_login_status verify(struct iser_login *login, struct iser_text 
         if (!iser_chap_respond(&login->chap, &credentials->target, &login->pairs, out))
             return refuse(login, ISER_AUTHENTICATION_FAILED, "its CHAP challenge is not valid");
     }
-    login->proof = ISER_PROVEN;
+    login->auth = ISER_AUTHENTICATED;
     return ISER_LOGIN_OK;
 }
 
@@ -126,15 +126,15 @@ static enum iser_login_status authenticate(struct iser_login *login, bool transi
     const char *algorithms = iser_pairs_find(&login->pairs, "CHAP_A");
     bool secure = login->stage == ISER_SECURITY;
 
-    switch (login->proof) {
-    case ISER_UNPROVEN:
+    switch (login->auth) {
+    case ISER_AUTH_START:
         if (secure && methods)
             return choose_method(login, methods, out);
         if (secure && !transit)
             return ISER_LOGIN_OK;
-        if (needs_proof(login))
+        if (needs_chap(login))
             return refuse(login, ISER_AUTHENTICATION_FAILED, "it did not offer CHAP");
-        login->proof = ISER_PROVEN;
+        login->auth = ISER_AUTHENTICATED;
         return ISER_LOGIN_OK;
     case ISER_CHAP_BEGUN:
         return challenge(login, algorithms ? algorithms : "", out);
@@ -180,7 +180,7 @@ static enum iser_login_status answer(struct iser_login *login, const struct iser
                                      struct iser_login_pdu *response)
 {
     const uint8_t *bhs = request->bhs;
-    bool transit = bhs[1] & ISER_FINAL;
+    bool transit = bhs[1] & ISCSI_FINAL;
     enum iser_login_status status = check_header(login, bhs);
 
     if (status)
@@ -188,7 +188,7 @@ static enum iser_login_status answer(struct iser_login *login, const struct iser
     response->bhs[1] = (uint8_t)(login->stage << 2);
     if (!iser_pairs_append(&login->pairs, request, ISER_LOGIN_TEXT_MAX))
         return refuse(login, ISER_OUT_OF_RESOURCES, "its login text is too long");
-    if (bhs[1] & ISER_CONTINUE)
+    if (bhs[1] & ISCSI_CONTINUE)
         return ISER_LOGIN_OK;
     if (!iser_pairs_valid(&login->pairs))
         return refuse(login, ISER_INITIATOR_ERROR, "its login text is not key=value pairs");
@@ -199,28 +199,28 @@ static enum iser_login_status answer(struct iser_login *login, const struct iser
     if (!status)
         status = negotiate(login, &response->text);
     iser_pairs_clear(&login->pairs);
-    if (status || !transit || login->proof != ISER_PROVEN)
+    if (status || !transit || login->auth != ISER_AUTHENTICATED)
         return status;
     login->stage = bhs[1] & 3;
     if (login->stage == ISER_FULL_FEATURE && login->keys.rdma && !login->discovery &&
         !login->keys.value[ISER_KEY_RDMA])
         return refuse(login, ISER_MISSING_PARAMETER,
                       "it came over RDMA without RDMAExtensions=Yes");
-    response->bhs[1] |= ISER_FINAL | login->stage;
+    response->bhs[1] |= ISCSI_FINAL | login->stage;
     return ISER_LOGIN_OK;
 }
 
 enum iser_login_step iser_login_answer(struct iser_login *login, const struct iser_pdu *request,
                                        struct iser_login_pdu *response)
 {
-    *response = (struct iser_login_pdu){.bhs = {ISER_LOGIN_RESPONSE}};
-    memcpy(response->bhs + ISER_AT_ISID, request->bhs + ISER_AT_ISID, sizeof(login->isid));
-    iser_put(response->bhs, ISER_AT_ITT, iser_get(request->bhs, ISER_AT_ITT));
+    *response = (struct iser_login_pdu){.bhs = {ISCSI_LOGIN_RESPONSE}};
+    memcpy(response->bhs + ISCSI_AT_ISID, request->bhs + ISCSI_AT_ISID, sizeof(login->isid));
+    iscsi_put(response->bhs, ISCSI_AT_ITT, iscsi_get(request->bhs, ISCSI_AT_ITT));
 
     enum iser_login_status status = answer(login, request, response);
     if (!status)
         return login->stage == ISER_FULL_FEATURE ? ISER_LOGIN_DONE : ISER_LOGIN_GOES_ON;
-    scsi_put16(response->bhs + ISER_AT_LOGIN_STATUS, status);
+    wire_put16(response->bhs + ISCSI_AT_LOGIN_STATUS, status);
     response->bhs[1] = 0;
     response->text.length = 0;
     return ISER_LOGIN_FAILED;

@@ -166,7 +166,7 @@ int verbena_iser_target_listen(struct verbena_iser_target *target, const char *t
     if (!problem && (*url.target || *url.credentials.initiator.user))
         problem = "it should be ADDRESS:PORT alone";
     if (!problem)
-        problem = util_endpoint_parse(url.portal, "127.0.0.1", ISER_PORT, &address);
+        problem = util_endpoint_parse(url.portal, "127.0.0.1", ISCSI_PORT, &address);
     if (problem)
         return iser_target_fail(target, EINVAL, "cannot listen on '%s': %s", text, problem);
     if (target->portal_count == ISER_PORTALS_MAX)

@@ -173,13 +173,13 @@ void iser_target_step(struct verbena_iser_target *target, bool may_wait)
     bool busy = false;
 
     target->now = util_now();
-    bool rest = target->now - target->last_work > ISER_SPIN;
+    bool arm = target->now - target->last_work > ISER_SPIN;
     util_list_for_each (connection, &target->connections, struct iser_connection, node)
-        if (iser_connection_serve(connection, rest))
+        if (iser_connection_serve(connection, arm))
             target->last_work = util_now();
     /* One connection's request may have left work for another that had had its turn. */
     util_list_for_each (connection, &target->connections, struct iser_connection, node)
-        busy |= connection->link->awake || (connection->link->error && !connection->link->closed);
+        busy |= connection->link->pending || (connection->link->error && !connection->link->closed);
     busy |= target->last_work > target->now || (aborting && !target->aborting);
     if (target->now >= target->next_tick) {
         target->next_tick = target->now + TICK;
@@ -201,7 +201,7 @@ int verbena_iser_target_run(struct verbena_iser_target *target)
         iser_target_step(target, true);
     target->stopping = true;
     util_list_for_each (connection, &target->connections, struct iser_connection, node)
-        iser_connection_leave(connection);
+        iser_connection_drain(connection);
     while (target->connection_count)
         iser_target_step(target, true);
     iser_workers_stop(&target->workers);

@@ -49,7 +49,7 @@ struct verbena_iser_target {
 enum iser_phase {
     ISER_LOGGING_IN,
     ISER_SERVING,
-    ISER_LEAVING, /* it takes no more requests, and closes when the last answer is out */
+    ISER_CLOSING, /* it takes no more requests, and closes when the last answer is out */
 };
 
 struct iser_connection {
@@ -72,7 +72,7 @@ struct iser_connection {
     int last_store_error;
 
     /* Answers to task management and logout, which wait until no task is aborting. */
-    uint8_t deferred[ISER_DEFERRED_MAX][ISER_BHS];
+    uint8_t deferred[ISER_DEFERRED_MAX][ISCSI_BHS];
     unsigned deferred_count;
 };
 
@@ -95,8 +95,8 @@ void iser_portal_close(struct iser_portal *portal);
 void iser_connection_start(struct verbena_iser_target *target, struct iser_link *link);
 
 /* Does what is due. Returns whether the link had work. The connection may be gone afterwards. */
-bool iser_connection_serve(struct iser_connection *connection, bool rest);
-void iser_connection_leave(struct iser_connection *connection);
+bool iser_connection_serve(struct iser_connection *connection, bool arm);
+void iser_connection_drain(struct iser_connection *connection);
 void iser_connection_log(const struct iser_connection *connection, const char *format, ...)
     UTIL_PRINTF(2, 3);
 
@@ -104,7 +104,8 @@ void iser_connection_log(const struct iser_connection *connection, const char *f
 void iser_connection_fault(struct iser_connection *connection, const char *what);
 
 /* Fills in the sequence numbers; a PDU that has status uses up a StatSN. */
-void iser_connection_stamp(struct iser_connection *connection, uint8_t *bhs, bool has_status);
+void iser_connection_put_sequence(struct iser_connection *connection, uint8_t *bhs,
+                                  bool has_status);
 
 /* task.c */
 void iser_task_command(struct iser_connection *connection, const struct iser_pdu *pdu);
@@ -116,6 +117,6 @@ void iser_tasks_free(struct iser_connection *connection);
 
 #define ISER_EVERY_LUN (SCSI_NO_LUN - 1)
 
-/* With `tell`, each task ends with TASK ABORTED instead of silence. */
+/* With `tell`, each task ends with TASK ABORTED instead of no response. */
 void iser_tasks_abort(struct iser_connection *connection, uint32_t lun, bool tell);
 bool iser_task_abort(struct iser_connection *connection, uint32_t itt);

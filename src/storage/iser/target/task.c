@@ -47,7 +47,7 @@ static void release(struct iser_task *task)
 {
     struct iser_connection *connection = task->connection;
 
-    iser_link_return(connection->link, &task->buffer);
+    iser_link_put_buffer(connection->link, &task->buffer);
     connection->held -= task->held;
     connection->task_count--;
     util_list_remove(&task->node);
@@ -75,13 +75,13 @@ static void put_outcome(const struct iser_task *task, uint8_t *bhs)
 {
     uint32_t wanted = task->scsi.length;
 
-    bhs[ISER_AT_STATUS] = task->scsi.status;
+    bhs[ISCSI_AT_STATUS] = task->scsi.status;
     if (wanted != task->expected) {
-        bhs[1] |= wanted > task->expected ? ISER_OVERFLOW : ISER_UNDERFLOW;
-        iser_put(bhs, ISER_AT_RESIDUAL,
-                 UTIL_MAX(wanted, task->expected) - UTIL_MIN(wanted, task->expected));
+        bhs[1] |= wanted > task->expected ? ISCSI_OVERFLOW : ISCSI_UNDERFLOW;
+        iscsi_put(bhs, ISCSI_AT_RESIDUAL,
+                  UTIL_MAX(wanted, task->expected) - UTIL_MIN(wanted, task->expected));
     }
-    iser_connection_stamp(task->connection, bhs, true);
+    iser_connection_put_sequence(task->connection, bhs, true);
 }
 
 static struct iser_work *data_work(struct iser_task *task, enum iser_work_kind kind,
@@ -108,19 +108,19 @@ static bool send_data_in(struct iser_task *task, uint32_t total)
 
         if (!work)
             return false;
-        work->bhs[0] = ISER_DATA_IN;
-        work->bhs[1] = left <= segment ? ISER_FINAL : 0;
-        iser_put(work->bhs, ISER_AT_ITT, task->itt);
-        iser_put(work->bhs, ISER_AT_TTT, ISER_NO_TAG);
-        iser_put(work->bhs, ISER_AT_DATA_SN, number);
-        iser_put(work->bhs, ISER_AT_OFFSET, offset);
+        work->bhs[0] = ISCSI_DATA_IN;
+        work->bhs[1] = left <= segment ? ISCSI_FINAL : 0;
+        iscsi_put(work->bhs, ISCSI_AT_ITT, task->itt);
+        iscsi_put(work->bhs, ISCSI_AT_TTT, ISCSI_NO_TAG);
+        iscsi_put(work->bhs, ISCSI_AT_DATA_SN, number);
+        iscsi_put(work->bhs, ISCSI_AT_OFFSET, offset);
         offset += work->length;
         if (offset == total) {
-            work->bhs[1] |= ISER_HAS_STATUS;
+            work->bhs[1] |= ISCSI_HAS_STATUS;
             work->cookie = task;
             put_outcome(task, work->bhs);
         } else {
-            iser_connection_stamp(task->connection, work->bhs, false);
+            iser_connection_put_sequence(task->connection, work->bhs, false);
         }
         iser_link_queue(task->connection->link, work);
     }
@@ -128,8 +128,8 @@ static bool send_data_in(struct iser_task *task, uint32_t total)
 }
 
 /* One RDMA Write or Read for each burst, up to `end`. The tag's first byte is that at `base`. */
-static bool move_directly(struct iser_task *task, enum iser_work_kind kind, uint32_t offset,
-                          uint32_t end, uint32_t base)
+static bool post_rdma(struct iser_task *task, enum iser_work_kind kind, uint32_t offset,
+                      uint32_t end, uint32_t base)
 {
     while (offset < end) {
         uint32_t length = UTIL_MIN(end - offset, key(task, ISER_KEY_MAX_BURST));
@@ -150,12 +150,12 @@ static bool move_directly(struct iser_task *task, enum iser_work_kind kind, uint
 
 static bool send_response(struct iser_task *task)
 {
-    uint8_t bhs[ISER_BHS] = {ISER_RESPONSE, ISER_FINAL}, sense[2 + sizeof(task->scsi.sense)];
+    uint8_t bhs[ISCSI_BHS] = {ISCSI_RESPONSE, ISCSI_FINAL}, sense[2 + sizeof(task->scsi.sense)];
     uint32_t length = task->scsi.sense_length;
 
-    iser_put(bhs, ISER_AT_ITT, task->itt);
+    iscsi_put(bhs, ISCSI_AT_ITT, task->itt);
     put_outcome(task, bhs);
-    scsi_put16(sense, (uint16_t)length);
+    wire_put16(sense, (uint16_t)length);
     memcpy(sense + 2, task->scsi.sense, length);
     struct iser_work *work =
         iser_link_pdu(task->connection->link, bhs, sense, length ? 2 + length : 0);
@@ -185,7 +185,7 @@ static void answer(struct iser_task *task)
     if (total && !link->rdma)
         queued = send_data_in(task, total);
     else
-        queued = move_directly(task, ISER_RDMA_WRITE, 0, total, 0) && send_response(task);
+        queued = post_rdma(task, ISER_RDMA_WRITE, 0, total, 0) && send_response(task);
     /* A link that has failed never reads a buffer again. */
     if (!queued)
         release(task);
@@ -225,7 +225,7 @@ static void abort_task(struct iser_task *task, bool tell)
 }
 
 /* A worker or the device has let go of the task. Returns whether it may go on. */
-static bool regain(struct iser_task *task)
+static bool reclaim(struct iser_task *task)
 {
     if (!task->aborted && !task->connection->link->error)
         return true;
@@ -278,7 +278,7 @@ void iser_task_executed(struct iser_job *job)
 {
     struct iser_task *task = UTIL_CONTAINER(job, struct iser_task, job);
 
-    if (regain(task))
+    if (reclaim(task))
         answer(task);
 }
 
@@ -288,7 +288,7 @@ void iser_task_work_done(void *connection UTIL_UNUSED, void *cookie)
 
     if (task->state == ANSWERED)
         release(task);
-    else if (regain(task))
+    else if (reclaim(task))
         run(task);
 }
 
@@ -298,18 +298,18 @@ static void send_r2t(struct iser_task *task)
 {
     struct iser_connection *connection = task->connection;
     uint32_t length = UTIL_MIN(needed(task) - task->received, key(task, ISER_KEY_MAX_BURST));
-    uint8_t bhs[ISER_BHS] = {ISER_R2T, ISER_FINAL};
+    uint8_t bhs[ISCSI_BHS] = {ISCSI_R2T, ISCSI_FINAL};
 
     task->ttt = ++connection->last_ttt & INT32_MAX;
     task->burst_end = task->received + length;
     task->data_sn = 0;
-    memcpy(bhs + ISER_AT_LUN, task->lun, sizeof(task->lun));
-    iser_put(bhs, ISER_AT_ITT, task->itt);
-    iser_put(bhs, ISER_AT_TTT, task->ttt);
-    iser_put(bhs, ISER_AT_DATA_SN, task->r2t_sn++);
-    iser_put(bhs, ISER_AT_OFFSET, task->received);
-    iser_put(bhs, ISER_AT_DESIRED_LENGTH, length);
-    iser_connection_stamp(connection, bhs, false);
+    memcpy(bhs + ISCSI_AT_LUN, task->lun, sizeof(task->lun));
+    iscsi_put(bhs, ISCSI_AT_ITT, task->itt);
+    iscsi_put(bhs, ISCSI_AT_TTT, task->ttt);
+    iscsi_put(bhs, ISCSI_AT_DATA_SN, task->r2t_sn++);
+    iscsi_put(bhs, ISCSI_AT_OFFSET, task->received);
+    iscsi_put(bhs, ISCSI_AT_DESIRED_LENGTH, length);
+    iser_connection_put_sequence(connection, bhs, false);
     iser_link_send(connection->link, bhs, NULL, 0);
 }
 
@@ -323,8 +323,8 @@ static void gather(struct iser_task *task)
     } else {
         if (!task->write.valid)
             iser_connection_fault(task->connection, "a write has no Write STag");
-        if (!move_directly(task, ISER_RDMA_READ, task->received, needed(task),
-                           key(task, ISER_KEY_SOLICITED_ONLY) ? task->received : 0))
+        if (!post_rdma(task, ISER_RDMA_READ, task->received, needed(task),
+                       key(task, ISER_KEY_SOLICITED_ONLY) ? task->received : 0))
             drop(task);
     }
 }
@@ -336,12 +336,12 @@ static bool provide(struct iser_task *task, uint32_t size)
 
     if (!size || (task->buffer && task->buffer->size >= size))
         return true;
-    struct iser_buffer *buffer = iser_link_borrow(link, size);
+    struct iser_buffer *buffer = iser_link_get_buffer(link, size);
     if (!buffer)
         return false;
     if (task->buffer)
         memcpy(buffer->bytes, task->buffer->bytes, UTIL_MIN(task->received, needed(task)));
-    iser_link_return(link, &task->buffer);
+    iser_link_put_buffer(link, &task->buffer);
     task->buffer = buffer;
     task->scsi.data = buffer->bytes;
     return true;
@@ -364,25 +364,25 @@ static void take_data(struct iser_task *task, const struct iser_pdu *pdu)
 
 void iser_task_data_out(struct iser_connection *connection, const struct iser_pdu *pdu)
 {
-    struct iser_task *task = find(connection, iser_get(pdu->bhs, ISER_AT_ITT));
+    struct iser_task *task = find(connection, iscsi_get(pdu->bhs, ISCSI_AT_ITT));
 
     if (!task) /* it was aborted while its data was on the way */
         return;
     bool solicited = task->state == GATHERING && !connection->link->rdma;
-    if ((!solicited && !task->unsolicited_due) || iser_get(pdu->bhs, ISER_AT_TTT) != task->ttt) {
+    if ((!solicited && !task->unsolicited_due) || iscsi_get(pdu->bhs, ISCSI_AT_TTT) != task->ttt) {
         iser_connection_fault(connection, "nobody asked for this Data-Out");
         return;
     }
-    if (iser_get(pdu->bhs, ISER_AT_OFFSET) != task->received ||
+    if (iscsi_get(pdu->bhs, ISCSI_AT_OFFSET) != task->received ||
         pdu->length > task->burst_end - task->received) {
         iser_connection_fault(connection, "a Data-Out is out of order, or outside its burst");
         return;
     }
     /* A gap in the numbers counts as a PDU that was lost (section 7.9). */
-    if (iser_get(pdu->bhs, ISER_AT_DATA_SN) != task->data_sn++)
+    if (iscsi_get(pdu->bhs, ISCSI_AT_DATA_SN) != task->data_sn++)
         task->failed = !scsi_fail(&task->scsi, SCSI_PROTOCOL_CRC_ERROR);
     take_data(task, pdu);
-    if (task->received < task->burst_end && !(pdu->bhs[1] & ISER_FINAL))
+    if (task->received < task->burst_end && !(pdu->bhs[1] & ISCSI_FINAL))
         return;
     task->unsolicited_due = false;
     if (solicited)
@@ -397,7 +397,7 @@ static bool may_start(const struct iser_task *task)
 
     if (task->unsolicited_due || connection->ordered_task || connection->fenced)
         return false;
-    if ((task->flags & 7) == ISER_ORDERED && connection->started)
+    if ((task->flags & 7) == ISCSI_ORDERED && connection->started)
         return false;
     return !connection->held || connection->held + task->scsi.length <= HELD_MAX;
 }
@@ -423,7 +423,7 @@ void iser_tasks_start(struct iser_connection *connection)
         task->held = task->scsi.length;
         connection->held += task->held;
         connection->started++;
-        connection->ordered_task = (task->flags & 7) == ISER_ORDERED;
+        connection->ordered_task = (task->flags & 7) == ISCSI_ORDERED;
         gather(task);
     }
 }
@@ -444,24 +444,24 @@ static struct iser_task *create(struct iser_connection *connection, const struct
     *task = (struct iser_task){
         .job.run = run_in_worker,
         .connection = connection,
-        .scsi.lun = scsi_lun_decode(bhs + ISER_AT_LUN),
+        .scsi.lun = scsi_lun_decode(bhs + ISCSI_AT_LUN),
         .flags = bhs[1],
-        .in_window = !(bhs[0] & ISER_IMMEDIATE),
-        .itt = iser_get(bhs, ISER_AT_ITT),
-        .ttt = ISER_NO_TAG,
+        .in_window = !(bhs[0] & ISCSI_IMMEDIATE),
+        .itt = iscsi_get(bhs, ISCSI_AT_ITT),
+        .ttt = ISCSI_NO_TAG,
         .read = pdu->read,
         .write = pdu->write,
     };
-    if (bhs[1] & (ISER_READS | ISER_WRITES))
-        task->expected = iser_get(bhs, ISER_AT_EXPECTED_LENGTH);
-    task->scsi.offered = bhs[1] & ISER_WRITES ? task->expected : 0;
-    memcpy(task->lun, bhs + ISER_AT_LUN, sizeof(task->lun));
-    memcpy(task->scsi.cdb, bhs + ISER_AT_CDB, SCSI_CDB_MAX);
+    if (bhs[1] & (ISCSI_READS | ISCSI_WRITES))
+        task->expected = iscsi_get(bhs, ISCSI_AT_EXPECTED_LENGTH);
+    task->scsi.offered = bhs[1] & ISCSI_WRITES ? task->expected : 0;
+    memcpy(task->lun, bhs + ISCSI_AT_LUN, sizeof(task->lun));
+    memcpy(task->scsi.cdb, bhs + ISCSI_AT_CDB, SCSI_CDB_MAX);
     connection->task_count++;
     util_list_append(&connection->tasks, &task->node);
     /* The place before the first member is the head of the queue. */
-    util_list_append((bhs[1] & 7) == ISER_HEAD_OF_QUEUE ? connection->waiting.next
-                                                        : &connection->waiting,
+    util_list_append((bhs[1] & 7) == ISCSI_HEAD_OF_QUEUE ? connection->waiting.next
+                                                         : &connection->waiting,
                      &task->job.node);
     return task;
 }
@@ -472,9 +472,9 @@ static bool prepare(struct iser_task *task)
 
     if (!scsi_prepare(scsi, &task->connection->nexus))
         return false;
-    if (scsi->direction == SCSI_DATA_IN && !(task->flags & ISER_READS))
+    if (scsi->direction == SCSI_DATA_IN && !(task->flags & ISCSI_READS))
         task->expected = 0; /* it has no room for the data, which the residual will show */
-    else if (scsi->direction == SCSI_DATA_OUT && task->expected && task->flags & ISER_READS)
+    else if (scsi->direction == SCSI_DATA_OUT && task->expected && task->flags & ISCSI_READS)
         return scsi_fail(scsi, SCSI_INVALID_FIELD_IN_IU);
     return true;
 }
@@ -490,11 +490,11 @@ void iser_task_command(struct iser_connection *connection, const struct iser_pdu
     task->burst_end = UTIL_MIN(task->scsi.offered, key(task, ISER_KEY_FIRST_BURST));
     if (pdu->length > (key(task, ISER_KEY_IMMEDIATE_DATA) ? task->burst_end : 0))
         iser_connection_fault(connection, "a command has more immediate data than was agreed");
-    if (connection->link->rdma && task->flags & ISER_READS && task->expected && !task->read.valid)
+    if (connection->link->rdma && task->flags & ISCSI_READS && task->expected && !task->read.valid)
         iser_connection_fault(connection, "a read has no Read STag");
     if (connection->link->error)
         return;
-    task->unsolicited_due = !(task->flags & ISER_FINAL) && !key(task, ISER_KEY_INITIAL_R2T) &&
+    task->unsolicited_due = !(task->flags & ISCSI_FINAL) && !key(task, ISER_KEY_INITIAL_R2T) &&
                             pdu->length < task->burst_end;
     task->failed = !prepare(task);
     if ((pdu->length || task->unsolicited_due) &&
