@@ -82,8 +82,9 @@ int verbena_iser_negotiated(struct verbena_iser_session *session, const char *ke
 int verbena_iser_nop(struct verbena_iser_session *session);
 
 /*
- * Lets the target read and write this writable memory directly, so that commands whose data lies
- * inside it need no copy. It lasts across logins. Unregistering gives -EBUSY while it is in use.
+ * Lets the target reach this writable memory directly, in the directions that commands use it in,
+ * so that data inside it needs no copy. It lasts across logins. Unregistering gives -EBUSY while it
+ * is in use.
  */
 int verbena_iser_register(struct verbena_iser_session *session, void *memory, size_t length);
 int verbena_iser_unregister(struct verbena_iser_session *session, void *memory);
@@ -97,6 +98,7 @@ struct verbena_iser_lun_info {
     uint8_t device_type;   /* of SPC-4; 0 is a disk */
     bool read_only, write_cache, thin;
     char vendor[9], product[17], revision[5], serial[64]; /* printable ASCII */
+    bool unmapped_reads_zeros;                            /* LBPRZ */
 };
 
 /* Stores up to `capacity` of the target's LUNs, and returns how many it has. */
@@ -111,6 +113,8 @@ int verbena_iser_read(struct verbena_iser_session *session, uint32_t lun, void *
                       uint64_t offset);
 int verbena_iser_write(struct verbena_iser_session *session, uint32_t lun, const void *data,
                        size_t length, uint64_t offset);
+
+/* Gives -ESTALE, once, if a restart of the target may have lost writes since the last flush. */
 int verbena_iser_flush(struct verbena_iser_session *session, uint32_t lun);
 
 /* Any SCSI command, and any number of them at once. A command can be used again when it ends. */
@@ -133,7 +137,8 @@ int verbena_iser_command_set(struct verbena_iser_command *command, uint32_t lun,
 
 /*
  * `result` is 0 for status GOOD, -EREMOTEIO for any other SCSI status, -ECANCELED after an abort or
- * a reset, -ETIMEDOUT, or what ended the connection. The data is the caller's again. A callback may
+ * a reset, -ESTALE as for verbena_iser_flush, -ETIMEDOUT, or what ended the connection. BUSY and
+ * TASK SET FULL are retried until the timeout. The data is the caller's again. A callback may
  * submit and free commands; a call that would wait gives it -EDEADLK.
  */
 typedef void verbena_iser_done(struct verbena_iser_command *command, int result, void *context);

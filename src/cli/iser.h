@@ -48,10 +48,17 @@ int cli_iser_device(struct cli_iser *cli);
 int cli_iser_credentials(const struct cli_iser *cli, const char *prefix,
                          struct iser_credentials *chap);
 
+/*
+ * Before the command starts again: moves secrets that were read from files, which may be pipes,
+ * into those variables. Only our own user and root can read a process's environment.
+ */
+int cli_iser_keep_credentials(struct cli_iser *cli, const char *prefix,
+                              const struct iser_credentials *chap);
+
 int cli_iser_serve(struct cli_iser *cli);
 int cli_iser_ls(struct cli_iser *cli);
 int cli_iser_info(struct cli_iser *cli);
 int cli_iser_copy(struct cli_iser *cli);
 
-/* Calls `handler` at SIGINT, SIGTERM and SIGHUP. A second signal ends the process. */
-void cli_iser_on_signals(void (*handler)(int number));
+/* Calls `handler` at SIGINT, SIGTERM and SIGHUP. With `once`, a second one ends the process. */
+void cli_iser_on_signals(void (*handler)(int number), bool once);

@@ -12,6 +12,9 @@
 #include "common/util/text.h"
 #include "storage/iser/client.h"
 #include "storage/iser/copy.h"
+#include "storage/scsi/codes.h"
+
+#define CHAP_VARIABLES "LIBISCSI_CHAP_"
 
 struct size_text {
     char text[24];
@@ -35,11 +38,13 @@ static struct size_text size_text(double bytes)
 static int parse_url(struct iser_url *url, const char *text, bool needs_lun)
 {
     const char *problem = iser_client_parse_url(url, text, needs_lun);
-    /* What comes before an '@' is secret. */
-    const char *shown = strchr(text, '@') ? strrchr(text, '@') : text;
-    return problem ? cli_usage("the URL '%s%.*s' is not valid: %s; write iser://HOST:PORT/IQN/LUN",
-                               shown == text ? "" : "...", (int)strcspn(shown, "?"), shown, problem)
-                   : CLI_DONE;
+    char shown[512];
+
+    if (!problem)
+        return CLI_DONE;
+    iser_url_show(shown, sizeof(shown), text);
+    return cli_usage("the URL '%s' is not valid: %s; write iser://HOST:PORT/IQN/LUN", shown,
+                     problem);
 }
 
 /* RoCE and iWARP cannot hear each other, and a URL does not say which is meant. */
@@ -74,17 +79,7 @@ static int prepare(struct iser_client *client, struct cli_iser *cli, bool needs_
                                    .failed = print_failure,
                                    .context = &cli->config};
     int status = needs_device ? cli_iser_device(cli) : CLI_DONE;
-    return status ? status : cli_iser_credentials(cli, "LIBISCSI_CHAP_", &client->chap);
-}
-
-static const char *type_name(uint8_t type)
-{
-    static const char *const names[32] = {
-        [0x00] = "disk",    [0x01] = "tape",       [0x05] = "optical",
-        [0x08] = "changer", [0x0c] = "controller", [0x0d] = "enclosure",
-    };
-
-    return type < UTIL_COUNT(names) && names[type] ? names[type] : "other";
+    return status ? status : cli_iser_credentials(cli, CHAP_VARIABLES, &client->chap);
 }
 
 /* ls */
@@ -97,7 +92,7 @@ static void print_target(const char *name, const char *address)
 
 static void print_lun(const struct iser_url *url, const struct verbena_iser_lun_info *info)
 {
-    printf("  LUN %-3u %-10s %10s %s  %s\n", url->lun, type_name(info->device_type),
+    printf("  LUN %-3u %-10s %10s %s  %s\n", url->lun, scsi_device_type_name(info->device_type),
            info->size ? size_text((double)info->size).text : "-",
            !info->size       ? "  "
            : info->read_only ? "ro"
@@ -125,7 +120,9 @@ int cli_iser_ls(struct cli_iser *cli)
     if (result == ISER_LIST_TRY_ISER) {
         if (config_preloaded())
             util_log("%s; trying iSER", listing.tcp_result);
-        status = cli_iser_device(cli);
+        status = cli_iser_keep_credentials(cli, CHAP_VARIABLES, &client.chap);
+        if (!status)
+            status = cli_iser_device(cli);
         if (status)
             return status;
         url.scheme = ISER_SCHEME_ISER;
@@ -140,7 +137,7 @@ int cli_iser_ls(struct cli_iser *cli)
 
 static void print_info(const struct verbena_iser_lun_info *info)
 {
-    printf("type:          %s\n", type_name(info->device_type));
+    printf("type:          %s\n", scsi_device_type_name(info->device_type));
     printf("vendor:        %s\nproduct:       %s\n", info->vendor, info->product);
     printf("revision:      %s\nserial:        %s\n", info->revision, info->serial);
     if (!info->block_size)
@@ -241,7 +238,7 @@ static int run_copy(struct iser_copy *copy, bool quiet)
 
     copy->progress = show_progress;
     copy->context = &meter;
-    cli_iser_on_signals(interrupt);
+    cli_iser_on_signals(interrupt, true);
     bool good = iser_copy(copy);
     if (meter.terminal && meter.shown != meter.start)
         fputs("\r\033[K", stderr);
@@ -260,7 +257,6 @@ int cli_iser_copy(struct cli_iser *cli)
     struct iser_copy copy = {.from.name = cli->operands[0], .to.name = cli->operands[1]};
     struct iser_copy_end *ends[] = {&copy.from, &copy.to};
     struct iser_url urls[2] = {0};
-    struct iser_url_text names[2];
     struct iser_client client;
     int status = CLI_DONE;
 
@@ -274,18 +270,11 @@ int cli_iser_copy(struct cli_iser *cli)
     if (!status)
         status = prepare(&client, cli,
                          urls[0].scheme == ISER_SCHEME_ISER || urls[1].scheme == ISER_SCHEME_ISER);
-    for (int i = 0; i < 2 && !status; i++) {
-        if (!urls[i].scheme)
-            continue;
-        names[i] = iser_url_text(&urls[i]);
-        *ends[i] = (struct iser_copy_end){names[i].text, iser_client_log_in(&client, &urls[i]),
-                                          urls[i].lun};
-        status = ends[i]->session ? CLI_DONE : CLI_FAILED;
-    }
     if (!status)
-        status = run_copy(&copy, cli_iser_value(cli, CLI_ISER_QUIET));
-    iser_client_log_out(copy.from.session);
-    iser_client_log_out(copy.to.session);
+        status = iser_copy_log_in(&copy, &client, urls)
+                     ? run_copy(&copy, cli_iser_value(cli, CLI_ISER_QUIET))
+                     : CLI_FAILED;
+    iser_copy_log_out(&copy);
     if (interrupted && status)
         raise(interrupted); /* so that a shell's loop ends too */
     return status;

@@ -9,6 +9,7 @@
 #include "common/util/endpoint.h"
 #include "common/util/log.h"
 #include "common/util/text.h"
+#include "storage/iser/owner.h"
 #include "storage/iser/url.h"
 
 static struct verbena_iser_target *_Atomic serving;
@@ -41,6 +42,7 @@ static int check_usage(const struct cli_iser *cli, struct settings *settings)
     const char *size = cli_iser_value(cli, CLI_ISER_BLOCK_SIZE);
     struct sockaddr_storage address;
     struct iser_url url;
+    char shown[512];
 
     settings->name = cli_iser_value(cli, CLI_ISER_IQN);
     if (!settings->name)
@@ -53,6 +55,11 @@ static int check_usage(const struct cli_iser *cli, struct settings *settings)
         return cli_usage("--block-size must be 512, 1024, 2048 or 4096, not '%s'", size);
 
     const struct in6_addr *own = config_address(&cli->config);
+    if (!listen && own && !IN6_IS_ADDR_LOOPBACK(own) &&
+        !(util_address_is_ipv4(own) && own->s6_addr[12] == IN_LOOPBACKNET))
+        return cli_usage("--address (or VERBENA_ADDRESS) %s would offer the disks to the network; "
+                         "if you mean that, add --listen %s",
+                         util_address_text(own).text, util_endpoint_text(own, ISCSI_PORT).text);
     const char *problem = iser_url_parse(&url, listen ? listen : ":3260");
     if (!problem && (*url.target || *url.credentials.initiator.user))
         problem = "it should be ADDR:PORT alone";
@@ -62,7 +69,8 @@ static int check_usage(const struct cli_iser *cli, struct settings *settings)
         problem = util_endpoint_parse(url.portal, own ? util_address_text(own).text : "127.0.0.1",
                                       ISCSI_PORT, &address);
     if (problem)
-        return cli_usage("--listen '%s': %s", listen, problem);
+        return cli_usage("--listen '%s': %s",
+                         iser_url_show(shown, sizeof(shown), listen ? listen : ""), problem);
     settings->scheme = url.scheme;
     settings->address = util_address_of((struct sockaddr *)&address, &settings->port);
     return CLI_DONE;
@@ -100,6 +108,7 @@ static int serve(const struct cli_iser *cli, const struct settings *settings,
     static const char *const spoken[] = {"", "iSER", "iSCSI", "iSER and iSCSI"};
     unsigned flags = cli_iser_value(cli, CLI_ISER_READ_ONLY) ? VERBENA_ISER_READ_ONLY : 0,
              protocols;
+    bool owner_only = !settings->chap && !cli_iser_value(cli, CLI_ISER_LISTEN);
     char portal[128];
 
     verbena_iser_target_set_log(target, print_line, NULL);
@@ -109,17 +118,24 @@ static int serve(const struct cli_iser *cli, const struct settings *settings,
             return cli_fail("%s", verbena_iser_target_error(target));
     if (cli_iser_value(cli, CLI_ISER_QUIET))
         verbena_iser_target_set_log(target, NULL, NULL);
+    if (owner_only)
+        iser_target_admit_only_owner(target, config_preloaded());
     snprintf(portal, sizeof(portal), "%s%s", schemes[settings->scheme],
              util_endpoint_text(&settings->address, settings->port).text);
     int port = verbena_iser_target_listen(target, portal, &protocols);
     if (port < 0)
         return cli_fail("%s", verbena_iser_target_error(target));
     serving = target;
-    cli_iser_on_signals(stop);
+    cli_iser_on_signals(stop, false); /* a second signal must not skip the last flush */
     util_log("listening on %s (%s): %s with %d %sLUN%s, %s",
              util_endpoint_text(&settings->address, (uint16_t)port).text, spoken[protocols],
              settings->name, cli->operand_count, flags ? "read-only " : "",
-             cli->operand_count == 1 ? "" : "s", settings->chap ? "CHAP required" : "no CHAP");
+             cli->operand_count == 1 ? "" : "s",
+             settings->chap ? "CHAP required"
+             : owner_only   ? "no CHAP, only this user and root"
+                            : "no CHAP");
+    if (owner_only && !config_preloaded())
+        util_log("an adapter does not show a peer's user, so iSER logins need --listen or CHAP");
     int error = verbena_iser_target_run(target);
     serving = NULL;
     return error ? cli_fail("%s", verbena_iser_target_error(target)) : CLI_DONE;

@@ -69,6 +69,7 @@ enum iscsi_field {
     ISCSI_AT_LOGIN_STATUS = 36,
     ISCSI_AT_ASYNC_EVENT = 36,
     ISCSI_AT_OFFSET = 40,
+    ISCSI_AT_LOGOUT_TIME = 42, /* Parameter3 of an asynchronous message */
     ISCSI_AT_RESIDUAL = 44,
     ISCSI_AT_DESIRED_LENGTH = 44,
 };

@@ -45,7 +45,8 @@ static void ignore(void *context, const char *line)
 static void log_in(struct iser_link *link)
 {
     static const char text[] = "InitiatorName=i\0TargetName=" NAME "\0RDMAExtensions=Yes\0"
-                               "InitialR2T=No\0MaxBurstLength=1024";
+                               "InitialR2T=No\0MaxBurstLength=1024\0"
+                               "TaggedBufferForSolicitedDataOnly=No";
     uint8_t bhs[ISCSI_BHS] = {ISCSI_LOGIN | ISCSI_IMMEDIATE, 0x87};
 
     link->handler->received(link->owner,
@@ -72,9 +73,10 @@ int LLVMFuzzerTestOneInput(const uint8_t *data, size_t size)
         verbena_iser_target_set_text(target, VERBENA_ISER_CHAP_SECRET, "secret");
     }
     iser_connection_start(target, link);
-    const struct iser_connection *connection = link->owner;
+    struct iser_connection *connection = link->owner;
     if (data[0] & LOGGED_IN)
         log_in(link);
+    connection->nexus.power_on_reported[0] = true;
 
     for (size_t at = 1, taken, turn = 0; (taken = fake_feed(link, data + at, size - at));
          at += taken) {

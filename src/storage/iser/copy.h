@@ -1,13 +1,14 @@
 /* Copying between files and LUNs, with many transfers in flight. */
 #pragma once
 
-#include <verbena/iser.h>
+#include "storage/iser/client.h"
 
 /* A LUN of a session that is logged in, or else the file at `name`. */
 struct iser_copy_end {
     const char *name; /* "-" as a destination is standard output */
     struct verbena_iser_session *session;
     uint32_t lun;
+    struct iser_url_text url; /* what `name` points to, for a LUN */
 };
 
 struct iser_copy {
@@ -21,8 +22,14 @@ struct iser_copy {
     char error[2048];
 };
 
+/* Logs in for each end whose URL has a scheme. After a failure the client has been told why. */
+bool iser_copy_log_in(struct iser_copy *copy, const struct iser_client *client,
+                      const struct iser_url urls[2]);
+void iser_copy_log_out(struct iser_copy *copy);
+
 /*
  * Copies all of the source, and flushes it. Sizes and permissions are checked before the first
  * write. A regular file is replaced only by a whole copy, and a LUN keeps what lies past the copy.
+ * Files stay locked until the end. Zeros become holes in a regular file and in a thin LUN.
  */
 bool iser_copy(struct iser_copy *copy);

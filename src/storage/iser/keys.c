@@ -147,8 +147,8 @@ static const struct key {
                                     ISER_SEGMENT_RDMA},
     [ISER_KEY_UNEXPECTED_PDUS] = {"MaxOutstandingUnexpectedPDUs", DECLARED, 0, UINT32_MAX, 0, 0},
     [ISER_KEY_MAX_AHS] = {"MaxAHSLength", DECLARED, 0, UINT32_MAX, 256, 0},
-    /* RFC 7145 says No, but Linux never sends the key and means Yes. */
-    [ISER_KEY_SOLICITED_ONLY] = {"TaggedBufferForSolicitedDataOnly", DECLARED, YES_OR_NO, 1, 0},
+
+    [ISER_KEY_SOLICITED_ONLY] = {"TaggedBufferForSolicitedDataOnly", DECLARED, YES_OR_NO, 0, 0},
     [ISER_KEY_HELLO] = {"iSERHelloRequired", LEAST, YES_OR_NO, 0, 1},
 };
 
@@ -235,7 +235,9 @@ bool iser_keys_take(struct iser_keys *keys, const struct iser_pair *pair, struct
     if (declines(pair->value))
         return true;
     if (index < 0) {
-        iser_text_add(out, "%s=NotUnderstood", pair->key);
+        bool obsolete = iser_list_index("IFMarkInt,OFMarkInt", pair->key) >= 0; /* section 13.25 */
+
+        iser_text_add(out, "%s=%s", pair->key, obsolete ? "Reject" : "NotUnderstood");
         return true;
     }
     const struct key *key = &table[index];

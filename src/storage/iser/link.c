@@ -4,7 +4,6 @@
 #include <errno.h>
 #include <limits.h>
 #include <stdarg.h>
-#include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
 #include <sys/epoll.h>
@@ -56,7 +55,7 @@ int iser_link_fail(struct iser_link *link, int error, const char *format, ...)
     if (link->error)
         return link->error;
     va_start(arguments, format);
-    vsnprintf(link->reason, sizeof(link->reason), format, arguments);
+    iser_reason_format(link->reason, sizeof(link->reason), format, arguments);
     va_end(arguments);
     return link->error = error > 0 ? -error : -EIO;
 }
@@ -69,6 +68,11 @@ static unsigned class_of(size_t size)
                                    SMALLEST);
 }
 
+static struct iser_buffer **idle_list(struct iser_link *link, size_t size, enum iser_access access)
+{
+    return &link->idle[access * ISER_BUFFER_CLASSES + class_of(size)];
+}
+
 static void destroy(struct iser_link *link, struct iser_buffer *buffer)
 {
     if (buffer->region)
@@ -79,7 +83,7 @@ static void destroy(struct iser_link *link, struct iser_buffer *buffer)
 
 static void destroy_idle(struct iser_link *link)
 {
-    for (unsigned i = 0; i < ISER_BUFFER_CLASSES; i++) {
+    for (unsigned i = 0; i < UTIL_COUNT(link->idle); i++) {
         while (link->idle[i]) {
             struct iser_buffer *buffer = link->idle[i];
 
@@ -91,13 +95,14 @@ static void destroy_idle(struct iser_link *link)
 }
 
 /* Pages of its own, so that the peer can see nothing else of the process through it. */
-static struct iser_buffer *create(struct iser_link *link, size_t size)
+static struct iser_buffer *create(struct iser_link *link, size_t size, enum iser_access access)
 {
     struct iser_buffer *buffer = calloc(1, sizeof(*buffer));
 
     if (!buffer)
         return NULL;
     buffer->size = size;
+    buffer->access = access;
     buffer->bytes = mmap(NULL, size, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
     if (buffer->bytes == MAP_FAILED) {
         free(buffer);
@@ -112,22 +117,23 @@ static struct iser_buffer *create(struct iser_link *link, size_t size)
     return buffer;
 }
 
-struct iser_buffer *iser_link_get_buffer(struct iser_link *link, size_t size)
+struct iser_buffer *iser_link_get_buffer(struct iser_link *link, size_t size,
+                                         enum iser_access access)
 {
     unsigned class = class_of(size);
-    struct iser_buffer *buffer = link->idle[class];
+    struct iser_buffer **idle = idle_list(link, size, access), *buffer = *idle;
 
     if (buffer) {
-        link->idle[class] = buffer->next;
+        *idle = buffer->next;
         link->idle_bytes -= buffer->size;
         return buffer;
     }
-    buffer = create(link, (size_t)SMALLEST << class);
+    buffer = create(link, (size_t)SMALLEST << class, access);
     if (buffer || !link->idle_bytes)
         return buffer;
     /* Idle buffers of other sizes count against the limit on locked memory. */
     destroy_idle(link);
-    return create(link, (size_t)SMALLEST << class);
+    return create(link, (size_t)SMALLEST << class, access);
 }
 
 void iser_link_put_buffer(struct iser_link *link, struct iser_buffer **held)
@@ -144,8 +150,9 @@ void iser_link_put_buffer(struct iser_link *link, struct iser_buffer **held)
     if (link->idle_bytes + buffer->size > IDLE_MAX)
         destroy_idle(link);
     /* Last in, first out: the buffer that was just used is still in the CPU's cache. */
-    buffer->next = link->idle[class_of(buffer->size)];
-    link->idle[class_of(buffer->size)] = buffer;
+    struct iser_buffer **idle = idle_list(link, buffer->size, buffer->access);
+    buffer->next = *idle;
+    *idle = buffer;
     link->idle_bytes += buffer->size;
 }
 
@@ -188,7 +195,7 @@ struct iser_work *iser_link_pdu(struct iser_link *link, const uint8_t *bhs, cons
     if (!work)
         return NULL;
     if (length) {
-        work->copy = iser_link_get_buffer(link, length);
+        work->copy = iser_link_get_buffer(link, length, ISER_LOCAL);
         if (!work->copy) {
             iser_link_fail(link, errno, "cannot get a buffer: %s", strerror(errno));
             free(work);

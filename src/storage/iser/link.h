@@ -6,14 +6,15 @@
  */
 #pragma once
 
+#include <netinet/in.h>
 #include <sys/socket.h>
 
 #include "common/util/clock.h"
 #include "common/util/list.h"
 #include "storage/iser/pdu.h"
+#include "storage/iser/reason.h"
 
-#define ISER_QUEUE_DEPTH 128 /* SCSI commands in flight on one connection */
-#define ISER_REASON_MAX 512
+#define ISER_QUEUE_DEPTH 128   /* SCSI commands in flight on one connection */
 #define ISER_BUFFER_CLASSES 19 /* powers of two, from 4 KiB to 1 GiB */
 
 /* How long a queue pair is polled after its last work before its thread goes to sleep. */
@@ -29,11 +30,20 @@ int iser_watch_add(int poller, int fd, struct iser_watch *watch);
 /* Calls the watches that are ready, having waited until `deadline`. 0 does not wait. */
 void iser_watch_wait(int poller, uint64_t deadline);
 
+/* What the peer may do with a buffer. */
+enum iser_access {
+    ISER_LOCAL,
+    ISER_PEER_READS,
+    ISER_PEER_WRITES,
+    ISER_ACCESS_KINDS
+};
+
 /* Memory that a link can send from and receive into. */
 struct iser_buffer {
     struct iser_buffer *next;
     uint8_t *bytes;
     size_t size;
+    enum iser_access access;
     void *region;
     uint32_t lkey, rkey;
 };
@@ -98,10 +108,12 @@ struct iser_link {
     int error;
     char reason[ISER_REASON_MAX];
     struct sockaddr_storage local, peer;
+    bool over_tcp; /* `local` and `peer` are the ends of a TCP connection, as on iWARP too */
+    struct in6_addr peer_gid; /* otherwise, at a target: where the QP sends its packets */
     struct iser_digests digests;
 
     struct util_list queued, posted, spare; /* of struct iser_work */
-    struct iser_buffer *idle[ISER_BUFFER_CLASSES];
+    struct iser_buffer *idle[ISER_ACCESS_KINDS * ISER_BUFFER_CLASSES];
     size_t idle_bytes, backlog;
 };
 
@@ -121,7 +133,8 @@ static inline bool iser_link_drained(const struct iser_link *link)
 }
 
 /* A buffer of at least `size` bytes; NULL, with errno set, if none can be had. */
-struct iser_buffer *iser_link_get_buffer(struct iser_link *link, size_t size);
+struct iser_buffer *iser_link_get_buffer(struct iser_link *link, size_t size,
+                                         enum iser_access access);
 /* Gives *buffer back unless it is NULL, and clears it. */
 void iser_link_put_buffer(struct iser_link *link, struct iser_buffer **buffer);
 
@@ -148,6 +161,7 @@ struct rdma_event_channel;
 /* A channel that does not block; NULL with errno set, to ENODEV on a host without RDMA. */
 struct rdma_event_channel *iser_rdma_channel(void);
 
-/* Hands the channel's events to their links, and each newly accepted link to `accepted`. */
-void iser_rdma_dispatch(struct rdma_event_channel *channel, int poller, bool accepting,
+/* Hands the channel's events to their links. A request that `accepts` allows goes to `accepted`. */
+void iser_rdma_dispatch(struct rdma_event_channel *channel, int poller,
+                        bool (*accepts)(void *context),
                         void (*accepted)(void *context, struct iser_link *link), void *context);

@@ -51,6 +51,8 @@ struct iser_login {
     uint8_t isid[6];
     bool discovery;
 
+    const char *denial; /* if a target sets it, why this peer may not log in */
+
     struct iser_keys keys;
     int error;        /* a positive errno, once it has failed */
     char reason[400]; /* why it failed; or where the target has moved */
@@ -61,6 +63,7 @@ struct iser_login {
     enum iser_auth_state auth;
     unsigned steps;
     bool introduced, declared, transit;
+    bool write_base_declared; /* TaggedBufferForSolicitedDataOnly has come */
 };
 
 /* What to send. The caller adds the sequence numbers, and a target the TSIH. */

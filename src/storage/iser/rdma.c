@@ -36,7 +36,7 @@ struct rdma {
     struct ibv_cq *cq;
     struct iser_buffer slots; /* the receive slots, then the send slots */
     unsigned receives, sends_free, next_send;
-    int access;
+    int local_access; /* the flags of ISER_LOCAL buffers */
     uint8_t read_depth;
     bool invalidates, hello_seen, disconnected;
 };
@@ -70,7 +70,13 @@ static int register_memory(struct rdma *rdma, struct iser_buffer *buffer, int ac
 
 static int register_buffer(struct iser_link *link, struct iser_buffer *buffer)
 {
-    return register_memory(rdma_of(link), buffer, rdma_of(link)->access);
+    const int flags[] = {
+        [ISER_LOCAL] = rdma_of(link)->local_access,
+        [ISER_PEER_READS] = IBV_ACCESS_REMOTE_READ,
+        [ISER_PEER_WRITES] = IBV_ACCESS_LOCAL_WRITE | IBV_ACCESS_REMOTE_WRITE,
+    };
+
+    return register_memory(rdma_of(link), buffer, flags[buffer->access]);
 }
 
 static void deregister_buffer(struct iser_buffer *buffer)
@@ -408,9 +414,11 @@ static void accept_request(struct rdma *rdma, const struct rdma_conn_param *requ
     rdma->id->context = rdma;
     link->local = rdma->id->route.addr.src_storage;
     link->peer = rdma->id->route.addr.dst_storage;
+    link->over_tcp = is_iwarp(rdma);
     link->needs_keepalive = !is_iwarp(rdma);
+    memcpy(&link->peer_gid, &rdma->id->route.addr.addr.ibaddr.dgid, sizeof(link->peer_gid));
     /* On iWARP the data of an RDMA Read arrives as a remote write. */
-    rdma->access = IBV_ACCESS_LOCAL_WRITE | (is_iwarp(rdma) ? IBV_ACCESS_REMOTE_WRITE : 0);
+    rdma->local_access = IBV_ACCESS_LOCAL_WRITE | (is_iwarp(rdma) ? IBV_ACCESS_REMOTE_WRITE : 0);
     if (make_queues(rdma)) {
         rdma_reject(rdma->id, NULL, 0);
         return;
@@ -498,7 +506,8 @@ static void handle_event(struct rdma *rdma, enum rdma_cm_event_type type, int st
     }
 }
 
-void iser_rdma_dispatch(struct rdma_event_channel *channel, int poller, bool accepting,
+void iser_rdma_dispatch(struct rdma_event_channel *channel, int poller,
+                        bool (*accepts)(void *context),
                         void (*accepted)(void *context, struct iser_link *link), void *context)
 {
     struct rdma_cm_event *taken;
@@ -511,9 +520,9 @@ void iser_rdma_dispatch(struct rdma_event_channel *channel, int poller, bool acc
 
         rdma_ack_cm_event(taken);
         /* Each command may be followed by one PDU of unsolicited data. */
-        struct rdma *rdma = !request    ? event.id->context
-                            : accepting ? create(poller, 2 * ISER_QUEUE_DEPTH)
-                                        : NULL;
+        struct rdma *rdma = !request                      ? event.id->context
+                            : accepts && accepts(context) ? create(poller, 2 * ISER_QUEUE_DEPTH)
+                                                          : NULL;
         if (request && rdma) {
             rdma->id = event.id;
             accept_request(rdma, &event.param.conn, flags);
@@ -542,7 +551,7 @@ static void events_ready(struct iser_watch *watch)
 {
     struct rdma *rdma = UTIL_CONTAINER(watch, struct rdma, events_watch);
 
-    iser_rdma_dispatch(rdma->own_events, rdma->poller, false, NULL, NULL);
+    iser_rdma_dispatch(rdma->own_events, rdma->poller, NULL, NULL, NULL);
 }
 
 struct iser_link *iser_rdma_connect(int poller, const struct sockaddr_storage *address)
@@ -553,7 +562,6 @@ struct iser_link *iser_rdma_connect(int poller, const struct sockaddr_storage *a
         return NULL;
     struct iser_link *link = &rdma->link;
     link->peer = *address;
-    rdma->access = IBV_ACCESS_LOCAL_WRITE | IBV_ACCESS_REMOTE_READ | IBV_ACCESS_REMOTE_WRITE;
     rdma->events_watch.ready = events_ready;
     rdma->own_events = iser_rdma_channel();
     if (!rdma->own_events && errno == ENODEV)

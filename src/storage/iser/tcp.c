@@ -218,6 +218,7 @@ static struct tcp *create(int poller, int fd)
         return NULL;
     }
     iser_link_init(&tcp->link, &ops);
+    tcp->link.over_tcp = true;
     tcp->watch.ready = wake;
     tcp->fd = fd;
     tcp->poller = poller;

@@ -155,3 +155,30 @@ struct iser_url_text iser_url_text(const struct iser_url *url)
              *url->target ? "/" : "", url->target, lun);
     return out;
 }
+
+void iser_url_hide_secrets(char *text)
+{
+    char *user = iser_url_like(text) ? strstr(text, "://") + 3 : text;
+    char *options = strstr(user, "?target_"), *password = strstr(user, "target_password=");
+    char *at = memrchr(user, '@', options ? (size_t)(options - user) : strlen(user));
+
+    if (password) {
+        password = strchr(password, '=') + 1;
+        memset(password, '*', strlen(password));
+    }
+    if (!at)
+        return;
+    char *mark = memchr(user, '%', (size_t)(at - user));
+    if (!mark)
+        mark = memchr(user, ':', (size_t)(at - user));
+    if (mark)
+        memset(mark + 1, '*', (size_t)(at - mark - 1));
+}
+
+char *iser_url_show(char *out, size_t size, const char *text)
+{
+    /* A text that is cut may have lost the '@' that marks its secret. */
+    snprintf(out, size, "%s", strlen(text) < size ? text : "...");
+    iser_url_hide_secrets(out);
+    return out;
+}

@@ -32,3 +32,9 @@ struct iser_url_text {
 };
 
 struct iser_url_text iser_url_text(const struct iser_url *url);
+
+/* Overwrites with '*' whatever may be a secret in the text, even if it is not a valid URL. */
+void iser_url_hide_secrets(char *text);
+
+/* Copies such a text, without those secrets, for a message. Returns `out`. */
+char *iser_url_show(char *out, size_t size, const char *text);

@@ -9,7 +9,6 @@
 /* Bits of byte 1 */
 #define PROTECT 0xe0
 #define SAME_ANCHOR 0x10
-#define SAME_UNMAP 0x08
 #define SAME_OBSOLETE 0x06
 #define SAME_NO_DATA 0x01
 
@@ -316,7 +315,7 @@ void scsi_write_same(struct scsi_command *command)
     const uint8_t *block = command->length ? command->data : NULL;
     bool zeros = !block || (!block[0] && !memcmp(block, block + 1, command->length - 1));
 
-    if (zeros && flags(command) & SAME_UNMAP)
+    if (zeros && flags(command) & SCSI_SAME_UNMAP)
         discard(command, command->lba, command->blocks);
     else
         fill(command, block, command->lba, command->blocks);

@@ -18,7 +18,8 @@ enum scsi_page {
     SCSI_VPD_PROVISIONING = 0xb2,
 };
 
-#define SCSI_FUA 0x08 /* in byte 1 of READ and WRITE */
+#define SCSI_FUA 0x08        /* in byte 1 of READ and WRITE */
+#define SCSI_SAME_UNMAP 0x08 /* in byte 1 of WRITE SAME */
 
 enum scsi_status {
     SCSI_GOOD = 0x00,
@@ -44,7 +45,10 @@ enum scsi_sense {
     SCSI_LUN_NOT_SUPPORTED = 0x052500,
     SCSI_INVALID_FIELD_IN_LIST = 0x052600,
     SCSI_SAVING_NOT_SUPPORTED = 0x053900,
+    SCSI_POWER_ON_OR_RESET = 0x062900,
+    SCSI_POWER_ON = 0x062901,
     SCSI_RESET_OCCURRED = 0x062903,
+    SCSI_INTERNAL_RESET = 0x062904,
     SCSI_MODE_CHANGED = 0x062a01,
     SCSI_WRITE_PROTECTED = 0x072700,
     SCSI_SOFTWARE_PROTECTED = 0x072702,
@@ -62,6 +66,9 @@ uint32_t scsi_sense_code(const uint8_t *sense, size_t length);
 
 /* Says in words what a status and its sense code mean, and returns `out`. */
 char *scsi_describe(char *out, size_t size, uint8_t status, uint32_t sense);
+
+/* A word for INQUIRY's peripheral device type, such as "disk". */
+const char *scsi_device_type_name(uint8_t type);
 
 /* A single-level LUN to and from its eight bytes. Any other decodes as SCSI_NO_LUN. */
 void scsi_lun_encode(uint8_t *bytes, uint32_t lun);

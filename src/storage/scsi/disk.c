@@ -1,6 +1,7 @@
 /* The table of commands, and the rules that all of them follow. */
 #include <string.h>
 
+#include "common/util/hash.h"
 #include "storage/scsi/operation.h"
 
 #define NACA 0x04 /* in the control byte */
@@ -144,11 +145,14 @@ static enum scsi_sense take_attention(struct scsi_command *command)
     struct scsi_events *seen = &command->nexus->seen[command->lun];
     enum scsi_sense sense = SCSI_NO_SENSE;
 
-    if (seen->resets != events->resets)
+    if (!command->nexus->power_on_reported[command->lun])
+        sense = SCSI_POWER_ON_OR_RESET;
+    else if (seen->resets != events->resets)
         sense = SCSI_RESET_OCCURRED;
     else if (seen->mode_changes != events->mode_changes)
         sense = SCSI_MODE_CHANGED;
     *seen = *events;
+    command->nexus->power_on_reported[command->lun] = true;
     return sense;
 }
 
@@ -322,13 +326,11 @@ void scsi_execute(struct scsi_command *command)
 
 /* Targets and their disks */
 
-/* FNV-1a of the name, with the LUN as its last byte: the same after every restart. */
+/* FNV-1a of the name, with the LUN as its last byte: the same in every release. */
 static uint64_t identify(const char *name, unsigned lun)
 {
-    uint64_t hash = UINT64_C(0xcbf29ce484222325);
+    uint64_t hash = util_hash(UTIL_HASH_START, name, strlen(name));
 
-    for (; *name; name++)
-        hash = (hash ^ (uint8_t)*name) * UINT64_C(0x100000001b3);
     return UINT64_C(3) << 60 | hash >> 12 << 8 | lun; /* NAA 3: locally assigned */
 }
 
@@ -377,7 +379,7 @@ void scsi_target_close(struct scsi_target *target)
 
 void scsi_nexus_init(struct scsi_nexus *nexus, struct scsi_target *target, uint32_t transfer_limit)
 {
-    nexus->target = target;
+    *nexus = (struct scsi_nexus){.target = target};
     nexus->transfer_limit = UTIL_MIN(transfer_limit, SCSI_TRANSFER_MAX);
     for (unsigned i = 0; i < target->count; i++)
         nexus->seen[i] = target->disks[i].events;

@@ -40,6 +40,7 @@ struct scsi_nexus {
     struct scsi_target *target;
     uint32_t transfer_limit; /* in bytes, for the block limits page */
     struct scsi_events seen[SCSI_DISKS_MAX];
+    bool power_on_reported[SCSI_DISKS_MAX]; /* false at first; a transport may know better */
 };
 
 enum scsi_direction {

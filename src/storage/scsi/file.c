@@ -6,13 +6,13 @@
 #include <pthread.h>
 #include <stdlib.h>
 #include <string.h>
-#include <sys/file.h>
 #include <sys/ioctl.h>
 #include <sys/stat.h>
 #include <sys/uio.h>
 #include <sys/vfs.h>
 #include <unistd.h>
 
+#include "storage/scsi/lock.h"
 #include "storage/scsi/store.h"
 
 struct file {
@@ -174,8 +174,11 @@ int scsi_file_open(struct scsi_store *store, const char *path, bool read_only, u
     int error = measure(store, file, reason);
     if (!error && fcntl(fd, F_SETFL, 0))
         error = refuse(errno, NULL, reason);
-    if (!error && flock(fd, (read_only ? LOCK_SH : LOCK_EX) | LOCK_NB) && errno == EWOULDBLOCK)
-        error = refuse(EBUSY, "it is locked, probably because it is being served already", reason);
+    if (!error && scsi_image_lock(fd, path, !read_only))
+        error = refuse(EBUSY,
+                       "it is locked, because it is being served already, copied, or used by a "
+                       "program such as QEMU",
+                       reason);
     if (error)
         file_close(file);
     return error;

@@ -40,6 +40,7 @@ static const struct meaning additions[] = {
     {0x2702, "the disk is write-protected by software"},
     {0x2707, "the target is out of space"},
     {0x2900, "power on or reset"},
+    {0x2901, "power on"},
     {0x2903, "the device was reset"},
     {0x2a01, "mode parameters changed"},
     {0x3a00, "no medium"},
@@ -94,4 +95,14 @@ uint32_t scsi_lun_decode(const uint8_t *bytes)
     if (wire_get64(bytes) << 16 || bytes[0] & 0x80)
         return SCSI_NO_LUN;
     return wire_get16(bytes) & SCSI_LUN_MAX;
+}
+
+const char *scsi_device_type_name(uint8_t type)
+{
+    static const char *const names[32] = {
+        [0x00] = "disk",    [0x01] = "tape",       [0x05] = "optical",
+        [0x08] = "changer", [0x0c] = "controller", [0x0d] = "enclosure",
+    };
+
+    return type < UTIL_COUNT(names) && names[type] ? names[type] : "other";
 }

@@ -326,6 +326,28 @@ static void commands_outlive_a_restart_of_the_target(void **state)
     assert_memory_equal(rig.disk, data, 1 << 20);
 }
 
+static void a_flush_fails_once_after_a_restart_with_unflushed_writes(void **state)
+{
+    verbena_iser_set_number(rig.session, VERBENA_ISER_RECONNECT_MS, PATIENCE_MS);
+    for (int flushed = 0; flushed < 2; flushed++) {
+        assert_int_equal(verbena_iser_write(rig.session, 0, data, 512, 0), 0);
+        if (flushed)
+            assert_int_equal(verbena_iser_flush(rig.session, 0), 0);
+        rig_stop_target();
+        rig_start_target();
+        assert_int_equal(verbena_iser_flush(rig.session, 0), flushed ? 0 : -ESTALE);
+        assert_int_equal(verbena_iser_flush(rig.session, 0), 0);
+    }
+}
+
+static void a_new_connection_to_the_same_target_loses_no_write(void **state)
+{
+    assert_int_equal(verbena_iser_write(rig.session, 0, data, 512, 0), 0);
+    assert_int_equal(verbena_iser_logout(rig.session), 0);
+    assert_int_equal(verbena_iser_login(rig.session, rig.url), 0);
+    assert_int_equal(verbena_iser_flush(rig.session, 0), 0);
+}
+
 static void reconnecting_gives_up_in_time(void **state)
 {
     verbena_iser_set_number(rig.session, VERBENA_ISER_RECONNECT_MS, 50);
@@ -350,6 +372,8 @@ int main(int argc, char **argv)
         TEST(a_command_that_hangs_times_out),
         TEST(a_new_login_waits_for_the_old_sessions_writes),
         TEST(commands_outlive_a_restart_of_the_target),
+        TEST(a_flush_fails_once_after_a_restart_with_unflushed_writes),
+        TEST(a_new_connection_to_the_same_target_loses_no_write),
         TEST(reconnecting_gives_up_in_time),
     };
 

@@ -104,6 +104,11 @@ struct verbena_iser_session *rig_log_in(void)
     assert_non_null(session);
     if (verbena_iser_login(session, rig.url))
         fail_msg("%s", verbena_iser_error(session));
+    /* TEST UNIT READY takes the power-on unit attention. */
+    struct verbena_iser_command *command = verbena_iser_command_new(session);
+    verbena_iser_command_set(command, 0, (uint8_t[6]){0}, 6, VERBENA_ISER_NO_DATA, NULL, 0);
+    assert_int_equal(verbena_iser_execute(command), 0);
+    verbena_iser_command_free(command);
     return session;
 }
 

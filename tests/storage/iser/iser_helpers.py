@@ -11,6 +11,7 @@ from harness import need, wait_until
 IQN = "iqn.2026-01.com.example:disk"
 INITIATOR = "iqn.2026-01.com.example:host"
 MIB = 1 << 20
+POWER_ON = 0x062900
 _numbers = itertools.count()
 
 
@@ -25,6 +26,13 @@ def make_file(folder, name, content=b"", size=None):
         os.truncate(path, size)
     path.chmod(0o666)
     return path
+
+
+def tcp_socket(host):
+    made = (host.open_socket(socket.AF_INET, socket.SOCK_STREAM) if host.namespace
+            else socket.socket())
+    made.settimeout(60)
+    return made
 
 
 class Target:
@@ -50,11 +58,8 @@ class Target:
         return self.host.run(self.wrap(["verbena", "iser", *words]), **options)
 
     def connect(self):
-        host = self.host
-        made = (host.open_socket(socket.AF_INET, socket.SOCK_STREAM) if host.namespace
-                else socket.socket())
-        made.settimeout(60)
-        made.connect((host.address, self.port))
+        made = tcp_socket(self.host)
+        made.connect((self.host.address, self.port))
         return Raw(made)
 
 
@@ -97,6 +102,9 @@ def data_out(itt, ttt, number, offset, data, final):
 
 def cdb10(opcode, lba, blocks, flags=0):
     return struct.pack(">BBIxHx", opcode, flags, lba, blocks)
+
+
+TEST_UNIT_READY = pdu(0x41, 0x81)
 
 
 class Answer:
@@ -144,8 +152,13 @@ class Raw:
         return Answer(header, self.file.read(length + -length % 4)[:length]) if header else None
 
     def login(self, flags=0x87, **keys):
+        """A session that begins also takes LUN 0's power-on unit attention."""
         self.send(login_pdu(flags, **keys))
-        return self.receive()
+        answer = self.receive()
+        if answer.flags & 0x83 == 0x83 and "SessionType" not in keys:
+            self.send(TEST_UNIT_READY)
+            assert self.receive().sense == POWER_ON
+        return answer
 
     def command(self, cdb, flags=0x81, expected=0, data=b"", lun=0):
         """Sends a command, and returns its tag."""
@@ -166,7 +179,9 @@ def control(message, read_stag=0, write_stag=0):
 
 def talk(target, *messages):
     """Logs in over iSER, and returns the answers to the messages; None for a disconnection."""
-    login = control(login_pdu(RDMAExtensions="Yes", InitialR2T="No", FirstBurstLength=65536))
+    login = control(login_pdu(RDMAExtensions="Yes", InitialR2T="No", FirstBurstLength=65536,
+                              TaggedBufferForSolicitedDataOnly="No"))
     lines = target.host.run(target.wrap([target.host.build.program("iser_raw"), target.host.address,
-                                         target.port, login, *messages])).stdout.split()
-    return [None if line == "closed" else bytes.fromhex(line) for line in lines[1:]]
+                                         target.port, login, control(TEST_UNIT_READY),
+                                         *messages])).stdout.split()
+    return [None if line == "closed" else bytes.fromhex(line) for line in lines[2:]]

@@ -1,7 +1,9 @@
 /*
  * Sends messages, given in hexadecimal, on an RDMA connection: iser_raw HOST PORT MESSAGE...
  * After each it prints the answer; or "closed", and ends. A message after '+' expects no answer.
+ * One after 'w' gets the Write STag of 512 bytes of A and 512 of B.
  */
+#include <endian.h>
 #include <poll.h>
 #include <rdma/rdma_verbs.h>
 #include <stdbool.h>
@@ -11,7 +13,7 @@
 
 #define SIZE 16384
 
-static uint8_t memory[2][SIZE];
+static uint8_t memory[2][SIZE], exposed[1024];
 
 static void check(bool good, const char *what)
 {
@@ -51,16 +53,24 @@ int main(int argc, char **argv)
     struct ibv_mr *region = rdma_reg_msgs(id, memory, sizeof(memory));
     check(region && !rdma_post_recv(id, NULL, memory[1], SIZE, region), "rdma_post_recv");
     check(!rdma_connect(id, &parameters), "rdma_connect");
+    memset(exposed, 'A', 512);
+    memset(exposed + 512, 'B', 512);
+    struct ibv_mr *readable = rdma_reg_read(id, exposed, sizeof(exposed));
+    check(readable, "rdma_reg_read");
     for (int i = 3; i < argc; i++) {
-        const char *digits = argv[i] + (argv[i][0] == '+');
+        const char *digits = argv[i] + (argv[i][0] == '+' || argv[i][0] == 'w');
         size_t length = strnlen(digits, 2 * SIZE) / 2;
 
         for (size_t j = 0; j < length; j++)
             memory[0][j] =
                 (uint8_t)strtoul((char[]){digits[2 * j], digits[2 * j + 1], 0}, NULL, 16);
+        if (argv[i][0] == 'w') {
+            memcpy(memory[0] + 4, &(uint32_t){htobe32(readable->rkey)}, 4);
+            memcpy(memory[0] + 8, &(uint64_t){htobe64((uintptr_t)exposed)}, 8);
+        }
         check(!rdma_post_send(id, NULL, memory[0], length, region, 0), "rdma_post_send");
         check(rdma_get_send_comp(id, &wc) == 1, "rdma_get_send_comp");
-        if (digits != argv[i])
+        if (argv[i][0] == '+')
             continue;
         if (wc.status != IBV_WC_SUCCESS || !await_answer(id, &wc)) {
             puts("closed");
@@ -72,6 +82,7 @@ int main(int argc, char **argv)
         check(!rdma_post_recv(id, NULL, memory[1], SIZE, region), "rdma_post_recv");
     }
     rdma_disconnect(id);
+    rdma_dereg_mr(readable);
     rdma_dereg_mr(region);
     rdma_destroy_ep(id);
     rdma_freeaddrinfo(found);

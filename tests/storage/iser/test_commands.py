@@ -3,14 +3,13 @@
 import os
 import re
 import signal
-import socket
 from pathlib import Path
 
 import pytest
 
 from harness import wait_until
-from iser_helpers import (INITIATOR, IQN, MIB, Raw, Target, cdb10, control, make_file, noise, pdu,
-                          talk)
+from iser_helpers import (INITIATOR, IQN, MIB, Raw, Target, cdb10, control, login_pdu, make_file,
+                          noise, pdu, talk, tcp_socket)
 
 DEVICES = {"tcp": None, "roce": "--transport roce", "iwarp": "--transport iwarp"}
 
@@ -199,11 +198,9 @@ def test_without_a_device_verbenas_is_used(lo_host, workdir):
 
 def test_the_initiator_follows_a_redirection(lo_host):
     target = Target(lo_host)
-    with (lo_host.open_socket(socket.AF_INET, socket.SOCK_STREAM) if lo_host.namespace
-          else socket.socket()) as listener:
+    with tcp_socket(lo_host) as listener:
         listener.bind((lo_host.address, 0))
         listener.listen()
-        listener.settimeout(60)
         url = target.url.replace(str(target.port), str(listener.getsockname()[1]))
         client = lo_host.start(["verbena", "iser", "info", url])
         with Raw(listener.accept()[0]) as raw:
@@ -215,11 +212,9 @@ def test_the_initiator_follows_a_redirection(lo_host):
 
 @pytest.mark.parametrize("action, path", [("ls", ""), ("ls", IQN), ("info", f"{IQN}/0")])
 def test_every_login_prefers_the_digest_that_the_url_asks_for(lo_host, action, path):
-    with (lo_host.open_socket(socket.AF_INET, socket.SOCK_STREAM) if lo_host.namespace
-          else socket.socket()) as listener:
+    with tcp_socket(lo_host) as listener:
         listener.bind((lo_host.address, 0))
         listener.listen()
-        listener.settimeout(60)
         url = f"iscsi://{lo_host.address}:{listener.getsockname()[1]}/{path}?header_digest=crc32c"
         lo_host.start(["verbena", "iser", action, url])
         with Raw(listener.accept()[0]) as raw:
@@ -227,14 +222,28 @@ def test_every_login_prefers_the_digest_that_the_url_asks_for(lo_host, action, p
             assert raw.receive().keys["HeaderDigest"].startswith("CRC32C")
 
 
-def test_serve_says_whether_it_wants_chap_and_limits_its_connections(lo_host):
+def test_serve_says_whether_it_wants_chap_and_limits_its_sessions(lo_host):
     target = Target(lo_host)
     assert "1 LUN, no CHAP" in target.process.stderr
-    script = ("import socket, sys; held = [socket.create_connection(tuple(sys.argv[1:])) "
-              "for _ in range(257)]; assert not held[-1].recv(1)")
-    lo_host.run(["/usr/bin/python3", "-c", script, lo_host.address, target.port])
+    script = ("import os, socket, sys\n"
+              "login, held = bytes.fromhex(sys.argv[3]), []\n"
+              "for _ in range(256):\n"
+              "    held.append(socket.create_connection(tuple(sys.argv[1:3])))\n"
+              "    held[-1].send(login[:9] + os.urandom(5) + login[14:] + bytes(-len(login) % 4))\n"
+              "    assert held[-1].recv(999)\n"
+              "assert not socket.create_connection(tuple(sys.argv[1:3])).recv(1)")
+    lo_host.run(["/usr/bin/python3", "-c", script, lo_host.address, target.port, login_pdu().hex()])
     assert "more are refused" in target.process.stderr
     wait_until(lambda: not target.client("info", target.url, status=None).returncode, "a place")
+
+
+@pytest.mark.parametrize("descriptors", [20, 1024])
+def test_connections_that_never_log_in_keep_nobody_out(lo_host, descriptors):
+    target = Target(lo_host, prefix=["prlimit", f"--nofile={descriptors}"])
+    script = ("import signal, socket, sys; held = [socket.create_connection(tuple(sys.argv[1:])) "
+              "for _ in range(260)]; print('held', flush=True); signal.pause()")
+    lo_host.start(["/usr/bin/python3", "-c", script, lo_host.address, target.port]).wait_for("held")
+    target.client("info", "--timeout", "20", target.url)
 
 
 @pytest.mark.slow
@@ -253,3 +262,25 @@ def test_idle_peers_are_kept_only_while_they_live_and_have_logged_in(two_hosts, 
         assert silent.receive() is None and discovery.receive() is None
     target.process.wait_for(rf"at {third.address}:\d+: the connection was lost")
     assert two_hosts[1].run("cat alive").stdout_bytes == target.image.read_bytes()
+
+
+def test_serial_numbers_are_those_of_the_first_release(lo_host, workdir):
+    target = Target(lo_host, images=[make_file(workdir, name, size=MIB) for name in "ab"])
+    for lun, serial in enumerate(["3f066a363c279600", "3f066a363c279601"]):
+        text = target.client("info", f"{target.url[:-1]}{lun}").stdout
+        assert re.search(r"serial: +(\S+)", text)[1] == serial
+    with target.connect() as raw:
+        raw.login()
+        assert raw.execute(b"\x12\1\x83\0\xff", reads=255).data[8:16].hex() == "3f066a363c279600"
+
+
+def test_ls_reads_a_piped_secret_once(lo_host):
+    lo_host.need_namespace()
+    make_file(lo_host.dir, "a.img", size=MIB)
+    server = lo_host.start(
+        f"verbena iser serve a.img --iqn {IQN} --transport roce --listen iser://127.0.0.1",
+        env={"VERBENA_CHAP_USERNAME": "me", "VERBENA_CHAP_PASSWORD": "piped"})
+    server.wait_for("listening on")
+    for option in ("--chap-secret-file /dev/stdin", "--chap-secret-file=/dev/stdin"):
+        command = f"echo piped | verbena iser ls 127.0.0.1 {option} --chap-user me --transport roce"
+        assert "LUN 0" in lo_host.run(["sh", "-c", command]).stdout

@@ -162,7 +162,7 @@ def test_linux_uses_our_target(lab):
 
 
 @pytest.mark.slow
-def test_linux_sends_unsolicited_data_without_immediate_data(lab):
+def test_linux_writes_when_it_offers_no_immediate_data(lab):
     lab, device = lab
     target = Target(lab.host, device)
     data = linux_makes_a_file_system(lab, target.portal,

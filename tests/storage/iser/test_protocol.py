@@ -4,11 +4,13 @@ import hashlib
 import os
 import signal
 import struct
+from pathlib import Path
 
 import pytest
 
-from iser_helpers import (IQN, MIB, Answer, Target, cdb10, control, data_out, login_pdu, make_file,
-                          noise, pdu, talk)
+from harness import wait_until
+from iser_helpers import (IQN, MIB, POWER_ON, TEST_UNIT_READY, Answer, Target, cdb10, control,
+                          data_out, login_pdu, make_file, noise, pdu, talk)
 
 NO_TAG = 0xffffffff
 READ, WRITE, SYNC, FUA = 0x28, 0x2a, 0x35, 0x08
@@ -217,3 +219,63 @@ def test_iser_messages(lo_host, transport):
     target.client("info", target.url)
     assert target.process.stderr.count("malformed PDU") == 5
     assert target.image.read_bytes()[:1024] == data
+
+
+def test_obsolete_marker_intervals_are_rejected(target):
+    with target.connect() as raw:
+        keys = raw.login(OFMarkInt="2048~8192", IFMarkInt="2048", OFMarker="Yes").keys
+    assert (keys["OFMarkInt"], keys["IFMarkInt"], keys["OFMarker"]) == ("Reject", "Reject", "No")
+
+
+def test_power_on_is_reported_until_the_initiator_has_acknowledged_it(lo_host, target):
+    login = login_pdu()
+
+    def first_sense(target, acknowledges):
+        with target.connect() as raw:
+            raw.send(login)
+            raw.receive()
+            assert raw.execute(b"\x12\0\0\0\x24", reads=36).status == 0  # INQUIRY is exempt
+            first = raw.execute(bytes(6))
+            raw.send(NOP[:28] + struct.pack(">I", first.stat_sn + acknowledges) + NOP[32:])
+            raw.receive()
+            assert raw.execute(bytes(6)).status == 0
+        return first.sense
+
+    assert [first_sense(target, ack) for ack in (False, True, True)] == [POWER_ON, POWER_ON, 0]
+    target.process.signal(signal.SIGKILL)
+    assert first_sense(Target(lo_host), True) == POWER_ON
+
+
+@pytest.mark.parametrize("keys, answers, stored", [
+    ({}, {}, b"B"),
+    ({"TaggedBufferForSolicitedDataOnly": "No", "ImmediateData": "Yes"}, {"ImmediateData": "Yes"},
+     b"B"),
+    ({"TaggedBufferForSolicitedDataOnly": "Yes", "InitialR2T": "No"}, {"InitialR2T": "No"}, b"A"),
+    ({"ImmediateData": "Yes", "InitialR2T": "No"}, {"ImmediateData": "No", "InitialR2T": "Yes"},
+     b"\0")], ids=["default", "whole", "solicited", "undeclared"])
+def test_the_start_of_a_write_stag_is_never_guessed(build, lo_host, keys, answers, stored):
+    """The STag leads to 512 bytes of A and 512 of B. A write's first block is immediate."""
+    target = Target(lo_host, "--transport roce")
+    write = pdu(0x01, 0xa1, 1, 1024, 1, cdb10(WRITE, 0, 2), b"A" * 512)
+    lines = lo_host.run(target.wrap([
+        build.program("iser_raw"), lo_host.address, target.port,
+        control(login_pdu(RDMAExtensions="Yes", **keys)), control(TEST_UNIT_READY),
+        "w" + control(write, write_stag=1)])).stdout.split()
+    login = bytes.fromhex(lines[0])
+    assert answers.items() <= Answer(login[28:76], login[76:]).keys.items()
+    assert (lines[2] == "closed") == (stored == b"\0")
+    assert target.image.read_bytes()[512:1024] == stored * 512
+
+
+def test_more_signals_do_not_skip_the_last_flush(target):
+    with target.connect() as raw:
+        raw.login()
+        tag = raw.command(cdb10(WRITE, 0, 1), 0xa1, 512)
+        r2t = raw.receive()
+        status = Path(f"/proc/{target.process.pid}/status")
+        for _ in range(3):
+            target.process.signal(signal.SIGTERM)
+            wait_until(lambda: not target.process.running or
+                       "ShdPnd:\t0000000000000000" in status.read_text(), "the signal's delivery")
+        raw.send(data_out(tag, r2t.ttt, 0, 0, b"x" * 512, True))
+    target.process.wait()

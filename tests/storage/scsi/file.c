@@ -38,6 +38,7 @@ static int open_disk(void **state)
     close(fd);
     assert_null(scsi_target_add(&target, &store));
     scsi_nexus_init(&nexus, &target, SCSI_TRANSFER_MAX);
+    nexus.power_on_reported[0] = true;
     syncs = sync_error = 0;
     return 0;
 }

@@ -7,8 +7,7 @@
 
 #define LENGTH_MAX (1U << 30)
 #define TEXT_MAX (4U << 20)
-#define ATTEMPTS_MAX 8 /* through unit attentions and lost connections */
-#define BURSTS_MAX 4   /* that are queued for one command; MaxOutstandingR2T is 1 */
+#define BURSTS_MAX 4 /* that are queued for one command; MaxOutstandingR2T is 1 */
 
 static bool is_scsi(const struct verbena_iser_command *command)
 {
@@ -61,7 +60,7 @@ void iser_commands_requeue_or_fail(struct verbena_iser_session *session, bool re
     util_list_for_each (command, &session->sent, struct verbena_iser_command, node) {
         iser_link_put_buffer(session->link, &command->bounce);
         if (retry && is_scsi(command) && !command->aborting && now < command->deadline &&
-            command->attempts < ATTEMPTS_MAX)
+            command->attempts < ISER_ATTEMPTS_MAX)
             requeue(command, first_queued);
         else
             iser_command_end(command, session->loss);
@@ -73,7 +72,7 @@ void iser_commands_requeue_or_fail(struct verbena_iser_session *session, bool re
         iser_link_put_buffer(session->link, &command->bounce);
 }
 
-static void explain(const struct verbena_iser_command *command)
+void iser_command_explain(const struct verbena_iser_command *command)
 {
     struct verbena_iser_session *session = command->session;
     uint32_t lun = scsi_lun_decode(command->bhs + ISCSI_AT_LUN);
@@ -87,20 +86,15 @@ static void explain(const struct verbena_iser_command *command)
         iser_session_fail(session, 0, "LUN %u: the target reports a failure of its own", lun);
     else if (command->result == -ECANCELED)
         iser_session_fail(session, 0, "LUN %u: the command was aborted", lun);
+    else if (command->result == -ESTALE && command->has_status)
+        iser_session_fail(
+            session, 0,
+            "LUN %u: the target may have restarted, and lost the writes since the last flush", lun);
     else if (command->result == -ENOBUFS)
         iser_session_fail(session, 0, "cannot register a buffer of %u bytes (see 'ulimit -l')",
                           command->length);
     else if (command->result)
         iser_session_fail(session, 0, "%s", session->loss_reason);
-}
-
-static bool is_repeatable(const struct verbena_iser_command *command)
-{
-    const struct verbena_iser_session *session = command->session;
-
-    return command->result == -EREMOTEIO && !session->report_attention && !command->aborting &&
-           SCSI_SENSE_KEY(verbena_iser_sense(command, NULL, NULL)) == SCSI_KEY_UNIT_ATTENTION &&
-           command->attempts < ATTEMPTS_MAX && session->state != ISER_OFFLINE;
 }
 
 int iser_commands_deliver(struct verbena_iser_session *session)
@@ -114,13 +108,13 @@ int iser_commands_deliver(struct verbena_iser_session *session)
         if (command->works)
             break;
         iser_link_put_buffer(session->link, &command->bounce);
-        if (is_repeatable(command)) {
+        if (iser_command_retries(command)) {
             requeue(command, session->queued.next);
             continue;
         }
         util_list_remove(&command->node);
         command->state = ISER_IDLE;
-        explain(command);
+        iser_command_explain(command);
         count++;
         if (command->done)
             command->done(command, command->result, command->context);
@@ -150,6 +144,7 @@ static void enter(struct verbena_iser_command *command, unsigned slot, uint8_t *
     command->cmd_sn = session->cmd_sn;
     command->deadline = util_now() + session->timeout;
     command->attempts++;
+    command->writes_before = command->cache ? command->cache->writes : 0;
     command->received = 0;
     command->has_status = false;
     command->sense_length = 0;
@@ -181,8 +176,12 @@ static bool send_command(struct verbena_iser_command *command)
     struct iser_link *link = session->link;
     const struct iser_buffer *buffer = NULL;
     uint8_t *bytes = command->data;
+    uint32_t immediate = immediate_length(command);
+    enum iser_access access = immediate                       ? ISER_LOCAL
+                              : command->bhs[1] & ISCSI_READS ? ISER_PEER_WRITES
+                                                              : ISER_PEER_READS;
 
-    if (link->rdma && command->length && !(buffer = iser_regions_map(command, &bytes))) {
+    if (link->rdma && command->length && !(buffer = iser_regions_map(command, access, &bytes))) {
         if (!session->commands_sent)
             iser_command_end(command, -ENOBUFS);
         return !session->commands_sent;
@@ -196,7 +195,7 @@ static bool send_command(struct verbena_iser_command *command)
     while (session->slots[slot])
         slot = (slot + 1) % ISER_QUEUE_DEPTH;
     enter(command, slot, work->bhs);
-    work->length = immediate_length(command);
+    work->length = immediate;
     if (work->length) {
         work->data = bytes;
         work->lkey = buffer ? buffer->lkey : 0;
@@ -212,6 +211,10 @@ static bool send_command(struct verbena_iser_command *command)
 
 void iser_commands_send(struct verbena_iser_session *session)
 {
+    if (session->resume_time && util_now() >= session->resume_time)
+        session->resume_time = 0;
+    if (session->resume_time || session->logout)
+        return;
     while (!util_list_empty(&session->queued) && session->commands_sent < ISER_QUEUE_DEPTH &&
            !iser_before(session->max_cmd_sn, session->cmd_sn) && !session->link->error &&
            send_command(util_list_first(&session->queued, struct verbena_iser_command, node)))
@@ -259,7 +262,7 @@ static void take_status(struct verbena_iser_command *command, const uint8_t *bhs
     else if (command->bhs[1] & ISCSI_READS && !command->session->link->rdma &&
              command->received < command->length)
         command->residual = command->length - command->received;
-    iser_command_end(command, good ? 0 : -EREMOTEIO);
+    iser_command_end(command, iser_cache_complete(command, good ? 0 : -EREMOTEIO));
 }
 
 static void on_response(struct verbena_iser_command *command, const struct iser_pdu *pdu)
@@ -381,17 +384,12 @@ static void on_answer(struct verbena_iser_command *command, const struct iser_pd
 
 static void on_unsolicited(struct verbena_iser_session *session, const uint8_t *bhs)
 {
-    enum {
-        LOGOUT_REQUESTED = 1,
-        SESSION_DROPPED = 3
-    };
-    uint8_t event = bhs[ISCSI_AT_ASYNC_EVENT], pong[ISCSI_BHS] = {ISCSI_IMMEDIATE, ISCSI_FINAL};
+    uint8_t pong[ISCSI_BHS] = {ISCSI_IMMEDIATE, ISCSI_FINAL};
 
     if (iscsi_opcode(bhs) == ISCSI_REJECT) {
         iser_link_fail(session->link, EPROTO, "the target rejected a PDU (reason 0x%02x)", bhs[2]);
     } else if (iscsi_opcode(bhs) == ISCSI_ASYNC) {
-        if (event >= LOGOUT_REQUESTED && event <= SESSION_DROPPED)
-            iser_link_fail(session->link, ECONNRESET, "the target has ended the connection");
+        iser_async_message(session, bhs);
     } else if (iscsi_opcode(bhs) != ISCSI_NOP_IN) {
         fault(session, "its opcode has no place in a session");
     } else if (iscsi_get(bhs, ISCSI_AT_TTT) != ISCSI_NO_TAG) {
@@ -423,6 +421,8 @@ void iser_commands_receive(struct verbena_iser_session *session, const struct is
     if (!iser_before(most + 1, iscsi_get(bhs, ISCSI_AT_EXP_CMD_SN)) &&
         iser_before(session->max_cmd_sn, most))
         session->max_cmd_sn = most;
+    if (iscsi_opcode(bhs) == ISCSI_LOGOUT_RESPONSE && session->logout == ISER_LOGOUT_SENT)
+        session->logout_deadline = 0;
     if (itt == ISCSI_NO_TAG) {
         on_unsolicited(session, bhs);
         return;
@@ -513,6 +513,10 @@ int verbena_iser_submit(struct verbena_iser_command *command, verbena_iser_done 
         return error;
     if (!is_scsi(command))
         return iser_session_fail(session, EINVAL, "the command has no CDB");
+    command->cache = iser_cache_of(session, scsi_lun_decode(command->bhs + ISCSI_AT_LUN));
+    if (!command->cache)
+        return iser_session_fail(session, ENOMEM, "out of memory");
+    command->busy_since = 0;
     command->done = done;
     command->context = context;
     command->attempts = 0;

@@ -112,8 +112,15 @@ static int measure(struct reply *reply, uint32_t lun, struct verbena_iser_lun_in
 
     if (error)
         return error;
+    /* SBC-3: this is no size, but says that the disk is too large for the field. */
+    if (wide ? wire_get64(data) == UINT64_MAX : wire_get32(data) == UINT32_MAX)
+        return iser_session_fail(
+            reply->command.session, EOVERFLOW,
+            "LUN %u: its size is unknown: it has too many blocks for READ CAPACITY (%s", lun,
+            wide ? "16)" : "10), and the target refuses READ CAPACITY (16)");
     info->block_size = wire_get32(data + (wide ? 8 : 4));
     info->thin = wide && data[14] & 0x80;
+    info->unmapped_reads_zeros = info->thin && data[14] & 0x40;
     if (!info->block_size || info->block_size > TRANSFER_UNSTATED ||
         __builtin_mul_overflow((wide ? wire_get64(data) : wire_get32(data)) + 1,
                                (uint64_t)info->block_size, &info->size))

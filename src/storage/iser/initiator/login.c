@@ -5,6 +5,7 @@
 #include <string.h>
 
 #include "storage/iser/login.h"
+#include "storage/iser/reason.h"
 
 static bool give_up(struct iser_login *login, int error, const char *format, ...) UTIL_PRINTF(3, 4);
 
@@ -13,7 +14,7 @@ static bool give_up(struct iser_login *login, int error, const char *format, ...
     va_list arguments;
 
     va_start(arguments, format);
-    vsnprintf(login->reason, sizeof(login->reason), format, arguments);
+    iser_reason_format(login->reason, sizeof(login->reason), format, arguments);
     va_end(arguments);
     login->error = error;
     return false;
@@ -30,7 +31,7 @@ static bool refused(struct iser_login *login, unsigned status)
                            ? "the target refused the CHAP user or secret, or mutual CHAP"
                            : "the target refused the CHAP user or secret");
     case ISER_NOT_AUTHORIZED:
-        return give_up(login, EACCES, "the target does not admit the initiator %s",
+        return give_up(login, EACCES, "the target does not admit this user, host or initiator (%s)",
                        login->initiator_name);
     case ISER_TARGET_NOT_FOUND:
     case ISER_TARGET_REMOVED:
@@ -135,6 +136,8 @@ static void offer(struct iser_login *login, struct iser_text *out)
         iser_keys_offer(keys, for_data[i], out);
     if (!keys->rdma)
         iser_keys_declare(keys, out);
+    else if (!login->discovery)
+        iser_keys_offer(keys, ISER_KEY_SOLICITED_ONLY, out);
 }
 
 static bool negotiate(struct iser_login *login, struct iser_text *out)

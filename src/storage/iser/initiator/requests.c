@@ -6,8 +6,6 @@
 #include "common/util/text.h"
 #include "storage/iser/initiator/session.h"
 
-#define LOGOUT_TIME (5 * UTIL_SECOND)
-
 static void fill_in(char *field, const char *setting)
 {
     if (!*field)
@@ -68,7 +66,7 @@ int verbena_iser_logout(struct verbena_iser_session *session)
     while (verbena_iser_process(session, -1) > 0)
         ;
     begin(&request, session, ISCSI_LOGOUT);
-    session->timeout = UTIL_MIN(timeout, LOGOUT_TIME);
+    session->timeout = UTIL_MIN(timeout, ISER_LOGOUT_TIME);
     error =
         session->state == ISER_ONLINE ? iser_request(&request) : iser_session_check(session, true);
     session->timeout = timeout;

@@ -12,7 +12,6 @@
 
 #include "common/util/endpoint.h"
 #include "common/util/random.h"
-#include "common/util/text.h"
 
 #define DEFAULT_NAME "iqn.2026-12.invalid.verbena:initiator"
 #define DEFAULT_TIMEOUT (30 * UTIL_SECOND)
@@ -21,13 +20,11 @@
 
 int iser_session_fail(struct verbena_iser_session *session, int error, const char *format, ...)
 {
-    char raw[sizeof(session->error)];
     va_list arguments;
 
     va_start(arguments, format);
-    vsnprintf(raw, sizeof(raw), format, arguments);
+    iser_reason_format(session->error, sizeof(session->error), format, arguments);
     va_end(arguments);
-    util_text_printable(session->error, sizeof(session->error), raw, strlen(raw));
     return -error;
 }
 
@@ -131,6 +128,7 @@ static void drop_link(struct verbena_iser_session *session, bool retry)
     iser_commands_requeue_or_fail(session, retry);
     if (!session->link)
         return;
+    session->logout = ISER_LOGOUT_NONE;
     iser_regions_detach(session);
     iser_link_free(session->link);
     session->link = NULL;
@@ -180,6 +178,7 @@ static void lose_link(struct verbena_iser_session *session)
     const struct iser_link *link = session->link;
     uint64_t now = util_now();
 
+    iser_caches_disconnected(session);
     if (session->state == ISER_ONLINE && !session->discovery && session->reconnect_time)
         session->give_up_time = now + session->reconnect_time;
     else if (session->state == ISER_ONLINE)
@@ -213,9 +212,10 @@ static struct verbena_iser_command *oldest(const struct verbena_iser_session *se
 
 static void set_timer(struct verbena_iser_session *session, uint64_t due)
 {
+    due = UTIL_MAX(due, 1); /* 0 would disarm it */
     if (due >= session->timer_due)
         return;
-    struct itimerspec time = {.it_value = {(time_t)(due / UTIL_SECOND), (long)(due % UTIL_SECOND)}};
+    struct itimerspec time = {.it_value = util_timespec(due)};
     timerfd_settime(session->timer, TFD_TIMER_ABSTIME, &time, NULL);
     session->timer_due = due;
 }
@@ -259,7 +259,11 @@ void iser_session_push(struct verbena_iser_session *session)
 
     if (session->state == ISER_ONLINE) {
         iser_commands_send(session);
-        if (util_list_empty(&session->queued) || oldest(session))
+        if (session->logout)
+            iser_logout_progress(session);
+        if (session->logout || session->resume_time)
+            set_timer(session, session->logout ? session->logout_deadline : session->resume_time);
+        if (util_list_empty(&session->queued) || oldest(session) || session->logout)
             session->deadline = UTIL_NEVER;
         else if (session->deadline == UTIL_NEVER)
             session->deadline = util_now() + session->timeout;
@@ -367,6 +371,10 @@ int iser_session_open(struct verbena_iser_session *session)
     if (problem)
         return iser_session_fail(session, EINVAL, "%s: %s", session->url.portal, problem);
     iser_geometry_forget(session);
+    if (!session->discovery && strcmp(session->cached_target, session->url.target) != 0) {
+        iser_caches_forget(session);
+        memcpy(session->cached_target, session->url.target, sizeof(session->cached_target));
+    }
     session->give_up_time = 0;
     session->redirections = 0;
     start_connecting(session);
@@ -422,6 +430,7 @@ void verbena_iser_session_free(struct verbena_iser_session *session)
     util_list_for_each (region, &session->regions, struct iser_region, node)
         free(region);
     iser_geometry_forget(session);
+    iser_caches_forget(session);
     iser_pairs_clear(&session->login.pairs);
     iser_pairs_clear(&session->text);
     if (session->timer >= 0)

@@ -8,6 +8,8 @@
 #include "storage/scsi/codes.h"
 
 #define ISER_SLOTS (ISER_QUEUE_DEPTH + 1) /* the last is for a request that is not a command */
+#define ISER_ATTEMPTS_MAX 8               /* through unit attentions and lost connections */
+#define ISER_LOGOUT_TIME (5 * UTIL_SECOND)
 
 enum iser_session_state {
     ISER_OFFLINE,
@@ -24,10 +26,25 @@ enum iser_command_state {
     ISER_ENDED, /* it is called back as soon as the link has done with its data */
 };
 
-/* Memory that the caller has registered. `buffer.region` belongs to the present link. */
+/* Memory that the caller has registered. It gets a memory region for each direction in which it is
+ * used, with that right alone. Those belong to the present link. */
 struct iser_region {
     struct util_list node;
-    struct iser_buffer buffer;
+    struct iser_buffer readable, writable; /* by the target */
+};
+
+/* What we know of a LUN's write cache. */
+struct iser_cache {
+    uint64_t writes,
+        flushed;           /* acknowledged writes without FUA, and how many of them are settled */
+    bool reports_power_on; /* the LUN has given that unit attention, so it would after a restart */
+    bool lost;             /* the next flush must fail */
+};
+
+enum iser_logout_state {
+    ISER_LOGOUT_NONE,
+    ISER_LOGOUT_REQUESTED, /* by the target; the commands that it has may finish */
+    ISER_LOGOUT_SENT,
 };
 
 /* A SCSI command, or another request that has a task tag. */
@@ -45,7 +62,10 @@ struct verbena_iser_command {
     uint32_t itt, cmd_sn;
     uint64_t deadline;
     unsigned attempts;
-    unsigned works; /* the link's, that send its data */
+    uint64_t busy_since;      /* its first BUSY or TASK SET FULL, or 0 */
+    struct iser_cache *cache; /* of its LUN */
+    uint64_t writes_before;   /* the cache's `writes` when it was sent */
+    unsigned works;           /* the link's, that send its data */
     uint32_t received;
     struct iser_buffer *bounce;
 
@@ -76,6 +96,9 @@ struct verbena_iser_session {
     uint64_t give_up_time; /* of reconnecting; 0 during a first login */
     int loss;              /* the negative errno that last ended a connection */
     char loss_reason[2 * ISER_REASON_MAX];
+    uint64_t resume_time; /* unless 0, no command is sent before it */
+    enum iser_logout_state logout;
+    uint64_t logout_deadline; /* of that state */
     uint32_t cmd_sn, max_cmd_sn, exp_stat_sn, last_tag;
 
     int poller, timer;
@@ -88,8 +111,10 @@ struct verbena_iser_session {
     struct util_list commands, queued, sent, ended, regions;
     struct verbena_iser_command *slots[ISER_SLOTS];
     unsigned commands_sent;
-    struct iser_pairs text;     /* what Text Responses have brought */
-    struct util_table geometry; /* of struct verbena_iser_lun_info, by LUN */
+    struct iser_pairs text;                /* what Text Responses have brought */
+    struct util_table geometry;            /* of struct verbena_iser_lun_info, by LUN */
+    struct util_table caches;              /* of struct iser_cache, by LUN */
+    char cached_target[ISER_NAME_MAX + 1]; /* whose they are */
 };
 
 /* session.c */
@@ -121,16 +146,40 @@ void iser_command_work_done(void *session, void *command);
 /* The link has been shut. With `retry`, SCSI commands go back in the queue; all else ends. */
 void iser_commands_requeue_or_fail(struct verbena_iser_session *session, bool retry);
 
+/* Makes the session's error that of a command that has failed. */
+void iser_command_explain(const struct verbena_iser_command *command);
+
 /* Calls back the commands that have ended, and returns their number. */
 int iser_commands_deliver(struct verbena_iser_session *session);
 
 /* Sends a request that is not a SCSI command, and waits. Its answer's code is in `status`. */
 int iser_request(struct verbena_iser_command *request);
 
+/* cache.c */
+
+/* The LUN's entry, which is made if need be. NULL without memory. */
+struct iser_cache *iser_cache_of(struct verbena_iser_session *session, uint32_t lun);
+
+/* Accounts for a command's status, and returns its result: -ESTALE for a flush after lost writes.
+ */
+int iser_cache_complete(struct verbena_iser_command *command, int result);
+void iser_caches_disconnected(struct verbena_iser_session *session);
+void iser_caches_forget(struct verbena_iser_session *session);
+
+/* recovery.c */
+
+/* Whether an ended command is to be sent again. It may set the session's `resume_time`. */
+bool iser_command_retries(struct verbena_iser_command *command);
+void iser_async_message(struct verbena_iser_session *session, const uint8_t *bhs);
+
+/* Takes the next step of a logout that the target has requested, if one is due. */
+void iser_logout_progress(struct verbena_iser_session *session);
+
 /* regions.c */
 
-/* Finds memory that the link can use for the command's data. NULL if there is none to be had. */
-const struct iser_buffer *iser_regions_map(struct verbena_iser_command *command, uint8_t **bytes);
+/* Finds registered memory with that access for the command's data. NULL if none can be had. */
+const struct iser_buffer *iser_regions_map(struct verbena_iser_command *command,
+                                           enum iser_access access, uint8_t **bytes);
 
 /* Takes every region off the link, which is about to go. */
 void iser_regions_detach(struct verbena_iser_session *session);

@@ -34,7 +34,7 @@ void iser_connection_log(const struct iser_connection *connection, const char *f
     va_list arguments;
 
     va_start(arguments, format);
-    vsnprintf(text, sizeof(text), format, arguments);
+    iser_reason_format(text, sizeof(text), format, arguments);
     va_end(arguments);
     iser_target_log(connection->target, "%s%s%s: %s", name, *name ? " at " : "",
                     endpoint(&connection->link->peer).text, text);
@@ -129,6 +129,7 @@ static void begin_serving(struct iser_connection *connection)
     if (connection->login.discovery)
         return;
     reinstate(connection);
+    iser_attention_restore(connection);
     iser_connection_log(connection, "logged in over %s", link->rdma ? "iSER" : "iSCSI");
 }
 
@@ -216,7 +217,7 @@ static void on_text(struct iser_connection *connection, const struct iser_pdu *p
 
 static void send_deferred(struct iser_connection *connection)
 {
-    if (connection->target->aborting)
+    if (connection->target->aborting || connection->aborted_reads)
         return;
     for (unsigned i = 0; i < connection->deferred_count; i++)
         reply(connection, connection->deferred[i], NULL, 0);
@@ -353,6 +354,7 @@ static void received(void *owner, const struct iser_pdu *pdu)
     struct iser_connection *connection = owner;
     enum iscsi_opcode opcode = iscsi_opcode(pdu->bhs);
 
+    iser_attention_acknowledge(connection, iscsi_get(pdu->bhs, ISCSI_AT_EXP_STAT_SN));
     if (connection->phase == ISER_LOGGING_IN && opcode == ISCSI_LOGIN)
         on_login(connection, pdu);
     else if (connection->phase == ISER_LOGGING_IN)
@@ -380,6 +382,7 @@ void iser_connection_start(struct verbena_iser_target *target, struct iser_link 
     iser_login_init(&connection->login, link->rdma);
     connection->login.credentials = &target->credentials;
     connection->login.target_name = target->name;
+    connection->login.denial = target->screen ? target->screen(link) : NULL;
     util_list_init(&connection->tasks);
     util_list_init(&connection->waiting);
     util_list_init(&connection->spare);
@@ -387,8 +390,28 @@ void iser_connection_start(struct verbena_iser_target *target, struct iser_link 
     link->owner = connection;
     util_list_append(&target->connections, &connection->node);
     if (++target->connection_count == ISER_CONNECTIONS_MAX)
-        iser_target_log(target, "there are %d connections; more are refused until one ends",
-                        ISER_CONNECTIONS_MAX);
+        iser_target_log(
+            target,
+            "there are %d connections; more are refused, or replace one that has no session",
+            ISER_CONNECTIONS_MAX);
+}
+
+bool iser_connection_evict(struct verbena_iser_target *target)
+{
+    struct iser_connection *chosen = NULL;
+
+    util_list_for_each (connection, &target->connections, struct iser_connection, node) {
+        const struct iser_login *login = &connection->login;
+
+        if (connection->link->error || (login->stage == ISER_FULL_FEATURE && !login->discovery))
+            continue;
+        if (!chosen || (login->denial && !chosen->login.denial))
+            chosen = connection;
+    }
+    if (chosen)
+        iser_link_fail(chosen->link, ECONNRESET,
+                       "it had no session, and a new connection needed its place");
+    return chosen;
 }
 
 static void destroy(struct iser_connection *connection)

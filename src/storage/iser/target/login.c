@@ -1,11 +1,12 @@
 /* The target's side of a login. */
 #include <stdarg.h>
-#include <stdio.h>
+
 #include <string.h>
 #include <strings.h>
 
 #include "common/util/text.h"
 #include "storage/iser/login.h"
+#include "storage/iser/reason.h"
 
 static enum iser_login_status refuse(struct iser_login *login, enum iser_login_status status,
                                      const char *format, ...) UTIL_PRINTF(3, 4);
@@ -16,7 +17,7 @@ static enum iser_login_status refuse(struct iser_login *login, enum iser_login_s
     va_list arguments;
 
     va_start(arguments, format);
-    vsnprintf(login->reason, sizeof(login->reason), format, arguments);
+    iser_reason_format(login->reason, sizeof(login->reason), format, arguments);
     va_end(arguments);
     return status;
 }
@@ -54,6 +55,8 @@ static enum iser_login_status introduce(struct iser_login *login, struct iser_te
     if (strlen(initiator) > ISER_NAME_MAX)
         return refuse(login, ISER_INITIATOR_ERROR, "its InitiatorName is too long");
     memcpy(login->initiator_name, initiator, strlen(initiator) + 1);
+    if (login->denial)
+        return refuse(login, ISER_NOT_AUTHORIZED, "%s", login->denial);
     login->discovery = type && !strcmp(type, "Discovery");
     if (login->discovery)
         return ISER_LOGIN_OK;
@@ -156,6 +159,20 @@ static void limit_first_burst(struct iser_login *login, const char *key)
         *ours = (uint32_t)limit;
 }
 
+/*
+ * Without TaggedBufferForSolicitedDataOnly, a Write STag starts at a write's first byte by RFC 7145
+ * (section 6.9), but at its first solicited byte in Linux. The two agree if all data is solicited,
+ * so that is our answer to such an initiator's offers. Linux offers both keys. An initiator that
+ * leaves ImmediateData at its default keeps immediate data, under the RFC's rule.
+ */
+static void limit_unsolicited_data(struct iser_login *login)
+{
+    login->write_base_declared |=
+        iser_pairs_find(&login->pairs, "TaggedBufferForSolicitedDataOnly") != NULL;
+    login->keys.ours[ISER_KEY_IMMEDIATE_DATA] = login->write_base_declared;
+    login->keys.ours[ISER_KEY_INITIAL_R2T] = !login->write_base_declared;
+}
+
 static enum iser_login_status negotiate(struct iser_login *login, struct iser_text *out)
 {
     static const char *const settled = "InitiatorName,InitiatorAlias,TargetName,SessionType,"
@@ -163,8 +180,10 @@ static enum iser_login_status negotiate(struct iser_login *login, struct iser_te
     struct iser_pair pair;
 
     limit_first_burst(login, "MaxBurstLength");
-    if (login->keys.rdma)
+    if (login->keys.rdma) {
         limit_first_burst(login, "TargetRecvDataSegmentLength");
+        limit_unsolicited_data(login);
+    }
     for (size_t position = 0; iser_pairs_next(&login->pairs, &position, &pair);)
         if (iser_list_index(settled, pair.key) < 0 && !iser_keys_take(&login->keys, &pair, out))
             return refuse(login, ISER_INITIATOR_ERROR, "%s=%s is not valid", pair.key, pair.value);

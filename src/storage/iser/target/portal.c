@@ -11,24 +11,30 @@
 
 #define BACKLOG 128
 #define PORT_TRIES 16
+#define ACCEPT_BACKOFF (250 * UTIL_MS)
 
-static bool has_room(const struct verbena_iser_target *target)
+/* Connections that never log in must not keep out those that would. */
+static bool make_room(void *context)
 {
-    return target->connection_count < ISER_CONNECTIONS_MAX && !target->stopping;
+    struct verbena_iser_target *target = context;
+
+    return !target->stopping &&
+           (target->connection_count < ISER_CONNECTIONS_MAX || iser_connection_evict(target));
 }
 
-static void watch_socket(struct iser_portal *portal, bool paused)
+static void watch_socket(struct iser_portal *portal, uint64_t resume_time)
 {
-    struct epoll_event event = {paused ? 0 : EPOLLIN, {.ptr = &portal->socket_watch}};
+    struct epoll_event event = {resume_time ? 0 : EPOLLIN, {.ptr = &portal->socket_watch}};
 
     epoll_ctl(portal->target->poller, EPOLL_CTL_MOD, portal->socket, &event);
-    portal->paused = paused;
+    portal->resume_time = resume_time;
 }
 
-void iser_portal_resume(struct iser_portal *portal)
+uint64_t iser_portal_resume(struct iser_portal *portal)
 {
-    if (portal->paused)
-        watch_socket(portal, false);
+    if (portal->resume_time && portal->target->now >= portal->resume_time)
+        watch_socket(portal, 0);
+    return portal->resume_time ? portal->resume_time : UTIL_NEVER;
 }
 
 static void socket_ready(struct iser_watch *watch)
@@ -37,13 +43,15 @@ static void socket_ready(struct iser_watch *watch)
     int fd = accept4(portal->socket, NULL, NULL, SOCK_NONBLOCK | SOCK_CLOEXEC);
 
     if (fd < 0) {
-        if (errno == EMFILE || errno == ENFILE || errno == ENOMEM || errno == ENOBUFS) {
+        bool exhausted = errno == EMFILE || errno == ENFILE || errno == ENOMEM || errno == ENOBUFS;
+
+        if (exhausted && !iser_connection_evict(portal->target)) {
             iser_target_log(portal->target, "cannot accept a connection: %s", strerror(errno));
-            watch_socket(portal, true);
+            watch_socket(portal, util_now() + ACCEPT_BACKOFF);
         }
         return;
     }
-    if (!has_room(portal->target)) {
+    if (!make_room(portal->target)) {
         close(fd);
         return;
     }
@@ -54,6 +62,9 @@ static void socket_ready(struct iser_watch *watch)
 
 static void accepted(void *target, struct iser_link *link)
 {
+    /* This request has been rejected, but the next may then find what it needs. */
+    if (link->error == -EMFILE || link->error == -ENOMEM)
+        iser_connection_evict(target);
     iser_connection_start(target, link);
 }
 
@@ -61,8 +72,7 @@ static void events_ready(struct iser_watch *watch)
 {
     struct iser_portal *portal = UTIL_CONTAINER(watch, struct iser_portal, events_watch);
 
-    iser_rdma_dispatch(portal->events, portal->target->poller, has_room(portal->target), accepted,
-                       portal->target);
+    iser_rdma_dispatch(portal->events, portal->target->poller, make_room, accepted, portal->target);
 }
 
 static uint16_t *port_of(struct sockaddr_storage *address)

@@ -3,34 +3,18 @@
 
 #include <errno.h>
 #include <stdarg.h>
-#include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
 #include <sys/epoll.h>
 #include <sys/eventfd.h>
 #include <unistd.h>
 
-#include "common/util/text.h"
-
-#define TICK (250 * UTIL_MS) /* how finely deadlines are kept */
-
-static void format_line(char *out, size_t size, const char *format, va_list arguments)
-    UTIL_PRINTF(3, 0);
-
-static void format_line(char *out, size_t size, const char *format, va_list arguments)
-{
-    char raw[2 * ISER_REASON_MAX];
-
-    vsnprintf(raw, sizeof(raw), format, arguments);
-    util_text_printable(out, size, raw, strlen(raw));
-}
-
 int iser_target_fail(struct verbena_iser_target *target, int error, const char *format, ...)
 {
     va_list arguments;
 
     va_start(arguments, format);
-    format_line(target->error, sizeof(target->error), format, arguments);
+    iser_reason_format(target->error, sizeof(target->error), format, arguments);
     va_end(arguments);
     return -error;
 }
@@ -43,7 +27,7 @@ void iser_target_log(const struct verbena_iser_target *target, const char *forma
     if (!target->log)
         return;
     va_start(arguments, format);
-    format_line(line, sizeof(line), format, arguments);
+    iser_reason_format(line, sizeof(line), format, arguments);
     va_end(arguments);
     target->log(target->log_context, line);
 }
@@ -177,18 +161,23 @@ void iser_target_step(struct verbena_iser_target *target, bool may_wait)
     util_list_for_each (connection, &target->connections, struct iser_connection, node)
         if (iser_connection_serve(connection, arm))
             target->last_work = util_now();
-    /* One connection's request may have left work for another that had had its turn. */
-    util_list_for_each (connection, &target->connections, struct iser_connection, node)
-        busy |= connection->link->pending || (connection->link->error && !connection->link->closed);
+    uint64_t deadline = UTIL_NEVER;
+    /* One connection's request may have left work for another that was served before it. */
+    util_list_for_each (connection, &target->connections, struct iser_connection, node) {
+        if (connection->link->closed)
+            continue;
+        busy |= connection->link->pending || connection->link->error;
+        deadline = UTIL_MIN(deadline, connection->deadline);
+    }
     busy |= target->last_work > target->now || (aborting && !target->aborting);
-    if (target->now >= target->next_tick) {
-        target->next_tick = target->now + TICK;
-        for (unsigned i = 0; i < target->portal_count; i++)
-            iser_portal_resume(&target->portals[i]);
+    for (unsigned i = 0; i < target->portal_count; i++) {
+        uint64_t resume_time = iser_portal_resume(&target->portals[i]);
+
+        deadline = UTIL_MIN(deadline, resume_time);
     }
     if (target->stopping && !target->connection_count)
         return;
-    iser_watch_wait(target->poller, busy || !may_wait ? 0 : target->next_tick);
+    iser_watch_wait(target->poller, busy || !may_wait ? 0 : deadline);
 }
 
 int verbena_iser_target_run(struct verbena_iser_target *target)
@@ -200,6 +189,7 @@ int verbena_iser_target_run(struct verbena_iser_target *target)
     while (!atomic_exchange(&target->stop_wanted, false))
         iser_target_step(target, true);
     target->stopping = true;
+    target->now = util_now();
     util_list_for_each (connection, &target->connections, struct iser_connection, node)
         iser_connection_drain(connection);
     while (target->connection_count)

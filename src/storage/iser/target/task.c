@@ -76,6 +76,8 @@ static void put_outcome(const struct iser_task *task, uint8_t *bhs)
     uint32_t wanted = task->scsi.length;
 
     bhs[ISCSI_AT_STATUS] = task->scsi.status;
+    if (scsi_sense_code(task->scsi.sense, task->scsi.sense_length) == SCSI_POWER_ON_OR_RESET)
+        iser_attention_sent(task->connection, task->scsi.lun);
     if (wanted != task->expected) {
         bhs[1] |= wanted > task->expected ? ISCSI_OVERFLOW : ISCSI_UNDERFLOW;
         iscsi_put(bhs, ISCSI_AT_RESIDUAL,
@@ -212,6 +214,13 @@ static void drop(struct iser_task *task)
     }
 }
 
+/* An RDMA Read lasts as long as its initiator likes, so only that initiator waits for it. */
+static unsigned *abort_count(const struct iser_task *task)
+{
+    return task->state == RUNNING ? &task->connection->target->aborting
+                                  : &task->connection->aborted_reads;
+}
+
 static void abort_task(struct iser_task *task, bool tell)
 {
     if (task->state == ANSWERED || task->aborted)
@@ -219,7 +228,7 @@ static void abort_task(struct iser_task *task, bool tell)
     task->aborted = true;
     task->tell = tell;
     if (task->state == RUNNING || (task->state == GATHERING && task->connection->link->rdma))
-        task->connection->target->aborting++;
+        ++*abort_count(task);
     else
         drop(task);
 }
@@ -229,7 +238,7 @@ static bool reclaim(struct iser_task *task)
 {
     if (!task->aborted && !task->connection->link->error)
         return true;
-    task->connection->target->aborting -= task->aborted;
+    *abort_count(task) -= task->aborted;
     drop(task);
     return false;
 }
@@ -336,7 +345,7 @@ static bool provide(struct iser_task *task, uint32_t size)
 
     if (!size || (task->buffer && task->buffer->size >= size))
         return true;
-    struct iser_buffer *buffer = iser_link_get_buffer(link, size);
+    struct iser_buffer *buffer = iser_link_get_buffer(link, size, ISER_LOCAL);
     if (!buffer)
         return false;
     if (task->buffer)

@@ -57,6 +57,19 @@ static void add_thread(struct iser_workers *workers)
     pthread_sigmask(SIG_SETMASK, &before, NULL);
 }
 
+/* A write past RLIMIT_FSIZE must fail, as it does in a worker, and not end the program. */
+static void run_in_caller(struct iser_workers *workers)
+{
+    sigset_t too_large, before;
+
+    sigemptyset(&too_large);
+    sigaddset(&too_large, SIGXFSZ);
+    pthread_sigmask(SIG_BLOCK, &too_large, &before);
+    run_first(workers);
+    sigtimedwait(&too_large, NULL, &(struct timespec){0});
+    pthread_sigmask(SIG_SETMASK, &before, NULL);
+}
+
 void iser_workers_submit(struct iser_workers *workers, struct iser_job *job)
 {
     pthread_mutex_lock(&workers->lock);
@@ -64,7 +77,7 @@ void iser_workers_submit(struct iser_workers *workers, struct iser_job *job)
     if (++workers->unfinished > workers->count && workers->count < workers->limit)
         add_thread(workers);
     if (!workers->count)
-        run_first(workers);
+        run_in_caller(workers);
     pthread_mutex_unlock(&workers->lock);
     pthread_cond_signal(&workers->wanted);
 }
