@@ -4,6 +4,7 @@
  */
 #include "storage/iser/owner.h"
 
+#include <errno.h>
 #include <netinet/tcp.h>
 #include <stdio.h>
 #include <stdlib.h>
@@ -33,6 +34,7 @@ struct socket_row {
 struct search {
     struct endpoint ours, theirs;
     bool found, foreign, receives_udp;
+    bool incomplete; /* a table exists, and could not be opened */
 };
 
 /* ADDRESS:PORT in hexadecimal, the address as one or four words in the host's byte order. */
@@ -79,6 +81,7 @@ static void scan(const char *protocol,
 
         snprintf(path, sizeof(path), "/proc/net/%s%s", protocol, six ? "6" : "");
         FILE *table = fopen(path, "re");
+        search->incomplete |= !table && errno != ENOENT;
         while (table && fgets(line, sizeof(line), table))
             if (parse_row(line, &row))
                 visit(search, &row);
@@ -152,6 +155,8 @@ static const char *screen_on_own_device(const struct iser_link *link)
     }
     for (int i = 0; i < SCANS && !search.found; i++)
         scan(link->over_tcp ? "tcp" : "udp", link->over_tcp ? visit_tcp : visit_udp, &search);
+    if (search.incomplete)
+        return "cannot open /proc/net to learn its user (see 'ulimit -n')";
     if (!search.found)
         return UNKNOWN_USER;
     return search.foreign && (link->over_tcp || search.receives_udp) ? OTHER_USER : NULL;
