@@ -48,7 +48,7 @@ _verbena() {
   fi
 
   options=$(_verbena_options "$command")
-  [[ $command != @(demo|doctor|iser) ]] || options+=$'\n'$(_verbena_options run)
+  [[ $command != @(demo|doctor|iser|ping) ]] || options+=$'\n'$(_verbena_options run)
   [[ $prev != -+([-a-zA-Z]) ]] || value=$(_verbena_value "$options" "$prev")
   if [[ $command == run && $split != true ]] && _verbena_program; then
     return
@@ -70,6 +70,8 @@ _verbena() {
         _verbena_offer "--help $(grep ^- <<<"$options" | grep -oE '(^| )--?[a-zA-Z][-a-z]*')"
       elif [[ $command == iser && $cword == 2 ]]; then
         _verbena_offer "$(sed -nE 's/^iser ([a-z]+).*/\1/p' <<<"$options" | sort -u)"
+      elif [[ $command == ping ]]; then
+        _known_hosts_real -- "$cur"
       else
         _filedir
       fi

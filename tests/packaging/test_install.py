@@ -155,6 +155,7 @@ def test_the_overview_names_every_page(prefix, commands):
     ("analyze trace.pcap --fail-on w", "warning"),
     ("stat --sysfs ", "folder"),
     ("stat --inter", "--interval"),
+    ("ping --ser", "--serve"),
     ("iser ", "copy info ls serve"),
     ("iser serve --iq", "--iqn"),
     ("iser serve --chap-secret-file tr", "trace.pcap"),
