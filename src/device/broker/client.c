@@ -14,13 +14,21 @@
 #include "device/engine/engine.h"
 
 #define JOIN_PATIENCE (10 * UTIL_SECOND)
-#define SEND_PATIENCE (2 * UTIL_SECOND)
+#define EXIT_PATIENCE (2 * UTIL_SECOND)
 #define SHORTEST_REJOIN_PAUSE (20 * UTIL_MS)
 #define LONGEST_REJOIN_PAUSE (5 * UTIL_SECOND)
 
 enum {
     MESSAGES_PER_TURN = 32,
     MAX_DEPARTURES = 4, /* more than bad luck explains */
+    MAX_CLASHES = 8,
+    CONNECTION_BUFFER = 1 << 20,
+};
+
+/* A message that the connection had no room for. */
+struct unsent {
+    struct util_list node;
+    struct broker_message message;
 };
 
 static bool on_ready(struct engine_watch *watch, uint32_t events);
@@ -31,7 +39,9 @@ static struct {
     struct broker_lease lease;
     int port_error; /* why the lease has no UDP socket */
     int parked;     /* keeps all the UDP sockets open, should the broker die */
-    int tap;
+    int tap, acks_fd;
+    uint32_t broker_file_limit; /* if that was why it refused us */
+    struct util_list unsent;
     struct engine_watch connection;
     struct engine_timer rejoin;
     uint64_t last_rejoin, rejoin_pause;
@@ -43,6 +53,8 @@ static struct {
     .lease = {.udp_fd = -1, .prefix_fd = -1},
     .parked = -1,
     .tap = -1,
+    .acks_fd = -1,
+    .unsent = {&client.unsent, &client.unsent},
     .connection = {.ready = on_ready, .fd = -1},
     .rejoin = {.expired = rejoin},
 };
@@ -61,8 +73,17 @@ static bool wait_for(int fd, short events, uint64_t deadline)
     return true;
 }
 
+static void drop_unsent(void)
+{
+    util_list_for_each (unsent, &client.unsent, struct unsent, node)
+        free(unsent);
+    util_list_init(&client.unsent);
+}
+
 static void disconnect(void)
 {
+    client.lease.acks_are_safe = false;
+    drop_unsent();
     engine_unwatch(&client.connection);
     util_close(&client.connection.fd);
 }
@@ -79,25 +100,83 @@ static void lose_broker(void)
     engine_timer_set(&client.rejoin, engine_time + client.rejoin_pause);
 }
 
-/* While there is no broker this does nothing: the next one hears what still stands. */
-static void tell_with(struct broker_message *message, int file)
+static int file_for(enum broker_type type)
 {
-    int fd = client.connection.fd;
-    uint64_t deadline = util_now() + SEND_PATIENCE;
-    int error;
-
-    if (fd < 0)
-        return;
-    do
-        error = broker_send(fd, message, (struct broker_files){{file, -1}});
-    while (error == -EAGAIN && wait_for(fd, POLLOUT, deadline));
-    if (error)
-        lose_broker();
+    return type == BROKER_REJOIN ? client.parked
+           : type == BROKER_TAP  ? client.tap
+           : type == BROKER_ACKS ? client.acks_fd
+                                 : -1;
 }
 
-static void tell(enum broker_type type, uint32_t key, int file)
+/* Returns false if the message must be tried again. */
+static bool try_to_send(struct broker_message *message)
 {
-    tell_with(&(struct broker_message){.type = type, .key = key}, file);
+    int fd = client.connection.fd;
+    int error = broker_send(fd, message, (struct broker_files){{file_for(message->type), -1}});
+
+    /* The broker cannot outlive the first process of its PID namespace. */
+    if (!error && message->type == BROKER_ACKS)
+        client.lease.acks_are_safe = getpid() != 1;
+    /* To hang up over the limit on descriptors in flight would disconnect every peer. */
+    if (error == -ETOOMANYREFS)
+        error = broker_send(fd, message, BROKER_NO_FILES);
+    /* A broker that has gone shows as the end of its messages. */
+    return error != -EAGAIN && error != -ENOBUFS && error != -ENOMEM;
+}
+
+static void send_unsent(void)
+{
+    util_list_for_each (unsent, &client.unsent, struct unsent, node) {
+        if (!try_to_send(&unsent->message))
+            return;
+        util_list_remove(&unsent->node);
+        free(unsent);
+    }
+    engine_watch(&client.connection, EPOLLIN);
+}
+
+/*
+ * It never waits. While there is no broker it does nothing: the next one hears what still stands.
+ * No connection is made while the broker is paused, so what queues up is bounded.
+ */
+static void tell_with(struct broker_message *message)
+{
+    if (client.connection.fd < 0 || (util_list_empty(&client.unsent) && try_to_send(message)))
+        return;
+    struct unsent *unsent = malloc(sizeof(*unsent));
+    if (!unsent)
+        return;
+    unsent->message = *message;
+    util_list_append(&client.unsent, &unsent->node);
+    engine_watch(&client.connection, EPOLLIN | EPOLLOUT);
+}
+
+static void tell(enum broker_type type, uint32_t key)
+{
+    tell_with(&(struct broker_message){.type = type, .key = key});
+}
+
+static void on_exit_of_process(void)
+{
+    uint64_t deadline = util_now() + EXIT_PATIENCE;
+
+    while (!util_list_empty(&client.unsent) && wait_for(client.connection.fd, POLLOUT, deadline))
+        send_unsent();
+}
+
+static int reach_broker(void)
+{
+    int fd = broker_reach(host_confined()), size = CONNECTION_BUFFER;
+
+    if (fd >= 0)
+        util_syscall(SYS_setsockopt, fd, SOL_SOCKET, SO_SNDBUF, (long)&size, sizeof(size));
+    return fd;
+}
+
+static void share_acks(void)
+{
+    if (client.lease.acks)
+        tell(BROKER_ACKS, 0);
 }
 
 static uint64_t standing_key(enum broker_type type, uint32_t key)
@@ -118,7 +197,7 @@ static int stand(const struct broker_message *message)
         }
     }
     *copy = *message;
-    tell_with(copy, -1);
+    tell_with(copy);
     return 0;
 }
 
@@ -127,7 +206,7 @@ static void withdraw(enum broker_type type, enum broker_type opposite, uint32_t 
     struct broker_message *message = util_table_remove(&client.standing, standing_key(type, key));
 
     if (message)
-        tell(opposite, key, -1);
+        tell(opposite, key);
     free(message);
 }
 
@@ -137,7 +216,7 @@ static void rejoin(struct engine_timer *timer UTIL_UNUSED)
     int saved = errno, cancellation;
 
     pthread_setcancelstate(PTHREAD_CANCEL_DISABLE, &cancellation);
-    int fd = broker_reach(host_confined());
+    int fd = reach_broker();
     pthread_setcancelstate(cancellation, NULL);
     errno = saved;
 
@@ -147,12 +226,13 @@ static void rejoin(struct engine_timer *timer UTIL_UNUSED)
         lose_broker();
         return;
     }
-    tell(BROKER_REJOIN, client.lease.prefix, client.parked);
+    tell(BROKER_REJOIN, client.lease.prefix);
+    share_acks();
     util_table_for_each (slot, &client.standing)
-        tell_with(slot->value, -1);
+        tell_with(slot->value);
     if (client.tap >= 0)
-        tell(BROKER_TAP, 0, client.tap);
-    tell(BROKER_READY, 0, -1);
+        tell(BROKER_TAP, 0);
+    tell(BROKER_READY, 0);
     if (client.receiver)
         client.receiver->replaced();
 }
@@ -168,11 +248,13 @@ static void take(const struct broker_message *message, struct broker_files *file
     broker_close_files(files);
 }
 
-static bool on_ready(struct engine_watch *watch, uint32_t events UTIL_UNUSED)
+static bool on_ready(struct engine_watch *watch, uint32_t events)
 {
     struct broker_message message;
     struct broker_files files;
 
+    if (events & EPOLLOUT)
+        send_unsent();
     for (unsigned i = 0; i < MESSAGES_PER_TURN && watch->fd >= 0; i++) {
         int error = broker_receive(watch->fd, &message, &files);
 
@@ -221,6 +303,9 @@ static int await_welcome(uint64_t deadline)
             client.lease.udp_fd = files.fd[0];
             client.parked = files.fd[1];
             return 0;
+        } else if (message.type == BROKER_FULL) {
+            client.broker_file_limit = message.key;
+            return -EMFILE;
         } else if (message.type == BROKER_TAP) {
             take(&message, &files);
         }
@@ -230,14 +315,15 @@ static int await_welcome(uint64_t deadline)
 /* Gives -EAGAIN if a broker was just coming, and -EPIPE if one has just gone. */
 static int join_once(uint64_t deadline)
 {
-    int fd = broker_reach(host_confined());
+    int fd = reach_broker();
 
     if (fd < 0)
         return fd;
     client.connection.fd = fd;
     struct broker_message hello = {.type = BROKER_HELLO, .key = client.lease.prefix};
     int error = broker_send(fd, &hello, BROKER_NO_FILES);
-    if (!error)
+    /* A broker that has hung up may have said why. */
+    if (!error || error == -EPIPE)
         error = await_welcome(deadline);
     if (!error)
         return engine_watch(&client.connection, EPOLLIN);
@@ -245,9 +331,8 @@ static int join_once(uint64_t deadline)
     return error == -ECONNRESET ? -EPIPE : error;
 }
 
-static int join(void)
+static int join_under_label(uint64_t deadline)
 {
-    uint64_t deadline = util_now() + JOIN_PATIENCE;
     int error = take_prefix();
 
     if (error)
@@ -260,6 +345,25 @@ static int join(void)
     return error == -EAGAIN ? -ETIMEDOUT : error;
 }
 
+static int join(void)
+{
+    uint64_t deadline = util_now() + JOIN_PATIENCE;
+    int error = -EACCES;
+
+    client.broker_file_limit = 0;
+    /* Another user may choose the same label at the same time. */
+    for (unsigned clashes = 0; error == -EACCES && clashes < MAX_CLASHES; clashes++) {
+        util_close(&client.lease.prefix_fd);
+        broker_choose_label(host_confined());
+        error = join_under_label(deadline);
+    }
+    if (!error && client.lease.udp_fd >= 0) {
+        client.lease.acks = broker_acks_create(&client.acks_fd);
+        share_acks();
+    }
+    return error;
+}
+
 /* The port goes first, so that it is free by the time the broker sees its last client go. */
 static void forget(void)
 {
@@ -267,6 +371,12 @@ static void forget(void)
     util_close(&client.parked);
     util_close(&client.connection.fd);
     util_close(&client.lease.prefix_fd);
+    util_close(&client.acks_fd);
+    broker_acks_unmap(client.lease.acks);
+    client.lease.acks = NULL;
+    client.lease.acks_are_safe = false;
+    broker_use_label(BROKER_DEFAULT_LABEL);
+    drop_unsent();
     util_table_for_each (slot, &client.standing)
         free(slot->value);
     util_table_clear(&client.standing);
@@ -296,6 +406,10 @@ static void complain_of_broker(int error)
     if (error == -EUSERS)
         util_log("%d of your processes use RoCE on this host already, which is the limit",
                  BROKER_SOCKETS - 1);
+    else if (client.broker_file_limit)
+        util_log("the broker can serve no more processes: it has the limit of %u open files from "
+                 "the program that started it; raise that program's `ulimit -Hn`",
+                 client.broker_file_limit);
     else if (error == -EPROTO)
         util_log("another release of Verbena is running your RoCE programs on this host; end them, "
                  "or use a network namespace");
@@ -322,7 +436,7 @@ static void complain_of_port(bool fatal)
 
 int broker_hold(bool needs_udp, const struct broker_lease **lease)
 {
-    static struct engine_hooks hooks = {.forked = forget};
+    static struct engine_hooks hooks = {.forked = forget, .exiting = on_exit_of_process};
 
     engine_add_hooks(&hooks);
     int error = client.holds ? 0 : join();
@@ -380,12 +494,22 @@ bool broker_prefix_is_vacant(const struct in6_addr *address, uint8_t prefix)
     return ours && !broker_name_is_held(&name);
 }
 
+bool broker_may_send(struct broker_holder *holder, const struct in6_addr *address)
+{
+    const struct in6_addr *own = host_confined();
+
+    if (client.lease.udp_fd < 0)
+        return false;
+    return !own || util_address_equal(own, address) ||
+           broker_holder_allows(holder, address, engine_now());
+}
+
 int broker_offer_tap(int fd)
 {
     if (!client.holds)
         return -ENOTCONN;
     client.tap = fd;
-    tell(BROKER_TAP, 0, fd);
+    tell(BROKER_TAP, 0);
     return 0;
 }
 
@@ -421,5 +545,7 @@ void broker_revoke_will(uint32_t key)
 
 void broker_route(const struct broker_packet *packet)
 {
-    tell_with(&(struct broker_message){.type = BROKER_PACKET, .packet = *packet}, -1);
+    /* The CM sends again what is dropped here. */
+    if (util_list_empty(&client.unsent))
+        tell_with(&(struct broker_message){.type = BROKER_PACKET, .packet = *packet});
 }

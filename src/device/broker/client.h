@@ -4,6 +4,8 @@
 #include <netinet/in.h>
 
 #include "common/util/base.h"
+#include "device/broker/acks.h"
+#include "device/broker/holder.h"
 #include "device/broker/packet.h"
 
 /* What the broker lends to a process. The descriptors are non-blocking and stay the client's. */
@@ -16,6 +18,9 @@ struct broker_lease {
     int udp_fd;
     /* The abstract SOCK_SEQPACKET socket that holds the prefix: bound, and not listening. */
     int prefix_fd;
+    /* The final ACKs, or NULL; and whether a broker would send them if the process ended now. */
+    struct broker_acks *acks;
+    bool acks_are_safe;
 };
 
 /*
@@ -35,6 +40,12 @@ int broker_connect_prefix(const struct in6_addr *address, uint8_t prefix);
 
 /* Accepts the next such connection from our own user. Returns it, non-blocking, or -errno. */
 int broker_accept_prefix(void);
+
+/*
+ * Whether packets may go to port 4791 of this local address: see holder.h. A process whose lease
+ * has no UDP socket sends none, since whoever holds the port would get them.
+ */
+bool broker_may_send(struct broker_holder *holder, const struct in6_addr *address);
 
 /* Taps: a sniffer's way into the other processes of its user and host. */
 

@@ -9,14 +9,17 @@
 #include <sys/mman.h>
 #include <sys/wait.h>
 
+#include "common/host/user.h"
 #include "common/util/endpoint.h"
 #include "common/util/sys.h"
+#include "device/broker/holder.h"
 #include "device/broker/protocol.h"
 
 #define PROGRAM "verbena-broker"
 
 enum {
-    STACK_SIZE = 256 * 1024
+    STACK_SIZE = 256 * 1024,
+    MAX_NAMESAKES = 1024,
 };
 
 /* clone's other name, which the sanitizers do not mistake for a fork. */
@@ -41,6 +44,12 @@ const char *broker_program(void)
         snprintf(path, sizeof(path), "%.*s" PROGRAM, length, self.dli_fname);
     }
     return path;
+}
+
+/* dladdr takes the loader's lock, which must never be waited for under the device's. */
+static __attribute__((constructor)) void find_program(void)
+{
+    broker_program();
 }
 
 static int spawn_and_leave(void *argument)
@@ -111,6 +120,28 @@ static int start(const struct in6_addr *scope, int lock)
     posix_spawn_file_actions_destroy(&launch.actions);
     posix_spawnattr_destroy(&launch.attributes);
     return error;
+}
+
+/*
+ * The default label is the same for two users whose namespaces are nested, and differs for one user
+ * inside and outside such a namespace. So look for a broker that is ours, or else for a free name.
+ */
+void broker_choose_label(const struct in6_addr *scope)
+{
+    uint64_t label = host_outer_uid(geteuid());
+    struct broker_survey survey = broker_survey(scope);
+
+    for (unsigned tries = 0; survey.others && !survey.own && tries < MAX_NAMESAKES; tries++) {
+        struct broker_name name = broker_labelled_lock_name(scope, label);
+        int fd = broker_connect(&name);
+        bool foreign = fd == -EACCES;
+
+        util_close(&fd);
+        if (!foreign)
+            break;
+        label += UINT64_C(1) << 32;
+    }
+    broker_use_label(survey.own ? survey.label : label);
 }
 
 int broker_reach(const struct in6_addr *scope)

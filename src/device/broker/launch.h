@@ -3,6 +3,9 @@
 
 #include <netinet/in.h>
 
+/* Settles the label of this process's names, before it takes any that a broker must find. */
+void broker_choose_label(const struct in6_addr *scope);
+
 /*
  * Returns a connection to the broker of `scope`, which it starts if there is none; -EAGAIN while
  * another process is starting one; or another negative errno. It changes errno, and the caller

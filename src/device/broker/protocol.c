@@ -107,15 +107,34 @@ void broker_close_files(struct broker_files *files)
     util_close(&files->fd[1]);
 }
 
-static struct broker_name name_of(const char *kind, const struct in6_addr *scope)
+static uint64_t own_label = BROKER_DEFAULT_LABEL;
+
+void broker_use_label(uint64_t label)
+{
+    own_label = label;
+}
+
+static struct broker_name labelled(const char *kind, uint64_t label, const struct in6_addr *scope)
 {
     struct broker_name name = {.address.sun_family = AF_UNIX};
-    int length =
-        snprintf(name.address.sun_path + 1, sizeof(name.address.sun_path) - 1, "verbena-%s-%u-%s",
-                 kind, (unsigned)host_outer_uid(geteuid()), scope ? util_address_text(scope).text : "host");
+    int length = snprintf(name.address.sun_path + 1, sizeof(name.address.sun_path) - 1,
+                          "verbena-%s-%" PRIu64 "-%s", kind, label,
+                          scope ? util_address_text(scope).text : "host");
 
     name.length = offsetof(struct sockaddr_un, sun_path) + 1 + length;
     return name;
+}
+
+static struct broker_name name_of(const char *kind, const struct in6_addr *scope)
+{
+    bool chosen = own_label != BROKER_DEFAULT_LABEL;
+
+    return labelled(kind, chosen ? own_label : host_outer_uid(geteuid()), scope);
+}
+
+struct broker_name broker_labelled_lock_name(const struct in6_addr *scope, uint64_t label)
+{
+    return labelled("broker", label, scope);
 }
 
 struct broker_name broker_lock_name(const struct in6_addr *scope)

@@ -11,7 +11,7 @@
 #include "device/broker/packet.h"
 
 enum {
-    BROKER_VERSION = 1,
+    BROKER_VERSION = 2,
     BROKER_SOCKETS = 253, /* what one SCM_RIGHTS message holds. Socket 0 takes QP 1. */
     BROKER_LOCK_FD = 3,   /* a new broker finds its listening socket here */
 };
@@ -25,8 +25,10 @@ enum broker_type {
     BROKER_UNLISTEN,
     BROKER_WILL, /* key, packet: to be sent if the client goes */
     BROKER_REVOKE,
+    BROKER_ACKS, /* with the file of its final ACKs */
     /* From the broker. key: 0 with the UDP socket and the parked ones, or why there are none. */
     BROKER_WELCOME,
+    BROKER_FULL, /* instead. key: its limit on open files */
     /* Either way. */
     BROKER_PACKET,
     BROKER_TAP, /* with the descriptor; without, the offer is withdrawn */
@@ -46,7 +48,10 @@ struct broker_files {
 };
 #define BROKER_NO_FILES ((struct broker_files){{-1, -1}})
 
-/* Neither blocks. Receiving gives -EPIPE at the end, and -EPROTO for another version. */
+/*
+ * Neither blocks. Receiving gives -EPIPE at the end, -EPROTO for another version, and -EMFILE with
+ * the message if its descriptors found no room.
+ */
 int broker_send(int fd, struct broker_message *message, struct broker_files files);
 int broker_receive(int fd, struct broker_message *message, struct broker_files *files);
 void broker_close_files(struct broker_files *files);
@@ -60,6 +65,14 @@ struct broker_name {
     socklen_t length;
 };
 
+/*
+ * A user's names bear a label, which is host_outer_uid unless one has been chosen: by a client when
+ * it joins, and by a broker after its lock.
+ */
+#define BROKER_DEFAULT_LABEL UINT64_MAX
+void broker_use_label(uint64_t label);
+
+struct broker_name broker_labelled_lock_name(const struct in6_addr *scope, uint64_t label);
 struct broker_name broker_lock_name(const struct in6_addr *scope);
 struct broker_name broker_prefix_name(const struct in6_addr *scope, unsigned prefix);
 

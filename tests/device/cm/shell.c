@@ -15,7 +15,7 @@
 #include <unistd.h>
 
 enum {
-    SLOTS = 256,
+    SLOTS = 2048,
     WORDS = 10,
     MESSAGE = 64,
     GRH = 40,

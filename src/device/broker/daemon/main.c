@@ -7,13 +7,17 @@
 #include <fcntl.h>
 #include <poll.h>
 #include <stdio.h>
+#include <stdlib.h>
 #include <sys/resource.h>
 
+#include "common/host/host.h"
 #include "common/util/clock.h"
 #include "common/util/endpoint.h"
 #include "common/util/sys.h"
+#include "device/broker/daemon/final_acks.h"
 #include "device/broker/daemon/port.h"
 #include "device/broker/daemon/router.h"
+#include "device/broker/holder.h"
 
 #define LINGER (100 * UTIL_MS)
 #define PORT_PATIENCE \
@@ -23,6 +27,8 @@
 
 enum {
     MAX_CLIENTS = 2 * BROKER_SOCKETS,
+    FILES_PER_CLIENT = 2, /* its connection and its UDP socket */
+    SPARE_FILES = 12,
     PACKETS_PER_TURN = 64,
     MESSAGES_PER_TURN = 1024, /* more than a connection holds */
     CONNECTION_BUFFER = 1 << 20,
@@ -33,6 +39,7 @@ struct client {
     uint8_t prefix; /* 0 until it has said hello */
     bool waiting;   /* for its welcome */
     bool reading;
+    const struct broker_acks *acks;
     int tap;
     uint64_t tap_serial; /* of its offer */
     uint64_t taps_sent;  /* it has had the offers up to this serial */
@@ -44,6 +51,11 @@ static struct {
     struct broker_port port;
     int port_error;
     struct broker_router router;
+    struct broker_final_acks final_acks;
+    struct in6_addr destination; /* the last local one beside our scope */
+    struct broker_holder holder; /* of its port */
+    uint32_t file_limit;
+    uint64_t admit_time; /* after a failed accept */
     struct client clients[MAX_CLIENTS];
     unsigned seats; /* no client sits beyond */
     struct client *by_prefix[BROKER_SOCKETS];
@@ -60,6 +72,10 @@ static void read_client(struct client *client);
 
 static void drop(struct client *client)
 {
+    /* Before its disconnects, which flush what the peer has not completed. */
+    if (client->acks)
+        broker_final_acks_add(&broker.final_acks, client->acks, util_now());
+    client->acks = NULL;
     if (client->prefix) {
         broker.by_prefix[client->prefix] = NULL;
         broker_router_bury(&broker.router, client->prefix);
@@ -76,6 +92,11 @@ static bool prefix_is_held(unsigned prefix)
     struct broker_name name = broker_prefix_name(broker.scope, prefix);
 
     return broker_name_is_held(&name);
+}
+
+static bool prefix_is_in_use(unsigned prefix)
+{
+    return broker.by_prefix[prefix] || prefix_is_held(prefix);
 }
 
 /* Until the clients of a dead broker are back, neither the port nor a message is known to be lost.
@@ -123,10 +144,27 @@ static void route(const struct broker_packet *packet)
         broker_router_refuse(&broker.router, packet);
 }
 
+static bool may_send_to(const struct in6_addr *address)
+{
+    if (!broker.scope || util_address_equal(address, broker.scope) || !host_is_local(address))
+        return true;
+    if (!util_address_equal(address, &broker.destination))
+        broker.holder = (struct broker_holder){0};
+    broker.destination = *address;
+    broker.holder.was_own = false; /* it speaks to whichever broker serves the address */
+    return broker_holder_allows(&broker.holder, address, util_now());
+}
+
+static void send_packet(const struct verbena_route *route, const uint8_t *packet, size_t length)
+{
+    if (broker.port.open && may_send_to(&route->destination))
+        broker_port_send(&broker.port, route, packet, length);
+}
+
 static void transmit(const struct broker_packet *packet)
 {
     if (broker.port.open)
-        broker_port_send(&broker.port, packet);
+        send_packet(&packet->route, packet->bytes, sizeof(packet->bytes));
     else
         route(packet);
 }
@@ -181,6 +219,10 @@ static bool obey(struct client *client, const struct broker_message *message, in
         if (!broker.port.open && *file >= 0 && broker_port_adopt(&broker.port, *file))
             *file = -1;
         return true;
+    case BROKER_ACKS:
+        broker_acks_unmap(client->acks);
+        client->acks = broker_acks_map(*file);
+        return true;
     case BROKER_PACKET:
         route(&message->packet);
         return true;
@@ -212,7 +254,7 @@ static void read_client(struct client *client)
         if (error == -EPROTO)
             broker_send(client->fd, &(struct broker_message){.type = BROKER_WELCOME},
                         BROKER_NO_FILES);
-        if (error || !obey(client, &message, &files.fd[0]))
+        if ((error && error != -EMFILE) || !obey(client, &message, &files.fd[0]))
             drop(client);
         broker_close_files(&files);
     }
@@ -226,7 +268,15 @@ static void admit(void)
 
     while (free < broker.seats && broker.clients[free].fd >= 0)
         free++;
-    if (fd < 0 || free == MAX_CLIENTS) {
+    /* The connection that could not be accepted keeps the lock readable. */
+    if (fd < 0 && fd != -EACCES && fd != -EAGAIN)
+        broker.admit_time = util_now() + RETRY_PAUSE;
+    if (fd < 0)
+        return;
+    if (free == MAX_CLIENTS || SPARE_FILES + FILES_PER_CLIENT * (free + 1) > broker.file_limit) {
+        if (free < MAX_CLIENTS)
+            broker_send(fd, &(struct broker_message){.type = BROKER_FULL, .key = broker.file_limit},
+                        BROKER_NO_FILES);
         util_close(&fd);
         return;
     }
@@ -255,7 +305,7 @@ static bool send_taps(struct client *client)
 static bool port_is_settled(void)
 {
     if (!broker.port.open)
-        broker.port_error = -broker_port_open(&broker.port, broker.scope);
+        broker.port_error = -broker_port_open(&broker.port);
     return broker.port_error != EADDRINUSE || broker.port.open ||
            (util_now() >= broker.started + PORT_PATIENCE && !awaiting_survivors());
 }
@@ -264,12 +314,13 @@ static void welcome(struct client *client)
 {
     struct broker_message message = {.type = BROKER_WELCOME};
     struct broker_files files = BROKER_NO_FILES;
+    int fd = broker.port.open ? broker_port_lend(&broker.port, client->prefix, prefix_is_in_use)
+                              : -broker.port_error;
 
-    if (broker.port.open)
-        files = (struct broker_files){
-            {broker_port_lend(&broker.port, client->prefix), broker.port.parked}};
+    if (fd >= 0)
+        files = (struct broker_files){{fd, broker.port.parked}};
     else
-        message.key = broker.port_error;
+        message.key = -fd;
     client->waiting = false;
     if (broker_send(client->fd, &message, files))
         drop(client);
@@ -289,8 +340,11 @@ static uint64_t tend(uint64_t now)
         if (client->prefix && client->waiting)
             next = now + RETRY_PAUSE;
     }
+    if (now < broker.admit_time)
+        next = UTIL_MIN(next, broker.admit_time);
+    uint64_t acks = broker_final_acks_run(&broker.final_acks, now);
     uint64_t wills = broker_router_run(&broker.router, now);
-    return UTIL_MIN(next, wills);
+    return UTIL_MIN(next, UTIL_MIN(acks, wills));
 }
 
 static void serve(uint64_t now, uint64_t deadline)
@@ -301,7 +355,7 @@ static void serve(uint64_t now, uint64_t deadline)
         FIRST_CLIENT
     };
     struct pollfd watched[FIRST_CLIENT + MAX_CLIENTS] = {
-        [LOCK] = {BROKER_LOCK_FD, POLLIN, 0},
+        [LOCK] = {now < broker.admit_time ? -1 : BROKER_LOCK_FD, POLLIN, 0},
         [PORT] = {broker.port.open ? broker.port.sockets[0] : -1, POLLIN, 0},
     };
     unsigned seats = broker.seats;
@@ -351,8 +405,6 @@ static void run(void)
 /* Lets go of the starter's descriptors and directory, so that no pipe or mount waits for us. */
 static void detach(void)
 {
-    struct rlimit files;
-
     closefrom(BROKER_LOCK_FD + 1);
     int null = open("/dev/null", O_RDWR);
     for (int fd = 0; fd < BROKER_LOCK_FD; fd++)
@@ -362,8 +414,26 @@ static void detach(void)
         close(null);
     if (chdir("/"))
         return;
-    if (!getrlimit(RLIMIT_NOFILE, &files))
-        setrlimit(RLIMIT_NOFILE, &(struct rlimit){files.rlim_max, files.rlim_max});
+}
+
+/* The starter's soft limits were meant for itself. Returns the new one. */
+static rlim_t raise_limit(int resource)
+{
+    struct rlimit limit = {0};
+
+    getrlimit(resource, &limit);
+    setrlimit(resource, &(struct rlimit){limit.rlim_max, limit.rlim_max});
+    return limit.rlim_max;
+}
+
+static void take_over_lock(void)
+{
+    struct sockaddr_un name = {0};
+
+    getsockname(BROKER_LOCK_FD, (struct sockaddr *)&name, &(socklen_t){sizeof(name) - 1});
+    broker_use_label(strtoull(name.sun_path + 1 + strlen("verbena-broker-"), NULL, 10));
+    /* Clients see the credentials of the last process that listened, and the starter may end. */
+    listen(BROKER_LOCK_FD, SOMAXCONN);
 }
 
 static bool parse_scope(const char *text)
@@ -388,6 +458,14 @@ int main(int argc, char **argv)
         return 2;
     }
     detach();
+    take_over_lock();
+    rlim_t files = raise_limit(RLIMIT_NOFILE);
+    broker.file_limit = (uint32_t)UTIL_MIN(files, UINT32_MAX);
+    raise_limit(RLIMIT_CPU);
+    raise_limit(RLIMIT_AS);
+    broker.port.scope = broker.scope;
+    broker.final_acks.transmit = send_packet;
+    util_list_init(&broker.final_acks.processes);
     broker.started = util_now();
     broker.router.deliver = deliver;
     broker.router.transmit = transmit;

@@ -58,22 +58,42 @@ static int bound_socket(const struct in6_addr *scope, bool shared)
     return error;
 }
 
-static int steer_by_prefix(int fd)
+/* What no process holds the prefix for goes to socket 0. */
+static int steer_by_prefix(const struct broker_port *port)
+{
+    struct sock_filter code[2 * BROKER_SOCKETS], *at = code;
+
+    *at++ = (struct sock_filter)BPF_STMT(BPF_LD | BPF_B | BPF_ABS, DEST_QP_OFFSET);
+    for (unsigned i = 1; i < port->count; i++) {
+        *at++ = (struct sock_filter)BPF_JUMP(BPF_JMP | BPF_JEQ | BPF_K, port->prefixes[i], 0, 1);
+        *at++ = (struct sock_filter)BPF_STMT(BPF_RET | BPF_K, i);
+    }
+    *at++ = (struct sock_filter)BPF_STMT(BPF_RET | BPF_K, 0);
+    struct sock_fprog program = {(unsigned short)(at - code), code};
+
+    if (setsockopt(port->sockets[0], SOL_SOCKET, SO_ATTACH_REUSEPORT_CBPF, &program,
+                   sizeof(program)))
+        return -errno;
+    return 0;
+}
+
+/* Packets for processes that have gone must not crowd out the CM's. */
+static void keep_prefix_zero_only(int fd)
 {
     struct sock_filter code[] = {
-        BPF_STMT(BPF_LD | BPF_B | BPF_ABS, DEST_QP_OFFSET),
-        BPF_JUMP(BPF_JMP | BPF_JGE | BPF_K, BROKER_SOCKETS, 0, 1),
+        BPF_STMT(BPF_LD | BPF_B | BPF_ABS, sizeof(struct udphdr) + DEST_QP_OFFSET),
+        BPF_JUMP(BPF_JMP | BPF_JEQ | BPF_K, 0, 0, 1),
+        BPF_STMT(BPF_RET | BPF_K, UINT32_MAX),
         BPF_STMT(BPF_RET | BPF_K, 0),
-        BPF_STMT(BPF_RET | BPF_A, 0),
     };
     struct sock_fprog program = {UTIL_COUNT(code), code};
 
-    return setsockopt(fd, SOL_SOCKET, SO_ATTACH_REUSEPORT_CBPF, &program, sizeof(program)) ? -errno
-                                                                                           : 0;
+    setsockopt(fd, SOL_SOCKET, SO_ATTACH_FILTER, &program, sizeof(program));
 }
 
 static void prepare_own_socket(int fd)
 {
+    keep_prefix_zero_only(fd);
     set_option(fd, SOL_SOCKET, SO_RCVBUF, LENT_BUFFER);
     set_option(fd, IPPROTO_IP, IP_PKTINFO, 1);
     set_option(fd, IPPROTO_IP, IP_RECVTOS, 1);
@@ -85,43 +105,70 @@ static void prepare_own_socket(int fd)
     set_option(fd, IPPROTO_IP, IP_MTU_DISCOVER, IP_PMTUDISC_DO);
 }
 
-static void park(struct broker_port *port)
+static bool discard_one(int fd)
 {
-    int pair[2];
-
-    port->parked = -1;
-    if (socketpair(AF_UNIX, SOCK_SEQPACKET | SOCK_CLOEXEC, 0, pair))
-        return;
-    if (broker_send_files(pair[0], "", 1, port->sockets, BROKER_SOCKETS))
-        util_close(&pair[1]);
-    util_close(&pair[0]);
-    port->parked = pair[1];
+    return recv(fd, NULL, 0, MSG_DONTWAIT) >= 0;
 }
 
-int broker_port_open(struct broker_port *port, const struct in6_addr *scope)
+/* A socket that is connected to itself: whoever holds it can replace the message, and nobody else.
+ */
+static int parking_socket(void)
+{
+    struct sockaddr_un name = {.sun_family = AF_UNIX};
+    socklen_t length = sizeof(name);
+    int fd = socket(AF_UNIX, SOCK_DGRAM | SOCK_CLOEXEC, 0);
+
+    if (fd < 0 || bind(fd, (struct sockaddr *)&name, sizeof(name.sun_family)) ||
+        getsockname(fd, (struct sockaddr *)&name, &length) ||
+        connect(fd, (struct sockaddr *)&name, length))
+        util_close(&fd);
+    while (discard_one(fd))
+        continue;
+    return fd;
+}
+
+/* The new message goes in before the old one comes out, so that the broker may die at any time. */
+static void park(const struct broker_port *port)
+{
+    bool replaces = recv(port->parked, NULL, 0, MSG_DONTWAIT | MSG_PEEK) >= 0;
+
+    broker_send_files(port->parked, port->prefixes, port->count, port->sockets, port->count);
+    if (replaces)
+        discard_one(port->parked);
+}
+
+static void close_sockets(struct broker_port *port)
+{
+    while (port->count)
+        util_close(&port->sockets[--port->count]);
+}
+
+static int add_socket(struct broker_port *port)
+{
+    int fd = port->count < BROKER_SOCKETS ? bound_socket(port->scope, true) : -EUSERS;
+
+    if (fd < 0)
+        return fd;
+    port->prefixes[port->count] = 0;
+    port->sockets[port->count++] = fd;
+    return 0;
+}
+
+int broker_port_open(struct broker_port *port)
 {
     /* A sharing socket would join another group of this user's, so first ask for the port alone. */
-    int probe = bound_socket(scope, false);
+    int probe = bound_socket(port->scope, false);
     int error = probe < 0 ? probe : 0;
-    unsigned count = 0;
 
     util_close(&probe);
-    while (!error && count < BROKER_SOCKETS) {
-        int fd = bound_socket(scope, true);
-
-        if (fd < 0)
-            error = fd;
-        else
-            port->sockets[count++] = fd;
-    }
-    if (!error)
-        error = steer_by_prefix(port->sockets[0]);
+    error = error ?: add_socket(port);
+    error = error ?: steer_by_prefix(port);
     if (error) {
-        while (count)
-            util_close(&port->sockets[--count]);
+        close_sockets(port);
         return error;
     }
     prepare_own_socket(port->sockets[0]);
+    port->parked = parking_socket();
     park(port);
     port->open = true;
     return 0;
@@ -129,10 +176,27 @@ int broker_port_open(struct broker_port *port, const struct in6_addr *scope)
 
 bool broker_port_adopt(struct broker_port *port, int parked)
 {
-    char byte;
+    int sockets[BROKER_SOCKETS];
+    unsigned messages = 0;
+    long count;
 
-    if (broker_receive_files(parked, &byte, 1, port->sockets, BROKER_SOCKETS, MSG_PEEK) <= 0)
+    /* With an offset, each peek shows the next message. The last is the newest. */
+    set_option(parked, SOL_SOCKET, SO_PEEK_OFF, 0);
+    while ((count = broker_receive_files(parked, port->prefixes, sizeof(port->prefixes), sockets,
+                                         BROKER_SOCKETS, MSG_PEEK)) > 0) {
+        close_sockets(port);
+        memcpy(port->sockets, sockets, sizeof(sockets));
+        port->count = (unsigned)count;
+        messages++;
+    }
+    set_option(parked, SOL_SOCKET, SO_PEEK_OFF, -1);
+    if (count != -EAGAIN || !messages) {
+        close_sockets(port);
         return false;
+    }
+    while (--messages)
+        discard_one(parked);
+    steer_by_prefix(port);
     port->parked = parked;
     port->open = true;
     return true;
@@ -142,17 +206,39 @@ void broker_port_close(struct broker_port *port)
 {
     if (!port->open)
         return;
-    for (unsigned i = 0; i < BROKER_SOCKETS; i++)
-        util_close(&port->sockets[i]);
+    close_sockets(port);
     util_close(&port->parked);
     port->open = false;
 }
 
-int broker_port_lend(const struct broker_port *port, uint8_t prefix)
+/* The index of the socket for a prefix; `count` if it needs a new one. */
+static unsigned choose_socket(const struct broker_port *port, uint8_t prefix,
+                              bool (*in_use)(unsigned prefix))
 {
-    int fd = port->sockets[prefix];
+    const uint8_t *own = memchr(port->prefixes, prefix, port->count);
+    unsigned index = 1;
 
-    for (unsigned i = 0; i < MAX_STALE && recv(fd, NULL, 0, MSG_DONTWAIT) >= 0; i++)
+    if (own)
+        return (unsigned)(own - port->prefixes);
+    while (index < port->count && port->prefixes[index] && in_use(port->prefixes[index]))
+        index++;
+    return index;
+}
+
+int broker_port_lend(struct broker_port *port, uint8_t prefix, bool (*in_use)(unsigned prefix))
+{
+    unsigned index = choose_socket(port, prefix, in_use);
+    int error = index == port->count ? add_socket(port) : 0;
+
+    if (error)
+        return error;
+    port->prefixes[index] = prefix;
+    park(port);
+    error = steer_by_prefix(port);
+    if (error)
+        return error;
+    int fd = port->sockets[index];
+    for (unsigned i = 0; i < MAX_STALE && discard_one(fd); i++)
         continue;
     set_option(fd, SOL_SOCKET, SO_RCVBUF, LENT_BUFFER);
     return fd;
@@ -176,7 +262,7 @@ static void read_ancillary(const struct cmsghdr *item, struct verbena_route *rou
         route->hop_limit = *(const int *)data;
 }
 
-int broker_port_receive(const struct broker_port *port, struct broker_packet *packet)
+int broker_port_receive(struct broker_port *port, struct broker_packet *packet)
 {
     union control control;
     struct sockaddr_storage source;
@@ -192,7 +278,14 @@ int broker_port_receive(const struct broker_port *port, struct broker_packet *pa
     route->destination_port = VERBENA_ROCE_PORT;
     for (struct cmsghdr *item = CMSG_FIRSTHDR(&header); item; item = CMSG_NXTHDR(&header, item))
         read_ancillary(item, route);
-    return size == BROKER_PACKET_SIZE && broker_packet_verify(packet) ? 0 : -EBADMSG;
+    if (size != BROKER_PACKET_SIZE || !broker_packet_verify(packet))
+        return -EBADMSG;
+    /* A CM resends only after seconds, so a message whose id is merely doubtful is taken. */
+    if (util_address_is_ipv4(&route->source) &&
+        ipv4_id_judge(&port->ids, route, packet->ip_id, packet->bytes, BROKER_PACKET_SIZE) ==
+            IPV4_ID_DAMAGED)
+        return -EBADMSG;
+    return 0;
 }
 
 static void add_ancillary(struct msghdr *header, int level, int type, const void *data, size_t size)
@@ -204,14 +297,14 @@ static void add_ancillary(struct msghdr *header, int level, int type, const void
     header->msg_controllen += CMSG_SPACE(size);
 }
 
-void broker_port_send(const struct broker_port *port, const struct broker_packet *packet)
+void broker_port_send(const struct broker_port *port, const struct verbena_route *route,
+                      const uint8_t *packet, size_t length)
 {
-    const struct verbena_route *route = &packet->route;
     union control control = {0};
     struct sockaddr_storage destination;
-    socklen_t length = util_socket_address(&destination, &route->destination, VERBENA_ROCE_PORT);
-    struct iovec piece = {(void *)packet->bytes, sizeof(packet->bytes)};
-    struct msghdr header = {&destination, length, &piece, 1, &control, 0, 0};
+    socklen_t size = util_socket_address(&destination, &route->destination, VERBENA_ROCE_PORT);
+    struct iovec piece = {(void *)packet, length};
+    struct msghdr header = {&destination, size, &piece, 1, &control, 0, 0};
     int traffic_class = route->traffic_class;
 
     if (util_address_is_ipv4(&route->source)) {
