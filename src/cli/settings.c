@@ -58,7 +58,7 @@ static const char *prepare_log(const char *path)
     /* To open and close a named pipe would tell its reader that the log has ended. */
     if (!stat(path, &status) && S_ISFIFO(status.st_mode))
         return access(path, W_OK) ? strerror(errno) : NULL;
-    int fd = open(path, O_WRONLY | O_CREAT | O_APPEND | O_NOCTTY | O_NONBLOCK, 0666);
+    int fd = open(path, O_WRONLY | O_CREAT | O_APPEND | O_NOCTTY | O_NONBLOCK, 0600);
     if (fd < 0)
         return strerror(errno);
     close(fd);

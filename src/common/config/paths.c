@@ -3,6 +3,7 @@
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
+#include <sys/param.h>
 #include <sys/stat.h>
 #include <sys/utsname.h>
 #include <unistd.h>
@@ -80,12 +81,30 @@ static bool same_inode(const char *first, const char *second)
     return !stat(first, &a) && !stat(second, &b) && a.st_dev == b.st_dev && a.st_ino == b.st_ino;
 }
 
+/* Where a file that is made under this name will be. realpath gives up on a dangling link. */
+static void follow_links(char path[PATH_MAX])
+{
+    char target[PATH_MAX];
+    ssize_t length;
+
+    for (int hops = 0; hops < MAXSYMLINKS && (length = readlink(path, target, PATH_MAX)) > 0;
+         hops++) {
+        const char *slash = strrchr(path, '/');
+        size_t used = target[0] == '/' || !slash ? 0 : (size_t)(slash + 1 - path);
+
+        if (!append(path, &used, target, (size_t)length))
+            return;
+    }
+}
+
 bool config_same_file(const char *first, const char *second)
 {
     char a[PATH_MAX], b[PATH_MAX];
 
     if (!first[0] || !second[0] || !config_expand_path(first, a) || !config_expand_path(second, b))
         return false;
+    follow_links(a);
+    follow_links(b);
     /* A file that is yet to be made is known by its name and its folder. */
     return same_inode(a, b) ||
            (!strcmp(basename(a), basename(b)) && same_inode(dirname(a), dirname(b)));

@@ -34,8 +34,7 @@ void util_log_to(int fd)
     log_fd = fd;
 }
 
-/* A closed pipe or a file at its size limit must not end the program on our account. */
-static void write_without_signals(const char *line, size_t length)
+long util_write_without_signals(int fd, const void *bytes, size_t length)
 {
     sigset_t signals, before, pending;
 
@@ -44,7 +43,7 @@ static void write_without_signals(const char *line, size_t length)
     sigaddset(&signals, SIGXFSZ);
     pthread_sigmask(SIG_BLOCK, &signals, &before);
     sigpending(&pending);
-    long result = util_write(log_fd, line, length);
+    long result = util_write(fd, bytes, length);
     int raised = result == -EPIPE ? SIGPIPE : result == -EFBIG ? SIGXFSZ : 0;
 
     if (raised && !sigismember(&pending, raised)) {
@@ -54,6 +53,7 @@ static void write_without_signals(const char *line, size_t length)
                      0);
     }
     pthread_sigmask(SIG_SETMASK, &before, NULL);
+    return result;
 }
 
 static UTIL_OUT_OF_LINE void print(const char *text, const char *suffix)
@@ -64,7 +64,7 @@ static UTIL_OUT_OF_LINE void print(const char *text, const char *suffix)
     util_text_printable(line + length, sizeof(line) - length - strlen(suffix), text, strlen(text));
     char *end = stpcpy(line + strlen(line), suffix);
     *end++ = '\n';
-    write_without_signals(line, (size_t)(end - line));
+    util_write_without_signals(log_fd, line, (size_t)(end - line));
 }
 
 void util_vlog(const char *format, va_list arguments)

@@ -23,6 +23,9 @@ void util_vlog(const char *format, va_list arguments) UTIL_COLD UTIL_PRINTF(1, 0
 bool util_log_counted(const char *format, ...) UTIL_COLD UTIL_PRINTF(1, 2);
 void util_log_repeats(void);
 
+/* util_write, but a closed pipe or a file at its size limit only gives the error. */
+long util_write_without_signals(int fd, const void *bytes, size_t length);
+
 /* Whether --explain is on. */
 extern bool util_explaining;
 

@@ -12,8 +12,9 @@
 /* The file */
 
 /*
- * For the command, before it starts a program: creates the file, or empties it unless a running
- * program is recording there. Returns NULL, or a phrase that says what is wrong. It needs no lock.
+ * For the command, before it starts a program: creates the file, or empties an earlier capture
+ * unless a running program is recording there. Returns NULL, or a phrase that says what is wrong.
+ * It needs no lock.
  */
 const char *capture_prepare(const char *path);
 

@@ -22,8 +22,10 @@ enum {
 /* The bytes that are locked. They lie past any real data, in case locks are mandatory. */
 #define APPEND_LOCK (INT64_C(1) << 61)
 #define IN_USE_LOCK (APPEND_LOCK + 2)
+#define BYPASS_LOCK (APPEND_LOCK + 4) /* shared by those who append without APPEND_LOCK */
 #define FIRST_MARK (INT64_C(1) << 62)
-#define LOCK_PATIENCE (2 * UTIL_SECOND)
+#define OPEN_PATIENCE (2 * UTIL_SECOND) /* before the process has any peer */
+#define APPEND_PATIENCE (2 * UTIL_MS)   /* longer than a write, and far shorter than a timeout */
 
 static const struct file_header {
     uint32_t magic;
@@ -42,7 +44,7 @@ bool capture_recording;
 static struct {
     int fd;
     off_t whole;  /* a place where a record is known to end */
-    bool blocked; /* the last wait for APPEND_LOCK was in vain */
+    bool blocked; /* the last wait for APPEND_LOCK ran out */
     size_t used;
     uint8_t *buffer;
 } file = {.fd = -1};
@@ -63,18 +65,25 @@ static bool is_locked(int fd, off_t byte)
 }
 
 /*
- * A holder that a debugger has stopped must not stop the run, so the wait has an end. Such a holder
- * is not in mid-write, and O_APPEND keeps the records apart without the lock.
+ * A holder that is stopped or starved must not hold up the run, so the wait is short. O_APPEND
+ * keeps the records apart without the lock.
  */
-static void lock_for_append(int fd)
+static void lock_for_append(int fd, uint64_t patience)
 {
     const struct timespec pause = {.tv_nsec = 20 * UTIL_US};
-    uint64_t limit = file.blocked ? 0 : util_now() + LOCK_PATIENCE;
+    uint64_t limit = file.blocked ? 0 : util_now() + patience;
     long result;
 
     while ((result = lock_byte(fd, APPEND_LOCK, F_WRLCK)) == -EAGAIN && util_now() < limit)
         util_syscall(SYS_nanosleep, (long)&pause, 0, 0, 0, 0);
     file.blocked = result == -EAGAIN;
+    if (file.blocked)
+        lock_byte(fd, BYPASS_LOCK, F_RDLCK);
+}
+
+static void unlock_after_append(int fd)
+{
+    lock_byte(fd, file.blocked ? BYPASS_LOCK : APPEND_LOCK, F_UNLCK);
 }
 
 static long read_at(int fd, void *buffer, size_t size, off_t offset)
@@ -92,43 +101,48 @@ static long cut_at(int fd, off_t size)
     return util_syscall(SYS_ftruncate, fd, size, 0, 0, 0);
 }
 
-/* Appends all of it or nothing, to a file of `size` bytes. */
-static long append(int fd, off_t size, const void *data, size_t length)
+/* Where our last write ended. */
+static off_t position_in(int fd)
 {
-    for (size_t done = 0; done < length;) {
-        long result = util_write(fd, (const char *)data + done, length - done);
+    return util_syscall(SYS_lseek, fd, 0, SEEK_CUR, 0, 0);
+}
 
-        if (result <= 0) {
-            cut_at(fd, size);
-            return result ? result : -ENOSPC;
-        }
-        done += (size_t)result;
-    }
-    return 0;
+/* Appends all of it or nothing. */
+static long append(int fd, const void *data, size_t length)
+{
+    long done = util_write_without_signals(fd, data, length);
+
+    if (done < 0 || (size_t)done == length)
+        return UTIL_MIN(done, 0);
+    off_t start = position_in(fd) - done;
+    /* A write that is cut short does not say why, and the next one does. */
+    long error = util_write_without_signals(fd, (const char *)data + done, 1);
+    cut_at(fd, start);
+    return error < 0 ? error : -ENOSPC;
 }
 
 /*
- * Makes the file end with a whole record, and returns its size. SIGKILL ends a write only between
- * two pages, so a file of any other size needs no look.
+ * Makes the file end with a whole record. SIGKILL ends a write only between two pages, so a file of
+ * any other size needs no look.
  */
-static off_t mend(void)
+static void mend(void)
 {
     off_t size = size_of(file.fd);
     struct record_header record;
 
-    if (size == 0 && append(file.fd, 0, &file_header, sizeof(file_header)) == 0)
-        size = sizeof(file_header);
-    if (size % SMALLEST_PAGE || file.blocked)
-        return size;
+    if (size == 0)
+        append(file.fd, &file_header, sizeof(file_header));
+    if (size == 0 || size % SMALLEST_PAGE || file.blocked)
+        return;
 
     off_t end = file.whole <= size ? file.whole : (off_t)sizeof(file_header);
 
     while (read_at(file.fd, &record, sizeof(record), end) == sizeof(record) &&
            end + (off_t)sizeof(record) + record.captured <= size)
         end += (off_t)sizeof(record) + record.captured;
-    if (end < size)
+    /* The half record may be a write that is still under way. */
+    if (end < size && !is_locked(file.fd, BYPASS_LOCK) && size_of(file.fd) == size)
         cut_at(file.fd, end);
-    return end;
 }
 
 static void stop(void)
@@ -144,13 +158,14 @@ static void stop(void)
 
 static void write_out(void)
 {
-    lock_for_append(file.fd);
+    lock_for_append(file.fd, APPEND_PATIENCE);
+    mend();
 
-    off_t size = mend();
-    long result = append(file.fd, size, file.buffer, file.used);
+    long result = file.used ? append(file.fd, file.buffer, file.used) : 0;
 
-    lock_byte(file.fd, APPEND_LOCK, F_UNLCK);
-    file.whole = file.blocked ? file.whole : size + (off_t)file.used;
+    if (file.used && !file.blocked)
+        file.whole = position_in(file.fd);
+    unlock_after_append(file.fd);
     file.used = 0;
     if (result < 0) {
         util_log("--capture: recording ends here, since the file cannot be written: %s",
@@ -219,7 +234,7 @@ static const char *check_header(int fd)
     long result = read_at(fd, &found, sizeof(found), 0);
 
     if (result == 0)
-        result = append(fd, 0, &file_header, sizeof(file_header));
+        result = append(fd, &file_header, sizeof(file_header));
     else if (result > 0 &&
              (result < (long)sizeof(found) || memcmp(&found, &file_header, sizeof(found)) != 0))
         return "it holds something other than a capture of Verbena's; remove it or name another";
@@ -231,19 +246,20 @@ static const char *open_file(const char *path, bool afresh, int *fd)
 {
     struct stat status;
 
-    *fd = open(path, O_RDWR | O_CREAT | O_APPEND | O_CLOEXEC | O_NOCTTY | O_NONBLOCK, 0666);
+    *fd = open(path, O_RDWR | O_CREAT | O_APPEND | O_CLOEXEC | O_NOCTTY | O_NONBLOCK, 0600);
     if (*fd < 0 || fstat(*fd, &status) < 0)
         return strerror(errno);
     if (!S_ISREG(status.st_mode))
         return "it is not a regular file; to watch live, use `verbena dump -i verbena0`";
-    lock_for_append(*fd);
-    if (afresh && !is_locked(*fd, IN_USE_LOCK))
-        cut_at(*fd, 0);
+    lock_for_append(*fd, OPEN_PATIENCE);
 
+    /* Only a capture is ever emptied. */
     const char *problem = check_header(*fd);
 
+    if (!problem && afresh && !is_locked(*fd, IN_USE_LOCK))
+        cut_at(*fd, sizeof(file_header));
     lock_byte(*fd, IN_USE_LOCK, F_RDLCK);
-    lock_byte(*fd, APPEND_LOCK, F_UNLCK);
+    unlock_after_append(*fd);
     return problem;
 }
 

@@ -68,7 +68,7 @@ static pid_t start_sender(uint16_t port, int count)
 
 static int start_afresh(void **state)
 {
-    return capture_prepare(path) || capture_open(path);
+    return truncate(path, 0) || capture_prepare(path) || capture_open(path);
 }
 
 static void processes_share_the_file(void **state)
