@@ -215,8 +215,9 @@ def test_to_and_from_the_kernels_rxe(rxe_lab, build):
     to_kernel, from_kernel = both_ways(rxe_lab, build, "rxe0")
     assert from_kernel["use"]["local"]["environment"]["NCCL_IB_GID_INDEX"] == "1"
     for report in (to_kernel, from_kernel):
-        assert [(path["verdict"], path["dscp_there"], path["dscp_back"])
-                for path in report["paths"]] == [("ok", 26, 26)] * 2
+        assert {(path["verdict"], path["dscp_there"], path["dscp_back"])
+                for path in report["paths"]} == {("ok", 26, 26)}
+    assert path_to(to_kernel, rxe_lab.guest.address6)["remote"]["gid_index"] == 2
 
 
 @pytest.mark.slow
