@@ -1,16 +1,23 @@
 #include "cli/monitor_options.h"
 
 #include "cli/cli.h"
+#include "common/util/log.h"
 #include "common/util/text.h"
 #include "monitor/model/when.h"
 
 #define LONGEST_DURATION 86400
 
-int cli_pattern_option(const char *name, struct monitor_pattern *pattern)
+int cli_pattern_option(const char *name, struct monitor_pattern *pattern, bool hosts)
 {
-    const char *problem = monitor_pattern_compile(pattern, optarg);
+    const char *problem = monitor_pattern_compile(pattern, optarg, hosts);
 
-    return problem ? cli_usage("%s '%s': %s", name, optarg, problem) : 0;
+    if (problem)
+        return cli_usage("%s '%s': %s", name, optarg, problem);
+    if (pattern->misread_range)
+        util_log("%s '%s' is read as a regular expression, in which brackets stand for one "
+                 "character: [1-12] is 1 or 2%s",
+                 name, optarg, hosts ? ". A host list has only names, ranges and commas" : "");
+    return 0;
 }
 
 int cli_local_option(int option, char **argv, struct monitor_local_options *options)
@@ -20,9 +27,9 @@ int cli_local_option(int option, char **argv, struct monitor_local_options *opti
         options->sysfs = optarg;
         return 0;
     case CLI_DEVICE_INCLUDE:
-        return cli_pattern_option("--device-include", &options->include);
+        return cli_pattern_option("--device-include", &options->include, false);
     case CLI_DEVICE_EXCLUDE:
-        return cli_pattern_option("--device-exclude", &options->exclude);
+        return cli_pattern_option("--device-exclude", &options->exclude, false);
     default:
         return cli_bad_option(option, argv);
     }

@@ -25,6 +25,6 @@ enum {
 
 /* Each takes optarg, and returns 0 or, having said why, CLI_USAGE. */
 int cli_local_option(int option, char **argv, struct monitor_local_options *options);
-int cli_pattern_option(const char *name, struct monitor_pattern *pattern);
+int cli_pattern_option(const char *name, struct monitor_pattern *pattern, bool hosts);
 int cli_duration_option(const char *name, double least, double *seconds);
 int cli_count_option(uint64_t *count);

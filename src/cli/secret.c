@@ -25,6 +25,9 @@ int cli_read_secret(const char *path, char *secret, size_t longest)
     while (length && isspace((unsigned char)secret[length - 1]))
         length--;
     secret[length] = '\0';
+    size_t blank_lines = strspn(secret, "\r\n");
+    length -= blank_lines;
+    memmove(secret, secret + blank_lines, length + 1);
     if (!length || length > longest || strcspn(secret, "\r\n") != length)
         return cli_fail("%s must hold the secret alone: one line of UTF-8, of 1 to %zu bytes", path,
                         longest);

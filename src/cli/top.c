@@ -1,4 +1,5 @@
 /* verbena top: rates on this host or across a cluster, and the ports that stand out. */
+#include <errno.h>
 #include <locale.h>
 #include <stdlib.h>
 #include <string.h>
@@ -6,6 +7,7 @@
 
 #include "cli/cli.h"
 #include "cli/monitor_options.h"
+#include "cli/secret.h"
 #include "common/util/clock.h"
 #include "common/util/log.h"
 #include "monitor/model/json.h"
@@ -16,6 +18,7 @@
 
 #define PROMETHEUS_PORT 9090
 #define MAX_EXPORTERS 4096
+#define LONGEST_TOKEN 16384
 
 struct settings {
     struct monitor_local_options local;
@@ -68,6 +71,65 @@ static int prometheus_option(struct monitor_watch *watch)
     return problem ? cli_usage("--prometheus '%s': %s", optarg, problem) : 0;
 }
 
+static int ca_option(struct monitor_access *access)
+{
+    FILE *file = fopen(optarg, "re");
+
+    if (!file)
+        return cli_fail("--ca-file: cannot read %s: %s", optarg, strerror(errno));
+    fclose(file);
+    access->ca_file = optarg;
+    return 0;
+}
+
+static const char *skip_word(const char *text, const char *word)
+{
+    text += strspn(text, " \t");
+    return strncasecmp(text, word, strlen(word)) ? text : text + strlen(word);
+}
+
+/* People also save the whole header, or the token in the quotes that JSON gave it. */
+static int token_option(struct monitor_access *access)
+{
+    static char line[2 * LONGEST_TOKEN];
+    int status = cli_read_secret(optarg, line, LONGEST_TOKEN);
+
+    if (status)
+        return status;
+    const char *token = skip_word(skip_word(skip_word(line, "Authorization:"), "Bearer "), "");
+    size_t length = strlen(token);
+    if (length >= 2 && strchr("\"'", *token) && token[length - 1] == *token) {
+        token++;
+        length -= 2;
+    }
+    for (size_t i = 0; i < length; i++)
+        if (token[i] <= ' ' || token[i] > '~' || token[i] == '"')
+            length = 0;
+    if (!length)
+        return cli_fail("%s must hold the token alone: one word of ASCII", optarg);
+    free(access->token);
+    access->token = monitor_format("%.*s", (int)length, token);
+    return 0;
+}
+
+/* A header may be a secret, so no message shows it. */
+static int header_option(struct monitor_access *access)
+{
+    const char *name = optarg + strspn(optarg, " \t");
+    size_t length = strcspn(name, ": \t=");
+    const char *colon = name + length + strspn(name + length, " \t");
+    const char *value = *colon == ':' ? colon + 1 + strspn(colon + 1, " \t") : "";
+    size_t value_length = strcspn(value, "\r\n");
+
+    if (!length || !value_length || strcspn(name, "\r\n") < length ||
+        value[value_length + strspn(value + value_length, "\r\n")])
+        return cli_usage("--header takes 'Name: value', on one line");
+    access->headers = monitor_resize(access->headers, access->header_count + 1, sizeof(char *));
+    access->headers[access->header_count++] =
+        monitor_format("%.*s: %.*s", (int)length, name, (int)value_length, value);
+    return 0;
+}
+
 static int time_option(struct monitor_watch *watch)
 {
     double now = (double)util_clock(CLOCK_REALTIME) / UTIL_SECOND;
@@ -90,7 +152,13 @@ static int take_option(int option, char **argv, struct settings *settings)
     case 'p':
         return prometheus_option(watch);
     case 'H':
-        return cli_pattern_option("--hosts", &watch->hosts);
+        return cli_pattern_option("--hosts", &watch->hosts, true);
+    case 'C':
+        return ca_option(&watch->access);
+    case 'T':
+        return token_option(&watch->access);
+    case 'X':
+        return header_option(&watch->access);
     case 'a':
         return time_option(watch);
     case 'w':
@@ -128,6 +196,9 @@ static int settle(struct settings *settings)
     if ((server || watch->exporter_count) &&
         (local->sysfs || local->include.given || local->exclude.given))
         return cli_usage("--sysfs and --device-* are for this host; give them to the exporters");
+    if (!server && !watch->exporter_count &&
+        (watch->access.ca_file || watch->access.token || watch->access.header_count))
+        return cli_usage("--ca-file, --token-file and --header need --prometheus or --exporter");
     watch->window = watch->window ? watch->window : 120;
     watch->timeout = watch->timeout ? watch->timeout : server ? 15 : 4;
     watch->interval = watch->interval ? watch->interval : server ? 5 : 1;
@@ -179,6 +250,9 @@ static int top_main(int argc, char **argv)
         CLI_LOCAL_OPTIONS,
         {"exporter", required_argument, NULL, 'e'},
         {"prometheus", required_argument, NULL, 'p'},
+        {"ca-file", required_argument, NULL, 'C'},
+        {"token-file", required_argument, NULL, 'T'},
+        {"header", required_argument, NULL, 'X'},
         {"hosts", required_argument, NULL, 'H'},
         {"at", required_argument, NULL, 'a'},
         {"window", required_argument, NULL, 'w'},
@@ -229,7 +303,11 @@ CLI_COMMAND(
             "Options:\n"
             "  --exporter URL...       Read these exporters (HOST[:PORT] will do).\n"
             "  --prometheus URL        Read all that this server scrapes.\n"
-            "  --hosts REGEX           Show only hosts whose whole name matches.\n"
+            "  --ca-file FILE          Trust the CA certificates in FILE (PEM).\n"
+            "  --token-file FILE       Send the bearer token in FILE.\n"
+            "  --header HEADER         Also send 'Name: value'. It may be repeated.\n"
+            "  --hosts LIST            Show only these: Slurm's node[1-12], or a whole-name "
+            "regex.\n"
             "  --at TIME               Show a past time: 14:05, '15m ago', 2026-03-01T13:05Z.\n"
             "  --window TIME           What Prometheus's rates cover (default 2m).\n"
             "  -i, --interval TIME     The time between refreshes (default 1s; Prometheus 5s).\n"

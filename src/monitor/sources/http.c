@@ -7,6 +7,32 @@
 #include "common/util/clock.h"
 
 #define MAX_BODY (64 << 20)
+#define MAX_REDIRECTS 8
+#define LONGEST_GET 2000 /* of the parameters; proxies refuse URLs from about 4 or 8 KB */
+
+/*
+ * A request on its way. Redirects are followed here, since libcurl would hand every header but
+ * Authorization to another host, and turn a POST into a GET that has lost its query.
+ */
+struct transfer {
+    struct monitor_request *request;
+    char *url; /* the present one; for a GET, with the parameters */
+    struct curl_slist *headers;
+    uint64_t deadline;
+    unsigned redirects;
+    bool post, method_changed;
+    bool elsewhere; /* a redirect has led to another server */
+};
+
+/* The caller frees the part, which is "" if the URL lacks it. */
+static char *url_part(CURLU *parsed, CURLUPart which)
+{
+    char *part = NULL;
+    char *copy = monitor_format("%s", curl_url_get(parsed, which, &part, 0) ? "" : part);
+
+    curl_free(part);
+    return copy;
+}
 
 static size_t receive(char *bytes, size_t size UTIL_UNUSED, size_t count, void *context)
 {
@@ -26,19 +52,48 @@ static size_t receive(char *bytes, size_t size UTIL_UNUSED, size_t count, void *
     return count;
 }
 
-static bool start(CURLM *multi, struct monitor_request *request, double timeout)
+static void set_access(CURL *easy, struct transfer *transfer, const struct monitor_access *access)
 {
+    if (access->ca_file)
+        curl_easy_setopt(easy, CURLOPT_CAINFO, access->ca_file);
+    if (transfer->elsewhere)
+        return;
+    for (size_t i = 0; i < access->header_count; i++)
+        transfer->headers = curl_slist_append(transfer->headers, access->headers[i]);
+    if (access->token) {
+        char *header = monitor_format("Authorization: Bearer %s", access->token);
+
+        transfer->headers = curl_slist_append(transfer->headers, header);
+        free(header);
+    }
+}
+
+static bool send_request(CURLM *multi, struct transfer *transfer)
+{
+    struct monitor_request *request = transfer->request;
+    int64_t left = (int64_t)(transfer->deadline - util_now()) / (int64_t)UTIL_MS;
     CURL *easy = curl_easy_init();
 
-    curl_easy_setopt(easy, CURLOPT_URL, request->url);
-    curl_easy_setopt(easy, CURLOPT_PRIVATE, request);
+    free(request->body);
+    request->body = NULL;
+    request->length = request->capacity = 0;
+    curl_slist_free_all(transfer->headers);
+    transfer->headers = curl_slist_append(NULL, "Expect:");
+    if (request->access)
+        set_access(easy, transfer, request->access);
+    curl_easy_setopt(easy, CURLOPT_HTTPHEADER, transfer->headers);
+    curl_easy_setopt(easy, CURLOPT_URL, transfer->url);
+    if (transfer->post)
+        curl_easy_setopt(easy, CURLOPT_POSTFIELDS, request->form);
+    curl_easy_setopt(easy, CURLOPT_PRIVATE, transfer);
     curl_easy_setopt(easy, CURLOPT_WRITEFUNCTION, receive);
     curl_easy_setopt(easy, CURLOPT_WRITEDATA, request);
-    curl_easy_setopt(easy, CURLOPT_TIMEOUT_MS, (long)(timeout * 1000));
+    curl_easy_setopt(easy, CURLOPT_TIMEOUT_MS, (long)UTIL_MAX(left, 1));
     curl_easy_setopt(easy, CURLOPT_NOSIGNAL, 1L);
     if (request->direct)
         curl_easy_setopt(easy, CURLOPT_PROXY, "");
-    curl_easy_setopt(easy, CURLOPT_NETRC, (long)CURL_NETRC_OPTIONAL);
+    if (!transfer->elsewhere)
+        curl_easy_setopt(easy, CURLOPT_NETRC, (long)CURL_NETRC_OPTIONAL);
     curl_easy_setopt(easy, CURLOPT_USERAGENT, "verbena/" VERBENA_VERSION);
     if (!curl_multi_add_handle(multi, easy))
         return true;
@@ -47,13 +102,120 @@ static bool start(CURLM *multi, struct monitor_request *request, double timeout)
     return false;
 }
 
-static void judge(struct monitor_request *request, CURL *easy, CURLcode result, double timeout)
+/* Goes back to the request's own URL. */
+static void choose_method(struct transfer *transfer, bool post)
 {
-    long status = 0, error = 0;
+    const struct monitor_request *request = transfer->request;
 
-    curl_easy_getinfo(easy, CURLINFO_RESPONSE_CODE, &status);
+    free(transfer->url);
+    transfer->url = request->form && !post ? monitor_format("%s?%s", request->url, request->form)
+                                           : monitor_format("%s", request->url);
+    transfer->post = post;
+    transfer->elsewhere = false;
+}
+
+static bool part_is(CURLU *parsed, CURLUPart which, const char *text)
+{
+    char *part = url_part(parsed, which);
+    bool equal = !strcasecmp(part, text);
+
+    free(part);
+    return equal;
+}
+
+static bool parts_agree(CURLU *from, CURLU *to, CURLUPart which)
+{
+    char *first = NULL, *second = NULL;
+    bool equal = !curl_url_get(from, which, &first, CURLU_DEFAULT_PORT) &&
+                 !curl_url_get(to, which, &second, CURLU_DEFAULT_PORT) &&
+                 !strcasecmp(first, second);
+
+    curl_free(first);
+    curl_free(second);
+    return equal;
+}
+
+static void copy_part(CURLU *from, CURLU *to, CURLUPart which)
+{
+    char *part = url_part(from, which);
+
+    curl_url_set(to, which, *part ? part : NULL, 0);
+    free(part);
+}
+
+/* Returns NULL, or why the redirect is not followed. */
+static const char *take_redirect(struct transfer *transfer, CURLU *from, CURLU *to)
+{
+    bool was_secure = part_is(from, CURLUPART_SCHEME, "https");
+    bool secure = part_is(to, CURLUPART_SCHEME, "https");
+
+    if (++transfer->redirects > MAX_REDIRECTS)
+        return "too many redirects";
+    if (!secure && (was_secure || !part_is(to, CURLUPART_SCHEME, "http")))
+        return "a redirect away from https or http, which is not followed";
+    /* A host that sends its clients on to its own https port is the same server. */
+    transfer->elsewhere |= !parts_agree(from, to, CURLUPART_HOST) ||
+                           (secure == was_secure && !parts_agree(from, to, CURLUPART_PORT));
+    if (!transfer->elsewhere) {
+        copy_part(from, to, CURLUPART_USER);
+        copy_part(from, to, CURLUPART_PASSWORD);
+    }
+    free(transfer->url);
+    transfer->url = url_part(to, CURLUPART_URL);
+    return NULL;
+}
+
+static bool follow(struct transfer *transfer, const char *location)
+{
+    CURLU *from = curl_url(), *to = curl_url();
+    const char *problem = curl_url_set(from, CURLUPART_URL, transfer->url, 0) ||
+                                  curl_url_set(to, CURLUPART_URL, location, 0)
+                              ? "a redirect to something that is no URL"
+                              : take_redirect(transfer, from, to);
+
+    if (problem)
+        MONITOR_SET(transfer->request->problem, problem);
+    curl_url_cleanup(from);
+    curl_url_cleanup(to);
+    return !problem;
+}
+
+/* Whether the answer calls for another try, for which `transfer` is then set up. */
+static bool wants_again(struct transfer *transfer, CURL *easy)
+{
+    long status = transfer->request->status;
+    char *location = NULL;
+
+    curl_easy_getinfo(easy, CURLINFO_REDIRECT_URL, &location);
+    if (location)
+        return follow(transfer, location);
+    bool wrong_method = transfer->post ? status == 403 || status == 405 || status == 501
+                                       : status == 414 || status == 431;
+    if (!wrong_method || !transfer->request->form || transfer->method_changed)
+        return false;
+    transfer->method_changed = true;
+    choose_method(transfer, !transfer->post);
+    return true;
+}
+
+static const char *advice_for(const struct transfer *transfer)
+{
+    const struct monitor_request *request = transfer->request;
+
+    if (!request->access || (request->status != 401 && request->status != 403))
+        return "";
+    if (transfer->elsewhere)
+        return ", after a redirect to another server, which gets no credentials: give its URL";
+    return request->access->token ? ": the token is refused"
+                                  : ": it wants credentials, such as --token-file or --header";
+}
+
+static void judge(struct transfer *transfer, CURL *easy, CURLcode result, double timeout)
+{
+    struct monitor_request *request = transfer->request;
+    long error = 0;
+
     curl_easy_getinfo(easy, CURLINFO_OS_ERRNO, &error);
-    request->status = status;
     if (result == CURLE_OPERATION_TIMEDOUT)
         snprintf(request->problem, sizeof(request->problem), "no answer in %gs", timeout);
     else if (result == CURLE_WRITE_ERROR)
@@ -61,69 +223,87 @@ static void judge(struct monitor_request *request, CURL *easy, CURLcode result, 
                  MAX_BODY >> 20);
     else if (result == CURLE_COULDNT_CONNECT && error)
         MONITOR_SET(request->problem, strerror((int)error));
+    else if (result == CURLE_PEER_FAILED_VERIFICATION)
+        MONITOR_SET(request->problem, "its certificate has expired, is for another name, or is "
+                                      "from a CA that --ca-file does not hold");
+    else if (result == CURLE_SSL_CACERT_BADFILE)
+        MONITOR_SET(request->problem, "the CA file holds no certificate in PEM form");
     else if (result)
         MONITOR_SET(request->problem, curl_easy_strerror(result));
-    else if (status != 200)
-        snprintf(request->problem, sizeof(request->problem), "HTTP status %ld", status);
+    else if (request->status != 200)
+        snprintf(request->problem, sizeof(request->problem), "HTTP status %ld%s", request->status,
+                 advice_for(transfer));
     else if (!request->body)
         MONITOR_SET(request->problem, "an empty answer");
 }
 
-/* Returns the request that a message ends. */
+/* Returns the request that a message ends, or NULL if it goes on. */
 static struct monitor_request *finish(CURLM *multi, const CURLMsg *message, double timeout)
 {
     CURL *easy = message->easy_handle;
-    char *request;
+    CURLcode result = message->data.result;
+    char *private;
 
-    curl_easy_getinfo(easy, CURLINFO_PRIVATE, &request);
-    judge((void *)request, easy, message->data.result, timeout);
+    curl_easy_getinfo(easy, CURLINFO_PRIVATE, &private);
+    struct transfer *transfer = (void *)private;
+    struct monitor_request *request = transfer->request;
+    curl_easy_getinfo(easy, CURLINFO_RESPONSE_CODE, &request->status);
+    bool again = !result && wants_again(transfer, easy);
+    if (!again && !*request->problem)
+        judge(transfer, easy, result, timeout);
     curl_multi_remove_handle(multi, easy);
     curl_easy_cleanup(easy);
-    return (void *)request;
+    return again && send_request(multi, transfer) ? NULL : request;
+}
+
+static bool start(CURLM *multi, struct transfer *transfer, struct monitor_request *request,
+                  double timeout)
+{
+    transfer->request = request;
+    transfer->deadline = util_now() + (uint64_t)(timeout * UTIL_SECOND);
+    choose_method(transfer, request->form && strlen(request->form) > LONGEST_GET);
+    return send_request(multi, transfer);
 }
 
 void monitor_http_fetch(struct monitor_request *requests, size_t count,
                         const struct monitor_fetch *how)
 {
     CURLM *multi = curl_multi_init();
+    struct transfer *transfers = monitor_allocate(count * sizeof(*transfers));
     size_t started = 0, active = 0;
     int running, queued;
 
     while (started < count || active) {
         bool any_ended = false;
 
-        while (started < count && active < how->parallel)
-            active += start(multi, &requests[started++], how->timeout);
+        for (; started < count && active < how->parallel; started++)
+            active += start(multi, &transfers[started], &requests[started], how->timeout);
         curl_multi_perform(multi, &running);
         for (const CURLMsg *message; (message = curl_multi_info_read(multi, &queued));) {
             struct monitor_request *request = finish(multi, message, how->timeout);
 
-            active--;
+            active -= request != NULL;
             any_ended = true;
-            if (how->done)
+            if (request && how->done)
                 how->done(how->context, request - requests);
         }
         if (active && !any_ended)
             curl_multi_poll(multi, NULL, 0, 1000, NULL);
     }
     curl_multi_cleanup(multi);
+    for (size_t i = 0; i < count; i++) {
+        curl_slist_free_all(transfers[i].headers);
+        free(transfers[i].url);
+    }
+    free(transfers);
 }
 
 void monitor_request_clear(struct monitor_request *request)
 {
     free(request->url);
     free(request->body);
-    request->url = request->body = NULL;
-}
-
-/* The caller frees the part, which is "" if the URL lacks it. */
-static char *url_part(CURLU *parsed, CURLUPart which)
-{
-    char *part = NULL;
-    char *copy = monitor_format("%s", curl_url_get(parsed, which, &part, 0) ? "" : part);
-
-    curl_free(part);
-    return copy;
+    free(request->form);
+    request->url = request->form = request->body = NULL;
 }
 
 static void cut_tail(char *path, const char *const *tails)

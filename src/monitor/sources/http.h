@@ -3,12 +3,22 @@
 
 #include "monitor/model/model.h"
 
+/* What a site's servers ask of a client. A zeroed one asks nothing. */
+struct monitor_access {
+    const char *ca_file;
+    char *token;    /* a bearer token */
+    char **headers; /* each "Name: value" */
+    size_t header_count;
+};
+
 struct monitor_request {
-    char *url;         /* the request owns it */
-    bool direct;       /* not through the proxy that the environment names */
-    char problem[160]; /* "" if the answer came, with status 200 */
-    long status;       /* HTTP's; 0 if there was no answer */
-    char *body;        /* terminated; NULL if there was none */
+    char *url;  /* the request owns it */
+    char *form; /* likewise: URL-encoded parameters, for a GET or, if long, a POST; or NULL */
+    const struct monitor_access *access; /* or NULL. Only the URL's own server gets its secrets. */
+    bool direct;                         /* not through the proxy that the environment names */
+    char problem[160];                   /* "" if the answer came, with status 200 */
+    long status;                         /* HTTP's; 0 if there was no answer */
+    char *body;                          /* terminated; NULL if there was none */
     size_t length, capacity;
     uint64_t time; /* when the answer began, by util_now */
 };

@@ -1,22 +1,7 @@
 /* Reads this host: adapters through the kernel, and Verbena's devices through their processes. */
 #pragma once
 
-#include <regex.h>
-
-#include "monitor/model/model.h"
-
-/* A pattern that a user gave. A zeroed one is absent. */
-struct monitor_pattern {
-    bool given;
-    regex_t compiled;
-};
-
-/*
- * Compiles an extended regular expression. It has to match a whole name, unless it starts with ^ or
- * ends with $. Returns NULL, or what is wrong in a static buffer.
- */
-const char *monitor_pattern_compile(struct monitor_pattern *pattern, const char *text);
-bool monitor_pattern_matches(const struct monitor_pattern *pattern, const char *name);
+#include "monitor/sources/pattern.h"
 
 struct monitor_local_options {
     const char *sysfs;     /* NULL for /sys */

@@ -14,6 +14,7 @@
 #define SMALL_CLUSTER 128 /* hosts */
 #define WORST_PORTS 32
 #define PARALLEL_QUERIES 4
+#define LISTED_FAILURES 6
 #define MAX_FLOWS "5000" /* the busiest, of each kind */
 #define MEMORY "[1h]"    /* how long a host that is down keeps its name and addresses */
 
@@ -34,7 +35,10 @@ struct round {
     } queries[MAX_QUERIES];
     size_t count;
     const struct query *answered; /* the one being read */
-    bool failed;
+    size_t failures;              /* in this round */
+    unsigned all_failures;
+    char cause[200];    /* of the last */
+    bool hosts_unknown; /* their query failed, so any series makes one */
 };
 
 /* Takes over `expression`. */
@@ -45,8 +49,9 @@ static void ask(struct round *round, enum use use, const char *metric, char *exp
     if (round->watch->at)
         snprintf(when, sizeof(when), "&time=%.3f", round->watch->at);
     round->requests[round->count] = (struct monitor_request){
-        .url = monitor_format("%s/api/v1/query?query=%s%s", round->watch->prometheus.base, escaped,
-                              when)};
+        .url = monitor_format("%s/api/v1/query", round->watch->prometheus.base),
+        .form = monitor_format("query=%s%s", escaped, when),
+        .access = &round->watch->access};
     round->queries[round->count].use = use;
     MONITOR_SET(round->queries[round->count].metric, metric);
     round->count++;
@@ -105,7 +110,7 @@ static void take_series(void *context, struct monitor_sample *sample)
 
     if (!instance || !*instance)
         return;
-    struct monitor_host *host = use == HOST || use == DOWN
+    struct monitor_host *host = use == HOST || use == DOWN || round->hosts_unknown
                                     ? monitor_host_get(round->snapshot, instance)
                                     : monitor_host_find(round->snapshot, instance);
     sample->name = round->answered->metric;
@@ -116,17 +121,58 @@ static void take_series(void *context, struct monitor_sample *sample)
         monitor_sample_take(round->snapshot, host, sample);
 }
 
+/* A server, or a proxy before it, may quote the request. */
+static const char *without_token(const struct round *round, const char *text)
+{
+    const char *token = round->watch->access.token;
+
+    return token && strstr(text, token) ? "a message that is withheld, as it quotes the token"
+                                        : text;
+}
+
 static void report_failure(struct round *round, const struct monitor_request *request)
 {
     json_t *root = request->body ? json_loadb(request->body, request->length, 0, NULL) : NULL;
     const char *cause = json_string_value(json_object_get(root, "error"));
 
-    if (!cause)
+    if (!cause || request->status == 401 || request->status == 403)
         cause = *request->problem ? request->problem : "the answer is not that of its query API";
-    round->failed = true;
-    snprintf(round->snapshot->note, sizeof(round->snapshot->note),
-             "cannot query Prometheus at %.60s: %s", round->watch->prometheus.instance, cause);
+    MONITOR_SET(round->cause, without_token(round, cause));
     json_decref(root);
+    round->failures++;
+    round->hosts_unknown |= round->answered->use == HOST;
+    if (++round->all_failures <= LISTED_FAILURES)
+        monitor_unseen_add(round->snapshot, "%s%s, whose query failed: %s",
+                           round->answered->use == RATE ? "the rate of " : "",
+                           round->answered->metric, round->cause);
+}
+
+/* What follows a key of an answer. Inside a string its quotes would be escaped. */
+static const char *find_member(const char *body, const char *quoted_key, char first)
+{
+    for (const char *at = body; (at = strstr(at, quoted_key));) {
+        at += strlen(quoted_key);
+        at += strspn(at, ": \t\r\n");
+        if (*at == first)
+            return at;
+    }
+    return NULL;
+}
+
+/* Remote storage, Thanos and VictoriaMetrics answer with what they have, and say so. */
+static void take_warnings(struct round *round, const char *body)
+{
+    const char *list = find_member(body, "\"warnings\"", '[');
+    json_t *warnings = list ? json_loads(list, JSON_DISABLE_EOF_CHECK, NULL) : NULL, *warning;
+    size_t i;
+
+    json_array_foreach (warnings, i, warning)
+        if (json_is_string(warning))
+            monitor_unseen_add(round->snapshot, "what Prometheus warns of: %s",
+                               without_token(round, json_string_value(warning)));
+    json_decref(warnings);
+    if (find_member(body, "\"isPartial\"", 't'))
+        monitor_unseen_add(round->snapshot, "what Prometheus warns of: its answer is partial");
 }
 
 static void take_answer(void *context, size_t index)
@@ -135,20 +181,33 @@ static void take_answer(void *context, size_t index)
     struct monitor_request *request = &round->requests[index];
 
     round->answered = &round->queries[index];
+    if (!*request->problem)
+        take_warnings(round, request->body);
     if (*request->problem || !monitor_vector_read(request->body, take_series, round))
         report_failure(round, request);
     free(request->body);
     request->body = NULL;
 }
 
+/* Returns whether any query was answered. */
 static bool run(struct round *round)
 {
+    round->failures = 0;
     monitor_http_fetch(
         round->requests, round->count,
         &(struct monitor_fetch){PARALLEL_QUERIES, round->watch->timeout, take_answer, round});
+    bool answered = round->failures < round->count;
     while (round->count)
         monitor_request_clear(&round->requests[--round->count]);
-    return !round->failed;
+    return answered;
+}
+
+static bool give_up(const struct round *round)
+{
+    snprintf(round->snapshot->note, sizeof(round->snapshot->note),
+             "cannot query Prometheus at %.60s: %.160s", round->watch->prometheus.instance,
+             round->cause);
+    return false;
 }
 
 static void ask_for_hosts(struct round *round)
@@ -336,6 +395,8 @@ static void tidy(const struct monitor_watch *watch, struct monitor_snapshot *sna
     else if (any_totals && !any_rates)
         snprintf(snapshot->note, sizeof(snapshot->note),
                  "no rates: they need two scrapes within --window, which is %gs", watch->window);
+    if (!any_rates)
+        monitor_unseen_add(snapshot, "any rate, and so any traffic or error");
 }
 
 bool monitor_prometheus_read(const struct monitor_watch *watch, struct monitor_snapshot *snapshot,
@@ -348,15 +409,19 @@ bool monitor_prometheus_read(const struct monitor_watch *watch, struct monitor_s
         snapshot->time = watch->at;
     ask_for_hosts(&round);
     if (!run(&round))
-        return false;
+        return give_up(&round);
     ask_for_outline(&round);
     ask_for_flows(&round);
     if (!run(&round))
-        return false;
+        return give_up(&round);
     ask_for_details(&round, detailed);
     ask_for_the_rest(&round);
-    if (!run(&round))
-        return false;
+    run(&round);
+    if (round.all_failures && !snapshot->hosts.count)
+        return give_up(&round);
+    if (round.all_failures > LISTED_FAILURES)
+        monitor_unseen_add(snapshot, "%u more metrics whose queries failed",
+                           round.all_failures - LISTED_FAILURES);
     tidy(watch, snapshot);
     return true;
 }

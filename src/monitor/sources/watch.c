@@ -9,6 +9,7 @@
 #include "monitor/server/server.h"
 
 #define PARALLEL_SCRAPES 512
+#define LISTED_HOSTS 4
 
 static void take_details(struct monitor_snapshot *snapshot, struct monitor_host *host,
                          const struct monitor_request *request)
@@ -30,9 +31,11 @@ static bool read_exporters(const struct monitor_watch *watch, struct monitor_sna
     struct monitor_request *details = &requests[count];
 
     details->direct = true;
+    details->access = &watch->access;
     for (size_t i = 0; i < count; i++) {
         requests[i].url = monitor_format("%s/metrics", watch->exporters[i].base);
         requests[i].direct = true;
+        requests[i].access = &watch->access;
         if (!details->url && !strcmp(watch->exporters[i].instance, detailed))
             details->url = monitor_format("%s/stat", watch->exporters[i].base);
     }
@@ -93,6 +96,39 @@ static void recall_names(struct monitor_snapshot *snapshot, const struct monitor
     }
 }
 
+/* Hidden hosts are listed too: the others were not compared with them. */
+static void list_silent_hosts(struct monitor_snapshot *snapshot)
+{
+    unsigned count = 0;
+
+    monitor_each (struct monitor_host, host, &snapshot->hosts)
+        if (*host->problem && ++count <= LISTED_HOSTS)
+            monitor_unseen_add(snapshot, "%s, whose exporter gave nothing: %s", host->name,
+                               host->problem);
+    if (count > LISTED_HOSTS)
+        monitor_unseen_add(snapshot, "%u more hosts whose exporters gave nothing",
+                           count - LISTED_HOSTS);
+}
+
+static void note_other_reading(struct monitor_snapshot *snapshot,
+                               const struct monitor_pattern *pattern)
+{
+    monitor_each (struct monitor_host, host, &snapshot->hosts) {
+        if (!monitor_pattern_readings_differ(pattern, host->name))
+            continue;
+        char *note = monitor_format(
+            "%s%s--hosts '%.40s' is read as a %s; as a %s, it would %s %.40s", snapshot->note,
+            *snapshot->note ? "; " : "", pattern->text,
+            pattern->is_list ? "Slurm host list" : "regular expression",
+            pattern->is_list ? "regular expression (start it with ^ and end it with $)"
+                             : "Slurm host list",
+            monitor_pattern_matches(pattern, host->name) ? "leave out" : "choose", host->name);
+        MONITOR_SET(snapshot->note, note);
+        free(note);
+        return;
+    }
+}
+
 struct monitor_snapshot *monitor_watch_read(const struct monitor_watch *watch,
                                             const struct monitor_snapshot *before,
                                             const char *detailed, bool *failed)
@@ -116,6 +152,8 @@ struct monitor_snapshot *monitor_watch_read(const struct monitor_watch *watch,
         }
     }
     monitor_cluster_finish(snapshot, &watch->hosts);
+    list_silent_hosts(snapshot);
+    note_other_reading(snapshot, &watch->hosts);
     return snapshot;
 }
 

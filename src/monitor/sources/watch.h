@@ -9,6 +9,7 @@ struct monitor_watch {
     struct monitor_url *exporters;
     size_t exporter_count;
     struct monitor_url prometheus;
+    struct monitor_access access; /* for those that the user named, and no other server */
     struct monitor_pattern hosts;
     double at;       /* a Unix time, or 0 for the present */
     double window;   /* what Prometheus's rates cover */
