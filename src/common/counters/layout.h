@@ -54,7 +54,8 @@
     X(ecn_marks) /* packets that arrived marked CE */                                        \
     X(faults_injected)                                                                       \
     X(completion_errors)                                                                     \
-    X(sniffer_drops)
+    X(sniffer_drops)                                                                         \
+    X(read_depth_forgiven) /* a Read or atomic beyond max_dest_rd_atomic was let through */
 
 /* One set of counters. A port, a QP and a peer have the same. */
 struct counters_set {

@@ -124,6 +124,9 @@ void engine_task_after_input(struct engine_task *task);
 void engine_task_when_idle(struct engine_task *task);
 void engine_task_cancel(struct engine_task *task);
 
+/* Runs those tasks now. */
+void engine_run_idle_tasks(void);
+
 /* Polling */
 
 /* Takes the lock for a program that polls, behind every thread that has other business. */

@@ -260,6 +260,11 @@ void engine_run_queued(struct util_list *tasks)
     }
 }
 
+void engine_run_idle_tasks(void)
+{
+    engine_run_tasks(&engine_idle_tasks);
+}
+
 static void forget_tasks(struct util_list *tasks)
 {
     util_list_for_each (task, tasks, struct engine_task, node)

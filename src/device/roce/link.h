@@ -26,6 +26,24 @@ struct roce_queue {
     uint32_t turn_used; /* the bytes that the first has sent */
 };
 
+/* What is known of whether a peer on this host has read our packets: see barrier.h. */
+struct roce_barrier {
+    uint64_t request_time, repeat_after, look_time;
+    uint64_t passed_time;   /* it has read all that was sent before this */
+    uint64_t absent_time;   /* it could not be asked then... */
+    bool vacant;            /* ...since there is no such process */
+    uint64_t overflow_time; /* when `drops` was last seen to change */
+    uint32_t drops;
+};
+
+/* Why a try has had no answer, as far as the network can tell. */
+enum roce_silence {
+    ROCE_UNANSWERED, /* the peer's device has had its chance, or nothing is known */
+    ROCE_UNREAD,     /* it may not have read the packets yet: ask again later */
+    ROCE_OVERFLOWED, /* a socket of this host had no room for a packet meanwhile */
+    ROCE_PEER_GONE,  /* no process has the peer's QP numbers */
+};
+
 /* One destination: an address and, for Verbena's own QP numbers, a process there. */
 struct roce_peer {
     struct in6_addr address;
@@ -46,7 +64,9 @@ struct roce_peer {
     /* The network's. */
     struct ring_writer *ring;
     uint64_t ring_retry_time;
-    uint16_t lanes[ROCE_LANES];       /* 1 + the index of a sending socket, or 0 */
+    uint8_t ring_refusals; /* in a row */
+    struct roce_barrier barrier;
+    uint16_t lanes[ROCE_LANES]; /* 1 + the index of a sending socket, or 0 */
 };
 
 /*
@@ -58,7 +78,7 @@ struct roce_burst {
     const struct verbs_pieces *data; /* packet.payload_length bytes; unused if that is 0 */
     const struct verbs_path *path;
     uint32_t mtu;
-    uint32_t flow;  /* the sending QP: its bursts must stay in order */
+    uint32_t flow; /* the sending QP: its bursts must stay in order */
 };
 
 struct roce_network {
@@ -78,6 +98,13 @@ struct roce_network {
     /* The rest may be NULL. */
     /* Sends what it can of a QP's usual small messages by a shorter way: see express.h. */
     void (*express)(struct roce_qp *rq, bool may_request);
+    /* Judges a try that lasted from `began` to `ended`. Call it from a timer. */
+    enum roce_silence (*judge_silence)(struct roce_peer *peer, uint64_t began, uint64_t ended);
+    /*
+     * For a UC or UD burst after `room` has had none for long: the most payload that `send` will
+     * keep until the peer reads again, or ROCE_NO_ROOM.
+     */
+    int32_t (*backlog_room)(struct roce_peer *peer);
     /* A burst to the peer is likely in a moment. */
     void (*expect_send)(struct roce_peer *peer);
     /* The thread is about to sleep while the peer has no room: wake it when there may be. */

@@ -1,6 +1,7 @@
 /* The real network: a ring to each process of this host that takes one, and UDP for the rest. */
 #include "device/broker/client.h"
 #include "device/capture/capture.h"
+#include "device/roce/barrier.h"
 #include "device/roce/protocol/express.h"
 #include "device/roce/protocol/protocol.h"
 #include "device/roce/ring/link.h"
@@ -8,7 +9,8 @@
 #include "device/roce/udp/udp.h"
 
 enum {
-    MANAGEMENT_QP = 1
+    MANAGEMENT_QP = 1,
+    ROUNDS_PER_SOCKET = 512, /* enough to read a full one */
 };
 #define MANAGEMENT_QKEY 0x80010000U
 
@@ -21,8 +23,19 @@ static bool on_udp(struct engine_watch *watch, uint32_t events UTIL_UNUSED)
 
 static struct engine_watch udp_watch = {.ready = on_udp, .data = true};
 
+static void catch_up(void)
+{
+    for (int round = 0; round < ROUNDS_PER_SOCKET && udp_watch.fd >= 0; round++)
+        if (!on_udp(&udp_watch, EPOLLIN))
+            break;
+    roce_ring_link_catch_up();
+    engine_run_idle_tasks();
+    roce_receive_done();
+}
+
 static void on_fork(void)
 {
+    roce_barrier_close();
     roce_ring_link_close();
     roce_udp_groups_forget();
     roce_udp_fault_forget();
@@ -41,6 +54,7 @@ static struct engine_hooks hooks = {.forked = on_fork, .exiting = on_exit_of_pro
 
 static void close_network(void)
 {
+    roce_barrier_close();
     engine_unwatch(&udp_watch);
     roce_ring_link_close();
     if (!roce_udp_holds_packets() && roce_udp_room() != ROCE_NO_ROOM)
@@ -48,10 +62,18 @@ static void close_network(void)
     broker_release();
 }
 
+static void send_by_udp(struct roce_peer *peer, const struct roce_burst *burst)
+{
+    if (roce_udp_room() == ROCE_NO_ROOM)
+        counters_port->send_errors++;
+    else
+        roce_udp_send(peer, burst);
+}
+
 static int open_network(uint8_t *prefix)
 {
     const struct broker_lease *lease;
-    int error = broker_hold(wire_only, &lease);
+    int error = engine_start() ?: broker_hold(wire_only, &lease);
 
     if (error)
         return error;
@@ -63,8 +85,10 @@ static int open_network(uint8_t *prefix)
         roce_local_capacity = roce_udp_capacity(udp_watch.fd);
         error = engine_watch(&udp_watch, EPOLLIN);
     }
+    if (!error)
+        error = roce_barrier_open(lease, catch_up);
     if (!error && !wire_only)
-        error = roce_ring_link_listen(lease->prefix_fd);
+        error = roce_ring_link_listen(lease->prefix_fd, send_by_udp);
     if (error)
         close_network();
     return error;
@@ -83,11 +107,16 @@ static int32_t room(struct roce_peer *peer)
             roce_ring_link_connect(peer);
         if (UTIL_LIKELY(peer->ring != NULL)) {
             peer->link = COUNTERS_LINK_RING;
-            return roce_ring_room(&peer->ring->ring);
+            return roce_ring_link_room(peer->ring);
         }
     }
     peer->link = COUNTERS_LINK_UDP;
     return roce_udp_room();
+}
+
+static int32_t backlog_room(struct roce_peer *peer)
+{
+    return peer->link == COUNTERS_LINK_RING ? roce_ring_backlog_room(peer->ring) : ROCE_NO_ROOM;
 }
 
 static UTIL_FLAT bool send_burst(struct roce_peer *peer, const struct roce_burst *burst)
@@ -137,6 +166,8 @@ void roce_configure(const struct roce_settings *settings)
         .send = send_burst,
         .flush = flush,
         .express = express,
+        .judge_silence = roce_barrier_judge,
+        .backlog_room = backlog_room,
         .expect_send = expect_send,
         .await_room = await_room,
         .drop_peer = drop_peer,

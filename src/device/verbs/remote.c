@@ -24,23 +24,35 @@ static enum verbs_refusal UTIL_COLD memory_gone(struct verbs_qp *qp, unsigned ac
             .text);
 }
 
+/* These two are out of line so that their texts take no room in the data path's stack frames. */
+static enum verbs_refusal UTIL_COLD qp_lacks_right(struct verbs_qp *qp, unsigned access)
+{
+    return refuse(qp, access, VERBS_QP_LACKS_RIGHT,
+                  verbs_text("this QP's qp_access_flags lack %s; they are %s",
+                             verbs_access_text(access).text,
+                             verbs_access_text(qp->attr.qp_access_flags).text)
+                      .text);
+}
+
+static void UTIL_COLD explain_key(struct verbs_qp *qp, enum verbs_refusal refusal, uint32_t rkey,
+                                  uint64_t address, uint64_t length, unsigned access)
+{
+    refuse(qp, access, refusal,
+           verbs_key_reason(refusal, "rkey", rkey, qp->domain, address, length, access).text);
+}
+
 enum verbs_refusal verbs_map_remote(struct verbs_qp *qp, uint32_t rkey, uint64_t address,
                                     uint64_t length, unsigned access, void **memory)
 {
     if (UTIL_UNLIKELY(!(qp->attr.qp_access_flags & access)))
-        return refuse(qp, access, VERBS_QP_LACKS_RIGHT,
-                      verbs_text("this QP's qp_access_flags lack %s; they are %s",
-                                 verbs_access_text(access).text,
-                                 verbs_access_text(qp->attr.qp_access_flags).text)
-                          .text);
+        return qp_lacks_right(qp, access);
     *memory = NULL;
     if (length == 0)
         return VERBS_ALLOWED;
     enum verbs_refusal refusal =
         verbs_key_check(rkey, qp->domain, qp, address, length, access, memory);
     if (UTIL_UNLIKELY(refusal))
-        refuse(qp, access, refusal,
-               verbs_key_reason(refusal, "rkey", rkey, qp->domain, address, length, access).text);
+        explain_key(qp, refusal, rkey, address, length, access);
     return refusal;
 }
 

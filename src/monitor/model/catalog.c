@@ -42,6 +42,7 @@ const struct monitor_counter_info monitor_counters[MONITOR_COUNTERS] = {
     SAME(faults_injected, DETAIL, "Packets spoilt by --fault."),
     SAME(completion_errors, DETAIL, "Work requests that completed with an error."),
     SAME(sniffer_drops, DETAIL, "Packets that a sniffer was too slow for."),
+    SAME(read_depth_forgiven, DETAIL, "Reads and atomics let through beyond max_dest_rd_atomic."),
     SAME(retries_exceeded, ERROR, "Times that a QP ran out of retries."),
     SAME(link_downs, ERROR, "Times that the link went down."),
     SAME(link_recoveries, ERROR, "Times that the link recovered from an error."),

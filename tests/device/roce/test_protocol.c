@@ -123,6 +123,11 @@ static void a_timeout_of_zero_never_gives_up(void **unused)
     await(&a, IBV_WC_SUCCESS);
 }
 
+static bool first_packet_once(const struct verbena_ib *packet)
+{
+    return seen_count == 1;
+}
+
 static bool third_packet_once(const struct verbena_ib *packet)
 {
     return packet->psn == FIRST_PSN + 2 && seen_count == 3;
@@ -224,6 +229,7 @@ static void one_long_read_needs_only_one_slot_at_the_responder(void **unused)
     settings.rd_atomic = 1;
     endpoint_connect(&b, a.qp->qp_num, &settings);
     simulation_start(1, &(struct simulation_weather){.no_room = 500, .latency = 10 * UTIL_US});
+    verbs_strict = true;
     memset(b.memory, 9, SIZE);
     post_from(&a, IBV_WR_RDMA_READ, SIZE);
     await(&a, IBV_WC_SUCCESS);
@@ -357,6 +363,58 @@ static void no_more_reads_are_outstanding_than_agreed(void **unused)
     assert_int_equal(count(VERBENA_OP_READ_REQUEST, -1), settings.rd_atomic);
 }
 
+/* The requester may have four under way, and the responder takes two. */
+static void connect_with_unequal_depths(void)
+{
+    endpoint_connect(&a, b.qp->qp_num, &settings);
+    settings.rd_atomic = 2;
+    endpoint_connect(&b, a.qp->qp_num, &settings);
+}
+
+/* Hands the responder three requests in one round, as a batch or a ring does. */
+static void request_three_at_once(enum ibv_wr_opcode opcode)
+{
+    struct verbena_route route = {.source = verbs_qp(b.qp)->path.remote};
+
+    loses = everything;
+    for (int i = 0; i < 3; i++)
+        post_from(&a, opcode, 8);
+    loses = NULL;
+    for (int i = 0; i < 3; i++)
+        roce_receive(&(struct roce_arrival){.packet = seen[i].packet, .route = &route, .psns = 1});
+    roce_receive_done();
+    await(&a, IBV_WC_SUCCESS);
+    await(&a, IBV_WC_SUCCESS);
+}
+
+static void strict_refuses_a_read_beyond_max_dest_rd_atomic(void **unused)
+{
+    connect_with_unequal_depths();
+    verbs_strict = true;
+    request_three_at_once(IBV_WR_RDMA_READ);
+    await(&a, IBV_WC_REM_INV_REQ_ERR);
+}
+
+static void an_atomic_beyond_max_dest_rd_atomic_is_forgiven_and_counted(void **unused)
+{
+    connect_with_unequal_depths();
+    request_three_at_once(IBV_WR_ATOMIC_FETCH_AND_ADD);
+    await(&a, IBV_WC_SUCCESS);
+    assert_int_equal(b.memory[0], 15);
+    assert_int_equal(verbs_qp(b.qp)->counters->count.read_depth_forgiven, 1);
+}
+
+static void a_lost_first_packet_is_not_taken_for_a_wrong_psn(void **unused)
+{
+    connect_both();
+    loses = first_packet_once;
+    post_from(&a, IBV_WR_RDMA_WRITE, 8 * MTU);
+    util_explaining = true;
+    await(&a, IBV_WC_SUCCESS);
+    util_explaining = false;
+    assert_int_equal(verbs_qp(b.qp)->explained, 0);
+}
+
 #define TEST(name) cmocka_unit_test_setup_teardown(name, set_up, tear_down)
 
 int main(void)
@@ -371,6 +429,9 @@ int main(void)
         TEST(an_ack_during_an_rnr_pause_leaves_the_qp_at_rest),
         TEST(a_read_is_answered_before_a_later_atomic_runs),
         TEST(one_long_read_needs_only_one_slot_at_the_responder),
+        TEST(strict_refuses_a_read_beyond_max_dest_rd_atomic),
+        TEST(an_atomic_beyond_max_dest_rd_atomic_is_forgiven_and_counted),
+        TEST(a_lost_first_packet_is_not_taken_for_a_wrong_psn),
         TEST(acks_are_coalesced),
         TEST(the_window_holds_back_a_long_write),
         TEST(a_dead_qp_does_not_keep_the_window_from_its_neighbours),

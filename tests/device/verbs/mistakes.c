@@ -238,6 +238,25 @@ MISTAKE(nobody_answers)
     SENT(p.a, ID, RETRY_EXC_ERR);
 }
 
+MISTAKE(wrong_psn)
+{
+    use((struct pair){rig_end(SETUP(.timeout = 12)), rig_end(SETUP())});
+    rig_connect(p.b, rig_card(p.a));
+    show("expected", p.a->setup.psn);
+    p.a->setup.psn += 10;
+    show("sent", p.a->setup.psn);
+    rig_connect(p.a, rig_card(p.b));
+    POST(p.a, RDMA_WRITE, .id = ID, .length = 8);
+    SENT(p.a, ID, RETRY_EXC_ERR);
+}
+
+MISTAKE(lid_for_an_address)
+{
+    for (int i = 0; i < 1000; i++)
+        KEEP(ibv_create_ah(rig.pd, &(struct ibv_ah_attr){.dlid = 1, .port_num = 1}),
+             ibv_destroy_ah);
+}
+
 MISTAKE(cq_overrun)
 {
     use(rig_pair(SETUP(.send_cq = rig_cq(4, NULL)), SETUP()));

@@ -5,6 +5,7 @@ import re
 import pytest
 
 from harness import Network
+from harness.device import Stream
 
 A, B = "verbena: QP 0x{a:06x}", "verbena: QP 0x{b:06x}"
 KEY, START = "0x{key:08x}", "{start:#x}"
@@ -47,6 +48,8 @@ EXPLANATIONS = {
     "no_receive": [(A, "4242", "an adapter would fail it now", "--strict"),
                    (A, "send 4242", "RNR", "0x{b:06x}", "no receive", "rnr_retry is 0")],
     "nobody_answers": [(A, "4242", "retry counter exceeded", "{host}", "0x{b:06x}")],
+    "wrong_psn": [(B, "first PSN is {sent}", "rq_psn is {expected}"),
+                  (A, "4242", "PSN {sent}", "expects PSN {expected}", "rq_psn")],
     "cq_overrun": [("CQ", "overran", "holds {limit}", "QP 0x{a:06x}")],
     "datagram_too_long": [(A, "4242", "7777 bytes", "MTU of {limit}")],
     "no_room_for_the_grh": [(B, "receive 4242", "holds 500 bytes", "40", "GRH")],
@@ -86,6 +89,19 @@ def test_a_mistake_gets_one_line_on_each_side(host, link, name):
 @pytest.mark.parametrize("name", ["missing_attribute", "wrong_remote_key", "leak"])
 def test_nothing_is_said_unasked(host, name):
     assert not make(host, name, "").stderr
+
+
+def test_equal_lines_are_counted(host):
+    first, last = make(host, "lid_for_an_address", "--explain").stderr.splitlines()
+    assert "dlid 1" in first and "this host" in first
+    assert last == f"{first} (999 more times)"
+
+
+@pytest.mark.parametrize("seed", range(1, 5))
+def test_lost_packets_are_not_blamed_on_the_program(host, seed):
+    stream = Stream(host, f"--explain --fault loss=20%,seed={seed}")
+    for process in (stream.client("-n 3"), stream.server):
+        assert "psn" not in process.wait(status=None).stderr
 
 
 def test_the_lines_can_go_to_a_file(host):

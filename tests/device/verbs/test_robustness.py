@@ -41,13 +41,13 @@ def brokers(host):
     return [pid for pid in host.pids() if "broker" in Path(f"/proc/{pid}/comm").read_text()]
 
 
-@pytest.mark.parametrize("number", [signal.SIGKILL, signal.SIGSTOP], ids=["dies", "stalls"])
-def test_a_peer_that_is_gone_gives_a_completion_error(host, link, number):
-    stream = Stream(host, link)
+def test_a_peer_that_is_gone_gives_a_completion_error(host, link):
+    stream = Stream(host, f"{link} --explain")
     client = stream.client("-t 15")
     client.wait_for("sent")
-    stream.server.signal(number)
+    stream.server.signal(signal.SIGKILL)
     assert "transport retry counter exceeded" in client.wait(status=3).stdout
+    assert "its process has ended" in client.stderr and "rq_psn" not in client.stderr
     run_afresh(host, link)
 
 

@@ -21,7 +21,8 @@ static void make_progress(struct roce_qp *rq, uint32_t psn)
         roce_note_round_trip(rq->peer, engine_time - UTIL_MIN(engine_time, requester->timed_since));
     }
     requester->probing = requester->short_read = requester->rewound = false;
-    requester->timeouts = requester->rnr_naks = requester->backoff = 0;
+    requester->timeouts = requester->overflows = requester->rnr_naks = requester->backoff = 0;
+    requester->answered = true;
     requester->grace_since = 0;
     requester->waiting_since = requester->resent_time = rq->peer->heard_time = engine_time;
     roce_recharge(rq);
@@ -221,12 +222,26 @@ static bool is_outstanding(const struct roce_qp *rq, uint32_t end)
            !roce_before(rq->requester.sent, end);
 }
 
+/* An ACK or NAK that concerns no outstanding request still tells which PSN the peer expects. */
+static void UTIL_COLD note_stray(struct roce_qp *rq, uint32_t epsn)
+{
+    struct roce_requester *requester = &rq->requester;
+
+    if (requester->answered || !roce_may_send(rq) ||
+        epsn - requester->acked <= requester->sent - requester->acked)
+        return;
+    requester->psn_differs = true;
+    requester->peer_epsn = epsn & VERBENA_PSN_MASK;
+}
+
 void roce_take_ack(struct roce_qp *rq, uint32_t psn)
 {
     uint32_t end = roce_widen(psn, rq->requester.acked) + 1;
 
     if (is_outstanding(rq, end))
         reach(rq, end);
+    else
+        note_stray(rq, end);
 }
 
 void roce_take_response(struct roce_qp *rq, struct roce_arrival *arrival)
@@ -245,8 +260,11 @@ void roce_take_response(struct roce_qp *rq, struct roce_arrival *arrival)
             !roce_before(psn, oldest(rq)->mark) && roce_before(psn, requester->acked))
             psn = requester->acked;
     }
-    if (!is_outstanding(rq, psn + arrival->psns))
+    if (!is_outstanding(rq, psn + arrival->psns)) {
+        if (opcode->kind == VERBENA_KIND_ACK)
+            note_stray(rq, psn + !is_nak);
         return;
+    }
     if (UTIL_UNLIKELY(roce_before(psn, requester->acked))) {
         if (is_nak || !roce_length_fits(arrival, rq->mtu))
             return;

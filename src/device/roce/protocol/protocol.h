@@ -40,13 +40,17 @@ struct roce_requester {
     bool rewound;    /* the cursor went back, and nothing has been acknowledged since */
     bool unasked;    /* the last burst asked for no ACK, since another was to follow at once */
     bool timing;     /* the round trip of `timed_psn` is being measured */
-    uint8_t timeouts, rnr_naks, backoff;
+    bool answered;   /* the peer has acknowledged something */
+    bool
+        psn_differs; /* before that, it answered that it expects `peer_epsn`, which we never sent */
+    uint8_t timeouts, overflows, rnr_naks, backoff;
+    uint32_t peer_epsn;
     uint32_t timed_psn;
     uint64_t timed_since;
     uint64_t waiting_since; /* 0 while nothing is outstanding */
     uint64_t resent_time;
     uint64_t paused_until; /* after an RNR NAK; else 0 */
-    uint64_t grace_since;
+    uint64_t grace_since;  /* or, if rnr_retry is 7, the time of the first RNR NAK */
     struct engine_timer timer;
 };
 
@@ -57,6 +61,7 @@ struct roce_reply {
     uint32_t rkey, length, msn, srq_number;
     uint64_t value; /* a Read's address, or an atomic's original */
     bool atomic, pending, answered;
+    bool continues; /* it is a further part of the Read before it */
 };
 
 struct roce_responder {
@@ -68,8 +73,11 @@ struct roce_responder {
 
     uint8_t syndrome; /* of the acknowledgement that is owed, or was last sent */
     bool owes_ack;
-    bool nak_sent;  /* so the packets that follow the gap get silence */
-    bool has_heard; /* any request at all */
+    bool nak_sent;     /* so the packets that follow the gap get silence */
+    bool has_heard;    /* any request at all */
+    uint8_t gap_tries; /* until then: how often the peer has begun at `gap_psn` */
+    uint32_t gap_psn;
+    uint64_t gap_time;
 
     struct roce_reply *replies; /* a ring of attr.max_dest_rd_atomic entries */
     uint32_t reply_slots, reply_count, first_pending;
@@ -255,6 +263,12 @@ static inline void roce_note_executed(struct roce_responder *responder, bool las
 int roce_replies_size(struct roce_qp *rq, uint32_t depth);
 /* A slot for a new Read or atomic, or NULL if all are still being answered. */
 struct roce_reply *roce_reply_add(struct roce_qp *rq);
+/* Whether a request looks like the next part of a long Read: see ROCE_READ_PART. */
+bool roce_continues_read(const struct roce_qp *rq, const struct verbena_ib *request);
+/* Whether the peer's request is one more than max_dest_rd_atomic lets it have under way. */
+bool roce_exceeds_depth(const struct roce_qp *rq, const struct verbena_ib *request);
+/* Whether the last request that awaits its reply is an atomic. */
+bool roce_last_reply_is_atomic(const struct roce_qp *rq);
 void roce_reply_again(struct roce_qp *rq, const struct verbena_ib *request, uint32_t psn);
 enum roce_turn roce_send_replies(struct roce_qp *rq);
 /* Sends an ACK or NAK for `psn` at once. Returns false if the link has no room. */

@@ -54,6 +54,37 @@ struct roce_reply *roce_reply_add(struct roce_qp *rq)
     return reply;
 }
 
+bool roce_continues_read(const struct roce_qp *rq, const struct verbena_ib *request)
+{
+    const struct roce_reply *last = reply_at(&rq->responder, rq->responder.reply_count - 1);
+
+    return verbena_opcodes[request->opcode].kind == VERBENA_KIND_READ && !last->atomic &&
+           last->length > ROCE_READ_PART / 2 && last->length <= ROCE_READ_PART &&
+           request->rkey == last->rkey && request->address == last->value + last->length;
+}
+
+/* Only a request whose reply has never been sent whole is sure to be under way. */
+bool roce_exceeds_depth(const struct roce_qp *rq, const struct verbena_ib *request)
+{
+    const struct roce_responder *responder = &rq->responder;
+    uint32_t depth = rq->qp->attr.max_dest_rd_atomic, under_way = 0;
+
+    if (responder->reply_count - responder->first_pending < depth ||
+        roce_continues_read(rq, request))
+        return false;
+    for (uint32_t index = responder->first_pending; index != responder->reply_count; index++) {
+        const struct roce_reply *reply = reply_at(responder, index);
+
+        under_way += reply->pending && !reply->answered && (!reply->continues || !under_way);
+    }
+    return under_way >= depth;
+}
+
+bool roce_last_reply_is_atomic(const struct roce_qp *rq)
+{
+    return reply_at(&rq->responder, rq->responder.reply_count - 1)->atomic;
+}
+
 void roce_reply_again(struct roce_qp *rq, const struct verbena_ib *request, uint32_t psn)
 {
     struct roce_responder *responder = &rq->responder;

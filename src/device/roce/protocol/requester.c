@@ -169,10 +169,15 @@ static enum step send_data(struct roce_qp *rq, struct verbs_wqe *wqe, uint32_t *
     if (UTIL_UNLIKELY(admitted < 0)) {
         if (roce_is_reliable(rq) || !roce_peer_is_stalled(rq->peer))
             return BLOCKED;
-        /* A peer that has stopped reading loses its datagrams, as it would on a wire. */
-        COUNTERS_ADD(qp->counters, send_errors, 1);
-        advance(rq, wqe, roce_psns(rest, rq->mtu));
-        return SENT;
+        admitted = roce_network->backlog_room ? roce_network->backlog_room(rq->peer) : ROCE_NO_ROOM;
+        if (admitted < 0) {
+            COUNTERS_ADD(qp->counters, send_errors, 1);
+            verbs_qp_explain(qp, "dropped a message to %s: the link to it has been full for long",
+                             util_address_text(&rq->peer->address).text);
+            advance(rq, wqe, roce_psns(rest, rq->mtu));
+            return SENT;
+        }
+        length = UTIL_MIN(rest, (uint32_t)admitted);
     }
     enum ibv_wc_status status = verbs_map_send(qp, wqe, offset, length, &pieces);
     if (UTIL_UNLIKELY(status))

@@ -2,6 +2,10 @@
  */
 #include "device/roce/protocol/protocol.h"
 
+enum {
+    TRIES_THAT_SHOW_A_START = 4 /* a NAK and a duplicate can each bring a later packet again */
+};
+
 /* How a request ended. */
 enum outcome {
     EXECUTED,
@@ -229,6 +233,19 @@ static enum verbs_refusal run_fetch(struct roce_qp *rq, const struct verbena_ib 
     return verbs_remote_atomic(rq->qp, packet->rkey, packet->address, &atomic, value);
 }
 
+static bool UTIL_COLD forgive_depth(struct roce_qp *rq)
+{
+    verbs_qp_explain(rq->qp,
+                     "the peer has more Reads and atomics under way than this QP's "
+                     "max_dest_rd_atomic of %u, so its max_rd_atomic is too large: %s",
+                     rq->qp->attr.max_dest_rd_atomic,
+                     verbs_strict ? "refused the request"
+                                  : "an adapter may refuse them, as --strict does");
+    if (!verbs_strict)
+        COUNTERS_ADD(rq->qp->counters, read_depth_forgiven, 1);
+    return !verbs_strict;
+}
+
 /* A Read takes a PSN for each packet of its response. */
 static enum outcome execute_fetch(struct roce_qp *rq, struct roce_arrival *arrival,
                                   enum verbena_kind kind)
@@ -244,11 +261,15 @@ static enum outcome execute_fetch(struct roce_qp *rq, struct roce_arrival *arriv
                          length);
         return refuse(rq, true);
     }
-    struct roce_reply *reply = roce_reply_add(rq);
     if (!rq->qp->attr.max_dest_rd_atomic) {
         verbs_qp_explain(rq->qp, "refused the peer's Read or atomic: max_dest_rd_atomic is 0");
         return refuse(rq, true);
     }
+    if (UTIL_UNLIKELY(roce_exceeds_depth(rq, packet)) && !forgive_depth(rq))
+        return refuse(rq, true);
+    bool continues = roce_continues_read(rq, packet);
+    struct roce_reply *reply = roce_reply_add(rq);
+
     /* The parts of one long Read can fill every slot, so this one is asked for again afterwards. */
     if (!reply) {
         if (rq->qp->state != IBV_QPS_ERR)
@@ -269,7 +290,8 @@ static enum outcome execute_fetch(struct roce_qp *rq, struct roce_arrival *arriv
                                  .srq_number = packet->xrc_srq,
                                  .value = value,
                                  .atomic = kind != VERBENA_KIND_READ,
-                                 .pending = true};
+                                 .pending = true,
+                                 .continues = continues};
     responder->reply_count++;
     COUNTERS_ADD(rq->qp->counters, tx_payload_bytes, length);
     return EXECUTED;
@@ -308,7 +330,8 @@ static enum outcome execute(struct roce_qp *rq, struct roce_arrival *arrival)
     }
     /* The rules let a request overtake an unfenced Read, but few devices do, so few programs fence.
      */
-    if (UTIL_UNLIKELY(roce_replies_pending(rq)) && opcode->kind != VERBENA_KIND_READ) {
+    if (UTIL_UNLIKELY(roce_replies_pending(rq)) && opcode->kind != VERBENA_KIND_READ &&
+        !(is_fetch(opcode->kind) && roce_last_reply_is_atomic(rq))) {
         roce_send_replies(rq);
         if (rq->qp->state == IBV_QPS_ERR)
             return REFUSED;
@@ -351,6 +374,28 @@ static void accept_request(struct roce_qp *rq, const struct roce_arrival *arriva
         responder->owes_ack = true;
 }
 
+/*
+ * The first request to arrive lies beyond rq_psn. Those before it may merely have been lost, but
+ * then the peer's retries go back to them.
+ */
+static void note_gap_at_start(struct roce_qp *rq, uint32_t psn)
+{
+    struct roce_responder *responder = &rq->responder;
+
+    if (!responder->gap_tries || roce_before(psn, responder->gap_psn)) {
+        responder->gap_tries = 1;
+        responder->gap_psn = psn;
+        responder->gap_time = engine_time;
+    } else if (psn == responder->gap_psn && responder->gap_tries < TRIES_THAT_SHOW_A_START &&
+               engine_time - responder->gap_time >= UTIL_MS) {
+        responder->gap_time = engine_time;
+        if (++responder->gap_tries == TRIES_THAT_SHOW_A_START)
+            verbs_qp_explain(rq->qp, "the peer's first PSN is %u in %d tries, and rq_psn is %u",
+                             psn & VERBENA_PSN_MASK, TRIES_THAT_SHOW_A_START,
+                             responder->expected & VERBENA_PSN_MASK);
+    }
+}
+
 /* Deals with a request that is not the expected one. Returns whether a part of it is. */
 static bool UTIL_COLD take_unexpected(struct roce_qp *rq, struct roce_arrival *arrival,
                                       uint32_t psn)
@@ -364,8 +409,7 @@ static bool UTIL_COLD take_unexpected(struct roce_qp *rq, struct roce_arrival *a
             return false;
         COUNTERS_ADD(rq->qp->counters, out_of_sequence, arrival->psns);
         if (!responder->has_heard)
-            verbs_qp_explain(rq->qp, "the peer's first PSN is %u, and rq_psn is %u",
-                             arrival->packet.psn, responder->expected & VERBENA_PSN_MASK);
+            note_gap_at_start(rq, psn);
         rq->peer->loss_time = engine_time;
         if (!responder->nak_sent)
             owe(rq, VERBENA_NAK_SEQUENCE);

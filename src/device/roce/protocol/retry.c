@@ -1,11 +1,17 @@
 /*
- * When to send again. Only the QP's own timeout uses up retry_cnt. Where packets have been seen to
+ * When to send again. Only the QP's own timeout uses up retry_cnt, and only once the peer's device
+ * has had its chance to answer, where the network can tell. Where packets have been seen to
  * get lost, a much earlier timer, drawn from the round trip, resends without counting.
  */
+#include <stdio.h>
+
 #include "device/roce/protocol/protocol.h"
 
 /* The peer shares its CPU with others, so no try is shorter than this, whatever the QP asks. */
 #define LEAST_TIMEOUT (16 * UTIL_MS)
+
+/* While the peer has not read a try, the QP looks again after a quarter of the delay so far. */
+#define LEAST_RECHECK (200 * UTIL_US)
 
 #define LEAST_EARLY (150 * UTIL_US)
 #define MOST_EARLY (64 * UTIL_MS)
@@ -14,8 +20,14 @@
 /* How long a late receive is waited for once rnr_retry has run out, unless --strict is on. */
 #define RNR_GRACE (200 * UTIL_MS)
 #define RNR_GRACE_STEP (500 * UTIL_US)
+/* Healthy programs post receives a little late all the time. */
+#define RNR_WORTH_TELLING (500 * UTIL_MS)
+/* A delay this long, within the host, is a process that had no CPU. */
+#define DESCHEDULED (2 * UTIL_MS)
 enum {
-    RNR_RETRY_FOR_EVER = 7
+    RNR_RETRY_FOR_EVER = 7,
+    /* Free tries in a row, so that a QP that has gone is found at a peer that is always flooded. */
+    MOST_OVERFLOWS = 32,
 };
 
 static uint64_t timeout_deadline(const struct roce_qp *rq)
@@ -52,7 +64,10 @@ static uint64_t early_deadline(const struct roce_qp *rq)
 static void arm(struct roce_qp *rq)
 {
     struct roce_requester *requester = &rq->requester;
-    uint64_t due = UTIL_MIN(timeout_deadline(rq), early_deadline(rq));
+    uint64_t timeout = timeout_deadline(rq);
+    uint64_t due = timeout > engine_time
+                       ? UTIL_MIN(timeout, early_deadline(rq))
+                       : engine_time + UTIL_MAX((engine_time - timeout) / 4, LEAST_RECHECK);
     uint64_t deadline =
         requester->paused_until ? requester->paused_until : UTIL_MIN(due, engine_time + MOST_EARLY);
 
@@ -110,6 +125,14 @@ void roce_retry_after_loss(struct roce_qp *rq)
     arm(rq);
 }
 
+/* The time since `expected` does not count against a late receive if either side lacked a CPU. */
+static void extend_grace(struct roce_qp *rq, uint64_t expected)
+{
+    if (rq->requester.grace_since && rq->peer->local && engine_time > expected + DESCHEDULED)
+        rq->requester.grace_since =
+            UTIL_MIN(rq->requester.grace_since + (engine_time - expected), engine_time);
+}
+
 /* Returns how long to wait before the next try, or 0 if there is to be none. */
 static uint64_t rnr_wait(struct roce_qp *rq, uint8_t timer_code)
 {
@@ -118,13 +141,16 @@ static uint64_t rnr_wait(struct roce_qp *rq, uint8_t timer_code)
     uint64_t asked = verbena_rnr_timer_us(timer_code) * UTIL_US;
 
     if (qp->attr.rnr_retry == RNR_RETRY_FOR_EVER) {
-        if (!requester->rnr_naks)
+        if (!requester->grace_since)
+            requester->grace_since = engine_time;
+        if (!requester->rnr_naks && engine_time - requester->grace_since >= RNR_WORTH_TELLING) {
+            requester->rnr_naks = 1;
             verbs_qp_explain(qp,
                              "request %llu waits: QP 0x%06x has no receive posted, and rnr_retry 7 "
                              "retries for ever",
                              (unsigned long long)verbs_sq_at(qp, qp->sq.done)->wr_id,
                              qp->attr.dest_qp_num);
-        requester->rnr_naks = 1;
+        }
         return asked;
     }
     if (requester->rnr_naks < qp->attr.rnr_retry) {
@@ -153,6 +179,7 @@ void roce_retry_after_rnr(struct roce_qp *rq, uint8_t timer_code)
     struct verbs_qp *qp = rq->qp;
 
     rq->peer->heard_time = engine_now();
+    extend_grace(rq, requester->resent_time);
     uint64_t wait = rnr_wait(rq, timer_code);
     if (!wait) {
         verbs_sq_done(
@@ -163,7 +190,8 @@ void roce_retry_after_rnr(struct roce_qp *rq, uint8_t timer_code)
         return;
     }
     /* The peer is alive. Try with one packet, since all that follows it may be in vain again. */
-    requester->timeouts = requester->backoff = 0;
+    requester->timeouts = requester->overflows = requester->backoff = 0;
+    requester->answered = true;
     requester->rewound = false;
     requester->probing = true;
     requester->paused_until = engine_time + wait;
@@ -171,19 +199,53 @@ void roce_retry_after_rnr(struct roce_qp *rq, uint8_t timer_code)
     arm(rq);
 }
 
-static void UTIL_COLD give_up(struct roce_qp *rq)
+static void UTIL_COLD give_up(struct roce_qp *rq, enum roce_silence silence)
 {
+    const struct roce_requester *requester = &rq->requester;
     struct verbs_qp *qp = rq->qp;
+    char cause[256];
 
+    if (silence == ROCE_PEER_GONE && (requester->answered || rq->responder.has_heard))
+        snprintf(cause, sizeof(cause), "its process has ended, or has destroyed its QPs");
+    else if (silence == ROCE_PEER_GONE)
+        snprintf(cause, sizeof(cause), "no process on this host has a QP of that number");
+    else if (requester->answered)
+        snprintf(cause, sizeof(cause),
+                 "it answered earlier requests, so it has gone or failed, or packets are lost");
+    else if (requester->psn_differs)
+        snprintf(cause, sizeof(cause), "it expects PSN %u; its rq_psn must be our sq_psn",
+                 requester->peer_epsn);
+    else
+        snprintf(cause, sizeof(cause),
+                 "check that it exists, is in RTR or RTS, names this QP and %s as its peer, and "
+                 "that packets get through",
+                 util_address_text(&qp->path.local).text);
     verbs_sq_done(
         qp, verbs_send_failed(
                 qp, verbs_sq_at(qp, qp->sq.done), IBV_WC_RETRY_EXC_ERR,
-                "QP 0x%06x at %s never answered PSN %u (timeout %u, retry_cnt %u); check that it "
-                "exists, is in "
-                "RTR or RTS, names this QP and %s as its peer, and has our sq_psn as its rq_psn",
+                "QP 0x%06x at %s never acknowledged PSN %u (timeout %u, retry_cnt %u); %s",
                 qp->attr.dest_qp_num, util_address_text(&rq->peer->address).text,
-                rq->requester.acked & VERBENA_PSN_MASK, qp->attr.timeout, qp->attr.retry_cnt,
-                util_address_text(&qp->path.local).text));
+                requester->acked & VERBENA_PSN_MASK, qp->attr.timeout, qp->attr.retry_cnt, cause));
+}
+
+/* The try has run out. Returns whether the next is to begin. */
+static bool end_try(struct roce_qp *rq)
+{
+    struct roce_requester *requester = &rq->requester;
+    enum roce_silence silence =
+        roce_network->judge_silence
+            ? roce_network->judge_silence(rq->peer, requester->waiting_since, timeout_deadline(rq))
+            : ROCE_UNANSWERED;
+
+    if (silence == ROCE_UNREAD)
+        return false;
+    if (silence == ROCE_OVERFLOWED && requester->overflows < MOST_OVERFLOWS) {
+        requester->overflows++;
+    } else if (requester->timeouts++ >= rq->qp->attr.retry_cnt) {
+        give_up(rq, silence);
+        return false;
+    }
+    return true;
 }
 
 static void probe(struct roce_qp *rq)
@@ -208,6 +270,7 @@ static bool check_time(struct roce_qp *rq)
     if (requester->paused_until) {
         if (engine_time < requester->paused_until)
             return false;
+        extend_grace(rq, requester->paused_until);
         requester->paused_until = 0;
         requester->waiting_since = requester->resent_time = engine_time;
         return true;
@@ -219,10 +282,8 @@ static bool check_time(struct roce_qp *rq)
         /* One that the window has held back has not had its try yet. */
         bool tried = in_flight || requester->probing || rq->peer->full_since;
 
-        if (tried && requester->timeouts++ >= rq->qp->attr.retry_cnt) {
-            give_up(rq);
+        if (tried && !end_try(rq))
             return false;
-        }
         requester->waiting_since = engine_time;
         if (in_flight && rq->peer->link != COUNTERS_LINK_RING)
             rq->peer->loss_time = engine_time;

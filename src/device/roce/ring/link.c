@@ -5,13 +5,22 @@
 #include <stdlib.h>
 #include <string.h>
 #include <sys/mman.h>
+#include <sys/resource.h>
 #include <sys/stat.h>
 
 #include "common/util/sys.h"
 #include "device/broker/client.h"
+#include "device/roce/barrier.h"
 
-/* After a refusal, UDP carries the traffic for this long before a ring is tried again. */
+/* After a refusal, UDP carries the traffic for this long; twice as long after each further one. */
 #define CONNECT_PAUSE UTIL_SECOND
+enum {
+    MOST_DOUBLINGS = 12
+};
+/* A reader that has not accepted by then is asked whether it has tried. */
+#define ACCEPT_TIME (2 * UTIL_MS)
+/* A ring that has carried nothing for this long gives its pages back. */
+#define IDLE_TIME (500 * UTIL_MS)
 /* The reader checks for a waiting writer without a fence, so now and then it misses one. */
 #define ROOM_RECHECK UTIL_MS
 
@@ -36,7 +45,8 @@ static bool on_connection(struct engine_watch *watch, uint32_t events);
 static struct util_list readers = {&readers, &readers}, writers = {&writers, &writers};
 static struct util_list unpublished = {&unpublished, &unpublished};
 static struct engine_poller poller = {poll_rings, sleep_on_rings, {&poller.node, &poller.node}};
-static struct engine_watch listener = {.ready = on_connection};
+static struct engine_watch listener = {.ready = on_connection, .fd = -1};
+static void (*reroute)(struct roce_peer *peer, const struct roce_burst *burst);
 
 static void ring_bell(const struct engine_watch *watch)
 {
@@ -149,7 +159,8 @@ static int receive_ring(struct ring_reader *reader)
         fstat(fd, &file) == 0 && file.st_size == sizeof(struct ring_memory))
         reader->ring.memory = map_ring(fd);
     util_close(&fd);
-    return reader->ring.memory ? 0 : -EPROTO;
+    return reader->ring.memory && roce_ring_settle(reader->ring.memory, RING_ACCEPTED) ? 0
+                                                                                       : -EPROTO;
 }
 
 static bool on_reader_socket(struct engine_watch *watch, uint32_t events)
@@ -186,7 +197,7 @@ static bool on_connection(struct engine_watch *watch, uint32_t events UTIL_UNUSE
     int fd = broker_accept_prefix();
     struct ring_reader *reader = fd < 0 ? NULL : calloc(1, sizeof(*reader));
 
-    if (fd == -EMFILE || fd == -ENFILE) {
+    if (fd == -EMFILE || fd == -ENFILE || fd == -ENOMEM || fd == -ENOBUFS) {
         /* The connection stays readable, so look away for a while. */
         engine_unwatch(watch);
         engine_timer_set(&listen_again, engine_time + 100 * UTIL_MS);
@@ -204,8 +215,25 @@ static bool on_connection(struct engine_watch *watch, uint32_t events UTIL_UNUSE
     return true;
 }
 
-int roce_ring_link_listen(int prefix_fd)
+void roce_ring_link_catch_up(void)
 {
+    for (int round = 0; round < SOMAXCONN && listener.fd >= 0; round++)
+        if (!on_connection(&listener, EPOLLIN))
+            break;
+    util_list_for_each (reader, &readers, struct ring_reader, node) {
+        int error = reader->ring.memory ? 0 : receive_ring(reader);
+
+        if (error && error != -EAGAIN)
+            close_reader(reader);
+    }
+    for (int round = 0; round < RING_READS_PER_LAP && poll_rings(NULL); round++)
+        continue;
+}
+
+int roce_ring_link_listen(int prefix_fd, void (*by_other_link)(struct roce_peer *peer,
+                                                               const struct roce_burst *burst))
+{
+    reroute = by_other_link;
     listener.fd = prefix_fd;
     if (listen(prefix_fd, SOMAXCONN))
         return -errno;
@@ -222,23 +250,112 @@ void roce_ring_link_disconnect(struct roce_peer *peer)
     if (!writer)
         return;
     peer->ring = NULL;
+    engine_timer_cancel(&writer->check);
+    roce_backlog_clear(&writer->backlog);
     util_list_remove(&writer->unpublished_node);
     close_end(&writer->watch, &writer->node, writer->ring.memory);
     free(writer);
+}
+
+static bool write_if_room(void *writer, const struct roce_burst *burst)
+{
+    struct ring_out *ring = roce_ring_link_use(writer);
+
+    return roce_ring_room(ring) > 0 && roce_ring_write(ring, burst);
+}
+
+/* Returns whether all of it is in the ring. */
+static bool UTIL_COLD drain_backlog(struct ring_writer *writer)
+{
+    __atomic_store_n(&writer->ring.memory->writer_waits, 1, __ATOMIC_RELAXED);
+    util_full_fence();
+    writer->backlogged = !roce_backlog_drain(&writer->backlog, write_if_room, writer);
+    roce_ring_link_flush();
+    return !writer->backlogged;
+}
+
+/* A ring that is read by its own writer. */
+struct withdrawal {
+    struct ring_in ring;
+    struct roce_peer *peer;
+};
+
+static void reroute_from_ring(struct ring_in *ring, const struct roce_burst *burst)
+{
+    reroute(UTIL_CONTAINER(ring, struct withdrawal, ring)->peer, burst);
+}
+
+static bool reroute_from_backlog(void *peer, const struct roce_burst *burst)
+{
+    reroute(peer, burst);
+    return true;
+}
+
+/* Closes a ring unless it has been accepted, and sends what it holds by the other link. */
+static bool withdraw(struct ring_writer *writer)
+{
+    struct roce_peer *peer = writer->peer;
+    struct withdrawal own = {{.memory = writer->ring.memory, .divert = reroute_from_ring}, peer};
+
+    if (!roce_ring_settle(writer->ring.memory, RING_WITHDRAWN))
+        return false;
+    for (int round = 0; round < RING_READS_PER_LAP && roce_ring_readable(&own.ring); round++)
+        if (!roce_ring_read(&own.ring))
+            break;
+    roce_backlog_drain(&writer->backlog, reroute_from_backlog, peer);
+    peer->ring_retry_time = engine_time + (CONNECT_PAUSE << peer->ring_refusals);
+    peer->ring_refusals += peer->ring_refusals < MOST_DOUBLINGS;
+    roce_ring_link_disconnect(peer);
+    roce_network->flush();
+    engine_note_pending_work(); /* QPs may be waiting for room */
+    return true;
 }
 
 static bool on_writer_socket(struct engine_watch *watch, uint32_t events)
 {
     struct ring_writer *writer = UTIL_CONTAINER(watch, struct ring_writer, watch);
 
-    if (!silence_bell(watch, events)) {
-        /* One that was never read from was refused. Otherwise a new process may follow at once. */
-        bool refused = !__atomic_load_n(&writer->ring.memory->cells_read, __ATOMIC_RELAXED);
-
-        writer->peer->ring_retry_time = refused ? engine_time + CONNECT_PAUSE : 0;
+    if (silence_bell(watch, events)) {
+        if (writer->backlogged)
+            drain_backlog(writer);
+    } else if (!withdraw(writer)) {
+        writer->peer->ring_retry_time = 0; /* a new process may follow at once */
         roce_ring_link_disconnect(writer->peer);
     }
     return false;
+}
+
+/* Returns false if the reader has yet to read some of it. */
+static bool release_pages(struct ring_writer *writer)
+{
+    size_t start = util_align(roce_ring_vacate(&writer->ring), (size_t)getpagesize());
+
+    if (start)
+        util_syscall(SYS_madvise, (long)((char *)writer->ring.memory + start),
+                     (long)(sizeof(struct ring_memory) - start), MADV_REMOVE, 0, 0);
+    return start;
+}
+
+static void on_check(struct engine_timer *timer)
+{
+    struct ring_writer *writer = UTIL_CONTAINER(timer, struct ring_writer, check);
+    uint64_t age = engine_time - writer->offer_time;
+
+    /* A reader that is out of descriptors cannot even refuse. It passes a barrier all the same. */
+    if (__atomic_load_n(&writer->ring.memory->state, __ATOMIC_RELAXED) == RING_OFFERED) {
+        enum roce_silence silence =
+            roce_barrier_judge(writer->peer, writer->offer_time, writer->offer_time);
+
+        if (silence == ROCE_UNREAD || silence == ROCE_PEER_GONE || !withdraw(writer))
+            engine_timer_set(timer, engine_time + UTIL_MIN(age / 2, IDLE_TIME));
+        return;
+    }
+    writer->peer->ring_refusals = 0;
+    if (writer->backlogged)
+        drain_backlog(writer);
+    if (writer->ring.cells_written != writer->cells_at_check || !release_pages(writer))
+        engine_timer_set(timer, engine_time + IDLE_TIME);
+    writer->cells_at_check = writer->ring.cells_written;
 }
 
 static bool send_ring(struct ring_writer *writer)
@@ -266,6 +383,11 @@ static bool send_ring(struct ring_writer *writer)
 
 static void connect_to(struct roce_peer *peer)
 {
+    struct rlimit limit;
+
+    /* Growing the file past the limit would kill the program with SIGXFSZ. */
+    if (getrlimit(RLIMIT_FSIZE, &limit) == 0 && limit.rlim_cur < sizeof(struct ring_memory))
+        return;
     int fd = broker_connect_prefix(&peer->address, peer->prefix);
     struct ring_writer *writer =
         fd < 0 ? NULL : aligned_alloc(_Alignof(struct ring_writer), sizeof(*writer));
@@ -276,12 +398,18 @@ static void connect_to(struct roce_peer *peer)
     }
     *writer = (struct ring_writer){.watch = {.ready = on_writer_socket, .fd = fd}};
     writer->peer = peer;
+    writer->check.expired = on_check;
+    roce_backlog_init(&writer->backlog);
     roce_stores_init(&writer->ring.stores, RING_NARROW_SIZE);
     util_list_init(&writer->unpublished_node);
     util_list_append(&writers, &writer->node);
     peer->ring = writer;
-    if (!send_ring(writer) || engine_watch(&writer->watch, EPOLLIN))
+    if (!send_ring(writer) || engine_watch(&writer->watch, EPOLLIN)) {
         roce_ring_link_disconnect(peer);
+        return;
+    }
+    writer->offer_time = engine_now();
+    engine_timer_set(&writer->check, engine_time + ACCEPT_TIME);
 }
 
 void roce_ring_link_connect(struct roce_peer *peer)
@@ -304,8 +432,28 @@ struct ring_out *roce_ring_link_use(struct ring_writer *writer)
     return &writer->ring;
 }
 
+int32_t roce_ring_link_room(struct ring_writer *writer)
+{
+    if (UTIL_UNLIKELY(writer->backlogged) && !drain_backlog(writer))
+        return UTIL_MIN(roce_ring_room(&writer->ring), 0);
+    return roce_ring_room(&writer->ring);
+}
+
+int32_t roce_ring_backlog_room(struct ring_writer *writer)
+{
+    if (roce_backlog_is_full(&writer->backlog))
+        return ROCE_NO_ROOM;
+    writer->backlogged = true;
+    __atomic_store_n(&writer->ring.memory->writer_waits, 1, __ATOMIC_RELAXED);
+    return RING_MAX_BURST;
+}
+
 bool roce_ring_link_send(struct ring_writer *writer, const struct roce_burst *burst)
 {
+    uint8_t service = burst->packet.opcode & VERBENA_SERVICE_MASK;
+
+    if (UTIL_UNLIKELY(writer->backlogged) && (service == VERBENA_UC || service == VERBENA_UD))
+        return roce_backlog_add(&writer->backlog, burst);
     if (!roce_ring_write(roce_ring_link_use(writer), burst))
         return false;
     /* A sleeping reader can start on a long message while the rest is being copied. */
@@ -323,6 +471,8 @@ static UTIL_OUT_OF_LINE void publish_all(void)
         util_list_remove(&writer->unpublished_node);
         if (UTIL_UNLIKELY(roce_ring_publish(&writer->ring)))
             ring_bell(&writer->watch);
+        if (UTIL_UNLIKELY(!writer->check.armed))
+            engine_timer_set(&writer->check, engine_now() + IDLE_TIME);
     }
 }
 
@@ -351,6 +501,7 @@ void roce_ring_link_close(void)
 {
     engine_timer_cancel(&listen_again);
     engine_unwatch(&listener);
+    listener.fd = -1;
     engine_remove_poller(&poller);
     util_list_for_each (reader, &readers, struct ring_reader, node)
         close_reader(reader);

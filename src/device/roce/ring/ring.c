@@ -203,6 +203,22 @@ bool roce_ring_publish(struct ring_out *ring)
     return roce_ring_take_flag(&ring->memory->reader_sleeps);
 }
 
+size_t roce_ring_vacate(struct ring_out *ring)
+{
+    const uint32_t positions = UINT32_C(1) << (32 - RING_POSITION_SHIFT);
+
+    if (__atomic_load_n(&ring->memory->cells_read, __ATOMIC_ACQUIRE) != ring->cells_written)
+        return 0;
+    ring->wide = false;
+    ring->streamed = 0;
+    roce_stores_init(&ring->stores, RING_NARROW_SIZE);
+    /* A stamp of 0 is that of the last position before they wrap, so it must not lie in this lap.
+     */
+    return ring->cells_written % positions < positions - RING_CELLS
+               ? offsetof(struct ring_memory, cells)
+               : offsetof(struct ring_memory, data);
+}
+
 static void read_path(struct ring_in *ring, const uint8_t *bytes)
 {
     struct verbs_path path;
@@ -217,7 +233,20 @@ static void read_path(struct ring_in *ring, const uint8_t *bytes)
                                          .hop_limit = path.hop_limit};
 }
 
-static UTIL_OUT_OF_LINE UTIL_FLAT bool receive(const struct ring_in *ring, uint32_t word,
+static void UTIL_COLD divert(struct ring_in *ring, const struct verbena_ib *packet, uint32_t mtu)
+{
+    struct verbs_pieces data = {1, {{(void *)packet->payload, packet->payload_length}}};
+    struct verbs_path path = {.local = ring->route.source,
+                              .remote = ring->route.destination,
+                              .traffic_class = ring->route.traffic_class,
+                              .hop_limit = ring->route.hop_limit};
+
+    if (mtu <= ROCE_MAX_MTU)
+        ring->divert(ring, &(struct roce_burst){
+                               .packet = *packet, .data = &data, .path = &path, .mtu = mtu});
+}
+
+static UTIL_OUT_OF_LINE UTIL_FLAT bool receive(struct ring_in *ring, uint32_t word,
                                                const uint8_t *headers, const uint8_t *payload)
 {
     uint32_t length = word & LENGTH_MASK;
@@ -233,7 +262,10 @@ static UTIL_OUT_OF_LINE UTIL_FLAT bool receive(const struct ring_in *ring, uint3
     arrival.route = &ring->route;
     arrival.psns = roce_psns(length, 256U << (word >> MTU_SHIFT & 7));
     arrival.ipv4_id = 0;
-    roce_receive(&arrival);
+    if (UTIL_UNLIKELY(ring->divert != NULL))
+        divert(ring, &arrival.packet, 256U << (word >> MTU_SHIFT & 7));
+    else
+        roce_receive(&arrival);
     return true;
 }
 
@@ -261,7 +293,7 @@ static inline int read_entry(struct ring_in *ring, uint32_t word, const uint8_t 
     }
     bool one_packet = length <= 256U << (word >> MTU_SHIFT & 7);
 
-    if (one_packet && roce_express_take(ring, bytes, payload, length))
+    if (one_packet && !ring->divert && roce_express_take(ring, bytes, payload, length))
         return (int)size;
     return receive(ring, word, bytes, payload) ? (int)size : -1;
 }

@@ -10,12 +10,13 @@
 #include "device/roce/ring/stores.h"
 
 enum {
-    RING_VERSION = 1,
+    RING_VERSION = 2,
     RING_CELLS = 1024,
     RING_CELL_BYTES = 60,
     RING_RUN = 16, /* cells that are published together */
     RING_DATA_SIZE = 4096 * 1024,
     RING_NARROW_SIZE = 512 * 1024, /* all of the area that is touched until the ring is widened */
+    RING_READS_PER_LAP = 64,       /* so many calls of roce_ring_read empty a full ring */
     RING_MAX_BURST = 32 * 1024, /* so that the reader copies one while the writer copies the next */
 };
 
@@ -31,11 +32,19 @@ struct ring_cell {
     uint32_t stamp;
 };
 
+/* Whichever side first changes it from RING_OFFERED delivers what the ring holds. */
+enum ring_state {
+    RING_OFFERED,
+    RING_ACCEPTED,
+    RING_WITHDRAWN,
+};
+
 struct ring_memory {
     /* Each group has a pair of cache lines to itself, since CPUs fetch lines in pairs. */
     _Alignas(128) uint32_t cells_read, data_read;
     _Alignas(128) uint32_t reader_sleeps; /* so the writer must ring the bell */
     _Alignas(128) uint32_t writer_waits;  /* for room, so the reader must */
+    _Alignas(128) uint32_t state;
     _Alignas(4096) struct ring_cell cells[RING_CELLS];
     uint8_t data[RING_DATA_SIZE];
 };
@@ -61,6 +70,8 @@ struct ring_in {
     struct roce_qp *known;
     uint32_t known_number;
     uint64_t known_epoch;
+    /* If set, it gets the bursts in place of roce_receive. */
+    void (*divert)(struct ring_in *ring, const struct roce_burst *burst);
 };
 
 /*
@@ -107,6 +118,18 @@ static inline bool roce_ring_readable(const struct ring_in *ring)
 
 /* Hands a bounded number of bursts to roce_receive. Returns false if the ring holds nonsense. */
 bool roce_ring_read(struct ring_in *ring);
+
+static inline bool roce_ring_settle(struct ring_memory *memory, enum ring_state state)
+{
+    return __atomic_compare_exchange_n(&memory->state, &(uint32_t){RING_OFFERED}, state, false,
+                                       __ATOMIC_RELAXED, __ATOMIC_RELAXED);
+}
+
+/*
+ * Returns the offset from which the memory may be zeroed, and makes the ring narrow again; or 0 if
+ * the reader has not read everything.
+ */
+size_t roce_ring_vacate(struct ring_out *ring);
 
 /* Takes the request for a bell, if the flag holds one. */
 static inline bool roce_ring_take_flag(uint32_t *flag)

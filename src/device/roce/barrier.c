@@ -1,0 +1,247 @@
+/* Barriers travel between abstract datagram sockets, one for each process, as hints alone. */
+#include "device/roce/barrier.h"
+
+#include <linux/sock_diag.h>
+#include <stdio.h>
+#include <string.h>
+
+#include "common/host/host.h"
+#include "common/util/sys.h"
+#include "device/broker/protocol.h"
+
+/*
+ * A reply is lost if our socket is full, so a request is repeated. The interval doubles, since each
+ * one that lies unread takes a share of our socket's buffer.
+ */
+#define FIRST_REPEAT (4 * UTIL_MS)
+#define LEAST_INTERVAL UTIL_MS
+
+enum {
+    REQUEST = 1,
+    REPLY = 2,
+    MESSAGES_PER_ROUND = 16,
+    SEND_BUFFER = 1024 * 1024,
+};
+
+/* A reply is its request, with the type and `drops` changed. */
+struct message {
+    uint16_t type, prefix;
+    uint32_t drops; /* the datagrams that the replier's UDP socket has had no room for */
+    uint64_t time;
+    struct in6_addr address;
+};
+
+static bool on_messages(struct engine_watch *watch, uint32_t events);
+static void on_catch_up(struct engine_task *task);
+
+static struct {
+    struct engine_watch watch;
+    struct engine_task task;
+    void (*catch_up)(void);
+    uint64_t caught_up_time;
+    int udp_fd;
+    uint32_t inherited_drops; /* the socket has had other holders */
+} barriers = {.watch = {.ready = on_messages, .fd = -1}, .task.run = on_catch_up};
+
+/* The holder of port 4791 hears from every user. Anyone else hears only from its own, by ring. */
+static struct broker_name name_of(const struct in6_addr *scope, uint8_t prefix, bool has_port)
+{
+    struct broker_name name = {.address.sun_family = AF_UNIX};
+    const size_t start = offsetof(struct sockaddr_un, sun_path);
+
+    if (has_port) {
+        int length = snprintf(name.address.sun_path + 1, sizeof(name.address.sun_path) - 1,
+                              "verbena-port-holder-%02x-%s", prefix,
+                              scope ? util_address_text(scope).text : "host");
+
+        name.length = (socklen_t)(start + 1 + (size_t)length);
+    } else {
+        name = broker_prefix_name(scope, prefix);
+    }
+    size_t used = name.length - start;
+
+    name.length += (socklen_t)snprintf(name.address.sun_path + used,
+                                       sizeof(name.address.sun_path) - used, "-barrier");
+    return name;
+}
+
+static int open_socket(void)
+{
+    return (int)util_syscall(SYS_socket, AF_UNIX, SOCK_DGRAM | SOCK_NONBLOCK | SOCK_CLOEXEC, 0, 0,
+                             0);
+}
+
+static long send_to(struct broker_name *name, struct message *message)
+{
+    struct iovec piece = {message, sizeof(*message)};
+    struct msghdr header = {.msg_name = &name->address,
+                            .msg_namelen = name->length,
+                            .msg_iov = &piece,
+                            .msg_iovlen = 1};
+
+    return util_sendmsg(barriers.watch.fd, &header, MSG_DONTWAIT | MSG_NOSIGNAL);
+}
+
+static uint32_t own_drops(void)
+{
+    uint32_t memory[SK_MEMINFO_VARS] = {0};
+
+    util_syscall(SYS_getsockopt, barriers.udp_fd, SOL_SOCKET, SO_MEMINFO, (long)memory,
+                 (long)&(socklen_t){sizeof(memory)});
+    return memory[SK_MEMINFO_DROPS] - barriers.inherited_drops;
+}
+
+static void on_catch_up(struct engine_task *task UTIL_UNUSED)
+{
+    barriers.caught_up_time = engine_now();
+    barriers.catch_up();
+}
+
+static void take_reply(const struct message *reply, uint32_t drops_here)
+{
+    util_list_for_each (peer, &roce_peers, struct roce_peer, node) {
+        struct roce_barrier *barrier = &peer->barrier;
+
+        if (peer->prefix != reply->prefix || !util_address_equal(&peer->address, &reply->address) ||
+            reply->time > barrier->request_time || reply->time <= barrier->passed_time)
+            continue;
+        barrier->passed_time = reply->time;
+        barrier->repeat_after = FIRST_REPEAT;
+        /* Either the packet or its answer may have met a full socket. */
+        if (reply->drops + drops_here != barrier->drops)
+            barrier->overflow_time = engine_time;
+        barrier->drops = reply->drops + drops_here;
+    }
+}
+
+static bool on_messages(struct engine_watch *watch, uint32_t events UTIL_UNUSED)
+{
+    struct message messages[MESSAGES_PER_ROUND];
+    struct broker_name senders[MESSAGES_PER_ROUND];
+    unsigned count = 0;
+
+    for (int round = 0; round < MESSAGES_PER_ROUND; round++) {
+        struct iovec piece = {&messages[count], sizeof(*messages)};
+        struct msghdr header = {.msg_name = &senders[count].address,
+                                .msg_namelen = sizeof(senders->address),
+                                .msg_iov = &piece,
+                                .msg_iovlen = 1};
+        long length = util_recvmsg(watch->fd, &header, MSG_DONTWAIT);
+
+        if (length < 0)
+            break;
+        if (length == sizeof(*messages))
+            senders[count++].length = header.msg_namelen;
+    }
+    if (!count)
+        return false;
+    /* For a reply too: the answers that came before it may still lie unread here. */
+    on_catch_up(NULL);
+    uint32_t drops = own_drops();
+
+    for (unsigned i = 0; i < count; i++) {
+        if (messages[i].type == REPLY) {
+            take_reply(&messages[i], drops);
+        } else if (messages[i].type == REQUEST) {
+            messages[i].type = REPLY;
+            messages[i].drops = drops;
+            send_to(&senders[i], &messages[i]);
+        }
+    }
+    return true;
+}
+
+/*
+ * Sends a request; or connects `probe`, if that is not -1, which leaves nothing in a queue. Returns
+ * -ECONNREFUSED if no process has any of the names that the peer could have.
+ */
+static long reach(const struct roce_peer *peer, int probe)
+{
+    struct message request = {REQUEST, peer->prefix, 0, engine_time, peer->address};
+    long result = -ECONNREFUSED;
+
+    for (int choice = 0; choice < 4 && result == -ECONNREFUSED; choice++) {
+        struct broker_name name =
+            name_of(choice < 2 ? &peer->address : NULL, peer->prefix, choice % 2);
+
+        result = probe < 0
+                     ? send_to(&name, &request)
+                     : util_syscall(SYS_connect, probe, (long)&name.address, name.length, 0, 0);
+    }
+    return result;
+}
+
+static void ask(struct roce_peer *peer)
+{
+    struct roce_barrier *barrier = &peer->barrier;
+    bool awaited = barrier->request_time > UTIL_MAX(barrier->passed_time, barrier->absent_time);
+    bool due = !awaited || engine_time - barrier->request_time >= barrier->repeat_after;
+
+    if (engine_time - barrier->look_time < LEAST_INTERVAL)
+        return;
+    barrier->look_time = engine_time;
+    long result = due ? reach(peer, -1) : -EAGAIN;
+
+    if (result >= 0) {
+        barrier->request_time = engine_time;
+        barrier->repeat_after = awaited ? 2 * barrier->repeat_after : FIRST_REPEAT;
+    } else if (result == -EAGAIN) {
+        int probe = open_socket();
+
+        if (probe >= 0)
+            result = reach(peer, probe);
+        util_close(&probe);
+    }
+    /* Any other failure, such as a sandbox's refusal, must not make us wait for ever. */
+    if (result < 0 && result != -EAGAIN && result != -ENOBUFS && result != -ENOMEM) {
+        barrier->absent_time = engine_time;
+        barrier->vacant = result == -ECONNREFUSED;
+        engine_task_after_input(&barriers.task);
+    }
+}
+
+enum roce_silence roce_barrier_judge(struct roce_peer *peer, uint64_t began, uint64_t ended)
+{
+    const struct roce_barrier *barrier = &peer->barrier;
+
+    if (!peer->local)
+        return ROCE_UNANSWERED;
+    if (barrier->passed_time >= ended)
+        return barrier->overflow_time > began ? ROCE_OVERFLOWED : ROCE_UNANSWERED;
+    if (barrier->absent_time < ended) {
+        engine_now();
+        ask(peer);
+        return ROCE_UNREAD;
+    }
+    /* Its last answers may still lie unread here. */
+    if (barriers.caught_up_time < barrier->absent_time)
+        return ROCE_UNREAD;
+    return barrier->vacant ? ROCE_PEER_GONE : ROCE_UNANSWERED;
+}
+
+int roce_barrier_open(const struct broker_lease *lease, void (*catch_up)(void))
+{
+    struct broker_name name = name_of(host_confined(), lease->prefix, lease->udp_fd >= 0);
+    int fd = open_socket();
+
+    if (fd < 0)
+        return fd;
+    barriers.watch.fd = fd;
+    barriers.catch_up = catch_up;
+    barriers.udp_fd = lease->udp_fd;
+    barriers.inherited_drops += own_drops();
+    util_syscall(SYS_setsockopt, fd, SOL_SOCKET, SO_SNDBUF, (long)&(int){SEND_BUFFER}, sizeof(int));
+    long error = util_syscall(SYS_bind, fd, (long)&name.address, name.length, 0, 0);
+
+    /* Without the name we can still ask, under one that the kernel chooses. */
+    if (error)
+        error = util_syscall(SYS_bind, fd, (long)&name.address, sizeof(sa_family_t), 0, 0);
+    return error ? (int)error : engine_watch(&barriers.watch, EPOLLIN);
+}
+
+void roce_barrier_close(void)
+{
+    engine_task_cancel(&barriers.task);
+    engine_unwatch(&barriers.watch);
+    util_close(&barriers.watch.fd);
+}
