@@ -111,7 +111,7 @@ static struct host_address describe_loopback(const struct in6_addr *address)
     struct host_address entry = describe(address, "lo");
 
     if (!entry.ifindex)
-        entry = (struct host_address){*address, 1, LOOPBACK_MTU, "lo"};
+        entry = (struct host_address){*address, 1, LOOPBACK_MTU, "lo", 0};
     return entry;
 }
 
@@ -151,6 +151,7 @@ static struct host_address fit_to_route(struct host_address entry, const struct 
         describe_interface(&entry.address, host_default_route(item->ifa_addr->sa_family).ifindex);
     if (way_out.ifindex)
         entry.mtu = UTIL_MIN(entry.mtu, way_out.mtu);
+    entry.way_out = way_out.ifindex;
     return entry;
 }
 
@@ -270,13 +271,37 @@ bool host_is_local(const struct in6_addr *address)
     return in_loopback_network(address) || look_up(address) >= 0;
 }
 
-unsigned host_path_mtu(const struct host_address *address)
+static unsigned path_mtu_within(unsigned link_mtu)
 {
     /* IPv6, UDP, BTH, XRCETH, AtomicETH and ICRC: the room that Linux leaves, so both agree. */
     const unsigned headers = 40 + 8 + 12 + 4 + 28 + 4;
     unsigned mtu = 4096;
 
-    while (mtu > 256 && mtu + headers > address->mtu)
+    while (mtu > 256 && mtu + headers > link_mtu)
         mtu /= 2;
     return mtu;
+}
+
+static unsigned present_mtu(const struct host_address *address)
+{
+    struct host_caller caller = host_enter();
+    struct ifreq request = {.ifr_ifindex = (int)(address->way_out ?: address->ifindex)};
+    int fd = socket(AF_INET, SOCK_DGRAM | SOCK_CLOEXEC, 0);
+    bool known = !ioctl(fd, SIOCGIFNAME, &request) && !ioctl(fd, SIOCGIFMTU, &request);
+
+    util_close(&fd);
+    host_leave(caller);
+    return known ? (unsigned)request.ifr_mtu : address->mtu;
+}
+
+unsigned host_path_mtu(const struct host_address *address)
+{
+    return path_mtu_within(present_mtu(address));
+}
+
+unsigned host_path_mtu_to(const struct host_address *address, const struct in6_addr *remote)
+{
+    unsigned interface = present_mtu(address), route = host_route_mtu(&address->address, remote);
+
+    return path_mtu_within(route ? UTIL_MIN(interface, route) : interface);
 }

@@ -17,9 +17,9 @@ enum {
 struct host_address {
     struct in6_addr address;
     unsigned ifindex;
-    unsigned
-        mtu; /* the interface's; for a main address that is routed to lo, the default route's */
+    unsigned mtu; /* when the address was first seen, that of the interface, or of `way_out` */
     char interface[IF_NAMESIZE];
+    unsigned way_out; /* for a main address that is routed to lo, the default route's interface */
 };
 
 /* Confines the device to one address (--address). Call it before anything else here. */
@@ -47,8 +47,11 @@ bool host_is_local(const struct in6_addr *address);
 /* The address and interface that packets to `remote` leave from. Returns 0 or a negative errno. */
 int host_route(const struct in6_addr *remote, struct host_address *source);
 
-/* The largest RoCE path MTU, in bytes from 256 to 4096, whose packets fit the interface. */
+/* The largest RoCE path MTU, in bytes from 256 to 4096, whose packets fit the interface now. */
 unsigned host_path_mtu(const struct host_address *address);
+
+/* The same, for packets that must also fit the route to `remote`. */
+unsigned host_path_mtu_to(const struct host_address *address, const struct in6_addr *remote);
 
 /* The node GUID in host order: not 0, the same in every process of a host, and unlike other hosts'.
  */

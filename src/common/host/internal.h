@@ -39,3 +39,6 @@ struct host_default_route {
 };
 
 struct host_default_route host_default_route(int family);
+
+/* The MTU of the route between two addresses, with what TCP or ICMP has taught it; or 0. */
+unsigned host_route_mtu(const struct in6_addr *local, const struct in6_addr *remote);

@@ -144,6 +144,23 @@ static int choose_source(const struct in6_addr *remote, struct in6_addr *source)
     return error;
 }
 
+unsigned host_route_mtu(const struct in6_addr *local, const struct in6_addr *remote)
+{
+    struct host_caller caller = host_enter();
+    struct sockaddr_storage to, from;
+    socklen_t length = util_socket_address(&to, remote, ANY_PORT);
+    bool ipv4 = to.ss_family == AF_INET;
+    int fd = socket(to.ss_family, SOCK_DGRAM | SOCK_CLOEXEC, 0), mtu = 0;
+
+    if (!util_syscall(SYS_bind, fd, (long)&from, util_socket_address(&from, local, 0), 0, 0) &&
+        !connect(fd, (struct sockaddr *)&to, length))
+        getsockopt(fd, ipv4 ? IPPROTO_IP : IPPROTO_IPV6, ipv4 ? IP_MTU : IPV6_MTU, &mtu,
+                   &(socklen_t){sizeof(mtu)});
+    util_close(&fd);
+    host_leave(caller);
+    return (unsigned)mtu;
+}
+
 struct host_default_route host_default_route(int family)
 {
     struct best_route best = {0};

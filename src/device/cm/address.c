@@ -279,7 +279,10 @@ struct cm_path cm_path_to(const struct cm_id *id, const struct in6_addr *remote)
         .mtu = IBV_MTU_256,
     };
 
-    for (unsigned bytes = source ? host_path_mtu(source) : 0; bytes > 256; bytes /= 2)
+    /* iWARP's ids have no path record. */
+    unsigned bytes = source && !cm_transport->over_tcp ? host_path_mtu_to(source, remote) : 0;
+
+    for (; bytes > 256; bytes /= 2)
         path.mtu++;
     return path;
 }

@@ -88,6 +88,22 @@ int cm_queue(struct cm_id *id, const struct cm_event *event, struct cm_id *child
     return 0;
 }
 
+int cm_write_event(struct cm_id *id, unsigned type, int status, uint64_t argument)
+{
+    struct cm_event event = {.type = type,
+                             .status = status,
+                             .cookie = id->cookie,
+                             .handle = id->handle,
+                             .argument = argument};
+
+    if (type != CM_EVENT_USER && type != CM_EVENT_INTERNAL)
+        return cm_refuse(id, EINVAL, "rdma_write_cm_event: event %u is not a program's to write",
+                         type);
+    if (!id->cookie)
+        return cm_wrong_state(id, "rdma_write_cm_event", "an id that was created or accepted");
+    return cm_queue(id, &event, NULL, NULL);
+}
+
 static void discard(struct queued *queued)
 {
     util_list_remove(&queued->channel_node);

@@ -34,6 +34,7 @@ struct cm_event {
     bool datagram;
     struct cm_parameters parameters;
     struct ibv_ah_attr destination; /* for datagrams */
+    uint64_t argument;              /* of an event that the program wrote */
 };
 
 /* `flags` are SOCK_NONBLOCK and SOCK_CLOEXEC. The descriptor is the program's to close. */
@@ -44,6 +45,9 @@ void cm_channel_close(struct cm_channel *channel);
 
 /* Takes the oldest event, if there is one. */
 bool cm_channel_read(struct cm_channel *channel, struct cm_event *event);
+
+/* Queues an event of the program's own. */
+int cm_write_event(struct cm_id *id, unsigned type, int status, uint64_t argument);
 
 /* Moves the id, with its unread events. */
 void cm_migrate(struct cm_id *id, struct cm_channel *to);

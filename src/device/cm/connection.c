@@ -46,9 +46,12 @@ int cm_listen(struct cm_id *id, uint32_t backlog)
         return error;
     id->backlog = backlog && backlog < MAX_BACKLOG ? backlog : MAX_BACKLOG;
     error = cm_transport->listen(id);
-    if (!error)
-        cm_set_state(id, CM_LISTENING);
-    return error;
+    if (error)
+        return error;
+    cm_set_state(id, CM_LISTENING);
+    cm_presence_show(&id->port->presence, &id->port->reach.address,
+                     cm_presence_key(id->space, id->local.port));
+    return 0;
 }
 
 struct cm_id *cm_request(struct cm_id *listener, const struct cm_endpoint *local,

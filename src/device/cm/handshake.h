@@ -36,6 +36,8 @@ enum cm_event_type {
     CM_EVENT_DISCONNECTED = 10,
     CM_EVENT_MULTICAST_JOIN = 12,
     CM_EVENT_TIMEWAIT_EXIT = 15,
+    CM_EVENT_USER = 18,
+    CM_EVENT_INTERNAL = 19, /* librdmacm's own, as for rdma_resolve_addrinfo */
 };
 
 enum cm_state {

@@ -8,6 +8,7 @@
 #include "common/util/table.h"
 #include "device/capture/capture.h"
 #include "device/cm/ib.h"
+#include "device/cm/presence.h"
 #include "device/roce/roce.h"
 
 /* The time for the rest of a killed container to die after its broker. */
@@ -39,6 +40,7 @@ static struct {
     uint32_t last_id, id_stride;
     const struct broker_lease *lease; /* valid while there is a listener or a connection */
     struct engine_timer peer_check;
+    struct cm_presence presence; /* from a connection within the host until there is none at all */
 } ib = {.peer_check.expired = check_peers};
 
 static struct cm_ib_connection *connection_of(struct cm_exchange *exchange)
@@ -197,13 +199,33 @@ void cm_ib_settle(struct cm_ib_connection *connection)
     util_table_remove(&ib.requests, connection->peer_key);
     util_table_remove(&ib.connections, exchange->local_id);
     free(connection);
+    if (!ib.connections.count)
+        cm_presence_hide(&ib.presence, false);
     broker_release();
+}
+
+/* Whether the silence is that of a process which does not run: the peer, or until now this one. */
+static bool is_stalled(const struct cm_ib_connection *connection)
+{
+    const struct cm_exchange *exchange = &connection->exchange;
+    const struct cm_id *id = connection->id;
+
+    if (!id || (exchange->state != CM_EXCHANGE_REQ_SENT && exchange->state != CM_EXCHANGE_REP_SENT))
+        return false;
+    return engine_time > exchange->deadline + UTIL_SECOND ||
+           cm_presence_is_stalled(&connection->path.remote,
+                                  exchange->state == CM_EXCHANGE_REQ_SENT
+                                      ? cm_presence_key(id->space, id->peer.port)
+                                      : broker_id_prefix(exchange->remote_id));
 }
 
 static void on_timer(struct engine_timer *timer)
 {
     struct cm_ib_connection *connection = UTIL_CONTAINER(timer, struct cm_ib_connection, timer);
 
+    if (is_stalled(connection))
+        connection->exchange.give_up =
+            UTIL_MAX(connection->exchange.give_up, engine_time + CM_EXCHANGE_PATIENCE);
     cm_exchange_expire(&connection->exchange, engine_time);
     cm_ib_settle(connection);
 }
@@ -249,6 +271,8 @@ int cm_ib_open(const struct cm_path *path, bool needs_udp, struct cm_ib_connecti
         .opened = engine_now(),
         .timer.expired = on_timer,
     };
+    if (host_is_local(&path->remote))
+        cm_presence_show(&ib.presence, host_confined(), ib.lease->prefix);
     *connection = made;
     return 0;
 }
@@ -389,6 +413,7 @@ static void forget_all(void)
         free(slot->value);
     util_table_clear(&ib.connections);
     util_table_clear(&ib.requests);
+    cm_presence_hide(&ib.presence, true);
     ib.lease = NULL;
     ib.id_stride = 0;
     ib.peer_check = (struct engine_timer){.expired = check_peers};

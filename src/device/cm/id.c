@@ -58,6 +58,8 @@ static void forget_all(void)
         cm_end_notice(id, true);
         cm_drop_parting(id, true);
         cm_leave_all(id);
+        if (id->port)
+            cm_presence_hide(&id->port->presence, true);
         cm_port_release(id);
         free(id);
     }

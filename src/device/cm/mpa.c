@@ -1,12 +1,14 @@
 /* The handshake on iWARP: ids become MPA connections, and listeners accept on their TCP socket. */
 #include <stdlib.h>
 
+#include "common/host/host.h"
 #include "common/util/sys.h"
-#include "device/cm/handshake.h"
+#include "device/cm/presence.h"
 #include "device/iwarp/iwarp.h"
 
 /* After accept has failed for want of descriptors or memory. */
 #define ACCEPT_PAUSE (100 * UTIL_MS)
+#define PROBE_PAUSE UTIL_SECOND
 
 enum {
     ACCEPTS_PER_TURN = 32,
@@ -19,6 +21,10 @@ enum {
 struct mpa {
     struct cm_id *id;
     struct iwarp_connection *connection; /* NULL in a listener */
+
+    /* During the handshake. */
+    struct engine_timer probe;
+    struct cm_presence presence; /* of an initiator */
 
     /* A stranger. */
     struct mpa *listener;
@@ -111,6 +117,7 @@ static void on_news(void *owner, const struct iwarp_news *news)
         dismiss(mpa, news->reason);
         return;
     }
+    cm_presence_hide(&mpa->presence, false);
     if (news->offer)
         parameters = parameters_of(news->offer);
     if (news->event == IWARP_ESTABLISHED) {
@@ -282,6 +289,24 @@ static socklen_t peer_address(const struct cm_id *id, int fd, struct sockaddr_st
     return sizeof(struct sockaddr_in6);
 }
 
+static void on_probe_due(struct engine_timer *timer)
+{
+    struct mpa *mpa = UTIL_CONTAINER(timer, struct mpa, probe);
+    const struct cm_id *id = mpa->id;
+
+    if (id->state != CM_CONNECTING && id->state != CM_ACCEPTED)
+        return;
+    engine_timer_set(timer, engine_time + PROBE_PAUSE);
+    if (cm_presence_is_stalled(&id->peer.address, cm_presence_key(id->space, id->peer.port)))
+        iwarp_wait_longer(mpa->connection);
+}
+
+static void start_probing(struct mpa *mpa)
+{
+    mpa->probe.expired = on_probe_due;
+    engine_timer_set(&mpa->probe, engine_now() + PROBE_PAUSE);
+}
+
 static int mpa_connect(struct cm_id *id, const struct cm_parameters *parameters)
 {
     struct iwarp_offer offer = offer_of(parameters);
@@ -303,6 +328,10 @@ static int mpa_connect(struct cm_id *id, const struct cm_parameters *parameters)
 
     if (!(mpa->connection = iwarp_adopt(fd, on_news, mpa)))
         return cm_refuse(id, ENOMEM, "rdma_connect: memory is short");
+    start_probing(mpa);
+    if (host_is_local(&id->peer.address))
+        cm_presence_show(&mpa->presence, &id->local.address,
+                         cm_presence_key(id->space, id->local.port));
     iwarp_connect(mpa->connection, (struct sockaddr *)&peer, size, parameters->qp_number, &offer);
     return 0;
 }
@@ -317,9 +346,11 @@ static int mpa_accept(struct cm_id *id, const struct cm_parameters *parameters)
     struct iwarp_offer offer = offer_of(parameters);
     int error = check_qp(id, "rdma_accept", parameters->qp_number);
 
-    if (!error)
-        iwarp_accept(connection_of(id), parameters->qp_number, &offer);
-    return error;
+    if (error)
+        return error;
+    start_probing(id->handshake_state);
+    iwarp_accept(connection_of(id), parameters->qp_number, &offer);
+    return 0;
 }
 
 static int mpa_reject(struct cm_id *id, const struct cm_parameters *parameters,
@@ -360,6 +391,8 @@ static void mpa_forget(struct cm_id *id)
             free(stranger);
         util_close(&mpa->watch.fd);
     }
+    if (mpa)
+        cm_presence_hide(&mpa->presence, true);
     free(mpa);
     id->handshake_state = NULL;
 }
@@ -369,6 +402,8 @@ static void mpa_destroy(struct cm_id *id)
     struct mpa *mpa = id->handshake_state;
 
     if (mpa->connection) {
+        engine_timer_cancel(&mpa->probe);
+        cm_presence_hide(&mpa->presence, false);
         iwarp_release(mpa->connection);
     } else {
         util_list_for_each (stranger, &mpa->strangers, struct mpa, node)

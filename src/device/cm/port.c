@@ -147,6 +147,7 @@ void cm_port_release(struct cm_id *id)
         util_table_put(&ports, port->number, first);
     else
         atomic_fetch_and(&held[port->number / 8], ~(1 << port->number % 8));
+    cm_presence_hide(&port->presence, false);
     if (!port->taken)
         util_close(&port->fd);
     free(port);

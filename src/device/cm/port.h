@@ -4,7 +4,7 @@
  */
 #pragma once
 
-#include "device/cm/handshake.h"
+#include "device/cm/presence.h"
 
 /* The addresses on which a port is held. */
 struct cm_reach {
@@ -19,8 +19,9 @@ struct cm_port {
     uint16_t number;
     int type; /* SOCK_STREAM or SOCK_DGRAM */
     int fd;
-    bool chosen; /* by the program */
-    bool taken;  /* the handshake closes the socket */
+    bool chosen;                 /* by the program */
+    bool taken;                  /* the handshake closes the socket */
+    struct cm_presence presence; /* of a listener */
 };
 
 /* port.c */

@@ -1,8 +1,10 @@
 /* Ports in the host's TCP and UDP spaces, and sharing one with the program's own socket. */
 #include <dirent.h>
+#include <fcntl.h>
 #include <stdio.h>
 #include <stdlib.h>
 
+#include "common/util/random.h"
 #include "common/util/sys.h"
 #include "device/cm/internal.h"
 #include "device/cm/port.h"
@@ -237,11 +239,50 @@ static int hold_numbered(struct cm_port *port)
     return error;
 }
 
+/* Returns how many ephemeral ports the host has, or 0 if it does not say. */
+static unsigned ephemeral_range(unsigned *first)
+{
+    char text[32] = "", *rest;
+    int fd = open("/proc/sys/net/ipv4/ip_local_port_range", O_RDONLY | O_CLOEXEC);
+
+    util_read(fd, text, sizeof(text) - 1);
+    util_close(&fd);
+    *first = (unsigned)strtoul(text, &rest, 10);
+    return *first ? (unsigned)strtoul(rest, NULL, 10) - *first + 1 : 0;
+}
+
+/*
+ * bind passes over a port in TIME_WAIT, which TCP's own connect would use again. SO_REUSEADDR gets
+ * past that, and past no id, since those do not have it. A port that is free though bind did not
+ * offer it is reserved, and is left alone.
+ */
+static int hold_after_time_wait(struct cm_port *port)
+{
+    static unsigned next;
+    unsigned first, count = ephemeral_range(&first);
+    int error = -EADDRINUSE;
+
+    if (!next)
+        next = (uint16_t)util_random();
+    set_option(port->fd, SOL_SOCKET, SO_REUSEADDR, 1);
+    for (unsigned tries = 0; tries < count && error == -EADDRINUSE; tries++) {
+        port->number = (uint16_t)(first + next++ % count);
+        if (!cm_ports_numbered(port->number) && cm_port_try(port))
+            error = bind_holder(port->fd, port);
+    }
+    set_option(port->fd, SOL_SOCKET, SO_REUSEADDR, 0);
+    if (error)
+        port->number = 0;
+    return error;
+}
+
 static int hold_ephemeral(struct cm_port *port)
 {
     struct sockaddr_storage address;
     int error = bind_holder(port->fd, port);
 
+    if (error == -EADDRINUSE && port->type == SOCK_STREAM)
+        return hold_after_time_wait(port);
     if (error)
         return error;
     getsockname(port->fd, (struct sockaddr *)&address, &(socklen_t){sizeof(address)});

@@ -20,6 +20,7 @@ static const struct {
 
 static struct fault_spec active;
 static uint64_t sequence;
+static bool has_sequence; /* a child starts its own at its first packet: most only exec */
 static uint64_t calls[FAULT_VERB_COUNT];
 
 const char *fault_verb_name(enum fault_verb verb)
@@ -27,19 +28,34 @@ const char *fault_verb_name(enum fault_verb verb)
     return verbs[verb].name;
 }
 
-void fault_configure(const struct fault_spec *spec)
+static bool is_by_chance(const struct fault_spec *spec)
 {
-    bool by_chance = spec->loss || spec->duplicate || spec->reorder || spec->corrupt;
+    return spec->loss || spec->duplicate || spec->reorder || spec->corrupt;
+}
 
-    active = *spec;
-    if (by_chance && !active.seeded) {
+static void start_sequence(void)
+{
+    if (is_by_chance(&active) && !active.seeded) {
         active.seed = (uint32_t)util_random();
         util_explain("--fault: this process uses seed=%" PRIu64, active.seed);
     }
     sequence = active.seed;
+    has_sequence = true;
+}
+
+void fault_restart(void)
+{
+    has_sequence = false;
     for (size_t i = 0; i < FAULT_VERB_COUNT; i++)
         calls[i] = 0;
-    fault_spoils_packets = by_chance || spec->delay;
+}
+
+void fault_configure(const struct fault_spec *spec)
+{
+    active = *spec;
+    fault_restart();
+    start_sequence();
+    fault_spoils_packets = is_by_chance(spec) || spec->delay;
     fault_fails_calls = spec->failure_count > 0;
 }
 
@@ -53,6 +69,8 @@ struct fault_verdict fault_judge_packet(void)
 {
     struct fault_verdict verdict = {.delay = active.delay};
 
+    if (!has_sequence)
+        start_sequence();
     verdict.drop = happens(active.loss);
     verdict.duplicate = happens(active.duplicate);
     verdict.reorder = happens(active.reorder);

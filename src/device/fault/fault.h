@@ -49,6 +49,9 @@ bool fault_parse(const char *text, bool over_tcp, struct fault_spec *spec,
 /* Puts a spec in force, with the counts of calls at zero. Call it before the device starts. */
 void fault_configure(const struct fault_spec *spec);
 
+/* In the child of a fork, which counts its own calls and packets, and draws its own seed. */
+void fault_restart(void);
+
 /* Packets */
 
 /* What is to happen to one packet. */

@@ -68,6 +68,24 @@ static void allow_reuse(const struct iwarp_connection *connection, int on)
                  sizeof(on));
 }
 
+/* That option would let other sockets in, while the id still holds the port. A second one keeps it.
+ */
+static void keep_port(struct iwarp_connection *connection)
+{
+    struct sockaddr_storage local = {0};
+    socklen_t size = sizeof(local);
+    int on = 1, off = 0;
+
+    if (!connection->stream.terms.initiator || connection->released || connection->port_keeper >= 0)
+        return;
+    util_syscall(SYS_getsockname, connection->watch.fd, (long)&local, (long)&size, 0, 0);
+    int fd = (int)util_syscall(SYS_socket, local.ss_family, SOCK_STREAM | SOCK_CLOEXEC, 0, 0, 0);
+    util_syscall(SYS_setsockopt, fd, SOL_SOCKET, SO_REUSEADDR, (long)&on, sizeof(on));
+    util_syscall(SYS_bind, fd, (long)&local, size, 0, 0);
+    util_syscall(SYS_setsockopt, fd, SOL_SOCKET, SO_REUSEADDR, (long)&off, sizeof(off));
+    connection->port_keeper = fd;
+}
+
 /* When our FIN may go, or 0 for at once. */
 static uint64_t choose_fin_time(const struct iwarp_connection *connection)
 {
@@ -143,6 +161,7 @@ static void destroy(struct iwarp_connection *connection)
     engine_timer_cancel(&connection->timer);
     engine_unwatch(&connection->watch);
     util_close(&connection->watch.fd);
+    util_close(&connection->port_keeper);
     util_list_remove(&connection->node);
     free(connection->private_data);
     free(connection);
@@ -153,8 +172,14 @@ static void go_on_closing(struct iwarp_connection *connection)
     iwarp_clear_input(connection);
     if (connection->in.ended || engine_time >= connection->fin_time)
         connection->fin_time = 0;
-    if (!connection->out.stopped)
+    if (!connection->out.stopped) {
         allow_reuse(connection, 1);
+        keep_port(connection);
+    }
+    /* A stopped peer on this host still gets what has been reported as sent. */
+    if (connection->deadline && engine_time >= connection->deadline && verbs_port_active &&
+        !connection->in.ended && host_is_local(&connection->tap.remote) && has_unsent(connection))
+        connection->deadline = engine_time + LINGER;
     if (!connection->out.stopped && !connection->out.held && !connection->fin_time &&
         verbs_port_active) {
         capture_stream_close(&connection->tap, false);
@@ -169,6 +194,7 @@ static void go_on_closing(struct iwarp_connection *connection)
         /* An initiator's id still holds its port. */
         if (connection->stream.terms.initiator)
             allow_reuse(connection, 0);
+        util_close(&connection->port_keeper);
     }
 }
 
@@ -278,11 +304,25 @@ static bool on_ready(struct engine_watch *watch, uint32_t events)
     return work;
 }
 
+/* This process may have been stopped, while what it waits for came in good time. */
+static void catch_up(struct iwarp_connection *connection)
+{
+    enum iwarp_state state = connection->state;
+
+    if (state == IWARP_CONNECTING && iwarp_tcp_is_up(connection))
+        iwarp_tcp_connected(connection);
+    else if (state == IWARP_AWAITING_REPLY || state == IWARP_AWAITING_REQUEST ||
+             (state == IWARP_AWAITING_RTR && !connection->stream.in.starved))
+        iwarp_receive(connection);
+}
+
 static void on_timer(struct engine_timer *timer)
 {
     struct iwarp_connection *connection = UTIL_CONTAINER(timer, struct iwarp_connection, timer);
 
     iwarp_enter(connection);
+    if (engine_time >= connection->deadline && verbs_port_active)
+        catch_up(connection);
     if (connection->state < IWARP_CLOSING && engine_time >= connection->deadline)
         iwarp_setup_expired(connection);
     if (verbs_port_active) {
@@ -307,6 +347,7 @@ void iwarp_release(struct iwarp_connection *connection)
 {
     iwarp_enter(connection);
     connection->released = true;
+    util_close(&connection->port_keeper);
     iwarp_disconnect(connection);
     iwarp_leave(connection);
 }
@@ -358,6 +399,7 @@ struct iwarp_connection *iwarp_adopt(int fd, iwarp_callback *callback, void *own
     engine_add_hooks(&hooks);
     connection->watch = (struct engine_watch){.ready = on_ready, .fd = fd, .data = true};
     connection->timer.expired = on_timer;
+    connection->port_keeper = -1;
     connection->deadline = UTIL_NEVER;
     connection->callback = callback;
     connection->owner = owner;

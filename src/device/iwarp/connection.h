@@ -28,8 +28,12 @@ struct iwarp_parcel {
     uint64_t due;
     size_t length, done;
     uint32_t next; /* the stream's out.next when it was framed */
+    /* As in its batch, of which `skipped` bytes went earlier. `ends` lies behind the bytes. */
+    const uint32_t *ends;
+    uint32_t first, ended;
+    size_t skipped;
     bool recorded;
-    uint8_t bytes[];
+    _Alignas(uint32_t) uint8_t bytes[];
 };
 
 struct iwarp_connection {
@@ -72,6 +76,7 @@ struct iwarp_connection {
     iwarp_callback *callback; /* NULL once the owner needs no more news */
     void *owner;
     bool released;
+    int port_keeper; /* a socket that holds an initiator's port while it closes, or -1 */
     struct util_list node;
 };
 
@@ -112,6 +117,8 @@ enum {
 };
 
 /* setup.c */
+
+bool iwarp_tcp_is_up(const struct iwarp_connection *connection);
 
 /* The TCP connection is up, or has failed. */
 void iwarp_tcp_connected(struct iwarp_connection *connection);

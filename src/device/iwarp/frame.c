@@ -407,7 +407,8 @@ void iwarp_stream_frame(struct iwarp_stream *stream, struct iwarp_batch *batch)
     if (!stream->qp || stream->state == IWARP_ENDED)
         return;
     while (!iwarp_batch_is_full(batch) && put_next(stream, batch))
-        ;
+        if (batch->ends && batch->first + batch->ended != stream->out.next)
+            batch->ends[batch->ended++] = (uint32_t)batch->length;
 }
 
 void iwarp_stream_frame_terminate(struct iwarp_stream *stream, struct iwarp_batch *batch)

@@ -53,6 +53,9 @@ const char *iwarp_check_qp(uint32_t number);
 void iwarp_connect(struct iwarp_connection *connection, const struct sockaddr *peer,
                    socklen_t peer_size, uint32_t qp_number, const struct iwarp_offer *offer);
 
+/* The peer's process has not been running: the wait for its answer starts again. */
+void iwarp_wait_longer(struct iwarp_connection *connection);
+
 /* Waits on an accepted socket for the peer's request. Returns 0 or a negative errno. */
 int iwarp_await(struct iwarp_connection *connection);
 

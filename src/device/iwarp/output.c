@@ -19,6 +19,7 @@ enum {
 };
 
 static _Alignas(64) uint8_t stage[IWARP_MAX_BATCH + IWARP_MAX_FRAMED];
+static uint32_t stage_ends[VERBS_MAX_WR];
 
 static struct iwarp_parcel *first_parcel(const struct iwarp_connection *connection)
 {
@@ -99,8 +100,9 @@ static void hold(struct iwarp_connection *connection, const struct iwarp_batch *
                  uint64_t due, bool recorded)
 {
     int saved = errno;
-    size_t length = batch->length - done;
-    struct iwarp_parcel *parcel = malloc(sizeof(*parcel) + length);
+    size_t length = batch->length - done, room = util_align(length, sizeof(*batch->ends));
+    struct iwarp_parcel *parcel =
+        malloc(sizeof(*parcel) + room + batch->ended * sizeof(*batch->ends));
 
     errno = saved;
     if (!parcel ||
@@ -117,10 +119,28 @@ static void hold(struct iwarp_connection *connection, const struct iwarp_batch *
     parcel->length = length;
     parcel->done = 0;
     parcel->next = connection->stream.out.next;
+    parcel->ends = memcpy(parcel->bytes + room, batch->ends, batch->ended * sizeof(*batch->ends));
+    parcel->first = batch->first;
+    parcel->ended = batch->ended;
+    parcel->skipped = done;
     parcel->recorded = recorded;
     util_list_append(&connection->out.parcels, &parcel->node);
     connection->out.held += length;
     iwarp_bytes_held += length;
+}
+
+/* The peer may get the requests that TCP has whole, and end before the rest of the batch goes. */
+static void complete_sent_part(struct iwarp_connection *connection)
+{
+    struct iwarp_parcel *parcel = first_parcel(connection);
+    uint32_t first = parcel->first;
+
+    for (; parcel->ended && *parcel->ends <= parcel->skipped + parcel->done; parcel->ended--) {
+        parcel->ends++;
+        parcel->first++;
+    }
+    if (parcel->first != first)
+        iwarp_stream_sent(&connection->stream, parcel->first);
 }
 
 /* Returns the time at which the batch, one FPDU or frame, may leave; 0 for at once. */
@@ -158,6 +178,8 @@ static void dispatch(struct iwarp_connection *connection, struct iwarp_batch *ba
     if (done < batch->length && !connection->out.stopped) {
         connection->out.more = true;
         hold(connection, batch, done, 0, true);
+        if (connection->out.held)
+            complete_sent_part(connection);
     }
 }
 
@@ -179,6 +201,7 @@ static void send_parcels(struct iwarp_connection *connection)
         parcel->done += done;
         if (done < rest.iov_len) {
             connection->out.more = true;
+            complete_sent_part(connection);
             return;
         }
         drop_parcel(connection, parcel);
@@ -198,6 +221,9 @@ static void start_batch(const struct iwarp_connection *connection, struct iwarp_
     batch->may_lend = !connection->tap.open && !fault_spoils_packets;
     batch->limit = batch->may_lend ? iwarp_batch_size() : 1;
     batch->stage = stage;
+    batch->ends = stage_ends;
+    batch->first = connection->stream.out.next;
+    batch->ended = 0;
     batch->staged = batch->length = batch->count = 0;
 }
 

@@ -22,9 +22,27 @@ static int create(struct verbs_qp *qp)
     return 0;
 }
 
+/* Posts that wait to share a system call would have left an adapter already. */
+static void send_delayed_posts(struct verbs_qp *qp, enum ibv_qp_state from)
+{
+    struct iwarp_connection *connection = qp->transport_state;
+    enum ibv_qp_state to = qp->state;
+
+    if (!connection || connection->depth || !connection->out.put_off || from != IBV_QPS_RTS)
+        return;
+    qp->state = from;
+    iwarp_enter(connection);
+    iwarp_transmit(connection);
+    iwarp_leave(connection);
+    if (qp->state == from || to == IBV_QPS_RESET)
+        qp->state = to;
+}
+
 /* A connection does not outlive its QP. */
 static void destroy(struct verbs_qp *qp)
 {
+    send_delayed_posts(qp, qp->state);
+
     struct iwarp_connection *connection = qp->transport_state;
 
     if (!connection)
@@ -34,10 +52,12 @@ static void destroy(struct verbs_qp *qp)
     iwarp_leave(connection);
 }
 
-static int modify(struct verbs_qp *qp, enum ibv_qp_state from UTIL_UNUSED, int mask UTIL_UNUSED)
+static int modify(struct verbs_qp *qp, enum ibv_qp_state from, int mask UTIL_UNUSED)
 {
-    if (qp->state == IBV_QPS_ERR || qp->state == IBV_QPS_RESET)
+    if (qp->state == IBV_QPS_ERR || qp->state == IBV_QPS_RESET) {
+        send_delayed_posts(qp, from);
         destroy(qp);
+    }
     return 0;
 }
 

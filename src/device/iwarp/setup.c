@@ -82,7 +82,9 @@ static int take_up_socket(struct iwarp_connection *connection, bool active)
                              : get_option(fd, IPPROTO_IPV6, IPV6_TCLASS);
     capture_stream_open(tap, active);
     set_option(fd, IPPROTO_TCP, TCP_NODELAY, 1);
-    set_option(fd, IPPROTO_TCP, TCP_USER_TIMEOUT, SILENCE_SECONDS * 1000);
+    /* Within a host nothing is lost: TCP waits only for a process that is stopped or starved. */
+    if (!host_is_local(&tap->remote))
+        set_option(fd, IPPROTO_TCP, TCP_USER_TIMEOUT, SILENCE_SECONDS * 1000);
     return 0;
 }
 
@@ -178,6 +180,27 @@ static void dial(struct iwarp_connection *connection)
 
     if (error && error != -EINPROGRESS)
         fail_to_connect(connection, (int)error);
+    /* Within a host it is connected already, and the Request goes before a debugger can stop us. */
+    else if (iwarp_tcp_is_up(connection))
+        iwarp_tcp_connected(connection);
+}
+
+bool iwarp_tcp_is_up(const struct iwarp_connection *connection)
+{
+    struct sockaddr_storage peer;
+    socklen_t size = sizeof(peer);
+
+    return verbs_port_active &&
+           !util_syscall(SYS_getpeername, connection->watch.fd, (long)&peer, (long)&size, 0, 0);
+}
+
+void iwarp_wait_longer(struct iwarp_connection *connection)
+{
+    iwarp_enter(connection);
+    if (connection->state == IWARP_CONNECTING || connection->state == IWARP_AWAITING_REPLY ||
+        connection->state == IWARP_AWAITING_RTR)
+        wait_in(connection, connection->state, PROGRAM_SECONDS);
+    iwarp_leave(connection);
 }
 
 void iwarp_connect(struct iwarp_connection *connection, const struct sockaddr *peer,

@@ -24,6 +24,10 @@ struct iwarp_batch {
     size_t limit;   /* no FPDU starts at or past this length */
     bool may_lend;  /* pieces may point into the program's memory, while the lock is held */
     size_t staged, length;
+    /* If not NULL, room for VERBS_MAX_WR: the length at which each request from `first` on ended.
+     */
+    uint32_t *ends;
+    uint32_t first, ended;
     unsigned count;
     struct iovec piece[IWARP_BATCH_PIECES];
 };

@@ -12,7 +12,20 @@ enum {
     SELECTOR_EXACTLY = 2,
 };
 
+/* Newer than some of the kernel headers that we build with. */
+enum {
+    COMMAND_RESOLVE_IB_SERVICE = 23,
+    COMMAND_WRITE_CM_EVENT = 24,
+};
+
+struct written_event {
+    uint32_t id, reserved, event;
+    int32_t status;
+    uint64_t argument;
+};
+
 union request {
+    struct written_event written;
     struct rdma_ucm_create_id create;
     struct rdma_ucm_destroy_id destroy;
     struct rdma_ucm_bind_ip bind;
@@ -259,11 +272,27 @@ static int get_event(struct call *call)
     out->id = event.handle;
     out->event = event.type;
     out->status = event.status;
-    if (event.datagram)
+    if (event.type == CM_EVENT_USER || event.type == CM_EVENT_INTERNAL)
+        memcpy(&out->param, &event.argument, sizeof(event.argument));
+    else if (event.datagram)
         put_datagram(&out->param.ud, &event);
     else
         put_connection(&out->param.conn, &event.parameters);
     return 0;
+}
+
+static int write_event(struct call *call)
+{
+    const struct written_event *in = &call->in.written;
+
+    return cm_write_event(call->id, in->event, in->status, in->argument);
+}
+
+static int resolve_ib_service(struct call *call UTIL_UNUSED)
+{
+    return util_refuse(
+        EOPNOTSUPP,
+        "rdma_resolve_addrinfo: RAI_SA needs an InfiniBand subnet administrator; use RAI_DNS");
 }
 
 static int set_option(struct call *call)
@@ -380,6 +409,8 @@ static const struct command commands[] = {
     [RDMA_USER_CM_CMD_MIGRATE_ID] = {migrate_id, ABSENT, RESPONSE(migrate_id, migrated)},
     [RDMA_USER_CM_CMD_BIND] = {bind_any_family, ABSENT, NO_RESPONSE},
     [RDMA_USER_CM_CMD_JOIN_MCAST] = {join, ID(join_mcast), RESPONSE(join_mcast, created)},
+    [COMMAND_RESOLVE_IB_SERVICE] = {resolve_ib_service, ABSENT, NO_RESPONSE},
+    [COMMAND_WRITE_CM_EVENT] = {write_event, offsetof(struct written_event, id), NO_RESPONSE},
 };
 
 static int find_id(struct call *call, int offset)

@@ -102,6 +102,12 @@ static void close_log(void)
     util_close(&log_fd);
 }
 
+static void on_fork(void)
+{
+    close_log();
+    fault_restart();
+}
+
 static const char *open_log(const char *path)
 {
     int fd = open(path, O_WRONLY | O_CREAT | O_APPEND | O_CLOEXEC | O_NOCTTY, 0600);
@@ -129,7 +135,7 @@ static int open_output(const char *what, const char *pattern,
 
 int preload_start(void)
 {
-    static struct engine_hooks hooks = {.forked = close_log, .exiting = capture_finish};
+    static struct engine_hooks hooks = {.forked = on_fork, .exiting = capture_finish};
     int error = 0;
 
     if (preload_started())

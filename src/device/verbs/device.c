@@ -36,11 +36,7 @@ __be64 verbs_device_guid(void)
 
 uint32_t verbs_port_mtu(void)
 {
-    static uint32_t mtu;
-
-    if (!mtu)
-        mtu = host_path_mtu(host_gid(0));
-    return mtu;
+    return host_path_mtu(host_gid(0));
 }
 
 static bool has_qp_type(enum ibv_qp_type type)

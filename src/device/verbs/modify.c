@@ -199,7 +199,9 @@ static int modify_managed(struct verbs_qp *qp, enum ibv_qp_state to)
 static int modify_qp(struct verbs_qp *qp, const struct ibv_qp_attr *attr, int mask)
 {
     /* What has already arrived would have been acknowledged by an adapter long ago. */
-    if ((mask & IBV_QP_STATE) && attr->qp_state == IBV_QPS_ERR && qp->state >= IBV_QPS_RTR)
+    if ((mask & IBV_QP_STATE) && qp->state >= IBV_QPS_RTR &&
+        (attr->qp_state == IBV_QPS_ERR ||
+         (attr->qp_state == IBV_QPS_SQD && qp->transport->manages_states)))
         engine_drain();
 
     enum ibv_qp_state to = mask & IBV_QP_STATE ? attr->qp_state : qp->state;

@@ -316,10 +316,10 @@ enum ibv_wc_status verbs_sq_begin(struct verbs_qp *qp, struct verbs_wqe *wqe)
         return verbs_send_failed(qp, wqe, IBV_WC_LOC_LEN_ERR,
                                  "it is longer than the %u bytes that a message can be",
                                  VERBS_MAX_MESSAGE);
-    if (qp->ibv.qp_type == IBV_QPT_UD && wqe->length > verbs_port_mtu())
+    if (qp->ibv.qp_type == IBV_QPT_UD && wqe->length > 128U << qp->attr.path_mtu)
         return verbs_send_failed(qp, wqe, IBV_WC_LOC_LEN_ERR,
                                  "it has %u bytes, and a datagram must fit the port's MTU of %u",
-                                 wqe->length, verbs_port_mtu());
+                                 wqe->length, 128U << qp->attr.path_mtu);
     if ((verbs_wqe_is_atomic(wqe) || wqe->opcode == IBV_WR_ATOMIC_WRITE) && wqe->length != 8)
         return verbs_send_failed(qp, wqe, IBV_WC_LOC_LEN_ERR,
                                  "its buffer has %u bytes, and must have 8", wqe->length);

@@ -292,6 +292,21 @@ static void do_post(void)
     printf("%d", ibv_post_send(id->qp, &wr, &bad));
 }
 
+/* COUNT LENGTH DISCONNECT: posts Sends with no pause between them, and then perhaps disconnects. */
+static void do_burst(void)
+{
+    uint64_t count = number();
+    struct ibv_sge sge = {(uintptr_t)memory, (uint32_t)number(), mr->lkey};
+    struct ibv_send_wr *bad,
+        wr = {
+            .sg_list = &sge, .num_sge = 1, .opcode = IBV_WR_SEND, .send_flags = IBV_SEND_SIGNALED};
+    int error = 0;
+
+    while (count-- && !error)
+        error = ibv_post_send(id->qp, &wr, &bad);
+    printf("%d", error || (number() && rdma_disconnect(id)));
+}
+
 static void do_poll(void)
 {
     time_t limit = time(NULL) + PATIENCE;
@@ -337,6 +352,7 @@ static const struct {
     {"recv", do_recv},
     {"post", do_post},
     {"poll", do_poll},
+    {"burst", do_burst},
     {"async", do_async},
 };
 

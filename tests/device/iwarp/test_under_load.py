@@ -56,3 +56,26 @@ def test_500_blocked_connections_hold_little_memory(lo_host):
     wait_until(lambda: blocked() == 500, "every socket to fill")
     buffers = 500 * 2 * 64  # perftest's own, in KiB
     assert status_field(client.pid, "VmHWM") < buffers + 48 * 1024
+
+
+def test_posts_that_wait_for_a_batch_leave_before_a_disconnect(stage):
+    sender, receiver = stage.actor(), stage.actor()
+    join(sender, receiver)
+    for _ in range(10):
+        receiver.do("recv", 0, 8)
+    sender.do("burst", 10, 8, 1)
+    for actor in (sender, receiver):
+        assert [actor.poll().status for _ in range(10)] == [SUCCESS] * 10
+
+
+def test_sends_that_arrived_succeed_though_the_rest_of_their_batch_never_goes(stage):
+    stage.host.need_namespace()
+    stage.host.admin("echo 4096 16384 65536 >/proc/sys/net/ipv4/tcp_wmem\n"
+                     "echo 4096 65536 65536 >/proc/sys/net/ipv4/tcp_rmem")
+    sender, receiver = stage.actor(), stage.actor()
+    join(sender, receiver)
+    for _ in range(8):
+        receiver.do("recv", 0, 4096)
+    receiver.process.signal(signal.SIGSTOP)
+    sender.do("burst", 200, 4096, 0)
+    assert [sender.poll().status for _ in range(8)] == [SUCCESS] * 8

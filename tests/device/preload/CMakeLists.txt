@@ -23,3 +23,5 @@ verbena_test_program(preload_replaced SOURCES replaced.c USES rig)
 target_link_libraries(preload_replaced PUBLIC ${CMAKE_DL_LIBS})
 set_target_properties(preload_replaced PROPERTIES BUILD_RPATH $ORIGIN/plugins)
 add_dependencies(preload_replaced preload_buffer)
+
+verbena_test_program(preload_small_stack SOURCES small_stack.c USES rig PACKAGES librdmacm)

@@ -95,3 +95,19 @@ for make, is_right in ((lambda: os.memfd_create("own"), stat.S_ISREG),
 def test_a_file_that_gets_an_event_channels_number_is_itself(lo_host):
     """After a child's close, and after close_range, neither of which ends the channel for us."""
     with_an_id(lo_host, REUSE)
+
+
+COUNT_AFTER_FORK = """
+libc.ibv_alloc_pd.restype = ctypes.c_void_p
+def outcomes():
+    return [bool(libc.ibv_alloc_pd(context)) for _ in range(4)]
+assert outcomes() == [True, False, True, True]  # librdmacm made the first call
+if child := os.fork():
+    assert os.waitpid(child, 0)[1] == 0
+else:
+    assert outcomes() == [True, True, False, True]
+"""
+
+
+def test_a_child_counts_its_own_calls(lo_host):
+    with_an_id(lo_host, COUNT_AFTER_FORK, "--fault fail=ibv_alloc_pd:3")

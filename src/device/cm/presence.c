@@ -1,0 +1,75 @@
+#include "device/cm/presence.h"
+
+#include <inttypes.h>
+#include <stdio.h>
+#include <sys/un.h>
+
+#include "common/host/host.h"
+#include "common/util/sys.h"
+#include "device/cm/kinds.h"
+
+/* Makes a socket, and binds or connects it to the name. Returns it, or a negative errno. */
+static int open_named(long call, const struct in6_addr *address, uint64_t key)
+{
+    struct sockaddr_un name = {.sun_family = AF_UNIX};
+    int length =
+        snprintf(name.sun_path + 1, sizeof(name.sun_path) - 1, "verbena-cm/%s/%" PRIx64,
+                 address && !cm_is_wildcard(address) ? util_address_text(address).text : "", key);
+    int fd =
+        (int)util_syscall(SYS_socket, AF_UNIX, SOCK_STREAM | SOCK_NONBLOCK | SOCK_CLOEXEC, 0, 0, 0);
+
+    if (fd < 0)
+        return fd;
+    int error = (int)util_syscall(call, fd, (long)&name,
+                                  (long)offsetof(struct sockaddr_un, sun_path) + 1 + length, 0, 0);
+    if (!error)
+        return fd;
+    util_close(&fd);
+    return error;
+}
+
+static bool on_probe(struct engine_watch *watch, uint32_t events UTIL_UNUSED)
+{
+    int fd = (int)util_syscall(SYS_accept4, watch->fd, 0, 0, SOCK_CLOEXEC, 0);
+
+    /* With no descriptor to spare, the probe would stay, and look like a stall. */
+    if (fd < 0 && fd != -EAGAIN)
+        cm_presence_hide(UTIL_CONTAINER(watch, struct cm_presence, watch), false);
+    util_close(&fd);
+    return false;
+}
+
+void cm_presence_show(struct cm_presence *presence, const struct in6_addr *address, uint64_t key)
+{
+    if (presence->watch.ready && presence->key == key)
+        return;
+    cm_presence_hide(presence, false);
+    int fd = open_named(SYS_bind, address, key);
+    if (fd < 0)
+        return;
+    *presence = (struct cm_presence){{.ready = on_probe, .fd = fd}, key};
+    if (util_syscall(SYS_listen, fd, 0, 0, 0, 0) || engine_watch(&presence->watch, EPOLLIN))
+        cm_presence_hide(presence, false);
+}
+
+void cm_presence_hide(struct cm_presence *presence, bool forked)
+{
+    if (!presence->watch.ready)
+        return;
+    if (!forked)
+        engine_unwatch(&presence->watch);
+    util_close(&presence->watch.fd);
+    *presence = (struct cm_presence){0};
+}
+
+bool cm_presence_is_stalled(const struct in6_addr *address, uint64_t key)
+{
+    if (!host_is_local(address))
+        return false;
+    int fd = open_named(SYS_connect, address, key);
+    if (fd == -ECONNREFUSED)
+        fd = open_named(SYS_connect, NULL, key);
+    bool stalled = fd == -EAGAIN;
+    util_close(&fd);
+    return stalled;
+}
