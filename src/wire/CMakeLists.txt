@@ -1,5 +1,5 @@
 set(sources address.c cm.c ddp.c frame.c ib.c icrc.c iser.c mad.c mpa.c opcodes.c packet.c route.c
-    sflow.c tunnels.c)
+    sampling.c sflow.c tunnels.c)
 
 verbena_folder(wire SOURCES ${sources} PACKAGES libisal)
 

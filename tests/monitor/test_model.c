@@ -77,6 +77,7 @@ static void ethtool_gives_pause_in_seconds_by_priority(void **state UTIL_UNUSED)
     size_t length;
     FILE *out = open_memstream(&text, &length);
 
+    MONITOR_SET(one_port(snapshot)->interface, "eth0");
     monitor_ethtool_read(one_port(snapshot));
     monitor_driver_counters_map(one_port(snapshot));
     monitor_metrics_write(snapshot, out);

@@ -72,7 +72,7 @@ def test_root_sees_every_user_and_a_user_only_its_own(veth_host, build):
 def test_export_keeps_what_ended_between_scrapes(two_hosts):
     need("ibv_rc_pingpong")
     a, b = two_hosts
-    exporter = Exporter(a)
+    exporter = Exporter(a, "--details")
     assert exporter.scrape().values("port_transmit_bytes_total") == []
     for run in (1, 2):
         pingpong = f"ibv_rc_pingpong -g 0 -e -s 3000 -n 50 -p {18500 + run}"

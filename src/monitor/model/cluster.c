@@ -1,7 +1,8 @@
-/* From many hosts' reports to one view: names, who talks to whom, and order. */
+/* From many hosts' reports to one view: names, verdicts and order. */
 #include <stdlib.h>
+#include <string.h>
 
-#include "common/util/endpoint.h"
+#include "monitor/model/judge.h"
 #include "monitor/sources/watch.h"
 
 /* The instance without its port. */
@@ -52,110 +53,6 @@ static void choose_hosts(struct monitor_snapshot *snapshot, const struct monitor
                  snapshot->hosts.items[0]->host->name);
 }
 
-/* Maps addresses to hosts. One that several hosts have, such as a bridge's, names none. */
-struct directory {
-    struct util_table hosts;
-    struct monitor_host several;
-};
-
-static void list_addresses(struct directory *directory, const struct monitor_snapshot *snapshot)
-{
-    monitor_each (struct monitor_port, port, &snapshot->ports) {
-        for (unsigned i = 0; i < port->address_count; i++) {
-            uint64_t key = monitor_key_text(0, util_address_text(&port->addresses[i]).text);
-            const struct monitor_host *known = util_table_get(&directory->hosts, key);
-
-            monitor_put(&directory->hosts, key,
-                        known && known != port->row.host ? &directory->several : port->row.host);
-        }
-    }
-}
-
-/* One end of a flow. */
-struct end {
-    const char *name;
-    bool chosen;
-};
-
-static struct end end_of(const struct directory *directory, const struct monitor_flow *flow,
-                         const char *address, const struct monitor_pattern *pattern)
-{
-    const struct monitor_host *host =
-        util_table_get(&directory->hosts, monitor_key_text(0, address));
-    bool loopback = !strncmp(address, "127.", 4) || !strcmp(address, "::1");
-
-    if (flow->source == MONITOR_VERBENA &&
-        (!*address || (loopback && (!host || host == &directory->several))))
-        host = flow->row.host;
-    if (host && host != &directory->several)
-        return (struct end){host->name, !host->hidden};
-    return (struct end){address, !pattern->given || monitor_pattern_matches(pattern, address)};
-}
-
-/* Adds one direction of a flow to what one witness saw between two ends. */
-static void witness(struct monitor_rows *reports, const struct monitor_flow *flow, struct end from,
-                    struct end to, bool received)
-{
-    const char *who = flow->source == MONITOR_SFLOW ? flow->device
-                      : received                    ? "receiver"
-                                                    : "sender";
-    int bytes = received ? MONITOR_rx_bytes : MONITOR_tx_bytes;
-    int payload = received ? MONITOR_rx_payload_bytes : MONITOR_tx_payload_bytes;
-    uint64_t total = flow->row.total[bytes];
-
-    if ((!from.chosen && !to.chosen) ||
-        ((!total || total == MONITOR_UNKNOWN) && !(flow->row.rate[bytes] > 0)))
-        return;
-    struct monitor_flow *report = monitor_flow_get(reports, NULL, who, from.name, to.name, -1);
-    report->source = flow->source;
-    monitor_add_total(&report->row.total[MONITOR_tx_bytes], total);
-    monitor_add_total(&report->row.total[MONITOR_tx_payload_bytes], flow->row.total[payload]);
-    monitor_add_rate(&report->row.rate[MONITOR_tx_bytes], flow->row.rate[bytes]);
-}
-
-/* Every switch on a path samples the same packets, so take the one that saw most. */
-static bool is_better(const struct monitor_flow *report, const struct monitor_row *pair)
-{
-    double rate = fmax(report->row.rate[MONITOR_tx_bytes], 0);
-    double best = fmax(pair->rate[MONITOR_tx_bytes], 0);
-
-    if (pair->total[MONITOR_tx_bytes] == MONITOR_UNKNOWN && isnan(pair->rate[MONITOR_tx_bytes]))
-        return true;
-    if (report->source == MONITOR_VERBENA)
-        return !strcmp(report->device, "sender");
-    return rate > best ||
-           (rate == best && report->row.total[MONITOR_tx_bytes] > pair->total[MONITOR_tx_bytes]);
-}
-
-static void pair_flows(struct monitor_snapshot *snapshot, const struct monitor_pattern *pattern)
-{
-    struct monitor_snapshot *reports = monitor_snapshot_new();
-    struct directory directory = {0};
-
-    if (snapshot->flows.count)
-        list_addresses(&directory, snapshot);
-    monitor_each (struct monitor_flow, flow, &snapshot->flows) {
-        struct end src = end_of(&directory, flow, flow->src, pattern);
-        struct end dst = end_of(&directory, flow, flow->dst, pattern);
-
-        witness(&reports->pairs, flow, src, dst, false);
-        witness(&reports->pairs, flow, dst, src, true);
-    }
-    monitor_each (struct monitor_flow, report, &reports->pairs) {
-        struct monitor_flow *pair =
-            monitor_flow_get(&snapshot->pairs, NULL, monitor_source_names[report->source],
-                             report->src, report->dst, -1);
-
-        pair->source = report->source;
-        if (is_better(report, &pair->row)) {
-            memcpy(pair->row.total, report->row.total, sizeof(pair->row.total));
-            memcpy(pair->row.rate, report->row.rate, sizeof(pair->row.rate));
-        }
-    }
-    util_table_clear(&directory.hosts);
-    monitor_snapshot_free(reports);
-}
-
 static int descending(double a, double b)
 {
     return (a < b) - (a > b);
@@ -183,6 +80,17 @@ static int compare_ports(const void *left, const void *right)
     return order ? order : -descending(a->number, b->number);
 }
 
+static int compare_suspects(const void *left, const void *right)
+{
+    const struct monitor_suspect *a = *(void *const *)left, *b = *(void *const *)right;
+    int order = descending(a->score, b->score);
+
+    if (!order && a->row.host && b->row.host)
+        order = compare_hosts(&a->row.host, &b->row.host);
+    order = order ? order : !b->row.host - !a->row.host;
+    return order ? order : compare_ports(&a->port, &b->port);
+}
+
 /* The busiest first. */
 static int compare_traffic(const void *left, const void *right)
 {
@@ -208,12 +116,12 @@ void monitor_cluster_finish(struct monitor_snapshot *snapshot, const struct moni
     rename_hosts(snapshot, true);
     if (hosts->given)
         choose_hosts(snapshot, hosts);
+    monitor_pairs_find(snapshot, hosts);
     monitor_suspects_find(snapshot);
-    monitor_each (struct monitor_port, port, &snapshot->ports) {
+    monitor_unseen_find(snapshot);
+    monitor_each (struct monitor_port, port, &snapshot->ports)
         monitor_row_add(&port->row.host->row, &port->row);
-        port->row.host->suspects += port->reason != NULL;
-    }
-    pair_flows(snapshot, hosts);
+    sort(&snapshot->suspects, compare_suspects);
     sort(&snapshot->hosts, compare_hosts);
     sort(&snapshot->ports, compare_ports);
     sort(&snapshot->pairs, compare_traffic);

@@ -16,7 +16,7 @@ static void set(json_t *object, const char *key, json_t *value)
 
 static json_t *text_value(const char *text)
 {
-    char printable[4 * MONITOR_HOST_NAME];
+    char printable[4096];
 
     if (!*text)
         return json_null();
@@ -111,19 +111,20 @@ static json_t *port_summary(const struct monitor_port *port)
         if (port->stuck >> i & 1)
             json_array_append_new(stuck, json_string(monitor_counters[i].key));
     set(object, "stuck", stuck);
+    set(object, "lacks", text_value(port->lacks));
     return object;
 }
 
-static json_t *pause_by_priority(const struct monitor_port *port)
+static json_t *by_priority(const struct monitor_port *port)
 {
     json_t *result = json_object();
 
-    for (int i = MONITOR_FIRST_PAUSE; i < MONITOR_COUNTERS; i++) {
+    for (int i = MONITOR_FIRST_BY_PRIORITY; i < MONITOR_COUNTERS; i++) {
         json_t *values = json_array();
 
-        for (int priority = 0; priority < MONITOR_PRIORITIES; priority++)
-            json_array_append_new(values,
-                                  total_value(port->pause[i - MONITOR_FIRST_PAUSE][priority]));
+        for (int priority = 0; priority <= MONITOR_LINK_WIDE; priority++)
+            json_array_append_new(
+                values, total_value(port->by_priority[i - MONITOR_FIRST_BY_PRIORITY][priority]));
         set(result, monitor_counters[i].key, values);
     }
     return result;
@@ -136,13 +137,14 @@ static json_t *port_object(const struct monitor_snapshot *snapshot, const void *
 
     set(object, "link_layer", text_value(port->link_layer));
     set(object, "model", text_value(port->model));
+    set(object, "driver", text_value(port->driver));
     set(object, "firmware", text_value(port->firmware));
     set(object, "pci_address", text_value(port->pci_address));
     for (unsigned i = 0; i < port->address_count; i++)
         json_array_append_new(addresses, json_string(util_address_text(&port->addresses[i]).text));
     set(object, "addresses", addresses);
     set_counts(object, snapshot, &port->row, MONITOR_COUNTERS);
-    set(object, "by_priority", pause_by_priority(port));
+    set(object, "by_priority", by_priority(port));
     for (size_t i = 0; i < port->driver_counter_count; i++)
         json_object_set_new(drivers, port->driver_counters[i].name,
                             total_value(port->driver_counters[i].value));
@@ -217,6 +219,16 @@ static json_t *cluster_port_object(const struct monitor_snapshot *snapshot UTIL_
 
 static json_t *pair_object(const struct monitor_snapshot *snapshot UTIL_UNUSED, const void *item)
 {
+    static const struct {
+        enum monitor_counter counter;
+        const char *total, *rate;
+    } counts[] = {
+        {MONITOR_retransmitted_packets, "retransmitted_packets",
+         "retransmitted_packets_per_second"},
+        {MONITOR_sequence_naks_received, "sequence_naks", "sequence_naks_per_second"},
+        {MONITOR_cnps_received, "cnps", "cnps_per_second"},
+        {MONITOR_tx_discards, "dropped_packets", "dropped_packets_per_second"},
+    };
     const struct monitor_flow *pair = item;
     json_t *object = json_object();
 
@@ -226,18 +238,43 @@ static json_t *pair_object(const struct monitor_snapshot *snapshot UTIL_UNUSED, 
     set(object, "bytes", total_value(pair->row.total[MONITOR_tx_bytes]));
     set(object, "payload_bytes", total_value(pair->row.total[MONITOR_tx_payload_bytes]));
     set(object, "bytes_per_second", real_value(pair->row.rate[MONITOR_tx_bytes]));
+    for (size_t i = 0; i < UTIL_COUNT(counts); i++) {
+        set(object, counts[i].total, total_value(pair->row.total[counts[i].counter]));
+        set(object, counts[i].rate, real_value(pair->row.rate[counts[i].counter]));
+    }
+    return object;
+}
+
+static json_t *drop_object(const struct monitor_snapshot *snapshot UTIL_UNUSED, const void *item)
+{
+    const struct monitor_drop *drop = item;
+    json_t *object = json_object();
+
+    set(object, "agent", text_value(drop->flow.device));
+    set(object, "ifindex", id_value(drop->ifindex));
+    set(object, "input", id_value(drop->input));
+    set(object, "reason", text_value(drop->reason));
+    set(object, "src", text_value(monitor_end_name(drop->flow.from, drop->flow.src)));
+    set(object, "dst", text_value(monitor_end_name(drop->flow.to, drop->flow.dst)));
+    set(object, "packets", total_value(drop->flow.row.total[MONITOR_tx_discards]));
+    set(object, "packets_per_second", real_value(drop->flow.row.rate[MONITOR_tx_discards]));
     return object;
 }
 
 static json_t *suspect_object(const struct monitor_snapshot *snapshot UTIL_UNUSED, const void *item)
 {
-    const struct monitor_port *port = item;
+    static const char *const extents[] = {"port", "rail", "cluster"};
+    const struct monitor_suspect *suspect = item;
+    bool all = suspect->extent == MONITOR_CLUSTER;
+    json_t *object = json_object();
 
-    if (!port->reason)
-        return NULL;
-    json_t *object = port_identity(port);
-    set(object, "reason", text_value(port->reason));
-    set(object, "score", real_value(round(port->suspicion * 10) / 10));
+    set(object, "host", text_value(suspect->row.host ? suspect->row.host->name : "*"));
+    set(object, "device", text_value(all ? "*" : suspect->port->device));
+    set(object, "port", json_integer(all ? 0 : suspect->port->number));
+    set(object, "reason", text_value(suspect->reason));
+    set(object, "score", real_value(round(suspect->score * 10) / 10));
+    set(object, "scope", json_string(extents[suspect->extent]));
+    set(object, "ports", json_integer(suspect->ports));
     return object;
 }
 
@@ -297,10 +334,11 @@ void monitor_json_write_host(const struct monitor_snapshot *snapshot, FILE *out)
 void monitor_json_write_cluster(const struct monitor_snapshot *snapshot, FILE *out)
 {
     write_opening(snapshot, out);
-    write_rows(snapshot, "suspects", &snapshot->ports, suspect_object, out);
+    write_rows(snapshot, "suspects", &snapshot->suspects, suspect_object, out);
     write_rows(snapshot, "hosts", &snapshot->hosts, host_object, out);
     write_rows(snapshot, "ports", &snapshot->ports, cluster_port_object, out);
     write_rows(snapshot, "pairs", &snapshot->pairs, pair_object, out);
+    write_rows(snapshot, "drops", &snapshot->drops, drop_object, out);
     write_rows(snapshot, "processes", &snapshot->processes, process_object, out);
     write_rows(snapshot, "qps", &snapshot->qps, qp_object, out);
     fputs("}\n", out);

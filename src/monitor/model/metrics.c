@@ -7,7 +7,7 @@
 #include "common/util/endpoint.h"
 #include "common/util/text.h"
 
-#define LABELS_SIZE 4096 /* seven labels of MONITOR_NAME bytes, each of which may become five */
+#define LABELS_SIZE 4096 /* eight labels of MONITOR_NAME bytes, each of which may become five */
 
 /* A metric. Its heading is written with its first sample, so an empty one leaves no trace. */
 struct family {
@@ -22,9 +22,24 @@ struct labels {
     char text[LABELS_SIZE];
 };
 
-struct labelled_counter {
-    enum monitor_counter counter;
-    const char *name, *help; /* NULL for the catalog's */
+const struct monitor_flow_counter monitor_peer_counters[] = {
+    {.counter = MONITOR_tx_bytes},
+    {.counter = MONITOR_rx_bytes},
+    {.counter = MONITOR_tx_payload_bytes},
+    {.counter = MONITOR_rx_payload_bytes},
+    {.counter = MONITOR_retransmitted_packets},
+    {.counter = MONITOR_sequence_naks_received},
+    {.counter = MONITOR_timeouts},
+    {.counter = MONITOR_cnps_received},
+};
+
+const struct monitor_flow_counter monitor_sampled_counters[] = {
+    {MONITOR_tx_bytes, "bytes", "Estimated RoCE bytes, without the FCS."},
+    {MONITOR_tx_packets, "packets", "Estimated RoCE packets."},
+    {MONITOR_cnps_sent, "cnps", "Estimated congestion notification packets."},
+    {MONITOR_ecn_marks, "ecn_marked_packets", "Estimated packets marked CE."},
+    {MONITOR_sequence_naks_sent, "sequence_naks", "Estimated sequence NAKs."},
+    {MONITOR_rnr_naks_sent, "rnr_naks", "Estimated receiver-not-ready NAKs."},
 };
 
 static void add_label(struct labels *labels, const char *name, const char *value)
@@ -113,6 +128,7 @@ static void write_info(struct family *family, const struct labelled_port *item)
     add_label(&labels, "model", port->model);
     add_label(&labels, "firmware", port->firmware);
     add_label(&labels, "pci_address", port->pci_address);
+    add_label(&labels, "driver", port->driver);
     write_total(family, labels.text, 1);
 }
 
@@ -131,6 +147,10 @@ static void write_link_info(struct family *family, const struct labelled_port *i
             snprintf(text, sizeof(text), "%.15g", item->port->fact[facts[i]]);
         add_label(&labels, names[i], text);
     }
+    add_label(&labels, "model", item->port->model);
+    add_label(&labels, "link_layer", item->port->link_layer);
+    add_label(&labels, "driver", item->port->driver);
+    add_label(&labels, "lacks", item->port->lacks);
     write_total(family, labels.text, 1);
 }
 
@@ -168,13 +188,13 @@ static void write_driver_counters(struct family *family, const struct labelled_p
     }
 }
 
-static void write_pause(struct family *family, const struct labelled_port *item, int counter)
+static void write_by_priority(struct family *family, const struct labelled_port *item, int counter)
 {
-    static const char *const names[MONITOR_PRIORITIES] = {"0", "1", "2", "3",   "4",
-                                                          "5", "6", "7", "link"};
+    static const char *const names[MONITOR_PRIORITIES] = {"0", "1", "2", "3",    "4",
+                                                          "5", "6", "7", "link", "unknown"};
 
     for (int i = 0; i < MONITOR_PRIORITIES; i++) {
-        uint64_t total = item->port->pause[counter - MONITOR_FIRST_PAUSE][i];
+        uint64_t total = item->port->by_priority[counter - MONITOR_FIRST_BY_PRIORITY][i];
         struct labels labels;
 
         if (total == MONITOR_UNKNOWN)
@@ -206,8 +226,8 @@ static void write_port_families(const struct port_list *list)
                                 "counter", info->help,   false};
 
         for (const struct labelled_port *item = list->items; item < end; item++)
-            if (i >= MONITOR_FIRST_PAUSE)
-                write_pause(&family, item, i);
+            if (i >= MONITOR_FIRST_BY_PRIORITY)
+                write_by_priority(&family, item, i);
             else
                 write_total(&family, item->labels, item->port->row.total[i]);
     }
@@ -269,6 +289,19 @@ static bool label_flow(struct labels *labels, const void *item)
     return flow->source == MONITOR_SFLOW;
 }
 
+static bool label_drop(struct labels *labels, const void *item)
+{
+    const struct monitor_drop *drop = item;
+
+    add_label(labels, "agent", drop->flow.device);
+    add_number_label(labels, "ifindex", drop->ifindex);
+    add_number_label(labels, "input", drop->input);
+    add_label(labels, "reason", drop->reason);
+    add_label(labels, "src", drop->flow.src);
+    add_label(labels, "dst", drop->flow.dst);
+    return true;
+}
+
 static bool label_command(struct labels *labels, const void *item)
 {
     const struct monitor_group *group = item;
@@ -289,10 +322,10 @@ static bool label_operation(struct labels *labels, const void *item)
 
 /* `label` returns whether the row belongs under this prefix. */
 static void write_rows(const struct monitor_rows *rows, const char *prefix,
-                       const struct labelled_counter *counters, size_t count,
+                       const struct monitor_flow_counter *counters, size_t count,
                        bool (*label)(struct labels *, const void *), FILE *out)
 {
-    for (const struct labelled_counter *c = counters; c < counters + count; c++) {
+    for (const struct monitor_flow_counter *c = counters; c < counters + count; c++) {
         const struct monitor_counter_info *info = &monitor_counters[c->counter];
         struct family family = {out,
                                 prefix,
@@ -313,14 +346,15 @@ static void write_rows(const struct monitor_rows *rows, const char *prefix,
 
 static void write_sampled(const struct monitor_snapshot *snapshot, FILE *out)
 {
-    static const struct labelled_counter counters[] = {
-        {MONITOR_tx_bytes, "bytes", "Estimated RoCE bytes, without the FCS."},
-        {MONITOR_tx_packets, "packets", "Estimated RoCE packets."},
-        {MONITOR_cnps_sent, "cnps", "Estimated congestion notification packets."},
-        {MONITOR_ecn_marks, "ecn_marked_packets", "Estimated packets marked CE."},
-        {MONITOR_sequence_naks_sent, "sequence_naks", "Estimated sequence NAKs."},
-        {MONITOR_rnr_naks_sent, "rnr_naks", "Estimated receiver-not-ready NAKs."},
-    };
+    static const struct monitor_flow_counter dropped = {
+        MONITOR_tx_discards, MONITOR_DROPPED, "RoCE packets that a switch reports as dropped."};
+    const struct monitor_flow_counter *counters = monitor_sampled_counters;
+    struct family lost = {out,
+                          MONITOR_SFLOW_PREFIX,
+                          "lost_samples",
+                          "counter",
+                          "Samples that the agent dropped, or that did not arrive.",
+                          false};
     struct family messages = {out,
                               "verbena_sflow_operation_",
                               "messages",
@@ -328,8 +362,8 @@ static void write_sampled(const struct monitor_snapshot *snapshot, FILE *out)
                               "Estimated packets that start a message.",
                               false};
 
-    write_rows(&snapshot->flows, "verbena_sflow_flow_", counters, UTIL_COUNT(counters), label_flow,
-               out);
+    write_rows(&snapshot->flows, MONITOR_FLOW_PREFIX, counters,
+               UTIL_COUNT(monitor_sampled_counters), label_flow, out);
     write_rows(&snapshot->operations, messages.prefix, counters, 2, label_operation, out);
     monitor_each (struct monitor_group, group, &snapshot->operations) {
         struct labels labels;
@@ -338,17 +372,20 @@ static void write_sampled(const struct monitor_snapshot *snapshot, FILE *out)
         label_operation(&labels, group);
         write_total(&messages, labels.text, group->messages);
     }
+    write_rows(&snapshot->drops, MONITOR_SFLOW_PREFIX, &dropped, 1, label_drop, out);
+    monitor_each (struct monitor_group, agent, &snapshot->agents) {
+        struct labels labels;
+
+        start_labels(&labels, "");
+        add_label(&labels, "agent", agent->device);
+        write_total(&lost, labels.text, agent->messages);
+    }
 }
 
 void monitor_metrics_write(const struct monitor_snapshot *snapshot, FILE *out)
 {
-    static const struct labelled_counter own[] = {
-        {.counter = MONITOR_tx_bytes},
-        {.counter = MONITOR_rx_bytes},
-        {.counter = MONITOR_tx_payload_bytes},
-        {.counter = MONITOR_rx_payload_bytes},
-        {.counter = MONITOR_retransmitted_packets},
-    };
+    const struct monitor_flow_counter *own = monitor_peer_counters;
+    size_t count = UTIL_COUNT(monitor_peer_counters);
     const struct monitor_host *host = (const void *)snapshot->hosts.items[0];
     struct labels labels;
 
@@ -361,8 +398,8 @@ void monitor_metrics_write(const struct monitor_snapshot *snapshot, FILE *out)
                                  "Processes on Verbena whose counters could not be read.", false},
                 "", snapshot->unread_processes);
     write_ports(snapshot, false, out);
-    write_rows(&snapshot->flows, MONITOR_PEER_PREFIX, own, UTIL_COUNT(own), label_peer, out);
-    write_rows(&snapshot->commands, "verbena_command_", own, UTIL_COUNT(own), label_command, out);
+    write_rows(&snapshot->flows, MONITOR_PEER_PREFIX, own, count, label_peer, out);
+    write_rows(&snapshot->commands, "verbena_command_", own, count, label_command, out);
     write_ports(snapshot, true, out);
     write_sampled(snapshot, out);
 }

@@ -7,13 +7,30 @@
 #define MONITOR_SWITCH_PREFIX "verbena_switch_port_"
 #define MONITOR_PEER_PREFIX "verbena_peer_"
 #define MONITOR_HOST_INFO "verbena_host_info"
+#define MONITOR_FLOW_PREFIX "verbena_sflow_flow_"
+#define MONITOR_SFLOW_PREFIX "verbena_sflow_"
+#define MONITOR_DROPPED "dropped_packets"
 
 /* The facts that link_info repeats, and their labels. */
-#define MONITOR_LINK_INFO_FACTS                                        \
-    {                                                                  \
-        MONITOR_UP, MONITOR_LINK_RATE, MONITOR_MTU, MONITOR_PCIE_LANES \
+#define MONITOR_LINK_INFO_FACTS                                                                 \
+    {                                                                                           \
+        MONITOR_UP, MONITOR_LINK_RATE, MONITOR_MTU, MONITOR_PCIE_LANES, MONITOR_PCIE_MAX_LANES, \
+            MONITOR_PCIE_RATE, MONITOR_PCIE_MAX_RATE, MONITOR_STATE, MONITOR_RDMA_MTU,          \
+            MONITOR_BOND_LEGS, MONITOR_BOND_LEGS_UP, MONITOR_WAS_UP                             \
     }
-#define MONITOR_LINK_INFO_LABELS "up", "rate", "mtu", "lanes"
+#define MONITOR_LINK_INFO_LABELS                                                                  \
+    "up", "rate", "mtu", "lanes", "max_lanes", "speed", "max_speed", "state", "rdma_mtu", "legs", \
+        "legs_up", "was_up"
+#define MONITOR_LINK_INFO_COUNT 12
+
+/* A counter of a flow. A NULL name or help stands for the catalog's. */
+struct monitor_flow_counter {
+    enum monitor_counter counter;
+    const char *name, *help;
+};
+
+/* What is kept by peer on Verbena, and by sampled flow. Traffic comes first. */
+extern const struct monitor_flow_counter monitor_peer_counters[8], monitor_sampled_counters[6];
 
 /* Writes a snapshot of this host in the text format. Unknown values are left out. */
 void monitor_metrics_write(const struct monitor_snapshot *snapshot, FILE *out);
@@ -37,8 +54,13 @@ enum monitor_label {
     MONITOR_LABEL_NODENAME,
     MONITOR_LABEL_INTERFACE,
     MONITOR_LABEL_MODEL,
-    MONITOR_LABEL_LINK_INFO, /* the first of four */
-    MONITOR_LABELS = MONITOR_LABEL_LINK_INFO + 4,
+    MONITOR_LABEL_LINK_LAYER,
+    MONITOR_LABEL_DRIVER,
+    MONITOR_LABEL_LACKS,
+    MONITOR_LABEL_INPUT,
+    MONITOR_LABEL_REASON,
+    MONITOR_LABEL_LINK_INFO, /* the first of them */
+    MONITOR_LABELS = MONITOR_LABEL_LINK_INFO + MONITOR_LINK_INFO_COUNT,
 };
 
 struct monitor_sample {

@@ -10,6 +10,9 @@
 #include "common/util/log.h"
 #include "common/util/random.h"
 
+/* What the kernel sets aside: GRH, UDP, BTH, the XRC and atomic headers, and the ICRC. */
+#define ROCE_HEADERS (40 + 8 + 12 + 4 + 28 + 4)
+
 static void *need(void *memory)
 {
     if (!memory) {
@@ -172,12 +175,13 @@ void monitor_snapshot_free(struct monitor_snapshot *snapshot)
         return;
     struct monitor_rows *all[] = {&snapshot->hosts,     &snapshot->ports,    &snapshot->processes,
                                   &snapshot->qps,       &snapshot->flows,    &snapshot->pairs,
-                                  &snapshot->endpoints, &snapshot->commands, &snapshot->operations};
+                                  &snapshot->endpoints, &snapshot->commands, &snapshot->operations,
+                                  &snapshot->agents,    &snapshot->drops,    &snapshot->suspects};
 
-    monitor_each (struct monitor_port, port, &snapshot->ports) {
+    monitor_each (struct monitor_port, port, &snapshot->ports)
         free(port->driver_counters);
-        free(port->reason);
-    }
+    monitor_each (struct monitor_suspect, suspect, &snapshot->suspects)
+        free(suspect->reason);
     for (size_t i = 0; i < UTIL_COUNT(all); i++) {
         monitor_each (struct monitor_row, row, all[i])
             free(row);
@@ -232,10 +236,22 @@ struct monitor_host *monitor_host_get(struct monitor_snapshot *snapshot, const c
     return host_get(snapshot, instance, false);
 }
 
+static uint64_t port_key(const struct monitor_host *host, const char *device, uint32_t number)
+{
+    return monitor_key_number(monitor_key_text(host->row.key, device), number);
+}
+
+struct monitor_port *monitor_port_find(const struct monitor_snapshot *snapshot,
+                                       const struct monitor_host *host, const char *device,
+                                       uint32_t number)
+{
+    return monitor_row_find(&snapshot->ports, port_key(host, device, number));
+}
+
 struct monitor_port *monitor_port_get(struct monitor_snapshot *snapshot, struct monitor_host *host,
                                       const char *device, uint32_t number)
 {
-    uint64_t key = monitor_key_number(monitor_key_text(host->row.key, device), number);
+    uint64_t key = port_key(host, device, number);
     struct monitor_port *port = monitor_row_find(&snapshot->ports, key);
 
     if (port)
@@ -243,7 +259,7 @@ struct monitor_port *monitor_port_get(struct monitor_snapshot *snapshot, struct 
     port = monitor_row_get(&snapshot->ports, key, host, sizeof(*port));
     MONITOR_SET(port->device, device);
     port->number = number;
-    memset(port->pause, 0xff, sizeof(port->pause));
+    memset(port->by_priority, 0xff, sizeof(port->by_priority));
     for (int i = 0; i < MONITOR_FACTS; i++)
         port->fact[i] = NAN;
     host->ports++;
@@ -277,6 +293,27 @@ struct monitor_flow *monitor_flow_get(struct monitor_rows *rows, struct monitor_
     return flow;
 }
 
+struct monitor_drop *monitor_drop_get(struct monitor_snapshot *snapshot, struct monitor_host *host,
+                                      const char *agent, const char *src, const char *dst,
+                                      uint32_t ifindex, uint32_t input, const char *reason)
+{
+    uint64_t key = monitor_key_text(monitor_key_text(host->row.key, agent), reason);
+
+    key = monitor_key_number(key, (uint64_t)ifindex << 32 | input);
+    struct monitor_drop *drop = monitor_row_get(
+        &snapshot->drops, monitor_key_text(monitor_key_text(key, src), dst), host, sizeof(*drop));
+
+    MONITOR_SET(drop->flow.device, agent);
+    MONITOR_SET(drop->flow.src, src);
+    MONITOR_SET(drop->flow.dst, dst);
+    MONITOR_SET(drop->reason, reason);
+    drop->flow.source = MONITOR_SFLOW;
+    drop->flow.row.starts_at_zero = true;
+    drop->ifindex = ifindex;
+    drop->input = input;
+    return drop;
+}
+
 struct monitor_group *monitor_group_get(struct monitor_rows *rows, struct monitor_host *host,
                                         const char *device, const char *name)
 {
@@ -308,6 +345,15 @@ const char *monitor_port_label(const struct monitor_port *port, char *out, size_
     else
         snprintf(out, size, "ifindex %u", port->number);
     return out;
+}
+
+double monitor_roce_mtu(double interface_mtu)
+{
+    unsigned mtu = 4096;
+
+    while (mtu > 256 && mtu + ROCE_HEADERS > interface_mtu)
+        mtu /= 2;
+    return isnan(interface_mtu) ? NAN : (double)mtu;
 }
 
 static void rate_row(struct monitor_row *row, const struct monitor_row *earlier, double seconds)
@@ -357,6 +403,7 @@ void monitor_compute_rates(struct monitor_snapshot *now, const struct monitor_sn
     now->seconds = fmax(now->time - before->time, 1e-3);
     rate_rows(&now->ports, &before->ports, before);
     rate_rows(&now->flows, &before->flows, before);
+    rate_rows(&now->drops, &before->drops, before);
     monitor_compute_detail_rates(now, before);
     monitor_each (struct monitor_port, port, &now->ports) {
         const struct monitor_port *earlier = monitor_row_find(&before->ports, port->row.key);

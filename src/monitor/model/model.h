@@ -18,7 +18,10 @@
 #define MONITOR_HOST_NAME 256
 #define MONITOR_ADDRESSES 8
 #define MONITOR_UNSEEN 32
-#define MONITOR_PRIORITIES 9 /* PFC's eight, then link-wide pause */
+#define MONITOR_LEGS 8
+#define MONITOR_LINK_WIDE 8    /* after PFC's eight priorities */
+#define MONITOR_ANY_PRIORITY 9 /* PFC, where the driver does not say which priority */
+#define MONITOR_PRIORITIES 10
 
 /* Copies a string into an array, cutting it if need be. */
 #define MONITOR_SET(array, text) monitor_copy(array, sizeof(array), text)
@@ -37,9 +40,20 @@ enum monitor_counter {
     MONITOR_rx_discards,
     MONITOR_tx_discards,
     MONITOR_tx_wait_ticks,
+    MONITOR_fcs_errors,
+    MONITOR_fec_uncorrectable_blocks,
+    MONITOR_fec_corrected_bits,
+    MONITOR_link_integrity_errors,
+    MONITOR_remote_physical_errors,
+    MONITOR_buffer_overruns,
+    MONITOR_adaptive_timeouts,
+    MONITOR_pause_storms,
+    MONITOR_pcie_stalled_seconds,
+    MONITOR_pcie_errors,
     MONITOR_errors,
-    MONITOR_FIRST_PAUSE, /* these are also kept by priority */
-    MONITOR_pause_frames_sent = MONITOR_FIRST_PAUSE,
+    MONITOR_FIRST_BY_PRIORITY, /* these are also kept by priority */
+    MONITOR_priority_discards = MONITOR_FIRST_BY_PRIORITY,
+    MONITOR_pause_frames_sent,
     MONITOR_pause_frames_received,
     MONITOR_pause_microseconds_sent,
     MONITOR_pause_microseconds_received,
@@ -74,6 +88,10 @@ enum monitor_fact {
     MONITOR_PROCESS_COUNT,
     MONITOR_QP_COUNT,
     MONITOR_REPORTED_AT,
+    MONITOR_PCIE_MAX_RATE,
+    MONITOR_BOND_LEGS,
+    MONITOR_BOND_LEGS_UP,
+    MONITOR_WAS_UP,
     MONITOR_FACTS,
 };
 
@@ -121,6 +139,7 @@ struct monitor_host {
     char instance[MONITOR_HOST_NAME]; /* where its exporter is */
     char problem[160];                /* why it gave nothing; "" if it is up */
     bool is_switch, hidden;
+    bool collects; /* its exporter reports what switches send */
     uint64_t time; /* when it was read, by util_now */
     unsigned ports, suspects;
 };
@@ -129,8 +148,9 @@ struct monitor_driver_counter {
     char name[64];
     uint64_t value;
     uint8_t folder;
-    bool failed; /* reading it gave an error, as opposed to "N/A" */
-    bool mapped; /* it also stands under a common name */
+    uint8_t recipe, priority; /* under which drivers.c lists it */
+    bool failed;              /* reading it gave an error, as opposed to "N/A" */
+    bool mapped;              /* it also stands under a common name */
 };
 
 struct monitor_port {
@@ -139,16 +159,35 @@ struct monitor_port {
     char device[MONITOR_NAME]; /* of a switch: its agent's address */
     uint32_t number;           /* of a switch: the ifIndex */
     char link_layer[16], interface[MONITOR_NAME], model[32], firmware[32], pci_address[16];
+    char driver[32];
+    char lacks[48];              /* what could not be read, as words parted by commas */
+    char legs[MONITOR_LEGS][16]; /* a bond's interfaces; "" after the last */
     struct in6_addr addresses[MONITOR_ADDRESSES];
     unsigned address_count;
     double fact[MONITOR_FACTS];
     uint64_t stuck; /* a bit for each counter that has stopped at its maximum */
-    uint64_t pause[MONITOR_COUNTERS - MONITOR_FIRST_PAUSE][MONITOR_PRIORITIES];
+    uint64_t by_priority[MONITOR_COUNTERS - MONITOR_FIRST_BY_PRIORITY][MONITOR_PRIORITIES];
     struct monitor_driver_counter *driver_counters;
     size_t driver_counter_count;
-    bool outlined;    /* only the counters of the outline were asked for */
-    double suspicion; /* 0 to 100 */
-    char *reason;     /* NULL unless it is a suspect */
+    bool outlined;      /* only the counters of the outline were asked for */
+    double suspicion;   /* 0 to 100 */
+    const char *reason; /* its suspect's; NULL unless it is one */
+};
+
+enum monitor_extent {
+    MONITOR_ONE_PORT,
+    MONITOR_RAIL, /* the ports of one name on all hosts */
+    MONITOR_CLUSTER,
+};
+
+/* All that was found against one port, or against many alike. Its host is NULL if they differ. */
+struct monitor_suspect {
+    struct monitor_row row;
+    enum monitor_extent extent;
+    const struct monitor_port *port; /* one of those that it covers; if missing, a peer's */
+    unsigned ports;                  /* how many it covers */
+    double score;                    /* 0 to 100 */
+    char *reason;
 };
 
 /* Who holds a QP or an endpoint. */
@@ -188,23 +227,31 @@ struct monitor_flow {
     enum monitor_source source;
     char device[MONITOR_NAME]; /* or the sFlow agent */
     char src[MONITOR_HOST_NAME], dst[MONITOR_HOST_NAME];
-    int dscp; /* -1 if unknown */
+    int dscp;                       /* -1 if unknown */
+    struct monitor_port *from, *to; /* the ports that have its addresses, or NULL */
+};
+
+/* RoCE packets that a switch reports as dropped, counted as the flow's tx_discards. */
+struct monitor_drop {
+    struct monitor_flow flow;
+    uint32_t ifindex, input; /* the port that they were to leave by, or else `input` */
+    char reason[32];
 };
 
 /* Totals by command, or by sFlow agent and operation. */
 struct monitor_group {
     struct monitor_row row;
     char device[MONITOR_NAME], name[MONITOR_NAME];
-    uint64_t messages; /* of an operation */
+    uint64_t messages; /* of an operation; of an agent, the samples that it lost */
 };
 
 struct monitor_snapshot {
     struct monitor_rows hosts, ports, processes, qps, endpoints;
-    struct monitor_rows flows, pairs, commands, operations;
+    struct monitor_rows flows, pairs, commands, operations, agents, drops, suspects;
     double time;    /* Unix time */
     double seconds; /* what the rates cover; 0 without rates */
     unsigned unread_processes;
-    char note[256]; /* why a reading failed, or what the user should change */
+    char note[256];               /* why a reading failed, or what the user should change */
     char *unseen[MONITOR_UNSEEN]; /* what the verdict does not cover */
     unsigned unseen_count;
 };
@@ -213,6 +260,12 @@ struct monitor_snapshot {
 static inline bool monitor_row_shown(const struct monitor_row *row)
 {
     return !row->host || (!row->host->hidden && (!*row->host->problem || row == &row->host->row));
+}
+
+/* One end of a flow: its host's name, or else its address. */
+static inline const char *monitor_end_name(const struct monitor_port *port, const char *address)
+{
+    return port ? port->row.host->name : address;
 }
 
 /* Declares `item`, a pointer to `type`. The body may add rows. */
@@ -260,12 +313,19 @@ void monitor_unseen_add(struct monitor_snapshot *snapshot, const char *format, .
 struct monitor_host *monitor_host_find(const struct monitor_snapshot *snapshot,
                                        const char *instance);
 
+struct monitor_port *monitor_port_find(const struct monitor_snapshot *snapshot,
+                                       const struct monitor_host *host, const char *device,
+                                       uint32_t number);
+
 /* Each finds its row, or adds it. */
 struct monitor_host *monitor_host_get(struct monitor_snapshot *snapshot, const char *instance);
 struct monitor_port *monitor_port_get(struct monitor_snapshot *snapshot, struct monitor_host *host,
                                       const char *device, uint32_t number);
 struct monitor_port *monitor_switch_port_get(struct monitor_snapshot *snapshot, const char *agent,
                                              uint32_t ifindex);
+struct monitor_drop *monitor_drop_get(struct monitor_snapshot *snapshot, struct monitor_host *host,
+                                      const char *agent, const char *src, const char *dst,
+                                      uint32_t ifindex, uint32_t input, const char *reason);
 struct monitor_flow *monitor_flow_get(struct monitor_rows *rows, struct monitor_host *host,
                                       const char *device, const char *src, const char *dst,
                                       int dscp);
@@ -278,7 +338,10 @@ void monitor_port_add_address(struct monitor_port *port, const struct in6_addr *
 /* "mlx5_0/1", or a switch port's name. */
 const char *monitor_port_label(const struct monitor_port *port, char *out, size_t size);
 
-/* Fills in the rates. A counter that fell, by a wrap or a reset, or is stuck has none. */
+/* The largest RDMA MTU that fits an Ethernet interface's MTU; NAN if that is unknown. */
+double monitor_roce_mtu(double interface_mtu);
+
+/* Fills in the rates. A counter that was reset or is stuck has none. */
 void monitor_compute_rates(struct monitor_snapshot *now, const struct monitor_snapshot *before);
 
 /* The same for processes and QPs alone. */

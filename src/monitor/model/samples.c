@@ -11,7 +11,8 @@ enum subject {
     PORT,
     SWITCH_PORT,
     PEER,
-    FLOW
+    FLOW,
+    DROP
 };
 enum aspect {
     COUNTER,
@@ -50,12 +51,20 @@ static void list_places(void)
         add_place(prefix, "link_info", (struct place){subject, LINK_INFO, 0});
         add_place(prefix, "info", (struct place){subject, INFO, 0});
     }
-    for (int i = 0; monitor_counters[i].kind == MONITOR_TRAFFIC; i++)
-        add_place(MONITOR_PEER_PREFIX, monitor_counters[i].metric,
-                  (struct place){PEER, COUNTER, i});
+    for (size_t i = 0; i < UTIL_COUNT(monitor_peer_counters); i++) {
+        enum monitor_counter counter = monitor_peer_counters[i].counter;
+
+        add_place(MONITOR_PEER_PREFIX, monitor_counters[counter].metric,
+                  (struct place){PEER, COUNTER, counter});
+    }
+    for (size_t i = 0; i < UTIL_COUNT(monitor_sampled_counters); i++)
+        add_place(MONITOR_FLOW_PREFIX, monitor_sampled_counters[i].name,
+                  (struct place){FLOW, COUNTER, monitor_sampled_counters[i].counter});
     add_place(MONITOR_PORT_PREFIX, "address_info", (struct place){PORT, ADDRESS, 0});
     add_place(MONITOR_PORT_PREFIX, "stuck", (struct place){PORT, STUCK, 0});
-    add_place("verbena_sflow_flow_", "bytes", (struct place){FLOW, COUNTER, MONITOR_tx_bytes});
+    add_place(MONITOR_SFLOW_PREFIX, MONITOR_DROPPED,
+              (struct place){DROP, COUNTER, MONITOR_tx_discards});
+    add_place("verbena_host_", "unread_processes", (struct place){HOST, FACT, 0});
     add_place(MONITOR_HOST_INFO, "", (struct place){HOST, INFO, 0});
 }
 
@@ -70,9 +79,10 @@ static const struct place *place_of(const char *name)
 void monitor_sample_label(struct monitor_sample *sample, const char *name, const char *value)
 {
     static const char *const names[MONITOR_LABELS] = {
-        "device",  "port",     "instance",  "peer",  "agent",
-        "ifindex", "src",      "dst",       "dscp",  "address",
-        "counter", "nodename", "interface", "model", MONITOR_LINK_INFO_LABELS};
+        "device",  "port",     "instance",  "peer",   "agent",
+        "ifindex", "src",      "dst",       "dscp",   "address",
+        "counter", "nodename", "interface", "model",  "link_layer",
+        "driver",  "lacks",    "input",     "reason", MONITOR_LINK_INFO_LABELS};
 
     for (int i = 0; i < MONITOR_LABELS; i++) {
         if (name[0] == names[i][0] && !strcmp(name, names[i])) {
@@ -95,7 +105,7 @@ static uint32_t number_label(const struct monitor_sample *sample, enum monitor_l
 static void take_count(struct monitor_row *row, int counter, const struct monitor_sample *sample)
 {
     double value = sample->value * monitor_counter_scale(counter);
-    bool by_priority = counter >= MONITOR_FIRST_PAUSE;
+    bool by_priority = counter >= MONITOR_FIRST_BY_PRIORITY;
 
     if (!(value >= 0 && value < 0x1p64))
         return;
@@ -121,6 +131,26 @@ static void take_address(struct monitor_port *port, const char *text)
     monitor_port_add_address(port, &address);
 }
 
+/* Those that info and link_info have, either of which may come first. */
+static void take_texts(struct monitor_port *port, const struct monitor_sample *sample)
+{
+    const struct {
+        enum monitor_label label;
+        char *text;
+        size_t size;
+    } texts[] = {
+        {MONITOR_LABEL_INTERFACE, port->interface, sizeof(port->interface)},
+        {MONITOR_LABEL_MODEL, port->model, sizeof(port->model)},
+        {MONITOR_LABEL_LINK_LAYER, port->link_layer, sizeof(port->link_layer)},
+        {MONITOR_LABEL_DRIVER, port->driver, sizeof(port->driver)},
+        {MONITOR_LABEL_LACKS, port->lacks, sizeof(port->lacks)},
+    };
+
+    for (size_t i = 0; i < UTIL_COUNT(texts); i++)
+        if (sample->labels[texts[i].label])
+            monitor_copy(texts[i].text, texts[i].size, sample->labels[texts[i].label]);
+}
+
 static void take_link_info(struct monitor_port *port, const struct monitor_sample *sample)
 {
     static const enum monitor_fact facts[] = MONITOR_LINK_INFO_FACTS;
@@ -132,6 +162,7 @@ static void take_link_info(struct monitor_port *port, const struct monitor_sampl
         if (isfinite(value))
             port->fact[facts[i]] = value;
     }
+    take_texts(port, sample);
 }
 
 static void take_for_port(struct monitor_port *port, const struct place *place,
@@ -149,8 +180,7 @@ static void take_for_port(struct monitor_port *port, const struct place *place,
         }
         break;
     case INFO:
-        MONITOR_SET(port->interface, label(sample, MONITOR_LABEL_INTERFACE));
-        MONITOR_SET(port->model, label(sample, MONITOR_LABEL_MODEL));
+        take_texts(port, sample);
         break;
     case LINK_INFO:
         take_link_info(port, sample);
@@ -172,9 +202,13 @@ static void take(struct monitor_snapshot *snapshot, struct monitor_host *host,
     const char *agent = label(sample, MONITOR_LABEL_AGENT);
     struct monitor_flow *flow;
 
+    host->collects |= *agent != '\0';
     switch (place->subject) {
     case HOST:
-        MONITOR_SET(host->name, label(sample, MONITOR_LABEL_NODENAME));
+        if (place->aspect == INFO)
+            MONITOR_SET(host->name, label(sample, MONITOR_LABEL_NODENAME));
+        else if (sample->value > 0 && sample->value < INT32_MAX)
+            snapshot->unread_processes += (unsigned)sample->value;
         break;
     case PORT:
         take_for_port(
@@ -189,6 +223,14 @@ static void take(struct monitor_snapshot *snapshot, struct monitor_host *host,
     case PEER:
         flow = monitor_flow_get(&snapshot->flows, host, device, "",
                                 label(sample, MONITOR_LABEL_PEER), -1);
+        take_count(&flow->row, place->index, sample);
+        break;
+    case DROP:
+        flow = &monitor_drop_get(
+                    snapshot, host, agent, label(sample, MONITOR_LABEL_SRC),
+                    label(sample, MONITOR_LABEL_DST), number_label(sample, MONITOR_LABEL_IFINDEX),
+                    number_label(sample, MONITOR_LABEL_INPUT), label(sample, MONITOR_LABEL_REASON))
+                    ->flow;
         take_count(&flow->row, place->index, sample);
         break;
     default:

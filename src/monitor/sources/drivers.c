@@ -1,51 +1,29 @@
-/* From each driver's names for its counters to the common ones. */
-#include <string.h>
+/* Each driver's names for the common counters. */
+#include "monitor/sources/drivers.h"
 
-#include "monitor/sources/sources.h"
-
-#define MAX_DRIVER_COUNTERS 512
-#define GROWTH 64
-
-/* One way to get a common counter: the sum of those of `names` that the port has. */
-struct recipe {
-    enum monitor_counter counter;
-    enum monitor_folder folder;
-    uint8_t unit;
-    uint8_t bits; /* an InfiniBand counter of this width stops at its maximum; 0 for others */
-    const char *names[4];
-};
-
-#define IB(counter, unit, bits, name)                       \
-    {                                                       \
-        MONITOR_##counter, MONITOR_IN_COUNTERS, unit, bits, \
-        {                                                   \
-            name                                            \
-        }                                                   \
+#define RECIPE(name, ...)                      \
+    {                                          \
+        .counter = MONITOR_##name, __VA_ARGS__ \
     }
-#define IB64(counter, unit, name)                            \
-    {                                                        \
-        MONITOR_##counter, MONITOR_IN_COUNTERS_EXT, unit, 0, \
-        {                                                    \
-            name                                             \
-        }                                                    \
-    }
-#define HW(counter, ...)                                 \
-    {                                                    \
-        MONITOR_##counter, MONITOR_IN_HW_COUNTERS, 1, 0, \
-        {                                                \
-            __VA_ARGS__                                  \
-        }                                                \
-    }
-#define VPORT(counter, way, what)                                              \
-    {                                                                          \
-        MONITOR_##counter, MONITOR_IN_ETHTOOL, 1, 0,                           \
-        {                                                                      \
-            way "_vport_rdma_unicast_" what, way "_vport_rdma_multicast_" what \
-        }                                                                      \
-    }
+#define IB(counter, size, width, name) \
+    RECIPE(counter, .folder = MONITOR_IN_COUNTERS, .unit = (size), .bits = (width), .names = {name})
+#define IB64(counter, size, name) \
+    RECIPE(counter, .folder = MONITOR_IN_COUNTERS_EXT, .unit = (size), .names = {name})
+#define HW(counter, ...) \
+    RECIPE(counter, .folder = MONITOR_IN_HW_COUNTERS, .unit = 1, .names = {__VA_ARGS__})
+#define ETH(counter, ...) \
+    RECIPE(counter, .folder = MONITOR_IN_ETHTOOL, .unit = 1, .names = {__VA_ARGS__})
+#define PFC(counter, name) \
+    RECIPE(counter, .folder = MONITOR_IN_ETHTOOL, .unit = 1, .names = {name}, .any_priority = true)
+#define NET(counter, name) RECIPE(counter, .folder = MONITOR_IN_NET, .unit = 1, .names = {name})
+#define VPORT(counter, way, what) \
+    ETH(counter, way "_vport_rdma_unicast_" what, way "_vport_rdma_multicast_" what)
 
-/* The first recipe that gives a value wins. */
-static const struct recipe recipes[] = {
+/*
+ * For traffic, the first recipe that gives a value wins. For the rest, a counter's recipes tell of
+ * the same events, and a driver may leave one of them at 0, so the largest wins.
+ */
+const struct monitor_recipe monitor_recipes[] = {
     /* The InfiniBand port counters. Data counts 4-byte words, whatever the link's width. */
     IB(tx_bytes, 4, 32, "port_xmit_data"),
     IB(rx_bytes, 4, 32, "port_rcv_data"),
@@ -59,6 +37,9 @@ static const struct recipe recipes[] = {
     IB(tx_discards, 1, 16, "port_xmit_discards"),
     IB(wrong_pkey, 1, 8, "port_rcv_constraint_errors"),
     IB(tx_wait_ticks, 1, 32, "port_xmit_wait"),
+    IB(buffer_overruns, 1, 4, "excessive_buffer_overrun_errors"),
+    IB(link_integrity_errors, 1, 4, "local_link_integrity_errors"),
+    IB(remote_physical_errors, 1, 16, "port_rcv_remote_physical_errors"),
     IB64(tx_bytes, 4, "port_xmit_data_64"),
     IB64(rx_bytes, 4, "port_rcv_data_64"),
     IB64(tx_packets, 1, "port_xmit_packets_64"),
@@ -70,6 +51,7 @@ static const struct recipe recipes[] = {
     HW(timeouts, "local_ack_timeout_err"),
     HW(duplicates, "duplicate_request"),
     HW(retransmitted_packets, "roce_adp_retrans"),
+    HW(adaptive_timeouts, "roce_adp_retrans_to"),
     HW(rnr_naks_received, "rnr_nak_retry_err"),
     HW(no_receive_drops, "out_of_buffer"),
     HW(icrc_errors, "rx_icrc_encapsulated"),
@@ -126,6 +108,29 @@ static const struct recipe recipes[] = {
     HW(cnps_received, "cnpHandled", "cnpIgnored"),
     HW(ecn_marks, "RxECNMrkd"),
 
+    /* ionic, whose firmware gives the names */
+    HW(tx_bytes, "tx_rdma_ucast_bytes", "tx_rdma_mcast_bytes"),
+    HW(rx_bytes, "rx_rdma_ucast_bytes", "rx_rdma_mcast_bytes"),
+    HW(tx_packets, "tx_rdma_ucast_pkts", "tx_rdma_mcast_pkts"),
+    HW(rx_packets, "rx_rdma_ucast_pkts", "rx_rdma_mcast_pkts"),
+    HW(sequence_naks_received, "req_rx_pkt_seq_err", "req_rx_impl_nak_seq_err"),
+    HW(sequence_naks_sent, "resp_tx_pkt_seq_err"),
+    HW(out_of_sequence, "resp_rx_outouf_seq"),
+    HW(timeouts, "tx_rdma_ack_timeout"),
+    HW(retransmitted_packets, "tx_rdma_retx_pkts"),
+    HW(duplicates, "resp_rx_dup_request"),
+    HW(rnr_naks_received, "req_rx_rnr_retry_err"),
+    HW(rnr_naks_sent, "resp_tx_rnr_retry_err"),
+    HW(no_receive_drops, "resp_rx_outof_buf"),
+    HW(retries_exceeded, "req_tx_retry_excd_err"),
+    HW(naks_received, "req_rx_rmt_acc_err", "req_rx_rmt_req_err"),
+    HW(remote_access_errors, "resp_tx_rmt_acc_err"),
+    HW(completion_errors, "req_rx_cqe_err", "resp_rx_cqe_err"),
+    HW(rx_discards, "rx_rdma_mtu_discard_pkts"),
+    HW(cnps_sent, "tx_rdma_cnp_pkts"),
+    HW(cnps_received, "rx_rdma_cnp_pkts"),
+    HW(ecn_marks, "rx_rdma_ecn_pkts"),
+
     /* erdma */
     HW(tx_bytes, "hw_tx_bytes_cnt", "tx_bytes_cnt"),
     HW(rx_bytes, "hw_rx_bytes_cnt", "rx_bytes_cnt"),
@@ -143,67 +148,73 @@ static const struct recipe recipes[] = {
     HW(send_errors, "send_err"),
     HW(link_downs, "link_downed"),
 
+    /* The interface. Each time that the carrier goes and returns is two changes. */
+    NET(link_downs, "carrier_down_count"),
+    NET(link_downs, "carrier_changes"),
+
+    /* mlx5_core. Its outbound_pci_stalled_rd and _wr are percentages, not counters. */
     VPORT(tx_bytes, "tx", "bytes"),
     VPORT(rx_bytes, "rx", "bytes"),
     VPORT(tx_packets, "tx", "packets"),
     VPORT(rx_packets, "rx", "packets"),
+    ETH(pause_frames_sent, "tx_prio#_pause", "tx_global_pause"),
+    ETH(pause_frames_received, "rx_prio#_pause", "rx_global_pause"),
+    ETH(pause_microseconds_sent, "tx_prio#_pause_duration", "tx_global_pause_duration"),
+    ETH(pause_microseconds_received, "rx_prio#_pause_duration", "rx_global_pause_duration"),
+    ETH(pause_storms, "tx_pause_storm_error_events"),
+    ETH(fcs_errors, "rx_crc_errors_phy"),
+    ETH(symbol_errors, "rx_symbol_err_phy"),
+    ETH(symbol_errors, "rx_pcs_symbol_err_phy"),
+    ETH(fec_corrected_bits, "rx_corrected_bits_phy"),
+    ETH(rx_errors, "rx_in_range_len_errors_phy", "rx_out_of_range_len_phy", "rx_oversize_pkts_phy"),
+    ETH(rx_discards, "rx_discards_phy"),
+    ETH(rx_discards, "outbound_pci_buffer_overflow"),
+    ETH(priority_discards, "rx_prio#_discards", "rx_prio#_buf_discard", "rx_prio#_cong_discard"),
+    ETH(tx_discards, "tx_discards_phy"),
+    ETH(link_downs, "link_down_events_phy"),
+    ETH(pcie_stalled_seconds, "outbound_pci_stalled_rd_events"),
+    ETH(pcie_stalled_seconds, "outbound_pci_stalled_wr_events"),
+    ETH(pcie_errors, "rx_pci_signal_integrity", "tx_pci_signal_integrity"),
+
+    /* mlx4_en */
+    ETH(pause_frames_sent, "tx_pause_prio_#"),
+    ETH(pause_frames_received, "rx_pause_prio_#"),
+
+    /* bnxt_en. It counts discards by queue, which is not the priority. */
+    ETH(pause_frames_sent, "tx_pfc_ena_frames_pri#", "tx_pause_frames"),
+    ETH(pause_frames_received, "rx_pfc_ena_frames_pri#", "rx_pause_frames"),
+    ETH(pause_microseconds_sent, "pfc_pri#_tx_duration_us"),
+    ETH(pause_microseconds_received, "pfc_pri#_rx_duration_us"),
+    ETH(fcs_errors, "rx_fcs_err_frames", "rx_align_err_frames"),
+    ETH(symbol_errors, "rx_pcs_symbol_err"),
+    ETH(fec_corrected_bits, "rx_corrected_bits"),
+    ETH(fec_uncorrectable_blocks, "rx_fec_uncorrectable_blocks"),
+    ETH(rx_discards, "rx_stat_discard"),
+    ETH(rx_discards, "rx_discard_packets_cos#"),
+    ETH(tx_discards, "tx_stat_discard"),
+    ETH(link_downs, "link_down_events"),
+
+    /* ice */
+    ETH(pause_frames_sent, "tx_priority_#_xoff.nic", "link_xoff_tx.nic"),
+    ETH(pause_frames_received, "rx_priority_#_xoff.nic", "link_xoff_rx.nic"),
+    ETH(fcs_errors, "rx_crc_errors.nic"),
+    ETH(symbol_errors, "illegal_bytes.nic"),
+    ETH(rx_errors, "rx_length_errors.nic", "rx_oversize.nic"),
+    ETH(rx_discards, "rx_dropped.nic"),
+    ETH(link_recoveries, "mac_local_faults.nic", "mac_remote_faults.nic"),
+
+    /* ionic */
+    PFC(pause_frames_sent, "frames_tx_pripause"),
+    PFC(pause_frames_received, "frames_rx_pripause"),
+    ETH(pause_frames_sent, "frames_tx_pause"),
+    ETH(pause_frames_received, "frames_rx_pause"),
+    ETH(pause_microseconds_sent, "tx_pripause_#_1us_count"),
+    ETH(pause_microseconds_received, "rx_pripause_#_1us_count", "rx_pause_1us_count"),
+    ETH(fcs_errors, "frames_rx_bad_fcs"),
+    ETH(remote_physical_errors, "frames_rx_stomped_crc"),
+    ETH(rx_errors, "frames_rx_bad_length", "frames_rx_too_long"),
+    ETH(rx_discards, "frames_rx_dropped"),
 };
 
-static struct monitor_driver_counter *find(const struct monitor_port *port, const char *name)
-{
-    for (size_t i = 0; i < port->driver_counter_count; i++) {
-        struct monitor_driver_counter *counter = &port->driver_counters[i];
-        if (counter->name[0] == name[0] && !strcmp(counter->name, name))
-            return counter;
-    }
-    return NULL;
-}
-
-struct monitor_driver_counter *
-monitor_driver_counter_add(struct monitor_port *port, enum monitor_folder folder, const char *name)
-{
-    size_t count = port->driver_counter_count;
-
-    if (count == MAX_DRIVER_COUNTERS || strlen(name) >= sizeof(port->driver_counters->name) ||
-        find(port, name))
-        return NULL;
-    if (count % GROWTH == 0)
-        port->driver_counters =
-            monitor_resize(port->driver_counters, count + GROWTH, sizeof(*port->driver_counters));
-    struct monitor_driver_counter *counter = &port->driver_counters[port->driver_counter_count++];
-    *counter = (struct monitor_driver_counter){.folder = folder, .value = MONITOR_UNKNOWN};
-    MONITOR_SET(counter->name, name);
-    return counter;
-}
-
-/* Returns whether the counter is settled: known and moving, or unreadable for now. */
-static bool follow(struct monitor_port *port, const struct recipe *recipe)
-{
-    uint64_t sum = MONITOR_UNKNOWN, bit = UINT64_C(1) << recipe->counter;
-
-    for (const char *const *name = recipe->names; *name; name++) {
-        struct monitor_driver_counter *part = find(port, *name);
-        if (!part || part->folder != recipe->folder)
-            continue;
-        part->mapped = true;
-        /* Standing in another source, or a part of the sum, would look like a jump. */
-        if (part->failed)
-            return true;
-        monitor_add_total(&sum, part->value);
-    }
-    if (sum == MONITOR_UNKNOWN || sum > UINT64_MAX / recipe->unit)
-        return false;
-    bool stuck = recipe->bits && sum == (UINT64_C(1) << recipe->bits) - 1;
-    port->row.total[recipe->counter] = sum * recipe->unit;
-    port->stuck = stuck ? port->stuck | bit : port->stuck & ~bit;
-    return !stuck;
-}
-
-void monitor_driver_counters_map(struct monitor_port *port)
-{
-    bool settled[MONITOR_COUNTERS] = {0};
-
-    for (const struct recipe *recipe = recipes; recipe < recipes + UTIL_COUNT(recipes); recipe++)
-        if (!settled[recipe->counter])
-            settled[recipe->counter] = follow(port, recipe);
-}
+const size_t monitor_recipe_count = UTIL_COUNT(monitor_recipes);
+_Static_assert(UTIL_COUNT(monitor_recipes) < MONITOR_NO_RECIPE, "a recipe's index is a byte");

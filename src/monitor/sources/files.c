@@ -38,6 +38,14 @@ bool monitor_read_text(int folder, const char *name, char *out, size_t size)
     return read;
 }
 
+double monitor_read_number(int folder, const char *name)
+{
+    char text[64];
+
+    monitor_read_text(folder, name, text, sizeof(text));
+    return isdigit((unsigned char)*text) ? strtod(text, NULL) : NAN;
+}
+
 bool monitor_files_read(struct monitor_files *files, uint64_t key, int folder, const char *name,
                         char *out, size_t size)
 {

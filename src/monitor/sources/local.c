@@ -13,18 +13,12 @@
 #include "common/util/sys.h"
 #include "monitor/sources/sources.h"
 
-/* A port's errors of all kinds, summed so that one counter's wrap or reset does not show. */
-struct tally {
-    uint64_t sum;
-    uint64_t last[MONITOR_COUNTERS];
-};
-
 struct monitor_local {
     const struct monitor_local_options *options;
     const char *sysfs;
     pthread_mutex_t reading_lock; /* guards the next two */
     struct monitor_files files;
-    struct util_table tallies; /* by port */
+    struct monitor_ledger ledger;
     struct monitor_programs *programs;
 };
 
@@ -63,9 +57,7 @@ struct monitor_local *monitor_local_open(const struct monitor_local_options *opt
 
 void monitor_local_close(struct monitor_local *local)
 {
-    util_table_for_each (slot, &local->tallies)
-        free(slot->value);
-    util_table_clear(&local->tallies);
+    monitor_ledger_clear(&local->ledger);
     monitor_files_sweep(&local->files);
     monitor_programs_free(local->programs);
     free(local);
@@ -109,7 +101,7 @@ static void finish_ports(const struct monitor_reading *reading, bool live)
         if ((live || !adapter) && (interfaces || !getifaddrs(&interfaces)))
             match_interface(port, interfaces);
         if (*port->interface && adapter)
-            monitor_sysfs_read_mtu(reading->sysfs, port);
+            monitor_interface_read(reading->sysfs, port);
         else if (*port->interface)
             monitor_interface_read_mtu(port);
         if (adapter && live && *port->interface)
@@ -118,26 +110,6 @@ static void finish_ports(const struct monitor_reading *reading, bool live)
             monitor_driver_counters_map(port);
     }
     freeifaddrs(interfaces);
-}
-
-static void tally_errors(struct util_table *tallies, struct monitor_row *row)
-{
-    struct tally *tally = util_table_get(tallies, row->key);
-
-    if (!tally) {
-        tally = monitor_allocate(sizeof(*tally));
-        memset(tally, 0xff, sizeof(*tally));
-        tally->sum = monitor_error_total(row);
-        monitor_put(tallies, row->key, tally);
-    }
-    for (int i = 0; i < MONITOR_COUNTERS; i++) {
-        if (monitor_counters[i].kind != MONITOR_ERROR || row->total[i] == MONITOR_UNKNOWN)
-            continue;
-        if (row->total[i] >= tally->last[i])
-            monitor_add_total(&tally->sum, row->total[i] - tally->last[i]);
-        tally->last[i] = row->total[i];
-    }
-    row->total[MONITOR_errors] = tally->sum;
 }
 
 static void drop_rows(struct monitor_rows *rows)
@@ -187,8 +159,8 @@ struct monitor_snapshot *monitor_local_read(struct monitor_local *local, bool de
 {
     pthread_mutex_lock(&local->reading_lock);
     struct monitor_snapshot *snapshot = read_host(local, details);
-    monitor_each (struct monitor_row, row, &snapshot->ports)
-        tally_errors(&local->tallies, row);
+    monitor_each (struct monitor_port, port, &snapshot->ports)
+        monitor_ledger_follow(&local->ledger, port);
     pthread_mutex_unlock(&local->reading_lock);
     return snapshot;
 }

@@ -218,12 +218,13 @@ static void ask_for_hosts(struct round *round)
                        ") or up{job=~\".*verbena.*\"})"));
 }
 
-bool monitor_is_in_outline(int counter)
+/* What is asked of every port, however large the cluster: the signs that `errors` leaves out. */
+static bool is_in_outline(int counter)
 {
     return counter == MONITOR_tx_bytes || counter == MONITOR_rx_bytes ||
            counter == MONITOR_errors || counter == MONITOR_link_downs ||
-           counter == MONITOR_tx_wait_ticks || counter == MONITOR_pause_microseconds_sent ||
-           counter == MONITOR_pause_microseconds_received;
+           counter == MONITOR_retransmitted_packets || counter == MONITOR_pcie_stalled_seconds ||
+           counter == MONITOR_fec_corrected_bits || counter >= MONITOR_pause_frames_sent;
 }
 
 static void ask_for_rates(struct round *round, const char *prefix, bool outline,
@@ -235,7 +236,7 @@ static void ask_for_rates(struct round *round, const char *prefix, bool outline,
         bool in_full = kind == MONITOR_TRAFFIC || kind == MONITOR_SUMMARY ||
                        i == MONITOR_sequence_naks_received;
 
-        if (monitor_is_in_outline(i) == outline)
+        if (is_in_outline(i) == outline && i != MONITOR_tx_wait_ticks)
             ask_counter(round, RATE, prefix, monitor_counters[i].metric,
                         &(struct wrapping){"", matcher, in_full ? "" : " > 0"});
     }
@@ -248,6 +249,7 @@ static void ask_for_outline(struct round *round)
     ask_gauge(round, MONITOR_PORT_PREFIX, monitor_facts[MONITOR_PROCESS_COUNT].key, "");
     ask_gauge(round, MONITOR_PORT_PREFIX, "stuck", "");
     ask_gauge(round, MONITOR_SWITCH_PREFIX, "info", "");
+    ask_gauge(round, "verbena_host_", "unread_processes", " > 0");
 }
 
 /* Errors for each byte; a port that carries nothing counts as carrying a little. */
@@ -305,10 +307,15 @@ static char *match_hosts(const struct round *round, const char *detailed)
 static void ask_for_details(struct round *round, const char *detailed)
 {
     char *matcher = match_hosts(round, detailed);
-    bool switches = false;
+    bool switches = false, credits = false;
 
     ask_for_rates(round, MONITOR_PORT_PREFIX, false, matcher);
     ask_gauge(round, MONITOR_PORT_PREFIX, "info", matcher);
+    /* Waiting for credits is InfiniBand's pause. */
+    monitor_each (struct monitor_port, port, &round->snapshot->ports)
+        credits |= !strcmp(port->link_layer, "InfiniBand");
+    ask_counter(round, RATE, MONITOR_PORT_PREFIX, monitor_counters[MONITOR_tx_wait_ticks].metric,
+                &(struct wrapping){"", credits ? "" : matcher, " > 0"});
     free(matcher);
     monitor_each (struct monitor_host, host, &round->snapshot->hosts)
         switches |= host->is_switch;
@@ -322,12 +329,36 @@ static void ask_for_details(struct round *round, const char *detailed)
 static void ask_for_flows(struct round *round)
 {
     for (enum use use = VALUE; use <= RATE; use++) {
-        ask_counter(round, use, "verbena_sflow_flow_", "bytes", &busiest);
+        ask_counter(round, use, MONITOR_FLOW_PREFIX, "bytes", &busiest);
+        ask_counter(round, use, MONITOR_SFLOW_PREFIX, MONITOR_DROPPED, &busiest);
         for (int i = MONITOR_tx_bytes; i <= MONITOR_rx_bytes; i++)
             ask_counter(round, use, MONITOR_PEER_PREFIX, monitor_counters[i].metric, &busiest);
     }
     for (int i = MONITOR_tx_payload_bytes; i <= MONITOR_rx_payload_bytes; i++)
         ask_counter(round, VALUE, MONITOR_PEER_PREFIX, monitor_counters[i].metric, &busiest);
+}
+
+static void ask_for_trouble_of_flows(struct round *round)
+{
+    bool sampled = false, own = false;
+
+    monitor_each (struct monitor_flow, flow, &round->snapshot->flows) {
+        sampled |= flow->source == MONITOR_SFLOW;
+        own |= flow->source == MONITOR_VERBENA;
+    }
+    for (enum use use = VALUE; use <= RATE; use++) {
+        for (size_t i = 0; own && i < UTIL_COUNT(monitor_peer_counters); i++) {
+            const struct monitor_counter_info *info =
+                &monitor_counters[monitor_peer_counters[i].counter];
+
+            if (info->kind != MONITOR_TRAFFIC)
+                ask_counter(round, use, MONITOR_PEER_PREFIX, info->metric, &busiest);
+        }
+        if (sampled) {
+            ask_counter(round, use, MONITOR_FLOW_PREFIX, "sequence_naks", &busiest);
+            ask_counter(round, use, MONITOR_FLOW_PREFIX, "cnps", &busiest);
+        }
+    }
 }
 
 /* A short run on Verbena may be over by its port's first scrape, and leave totals but no rate. */
@@ -359,7 +390,7 @@ static void ask_for_verbena_totals(struct round *round)
 /* What is worth asking only in the light of the earlier rounds. */
 static void ask_for_the_rest(struct round *round)
 {
-    bool any_down = false;
+    bool any_down = false, any_flows = round->snapshot->flows.count || round->snapshot->drops.count;
 
     monitor_each (struct monitor_host, host, &round->snapshot->hosts)
         any_down |= *host->problem != '\0';
@@ -367,12 +398,13 @@ static void ask_for_the_rest(struct round *round)
         ask(round, VALUE, MONITOR_HOST_INFO,
             monitor_format("last_over_time(" MONITOR_HOST_INFO MEMORY
                            ") unless on (instance) " MONITOR_HOST_INFO));
-    if (round->snapshot->flows.count)
+    if (any_flows)
         ask_gauge(round, MONITOR_PORT_PREFIX, "address_info", "");
-    if (round->snapshot->flows.count && any_down)
+    if (any_flows && any_down)
         ask(round, VALUE, MONITOR_PORT_PREFIX "address_info",
             monitor_format("last_over_time(" MONITOR_PORT_PREFIX "address_info" MEMORY
                            ") and on (instance) up == 0"));
+    ask_for_trouble_of_flows(round);
     ask_for_verbena_totals(round);
 }
 

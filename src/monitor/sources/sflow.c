@@ -5,10 +5,12 @@
 
 #include "common/util/endpoint.h"
 #include "common/util/random.h"
+#include "wire/sampling.h"
 
 #define MAX_AGENTS 1024
 #define MAX_PORTS 32768
 #define MAX_FLOWS 8192
+#define MAX_DROPS 4096
 #define SILENCE_SECONDS 900
 #define REORDERING_MS 10000
 #define ECN_CE 3
@@ -33,7 +35,8 @@ static const char *const operation_names[] = {
 static const enum monitor_counter narrow_counters[] = {
     MONITOR_rx_packets, MONITOR_rx_packets,  MONITOR_rx_packets,    MONITOR_tx_packets,
     MONITOR_tx_packets, MONITOR_tx_packets,  MONITOR_rx_discards,   MONITOR_tx_discards,
-    MONITOR_rx_errors,  MONITOR_send_errors, MONITOR_symbol_errors,
+    MONITOR_rx_errors,  MONITOR_send_errors, MONITOR_symbol_errors, MONITOR_fcs_errors,
+    MONITOR_fcs_errors,
 };
 #define NARROW UTIL_COUNT(narrow_counters)
 
@@ -48,6 +51,13 @@ struct agent {
     struct {
         uint64_t packets, bytes, messages;
     } operations[UTIL_COUNT(operation_names)];
+    uint64_t lost_samples;
+    bool notifies; /* it sends drop notifications */
+};
+
+struct sampler {
+    struct entry entry;
+    struct wire_sampler state;
 };
 
 struct port {
@@ -68,11 +78,23 @@ struct flow {
     struct entry entry;
     struct flow_key key;
     uint64_t bytes, packets, cnps, ecn_marks, sequence_naks, rnr_naks;
+    struct wire_directions directions;
+};
+
+struct drop_key {
+    struct in6_addr src, dst; /* zero in an agent's drop for all that is over the limit */
+    uint32_t input, output, reason;
+};
+
+struct drop {
+    struct entry entry;
+    struct drop_key key;
+    uint64_t packets;
 };
 
 struct monitor_sflow {
     uint64_t seed; /* so that a sender cannot choose keys that collide */
-    struct util_table agents, ports, flows;
+    struct util_table agents, samplers, ports, flows, drops;
     struct monitor_sflow_statistics statistics;
 };
 
@@ -81,7 +103,7 @@ struct arrival {
     struct monitor_sflow *collector;
     struct agent *agent;
     uint64_t agent_key;
-    uint32_t uptime_ms;
+    uint32_t sub_agent, uptime_ms;
 };
 
 static void *entry_get(struct util_table *table, uint64_t key, size_t size, size_t limit,
@@ -110,19 +132,75 @@ static struct flow *flow_get(const struct arrival *arrival, const struct flow_ke
     return flow;
 }
 
+/* The packets that a sample stands for. */
+static uint64_t weigh(const struct arrival *arrival, const struct verbena_sflow_sample *sample)
+{
+    uint64_t key =
+        monitor_key_number(arrival->agent_key + arrival->sub_agent, wire_sampler_id(sample));
+    struct sampler *sampler = entry_get(&arrival->collector->samplers, key, sizeof(*sampler),
+                                        2 * (size_t)MAX_PORTS, &arrival->agent->entry);
+
+    return wire_sampler_weigh(sampler ? &sampler->state : &(struct wire_sampler){0}, sample,
+                              arrival->uptime_ms, &arrival->agent->lost_samples);
+}
+
+static bool parse_roce(const struct verbena_sflow_sample *sample, struct verbena_frame *frame,
+                       uint32_t *length)
+{
+    *length = sample->frame_length - UTIL_MIN(sample->stripped, sample->frame_length);
+    return sample->header &&
+           !verbena_frame_parse(frame, sample->link, sample->header, sample->header_length,
+                                *length) &&
+           (frame->protocol == VERBENA_PROTOCOL_ROCEV2 ||
+            frame->protocol == VERBENA_PROTOCOL_ROCEV1);
+}
+
+static void count_drop(const struct arrival *arrival, const struct verbena_sflow_sample *sample,
+                       const struct verbena_frame *frame, uint64_t packets)
+{
+    struct util_table *drops = &arrival->collector->drops;
+    struct drop_key key = {frame->route.source, frame->route.destination, sample->input,
+                           sample->output, sample->discard_reason};
+    struct drop *drop = entry_get(drops, monitor_key_bytes(arrival->agent_key, &key, sizeof(key)),
+                                  sizeof(*drop), MAX_DROPS, &arrival->agent->entry);
+
+    if (!drop) {
+        arrival->collector->statistics.over_limit++;
+        key = (struct drop_key){.reason = WIRE_DROP_UNKNOWN};
+        drop =
+            entry_get(drops, arrival->agent_key, sizeof(*drop), SIZE_MAX, &arrival->agent->entry);
+    }
+    drop->key = key;
+    drop->packets += packets;
+}
+
+static void take_notification(const struct arrival *arrival,
+                              const struct verbena_sflow_sample *sample)
+{
+    uint64_t weight = weigh(arrival, sample);
+    struct verbena_frame frame;
+    uint32_t length;
+
+    arrival->agent->notifies = true;
+    if (parse_roce(sample, &frame, &length))
+        count_drop(arrival, sample, &frame, weight);
+}
+
 static void take_flow_sample(const struct arrival *arrival,
                              const struct verbena_sflow_sample *sample)
 {
     struct monitor_sflow_statistics *statistics = &arrival->collector->statistics;
-    uint32_t length = sample->frame_length - UTIL_MIN(sample->stripped, sample->frame_length);
+    uint64_t weight = weigh(arrival, sample);
     struct verbena_frame frame;
     struct verbena_ib ib;
+    uint32_t length;
 
     statistics->flow_samples++;
-    if (!sample->header ||
-        verbena_frame_parse(&frame, sample->link, sample->header, sample->header_length, length) ||
-        (frame.protocol != VERBENA_PROTOCOL_ROCEV2 && frame.protocol != VERBENA_PROTOCOL_ROCEV1))
+    if (!parse_roce(sample, &frame, &length))
         return;
+    /* Notifications tell of the same packets, and exactly. */
+    if (sample->discarded && !arrival->agent->notifies)
+        count_drop(arrival, sample, &frame, weight);
     verbena_ib_parse_cut(&ib, frame.payload, frame.captured, frame.length);
     statistics->rdma_samples++;
 
@@ -138,8 +216,8 @@ static void take_flow_sample(const struct arrival *arrival,
                         ? opcode->kind
                         : VERBENA_KIND_NONE;
     bool acknowledges = ib.headers & VERBENA_AETH;
-    uint64_t weight = sample->sampling_rate;
 
+    weight = wire_directions_count(&flow->directions, sample, weight);
     flow->packets += weight;
     flow->bytes += weight * length;
     flow->cnps += weight * (kind == VERBENA_KIND_CNP);
@@ -168,6 +246,8 @@ static void widen(struct port *port, const struct verbena_sflow_sample *sample, 
         in->in_errors,
         in->out_errors,
         sample->has_ethernet ? sample->symbol_errors : UINT32_MAX,
+        sample->has_ethernet ? sample->fcs_errors : UINT32_MAX,
+        sample->has_ethernet ? sample->alignment_errors : UINT32_MAX,
     };
 
     for (size_t i = 0; i < NARROW; i++) {
@@ -246,6 +326,7 @@ void monitor_sflow_take(struct monitor_sflow *collector, const void *bytes, size
     struct arrival arrival = {
         .collector = collector,
         .agent_key = monitor_key_bytes(collector->seed, &stamp.agent, sizeof(stamp.agent)),
+        .sub_agent = datagram.sub_agent,
         .uptime_ms = datagram.uptime_ms,
     };
     arrival.agent =
@@ -259,6 +340,8 @@ void monitor_sflow_take(struct monitor_sflow *collector, const void *bytes, size
             take_flow_sample(&arrival, &sample);
         else if (sample.type == VERBENA_SFLOW_COUNTERS)
             take_counter_sample(&arrival, &sample);
+        else
+            take_notification(&arrival, &sample);
     }
 }
 
@@ -281,6 +364,8 @@ void monitor_sflow_expire(struct monitor_sflow *collector, double now)
     expire_table(&collector->agents, now - SILENCE_SECONDS);
     expire_table(&collector->ports, now - SILENCE_SECONDS);
     expire_table(&collector->flows, now - SILENCE_SECONDS);
+    expire_table(&collector->samplers, now - SILENCE_SECONDS);
+    expire_table(&collector->drops, now - SILENCE_SECONDS);
 }
 
 struct monitor_sflow *monitor_sflow_new(void)
@@ -331,9 +416,29 @@ static void read_flow(const struct flow *from, struct monitor_snapshot *snapshot
     flow->row.total[MONITOR_rnr_naks_sent] = from->rnr_naks;
 }
 
+static void read_drop(const struct drop *from, struct monitor_snapshot *snapshot,
+                      struct monitor_host *host)
+{
+    const struct drop_key *key = &from->key;
+    struct util_endpoint_text src = util_address_text(&key->src),
+                              dst = util_address_text(&key->dst);
+    const char *name = wire_drop_reason_name(key->reason);
+    bool other = IN6_IS_ADDR_UNSPECIFIED(&key->src);
+    char number[16];
+
+    snprintf(number, sizeof(number), "%u", key->reason);
+    struct monitor_drop *drop =
+        monitor_drop_get(snapshot, host, util_address_text(&from->entry.agent).text,
+                         other ? "other" : src.text, other ? "other" : dst.text,
+                         key->output ? key->output : key->input, key->input, name ? name : number);
+    monitor_add_total(&drop->flow.row.total[MONITOR_tx_discards], from->packets);
+}
+
 static void read_agent(const struct agent *agent, struct monitor_snapshot *snapshot,
                        struct monitor_host *host)
 {
+    monitor_group_get(&snapshot->agents, host, util_address_text(&agent->entry.agent).text, "")
+        ->messages = agent->lost_samples;
     for (size_t i = 0; i < UTIL_COUNT(operation_names); i++) {
         if (!agent->operations[i].packets)
             continue;
@@ -354,6 +459,8 @@ struct monitor_sflow_statistics monitor_sflow_read(const struct monitor_sflow *c
         read_port(slot->value, snapshot);
     util_table_for_each (slot, &collector->flows)
         read_flow(slot->value, snapshot, host);
+    util_table_for_each (slot, &collector->drops)
+        read_drop(slot->value, snapshot, host);
     util_table_for_each (slot, &collector->agents)
         read_agent(slot->value, snapshot, host);
     return collector->statistics;

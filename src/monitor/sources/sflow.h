@@ -21,7 +21,7 @@ void monitor_sflow_take(struct monitor_sflow *collector, const void *bytes, size
 /* Forgets the agents, ports and flows that have been silent for a quarter of an hour. */
 void monitor_sflow_expire(struct monitor_sflow *collector, double now);
 
-/* Adds the switches' ports, and as `host`'s the flows and operations. */
+/* Adds the switches' ports, and as `host`'s the flows, drops and operations. */
 struct monitor_sflow_statistics monitor_sflow_read(const struct monitor_sflow *collector,
                                                    struct monitor_snapshot *snapshot,
                                                    struct monitor_host *host);

@@ -26,24 +26,57 @@ enum monitor_folder {
     MONITOR_IN_COUNTERS_EXT,
     MONITOR_IN_HW_COUNTERS,
     MONITOR_IN_ETHTOOL,
+    MONITOR_IN_NET, /* the interface's own folder in sysfs */
 };
 
 /* sysfs.c */
 void monitor_sysfs_read(const struct monitor_reading *reading);
-void monitor_sysfs_read_mtu(int sysfs, struct monitor_port *port);
+
+/* interface.c: what sysfs has on a port's interface: its MTU, carrier changes and bond. */
+void monitor_interface_read(int sysfs, struct monitor_port *port);
 
 /* files.c. Reads a small file without its trailing blanks. On failure `out` is "". */
 bool monitor_read_text(int folder, const char *name, char *out, size_t size);
 
-/* The same, keeping the file open under `key` until a sweep finds it unread since the last. */
+/* The number that a file starts with, or NAN. */
+double monitor_read_number(int folder, const char *name);
+
+/* The same as monitor_read_text, keeping the file open under `key` until a sweep finds it unread
+ * since the last. */
 bool monitor_files_read(struct monitor_files *files, uint64_t key, int folder, const char *name,
                         char *out, size_t size);
 void monitor_files_sweep(struct monitor_files *files);
 
-/* drivers.c. Adding returns NULL for a name that the port has, or past the limit. */
-struct monitor_driver_counter *
-monitor_driver_counter_add(struct monitor_port *port, enum monitor_folder folder, const char *name);
+/*
+ * counters.c. Adding returns NULL past the limit, for a name that the port has, and for an
+ * interface's statistic that has no common name. `leg` is "" unless the port is a bond.
+ */
+struct monitor_driver_counter *monitor_driver_counter_add(struct monitor_port *port,
+                                                          enum monitor_folder folder,
+                                                          const char *leg, const char *name);
+
+/* Sets the port's common counters, and what it lacks. */
 void monitor_driver_counters_map(struct monitor_port *port);
+
+/* A value for each common counter, and then for each priority of those that are kept so. */
+#define MONITOR_SLOTS \
+    (MONITOR_COUNTERS + (MONITOR_COUNTERS - MONITOR_FIRST_BY_PRIORITY) * MONITOR_PRIORITIES)
+#define MONITOR_DRIVER_COUNTERS 512
+
+/* Turns an amount for each of the port's driver counters into the common counters but traffic. */
+void monitor_driver_counters_combine(const struct monitor_port *port, const uint64_t *amounts,
+                                     uint64_t slots[MONITOR_SLOTS]);
+void monitor_port_set_slots(struct monitor_port *port, const uint64_t slots[MONITOR_SLOTS]);
+
+/*
+ * ledger.c. Follows ports from one reading to the next: carries their counters through wraps and
+ * resets, and sums their errors. A zeroed ledger is empty.
+ */
+struct monitor_ledger {
+    struct util_table ports;
+};
+void monitor_ledger_follow(struct monitor_ledger *ledger, struct monitor_port *port);
+void monitor_ledger_clear(struct monitor_ledger *ledger);
 
 /* ethtool.c: these ask the kernel about a port's interface, whatever --sysfs says. */
 void monitor_interface_read_mtu(struct monitor_port *port);

@@ -14,15 +14,6 @@
 #define MAX_GIDS 256
 #define GID_GAP 4 /* a table is taken to end after this many empty entries */
 
-/* The number that a file starts with. */
-static double read_number(int folder, const char *name)
-{
-    char text[64];
-
-    monitor_read_text(folder, name, text, sizeof(text));
-    return isdigit((unsigned char)*text) ? strtod(text, NULL) : NAN;
-}
-
 static int open_folder(int parent, const char *name)
 {
     return openat(parent, name, O_RDONLY | O_DIRECTORY | O_CLOEXEC);
@@ -65,7 +56,7 @@ static void read_link(int folder, struct monitor_port *port)
     port->fact[MONITOR_UP] = isnan(state) ? NAN : (double)(state >= 4);
     port->fact[MONITOR_PHYSICAL_STATE] =
         read_state(folder, "phys_state", physical, UTIL_COUNT(physical));
-    port->fact[MONITOR_LINK_RATE] = read_number(folder, "rate") * 1e9 / 8;
+    port->fact[MONITOR_LINK_RATE] = monitor_read_number(folder, "rate") * 1e9 / 8;
     monitor_read_text(folder, "link_layer", port->link_layer, sizeof(port->link_layer));
 }
 
@@ -100,7 +91,7 @@ static void read_counters(struct monitor_files *files, int parent, enum monitor_
         if (!is_visible(entry) || !strcmp(entry->d_name, "lifespan"))
             continue;
         struct monitor_driver_counter *counter =
-            monitor_driver_counter_add(port, kind, entry->d_name);
+            monitor_driver_counter_add(port, kind, "", entry->d_name);
         if (counter)
             read_counter(files, folder, entry, port->row.key, counter);
     }
@@ -135,7 +126,7 @@ static void find_interface(int device, struct monitor_port *port)
         char path[PATH_MAX];
 
         snprintf(path, sizeof(path), "device/net/%s/dev_port", entries[i]->d_name);
-        double index = read_number(device, path);
+        double index = monitor_read_number(device, path);
         if (!*port->interface && (isnan(index) ? 0 : index) + 1 == port->number)
             MONITOR_SET(port->interface, entries[i]->d_name);
         free(entries[i]);
@@ -147,18 +138,24 @@ static void read_hardware(int device, struct monitor_port *port)
 {
     char target[PATH_MAX] = "";
 
-    monitor_read_text(device, "hca_type", port->model, sizeof(port->model));
+    /* irdma and EFA name no model, so the PCI device id stands in. */
+    if (!monitor_read_text(device, "hca_type", port->model, sizeof(port->model)))
+        monitor_read_text(device, "device/device", port->model, sizeof(port->model));
     monitor_read_text(device, "fw_ver", port->firmware, sizeof(port->firmware));
     if (readlinkat(device, "device", target, sizeof(target) - 1) > 0 &&
         strchr(basename(target), ':'))
         MONITOR_SET(port->pci_address, basename(target));
+    ssize_t length = readlinkat(device, "device/driver", target, sizeof(target) - 1);
+    target[UTIL_MAX(length, 0)] = '\0';
+    MONITOR_SET(port->driver, basename(target));
 
     /* A virtual function reports 0 or 255 lanes. */
-    double lanes = read_number(device, "device/current_link_width");
-    double most = read_number(device, "device/max_link_width");
+    double lanes = monitor_read_number(device, "device/current_link_width");
+    double most = monitor_read_number(device, "device/max_link_width");
     port->fact[MONITOR_PCIE_LANES] = lanes >= 1 && lanes <= 32 ? lanes : NAN;
     port->fact[MONITOR_PCIE_MAX_LANES] = most >= 1 && most <= 32 ? most : NAN;
-    port->fact[MONITOR_PCIE_RATE] = read_number(device, "device/current_link_speed") * 1e9;
+    port->fact[MONITOR_PCIE_RATE] = monitor_read_number(device, "device/current_link_speed") * 1e9;
+    port->fact[MONITOR_PCIE_MAX_RATE] = monitor_read_number(device, "device/max_link_speed") * 1e9;
 }
 
 static void read_port(struct monitor_files *files, int device, struct monitor_port *port)
@@ -215,12 +212,4 @@ void monitor_sysfs_read(const struct monitor_reading *reading)
     free(entries);
     util_close(&devices);
     monitor_files_sweep(reading->files);
-}
-
-void monitor_sysfs_read_mtu(int sysfs, struct monitor_port *port)
-{
-    char path[MONITOR_NAME + 32];
-
-    snprintf(path, sizeof(path), "class/net/%s/mtu", port->interface);
-    port->fact[MONITOR_MTU] = read_number(sysfs, path);
 }

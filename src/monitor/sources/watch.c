@@ -177,8 +177,9 @@ char *monitor_watch_summary(const struct monitor_watch *watch,
         switches += host->is_switch;
         down += *host->problem != '\0';
         ports += *host->problem ? 0 : host->ports;
-        suspects += host->suspects;
     }
+    monitor_each (struct monitor_row, suspect, &snapshot->suspects)
+        suspects += monitor_row_shown(suspect);
     strftime(clock, sizeof(clock), watch->at ? "%F %T" : "%T", localtime_r(&when, &parts));
     FILE *out = fmemopen(line, sizeof(line), "w");
     if (!out)
@@ -192,6 +193,8 @@ char *monitor_watch_summary(const struct monitor_watch *watch,
         count(out, switches, "switch", "switches");
     count(out, ports, "port", "ports");
     count(out, suspects, "suspect", "suspects");
+    if (snapshot->unseen_count)
+        count(out, snapshot->unseen_count, "gap", "gaps");
     if (snapshot->seconds)
         fprintf(out, ", rates over %.*fs", snapshot->seconds < 10, snapshot->seconds);
     fclose(out);

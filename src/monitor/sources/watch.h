@@ -30,14 +30,8 @@ struct monitor_snapshot *monitor_watch_read(const struct monitor_watch *watch,
 bool monitor_prometheus_read(const struct monitor_watch *watch, struct monitor_snapshot *snapshot,
                              const char *detailed);
 
-/* Whether Prometheus is asked for a counter of every port, however large the cluster. */
-bool monitor_is_in_outline(int counter);
-
 /* Names the hosts, ranks the ports, pairs the flows, and hides what `hosts` does not match. */
 void monitor_cluster_finish(struct monitor_snapshot *snapshot, const struct monitor_pattern *hosts);
-
-/* Gives each port that differs from its peers a suspicion and a reason. */
-void monitor_suspects_find(struct monitor_snapshot *snapshot);
 
 /* One line on the snapshot: its hosts, how many are down, and so on. The caller frees it. */
 char *monitor_watch_summary(const struct monitor_watch *watch,

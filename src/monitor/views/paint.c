@@ -153,10 +153,14 @@ static char *worst_suspect(const struct monitor_snapshot *snapshot, const struct
 {
     char label[2 * MONITOR_NAME];
 
-    monitor_each (struct monitor_port, port, &snapshot->ports)
-        if (port->reason && (host ? port->row.host == host : !port->row.host->hidden))
-            return monitor_format("Worst: %s %s: %s", port->row.host->name,
-                                  monitor_port_label(port, label, sizeof(label)), port->reason);
+    monitor_each (struct monitor_suspect, suspect, &snapshot->suspects) {
+        const struct monitor_host *its = suspect->row.host;
+
+        if (host ? !its || its == host : monitor_row_shown(&suspect->row))
+            return monitor_format("Worst: %s %s: %s", its ? its->name : "*",
+                                  monitor_suspect_label(suspect, label, sizeof(label)),
+                                  suspect->reason);
+    }
     return NULL;
 }
 
@@ -175,8 +179,9 @@ static char *remark(const struct monitor_screen *screen)
         return monitor_format("%s is down: %s", row->host->instance, row->host->problem);
     if (row && view == MONITOR_VIEW_HOSTS && (text = worst_suspect(snapshot, row->host)))
         return text;
-    if (row && (view == MONITOR_VIEW_PORTS || view == MONITOR_VIEW_SUSPECTS) &&
-        ((const struct monitor_port *)row)->reason)
+    if (row && view == MONITOR_VIEW_SUSPECTS)
+        return monitor_format("%s", ((const struct monitor_suspect *)row)->reason);
+    if (row && view == MONITOR_VIEW_PORTS && ((const struct monitor_port *)row)->reason)
         return monitor_format("%s", ((const struct monitor_port *)row)->reason);
     if (row && view != MONITOR_VIEW_HOSTS && *(text = monitor_view_trouble(snapshot, row)))
         return text;

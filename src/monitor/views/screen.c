@@ -123,7 +123,7 @@ static void open_selection(struct session *session)
     if (!screen->table.count || view == MONITOR_VIEW_PAIRS || view > MONITOR_VIEW_PROCESSES)
         return;
     const struct monitor_row *row = screen->table.lines[screen->cursor].row;
-    struct monitor_page next = {.has_host = true, .host = row->host->row.key};
+    struct monitor_page next = {.has_host = row->host, .host = row->host ? row->host->row.key : 0};
 
     if (view == MONITOR_VIEW_PROCESSES) {
         next.view = MONITOR_VIEW_QPS;

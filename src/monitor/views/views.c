@@ -111,13 +111,22 @@ static void add_port_label(struct builder *b, const struct monitor_port *port)
         port->reason;
 }
 
+const char *monitor_suspect_label(const struct monitor_suspect *suspect, char *out, size_t size)
+{
+    return suspect->extent == MONITOR_CLUSTER ? "*" : monitor_port_label(suspect->port, out, size);
+}
+
 static void suspect_line(struct builder *b, const void *item)
 {
-    const struct monitor_port *port = item;
+    const struct monitor_suspect *suspect = item;
+    char label[2 * MONITOR_NAME];
 
-    add_integer(b, "SCORE", 0, port->suspicion);
-    add_port_label(b, port);
-    monitor_table_text(b->table, "REASON", 0, port->reason);
+    add_integer(b, "SCORE", 0, suspect->score);
+    if (!b->scope->host && *suspect->port->row.host->instance)
+        monitor_table_text(b->table, "HOST", 0, suspect->row.host ? suspect->row.host->name : "*");
+    monitor_table_text(b->table, "PORT", 0, monitor_suspect_label(suspect, label, sizeof(label)))
+        ->alarm = true;
+    monitor_table_text(b->table, "REASON", 0, suspect->reason);
 }
 
 static void host_line(struct builder *b, const void *item)
@@ -155,13 +164,27 @@ static void port_line(struct builder *b, const void *item)
 
 static void pair_line(struct builder *b, const void *item)
 {
+    static const struct {
+        const char *title;
+        enum monitor_counter counter;
+        int expendable;
+    } columns[] = {{"RESENT/s", MONITOR_retransmitted_packets, 1},
+                   {"NAK/s", MONITOR_sequence_naks_received, 1},
+                   {"CNP/s", MONITOR_cnps_received, 2},
+                   {"DROP/s", MONITOR_tx_discards, 3}};
     const struct monitor_flow *pair = item;
 
     monitor_table_text(b->table, "FROM", 0, pair->src);
     monitor_table_text(b->table, "TO", 0, pair->dst);
     add_quantity(b, "TX b/s", 0, pair->row.rate[MONITOR_tx_bytes] * 8);
     add_quantity(b, "BYTES", 0, total_of(pair->row.total[MONITOR_tx_bytes]));
-    add_history(b, &pair->row, 1);
+    for (size_t i = 0; i < UTIL_COUNT(columns); i++) {
+        double rate = pair->row.rate[columns[i].counter];
+
+        add_quantity(b, columns[i].title, columns[i].expendable, rate)->alarm =
+            rate > 0 && columns[i].counter != MONITOR_cnps_received;
+    }
+    add_history(b, &pair->row, 4);
     monitor_table_text(b->table, "SOURCE", 2, monitor_source_names[pair->source]);
 }
 
@@ -223,10 +246,8 @@ static bool in_scope(const void *item, enum monitor_view view, const struct moni
         return !scope->host || !strcmp(pair->src, scope->host->name) ||
                !strcmp(pair->dst, scope->host->name);
     }
-    if (!monitor_row_shown(row) || (scope->host && row->host != scope->host))
+    if (!monitor_row_shown(row) || (scope->host && row->host && row->host != scope->host))
         return false;
-    if (view == MONITOR_VIEW_SUSPECTS)
-        return ((const struct monitor_port *)item)->reason;
     return view != MONITOR_VIEW_QPS || !scope->process ||
            same_owner(&((const struct monitor_qp *)item)->owner, scope->process);
 }
@@ -238,7 +259,7 @@ void monitor_view_build(struct monitor_table *table, enum monitor_view view,
         const struct monitor_rows *rows;
         void (*fill)(struct builder *, const void *);
     } views[MONITOR_VIEWS] = {
-        {&snapshot->ports, suspect_line},      {&snapshot->hosts, host_line},
+        {&snapshot->suspects, suspect_line},   {&snapshot->hosts, host_line},
         {&snapshot->ports, port_line},         {&snapshot->pairs, pair_line},
         {&snapshot->processes, process_line},  {&snapshot->qps, qp_line},
         {&snapshot->endpoints, endpoint_line},

@@ -47,5 +47,8 @@ void monitor_view_build(struct monitor_table *table, enum monitor_view view,
  */
 bool monitor_view_print(enum monitor_view view, const struct monitor_snapshot *snapshot, FILE *out);
 
+/* As monitor_port_label, or "*" for the whole cluster. */
+const char *monitor_suspect_label(const struct monitor_suspect *suspect, char *out, size_t size);
+
 /* Names the errors and congestion signs that a row has. The caller frees the text. */
 char *monitor_view_trouble(const struct monitor_snapshot *snapshot, const struct monitor_row *row);
