@@ -2,6 +2,7 @@
 #include "inspect/analysis/model.h"
 
 #define TIMER_BUDGET (512 * 1024)
+#define MISSING_BUDGET (512 * 1024)
 #define PORTS_TO_SOLVE 64
 
 struct inspect_analysis *inspect_analysis_new(bool with_pictures)
@@ -22,25 +23,12 @@ void inspect_analysis_see_frame(struct inspect_analysis *analysis, uint64_t time
     analysis->last_time = UTIL_MAX(analysis->last_time, time);
 }
 
-static void see_pause(struct inspect_analysis *analysis, const struct inspect_event *event)
+void inspect_analysis_use_taps(struct inspect_analysis *analysis, const struct inspect_taps *taps)
 {
-    const struct verbena_pause *pause = &event->frame->pause;
-    struct inspect_note note = {
-        .id = INSPECT_PAUSES, .frame = event->number, .other = pause->per_priority};
-
-    for (unsigned i = 0; i < 8; i++) {
-        if (pause->priorities >> i & 1 && pause->quanta[i]) {
-            note.value |= 1U << i;
-            note.amount += pause->quanta[i];
-        }
-    }
-    if (!note.value) /* it only resumes */
-        return;
-    analysis->pauses++;
-    inspect_timeline_add(analysis->timeline, INSPECT_SERIES_PAUSES,
-                         event->time - UTIL_MIN(event->time, analysis->origin), 1);
-    if ((note.path = inspect_path_of(analysis, event)))
-        inspect_note(analysis, note)->value |= note.value;
+    analysis->taps = taps;
+    analysis->missing_budget = MISSING_BUDGET;
+    if (analysis->with_pictures && taps->count > 1)
+        analysis->tap_frames = inspect_new(sizeof(uint32_t) * INSPECT_HISTORY * taps->count);
 }
 
 static void see_any(struct inspect_analysis *analysis, const struct inspect_event *event,
@@ -69,21 +57,32 @@ static void see_any(struct inspect_analysis *analysis, const struct inspect_even
     inspect_note(analysis, note);
 }
 
+void inspect_count_mark(struct inspect_analysis *analysis, struct inspect_flow *flow,
+                        const struct inspect_event *event)
+{
+    inspect_count(analysis, flow, INSPECT_CE_MARKS, 1, event->time);
+    inspect_note(analysis, (struct inspect_note){
+                               .id = INSPECT_CONGESTION, .flow = flow, .frame = event->number});
+}
+
 static void see_route(struct inspect_analysis *analysis, const struct inspect_event *event,
                       struct inspect_flow *flow)
 {
     const struct verbena_frame *frame = event->frame;
+    const struct inspect_transit *transit = analysis->transit;
 
-    if (!flow->has_dscp &&
+    if (UTIL_UNLIKELY(!flow->has_dscp) &&
         (frame->protocol != VERBENA_PROTOCOL_IB || frame->layers & VERBENA_LAYER_GRH)) {
         flow->has_dscp = true;
-        flow->dscp = frame->route.traffic_class >> 2;
+        flow->dscp = (transit ? transit->at[0].traffic_class : frame->route.traffic_class) >> 2;
     }
-    if ((frame->route.traffic_class & 3) == 3 || (event->packet && event->packet->ib.fecn)) {
-        inspect_count(analysis, flow, INSPECT_CE_MARKS, 1, event->time);
-        inspect_note(analysis, (struct inspect_note){
-                                   .id = INSPECT_CONGESTION, .flow = flow, .frame = event->number});
+    if (frame->layers & (VERBENA_LAYER_VLAN | VERBENA_LAYER_LRH) && !flow->has_priority) {
+        flow->has_priority = true;
+        flow->priority =
+            frame->layers & VERBENA_LAYER_LRH ? frame->lrh.service_level : frame->priority;
     }
+    if (inspect_is_marked(analysis, event))
+        inspect_count_mark(analysis, flow, event);
 }
 
 /* Notes a UDP source port that would make the ICRC hold. Chance gives one in 65,536 damaged
@@ -118,7 +117,7 @@ static void remember_damaged(struct inspect_flow *flow, const struct verbena_ib 
     const struct verbena_opcode *opcode = &verbena_opcodes[ib->opcode];
 
     if (opcode->flags & VERBENA_REQUEST && flow->requests.started)
-        inspect_ranges_remember(&flow->requests.glimpsed,
+        inspect_ranges_remember(&flow->requests.indirect,
                                 inspect_unwrap(ib->psn, flow->requests.next));
     else if (opcode->kind == VERBENA_KIND_READ_RESPONSE && flow->responses.started)
         inspect_ranges_remember(&flow->responses.damaged,
@@ -149,12 +148,37 @@ static void see_damaged(struct inspect_analysis *analysis, const struct inspect_
         flow->counts[INSPECT_PACKETS]++;
         flow->counts[INSPECT_ICRC_ERRORS]++;
         remember_damaged(flow, ib);
-        inspect_extend_ladders(analysis, inspect_history_add(analysis->history, key, &step));
+
+        const struct inspect_step *kept = inspect_history_add(analysis->history, key, &step);
+
+        if (analysis->taps)
+            inspect_see_hops(analysis, event, kept);
+        inspect_extend_ladders(analysis, kept);
     }
     analysis->totals[INSPECT_ICRC_ERRORS]++;
     inspect_note(analysis,
                  (struct inspect_note){
                      .id = INSPECT_CORRUPTION, .flow = flow, .path = path, .frame = event->number});
+}
+
+static uint16_t port_of(const struct verbena_cm *cm)
+{
+    return verbena_cm_service_is_ip(cm->service_id) ? (uint16_t)cm->service_id : 0;
+}
+
+static void time_handshake(struct inspect_analysis *analysis, const struct verbena_cm *cm,
+                           const struct inspect_step *step)
+{
+    struct inspect_path *path = step->flow->path;
+
+    if (cm->mad.attribute == VERBENA_CM_REQ)
+        inspect_begin_connect(analysis, step, cm->local_id, port_of(cm));
+    else if (cm->mad.attribute == VERBENA_CM_REP)
+        inspect_continue_connect(analysis, step, path->reverse, cm->remote_id, false);
+    else if (cm->mad.attribute == VERBENA_CM_RTU)
+        inspect_continue_connect(analysis, step, path, cm->local_id, true);
+    else if (cm->mad.attribute == VERBENA_CM_DREQ)
+        path->disconnect_time = path->reverse->disconnect_time = step->time;
 }
 
 static void see_cm(struct inspect_analysis *analysis, const struct inspect_event *event,
@@ -165,14 +189,18 @@ static void see_cm(struct inspect_analysis *analysis, const struct inspect_event
 
     if (event->handshake)
         inspect_see_handshake(analysis, event);
+    if (!event->sample)
+        time_handshake(analysis, cm, step);
     if (cm->mad.attribute == VERBENA_CM_REJ) {
         note.id = INSPECT_REJECTED;
         note.value = cm->reason;
         inspect_note(analysis, note);
     } else if (event->repeats_request && !event->sample) {
         step->resent = true;
+        if (step->flow->missing)
+            inspect_missing_resent(analysis, step, true);
         note.id = INSPECT_CM_REPEATED;
-        note.value = verbena_cm_service_is_ip(cm->service_id) ? (uint16_t)cm->service_id : 0;
+        note.value = port_of(cm);
         inspect_note(analysis, note);
     }
 }
@@ -254,7 +282,7 @@ static void see_packet(struct inspect_analysis *analysis, const struct inspect_e
         .length = ib->payload_length,
         .opcode = ib->opcode,
         .detail = event->is_cm ? (uint8_t)event->mad->mad.attribute : ib->syndrome,
-        .marked = (event->frame->route.traffic_class & 3) == 3,
+        .marked = inspect_is_marked(analysis, event),
     };
     enum inspect_copy copy =
         event->sample ? INSPECT_ORIGINAL : inspect_judge_copy(analysis, event, key, &step);
@@ -265,8 +293,11 @@ static void see_packet(struct inspect_analysis *analysis, const struct inspect_e
                      (struct inspect_note){
                          .id = INSPECT_DOUBLED, .flow = flow, .frame = event->number, .amount = 1});
     }
-    if (copy != INSPECT_ORIGINAL)
+    if (copy != INSPECT_ORIGINAL) {
+        if (flow->missing)
+            inspect_missing_copied(analysis, &step);
         return;
+    }
 
     struct inspect_step *kept = inspect_history_add(analysis->history, key, &step);
 
@@ -277,7 +308,11 @@ static void see_packet(struct inspect_analysis *analysis, const struct inspect_e
         inspect_note(analysis, (struct inspect_note){
                                    .id = INSPECT_CORRUPTION, .flow = flow, .frame = event->number});
     }
+    if (analysis->taps)
+        inspect_see_hops(analysis, event, kept);
     see_original(analysis, event, kept);
+    if (analysis->transit)
+        inspect_add_missing(analysis, kept);
     kept->causes = flow->path->causes;
     inspect_extend_ladders(analysis, kept);
 }
@@ -312,11 +347,14 @@ void inspect_analysis_see(struct inspect_analysis *analysis, const struct inspec
     analysis->last_rdma_time = UTIL_MAX(analysis->last_rdma_time, event->time);
     analysis->totals[INSPECT_PACKETS] += inspect_event_is_rdma(event);
     if (event->type == INSPECT_PAUSE) {
-        see_pause(analysis, event);
+        inspect_see_pause(analysis, event);
         return;
     }
-    if (packet && UTIL_UNLIKELY(packet->icrc != VERBENA_CHECK_GOOD) && see_stray(analysis, event))
-        return;
+    if (packet && UTIL_UNLIKELY(packet->icrc != VERBENA_CHECK_GOOD)) {
+        analysis->crc_unchecked += packet->icrc == VERBENA_CHECK_UNKNOWN;
+        if (see_stray(analysis, event))
+            return;
+    }
 
     struct inspect_flow *flow = inspect_flow_of(analysis, event);
 
@@ -337,15 +375,31 @@ void inspect_analysis_see(struct inspect_analysis *analysis, const struct inspec
     inspect_see_iwarp(analysis, event, flow);
 }
 
+void inspect_analysis_see_transit(struct inspect_analysis *analysis,
+                                  const struct inspect_event *event,
+                                  const struct inspect_transit *transit)
+{
+    for (unsigned i = 0; transit && i < transit->count; i++)
+        analysis->tap_counts[transit->at[i].tap].packets += inspect_event_is_rdma(event);
+    analysis->transit = transit;
+    inspect_analysis_see(analysis, event);
+    analysis->transit = NULL;
+}
+
 static void free_flow(struct inspect_flow *flow)
 {
+    for (struct inspect_part *part = flow->parts, *next; part; part = next) {
+        next = part->next;
+        free(part);
+    }
+    free(flow->missing);
     free(flow->sizes.buckets);
     free(flow->latencies.buckets);
     free(flow->timeline);
     free(flow->requests.timers.items);
     inspect_ranges_clear(&flow->requests.holes);
     inspect_ranges_clear(&flow->responses.holes);
-    inspect_ranges_clear(&flow->requests.glimpsed);
+    inspect_ranges_clear(&flow->requests.indirect);
     inspect_ranges_clear(&flow->responses.damaged);
     free(flow);
 }
@@ -357,6 +411,15 @@ static void free_path(struct inspect_path *path)
         free(finding->frames);
         free(finding);
     }
+    for (struct inspect_hop *hop = path->hops, *next; hop; hop = next) {
+        next = hop->next;
+        for (size_t i = 0; i < INSPECT_COVERAGES; i++)
+            for (size_t k = 0; k < INSPECT_EVIDENCES; k++)
+                free(hop->absences[i][k]);
+        free(hop->delays.buckets);
+        free(hop);
+    }
+    free(path->pausing);
     free(path);
 }
 
@@ -376,6 +439,11 @@ void inspect_analysis_free(struct inspect_analysis *analysis)
     util_table_clear(&analysis->paths_by_key);
     util_table_clear(&analysis->flows_by_key);
     util_table_clear(&analysis->flows_by_port);
+    util_table_for_each (slot, &analysis->connecting)
+        free(slot->value);
+    util_table_clear(&analysis->connecting);
+    free(analysis->hops.items);
+    free(analysis->tap_frames);
     free(analysis->history);
     free(analysis->timeline);
     free(analysis);

@@ -34,6 +34,12 @@ static void compare_directions(struct inspect_analysis *analysis, struct inspect
         note.other = peer->dscp;
         inspect_note(analysis, note);
     }
+    if (flow->has_priority && peer->has_priority && flow->priority != peer->priority) {
+        note.id = INSPECT_PRIORITY_MISMATCH;
+        note.value = flow->priority;
+        note.other = peer->priority;
+        inspect_note(analysis, note);
+    }
     /* A packet larger than the other side's full ones shows a larger MTU just as well. */
     if ((flow->mtu && peer->largest > flow->mtu) || (peer->mtu && flow->largest > peer->mtu)) {
         note.id = INSPECT_MTU_MISMATCH;
@@ -111,28 +117,44 @@ static void suspect_mirror(struct inspect_path *path)
     }
 }
 
-#define ORDER(a, b) (((a) > (b)) - ((a) < (b)))
-
 static int by_traffic(const void *left, const void *right)
 {
     const struct inspect_flow *a = *(void *const *)left, *b = *(void *const *)right;
     uint64_t a_bytes = connection_count(a, INSPECT_PAYLOAD_BYTES);
     uint64_t b_bytes = connection_count(b, INSPECT_PAYLOAD_BYTES);
 
-    return ORDER(b_bytes, a_bytes) ?: ORDER(a->index, b->index);
+    return INSPECT_ORDER(b_bytes, a_bytes) ?: INSPECT_ORDER(a->index, b->index);
 }
 
 static int by_badness(const void *left, const void *right)
 {
     const struct inspect_finding *a = *(void *const *)left, *b = *(void *const *)right;
 
-    return ORDER(a->id, b->id) ?: ORDER(b->occurrences, a->occurrences) ?: ORDER(a->path->key, b->path->key);
+    return INSPECT_ORDER(b->severity, a->severity) ?: INSPECT_ORDER(a->id, b->id) ?: INSPECT_ORDER(b->occurrences, a->occurrences) ?: INSPECT_ORDER(a->path->key, b->path->key);
+}
+
+static int by_loss(const void *left, const void *right)
+{
+    const struct inspect_hop *a = *(void *const *)left, *b = *(void *const *)right;
+
+    return INSPECT_ORDER(b->lost, a->lost) ?: INSPECT_ORDER(a->path->key, b->path->key) ?: INSPECT_ORDER(a->from, b->from) ?: INSPECT_ORDER(a->to, b->to);
 }
 
 static void sort(struct inspect_list *list, int (*compare)(const void *, const void *))
 {
     if (list->count)
         qsort(list->items, list->count, sizeof(*list->items), compare);
+}
+
+void inspect_analysis_note_no_rdma(struct inspect_analysis *analysis,
+                                   const struct inspect_census *census)
+{
+    struct inspect_path *nowhere = inspect_path_of(analysis, &(struct inspect_event){0});
+
+    analysis->census = census;
+    if (nowhere)
+        inspect_note(analysis, (struct inspect_note){.id = INSPECT_NO_RDMA, .path = nowhere})
+            ->host = NULL;
 }
 
 void inspect_analysis_finish(struct inspect_analysis *analysis)
@@ -145,18 +167,26 @@ void inspect_analysis_finish(struct inspect_analysis *analysis)
         suspect_mirror(paths[i]);
     }
     /* Each direction's judgment reads the other's state, which ending it clears. */
-    for (size_t i = 0; i < analysis->flows.count; i++)
+    for (size_t i = 0; i < analysis->flows.count; i++) {
+        inspect_end_missing(analysis, flows[i]);
+        inspect_end_wait(analysis, flows[i]);
         inspect_judge_responses(analysis, flows[i]);
+    }
     for (size_t i = 0; i < analysis->flows.count; i++) {
         inspect_end_requests(analysis, flows[i]);
         inspect_settle_copies(analysis, flows[i]);
         judge_flow(analysis, flows[i]);
     }
     find_shared_ports(analysis);
+    inspect_judge_hops(analysis);
+    inspect_find_stragglers(analysis);
+    inspect_judge_pauses(analysis);
     for (size_t i = 0; i < analysis->paths.count; i++)
         for (struct inspect_finding *finding = paths[i]->findings; finding; finding = finding->next)
             if (finding->occurrences)
                 inspect_list_add(&analysis->findings, finding);
+    inspect_weigh_findings(analysis);
+    sort(&analysis->hops, by_loss);
     sort(&analysis->connections, by_traffic);
     sort(&analysis->findings, by_badness);
 }

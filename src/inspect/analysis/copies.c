@@ -59,6 +59,18 @@ static void count_original(struct inspect_analysis *analysis, struct inspect_pat
     path->last_id = id;
 }
 
+/* A switch marks a packet between the two copies that its mirror makes. */
+static enum inspect_copy keep_mark(struct inspect_analysis *analysis,
+                                   const struct inspect_event *event, struct inspect_step *original,
+                                   const struct inspect_step *copy, enum inspect_copy verdict)
+{
+    if (copy->marked && !original->marked && !copy->damaged) {
+        original->marked = true;
+        inspect_count_mark(analysis, copy->flow, event);
+    }
+    return verdict;
+}
+
 enum inspect_copy inspect_judge_copy(struct inspect_analysis *analysis,
                                      const struct inspect_event *event, uint64_t key,
                                      struct inspect_step *step)
@@ -102,7 +114,7 @@ enum inspect_copy inspect_judge_copy(struct inspect_analysis *analysis,
 
     if (proven || doubled || (cnp && apart <= FASTEST_CNP && !none_doubled) ||
         ((!opcode || opcode->flags & VERBENA_REQUEST) && apart <= FASTEST_RESEND))
-        return INSPECT_COPY;
+        return keep_mark(analysis, event, twin, step, INSPECT_COPY);
     if (step->flow->undecided.packets == UINT8_MAX ||
         (path->doubling.originals >= SAMPLE_ENOUGH &&
          4 * path->doubling.copies < path->doubling.originals))
@@ -122,7 +134,7 @@ enum inspect_copy inspect_judge_copy(struct inspect_analysis *analysis,
     undecided->naks += type == VERBENA_AETH_NAK;
     undecided->rnr_naks += type == VERBENA_AETH_RNR;
     undecided->cnps += cnp;
-    return INSPECT_UNDECIDED;
+    return keep_mark(analysis, event, twin, step, INSPECT_UNDECIDED);
 }
 
 /* A repeat joins the finding that its original has made. */
@@ -152,7 +164,8 @@ void inspect_settle_copies(struct inspect_analysis *analysis, struct inspect_flo
             inspect_count(analysis, flow, INSPECT_CAPTURE_DUPLICATES, undecided->packets, 0);
         note.id = INSPECT_DOUBLED;
         note.amount = undecided->packets;
-        inspect_note(analysis, note)->occurrences += undecided->packets - 1U;
+        note.count = undecided->packets;
+        inspect_note(analysis, note);
         return;
     }
     flow->counts[INSPECT_PACKETS] += tcp ? 0 : undecided->packets;

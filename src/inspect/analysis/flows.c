@@ -93,6 +93,16 @@ struct inspect_flow *inspect_known_flow(struct inspect_analysis *analysis,
                                                             destination_of(event), !event->packet));
 }
 
+/* Past a router, which lowers the hop limit from its usual values, the address is the router's. */
+static void learn_source_mac(struct inspect_path *path, const struct verbena_frame *frame)
+{
+    unsigned limit = frame->route.hop_limit;
+
+    if (frame->source_mac &&
+        (limit == 64 || limit == 128 || limit == 255 || frame->protocol == VERBENA_PROTOCOL_ROCEV1))
+        memcpy(path->source_mac, frame->source_mac, sizeof(path->source_mac));
+}
+
 struct inspect_flow *inspect_flow_of(struct inspect_analysis *analysis,
                                      const struct inspect_event *event)
 {
@@ -107,6 +117,7 @@ struct inspect_flow *inspect_flow_of(struct inspect_analysis *analysis,
     bool tcp = !event->packet;
 
     flow = add_flow(analysis, path, event->frame->protocol, source, destination);
+    learn_source_mac(path, event->frame);
     if (source != NO_SOURCE) {
         struct inspect_flow *peer = util_table_get(
             &analysis->flows_by_key, flow_key(path->reverse->key, destination, source, tcp));

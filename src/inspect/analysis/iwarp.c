@@ -15,6 +15,10 @@ static void see_tcp(struct inspect_analysis *analysis, const struct inspect_even
         note.id = news->missed ? INSPECT_STREAM_GAPS : INSPECT_DOUBLED;
         note.amount = news->missed ? news->missed : 1;
         analysis->tcp_duplicates += !news->missed;
+        flow->uncaptured_bytes += news->missed;
+        flow->stream_bytes += news->missed;
+        if (flow->missing && !news->missed)
+            inspect_missing_copied(analysis, step);
         inspect_note(analysis, note);
         return;
     }
@@ -23,12 +27,25 @@ static void see_tcp(struct inspect_analysis *analysis, const struct inspect_even
     step->causes = flow->path->causes;
     step->resent = news->repeated || news->after_loss;
     step = inspect_history_add(analysis->history, key, step);
+    flow->stream_bytes += news->repeated ? 0 : step->length;
+    if (analysis->taps)
+        inspect_see_hops(analysis, event, step);
+    if (flow->missing && step->resent)
+        inspect_missing_resent(analysis, step, true);
+    if (analysis->transit)
+        inspect_add_missing(analysis, step);
     note.earlier_frame = news->hole_frame;
     if (step->resent) {
         note.id = INSPECT_TCP_LOSS;
-        if (news->repeated)
-            note.earlier_frame =
-                inspect_frame_of(analysis, flow, step->sequence, false, step->frame);
+
+        const struct inspect_step *original =
+            news->repeated ? inspect_step_of(analysis, flow, step->sequence, false, step->frame)
+                           : NULL;
+
+        if (original) {
+            note.earlier_frame = original->frame;
+            note.cost = inspect_elapsed(original->time, step->time);
+        }
         inspect_count(analysis, flow, INSPECT_RETRANSMITTED, 1, step->time);
         inspect_extend_ladders(analysis, step);
         inspect_note(analysis, note);
@@ -42,8 +59,14 @@ static void see_tcp(struct inspect_analysis *analysis, const struct inspect_even
 
 /* Reads and atomics are answered in order, and nothing else is answered at all. */
 static void time_request(struct inspect_analysis *analysis, struct inspect_flow *flow,
-                         uint64_t time)
+                         const struct inspect_event *event)
 {
+    uint64_t time = inspect_departure(analysis, event->time);
+
+    if (!flow->requests.timers.count) {
+        flow->requests.waiting_since = event->time;
+        flow->requests.waiting_frame = event->number;
+    }
     /* One untimed request would shift every later answer, so timing ends with it. */
     flow->requests.untimed =
         flow->requests.untimed ||
@@ -83,12 +106,12 @@ static void see_message(struct inspect_analysis *analysis, const struct inspect_
         inspect_histogram_add(&flow->sizes, segment->opcode == VERBENA_RDMAP_READ_REQUEST
                                                 ? segment->read.size
                                                 : sizeof(uint64_t));
-        time_request(analysis, flow, event->time);
+        time_request(analysis, flow, event);
         break;
     case VERBENA_RDMAP_READ_RESPONSE:
     case VERBENA_RDMAP_ATOMIC_RESPONSE:
         if (flow->peer)
-            time_response(flow->peer, event->time);
+            time_response(flow->peer, inspect_arrival(analysis, event->time));
         break;
     case VERBENA_RDMAP_TERMINATE:
         inspect_note(analysis, (struct inspect_note){.id = INSPECT_TERMINATE,
@@ -133,6 +156,13 @@ void inspect_see_iwarp(struct inspect_analysis *analysis, const struct inspect_e
         step.kind = INSPECT_STEP_TCP;
         step.sequence = event->frame->tcp.sequence;
         step.length = event->frame->length;
+        if (event->frame->tcp.flags & (VERBENA_TCP_FIN | VERBENA_TCP_RST) && flow->peer &&
+            !flow->close_time)
+            flow->close_time = flow->peer->close_time = event->time;
+        step.marked = inspect_is_marked(analysis, event);
+        if (flow->peer && flow->peer->missing && event->frame->tcp.flags & VERBENA_TCP_ACK &&
+            !event->tcp->missed)
+            inspect_missing_acknowledged(analysis, flow->peer, event->frame->tcp.acknowledgment);
         if (step.length)
             see_tcp(analysis, event, &step);
         if (event->tcp->missed && flow->peer) /* requests and answers no longer line up */
@@ -145,15 +175,29 @@ void inspect_see_iwarp(struct inspect_analysis *analysis, const struct inspect_e
         step.opcode = event->mpa->reply;
         step.detail = event->mpa->reply && event->mpa->rejected;
         flow->service_port = event->mpa->reply ? flow->source : flow->destination;
+        if (event->mpa->reply)
+            inspect_continue_connect(analysis, &step, flow->path->reverse, flow->destination, true);
+        else
+            inspect_begin_connect(analysis, &step, flow->source, flow->service_port);
     } else {
         step.kind = INSPECT_STEP_SEGMENT;
         step.opcode = event->segment->opcode;
         step.sequence = event->segment->msn;
         step.length = event->segment->payload_length;
         step.damaged = event->fpdu->check == VERBENA_CHECK_BAD;
+        analysis->crc_unchecked += event->fpdu->check == VERBENA_CHECK_UNKNOWN;
+        if (flow->peer && (step.opcode == VERBENA_RDMAP_READ_RESPONSE ||
+                           step.opcode == VERBENA_RDMAP_ATOMIC_RESPONSE)) {
+            inspect_see_long_wait(analysis, flow->peer, &step);
+            flow->peer->requests.waiting_since = step.time;
+        }
     }
-    if (analysis->with_pictures)
-        inspect_extend_ladders(analysis, inspect_history_add(analysis->history, 0, &step));
+    if (analysis->with_pictures) {
+        const struct inspect_step *kept = inspect_history_add(analysis->history, 0, &step);
+
+        inspect_keep_tap_frames(analysis, kept);
+        inspect_extend_ladders(analysis, kept);
+    }
     if (event->segment)
         see_segment(analysis, event, flow);
     else if (step.detail)

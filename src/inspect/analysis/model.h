@@ -10,12 +10,13 @@
 #include "inspect/analysis/ranges.h"
 #include "inspect/analysis/timeline.h"
 #include "inspect/analysis/timers.h"
-#include "inspect/decode/event.h"
+#include "inspect/taps/taps.h"
 
 #define INSPECT_FLOWS_MAX 500000
 #define INSPECT_FINDING_FRAMES 64
 #define INSPECT_LADDERS_MAX 200
 #define INSPECT_LADDER_STEPS 28
+#define INSPECT_WORST_FLOWS 3
 
 enum inspect_count {
     INSPECT_PACKETS,
@@ -63,23 +64,33 @@ enum inspect_finding_id {
     INSPECT_REMOTE_ERROR,
     INSPECT_TERMINATE,
     INSPECT_CORRUPTION,
+    INSPECT_STALL,
+    INSPECT_LOST_BETWEEN,
     INSPECT_FABRIC_LOSS,
     INSPECT_READ_LOSS,
     INSPECT_TIMEOUT,
     INSPECT_TCP_LOSS,
     INSPECT_SWITCH_DROPS,
     INSPECT_RNR,
+    INSPECT_STRAGGLER,
     INSPECT_REJECTED,
     INSPECT_CM_REPEATED,
+    INSPECT_SLOW_CONNECT,
     INSPECT_MALFORMED,
     INSPECT_MTU_MISMATCH,
     INSPECT_DSCP_MISMATCH,
+    INSPECT_PRIORITY_MISMATCH,
     INSPECT_PAUSES,
     INSPECT_CONGESTION,
     INSPECT_CNP,
     INSPECT_SHARED_PORT,
+    INSPECT_NO_RDMA,
     INSPECT_REWRITING_MIRROR,
+    INSPECT_MARKED_BETWEEN,
+    INSPECT_REWRITTEN_BETWEEN,
+    INSPECT_UNSEEN_BETWEEN,
     INSPECT_CAPTURE_LOSS,
+    INSPECT_MISSED_BY_TAP,
     INSPECT_STREAM_GAPS,
     INSPECT_SEQUENCE_GAPS,
     INSPECT_DOUBLED,
@@ -96,16 +107,79 @@ struct inspect_ladder {
     struct inspect_flow *flow;
     unsigned count;
     struct inspect_step steps[INSPECT_LADDER_STEPS];
+    uint32_t tap_frames[]; /* for each step, as in struct inspect_analysis */
+};
+
+/* Where a lost packet was, as far as one capture point tells. */
+enum inspect_side_of_loss {
+    INSPECT_SIDE_UNKNOWN,
+    INSPECT_SIDE_PASSED,
+    INSPECT_SIDE_ABSENT,
+};
+
+enum inspect_rewritten_field {
+    INSPECT_FIELD_DSCP,
+    INSPECT_FIELD_ECN,
+    INSPECT_FIELD_PRIORITY,
+};
+
+/* One flow's part in a finding. */
+struct inspect_part {
+    struct inspect_part *next; /* of the flow */
+    struct inspect_flow *flow;
+    struct inspect_finding *finding;
+    uint64_t occurrences, cost;
+};
+
+/* Packets that did not show at the end of a hop, and are not known to have arrived. */
+struct inspect_absences {
+    uint64_t count;
+    struct inspect_flow *flow; /* the first one's */
+    uint64_t frames[INSPECT_FINDING_FRAMES];
+};
+
+enum inspect_evidence {
+    INSPECT_RESENT,         /* the transport shows that it did not arrive */
+    INSPECT_UNACKNOWLEDGED, /* its service has no way to tell */
+    INSPECT_NO_EVIDENCE,
+    INSPECT_EVIDENCES,
+};
+
+/* A path's way from one tap to the next. With `from` equal to `to`, it stands for that tap. */
+struct inspect_hop {
+    struct inspect_hop *next; /* on its path */
+    struct inspect_path *path;
+    uint8_t from, to;
+    bool bypassed; /* flows that `to` never saw were delivered */
+    uint64_t packets, lost, marked, rewritten, damaged;
+    struct inspect_histogram delays;
+    struct inspect_absences *absences[INSPECT_COVERAGES][INSPECT_EVIDENCES];
+    struct inspect_finding *losses; /* once one is suspected */
+};
+
+struct inspect_tap_counts {
+    uint64_t packets, missed;
+    bool
+        bypassed[INSPECT_COVERAGES]; /* packets were delivered before its start, or after its end */
 };
 
 /* All occurrences of one kind of trouble on one path. */
 struct inspect_finding {
     struct inspect_finding *next; /* on its path */
     struct inspect_path *path;
+    struct inspect_hop *hop; /* or NULL */
     enum inspect_finding_id id;
     uint32_t flows;
     uint64_t occurrences;
     uint64_t amount; /* PSNs, bytes or nanoseconds, by the kind */
+    uint64_t cost;   /* nanoseconds that senders waited; 0 if that is unknown */
+
+    /* Made by inspect_analysis_finish. */
+    const struct in6_addr *host; /* that it is filed under; NULL for the capture */
+    enum inspect_severity severity;
+    uint64_t out_of; /* the packets, or for pauses the time, that it is a share of; or 0 */
+    const struct inspect_part *worst[INSPECT_WORST_FLOWS];
+    uint32_t ports, other_ports; /* the path's source ports that have a part in a loss, and none */
 
     /* The first occurrence. */
     struct inspect_flow *flow; /* or NULL */
@@ -129,6 +203,7 @@ struct inspect_path {
     struct in6_addr source, destination;
     uint64_t key;
     uint64_t packets;
+    uint64_t originals; /* without copies; counted at the end */
     uint64_t good_icrcs, bad_icrcs;
     struct inspect_doubling doubling; /* of late */
     uint32_t flows;                   /* connected ones */
@@ -141,6 +216,10 @@ struct inspect_path {
     uint16_t causes;
     uint16_t solved_ports; /* failing ICRCs that would hold with another UDP source port */
     uint16_t true_port;    /* the first one's */
+    struct inspect_hop *hops;
+    struct inspect_pausing *pausing;
+    uint64_t disconnect_time; /* of the latest DREQ */
+    uint8_t source_mac[6];    /* 0 unless no router lies between the source and the capture */
 };
 
 /* PSNs are unwrapped: they go on counting past 2^24. */
@@ -155,10 +234,13 @@ struct inspect_requests {
     uint64_t last_time;
     uint64_t fresh_frame; /* of the latest new request */
     uint64_t run_frame;
-    uint64_t rnr_time;
+    uint64_t nak_time;
     uint64_t message_time;
+    uint64_t waiting_since, waiting_frame; /* the latest progress of what awaits an answer */
+    int64_t run_end;                       /* after the PSNs that the latest resend takes */
+    uint32_t message_left;                 /* bytes of a Write that are still to come */
     struct inspect_ranges holes;
-    struct inspect_ranges glimpsed; /* PSNs seen only in a damaged packet or a Read response */
+    struct inspect_ranges indirect; /* PSNs seen only in a damaged packet or a Read response */
     struct inspect_timers timers;
     /* Packets that have just filled holes unasked: the next shows whether they began a resend. */
     uint64_t late_frame, late_overtaker;
@@ -171,6 +253,7 @@ struct inspect_requests {
     bool guessed;    /* how many PSNs a Read took */
     bool unsized;    /* the latest new request is a Read whose length was cut off */
     bool in_message; /* whose packets have all been seen so far */
+    bool open;       /* the latest new packet was not the last of its message */
     bool nak_pending;
     bool nak_is_rnr;
     bool untimed; /* iWARP */
@@ -181,8 +264,11 @@ struct inspect_responses {
     uint64_t frame;                /* that answered it */
     struct inspect_ranges holes;   /* among Read responses */
     struct inspect_ranges damaged; /* Read responses with a bad ICRC */
+    uint64_t last_frame, last_time;
+    int64_t counted; /* the holes before it have been counted as lost */
     bool started;
     bool in_read;
+    bool refused;   /* the latest response was a NAK */
     bool after_rnr; /* the latest response was an RNR NAK */
 };
 
@@ -205,7 +291,9 @@ struct inspect_flow {
     uint8_t votes;        /* for a pairing by sequence or port */
     uint8_t upper;        /* enum inspect_upper_protocol */
     uint8_t dscp;
+    uint8_t priority; /* of the VLAN tag, or InfiniBand's service level */
     bool has_dscp;
+    bool has_priority;
     bool has_service;
     bool management;
     bool sampled;
@@ -217,11 +305,18 @@ struct inspect_flow {
     uint16_t mtu; /* as full packets show it */
     uint16_t agreed_mtu;
     uint32_t largest;  /* payload */
-    uint32_t findings; /* those that count this flow, by id */
+    uint64_t findings; /* those that count this flow, by id */
+    struct inspect_part *parts;
+    const struct inspect_route *route;
+    struct inspect_missing *missing; /* what a tap lacks, until it is judged */
 
     uint64_t first_frame, mtu_frame;
     uint64_t first_time, last_time;
+    uint64_t close_time; /* of TCP: when either end sent a FIN or a reset */
     uint64_t rnr_wait;
+    uint64_t uncaptured_bytes;     /* delivered, by estimate */
+    uint64_t unacknowledged_bytes; /* captured */
+    uint64_t stream_bytes;         /* of TCP, each once */
     uint64_t counts[INSPECT_COUNTS];
     uint64_t operations[INSPECT_OPERATIONS];
     struct inspect_histogram sizes, latencies;
@@ -247,7 +342,8 @@ struct inspect_analysis {
     uint64_t totals[INSPECT_COUNTS];
     uint64_t pauses;
     uint64_t tcp_duplicates;
-    uint64_t untracked; /* packets of flows past INSPECT_FLOWS_MAX */
+    uint64_t crc_unchecked; /* packets that are cut short, or have no CRC */
+    uint64_t untracked;     /* packets of flows past INSPECT_FLOWS_MAX */
     struct inspect_doubling doubling;
     struct inspect_timeline *timeline;
 
@@ -257,6 +353,17 @@ struct inspect_analysis {
     unsigned timelines;
     size_t timer_budget;
     struct inspect_history *history;
+    struct util_table connecting; /* when each unfinished handshake began */
+
+    const struct inspect_census *census; /* if there is no RDMA */
+
+    /* With one tap in one file, these are NULL. */
+    const struct inspect_taps *taps;
+    const struct inspect_transit *transit; /* of the event that is being seen */
+    uint32_t *tap_frames; /* for each step of the history, its frame at each tap, or 0 */
+    struct inspect_tap_counts tap_counts[INSPECT_TAPS_MAX];
+    struct inspect_list hops;
+    size_t missing_budget;
 
     /* Made by inspect_analysis_finish. */
     struct inspect_list connections; /* the flow that began each, busiest first */
@@ -267,12 +374,24 @@ struct inspect_analysis {
 struct inspect_analysis *inspect_analysis_new(bool with_pictures);
 void inspect_analysis_see_frame(struct inspect_analysis *analysis, uint64_t time);
 void inspect_analysis_see(struct inspect_analysis *analysis, const struct inspect_event *event);
+/* For a merged capture: the first once, and then the second in place of inspect_analysis_see. */
+void inspect_analysis_use_taps(struct inspect_analysis *analysis, const struct inspect_taps *taps);
+void inspect_analysis_see_transit(struct inspect_analysis *analysis,
+                                  const struct inspect_event *event,
+                                  const struct inspect_transit *transit);
 void inspect_analysis_free(struct inspect_analysis *analysis);
 
 /* conclusions.c */
+/* The census must outlive the analysis. */
+void inspect_analysis_note_no_rdma(struct inspect_analysis *analysis,
+                                   const struct inspect_census *census);
 void inspect_analysis_finish(struct inspect_analysis *analysis);
 
 /* The rest is for the files of this folder. */
+
+/* analysis.c */
+void inspect_count_mark(struct inspect_analysis *analysis, struct inspect_flow *flow,
+                        const struct inspect_event *event);
 
 /* flows.c. Past INSPECT_FLOWS_MAX they return NULL for what is new. */
 struct inspect_path *inspect_path_of(struct inspect_analysis *analysis,
@@ -323,21 +442,71 @@ void inspect_end_responses(struct inspect_analysis *analysis, struct inspect_flo
 void inspect_see_iwarp(struct inspect_analysis *analysis, const struct inspect_event *event,
                        struct inspect_flow *flow);
 
+/* hops.c: what became of a packet between taps. `step` is in the history. */
+void inspect_see_hops(struct inspect_analysis *analysis, const struct inspect_event *event,
+                      const struct inspect_step *step);
+void inspect_keep_tap_frames(struct inspect_analysis *analysis, const struct inspect_step *step);
+struct inspect_hop *inspect_hop_of(struct inspect_analysis *analysis, struct inspect_path *path,
+                                   uint8_t from, uint8_t to);
+void inspect_note_missed(struct inspect_analysis *analysis, struct inspect_flow *flow, uint8_t tap,
+                         uint64_t frame);
+
+/* losses.c: whether a packet that the last taps lack was lost, or only missed by them. */
+void inspect_add_missing(struct inspect_analysis *analysis, const struct inspect_step *step);
+/* A mirror's second copy of the packet may have reached the tap. */
+void inspect_missing_copied(struct inspect_analysis *analysis, const struct inspect_step *step);
+void inspect_missing_acknowledged(struct inspect_analysis *analysis, struct inspect_flow *flow,
+                                  uint32_t before);
+void inspect_missing_resent(struct inspect_analysis *analysis, const struct inspect_step *step,
+                            bool begins_run);
+/* The responder's peer has asked again, with no NAK, from the step's PSN. */
+void inspect_missing_asked_again(struct inspect_analysis *analysis, struct inspect_flow *responder,
+                                 const struct inspect_step *step);
+void inspect_end_missing(struct inspect_analysis *analysis, struct inspect_flow *flow);
+void inspect_judge_hops(struct inspect_analysis *analysis);
+
+/* waits.c: what is slow without being lost. */
+#define INSPECT_STALL_MIN 100000000 /* nanoseconds */
+void inspect_see_long_wait(struct inspect_analysis *analysis, struct inspect_flow *requester,
+                           const struct inspect_step *answer);
+void inspect_end_wait(struct inspect_analysis *analysis, struct inspect_flow *flow);
+/* `id` tells a handshake from the hosts' others. */
+void inspect_begin_connect(struct inspect_analysis *analysis, const struct inspect_step *step,
+                           uint32_t id, uint16_t port);
+void inspect_continue_connect(struct inspect_analysis *analysis, const struct inspect_step *step,
+                              const struct inspect_path *from_client, uint32_t id, bool ends);
+void inspect_find_stragglers(struct inspect_analysis *analysis);
+
+/* pauses.c */
+#define INSPECT_ASSUMED_GBITS 100
+void inspect_see_pause(struct inspect_analysis *analysis, const struct inspect_event *event);
+void inspect_judge_pauses(struct inspect_analysis *analysis);
+
+/* harm.c: gives each finding its share, its worst flows and its severity. */
+void inspect_weigh_findings(struct inspect_analysis *analysis);
+
 /* findings.c */
 struct inspect_note {
     enum inspect_finding_id id;
     struct inspect_flow *flow; /* or NULL */
     struct inspect_path *path; /* the flow's, if NULL */
+    struct inspect_hop *hop;   /* or NULL */
     uint64_t frame;            /* where it shows */
     uint64_t earlier_frame;    /* of the packet at fault, or 0 */
     uint64_t answer_frame;     /* of an answer that did not arrive, or 0 */
-    uint64_t amount;
+    uint64_t count;            /* of occurrences, if not 1 */
+    uint64_t amount, cost;
     uint32_t value, other;
 };
 
 struct inspect_finding *inspect_note(struct inspect_analysis *analysis, struct inspect_note note);
 /* Takes the ladder now, for a finding that only the end of the capture can confirm. */
-void inspect_foresee(struct inspect_analysis *analysis, struct inspect_note note);
+struct inspect_finding *inspect_reserve_ladder(struct inspect_analysis *analysis,
+                                               struct inspect_note note);
+/* Adds to the flow's part in the finding, and to the finding's cost. */
+void inspect_add_part(struct inspect_finding *finding, struct inspect_flow *flow,
+                      uint64_t occurrences, uint64_t cost);
+void inspect_add_frame(struct inspect_finding *finding, uint64_t frame);
 struct inspect_finding *inspect_finding_on(const struct inspect_path *path,
                                            enum inspect_finding_id id);
 void inspect_extend_ladders(struct inspect_analysis *analysis, const struct inspect_step *step);
@@ -354,6 +523,48 @@ static inline uint64_t inspect_step_key(const struct inspect_path *path, uint32_
 /* The frame in which the flow last sent that request, or response, before `frame`; else 0. */
 uint64_t inspect_frame_of(struct inspect_analysis *analysis, const struct inspect_flow *flow,
                           uint32_t sequence, bool response, uint64_t frame);
+
+/* The same packet's step, or NULL. */
+const struct inspect_step *inspect_step_of(struct inspect_analysis *analysis,
+                                           const struct inspect_flow *flow, uint32_t sequence,
+                                           bool response, uint64_t frame);
+
+/* A round trip is timed at the tap nearest the requester: the first for a request, */
+static inline uint64_t inspect_departure(const struct inspect_analysis *analysis, uint64_t time)
+{
+    return analysis->transit ? analysis->transit->at[0].time : time;
+}
+
+/* and the last for its answer; 0 if that did not get so far. */
+static inline uint64_t inspect_arrival(const struct inspect_analysis *analysis, uint64_t time)
+{
+    const struct inspect_transit *transit = analysis->transit;
+
+    if (!transit)
+        return time;
+    if (transit->next_tap != INSPECT_NO_TAP && transit->coverage == INSPECT_COVERED)
+        return 0;
+    return transit->at[transit->count - 1].time;
+}
+
+/* At any tap. */
+static inline bool inspect_is_marked(const struct inspect_analysis *analysis,
+                                     const struct inspect_event *event)
+{
+    const struct inspect_transit *transit = analysis->transit;
+
+    for (unsigned i = 0; transit && i < transit->count; i++)
+        if ((transit->at[i].traffic_class & 3) == 3)
+            return true;
+    return (event->frame->route.traffic_class & 3) == 3 ||
+           (event->packet && event->packet->ib.fecn);
+}
+
+/* 0 if the capture is out of order. */
+static inline uint64_t inspect_elapsed(uint64_t from, uint64_t to)
+{
+    return to - UTIL_MIN(from, to);
+}
 
 /* The unwrapped PSN that is nearest to `near`. */
 static inline int64_t inspect_unwrap(uint32_t psn, int64_t near)

@@ -32,7 +32,8 @@ void inspect_ranges_remove(struct inspect_ranges *ranges, int64_t start, int64_t
 {
     for (size_t i = first_after(ranges, start);
          i < ranges->count && ranges->items[i].start < end;) {
-        struct inspect_range *range = &ranges->items[i], rest = {end, range->end, range->frame};
+        struct inspect_range *range = &ranges->items[i],
+                             rest = {end, range->end, range->frame, range->bytes};
 
         if (range->start < start) {
             range->end = start;

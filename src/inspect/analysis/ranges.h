@@ -8,6 +8,7 @@
 struct inspect_range {
     int64_t start, end;
     uint64_t frame; /* the first after the hole */
+    float bytes;    /* the likely payload of each PSN */
 };
 
 struct inspect_ranges {

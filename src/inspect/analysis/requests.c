@@ -11,6 +11,7 @@ enum {
     /* A jump this large, with no handshake, is a QP number that is being used again. */
     JUMP_MAX = 1 << 20,
     ATTEMPTS_TO_ALARM = 2,
+    FORGOTTEN_MAX = 64, /* PSNs that are looked for in the history and not found */
 };
 
 /* Longer than a QP goes on retrying, at any timeout in common use. */
@@ -60,11 +61,12 @@ static void judge_hole(struct inspect_analysis *analysis, struct inspect_flow *f
     if (missed > 0) {
         note.id = INSPECT_CAPTURE_LOSS;
         note.amount =
-            inspect_ranges_lacking(&flow->requests.glimpsed, hole.start, hole.start + missed);
+            inspect_ranges_lacking(&flow->requests.indirect, hole.start, hole.start + missed);
         inspect_count(analysis, flow, INSPECT_UNCAPTURED, note.amount, 0);
+        flow->uncaptured_bytes += (uint64_t)((double)note.amount * hole.bytes);
     } else if (!flow->peer || !inspect_flow_is_reliable(flow) || !flow->peer->responses.started) {
         note.id = INSPECT_SEQUENCE_GAPS;
-        note.amount = inspect_ranges_lacking(&flow->requests.glimpsed, hole.start, hole.end);
+        note.amount = inspect_ranges_lacking(&flow->requests.indirect, hole.start, hole.end);
     }
     if (note.amount)
         inspect_note(analysis, note);
@@ -82,12 +84,74 @@ static void make_room_for_hole(struct inspect_analysis *analysis, struct inspect
     }
 }
 
-static void add_hole(struct inspect_analysis *analysis, struct inspect_flow *flow, int64_t start,
-                     int64_t end, uint64_t frame)
+static double mean_payload(const struct inspect_flow *flow)
 {
+    uint64_t packets = flow->counts[INSPECT_PACKETS] - flow->counts[INSPECT_RETRANSMITTED];
+
+    return packets ? (double)flow->counts[INSPECT_PAYLOAD_BYTES] / (double)packets : 0;
+}
+
+/*
+ * The payload of the PSNs that follow the latest new packet. A Write states its length, and packets
+ * that are not a message's last are full. Others are taken to be like those that were captured.
+ */
+static double estimate_bytes(struct inspect_flow *flow, int64_t count, bool ends_in_message)
+{
+    struct inspect_requests *requests = &flow->requests;
+    uint32_t mtu = flow->mtu ?: known_mtu(flow);
+    double bytes = 0;
+
+    if (mtu && requests->message_left) {
+        int64_t packets = UTIL_MIN(count, packets_for(requests->message_left, mtu));
+        uint32_t known = (uint32_t)UTIL_MIN(packets * mtu, (int64_t)requests->message_left);
+
+        requests->message_left -= known;
+        bytes += known;
+        count -= packets;
+    }
+    if (mtu && count && ends_in_message) {
+        bytes += mtu;
+        count--;
+    }
+    return bytes +
+           (double)count * (mtu && requests->open && ends_in_message ? mtu : mean_payload(flow));
+}
+
+static void add_hole(struct inspect_analysis *analysis, struct inspect_flow *flow, int64_t start,
+                     int64_t end, uint64_t frame, bool ends_in_message)
+{
+    double bytes = estimate_bytes(flow, end - start, ends_in_message) / (double)(end - start);
+
     make_room_for_hole(analysis, flow);
-    inspect_ranges_add(&flow->requests.holes, (struct inspect_range){start, end, frame});
+    inspect_ranges_add(&flow->requests.holes,
+                       (struct inspect_range){start, end, frame, (float)bytes});
     flow->requests.in_message = false;
+}
+
+/* Goodput leaves these out, where the capture would have shown their acknowledgment. */
+static void count_unacknowledged(struct inspect_analysis *analysis, struct inspect_flow *flow)
+{
+    const struct inspect_requests *requests = &flow->requests;
+    int64_t psn = requests->next;
+
+    if (!flow->peer || !inspect_flow_is_reliable(flow) || flow->sampled ||
+        !(flow->peer->responses.started ||
+          (flow->pairing == INSPECT_BY_HANDSHAKE && flow->path->reverse->packets)))
+        return;
+    for (unsigned forgotten = 0; psn > requests->acked && forgotten < FORGOTTEN_MAX;) {
+        const struct inspect_step *step =
+            inspect_step_of(analysis, flow, (uint32_t)--psn & VERBENA_PSN_MASK, false, UINT64_MAX);
+
+        forgotten += !step;
+        if (step)
+            flow->unacknowledged_bytes += step->length;
+        else if (!inspect_ranges_find(&requests->holes, psn))
+            flow->unacknowledged_bytes += (uint64_t)mean_payload(flow);
+    }
+    if (psn > requests->acked)
+        flow->unacknowledged_bytes +=
+            (uint64_t)(mean_payload(flow) *
+                       (double)inspect_ranges_lacking(&requests->holes, requests->acked, psn));
 }
 
 static void confirm_reordering(struct inspect_analysis *analysis, struct inspect_flow *flow)
@@ -119,8 +183,9 @@ void inspect_end_requests(struct inspect_analysis *analysis, struct inspect_flow
         if (answered - requests->next < JUMP_MAX)
             requests->acked = UTIL_MAX(requests->acked, answered);
         if (requests->acked > requests->next && !requests->read_length && !requests->unsized)
-            add_hole(analysis, flow, requests->next, requests->acked, peer->responses.frame);
+            add_hole(analysis, flow, requests->next, requests->acked, peer->responses.frame, false);
     }
+    count_unacknowledged(analysis, flow);
     for (size_t i = 0; i < requests->holes.count; i++)
         judge_hole(analysis, flow, requests->holes.items[i]);
     if (requests->attempts >= ATTEMPTS_TO_ALARM && requests->acked <= requests->run &&
@@ -132,7 +197,7 @@ void inspect_end_requests(struct inspect_analysis *analysis, struct inspect_flow
                                            .value = (uint32_t)requests->run & VERBENA_PSN_MASK,
                                            .other = requests->attempts + 1U});
     inspect_ranges_clear(&requests->holes);
-    inspect_ranges_clear(&requests->glimpsed);
+    inspect_ranges_clear(&requests->indirect);
     requests->timers.count = 0;
     *requests = (struct inspect_requests){.timers = requests->timers};
 }
@@ -202,9 +267,13 @@ static void follow_message(struct inspect_analysis *analysis, const struct verbe
 
     if (opcode->flags & VERBENA_FIRST) {
         requests->in_message = true;
-        requests->message_time = step->time;
+        requests->message_time = inspect_departure(analysis, step->time);
         requests->message_bytes = 0;
+        requests->message_left = opcode->kind == VERBENA_KIND_WRITE ? ib->dma_length : 0;
     }
+    requests->open = !(opcode->flags & VERBENA_LAST);
+    requests->message_left -= requests->open ? UTIL_MIN(requests->message_left, ib->payload_length)
+                                             : requests->message_left;
     requests->message_bytes += ib->payload_length;
     if (!(opcode->flags & VERBENA_LAST) || !requests->in_message)
         return;
@@ -215,11 +284,16 @@ static void follow_message(struct inspect_analysis *analysis, const struct verbe
     /* An ACK that was not asked for comes whenever the responder likes. */
     bool awaited = ib->ack_request || !(opcode->flags & VERBENA_PAYLOAD);
 
-    if (awaited && inspect_flow_is_reliable(flow) && psn >= requests->acked)
-        inspect_timers_push(
-            &requests->timers,
-            (struct inspect_timer){requests->message_time, psn, opcode->kind == VERBENA_KIND_READ},
-            &analysis->timer_budget);
+    if (!awaited || !inspect_flow_is_reliable(flow) || psn < requests->acked)
+        return;
+    if (!requests->timers.count) {
+        requests->waiting_since = step->time;
+        requests->waiting_frame = step->frame;
+    }
+    inspect_timers_push(
+        &requests->timers,
+        (struct inspect_timer){requests->message_time, psn, opcode->kind == VERBENA_KIND_READ},
+        &analysis->timer_budget);
 }
 
 static bool was_asked_for(struct inspect_flow *flow, int64_t psn)
@@ -231,15 +305,25 @@ static bool was_asked_for(struct inspect_flow *flow, int64_t psn)
            (back->has_nak && back->nak_psn == (psn & VERBENA_PSN_MASK));
 }
 
+/* The responses that a Read is asked for again for: each hole once, or else the one that it names.
+ */
+static uint64_t count_lost_responses(struct inspect_responses *responses, int64_t psn)
+{
+    int64_t from = responses->counted ? UTIL_MAX(psn, responses->counted) : psn;
+    int64_t to = UTIL_MAX(responses->next, from);
+
+    responses->counted = to;
+    return (uint64_t)(to - from) - inspect_ranges_lacking(&responses->holes, from, to) ?: 1;
+}
+
 /* A resend that no NAK has asked for. */
 static void note_own_resend(struct inspect_analysis *analysis, const struct inspect_step *step,
                             int64_t psn, bool is_read)
 {
     struct inspect_flow *flow = step->flow, *peer = flow->peer;
-    const struct inspect_range *hole =
-        is_read && peer ? inspect_ranges_find(&peer->responses.holes,
-                                              inspect_unwrap(step->sequence, peer->responses.next))
-                        : NULL;
+    const struct inspect_requests *requests = &flow->requests;
+    struct inspect_responses *responses = peer && peer->responses.started ? &peer->responses : NULL;
+    int64_t response = responses ? inspect_unwrap(step->sequence, responses->next) : 0;
     struct inspect_note note = {
         .flow = flow,
         .frame = step->frame,
@@ -249,36 +333,59 @@ static void note_own_resend(struct inspect_analysis *analysis, const struct insp
         .value = step->sequence,
     };
 
-    /* A Read that is asked for again from its middle lacks a response, wherever that was lost. */
-    if (hole || (is_read && note.answer_frame && !note.earlier_frame)) {
+    if (peer && peer->missing)
+        inspect_missing_asked_again(analysis, peer, step);
+    /* The responder had begun the Read, and has spoken since it was last asked: a response is lost.
+     */
+    if (is_read && responses && responses->last_frame > requests->run_frame &&
+        (response < responses->next || (response == responses->next && responses->in_read))) {
+        const struct inspect_range *hole = inspect_ranges_find(&responses->holes, response);
+
         note.id = INSPECT_READ_LOSS;
         note.flow = peer;
+        note.count = count_lost_responses(responses, response);
+        note.cost = inspect_elapsed(responses->last_time, step->time);
+        note.other = note.answer_frame > requests->run_frame ? INSPECT_SIDE_PASSED
+                     : hole || response == responses->next   ? INSPECT_SIDE_ABSENT
+                                                             : INSPECT_SIDE_UNKNOWN;
         note.earlier_frame = hole ? hole->frame : note.answer_frame;
     } else {
         note.id = INSPECT_TIMEOUT;
-        note.amount = step->time - UTIL_MIN(step->time, flow->requests.last_time);
-        note.other = psn < flow->requests.acked;
+        note.cost = inspect_elapsed(requests->last_time, step->time);
+        note.other = psn < requests->acked;
         inspect_count(analysis, flow, INSPECT_TIMEOUTS, 1, 0);
     }
     inspect_note(analysis, note);
 }
 
+/* A loss costs the time from the packet to its resend, or if the capture lacks it, from the NAK. */
+static void add_cost_of_nak(struct inspect_analysis *analysis, const struct inspect_step *step)
+{
+    struct inspect_flow *flow = step->flow;
+    const struct inspect_requests *requests = &flow->requests;
+    bool paired = requests->nak_pending, rnr = paired && requests->nak_is_rnr;
+    struct inspect_finding *finding = rnr ? inspect_finding_on(flow->path->reverse, INSPECT_RNR)
+                                          : inspect_finding_on(flow->path, INSPECT_FABRIC_LOSS);
+    const struct inspect_step *original =
+        rnr ? NULL : inspect_step_of(analysis, flow, step->sequence, false, step->frame);
+    uint64_t since = original ? original->time : paired ? requests->nak_time : step->time;
+    uint64_t cost = inspect_elapsed(since, step->time);
+
+    flow->rnr_wait += rnr ? cost : 0;
+    if (finding)
+        inspect_add_part(finding, rnr && flow->peer ? flow->peer : flow, !paired, cost);
+}
+
 static void begin_run(struct inspect_analysis *analysis, const struct inspect_step *step,
                       int64_t psn, bool is_read)
 {
-    struct inspect_flow *flow = step->flow;
-    struct inspect_requests *requests = &flow->requests;
-    bool asked = was_asked_for(flow, psn);
+    struct inspect_requests *requests = &step->flow->requests;
+    bool asked = was_asked_for(step->flow, psn);
 
-    if (!asked) {
+    if (asked)
+        add_cost_of_nak(analysis, step);
+    else
         note_own_resend(analysis, step, psn, is_read);
-    } else if (requests->nak_pending && requests->nak_is_rnr && step->time > requests->rnr_time) {
-        struct inspect_finding *finding = inspect_finding_on(flow->path->reverse, INSPECT_RNR);
-
-        flow->rnr_wait += step->time - requests->rnr_time;
-        if (finding)
-            finding->amount += step->time - requests->rnr_time;
-    }
     requests->attempts = asked ? 0 : psn == requests->run ? requests->attempts + 1 : 1;
     requests->run = psn;
     requests->run_frame = step->frame;
@@ -316,9 +423,15 @@ static void see_repeat(struct inspect_analysis *analysis, struct inspect_step *s
     }
     confirm_reordering(analysis, flow);
     /* A run goes forward, though it may skip what has been acknowledged meanwhile. */
-    if (!requests->in_run || psn < requests->follows ||
-        (requests->nak_pending && psn <= requests->nak))
+    bool begins = !requests->in_run || psn < requests->follows || psn < requests->run_end ||
+                  (requests->nak_pending && psn <= requests->nak);
+
+    if (flow->missing)
+        inspect_missing_resent(analysis, step, begins);
+    if (begins)
         begin_run(analysis, step, psn, is_read);
+    requests->waiting_since = step->time;
+    requests->waiting_frame = step->frame;
     count_resend(analysis, step);
 }
 
@@ -364,7 +477,8 @@ static void see_new(struct inspect_analysis *analysis, const struct verbena_ib *
         requests->read_length = 0;
     }
     if (psn > requests->next && !requests->unsized)
-        add_hole(analysis, flow, requests->next, psn, step->frame);
+        add_hole(analysis, flow, requests->next, psn, step->frame,
+                 !(verbena_opcodes[ib->opcode].flags & VERBENA_FIRST));
     requests->guessed |= requests->unsized;
     requests->unsized = is_read && !(ib->headers & VERBENA_RETH);
     requests->next = psn + 1;
@@ -408,7 +522,7 @@ void inspect_see_request(struct inspect_analysis *analysis, const struct verbena
         psn = ib->psn;
     }
     if (psn < requests->first) {
-        add_hole(analysis, flow, psn, requests->first, flow->first_frame);
+        add_hole(analysis, flow, psn, requests->first, flow->first_frame, false);
         if (requests->acked == requests->first)
             requests->acked = psn;
         requests->first = psn;
@@ -421,5 +535,6 @@ void inspect_see_request(struct inspect_analysis *analysis, const struct verbena
     else
         see_repeat(analysis, step, psn, is_read);
     requests->follows = psn + 1;
+    requests->run_end = is_read && known_mtu(flow) ? psn + span : psn;
     requests->last_time = UTIL_MAX(step->time, 1);
 }

@@ -16,6 +16,7 @@ static void judge_hole(struct inspect_analysis *analysis, struct inspect_flow *f
         requests->run_frame > hole.frame)
         return;
     inspect_count(analysis, flow, INSPECT_UNCAPTURED, missed, 0);
+    flow->uncaptured_bytes += missed * (flow->mtu ?: flow->largest);
     inspect_note(analysis, (struct inspect_note){.id = INSPECT_CAPTURE_LOSS,
                                                  .flow = flow,
                                                  .frame = hole.frame,
@@ -48,7 +49,7 @@ static void find_hole(struct inspect_responses *responses, const struct inspect_
         inspect_ranges_add(&responses->holes,
                            (struct inspect_range){responses->in_read ? responses->next : psn - 1,
                                                   continues ? psn : responses->next + 1,
-                                                  step->frame});
+                                                  step->frame, 0});
 }
 
 /* Returns whether the packet is the first with its PSN. */
@@ -101,7 +102,7 @@ static bool awaits_replay(const struct inspect_flow *responder, const struct ins
 }
 
 static void stop_timers(struct inspect_flow *requester, const struct inspect_step *step,
-                        int64_t psn)
+                        int64_t psn, uint64_t time)
 {
     const struct verbena_opcode *opcode = &verbena_opcodes[step->opcode];
     struct inspect_requests *requests = &requester->requests;
@@ -114,9 +115,8 @@ static void stop_timers(struct inspect_flow *requester, const struct inspect_ste
             (!(opcode->flags & VERBENA_LAST) || awaits_replay(step->flow, timer, requests)))
             break;
         /* If the answer to the message itself went uncaptured, a later one would overstate it. */
-        if (step->time >= timer->started &&
-            (timer->is_read ? reading : !reading || timer->psn == psn))
-            inspect_histogram_add(&requester->latencies, step->time - timer->started);
+        if (time >= timer->started && (timer->is_read ? reading : !reading || timer->psn == psn))
+            inspect_histogram_add(&requester->latencies, time - timer->started);
         inspect_timers_pop(&requests->timers);
     }
 }
@@ -139,16 +139,38 @@ static void acknowledge(struct inspect_analysis *analysis, struct inspect_flow *
         /* If that request is missing, its hole is still to come. */
         if (!(opcode->flags & VERBENA_FIRST) && psn >= requests->next && !requests->read_length &&
             !requests->unsized)
-            inspect_ranges_remember(&requests->glimpsed, psn);
+            inspect_ranges_remember(&requests->indirect, psn);
     }
+    if (UTIL_UNLIKELY(step->time > requests->waiting_since + INSPECT_STALL_MIN))
+        inspect_see_long_wait(analysis, requester, step);
+    requests->waiting_since = step->time;
+    requests->waiting_frame = step->frame;
     requests->acked = UTIL_MAX(requests->acked, psn + positive);
+    if (UTIL_UNLIKELY(requester->missing != NULL))
+        inspect_missing_acknowledged(analysis, requester, (uint32_t)requests->acked);
     if (requests->nak_pending && requests->acked > requests->nak && requests->nak_is_rnr)
         requests->nak_pending = false;
-    if (requests->holes.count && requests->holes.items[0].end <= requests->acked)
-        inspect_foresee(analysis, (struct inspect_note){.id = INSPECT_CAPTURE_LOSS,
-                                                        .flow = requester,
-                                                        .frame = step->frame});
-    stop_timers(requester, step, psn);
+    if (requests->holes.count && analysis->with_pictures &&
+        requests->holes.items[0].end <= requests->acked)
+        inspect_reserve_ladder(analysis, (struct inspect_note){.id = INSPECT_CAPTURE_LOSS,
+                                                               .flow = requester,
+                                                               .frame = step->frame});
+    stop_timers(requester, step, psn, inspect_arrival(analysis, step->time));
+}
+
+/* Without the requester, any QP's packet with that PSN could be the one. */
+static enum inspect_side_of_loss side_of_loss(const struct inspect_flow *requester, uint64_t frame)
+{
+    if (!requester || !requester->requests.started)
+        return INSPECT_SIDE_UNKNOWN;
+
+    const struct inspect_requests *requests = &requester->requests;
+
+    if (frame)
+        return INSPECT_SIDE_PASSED;
+    return requests->nak >= requests->next || inspect_ranges_find(&requests->holes, requests->nak)
+               ? INSPECT_SIDE_ABSENT
+               : INSPECT_SIDE_UNKNOWN;
 }
 
 static void see_refusal(struct inspect_analysis *analysis, struct inspect_flow *requester,
@@ -177,7 +199,7 @@ static void see_refusal(struct inspect_analysis *analysis, struct inspect_flow *
         requests->nak = inspect_unwrap(step->sequence, requests->next);
         requests->nak_pending = true;
         requests->nak_is_rnr = rnr;
-        requests->rnr_time = step->time;
+        requests->nak_time = step->time;
         requests->attempts = 0;
     } else {
         flow->path->has_nak = true;
@@ -187,7 +209,7 @@ static void see_refusal(struct inspect_analysis *analysis, struct inspect_flow *
         note.id = INSPECT_FABRIC_LOSS;
         note.path = flow->path->reverse;
         note.flow = requester ? requester : flow;
-        note.other = note.earlier_frame != 0;
+        note.other = side_of_loss(requester, note.earlier_frame);
     }
     inspect_note(analysis, note);
 }
@@ -216,6 +238,9 @@ void inspect_see_response(struct inspect_analysis *analysis, const struct verben
     }
     if (!positive)
         see_refusal(analysis, requester, step);
+    flow->responses.last_frame = step->frame;
+    flow->responses.last_time = step->time;
+    flow->responses.refused = !positive;
     flow->responses.after_rnr =
         type == VERBENA_AETH_RNR || (flow->responses.after_rnr && !positive);
 }

@@ -5,11 +5,12 @@
 #include "inspect/analysis/wording.h"
 
 #define FRAMES_IN_TEXT 6
+#define ONE_ROUTE_LOSSES 3 /* on each source port; fewer may be chance */
 
 /*
  * In `what`, {from} and {to} are the path's hosts, {end} is the first QP or TCP port concerned,
  * {value}, {other} and {amount} are the finding's members, and {n one|many} is its count.
- * {detail} is written by add_detail.
+ * {tap} and {next} are the ends of its hop. {detail} is written by add_detail.
  */
 /* clang-format off */
 static const struct kind {
@@ -30,17 +31,25 @@ static const struct kind {
         "The peer broke a rule of RDMA. A bad STag or bound points to a stale or wrong key, and no "
         "buffer to a receive that was posted too late."},
     [INSPECT_CORRUPTION] = {"bad-crc",
-        "{n packet|packets} from {from} to {to} failed the CRC check",
+        "{n packet|packets} from {from} to {to} failed the CRC check{detail}",
         "A bad cable, optic or switch memory damages packets, or a device rewrites a field that the "
         "CRC covers. The receiver discards them."},
+    [INSPECT_STALL] = {"stall",
+        "{from} waited long for an answer from {to} {n time|times}, first on {end}{detail}",
+        "The peer is stopped or paused, or the request or its answer was lost and the ACK timeout is "
+        "very long or off (0). A capture that missed just the answer looks the same."},
+    [INSPECT_LOST_BETWEEN] = {"lost-between",
+        "{n packet|packets} from {from} to {to} passed {tap} and did not reach {next}{detail}",
+        "Look at the links and devices between these two taps: for full buffers on a priority "
+        "without PFC, link errors, a filter, or an MTU that is too small."},
     [INSPECT_FABRIC_LOSS] = {"fabric-loss",
         "The fabric lost packets from {from} to {to}, which answered with {n sequence NAK|sequence "
         "NAKs}. The first asks for PSN {value}, {detail}",
         "A switch or adapter dropped them, or delivered them out of order: look for full buffers on "
         "a priority without PFC, and for link errors."},
     [INSPECT_READ_LOSS] = {"read-response-loss",
-        "The fabric lost Read responses from {from} to {to}, which asked again {n time|times}, first "
-        "for PSN {value}",
+        "{to} had to ask again for {n Read response|Read responses} from {from}, first for PSN "
+        "{value}, {detail}",
         "A switch or adapter dropped them: look for full buffers on a priority without PFC, and for "
         "link errors."},
     [INSPECT_TIMEOUT] = {"timeout",
@@ -57,15 +66,23 @@ static const struct kind {
         "The switch's documentation names the reason; 259 is a full buffer."},
     [INSPECT_RNR] = {"rnr",
         "{from} had no receive posted for {to} and sent {n RNR NAK|RNR NAKs}, first for PSN "
-        "{value}{detail}",
+        "{value}",
         "The receiving program posts receives too late or too few. If the sender's rnr_retry runs "
         "out, its request fails."},
+    [INSPECT_STRAGGLER] = {"straggler",
+        "{from} answers {to} far more slowly than other hosts answer: {detail}",
+        "A job waits for its slowest member. Look at that host's load, PCIe link and pause frames, "
+        "and for congestion on the way to it."},
     [INSPECT_REJECTED] = {"connection-rejected",
         "{from} rejected {n connection|connections} from {to}{detail}", NULL},
     [INSPECT_CM_REPEATED] = {"connection-unanswered",
         "{from} had to repeat its connection request to {to} {n time|times}",
         "The request or the reply was lost, the peer runs no RDMA stack or a firewall blocks UDP "
         "port 4791, or the server is slow to accept."},
+    [INSPECT_SLOW_CONNECT] = {"slow-connect",
+        "{n connection|connections} from {from} to {to} took a second or more to set up{detail}",
+        "A lost handshake message is sent again only after a long timeout. If none was repeated, a "
+        "program was slow to accept or to finish connecting."},
     [INSPECT_MALFORMED] = {"malformed",
         "{n packet|packets} from {from} to {to} had an unknown opcode or impossible lengths",
         "A vendor's own opcodes, other traffic on the RDMA port, or a faulty sender."},
@@ -77,8 +94,12 @@ static const struct kind {
         "{from} sends to {end} with DSCP {value}, but {to} answers with DSCP {other}",
         "The hosts set different traffic classes, or a switch rewrites one, so one direction may "
         "miss the priority that has PFC and ECN."},
+    [INSPECT_PRIORITY_MISMATCH] = {"priority-mismatch",
+        "{from} sends to {end} with {detail} {value}, but {to} answers with {other}",
+        "The hosts map the traffic class to different priorities, or a switch rewrites one, so one "
+        "direction may miss the priority that has PFC."},
     [INSPECT_PAUSES] = {"pause",
-        "{from} sent {n pause frame|pause frames}{detail}",
+        "{host} sent {n pause frame|pause frames}{detail}",
         "Its receive buffers were filling: a slow receiver or a congested link lies behind this port."},
     [INSPECT_CONGESTION] = {"congestion",
         "Switches marked {n packet|packets} from {from} to {to} as having met congestion{detail}",
@@ -91,10 +112,28 @@ static const struct kind {
         "Busy QPs from {from} to {to} share a UDP source port at the same time, first {value}",
         "Switches spread load by that port, so these QPs all take one path. Give them different "
         "flow labels."},
+    [INSPECT_NO_RDMA] = {"no-rdma",
+        "The capture holds no RDMA packets, so nothing could be checked{detail}",
+        "An RDMA adapter bypasses the kernel, so a capture of its network interface misses RDMA."},
     [INSPECT_REWRITING_MIRROR] = {"rewriting-mirror",
         "Every ICRC from {from} to {to} fails, in {n packet|packets}{detail}",
         "Suspect a mirror or capture device that rewrites headers, not the link: a link that damaged "
         "every packet would carry nothing."},
+    [INSPECT_MARKED_BETWEEN] = {"marked-between",
+        "{n packet|packets} from {from} to {to} gained a congestion mark between {tap} and {next}",
+        "The queue that is above its ECN threshold lies between these two taps."},
+    [INSPECT_REWRITTEN_BETWEEN] = {"rewritten-between",
+        "{n packet|packets} from {from} to {to} changed between {tap} and {next}, the first from "
+        "{detail}",
+        "A device there does not trust or keep the field. Past it, the traffic may be on a priority "
+        "without PFC or ECN."},
+    [INSPECT_UNSEEN_BETWEEN] = {"unseen-between",
+        "{next} lacks {n packet|packets} from {from} to {to} that passed {tap}, and nothing shows "
+        "whether they were lost or that tap missed them",
+        "No acknowledgment or resend depends on just these packets."},
+    [INSPECT_MISSED_BY_TAP] = {"missed-by-tap",
+        "{tap} missed {n packet|packets} from {from} to {to}",
+        "This is capture loss: a later tap saw them, or the peer acknowledged them."},
     [INSPECT_CAPTURE_LOSS] = {"capture-loss",
         "The capture missed {amount} of the PSNs from {from} to {to}, in {n gap|gaps}, first PSN "
         "{value}",
@@ -138,13 +177,6 @@ const char *inspect_finding_key(enum inspect_finding_id id)
     return kinds[id].key;
 }
 
-enum inspect_severity inspect_finding_severity(enum inspect_finding_id id)
-{
-    if (id <= INSPECT_CORRUPTION)
-        return INSPECT_ERROR;
-    return id <= INSPECT_REWRITING_MIRROR ? INSPECT_WARNING : INSPECT_INFO;
-}
-
 static void add_pause_detail(FILE *text, const struct inspect_finding *finding)
 {
     const char *separator = " (PFC) for priority ";
@@ -157,12 +189,67 @@ static void add_pause_detail(FILE *text, const struct inspect_finding *finding)
     }
     fprintf(text, "%s, asking for %" PRIu64 " quanta in all",
             finding->other ? "" : " for the whole link", finding->amount);
+    if (finding->host != &finding->path->source)
+        fprintf(text, ", from %s", inspect_host_text(&finding->path->source).text);
 }
 
-static void add_detail(FILE *text, const struct inspect_finding *finding)
+static void add_side(FILE *text, const struct inspect_analysis *analysis,
+                     enum inspect_side_of_loss side)
+{
+    if (side == INSPECT_SIDE_PASSED)
+        fprintf(text, "which had passed %s", analysis->hops.count ? "a tap" : "the capture point");
+    else if (side == INSPECT_SIDE_ABSENT)
+        fprintf(text, "which the capture had not seen: it was lost before %s, or also missed there",
+                analysis->hops.count ? "the first tap" : "the capture point");
+    else
+        fputs("and the capture cannot tell on which side of it that was lost", text);
+}
+
+static void add_loss_detail(FILE *text, const struct inspect_finding *finding)
+{
+    if (!(finding->value >> INSPECT_RESENT & 1))
+        fputs(
+            ". Their service has no acknowledgments to confirm the loss, but that tap is not known "
+            "to miss packets",
+            text);
+    if (finding->other >> INSPECT_AFTER_END & 1)
+        fputs(". That tap's frames end early, but nothing is known to have passed it since", text);
+    if (finding->other >> INSPECT_BEFORE_START & 1)
+        fputs(". That tap's frames start late, but nothing is known to have passed it before",
+              text);
+    if (finding->other >> INSPECT_OTHER_FLOWS & 1)
+        fputs(". For some QPs that tap saw no packet at all, and they may take another route",
+              text);
+}
+
+static void add_rewrite_detail(FILE *text, uint32_t change)
+{
+    static const char *const fields[] = {[INSPECT_FIELD_DSCP] = "DSCP",
+                                         [INSPECT_FIELD_ECN] = "ECN",
+                                         [INSPECT_FIELD_PRIORITY] = "VLAN priority"};
+
+    fprintf(text, "%s %u to %u", fields[change >> 16], change >> 8 & 0xff, change & 0xff);
+}
+
+static void add_census(FILE *text, const struct inspect_census *census)
+{
+    struct inspect_census_text held = inspect_census_text(census);
+    size_t length = strlen(held.text);
+
+    while (length && held.text[length - 1] == ' ')
+        length--;
+    fprintf(text, ".%s%.*s", length ? " " : "", (int)length, held.text);
+}
+
+static const char *tap_name(const struct inspect_analysis *analysis, uint8_t tap)
+{
+    return analysis->taps->taps[tap].name;
+}
+
+static void add_detail(FILE *text, const struct inspect_analysis *analysis,
+                       const struct inspect_finding *finding)
 {
     const char *reason = verbena_cm_reason_name((uint16_t)finding->value);
-    struct inspect_phrase time = inspect_duration_text(finding->amount);
 
     switch (finding->id) {
     case INSPECT_REMOTE_ERROR:
@@ -171,17 +258,47 @@ static void add_detail(FILE *text, const struct inspect_finding *finding)
     case INSPECT_TERMINATE:
         fputs(verbena_terminate_name((uint16_t)finding->value), text);
         break;
+    case INSPECT_CORRUPTION:
+        if (finding->hop)
+            fprintf(text, " at %s, having passed it at %s", tap_name(analysis, finding->hop->to),
+                    tap_name(analysis, finding->hop->from));
+        break;
+    case INSPECT_STALL:
+        if (finding->amount)
+            fprintf(text, "; %s none when the capture or the connection ended",
+                    inspect_count_text(finding->amount, "request still had", "requests still had")
+                        .text);
+        break;
+    case INSPECT_LOST_BETWEEN:
+        add_loss_detail(text, finding);
+        break;
     case INSPECT_FABRIC_LOSS:
-        fputs(finding->other ? "which had passed the capture point"
-                             : "which the capture had not seen",
-              text);
+    case INSPECT_READ_LOSS:
+        add_side(text, analysis, finding->other);
         break;
     case INSPECT_TIMEOUT:
-        fputs(finding->other ? ", whose answer had passed the capture point" : "", text);
-        UTIL_FALLTHROUGH;
-    case INSPECT_RNR:
-        if (finding->amount)
-            fprintf(text, "; the sender waited %s in all", time.text);
+        if (finding->other)
+            fprintf(text, ", whose answer had passed %s",
+                    analysis->hops.count ? "a tap" : "the capture point");
+        break;
+    case INSPECT_NO_RDMA:
+        add_census(text, analysis->census);
+        break;
+    case INSPECT_STRAGGLER:
+        fprintf(text, "the median is %s, against %s", inspect_duration_text(finding->amount).text,
+                inspect_duration_text(finding->value).text);
+        break;
+    case INSPECT_SLOW_CONNECT:
+        if (finding->value)
+            fprintf(text, ", the first to port %u", finding->value);
+        fprintf(text, "; it waited for the %s", finding->other ? "client's RTU" : "server's reply");
+        break;
+    case INSPECT_PRIORITY_MISMATCH:
+        fputs(finding->flow->protocol == VERBENA_PROTOCOL_IB ? "service level" : "VLAN priority",
+              text);
+        break;
+    case INSPECT_REWRITTEN_BETWEEN:
+        add_rewrite_detail(text, finding->value);
         break;
     case INSPECT_REJECTED:
         if (finding->value)
@@ -229,12 +346,19 @@ static const char *cause_of(const struct inspect_finding *finding)
 }
 
 /* Writes one placeholder, given from after its opening brace. */
-static void add_placeholder(FILE *text, const struct inspect_finding *finding, const char *name)
+static void add_placeholder(FILE *text, const struct inspect_analysis *analysis,
+                            const struct inspect_finding *finding, const char *name)
 {
     const char *many = strchr(name, '|');
 
     if (!strncmp(name, "from}", 5))
         fputs(inspect_host_text(&finding->path->source).text, text);
+    else if (!strncmp(name, "host}", 5))
+        fputs(inspect_host_text(finding->host).text, text);
+    else if (!strncmp(name, "tap}", 4))
+        fputs(tap_name(analysis, finding->hop->from), text);
+    else if (!strncmp(name, "next}", 5))
+        fputs(tap_name(analysis, finding->hop->to), text);
     else if (!strncmp(name, "to}", 3))
         fputs(inspect_host_text(&finding->path->destination).text, text);
     else if (!strncmp(name, "end}", 4))
@@ -246,7 +370,7 @@ static void add_placeholder(FILE *text, const struct inspect_finding *finding, c
     else if (!strncmp(name, "amount}", 7))
         fprintf(text, "%" PRIu64, finding->amount);
     else if (!strncmp(name, "detail}", 7))
-        add_detail(text, finding);
+        add_detail(text, analysis, finding);
     else if (finding->occurrences == 1)
         fprintf(text, "1 %.*s", (int)(many - name - 2), name + 2);
     else
@@ -254,7 +378,72 @@ static void add_placeholder(FILE *text, const struct inspect_finding *finding, c
                 many + 1);
 }
 
-struct inspect_sentences inspect_finding_text(const struct inspect_finding *finding)
+/* "frames 28, 32 and 70", or "frames 28 and 70 of a.pcap, 31 of b.pcap". */
+static void add_frames(FILE *text, const struct inspect_analysis *analysis,
+                       const struct inspect_finding *finding)
+{
+    const struct inspect_taps *taps = analysis->taps;
+    unsigned count = UTIL_MIN(finding->frame_count, FRAMES_IN_TEXT);
+    bool more = count < finding->frame_count || finding->more_frames, named = false;
+
+    fputs(count > 1 ? "frames" : "frame", text);
+    for (unsigned i = 0; i < count; i++) {
+        struct inspect_frame_place place = inspect_frame_place(taps, finding->frames[i]);
+        bool last = i + 1 == count;
+
+        fprintf(text, "%s %" PRIu64,
+                !i                        ? ""
+                : last && !more && !named ? " and"
+                                          : ",",
+                place.number);
+        named = taps && taps->file_count > 1 &&
+                (last || inspect_frame_place(taps, finding->frames[i + 1]).file != place.file);
+        if (named)
+            fprintf(text, " of %s", place.file->name);
+    }
+    fputs(more ? " and more" : "", text);
+}
+
+static void add_harm(FILE *text, const struct inspect_finding *finding)
+{
+    double percent = 100 * inspect_finding_share(finding);
+    struct inspect_phrase cost = inspect_duration_text(finding->cost);
+
+    if (finding->id == INSPECT_PAUSES) {
+        if (finding->out_of)
+            fprintf(text, " On a link of %d Gbit/s, that stops it for %s, %.3g%% of the time.",
+                    INSPECT_ASSUMED_GBITS, cost.text, percent);
+        return;
+    }
+    if (finding->out_of)
+        fprintf(text, " That is %.3g%% of %s.", percent,
+                inspect_count_text(finding->out_of, "packet", "packets").text);
+    if (finding->cost)
+        fprintf(text, " The %s waited %s in all.",
+                finding->id == INSPECT_SLOW_CONNECT ? "client" : "sender", cost.text);
+}
+
+static void add_worst(FILE *text, const struct inspect_finding *finding)
+{
+    if (!finding->out_of || !finding->worst[0])
+        return;
+    for (size_t i = 0; i < INSPECT_WORST_FLOWS && finding->worst[i]; i++) {
+        const struct inspect_flow *flow = finding->worst[i]->flow;
+
+        fprintf(text, "%s %" PRIu64 " to %s", i ? ";" : " Worst:", finding->worst[i]->occurrences,
+                inspect_receiver_text(flow).text);
+        if (flow->protocol == VERBENA_PROTOCOL_ROCEV2 || flow->protocol == VERBENA_PROTOCOL_TCP)
+            fprintf(text, " from source port %u", inspect_source_port(flow));
+    }
+    fputs(".", text);
+    if (finding->other_ports >= finding->ports && finding->ports &&
+        finding->occurrences >= ONE_ROUTE_LOSSES * (uint64_t)finding->ports)
+        fprintf(text, " It touches only %u of %u source ports, which points to one route.",
+                finding->ports, finding->ports + finding->other_ports);
+}
+
+struct inspect_sentences inspect_finding_text(const struct inspect_analysis *analysis,
+                                              const struct inspect_finding *finding)
 {
     struct inspect_sentences sentences = {.cause = cause_of(finding)};
     FILE *text = fmemopen(sentences.what, sizeof(sentences.what) - 1, "w");
@@ -263,18 +452,25 @@ struct inspect_sentences inspect_finding_text(const struct inspect_finding *find
         return sentences;
     for (const char *at = kinds[finding->id].what; *at; at++) {
         if (*at == '{') {
-            add_placeholder(text, finding, at + 1);
+            add_placeholder(text, analysis, finding, at + 1);
             at += strcspn(at, "}");
         } else {
             fputc(*at, text);
         }
+    }
+    if (!finding->host) {
+        fclose(text);
+        return sentences;
     }
     fputs(" (", text);
     if (finding->flows > 1 && finding->id != INSPECT_AMBIGUOUS)
         fprintf(text, "%u %s; ", finding->flows,
                 finding->flow && finding->flow->protocol == VERBENA_PROTOCOL_TCP ? "connections"
                                                                                  : "QPs");
-    fprintf(text, "%s).", inspect_frames_text(finding, FRAMES_IN_TEXT).text);
+    add_frames(text, analysis, finding);
+    fputs(").", text);
+    add_harm(text, finding);
+    add_worst(text, finding);
     fclose(text);
     return sentences;
 }

@@ -25,23 +25,6 @@ const char *inspect_severity_name(enum inspect_severity severity)
     return names[severity];
 }
 
-struct inspect_phrase inspect_frames_text(const struct inspect_finding *finding, unsigned limit)
-{
-    unsigned count = UTIL_MIN(finding->frame_count, limit);
-    bool more = count < finding->frame_count || finding->more_frames;
-    struct inspect_phrase phrase = {0};
-
-    append(&phrase, "frame%s", count > 1 ? "s" : "");
-    for (unsigned i = 0; i < count; i++)
-        append(&phrase, "%s %" PRIu64,
-               !i                        ? ""
-               : i + 1 == count && !more ? " and"
-                                         : ",",
-               finding->frames[i]);
-    append(&phrase, "%s", more ? " and more" : "");
-    return phrase;
-}
-
 /* Three significant digits, in the largest unit that leaves at least 1. */
 static struct inspect_phrase scaled(double value, double step, const char *const *units,
                                     size_t count)
@@ -199,6 +182,64 @@ struct inspect_phrase inspect_trouble_text(const uint64_t counts[INSPECT_COUNTS]
     return list_counts(counts, names, INSPECT_COUNTS);
 }
 
+struct inspect_phrase inspect_hop_events_text(const struct inspect_hop *hop)
+{
+    static const char *const names[][2] = {
+        {"lost", "lost"}, {"marked", "marked"}, {"rewritten", "rewritten"}, {"damaged", "damaged"}};
+
+    return list_counts((uint64_t[]){hop->lost, hop->marked, hop->rewritten, hop->damaged}, names,
+                       UTIL_COUNT(names));
+}
+
+int64_t inspect_clock_offset(const struct inspect_tap_clock *clock)
+{
+    return (int64_t)(clock->first_time - inspect_clock_align(clock, clock->first_time));
+}
+
+double inspect_clock_drift(const struct inspect_tap_clock *clock)
+{
+    int64_t at_end = (int64_t)(clock->last_time - inspect_clock_align(clock, clock->last_time));
+    uint64_t span = clock->last_time - clock->first_time;
+
+    return span ? ((double)at_end - (double)inspect_clock_offset(clock)) / (double)span : 0;
+}
+
+struct inspect_phrase inspect_clock_text(const struct inspect_tap_clock *clock)
+{
+    int64_t offset = inspect_clock_offset(clock);
+    double ppm = 1e6 * inspect_clock_drift(clock);
+    struct inspect_phrase phrase = {0};
+
+    if (!clock->parent) {
+        append(&phrase, "%s",
+               clock->alignment == INSPECT_CLOCK_REFERENCE
+                   ? "the reference"
+                   : "not aligned: it shares no packet with the reference");
+        return phrase;
+    }
+    if (offset)
+        append(&phrase, "%s %s", inspect_duration_text((uint64_t)llabs(offset)).text,
+               offset > 0 ? "ahead" : "behind");
+    else
+        append(&phrase, "agrees");
+    if (clock->alignment == INSPECT_CLOCK_TWO_WAY)
+        append(&phrase, ", to within %s", inspect_duration_text(clock->error).text);
+    else
+        append(&phrase, ", judged by one direction only");
+    if (ppm >= 0.05 || ppm <= -0.05)
+        append(&phrase, ", drifting by %+.1f ppm", ppm);
+    return phrase;
+}
+
+bool inspect_hop_is_timed(const struct inspect_analysis *analysis, const struct inspect_hop *hop)
+{
+    const struct inspect_tap_clock *a = analysis->taps->taps[hop->from].clock;
+    const struct inspect_tap_clock *b = analysis->taps->taps[hop->to].clock;
+
+    return a == b ||
+           (a->alignment != INSPECT_CLOCK_ONE_WAY && b->alignment != INSPECT_CLOCK_ONE_WAY);
+}
+
 static const char *const pairings[][2] = {
     [INSPECT_UNPAIRED] = {NULL, "not paired"},
     [INSPECT_BY_HANDSHAKE] = {"handshake", "paired by the CM handshake"},
@@ -238,5 +279,11 @@ double inspect_goodput(const struct inspect_flow *flow)
 
     if (!duration || flow->sampled)
         return -1;
-    return 8e9 * (double)flow->counts[INSPECT_PAYLOAD_BYTES] / (double)duration;
+
+    uint64_t bytes = flow->counts[INSPECT_PAYLOAD_BYTES] + flow->uncaptured_bytes;
+
+    /* A segment whose header was captured counts whole, though a gap may hold part of it. */
+    if (flow->protocol == VERBENA_PROTOCOL_TCP && flow->uncaptured_bytes)
+        bytes = UTIL_MIN(bytes, flow->stream_bytes);
+    return 8e9 * (double)(bytes - UTIL_MIN(bytes, flow->unacknowledged_bytes)) / (double)duration;
 }

@@ -109,7 +109,7 @@ static void decode_packets(struct inspect_decoder *decoder, struct inspect_event
     event->packet = NULL;
 }
 
-static void name_hosts(struct inspect_event *event, const struct verbena_frame *frame)
+void inspect_event_name_hosts(struct inspect_event *event, const struct verbena_frame *frame)
 {
     if (frame->protocol == VERBENA_PROTOCOL_IB) {
         event->source = inspect_host_of_lid(frame->lrh.source_lid);
@@ -130,7 +130,7 @@ static void decode_frame(struct inspect_decoder *decoder, struct inspect_event *
     if (frame->protocol == VERBENA_PROTOCOL_OTHER || frame->protocol == VERBENA_PROTOCOL_SFLOW)
         return;
     event->frame = frame;
-    name_hosts(event, frame);
+    inspect_event_name_hosts(event, frame);
     if (frame->protocol == VERBENA_PROTOCOL_PAUSE) {
         event->type = INSPECT_PAUSE;
         decoder->handler(decoder->context, event);

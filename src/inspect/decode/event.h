@@ -118,6 +118,9 @@ static inline const struct verbena_ib *inspect_event_ib(const struct inspect_eve
     return event->packet && event->packet->ib.headers ? &event->packet->ib : NULL;
 }
 
+/* Sets `source`, `destination` and `hosts`. */
+void inspect_event_name_hosts(struct inspect_event *event, const struct verbena_frame *frame);
+
 /*
  * Tells a source's taps apart: pcapng interfaces, a cooked capture's interfaces and mirror
  * sessions. It is 0 for a plain capture. An interface's two directions are one tap; a mirror's are

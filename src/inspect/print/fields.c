@@ -68,6 +68,13 @@ void inspect_number(struct inspect_fields *fields, const char *name, uint64_t va
     end(fields, inspect_put_number(begin(fields, name), value));
 }
 
+void inspect_signed(struct inspect_fields *fields, const char *name, int64_t value)
+{
+    char *at = inspect_put_text(begin(fields, name), value < 0 ? "-" : "");
+
+    end(fields, inspect_put_number(at, value < 0 ? -(uint64_t)value : (uint64_t)value));
+}
+
 void inspect_hex(struct inspect_fields *fields, const char *name, uint64_t value, unsigned width)
 {
     char *at = begin(fields, name);

@@ -17,6 +17,7 @@ void inspect_open_array(struct inspect_fields *fields, const char *name);
 void inspect_close_array(struct inspect_fields *fields);
 
 void inspect_number(struct inspect_fields *fields, const char *name, uint64_t value);
+void inspect_signed(struct inspect_fields *fields, const char *name, int64_t value);
 void inspect_hex(struct inspect_fields *fields, const char *name, uint64_t value, unsigned width);
 void inspect_flag(struct inspect_fields *fields, const char *name, bool value);
 void inspect_null(struct inspect_fields *fields, const char *name);

@@ -1,4 +1,4 @@
-/* The page's pictures: timelines and message ladders, as inline SVG. */
+/* The page's pictures: timelines, as inline SVG. */
 #include <inttypes.h>
 #include <stdio.h>
 
@@ -12,11 +12,6 @@ enum {
     PLOT_HEIGHT = 110,
     LANE_HEIGHT = 22,
     TICKS = 4,
-
-    LADDER_LEFT = 250,
-    LADDER_RIGHT = 800,
-    LADDER_TOP = 34,
-    ROW_HEIGHT = 25,
 };
 
 static void add_timeline(struct inspect_timeline *sum, const struct inspect_timeline *timeline)
@@ -94,11 +89,11 @@ void inspect_draw_timeline(struct inspect_out *out, const struct inspect_analysi
         bottom += peak_of(sum->bins[series]) ? LANE_HEIGHT : 0;
     inspect_out_format(
         out,
-        "<div class=scroll><svg class=timeline role=img aria-label='Goodput and events over time' "
+        "<div class=scroll><svg class=timeline role=img aria-label='Payload and events over time' "
         "viewBox='0 0 %d %d'><path class=grid d='M%d %d.5h%d'/>",
         WIDTH, bottom + 26, PLOT_LEFT, PLOT_TOP, PLOT_WIDTH);
     draw_label(out, PLOT_TOP + 4, inspect_rate_text(rate_of(peak_of(sum->bins[0]), &axis)).text);
-    draw_label(out, PLOT_TOP + PLOT_HEIGHT / 2 + 4, "goodput");
+    draw_label(out, PLOT_TOP + PLOT_HEIGHT / 2 + 4, "payload");
     draw_label(out, base, "0");
     draw_bars(out, &axis, sum->bins[0], 0, base, PLOT_HEIGHT);
     for (size_t series = 1; series < INSPECT_SERIES_COUNT; series++) {
@@ -119,106 +114,4 @@ void inspect_draw_timeline(struct inspect_out *out, const struct inspect_analysi
               : "0");
     inspect_out_text(out, "</svg></div>\n");
     free(sum);
-}
-
-static bool is_refusal(const struct inspect_step *step)
-{
-    switch (step->kind) {
-    case INSPECT_STEP_PACKET:
-        if (step->flow->management)
-            return step->detail == VERBENA_CM_REJ;
-        return step->detail & VERBENA_AETH_TYPE_MASK;
-    case INSPECT_STEP_SEGMENT:
-        return step->opcode == VERBENA_RDMAP_TERMINATE;
-    default:
-        return step->detail;
-    }
-}
-
-static void write_step(struct inspect_out *out, const struct inspect_step *step)
-{
-    const char *name = step->kind == INSPECT_STEP_SEGMENT
-                           ? verbena_rdmap_operations[step->opcode].name
-                           : verbena_opcodes[step->opcode].name;
-
-    if (step->kind == INSPECT_STEP_MPA) {
-        inspect_out_format(out, "MPA %s%s", step->opcode ? "Reply" : "Request",
-                           step->detail ? ", rejected" : "");
-        return;
-    }
-    if (step->flow->management && verbena_cm_type_name(step->detail)) {
-        inspect_out_format(out, "CM %s", verbena_cm_type_name(step->detail));
-        return;
-    }
-    if (step->kind == INSPECT_STEP_PACKET && is_refusal(step))
-        name = verbena_syndrome_name(step->detail);
-    if (step->kind == INSPECT_STEP_TCP)
-        inspect_out_format(out, "TCP segment, sequence %u", step->sequence);
-    else
-        inspect_out_text(out, name ? name : "unknown opcode");
-    if (step->kind == INSPECT_STEP_PACKET || (step->kind == INSPECT_STEP_SEGMENT && step->sequence))
-        inspect_out_format(out, ", %s %u", step->kind == INSPECT_STEP_PACKET ? "PSN" : "MSN",
-                           step->sequence);
-    if (step->length)
-        inspect_out_format(out, ", %u B", step->length);
-}
-
-static bool is_cited(const struct inspect_finding *finding, uint64_t frame)
-{
-    for (size_t i = 0; i < finding->frame_count; i++)
-        if (finding->frames[i] == frame)
-            return true;
-    return false;
-}
-
-static void draw_step(struct inspect_out *out, const struct inspect_analysis *analysis,
-                      const struct inspect_step *step, int y, bool rightward)
-{
-    int from = rightward ? LADDER_LEFT : LADDER_RIGHT, to = rightward ? LADDER_RIGHT : LADDER_LEFT;
-    int back = rightward ? -8 : 8;
-
-    inspect_out_format(out,
-                       "<g class='step %s'><text class='end dim' x=64 y=%d>%" PRIu64 "</text>"
-                       "<text class='end dim' x=%d y=%d>%.6f</text>",
-                       is_refusal(step) || step->damaged ? "bad"
-                       : step->resent || step->marked    ? "odd"
-                                                         : "",
-                       y + 2, step->frame, LADDER_LEFT - 90, y + 2,
-                       (double)(int64_t)(step->time - analysis->origin) / 1e9);
-    inspect_out_format(
-        out,
-        "<path d='M%d %dH%d'/><polygon points='%d,%d %d,%d %d,%d'/><text class=middle x=%d y=%d>",
-        from, y + 5, to, to, y + 5, to + back, y + 1, to + back, y + 9, (from + to) / 2, y);
-    write_step(out, step);
-    inspect_out_format(out, "%s%s%s</text></g>", step->resent ? " (sent again)" : "",
-                       step->damaged ? " (bad CRC)" : "", step->marked ? " (CE)" : "");
-}
-
-void inspect_draw_ladder(struct inspect_out *out, const struct inspect_analysis *analysis,
-                         const struct inspect_finding *finding)
-{
-    const struct inspect_ladder *ladder = finding->ladder;
-    int height = LADDER_TOP + ROW_HEIGHT * (int)ladder->count;
-
-    inspect_out_format(out,
-                       "<div class=scroll><svg class=ladder role=img aria-label='Message ladder' "
-                       "viewBox='0 0 %d %d'>",
-                       WIDTH, height + 4);
-    for (unsigned i = 0; i < ladder->count; i++)
-        if (is_cited(finding, ladder->steps[i].frame))
-            inspect_out_format(out, "<rect class=cited y=%u width=%d height=%d />",
-                               LADDER_TOP + ROW_HEIGHT * i + 1, WIDTH, ROW_HEIGHT - 1);
-    inspect_out_format(
-        out,
-        "<text class='end head' x=64 y=20>frame</text><text class='end head' x=%d "
-        "y=20>seconds</text>"
-        "<text class='middle head' x=%d y=20>%s</text><text class='middle head' x=%d y=20>%s</text>"
-        "<path class=rule d='M%d %dV%dM%d %dV%d'/>",
-        LADDER_LEFT - 90, LADDER_LEFT + 20, inspect_sender_text(ladder->flow).text,
-        LADDER_RIGHT - 20, inspect_receiver_text(ladder->flow).text, LADDER_LEFT, LADDER_TOP - 4,
-        height + 4, LADDER_RIGHT, LADDER_TOP - 4, height + 4);
-    for (unsigned i = 0; i < ladder->count; i++)
-        draw_step(out, analysis, &ladder->steps[i], LADDER_TOP + ROW_HEIGHT * (int)i + 15,
-                  ladder->steps[i].flow == ladder->flow);
-    inspect_out_text(out, "</svg></div>\n");
 }

@@ -8,10 +8,11 @@ enum {
     FINDINGS_SHOWN = 300,
     LADDERS_OPEN = 3,
     CONNECTIONS_SHOWN = 500,
+    HOPS_SHOWN = 500,
     TIMELINES_SHOWN = 16,
 };
 
-static void write_escaped(struct inspect_out *out, const char *text)
+void inspect_write_escaped(struct inspect_out *out, const char *text)
 {
     for (; *text; text++)
         inspect_out_format(out, strchr("<>&\"'", *text) ? "&#%d;" : "%c", *text);
@@ -39,7 +40,7 @@ static void write_summary(struct inspect_out *out, const struct inspect_report *
     const struct inspect_analysis *analysis = report->analysis;
 
     inspect_out_text(out, "<h1>");
-    write_escaped(out, report->name);
+    inspect_write_escaped(out, report->name);
     inspect_out_format(out, "</h1><p class=note>%s",
                        inspect_count_text(analysis->frames, "frame", "frames").text);
     if (analysis->frames)
@@ -53,6 +54,8 @@ static void write_summary(struct inspect_out *out, const struct inspect_report *
     for (size_t i = 0; i < INSPECT_COUNTS; i++)
         if (labels[i])
             write_tile(out, labels[i], analysis->totals[i]);
+    if (analysis->crc_unchecked)
+        write_tile(out, "CRCs not checked", analysis->crc_unchecked);
     write_tile(out, "Pause frames", analysis->pauses);
     inspect_out_text(out, "</dl>\n");
     if (!analysis->totals[INSPECT_PACKETS] && !analysis->pauses)
@@ -65,14 +68,14 @@ static void write_summary(struct inspect_out *out, const struct inspect_report *
 static void write_finding(struct inspect_out *out, const struct inspect_analysis *analysis,
                           const struct inspect_finding *finding, bool open)
 {
-    const char *severity = inspect_severity_name(inspect_finding_severity(finding->id));
-    struct inspect_sentences sentences = inspect_finding_text(finding);
+    const char *severity = inspect_severity_name(finding->severity);
+    struct inspect_sentences sentences = inspect_finding_text(analysis, finding);
 
     inspect_out_format(out, "<article class=%s><b>%s: %s</b><p>", severity, severity,
                        inspect_finding_key(finding->id));
-    write_escaped(out, sentences.what);
+    inspect_write_escaped(out, sentences.what);
     inspect_out_text(out, "</p><p class=note>");
-    write_escaped(out, sentences.cause);
+    inspect_write_escaped(out, sentences.cause);
     inspect_out_text(out, "</p>");
     if (finding->ladder && finding->ladder->count) {
         inspect_out_format(out,
@@ -95,9 +98,10 @@ static void write_findings(struct inspect_out *out, const struct inspect_analysi
         const struct inspect_finding *finding = shown.items[i];
 
         if (inspect_starts_host(&shown, i))
-            inspect_out_format(out, "<h3>%s</h3>", inspect_host_text(&finding->path->source).text);
-        write_finding(out, analysis, finding,
-                      i < LADDERS_OPEN && inspect_finding_severity(finding->id) > INSPECT_INFO);
+            inspect_out_format(out, "<h3>%s</h3>",
+                               finding->host ? inspect_host_text(finding->host).text
+                                             : "The capture");
+        write_finding(out, analysis, finding, i < LADDERS_OPEN && finding->severity > INSPECT_INFO);
     }
     if (shown.count < analysis->findings.count)
         inspect_out_format(
@@ -117,6 +121,55 @@ static void write_percentiles(struct inspect_out *out, const struct inspect_hist
                            histogram->total
                                ? text(inspect_histogram_percentile(histogram, percents[i])).text
                                : "");
+}
+
+static void write_taps(struct inspect_out *out, const struct inspect_analysis *analysis)
+{
+    inspect_out_text(out,
+                     "<h2>Taps</h2><div class=scroll><table><thead><tr><th>Tap<th>Name"
+                     "<th class=number>Packets<th class=number>Missed<th>Clock</thead><tbody>");
+    for (unsigned i = 0; i < analysis->taps->count; i++) {
+        const struct inspect_tap_counts *counts = &analysis->tap_counts[i];
+
+        if (!counts->packets)
+            continue;
+        inspect_out_format(out, "<tr><td>tap %u<td>", i + 1);
+        inspect_write_escaped(out, analysis->taps->taps[i].name);
+        inspect_out_format(out, "<td class=number>%" PRIu64 "<td class=number>%" PRIu64 "<td>%s\n",
+                           counts->packets, counts->missed,
+                           inspect_clock_text(analysis->taps->taps[i].clock).text);
+    }
+    inspect_out_text(out, "</tbody></table></div>");
+}
+
+static void write_hops(struct inspect_out *out, const struct inspect_analysis *analysis)
+{
+    inspect_out_text(out,
+                     "<h2>Hops</h2><p class=note>Most loss first.</p><div class=scroll><table>"
+                     "<thead><tr><th>Traffic<th>From<th>To<th class=number>Packets"
+                     "<th class=number>Delay p50<th class=number>p99<th>Events</thead><tbody>");
+    for (size_t i = 0; i < UTIL_MIN(analysis->hops.count, HOPS_SHOWN); i++) {
+        const struct inspect_hop *hop = analysis->hops.items[i];
+        struct inspect_phrase events = inspect_hop_events_text(hop);
+
+        inspect_out_format(out, "<tr><td class=ends>%s &rarr; %s<td>",
+                           inspect_host_text(&hop->path->source).text,
+                           inspect_host_text(&hop->path->destination).text);
+        inspect_write_escaped(out, analysis->taps->taps[hop->from].name);
+        inspect_out_text(out, "<td>");
+        inspect_write_escaped(out, analysis->taps->taps[hop->to].name);
+        inspect_out_format(out, "<td class=number>%" PRIu64, hop->packets);
+        write_percentiles(out, &hop->delays, inspect_duration_text);
+        inspect_out_format(out, "<td>%s%s\n", events.text,
+                           inspect_hop_is_timed(analysis, hop)
+                               ? ""
+                               : " <span class=note>(delay above the least)</span>");
+    }
+    inspect_out_text(out, "</tbody></table></div>");
+    if (analysis->hops.count > HOPS_SHOWN)
+        inspect_out_format(
+            out, "<p class=note>%zu more are left out; <code>--json</code> has them all.</p>",
+            analysis->hops.count - HOPS_SHOWN);
 }
 
 static void write_direction(struct inspect_out *out, const struct inspect_flow *flow,
@@ -192,10 +245,14 @@ void inspect_report_html(struct inspect_out *out, const struct inspect_report *r
     inspect_out_text(out, "<!DOCTYPE html>\n<html lang=en><head><meta charset=utf-8>"
                           "<meta name=viewport content='width=device-width,initial-scale=1'>"
                           "<link rel=icon href='data:,'><title>");
-    write_escaped(out, report->name);
+    inspect_write_escaped(out, report->name);
     inspect_out_text(out, " - verbena analyze</title><style>" PAGE_CSS "</style></head><body>\n");
     write_summary(out, report);
+    if (inspect_has_several_taps(analysis))
+        write_taps(out, analysis);
     write_findings(out, analysis);
+    if (analysis->hops.count)
+        write_hops(out, analysis);
     if (analysis->connections.count)
         write_connections(out, analysis);
     if (analysis->connections.count > 1)

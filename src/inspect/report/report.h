@@ -23,7 +23,12 @@ struct inspect_list inspect_findings_by_host(const struct inspect_analysis *anal
 /* Whether the finding at `index` of such a list is its host's first. */
 bool inspect_starts_host(const struct inspect_list *findings, size_t index);
 
-/* Inline SVG, from charts.c. Either timeline may be NULL. */
+/* Whether more than one saw RDMA. */
+bool inspect_has_several_taps(const struct inspect_analysis *analysis);
+
+void inspect_write_escaped(struct inspect_out *out, const char *text);
+
+/* Inline SVG, from charts.c and ladder.c. Either timeline may be NULL. */
 void inspect_draw_timeline(struct inspect_out *out, const struct inspect_analysis *analysis,
                            const struct inspect_timeline *one,
                            const struct inspect_timeline *other);

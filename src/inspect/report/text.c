@@ -6,13 +6,15 @@
 enum {
     FINDINGS_SHOWN = 100,
     CONNECTIONS_SHOWN = 40,
+    HOPS_SHOWN = 40,
     WIDTH = 100,
     INDENT = 6,
 };
 
 static bool same_host(const struct inspect_finding *a, const struct inspect_finding *b)
 {
-    return !memcmp(&a->path->source, &b->path->source, sizeof(a->path->source));
+    return a->host == b->host ||
+           (a->host && b->host && !memcmp(a->host, b->host, sizeof(*a->host)));
 }
 
 struct inspect_list inspect_findings_by_host(const struct inspect_analysis *analysis, size_t limit)
@@ -60,12 +62,13 @@ static void write_findings(struct inspect_out *out, const struct inspect_analysi
     inspect_out_text(out, shown.count ? "\nFindings, by host, worst first\n" : "\nNo findings.\n");
     for (size_t i = 0; i < shown.count; i++) {
         const struct inspect_finding *finding = shown.items[i];
-        struct inspect_sentences sentences = inspect_finding_text(finding);
+        struct inspect_sentences sentences = inspect_finding_text(analysis, finding);
 
         if (inspect_starts_host(&shown, i))
-            inspect_out_format(out, "\n  %s\n", inspect_host_text(&finding->path->source).text);
-        inspect_out_format(out, "    %s: %s\n",
-                           inspect_severity_name(inspect_finding_severity(finding->id)),
+            inspect_out_format(out, "\n  %s\n",
+                               finding->host ? inspect_host_text(finding->host).text
+                                             : "The capture");
+        inspect_out_format(out, "    %s: %s\n", inspect_severity_name(finding->severity),
                            inspect_finding_key(finding->id));
         write_wrapped(out, sentences.what);
         write_wrapped(out, sentences.cause);
@@ -93,6 +96,56 @@ static void write_percentiles(struct inspect_out *out, const char *label,
             text(histogram->minimum).text, text(inspect_histogram_percentile(histogram, 50)).text,
             text(inspect_histogram_percentile(histogram, 90)).text,
             text(inspect_histogram_percentile(histogram, 99)).text, text(largest).text);
+}
+
+bool inspect_has_several_taps(const struct inspect_analysis *analysis)
+{
+    unsigned count = 0;
+
+    for (unsigned i = 0; analysis->taps && i < analysis->taps->count; i++)
+        count += analysis->tap_counts[i].packets > 0;
+    return count > 1;
+}
+
+static void write_taps(struct inspect_out *out, const struct inspect_analysis *analysis)
+{
+    inspect_out_text(out, "\nTaps\n");
+    for (unsigned i = 0; i < analysis->taps->count; i++) {
+        const struct inspect_tap *tap = &analysis->taps->taps[i];
+        const struct inspect_tap_counts *counts = &analysis->tap_counts[i];
+
+        if (!counts->packets)
+            continue;
+        inspect_out_format(out, "  %s: %s", tap->name,
+                           inspect_count_text(counts->packets, "packet", "packets").text);
+        if (counts->missed)
+            inspect_out_format(out, ", missed %" PRIu64, counts->missed);
+        inspect_out_format(out, "; clock: %s\n", inspect_clock_text(tap->clock).text);
+    }
+}
+
+static void write_hops(struct inspect_out *out, const struct inspect_analysis *analysis)
+{
+    size_t count = analysis->hops.count;
+
+    if (count)
+        inspect_out_text(out, "\nHops, most loss first\n");
+    for (size_t i = 0; i < UTIL_MIN(count, HOPS_SHOWN); i++) {
+        const struct inspect_hop *hop = analysis->hops.items[i];
+        struct inspect_phrase events = inspect_hop_events_text(hop);
+
+        inspect_out_format(out, "\n  %s > %s, from %s to %s\n        %s%s%s\n",
+                           inspect_host_text(&hop->path->source).text,
+                           inspect_host_text(&hop->path->destination).text,
+                           analysis->taps->taps[hop->from].name, analysis->taps->taps[hop->to].name,
+                           inspect_count_text(hop->packets, "packet", "packets").text,
+                           events.text[0] ? ", " : "", events.text);
+        write_percentiles(out, inspect_hop_is_timed(analysis, hop) ? "delay" : "queueing",
+                          &hop->delays, inspect_duration_text);
+    }
+    if (count > HOPS_SHOWN)
+        inspect_out_format(out, "\n  %zu more are left out; --json has them all.\n",
+                           count - HOPS_SHOWN);
 }
 
 static void write_direction(struct inspect_out *out, const struct inspect_flow *flow,
@@ -154,6 +207,12 @@ void inspect_report_text(struct inspect_out *out, const struct inspect_report *r
                            inspect_date_text(analysis->last_time).text);
     if (trouble.text[0])
         inspect_out_format(out, "In all: %s\n", trouble.text);
+    if (analysis->crc_unchecked)
+        inspect_out_format(out, "The CRCs of %s could not be checked.\n",
+                           inspect_count_text(analysis->crc_unchecked, "packet", "packets").text);
+    if (inspect_has_several_taps(analysis))
+        write_taps(out, analysis);
     write_findings(out, analysis);
+    write_hops(out, analysis);
     write_connections(out, analysis);
 }
