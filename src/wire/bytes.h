@@ -113,10 +113,16 @@ static inline uint8_t *wire_put_bytes(uint8_t *at, const void *bytes, size_t cou
     return at + count;
 }
 
-/* Writes the 16 bytes of ::ffff:a.b.c.d. */
+/* Writes the 16 bytes of ::ffff:a.b.c.d in one store, so that a copy of them need not wait. */
 static inline void wire_map_ipv4(uint8_t *mapped, const uint8_t *ipv4)
 {
-    wire_put_bytes(wire_put32(wire_put64(mapped, 0), 0xffff), ipv4, 4);
+    uint32_t address;
+
+    memcpy(&address, ipv4, sizeof(address));
+
+    uint32_t __attribute__((vector_size(16))) words = {0, 0, htobe32(0xffff), address};
+
+    memcpy(mapped, &words, sizeof(words));
 }
 
 struct wire_cursor {

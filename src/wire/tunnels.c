@@ -66,14 +66,16 @@ static enum layer read_arista(struct walk *walk)
     return skip_header(walk, 2, 0);
 }
 
-/* Whether an IP header stands here whose length fits the rest, but for padding and an FCS. */
-static bool is_ip(const struct walk *walk)
+/* Whether an IP header stands at `offset` whose length fits the rest, but for padding and an FCS.
+ */
+static bool is_ip(const struct walk *walk, size_t offset)
 {
-    const uint8_t *at = walk->cursor.at;
-    size_t rest = walk->cursor.left + walk->missing, length;
-
-    if (walk->cursor.left < 6)
+    if (walk->cursor.left < offset + 6)
         return false;
+
+    const uint8_t *at = walk->cursor.at + offset;
+    size_t rest = walk->cursor.left - offset + walk->missing, length;
+
     if (at[0] >> 4 == 4 && (at[0] & 0xf) >= 5)
         length = wire_get16(at + 2);
     else if (at[0] >> 4 == 6)
@@ -102,7 +104,8 @@ static enum layer read_mpls(struct walk *walk)
 
     uint32_t label = wire_get24(at) >> 4;
 
-    if (!is_ip(walk)) {
+    /* A MAC address can pass for the start of an IP header. */
+    if (!is_ip(walk, 0) || (is_ethernet(walk, 0) && is_ip(walk, 14))) {
         if (!(walk->cursor.at[0] >> 4) && is_ethernet(walk, 4))
             wire_take(&walk->cursor, 4);
         if (is_ethernet(walk, 0))

@@ -1,9 +1,10 @@
 /* uses: inspect */
-/* A capture file, through the reader, the decoder, every printer, the analysis and its reports. */
+/* A capture file, through the readers, the decoder, every printer, the analysis and its reports. */
 #include <stdio.h>
 #include <sys/mman.h>
 #include <unistd.h>
 
+#include "inspect/marks.h"
 #include "inspect/print/print.h"
 #include "inspect/report/report.h"
 
@@ -14,11 +15,14 @@ int LLVMFuzzerTestOneInput(const uint8_t *data, size_t size);
 static struct inspect_out out = {.fd = -1};
 static struct inspect_printer printer = {.out = &out, .colour = true};
 
-static void on_event(void *analysis, const struct inspect_event *event)
+static struct inspect_marks *marks;
+
+static void on_event(void *analysis, const struct inspect_event *decoded)
 {
-    inspect_analysis_see(analysis, event);
-    if (event->type == INSPECT_TCP)
-        return;
+    struct inspect_event marked = *decoded, *event = &marked;
+
+    inspect_analysis_see(analysis, decoded);
+    inspect_mark(marks, event);
     inspect_print_line(&printer, event);
     inspect_print_json(&out, event, event->number % 16 == 1);
     if (event->number % 16 == 2) {
@@ -46,8 +50,11 @@ static void read_all(struct inspect_source *source)
     struct inspect_report report = {.analysis = analysis, .name = "fuzz"};
     struct inspect_problem problem;
 
+    marks = inspect_marks_new();
     inspect_source_run(source, on_record, decoder, false, &problem);
     inspect_decoder_finish(decoder);
+    inspect_marks_free(marks);
+    inspect_out_text(&out, inspect_census_text(&source->census).text);
     inspect_analysis_finish(analysis);
     inspect_report_text(&out, &report);
     inspect_report_json(&out, &report);

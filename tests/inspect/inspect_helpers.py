@@ -80,6 +80,32 @@ def pcap(frames, link=1, order="<"):
     return b"".join(parts)
 
 
+def block(kind, body, order="<"):
+    body += bytes(-len(body) % 4)
+    size = struct.pack(order + "I", len(body) + 12)
+    return struct.pack(order + "I", kind) + size + body + size
+
+
+def pcapng(interfaces, packets, order="<"):
+    """An interface is a link type, a snap length and perhaps options; a packet, its number and a
+    frame."""
+    return b"".join([
+        block(0x0A0D0D0A, struct.pack(order + "IHHq", 0x1A2B3C4D, 1, 0, -1), order),
+        *(block(1, struct.pack(order + "HHI", link, 0, snap) + b"".join(options), order)
+          for link, snap, *options in interfaces),
+        *(block(6, struct.pack(order + "5I", interface, *divmod(frame.time // 1000, 2**32),
+                               len(frame.data), frame.length or len(frame.data)) + frame.data,
+                order)
+          for interface, frame in packets),
+    ])
+
+
+def one_line(done):
+    (line,) = done.stderr.decode().splitlines()
+    assert line.startswith("verbena: ")
+    return line
+
+
 def ipv4(source, destination, protocol, payload, tos=0, ident=0):
     return (
         struct.pack(

@@ -11,7 +11,8 @@ import subprocess
 import pytest
 
 from harness import need, wait_until
-from inspect_helpers import Frame, capture, essence, ethernet, ipv4, pcap, read, sflow, udp
+from inspect_helpers import (Frame, capture, essence, ethernet, ipv4, one_line, pcap, pcapng, read,
+                             sflow, udp)
 
 NAME = "roce4-rc-all-ops"
 
@@ -24,7 +25,40 @@ def gre(kind, rest, flags=0):
     return outer(47, struct.pack(">HH", flags, kind) + rest)
 
 
+def ipv6(protocol, payload):
+    return ethernet(struct.pack(">IHBB", 6 << 28, len(payload), protocol, 64)
+                    + b"\xfd" + bytes(14) + b"\1\xfd" + bytes(14) + b"\2" + payload, 0x86DD)
+
+
+def version(frame):
+    """IP's protocol number for the frame's own IP packet."""
+    return 41 if frame[12] == 0x86 else 4
+
+
+def tagged(header):
+    return lambda d: d[:12] + bytes.fromhex(header) + d[12:]
+
+
+LABELS = bytes.fromhex("00064040 000c8140")
+SEGMENTS = bytes.fromhex("02 04 00 00 00 0000") + bytes(16)
+GPE = bytes.fromhex("0c0000")
+
 CARRIERS = {
+    "Arista, 64 bits": (1, tagged("d28b 0001 0010 6553f100 00000005")),
+    "Arista, 48 bits UTC": (1, tagged("d28b 0001 0120 f100 00000005 81006064")),
+    "VN-Tag": (1, tagged("8926 80010002")),
+    "MPLS": (1, lambda d: ethernet(LABELS + d[14:], 0x8847)),
+    "Ethernet over MPLS": (1, lambda d: ethernet(LABELS + bytes(4) + d, 0x8847)),
+    "the same with no control word": (1, lambda d: ethernet(LABELS + b"\x46" + d[1:], 0x8847)),
+    "MPLS in UDP": (1, lambda d: outer(17, udp(LABELS + d[14:], 6635))),
+    "IP in IPv4": (1, lambda d: outer(version(d), d[14:])),
+    "IP in IPv6": (1, lambda d: ipv6(version(d), d[14:])),
+    "SRv6": (1, lambda d: ipv6(43, bytes([version(d)]) + SEGMENTS + d[14:])),
+    "Ethernet over SRv6": (1, lambda d: ipv6(43, bytes([143]) + SEGMENTS + d)),
+    "VXLAN-GPE": (1, lambda d: outer(17, udp(GPE + b"\3" + bytes(4) + d, 4790))),
+    "IP over VXLAN-GPE": (1, lambda d: outer(17, udp(
+        GPE + bytes([1 + (version(d) == 41)]) + bytes(4) + d[14:], 4790))),
+    "TZSP": (1, lambda d: outer(17, udp(bytes.fromhex("01000001 00 29020040 01") + d, 37008))),
     "two VLANs": (1, lambda d: d[:12] + bytes.fromhex("88a80005 81006064") + d[12:]),
     "a trailing FCS": (1, lambda d: d + b"\1\2\3\4"),
     "Linux cooked": (113, lambda d: struct.pack(">HHH8s", 0, 1, 6, d[6:12]) + d[12:]),
@@ -40,49 +74,36 @@ CARRIERS = {
 }
 
 
-def pcapng(interfaces, packets, order="<"):
-    def block(kind, body):
-        body += bytes(-len(body) % 4)
-        return (
-            struct.pack(order + "II", kind, len(body) + 12)
-            + body
-            + struct.pack(order + "I", len(body) + 12)
-        )
-
-    return b"".join(
-        [
-            block(0x0A0D0D0A, struct.pack(order + "IHHq", 0x1A2B3C4D, 1, 0, -1)),
-            *(block(1, struct.pack(order + "HHI", link, 0, snap)) for link, snap in interfaces),
-            *(
-                block(
-                    6,
-                    struct.pack(
-                        order + "5I",
-                        interface,
-                        *divmod(frame.time // 1000, 2**32),
-                        len(frame.data),
-                        len(frame.data),
-                    )
-                    + frame.data,
-                )
-                for interface, frame in packets
-            ),
-        ]
-    )
-
-
-def one_line(done):
-    (line,) = done.stderr.decode().splitlines()
-    assert line.startswith("verbena: ")
-    return line
-
-
 @pytest.mark.parametrize("carrier", CARRIERS)
 def test_every_carrier_gives_the_same_packets(verbena, carrier):
     link, wrap = CARRIERS[carrier]
     for name in (NAME, "roce6-rc-all-ops", *["iwarp4-all-ops"] * (carrier != "sFlow")):
         wrapped = pcap([frame.holding(wrap(frame.data)) for frame in read(name)], link)
         assert essence(verbena.packets(wrapped)) == essence(verbena.packets(name))
+
+
+@pytest.mark.ci
+def test_tshark_finds_the_same_packets_in_the_carriers(verbena):
+    need("tshark")
+    unknown_to_it = ("the same with no control word", "NVIDIA", "ERSPAN III")
+    frames = [frame.holding(wrap(frame.data)) for name, (link, wrap) in CARRIERS.items()
+              if link == 1 and name not in unknown_to_it for frame in read(NAME)[8:12]]
+    theirs = subprocess.run(["tshark", "-r", "-", "-Tfields", "-einfiniband.bth.psn"],
+                            input=pcap(frames), capture_output=True, check=True, timeout=120)
+    assert theirs.stdout.decode().splitlines() == [str(p["psn"]) for p in verbena.packets(frames)]
+
+
+def test_aristas_time_is_shown(verbena):
+    frame = read(NAME)[8]
+    (packet,) = verbena.packets([frame.holding(CARRIERS["Arista, 64 bits"][1](frame.data))])
+    assert packet["arista"]["time"] == 1_700_000_000.000000005
+
+
+@pytest.mark.parametrize("carrier", ["VXLAN", "SRv6", "sFlow"])
+def test_a_snap_length_cuts_what_is_saved(verbena, tmp_path, carrier):
+    frames = [frame.holding(CARRIERS[carrier][1](frame.data)) for frame in read(NAME)[8:]]
+    verbena.on("dump", frames, "-s", 64, "-w", tmp_path / "cut")
+    assert read(tmp_path / "cut") == [frame.cut(64) for frame in frames]
 
 
 def test_link_type_247(verbena):
@@ -210,6 +231,9 @@ FILTERS = {
     "!cm&&dst 10.77.0.1": lambda p: p["opcode"] != 100 and p["dst"] == "10.77.0.1",
     "psn 11570520-11570522": lambda p: 11570520 <= p["psn"] <= 11570522,
     "src net 10.77.0.2/31": lambda p: p["src"] == "10.77.0.2",
+    "frame 9-12 or 20": lambda p: p["frame"] in (9, 10, 11, 12, 20),
+    "rkey 0x22f": lambda p: 0x22F in (p.get(h, {}).get("rkey") for h in ("reth", "atomic_eth")),
+    "qkey 0x80010000 and pkey 0xffff": lambda p: p["opcode"] == 100,
     "greater 1000": lambda p: p["length"] >= 1000,
     "op send and udp and (udp[8] & 0x1f) != 4": lambda p: "SEND" in p["op"]
     and p["opcode"] % 32 != 4,
@@ -247,6 +271,20 @@ def test_an_address_filter_looks_inside_a_tunnel(verbena):
         ["(" * 99 + "nak" + ")" * 99],
         ["-c", "0"],
         ["-c", "ten"],
+        ["frame 9-3"],
+        ["after noon"],
+        ["time 5"],
+        ["time 5-2"],
+        ["rkey 0x100000000"],
+        ["--roce-port", "0"],
+        ["--stop-after", "5"],
+        ["--stop-on", "nka nka"],
+        ["--stop-on", " "],
+        ["-C", "1"],
+        ["-w", "-", "-C", "1"],
+        ["-w", "/dev/null", "-C", "1x"],
+        ["-w", "/dev/null", "-W", "3"],
+        ["-w", "/dev/null", "-G", "3"],
         ["--color", "pink"],
         ["-i", "lo"],
         ["-w", "-", "--json"],

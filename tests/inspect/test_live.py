@@ -165,3 +165,19 @@ def test_a_lossy_run_agrees_with_the_devices_counters(verbena, host, build, work
     assert totals["naks"] == counted("sequence_errors") + counted("naks_received") > 0
     assert 0 < totals["retransmitted"] <= counted("retransmitted_packets")
     assert totals["uncaptured"] == totals["capture_duplicates"] == 0
+
+
+def test_a_live_capture_of_another_port_stops_at_an_event(lo_host, workdir):
+    lo_host.need_namespace()
+    dump = start_dump(lo_host, "-i lo --roce-port 4792 -w rare.pcap --stop-on gap --stop-after 1 "
+                      "udp and op send", root=True)
+    with lo_host.open_socket(socket.AF_INET, socket.SOCK_DGRAM) as sender:
+        for psn in (1, 2, 5, 6, 7):
+            sender.sendto(roce(1, 2, SEND, 7, psn, b"data")[42:], ("127.0.0.1", 4792))
+    assert "4 frames saved" in dump.wait().stderr
+    assert [frame.data[53] for frame in read(workdir / "rare.pcap")] == [1, 2, 5, 6]
+
+
+def test_a_timed_capture_ends_on_a_quiet_link(lo_host, workdir):
+    start_dump(lo_host, "-i sflow:127.0.0.1:0 -G 1 -W 1 -w timed.pcap").wait()
+    assert read(workdir / "timed.pcap") == []

@@ -1,11 +1,15 @@
 """iWARP through what TCP and captures do to it."""
 
+import json
 import random
+import re
 import struct
+import subprocess
+from pathlib import Path
 
 import pytest
 
-from inspect_helpers import essence, ethernet, ipv4, read, timed
+from inspect_helpers import essence, ethernet, ipv4, pcap, read, timed
 
 CLEAN = ["iwarp4-all-ops", "iwarp6-all-ops", "iwarp4-crc-rtr", "iwarp4-large", "iwarp4-iser-lio"]
 
@@ -140,3 +144,30 @@ def test_other_tcp_is_not_taken_for_iwarp(verbena):
     )
     for stream in (dice.randbytes(240000), floats, b"GET / HTTP/1.1\r\nAC\0\0" * 9000):
         assert verbena.packets(tcp(stream, 1448)) == []
+
+
+@pytest.mark.parametrize("command", [["dump", "--json", "-r"], ["analyze"]], ids=lambda w: w[0])
+def test_unfinished_frames_hold_bounded_memory(verbena, tmp_path, command):
+    """Each of many connections stops in the middle of a large Send. The first then goes on."""
+    head = b"MPA ID Req Frame\0\1\0\0"
+    stream, _ = send_stream([bytes(60000), b"next"], markers=False, crc=False)
+
+    def segment(port, at, data):
+        header = struct.pack(">HHIIHHI", port, 7471, at, 1, 0x5010, 65535, 0)
+        return ethernet(ipv4("10.0.0.1", "10.0.0.2", 6, header + data))
+
+    def peak_kib(process):
+        return int(re.search(r"VmHWM:\s*(\d+)", Path(f"/proc/{process.pid}/status").read_text())[1])
+
+    with open(tmp_path / "out", "wb") as out, subprocess.Popen(
+            [verbena.path, *command, "-"], stdin=subprocess.PIPE, stdout=out) as process:
+        process.stdin.write(pcap([]))
+        for port in range(10000, 15000):
+            process.stdin.write(pcap(timed([segment(port, 0, head + stream[:40000])]))[24:])
+        sanitized = "san.so" in Path(f"/proc/{process.pid}/maps").read_text()
+        assert sanitized or peak_kib(process) < 100 << 10  # half of what was sent
+        process.stdin.write(pcap(timed([segment(10000, 40020, stream[40000:])]))[24:])
+    assert process.returncode == 0
+    if command[0] == "dump":
+        last = [json.loads(line) for line in (tmp_path / "out").read_text().splitlines()[-2:]]
+        assert [(p["payload_length"], "cut" in p) for p in last] == [(60000, True), (4, False)]

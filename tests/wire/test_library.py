@@ -24,6 +24,9 @@ def test_the_example_builds_and_reads_a_capture(build, tmp_path, compiler, langu
            ROOT / "examples/wire/read_capture.c", "-o", tmp_path / "example", *flags)
     lines = output(tmp_path / "example", ROOT / "tests/captures/udp-socket-to-rxe-icrc.pcap")
     assert (lines.count("UD_SEND_ONLY"), lines.count("bad ICRC")) == (23, 9)
+    for name, hosts in (("roce4", "10.77.0.1 > 10.77.0.2"), ("roce6", "fd77::1 > fd77::2")):
+        lines = output(tmp_path / "example", ROOT / f"tests/captures/{name}-rc-all-ops.pcap")
+        assert f" {hosts} RC_SEND_ONLY " in lines
 
 
 def test_it_exports_only_its_own_names_and_needs_no_allocator(build):

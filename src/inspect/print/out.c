@@ -6,10 +6,6 @@
 #include <stdio.h>
 #include <unistd.h>
 
-#define TENS(d) d "0" d "1" d "2" d "3" d "4" d "5" d "6" d "7" d "8" d "9"
-const char inspect_digit_pairs[200] = TENS("0") TENS("1") TENS("2") TENS("3") TENS("4") TENS("5")
-    TENS("6") TENS("7") TENS("8") TENS("9");
-
 void inspect_out_flush(struct inspect_out *out)
 {
     for (size_t done = 0; done < out->used && !out->error;) {
@@ -45,6 +41,12 @@ void inspect_out_format(struct inspect_out *out, const char *format, ...)
     va_end(arguments);
     if (length > 0)
         inspect_out_end(out, at + UTIL_MIN(length, INSPECT_OUT_ROOM - 1));
+}
+
+char *inspect_put_long_number(char *at, uint64_t value)
+{
+    return inspect_put_digits(inspect_put_number(at, value / INSPECT_EIGHT_DIGITS),
+                              value % INSPECT_EIGHT_DIGITS, 8);
 }
 
 char *inspect_put_host(char *at, const struct in6_addr *host)

@@ -1,6 +1,8 @@
 /* Buffered output, with number formatting that is fast enough for millions of lines a second. */
 #pragma once
 
+#include <endian.h>
+
 #include "inspect/support.h"
 
 #define INSPECT_OUT_SIZE 65536
@@ -33,7 +35,8 @@ void inspect_out_text(struct inspect_out *out, const char *text);
 /* The result is cut at INSPECT_OUT_ROOM bytes. */
 void inspect_out_format(struct inspect_out *out, const char *format, ...) UTIL_PRINTF(2, 3);
 
-/* The rest write at `at` and return the place after what they wrote, without a terminator. */
+/* The rest write at `at` and return the place after what they wrote, without a terminator.
+ * They may change bytes past that place. */
 
 static inline char *inspect_put_text(char *at, const char *text)
 {
@@ -42,39 +45,78 @@ static inline char *inspect_put_text(char *at, const char *text)
     return (char *)memcpy(at, text, length) + length; /* NOLINT: not meant to be terminated */
 }
 
-/* Exactly `width` digits. */
-static inline char *inspect_put_digits(char *at, uint64_t value, unsigned width)
-{
-    extern const char inspect_digit_pairs[200];
-    unsigned left = width;
+#define INSPECT_EIGHT_DIGITS 100000000
+#define INSPECT_EACH_BYTE(byte) (UINT64_C(0x0101010101010101) * (byte))
 
-    for (; left >= 2; left -= 2, value /= 100)
-        memcpy(at + left - 2, inspect_digit_pairs + value % 100 * 2, 2);
-    if (left)
-        at[0] = (char)('0' + value % 10);
+/* The eight decimal digits, one a byte, the first in the lowest. Each step halves all lanes. */
+static inline uint64_t inspect_spread_digits(uint32_t value)
+{
+    uint64_t fours = value / 10000 | (uint64_t)(value % 10000) << 32;
+    uint64_t hundreds = fours * 10486 >> 20 & UINT64_C(0x0000007f0000007f);
+    uint64_t twos = hundreds | (fours - 100 * hundreds) << 16;
+    uint64_t tens = twos * 103 >> 10 & UINT64_C(0x000f000f000f000f);
+
+    return tens | (twos - 10 * tens) << 8;
+}
+
+/* The last `width` of eight spread digits. */
+static inline char *inspect_put_spread(char *at, uint64_t digits, unsigned width)
+{
+    digits = htole64((digits + INSPECT_EACH_BYTE('0')) >> 8 * (8 - width));
+    memcpy(at, &digits, sizeof(digits));
     return at + width;
 }
 
-static inline char *inspect_put_number(char *at, uint64_t value)
+/* Exactly `width` digits, from 1 to 16, of a value that has no more. */
+static inline char *inspect_put_digits(char *at, uint64_t value, unsigned width)
 {
-    unsigned width = 1;
-
-    for (uint64_t limit = 10; width < 20 && value >= limit; limit *= 10)
-        width++;
-    return inspect_put_digits(at, value, width);
+    if (width > 8) {
+        at = inspect_put_spread(at, inspect_spread_digits((uint32_t)(value / INSPECT_EIGHT_DIGITS)),
+                                width - 8);
+        value %= INSPECT_EIGHT_DIGITS;
+    }
+    return inspect_put_spread(at, inspect_spread_digits((uint32_t)value), UTIL_MIN(width, 8));
 }
 
-/* "0x" and at least `width` digits. */
+char *inspect_put_long_number(char *at, uint64_t value);
+
+static inline char *inspect_put_number(char *at, uint64_t value)
+{
+    if (value < 10) {
+        *at = (char)('0' + value);
+        return at + 1;
+    }
+    if (value >= INSPECT_EIGHT_DIGITS)
+        return inspect_put_long_number(at, value);
+
+    uint64_t digits = inspect_spread_digits((uint32_t)value);
+
+    return inspect_put_spread(at, digits, 8 - (unsigned)__builtin_ctzll(digits) / 8);
+}
+
+static inline char *inspect_put_nibbles(char *at, uint32_t value, unsigned width)
+{
+    uint64_t digits = value;
+
+    digits = (digits | digits << 16) & UINT64_C(0x0000ffff0000ffff);
+    digits = (digits | digits << 8) & UINT64_C(0x00ff00ff00ff00ff);
+    digits = __builtin_bswap64((digits | digits << 4) & INSPECT_EACH_BYTE(0xf));
+
+    uint64_t letters = (digits + INSPECT_EACH_BYTE(6)) >> 4 & INSPECT_EACH_BYTE(1);
+
+    return inspect_put_spread(at, digits + letters * ('a' - '0' - 10), width);
+}
+
+/* "0x" and at least `width` digits, up to 16. */
 static inline char *inspect_put_hex(char *at, uint64_t value, unsigned width)
 {
     unsigned needed = (67 - (unsigned)__builtin_clzll(value | 1)) / 4;
 
     width = UTIL_MAX(width, needed);
-    *at++ = '0';
-    *at++ = 'x';
-    for (unsigned i = width; i--; value >>= 4)
-        at[i] = "0123456789abcdef"[value & 0xf];
-    return at + width;
+    at = inspect_put_text(at, "0x");
+    if (width > 8)
+        at = inspect_put_nibbles(at, (uint32_t)(value >> 32), width - 8);
+    return inspect_put_nibbles(at, (uint32_t)value, UTIL_MIN(width, 8));
 }
 
 /* As inspect_host_text, from a cache. */
