@@ -7,10 +7,12 @@ import json
 import signal
 import socket
 import struct
+import subprocess
+from pathlib import Path
 
 import pytest
 
-from harness import Network, need_module, wait_until
+from harness import Network, need_module, need, shared, wait_until
 from harness.device import counters
 
 roce = need_module("scapy.contrib.roce")
@@ -38,10 +40,10 @@ class Target:
         self.process = self.host.start(self.host.rdma([program, kind, self.peer.address]))
         vars(self).update(json.loads(self.process.wait_for(r"^\{.*\}$")[0]))
 
-    def packet(self, opcode, body=b"", psn=PSN, source=None, **bth):
+    def packet(self, opcode, body=b"", psn=PSN, source=None, ip_id=1, **bth):
         padding = -len(body) % 4
         bth = {"dqpn": self.qp, "ackreq": 1, "padcount": padding, **bth}
-        return bytes(inet.IP(src=source or self.peer.address, dst=self.host.address, id=0x4321,
+        return bytes(inet.IP(src=source or self.peer.address, dst=self.host.address, id=ip_id,
                              flags="DF") / inet.UDP(sport=50000, dport=4791, chksum=0) /
                      roce.BTH(opcode=opcode, psn=psn, **bth) / (body + bytes(padding)))
 
@@ -100,6 +102,7 @@ def start(hosts):
     host, peer, _, replies = hosts
     yield lambda kind="rc": Target(hosts, kind)
     host.stop_processes()
+    wait_until(lambda: not host.pids(), "the broker to send its final ACKs and leave")
     # A QP that goes away may repeat its last answer. A marker shows where those end.
     host.run(["bash", "-c", f"printf end >/dev/udp/{peer.address}/4791"])
     assert any(replies.recv(65536) == b"end" for _ in range(100))
@@ -277,3 +280,53 @@ def test_ud_drops_a_wrong_qkey(start):
     target.send(target.packet(UD | SEND_ONLY, struct.pack("!II", QKEY + 1, PEER_QP) + DATA))
     target.expect_count("wrong_qkey")
     target.finish(RTS, [])
+
+
+def test_damage_that_another_ip_id_would_explain_is_not_placed(start):
+    target = start()
+    target.send(target.packet(WRITE_ONLY, target.reth() + b"\x55" * 64, ip_id=0x9000))
+    target.expect_nak(NAK_SEQUENCE)
+    # The true packet has an id that nothing predicts either, and so has its resend.
+    target.send(target.write(ip_id=0x2000))
+    target.expect_nak(NAK_SEQUENCE)
+    target.send(target.write(ip_id=0x6000))
+    opcode, psn, body = target.reply()
+    assert (opcode, psn, body[0] >> 5) == (ACK, PSN, 0)
+    target.finish(RTS, [], (BLOCK, DATA))
+
+
+def test_the_next_packet_confirms_an_ip_id_that_has_jumped(start):
+    target = start()
+    target.process.signal(signal.SIGSTOP)
+    wait_until(lambda: all(") T " in (task / "stat").read_text() for task in
+                           Path(f"/proc/{target.process.pid}/task").iterdir()), "it to stop")
+    target.send(target.write(ip_id=0x7000), target.write(ip_id=0x7001, psn=PSN + 1))
+    target.process.signal(signal.SIGCONT)
+    while (answer := target.reply())[1] != PSN + 1:
+        assert answer[2][0] >> 5 == 0
+    assert counters(target.host)["sequence_naks_sent"] == 0
+    target.finish(RTS, [], (BLOCK, DATA))
+
+
+@pytest.mark.parametrize("name, source", [("mlx-rocev2-nvmeof-midstream", "10.10.10.25"),
+                                          ("mlx-rocev2-nvmeof-midstream", "10.10.10.27"),
+                                          ("rxe-nccl-ring-node1", "172.30.0.11"),
+                                          ("rxe-nccl-ring-node1", "172.30.0.25")])
+def test_the_ip_ids_of_real_senders_cost_a_resend_only_where_they_jump(start, name, source):
+    need("tshark")
+    fields = subprocess.run(["tshark", "-r", shared(f"captures/public/{name}.pcap"), "-Y",
+                             f"ip.src == {source} && udp.dstport == 4791", "-Tfields", "-eip.id"],
+                            capture_output=True, check=True, timeout=120).stdout
+    ids = [int(field, 16) for field in fields.split()]
+    jumps = 1 + sum((new - old) % 65536 > 32 for old, new in zip(ids, ids[1:]))
+    target, resends = start(), 0
+    for index, ip_id in enumerate(ids):
+        psn = (PSN + index) % 2**24
+        target.send(target.write(psn=psn, ip_id=ip_id or 1))
+        if (answer := target.reply())[2][0] == NAK_SEQUENCE:
+            resends += 1
+            target.send(target.write(psn=psn, ip_id=ip_id % 65535 + 1))
+            answer = target.reply()
+        assert (answer[1], answer[2][0] >> 5) == (psn, 0)
+    assert len(ids) >= 20 and 1 <= resends <= jumps
+    target.finish(RTS, [], (BLOCK, DATA))

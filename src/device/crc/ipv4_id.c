@@ -4,10 +4,10 @@
 
 #include "wire/bytes.h"
 
-/* Our own 64 ids, three windows around counters, and the id that was tried first: under 256. */
+/* With our own 64, the id that is tried first and IPV4_ID_STEP, three windows make under 256. */
 enum {
     BEHIND = 6,
-    WINDOW = 63,
+    WINDOW = 60,
     MOST_ZEROS = 8,
     QP_AT = 4,
     PSN_AT = 8,
@@ -42,11 +42,11 @@ void ipv4_id_note(struct ipv4_ids *ids, const struct verbena_route *route, uint1
 {
     struct ipv4_id_flow *flow = flow_of(ids, route);
 
+    /* A counter that wraps comes to 0 from far above. */
+    flow->zeros += !id && flow->last < IPV4_ID_OWN && flow->zeros < MOST_ZEROS;
     flow->last = id;
-    if (id < IPV4_ID_OWN) {
-        flow->zeros += !id && flow->zeros < MOST_ZEROS;
+    if (id < IPV4_ID_OWN)
         return;
-    }
     uint16_t *counters = ids->hosts[host_key(route) % IPV4_ID_HOSTS];
     if (!follows(id, counters[0]))
         counters[1] = counters[0];

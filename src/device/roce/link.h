@@ -8,6 +8,7 @@
 
 #include "common/counters/counters.h"
 #include "common/util/endpoint.h"
+#include "device/broker/holder.h"
 #include "device/verbs/transport.h"
 
 enum {
@@ -66,7 +67,9 @@ struct roce_peer {
     uint64_t ring_retry_time;
     uint8_t ring_refusals; /* in a row */
     struct roce_barrier barrier;
-    uint16_t lanes[ROCE_LANES]; /* 1 + the index of a sending socket, or 0 */
+    struct broker_holder holder; /* of a local peer's port */
+    uint64_t udp_time;           /* when it was last sent a packet */
+    uint16_t lanes[ROCE_LANES];  /* 1 + the index of a sending socket, or 0 */
 };
 
 /*
@@ -109,6 +112,12 @@ struct roce_network {
     void (*expect_send)(struct roce_peer *peer);
     /* The thread is about to sleep while the peer has no room: wake it when there may be. */
     void (*await_room)(struct roce_peer *peer);
+    /*
+     * Records the ACK for all that the QP has executed, to be sent if the process ends, and returns
+     * whether it surely will be. The record lasts until it is erased.
+     */
+    bool (*record_final_ack)(struct roce_qp *rq);
+    void (*erase_final_ack)(struct roce_qp *rq);
     void (*drop_peer)(struct roce_peer *peer);
     int (*join)(struct verbs_qp *qp, const struct in6_addr *group);
     void (*leave)(struct verbs_qp *qp, const struct in6_addr *group);
@@ -130,6 +139,12 @@ struct roce_arrival {
 /* Hands in an arrival for its own QP, or for one that is attached to a group. It may change it. */
 void roce_receive(struct roce_arrival *arrival);
 void roce_receive_for(struct verbs_qp *qp, struct roce_arrival *arrival);
+
+/*
+ * For an arrival that may be damaged: has it sent again and returns true, or returns false if its
+ * QP is one for which nothing is resent.
+ */
+bool roce_ask_again(const struct roce_arrival *arrival);
 
 /* Ends a round of arrivals: sends the answers, and whatever the acknowledgements made room for. */
 void roce_receive_done(void);

@@ -2,6 +2,7 @@
 #include "device/broker/client.h"
 #include "device/capture/capture.h"
 #include "device/roce/barrier.h"
+#include "device/roce/final_ack.h"
 #include "device/roce/protocol/express.h"
 #include "device/roce/protocol/protocol.h"
 #include "device/roce/ring/link.h"
@@ -15,6 +16,7 @@ enum {
 #define MANAGEMENT_QKEY 0x80010000U
 
 static bool wire_only;
+static const struct broker_lease *lease;
 
 static bool on_udp(struct engine_watch *watch, uint32_t events UTIL_UNUSED)
 {
@@ -57,14 +59,14 @@ static void close_network(void)
     roce_barrier_close();
     engine_unwatch(&udp_watch);
     roce_ring_link_close();
-    if (!roce_udp_holds_packets() && roce_udp_room() != ROCE_NO_ROOM)
+    if (!roce_udp_holds_packets() && !roce_udp_has_backlog())
         roce_udp_sources_close();
     broker_release();
 }
 
 static void send_by_udp(struct roce_peer *peer, const struct roce_burst *burst)
 {
-    if (roce_udp_room() == ROCE_NO_ROOM)
+    if (roce_udp_room(peer) == ROCE_NO_ROOM)
         counters_port->send_errors++;
     else
         roce_udp_send(peer, burst);
@@ -72,7 +74,6 @@ static void send_by_udp(struct roce_peer *peer, const struct roce_burst *burst)
 
 static int open_network(uint8_t *prefix)
 {
-    const struct broker_lease *lease;
     int error = engine_start() ?: broker_hold(wire_only, &lease);
 
     if (error)
@@ -103,15 +104,17 @@ static bool may_use_ring(const struct roce_peer *peer)
 static int32_t room(struct roce_peer *peer)
 {
     if (may_use_ring(peer)) {
-        if (UTIL_UNLIKELY(!peer->ring))
+        if (UTIL_UNLIKELY(!peer->ring)) {
             roce_ring_link_connect(peer);
+            peer->holder.was_own |= peer->ring != NULL;
+        }
         if (UTIL_LIKELY(peer->ring != NULL)) {
             peer->link = COUNTERS_LINK_RING;
             return roce_ring_link_room(peer->ring);
         }
     }
     peer->link = COUNTERS_LINK_UDP;
-    return roce_udp_room();
+    return roce_udp_room(peer);
 }
 
 static int32_t backlog_room(struct roce_peer *peer)
@@ -157,6 +160,16 @@ static void drop_peer(struct roce_peer *peer)
     roce_ring_link_disconnect(peer);
 }
 
+static bool record_final_ack(struct roce_qp *rq)
+{
+    return roce_final_ack_record(lease, rq);
+}
+
+static void erase_final_ack(struct roce_qp *rq)
+{
+    roce_final_ack_erase(lease, rq);
+}
+
 void roce_configure(const struct roce_settings *settings)
 {
     static const struct roce_network network = {
@@ -170,6 +183,8 @@ void roce_configure(const struct roce_settings *settings)
         .backlog_room = backlog_room,
         .expect_send = expect_send,
         .await_room = await_room,
+        .record_final_ack = record_final_ack,
+        .erase_final_ack = erase_final_ack,
         .drop_peer = drop_peer,
         .join = roce_udp_join,
         .leave = roce_udp_leave,
@@ -202,6 +217,7 @@ int roce_send_mad(const struct verbs_path *path, const void *mad, size_t length)
     if (!peer)
         return -ENOMEM;
     engine_add_hooks(&hooks);
+    peer->holder.was_own = false; /* QP 1 belongs to whichever broker serves the address */
     roce_udp_send(peer, &burst);
     roce_udp_flush();
     counters_port->tx_packets++;

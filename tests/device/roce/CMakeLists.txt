@@ -2,3 +2,5 @@ verbena_unit_test(roce_simulation SOURCES test_simulation.c simulation.c endpoin
 verbena_unit_test(roce_protocol SOURCES test_protocol.c simulation.c endpoint.c USES roce)
 verbena_unit_test(roce_ring SOURCES test_ring.c simulation.c endpoint.c USES roce)
 verbena_unit_test(roce_runs SOURCES test_runs.c USES roce)
+
+verbena_test_program(roce_ending SOURCES ending.c USES rig)

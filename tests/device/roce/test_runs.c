@@ -39,7 +39,7 @@ static void build(bool ipv4, uint32_t mtu, uint16_t id)
     route = (struct verbena_route){
         .source = ipv4 ? util_address_from_ipv4("\12\0\0\1") : in6addr_loopback,
         .destination = ipv4 ? util_address_from_ipv4("\12\0\0\2") : in6addr_loopback,
-        .source_port = 50000,
+        .source_port = 50000 + (id > 0), /* a sender whose ids count up is another */
         .destination_port = VERBENA_ROCE_PORT};
     verbena_ib_build(bth, &(struct verbena_ib){.opcode = VERBENA_RC | VERBENA_OP_WRITE_MIDDLE,
                                                .pkey = VERBS_PKEY,

@@ -6,6 +6,7 @@
  */
 #include <inttypes.h>
 #include <signal.h>
+#include <unistd.h>
 
 #include "rig/rig.h"
 
@@ -56,7 +57,8 @@ int main(int argc, char **argv)
            ", \"local_only\": %" PRIu32 ", \"other_pd\": %" PRIu32 "}\n",
            end->qp->qp_num, (uintptr_t)end->data + BLOCK, key(end, rig.pd, RIG_ACCESS),
            key(end, rig.pd, IBV_ACCESS_LOCAL_WRITE), key(end, rig_pd(), RIG_ACCESS));
-    EQUAL(sigtimedwait(&signals, NULL, &(struct timespec){.tv_sec = 600}), SIGUSR1);
+    EQUAL(TEMP_FAILURE_RETRY(sigtimedwait(&signals, NULL, &(struct timespec){.tv_sec = 600})),
+          SIGUSR1);
     report(end);
     rig_close();
     return 0;

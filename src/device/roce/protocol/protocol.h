@@ -94,6 +94,7 @@ struct roce_qp {
     struct roce_peer *peer; /* from RTR on; for UD, that of the request being sent */
     uint8_t service;        /* enum verbena_service */
     uint32_t mtu;
+    uint32_t final_ack; /* the network's: which record is this QP's, or 0 */
     struct roce_requester requester;
     struct roce_responder responder;
     struct engine_task gathered; /* sends the requests that were held back for company */

@@ -115,12 +115,23 @@ void roce_receive(struct roce_arrival *arrival)
     counters_port->unknown_qp += arrival->psns;
 }
 
+/* The program sees this round's completions only once the lock is free, and may then end at once.
+ */
+static bool ack_would_outlive_process(struct roce_qp *rq)
+{
+    return !roce_network->record_final_ack ||
+           (rq->responder.has_heard && rq->qp->state != IBV_QPS_ERR &&
+            roce_network->record_final_ack(rq));
+}
+
 void roce_receive_done(void)
 {
     while (!util_list_empty(&touched)) {
         struct roce_qp *rq = util_list_first(&touched, struct roce_qp, touched_node);
 
         util_list_remove(&rq->touched_node);
+        if (!ack_would_outlive_process(rq))
+            rq->responder.may_defer = false;
         if (rq->requester.index != rq->qp->sq.posted ||
             ((rq->responder.owes_ack || roce_replies_pending(rq)) && !roce_defer_ack(rq)))
             roce_transmit(rq, false);

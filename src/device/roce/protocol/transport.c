@@ -101,11 +101,18 @@ static UTIL_FLAT void kick(struct verbs_qp *qp)
     send_posted(rq);
 }
 
+static void erase_final_ack(struct roce_qp *rq)
+{
+    if (roce_network->erase_final_ack)
+        roce_network->erase_final_ack(rq);
+}
+
 /* Stops sending and answering. */
 static void stop(struct roce_qp *rq, enum ibv_qp_state from)
 {
     if (from >= IBV_QPS_RTR && from != IBV_QPS_ERR)
         roce_say_farewell(rq);
+    erase_final_ack(rq);
     roce_requester_reset(rq, rq->requester.sent);
     engine_task_cancel(&rq->responder.deferred_ack);
     engine_task_cancel(&rq->gathered);

@@ -1,6 +1,6 @@
 /*
  * A batch is a datagram that the kernel cuts into packets of one size, bar the last. It gives
- * packet i the IPv4 id i. udp_slice.c fills batches, and udp_send.c keeps and sends them.
+ * packet i the IPv4 id i. slice.c fills batches, and send.c keeps and sends them.
  */
 #pragma once
 
@@ -27,3 +27,12 @@ struct udp_batch *roce_udp_new_batch(const struct udp_target *target, size_t len
 
 /* Adds packets that have been written at the batch's end. */
 void roce_udp_add(struct udp_batch *batch, uint32_t packets, uint32_t bytes);
+
+/* Hands one batch to the kernel, or counts it as lost. Returns false if its socket is full. */
+bool roce_udp_send_batch(const struct udp_batch *batch);
+
+/* backlog.c */
+
+/* Keeps a copy of a batch until its socket has room. */
+void roce_udp_backlog_add(const struct udp_batch *batch);
+void roce_udp_backlog_forget(void);

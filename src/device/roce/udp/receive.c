@@ -4,6 +4,7 @@
 #include "common/util/endpoint.h"
 #include "common/util/sys.h"
 #include "device/capture/capture.h"
+#include "device/crc/ipv4_id.h"
 #include "device/roce/udp/run.h"
 #include "device/roce/udp/udp.h"
 #include "wire/bytes.h"
@@ -27,6 +28,17 @@ static struct slot {
 } slots[MANY];
 static struct mmsghdr messages[MANY];
 static _Alignas(64) uint8_t buffers[MANY][DATAGRAM_SIZE + 64];
+
+static struct ipv4_ids ids;
+
+/* A packet with a doubtful id, which the next one may confirm. It never outlasts the round. */
+static struct {
+    void (*deliver)(struct roce_arrival *arrival); /* NULL if there is none */
+    struct verbena_route route;
+    uint16_t id;
+    size_t length;
+    uint8_t bytes[ROCE_MAX_PACKET];
+} doubt;
 
 void roce_udp_prepare_receiver(int fd)
 {
@@ -97,43 +109,75 @@ static size_t read_envelope(struct msghdr *message, struct verbena_route *route)
     return segment_size;
 }
 
+static void note_id(const struct verbena_route *route, uint16_t id)
+{
+    if (util_address_is_ipv4(&route->source))
+        ipv4_id_note(&ids, route, id);
+}
+
 /* The socket does not show the IPv4 id. Try `*id`, and otherwise solve for it. */
-static bool icrc_is_good(const struct verbena_route *route, const uint8_t *bytes, size_t length,
-                         uint16_t *id)
+static enum ipv4_id_verdict check_icrc(const struct verbena_route *route, const uint8_t *bytes,
+                                       size_t length, uint16_t *id)
 {
     static struct verbena_icrc_solver solver;
     uint32_t received = wire_get32le(bytes + length - VERBENA_ICRC_SIZE);
     uint32_t computed = roce_packet_icrc(route, *id, bytes, length);
 
-    if (UTIL_LIKELY(computed == received))
-        return true;
+    if (UTIL_LIKELY(computed == received)) {
+        note_id(route, *id);
+        return IPV4_ID_GOOD;
+    }
     int32_t solved = util_address_is_ipv4(&route->source)
                          ? verbena_icrc_solve_id(&solver, length, *id, computed, received)
                          : -1;
-    if (solved >= 0)
+    enum ipv4_id_verdict verdict =
+        solved < 0 ? IPV4_ID_DAMAGED : ipv4_id_judge(&ids, route, (uint16_t)solved, bytes, length);
+
+    if (verdict != IPV4_ID_DAMAGED)
         *id = (uint16_t)solved;
-    return solved >= 0;
+    return verdict;
+}
+
+static void UTIL_COLD count_dropped(const struct verbena_route *route, size_t length)
+{
+    counters_port->rx_packets++;
+    counters_port->rx_bytes += 14 + (util_address_is_ipv4(&route->source) ? 20 : 40) + 8 + length;
 }
 
 static void UTIL_COLD count_bad(uint64_t *counter, const struct verbena_route *route, size_t length)
 {
     (*counter)++;
-    counters_port->rx_packets++;
-    counters_port->rx_bytes += 14 + (util_address_is_ipv4(&route->source) ? 20 : 40) + 8 + length;
+    count_dropped(route, length);
+}
+
+/* `next` is the route of the packet that follows, with `next_id`; or NULL. */
+static void UTIL_COLD settle_doubt(const struct verbena_route *next, uint16_t next_id)
+{
+    void (*deliver)(struct roce_arrival * arrival) = doubt.deliver;
+    struct roce_arrival arrival = {.route = &doubt.route, .psns = 1, .ipv4_id = doubt.id};
+    bool confirmed = next && util_address_equal(&next->source, &doubt.route.source) &&
+                     (uint16_t)(next_id - doubt.id - 1) < IPV4_ID_STEP;
+
+    doubt.deliver = NULL;
+    verbena_ib_parse(&arrival.packet, doubt.bytes, doubt.length);
+    if (!confirmed && roce_ask_again(&arrival))
+        count_dropped(&doubt.route, doubt.length);
+    else
+        deliver(&arrival);
 }
 
 static void take_packet(const struct verbena_route *route, const uint8_t *bytes, size_t length,
                         uint16_t *id, void (*deliver)(struct roce_arrival *arrival))
 {
     bool whole = length >= LEAST_PACKET;
-    bool good = whole && icrc_is_good(route, bytes, length, id);
+    enum ipv4_id_verdict verdict = whole ? check_icrc(route, bytes, length, id) : IPV4_ID_DAMAGED;
     struct roce_arrival arrival;
 
     if (UTIL_UNLIKELY(capture_active))
         capture_received(&(struct capture_datagram){route->source, route->destination,
                                                     route->source_port, *id, route->traffic_class,
                                                     route->hop_limit, bytes, length});
-    if (UTIL_UNLIKELY(!good)) {
+    if (UTIL_UNLIKELY(verdict == IPV4_ID_DAMAGED)) {
         count_bad(whole ? &counters_port->icrc_errors : &counters_port->malformed_packets, route,
                   length);
         return;
@@ -146,7 +190,19 @@ static void take_packet(const struct verbena_route *route, const uint8_t *bytes,
     arrival.route = route;
     arrival.psns = 1;
     arrival.ipv4_id = *id;
-    deliver(&arrival);
+    if (UTIL_UNLIKELY(doubt.deliver))
+        settle_doubt(route, *id);
+    if (UTIL_LIKELY(verdict == IPV4_ID_GOOD)) {
+        deliver(&arrival);
+    } else if (length > sizeof(doubt.bytes)) {
+        count_bad(&counters_port->malformed_packets, route, length);
+    } else {
+        doubt.deliver = deliver;
+        doubt.route = *route;
+        doubt.id = *id;
+        doubt.length = length;
+        memcpy(doubt.bytes, bytes, length);
+    }
 }
 
 /* Whether a packet of `size` bytes is a Middle that could be full at some MTU. */
@@ -175,6 +231,10 @@ static uint32_t take_run(const struct verbena_route *route, const uint8_t *bytes
 
     if (!taken)
         return 0;
+    if (UTIL_UNLIKELY(doubt.deliver))
+        settle_doubt(route, id);
+    note_id(route, id);
+    note_id(route, (uint16_t)(id + taken - 1));
     verbena_ib_parse(&arrival.packet, bytes + (taken - 1) * size, size);
     arrival.packet.psn = (arrival.packet.psn - (taken - 1)) & VERBENA_PSN_MASK;
     arrival.packet.payload = joined;
@@ -189,8 +249,8 @@ static bool is_answer_and_ack(const uint8_t *first, const uint8_t *second)
            verbena_opcodes[second[0]].kind == VERBENA_KIND_ACK;
 }
 
-void roce_udp_take_datagram(const struct verbena_route *route, const uint8_t *bytes, size_t length,
-                            size_t segment_size, void (*deliver)(struct roce_arrival *arrival))
+static void take_datagram(const struct verbena_route *route, const uint8_t *bytes, size_t length,
+                          size_t segment_size, void (*deliver)(struct roce_arrival *arrival))
 {
     size_t size = segment_size && segment_size < length ? segment_size : length;
     uint16_t id = 0;
@@ -218,7 +278,15 @@ void roce_udp_take_datagram(const struct verbena_route *route, const uint8_t *by
     } while (offset < length);
 }
 
-bool roce_udp_receive(int fd, void (*deliver)(struct roce_arrival *arrival))
+void roce_udp_take_datagram(const struct verbena_route *route, const uint8_t *bytes, size_t length,
+                            size_t segment_size, void (*deliver)(struct roce_arrival *arrival))
+{
+    take_datagram(route, bytes, length, segment_size, deliver);
+    if (doubt.deliver)
+        settle_doubt(NULL, 0);
+}
+
+static bool read_datagrams(int fd, void (*deliver)(struct roce_arrival *arrival))
 {
     static unsigned wanted;
     static bool lone; /* the last round was one small datagram */
@@ -240,11 +308,22 @@ bool roce_udp_receive(int fd, void (*deliver)(struct roce_arrival *arrival))
         size_t segment_size = read_envelope(&messages[i].msg_hdr, &route);
 
         if (verbs_port_active)
-            roce_udp_take_datagram(&route, buffers[i], messages[i].msg_len, segment_size, deliver);
+            take_datagram(&route, buffers[i], messages[i].msg_len, segment_size, deliver);
         if (messages[i].msg_len >= LARGE)
             wanted = FEW;
         reset_message(i);
     }
+    return true;
+}
+
+bool roce_udp_receive(int fd, void (*deliver)(struct roce_arrival *arrival))
+{
+    if (!read_datagrams(fd, deliver))
+        return false;
+    if (UTIL_UNLIKELY(doubt.deliver))
+        read_datagrams(fd, deliver);
+    if (UTIL_UNLIKELY(doubt.deliver))
+        settle_doubt(NULL, 0);
     if (UTIL_UNLIKELY(capture_active))
         capture_flush();
     roce_receive_done();

@@ -16,10 +16,6 @@ enum {
     SEND_AT = 60 * 1024, /* enough to be worth a system call while the rest is prepared */
 };
 
-/* While a socket's buffer is full: how often to try again, and when to drop what is waiting. */
-#define RETRY_PERIOD (100 * UTIL_US)
-#define RETRY_LIMIT (100 * UTIL_MS)
-
 /* What sendmmsg needs of a batch. */
 struct envelope {
     struct sockaddr_storage address;
@@ -33,20 +29,11 @@ bool roce_udp_unbatched;
 static _Alignas(64) uint8_t stage[STAGE_SIZE];
 static struct udp_batch batches[MAX_BATCHES];
 static uint32_t staged_bytes, batch_count;
-static uint32_t batches_sent, batches_captured;
-static uint64_t full_since;
-
-static void on_retry(struct engine_timer *timer UTIL_UNUSED)
-{
-    roce_udp_flush();
-}
-
-static struct engine_timer retry = {.expired = on_retry};
 
 void roce_udp_send_forget(void)
 {
-    staged_bytes = batch_count = batches_sent = batches_captured = 0;
-    full_since = 0;
+    staged_bytes = batch_count = 0;
+    roce_udp_backlog_forget();
 }
 
 static void add_control(struct msghdr *message, int level, int type, const void *value, size_t size)
@@ -138,7 +125,8 @@ static void UTIL_COLD take_refusal(const struct udp_batch *batch, long error)
 
     if (batch->segments > 1 && (error == -EIO || error == -EINVAL || error == -EOPNOTSUPP)) {
         error = send_one_by_one(batch);
-        roce_udp_unbatched |= !error;
+        if (!error)
+            batch->target.source->batches = false;
     }
     if (!error)
         return;
@@ -168,54 +156,52 @@ static void record(const struct udp_batch *batch)
     }
 }
 
-/* Sends the next batches that share a socket. Returns how many went, or a negative errno. */
-static long send_run(void)
+bool roce_udp_send_batch(const struct udp_batch *batch)
+{
+    struct envelope envelope;
+    struct msghdr message;
+
+    address_message(&message, &envelope, batch);
+    long result = util_sendmsg(batch->target.source->fd, &message, 0);
+    if (result < 0 && result != -EAGAIN)
+        take_refusal(batch, result);
+    return result != -EAGAIN;
+}
+
+/* Sends batches from `first` on that share its socket. Returns how many, or a negative errno. */
+static long send_run(const struct udp_batch *first)
 {
     enum {
         RUN = 32
     };
     static struct envelope envelopes[RUN];
     static struct mmsghdr messages[RUN];
-    const struct udp_batch *first = &batches[batches_sent];
     unsigned count = 0;
 
-    for (; count < RUN && batches_sent + count < batch_count &&
+    for (; count < RUN && first + count < batches + batch_count &&
            first[count].target.source == first->target.source;
          count++)
         address_message(&messages[count].msg_hdr, &envelopes[count], &first[count]);
     return util_sendmmsg(first->target.source->fd, messages, count, 0);
 }
 
-/* Returns whether to keep waiting for a socket that is full. */
-static bool wait_for_socket(void)
-{
-    if (!full_since)
-        full_since = engine_now();
-    if (engine_now() - full_since > RETRY_LIMIT)
-        return false;
-    engine_timer_set(&retry, engine_time + RETRY_PERIOD);
-    return true;
-}
-
 static UTIL_OUT_OF_LINE void send_batches(void)
 {
     if (UTIL_UNLIKELY(capture_active)) {
-        while (batches_captured < batch_count)
-            record(&batches[batches_captured++]);
+        for (uint32_t i = 0; i < batch_count; i++)
+            record(&batches[i]);
         capture_flush();
     }
-    while (batches_sent < batch_count) {
-        long sent = send_run();
+    for (const struct udp_batch *batch = batches; batch < batches + batch_count;) {
+        long sent = batch->target.source->backlog_bytes ? -EAGAIN : send_run(batch);
 
-        if (sent == -EAGAIN && wait_for_socket())
-            return;
-        if (sent > 0)
-            full_since = 0;
-        else
-            take_refusal(&batches[batches_sent], sent);
-        batches_sent += (uint32_t)UTIL_MAX(sent, 1);
+        if (sent == -EAGAIN)
+            roce_udp_backlog_add(batch);
+        else if (sent < 0)
+            take_refusal(batch, sent);
+        batch += UTIL_MAX(sent, 1);
     }
-    roce_udp_send_forget();
+    staged_bytes = batch_count = 0;
 }
 
 void roce_udp_flush(void)
@@ -224,11 +210,11 @@ void roce_udp_flush(void)
         send_batches();
 }
 
-int32_t roce_udp_room(void)
+int32_t roce_udp_room(const struct roce_peer *peer)
 {
-    if (staged_bytes >= SEND_AT && !full_since)
+    if (staged_bytes >= SEND_AT)
         roce_udp_flush();
-    return full_since ? ROCE_NO_ROOM : MAX_BURST;
+    return roce_udp_has_backlog() && roce_udp_peer_is_backlogged(peer) ? ROCE_NO_ROOM : MAX_BURST;
 }
 
 uint32_t roce_udp_segments(const struct udp_target *target, size_t length)
@@ -240,28 +226,24 @@ uint32_t roce_udp_segments(const struct udp_target *target, size_t length)
 
 struct udp_batch *roce_udp_open_batch(const struct udp_target *target, size_t length)
 {
-    if (batch_count == batches_captured)
+    if (!batch_count)
         return NULL;
     struct udp_batch *batch = &batches[batch_count - 1];
     const struct verbs_path *a = &batch->target.path, *b = &target->path;
-    bool extends = length <= batch->segment_size &&
-                   batch->length == batch->segments * batch->segment_size &&
-                   batch->segments < roce_udp_segments(target, batch->segment_size) &&
-                   batch->target.source == target->source &&
-                   util_address_equal(&a->remote, &b->remote) &&
-                   util_address_equal(&a->local, &b->local) &&
-                   a->traffic_class == b->traffic_class && a->hop_limit == b->hop_limit;
+    bool extends =
+        length <= batch->segment_size && batch->length == batch->segments * batch->segment_size &&
+        batch->segments < roce_udp_segments(target, batch->segment_size) &&
+        batch->target.source == target->source && util_address_equal(&a->remote, &b->remote) &&
+        util_address_equal(&a->local, &b->local) && a->traffic_class == b->traffic_class &&
+        a->hop_limit == b->hop_limit;
 
     return extends ? batch : NULL;
 }
 
 void roce_udp_make_space(size_t bytes)
 {
-    if (UTIL_UNLIKELY(staged_bytes + bytes > STAGE_SIZE || batch_count == MAX_BATCHES)) {
+    if (UTIL_UNLIKELY(staged_bytes + bytes > STAGE_SIZE || batch_count == MAX_BATCHES))
         roce_udp_flush();
-        counters_port->send_errors += batch_count - batches_sent;
-        roce_udp_send_forget();
-    }
 }
 
 struct udp_batch *roce_udp_new_batch(const struct udp_target *target, size_t length)

@@ -2,6 +2,7 @@
  * Slices bursts into packets. The ICRC is that of the copy, so it holds even while the program
  * changes the memory.
  */
+#include "device/broker/client.h"
 #include "device/fault/fault.h"
 #include "device/roce/udp/batch.h"
 #include "device/roce/udp/run.h"
@@ -156,15 +157,25 @@ static UTIL_FLAT void slice_burst(void *argument)
     }
 }
 
+static bool may_send_to(struct roce_peer *peer)
+{
+    if (UTIL_LIKELY(!peer->local || broker_may_send(&peer->holder, &peer->address)))
+        return true;
+    util_explain("sent nothing to %s: another user may hold UDP port %d there",
+                 util_address_text(&peer->address).text, VERBENA_ROCE_PORT);
+    return false;
+}
+
 UTIL_OUT_OF_LINE bool roce_udp_send(struct roce_peer *peer, const struct roce_burst *burst)
 {
     uint32_t length = burst->packet.payload_length;
-    struct slicing slicing = {.target = {roce_udp_source_for(peer, burst->flow), *burst->path},
-                              .burst = burst,
-                              .psns = roce_psns(length, burst->mtu),
-                              .piece = length ? burst->data->piece : NULL};
+    struct slicing slicing = {
+        .target = {roce_udp_source_for(peer, &burst->path->local, burst->flow), *burst->path},
+        .burst = burst,
+        .psns = roce_psns(length, burst->mtu),
+        .piece = length ? burst->data->piece : NULL};
 
-    if (UTIL_UNLIKELY(!slicing.target.source || !verbs_port_active)) {
+    if (UTIL_UNLIKELY(!slicing.target.source || !verbs_port_active || !may_send_to(peer))) {
         counters_port->send_errors++;
         return true;
     }

@@ -1,7 +1,8 @@
 /*
  * The pool of sending sockets. Switches spread load by source port, so a peer's QPs get several.
  * The receiving kernel merges packets by address and port and steers them by the first, so towards
- * one address a socket serves one process alone.
+ * one address a socket serves one process alone. Each local address has sockets of its own, so a
+ * slow interface, or one that refuses batches, does not affect the others.
  */
 #include <netinet/udp.h>
 
@@ -12,24 +13,29 @@
 
 enum {
     SPREADING_SOCKETS = 16, /* beyond these, a socket is opened only for a peer that has none */
-    POOL_SIZE = 256 + SPREADING_SOCKETS,
+    POOL_SIZE = 2048,
     FIRST_SOURCE_PORT = 0xc000, /* RoCEv2's habit */
     SEND_BUFFER = 2 * 1024 * 1024,
 };
 
-static struct udp_source pools[2][POOL_SIZE]; /* IPv6 and IPv4; a port of 0 marks a free entry */
+/* After this long, a peer without QPs gives its sockets up to other processes at its address. */
+#define IDLE_AFTER (50 * UTIL_MS)
+
+static struct udp_source pool[POOL_SIZE];
+static unsigned pool_used;
 
 static int set_option(int fd, int level, int name, int value)
 {
     return setsockopt(fd, level, name, &value, sizeof(value));
 }
 
-static uint16_t bind_some_port(int fd, const struct in6_addr *any)
+/* Returns the port: `wanted`, or any if that is 0; or else 0. */
+static uint16_t bind_port(int fd, const struct in6_addr *any, uint16_t wanted)
 {
     struct sockaddr_storage address;
 
     for (int tries = 0; tries < 64; tries++) {
-        uint16_t port = (uint16_t)(util_random() | FIRST_SOURCE_PORT);
+        uint16_t port = wanted ?: (uint16_t)(util_random() | FIRST_SOURCE_PORT);
         socklen_t length = util_socket_address(&address, any, port);
 
         if (bind(fd, (struct sockaddr *)&address, length) == 0)
@@ -39,8 +45,9 @@ static uint16_t bind_some_port(int fd, const struct in6_addr *any)
 }
 
 /* Never connected, and with DF set: then the kernel sends the IPv4 ids that the ICRC assumes. */
-static void open_source(struct udp_source *source, bool ipv4)
+static void open_source(struct udp_source *source)
 {
+    bool ipv4 = util_address_is_ipv4(&source->local);
     struct in6_addr any = ipv4 ? util_address_from_ipv4("\0\0\0") : in6addr_any;
     int saved = errno,
         fd = socket(ipv4 ? AF_INET : AF_INET6, SOCK_DGRAM | SOCK_NONBLOCK | SOCK_CLOEXEC, 0);
@@ -54,9 +61,10 @@ static void open_source(struct udp_source *source, bool ipv4)
         }
         set_option(fd, SOL_SOCKET, SO_SNDBUF, SEND_BUFFER);
         set_option(fd, SOL_SOCKET, SO_RCVBUF, 0);
-        *source = (struct udp_source){fd, bind_some_port(fd, &any),
-                                      set_option(fd, SOL_UDP, UDP_SEGMENT, 0) == 0};
+        if (!source->port)
+            source->batches = set_option(fd, SOL_UDP, UDP_SEGMENT, 0) == 0;
     }
+    source->port = fd < 0 ? 0 : bind_port(fd, &any, source->port);
     if (!source->port) {
         static bool said;
 
@@ -65,58 +73,96 @@ static void open_source(struct udp_source *source, bool ipv4)
         said = true;
         util_close(&fd);
     }
+    source->fd = fd;
     errno = saved;
 }
 
-/* The first socket that no peer at this address uses. */
-static unsigned first_free(const struct in6_addr *address)
+bool roce_udp_source_renew(struct udp_source *source)
 {
-    bool taken[POOL_SIZE + 1] = {false};
-    unsigned index = 0;
-
-    util_list_for_each (peer, &roce_peers, struct roce_peer, node)
-        if (util_address_equal(&peer->address, address))
-            for (int lane = 0; lane < ROCE_LANES; lane++)
-                taken[peer->lanes[lane]] = true;
-    while (index + 1 < POOL_SIZE && taken[index + 1])
-        index++;
-    return index;
+    util_close(&source->fd);
+    open_source(source);
+    return source->port;
 }
 
-static void UTIL_COLD choose_lane(struct roce_peer *peer, uint16_t *lane)
+static void mark_taken(const struct roce_peer *chooser, uint8_t taken[POOL_SIZE / 8])
 {
-    unsigned index = first_free(&peer->address);
+    uint64_t now = engine_now();
 
-    for (int other = 0; other < ROCE_LANES && index >= SPREADING_SOCKETS; other++)
-        if (peer->lanes[other]) {
-            *lane = peer->lanes[other];
-            return;
-        }
-    *lane = (uint16_t)(index + 1);
+    /* No batch may stay open on a socket that changes hands. */
+    roce_udp_flush();
+    util_list_for_each (peer, &roce_peers, struct roce_peer, node) {
+        if (!util_address_equal(&peer->address, &chooser->address))
+            continue;
+        if (peer != chooser && !peer->users && now - peer->udp_time > IDLE_AFTER)
+            memset(peer->lanes, 0, sizeof(peer->lanes));
+        for (const uint16_t *lane = peer->lanes; lane < peer->lanes + ROCE_LANES; lane++)
+            if (*lane)
+                taken[(*lane - 1) / 8] |= 1 << (*lane - 1) % 8;
+    }
 }
 
-const struct udp_source *roce_udp_source_for(struct roce_peer *peer, uint32_t flow)
+static uint16_t any_lane(const struct roce_peer *peer)
+{
+    for (int i = 0; i < ROCE_LANES; i++)
+        if (peer->lanes[i] && pool[peer->lanes[i] - 1].port)
+            return peer->lanes[i];
+    return 0;
+}
+
+/* 1 + the index of the first socket that no peer at this address uses, or 0. */
+static uint16_t UTIL_COLD choose_lane(const struct roce_peer *peer, const struct in6_addr *from)
+{
+    struct in6_addr local = !peer->local                 ? *from
+                            : util_address_is_ipv4(from) ? util_address_from_ipv4("\177\0\0\1")
+                                                         : in6addr_loopback;
+    uint8_t taken[POOL_SIZE / 8] = {0};
+    unsigned index = 0, passed = 0;
+
+    mark_taken(peer, taken);
+    for (; index < pool_used; index++) {
+        if (!util_address_equal(&pool[index].local, &local))
+            continue;
+        if (!(taken[index / 8] >> index % 8 & 1))
+            break;
+        passed++;
+    }
+    if (index == POOL_SIZE || (passed >= SPREADING_SOCKETS && any_lane(peer)))
+        return any_lane(peer);
+    if (index == pool_used)
+        pool[pool_used++].local = local;
+    return (uint16_t)(index + 1);
+}
+
+struct udp_source *roce_udp_source_for(struct roce_peer *peer, const struct in6_addr *local,
+                                       uint32_t flow)
 {
     /* Within the host there is no switch, and one socket lets QPs share a batch. */
     uint16_t *lane = &peer->lanes[peer->local ? 0 : flow % ROCE_LANES];
-    bool ipv4 = util_address_is_ipv4(&peer->address);
 
     if (UTIL_UNLIKELY(!*lane))
-        choose_lane(peer, lane);
-    struct udp_source *source = &pools[ipv4][*lane - 1];
-    if (UTIL_UNLIKELY(!source->port))
-        open_source(source, ipv4);
-    return source->port ? source : NULL;
+        *lane = choose_lane(peer, local);
+    if (UTIL_UNLIKELY(*lane && !pool[*lane - 1].port)) {
+        open_source(&pool[*lane - 1]);
+        if (!pool[*lane - 1].port)
+            *lane = any_lane(peer);
+    }
+    peer->udp_time = engine_time;
+    return *lane ? &pool[*lane - 1] : NULL;
+}
+
+bool roce_udp_peer_is_backlogged(const struct roce_peer *peer)
+{
+    for (int i = 0; i < ROCE_LANES; i++)
+        if (peer->lanes[i] && pool[peer->lanes[i] - 1].backlog_bytes)
+            return true;
+    return false;
 }
 
 void roce_udp_sources_close(void)
 {
-    for (int family = 0; family < 2; family++) {
-        for (struct udp_source *source = pools[family]; source < pools[family] + POOL_SIZE;
-             source++) {
-            if (source->port)
-                util_close(&source->fd);
-            source->port = 0;
-        }
+    for (struct udp_source *source = pool; source < pool + pool_used; source++) {
+        if (source->port)
+            util_close(&source->fd);
+        source->port = 0;
     }
 }

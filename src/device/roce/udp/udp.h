@@ -3,34 +3,51 @@
 
 #include "device/roce/link.h"
 
-/* udp_sockets.c: the sockets that packets leave from, each with a source port of its own. */
+/* sockets.c: the sockets that packets leave from, each with a source port of its own. */
 
 struct udp_source {
+    struct in6_addr local; /* what it sends from; loopback's address for peers within the host */
     int fd;
-    uint16_t port;
-    bool batches; /* the kernel knows UDP_SEGMENT */
+    uint16_t port; /* 0 while it is closed */
+    bool batches;  /* it takes UDP_SEGMENT, and has refused no batch */
+
+    /* backlog.c's: the batches that found its buffer full. */
+    struct util_list backlog, node;
+    uint32_t backlog_bytes; /* 0 if there are none */
+    int queued;             /* what the kernel held at `drain_time` */
+    uint64_t drain_time, stuck_time;
 };
 
 /* The socket for a flow to the peer, or NULL if none can be opened. */
-const struct udp_source *roce_udp_source_for(struct roce_peer *peer, uint32_t flow);
+struct udp_source *roce_udp_source_for(struct roce_peer *peer, const struct in6_addr *local,
+                                       uint32_t flow);
+/* Whether any of the peer's sockets has a backlog. */
+bool roce_udp_peer_is_backlogged(const struct roce_peer *peer);
+/* Puts a socket with an empty buffer on the source's port. Returns false if it has lost the port.
+ */
+bool roce_udp_source_renew(struct udp_source *source);
 void roce_udp_sources_close(void);
 
-/* udp_send.c */
+/* backlog.c */
 
-/* Set by --no-batching, and when a batch is refused whose packets are then accepted one by one. */
+bool roce_udp_has_backlog(void);
+
+/* send.c */
+
+/* --no-batching */
 extern bool roce_udp_unbatched;
 
 /* Where a packet goes. */
 struct udp_target {
-    const struct udp_source *source;
+    struct udp_source *source;
     struct verbs_path path;
 };
 
-int32_t roce_udp_room(void);
+int32_t roce_udp_room(const struct roce_peer *peer);
 void roce_udp_flush(void);
 void roce_udp_send_forget(void);
 
-/* udp_slice.c */
+/* slice.c */
 
 bool roce_udp_send(struct roce_peer *peer, const struct roce_burst *burst);
 
@@ -38,7 +55,7 @@ bool roce_udp_send(struct roce_peer *peer, const struct roce_burst *burst);
 void roce_udp_send_packet(const struct udp_target *target, const uint8_t *packet, size_t length,
                           uint32_t flip);
 
-/* udp_fault.c */
+/* fault.c */
 
 /* Does to a packet what --fault says, and sends what is left of it, now or later. */
 void roce_udp_spoil(const struct udp_target *target, const uint8_t *packet, size_t length);
@@ -47,7 +64,7 @@ bool roce_udp_holds_packets(void);
 void roce_udp_release_held(void);
 void roce_udp_fault_forget(void);
 
-/* udp_receive.c */
+/* receive.c */
 
 /* Asks a socket for what the ICRC and the GRH need, and for batches. */
 void roce_udp_prepare_receiver(int fd);
