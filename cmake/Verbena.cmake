@@ -51,6 +51,17 @@ function(verbena_strict target)
     -Wwrite-strings -Wimplicit-fallthrough $<$<BOOL:${VERBENA_WERROR}>:-Werror>)
 endfunction()
 
+# verbena_small_frames(TARGET): for code that runs on other programs' threads, whose stacks may be
+# 16 KiB. A frame has room for one path. Inlining at link time merges frames, so that is checked too.
+function(verbena_small_frames target)
+  if(NOT VERBENA_SANITIZE AND NOT VERBENA_FUZZ)
+    set(options -Wframe-larger-than=5120
+                $<$<BOOL:${VERBENA_WERROR}>:-Werror=frame-larger-than=5120>)
+    target_compile_options(${target} PRIVATE ${options})
+    target_link_options(${target} PRIVATE "$<$<C_COMPILER_ID:GNU>:${options}>")
+  endif()
+endfunction()
+
 # verbena_uses(TARGET [USES FOLDER...] [PACKAGES PKG_CONFIG_NAME...])
 function(verbena_uses target)
   cmake_parse_arguments(ARG "" "" "USES;PACKAGES" ${ARGN})
@@ -72,6 +83,10 @@ function(verbena_folder name)
   cmake_parse_arguments(ARG IN_COMMAND "" "SOURCES;USES;PACKAGES" ${ARGN})
   add_library(vb_${name} STATIC ${ARG_SOURCES})
   verbena_strict(vb_${name})
+  file(RELATIVE_PATH folder ${PROJECT_SOURCE_DIR} ${CMAKE_CURRENT_SOURCE_DIR})
+  if(folder MATCHES "^src/device/")
+    verbena_small_frames(vb_${name})
+  endif()
   verbena_uses(vb_${name} USES ${ARG_USES} PACKAGES ${ARG_PACKAGES})
   if(ARG_IN_COMMAND)
     set_property(GLOBAL APPEND PROPERTY VERBENA_COMMAND_FOLDERS ${name})

@@ -6,6 +6,7 @@ endif()
 
 add_library(verbena-preload SHARED ${sources})
 verbena_strict(verbena-preload)
+verbena_small_frames(verbena-preload)
 verbena_uses(verbena-preload USES capture config engine fault host verbs cm roce iwarp sniffer)
 target_link_libraries(verbena-preload PUBLIC ${CMAKE_DL_LIBS})
 

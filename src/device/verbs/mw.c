@@ -30,7 +30,7 @@ static void unbind(struct verbs_mw *mw)
     if (mw->mr)
         mw->mr->object.users--;
     if (mw->key.qp)
-        mw->key.qp->windows--;
+        util_list_remove(&mw->qp_node);
     mw->mr = NULL;
     mw->key.qp = NULL;
     mw->key.valid = false;
@@ -52,12 +52,8 @@ int verbs_dealloc_mw(struct ibv_mw *handle)
 
 void verbs_unbind_windows_of(struct verbs_qp *qp)
 {
-    if (!qp->windows)
-        return;
-    util_list_for_each (mw, &verbs_owner(qp->ibv.context)->objects[VERBS_MW], struct verbs_mw,
-                        object.node)
-        if (mw->key.qp == qp)
-            unbind(mw);
+    util_list_for_each (mw, &qp->windows, struct verbs_mw, qp_node)
+        unbind(mw);
 }
 
 static struct verbs_mw *find_window(uint32_t key)
@@ -120,7 +116,7 @@ enum ibv_wc_status verbs_bind_window(struct verbs_qp *qp, const struct verbs_wqe
     mw->key.valid = true;
     if (mw->ibv.type == IBV_MW_TYPE_2) {
         mw->key.qp = qp;
-        qp->windows++;
+        util_list_append(&qp->windows, &mw->qp_node);
     }
     return IBV_WC_SUCCESS;
 }

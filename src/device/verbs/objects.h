@@ -110,6 +110,7 @@ struct verbs_mw {
     struct verbs_object object;
     struct verbs_key key;
     struct verbs_mr *mr; /* while bound */
+    struct util_list qp_node; /* while key.qp is set: in its windows */
 };
 
 /* Where packets go, with the source GID index and a bare LID already resolved. */
@@ -280,7 +281,7 @@ struct verbs_qp {
     struct util_list xrc_node; /* in the xrc_qps of the SRQ that `rq` is part of */
     struct verbs_qp *opened;   /* a handle from ibv_open_qp stands for this QP */
     bool closed;               /* its creator has destroyed it, and other handles remain */
-    uint32_t windows;          /* bound to it */
+    struct util_list windows;          /* bound to it */
     uint32_t explained;        /* lines that verbs_qp_explain has printed */
     uint32_t flushed_sends, flushed_recvs; /* not yet summed up for --explain */
     struct util_list groups;

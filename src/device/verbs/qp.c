@@ -203,6 +203,7 @@ static struct verbs_qp *new_handle(struct ibv_context *context, enum ibv_qp_type
                               .cond = PTHREAD_COND_INITIALIZER};
     pthread_mutex_init(&qp->batch.lock, NULL);
     util_list_init(&qp->groups);
+    util_list_init(&qp->windows);
     util_list_init(&qp->xrc_node);
     qp->overrun.expired = on_overrun;
     qp->transport = &orphaned;
