@@ -158,10 +158,13 @@ static inline bool is_empty(struct verbs_cq *cq)
     return cq->head == cq->tail;
 }
 
-/* Whether a completion that the CQ is armed for is waiting to be polled. */
+/*
+ * Whether a completion that the CQ is armed for is waiting, and no event has told of it. Programs
+ * take an event, arm and then poll, and some count on a new completion for each event.
+ */
 static bool holds_awaited(struct verbs_cq *cq)
 {
-    return !is_empty(cq) &&
+    return !is_empty(cq) && cq->unreported &&
            (cq->arming == VERBS_ARMED || cq->solicited_end - cq->head - 1 < cq->tail - cq->head);
 }
 
@@ -184,6 +187,8 @@ int verbs_req_notify_cq(struct ibv_cq *handle, int solicited_only)
 
 void verbs_cq_fire(struct verbs_cq *cq)
 {
+    cq->unreported = false;
+    cq->solicited_end = cq->head;
     disarm(cq);
     verbs_notify_channel(cq);
 }

@@ -169,6 +169,7 @@ static inline void verbs_cq_push(struct verbs_cq *cq, bool solicited)
     if (UTIL_UNLIKELY(cq->stamps != NULL))
         cq->stamps[cq->tail & cq->mask] = engine_now();
     cq->tail++;
+    cq->unreported = true;
     if (solicited)
         cq->solicited_end = cq->tail;
     engine_note_completion();

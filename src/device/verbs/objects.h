@@ -109,7 +109,7 @@ struct verbs_mw {
     struct ibv_mw ibv;
     struct verbs_object object;
     struct verbs_key key;
-    struct verbs_mr *mr; /* while bound */
+    struct verbs_mr *mr;      /* while bound */
     struct util_list qp_node; /* while key.qp is set: in its windows */
 };
 
@@ -158,6 +158,7 @@ struct verbs_cq {
     struct util_table purges; /* by QP number: see purge.c */
     enum verbs_arming arming;
     bool overrun, ignore_overrun;
+    bool unreported; /* the newest entry came after the last event */
     struct util_list channel_node;
     uint32_t events_queued, events_read;
     /* The extended interface: the entry between ibv_start_poll and ibv_end_poll. */
@@ -281,7 +282,7 @@ struct verbs_qp {
     struct util_list xrc_node; /* in the xrc_qps of the SRQ that `rq` is part of */
     struct verbs_qp *opened;   /* a handle from ibv_open_qp stands for this QP */
     bool closed;               /* its creator has destroyed it, and other handles remain */
-    struct util_list windows;          /* bound to it */
+    struct util_list windows;  /* bound to it */
     uint32_t explained;        /* lines that verbs_qp_explain has printed */
     uint32_t flushed_sends, flushed_recvs; /* not yet summed up for --explain */
     struct util_list groups;

@@ -117,7 +117,7 @@ int verbs_check_unused(const struct verbs_object *object, const char *verb, cons
 static bool report_leaks(struct verbs_owner *owner, const char *when)
 {
     struct verbs_text list = {""};
-    bool owns = false;
+    bool owns = false, worth_telling = false;
 
     for (int kind = 0; kind < VERBS_KINDS; kind++) {
         unsigned count = 0;
@@ -125,11 +125,14 @@ static bool report_leaks(struct verbs_owner *owner, const char *when)
         util_list_for_each (object, &owner->objects[kind], struct verbs_object, node)
             count += object != excused;
         owns |= !util_list_empty(&owner->objects[kind]);
+        /* A CQ alone holds neither the program's memory nor a peer, and healthy programs leave one.
+         */
+        worth_telling |= count && kind != VERBS_CQ;
         if (count)
             list = verbs_text("%s%s%u %s%s", list.text, list.text[0] ? ", " : "", count,
                               kinds[kind].name, count == 1 ? "" : "s");
     }
-    if (list.text[0] && !inherited)
+    if (worth_telling && !inherited)
         util_explain("%s, the program leaked %s", when, list.text);
     return owns;
 }

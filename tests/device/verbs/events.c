@@ -47,6 +47,8 @@ static void arm(bool raises)
     CHECK(!arming_raises_event(any, 1));
     EQUAL(arming_raises_event(any, 0), raises);
     CHECK(!take_event());
+    /* A completion gets one event, however often the CQ is armed before it is polled. */
+    CHECK(!arming_raises_event(any, 0));
 
     deliver(waiting, 1, IBV_SEND_SOLICITED);
     deliver(waiting, 2, 0);

@@ -4,8 +4,9 @@ import re
 
 import pytest
 
-from harness import Network
+from harness import Network, need
 from harness.device import Stream
+from harness.host import pair
 
 A, B = "verbena: QP 0x{a:06x}", "verbena: QP 0x{b:06x}"
 KEY, START = "0x{key:08x}", "{start:#x}"
@@ -102,6 +103,16 @@ def test_lost_packets_are_not_blamed_on_the_program(host, seed):
     stream = Stream(host, f"--explain --fault loss=20%,seed={seed}")
     for process in (stream.client("-n 3"), stream.server):
         assert "psn" not in process.wait(status=None).stderr
+
+
+@pytest.mark.parametrize("command", ["ibv_rc_pingpong -g 0 -e", "ibv_srq_pingpong -g 0",
+                                     "ib_send_bw -F -n 200", "ib_read_bw -F -n 200"])
+def test_a_healthy_run_is_quiet(host, command):
+    need(command.split()[0])
+    port = host.free_port()
+    server = host.rdma(f"{command} -p {port}", "--explain")
+    for process in pair(host, server, host, [*server, host.address], port=port):
+        assert "verbena:" not in process.stderr
 
 
 def test_the_lines_can_go_to_a_file(host):

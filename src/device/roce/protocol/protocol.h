@@ -78,6 +78,7 @@ struct roce_responder {
     uint8_t gap_tries; /* until then: how often the peer has begun at `gap_psn` */
     uint32_t gap_psn;
     uint64_t gap_time;
+    uint64_t early_time; /* when a packet first came before RTR, or 0 */
 
     struct roce_reply *replies; /* a ring of attr.max_dest_rd_atomic entries */
     uint32_t reply_slots, reply_count, first_pending;

@@ -6,6 +6,9 @@ enum {
     PKEY_NUMBER = 0x7fff
 };
 
+/* In healthy programs a first request can beat the move to RTR, and is simply sent again. */
+#define LATE_FOR_RTR (100 * UTIL_MS)
+
 /* The QPs that this round of arrivals may have given something to send. */
 static struct util_list touched = {&touched, &touched};
 
@@ -27,7 +30,12 @@ void roce_trim(struct roce_arrival *arrival, uint32_t psns, uint32_t mtu)
 
 static bool UTIL_COLD drop_in_state(struct verbs_qp *qp, const struct roce_arrival *arrival)
 {
-    if (qp->state != IBV_QPS_ERR)
+    struct roce_qp *rq = roce_qp(qp);
+
+    if (!rq->responder.early_time)
+        rq->responder.early_time = engine_time;
+    if (qp->state != IBV_QPS_ERR &&
+        (!roce_is_reliable(rq) || engine_time - rq->responder.early_time >= LATE_FOR_RTR))
         verbs_qp_explain(qp, "dropped a packet from %s: the QP is not yet in RTR",
                          util_address_text(&arrival->route->source).text);
     return false;
