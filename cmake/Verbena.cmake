@@ -55,10 +55,11 @@ endfunction()
 # 16 KiB. A frame has room for one path. Inlining at link time merges frames, so that is checked too.
 function(verbena_small_frames target)
   if(NOT VERBENA_SANITIZE AND NOT VERBENA_FUZZ)
-    set(options -Wframe-larger-than=5120
-                $<$<BOOL:${VERBENA_WERROR}>:-Werror=frame-larger-than=5120>)
-    target_compile_options(${target} PRIVATE ${options})
-    target_link_options(${target} PRIVATE "$<$<C_COMPILER_ID:GNU>:${options}>")
+    target_compile_options(${target} PRIVATE -Wframe-larger-than=5120)
+    if(CMAKE_C_COMPILER_ID STREQUAL GNU)
+      target_link_options(${target} PRIVATE -Wframe-larger-than=5120
+                          $<$<BOOL:${VERBENA_WERROR}>:-Werror=frame-larger-than=5120>)
+    endif()
   endif()
 endfunction()
 
