@@ -23,7 +23,6 @@ static bool append(char out[PATH_MAX], size_t *used, const char *text, size_t le
 /* Absolute, since the programs of a run may change their directory. */
 const char *config_parse_path(const char *text, char out[PATH_MAX])
 {
-    char directory[PATH_MAX];
     size_t used = 0, length = strlen(text);
     bool fits = true;
 
@@ -35,10 +34,13 @@ const char *config_parse_path(const char *text, char out[PATH_MAX])
     if (length == 1 && *text == '-')
         return "name a file, since standard output is the program's";
     if (*text != '/') {
-        if (!getcwd(directory, sizeof(directory)))
+        char *directory = getcwd(NULL, 0);
+
+        if (!directory)
             return "the current directory is gone; give an absolute path";
         for (const char *c = directory; *c && fits; c++)
             fits = *c == '%' ? append(out, &used, "%%", 2) : append(out, &used, c, 1);
+        free(directory);
         fits = fits && (used == 1 || append(out, &used, "/", 1));
     }
     return fits && append(out, &used, text, length) ? NULL : "the path is too long";
@@ -82,9 +84,8 @@ static bool same_inode(const char *first, const char *second)
 }
 
 /* Where a file that is made under this name will be. realpath gives up on a dangling link. */
-static void follow_links(char path[PATH_MAX])
+static void follow_links(char path[PATH_MAX], char target[PATH_MAX])
 {
-    char target[PATH_MAX];
     ssize_t length;
 
     for (int hops = 0; hops < MAXSYMLINKS && (length = readlink(path, target, PATH_MAX)) > 0;
@@ -99,15 +100,22 @@ static void follow_links(char path[PATH_MAX])
 
 bool config_same_file(const char *first, const char *second)
 {
-    char a[PATH_MAX], b[PATH_MAX];
+    /* Not on the stack, which in a program's thread may have 16 KiB. */
+    char(*paths)[PATH_MAX] = first[0] && second[0] ? malloc(3 * sizeof(*paths)) : NULL;
+    bool same =
+        paths && config_expand_path(first, paths[0]) && config_expand_path(second, paths[1]);
 
-    if (!first[0] || !second[0] || !config_expand_path(first, a) || !config_expand_path(second, b))
-        return false;
-    follow_links(a);
-    follow_links(b);
-    /* A file that is yet to be made is known by its name and its folder. */
-    return same_inode(a, b) ||
-           (!strcmp(basename(a), basename(b)) && same_inode(dirname(a), dirname(b)));
+    if (same) {
+        char *a = paths[0], *b = paths[1];
+
+        follow_links(a, paths[2]);
+        follow_links(b, paths[2]);
+        /* A file that is yet to be made is known by its name and its folder. */
+        same = same_inode(a, b) ||
+               (!strcmp(basename(a), basename(b)) && same_inode(dirname(a), dirname(b)));
+    }
+    free(paths);
+    return same;
 }
 
 static bool search_path(const char *name, int mode, char path[PATH_MAX])

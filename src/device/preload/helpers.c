@@ -5,6 +5,7 @@
 #include <rdma/ib_user_sa.h>
 #include <rdma/ib_user_verbs.h>
 #include <stdio.h>
+#include <stdlib.h>
 #include <string.h>
 
 #include "common/util/sys.h"
@@ -93,22 +94,28 @@ PRELOAD_EXPORT const char *ibv_get_sysfs_path(void)
     return "/sys";
 }
 
+static long read_file(const char *path, char *buffer, size_t size)
+{
+    struct preload_tree_place place;
+
+    if (preload_tree_claims(&place, AT_FDCWD, path))
+        return preload_tree_read(place.path, buffer, size);
+    int fd = open(place.path, O_RDONLY | O_CLOEXEC);
+    long length = fd < 0 ? -errno : util_read(fd, buffer, size);
+    util_close(&fd);
+    return length;
+}
+
 /* Returns the length of the text without its newline, or -1. */
 PRELOAD_EXPORT int ibv_read_sysfs_file(const char *directory, const char *file, char *buffer,
                                        size_t size)
 {
-    char path[PATH_MAX];
+    char *path;
 
-    if (snprintf(path, sizeof(path), "%s/%s", directory, file) >= (int)sizeof(path))
-        return (int)preload_minus_one(-ENAMETOOLONG);
-    struct preload_tree_place place;
-    int fd = preload_tree_claims(&place, AT_FDCWD, path)
-                 ? (int)preload_minus_one(preload_tree_open(place.path, O_RDONLY | O_CLOEXEC))
-                 : open(place.path, O_RDONLY | O_CLOEXEC);
-    if (fd < 0)
+    if (asprintf(&path, "%s/%s", directory, file) < 0)
         return -1;
-    long length = util_read(fd, buffer, size);
-    util_close(&fd);
+    long length = read_file(path, buffer, size);
+    free(path);
     if (length > 0 && buffer[length - 1] == '\n')
         length--;
     if (length >= 0 && (size_t)length == size)

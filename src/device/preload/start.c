@@ -1,6 +1,7 @@
 /* Puts the parts together, when the program first asks for RDMA. */
 #include <fcntl.h>
 #include <pthread.h>
+#include <stdlib.h>
 #include <string.h>
 
 #include "common/config/config.h"
@@ -123,13 +124,15 @@ static const char *open_log(const char *path)
 static int open_output(const char *what, const char *pattern,
                        const char *(*open_file)(const char *))
 {
-    char path[PATH_MAX];
-
     if (!pattern[0])
         return 0;
+    char *path = malloc(PATH_MAX);
+    if (!path)
+        return -ENOMEM;
     const char *wrong = config_expand_path(pattern, path) ? open_file(path) : "it is too long";
     if (wrong)
         util_log("cannot write the %s %s: %s", what, path, wrong);
+    free(path);
     return wrong ? -EIO : 0;
 }
 

@@ -6,6 +6,7 @@
 #include <stdlib.h>
 #include <string.h>
 #include <sys/mman.h>
+#include <sys/resource.h>
 
 #include "common/util/hash.h"
 #include "common/util/sys.h"
@@ -164,10 +165,34 @@ int preload_tree_access(const char *path, int mode)
     return error ?: (unsigned)mode & ~status.st_mode & S_IRWXO ? -EACCES : 0;
 }
 
+long preload_tree_read(const char *path, char *buffer, size_t size)
+{
+    struct search found;
+    int error = find(path, &found);
+    size_t length = UTIL_MIN(size, strlen(found.text));
+
+    if (error || found.type == S_IFDIR)
+        return error ?: -EISDIR;
+    memcpy(buffer, found.text, length);
+    return (long)length;
+}
+
+/* RLIMIT_FSIZE holds for a memfd too, and a write past it would raise SIGXFSZ. */
+static int fill(int fd, const void *bytes, size_t length)
+{
+    struct rlimit limit;
+
+    if (!getrlimit(RLIMIT_FSIZE, &limit) &&
+        (rlim_t)lseek(fd, 0, SEEK_CUR) + length > limit.rlim_cur)
+        return -EFBIG;
+    long result = util_write(fd, bytes, length);
+    return result < 0 ? (int)result : 0;
+}
+
 /* An open folder holds struct dirent records, so its file offset is the place in the listing. */
 struct listing {
     const char *path;
-    int fd;
+    int fd, error;
     struct dirent last;
 };
 
@@ -178,7 +203,7 @@ static void list_name(struct listing *listing, const char *name, size_t length, 
 
     memcpy(entry.d_name, name, length);
     if (strcmp(entry.d_name, listing->last.d_name) != 0)
-        util_write(listing->fd, &entry, sizeof(entry));
+        listing->error = listing->error ?: fill(listing->fd, &entry, sizeof(entry));
     listing->last = entry;
 }
 
@@ -194,7 +219,7 @@ static void list_entry(const struct preload_tree_entry *entry, void *context)
               inode(entry->path, (size_t)(name - entry->path) + length));
 }
 
-static void list_folder(int fd, const char *path)
+static int list_folder(int fd, const char *path)
 {
     struct listing listing = {.path = path, .fd = fd};
 
@@ -202,6 +227,7 @@ static void list_folder(int fd, const char *path)
     list_name(&listing, ".", 1, S_IFDIR, inode(path, strlen(path)));
     list_name(&listing, "..", 2, S_IFDIR, inode(path, (size_t)(strrchr(path, '/') - path)));
     preload_tree_walk(list_entry, &listing);
+    return listing.error;
 }
 
 int preload_tree_open(const char *path, int flags)
@@ -221,10 +247,12 @@ int preload_tree_open(const char *path, int flags)
                                MFD_ALLOW_SEALING | (flags & O_CLOEXEC ? MFD_CLOEXEC : 0), 0, 0, 0);
     if (fd < 0)
         return fd;
-    if (found.type == S_IFDIR)
-        list_folder(fd, path);
-    else
-        util_write(fd, found.text, strlen(found.text));
+    error =
+        found.type == S_IFDIR ? list_folder(fd, path) : fill(fd, found.text, strlen(found.text));
+    if (error) {
+        util_close(&fd);
+        return error;
+    }
     util_syscall(SYS_lseek, fd, 0, SEEK_SET, 0, 0);
     util_syscall(SYS_fchmod, fd, MEMFD_MODE, 0, 0, 0);
     util_syscall(SYS_fcntl, fd, F_ADD_SEALS, F_SEAL_WRITE | F_SEAL_GROW | F_SEAL_SHRINK, 0, 0);

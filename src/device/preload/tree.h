@@ -53,5 +53,8 @@ int preload_tree_stat(const char *path, struct stat *status);
 int preload_tree_access(const char *path, int mode);
 int preload_tree_open(const char *path, int flags);
 
+/* Reads the start of a file with no descriptor, and returns the length. */
+long preload_tree_read(const char *path, char *buffer, size_t size);
+
 /* The next entry of an open folder, or NULL. It is valid for the life of the process. */
 struct dirent *preload_tree_read_folder(int fd);

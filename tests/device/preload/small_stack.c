@@ -1,4 +1,7 @@
-/* Does everything from the first RDMA call to a disconnect in a thread with a 16 KiB stack. */
+/*
+ * usage: preload_small_stack [SECONDS]. Does everything from the first RDMA call to a disconnect in
+ * a thread with a 16 KiB stack. If that still waits after SECONDS, the status is 1; 2 if it spins.
+ */
 #include <pthread.h>
 #include <rdma/rdma_verbs.h>
 #include <unistd.h>
@@ -57,7 +60,7 @@ static void *converse(void *unused UTIL_UNUSED)
     return NULL;
 }
 
-int main(void)
+int main(int argc, char **argv)
 {
     pthread_attr_t attributes;
     pthread_t thread;
@@ -65,7 +68,11 @@ int main(void)
     OK(pthread_attr_init(&attributes));
     OK(pthread_attr_setstacksize(&attributes, (size_t)sysconf(_SC_THREAD_STACK_MIN)));
     OK(pthread_create(&thread, &attributes, converse, NULL));
-    OK(pthread_join(thread, NULL));
+    struct timespec limit;
+    clock_gettime(CLOCK_REALTIME, &limit);
+    limit.tv_sec += argc > 1 ? strtol(argv[1], NULL, 10) : 60;
+    if (pthread_timedjoin_np(thread, NULL, &limit))
+        _exit(clock() < CLOCKS_PER_SEC / 4 ? 1 : 2);
     puts("passed");
     return 0;
 }
