@@ -312,7 +312,7 @@ static int await_welcome(uint64_t deadline)
     }
 }
 
-/* Gives -EAGAIN if a broker was just coming, and -EPIPE if one has just gone. */
+/* Gives -EINPROGRESS if a broker was just coming, and -EPIPE if one has just gone. */
 static int join_once(uint64_t deadline)
 {
     int fd = reach_broker();
@@ -339,10 +339,10 @@ static int join_under_label(uint64_t deadline)
         return error;
     for (unsigned departures = 0; departures < MAX_DEPARTURES; departures += error == -EPIPE) {
         error = join_once(deadline);
-        if ((error != -EAGAIN && error != -EPIPE) || !wait_for(-1, 0, deadline))
+        if ((error != -EINPROGRESS && error != -EPIPE) || !wait_for(-1, 0, deadline))
             break;
     }
-    return error == -EAGAIN ? -ETIMEDOUT : error;
+    return error == -EINPROGRESS ? -ETIMEDOUT : error;
 }
 
 static int join(void)
@@ -410,6 +410,9 @@ static void complain_of_broker(int error)
         util_log("the broker can serve no more processes: it has the limit of %u open files from "
                  "the program that started it; raise that program's `ulimit -Hn`",
                  client.broker_file_limit);
+    else if (error == -EAGAIN)
+        util_log("cannot start the broker: the limit on processes (`ulimit -u`, or the cgroup's) "
+                 "is reached; RoCE needs it, and --transport iwarp does not");
     else if (error == -EPROTO)
         util_log("another release of Verbena is running your RoCE programs on this host; end them, "
                  "or use a network namespace");

@@ -150,11 +150,11 @@ int broker_reach(const struct in6_addr *scope)
     int fd = broker_connect(&name);
 
     if (fd != -ECONNREFUSED)
-        return fd;
+        return fd == -EAGAIN ? -EINPROGRESS : fd;
     /* Whoever gets the name starts the broker, and others can queue on it meanwhile. */
     int lock = broker_bind(&name);
     if (lock < 0)
-        return lock == -EADDRINUSE ? -EAGAIN : lock;
+        return lock == -EADDRINUSE ? -EINPROGRESS : lock;
     fd = listen(lock, SOMAXCONN) ? -errno : broker_connect(&name);
     int error = fd < 0 ? fd : start(scope, lock);
     util_close(&lock);

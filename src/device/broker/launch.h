@@ -7,9 +7,9 @@
 void broker_choose_label(const struct in6_addr *scope);
 
 /*
- * Returns a connection to the broker of `scope`, which it starts if there is none; -EAGAIN while
- * another process is starting one; or another negative errno. It changes errno, and the caller
- * holds off cancellation.
+ * Returns a connection to the broker of `scope`, which it starts if there is none; -EINPROGRESS
+ * while another process is starting one; or another negative errno. It changes errno, and the
+ * caller holds off cancellation.
  */
 int broker_reach(const struct in6_addr *scope);
 

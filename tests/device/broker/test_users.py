@@ -82,6 +82,12 @@ def test_a_broker_at_its_limit_says_so_and_serves_on(lo_host):
     connect(server, shells[0], HERE, port)
 
 
+def test_a_limit_on_processes_is_named(lo_host):
+    shell = Shell(Account(lo_host, 54325, "prlimit", "--nproc=2"))
+    assert shell.error("listen", shell.new(), 1) == "EAGAIN"
+    assert "limit on processes" in shell.process.stderr
+
+
 def test_a_paused_broker_disconnects_nobody(lo_host):
     lo_host.need_namespace()
     server, client = Shell(lo_host), Shell(lo_host)
