@@ -43,6 +43,7 @@ static void on_fork(void)
     roce_udp_fault_forget();
     roce_udp_send_forget();
     roce_udp_sources_close();
+    roce_udp_set_last_resort(-1);
     roce_peers_forget();
 }
 
@@ -61,6 +62,7 @@ static void close_network(void)
     roce_ring_link_close();
     if (!roce_udp_holds_packets() && !roce_udp_has_backlog())
         roce_udp_sources_close();
+    roce_udp_set_last_resort(-1);
     broker_release();
 }
 
@@ -81,6 +83,7 @@ static int open_network(uint8_t *prefix)
     engine_add_hooks(&hooks);
     *prefix = lease->prefix;
     udp_watch.fd = lease->udp_fd;
+    roce_udp_set_last_resort(lease->udp_fd);
     if (udp_watch.fd >= 0) {
         roce_udp_prepare_receiver(udp_watch.fd);
         roce_local_capacity = roce_udp_capacity(udp_watch.fd);

@@ -69,9 +69,9 @@ def test_an_idle_ring_gives_its_memory_back_and_works_again(host):
     host.run(peers(host, "", "idle_ring"))
 
 
-@pytest.mark.parametrize("left", range(3, 5))
-def test_a_process_that_is_out_of_descriptors_still_talks(host, left):
-    host.run(peers(host, "", "few_descriptors", left))
+@pytest.mark.parametrize("left", range(5))
+def test_a_process_that_is_out_of_descriptors_still_talks(host, link, left):
+    host.run(peers(host, link, "few_descriptors", left))
 
 
 @pytest.mark.parametrize("case", ["small_files", "little_memory"])

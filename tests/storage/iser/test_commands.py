@@ -154,8 +154,6 @@ def test_a_broken_copy_leaves_the_old_file(lo_host, workdir, device, victim, num
     copy = lo_host.start(target.wrap(f"verbena iser copy --timeout {timeout} {target.url} kept"))
     wait_until(lambda: list(workdir.glob(".verbena-*")) or not copy.running, "the copy to begin")
     (copy if victim == "copy" else target.process).signal(number)
-    if number == signal.SIGSTOP and device == DEVICES["roce"]:
-        words += "|the peer does not answer"  # a Send in flight runs out of retries first
     assert re.search(words, copy.wait(status=-number if victim == "copy" else 1).stderr)
     assert kept.read_bytes() == b"precious" and not list(workdir.glob(".verbena-*"))
 

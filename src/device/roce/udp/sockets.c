@@ -23,6 +23,8 @@ enum {
 
 static struct udp_source pool[POOL_SIZE];
 static unsigned pool_used;
+/* It serves any number of processes, since what is not sent in batches is not merged on the way. */
+static struct udp_source last_resort;
 
 static int set_option(int fd, int level, int name, int value)
 {
@@ -68,7 +70,11 @@ static void open_source(struct udp_source *source)
     if (!source->port) {
         static bool said;
 
-        if (!said)
+        if (!said && last_resort.port)
+            util_explain("packets leave one by one from port 4791, which is slower: cannot open "
+                         "another UDP socket: %s",
+                         strerror(errno));
+        else if (!said)
             util_log("cannot open a UDP socket to send from: %s", strerror(errno));
         said = true;
         util_close(&fd);
@@ -77,8 +83,21 @@ static void open_source(struct udp_source *source)
     errno = saved;
 }
 
+void roce_udp_set_last_resort(int fd)
+{
+    last_resort.fd = fd;
+    last_resort.port = fd < 0 ? 0 : VERBENA_ROCE_PORT;
+    if (fd < 0)
+        return;
+    set_option(fd, IPPROTO_IP, IP_MTU_DISCOVER, IP_PMTUDISC_DO);
+    set_option(fd, IPPROTO_IPV6, IPV6_MTU_DISCOVER, IPV6_PMTUDISC_DO);
+    set_option(fd, SOL_SOCKET, SO_SNDBUF, SEND_BUFFER);
+}
+
 bool roce_udp_source_renew(struct udp_source *source)
 {
+    if (source == &last_resort)
+        return false;
     util_close(&source->fd);
     open_source(source);
     return source->port;
@@ -147,7 +166,9 @@ struct udp_source *roce_udp_source_for(struct roce_peer *peer, const struct in6_
             *lane = any_lane(peer);
     }
     peer->udp_time = engine_time;
-    return *lane ? &pool[*lane - 1] : NULL;
+    if (UTIL_UNLIKELY(!*lane))
+        return last_resort.port ? &last_resort : NULL;
+    return &pool[*lane - 1];
 }
 
 bool roce_udp_peer_is_backlogged(const struct roce_peer *peer)

@@ -21,6 +21,8 @@ struct udp_source {
 /* The socket for a flow to the peer, or NULL if none can be opened. */
 struct udp_source *roce_udp_source_for(struct roce_peer *peer, const struct in6_addr *local,
                                        uint32_t flow);
+/* The process's receiving socket, or -1: packets leave from it while no other can be opened. */
+void roce_udp_set_last_resort(int fd);
 /* Whether any of the peer's sockets has a backlog. */
 bool roce_udp_peer_is_backlogged(const struct roce_peer *peer);
 /* Puts a socket with an empty buffer on the source's port. Returns false if it has lost the port.
