@@ -109,6 +109,24 @@ void inspect_see_hops(struct inspect_analysis *analysis, const struct inspect_ev
     step->flow->route = transit->route;
     for (unsigned i = 1; i < transit->count; i++)
         see_hop(analysis, step, &transit->at[i - 1], &transit->at[i]);
-    for (uint64_t missed = transit->missed; missed; missed &= missed - 1)
-        inspect_note_missed(analysis, step->flow, (uint8_t)__builtin_ctzll(missed), event->number);
+    for (unsigned i = 0; i < transit->count; i++) {
+        if (!transit->at[i].doubled)
+            continue;
+        inspect_count(analysis, step->flow, INSPECT_CAPTURE_DUPLICATES, 1, 0);
+        inspect_note(analysis, (struct inspect_note){
+                                   .id = INSPECT_DOUBLED,
+                                   .flow = step->flow,
+                                   .frame = inspect_frame_id_at(step->frame, &transit->at[i]),
+                                   .amount = 1});
+    }
+    for (unsigned coverage = 0; coverage < INSPECT_COVERAGES; coverage++) {
+        for (uint64_t taps = transit->passed[coverage]; taps; taps &= taps - 1) {
+            uint8_t tap = (uint8_t)__builtin_ctzll(taps);
+
+            if (coverage == INSPECT_COVERED)
+                inspect_note_missed(analysis, step->flow, tap, event->number);
+            else
+                analysis->tap_counts[tap].bypassed[coverage] = true;
+        }
+    }
 }

@@ -30,6 +30,7 @@ struct fit {
     int64_t base; /* of every `ahead` */
     enum inspect_alignment alignment;
     double error;
+    bool ids_differ;
     struct inspect_clock_segment segments[SEGMENTS_MAX];
     unsigned count;
 };
@@ -214,13 +215,21 @@ static void fit_pair(struct fit *fit, struct inspect_samples first, struct inspe
     struct inspect_shared *shared =
         inspect_resize(NULL, UTIL_MIN(first.count, second.count) * sizeof(*shared));
     /* They come in the order of a hash, so the first ones are a fair sample. */
-    size_t all = inspect_find_shared(first, second, shared), count = UTIL_MIN(all, BOUNDS_MAX);
+    size_t alike = inspect_find_shared(first, second, false, shared);
+    long surplus = 0;
 
-    *fit = (struct fit){.alignment = INSPECT_CLOCK_UNRELATED};
+    for (size_t i = 0; i < alike; i++)
+        surplus += shared[i].copies;
+
+    bool by_id = 2 * inspect_find_shared(first, second, true, shared) >= alike;
+    size_t all = inspect_find_shared(first, second, by_id, shared),
+           count = UTIL_MIN(all, BOUNDS_MAX);
+
+    *fit = (struct fit){.alignment = INSPECT_CLOCK_UNRELATED, .ids_differ = !by_id};
     if (count) {
         struct bound *bounds = inspect_resize(NULL, count * sizeof(*bounds));
         /* With nothing else to go by, the tap that has more is nearer the sender. */
-        bool first_leads = first.count != second.count ? first.count > second.count : true;
+        bool first_leads = surplus ? surplus > 0 : first.count >= second.count;
 
         fit->origin = shared[0].time;
         fit->base = shared[0].ahead;
@@ -273,6 +282,7 @@ void inspect_align_clocks(struct inspect_taps *taps, const struct inspect_sample
             if (!aligned[i] && (aligned[next] || is_better(&best[i], &best[next])))
                 next = i;
         aligned[next] = true;
+        taps->ids_differ |= best[next].ids_differ;
         adopt(&taps->clocks[next], &best[next]);
         for (unsigned i = 0; i < taps->clock_count; i++) {
             if (aligned[i])

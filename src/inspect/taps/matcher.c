@@ -83,7 +83,7 @@ static void describe(const struct inspect_matcher *matcher, const struct packet 
 {
     transit->route = packet->route;
     transit->count = 0;
-    transit->missed = 0;
+    memset(transit->passed, 0, sizeof(transit->passed));
     transit->next_tap = INSPECT_NO_TAP;
     transit->coverage = INSPECT_COVERED;
     for (unsigned i = 0; i < packet->count; i++)
@@ -236,7 +236,7 @@ static struct packet *find_packet(const struct inspect_matcher *matcher,
     for (unsigned i = 0; packet && i < CANDIDATES_MAX;
          i++, packet = packet_at(matcher, packet->earlier)) {
         if (observation_at(packet, observation->tap) ||
-            inspect_identities_differ(&packet->identity, identity))
+            inspect_identities_differ(matcher->taps, &packet->identity, identity))
             continue;
 
         const struct inspect_route_tap *here = inspect_route_find(packet->route, observation->tap);
@@ -251,6 +251,28 @@ static struct packet *find_packet(const struct inspect_matcher *matcher,
         }
     }
     return best;
+}
+
+/* A mirror's second copy adds only its mark. */
+static bool take_as_double(const struct inspect_matcher *matcher,
+                           const struct inspect_identity *identity,
+                           const struct inspect_observation *observation)
+{
+    struct packet *packet = util_table_get(&matcher->index, identity->key);
+
+    for (unsigned i = 0; packet && i < CANDIDATES_MAX;
+         i++, packet = packet_at(matcher, packet->earlier)) {
+        struct inspect_observation *own = observation_at(packet, observation->tap);
+
+        if (!own || own->doubled ||
+            distance(own->time, observation->time) > INSPECT_DOUBLING_TIME ||
+            inspect_identities_differ(matcher->taps, &packet->identity, identity))
+            continue;
+        own->doubled = true;
+        own->traffic_class |= (observation->traffic_class & 3) == 3 ? 3 : 0;
+        return true;
+    }
+    return false;
 }
 
 /* Credits each held segment with the bytes that it shares with this one. Returns their sum. */
@@ -282,7 +304,7 @@ static uint32_t match_bytes(struct inspect_matcher *matcher,
 
             if ((own && own->bytes + bytes > other->length) ||
                 (!offset && other->length == identity->length &&
-                 inspect_identities_differ(other, identity)))
+                 inspect_identities_differ(matcher->taps, other, identity)))
                 continue;
             found += observation.bytes = (uint32_t)bytes;
             if (own)
@@ -307,7 +329,7 @@ static void take_over_observations(struct inspect_matcher *matcher, struct packe
     const struct inspect_observation *then = earlier ? observation_at(earlier, now->tap) : NULL;
 
     if (!then || !earlier->frame ||
-        inspect_identities_differ(&earlier->identity, &packet->identity))
+        inspect_identities_differ(matcher->taps, &earlier->identity, &packet->identity))
         return;
 
     uint64_t original = then->time;
@@ -366,6 +388,9 @@ void inspect_matcher_see(struct inspect_matcher *matcher, struct inspect_tap_fra
     };
     struct inspect_identity identity;
     struct held_frame *held = NULL;
+    bool doubles = matcher->taps->doubling.count && wire->protocol != VERBENA_PROTOCOL_TCP &&
+                   util_table_get(&matcher->taps->doubling,
+                                  inspect_doubling_key(tap, inspect_short_hosts(&frame->event)));
 
     while (inspect_tap_frame_next(frame, &identity)) {
         struct packet *known = NULL;
@@ -375,6 +400,8 @@ void inspect_matcher_see(struct inspect_matcher *matcher, struct inspect_tap_fra
         if (identity.is_tcp_data) {
             if (match_bytes(matcher, &identity, record, observation) >= identity.length)
                 continue;
+        } else if (doubles && identity.flow && take_as_double(matcher, &identity, &observation)) {
+            continue;
         } else if (identity.flow && (known = find_packet(matcher, &identity, &observation))) {
             add_observation(matcher, known, &observation);
             take_better_copy(matcher, known, &identity, record);

@@ -98,12 +98,15 @@ bool inspect_tap_frame_next(struct inspect_tap_frame *frame, struct inspect_iden
     return true;
 }
 
-bool inspect_identities_differ(const struct inspect_identity *a, const struct inspect_identity *b)
+bool inspect_identities_differ(const struct inspect_taps *taps, const struct inspect_identity *a,
+                               const struct inspect_identity *b)
 {
-    if (a->check == VERBENA_CHECK_GOOD && b->check == VERBENA_CHECK_GOOD)
-        return a->icrc != b->icrc;
     if (a->aeth && b->aeth && a->aeth != b->aeth)
         return true;
+    if (taps->ids_differ) /* and so do the ICRCs, which cover them */
+        return false;
+    if (a->check == VERBENA_CHECK_GOOD && b->check == VERBENA_CHECK_GOOD)
+        return a->icrc != b->icrc;
     /* Receive offload keeps only the first id of a batch. */
     return a->has_ip_id && b->has_ip_id && !a->index && !b->index && a->ip_id != b->ip_id;
 }

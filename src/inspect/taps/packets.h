@@ -36,4 +36,20 @@ bool inspect_tap_frame_parse(struct inspect_tap_frame *frame, const struct inspe
 bool inspect_tap_frame_next(struct inspect_tap_frame *frame, struct inspect_identity *identity);
 
 /* Of two packets with one key, whether anything shows that they are two transmissions. */
-bool inspect_identities_differ(const struct inspect_identity *a, const struct inspect_identity *b);
+bool inspect_identities_differ(const struct inspect_taps *taps, const struct inspect_identity *a,
+                               const struct inspect_identity *b);
+
+/* The event's hosts: the same in both directions, but for the lowest bit. */
+static inline uint32_t inspect_short_hosts(const struct inspect_event *event)
+{
+    uint64_t back = inspect_hosts_key(&event->destination, &event->source);
+
+    return (uint32_t)(event->hosts + back) << 1 | (event->hosts < back);
+}
+
+#define INSPECT_DOUBLING_TIME 2000000 /* nanoseconds between a mirror's two copies, at most */
+
+static inline uint64_t inspect_doubling_key(unsigned tap, uint32_t hosts)
+{
+    return (uint64_t)tap << 32 | hosts;
+}

@@ -27,7 +27,7 @@ static bool follows(const struct inspect_file *earlier, const struct inspect_fil
 static bool show_same_traffic(struct inspect_samples a, struct inspect_samples b,
                               struct inspect_shared *shared)
 {
-    size_t count = inspect_find_shared(a, b, shared), fewer = UTIL_MIN(a.count, b.count);
+    size_t count = inspect_find_shared(a, b, true, shared), fewer = UTIL_MIN(a.count, b.count);
     bool both_ways = false;
 
     if (!count)

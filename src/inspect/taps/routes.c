@@ -205,10 +205,9 @@ void inspect_route_judge(const struct inspect_taps *taps, struct inspect_route *
         struct inspect_observation *next = &transit->at[placed], *own = next;
 
         if (!(seen >> tap->tap & 1)) {
-            if (is_in_line(tap, seen) &&
-                coverage_of(taps, tap, inspect_route_find(route, next->tap), next->time) ==
-                    INSPECT_COVERED)
-                transit->missed |= UINT64_C(1) << tap->tap;
+            if (is_in_line(tap, seen))
+                transit->passed[coverage_of(taps, tap, inspect_route_find(route, next->tap),
+                                            next->time)] |= UINT64_C(1) << tap->tap;
             continue;
         }
         while (own->tap != tap->tap)

@@ -10,6 +10,7 @@
 enum {
     SAMPLES_MAX = 1 << 19,
     POINTS_MAX = UINT16_MAX,
+    DOUBLING_SAMPLES = 4,
     FILE_NAME_SHOWN = 120,
 };
 
@@ -62,6 +63,7 @@ void inspect_taps_free(struct inspect_taps *taps)
     for (unsigned i = 0; i < taps->clock_count; i++)
         free(taps->clocks[i].segments);
     inspect_routes_free(taps);
+    util_table_clear(&taps->doubling);
     free(taps->captures);
     free(taps);
 }
@@ -100,18 +102,16 @@ static void thin_samples(struct survey *survey)
 static void add_sample(struct survey *survey, const struct point *point,
                        const struct inspect_event *event, const struct inspect_identity *identity)
 {
-    uint64_t key = inspect_mix(identity->key, identity->has_ip_id ? identity->ip_id : 0);
+    uint64_t key = identity->key;
 
     if (key > survey->highest_key || !survey->highest_key)
         return;
-
-    uint64_t back = inspect_hosts_key(&event->destination, &event->source);
-
     survey->samples[survey->sample_count++] = (struct inspect_sample){
         .key = key,
         .time = event->time,
-        .hosts = (uint32_t)(event->hosts + back) << 1 | (event->hosts < back),
+        .hosts = inspect_short_hosts(event),
         .owner = (uint16_t)(point - survey->points),
+        .ip_id = identity->has_ip_id ? identity->ip_id : 0,
         .hop_limit = event->frame->route.hop_limit,
     };
     while (survey->sample_count == SAMPLES_MAX && survey->highest_key)
@@ -213,16 +213,17 @@ static struct inspect_sample *share_out(const struct survey *survey, bool by_clo
         for (end = i + 1;
              end < count && all[end].owner == all[i].owner && all[end].key == all[i].key;)
             end++;
-        if (all[end - 1].time - all[i].time > REPEAT_SPREAD)
+        if (all[end - 1].time - all[i].time > REPEAT_SPREAD && all[end - 1].ip_id == all[i].ip_id)
             continue;
         if (!list->count++)
             list->items = &all[kept];
+        all[i].copies = (uint8_t)UTIL_MIN(end - i, UINT8_MAX);
         all[kept++] = all[i];
     }
     return all;
 }
 
-size_t inspect_find_shared(struct inspect_samples first, struct inspect_samples second,
+size_t inspect_find_shared(struct inspect_samples first, struct inspect_samples second, bool by_id,
                            struct inspect_shared *out)
 {
     size_t count = 0;
@@ -230,9 +231,10 @@ size_t inspect_find_shared(struct inspect_samples first, struct inspect_samples 
     for (size_t i = 0, k = 0; i < first.count && k < second.count;) {
         const struct inspect_sample *a = &first.items[i], *b = &second.items[k];
 
-        if (a->key == b->key)
+        if (a->key == b->key && (!by_id || a->ip_id == b->ip_id))
             out[count++] = (struct inspect_shared){b->time, (int64_t)(b->time - a->time), a->hosts,
-                                                   (int16_t)(a->hop_limit - b->hop_limit)};
+                                                   (int16_t)(a->hop_limit - b->hop_limit),
+                                                   (int16_t)(a->copies - b->copies)};
         i += a->key <= b->key;
         k += a->key >= b->key;
     }
@@ -345,6 +347,43 @@ static bool make_taps(struct survey *survey, struct inspect_problem *problem)
                                INSPECT_TAPS_MAX);
 }
 
+/* Finds where three quarters of a tap's packets from one host to another come twice. */
+static void find_doubling(struct survey *survey)
+{
+    struct tally {
+        uint64_t packets, doubled;
+    };
+    const struct inspect_sample *all = survey->samples, *end = all + survey->sample_count;
+    struct inspect_taps *taps = survey->taps;
+    struct util_table tallies = {0};
+
+    qsort(survey->samples, survey->sample_count, sizeof(*all), by_owner_and_key);
+    for (const struct inspect_sample *at = all; at < end; at++) {
+        const struct inspect_tap *tap = survey->points[at->owner].tap;
+
+        if (!tap || (at > all && at[-1].owner == at->owner && at[-1].key == at->key))
+            continue;
+
+        uint64_t key = inspect_doubling_key((unsigned)(tap - taps->taps), at->hosts);
+        struct tally *tally = util_table_get(&tallies, key);
+
+        if (!tally)
+            inspect_put(&tallies, key, tally = inspect_new(sizeof(*tally)));
+        tally->packets++;
+        tally->doubled += at + 1 < end && at[1].owner == at->owner && at[1].key == at->key &&
+                          at[1].ip_id == at->ip_id &&
+                          at[1].time - at->time <= INSPECT_DOUBLING_TIME;
+    }
+    util_table_for_each (slot, &tallies) {
+        struct tally *tally = slot->value;
+
+        if (tally->packets >= DOUBLING_SAMPLES && 4 * tally->doubled >= 3 * tally->packets)
+            inspect_put(&taps->doubling, slot->key, taps);
+        free(tally);
+    }
+    util_table_clear(&tallies);
+}
+
 bool inspect_taps_survey(struct inspect_taps *taps, struct inspect_problem *problem)
 {
     struct survey survey = {
@@ -365,6 +404,8 @@ bool inspect_taps_survey(struct inspect_taps *taps, struct inspect_problem *prob
     inspect_find_rotations(taps, by_file);
     free(samples);
     whole &= make_taps(&survey, problem);
+    if (taps->count > 1)
+        find_doubling(&survey);
     samples = share_out(&survey, true, by_clock);
     inspect_align_clocks(taps, by_clock);
     free(samples);

@@ -60,6 +60,8 @@ struct inspect_taps {
     unsigned count;
     struct inspect_tap_clock clocks[INSPECT_TAPS_MAX];
     unsigned clock_count;
+    bool ids_differ;            /* taps disagree on IPv4 identifications, which then tell nothing */
+    struct util_table doubling; /* by inspect_doubling_key: where a tap shows packets twice */
     struct util_table routes;
     struct inspect_census census; /* of all files */
 };
@@ -87,6 +89,7 @@ struct inspect_observation {
     uint8_t traffic_class;
     uint8_t hop_limit;
     uint8_t priority; /* of the VLAN tag, or INSPECT_UNTAGGED */
+    bool doubled;     /* by a mirror of both ingress and egress */
     uint8_t icrc;     /* enum verbena_check */
 };
 
@@ -109,7 +112,7 @@ struct inspect_transit {
     const struct inspect_route *route; /* NULL if the packet cannot be matched */
     unsigned count;                    /* at least 1 */
     struct inspect_observation at[INSPECT_OBSERVATIONS_MAX]; /* from the sender's side */
-    uint64_t missed;                                         /* taps that it passed unseen */
+    uint64_t passed[INSPECT_COVERAGES];                      /* taps that it passed unseen */
     uint8_t next_tap; /* the one after the last that saw it, or INSPECT_NO_TAP */
     uint8_t coverage; /* of that tap: enum inspect_coverage */
 };
