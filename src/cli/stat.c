@@ -1,5 +1,6 @@
 /* verbena stat: this host's ports, processes, QPs and endpoints. */
 #include <locale.h>
+#include <string.h>
 
 #include "cli/cli.h"
 #include "cli/monitor_options.h"
@@ -26,6 +27,12 @@ static void print(const struct monitor_snapshot *snapshot, bool json)
     monitor_view_print(MONITOR_VIEW_PROCESSES, snapshot, stdout);
     monitor_view_print(MONITOR_VIEW_QPS, snapshot, stdout);
     monitor_view_print(MONITOR_VIEW_ENDPOINTS, snapshot, stdout);
+    monitor_each (struct monitor_port, port, &snapshot->ports)
+        if (!strcmp(port->lacks, MONITOR_NO_ANSWER))
+            util_log("not seen: counters of %s/%u, as its driver does not answer", port->device,
+                     port->number);
+    for (unsigned i = 0; i < snapshot->unseen_count; i++)
+        util_log("not seen: %s", snapshot->unseen[i]);
     if (*snapshot->note)
         util_log("%s", snapshot->note);
 }

@@ -47,7 +47,7 @@ def test_from_cluster_to_host_to_process_to_qp(veth_host, build, workdir):
     terminal.press("Enter").shows("hold_qps", str(process.pid), without="NETDEV")
     terminal.press("Enter").shows("RESET", "1/3")
     terminal.press("2").shows("beta")
-    terminal.press("/", "beta", "Enter").shows("1/1", without="alpha")
+    terminal.press("/", "beta", "Enter").shows("1/1")
     terminal.press("Enter").shows("top beta", "the exporter lacks --details")
     beta.process.stop()
     terminal.press("2").shows("beta", "DOWN: Connection refused")

@@ -100,7 +100,7 @@ def test_warnings_and_silent_exporters_are_not_seen(lo_host):
     silent = f"127.0.0.1:{lo_host.free_port()}"
     text = lo_host.run(["verbena", "top", "-i", 0.1, "--timeout", 60, "--exporter", silent,
                         Exporter(lo_host).instance]).stdout
-    assert f"{silent}, whose exporter gave nothing" in text.split("Not seen")[1]
+    assert f"does not answer: 1 host ({silent})" in text.split("Not seen")[1]
 
 
 NAMES = ("node1 node2 node3 node9 node12 node13 node03 node010 r1n01 r1n1 r2n16 r3n01 login "

@@ -37,6 +37,7 @@ static bool is_silent(const struct monitor_snapshot *snapshot, const struct moni
 }
 
 static const struct gap gaps[] = {
+    {"answer", NULL, "counters, as the driver does not answer"},
     {"driver", NULL, "an unknown driver's counters"},
     {"traffic", NULL, "traffic, for which there is no counter"},
     {"loss", NULL, "loss, for which there is no counter"},

@@ -71,6 +71,15 @@ struct monitor_driver_counter *monitor_driver_counter_add(struct monitor_port *p
     return &port->driver_counters[count];
 }
 
+struct monitor_driver_counter *monitor_driver_counters_copy(const struct monitor_port *port)
+{
+    size_t count = port->driver_counter_count, size = sizeof(*port->driver_counters);
+
+    return count ? memcpy(monitor_resize(NULL, util_align(count, GROWTH), size),
+                          port->driver_counters, count * size)
+                 : NULL;
+}
+
 static bool is_traffic(enum monitor_counter counter)
 {
     return monitor_counters[counter].kind == MONITOR_TRAFFIC;

@@ -6,8 +6,6 @@
 #include "common/util/sys.h"
 #include "monitor/sources/sources.h"
 
-#define MAX_OPEN_FILES 4096
-
 struct open_file {
     int fd;
     bool used; /* since the last sweep */
@@ -51,8 +49,6 @@ bool monitor_files_read(struct monitor_files *files, uint64_t key, int folder, c
 {
     struct open_file *file = util_table_get(&files->open, key);
 
-    if (!files->limit)
-        files->limit = UTIL_MIN(sysconf(_SC_OPEN_MAX) / 4, MAX_OPEN_FILES);
     if (!file && files->open.count >= files->limit)
         return monitor_read_text(folder, name, out, size);
     if (!file) {

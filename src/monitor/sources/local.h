@@ -3,6 +3,8 @@
 
 #include "monitor/sources/pattern.h"
 
+#define MONITOR_NO_ANSWER "answer" /* the `lacks` of a port whose driver hangs */
+
 struct monitor_local_options {
     const char *sysfs;     /* NULL for /sys */
     const char *host_name; /* NULL for the kernel's */

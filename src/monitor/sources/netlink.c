@@ -75,6 +75,14 @@ static void dump(struct session *session, int command, mnl_cb_t take)
             return;
 }
 
+static bool has_device(const struct monitor_snapshot *snapshot, const char *name)
+{
+    monitor_each (struct monitor_port, port, &snapshot->ports)
+        if (!strcmp(port->device, name))
+            return true;
+    return false;
+}
+
 static int take_device(const struct nlmsghdr *message, void *data)
 {
     struct session *session = data;
@@ -82,8 +90,7 @@ static int take_device(const struct nlmsghdr *message, void *data)
 
     mnl_attr_parse(message, 0, keep_attribute, &attributes);
     const char *name = text(&attributes, RDMA_NLDEV_ATTR_DEV_NAME);
-    if (session->device_count < MAX_DEVICES &&
-        monitor_device_wanted(session->reading->options, name)) {
+    if (session->device_count < MAX_DEVICES && has_device(session->reading->snapshot, name)) {
         struct device *device = &session->devices[session->device_count++];
         device->index = number(&attributes, RDMA_NLDEV_ATTR_DEV_INDEX, 0);
         MONITOR_SET(device->name, name);

@@ -427,8 +427,6 @@ static void tidy(const struct monitor_watch *watch, struct monitor_snapshot *sna
     else if (any_totals && !any_rates)
         snprintf(snapshot->note, sizeof(snapshot->note),
                  "no rates: they need two scrapes within --window, which is %gs", watch->window);
-    if (!any_rates)
-        monitor_unseen_add(snapshot, "any rate, and so any traffic or error");
 }
 
 bool monitor_prometheus_read(const struct monitor_watch *watch, struct monitor_snapshot *snapshot,

@@ -4,7 +4,7 @@
 
 #include "monitor/sources/local.h"
 
-/* Files that are kept open from one reading to the next. A zeroed set is empty. */
+/* Files that are kept open from one reading to the next. A zeroed set is empty, and keeps none. */
 struct monitor_files {
     struct util_table open;
     size_t limit;
@@ -15,8 +15,6 @@ struct monitor_reading {
     const struct monitor_local_options *options;
     struct monitor_snapshot *snapshot;
     struct monitor_host *host;
-    int sysfs; /* the folder */
-    struct monitor_files *files;
     bool details;
 };
 
@@ -29,8 +27,10 @@ enum monitor_folder {
     MONITOR_IN_NET, /* the interface's own folder in sysfs */
 };
 
-/* sysfs.c */
-void monitor_sysfs_read(const struct monitor_reading *reading);
+/* sysfs.c. The first adds empty ports, and asks no driver. `only_port`: its device has no other. */
+void monitor_sysfs_list_ports(int sysfs, const struct monitor_reading *reading);
+void monitor_sysfs_read_port(int sysfs, struct monitor_files *files, struct monitor_port *port,
+                             bool only_port);
 
 /* interface.c: what sysfs has on a port's interface: its MTU, carrier changes and bond. */
 void monitor_interface_read(int sysfs, struct monitor_port *port);
@@ -54,6 +54,9 @@ void monitor_files_sweep(struct monitor_files *files);
 struct monitor_driver_counter *monitor_driver_counter_add(struct monitor_port *port,
                                                           enum monitor_folder folder,
                                                           const char *leg, const char *name);
+
+/* A copy to which more can be added. The caller frees it. */
+struct monitor_driver_counter *monitor_driver_counters_copy(const struct monitor_port *port);
 
 /* Sets the port's common counters, and what it lacks. */
 void monitor_driver_counters_map(struct monitor_port *port);
@@ -82,7 +85,7 @@ void monitor_ledger_clear(struct monitor_ledger *ledger);
 void monitor_interface_read_mtu(struct monitor_port *port);
 void monitor_ethtool_read(struct monitor_port *port);
 
-/* netlink.c: the interfaces of the adapters' ports, and their QPs and CM ids. */
+/* netlink.c: the interfaces of the ports that the snapshot has, and their QPs and CM ids. */
 void monitor_netlink_read(const struct monitor_reading *reading);
 
 /* programs.c: the processes that use Verbena, and the totals of those that have ended. */

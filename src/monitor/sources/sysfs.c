@@ -175,41 +175,48 @@ static void read_port(struct monitor_files *files, int device, struct monitor_po
     util_close(&folder);
 }
 
-static void read_device(const struct monitor_reading *reading, int devices, const char *name)
+void monitor_sysfs_read_port(int sysfs, struct monitor_files *files, struct monitor_port *port,
+                             bool only_port)
 {
-    int device = open_folder(devices, name);
-    struct dirent **entries;
-    int count = list_folder(device, "ports", &entries);
+    char path[MONITOR_NAME + 32];
 
-    for (int i = 0; i < count; i++) {
-        uint64_t number;
-
-        if (util_text_number(entries[i]->d_name, UINT32_MAX, &number)) {
-            struct monitor_port *port =
-                monitor_port_get(reading->snapshot, reading->host, name, (uint32_t)number);
-            read_port(reading->files, device, port);
-            /* The device's own counters belong to no port, unless it has just one. */
-            if (count == 1)
-                read_counters(reading->files, device, MONITOR_IN_HW_COUNTERS, port);
-        }
-        free(entries[i]);
-    }
-    free(entries);
+    snprintf(path, sizeof(path), "class/infiniband/%s", port->device);
+    int device = open_folder(sysfs, path);
+    read_port(files, device, port);
+    /* The device's own counters belong to no port, unless it has just one. */
+    if (only_port)
+        read_counters(files, device, MONITOR_IN_HW_COUNTERS, port);
     util_close(&device);
 }
 
-void monitor_sysfs_read(const struct monitor_reading *reading)
+static void list_device(const struct monitor_reading *reading, int devices, const char *name)
 {
-    int devices = open_folder(reading->sysfs, "class/infiniband");
+    char path[NAME_MAX + sizeof("/ports")];
+    struct dirent **entries;
+
+    snprintf(path, sizeof(path), "%s/ports", name);
+    int count = list_folder(devices, path, &entries);
+    for (int i = 0; i < count; i++) {
+        uint64_t number;
+
+        if (util_text_number(entries[i]->d_name, UINT32_MAX, &number))
+            monitor_port_get(reading->snapshot, reading->host, name, (uint32_t)number);
+        free(entries[i]);
+    }
+    free(entries);
+}
+
+void monitor_sysfs_list_ports(int sysfs, const struct monitor_reading *reading)
+{
+    int devices = open_folder(sysfs, "class/infiniband");
     struct dirent **entries;
     int count = list_folder(devices, ".", &entries);
 
     for (int i = 0; i < count; i++) {
         if (monitor_device_wanted(reading->options, entries[i]->d_name))
-            read_device(reading, devices, entries[i]->d_name);
+            list_device(reading, devices, entries[i]->d_name);
         free(entries[i]);
     }
     free(entries);
     util_close(&devices);
-    monitor_files_sweep(reading->files);
 }

@@ -9,7 +9,6 @@
 #include "monitor/server/server.h"
 
 #define PARALLEL_SCRAPES 512
-#define LISTED_HOSTS 4
 
 static void take_details(struct monitor_snapshot *snapshot, struct monitor_host *host,
                          const struct monitor_request *request)
@@ -96,20 +95,6 @@ static void recall_names(struct monitor_snapshot *snapshot, const struct monitor
     }
 }
 
-/* Hidden hosts are listed too: the others were not compared with them. */
-static void list_silent_hosts(struct monitor_snapshot *snapshot)
-{
-    unsigned count = 0;
-
-    monitor_each (struct monitor_host, host, &snapshot->hosts)
-        if (*host->problem && ++count <= LISTED_HOSTS)
-            monitor_unseen_add(snapshot, "%s, whose exporter gave nothing: %s", host->name,
-                               host->problem);
-    if (count > LISTED_HOSTS)
-        monitor_unseen_add(snapshot, "%u more hosts whose exporters gave nothing",
-                           count - LISTED_HOSTS);
-}
-
 static void note_other_reading(struct monitor_snapshot *snapshot,
                                const struct monitor_pattern *pattern)
 {
@@ -152,7 +137,6 @@ struct monitor_snapshot *monitor_watch_read(const struct monitor_watch *watch,
         }
     }
     monitor_cluster_finish(snapshot, &watch->hosts);
-    list_silent_hosts(snapshot);
     note_other_reading(snapshot, &watch->hosts);
     return snapshot;
 }
