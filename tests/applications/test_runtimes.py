@@ -47,8 +47,8 @@ def test_java(lo_host, build, workdir):
 def test_address_sanitizer(lo_host, workdir, compiler):
     need(compiler)
     make(compiler, "-fsanitize=address", "-w", "-D_GNU_SOURCE", f"-I{ROOT}/src", f"-I{ROOT}/tests",
-         ROOT / "tests/device/preload/guest.c", *(ROOT / "tests/device/verbs/rig").glob("*.c"), "-libverbs",
-         "-o", workdir / "guest")
+         ROOT / "tests/device/preload/guest.c", *(ROOT / "tests/device/verbs/rig").glob("*.c"),
+         "-libverbs", "-lrdmacm", "-o", workdir / "guest")
 
     def run(case, status=0):
         # The sanitizer's shadow memory clashes with the address randomisation of newer kernels.

@@ -15,7 +15,8 @@
 #include <sys/wait.h>
 #include <unistd.h>
 
-#include "device/cm/check.h"
+#include "harness/asleep.h"
+#include "harness/check.h"
 
 enum {
     WAITERS = 8,
@@ -25,6 +26,7 @@ enum {
 static struct rdma_event_channel *channel;
 static struct sockaddr_in address = {.sin_family = AF_INET};
 static atomic_int signals;
+static atomic_int waiter; /* the thread that is about to call rdma_get_cm_event, or is in it */
 
 static struct rdma_cm_id *new_id(void)
 {
@@ -43,6 +45,7 @@ static void *await_event(void *unused)
 {
     struct rdma_cm_event *event;
 
+    waiter = gettid();
     CHECK(!rdma_get_cm_event(channel, &event) && event->event == RDMA_CM_EVENT_ADDR_RESOLVED);
     rdma_ack_cm_event(event);
     return unused;
@@ -96,8 +99,11 @@ static void cancelled(void)
     void *result;
 
     for (int i = 0; i < 50; i++) {
+        waiter = 0;
         CHECK(!pthread_create(&thread, NULL, await_event, NULL));
-        usleep(i * 20);
+        /* In turn: on its way into the call, and blocked in it. */
+        if (i % 2)
+            await_asleep(&waiter);
         CHECK(!pthread_cancel(thread) && !pthread_join(thread, &result));
         CHECK(result == PTHREAD_CANCELED);
     }
@@ -135,7 +141,8 @@ static void *read_for_ever(void *copy)
 {
     struct rdma_cm_event *event;
 
-    while (!rdma_get_cm_event(copy, &event)) {
+    for (waiter = gettid(); !rdma_get_cm_event(copy, &event); waiter = gettid()) {
+        waiter = 0;
         rdma_ack_cm_event(event);
         sem_post(&acknowledged);
         usleep(1000);
@@ -186,7 +193,7 @@ static void closed_after_disconnect(void)
     rdma_destroy_qp(client);
     CHECK(!rdma_destroy_id(client));
     rdma_destroy_event_channel(channel);
-    usleep(50000);
+    await_asleep(&waiter);
     CHECK(!reader_failed);
 }
 
@@ -195,7 +202,7 @@ static void closed_and_signalled(void)
     signal(SIGUSR1, count_signal);
     pthread_t reader = start_reader();
 
-    usleep(20000);
+    await_asleep(&waiter);
     rdma_destroy_event_channel(channel);
     pthread_kill(reader, SIGUSR1);
     CHECK(!pthread_join(reader, NULL) && reader_failed);

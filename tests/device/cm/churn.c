@@ -14,7 +14,7 @@
 #include <string.h>
 #include <unistd.h>
 
-#include "device/cm/check.h"
+#include "harness/check.h"
 
 enum {
     MAX_WIDTH = 2048

@@ -16,6 +16,7 @@
 
 #include "common/util/random.h"
 #include "endpoint.h"
+#include "harness/check.h"
 #include "simulation.h"
 
 enum {
@@ -52,10 +53,10 @@ static uint64_t schedules = 4000, first_seed = 1, seed;
 static _Alignas(8) uint8_t memory[2][MEMORY];
 static unsigned wraps;
 
-#define CHECK(condition)                                                           \
-    ((condition) ? (void)0                                                         \
-                 : (void)(print_error("seed %" PRIu64 ": %s\n", seed, #condition), \
-                          _fail(__FILE__, __LINE__)))
+static void fail_with_seed(void)
+{
+    fail_msg("seed %" PRIu64, seed);
+}
 
 static bool is_atomic(enum ibv_wr_opcode opcode)
 {
@@ -296,5 +297,6 @@ int main(int argc, char **argv)
         schedules = strtoull(argv[1], NULL, 0);
     if (argc > 2)
         first_seed = strtoull(argv[2], NULL, 0);
+    check_on_failure = fail_with_seed;
     return cmocka_run_group_tests(tests, NULL, NULL);
 }

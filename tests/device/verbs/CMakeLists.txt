@@ -1,6 +1,7 @@
 # Programs on plain verbs. They link nothing of Verbena, so they also run on the kernel's devices.
-add_library(vb_rig STATIC rig/control.c rig/end.c rig/objects.c rig/wait.c)
-verbena_uses(vb_rig PACKAGES libibverbs)
+add_library(vb_rig STATIC rig/cm.c rig/control.c rig/end.c rig/objects.c rig/wait.c)
+verbena_uses(vb_rig PACKAGES libibverbs librdmacm)
+target_include_directories(vb_rig PUBLIC ${PROJECT_SOURCE_DIR}/tests)
 # SETUP() overrides its own defaults.
 target_compile_options(vb_rig PUBLIC $<$<C_COMPILER_ID:Clang>:-Wno-initializer-overrides>)
 

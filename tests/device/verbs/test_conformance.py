@@ -1,4 +1,4 @@
-"""The conformance suite over both links, and over Soft-RoCE as a check of the suite itself."""
+"""The conformance suite over both links and iWARP, and over Soft-RoCE as a check of the suite itself."""
 
 from pathlib import Path
 
@@ -6,12 +6,21 @@ import pytest
 
 HERE = Path(__file__).parent
 GROUPS = sorted(path.stem for path in HERE.glob("conformance/*.c") if path.stem != "suite")
+GROUPS.remove("iwarp")
 
 
 @pytest.mark.parametrize("group", GROUPS)
 def test_group(request, build, link, group):
     host = request.getfixturevalue("veth_host" if group == "multicast" else "host")
     host.run(host.rdma([build.program("verbs_conformance"), f"{group}.*"], link), timeout=300)
+
+
+@pytest.mark.parametrize("options", ["", pytest.param("--no-crc", marks=pytest.mark.ci)],
+                         ids=["default", "no-crc"])
+def test_on_iwarp(lo_host, build, options):
+    command = lo_host.rdma([build.program("verbs_conformance")], f"--transport iwarp {options}")
+    output = lo_host.run(command, timeout=300).output
+    assert "OK ] iwarp." in output and output.count(" OK ]") > output.count("left out")
 
 
 @pytest.mark.ci

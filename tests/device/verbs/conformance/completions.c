@@ -4,6 +4,7 @@
 #include <signal.h>
 #include <sys/time.h>
 
+#include "harness/asleep.h"
 #include "suite.h"
 
 static struct ibv_comp_channel *channel;
@@ -56,7 +57,7 @@ TEST(a_notice_comes_with_no_polling)
 
 TEST(solicited_only_waits_for_the_flag)
 {
-    for (enum ibv_qp_type type = IBV_QPT_RC; type <= IBV_QPT_UD; type++) {
+    for (enum ibv_qp_type type = IBV_QPT_RC; type <= LAST_QP_TYPE; type++) {
         struct pair p = notifying_pair(type);
 
         OK(ibv_req_notify_cq(p.b->recv_cq, 1));
@@ -153,11 +154,12 @@ TEST(a_signal_interrupts_the_wait_for_a_notice)
     EQUAL(error, EINTR);
 }
 
-static void *wait_for_notice(void *unused)
+static void *wait_for_notice(void *id)
 {
     static struct ibv_cq *cq;
     static void *context;
 
+    *(atomic_int *)id = gettid();
     ibv_get_cq_event(channel, &cq, &context);
     return NULL;
 }
@@ -165,11 +167,12 @@ static void *wait_for_notice(void *unused)
 TEST(a_waiting_thread_can_be_cancelled)
 {
     struct pair p = notifying_pair(IBV_QPT_RC);
+    atomic_int id = 0;
     pthread_t thread;
     void *result;
 
-    OK(pthread_create(&thread, NULL, wait_for_notice, NULL));
-    rig_settle();
+    OK(pthread_create(&thread, NULL, wait_for_notice, &id));
+    await_asleep(&id);
     OK(pthread_cancel(thread));
     OK(pthread_join(thread, &result));
     CHECK(result == PTHREAD_CANCELED);
@@ -186,6 +189,7 @@ static void fill_cq(struct pair p, uint64_t first, int count)
         POST(p.a, SEND, .id = id);
         SENT(p.a, id, SUCCESS);
     }
+    PLACED(p.a);
 }
 
 TEST(a_cq_holds_its_size_and_a_poll_takes_no_more_than_asked)

@@ -73,12 +73,22 @@ REMOTE_TEST(a_range_that_wraps_around_is_refused)
     work->address = UINT64_MAX - 7;
 }
 
-TEST(a_long_write_that_overruns_places_nothing)
+TEST(a_long_write_that_overruns_places_nothing, RETRIES)
 {
     struct pair p = PAIR();
 
     ACCESS_ERROR(p, RDMA_WRITE, .remote = p.b->setup.size - 19999, .length = 20000);
     ZERO(p.b->data, p.b->setup.size);
+}
+
+/* A DDP segment does not say how long its message is, so those that fit are placed. */
+TEST(a_long_write_that_overruns_places_nothing_past_the_region)
+{
+    struct pair p = PAIR(.size = 200000);
+
+    ACCESS_ERROR(p, RDMA_WRITE, .length = 100001,
+                 .rkey = rig_mr(rig.pd, p.b->data, 100000, RIG_ACCESS)->rkey);
+    ZERO(p.b->data + 100000, 100000);
 }
 
 TEST(the_last_byte_of_a_region_is_within_it)
@@ -87,6 +97,7 @@ TEST(the_last_byte_of_a_region_is_within_it)
 
     POST(p.a, RDMA_WRITE, .id = 1, .local = 65535, .remote = 65535, .length = 1);
     SENT(p.a, 1, SUCCESS);
+    PLACED(p.a);
     EQUAL(p.b->data[65535], p.a->data[65535]);
 }
 
@@ -107,7 +118,10 @@ TEST(requests_before_the_failure_succeed_and_later_ones_do_nothing)
     RECEIVE(p.a, .id = 9, .length = 8);
     POST(p.a, RDMA_WRITE, .id = 1, .length = 5000);
     POST(p.a, RDMA_READ, .id = 2, .local = 20000, .remote = 20000, .length = 9000);
-    POST(p.a, RDMA_WRITE, .id = 3, .length = 8, .rkey = WRONG(p.b->mr->rkey), .unsignalled = true);
+    /* On iWARP only a Read is sure to be pending still when it is refused. */
+    OK(rig_send(p.a,
+                (struct work){rig.iwarp ? IBV_WR_RDMA_READ : IBV_WR_RDMA_WRITE, .id = 3,
+                              .length = 8, .rkey = WRONG(p.b->mr->rkey), .unsignalled = true}));
     POST(p.a, RDMA_WRITE, .id = 4, .remote = 5000, .length = 5000);
     SENT(p.a, 1, SUCCESS);
     SENT(p.a, 2, SUCCESS);
@@ -143,7 +157,7 @@ TEST(a_nak_does_not_overtake_the_read_before_it)
     }
 }
 
-TEST(an_operation_that_the_responder_has_not_enabled_is_an_invalid_request)
+TEST(an_operation_that_the_responder_has_not_enabled_is_an_invalid_request, QP_ATTRIBUTES)
 {
     for (size_t i = 0; i < UTIL_COUNT(one_sided); i++) {
         struct pair p = PAIR(.access = RIG_REMOTE & ~rights[i]);
@@ -155,7 +169,7 @@ TEST(an_operation_that_the_responder_has_not_enabled_is_an_invalid_request)
     }
 }
 
-TEST(an_invalid_request_is_an_event_for_the_responder)
+TEST(an_invalid_request_is_an_event_for_the_responder, QP_ATTRIBUTES)
 {
     struct pair p = PAIR(.access = 0);
 
@@ -186,7 +200,7 @@ TEST(a_send_longer_than_the_receive_fails_on_both_sides)
         POST(p.a, SEND, .id = 3, .length = room[i] + 1);
         RECEIVED(p.b, 1, LOC_LEN_ERR);
         RECEIVED(p.b, 2, WR_FLUSH_ERR);
-        SENT(p.a, 3, REM_INV_REQ_ERR);
+        REFUSED_BY_PEER(p.a, SEND, 3, REM_INV_REQ_ERR);
         suite_expect_broken(p);
         ZERO(p.b->data + room[i], 30000);
     }
@@ -220,7 +234,7 @@ TEST(a_flawed_receive_buffer_fails_on_both_sides)
         RECEIVE(p.b, .id = 1, .list = &piece, .count = 1);
         POST(p.a, SEND, .id = 2, .length = 8);
         RECEIVED(p.b, 1, LOC_PROT_ERR);
-        SENT(p.a, 2, REM_OP_ERR);
+        REFUSED_BY_PEER(p.a, SEND, 2, REM_OP_ERR);
         suite_expect_broken(p);
         ZERO(p.b->data, 200);
     }
@@ -239,7 +253,10 @@ TEST(a_flawed_source_fails_in_its_turn_and_sends_nothing)
         SENT(p.a, 2, LOC_PROT_ERR);
         SENT(p.a, 3, WR_FLUSH_ERR);
         STATE(p.a, ERR);
-        EQUAL(rig_state(p.b), IBV_QPS_RTS);
+        if (suite_has(TERMINATES))
+            STATE(p.b, ERR);
+        else
+            EQUAL(rig_state(p.b), IBV_QPS_RTS);
         ZERO(p.b->data, 1000);
     }
 }
@@ -265,6 +282,7 @@ TEST(a_source_needs_no_access_flag)
 
     POST(p.a, RDMA_WRITE, .id = 1, .mr = rig_mr(rig.pd, p.a->data, 100, 0), .length = 100);
     SENT(p.a, 1, SUCCESS);
+    PLACED(p.a);
     SAME(p.b->data, p.a->data, 100);
 }
 
@@ -276,11 +294,11 @@ TEST(a_region_deregistered_under_a_posted_receive_is_not_written)
     rig_release(p.b->mr);
     POST(p.a, SEND, .id = 2, .length = 100);
     RECEIVED(p.b, 1, LOC_PROT_ERR);
-    SENT(p.a, 2, REM_OP_ERR);
+    REFUSED_BY_PEER(p.a, SEND, 2, REM_OP_ERR);
     ZERO(p.b->data, 100);
 }
 
-TEST(rnr_retries_run_out)
+TEST(rnr_retries_run_out, RETRIES)
 {
     for (uint8_t retries = 0; retries <= 6; retries += 6) {
         struct pair p = PAIR(.rnr_retries = retries);
@@ -305,7 +323,7 @@ static void expect_no_answer(struct end *end)
 
 #define IMPATIENT .timeout = 10, .retries = 2
 
-TEST(retries_run_out_when_the_peer_is_destroyed)
+TEST(retries_run_out_when_the_peer_is_destroyed, RETRIES)
 {
     struct pair p = PAIR(IMPATIENT);
 
@@ -313,7 +331,7 @@ TEST(retries_run_out_when_the_peer_is_destroyed)
     expect_no_answer(p.a);
 }
 
-TEST(retries_run_out_when_the_peer_is_in_error)
+TEST(retries_run_out_when_the_peer_is_in_error, RETRIES)
 {
     struct pair p = PAIR(IMPATIENT);
 
@@ -322,7 +340,7 @@ TEST(retries_run_out_when_the_peer_is_in_error)
     ZERO(p.b->data, 8);
 }
 
-TEST(retries_run_out_when_the_psns_disagree)
+TEST(retries_run_out_when_the_psns_disagree, RETRIES)
 {
     struct end *a = rig_end(SETUP(IMPATIENT)), *b = rig_end(SETUP());
 
@@ -334,13 +352,15 @@ TEST(retries_run_out_when_the_psns_disagree)
     ZERO(b->data, 8);
 }
 
-TEST(a_timeout_of_zero_waits_for_ever)
+TEST(a_timeout_of_zero_waits_for_ever, RETRIES)
 {
-    struct pair p = PAIR(.timeout = 0, .retries = 0);
+    struct pair p = PAIR(.timeout = 0, .retries = 0), witness = PAIR(IMPATIENT);
 
     OK(rig_move(p.b, IBV_QPS_ERR));
     POST(p.a, RDMA_WRITE, .id = 1, .length = 8);
-    rig_settle();
+    /* Meanwhile a QP with a timeout uses up all its retries. */
+    OK(rig_move(witness.b, IBV_QPS_ERR));
+    expect_no_answer(witness.a);
     EMPTY(p.a->send_cq);
 }
 
@@ -354,7 +374,7 @@ TEST(a_failure_leaves_other_qps_of_the_same_cq_alone)
     rig_exchange(good.a, good.b, 5000);
 }
 
-TEST(a_write_with_immediate_data_and_a_wrong_key_fails_its_receive)
+TEST(a_write_with_immediate_data_and_a_wrong_key_fails_its_receive, RETRIES)
 {
     struct pair p = PAIR();
 
@@ -364,5 +384,14 @@ TEST(a_write_with_immediate_data_and_a_wrong_key_fails_its_receive)
     SENT(p.a, 3, REM_ACCESS_ERR);
     RECEIVED(p.b, 1, LOC_ACCESS_ERR);
     RECEIVED(p.b, 2, WR_FLUSH_ERR);
+    ZERO(p.b->data, 8);
+}
+
+/* RFC 7306: the immediate data is a message of its own, which follows the Write. */
+TEST(a_write_with_immediate_data_and_a_wrong_key_takes_no_receive, TERMINATES)
+{
+    struct pair p = PAIR();
+
+    ACCESS_ERROR(p, RDMA_WRITE_WITH_IMM, .length = 8, .rkey = WRONG(p.b->mr->rkey));
     ZERO(p.b->data, 8);
 }

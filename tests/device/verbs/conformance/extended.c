@@ -3,7 +3,7 @@
 
 #include "suite.h"
 
-#define SENDS (IBV_QP_EX_WITH_SEND | IBV_QP_EX_WITH_SEND_WITH_IMM)
+#define SENDS (IBV_QP_EX_WITH_SEND | (suite_has(SEND_WITH_IMM) ? IBV_QP_EX_WITH_SEND_WITH_IMM : 0))
 #define WRITES (IBV_QP_EX_WITH_RDMA_WRITE | IBV_QP_EX_WITH_RDMA_WRITE_WITH_IMM)
 #define RC_OPS                                                                       \
     (SENDS | WRITES | IBV_QP_EX_WITH_RDMA_READ | IBV_QP_EX_WITH_ATOMIC_CMP_AND_SWP | \
@@ -40,7 +40,10 @@ TEST(one_batch_carries_every_operation)
     ibv_wr_start(p.a->ex);
     ibv_wr_send(next(p.a, 0));
     set_piece(p.a, 0, 5000);
-    ibv_wr_send_imm(next(p.a, 1), htonl(11));
+    if (suite_has(SEND_WITH_IMM))
+        ibv_wr_send_imm(next(p.a, 1), htonl(11));
+    else
+        ibv_wr_send(next(p.a, 1));
     set_piece(p.a, 5000, 5000);
     add_write(p.a, 2, 10000, 5000);
     ibv_wr_rdma_write_imm(next(p.a, 3), peer.rkey, peer.address + 15000, htonl(22));
@@ -55,7 +58,11 @@ TEST(one_batch_carries_every_operation)
     for (uint64_t id = 0; id < UTIL_COUNT(opcodes); id++)
         EQUAL(SENT(p.a, id, SUCCESS).opcode, opcodes[id]);
     RECEIVED(p.b, 0, SUCCESS);
-    EQUAL(ntohl(RECEIVED(p.b, 1, SUCCESS).imm_data), 11);
+
+    struct ibv_wc second = RECEIVED(p.b, 1, SUCCESS);
+
+    if (suite_has(SEND_WITH_IMM))
+        EQUAL(ntohl(second.imm_data), 11);
     EQUAL(ntohl(RECEIVED(p.b, 2, SUCCESS).imm_data), 22);
     SAME(p.b->data, p.a->data, 20000);
     SAME(p.a->data + 20000, p.a->data, 20000);
@@ -82,6 +89,7 @@ TEST(data_can_be_a_list_or_inline)
     OK(ibv_wr_complete(p.a->ex));
     SENT(p.a, 0, SUCCESS);
     SENT(p.a, 10, SUCCESS);
+    PLACED(p.a);
     SAME(p.b->data, p.a->data, 20);
 }
 
@@ -95,6 +103,7 @@ TEST(inline_data_can_be_a_list)
     rig_fill(first, 8, 1);
     OK(ibv_wr_complete(p.a->ex));
     SENT(p.a, 0, SUCCESS);
+    PLACED(p.a);
     SAME(p.b->data, "seen by the peer", 16);
 }
 
@@ -135,7 +144,7 @@ TEST(a_batch_longer_than_the_queue_does_nothing)
     ZERO(p.b->data + 1000, 100);
 }
 
-TEST(a_datagram_takes_its_address_from_a_setter)
+TEST(a_datagram_takes_its_address_from_a_setter, UNRELIABLE)
 {
     struct pair p = PAIR(.type = IBV_QPT_UD, .send_ops = SENDS);
 
@@ -162,6 +171,10 @@ TEST(operations_that_the_qp_cannot_have_are_refused_at_creation)
                                        .send_ops_flags = IBV_QP_EX_WITH_RDMA_READ};
 
     REFUSED(ibv_create_qp_ex(rig.context, &init), EOPNOTSUPP);
+    init.qp_type = IBV_QPT_RC;
+    init.send_ops_flags =
+        suite_has(SEND_WITH_IMM) ? IBV_QP_EX_WITH_TSO : IBV_QP_EX_WITH_SEND_WITH_IMM;
+    REFUSED(ibv_create_qp_ex(rig.context, &init), EOPNOTSUPP);
     CHECK(!ibv_qp_to_qp_ex(rig_end(SETUP())->qp));
 }
 
@@ -172,7 +185,7 @@ static void atomic_write(struct end *end, uint64_t id, size_t offset)
     OK(ibv_wr_complete(end->ex));
 }
 
-TEST(an_atomic_write_places_eight_aligned_bytes)
+TEST(an_atomic_write_places_eight_aligned_bytes, ATOMIC_WRITE)
 {
     struct pair p = PAIR(.send_ops = IBV_QP_EX_WITH_ATOMIC_WRITE);
 
@@ -202,7 +215,7 @@ static void start_poll(struct ibv_cq_ex *cq)
     OK(error);
 }
 
-TEST(an_extended_cq_gives_each_field)
+TEST(an_extended_cq_gives_each_field, UNRELIABLE)
 {
     struct ibv_cq_ex *cq = extended_cq(IBV_WC_STANDARD_FLAGS);
     struct pair p = rig_pair(SETUP(.type = IBV_QPT_UD),
@@ -239,6 +252,7 @@ TEST(a_poll_takes_only_the_completions_that_it_visited)
         POST(p.a, SEND, .id = id);
         SENT(p.a, id, SUCCESS);
     }
+    PLACED(p.a);
     start_poll(cq);
     OK(ibv_next_poll(cq));
     EQUAL(cq->wr_id, 1);

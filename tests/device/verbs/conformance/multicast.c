@@ -29,7 +29,7 @@ static struct end *member(void)
     return rig_keep(end, detach);
 }
 
-TEST(each_member_gets_one_copy_and_others_get_none)
+TEST(each_member_gets_one_copy_and_others_get_none, UNRELIABLE)
 {
     struct end *sender = outsider(), *members[] = {member(), member()};
 
@@ -50,7 +50,7 @@ TEST(each_member_gets_one_copy_and_others_get_none)
     EMPTY(sender->recv_cq);
 }
 
-TEST(a_member_hears_itself)
+TEST(a_member_hears_itself, UNRELIABLE)
 {
     struct end *end = member();
 
@@ -58,7 +58,7 @@ TEST(a_member_hears_itself)
     RECEIVED(end, 1, SUCCESS);
 }
 
-TEST(a_detached_qp_hears_no_more)
+TEST(a_detached_qp_hears_no_more, UNRELIABLE)
 {
     struct end *sender = outsider(), *stays = member(), *leaves = member();
 
@@ -69,12 +69,12 @@ TEST(a_detached_qp_hears_no_more)
     EMPTY(leaves->recv_cq);
 }
 
-TEST(an_attached_qp_is_not_destroyed)
+TEST(an_attached_qp_is_not_destroyed, UNRELIABLE)
 {
     EQUAL(ibv_destroy_qp(member()->qp), EBUSY);
 }
 
-TEST(only_a_ud_qp_attaches_and_only_to_a_group)
+TEST(only_a_ud_qp_attaches_and_only_to_a_group, UNRELIABLE)
 {
     EQUAL(ibv_attach_mcast(PAIR().a->qp, &group, 0), EINVAL);
     EQUAL(ibv_attach_mcast(outsider()->qp, &rig.gid, 0), EINVAL);

@@ -19,6 +19,7 @@ TEST(a_peer_addresses_a_region_by_its_iova)
 
         POST(p.a, RDMA_WRITE, .id = 1, .address = iova + 100, .length = 9900, .rkey = rkey);
         SENT(p.a, 1, SUCCESS);
+        PLACED(p.a);
         SAME(p.b->data + 100, p.a->data, 9900);
         ACCESS_ERROR(p, RDMA_WRITE, .length = 8, .rkey = rkey);
     }
@@ -31,6 +32,7 @@ TEST(a_local_list_addresses_a_region_by_its_iova)
 
     POST(p.a, RDMA_WRITE, .id = 1, .list = &piece, .count = 1);
     SENT(p.a, 1, SUCCESS);
+    PLACED(p.a);
     SAME(p.b->data, p.a->data + 100, 5000);
 }
 
@@ -43,6 +45,7 @@ TEST(reregistration_moves_a_region)
     CHECK(mr->addr == p.b->data + 8192 && mr->length == 8192);
     POST(p.a, RDMA_WRITE, .id = 1, .remote = 8192, .length = 8192, .rkey = mr->rkey);
     SENT(p.a, 1, SUCCESS);
+    PLACED(p.a);
     SAME(p.b->data + 8192, p.a->data, 8192);
     ACCESS_ERROR(p, RDMA_WRITE, .length = 8, .rkey = mr->rkey);
 }
@@ -70,6 +73,7 @@ TEST(reregistration_changes_the_pd)
     rig_release(pd);
     POST(p.a, RDMA_WRITE, .id = 1, .length = 8, .rkey = mr->rkey);
     SENT(p.a, 1, SUCCESS);
+    PLACED(p.a);
 }
 
 TEST(reregistration_refuses_bad_input_and_keeps_the_region)
@@ -107,6 +111,7 @@ TEST(an_on_demand_region_follows_the_mapping)
                    -1, 0) == pages);
         POST(p.a, RDMA_WRITE, .id = id, .address = (uintptr_t)pages, .length = 16384, .rkey = rkey);
         SENT(p.a, id, SUCCESS);
+        PLACED(p.a);
         SAME(pages, p.a->data, 16384);
     }
 }
@@ -121,6 +126,7 @@ TEST(an_implicit_region_covers_all_memory)
     POST(p.a, RDMA_WRITE, .id = 1, .mr = all, .local = (uintptr_t)stack, .length = sizeof(stack),
          .rkey = all->rkey);
     SENT(p.a, 1, SUCCESS);
+    PLACED(p.a);
     SAME(p.b->data, stack, sizeof(stack));
 }
 

@@ -64,6 +64,7 @@ TEST(unsignalled_requests_complete_in_silence_and_free_their_slots)
         if (id % 8 == 0)
             SENT(p.a, id, SUCCESS);
     }
+    PLACED(p.a);
     SAME(p.b->data + 1, p.a->data + 1, 200);
 }
 
@@ -94,11 +95,17 @@ TEST(inline_data_is_copied_at_once_and_needs_no_key)
     char first[] = "seen by ", second[] = "the peer";
     struct ibv_sge list[] = {{(uintptr_t)first, 8, 0xbad}, {(uintptr_t)second, 8, 0xbad}};
 
-    POST(p.a, SEND, .id = 1, .list = list, .count = 2, .flags = IBV_SEND_INLINE);
+    /* The fence holds the Send back, and so does the lack of a receive where that is allowed. */
+    if (!suite_has(RETRIES))
+        RECEIVE(p.b, .id = 2, .length = 16);
+    POST(p.a, RDMA_READ, .remote = 100, .length = 60000, .unsignalled = true);
+    POST(p.a, SEND, .id = 1, .list = list, .count = 2, .flags = IBV_SEND_INLINE | IBV_SEND_FENCE);
     rig_fill(first, 8, 1);
     rig_fill(second, 8, 2);
-    rig_settle();
-    RECEIVE(p.b, .id = 2, .length = 16);
+    if (suite_has(RETRIES)) {
+        rig_settle();
+        RECEIVE(p.b, .id = 2, .length = 16);
+    }
     RECEIVED(p.b, 2, SUCCESS);
     SAME(p.b->data, "seen by the peer", 16);
 }
@@ -111,6 +118,7 @@ TEST(inline_data_goes_up_to_the_qp_limit)
     CHECK(TRY_POST(p.a, RDMA_WRITE, .length = limit + 1, .flags = IBV_SEND_INLINE));
     POST(p.a, RDMA_WRITE, .id = 1, .length = limit, .flags = IBV_SEND_INLINE);
     SENT(p.a, 1, SUCCESS);
+    PLACED(p.a);
     SAME(p.b->data, p.a->data, limit);
 }
 
@@ -147,6 +155,7 @@ TEST(the_longest_list_works_for_every_operation)
         list[i] = rig_piece(p.a->mr, 1000 * (count - i), 333);
     POST(p.a, RDMA_WRITE, .id = 1, .list = list, .count = count);
     SENT(p.a, 1, SUCCESS);
+    PLACED(p.a);
     for (int i = 0; i < count; i++)
         SAME(p.b->data + 333 * i, p.a->data + 1000 * (count - i), 333);
     count = UTIL_MIN(count, rig.device.max_sge_rd);
@@ -165,6 +174,7 @@ TEST(an_empty_entry_in_a_list_is_passed_over)
 
     POST(p.a, RDMA_WRITE, .id = 1, .list = list, .count = 3);
     SENT(p.a, 1, SUCCESS);
+    PLACED(p.a);
     SAME(p.b->data, p.a->data, 20);
     ZERO(p.b->data + 20, 100);
 }
@@ -179,6 +189,7 @@ TEST(a_fence_waits_for_the_read_that_fills_the_buffer)
         POST(p.a, RDMA_WRITE, .id = round, .remote = 30000, .length = 30000,
              .flags = IBV_SEND_FENCE);
         SENT(p.a, round, SUCCESS);
+        PLACED(p.a);
         SAME(p.b->data + 30000, p.b->data, 30000);
     }
 }
@@ -192,6 +203,7 @@ TEST(a_fence_waits_for_an_atomic)
     POST(p.a, ATOMIC_FETCH_AND_ADD, .length = 8, .operand = 1, .unsignalled = true);
     POST(p.a, RDMA_WRITE, .id = 1, .remote = 8, .length = 8, .flags = IBV_SEND_FENCE);
     SENT(p.a, 1, SUCCESS);
+    PLACED(p.a);
     EQUAL(words[0], 42);
     EQUAL(words[1], 41);
 }
@@ -254,7 +266,7 @@ TEST(atomics_use_all_64_bits)
     EQUAL(*word, 0x0102030405060708);
 }
 
-TEST(every_path_mtu_carries_data_across_the_psn_wrap)
+TEST(every_path_mtu_carries_data_across_the_psn_wrap, QP_ATTRIBUTES)
 {
     for (enum ibv_mtu mtu = IBV_MTU_256; mtu <= rig.port.active_mtu; mtu++) {
         struct pair p = PAIR(.mtu = mtu, .psn = 0xfffffd);
@@ -266,7 +278,7 @@ TEST(every_path_mtu_carries_data_across_the_psn_wrap)
     }
 }
 
-TEST(a_late_receive_is_waited_for)
+TEST(a_late_receive_is_waited_for, RETRIES)
 {
     struct pair p = PAIR();
 
@@ -282,7 +294,7 @@ TEST(a_late_receive_is_waited_for)
     SAME(p.b->data, p.a->data, 10000);
 }
 
-TEST(a_full_send_queue_refuses_more)
+TEST(a_full_send_queue_refuses_more, RETRIES)
 {
     struct pair p = PAIR(.depth = 4);
 
@@ -292,6 +304,17 @@ TEST(a_full_send_queue_refuses_more)
     RECEIVE(p.b, .id = 1);
     SENT(p.a, 0, SUCCESS);
     POST(p.a, SEND, .id = 99);
+}
+
+TEST(a_slot_is_free_only_once_its_completion_is_polled, TERMINATES)
+{
+    struct pair p = PAIR(.depth = 4);
+
+    for (uint64_t id = 0; id < p.a->cap.max_send_wr; id++)
+        POST(p.a, RDMA_WRITE, .id = id);
+    EQUAL(TRY_POST(p.a, RDMA_WRITE, .id = 99), ENOMEM);
+    SENT(p.a, 0, SUCCESS);
+    POST(p.a, RDMA_WRITE, .id = 99);
 }
 
 TEST(a_full_receive_queue_refuses_more)
@@ -331,13 +354,23 @@ static void expect_rejected(struct end *end, struct work work)
         CHECK(rig_next(end->send_cq).status != IBV_WC_SUCCESS);
 }
 
-TEST(an_operation_that_the_qp_type_lacks_is_rejected)
+TEST(an_operation_that_the_qp_type_lacks_is_rejected, UNRELIABLE)
 {
     expect_rejected(PAIR(.type = IBV_QPT_UC).a, (struct work){IBV_WR_RDMA_READ, .length = 8});
     expect_rejected(PAIR(.type = IBV_QPT_UC).a,
                     (struct work){IBV_WR_ATOMIC_FETCH_AND_ADD, .length = 8});
     expect_rejected(PAIR(.type = IBV_QPT_UD).a, (struct work){IBV_WR_RDMA_WRITE, .length = 8});
     expect_rejected(PAIR().a, (struct work){IBV_WR_TSO, .length = 8});
+}
+
+/* As the kernel's siw refuses them. */
+TEST(an_operation_that_iwarp_lacks_is_invalid, TERMINATES)
+{
+    struct pair p = PAIR();
+
+    EQUAL(TRY_POST(p.a, SEND_WITH_IMM, .length = 8), EINVAL);
+    EQUAL(TRY_POST(p.a, ATOMIC_WRITE, .length = 8), EINVAL);
+    rig_exchange(p.a, p.b, 8);
 }
 
 TEST(an_unknown_opcode_is_rejected)

@@ -32,11 +32,11 @@ static void supply(struct pair p, uint64_t first, uint64_t last)
 TEST(qps_take_receives_in_turn_and_complete_on_their_own_cqs)
 {
     struct ibv_srq *srq = rig_srq(rig.pd, 8);
-    struct pair rc = on_srq(srq, IBV_QPT_RC), ud = on_srq(srq, IBV_QPT_UD);
+    struct pair rc = on_srq(srq, IBV_QPT_RC), other = on_srq(srq, LAST_QP_TYPE);
 
     supply(rc, 0, 6);
     consume(rc, 0, 2);
-    consume(ud, 2, 4);
+    consume(other, 2, 4);
     consume(rc, 4, 6);
 }
 
@@ -80,7 +80,7 @@ TEST(receives_are_checked_against_the_srqs_pd)
     RECEIVED(p.b, 2, LOC_PROT_ERR);
 }
 
-TEST(an_empty_srq_is_waited_for)
+TEST(an_empty_srq_is_waited_for, RETRIES)
 {
     struct pair p = on_srq(rig_srq(rig.pd, 8), IBV_QPT_RC);
 

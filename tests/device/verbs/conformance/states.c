@@ -3,18 +3,22 @@
 
 static const enum ibv_qp_type types[] = {IBV_QPT_RC, IBV_QPT_UC, IBV_QPT_UD};
 
-/* A QP whose peer is itself. */
+/* A QP whose peer is itself, or on iWARP another. */
 static struct end *end_in(enum ibv_qp_type type, enum ibv_qp_state state)
 {
     struct end *end = rig_end(SETUP(.type = type));
 
     end->peer = rig_card(end);
-    end->ah = rig_ah(rig.gid);
-    rig_raise(end, state);
+    if (type == IBV_QPT_UD)
+        end->ah = rig_ah(rig.gid);
+    if (rig.iwarp && state == IBV_QPS_RTS)
+        rig_join(end, rig_end(SETUP()));
+    else
+        rig_raise(end, state);
     return end;
 }
 
-TEST(each_required_attribute_is_required)
+TEST(each_required_attribute_is_required, QP_ATTRIBUTES)
 {
     for (size_t i = 0; i < UTIL_COUNT(types); i++) {
         struct end *end = end_in(types[i], IBV_QPS_RESET);
@@ -43,7 +47,7 @@ static void refuse_extra(enum ibv_qp_type type, enum ibv_qp_state state, int ext
     EQUAL(rig_state(end), state - 1);
 }
 
-TEST(an_attribute_of_another_type_or_step_is_refused)
+TEST(an_attribute_of_another_type_or_step_is_refused, QP_ATTRIBUTES)
 {
     refuse_extra(IBV_QPT_RC, IBV_QPS_INIT, IBV_QP_QKEY);
     refuse_extra(IBV_QPT_RC, IBV_QPS_RTR, IBV_QP_SQ_PSN);
@@ -64,7 +68,7 @@ TEST(an_attribute_of_another_type_or_step_is_refused)
         EQUAL(rig_state(end), IBV_QPS_##state - 1);                \
     } while (0)
 
-TEST(a_value_out_of_range_is_refused)
+TEST(a_value_out_of_range_is_refused, QP_ATTRIBUTES)
 {
     REFUSE_VALUE(INIT, port_num, 2);
     REFUSE_VALUE(RTR, path_mtu, IBV_MTU_4096 + 1);
@@ -73,12 +77,12 @@ TEST(a_value_out_of_range_is_refused)
     REFUSE_VALUE(RTS, max_rd_atomic, rig.device.max_qp_init_rd_atom + 1);
 }
 
-TEST(a_partition_index_out_of_range_is_refused)
+TEST(a_partition_index_out_of_range_is_refused, QP_ATTRIBUTES)
 {
     REFUSE_VALUE(INIT, pkey_index, rig.port.pkey_tbl_len);
 }
 
-TEST(no_step_can_be_left_out_or_taken_back)
+TEST(no_step_can_be_left_out_or_taken_back, QP_ATTRIBUTES)
 {
     for (enum ibv_qp_state from = IBV_QPS_RESET; from <= IBV_QPS_RTS; from++) {
         struct end *end = end_in(IBV_QPT_RC, from);
@@ -95,7 +99,7 @@ TEST(no_step_can_be_left_out_or_taken_back)
     }
 }
 
-TEST(error_leads_only_to_reset)
+TEST(error_leads_only_to_reset, QP_ATTRIBUTES)
 {
     struct end *end = end_in(IBV_QPT_RC, IBV_QPS_RTS);
 
@@ -106,7 +110,7 @@ TEST(error_leads_only_to_reset)
     EQUAL(rig_state(end), IBV_QPS_RESET);
 }
 
-TEST(a_query_returns_what_was_set)
+TEST(a_query_returns_what_was_set, QP_ATTRIBUTES)
 {
     struct pair p = PAIR(.mtu = IBV_MTU_512, .retries = 5, .rnr_retries = 3, .signal_all = true);
     struct ibv_qp_attr attr;
@@ -134,9 +138,9 @@ TEST(a_query_returns_what_was_set)
 
 TEST(a_send_before_rts_is_refused)
 {
-    for (size_t i = 0; i < UTIL_COUNT(types); i++)
+    for (enum ibv_qp_type type = IBV_QPT_RC; type <= LAST_QP_TYPE; type++)
         for (enum ibv_qp_state state = IBV_QPS_RESET; state < IBV_QPS_RTS; state++)
-            EQUAL(TRY_POST(end_in(types[i], state), SEND, .length = 1), EINVAL);
+            EQUAL(TRY_POST(end_in(type, state), SEND, .length = 1), EINVAL);
 }
 
 TEST(a_receive_in_reset_is_refused)
@@ -146,16 +150,16 @@ TEST(a_receive_in_reset_is_refused)
 
 TEST(a_receive_posted_in_init_is_used_later)
 {
-    struct end *end = end_in(IBV_QPT_RC, IBV_QPS_INIT);
+    struct end *end = end_in(IBV_QPT_RC, IBV_QPS_INIT), *peer = rig_end(SETUP());
 
     RECEIVE(end, .id = 1, .local = 100, .length = 8);
-    rig_raise(end, IBV_QPS_RTS);
-    POST(end, SEND, .id = 2, .length = 8);
+    rig_join(peer, end);
+    POST(peer, SEND, .id = 2, .length = 8);
     RECEIVED(end, 1, SUCCESS);
-    SENT(end, 2, SUCCESS);
+    SENT(peer, 2, SUCCESS);
 }
 
-TEST(rtr_receives_and_reports_the_first_packet)
+TEST(rtr_receives_and_reports_the_first_packet, QP_ATTRIBUTES)
 {
     struct end *a = rig_end(SETUP()), *b = rig_end(SETUP());
 
@@ -168,7 +172,7 @@ TEST(rtr_receives_and_reports_the_first_packet)
     NO_EVENT(COMM_EST, b->qp);
 }
 
-TEST(a_request_sent_before_the_peer_is_ready_is_sent_again)
+TEST(a_request_sent_before_the_peer_is_ready_is_sent_again, RETRIES)
 {
     struct end *a = rig_end(SETUP(.timeout = 16)), *b = rig_end(SETUP());
 
@@ -182,7 +186,7 @@ TEST(a_request_sent_before_the_peer_is_ready_is_sent_again)
     SAME(b->data, a->data, 3000);
 }
 
-TEST(error_flushes_both_queues_in_order)
+TEST(error_flushes_both_queues_in_order, RETRIES)
 {
     struct pair p = PAIR();
 
@@ -201,8 +205,8 @@ TEST(error_flushes_both_queues_in_order)
 
 TEST(work_posted_in_error_is_flushed)
 {
-    for (size_t i = 0; i < UTIL_COUNT(types); i++) {
-        struct end *end = end_in(types[i], IBV_QPS_RTS);
+    for (enum ibv_qp_type type = IBV_QPT_RC; type <= LAST_QP_TYPE; type++) {
+        struct end *end = end_in(type, IBV_QPS_RTS);
 
         OK(rig_move(end, IBV_QPS_ERR));
         RECEIVE(end, .id = 1, .length = 8);
@@ -212,7 +216,7 @@ TEST(work_posted_in_error_is_flushed)
     }
 }
 
-TEST(reset_drops_work_and_the_qp_can_be_used_again)
+TEST(reset_drops_work_and_the_qp_can_be_used_again, RETRIES)
 {
     struct pair p = PAIR();
 
@@ -227,7 +231,19 @@ TEST(reset_drops_work_and_the_qp_can_be_used_again)
     rig_exchange(p.b, p.a, 3000);
 }
 
-TEST(rights_can_be_taken_away_in_rts)
+TEST(a_failed_qp_can_be_reset_and_connected_again)
+{
+    struct pair p = PAIR();
+
+    ACCESS_ERROR(p, RDMA_READ, .remote = p.b->setup.size, .length = 8);
+    OK(rig_move(p.a, IBV_QPS_RESET));
+    OK(rig_move(p.b, IBV_QPS_RESET));
+    rig_join(p.a, p.b);
+    rig_exchange(p.a, p.b, 3000);
+    rig_exchange(p.b, p.a, 3000);
+}
+
+TEST(rights_can_be_taken_away_in_rts, QP_ATTRIBUTES)
 {
     struct pair p = PAIR();
     struct ibv_qp_attr attr = {.qp_access_flags = IBV_ACCESS_REMOTE_READ};
@@ -245,7 +261,7 @@ static void drain(struct end *end)
     OK(ibv_modify_qp(end->qp, &attr, IBV_QP_STATE | IBV_QP_EN_SQD_ASYNC_NOTIFY));
 }
 
-TEST(sqd_holds_new_sends_until_rts)
+TEST(sqd_holds_new_sends_until_rts, QP_ATTRIBUTES)
 {
     for (size_t i = 0; i < UTIL_COUNT(types); i++) {
         struct pair p = PAIR(.type = types[i]);
@@ -264,7 +280,7 @@ TEST(sqd_holds_new_sends_until_rts)
     }
 }
 
-TEST(sqd_still_receives)
+TEST(sqd_still_receives, QP_ATTRIBUTES)
 {
     struct pair p = PAIR();
 
@@ -273,7 +289,7 @@ TEST(sqd_still_receives)
     NO_EVENT(SQ_DRAINED, p.b->qp);
 }
 
-TEST(sqd_finishes_what_has_begun_before_it_reports)
+TEST(sqd_finishes_what_has_begun_before_it_reports, QP_ATTRIBUTES)
 {
     struct pair p = PAIR();
 
@@ -289,7 +305,7 @@ TEST(sqd_finishes_what_has_begun_before_it_reports)
     EVENT(SQ_DRAINED, p.a->qp);
 }
 
-TEST(sqd_allows_new_timers)
+TEST(sqd_allows_new_timers, QP_ATTRIBUTES)
 {
     struct pair p = PAIR();
     struct ibv_qp_attr attr = {.qp_state = IBV_QPS_SQD, .timeout = 19, .retry_cnt = 6};
@@ -318,12 +334,12 @@ static void recover_from_sqe(enum ibv_qp_type type)
     rig_exchange(p.a, p.b, 100);
 }
 
-TEST(a_uc_send_error_stops_only_the_send_queue)
+TEST(a_uc_send_error_stops_only_the_send_queue, UNRELIABLE)
 {
     recover_from_sqe(IBV_QPT_UC);
 }
 
-TEST(a_ud_send_error_stops_only_the_send_queue)
+TEST(a_ud_send_error_stops_only_the_send_queue, UNRELIABLE)
 {
     recover_from_sqe(IBV_QPT_UD);
 }

@@ -28,7 +28,7 @@ static void expect_local_error(enum ibv_wr_opcode op, uint32_t length)
     OK(rig_send(p.a, (struct work){op, .id = 1, .length = length}));
     SENT(p.a, 1, LOC_PROT_ERR);
     STATE(p.a, ERR);
-    EMPTY(p.b->recv_cq);
+    suite_expect_no_message(p.b);
 }
 
 static void expect_remote_error(struct pair p, enum ibv_wr_opcode op, uint32_t length)
@@ -37,7 +37,9 @@ static void expect_remote_error(struct pair p, enum ibv_wr_opcode op, uint32_t l
 
     enum ibv_wc_status status = rig_next(p.a->send_cq).status;
 
-    CHECK(status == IBV_WC_REM_ACCESS_ERR || status == IBV_WC_REM_OP_ERR);
+    /* On iWARP a Send or a Write has succeeded once TCP has its bytes. */
+    if (suite_has(RETRIES) || (op != IBV_WR_SEND && op != IBV_WR_RDMA_WRITE) || status)
+        CHECK(status == IBV_WC_REM_ACCESS_ERR || status == IBV_WC_REM_OP_ERR);
     suite_expect_broken(p);
 }
 

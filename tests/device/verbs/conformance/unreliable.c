@@ -1,21 +1,19 @@
 /* UC and UD: what is dropped in silence, and what a datagram's receiver learns. */
 #include "suite.h"
 
-TEST(a_message_with_no_receive_is_dropped)
+TEST(a_message_with_no_receive_is_dropped, UNRELIABLE)
 {
     for (enum ibv_qp_type type = IBV_QPT_UC; type <= IBV_QPT_UD; type++) {
-        struct pair p = PAIR(.type = type), witness = PAIR();
+        struct pair p = PAIR(.type = type);
 
         POST(p.a, SEND, .id = 1, .length = 77);
         SENT(p.a, 1, SUCCESS);
-        /* A later message on another QP, and a pause, let the first one arrive. */
-        rig_exchange(witness.a, witness.b, 8);
         rig_settle();
         rig_exchange(p.a, p.b, 100);
     }
 }
 
-TEST(a_uc_write_with_a_wrong_key_is_dropped_and_the_next_message_arrives)
+TEST(a_uc_write_with_a_wrong_key_is_dropped_and_the_next_message_arrives, UNRELIABLE)
 {
     struct pair p = PAIR(.type = IBV_QPT_UC);
 
@@ -25,7 +23,7 @@ TEST(a_uc_write_with_a_wrong_key_is_dropped_and_the_next_message_arrives)
     ZERO(p.b->data + 1000, 9000);
 }
 
-TEST(uc_finds_its_place_again_at_any_psn)
+TEST(uc_finds_its_place_again_at_any_psn, UNRELIABLE)
 {
     struct end *a = rig_end(SETUP(.type = IBV_QPT_UC)), *b = rig_end(SETUP(.type = IBV_QPT_UC));
 
@@ -36,7 +34,7 @@ TEST(uc_finds_its_place_again_at_any_psn)
     rig_exchange(a, b, 9000);
 }
 
-TEST(a_message_longer_than_the_receive_does_not_overrun_it)
+TEST(a_message_longer_than_the_receive_does_not_overrun_it, UNRELIABLE)
 {
     for (enum ibv_qp_type type = IBV_QPT_UC; type <= IBV_QPT_UD; type++) {
         struct pair p = PAIR(.type = type);
@@ -52,7 +50,7 @@ TEST(a_message_longer_than_the_receive_does_not_overrun_it)
     }
 }
 
-TEST(a_datagram_that_is_too_long_fails_at_most_its_own_receive)
+TEST(a_datagram_that_is_too_long_fails_at_most_its_own_receive, UNRELIABLE)
 {
     for (int shared = 0; shared < 2; shared++) {
         struct pair p =
@@ -74,7 +72,7 @@ TEST(a_datagram_that_is_too_long_fails_at_most_its_own_receive)
     }
 }
 
-TEST(a_datagram_names_its_sender)
+TEST(a_datagram_names_its_sender, UNRELIABLE)
 {
     struct pair p = PAIR(.type = IBV_QPT_UD);
 
@@ -92,7 +90,7 @@ TEST(a_datagram_names_its_sender)
     SAME(ip + 16, rig.gid.raw + 12, 4);
 }
 
-TEST(an_address_made_from_a_completion_leads_back)
+TEST(an_address_made_from_a_completion_leads_back, UNRELIABLE)
 {
     struct pair p = PAIR(.type = IBV_QPT_UD);
 
@@ -105,7 +103,7 @@ TEST(an_address_made_from_a_completion_leads_back)
     rig_exchange(p.b, p.a, 100);
 }
 
-TEST(a_datagram_with_another_qkey_is_dropped)
+TEST(a_datagram_with_another_qkey_is_dropped, UNRELIABLE)
 {
     struct pair p = PAIR(.type = IBV_QPT_UD);
 
@@ -116,7 +114,7 @@ TEST(a_datagram_with_another_qkey_is_dropped)
     EQUAL(RECEIVED(p.b, 1, SUCCESS).byte_len, RIG_GRH + 100);
 }
 
-TEST(a_qkey_with_its_top_bit_set_stands_for_the_qps_own)
+TEST(a_qkey_with_its_top_bit_set_stands_for_the_qps_own, UNRELIABLE)
 {
     struct pair p = PAIR(.type = IBV_QPT_UD);
 
@@ -126,7 +124,7 @@ TEST(a_qkey_with_its_top_bit_set_stands_for_the_qps_own)
     EQUAL(RECEIVED(p.b, 1, SUCCESS).byte_len, RIG_GRH + 77);
 }
 
-TEST(a_datagram_longer_than_the_mtu_is_not_sent)
+TEST(a_datagram_longer_than_the_mtu_is_not_sent, UNRELIABLE)
 {
     struct pair p = PAIR(.type = IBV_QPT_UD);
 
@@ -142,7 +140,7 @@ TEST(a_datagram_longer_than_the_mtu_is_not_sent)
     EMPTY(p.b->recv_cq);
 }
 
-TEST(one_ud_qp_serves_many_peers)
+TEST(one_ud_qp_serves_many_peers, UNRELIABLE)
 {
     struct end *server = rig_end(SETUP(.type = IBV_QPT_UD));
 
@@ -156,7 +154,7 @@ TEST(one_ud_qp_serves_many_peers)
     }
 }
 
-TEST(a_packet_of_another_service_is_dropped)
+TEST(a_packet_of_another_service_is_dropped, UNRELIABLE)
 {
     struct pair rc = PAIR(), ud = PAIR(.type = IBV_QPT_UD);
 

@@ -15,6 +15,7 @@ static struct pair warm_pair(void)
         rig_exchange(p.a, p.b, SMALL);
         POST(p.a, RDMA_WRITE, .id = 1, .length = SMALL);
         SENT(p.a, 1, SUCCESS);
+        PLACED(p.a);
     }
     return p;
 }
@@ -64,7 +65,7 @@ TEST(a_receive_in_a_region_deregistered_since_fails)
     rig_release(p.b->mr);
     POST(p.a, SEND, .id = 2, .length = SMALL);
     RECEIVED(p.b, 1, LOC_PROT_ERR);
-    SENT(p.a, 2, REM_OP_ERR);
+    REFUSED_BY_PEER(p.a, SEND, 2, REM_OP_ERR);
     ZERO(p.b->data + LATER, SMALL);
 }
 
@@ -77,10 +78,10 @@ TEST(a_send_from_a_region_deregistered_since_fails)
     rig_release(p.a->mr);
     POST(p.a, SEND, .id = 2, .list = &piece, .count = 1);
     SENT(p.a, 2, LOC_PROT_ERR);
-    EMPTY(p.b->recv_cq);
+    suite_expect_no_message(p.b);
 }
 
-TEST(a_responder_moved_to_error_since_takes_nothing)
+TEST(a_responder_moved_to_error_since_takes_nothing, RETRIES)
 {
     struct pair p = warm_pair();
 
@@ -101,7 +102,9 @@ TEST(messages_of_every_small_size_arrive_with_their_immediate_data)
         rig_fill(p.a->data, length, length);
         RECEIVE(p.b, .id = 1, .length = length);
         RECEIVE(p.b, .id = 2);
-        POST(p.a, SEND_WITH_IMM, .id = 3, .length = length, .imm = length, .flags = flags);
+        OK(rig_send(p.a,
+                    (struct work){suite_has(SEND_WITH_IMM) ? IBV_WR_SEND_WITH_IMM : IBV_WR_SEND,
+                                  .id = 3, .length = length, .imm = length, .flags = flags}));
         POST(p.a, RDMA_WRITE_WITH_IMM, .id = 4, .remote = LATER, .length = length, .imm = ~length,
              .flags = flags);
         struct ibv_wc send = RECEIVED(p.b, 1, SUCCESS), write = RECEIVED(p.b, 2, SUCCESS);
@@ -109,7 +112,8 @@ TEST(messages_of_every_small_size_arrive_with_their_immediate_data)
         EQUAL(send.opcode, IBV_WC_RECV);
         EQUAL(write.opcode, IBV_WC_RECV_RDMA_WITH_IMM);
         CHECK(send.byte_len == length && write.byte_len == length);
-        CHECK(ntohl(send.imm_data) == length && ntohl(write.imm_data) == ~length);
+        CHECK(!suite_has(SEND_WITH_IMM) || ntohl(send.imm_data) == length);
+        CHECK(ntohl(write.imm_data) == ~length);
         SAME(p.b->data, p.a->data, length);
         SAME(p.b->data + LATER, p.a->data, length);
         ZERO(p.b->data + LATER + length, 1);

@@ -52,6 +52,7 @@ static void write_through(struct pair p, uint32_t rkey)
     memset(p.b->data + START, 0, LENGTH);
     POST(p.a, RDMA_WRITE, .id = 1, .remote = START, .length = LENGTH, .rkey = rkey);
     SENT(p.a, 1, SUCCESS);
+    PLACED(p.a);
     SAME(p.b->data + START, p.a->data, LENGTH);
 }
 
@@ -174,6 +175,7 @@ TEST(type_1_serves_the_whole_pd_and_type_2_one_qp)
     POST(other.a, RDMA_WRITE, .id = 1, .remote = START, .length = 8,
          .rkey = bound(p.b, IBV_MW_TYPE_1, RIG_REMOTE)->rkey);
     SENT(other.a, 1, SUCCESS);
+    PLACED(other.a);
     ACCESS_ERROR(other, RDMA_WRITE, .remote = START, .length = 8,
                  .rkey = bound(p.b, IBV_MW_TYPE_2, RIG_REMOTE)->rkey);
 }
@@ -194,6 +196,7 @@ TEST(type_2_can_count_from_zero)
 
     POST(p.a, RDMA_WRITE, .id = 1, .address = 16, .length = 100, .rkey = rkey);
     SENT(p.a, 1, SUCCESS);
+    PLACED(p.a);
     SAME(p.b->data + START + 16, p.a->data, 100);
 }
 
@@ -258,7 +261,9 @@ TEST(local_requests_complete_in_their_turn)
     struct ibv_mw_bind_info info = range(p.a, RIG_REMOTE);
     struct ibv_qp_ex *qp = p.a->ex;
 
-    POST(p.a, SEND, .id = 1, .length = 8);
+    /* The Send waits for its receive, or on iWARP the Read for its answer. */
+    OK(rig_send(p.a, (struct work){suite_has(RETRIES) ? IBV_WR_SEND : IBV_WR_RDMA_READ, .id = 1,
+                                   .length = 8}));
     ibv_wr_start(qp);
     qp->wr_flags = IBV_SEND_SIGNALED;
     qp->wr_id = 2;
@@ -266,9 +271,11 @@ TEST(local_requests_complete_in_their_turn)
     qp->wr_id = 3;
     ibv_wr_local_inv(qp, ibv_inc_rkey(mw->rkey));
     OK(ibv_wr_complete(qp));
-    rig_settle();
-    EMPTY(p.a->send_cq);
-    RECEIVE(p.b, .length = 8);
+    if (suite_has(RETRIES)) {
+        rig_settle();
+        EMPTY(p.a->send_cq);
+        RECEIVE(p.b, .length = 8);
+    }
     for (uint64_t id = 1; id <= 3; id++)
         SENT(p.a, id, SUCCESS);
 }

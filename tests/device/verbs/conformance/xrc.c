@@ -60,7 +60,7 @@ static void send_to(struct pair p, struct target *target)
     SAME(target->end.data, p.a->data, 9000);
 }
 
-TEST(a_send_reaches_the_srq_that_it_names)
+TEST(a_send_reaches_the_srq_that_it_names, XRC)
 {
     struct ibv_xrcd *xrcd = domain();
     struct target first = target_in(xrcd), second = target_in(xrcd);
@@ -73,7 +73,7 @@ TEST(a_send_reaches_the_srq_that_it_names)
     EQUAL(ibv_close_xrcd(xrcd), EBUSY);
 }
 
-TEST(remote_keys_belong_to_the_named_srqs_pd)
+TEST(remote_keys_belong_to_the_named_srqs_pd, XRC)
 {
     struct ibv_xrcd *xrcd = domain();
     struct target target = target_in(xrcd), other = target_in(xrcd);
@@ -93,7 +93,7 @@ TEST(remote_keys_belong_to_the_named_srqs_pd)
     SENT(p.a, 4, REM_ACCESS_ERR);
 }
 
-TEST(an_srq_of_another_domain_is_out_of_reach)
+TEST(an_srq_of_another_domain_is_out_of_reach, XRC)
 {
     struct target target = target_in(domain());
     struct pair p = connection(domain());
@@ -104,7 +104,7 @@ TEST(an_srq_of_another_domain_is_out_of_reach)
     EMPTY(target.end.recv_cq);
 }
 
-TEST(a_read_keeps_its_pd_while_a_send_to_another_srq_is_under_way)
+TEST(a_read_keeps_its_pd_while_a_send_to_another_srq_is_under_way, XRC)
 {
     enum {
         LONG = 8 << 20
@@ -126,7 +126,7 @@ TEST(a_read_keeps_its_pd_while_a_send_to_another_srq_is_under_way)
     SAME(p.a->data, from->addr, LONG);
 }
 
-TEST(a_send_for_another_process_does_not_land_in_this_one)
+TEST(a_send_for_another_process_does_not_land_in_this_one, XRC)
 {
     int file = fileno(KEEP(fdopen(memfd_create("domain", MFD_CLOEXEC), "r"), fclose));
     struct ibv_xrcd *xrcd = KEEP(try_domain(file, O_CREAT), ibv_close_xrcd);
@@ -135,7 +135,7 @@ TEST(a_send_for_another_process_does_not_land_in_this_one)
     OK(socketpair(AF_UNIX, SOCK_STREAM, 0, link));
     pid_t child = fork();
     if (!child) {
-        rig_on_failure = NULL;
+        check_on_failure = NULL;
         close(link[0]);
         rig_open(NULL);
         struct target theirs = target_in(MADE(try_domain(file, 0)));
@@ -158,7 +158,7 @@ TEST(a_send_for_another_process_does_not_land_in_this_one)
     EQUAL(waitpid(child, NULL, 0), child);
 }
 
-TEST(each_half_takes_only_its_own_work)
+TEST(each_half_takes_only_its_own_work, XRC)
 {
     struct pair p = connection(domain());
 
@@ -166,7 +166,7 @@ TEST(each_half_takes_only_its_own_work)
     CHECK(TRY_POST(p.b, SEND, .length = 8));
 }
 
-TEST(a_file_names_one_domain)
+TEST(a_file_names_one_domain, XRC)
 {
     int file = fileno(KEEP(fdopen(memfd_create("domain", MFD_CLOEXEC), "r"), fclose));
 
@@ -180,7 +180,7 @@ TEST(a_file_names_one_domain)
     send_to(connection(second), &target);
 }
 
-TEST(a_receive_qp_lives_until_its_last_handle_goes)
+TEST(a_receive_qp_lives_until_its_last_handle_goes, XRC)
 {
     struct ibv_xrcd *xrcd = domain();
     struct target target = target_in(xrcd);

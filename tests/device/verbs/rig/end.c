@@ -134,6 +134,10 @@ void rig_connect(struct end *end, struct card peer)
 
 void rig_join(struct end *a, struct end *b)
 {
+    if (rig.iwarp) {
+        rig_join_by_cm(a, b);
+        return;
+    }
     rig_connect(a, rig_card(b));
     rig_connect(b, rig_card(a));
 }

@@ -18,7 +18,6 @@ struct pages {
 };
 
 struct rig rig;
-void (*rig_on_failure)(void);
 _Thread_local const char *rig_file = "";
 _Thread_local int rig_line;
 static _Thread_local struct kept *kept;
@@ -31,11 +30,7 @@ void rig_fail(const char *format, ...)
     va_start(arguments, format);
     vsnprintf(message, sizeof(message), format, arguments);
     va_end(arguments);
-    fflush(stdout);
-    fprintf(stderr, "%s:%d: %s\n", basename(rig_file), rig_line, message);
-    if (rig_on_failure)
-        rig_on_failure();
-    exit(1);
+    check_fail(rig_file, rig_line, message);
 }
 
 void rig_equal(uint64_t got, uint64_t wanted, const char *text, const char *file, int line)
@@ -79,7 +74,8 @@ void rig_open(const char *address)
     ibv_free_device_list(devices);
     OK(ibv_query_device(rig.context, &rig.device));
     OK(ibv_query_port(rig.context, 1, &rig.port));
-    rig.gid_index = address ? find_gid(address) : 1;
+    rig.iwarp = rig.context->device->transport_type == IBV_TRANSPORT_IWARP;
+    rig.gid_index = rig.iwarp ? 0 : address ? find_gid(address) : 1;
     OK(ibv_query_gid(rig.context, 1, rig.gid_index, &rig.gid));
     rig.mtu = 128U << rig.port.active_mtu;
     rig.pd = MADE(ibv_alloc_pd(rig.context));

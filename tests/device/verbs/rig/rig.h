@@ -1,5 +1,5 @@
 /*
- * What the test programs share. It uses plain verbs alone, so they run on any RoCE device.
+ * What the test programs share. It uses plain verbs alone, and librdmacm on iWARP.
  *
  * Every helper either succeeds or calls rig_fail. Objects that the helpers make are destroyed, last
  * first, by rig_release_all, or earlier by rig_release.
@@ -15,6 +15,7 @@
 #include "common/util/base.h"
 #include "common/util/clock.h"
 #include "common/util/random.h"
+#include "harness/check.h"
 
 #define RIG_PATIENCE (60 * UTIL_SECOND)
 #define RIG_QKEY 0x11223344U
@@ -24,14 +25,12 @@
 
 /* ---- Failing ---- */
 
-/* Prints the place and the message, then calls rig_on_failure or exits with 1. */
+/* Fails as CHECK does, at the place that HERE last noted. */
 _Noreturn void rig_fail(const char *format, ...) UTIL_PRINTF(1, 2);
-extern void (*rig_on_failure)(void);
 extern _Thread_local const char *rig_file;
 extern _Thread_local int rig_line;
 
 #define HERE(call) (rig_file = __FILE__, rig_line = __LINE__, call)
-#define CHECK(condition) ((condition) ? (void)0 : HERE(rig_fail("%s is false", #condition)))
 #define EQUAL(got, wanted) rig_equal((uint64_t)(got), (uint64_t)(wanted), #got, __FILE__, __LINE__)
 #define OK(call) EQUAL(call, 0)
 /* For a call that returns an object. */
@@ -56,11 +55,13 @@ struct rig {
     union ibv_gid gid;
     int gid_index;
     uint32_t mtu; /* the port's, in bytes */
+    bool iwarp;
 };
 
 extern struct rig rig;
 
-/* Opens the first device, with the first RoCEv2 GID for `address`, or GID 1 if that is NULL. */
+/* Opens the first device, with the first RoCEv2 GID for `address`, or GID 1 if that is NULL.
+ * An iWARP device has only GID 0. */
 void rig_open(const char *address);
 void rig_close(void);
 union ibv_gid rig_parse_gid(const char *address);
@@ -154,7 +155,9 @@ void rig_raise(struct end *end, enum ibv_qp_state state);
 int rig_move(struct end *end, enum ibv_qp_state state);
 enum ibv_qp_state rig_state(const struct end *end);
 void rig_connect(struct end *end, struct card peer);
+/* Connects two ends of this process: by hand, or on iWARP through the CM, with `a` as initiator. */
 void rig_join(struct end *a, struct end *b);
+void rig_join_by_cm(struct end *a, struct end *b);
 
 struct pair {
     struct end *a, *b;
@@ -201,11 +204,20 @@ void rig_expect_event(enum ibv_event_type type, const void *object);
 bool rig_has_event(enum ibv_event_type type, const void *object);
 void rig_forget_events(void);
 bool rig_readable(int descriptor, uint64_t patience);
-/* Gives what must not happen the time to happen. A slow machine can only hide a fault. */
+/*
+ * For a check that something does not happen. Makes round trips on a marker pair, whose packets
+ * queue behind those of earlier posts and of their answers. On iWARP no two QPs share a queue.
+ */
 void rig_settle(void);
+/*
+ * Returns once the peer has placed all that `end` has completed. On iWARP a completion does not say
+ * so, but the answer to a later Read does (RFC 5040, section 5.5). The send CQ must be empty.
+ */
+void rig_await_placement(struct end *end);
 
 #define SENT(end, id, status) HERE(rig_expect((end)->send_cq, id, IBV_WC_##status))
 #define RECEIVED(end, id, status) HERE(rig_expect((end)->recv_cq, id, IBV_WC_##status))
+#define PLACED(end) HERE(rig_await_placement(end))
 #define EMPTY(cq) EQUAL(ibv_poll_cq(cq, 1, &(struct ibv_wc){0}), 0)
 #define STATE(end, state) HERE(rig_expect_state(end, IBV_QPS_##state))
 #define EVENT(type, object) HERE(rig_expect_event(IBV_EVENT_##type, object))

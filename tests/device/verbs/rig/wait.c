@@ -88,5 +88,18 @@ void rig_forget_events(void)
 
 void rig_settle(void)
 {
-    usleep(20000);
+    struct pair marker = PAIR(.size = 4096);
+
+    for (int round = 0; round < 2; round++) {
+        rig_exchange(marker.a, marker.b, 8);
+        rig_exchange(marker.b, marker.a, 8);
+    }
+}
+
+void rig_await_placement(struct end *end)
+{
+    if (!rig.iwarp)
+        return;
+    POST(end, RDMA_READ, .id = 902);
+    rig_expect(end->send_cq, 902, IBV_WC_SUCCESS);
 }
