@@ -124,9 +124,10 @@ def test_trouble_is_found_with_or_without_a_handshake_or_a_mirror(
 @pytest.mark.parametrize("folder", ["lab", "public", "switch"])
 def test_clean_captures_raise_no_loss(verbena, folder):
     paths = (LAB if folder == "lab" else shared(f"captures/{folder}")).glob("*.pcap")
-    for path in paths:
-        if not re.search("loss|rnr|nak|icrc|mirror|cnp|smb", path.name):
-            assert_no_loss(verbena.analyze(path))
+    clean = [path for path in paths if not re.search("loss|rnr|nak|icrc|mirror|cnp|smb", path.name)]
+    assert clean
+    for path in clean:
+        assert_no_loss(verbena.analyze(path))
 
 
 @pytest.mark.parametrize("name", ["mlx-rocev1-send-lossy-capture", "mlx-rocev2-send-lossy-capture"])

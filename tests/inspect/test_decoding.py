@@ -176,7 +176,9 @@ def test_fpdu_counts_agree_with_the_labs_readme(verbena):
 
 
 def test_verdicts_agree_with_the_public_readme(verbena):
-    for path in shared("captures/public").glob("*.pcap"):
+    paths = list(shared("captures/public").glob("*.pcap"))
+    assert paths
+    for path in paths:
         packets = verbena.packets(path)
         verdicts = collections.Counter(packet.get("icrc") for packet in packets)
         if path.stem == "mirror-rocev2-uc-truncated":

@@ -5,6 +5,7 @@ import pytest
 from cm_helpers import run_stock
 from harness import need
 from harness.cm import TRANSPORTS
+from harness.effects import expect_faults
 
 PLACES = ["127.0.0.1", "::1", "interface"]
 BOTH = ["rping", "ucmatose", "rdma_server", "rstream", "ib_write_bw"]
@@ -45,8 +46,9 @@ def test_between_hosts(two_hosts, name, transport, ipv6):
 @pytest.mark.parametrize("seed", [1, *(pytest.param(seed, marks=pytest.mark.slow)
                                        for seed in range(2, 12))])
 def test_through_spoilt_packets(host, seed):
-    run_stock("rping", host, host, host.address,
-              f"--fault loss=5%,dup=10%,corrupt=5%,delay=1ms,seed={seed}")
+    with expect_faults(host):
+        run_stock("rping", host, host, host.address,
+                  f"--fault loss=5%,dup=10%,corrupt=5%,delay=1ms,seed={seed}")
 
 
 @pytest.mark.ci

@@ -14,6 +14,7 @@
 
 enum {
     SIZE = 2 * RING_MAX_BURST,
+    GUARD = RING_MAX_BURST, /* before and after the region */
     MTU = 1024,
     SEED = 5
 };
@@ -22,7 +23,8 @@ static struct ring_memory shared;
 static struct ring_out out;
 static struct ring_in in;
 static struct endpoint end;
-static uint8_t source[SIZE], target[SIZE + 64];
+static uint8_t source[SIZE], guarded[GUARD + SIZE + GUARD];
+static uint8_t *const target = guarded + GUARD;
 static uint32_t psn, offset;
 static uint8_t service;
 
@@ -143,9 +145,16 @@ static void the_bell_is_rung_once_for_a_sleeping_reader(void **unused)
     assert_false(roce_ring_publish(&out));
 }
 
+static void assert_guards_untouched(void)
+{
+    static const uint8_t zeros[GUARD];
+
+    assert_memory_equal(target - GUARD, zeros, GUARD);
+    assert_memory_equal(target + SIZE, zeros, GUARD);
+}
+
 static void scribbling_reaches_nothing_outside_the_region(void **unused)
 {
-    static const uint8_t zeros[sizeof(target) - SIZE];
     unsigned rejected = 0;
 
     for (int i = 0; i < 50000; i++) {
@@ -160,18 +169,17 @@ static void scribbling_reaches_nothing_outside_the_region(void **unused)
         roce_receive_done();
     }
     assert_true(rejected > 0);
-    assert_memory_equal(target + SIZE, zeros, sizeof(zeros));
+    assert_guards_untouched();
 }
 
 /* The same against an RC QP, whose small messages take the short cut. Each error ends a QP. */
 static void scribbled_small_messages_reach_nothing_outside_the_region(void **unused)
 {
-    static const uint8_t zeros[sizeof(target) - SIZE];
     unsigned placed = 0;
 
     service = VERBENA_RC;
-    offset = SIZE - 16;
     for (int i = 0; i < 20000; i++) {
+        offset = i % 2 ? SIZE - 16 : 0; /* at each edge in turn */
         endpoint_close(&end);
         open_end(IBV_QPT_RC);
         for (int message = 0; message < 2; message++) {
@@ -185,7 +193,7 @@ static void scribbled_small_messages_reach_nothing_outside_the_region(void **unu
         placed += verbs_qp(end.qp)->counters->count.rx_payload_bytes == 32;
     }
     assert_in_range(placed, 1, 20000 - 1);
-    assert_memory_equal(target + SIZE, zeros, sizeof(zeros));
+    assert_guards_untouched();
 }
 
 #define TEST(name) cmocka_unit_test_setup_teardown(name, set_up, tear_down)

@@ -1,4 +1,4 @@
-"""The conformance suite over both links and iWARP, and over Soft-RoCE as a check of the suite itself."""
+"""The conformance suite over both links and iWARP, and over Soft-RoCE to check the suite itself."""
 
 from pathlib import Path
 

@@ -3,6 +3,7 @@
 import pytest
 
 from harness.device import Ends, counters
+from harness.effects import Arrivals, expect_faults
 
 
 def test_within_one_host(host, build, link):
@@ -30,18 +31,29 @@ def test_a_clean_wire_shows_no_gap(veth_host, build):
     assert counters(veth_host)["out_of_sequence"] == 0
 
 
+def test_hosts_exchange_batches_by_default(two_hosts, build):
+    batches = [Arrivals(host, 1500) for host in two_hosts]
+    Ends(*two_hosts).transfer(build, "rc", seed=5)
+    assert all(each.count() for each in batches)
+
+
 def test_without_batching(two_hosts, build):
+    batches = [Arrivals(host, 1500) for host in two_hosts]
     Ends(*two_hosts, "--no-batching").transfer(build, seed=5)
+    assert [each.count() for each in batches] == [0, 0]
 
 
 def test_where_the_interface_takes_no_batches(two_hosts, build):
     for host in two_hosts:
         host.admin("ip link set eth0 gso_max_segs 1")
+    batches = [Arrivals(host, 1500) for host in two_hosts]
     Ends(*two_hosts).transfer(build, seed=6)
+    assert [each.count() for each in batches] == [0, 0]
 
 
 @pytest.mark.parametrize("seed", [1, *(pytest.param(n, marks=pytest.mark.slow)
                                        for n in range(2, 21))])
 def test_rc_through_every_fault(host, build, seed):
     fault = f"loss=2%,dup=2%,reorder=2%,corrupt=1%,seed={seed}"
-    Ends(host, host, f"--fault {fault}").transfer(build, "rc", seed)
+    with expect_faults(host):
+        Ends(host, host, f"--fault {fault}").transfer(build, "rc", seed)
