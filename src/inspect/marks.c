@@ -17,11 +17,17 @@ struct stream {
     uint32_t next; /* after the highest sequence number seen */
 };
 
+static void start_analysis(struct inspect_marks *marks)
+{
+    marks->analysis = inspect_analysis_new(false);
+    marks->analysis->sequence_only = true;
+}
+
 struct inspect_marks *inspect_marks_new(void)
 {
     struct inspect_marks *marks = inspect_new(sizeof(*marks));
 
-    marks->analysis = inspect_analysis_new(false);
+    start_analysis(marks);
     inspect_cache_init(&marks->streams);
     return marks;
 }
@@ -97,7 +103,7 @@ static void judge(struct inspect_marks *marks, const struct inspect_event *seen,
     }
     if (UTIL_UNLIKELY(analysis->flows.count + analysis->paths.count > FLOWS_MAX)) {
         inspect_analysis_free(analysis);
-        marks->analysis = inspect_analysis_new(false);
+        start_analysis(marks);
     }
 }
 

@@ -35,8 +35,18 @@ static inline uint64_t inspect_hosts_key(const struct in6_addr *from, const stru
 
     memcpy(words, from, 16);
     memcpy(words + 2, to, 16);
-    return inspect_mix(inspect_mix(inspect_mix(1, words[0]), words[1]),
-                       inspect_mix(inspect_mix(2, words[2]), words[3]));
+
+    /* Four independent multiplications, where a chain of mixes would wait for each other. */
+    uint64_t sum = 0;
+
+    for (unsigned i = 0; i < 4; i++) {
+        static const uint64_t factors[] = {0xa0761d6478bd642f, 0xe7037ed1a0b428db,
+                                           0x8ebc6af09c88c6e3, 0x589965cc75374cc3};
+        uint64_t word = (words[i] ^ words[i] >> 32) * factors[i];
+
+        sum += word ^ word >> 29;
+    }
+    return inspect_mix(1, sum);
 }
 
 /* A host is an IP address or a GID; a LID or a MAC address stands in one, in a reserved range. */

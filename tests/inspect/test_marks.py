@@ -5,8 +5,8 @@ import time
 
 import pytest
 
-from inspect_helpers import (ACK, LAB, MS, SEND, aeth, ethernet, ipv4, one_line, pcap, pcapng, read,
-                             roce, timed)
+from inspect_helpers import (ACK, LAB, MS, SEND, aeth, ethernet, findings, ipv4, one_line, pcap,
+                             pcapng, read, roce, timed)
 
 
 def marked(verbena, source, mark):
@@ -79,6 +79,15 @@ def test_a_trimmed_packet_is_told_from_a_cut_or_damaged_one(verbena, ip, udp, ds
     frames[2] = trimmed(frames[2], 254, ip, udp, dscp)
     assert marked(verbena, frames, "trimmed") == expected
     assert verbena.lines(frames)[2].endswith("[trimmed by a switch]") == bool(expected)
+
+
+def test_analyze_takes_a_trimmed_packet_for_loss_and_not_for_damage(verbena):
+    frames = go_back_n()
+    lost = frames[1].holding(roce(1, 2, SEND, 5, 2, bytes(1024))).later(1000)
+    frames.insert(2, trimmed(lost, 254, True, False, 11))
+    report = verbena.analyze(frames)
+    assert findings(report) == {"trimmed", "fabric-loss"}
+    assert (report["totals"]["retransmitted"], report["totals"]["icrc_errors"]) == (3, 0)
 
 
 def clock(pattern, seconds):

@@ -34,8 +34,6 @@ void inspect_analysis_use_taps(struct inspect_analysis *analysis, const struct i
 static void see_any(struct inspect_analysis *analysis, const struct inspect_event *event,
                     struct inspect_flow *flow)
 {
-    struct inspect_note note = {.flow = flow, .frame = event->number};
-
     if (!flow->first_frame) {
         flow->first_frame = event->number;
         flow->first_time = event->time;
@@ -46,6 +44,9 @@ static void see_any(struct inspect_analysis *analysis, const struct inspect_even
         flow->upper = (uint8_t)event->upper->protocol;
     if (UTIL_LIKELY(!event->status && !event->sample))
         return;
+
+    struct inspect_note note = {.flow = flow, .frame = event->number};
+
     if (event->sample) {
         flow->sampled = true;
         note.id = event->sample->discarded ? INSPECT_SWITCH_DROPS : INSPECT_SAMPLED;
@@ -146,7 +147,7 @@ static void see_damaged(struct inspect_analysis *analysis, const struct inspect_
         }
         step.causes = path->causes;
         flow->counts[INSPECT_PACKETS]++;
-        flow->counts[INSPECT_ICRC_ERRORS]++;
+        flow->counts[INSPECT_ICRC_ERRORS] += !event->trimmed;
         remember_damaged(flow, ib);
 
         const struct inspect_step *kept = inspect_history_add(analysis->history, key, &step);
@@ -155,10 +156,12 @@ static void see_damaged(struct inspect_analysis *analysis, const struct inspect_
             inspect_see_hops(analysis, event, kept);
         inspect_extend_ladders(analysis, kept);
     }
-    analysis->totals[INSPECT_ICRC_ERRORS]++;
+    analysis->totals[INSPECT_ICRC_ERRORS] += !event->trimmed;
     inspect_note(analysis,
-                 (struct inspect_note){
-                     .id = INSPECT_CORRUPTION, .flow = flow, .path = path, .frame = event->number});
+                 (struct inspect_note){.id = event->trimmed ? INSPECT_TRIMMED : INSPECT_CORRUPTION,
+                                       .flow = flow,
+                                       .path = path,
+                                       .frame = event->number});
 }
 
 static uint16_t port_of(const struct verbena_cm *cm)
@@ -236,15 +239,16 @@ static void see_original(struct inspect_analysis *analysis, const struct inspect
     const struct verbena_ib *ib = &event->packet->ib;
     const struct verbena_opcode *opcode = &verbena_opcodes[ib->opcode];
     struct inspect_flow *flow = step->flow;
-    struct inspect_note note = {.id = INSPECT_CNP, .flow = flow, .frame = event->number};
 
     if (opcode->kind == VERBENA_KIND_CNP || ib->becn) {
         inspect_count(analysis, flow, INSPECT_CNPS, 1, event->time);
-        inspect_note(analysis, note);
+        inspect_note(analysis, (struct inspect_note){
+                                   .id = INSPECT_CNP, .flow = flow, .frame = event->number});
     }
     if (!(opcode->flags & (VERBENA_REQUEST | VERBENA_RESPONSE)) || !shows_enough(event))
         return;
-    see_route(analysis, event, flow);
+    if (!analysis->sequence_only)
+        see_route(analysis, event, flow);
     if (!flow->has_service) {
         flow->has_service = true;
         flow->service = opcode->service;
@@ -332,7 +336,7 @@ static bool see_stray(struct inspect_analysis *analysis, const struct inspect_ev
                                            .frame = event->number});
         return true;
     }
-    if (!is_damaged(path, event))
+    if (!event->trimmed && !is_damaged(path, event))
         return false;
     see_damaged(analysis, event, path);
     return true;
@@ -351,7 +355,7 @@ void inspect_analysis_see(struct inspect_analysis *analysis, const struct inspec
         return;
     }
     if (packet && UTIL_UNLIKELY(packet->icrc != VERBENA_CHECK_GOOD)) {
-        analysis->crc_unchecked += packet->icrc == VERBENA_CHECK_UNKNOWN;
+        analysis->crc_unchecked += packet->icrc == VERBENA_CHECK_UNKNOWN && !event->trimmed;
         if (see_stray(analysis, event))
             return;
     }

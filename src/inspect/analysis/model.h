@@ -71,6 +71,7 @@ enum inspect_finding_id {
     INSPECT_TIMEOUT,
     INSPECT_TCP_LOSS,
     INSPECT_SWITCH_DROPS,
+    INSPECT_TRIMMED,
     INSPECT_RNR,
     INSPECT_STRAGGLER,
     INSPECT_REJECTED,
@@ -334,6 +335,7 @@ struct inspect_list {
 void inspect_list_add(struct inspect_list *list, void *item);
 
 struct inspect_analysis {
+    bool sequence_only; /* for `dump`: follow PSNs, but count and time no messages */
     bool with_pictures; /* keep timelines and ladders */
     uint64_t frames;
     uint64_t first_time, last_time; /* of all frames */

@@ -488,6 +488,8 @@ static void see_new(struct inspect_analysis *analysis, const struct verbena_ib *
         requests->read = psn;
         requests->read_length = ib->dma_length;
     }
+    if (analysis->sequence_only)
+        return;
     inspect_count(analysis, flow, INSPECT_PAYLOAD_BYTES, ib->payload_length, step->time);
     inspect_count_message(flow, ib);
     follow_message(analysis, ib, step, psn);

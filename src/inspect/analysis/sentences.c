@@ -64,6 +64,10 @@ static const struct kind {
         "A switch reports through sFlow that it dropped {n packet|packets} from {from} to {to}, the "
         "first for reason {value}",
         "The switch's documentation names the reason; 259 is a full buffer."},
+    [INSPECT_TRIMMED] = {"trimmed",
+        "A switch trimmed {n packet|packets} from {from} to {to}, leaving little more than the headers",
+        "A queue before the capture point overflowed. The receiver discards a trimmed packet: look "
+        "for congestion."},
     [INSPECT_RNR] = {"rnr",
         "{from} had no receive posted for {to} and sent {n RNR NAK|RNR NAKs}, first for PSN "
         "{value}",

@@ -120,6 +120,8 @@ void inspect_event_name_hosts(struct inspect_event *event, const struct verbena_
     } else {
         event->source = frame->route.source;
         event->destination = frame->route.destination;
+        event->hosts = inspect_hosts_key(&frame->route.source, &frame->route.destination);
+        return;
     }
     event->hosts = inspect_hosts_key(&event->source, &event->destination);
 }

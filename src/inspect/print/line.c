@@ -103,6 +103,25 @@ static char *put_hosts(char *at, const struct inspect_event *event)
     return stpcpy(at, labels[frame->protocol]);
 }
 
+static char *put_known_hosts(char *at, struct inspect_printer *printer,
+                             const struct inspect_event *event)
+{
+    uint64_t key = event->hosts ^ event->frame->protocol;
+    struct inspect_hosts_text *known = &printer->hosts[key % UTIL_COUNT(printer->hosts)];
+
+    if (event->type != INSPECT_PACKET) /* TCP's have ports */
+        return put_hosts(at, event);
+    if (known->key != key || !known->length) {
+        known->key = key;
+        known->length = (uint8_t)(put_hosts(at, event) - at);
+        memcpy(known->text, at, sizeof(known->text));
+    }
+    memcpy(at, known->text, 48);
+    if (known->length > 48)
+        memcpy(at, known->text, sizeof(known->text));
+    return at + known->length;
+}
+
 static char *put_cm(char *at, const struct inspect_printer *printer,
                     const struct inspect_event *event)
 {
@@ -185,19 +204,34 @@ static char *put_extended(char *at, const struct inspect_printer *printer,
     return at;
 }
 
-static char *put_packet(char *at, const struct inspect_printer *printer,
+static char *put_opcode(char *at, struct inspect_printer *printer, uint8_t number)
+{
+    struct inspect_opcode_text *known = &printer->opcodes[number];
+
+    if (!known->length) {
+        const struct verbena_opcode *opcode = &verbena_opcodes[number];
+        const char *colour = opcode->flags & VERBENA_RESPONSE ? GREEN : CYAN;
+        char *end =
+            opcode->name
+                ? say(at, printer, opcode->kind == VERBENA_KIND_CNP ? YELLOW : colour, opcode->name)
+                : HEX(at, "opcode", number, 2);
+
+        known->length = (uint8_t)(end - at);
+        memcpy(known->text, at, sizeof(known->text));
+    }
+    memcpy(at, known->text, sizeof(known->text));
+    return at + known->length;
+}
+
+static char *put_packet(char *at, struct inspect_printer *printer,
                         const struct inspect_event *event)
 {
     const struct verbena_ib *ib = &event->packet->ib;
     const struct verbena_opcode *opcode = &verbena_opcodes[ib->opcode];
-    const char *colour = opcode->flags & VERBENA_RESPONSE ? GREEN : CYAN;
 
     if (!ib->headers)
         return at;
-    if (opcode->name)
-        at = say(at, printer, opcode->kind == VERBENA_KIND_CNP ? YELLOW : colour, opcode->name);
-    else
-        at = HEX(at, "opcode", ib->opcode, 2);
+    at = put_opcode(at, printer, ib->opcode);
     at = NUMBER(HEX(at, "qp", ib->dest_qp, 6), "psn", ib->psn);
     if (event->mad)
         return event->is_cm ? put_cm(at, printer, event) : put_mad(at, printer, &event->mad->mad);
@@ -364,7 +398,7 @@ void inspect_print_line(struct inspect_printer *printer, const struct inspect_ev
     at = inspect_put_number(at, event->number);
     if (printer->clock != INSPECT_CLOCK_NONE)
         at = put_time(at, printer, event->time);
-    at = put_hosts(paint(at, printer, PLAIN), event);
+    at = put_known_hosts(paint(at, printer, PLAIN), printer, event);
     if (event->type == INSPECT_PACKET)
         at = put_packet(at, printer, event);
     else if (event->type == INSPECT_SEGMENT)

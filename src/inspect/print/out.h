@@ -89,9 +89,13 @@ static inline char *inspect_put_number(char *at, uint64_t value)
     if (value >= INSPECT_EIGHT_DIGITS)
         return inspect_put_long_number(at, value);
 
-    uint64_t digits = inspect_spread_digits((uint32_t)value);
+    /* The width does not come from the digits, so that the next field need not wait for them. */
+    static const uint32_t powers[] = {1,      10,      100,      1000,     10000,
+                                      100000, 1000000, 10000000, 100000000};
+    unsigned width = (32 - (unsigned)__builtin_clz((uint32_t)value)) * 1233 >> 12; /* log10(2) */
 
-    return inspect_put_spread(at, digits, 8 - (unsigned)__builtin_ctzll(digits) / 8);
+    return inspect_put_spread(at, inspect_spread_digits((uint32_t)value),
+                              width + (value >= powers[width]));
 }
 
 static inline char *inspect_put_nibbles(char *at, uint32_t value, unsigned width)

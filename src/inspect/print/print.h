@@ -26,6 +26,17 @@ struct inspect_printer {
     uint64_t second;
     char second_text[32];
     size_t second_length;
+
+    /* Text that recurs, kept ready to be copied. */
+    struct inspect_hosts_text {
+        uint64_t key;
+        uint8_t length;
+        char text[119];
+    } hosts[256];
+    struct inspect_opcode_text {
+        uint8_t length;
+        char text[63];
+    } opcodes[256];
 };
 
 void inspect_print_line(struct inspect_printer *printer, const struct inspect_event *event);
