@@ -39,6 +39,7 @@ static inline uint64_t inspect_hosts_key(const struct in6_addr *from, const stru
     /* Four independent multiplications, where a chain of mixes would wait for each other. */
     uint64_t sum = 0;
 
+#pragma GCC unroll 4
     for (unsigned i = 0; i < 4; i++) {
         static const uint64_t factors[] = {0xa0761d6478bd642f, 0xe7037ed1a0b428db,
                                            0x8ebc6af09c88c6e3, 0x589965cc75374cc3};

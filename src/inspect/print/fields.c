@@ -3,29 +3,23 @@
 #define INDENT "                 "
 #define WRAP_COLUMN 84
 
-/* Writes what precedes a value. */
-static char *begin(struct inspect_fields *fields, const char *name)
+char *inspect_field_begin_text(struct inspect_fields *fields, const char *name)
 {
     char *at = inspect_out_begin(fields->out);
 
-    if (fields->json) {
-        if (!fields->first)
-            *at++ = ',';
-        if (name) {
-            *at++ = '"';
-            at = inspect_put_text(inspect_put_text(at, name), "\":");
-        }
-    } else {
-        if (fields->column + strlen(name) > WRAP_COLUMN) {
-            at = inspect_put_text(at, "\n" INDENT);
-            inspect_out_end(fields->out, at);
-            fields->column = sizeof(INDENT) - 1;
-        }
-        *at++ = ' ';
-        at = inspect_put_text(inspect_put_text(at, name), "=");
+    if (fields->column + strlen(name) > WRAP_COLUMN) {
+        at = inspect_put_text(at, "\n" INDENT);
+        inspect_out_end(fields->out, at);
+        fields->column = sizeof(INDENT) - 1;
     }
+    *at++ = ' ';
     fields->first = false;
-    return at;
+    return inspect_put_text(inspect_put_text(at, name), "=");
+}
+
+static char *begin(struct inspect_fields *fields, const char *name)
+{
+    return inspect_field_begin(fields, name);
 }
 
 static void end(struct inspect_fields *fields, const char *at)
@@ -63,30 +57,22 @@ void inspect_close_array(struct inspect_fields *fields)
     fields->first = false;
 }
 
-void inspect_number(struct inspect_fields *fields, const char *name, uint64_t value)
+void inspect_field_number(struct inspect_fields *fields, char *at, uint64_t value)
 {
-    end(fields, inspect_put_number(begin(fields, name), value));
+    end(fields, inspect_put_number(at, value));
 }
 
-void inspect_signed(struct inspect_fields *fields, const char *name, int64_t value)
+void inspect_field_hex(struct inspect_fields *fields, char *at, uint64_t value, unsigned width)
 {
-    char *at = inspect_put_text(begin(fields, name), value < 0 ? "-" : "");
-
-    end(fields, inspect_put_number(at, value < 0 ? -(uint64_t)value : (uint64_t)value));
-}
-
-void inspect_hex(struct inspect_fields *fields, const char *name, uint64_t value, unsigned width)
-{
-    char *at = begin(fields, name);
-
     end(fields, fields->json ? inspect_put_number(at, value) : inspect_put_hex(at, value, width));
 }
 
-void inspect_flag(struct inspect_fields *fields, const char *name, bool value)
+void inspect_field_flag(struct inspect_fields *fields, char *at, bool value)
 {
-    static const char *const words[2][2] = {{"0", "1"}, {"false", "true"}};
-
-    end(fields, inspect_put_text(begin(fields, name), words[fields->json][value]));
+    if (!fields->json)
+        end(fields, inspect_put_number(at, value));
+    else
+        end(fields, value ? inspect_put_text(at, "true") : inspect_put_text(at, "false"));
 }
 
 void inspect_null(struct inspect_fields *fields, const char *name)
@@ -154,4 +140,11 @@ void inspect_bytes(struct inspect_fields *fields, const char *name, const uint8_
         *at++ = "0123456789abcdef"[bytes[i] & 0xf];
     }
     end(fields, quote_if(at, fields->json));
+}
+
+void inspect_signed(struct inspect_fields *fields, const char *name, int64_t value)
+{
+    char *at = inspect_put_text(begin(fields, name), value < 0 ? "-" : "");
+
+    end(fields, inspect_put_number(at, value < 0 ? -(uint64_t)value : (uint64_t)value));
 }

@@ -16,10 +16,47 @@ void inspect_close(struct inspect_fields *fields);
 void inspect_open_array(struct inspect_fields *fields, const char *name);
 void inspect_close_array(struct inspect_fields *fields);
 
-void inspect_number(struct inspect_fields *fields, const char *name, uint64_t value);
+/* For the inline functions below, in which a name's length is a constant. */
+char *inspect_field_begin_text(struct inspect_fields *fields, const char *name);
+
+/* Writes what precedes a value. */
+__attribute__((always_inline)) static inline char *
+inspect_field_begin(struct inspect_fields *fields, const char *name)
+{
+    if (!fields->json)
+        return inspect_field_begin_text(fields, name);
+
+    char *at = inspect_out_begin(fields->out);
+
+    *at = ',';
+    at += !fields->first;
+    fields->first = false;
+    return name ? inspect_put_text(inspect_put_text(inspect_put_text(at, "\""), name), "\":") : at;
+}
+
+void inspect_field_number(struct inspect_fields *fields, char *at, uint64_t value);
+void inspect_field_hex(struct inspect_fields *fields, char *at, uint64_t value, unsigned width);
+void inspect_field_flag(struct inspect_fields *fields, char *at, bool value);
+
+__attribute__((always_inline)) static inline void inspect_number(struct inspect_fields *fields,
+                                                                 const char *name, uint64_t value)
+{
+    inspect_field_number(fields, inspect_field_begin(fields, name), value);
+}
+
+__attribute__((always_inline)) static inline void
+inspect_hex(struct inspect_fields *fields, const char *name, uint64_t value, unsigned width)
+{
+    inspect_field_hex(fields, inspect_field_begin(fields, name), value, width);
+}
+
+__attribute__((always_inline)) static inline void inspect_flag(struct inspect_fields *fields,
+                                                               const char *name, bool value)
+{
+    inspect_field_flag(fields, inspect_field_begin(fields, name), value);
+}
+
 void inspect_signed(struct inspect_fields *fields, const char *name, int64_t value);
-void inspect_hex(struct inspect_fields *fields, const char *name, uint64_t value, unsigned width);
-void inspect_flag(struct inspect_fields *fields, const char *name, bool value);
 void inspect_null(struct inspect_fields *fields, const char *name);
 void inspect_host(struct inspect_fields *fields, const char *name, const struct in6_addr *host);
 
