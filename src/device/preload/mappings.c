@@ -2,7 +2,7 @@
 
 #include <fcntl.h>
 #include <stdlib.h>
-#include <string.h>
+#include <sys/sysmacros.h>
 
 #include "common/util/sys.h"
 
@@ -15,7 +15,10 @@ static struct preload_mapping parse(char *line)
     mapping.end = strtoull(line + 1, &line, 16);
     mapping.shared = line[4] == 's';
     mapping.offset = strtoull(line + 5, &line, 16);
-    mapping.inode = strtoull(strchrnul(line + 1, ' '), NULL, 10);
+    unsigned major = (unsigned)strtoul(line, &line, 16);
+    unsigned minor = (unsigned)strtoul(line + 1, &line, 16);
+    mapping.device = makedev(major, minor);
+    mapping.inode = strtoull(line, NULL, 10);
     return mapping;
 }
 

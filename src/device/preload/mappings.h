@@ -5,7 +5,7 @@
 
 struct preload_mapping {
     uintptr_t start, end;
-    uint64_t offset, inode;
+    uint64_t offset, device, inode;
     bool shared;
 };
 

@@ -1,5 +1,6 @@
 /* usage: preload_replaced CASE. Takes the memory from under a region, in each way that libc has. */
 #include <dlfcn.h>
+#include <fcntl.h>
 #include <malloc.h>
 #include <pthread.h>
 #include <signal.h>
@@ -140,6 +141,20 @@ static void segment(void)
 
     OK(shmdt(memory));
     misses(mr, map(memory, page, MAP_PRIVATE | MAP_FIXED_NOREPLACE));
+}
+
+static void cut_file(void)
+{
+    int fd = memfd_create("cut", 0);
+
+    OK(ftruncate(fd, (off_t)(4 * page)));
+    char *memory = mmap(NULL, 4 * page, PROT_READ | PROT_WRITE, MAP_SHARED, fd, 0);
+    struct ibv_mr *mr = region(memory, 4 * page);
+    OK(fallocate(fd, FALLOC_FL_PUNCH_HOLE | FALLOC_FL_KEEP_SIZE, 1, (off_t)(2 * page)));
+    OK(ftruncate(fd, (off_t)(2 * page + 1)));
+    OK(ftruncate(fd, (off_t)(4 * page)));
+    for (size_t i = 0; i < 4; i++)
+        (i % 2 ? misses : reaches)(mr, memory + i * page);
 }
 
 static void window_and_local_use(void)
@@ -332,6 +347,7 @@ int main(int argc, char **argv)
     } cases[] = {
         {"mappings", mappings},
         {"segment", segment},
+        {"cut_file", cut_file},
         {"window_and_local_use", window_and_local_use},
         {"pages_that_stay", pages_that_stay},
         {"the_break", the_break},

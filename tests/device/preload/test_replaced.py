@@ -14,7 +14,7 @@ def test_on_each_link(lo_host, link, case):
 
 @pytest.mark.parametrize("case", [
     "segment", "pages_that_stay", "the_break", "large_blocks", "main_arena", "thread_arena",
-    "further_heap", "stack", "library", "many_regions"])
+    "further_heap", "stack", "library", "cut_file", "many_regions"])
 def test_each_way_of_giving_memory_back(lo_host, case):
     assert replaced(lo_host, case).output == "passed\n"
 
