@@ -84,7 +84,7 @@ def test_a_broker_at_its_limit_says_so_and_serves_on(lo_host):
 
 def test_a_limit_on_processes_is_named(lo_host):
     shell = Shell(Account(lo_host, 54325, "prlimit", "--nproc=2"))
-    assert shell.error("listen", shell.new(), 1) == "EAGAIN"
+    assert shell.error("listen", shell.new(), 1) == "ENOMEM"
     assert "limit on processes" in shell.process.stderr
 
 
