@@ -1,13 +1,14 @@
 """The sFlow collector: made-up datagrams, recorded ones, and a live Open vSwitch."""
 
 import collections
+import re
 import struct
 
 import pytest
 
 from harness import need, need_root, pair, shared, wait_until
-from monitor_helpers import Exporter, verbena_json
-from sflow_helpers import counter_sample, datagram, flow_sample, send
+from monitor_helpers import HERE, Exporter, verbena_json
+from sflow_helpers import counter_sample, datagram, drop_notification, flow_sample, send
 
 A, B = "10.0.0.1", "10.0.0.2"
 
@@ -24,7 +25,11 @@ def feed(collector, datagrams):
 
 
 def frames(name):
-    data, at = shared(f"captures/{name}").read_bytes(), 24
+    return frames_of(shared(f"captures/{name}").read_bytes())
+
+
+def frames_of(data):
+    at = 24
     while at < len(data):
         size, = struct.unpack_from("<I", data, at + 8)
         yield data[at + 16:at + 16 + size]
@@ -73,6 +78,57 @@ def test_a_packet_that_two_switches_sample_counts_once(collector):
     assert [(row["src"], row["dst"], row["bytes"]) for row in view["pairs"]
             if row["source"] == "sflow"] == [(A, B, 1082000)]
     assert [row["host"] for row in view["hosts"] if row["switch"]] == ["192.0.2.1", "192.0.2.2"]
+
+
+@pytest.mark.parametrize("sources", [(2, 3), (3, 2), (3,), (2,)])
+def test_a_packet_that_is_sampled_both_in_and_out_counts_once(collector, sources):
+    got = feed(collector, [datagram(*(flow_sample(A, B, 4, source=source) for source in sources))])
+    assert got.values("sflow_flow_packets_total") == [1000]
+    assert got.values("sflow_operation_packets_total") == [1000]
+
+
+@pytest.mark.parametrize("later, packets, lost", [
+    ([dict(sequence=2, pool=10000, drops=8)], 10000, 8),
+    ([dict(sequence=10, pool=10500, drops=8)], 10500, 8),
+    ([dict(sequence=2, pool=1000, drops=3)], 5000, 3),
+    ([dict(sequence=3, pool=3000), dict(sequence=2, pool=2000), dict(sequence=4, pool=4000)], 4000,
+     1),
+    ([dict(sequence=2, pool=2000), dict(sequence=1, pool=900)], 3000, 0),
+], ids=["dropped", "dropped and numbered", "no pool", "overtaken", "restarted"])
+def test_lost_samples_are_made_up_for(collector, later, packets, lost):
+    got = feed(collector,
+               [datagram(flow_sample(A, B, 4, **fields)) for fields in [dict(pool=1000), *later]])
+    assert got.values("sflow_flow_packets_total") == [packets]
+    assert got.values("sflow_lost_samples_total") == [lost]
+
+
+def test_drops_are_counted_by_port_reason_and_pair(collector):
+    got = feed(collector, [datagram(
+        *(drop_notification(A, B, 259, n) for n in range(1, 11)),
+        drop_notification(B, A, 258, 11, output=0),
+        drop_notification(B, A, 999, 12, drops=4), counter_sample(3, 1, 1, fcs_errors=7))])
+    assert sorted((labels["ifindex"], labels["reason"], labels["src"], value)
+                  for name, labels, value in got.samples
+                  if name == "verbena_sflow_dropped_packets_total") == [
+        ("2", "acl", B, 1), ("3", "999", B, 5), ("3", "no_buffer_space", A, 10)]
+    assert got.values("switch_port_fcs_errors_total", ifindex="3") == [7]
+
+    top = collector.host.start(["verbena", "top", "--exporter", collector.instance, "--json", "-i",
+                                0.2, "-c", 600])
+    top.wait_for(r'"dropped_packets":10,')
+    send(collector.host, collector.sflow_port,
+         [datagram(*(drop_notification(A, B, 259, n, drops=4) for n in range(13, 20)))])
+    top.wait_for(rf'"suspects":\[\{{"host":"192.0.2.1"[^}}]*"port":3,[^}}]*'
+                 f'no_buffer_space from {A} to {B}')
+
+
+def test_a_pair_has_the_naks_and_cnps_that_answer_it(collector):
+    feed(collector, [datagram(flow_sample(A, B, 4), flow_sample(B, A, 0x81, length=74),
+                              flow_sample(B, A, 0x11, length=62, rate=10,
+                                          after_bth=b"\x60\0\0\1"))])
+    view = verbena_json(collector.host, "top", "--exporter", collector.instance, "-i", 0.1)
+    assert [(row["sequence_naks"], row["cnps"])
+            for row in view["pairs"] if row["src"] == A] == [(10, 1000)]
 
 
 def test_port_counters_survive_wraps_and_reordering(collector):
@@ -143,3 +199,16 @@ def test_open_vswitch_samples_verbenas_traffic(network, two_hosts, workdir):
                 and got.sum("sflow_flow_bytes_total", src=a.address, dst=b.address)
                 == pytest.approx(sent, rel=0.02))
     wait_until(agrees, f"the switch to report {sent} bytes", 60)
+
+
+@pytest.mark.parametrize("name, metric, packets, sentence", [
+    ("drop-notifications", "dropped", 10, "dropped 10 of the packets .* ifIndex 2 for reason 259"),
+    ("ingress-and-egress", "flow", 1000, "stand for about 1000\\b"),
+    ("agent-drops", "flow", 10000, "stand for about 10000\\b")])
+def test_export_and_analyze_agree(collector, workdir, name, metric, packets, sentence):
+    capture = (HERE / f"sflow-{name}.pcap").read_bytes()
+    got = feed(collector, [frame[42:] for frame in frames_of(capture)])
+    assert got.values(f"sflow_{metric}_packets_total", src=A, dst=B) == [packets]
+    (workdir / "samples.pcap").write_bytes(capture)
+    report = collector.host.run("verbena analyze samples.pcap").stdout
+    assert re.search(sentence, " ".join(report.split()))

@@ -52,6 +52,11 @@ static void see_any(struct inspect_analysis *analysis, const struct inspect_even
         note.id = event->sample->discarded ? INSPECT_SWITCH_DROPS : INSPECT_SAMPLED;
         note.value =
             event->sample->discarded ? event->sample->discard_reason : event->sample->sampling_rate;
+        note.other = event->sample->output ? event->sample->output : event->sample->input;
+        note.amount =
+            event->sample->discarded
+                ? event->sample_weight
+                : wire_directions_count(&flow->estimates, event->sample, event->sample_weight);
     } else {
         note.id = event->status == VERBENA_CUT ? INSPECT_CUT_FRAMES : INSPECT_MALFORMED;
     }

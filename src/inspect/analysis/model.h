@@ -11,6 +11,7 @@
 #include "inspect/analysis/timeline.h"
 #include "inspect/analysis/timers.h"
 #include "inspect/taps/taps.h"
+#include "wire/sampling.h"
 
 #define INSPECT_FLOWS_MAX 500000
 #define INSPECT_FINDING_FRAMES 64
@@ -298,6 +299,7 @@ struct inspect_flow {
     bool has_service;
     bool management;
     bool sampled;
+    struct wire_directions estimates; /* from its samples */
     bool ambiguous;
     bool port_is_shared;
     bool watched; /* by a ladder that is not full */

@@ -61,8 +61,8 @@ static const struct kind {
         "TCP retransmitted {n segment|segments} from {from} to {to}",
         "The fabric lost segments or their ACKs: look for congestion and link errors."},
     [INSPECT_SWITCH_DROPS] = {"switch-loss",
-        "A switch reports through sFlow that it dropped {n packet|packets} from {from} to {to}, the "
-        "first for reason {value}",
+        "A switch reports through sFlow that it dropped {amount} of the packets from {from} to "
+        "{to}, the first at ifIndex {other} for reason {value}",
         "The switch's documentation names the reason; 259 is a full buffer."},
     [INSPECT_TRIMMED] = {"trimmed",
         "A switch trimmed {n packet|packets} from {from} to {to}, leaving little more than the headers",
@@ -171,7 +171,8 @@ static const struct kind {
         "The snap length or the mirror cut them. Their headers are used, but their CRCs cannot be "
         "checked."},
     [INSPECT_SAMPLED] = {"sampled",
-        "The {n packet|packets} from {from} to {to} came as sFlow samples, 1 in {value}",
+        "The {n packet|packets} from {from} to {to} came as sFlow samples, 1 in {value}, and "
+        "stand for about {amount}",
         "Counts are of samples. Sequence, goodput and latency need every packet, and are left out."},
 };
 /* clang-format on */

@@ -1,11 +1,16 @@
 /* Records in, events out. */
+#include "common/util/hash.h"
 #include "inspect/decode/event.h"
 #include "inspect/decode/handshakes.h"
 #include "inspect/decode/tcp.h"
 #include "inspect/decode/trimming.h"
 #include "wire/bytes.h"
+#include "wire/sampling.h"
+
+#define SAMPLERS_MAX 65536
 
 struct inspect_decoder {
+    struct util_table samplers; /* of sFlow agents */
     inspect_event_handler *handler;
     void *context;
     uint16_t roce_port;
@@ -143,6 +148,26 @@ static void decode_frame(struct inspect_decoder *decoder, struct inspect_event *
     }
 }
 
+/* The packets that a sample stands for, with the samples that its agent lost before it. */
+static uint64_t weigh_sample(struct inspect_decoder *decoder, const struct verbena_sflow *datagram,
+                             const struct verbena_sflow_sample *sample)
+{
+    uint64_t id[] = {datagram->sub_agent, wire_sampler_id(sample)}, lost = 0;
+    uint64_t key =
+        util_hash(util_hash(0, &datagram->agent, sizeof(datagram->agent)), id, sizeof(id));
+    struct wire_sampler *sampler = util_table_get(&decoder->samplers, key);
+
+    if (!sampler && decoder->samplers.count < SAMPLERS_MAX) {
+        sampler = inspect_new(sizeof(*sampler));
+        if (util_table_put(&decoder->samplers, key, sampler)) {
+            free(sampler);
+            sampler = NULL;
+        }
+    }
+    return wire_sampler_weigh(sampler ? sampler : &(struct wire_sampler){0}, sample,
+                              datagram->uptime_ms, &lost);
+}
+
 static void decode_sflow(struct inspect_decoder *decoder, const struct inspect_event *outer,
                          const struct verbena_frame *carrier)
 {
@@ -156,6 +181,8 @@ static void decode_sflow(struct inspect_decoder *decoder, const struct inspect_e
     while (verbena_sflow_next(&datagram, &sample) > 0) {
         struct inspect_event event = *outer;
 
+        if (sample.type != VERBENA_SFLOW_COUNTERS)
+            event.sample_weight = weigh_sample(decoder, &datagram, &sample);
         if (!sample.header)
             continue;
         event.datagram = &datagram;
@@ -222,5 +249,8 @@ void inspect_decoder_finish(struct inspect_decoder *decoder)
 {
     inspect_streams_finish(&decoder->streams);
     inspect_handshakes_finish(&decoder->handshakes);
+    util_table_for_each (slot, &decoder->samplers)
+        free(slot->value);
+    util_table_clear(&decoder->samplers);
     free(decoder);
 }

@@ -82,6 +82,7 @@ struct inspect_event {
     /* These are NULL where they do not apply. */
     const struct verbena_sflow *datagram;
     const struct verbena_sflow_sample *sample;
+    uint64_t sample_weight; /* the packets that it stands for */
     const struct verbena_packet *packet;
     const struct verbena_cm *mad;   /* any MAD; only its `mad` unless `is_cm` */
     const struct verbena_cm_ip *ip; /* a REQ's or SIDR_REQ's addressing header */
