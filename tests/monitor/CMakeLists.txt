@@ -1,1 +1,2 @@
 verbena_unit_test(monitor_model SOURCES test_model.c USES monitor)
+verbena_test_program(judge_hosts SOURCES judge_hosts.c USES monitor)

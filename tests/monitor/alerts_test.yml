@@ -1,4 +1,4 @@
-# Each alert fires for the bad host, and not for the good one.
+# Each alert fires for the bad host, and not for the good one. test_verdicts.py tries whole clusters.
 rule_files:
   - ../../monitoring/alerts.yml
 
@@ -138,7 +138,7 @@ tests:
         eval_time: 15m
         exp_alerts:
           - exp_labels: {severity: warning, job: verbena, instance: bad, device: mlx5_0, port: "1"}
-            exp_annotations: {summary: "bad mlx5_0/1 waits in vain for acknowledgements"}
+            exp_annotations: {summary: "bad mlx5_0/1 gets no acknowledgements in time"}
 
   - interval: 1m
     input_series:
@@ -163,3 +163,51 @@ tests:
         exp_alerts:
           - exp_labels: {severity: warning, agent: bad, ifindex: "3"}
             exp_annotations: {summary: "switch bad drops packets on ifIndex 3"}
+
+  # Ports that are not cabled do not set the usual MTU, and of two the larger is right.
+  - interval: 1m
+    input_series:
+      - series: 'verbena_port_up{job="verbena",instance="good",device="mlx5_0",port="1"}'
+        values: 1x20
+      - series: 'verbena_port_up{job="verbena",instance="bad",device="mlx5_0",port="1"}'
+        values: 1x20
+      - series: 'verbena_port_up{job="verbena",instance="spare",device="mlx5_0",port="1"}'
+        values: 0x20
+      - series: 'verbena_port_mtu_bytes{job="verbena",instance="good",device="mlx5_0",port="1"}'
+        values: 9000x20
+      - series: 'verbena_port_mtu_bytes{job="verbena",instance="bad",device="mlx5_0",port="1"}'
+        values: 1500x20
+      - series: 'verbena_port_mtu_bytes{job="verbena",instance="spare",device="mlx5_0",port="1"}'
+        values: 1500x20
+    alert_rule_test:
+      - alertname: RdmaWrongMtu
+        eval_time: 10m
+        exp_alerts:
+          - exp_labels: {severity: warning, job: verbena, instance: bad, device: mlx5_0, port: "1"}
+            exp_annotations: {summary: "bad mlx5_0/1 has MTU 1500, unlike its peers"}
+
+  - interval: 1m
+    input_series:
+      - series: 'verbena_sflow_dropped_packets_total{agent="bad",ifindex="3",input="1",reason="acl",src="a",dst="b"}'
+        values: 0+60x20
+      - series: 'verbena_sflow_dropped_packets_total{agent="good",ifindex="3",input="1",reason="acl",src="a",dst="b"}'
+        values: 60x20
+    alert_rule_test:
+      - alertname: RdmaSwitchDiscards
+        eval_time: 15m
+        exp_alerts:
+          - exp_labels: {severity: warning, agent: bad, ifindex: "3"}
+            exp_annotations: {summary: "switch bad drops packets on ifIndex 3"}
+
+  - interval: 1m
+    input_series:
+      - series: 'verbena_switch_port_fcs_errors_total{agent="bad",ifindex="3"}'
+        values: 0+600x20
+      - series: 'verbena_switch_port_fcs_errors_total{agent="good",ifindex="3"}'
+        values: 50x20
+    alert_rule_test:
+      - alertname: RdmaSwitchLinkErrors
+        eval_time: 15m
+        exp_alerts:
+          - exp_labels: {severity: critical, agent: bad, ifindex: "3"}
+            exp_annotations: {summary: "switch bad has errors on the link of ifIndex 3"}

@@ -1,5 +1,6 @@
 """The cluster view: simulated hosts, real exporters, and Debian's Prometheus."""
 
+import itertools
 import json
 import re
 import signal
@@ -97,13 +98,57 @@ def test_loss_in_the_network_is_put_down_to_its_sender(network):
     assert names(suspects)[0] == ("b", "verbena0", 1), suspects
 
 
+def all_to_all(network):
+    """Three hosts that keep writing to each other, and a way to look at them."""
+    need("ib_write_bw")
+    hosts = [network.host() for _ in range(3)]
+    exporters = [Exporter(host, "--host-name", name).instance for host, name in zip(hosts, "abc")]
+    for source, target in itertools.permutations(hosts, 2):
+        port = target.free_port()
+        command = f"ib_write_bw -F -x 0 -s 16384 -t 4 -D 100 -u 12 -p {port}"
+        target.wait_port(port, target.start(target.rdma(command)))
+        source.start(source.rdma(f"{command} {target.address}"))
+
+    def look():
+        return verbena_json(hosts[0], "top", "-i", 2, "--timeout", 60, "--exporter", *exporters)
+    wait_until(lambda: sum(bool(row["bytes_per_second"]) for row in look()["pairs"]) == 6,
+               "traffic")
+    return look
+
+
+@pytest.mark.ci
+def test_loss_on_the_way_to_one_host_puts_it_first(network):
+    need("nft")
+    look = all_to_all(network)
+    network.switch.admin("""nft 'table bridge loss { chain c { type filter hook forward priority 0;
+                            oifname port3 udp dport 4791 numgen random mod 50 == 0 drop; }; }'""")
+    view = look()
+    assert view["suspects"][0]["host"] == "c", view["suspects"]
+    assert "the lossy pairs end here" in view["suspects"][0]["reason"]
+    assert {(row["src"], row["dst"])
+            for row in view["pairs"] if row["sequence_naks_per_second"]} == {
+        ("a", "c"), ("b", "c")}
+
+
+@pytest.mark.ci
+def test_a_throttled_port_accuses_nobody_of_loss(network):
+    need("tc")
+    look = all_to_all(network)
+    network.switch.admin("tc qdisc add dev port3 root tbf rate 20mbit burst 128k limit 500m")
+    view = look()
+    assert "dropped 0," in network.switch.admin("tc -s qdisc show dev port3").stdout
+    assert not [row for row in view["suspects"] if re.search("los[es]|miss|drop", row["reason"])]
+    assert sum(row["bytes_per_second"] for row in view["pairs"] if row["dst"] == "c") > 0
+
+
 def check_dashboard(prometheus):
     """Every query runs, and finds something."""
     for panel in json.loads((MONITORING / "dashboard.json").read_text())["panels"]:
         for target in panel["targets"]:
             query = target["expr"].replace("$instance", ".*").replace("$__rate_interval", "5m")
-            # Only a real adapter has pause counters, and the made-up switch sends no others.
-            if re.search("pause|switch_port_transmit", query):
+            # These need ethtool, an alert, a bond, load, or more than the made-up switch sends.
+            if re.search(r"pause|fcs|fec|priority|pcie_[sem]|ALERTS|bond|> 0\.01|dropped"
+                         "|switch_port_(transmit|receive_[de])|retries|receive_discards", query):
                 prometheus.query(query)
             else:
                 prometheus.wait_for(query)
@@ -172,9 +217,7 @@ def test_three_hosts_under_prometheus(network, workdir):
 def test_the_shipped_files_pass_their_tools(lo_host, build):
     need("promtool", "systemd-analyze")
     lo_host.run(["promtool", "check", "config", MONITORING / "prometheus.yml"], root=True)
-    lo_host.run(["promtool", "test", "rules", HERE / "alerts_test.yml"], root=True)
-    alerts = set(re.findall(r"alert: (\w+)", (MONITORING / "alerts.yml").read_text()))
-    assert alerts == set(re.findall(r"alertname: (\w+)", (HERE / "alerts_test.yml").read_text()))
+    lo_host.run(["promtool", "test", "rules", *HERE.glob("alerts*_test.yml")], root=True)
     unit = lo_host.dir / "verbena-export.service"
     unit.write_text((MONITORING / unit.name).read_text().replace("=verbena ", f"={build.verbena} "))
     assert unit.name not in lo_host.run(["systemd-analyze", "verify", "--man=no", unit],

@@ -5,10 +5,12 @@
 #include "monitor/model/judge.h"
 #include "monitor/views/table.h"
 
-#define OUTLIER 5          /* times the peers' median */
-#define QUIET_PACKETS 2000 /* on Verbena, an interval with fewer says little, so the totals speak \
-                            */
-#define LEAST_PAST 10      /* events in a total */
+#define OUTLIER 5 /* times the peers' median */
+#define QUIET_PACKETS                                                                        \
+    2000              /* on Verbena, an interval with fewer says little, so the totals speak \
+                       */
+#define LEAST_PAST 10 /* events in a total */
+#define FEW_PEERS 8   /* ports whose usual duplicates may be due to one sender */
 #define FULL_PACKET 4200
 
 enum measure {
@@ -350,22 +352,50 @@ static void judge_receivers(const struct inquiry *inquiry, const struct symptom 
             score_of(inquiry, symptom, judge->findings[i].size * 0.95 * fmin(sent / missed, 2));
 }
 
-/* What is resent though nothing was lost arrives twice. So duplicates acquit. */
-static void weigh_duplicates(struct inquiry *inquiry)
+/* A counter's sum over all ports, and the part of it that stands out from their noise. */
+struct amount {
+    double all, odd;
+};
+
+static struct amount amount_of(const struct inquiry *inquiry, int counter, int twin)
 {
-    double duplicates = 0, timeouts = 0, resends = 0;
+    struct amount amount = {0};
+    size_t count = 0;
 
     for (size_t i = 0; i < inquiry->count; i++) {
         const struct monitor_port *port = inquiry->ports[i];
+        double value = fmax(raw_count(inquiry, port, counter), raw_count(inquiry, port, twin));
 
-        duplicates += fmax(raw_count(inquiry, port, MONITOR_duplicates), 0);
-        timeouts += fmax(raw_count(inquiry, port, MONITOR_timeouts), 0);
-        resends += fmax(fmax(raw_count(inquiry, port, MONITOR_retransmitted_packets),
-                             raw_count(inquiry, port, MONITOR_adaptive_timeouts)),
-                        0);
+        if (value > 0 || packets_of(inquiry, port) > 0)
+            inquiry->scratch[count++] = fmax(value, 0);
     }
-    inquiry->timeouts_are_loss = duplicates < timeouts / 2;
-    inquiry->resends_are_loss = duplicates < resends / 2;
+    double usual = monitor_median(inquiry->scratch, count);
+    for (size_t i = 0; i < count; i++) {
+        amount.all += inquiry->scratch[i];
+        amount.odd += fmax(inquiry->scratch[i] - OUTLIER * usual, 0);
+    }
+    return amount;
+}
+
+/*
+ * What is resent though nothing was lost arrives twice, so duplicates acquit. But the sum of a
+ * large cluster's noise must not acquit one port.
+ */
+static bool is_loss(struct amount resends, struct amount duplicates, size_t ports)
+{
+    return duplicates.all < resends.all / 2 ||
+           (duplicates.odd + duplicates.all * fmin(FEW_PEERS / (double)ports, 1) < resends.odd / 2);
+}
+
+static void weigh_duplicates(struct inquiry *inquiry)
+{
+    struct amount duplicates = amount_of(inquiry, MONITOR_duplicates, MONITOR_duplicates);
+
+    inquiry->timeouts_are_loss =
+        is_loss(amount_of(inquiry, MONITOR_timeouts, MONITOR_timeouts), duplicates, inquiry->count);
+    inquiry->resends_are_loss =
+        is_loss(amount_of(inquiry, MONITOR_retransmitted_packets, MONITOR_adaptive_timeouts),
+                duplicates, inquiry->count);
 }
 
 static void inquire(struct monitor_judge *judge, enum monitor_source source, bool past)
@@ -382,7 +412,8 @@ static void inquire(struct monitor_judge *judge, enum monitor_source source, boo
         if (judge->ports[i]->source == source)
             inquiry.ports[inquiry.count++] = judge->ports[i];
     inquiry.usual_packets = usual_of(&inquiry, NULL);
-    weigh_duplicates(&inquiry);
+    if (inquiry.count)
+        weigh_duplicates(&inquiry);
     for (const struct symptom *symptom = symptoms; symptom < symptoms + UTIL_COUNT(symptoms);
          symptom++) {
         size_t first = judge->finding_count;
