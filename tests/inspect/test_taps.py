@@ -15,11 +15,13 @@ from harness import need, shared, wait_until
 from harness.device import Ends
 from harness.namespaces import Namespace
 from inspect_helpers import (
+    ACK,
     LAB,
     LOSS,
     MS,
     SEND,
     US,
+    aeth,
     ethernet,
     finding,
     findings,
@@ -108,6 +110,17 @@ def test_losses_are_put_on_their_hops_whatever_the_clocks(analyze, routed, ids):
         assert report["totals"]["packets"] == (
             len(from_host(fabric.frames[0], 1)) + len(from_host(fabric.frames[3], 2))
         )
+
+
+def test_lost_answers_are_put_on_their_hop_too(analyze):
+    fabric = Fabric(3, loss={(1, True): 0.05}, gap=5 * MS, packets=100)
+    fabric_with_timeouts = Fabric(3, loss={(1, True): 0.5}, gap=5 * MS, packets=30)
+    for each in (fabric, fabric_with_timeouts):
+        report = analyze(*(each.seen(i, i * SECOND) for i in range(3)))
+        absent = [f for f in report["findings"] if f["id"] in ("lost-between", "unseen-between")]
+        assert [(f["from_tap"], f["to_tap"], f["count"]) for f in absent] == [
+            ("2.pcap", "1.pcap", len(each.dropped))
+        ]
 
 
 def test_a_clocks_offset_and_drift_and_a_hops_delay_are_measured(analyze):
@@ -345,8 +358,7 @@ def test_a_rule_that_drops_on_one_hop_of_three_namespaces(verbena, row, workdir,
     hops = [(os.path.basename(h["from_tap"]), os.path.basename(h["to_tap"]), h["src"])
             for h in report["hops"] if h["lost"]]
     assert hops == [(names[hop], names[hop + 1], first.address)]
-    unseen = sum(f["count"] for f in report["findings"] if f["id"] == "unseen-between")
-    assert finding(report, "lost-between")["count"] + unseen == count
+    assert finding(report, "lost-between")["count"] == count
     assert not any(tap["missed"] for tap in report["taps"])
 
 
@@ -364,31 +376,35 @@ def test_what_the_device_itself_records_at_both_ends_shows_no_loss(verbena, two_
     assert report["totals"]["packets"] <= max(tap["packets"] for tap in report["taps"]) + 2
 
 
-def write_long_tap(path, tap, packets):
-    """Sends of 16 QPs and their ACKs, cut after the headers, and compressed to spare the disk."""
-    record = struct.Struct("<4I50sI")
-    heads = [(roce(1, 2, SEND, 100 + qp, 0, bytes(1024))[:50], roce(2, 1, 17, 200 + qp, 0, bytes(4))[:50])
-             for qp in range(16)]
+def write_long_tap(path, tap, seconds):
+    """Each second, 256 QPs send 256 packets each and get ACKs. zstd spares the disk."""
+    heads = [(roce(1, 2, SEND, 100 + qp, qp << 16, bytes(1024))[:53],
+              roce(2, 1, ACK, 400 + qp, qp << 16, aeth())[:53]) for qp in range(256)]
+    second = bytearray(b"".join(
+        struct.pack("<4I53sB4x", 0, (psn * 256 + qp) * 15 * US + delay, 58, length, head, psn)
+        for psn in range(256)
+        for qp in range(256)
+        for head, delay, length in zip(heads[qp], (tap * 800, (16 - tap) * 800), (1082, 62))
+    ))
     with open(path, "wb") as file, subprocess.Popen(["zstd", "-1"], stdin=subprocess.PIPE,
                                                     stdout=file) as packer:
         packer.stdin.write(pcap([]))
-        for start in range(0, packets // 2, 10000):
-            packer.stdin.write(b"".join(
-                record.pack(*divmod(START + tap * SECOND + i * 20 * US + delay, SECOND), 54, length,
-                            head, int.from_bytes((i % 16 * 10**6 + i // 16).to_bytes(4, "big"), "little"))
-                for i in range(start, start + 10000)
-                for head, delay, length in zip(heads[i % 16], (tap * US, (16 - tap) * US), (1082, 62))
-            ))
+        for number in range(seconds):
+            second[0::74] = bytes([100 + 3 * tap + number]) * 131072  # the time
+            second[16 + 52::74] = bytes([number]) * 131072  # the PSN's middle byte
+            packer.stdin.write(second)
 
 
 @pytest.mark.slow
 def test_eight_taps_of_five_million_packets_need_under_256_mib(verbena, tmp_path):
-    need("zstd")
+    need("zstd", "time")
     paths = [tmp_path / f"{tap}.pcap.zst" for tap in range(8)]
     for tap, path in enumerate(paths):
-        write_long_tap(path, tap, 5_000_000)
+        write_long_tap(path, tap, 39)
     command = [verbena.path, "analyze", "--json", "--html", tmp_path / "page.html", *paths]
-    done = subprocess.run(["time", "-f", "%M", *command], capture_output=True, check=True)
-    report = json.loads(done.stdout)
-    assert report["totals"]["packets"] == 5_000_000 and len(report["hops"]) == 14
-    assert int(done.stderr) < 256 * 1024
+    done = subprocess.run(["time", "-f", "%M %U", *command], capture_output=True, check=True)
+    report, (kib, seconds) = json.loads(done.stdout), done.stderr.split()
+    print(f"{int(kib) // 1024} MiB, {float(seconds)} CPU seconds")
+    assert report["totals"]["packets"] == 39 * 131072 and len(report["hops"]) == 14
+    assert findings(report) == {"cut-frames", "shared-source-port"}
+    assert int(kib) < 256 * 1024
