@@ -115,6 +115,12 @@ def test_neither_an_idle_connection_nor_a_missed_ack_is_a_stall(verbena):
     assert findings(verbena.analyze(frames[0:5:2])) == {"one-direction"}
 
 
+def test_a_qp_whose_answers_take_another_route_is_no_stall(verbena):
+    unanswered = [Frame(START + i * MS, roce(1, 2, SEND, 9, 50000 + i)) for i in range(50)]
+    report = verbena.analyze(together(unanswered, exchanges(2, 5, 5 * US, SECOND)))
+    assert findings(report) == {"unpaired"}
+
+
 @pytest.mark.parametrize("latency, size, slow", [(10 * MS, 64, True), (20 * US, 64, False),
                                                  (400 * US, 4096, False)])
 def test_a_peer_far_slower_than_the_others_is_a_straggler(verbena, latency, size, slow):

@@ -35,6 +35,7 @@ from inspect_helpers import (
 
 SECOND = 1000 * MS
 HOUR = 3600 * SECOND
+NAMES = ["first.pcap", "router.pcap", "last.pcap"]
 
 
 @pytest.fixture
@@ -334,32 +335,43 @@ def row(network):
     return hosts
 
 
-@pytest.mark.parametrize("hop", [0, pytest.param(1, marks=pytest.mark.ci)])
-def test_a_rule_that_drops_on_one_hop_of_three_namespaces(verbena, row, workdir, hop):
-    """The router drops as it forwards, and is captured after that or before."""
+def run_through(verbena, row, workdir, interface):
+    """Returns the report of a run, and how many frames the router dropped."""
     first, router, last = row
-    first.admin("ip link set eth0 gso_max_segs 1")
-    interface = ("to2", "to1")[hop]
     router.admin(f"""nft 'table inet loss {{ chain loss {{ type filter hook forward priority 0;
-        ip saddr {first.address} udp dport 4791 numgen inc mod 37 20 counter drop; }}; }}'""")
-    names = ["first.pcap", "router.pcap", "last.pcap"]
+        ip saddr {first.address} udp dport 4791 numgen inc mod 37 5 counter drop; }}; }}'""")
     dumps = [
         host.start(f"verbena dump -i {device} -w {name}", root=True)
-        for host, device, name in zip(row, ("eth0", interface, "eth0"), names)
+        for host, device, name in zip(row, ("eth0", interface, "eth0"), NAMES)
     ]
     for dump in dumps:
         dump.wait_for("listening on")
-    Ends(last, first).perftest("ib_write_bw", "-n 100 -s 4096 -m 1024 -x 1")
+    Ends(last, first).perftest("ib_write_bw", "-n 200 -s 4096 -m 1024 -x 1")
     for dump in dumps:
         dump.signal(signal.SIGINT)
         assert ", 0 dropped" in dump.wait().stderr
     count = int(re.search(r"counter packets (\d+)", router.admin("nft list ruleset").stdout)[1])
-    report = verbena.analyze(*(workdir / name for name in names))
+    return verbena.analyze(*(workdir / name for name in NAMES)), count
+
+
+@pytest.mark.parametrize("hop", [0, pytest.param(1, marks=pytest.mark.ci)])
+def test_a_rule_that_drops_on_one_hop_of_three_namespaces(verbena, row, workdir, hop):
+    """The router drops as it forwards, and is captured after that or before."""
+    first = row[0]
+    first.admin("ip link set eth0 gso_max_segs 1")
+    report, count = run_through(verbena, row, workdir, ("to2", "to1")[hop])
     hops = [(os.path.basename(h["from_tap"]), os.path.basename(h["to_tap"]), h["src"])
             for h in report["hops"] if h["lost"]]
-    assert hops == [(names[hop], names[hop + 1], first.address)]
+    assert hops == [(NAMES[hop], NAMES[hop + 1], first.address)]
     assert finding(report, "lost-between")["count"] == count
     assert not any(tap["missed"] for tap in report["taps"])
+
+
+def test_offloaded_batches_and_any_on_the_router(verbena, row, workdir):
+    report, count = run_through(verbena, row, workdir, "any")
+    (hop,) = [hop for hop in report["hops"] if hop["lost"]]
+    assert NAMES[1] in hop["from_tap"] and NAMES[1] in hop["to_tap"] and hop["lost"] >= count
+    assert len(report["taps"]) == 4 and not any(tap["missed"] for tap in report["taps"])
 
 
 def test_what_the_device_itself_records_at_both_ends_shows_no_loss(verbena, two_hosts, workdir):
@@ -397,14 +409,15 @@ def write_long_tap(path, tap, seconds):
 
 @pytest.mark.slow
 def test_eight_taps_of_five_million_packets_need_under_256_mib(verbena, tmp_path):
-    need("zstd", "time")
+    need("zstd")
     paths = [tmp_path / f"{tap}.pcap.zst" for tap in range(8)]
     for tap, path in enumerate(paths):
         write_long_tap(path, tap, 39)
     command = [verbena.path, "analyze", "--json", "--html", tmp_path / "page.html", *paths]
-    done = subprocess.run(["time", "-f", "%M %U", *command], capture_output=True, check=True)
-    report, (kib, seconds) = json.loads(done.stdout), done.stderr.split()
-    print(f"{int(kib) // 1024} MiB, {float(seconds)} CPU seconds")
+    with open(tmp_path / "report.json", "wb") as file:
+        _, status, usage = os.wait4(subprocess.Popen(command, stdout=file).pid, 0)
+    report = json.loads((tmp_path / "report.json").read_text())
+    print(f"{usage.ru_maxrss // 1024} MiB, {usage.ru_utime:.1f} CPU seconds")
+    assert not status and usage.ru_maxrss < 256 * 1024
     assert report["totals"]["packets"] == 39 * 131072 and len(report["hops"]) == 14
     assert findings(report) == {"cut-frames", "shared-source-port"}
-    assert int(kib) < 256 * 1024

@@ -1,5 +1,5 @@
 /* Takes in events, one by one. */
-#include "inspect/analysis/model.h"
+#include "inspect/analysis/internal.h"
 
 #define TIMER_BUDGET (512 * 1024)
 #define MISSING_BUDGET (512 * 1024)

@@ -1,5 +1,5 @@
 /* What can be said only once the whole capture has been seen. */
-#include "inspect/analysis/model.h"
+#include "inspect/analysis/internal.h"
 
 #define BUSY_BYTES 65536
 #define BUSY_PACKETS 32

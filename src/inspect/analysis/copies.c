@@ -4,7 +4,7 @@
  * anything has happened that calls for a resend, and whether the path's other packets are doubled.
  */
 #include "common/util/clock.h"
-#include "inspect/analysis/model.h"
+#include "inspect/analysis/internal.h"
 
 #define COPY_WINDOW (2 * UTIL_MS)
 #define PROVEN_COPY_WINDOW (10 * UTIL_MS)

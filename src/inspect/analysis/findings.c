@@ -1,5 +1,5 @@
 /* Collecting findings, with their frames and ladders. */
-#include "inspect/analysis/model.h"
+#include "inspect/analysis/internal.h"
 
 enum {
     STEPS_BEFORE = 16,

@@ -1,5 +1,5 @@
 /* Finding, or making, the path and the flow that an event belongs to. */
-#include "inspect/analysis/model.h"
+#include "inspect/analysis/internal.h"
 
 #define TIMELINES_MAX 256
 #define NO_SOURCE UINT32_MAX

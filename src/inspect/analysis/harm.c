@@ -1,4 +1,5 @@
 /* How much each finding matters: its share, its worst flows and its severity. */
+#include "inspect/analysis/internal.h"
 #include "inspect/analysis/wording.h"
 
 /* Congestion control is at work in any busy fabric. Below this, it is only information. */

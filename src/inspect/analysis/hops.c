@@ -1,5 +1,5 @@
 /* What the taps that saw a packet say of its way: delay, marks, rewritten fields and damage. */
-#include "inspect/analysis/model.h"
+#include "inspect/analysis/internal.h"
 
 struct inspect_hop *inspect_hop_of(struct inspect_analysis *analysis, struct inspect_path *path,
                                    uint8_t from, uint8_t to)

@@ -1,5 +1,5 @@
 /* iWARP connections: their messages, and what TCP had to do for them. */
-#include "inspect/analysis/model.h"
+#include "inspect/analysis/internal.h"
 
 static void see_tcp(struct inspect_analysis *analysis, const struct inspect_event *event,
                     struct inspect_step *step)

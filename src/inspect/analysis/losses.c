@@ -4,7 +4,7 @@
  * sender goes back to did not. Packets with no such evidence count as lost only on a hop that has
  * proven losses, toward a tap that is not known to miss any.
  */
-#include "inspect/analysis/model.h"
+#include "inspect/analysis/internal.h"
 
 enum {
     MISSING_MAX = 4096, /* of one flow */
@@ -19,11 +19,12 @@ struct missing_packet {
     uint8_t opcode, detail;
     bool is_response;
     bool resent;
-    bool redundant; /* it had been acknowledged before it was sent */
+    bool redundant; /* it is no request, or had been acknowledged before it was sent */
 };
 
 struct inspect_missing {
     uint32_t count, capacity;
+    uint32_t redundant; /* so many at the start are, and no acknowledgment concerns them */
     struct missing_packet items[];
 };
 
@@ -109,6 +110,7 @@ static void judge_finally(struct inspect_analysis *analysis, struct inspect_flow
 static void drop(struct inspect_missing *missing, uint32_t first, uint32_t count)
 {
     missing->count -= count;
+    missing->redundant = UTIL_MIN(missing->redundant, first);
     memmove(missing->items + first, missing->items + first + count,
             (missing->count - first) * sizeof(*missing->items));
 }
@@ -139,6 +141,7 @@ static void make_room(struct inspect_analysis *analysis, struct inspect_flow *fl
     flow->missing = inspect_resize(missing, sizeof(*missing) + capacity * sizeof(*missing->items));
     flow->missing->count = count;
     flow->missing->capacity = capacity;
+    flow->missing->redundant = 0;
 }
 
 void inspect_add_missing(struct inspect_analysis *analysis, const struct inspect_step *step)
@@ -198,9 +201,13 @@ void inspect_missing_acknowledged(struct inspect_analysis *analysis, struct insp
                                   uint32_t before)
 {
     struct inspect_missing *missing = flow->missing;
-    uint32_t kept = 0;
 
-    for (uint32_t i = 0; i < missing->count; i++) {
+    while (missing->redundant < missing->count && missing->items[missing->redundant].redundant)
+        missing->redundant++;
+
+    uint32_t kept = missing->redundant;
+
+    for (uint32_t i = kept; i < missing->count; i++) {
         const struct missing_packet *packet = &missing->items[i];
 
         if (packet->redundant || distance(flow, before, packet->sequence + packet->length) < 0)
@@ -270,6 +277,7 @@ void inspect_missing_asked_again(struct inspect_analysis *analysis, struct inspe
             judge_absent(analysis, responder, packet, INSPECT_NO_EVIDENCE, 0);
     }
     missing->count = kept;
+    missing->redundant = 0;
 }
 
 void inspect_end_missing(struct inspect_analysis *analysis, struct inspect_flow *flow)

@@ -2,7 +2,7 @@
  * Pairing QPs without a handshake. A packet names only its destination QP, but a response repeats
  * the PSN of a request. Where several QPs have that PSN outstanding, it proves nothing.
  */
-#include "inspect/analysis/model.h"
+#include "inspect/analysis/internal.h"
 
 enum {
     VOTES_CERTAIN = 8,

@@ -1,5 +1,5 @@
 /* Pause frames: for how long they stopped a link, and which host sent them. */
-#include "inspect/analysis/model.h"
+#include "inspect/analysis/internal.h"
 
 enum {
     PRIORITIES = 8,

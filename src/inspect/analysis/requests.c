@@ -4,7 +4,7 @@
  * capture lost it.
  */
 #include "common/util/clock.h"
-#include "inspect/analysis/model.h"
+#include "inspect/analysis/internal.h"
 
 enum {
     MTU_MIN = 256,
@@ -133,10 +133,10 @@ static void count_unacknowledged(struct inspect_analysis *analysis, struct inspe
 {
     const struct inspect_requests *requests = &flow->requests;
     int64_t psn = requests->next;
+    bool is_stuck = requests->attempts >= ATTEMPTS_TO_ALARM || flow->findings >> INSPECT_STALL & 1;
 
     if (!flow->peer || !inspect_flow_is_reliable(flow) || flow->sampled ||
-        !(flow->peer->responses.started ||
-          (flow->pairing == INSPECT_BY_HANDSHAKE && flow->path->reverse->packets)))
+        !(flow->peer->responses.started || is_stuck))
         return;
     for (unsigned forgotten = 0; psn > requests->acked && forgotten < FORGOTTEN_MAX;) {
         const struct inspect_step *step =

@@ -1,6 +1,6 @@
 /* A QP's responses: what they acknowledge, what they refuse, and which Read responses never show.
  */
-#include "inspect/analysis/model.h"
+#include "inspect/analysis/internal.h"
 
 /* A response further than this from what went before belongs to another connection. */
 #define JUMP_MAX (1 << 20)

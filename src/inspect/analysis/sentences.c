@@ -2,6 +2,7 @@
 #include <inttypes.h>
 #include <stdio.h>
 
+#include "inspect/analysis/internal.h"
 #include "inspect/analysis/wording.h"
 
 #define FRAMES_IN_TEXT 6

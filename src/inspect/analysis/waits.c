@@ -1,6 +1,6 @@
 /* What makes a job slow though nothing is lost: late answers, slow peers and slow handshakes. */
 #include "common/util/clock.h"
-#include "inspect/analysis/model.h"
+#include "inspect/analysis/internal.h"
 
 #define STALL_CERTAIN UTIL_SECOND
 #define CONNECT_SLOW UTIL_SECOND
@@ -10,6 +10,7 @@
 
 enum {
     STALL_FACTOR = 1000,
+    UNANSWERED_MAX = 8,
     STRAGGLER_FACTOR = 10,
     STRAGGLER_FACTOR_OF_ALL = 100,
     STRAGGLER_ANSWERS = 5,
@@ -88,7 +89,16 @@ void inspect_end_wait(struct inspect_analysis *analysis, struct inspect_flow *fl
         !(timer->is_read && peer && peer->responses.in_read))
         return;
 
-    uint64_t wait = inspect_elapsed(requests->waiting_since, end_of_watch(analysis, flow));
+    bool answered = flow->latencies.total || (peer && peer->responses.started);
+    uint64_t since = requests->waiting_since;
+
+    /* A QP that goes on and on with no answer in sight gets its answers by another route. */
+    if (!answered && requests->timers.count > UNANSWERED_MAX)
+        return;
+    if (!answered)
+        since = UTIL_MAX(since, requests->last_time);
+
+    uint64_t wait = inspect_elapsed(since, end_of_watch(analysis, flow));
 
     if (is_stall(flow, wait))
         inspect_note(analysis, (struct inspect_note){.id = INSPECT_STALL,
