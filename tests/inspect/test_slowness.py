@@ -102,7 +102,8 @@ def test_each_lost_read_response_is_counted_once_under_its_sender(verbena, at_re
 @pytest.mark.parametrize("answered", [False, True])
 def test_a_request_that_waits_is_a_stall(verbena, answered):
     hung = exchanges(2, 1, 13 * SECOND, first=3)[:1 + answered]
-    report = verbena.analyze(together(exchanges(2, 3, 5 * US), hung, exchanges(3, 14, 5 * US, SECOND)))
+    others = exchanges(3, 14, 5 * US, SECOND)
+    report = verbena.analyze(together(exchanges(2, 3, 5 * US), hung, others))
     (stall,) = report["findings"]
     assert (stall["id"], stall["host"], stall["peer"]) == ("stall", "10.0.0.1", "10.0.0.2")
     assert stall["cost_ns"] == pytest.approx(13 * SECOND, rel=0.01)
@@ -141,8 +142,9 @@ def test_a_connection_that_took_seconds(verbena, name):
 
 @pytest.mark.parametrize("back", [0, 3])
 def test_priorities_that_differ_by_direction(verbena, back):
+    tags = [struct.pack(">HH", 0x8100, priority << 13 | 5) for priority in (3, back)]
     frames = [
-        f.holding(f.data[:12] + struct.pack(">HH", 0x8100, (3, back)[i % 2] << 13 | 5) + f.data[12:])
+        f.holding(f.data[:12] + tags[i % 2] + f.data[12:])
         for i, f in enumerate(exchanges(2, 3, US))
     ]
     assert findings(verbena.analyze(frames)) == ({"priority-mismatch"} if back != 3 else set())
@@ -181,7 +183,7 @@ def test_pauses_are_a_share_of_the_time_under_their_host_unless_it_is_a_router(v
         return data[:11] + b"\x09" + data[12:]
 
     def pause(quanta):
-        return from_port(ethernet(struct.pack(">10H", 0x0101, 8, 0, 0, 0, quanta, 0, 0, 0, 0), 0x8808))
+        return from_port(ethernet(struct.pack(">HH6xH8x", 0x0101, 8, quanta), 0x8808))
 
     talk = [
         f.holding(from_port(f.data[:22] + bytes([ttl]) + f.data[23:])) if i % 2 else f
@@ -214,7 +216,7 @@ def test_a_failed_run_leaves_the_older_page_whole(verbena, tmp_path):
 
 
 @pytest.mark.parametrize("private", ["a.pcap", "page.html"])
-def test_the_page_is_no_more_readable_than_its_capture_or_the_older_page(verbena, tmp_path, private):
+def test_the_page_is_as_private_as_its_capture_or_the_older_page(verbena, tmp_path, private):
     (tmp_path / "a.pcap").write_bytes(capture("roce4-rping").read_bytes())
     (tmp_path / private).touch()
     (tmp_path / private).chmod(0o600)

@@ -104,8 +104,8 @@ def test_losses_are_put_on_their_hops_whatever_the_clocks(analyze, routed, ids):
         dice = random.Random(seed)
         fabric = Fabric(4, loss={(seed % 3, False): 0.02, (1, False): 0.01}, routed=routed,
                         ids=ids, seed=seed, gap=dice.choice([10 * US, MS]))
-        taps = [(f"{i}.pcap", fabric.seen(i, dice.randrange(-HOUR, HOUR), dice.randrange(-200, 200)))
-                for i in range(4)]
+        clocks = [(dice.randrange(-HOUR, HOUR), dice.randrange(-200, 200)) for _ in range(4)]
+        taps = [(f"{i}.pcap", fabric.seen(i, *clock)) for i, clock in enumerate(clocks)]
         report = analyze(**dict(dice.sample(taps, 4)))
         assert lost(report) == dropped(fabric), seed
         assert report["totals"]["packets"] == (
@@ -193,8 +193,8 @@ def test_a_tap_that_hears_nothing_more_is_the_far_side_of_a_dead_link(analyze):
 
 def test_a_qp_that_takes_another_route_is_not_lost(analyze):
     fabric = Fabric(loss={(0, False): 0.02})
-    other = [roce(1, 2, SEND, 99, 5000 + psn) for psn in range(40)]
-    report = analyze(sorted(fabric.seen(0) + timed(other, MS), key=lambda f: f.time), timed(other, MS))
+    other = timed([roce(1, 2, SEND, 99, 5000 + psn) for psn in range(40)], MS)
+    report = analyze(sorted(fabric.seen(0) + other, key=lambda f: f.time), other)
     assert "lost-between" not in findings(report)
 
 
@@ -292,7 +292,8 @@ def test_tcp_that_offload_cuts_differently_at_each_tap(analyze):
         last = merged[-1].data if merged else b""
         if len(frame.data) > 1000 < len(last) < 9000 and last[26:38] == frame.data[26:38]:
             data = last + frame.data[34 + (frame.data[46] >> 4) * 4:]
-            merged[-1] = merged[-1].holding(data[:16] + struct.pack(">H", len(data) - 14) + data[18:])
+            length = struct.pack(">H", len(data) - 14)
+            merged[-1] = merged[-1].holding(data[:16] + length + data[18:])
         else:
             merged.append(frame)
     assert len(merged) < len(frames) - 20
@@ -311,7 +312,8 @@ def test_a_filter_follows_the_files_and_a_missing_file_is_named(verbena, analyze
 
 def test_the_ladder_has_a_column_for_each_tap_and_keeps_names_as_text(analyze, tmp_path):
     fabric = Fabric(3, loss={(1, False): 0.01})
-    analyze(fabric.seen(0), fabric.seen(1), words=["--html", "page.html"], **{"<i>": fabric.seen(2)})
+    named = {"<i>": fabric.seen(2)}
+    analyze(fabric.seen(0), fabric.seen(1), words=["--html", "page.html"], **named)
     page = (tmp_path / "page.html").read_text()
     ladder = re.search("<svg class=ladder.*?</svg>", page)[0]
     assert re.findall("<title>(.*?)</title>", ladder) == ["0.pcap", "1.pcap", "&#60;i&#62;"]
@@ -384,7 +386,8 @@ def test_what_the_device_itself_records_at_both_ends_shows_no_loss(verbena, two_
     client.run(client.rdma(f"{command} {server.address}", "--capture client.pcap"))
     serving.wait()
     report = verbena.analyze(workdir / "client.pcap", workdir / "server.pcap")
-    assert len(report["hops"]) == 2 and not findings(report) & (LOSS - {"timeout"} | {"lost-between"})
+    assert len(report["hops"]) == 2
+    assert not findings(report) & (LOSS - {"timeout"} | {"lost-between"})
     assert report["totals"]["packets"] <= max(tap["packets"] for tap in report["taps"]) + 2
 
 
