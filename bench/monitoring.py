@@ -15,8 +15,8 @@ SCRAPES = 200
 
 
 def cpu_seconds(process: Process) -> float:
-    return sum(int(path.read_text().split()[0])
-               for path in Path(f"/proc/{process.pid}/task").glob("*/schedstat")) / 1e9
+    """By the clock that clock_getcpuclockid gives, which includes threads that have ended."""
+    return time.clock_gettime(~process.pid << 3 | 2)
 
 
 def peak_mib(process: Process) -> float:
