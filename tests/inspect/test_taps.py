@@ -113,6 +113,13 @@ def test_losses_are_put_on_their_hops_whatever_the_clocks(analyze, routed, ids):
         )
 
 
+def test_heavy_loss_with_equal_resends_does_not_pass_for_a_mirror(analyze):
+    fabric = Fabric(3, loss={(1, False): 0.1}, ids=False, gap=5 * US)
+    report = analyze(*(fabric.seen(i) for i in range(3)))
+    assert finding(report, "lost-between")["count"] == len(fabric.dropped)
+    assert not any(hop["lost"] for hop in report["hops"] if hop["from_tap"] != "1.pcap")
+
+
 def test_lost_answers_are_put_on_their_hop_too(analyze):
     fabric = Fabric(3, loss={(1, True): 0.05}, gap=5 * MS, packets=100)
     fabric_with_timeouts = Fabric(3, loss={(1, True): 0.5}, gap=5 * MS, packets=30)
@@ -154,6 +161,28 @@ def test_what_a_tap_missed_is_not_lost(analyze, tap, ids):
     assert findings(report) <= {"missed-by-tap", "unseen-between"}
     assert [each["missed"] > 20 for each in report["taps"]] == [i == tap for i in range(3)]
     assert report["totals"]["packets"] == 600
+
+
+def test_an_ack_of_the_original_does_not_show_that_its_resend_arrived(analyze):
+    talk = [roce(1, 2, SEND, 7, 0), roce(2, 1, ACK, 8, 0, aeth()), roce(1, 2, SEND, 7, 1, ident=1),
+            roce(1, 2, SEND, 7, 1, ident=2), roce(2, 1, ACK, 8, 1, aeth())]
+    near = timed(talk, 20 * MS)
+    far = [f.later(US if f.data[29] == 1 else -US) for f in near if f != near[3]]
+    assert findings(analyze(near, far)) == {"timeout", "unseen-between"}
+
+
+def test_uc_packets_are_lost_only_toward_a_tap_that_misses_none(analyze):
+    frames = read("roce4-uc-pingpong")
+    sent = [frame for frame in frames if len(frame.data) > 1000]
+    out, back = from_host(sent, 1), from_host(sent, 2)
+
+    def far_end(*lacking):
+        return [f.later(SECOND + (US if f.data[29] == 1 else -US))
+                for f in frames if f not in lacking]
+
+    assert "no acknowledgments" in finding(analyze(frames, far_end(out[4])), "lost-between")["text"]
+    report = analyze(frames, far_end(out[4], back[4]))
+    assert findings(report) == {"missed-by-tap", "unseen-between"}
 
 
 def test_a_tap_that_misses_packets_is_blamed_for_no_more_than_was_lost(analyze):
@@ -388,7 +417,7 @@ def test_what_the_device_itself_records_at_both_ends_shows_no_loss(verbena, two_
     report = verbena.analyze(workdir / "client.pcap", workdir / "server.pcap")
     assert len(report["hops"]) == 2
     assert not findings(report) & (LOSS - {"timeout"} | {"lost-between"})
-    assert report["totals"]["packets"] <= max(tap["packets"] for tap in report["taps"]) + 2
+    assert report["totals"]["payload_bytes"] == 2 * 20 * 8192
 
 
 def write_long_tap(path, tap, seconds):

@@ -87,7 +87,9 @@ enum inspect_copy inspect_judge_copy(struct inspect_analysis *analysis,
     step->first = !twin && !cnp;
     if (step->first)
         count_original(analysis, path, id);
-    if (!twin)
+    step->shared = analysis->transit && analysis->transit->count > 1;
+    /* What two taps both saw twice was sent twice. */
+    if (!twin || (twin->shared && step->shared && twin->place == step->place))
         return INSPECT_ORIGINAL;
 
     uint64_t apart = UTIL_MAX(step->time, twin->time) - UTIL_MIN(step->time, twin->time);

@@ -32,6 +32,7 @@ struct inspect_step {
     bool copied : 1;
     bool resent : 1;
     bool damaged : 1;
+    bool shared : 1; /* by several taps */
     bool marked : 1; /* by a congested switch */
 };
 

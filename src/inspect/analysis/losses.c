@@ -77,34 +77,42 @@ static void judge_absent(struct inspect_analysis *analysis, struct inspect_flow 
         inspect_add_part(hop->losses, flow, 1, cost);
 }
 
+/* Whether it must have arrived, though no acknowledgment says so. */
+static bool was_not_needed_again(const struct inspect_flow *flow,
+                                 const struct missing_packet *packet, bool long_ago)
+{
+    /* A requester cannot do without a Read's data, but a later ACK stands in for a lost one. */
+    if (packet->is_response)
+        return packet->length && flow->peer && long_ago && packet->coverage == INSPECT_COVERED;
+    return !packet->redundant && !packet->resent && !flow->peer &&
+           (is_tcp(flow) || inspect_flow_is_reliable(flow)) &&
+           flow->last_time > packet->time + INSPECT_STALL_MIN;
+}
+
+static bool is_overdue(const struct inspect_flow *flow, const struct missing_packet *packet)
+{
+    return flow->peer && flow->requests.timers.count && packet->coverage == INSPECT_COVERED &&
+           (flow->peer->responses.started || flow->pairing == INSPECT_BY_HANDSHAKE);
+}
+
 /* For a packet of which nothing more will be learnt. */
 static void judge_finally(struct inspect_analysis *analysis, struct inspect_flow *flow,
                           const struct missing_packet *packet)
 {
-    const struct inspect_flow *peer = flow->peer;
-    bool reliable = is_tcp(flow) || inspect_flow_is_reliable(flow);
-    bool sequenced = is_tcp(flow) || verbena_opcodes[packet->opcode].flags & VERBENA_REQUEST;
     bool long_ago = inspect_elapsed(packet->time, analysis->last_rdma_time) > INSPECT_STALL_MIN;
+    enum inspect_evidence evidence = INSPECT_NO_EVIDENCE;
 
-    if (packet->is_response) {
-        /* A requester cannot do without a Read's data, but a later ACK stands in for a lost one. */
-        if (packet->length && peer && long_ago && packet->coverage == INSPECT_COVERED)
-            judge_arrived(analysis, flow, packet);
-        else
-            judge_absent(analysis, flow, packet, INSPECT_NO_EVIDENCE, 0);
-    } else if (flow->management || !sequenced || packet->redundant || packet->resent) {
-        judge_absent(analysis, flow, packet, INSPECT_NO_EVIDENCE, 0);
-    } else if (!reliable) {
-        judge_absent(analysis, flow, packet, INSPECT_UNACKNOWLEDGED, 0);
-    } else if (peer && !is_tcp(flow) && long_ago && flow->requests.timers.count &&
-               (peer->responses.started || flow->pairing == INSPECT_BY_HANDSHAKE) &&
-               packet->coverage == INSPECT_COVERED) {
-        judge_absent(analysis, flow, packet, INSPECT_RESENT, 0); /* its answer is overdue */
-    } else if (!peer && flow->last_time > packet->time + INSPECT_STALL_MIN) {
-        judge_arrived(analysis, flow, packet); /* or it would have been sent again by now */
-    } else {
-        judge_absent(analysis, flow, packet, INSPECT_NO_EVIDENCE, 0);
+    if (was_not_needed_again(flow, packet, long_ago)) {
+        judge_arrived(analysis, flow, packet);
+        return;
     }
+    if (!packet->redundant && !packet->resent && !is_tcp(flow)) {
+        if (!inspect_flow_is_reliable(flow))
+            evidence = INSPECT_UNACKNOWLEDGED;
+        else if (long_ago && is_overdue(flow, packet))
+            evidence = INSPECT_RESENT;
+    }
+    judge_absent(analysis, flow, packet, evidence, 0);
 }
 
 static void drop(struct inspect_missing *missing, uint32_t first, uint32_t count)
@@ -212,6 +220,8 @@ void inspect_missing_acknowledged(struct inspect_analysis *analysis, struct insp
 
         if (packet->redundant || distance(flow, before, packet->sequence + packet->length) < 0)
             missing->items[kept++] = *packet;
+        else if (packet->resent) /* the acknowledgment may be for an earlier copy */
+            judge_absent(analysis, flow, packet, INSPECT_NO_EVIDENCE, 0);
         else
             judge_arrived(analysis, flow, packet);
     }
@@ -304,6 +314,17 @@ static void note_absences(struct inspect_analysis *analysis, struct inspect_hop 
     hop->lost += id == INSPECT_LOST_BETWEEN ? absences->count : 0;
 }
 
+/* A tap cannot be the later one in both directions, so the order came from what it lacks. */
+static bool is_order_in_doubt(const struct inspect_hop *hop)
+{
+    const struct inspect_path *back = hop->path->reverse;
+
+    for (const struct inspect_hop *other = back->hops; other; other = other->next)
+        if (other != hop && other->from == hop->from && other->to == hop->to && other->packets)
+            return true;
+    return false;
+}
+
 static void judge_hop(struct inspect_analysis *analysis, struct inspect_hop *hop,
                       enum inspect_coverage coverage)
 {
@@ -317,8 +338,10 @@ static void judge_hop(struct inspect_analysis *analysis, struct inspect_hop *hop
                      (coverage == INSPECT_OTHER_FLOWS && hop->bypassed)))
         return;
     for (unsigned evidence = 0; evidence < INSPECT_EVIDENCES; evidence++) {
-        bool lost = evidence == INSPECT_RESENT ||
-                    (!tap->missed && (evidence == INSPECT_UNACKNOWLEDGED || hop->lost));
+        bool lost =
+            evidence == INSPECT_RESENT ||
+            (!tap->missed &&
+             (hop->lost || (evidence == INSPECT_UNACKNOWLEDGED && !is_order_in_doubt(hop))));
 
         if (absences[evidence] && (lost || covered))
             note_absences(analysis, hop, absences[evidence],

@@ -141,7 +141,7 @@ struct inspect_absences {
 };
 
 enum inspect_evidence {
-    INSPECT_RESENT,         /* the transport shows that it did not arrive */
+    INSPECT_RESENT,         /* or overdue: the transport shows that it did not arrive */
     INSPECT_UNACKNOWLEDGED, /* its service has no way to tell */
     INSPECT_NO_EVIDENCE,
     INSPECT_EVIDENCES,

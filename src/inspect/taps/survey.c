@@ -16,6 +16,7 @@ enum {
 
 /* Repeats of a packet that are further apart than this give no one time for it. */
 #define REPEAT_SPREAD (10 * UTIL_MS)
+#define FASTEST_RESEND (10 * UTIL_US)
 
 /* One tap in one file. */
 struct point {
@@ -347,6 +348,19 @@ static bool make_taps(struct survey *survey, struct inspect_problem *problem)
                                INSPECT_TAPS_MAX);
 }
 
+/* Under heavy loss most packets are resent soon too, so there must be more to show for it. */
+static bool is_doubled(const struct inspect_sample *first, const struct inspect_sample *end)
+{
+    const struct inspect_sample *second = first + 1, *after = second;
+
+    while (after < end && after->owner == first->owner && after->key == first->key)
+        after++;
+    if ((after - first) % 2 || second->ip_id != first->ip_id)
+        return false;
+    return second->time - first->time <=
+           (second->hop_limit != first->hop_limit ? INSPECT_DOUBLING_TIME : FASTEST_RESEND);
+}
+
 /* Finds where three quarters of a tap's packets from one host to another come twice. */
 static void find_doubling(struct survey *survey)
 {
@@ -370,9 +384,7 @@ static void find_doubling(struct survey *survey)
         if (!tally)
             inspect_put(&tallies, key, tally = inspect_new(sizeof(*tally)));
         tally->packets++;
-        tally->doubled += at + 1 < end && at[1].owner == at->owner && at[1].key == at->key &&
-                          at[1].ip_id == at->ip_id &&
-                          at[1].time - at->time <= INSPECT_DOUBLING_TIME;
+        tally->doubled += is_doubled(at, end);
     }
     util_table_for_each (slot, &tallies) {
         struct tally *tally = slot->value;
