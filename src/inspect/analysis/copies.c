@@ -31,7 +31,7 @@ static void describe(const struct inspect_event *event, struct inspect_step *ste
                      (uint64_t)frame->tunnel << 32;
 
     step->content = (uint32_t)inspect_mix((uint64_t)checksum << 32 | step->length,
-                                          (uint32_t)id << 16 | step->opcode << 8 | step->detail);
+                                          (uint64_t)id << 32 | step->opcode << 16 | step->detail);
     step->place = (uint8_t)inspect_mix(place, frame->tunnel_id);
 }
 

@@ -48,21 +48,21 @@ static inline char *inspect_put_text(char *at, const char *text)
 #define INSPECT_EIGHT_DIGITS 100000000
 #define INSPECT_EACH_BYTE(byte) (UINT64_C(0x0101010101010101) * (byte))
 
-/* The eight decimal digits, one a byte, the first in the lowest. Each step halves all lanes. */
+/* The eight decimal digits as characters, the first in the lowest byte. */
 static inline uint64_t inspect_spread_digits(uint32_t value)
 {
-    uint64_t fours = value / 10000 | (uint64_t)(value % 10000) << 32;
-    uint64_t hundreds = fours * 10486 >> 20 & UINT64_C(0x0000007f0000007f);
-    uint64_t twos = hundreds | (fours - 100 * hundreds) << 16;
-    uint64_t tens = twos * 103 >> 10 & UINT64_C(0x000f000f000f000f);
+    extern const char inspect_four_digits[40001];
+    uint32_t high, low;
 
-    return tens | (twos - 10 * tens) << 8;
+    memcpy(&high, inspect_four_digits + (size_t)(value / 10000) * 4, sizeof(high));
+    memcpy(&low, inspect_four_digits + (size_t)(value % 10000) * 4, sizeof(low));
+    return le32toh(high) | (uint64_t)le32toh(low) << 32;
 }
 
-/* The last `width` of eight spread digits. */
+/* The last `width` of eight such characters. */
 static inline char *inspect_put_spread(char *at, uint64_t digits, unsigned width)
 {
-    digits = htole64((digits + INSPECT_EACH_BYTE('0')) >> 8 * (8 - width));
+    digits = htole64(digits >> 8 * (8 - width));
     memcpy(at, &digits, sizeof(digits));
     return at + width;
 }
@@ -89,13 +89,10 @@ static inline char *inspect_put_number(char *at, uint64_t value)
     if (value >= INSPECT_EIGHT_DIGITS)
         return inspect_put_long_number(at, value);
 
-    /* The width does not come from the digits, so that the next field need not wait for them. */
-    static const uint32_t powers[] = {1,      10,      100,      1000,     10000,
-                                      100000, 1000000, 10000000, 100000000};
-    unsigned width = (32 - (unsigned)__builtin_clz((uint32_t)value)) * 1233 >> 12; /* log10(2) */
+    uint64_t digits = inspect_spread_digits((uint32_t)value);
+    unsigned zeros = (unsigned)__builtin_ctzll(digits ^ INSPECT_EACH_BYTE('0')) / 8;
 
-    return inspect_put_spread(at, inspect_spread_digits((uint32_t)value),
-                              width + (value >= powers[width]));
+    return inspect_put_spread(at, digits, 8 - zeros);
 }
 
 static inline char *inspect_put_nibbles(char *at, uint32_t value, unsigned width)
@@ -108,7 +105,8 @@ static inline char *inspect_put_nibbles(char *at, uint32_t value, unsigned width
 
     uint64_t letters = (digits + INSPECT_EACH_BYTE(6)) >> 4 & INSPECT_EACH_BYTE(1);
 
-    return inspect_put_spread(at, digits + letters * ('a' - '0' - 10), width);
+    return inspect_put_spread(at, digits + INSPECT_EACH_BYTE('0') + letters * ('a' - '0' - 10),
+                              width);
 }
 
 /* "0x" and at least `width` digits, up to 16. */
