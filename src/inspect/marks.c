@@ -5,6 +5,8 @@
 
 /* A live capture has no end, so past this many flows the analysis starts afresh. */
 #define FLOWS_MAX 65536
+/* Packets among which a mirror's second copy is looked for: 10 ms at 100 Gbit/s and MTU 4096. */
+#define HISTORY 32768
 
 struct inspect_marks {
     struct inspect_analysis *analysis;
@@ -21,6 +23,7 @@ static void start_analysis(struct inspect_marks *marks)
 {
     marks->analysis = inspect_analysis_new(false);
     marks->analysis->sequence_only = true;
+    marks->analysis->history->mask = HISTORY - 1;
 }
 
 struct inspect_marks *inspect_marks_new(void)

@@ -12,6 +12,7 @@ struct inspect_analysis *inspect_analysis_new(bool with_pictures)
     analysis->with_pictures = with_pictures;
     analysis->timer_budget = TIMER_BUDGET;
     analysis->history = inspect_new(sizeof(*analysis->history));
+    analysis->history->mask = INSPECT_HISTORY - 1;
     if (with_pictures)
         analysis->timeline = inspect_new(sizeof(*analysis->timeline));
     return analysis;

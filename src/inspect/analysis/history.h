@@ -38,6 +38,7 @@ struct inspect_step {
 
 struct inspect_history {
     uint32_t serial; /* of the latest step */
+    uint32_t mask;   /* one less than the steps in use, a power of two up to INSPECT_HISTORY */
     struct inspect_step steps[INSPECT_HISTORY];
     struct inspect_history_set {
         uint32_t tags[4];
@@ -49,16 +50,16 @@ struct inspect_history {
 static inline struct inspect_step *inspect_history_at(struct inspect_history *history,
                                                       uint32_t serial)
 {
-    struct inspect_step *step = &history->steps[serial % INSPECT_HISTORY];
+    struct inspect_step *step = &history->steps[serial & history->mask];
 
-    return serial && history->serial - serial < INSPECT_HISTORY && step->flow ? step : NULL;
+    return serial && history->serial - serial <= history->mask && step->flow ? step : NULL;
 }
 
 /* The latest step with that key. `earlier` leads to the others. */
 static inline struct inspect_step *inspect_history_find(struct inspect_history *history,
                                                         uint64_t key)
 {
-    const struct inspect_history_set *set = &history->sets[key % UTIL_COUNT(history->sets)];
+    const struct inspect_history_set *set = &history->sets[key & history->mask / 2];
 
     for (size_t way = 0; way < UTIL_COUNT(set->tags); way++)
         if (set->tags[way] == key >> 32)
@@ -69,13 +70,13 @@ static inline struct inspect_step *inspect_history_find(struct inspect_history *
 static inline struct inspect_step *
 inspect_history_add(struct inspect_history *history, uint64_t key, const struct inspect_step *step)
 {
-    struct inspect_history_set *set = &history->sets[key % UTIL_COUNT(history->sets)];
+    struct inspect_history_set *set = &history->sets[key & history->mask / 2];
     uint32_t tag = (uint32_t)(key >> 32), serial = ++history->serial, earlier = 0;
-    struct inspect_step *added = &history->steps[serial % INSPECT_HISTORY];
+    struct inspect_step *added = &history->steps[serial & history->mask];
     size_t way = 0;
 
-    __builtin_prefetch(&history->sets[(key + 8) % UTIL_COUNT(history->sets)], 1);
-    __builtin_prefetch(&history->steps[(serial + 8) % INSPECT_HISTORY], 1);
+    __builtin_prefetch(&history->sets[(key + 8) & history->mask / 2], 1);
+    __builtin_prefetch(&history->steps[(serial + 8) & history->mask], 1);
     /* A set is in order of age: the key's own entry makes room, or else the oldest. */
     while (way + 1 < UTIL_COUNT(set->tags) && set->tags[way] != tag)
         way++;
