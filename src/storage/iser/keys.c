@@ -147,7 +147,6 @@ static const struct key {
                                     ISER_SEGMENT_RDMA},
     [ISER_KEY_UNEXPECTED_PDUS] = {"MaxOutstandingUnexpectedPDUs", DECLARED, 0, UINT32_MAX, 0, 0},
     [ISER_KEY_MAX_AHS] = {"MaxAHSLength", DECLARED, 0, UINT32_MAX, 256, 0},
-
     [ISER_KEY_SOLICITED_ONLY] = {"TaggedBufferForSolicitedDataOnly", DECLARED, YES_OR_NO, 0, 0},
     [ISER_KEY_HELLO] = {"iSERHelloRequired", LEAST, YES_OR_NO, 0, 1},
 };

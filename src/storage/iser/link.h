@@ -161,6 +161,12 @@ struct rdma_event_channel;
 /* A channel that does not block; NULL with errno set, to ENODEV on a host without RDMA. */
 struct rdma_event_channel *iser_rdma_channel(void);
 
+/*
+ * librdmacm reports a device that it cannot open as an address that no device has or reaches.
+ * Returns the errno of the resource that opening one lacks, or `otherwise`.
+ */
+int iser_rdma_device_error(int otherwise);
+
 /* Hands the channel's events to their links. A request that `accepts` allows goes to `accepted`. */
 void iser_rdma_dispatch(struct rdma_event_channel *channel, int poller,
                         bool (*accepts)(void *context),

@@ -443,7 +443,31 @@ static void accept_request(struct rdma *rdma, const struct rdma_conn_param *requ
         link->connected = true;
 }
 
+int iser_rdma_device_error(int otherwise)
+{
+    struct ibv_device **devices = ibv_get_device_list(NULL);
+    struct ibv_context *verbs = devices && *devices ? ibv_open_device(*devices) : NULL;
+    int error =
+        !verbs && (errno == EMFILE || errno == ENFILE || errno == ENOMEM) ? errno : otherwise;
+
+    if (verbs)
+        ibv_close_device(verbs);
+    if (devices)
+        ibv_free_device_list(devices);
+    return error;
+}
+
 /* The active side */
+
+static void resolution_failed(struct iser_link *link, int status)
+{
+    int error = status == -EMFILE || status == -ENFILE || status == -ENOMEM
+                    ? -status
+                    : iser_rdma_device_error(EHOSTUNREACH);
+
+    iser_link_fail(link, error, "cannot connect: %s",
+                   error == EHOSTUNREACH ? "no RDMA device reaches that address" : strerror(error));
+}
 
 static void request_connection(struct rdma *rdma)
 {
@@ -489,7 +513,7 @@ static void handle_event(struct rdma *rdma, enum rdma_cm_event_type type, int st
         break;
     case RDMA_CM_EVENT_ADDR_ERROR:
     case RDMA_CM_EVENT_ROUTE_ERROR:
-        iser_link_fail(link, EHOSTUNREACH, "cannot connect: no RDMA device reaches that address");
+        resolution_failed(link, status);
         break;
     case RDMA_CM_EVENT_UNREACHABLE:
         iser_link_fail(link, EHOSTUNREACH, "cannot connect: no iSER target answers there");

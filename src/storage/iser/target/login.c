@@ -1,6 +1,5 @@
 /* The target's side of a login. */
 #include <stdarg.h>
-
 #include <string.h>
 #include <strings.h>
 

@@ -80,22 +80,6 @@ static uint16_t *port_of(struct sockaddr_storage *address)
     return &((struct sockaddr_in *)address)->sin_port;
 }
 
-/* librdmacm says ENODEV both for an address that no device has and for a device that it cannot
- * open. */
-static int explain_no_device(void)
-{
-    struct ibv_device **devices = ibv_get_device_list(NULL);
-    struct ibv_context *verbs = devices && *devices ? ibv_open_device(*devices) : NULL;
-    int error =
-        !verbs && (errno == EMFILE || errno == ENFILE || errno == ENOMEM) ? -errno : -EADDRNOTAVAIL;
-
-    if (verbs)
-        ibv_close_device(verbs);
-    if (devices)
-        ibv_free_device_list(devices);
-    return error;
-}
-
 /* Both store the port that they got in `address`. */
 
 static int listen_rdma(struct iser_portal *portal, struct sockaddr_storage *address)
@@ -104,7 +88,7 @@ static int listen_rdma(struct iser_portal *portal, struct sockaddr_storage *addr
     if (!portal->events || rdma_create_id(portal->events, &portal->id, NULL, RDMA_PS_TCP))
         return -errno;
     if (rdma_bind_addr(portal->id, (struct sockaddr *)address) || rdma_listen(portal->id, BACKLOG))
-        return errno == ENODEV ? explain_no_device() : -errno;
+        return errno == ENODEV ? -iser_rdma_device_error(EADDRNOTAVAIL) : -errno;
     *port_of(address) = rdma_get_src_port(portal->id);
     return iser_watch_add(portal->target->poller, portal->events->fd, &portal->events_watch);
 }
