@@ -39,6 +39,8 @@ struct end {
     struct piece *pieces;              /* PIECES of them */
     int fd;
     bool inherited; /* it is standard input or output, so closing it would not unlock it */
+    bool in_hole;   /* from the last offset that was looked up, until `known_to` */
+    uint64_t known_to;
 };
 
 struct run {
@@ -48,6 +50,7 @@ struct run {
     bool unmaps; /* the destination takes WRITE SAME with UNMAP, as far as we know */
     uint8_t *memory;
     uint32_t piece;
+    uint64_t offsets[PIECES], next; /* of the pieces in flight, and of the one after them */
 };
 
 static bool fail(struct run *run, const char *format, ...) UTIL_PRINTF(2, 3);
@@ -202,9 +205,14 @@ static uint8_t *bytes_of(const struct run *run, uint64_t index)
     return run->memory + index % PIECES * PIECE_MAX;
 }
 
+static uint64_t offset_of(const struct run *run, uint64_t index)
+{
+    return run->offsets[index % PIECES];
+}
+
 static uint32_t length_of(const struct run *run, uint64_t index)
 {
-    return (uint32_t)UTIL_MIN(run->copy->size - index * run->piece, run->piece);
+    return (uint32_t)UTIL_MIN(run->copy->size - offset_of(run, index), run->piece);
 }
 
 static bool all_zeros(const uint8_t *bytes, uint32_t length)
@@ -243,8 +251,8 @@ static bool start(struct run *run, struct end *end, uint64_t index, uint32_t at,
 
     if (!extent)
         return fail_at(run, end);
-    *extent = (struct extent){extent->command, bytes_of(run, index) + at, index * run->piece + at,
-                              length, unmaps};
+    *extent = (struct extent){extent->command, bytes_of(run, index) + at,
+                              offset_of(run, index) + at, length, unmaps};
     int error = unmaps ? set_unmap(run, extent)
                        : iser_command_set_transfer(extent->command, end->given->lun,
                                                    end == &run->to, end->info.block_size,
@@ -319,7 +327,8 @@ static bool begin_read(struct run *run, uint64_t index)
     if (run->from.given->session)
         return start(run, &run->from, index, 0, length, false);
     for (uint32_t done = 0; done < length;) {
-        ssize_t count = read(run->from.fd, bytes_of(run, index) + done, length - done);
+        ssize_t count = pread(run->from.fd, bytes_of(run, index) + done, length - done,
+                              (off_t)(offset_of(run, index) + done));
 
         if (count < 0)
             return fail_at(run, &run->from);
@@ -353,8 +362,9 @@ static bool write_run(struct run *run, uint64_t index, uint32_t at, uint32_t len
     struct end *to = &run->to;
 
     if (to->given->session)
-        return hole && !run->unmaps ? clear_by_writing(run, bytes, length, index * run->piece + at)
-                                    : start(run, to, index, at, length, hole);
+        return hole && !run->unmaps
+                   ? clear_by_writing(run, bytes, length, offset_of(run, index) + at)
+                   : start(run, to, index, at, length, hole);
     if (hole)
         return lseek(to->fd, length, SEEK_CUR) >= 0 || fail_at(run, to);
     for (uint32_t done = 0; done < length;) {
@@ -378,6 +388,8 @@ static bool begin_write(struct run *run, uint64_t index)
         return false;
     if (!replaces && !to->info.thin)
         return write_run(run, index, 0, length, false);
+    if (replaces && lseek(to->fd, (off_t)offset_of(run, index), SEEK_SET) < 0)
+        return fail_at(run, to);
     for (uint32_t at = 0, count; at < length; at += count) {
         count = run_length(bytes_of(run, index) + at, length - at, granule_of(to), &zeros);
         if (!write_run(run, index, at, count, zeros))
@@ -386,30 +398,98 @@ static bool begin_write(struct run *run, uint64_t index)
     return true;
 }
 
+/* Skipping holes */
+
+static bool map_lun(struct run *run, struct end *end, uint64_t offset)
+{
+    uint64_t lba = offset / end->info.block_size, blocks;
+
+    if (iser_lba_status(end->given->session, end->given->lun, lba, &end->in_hole, &blocks))
+        return fail_at(run, end);
+    end->known_to = offset + UTIL_MIN(blocks, end->info.size / end->info.block_size - lba) *
+                                 end->info.block_size;
+    return true;
+}
+
+static void map_source_file(struct end *end, off_t offset)
+{
+    off_t next = lseek(end->fd, offset, SEEK_DATA);
+
+    if (next < 0 && errno == ENXIO)
+        next = lseek(end->fd, 0, SEEK_END);
+    end->in_hole = next > offset;
+    if (next == offset)
+        next = lseek(end->fd, offset, SEEK_HOLE);
+    end->known_to = next > offset ? (uint64_t)next : UINT64_MAX;
+}
+
+/* Lowers `*limit` to where this end stops being a hole, which may be `offset` itself. */
+static bool limit_to_hole(struct run *run, struct end *end, uint64_t offset, uint64_t *limit)
+{
+    if (offset >= end->known_to) {
+        if (end->info.unmapped_reads_zeros) {
+            if (!map_lun(run, end, offset))
+                return false;
+        } else if (end == &run->from && !end->given->session) {
+            map_source_file(end, (off_t)offset);
+        } else {
+            end->in_hole = end == &run->to && *run->replacement.temporary;
+            end->known_to = UINT64_MAX;
+        }
+    }
+    *limit = UTIL_MIN(*limit, end->in_hole ? end->known_to : offset);
+    return true;
+}
+
+/* Moves `next` past the pieces that are holes at both ends. */
+static bool skip_holes(struct run *run)
+{
+    uint64_t limit = run->copy->size;
+
+    if (!limit_to_hole(run, &run->from, run->next, &limit) ||
+        (limit > run->next && !limit_to_hole(run, &run->to, run->next, &limit)))
+        return false;
+    run->next = limit == run->copy->size ? limit : limit - limit % run->piece;
+    return true;
+}
+
+/* The whole copy */
+
+/* Begins to read a piece and counts it in `*reading`, unless there are holes to skip first. */
+static bool take_next(struct run *run, uint64_t *reading)
+{
+    uint64_t offset = run->next;
+
+    if (!skip_holes(run))
+        return false;
+    if (run->next > offset)
+        return true;
+    run->offsets[*reading % PIECES] = offset;
+    run->next += length_of(run, *reading);
+    return begin_read(run, (*reading)++);
+}
+
 /* Pieces go through four steps, in order. Writes keep as many buffers as they can use. */
 static bool move_pieces(struct run *run)
 {
     struct iser_copy *copy = run->copy;
-    uint64_t count = (copy->size + run->piece - 1) / run->piece, reading = 0, writing = 0, done = 0;
+    uint64_t reading = 0, writing = 0, done = 0;
     unsigned writes = !copy->to.session ? 1 : copy->from.session ? PIECES / 2 : PIECES;
 
-    while (done < count) {
-        bool good;
+    while (done < reading || run->next < copy->size) {
+        bool good, may_read = run->next < copy->size && reading - done < PIECES;
 
-        if (writing < reading && writing - done < writes &&
-            (!copy->from.session || reading == count || reading - done == PIECES)) {
+        if (writing < reading && writing - done < writes && (!copy->from.session || !may_read)) {
             good = finish(run, &run->from, writing) && begin_write(run, writing);
             writing++;
-        } else if (reading < count && reading - done < PIECES) {
-            good = begin_read(run, reading++);
         } else {
-            good = finish(run, &run->to, done++);
-            if (good && copy->progress &&
-                !copy->progress(copy->context, UTIL_MIN(done * run->piece, copy->size), copy->size))
-                good = fail(run, "interrupted");
+            good = may_read ? take_next(run, &reading) : finish(run, &run->to, done++);
         }
         if (!good)
             return false;
+        uint64_t copied = done < reading ? offset_of(run, done) : run->next;
+        if (copy->progress && !copy->progress(copy->context, copied, copy->size))
+            return fail(run, "interrupted");
     }
     return true;
 }

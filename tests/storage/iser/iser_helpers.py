@@ -28,6 +28,15 @@ def make_file(folder, name, content=b"", size=None):
     return path
 
 
+def make_slow_file(folder, name, size=16 << 30):
+    """Takes little space, but a copy must read all of it: the last byte of each MiB is data."""
+    path = make_file(folder, name, size=size)
+    with path.open("r+b") as file:
+        for end in range(MIB, size + 1, MIB):
+            os.pwrite(file.fileno(), b"x", end - 1)
+    return path
+
+
 def tcp_socket(host):
     made = (host.open_socket(socket.AF_INET, socket.SOCK_STREAM) if host.namespace
             else socket.socket())
@@ -63,7 +72,7 @@ class Target:
         return Raw(made)
 
 
-def start_tgt(host, device, image):
+def start_tgt(host, device, image, thin=False):
     """Serves the image as LUN 1 over iSER, and returns its URL. The host must be a namespace."""
     need("tgtd")
     host.need_namespace()
@@ -79,6 +88,8 @@ def start_tgt(host, device, image):
                "tgtd")
     admin(f"-m target -o new -t 1 -T {IQN}")
     admin(f"-m logicalunit -o new -t 1 -l 1 -b {image}")
+    if thin:
+        admin("-m logicalunit -o update -t 1 -l 1 --params thin_provisioning=1")
     admin("-m target -o bind -t 1 -I ALL")
     admin("-m target -o bind -t 1 -Q iqn.2026-12.invalid.verbena:initiator")
     return f"iser://{host.address}:3260/{IQN}/1"

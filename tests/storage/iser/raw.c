@@ -1,11 +1,13 @@
 /*
  * Sends messages, given in hexadecimal, on an RDMA connection: iser_raw HOST PORT MESSAGE...
  * After each it prints the answer; or "closed", and ends. A message after '+' expects no answer.
- * One after 'w' gets the Write STag of 512 bytes of A and 512 of B.
+ * One after 'w' gets the Write STag of 512 bytes of A and 512 of B. So does one after 's', and the
+ * program stops itself before and after it sends that.
  */
 #include <endian.h>
 #include <poll.h>
 #include <rdma/rdma_verbs.h>
+#include <signal.h>
 #include <stdbool.h>
 #include <stdio.h>
 #include <stdlib.h>
@@ -21,6 +23,12 @@ static void check(bool good, const char *what)
         return;
     perror(what);
     exit(1);
+}
+
+static void stop(const char *when)
+{
+    fprintf(stderr, "stopping %s\n", when);
+    raise(SIGSTOP);
 }
 
 static bool await_answer(struct rdma_cm_id *id, struct ibv_wc *wc)
@@ -58,18 +66,23 @@ int main(int argc, char **argv)
     struct ibv_mr *readable = rdma_reg_read(id, exposed, sizeof(exposed));
     check(readable, "rdma_reg_read");
     for (int i = 3; i < argc; i++) {
-        const char *digits = argv[i] + (argv[i][0] == '+' || argv[i][0] == 'w');
+        bool stops = argv[i][0] == 's', tagged = stops || argv[i][0] == 'w';
+        const char *digits = argv[i] + (argv[i][0] == '+' || tagged);
         size_t length = strnlen(digits, 2 * SIZE) / 2;
 
         for (size_t j = 0; j < length; j++)
             memory[0][j] =
                 (uint8_t)strtoul((char[]){digits[2 * j], digits[2 * j + 1], 0}, NULL, 16);
-        if (argv[i][0] == 'w') {
+        if (tagged) {
             memcpy(memory[0] + 4, &(uint32_t){htobe32(readable->rkey)}, 4);
             memcpy(memory[0] + 8, &(uint64_t){htobe64((uintptr_t)exposed)}, 8);
         }
+        if (stops)
+            stop("before");
         check(!rdma_post_send(id, NULL, memory[0], length, region, 0), "rdma_post_send");
         check(rdma_get_send_comp(id, &wc) == 1, "rdma_get_send_comp");
+        if (stops)
+            stop("after");
         if (argv[i][0] == '+')
             continue;
         if (wc.status != IBV_WC_SUCCESS || !await_answer(id, &wc)) {

@@ -9,7 +9,7 @@ import pytest
 
 from harness import wait_until
 from iser_helpers import (INITIATOR, IQN, MIB, Raw, Target, cdb10, control, login_pdu, make_file,
-                          noise, pdu, talk, tcp_socket)
+                          make_slow_file, noise, pdu, talk, tcp_socket)
 
 DEVICES = {"tcp": None, "roce": "--transport roce", "iwarp": "--transport iwarp"}
 
@@ -148,7 +148,7 @@ def test_chap_in_both_directions(lo_host, workdir, device):
     pytest.param("target", signal.SIGSTOP, "did not answer within 5 s", marks=pytest.mark.slow),
     ("copy", signal.SIGINT, "interrupted")], ids=["killed", "stopped", "interrupted"])
 def test_a_broken_copy_leaves_the_old_file(lo_host, workdir, device, victim, number, words):
-    target = Target(lo_host, device, images=[make_file(workdir, "huge.img", size=1 << 40)])
+    target = Target(lo_host, device, images=[make_slow_file(workdir, "huge.img")])
     kept = make_file(workdir, "kept", b"precious")
     timeout = 5 if number == signal.SIGSTOP else 60
     copy = lo_host.start(target.wrap(f"verbena iser copy --timeout {timeout} {target.url} kept"))
@@ -159,7 +159,7 @@ def test_a_broken_copy_leaves_the_old_file(lo_host, workdir, device, victim, num
 
 
 def test_a_failed_verb_or_completion_is_named(lo_host, workdir):
-    target = Target(lo_host, "--wire", images=[make_file(workdir, "huge.img", size=1 << 40)])
+    target = Target(lo_host, "--wire", images=[make_slow_file(workdir, "a.img", 64 * MIB)])
     kept = make_file(workdir, "kept", b"precious")
     command = f"verbena iser copy --timeout 100 {target.url} kept"
     failed = lo_host.run(lo_host.rdma(command, "--fault fail=ibv_post_send:12"), status=1)

@@ -42,8 +42,11 @@ class Scripted:
                    0x9e: struct.pack(">QIxxB", MIB // 512 - 1, 512, 0xc0)}
         if request.opcode == 0x46:
             self.send(0x26, 0x80, request.itt)
-        elif cdb[0] in replies:
-            self.send(0x25, 0x81, request.itt, bytes(replies[cdb[0]]).ljust(32, b"\0"))
+        elif cdb[0] in replies and cdb[:2] != b"\x9e\x12":  # nor GET LBA STATUS
+            data = bytes(replies[cdb[0]]).ljust(32, b"\0")
+            for at in range(0, len(data), 65536):
+                self.send(0x25, 0x81 if at + 65536 >= len(data) else 0, request.itt,
+                          data[at:at + 65536], tail=struct.pack(">II", at // 65536, at))
         elif cdb[0] in (0x2a, 0x35):
             self.disk[start:start + length] = request.data
             self.written += length
@@ -128,6 +131,25 @@ def test_without_write_same_only_blocks_that_hold_data_are_zeroed(lo_host):
     target.disk[8192:8195] = b"old"
     target.serve()
     assert target.disk[:len(data)] == data and target.written == 8192
+
+
+@pytest.mark.parametrize("descriptor", [None, (0, 2048, 0), (0, 2048, 3), (2048, 8, 1), (0, 0, 1)],
+                         ids=["refused", "mapped", "unknown", "other blocks", "no blocks"])
+def test_blocks_are_read_unless_they_are_plainly_deallocated(lo_host, descriptor):
+    target = Scripted(lo_host, "copy", "URL", "out")
+    target.disk[:] = noise(MIB)
+
+    def lba_status(request, opcode):
+        if (opcode, request.header[33]) != (0x9e, 0x12):
+            return False
+        if descriptor:
+            target.send(0x25, 0x81, request.itt, struct.pack(">I4xQIB3x", 20, *descriptor))
+        else:
+            target.fail(request, ILLEGAL)
+        return True
+
+    target.serve(lba_status)
+    assert (lo_host.dir / "out").read_bytes() == target.disk
 
 
 @pytest.mark.parametrize("action, rights", [("read", "3"), ("write", "4")])

@@ -1,5 +1,6 @@
 """Against initiators and targets that others wrote: libiscsi, QEMU, tgt and Linux."""
 
+import os
 import re
 import signal
 import tempfile
@@ -107,6 +108,17 @@ def test_our_initiator_works_with_tgt(build, two_hosts, workdir, device):
     assert url in client.run(client.rdma(["verbena", "iser", "ls", url[:-2]], device)).stdout
     data = verified_io(build, client, device, url)
     assert image.read_bytes().startswith(data)
+
+
+def test_a_copy_skips_the_holes_of_tgt(two_hosts, workdir):
+    """The hole is longer than the 2^32 blocks that an extent can state."""
+    image = make_file(workdir, "thin.img", b"near", 3 << 40)
+    with image.open("r+b") as file:
+        os.pwrite(file.fileno(), b"far", 5 << 39)
+    url = start_tgt(two_hosts[0], "--transport iwarp", image, thin=True)
+    two_hosts[1].run(["verbena", "iser", "copy", "--transport", "iwarp", url, "back"])
+    with (workdir / "back").open("rb") as back:
+        assert [os.pread(back.fileno(), 4, at) for at in (0, 5 << 39)] == [b"near", b"far\0"]
 
 
 # The kernel, in the lab

@@ -267,6 +267,34 @@ def test_the_start_of_a_write_stag_is_never_guessed(build, lo_host, keys, answer
     assert target.image.read_bytes()[512:1024] == stored * 512
 
 
+def test_a_reset_does_not_wait_for_another_initiators_rdma_read(build, lo_host):
+    def await_stop(process):
+        tasks = Path(f"/proc/{process.pid}/task")
+        wait_until(lambda: all("State:\tT" in status.read_text()
+                               for status in tasks.glob("*/status")), "it to stop")
+
+    target = Target(lo_host, "--transport iwarp")
+    stalled = lo_host.start(target.wrap([
+        build.program("iser_raw"), lo_host.address, target.port,
+        control(login_pdu(RDMAExtensions="Yes")), control(TEST_UNIT_READY),
+        "s" + control(pdu(0x01, 0xa1, 1, 1024, 1, cdb10(WRITE, 0, 2)), write_stag=1)]))
+    # The target gets the write only when its initiator can no longer answer the RDMA Read.
+    stalled.wait_for("stopping before")
+    await_stop(stalled)
+    target.process.signal(signal.SIGSTOP)
+    await_stop(target.process)
+    stalled.signal(signal.SIGCONT)
+    stalled.wait_for("stopping after")
+    await_stop(stalled)
+    target.process.signal(signal.SIGCONT)
+
+    reset, = talk(target, control(pdu(0x42, 0x85, 7, NO_TAG)))  # LOGICAL UNIT RESET
+    assert reset[28:31] == b"\x22\x80\0"
+    stalled.signal(signal.SIGCONT)
+    assert bytes.fromhex(stalled.wait().stdout.split()[2])[31] == 0x40  # TASK ABORTED
+    assert target.image.read_bytes()[:1024] == bytes(1024)
+
+
 def test_more_signals_do_not_skip_the_last_flush(target):
     with target.connect() as raw:
         raw.login()

@@ -1,6 +1,7 @@
 """Locks, access and space: what serve and copy must not lose, leak or waste."""
 
 import os
+import signal
 import stat
 import struct
 from pathlib import Path
@@ -8,7 +9,7 @@ from pathlib import Path
 import pytest
 
 from harness import need, wait_until
-from iser_helpers import IQN, MIB, Target, make_file, noise
+from iser_helpers import IQN, MIB, Target, make_file, make_slow_file, noise
 
 ACL = "system.posix_acl_access"
 NOBODY, OTHER = 65534, 54321
@@ -20,10 +21,11 @@ def serve(image):
 
 
 def test_a_copy_locks_its_destination_until_it_ends(lo_host, workdir):
-    target = Target(lo_host, images=[make_file(workdir, "huge.img", size=1 << 40)])
+    target = Target(lo_host, images=[make_slow_file(workdir, "huge.img")])
     make_file(workdir, "b.img", size=MIB)
-    lo_host.start(["verbena", "iser", "copy", target.url, "b.img"])
+    copy = lo_host.start(["verbena", "iser", "copy", target.url, "b.img"])
     wait_until(lambda: list(workdir.glob(".verbena-*")), "the copy to begin")
+    copy.signal(signal.SIGSTOP)
     assert stat.S_IMODE(next(workdir.glob(".verbena-*")).stat().st_mode) == 0o600
     assert "locked" in lo_host.run(serve("b.img"), status=1).stderr
     assert "locked" in target.client("copy", target.url, "b.img", status=1).stderr
@@ -32,16 +34,17 @@ def test_a_copy_locks_its_destination_until_it_ends(lo_host, workdir):
 def test_a_copy_locks_its_source_until_it_ends(lo_host, workdir):
     target = Target(lo_host, images=[make_file(workdir, "huge.img", noise(4096), 1 << 40)])
     assert "locked" in target.client("copy", "huge.img", target.url, status=1).stderr
-    make_file(workdir, "source", size=1 << 40)
-    lo_host.start(["verbena", "iser", "copy", "source", target.url])
+    make_slow_file(workdir, "source")
+    copy = lo_host.start(["verbena", "iser", "copy", "source", target.url])
     with target.image.open("rb", buffering=0) as image:
         wait_until(lambda: not any(os.pread(image.fileno(), 4096, 0)), "the copy to begin")
+    copy.signal(signal.SIGSTOP)
     assert "locked" in lo_host.run(serve("source"), status=1).stderr
     lo_host.start(serve("source --read-only")).wait_for("listening")
 
 
 def test_a_copy_keeps_a_file_that_appears_meanwhile(lo_host, workdir):
-    target = Target(lo_host, images=[make_file(workdir, "large.img", size=1 << 30)])
+    target = Target(lo_host, images=[make_slow_file(workdir, "large.img", 1 << 30)])
     copy = lo_host.start(["verbena", "iser", "copy", target.url, "new"])
     wait_until(lambda: list(workdir.glob(".verbena-*")), "the copy to begin")
     made = make_file(workdir, "new", b"precious")
@@ -73,6 +76,44 @@ def test_zeros_stay_holes_in_both_directions(lo_host, workdir):
         assert path.stat().st_blocks * 512 < MIB // 4
 
 
+@pytest.mark.parametrize("block_size", [512, 4096])
+def test_holes_at_both_ends_are_not_read(lo_host, workdir, block_size):
+    """To read 8 TiB would take an hour."""
+    size = 8 << 40
+    data = {0: b"first", 3 * MIB - 2: b"across", 5 << 40: noise(5 * MIB), size - 9 * MIB: b"last"}
+    stale = {2 * MIB: b"old", 7 * MIB + 1: noise(2 * MIB, 2), 6 << 40: b"old", size - 200: b"old"}
+
+    def sparse(name, length, pieces):
+        with make_file(workdir, name, size=length).open("r+b") as file:
+            for offset, piece in pieces.items():
+                os.pwrite(file.fileno(), piece, offset)
+        return workdir / name
+
+    first, second = (Target(lo_host, "--transport roce", f"--block-size {block_size}",
+                            [sparse(name, size, stale)]) for name in "ab")
+    first.client("copy", sparse("source", size - 100, data), first.url)
+    first.client("copy", first.url, second.url)
+    first.client("copy", second.url, "back")
+    for path in (first.image, second.image, workdir / "back"):
+        assert path.stat().st_size == size and path.stat().st_blocks * 512 < 6 * MIB
+        with path.open("rb") as file:
+            for offset, piece in {**{at: bytes(len(old)) for at, old in stale.items()},
+                                  **data}.items():
+                assert os.pread(file.fileno(), len(piece), offset) == piece
+
+
+@pytest.mark.parametrize("transport", ["roce", "iwarp"])
+def test_a_login_without_descriptors_names_the_limit(lo_host, transport):
+    target = Target(lo_host, f"--transport {transport}")
+    for limit in range(8, 64):
+        result = lo_host.run(["prlimit", f"--nofile={limit}", *target.wrap(
+            ["verbena", "iser", "info", target.url])], status=None)
+        if not result.returncode:
+            break
+        assert "Too many open files" in result.stderr, limit
+    assert not result.returncode
+
+
 def test_no_output_replaces_an_input(lo_host, workdir):
     target = Target(lo_host)
     kept = make_file(workdir, "kept", b"precious")
@@ -99,7 +140,7 @@ def test_limits_give_errors_and_no_signal(lo_host, workdir):
 
 
 def test_secrets_stay_out_of_ps_and_messages(lo_host, workdir):
-    target = Target(lo_host, images=[make_file(workdir, "huge.img", size=1 << 40)])
+    target = Target(lo_host, images=[make_slow_file(workdir, "huge.img")])
     url = target.url.replace("//", "//me%hidden@")
     copy = lo_host.start(f"verbena iser copy {url} out")
     wait_until(lambda: list(workdir.glob(".verbena-*")), "the copy to begin")

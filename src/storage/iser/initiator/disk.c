@@ -165,6 +165,29 @@ int verbena_iser_lun_info(struct verbena_iser_session *session, uint32_t lun,
     return 0;
 }
 
+int iser_lba_status(struct verbena_iser_session *session, uint32_t lun, uint64_t lba,
+                    bool *deallocated, uint64_t *blocks)
+{
+    enum {
+        LENGTH = 24, /* the header and one descriptor */
+        DEALLOCATED = 1
+    };
+    uint8_t cdb[SCSI_CDB_MAX] = {SCSI_SERVICE_IN_16, SCSI_GET_LBA_STATUS, [13] = LENGTH};
+    struct reply reply;
+
+    iser_command_init(&reply.command, session);
+    wire_put64(cdb + 2, lba);
+    int error = ask(&reply.command, lun, cdb, reply.data, LENGTH);
+    uint64_t first = wire_get64(reply.data + 8), count = wire_get32(reply.data + 16);
+    bool usable = !error && wire_get32(reply.data) >= LENGTH - 4 && reply.command.residual <= 0 &&
+                  first <= lba && lba - first < count;
+
+    *deallocated = usable && (reply.data[20] & 0x0f) == DEALLOCATED;
+    /* tgt cuts the count to 32 bits, so it may say 0 here and something useful further on. */
+    *blocks = usable ? count - (lba - first) : error ? UINT64_MAX : 1;
+    return error == -EREMOTEIO ? 0 : error;
+}
+
 /* Reading and writing */
 
 void iser_geometry_forget(struct verbena_iser_session *session)

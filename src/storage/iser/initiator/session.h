@@ -193,6 +193,13 @@ int iser_command_set_transfer(struct verbena_iser_command *command, uint32_t lun
 /* Fails unless the command has moved all of its data. */
 int iser_command_check_whole(struct verbena_iser_command *command);
 
+/*
+ * GET LBA STATUS: `*blocks` from `lba` on are all deallocated, or are all to be taken as mapped.
+ * If the target refuses the command, that is UINT64_MAX mapped blocks.
+ */
+int iser_lba_status(struct verbena_iser_session *session, uint32_t lun, uint64_t lba,
+                    bool *deallocated, uint64_t *blocks);
+
 /* The longest transfer to ask of that LUN. */
 uint32_t iser_transfer_size(const struct verbena_iser_lun_info *info);
 void iser_geometry_forget(struct verbena_iser_session *session);
