@@ -160,7 +160,7 @@ class Verdict:
             for (number, rail), one in ports.items():
                 sysfs = folder / f"{reading}/gpu{number}"
                 (sysfs / "class").mkdir(parents=True, exist_ok=True)
-                if not one.get("gone"):
+                if not at(one.get("gone"), reading):
                     write_port(sysfs, rail, one, reading)
             (folder / str(reading)).chmod(0o777)
         command = shlex.join([str(build.program("judge_hosts")), str(SECONDS), *hosts])

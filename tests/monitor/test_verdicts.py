@@ -245,6 +245,14 @@ def test_bonds_priorities_and_wraps_in_the_metrics(verdict):
     assert later("a wrap in a sum", "sequence_errors_total") == [2**32 - 1000 + 5000 * SECONDS + 70]
 
 
+def test_an_adapter_that_vanishes_needs_no_peers(lo_host, build):
+    ports = cluster(hosts=1)
+    ports[1, 1]["gone"] = (False, True)
+    suspect, = Verdict(lo_host, build, ports).view["suspects"]
+    assert (suspect["host"], suspect["device"]) == ("gpu1", "mlx5_1")
+    assert "adapter missing" in suspect["reason"]
+
+
 def test_what_was_not_seen_is_said(lo_host, build, verdict):
     assert verdict("healthy").view["not_seen"] == [
         "the switches' ports, as no counters came by sFlow"]

@@ -1,4 +1,4 @@
-/* Finds the hosts that lack an adapter which the hosts of their kind have. */
+/* Finds the hosts that lack an adapter which they had, or which the hosts of their kind have. */
 #include <stdlib.h>
 #include <string.h>
 
@@ -131,6 +131,11 @@ void monitor_judge_inventory(struct monitor_judge *judge)
         if (kind && kind->fuller)
             accuse(judge, host, kind->fuller);
     }
+    monitor_each (struct monitor_port, port, &snapshot->vanished)
+        if (!*port->row.host->problem)
+            monitor_accuse_of_lacking(
+                judge, port->row.host, port, 89,
+                monitor_format("adapter missing: an earlier reading had %s", port->device));
     util_table_clear(&inventory.by_signature);
     util_table_clear(&inventory.by_host);
     free(inventory.kinds);

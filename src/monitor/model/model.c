@@ -176,7 +176,8 @@ void monitor_snapshot_free(struct monitor_snapshot *snapshot)
     struct monitor_rows *all[] = {&snapshot->hosts,     &snapshot->ports,    &snapshot->processes,
                                   &snapshot->qps,       &snapshot->flows,    &snapshot->pairs,
                                   &snapshot->endpoints, &snapshot->commands, &snapshot->operations,
-                                  &snapshot->agents,    &snapshot->drops,    &snapshot->suspects};
+                                  &snapshot->agents,    &snapshot->drops,    &snapshot->suspects,
+                                  &snapshot->vanished};
 
     monitor_each (struct monitor_port, port, &snapshot->ports)
         free(port->driver_counters);
@@ -398,9 +399,28 @@ static void rate_switch_port(struct monitor_port *port, const struct monitor_por
         memcpy(port->row.rate, earlier->row.rate, sizeof(port->row.rate));
 }
 
+static void note_vanished(struct monitor_snapshot *now, const struct monitor_rows *earlier)
+{
+    monitor_each (struct monitor_port, port, earlier) {
+        /* Virtual functions, which have no PCIe lanes, come and go with containers. */
+        if (isnan(port->fact[MONITOR_PCIE_LANES]) || monitor_row_find(&now->ports, port->row.key))
+            continue;
+        struct monitor_host *host = monitor_row_find(&now->hosts, port->row.host->row.key);
+        if (!host)
+            continue;
+        struct monitor_port *gone =
+            monitor_row_get(&now->vanished, port->row.key, host, sizeof(*gone));
+        MONITOR_SET(gone->device, port->device);
+        gone->number = port->number;
+        gone->fact[MONITOR_PCIE_LANES] = port->fact[MONITOR_PCIE_LANES];
+    }
+}
+
 void monitor_compute_rates(struct monitor_snapshot *now, const struct monitor_snapshot *before)
 {
     now->seconds = fmax(now->time - before->time, 1e-3);
+    note_vanished(now, &before->ports);
+    note_vanished(now, &before->vanished);
     rate_rows(&now->ports, &before->ports, before);
     rate_rows(&now->flows, &before->flows, before);
     rate_rows(&now->drops, &before->drops, before);

@@ -248,8 +248,9 @@ struct monitor_group {
 struct monitor_snapshot {
     struct monitor_rows hosts, ports, processes, qps, endpoints;
     struct monitor_rows flows, pairs, commands, operations, agents, drops, suspects;
-    double time;    /* Unix time */
-    double seconds; /* what the rates cover; 0 without rates */
+    struct monitor_rows vanished; /* adapters' ports that an earlier snapshot had, by name alone */
+    double time;                  /* Unix time */
+    double seconds;               /* what the rates cover; 0 without rates */
     unsigned unread_processes;
     char note[256];               /* why a reading failed, or what the user should change */
     char *unseen[MONITOR_UNSEEN]; /* what the verdict does not cover */
@@ -341,7 +342,7 @@ const char *monitor_port_label(const struct monitor_port *port, char *out, size_
 /* The largest RDMA MTU that fits an Ethernet interface's MTU; NAN if that is unknown. */
 double monitor_roce_mtu(double interface_mtu);
 
-/* Fills in the rates. A counter that was reset or is stuck has none. */
+/* Fills in the rates, and what has vanished. A counter that was reset or is stuck has no rate. */
 void monitor_compute_rates(struct monitor_snapshot *now, const struct monitor_snapshot *before);
 
 /* The same for processes and QPs alone. */

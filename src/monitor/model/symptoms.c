@@ -253,6 +253,8 @@ static char *describe(const struct inquiry *inquiry, const struct monitor_port *
                                term->name, each);
         separator = ",";
     }
+    if (symptom->measure == TIME && port->fact[MONITOR_BOND_LEGS_UP] > 1)
+        length += snprintf(text + length, sizeof(text) - length, ", as the mean of its legs");
     if (symptom->bad_share && packets > 0)
         length += snprintf(text + length, sizeof(text) - length, " in %s packets%s",
                            monitor_quantity(packets, "").text, inquiry->past ? " so far" : "/s");
