@@ -11,6 +11,7 @@
 #include <sys/stat.h>
 #include <unistd.h>
 
+#include "storage/iser/holes.h"
 #include "storage/iser/initiator/session.h"
 #include "storage/iser/replace.h"
 #include "storage/scsi/lock.h"
@@ -39,8 +40,7 @@ struct end {
     struct piece *pieces;              /* PIECES of them */
     int fd;
     bool inherited; /* it is standard input or output, so closing it would not unlock it */
-    bool in_hole;   /* from the last offset that was looked up, until `known_to` */
-    uint64_t known_to;
+    struct iser_span span;
 };
 
 struct run {
@@ -400,44 +400,20 @@ static bool begin_write(struct run *run, uint64_t index)
 
 /* Skipping holes */
 
-static bool map_lun(struct run *run, struct end *end, uint64_t offset)
-{
-    uint64_t lba = offset / end->info.block_size, blocks;
-
-    if (iser_lba_status(end->given->session, end->given->lun, lba, &end->in_hole, &blocks))
-        return fail_at(run, end);
-    end->known_to = offset + UTIL_MIN(blocks, end->info.size / end->info.block_size - lba) *
-                                 end->info.block_size;
-    return true;
-}
-
-static void map_source_file(struct end *end, off_t offset)
-{
-    off_t next = lseek(end->fd, offset, SEEK_DATA);
-
-    if (next < 0 && errno == ENXIO)
-        next = lseek(end->fd, 0, SEEK_END);
-    end->in_hole = next > offset;
-    if (next == offset)
-        next = lseek(end->fd, offset, SEEK_HOLE);
-    end->known_to = next > offset ? (uint64_t)next : UINT64_MAX;
-}
-
 /* Lowers `*limit` to where this end stops being a hole, which may be `offset` itself. */
 static bool limit_to_hole(struct run *run, struct end *end, uint64_t offset, uint64_t *limit)
 {
-    if (offset >= end->known_to) {
-        if (end->info.unmapped_reads_zeros) {
-            if (!map_lun(run, end, offset))
-                return false;
-        } else if (end == &run->from && !end->given->session) {
-            map_source_file(end, (off_t)offset);
-        } else {
-            end->in_hole = end == &run->to && *run->replacement.temporary;
-            end->known_to = UINT64_MAX;
-        }
+    const struct iser_copy_end *given = end->given;
+
+    if (offset >= end->span.end) {
+        if (!given->session)
+            end->span = end == &run->from
+                            ? iser_file_span(end->fd, offset)
+                            : (struct iser_span){UINT64_MAX, *run->replacement.temporary};
+        else if (iser_lun_span(given->session, given->lun, &end->info, offset, &end->span))
+            return fail_at(run, end);
     }
-    *limit = UTIL_MIN(*limit, end->in_hole ? end->known_to : offset);
+    *limit = UTIL_MIN(*limit, end->span.hole ? end->span.end : offset);
     return true;
 }
 
