@@ -1,6 +1,5 @@
 #include "inspect/filter_terms.h"
 
-#include <arpa/inet.h>
 #include <ctype.h>
 #include <stdio.h>
 
@@ -29,17 +28,12 @@ static bool parse_address(struct inspect_term *term, const char *value)
 {
     const char *slash = strchr(value, '/');
     char text[INET6_ADDRSTRLEN + 1];
-    struct in_addr ipv4;
-    uint64_t width = 128, prefix;
 
     snprintf(text, sizeof(text), "%.*s", (int)strcspn(value, "/"), value);
-    if (inet_pton(AF_INET, text, &ipv4) == 1) {
-        term->address = util_address_from_ipv4(&ipv4);
-        width = 32;
-    } else if (inet_pton(AF_INET6, text, &term->address) != 1) {
+    if (!util_address_parse(text, &term->address))
         return false;
-    }
-    prefix = width;
+    uint64_t width = strchr(text, ':') ? 128 : 32;
+    uint64_t prefix = width;
     if (slash && !util_text_number(slash + 1, width, &prefix))
         return false;
     term->prefix = (unsigned)(128 - width + prefix);

@@ -56,6 +56,11 @@ static void note(struct broker_message message)
         abort();
 }
 
+int broker_mark_bound(uint64_t service_id)
+{
+    return -ENOSYS;
+}
+
 int broker_listen(uint32_t key, const struct broker_service *service)
 {
     note((struct broker_message){.type = BROKER_LISTEN, .key = key, .service = *service});

@@ -1,5 +1,4 @@
 /* The table of settings, and their text in both directions. */
-#include <arpa/inet.h>
 #include <ctype.h>
 #include <stdarg.h>
 #include <stdio.h>
@@ -94,15 +93,12 @@ static const char *parse_choice(const struct setting *setting, const char *text,
 static const char *parse_address(char *text, struct in6_addr *address)
 {
     size_t length = strlen(text);
-    struct in_addr four;
 
     if (text[0] == '[' && text[length - 1] == ']') {
         text[length - 1] = '\0';
         text++;
     }
-    if (inet_pton(AF_INET, text, &four) == 1)
-        *address = util_address_from_ipv4(&four);
-    else if (inet_pton(AF_INET6, text, address) != 1)
+    if (!util_address_parse(text, address))
         return "give one IPv4 or IPv6 address in numbers, with no port, prefix length or zone";
     if (IN6_IS_ADDR_UNSPECIFIED(address) ||
         (util_address_is_ipv4(address) && !address->s6_addr32[3]))

@@ -12,6 +12,7 @@
 #include "common/host/user.h"
 #include "common/util/clock.h"
 #include "common/util/sys.h"
+#include "common/util/unix.h"
 
 #define BATCH 512
 #define PATIENCE UTIL_SECOND
@@ -64,23 +65,6 @@ static bool adopt(int fd, const struct ucred *peer, const struct counters_finder
     return usable;
 }
 
-static int receive_descriptor(int connection)
-{
-    union counters_control control = {0};
-    char version;
-    struct iovec data = {&version, 1};
-    struct msghdr message = {.msg_iov = &data,
-                             .msg_iovlen = 1,
-                             .msg_control = &control,
-                             .msg_controllen = CMSG_LEN(sizeof(int))};
-    int fd = -1;
-
-    if (util_recvmsg(connection, &message, MSG_DONTWAIT | MSG_CMSG_CLOEXEC) >= 0 &&
-        control.header.cmsg_type == SCM_RIGHTS && control.header.cmsg_len == CMSG_LEN(sizeof(fd)))
-        memcpy(&fd, CMSG_DATA(&control.header), sizeof(fd));
-    return fd;
-}
-
 static void hear(struct callers *callers, const struct counters_finder *finder)
 {
     uint64_t deadline = util_now() + PATIENCE;
@@ -92,7 +76,8 @@ static void hear(struct callers *callers, const struct counters_finder *finder)
             if (!caller->revents)
                 continue;
             struct ucred peer = peer_of(caller->fd);
-            int fd = receive_descriptor(caller->fd);
+            int fd;
+            util_receive_files(caller->fd, &(char){0}, 1, &fd, 1, 0);
             if (fd >= 0 && !adopt(fd, &peer, finder))
                 callers->unread++;
             util_close(&caller->fd);
@@ -124,16 +109,15 @@ static void call(const char *name, struct callers *callers, const struct counter
 
     if (*end != '-' || finder->known(finder->context, id))
         return;
-    struct sockaddr_un address;
-    socklen_t size = counters_socket_name(&address, "%s", name);
-    int connection = counters_socket();
-    if (!connect(connection, (struct sockaddr *)&address, size)) {
+    struct util_unix_name address = util_unix_name("%s", name);
+    int connection = util_unix_connect(SOCK_SEQPACKET, &address);
+    if (connection >= 0) {
         struct ucred peer = peer_of(connection);
         if (may_read(connection) && !borrow(&peer, strtol(end + 1, NULL, 10), finder)) {
             callers->waiting[callers->count++] = (struct pollfd){connection, POLLIN, 0};
             return;
         }
-    } else if (errno != ECONNREFUSED) {
+    } else if (connection != -ECONNREFUSED) {
         callers->unread++;
     }
     util_close(&connection);
@@ -165,19 +149,18 @@ int counters_find(const struct counters_finder *finder)
 
 int counters_seat_open(void)
 {
-    int seat = counters_socket();
     uid_t user = host_outer_uid(geteuid());
+    int seat = -EADDRINUSE;
 
-    for (unsigned i = 0; seat >= 0 && i < COUNTERS_EXPORT_SEATS; i++) {
-        struct sockaddr_un address;
-        socklen_t size = counters_socket_name(&address, COUNTERS_EXPORT_NAME, user, i);
+    for (unsigned i = 0; seat == -EADDRINUSE && i < COUNTERS_EXPORT_SEATS; i++) {
+        struct util_unix_name name = util_unix_name(COUNTERS_EXPORT_NAME, user, i);
 
-        if (!bind(seat, (struct sockaddr *)&address, size) && !listen(seat, SOMAXCONN))
-            return seat;
+        seat = util_unix_bind(SOCK_SEQPACKET, &name);
     }
-    int error = -errno;
+    if (seat < 0 || !listen(seat, SOMAXCONN))
+        return seat;
     util_close(&seat);
-    return error;
+    return -errno;
 }
 
 void counters_seat_receive(int seat, const struct counters_finder *finder)

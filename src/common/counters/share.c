@@ -1,7 +1,6 @@
 /* Hands the process's memfd to readers: to those who call, and to the exporters that run. */
 #include <fcntl.h>
 #include <inttypes.h>
-#include <stdarg.h>
 #include <stdio.h>
 #include <string.h>
 #include <sys/mman.h>
@@ -12,55 +11,26 @@
 #include "common/host/user.h"
 #include "common/util/random.h"
 #include "common/util/sys.h"
+#include "common/util/unix.h"
 
 #define CALLERS_PER_TURN 16
 
 static int memfd = -1, listener = -1;
 
-socklen_t counters_socket_name(struct sockaddr_un *address, const char *format, ...)
-{
-    va_list arguments;
-
-    *address = (struct sockaddr_un){.sun_family = AF_UNIX};
-    va_start(arguments, format);
-    vsnprintf(address->sun_path + 1, sizeof(address->sun_path) - 1, format, arguments);
-    va_end(arguments);
-    return offsetof(struct sockaddr_un, sun_path) + 1 + strlen(address->sun_path + 1);
-}
-
-int counters_socket(void)
-{
-    return socket(AF_UNIX, SOCK_SEQPACKET | SOCK_NONBLOCK | SOCK_CLOEXEC, 0);
-}
-
 /* Sends the memfd, if the other end is root or our own user. */
 static void offer(int connection)
 {
-    union counters_control control = {0};
-    char version = COUNTERS_VERSION;
-    struct iovec data = {&version, 1};
-    struct msghdr message = {.msg_iov = &data,
-                             .msg_iovlen = 1,
-                             .msg_control = &control,
-                             .msg_controllen = sizeof(control)};
-
-    if (!host_peer_is_trusted(connection))
-        return;
-    control.header.cmsg_level = SOL_SOCKET;
-    control.header.cmsg_type = SCM_RIGHTS;
-    control.header.cmsg_len = CMSG_LEN(sizeof(memfd));
-    memcpy(CMSG_DATA(&control.header), &memfd, sizeof(memfd));
-    util_sendmsg(connection, &message, MSG_DONTWAIT | MSG_NOSIGNAL);
+    if (host_peer_is_trusted(connection))
+        util_send_files(connection, &(char){COUNTERS_VERSION}, 1, &memfd, 1);
 }
 
 static void offer_to_exporters(uid_t user)
 {
     for (unsigned seat = 0; seat < COUNTERS_EXPORT_SEATS; seat++) {
-        struct sockaddr_un name;
-        socklen_t size = counters_socket_name(&name, COUNTERS_EXPORT_NAME, user, seat);
-        int connection = counters_socket();
+        struct util_unix_name name = util_unix_name(COUNTERS_EXPORT_NAME, user, seat);
+        int connection = util_unix_connect(SOCK_SEQPACKET, &name);
 
-        if (!util_syscall(SYS_connect, connection, (long)&name, size, 0, 0))
+        if (connection >= 0)
             offer(connection);
         util_close(&connection);
     }
@@ -90,15 +60,11 @@ static int create_file(void)
 
 static int start_listening(uint64_t id)
 {
-    struct sockaddr_un name;
-    socklen_t size =
-        counters_socket_name(&name, COUNTERS_PROCESS_PREFIX "%016" PRIx64 "-%d", id, memfd);
+    struct util_unix_name name =
+        util_unix_name(COUNTERS_PROCESS_PREFIX "%016" PRIx64 "-%d", id, memfd);
 
-    listener = counters_socket();
-    if (listener < 0)
-        return -errno;
-    int error = (int)util_syscall(SYS_bind, listener, (long)&name, size, 0, 0);
-    return error ? error : (int)util_syscall(SYS_listen, listener, SOMAXCONN, 0, 0, 0);
+    listener = util_unix_bind(SOCK_SEQPACKET, &name);
+    return listener < 0 ? listener : (int)util_syscall(SYS_listen, listener, SOMAXCONN, 0, 0, 0);
 }
 
 /* The process's name, which the calling thread's need not be. */

@@ -47,6 +47,15 @@ bool host_is_local(const struct in6_addr *address);
 /* The address and interface that packets to `remote` leave from. Returns 0 or a negative errno. */
 int host_route(const struct in6_addr *remote, struct host_address *source);
 
+/*
+ * False while a peer on our own link has not answered ARP or neighbour discovery. One behind a
+ * router, or about which the kernel will not say, counts as known: connecting finds out.
+ */
+bool host_neighbor_is_known(const struct in6_addr *peer);
+
+/* Has the kernel ask for it, by an empty UDP datagram to the discard port. */
+void host_neighbor_solicit(const struct in6_addr *peer);
+
 /* The largest RoCE path MTU, in bytes from 256 to 4096, whose packets fit the interface now. */
 unsigned host_path_mtu(const struct host_address *address);
 

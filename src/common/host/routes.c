@@ -1,4 +1,5 @@
-/* Questions to the kernel about routes and addresses. None of them sends a packet. */
+/* Questions to the kernel about routes, addresses and neighbours. */
+#include <linux/neighbour.h>
 #include <linux/rtnetlink.h>
 #include <stdlib.h>
 
@@ -8,46 +9,77 @@
 enum {
     REPLY_SIZE = 32768, /* the most that the kernel puts in one part of a dump */
     ANY_PORT = 4791,
+    DISCARD_PORT = 9,
 };
 
-/* Gets the body of one message of a dump. */
+/* All three fixed parts start with the family, and RTA_DST is NDA_DST. */
+struct request {
+    struct nlmsghdr header;
+    union {
+        struct rtmsg route;
+        struct ndmsg neighbor;
+        struct ifaddrmsg address;
+    };
+    struct rtattr destination;
+    uint8_t bytes[sizeof(struct in6_addr)];
+};
+
+/* Gets the body of one message of the reply. */
 typedef void visitor(const void *body, size_t length, void *context);
 
-/* Reads one part of the dump. Returns whether more follow. */
-static bool read_part(int fd, void *reply, int family, visitor *visit, void *context)
+/* Reads one part of the reply. Returns 1 if more follow, else 0 or a negative errno. */
+static int read_part(int fd, void *reply, int family, visitor *visit, void *context)
 {
     long left = util_recv(fd, reply, REPLY_SIZE, 0);
 
     if (left <= 0)
-        return left == -EINTR;
+        return left == -EINTR ? 1 : (int)left;
     for (struct nlmsghdr *item = reply; NLMSG_OK(item, left); item = NLMSG_NEXT(item, left)) {
+        if (item->nlmsg_type == NLMSG_ERROR)
+            return ((struct nlmsgerr *)NLMSG_DATA(item))->error;
         if (item->nlmsg_type < RTM_BASE)
-            return false;
+            return 0;
         if (((struct rtgenmsg *)NLMSG_DATA(item))->rtgen_family == family)
             visit(NLMSG_DATA(item), NLMSG_PAYLOAD(item, 0), context);
+        if (!(item->nlmsg_flags & NLM_F_MULTI))
+            return 0;
     }
-    return true;
+    return 1;
+}
+
+static int ask(const struct request *request, visitor *visit, void *context)
+{
+    int fd = socket(AF_NETLINK, SOCK_RAW | SOCK_CLOEXEC, NETLINK_ROUTE);
+    void *reply = malloc(REPLY_SIZE);
+    int result = reply && util_send(fd, request, request->header.nlmsg_len, 0) > 0 ? 1 : -EIO;
+
+    while (result > 0)
+        result = read_part(fd, reply, request->route.rtm_family, visit, context);
+    free(reply);
+    util_close(&fd);
+    return result;
 }
 
 static void dump(uint16_t type, int family, visitor *visit, void *context)
 {
-    struct {
-        struct nlmsghdr header;
-        struct rtmsg body; /* every kind starts with the family */
-    } request = {
-        .header = {.nlmsg_len = sizeof(request),
-                   .nlmsg_type = type,
-                   .nlmsg_flags = NLM_F_REQUEST | NLM_F_DUMP},
-        .body = {.rtm_family = (uint8_t)family},
-    };
-    int fd = socket(AF_NETLINK, SOCK_RAW | SOCK_CLOEXEC, NETLINK_ROUTE);
-    void *reply = malloc(REPLY_SIZE);
+    ask(&(struct request){.header = {offsetof(struct request, destination), type,
+                                     NLM_F_REQUEST | NLM_F_DUMP, 0, 0},
+                          .route.rtm_family = (uint8_t)family},
+        visit, context);
+}
 
-    bool more = reply && util_send(fd, &request, sizeof(request), 0) > 0;
-    while (more)
-        more = read_part(fd, reply, family, visit, context);
-    free(reply);
-    util_close(&fd);
+static struct request request_about(uint16_t type, const struct in6_addr *address)
+{
+    bool ipv4 = util_address_is_ipv4(address);
+    size_t size = ipv4 ? sizeof(struct in_addr) : sizeof(*address);
+    struct request request = {
+        .header = {offsetof(struct request, bytes) + size, type, NLM_F_REQUEST, 0, 0},
+        .route.rtm_family = ipv4 ? AF_INET : AF_INET6,
+        .destination = {RTA_LENGTH(size), RTA_DST},
+    };
+
+    memcpy(request.bytes, address->s6_addr + sizeof(*address) - size, size);
+    return request;
 }
 
 /* The value of an attribute that follows `header` bytes of `body`, or NULL. */
@@ -184,4 +216,51 @@ int host_route(const struct in6_addr *remote, struct host_address *source)
         return error ? error : -EADDRNOTAVAIL;
     *source = *entry;
     return 0;
+}
+
+/* Neighbours */
+
+/* Takes the route's interface, unless there is a router on the way. */
+static void take_link(const void *body, size_t length, void *context)
+{
+    const struct rtmsg *header = body;
+    const int *ifindex = attribute(body, length, sizeof(*header), RTA_OIF);
+
+    if (ifindex && header->rtm_type == RTN_UNICAST &&
+        !attribute(body, length, sizeof(*header), RTA_GATEWAY) &&
+        !attribute(body, length, sizeof(*header), RTA_VIA))
+        *(int *)context = *ifindex;
+}
+
+static void take_state(const void *body, size_t length UTIL_UNUSED, void *context)
+{
+    *(uint16_t *)context = ((const struct ndmsg *)body)->ndm_state;
+}
+
+/* Without privilege, only a packet that needs the neighbour makes the kernel look for it. */
+void host_neighbor_solicit(const struct in6_addr *peer)
+{
+    struct sockaddr_storage address;
+    socklen_t length = util_socket_address(&address, peer, DISCARD_PORT);
+    int fd = (int)util_syscall(SYS_socket, address.ss_family, SOCK_DGRAM | SOCK_CLOEXEC, 0, 0, 0);
+
+    util_sendmsg(fd, &(struct msghdr){.msg_name = &address, .msg_namelen = length}, MSG_DONTWAIT);
+    util_close(&fd);
+}
+
+bool host_neighbor_is_known(const struct in6_addr *peer)
+{
+    struct host_caller caller = host_enter();
+    struct request route = request_about(RTM_GETROUTE, peer);
+    struct request entry = request_about(RTM_GETNEIGH, peer);
+    uint16_t state = NUD_NOARP;
+
+    ask(&route, take_link, &entry.neighbor.ndm_ifindex);
+    /* If a packet makes no entry either, the link has no neighbours, as a tunnel has none. */
+    if (entry.neighbor.ndm_ifindex && ask(&entry, take_state, &state) == -ENOENT) {
+        host_neighbor_solicit(peer);
+        ask(&entry, take_state, &state);
+    }
+    host_leave(caller);
+    return state != NUD_NONE && !(state & (NUD_INCOMPLETE | NUD_FAILED));
 }

@@ -35,6 +35,16 @@ socklen_t util_socket_address(struct sockaddr_storage *out, const struct in6_add
     return sizeof(four);
 }
 
+bool util_address_parse(const char *text, struct in6_addr *address)
+{
+    struct in_addr ipv4;
+
+    if (inet_pton(AF_INET, text, &ipv4) != 1)
+        return inet_pton(AF_INET6, text, address) == 1;
+    *address = util_address_from_ipv4(&ipv4);
+    return true;
+}
+
 struct util_endpoint_text util_address_text(const struct in6_addr *address)
 {
     struct util_endpoint_text out;

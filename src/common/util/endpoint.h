@@ -31,12 +31,26 @@ static inline struct in6_addr util_address_from_ipv4(const void *bytes)
     return address;
 }
 
+enum {
+    UTIL_UDP_HEADER_SIZE = 8,
+    UTIL_TCP_HEADER_SIZE = 20,
+};
+
+/* The size of the Ethernet and IP headers of a packet to or from the address. */
+static inline uint32_t util_frame_overhead(const struct in6_addr *address)
+{
+    return 14 + (util_address_is_ipv4(address) ? 20 : 40);
+}
+
 /* The address of an AF_INET or AF_INET6 socket address, and its port unless `port` is NULL. */
 struct in6_addr util_address_of(const struct sockaddr *socket_address, uint16_t *port);
 
 /* Fills in an AF_INET socket address for a mapped address, else AF_INET6. Returns its length. */
 socklen_t util_socket_address(struct sockaddr_storage *out, const struct in6_addr *address,
                               uint16_t port);
+
+/* Reads an IPv4 or IPv6 address in numbers. Returns false if the text is neither. */
+bool util_address_parse(const char *text, struct in6_addr *address);
 
 /* "10.0.0.1" or "fd00::1" */
 struct util_endpoint_text util_address_text(const struct in6_addr *address);

@@ -31,11 +31,6 @@ static inline long util_write(int fd, const void *buffer, size_t size)
     return util_syscall(SYS_write, fd, (long)buffer, (long)size, 0, 0);
 }
 
-static inline long util_writev(int fd, const struct iovec *pieces, int count)
-{
-    return util_syscall(SYS_writev, fd, (long)pieces, count, 0, 0);
-}
-
 static inline long util_send(int fd, const void *buffer, size_t size, int flags)
 {
     return util_syscall(SYS_sendto, fd, (long)buffer, (long)size, flags, 0);

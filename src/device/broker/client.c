@@ -5,6 +5,7 @@
 #include <stdlib.h>
 
 #include "common/host/host.h"
+#include "common/host/user.h"
 #include "common/util/log.h"
 #include "common/util/random.h"
 #include "common/util/sys.h"
@@ -166,7 +167,7 @@ static void on_exit_of_process(void)
 
 static int reach_broker(void)
 {
-    int fd = broker_reach(host_confined()), size = CONNECTION_BUFFER;
+    int fd = broker_reach(client.lease.label, host_confined()), size = CONNECTION_BUFFER;
 
     if (fd >= 0)
         util_syscall(SYS_setsockopt, fd, SOL_SOCKET, SO_SNDBUF, (long)&size, sizeof(size));
@@ -276,8 +277,9 @@ static int take_prefix(void)
 
     for (unsigned i = 0; i < count && fd == -EADDRINUSE; i++) {
         client.lease.prefix = 1 + (start + i) % count;
-        struct broker_name name = broker_prefix_name(host_confined(), client.lease.prefix);
-        fd = broker_bind(&name);
+        struct util_unix_name name =
+            broker_prefix_name(client.lease.label, host_confined(), client.lease.prefix);
+        fd = util_unix_bind(SOCK_SEQPACKET, &name);
     }
     if (fd < 0)
         return fd == -EADDRINUSE ? -EUSERS : fd;
@@ -354,7 +356,7 @@ static int join(void)
     /* Another user may choose the same label at the same time. */
     for (unsigned clashes = 0; error == -EACCES && clashes < MAX_CLASHES; clashes++) {
         util_close(&client.lease.prefix_fd);
-        broker_choose_label(host_confined());
+        client.lease.label = broker_choose_label(host_confined());
         error = join_under_label(deadline);
     }
     if (!error && client.lease.udp_fd >= 0) {
@@ -375,7 +377,6 @@ static void forget(void)
     broker_acks_unmap(client.lease.acks);
     client.lease.acks = NULL;
     client.lease.acks_are_safe = false;
-    broker_use_label(BROKER_DEFAULT_LABEL);
     drop_unsent();
     util_table_for_each (slot, &client.standing)
         free(slot->value);
@@ -469,15 +470,16 @@ void broker_release(void)
 /* A broker that is confined to an address gets that address's packets; else the host's does. */
 static const struct in6_addr *scope_of(const struct in6_addr *address)
 {
-    struct broker_name name = broker_lock_name(address);
+    struct util_unix_name name = broker_lock_name(client.lease.label, address);
     const struct in6_addr *own = host_confined();
 
-    return (own && util_address_equal(own, address)) || broker_name_is_held(&name) ? address : NULL;
+    return (own && util_address_equal(own, address)) || util_unix_name_is_held(&name) ? address
+                                                                                      : NULL;
 }
 
 int broker_connect_prefix(const struct in6_addr *address, uint8_t prefix)
 {
-    struct broker_name name = broker_prefix_name(scope_of(address), prefix);
+    struct util_unix_name name = broker_prefix_name(client.lease.label, scope_of(address), prefix);
 
     return broker_connect(&name);
 }
@@ -490,11 +492,11 @@ int broker_accept_prefix(void)
 bool broker_prefix_is_vacant(const struct in6_addr *address, uint8_t prefix)
 {
     const struct in6_addr *own = host_confined();
-    struct broker_name name = broker_prefix_name(own, prefix);
+    struct util_unix_name name = broker_prefix_name(client.lease.label, own, prefix);
     bool ours =
         own ? util_address_equal(own, address) : host_is_local(address) && !scope_of(address);
 
-    return ours && !broker_name_is_held(&name);
+    return ours && !util_unix_name_is_held(&name);
 }
 
 bool broker_may_send(struct broker_holder *holder, const struct in6_addr *address)
@@ -524,6 +526,14 @@ void broker_on_tap(void (*arrived)(int fd))
 void broker_set_receiver(const struct broker_receiver *receiver)
 {
     client.receiver = receiver;
+}
+
+int broker_mark_bound(uint64_t service_id)
+{
+    uint64_t label = client.holds ? client.lease.label : host_outer_uid(geteuid());
+    struct util_unix_name name = broker_bound_name(label, host_confined(), service_id);
+
+    return util_unix_bind(SOCK_SEQPACKET, &name);
 }
 
 int broker_listen(uint32_t key, const struct broker_service *service)

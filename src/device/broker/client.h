@@ -10,6 +10,7 @@
 
 /* What the broker lends to a process. The descriptors are non-blocking and stay the client's. */
 struct broker_lease {
+    uint64_t label; /* of the user's names: see protocol.h */
     uint8_t prefix; /* the top byte of the process's QP numbers, from 1 */
     /*
      * A dual-stack UDP socket on port 4791 that gets the packets for those QPs, empty, with its
@@ -73,6 +74,9 @@ struct broker_receiver {
 };
 
 void broker_set_receiver(const struct broker_receiver *receiver);
+
+/* Returns a socket that keeps requests for the service from being rejected, or -errno. No hold. */
+int broker_mark_bound(uint64_t service_id);
 
 /* Has requests for the service sent here, until broker_unlisten. Returns 0 or -ENOMEM. */
 int broker_listen(uint32_t key, const struct broker_service *service);

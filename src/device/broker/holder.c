@@ -61,7 +61,7 @@ struct broker_survey broker_survey(const struct in6_addr *scope)
         if (!found || !strstr(line, " 00010000 "))
             continue;
         survey.label = strtoull(found + strlen(start), NULL, 10);
-        struct broker_name name = broker_labelled_lock_name(scope, survey.label);
+        struct util_unix_name name = broker_lock_name(survey.label, scope);
         if (strcmp(found + strlen(" @"), name.address.sun_path + 1) != 0)
             continue;
         int fd = broker_connect(&name);

@@ -126,13 +126,13 @@ static int start(const struct in6_addr *scope, int lock)
  * The default label is the same for two users whose namespaces are nested, and differs for one user
  * inside and outside such a namespace. So look for a broker that is ours, or else for a free name.
  */
-void broker_choose_label(const struct in6_addr *scope)
+uint64_t broker_choose_label(const struct in6_addr *scope)
 {
     uint64_t label = host_outer_uid(geteuid());
     struct broker_survey survey = broker_survey(scope);
 
     for (unsigned tries = 0; survey.others && !survey.own && tries < MAX_NAMESAKES; tries++) {
-        struct broker_name name = broker_labelled_lock_name(scope, label);
+        struct util_unix_name name = broker_lock_name(label, scope);
         int fd = broker_connect(&name);
         bool foreign = fd == -EACCES;
 
@@ -141,18 +141,18 @@ void broker_choose_label(const struct in6_addr *scope)
             break;
         label += UINT64_C(1) << 32;
     }
-    broker_use_label(survey.own ? survey.label : label);
+    return survey.own ? survey.label : label;
 }
 
-int broker_reach(const struct in6_addr *scope)
+int broker_reach(uint64_t label, const struct in6_addr *scope)
 {
-    struct broker_name name = broker_lock_name(scope);
+    struct util_unix_name name = broker_lock_name(label, scope);
     int fd = broker_connect(&name);
 
     if (fd != -ECONNREFUSED)
         return fd == -EAGAIN ? -EINPROGRESS : fd;
     /* Whoever gets the name starts the broker, and others can queue on it meanwhile. */
-    int lock = broker_bind(&name);
+    int lock = util_unix_bind(SOCK_SEQPACKET, &name);
     if (lock < 0)
         return lock == -EADDRINUSE ? -EINPROGRESS : lock;
     fd = listen(lock, SOMAXCONN) ? -errno : broker_connect(&name);

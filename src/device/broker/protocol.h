@@ -5,15 +5,13 @@
  */
 #pragma once
 
-#include <sys/un.h>
-
-#include "common/util/base.h"
+#include "common/util/unix.h"
 #include "device/broker/packet.h"
 
 enum {
     BROKER_VERSION = 2,
-    BROKER_SOCKETS = 253, /* what one SCM_RIGHTS message holds. Socket 0 takes QP 1. */
-    BROKER_LOCK_FD = 3,   /* a new broker finds its listening socket here */
+    BROKER_SOCKETS = UTIL_MAX_FILES, /* one message parks them all. Socket 0 takes QP 1. */
+    BROKER_LOCK_FD = 3,              /* a new broker finds its listening socket here */
 };
 
 enum broker_type {
@@ -56,33 +54,18 @@ int broker_send(int fd, struct broker_message *message, struct broker_files file
 int broker_receive(int fd, struct broker_message *message, struct broker_files *files);
 void broker_close_files(struct broker_files *files);
 
-/* The same for `count` descriptors, at most BROKER_SOCKETS. The second returns the data's size. */
-int broker_send_files(int fd, const void *data, size_t size, const int *files, size_t count);
-long broker_receive_files(int fd, void *data, size_t size, int *files, size_t count, int flags);
-
-struct broker_name {
-    struct sockaddr_un address;
-    socklen_t length;
-};
-
 /*
- * A user's names bear a label, which is host_outer_uid unless one has been chosen: by a client when
- * it joins, and by a broker after its lock.
+ * A user's names bear a label: host_outer_uid, unless broker_choose_label has found that taken by
+ * another user. All are names of SOCK_SEQPACKET sockets.
  */
-#define BROKER_DEFAULT_LABEL UINT64_MAX
-void broker_use_label(uint64_t label);
-
-struct broker_name broker_labelled_lock_name(const struct in6_addr *scope, uint64_t label);
-struct broker_name broker_lock_name(const struct in6_addr *scope);
-struct broker_name broker_prefix_name(const struct in6_addr *scope, unsigned prefix);
+struct util_unix_name broker_lock_name(uint64_t label, const struct in6_addr *scope);
+struct util_unix_name broker_prefix_name(uint64_t label, const struct in6_addr *scope,
+                                         uint8_t prefix);
 
 /* Held for a moment by an id that has been bound, and may be about to listen. */
-struct broker_name broker_notice_name(const struct in6_addr *scope, uint64_t service_id);
+struct util_unix_name broker_bound_name(uint64_t label, const struct in6_addr *scope,
+                                        uint64_t service_id);
 
-/* Each returns a non-blocking socket. The last two give -EACCES if the peer is another user. */
-int broker_bind(const struct broker_name *name);
-int broker_connect(const struct broker_name *name);
+/* Each returns a non-blocking socket, or -EACCES if the peer is another user. */
+int broker_connect(const struct util_unix_name *name);
 int broker_accept(int listener);
-
-/* Whether a socket has this name. */
-bool broker_name_is_held(const struct broker_name *name);

@@ -127,7 +127,7 @@ static void look_again(struct engine_timer *timer)
     struct cm_id *id = wait->id;
     uint64_t waited = engine_time - wait->started;
 
-    if (cm_neighbor_is_known(&id->peer)) {
+    if (host_neighbor_is_known(&id->peer.address)) {
         cm_end_resolution(id, false);
         cm_report(id, CM_EVENT_ADDR_RESOLVED, 0, NULL);
     } else if (engine_time >= wait->deadline) {
@@ -140,7 +140,7 @@ static void look_again(struct engine_timer *timer)
         cm_report(id, CM_EVENT_ADDR_ERROR, -ETIMEDOUT, NULL);
     } else {
         if (engine_time >= wait->solicited + SOLICIT_PAUSE) {
-            cm_neighbor_solicit(&id->peer);
+            host_neighbor_solicit(&id->peer.address);
             wait->solicited = engine_time;
         }
         engine_timer_set(timer, engine_time + UTIL_MIN(waited, LONGEST_PAUSE));
@@ -250,7 +250,7 @@ int cm_resolve_address(struct cm_id *id, const struct sockaddr *source,
     id->local.address = local.address;
     id->peer = peer;
     if (!cm_is_multicast(&peer.address) && !host_is_local(&peer.address) &&
-        !cm_neighbor_is_known(&peer))
+        !host_neighbor_is_known(&peer.address))
         return await_neighbor(id, timeout_ms);
     cm_report(id, CM_EVENT_ADDR_RESOLVED, 0, NULL);
     return 0;

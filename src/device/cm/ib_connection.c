@@ -18,9 +18,6 @@
 enum {
     MAX_CONNECTIONS = 1 << 19,
     REMEMBERED = 1024,
-    ETHERNET_AND_UDP_SIZE = 14 + 8,
-    IPV4_SIZE = 20,
-    IPV6_SIZE = 40,
 };
 
 /* A request whose id has gone. A late copy of it must not become a new request. */
@@ -290,8 +287,8 @@ static void account_for(const struct broker_packet *packet)
     const struct verbena_route *route = &packet->route;
 
     counters_port->rx_packets++;
-    counters_port->rx_bytes += ETHERNET_AND_UDP_SIZE + BROKER_PACKET_SIZE +
-                               (util_address_is_ipv4(&route->source) ? IPV4_SIZE : IPV6_SIZE);
+    counters_port->rx_bytes +=
+        util_frame_overhead(&route->source) + UTIL_UDP_HEADER_SIZE + BROKER_PACKET_SIZE;
     if (!capture_active)
         return;
     capture_received(&(struct capture_datagram){

@@ -60,15 +60,6 @@ void cm_end_resolution(struct cm_id *id, bool forked);
 /* The path as verbs wants it. */
 struct ibv_ah_attr cm_address_vector(const struct cm_path *path);
 
-/* neighbor.c */
-
-/* False while the peer should be on our own link and has not answered ARP or neighbour discovery.
- */
-bool cm_neighbor_is_known(const struct cm_endpoint *peer);
-
-/* Has the kernel ask for it. */
-void cm_neighbor_solicit(const struct cm_endpoint *peer);
-
 /* notice.c */
 
 /* Has requests for the bound id's port left unanswered for a moment, in case it listens. */

@@ -7,7 +7,7 @@
 
 #include "common/host/host.h"
 #include "common/util/sys.h"
-#include "device/broker/protocol.h"
+#include "device/broker/client.h"
 #include "device/cm/internal.h"
 #include "device/verbs/transport.h"
 
@@ -28,13 +28,13 @@ void cm_give_notice(struct cm_id *id)
 {
     if (verbs_strict || cm_transport->over_tcp || engine_start())
         return;
-    struct broker_name name =
-        broker_notice_name(host_confined(), verbena_cm_service_id(id->space, id->local.port));
-
     id->notice = malloc(sizeof(*id->notice));
     if (!id->notice)
         return;
-    *id->notice = (struct cm_notice){.timer.expired = expire, .id = id, .fd = broker_bind(&name)};
+    *id->notice = (struct cm_notice){
+        .timer.expired = expire,
+        .id = id,
+        .fd = broker_mark_bound(verbena_cm_service_id(id->space, id->local.port))};
     engine_timer_set(&id->notice->timer, engine_now() + LIFETIME);
 }
 

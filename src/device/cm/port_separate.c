@@ -3,12 +3,11 @@
  * its space, number and reach, and then checks that no name with an overlapping reach is held.
  */
 #include <fcntl.h>
-#include <stdio.h>
 
 #include "common/host/host.h"
 #include "common/util/random.h"
 #include "common/util/sys.h"
-#include "device/broker/protocol.h"
+#include "common/util/unix.h"
 #include "device/cm/internal.h"
 #include "device/cm/port.h"
 
@@ -23,16 +22,11 @@ static bool is_ipv6_only(const struct cm_reach *reach)
     return reach->ipv6_only && IN6_IS_ADDR_UNSPECIFIED(&reach->address);
 }
 
-static struct broker_name name_of(const struct cm_port *port, const struct cm_reach *reach)
+static struct util_unix_name name_of(const struct cm_port *port, const struct cm_reach *reach)
 {
-    struct broker_name name = {.address.sun_family = AF_UNIX};
-    int length = snprintf(name.address.sun_path + 1, sizeof(name.address.sun_path) - 1,
-                          "verbena-port-%x-%s%s", port->id->space,
+    return util_unix_name("verbena-port-%x-%s%s", port->id->space,
                           util_endpoint_text(&reach->address, port->number).text,
                           is_ipv6_only(reach) ? "-only" : "");
-
-    name.length = offsetof(struct sockaddr_un, sun_path) + 1 + length;
-    return name;
 }
 
 static bool same_reach(const struct cm_reach *a, const struct cm_reach *b)
@@ -54,8 +48,8 @@ static bool is_in_the_way(const struct cm_port *port, struct cm_reach reach)
     if (same_reach(&reach, &port->reach) || !cm_reaches_overlap(&reach, &port->reach) ||
         (port->chosen && sibling_at(port, &reach)))
         return false;
-    struct broker_name name = name_of(port, &reach);
-    return broker_name_is_held(&name);
+    struct util_unix_name name = name_of(port, &reach);
+    return util_unix_name_is_held(&name);
 }
 
 static bool overlaps_another(const struct cm_port *port)
@@ -72,11 +66,11 @@ static bool overlaps_another(const struct cm_port *port)
 
 static int hold_name(struct cm_port *port)
 {
-    struct broker_name name = name_of(port, &port->reach);
+    struct util_unix_name name = name_of(port, &port->reach);
     const struct cm_port *sibling = port->chosen ? sibling_at(port, &port->reach) : NULL;
 
     port->fd = sibling ? (int)util_syscall(SYS_fcntl, sibling->fd, F_DUPFD_CLOEXEC, 0, 0, 0)
-                       : broker_bind(&name);
+                       : util_unix_bind(SOCK_SEQPACKET, &name);
     if (port->fd < 0)
         return port->fd;
     if (!overlaps_another(port))

@@ -1,31 +1,24 @@
 #include "device/cm/presence.h"
 
 #include <inttypes.h>
-#include <stdio.h>
-#include <sys/un.h>
 
 #include "common/host/host.h"
 #include "common/util/sys.h"
+#include "common/util/unix.h"
 #include "device/cm/kinds.h"
 
-/* Makes a socket, and binds or connects it to the name. Returns it, or a negative errno. */
-static int open_named(long call, const struct in6_addr *address, uint64_t key)
+static struct util_unix_name name_of(const struct in6_addr *address, uint64_t key)
 {
-    struct sockaddr_un name = {.sun_family = AF_UNIX};
-    int length =
-        snprintf(name.sun_path + 1, sizeof(name.sun_path) - 1, "verbena-cm/%s/%" PRIx64,
-                 address && !cm_is_wildcard(address) ? util_address_text(address).text : "", key);
-    int fd =
-        (int)util_syscall(SYS_socket, AF_UNIX, SOCK_STREAM | SOCK_NONBLOCK | SOCK_CLOEXEC, 0, 0, 0);
+    return util_unix_name(
+        "verbena-cm/%s/%" PRIx64,
+        address && !cm_is_wildcard(address) ? util_address_text(address).text : "", key);
+}
 
-    if (fd < 0)
-        return fd;
-    int error = (int)util_syscall(call, fd, (long)&name,
-                                  (long)offsetof(struct sockaddr_un, sun_path) + 1 + length, 0, 0);
-    if (!error)
-        return fd;
-    util_close(&fd);
-    return error;
+static int probe(const struct in6_addr *address, uint64_t key)
+{
+    struct util_unix_name name = name_of(address, key);
+
+    return util_unix_connect(SOCK_STREAM, &name);
 }
 
 static bool on_probe(struct engine_watch *watch, uint32_t events UTIL_UNUSED)
@@ -44,7 +37,8 @@ void cm_presence_show(struct cm_presence *presence, const struct in6_addr *addre
     if (presence->watch.ready && presence->key == key)
         return;
     cm_presence_hide(presence, false);
-    int fd = open_named(SYS_bind, address, key);
+    struct util_unix_name name = name_of(address, key);
+    int fd = util_unix_bind(SOCK_STREAM, &name);
     if (fd < 0)
         return;
     *presence = (struct cm_presence){{.ready = on_probe, .fd = fd}, key};
@@ -66,9 +60,9 @@ bool cm_presence_is_stalled(const struct in6_addr *address, uint64_t key)
 {
     if (!host_is_local(address))
         return false;
-    int fd = open_named(SYS_connect, address, key);
+    int fd = probe(address, key);
     if (fd == -ECONNREFUSED)
-        fd = open_named(SYS_connect, NULL, key);
+        fd = probe(NULL, key);
     bool stalled = fd == -EAGAIN;
     util_close(&fd);
     return stalled;

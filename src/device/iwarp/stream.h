@@ -40,7 +40,7 @@ static inline bool iwarp_batch_is_full(const struct iwarp_batch *batch)
 /* The Ethernet, IP and TCP headers that the counters add to each FPDU. */
 static inline uint32_t iwarp_outer_headers(const struct in6_addr *peer)
 {
-    return util_address_is_ipv4(peer) ? 54 : 74;
+    return util_frame_overhead(peer) + UTIL_TCP_HEADER_SIZE;
 }
 
 /* A Read or an atomic that the peer has asked for. */

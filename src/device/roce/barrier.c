@@ -38,31 +38,19 @@ static struct {
     struct engine_watch watch;
     struct engine_task task;
     void (*catch_up)(void);
-    uint64_t caught_up_time;
+    uint64_t caught_up_time, label;
     int udp_fd;
     uint32_t inherited_drops; /* the socket has had other holders */
 } barriers = {.watch = {.ready = on_messages, .fd = -1}, .task.run = on_catch_up};
 
 /* The holder of port 4791 hears from every user. Anyone else hears only from its own, by ring. */
-static struct broker_name name_of(const struct in6_addr *scope, uint8_t prefix, bool has_port)
+static struct util_unix_name name_of(const struct in6_addr *scope, uint8_t prefix, bool has_port)
 {
-    struct broker_name name = {.address.sun_family = AF_UNIX};
-    const size_t start = offsetof(struct sockaddr_un, sun_path);
-
-    if (has_port) {
-        int length = snprintf(name.address.sun_path + 1, sizeof(name.address.sun_path) - 1,
-                              "verbena-port-holder-%02x-%s", prefix,
+    if (has_port)
+        return util_unix_name("verbena-port-holder-%02x-%s-barrier", prefix,
                               scope ? util_address_text(scope).text : "host");
-
-        name.length = (socklen_t)(start + 1 + (size_t)length);
-    } else {
-        name = broker_prefix_name(scope, prefix);
-    }
-    size_t used = name.length - start;
-
-    name.length += (socklen_t)snprintf(name.address.sun_path + used,
-                                       sizeof(name.address.sun_path) - used, "-barrier");
-    return name;
+    return util_unix_name("%s-barrier",
+                          broker_prefix_name(barriers.label, scope, prefix).address.sun_path + 1);
 }
 
 static int open_socket(void)
@@ -71,7 +59,7 @@ static int open_socket(void)
                              0);
 }
 
-static long send_to(struct broker_name *name, struct message *message)
+static long send_to(struct util_unix_name *name, struct message *message)
 {
     struct iovec piece = {message, sizeof(*message)};
     struct msghdr header = {.msg_name = &name->address,
@@ -117,7 +105,7 @@ static void take_reply(const struct message *reply, uint32_t drops_here)
 static bool on_messages(struct engine_watch *watch, uint32_t events UTIL_UNUSED)
 {
     struct message messages[MESSAGES_PER_ROUND];
-    struct broker_name senders[MESSAGES_PER_ROUND];
+    struct util_unix_name senders[MESSAGES_PER_ROUND];
     unsigned count = 0;
 
     for (int round = 0; round < MESSAGES_PER_ROUND; round++) {
@@ -161,7 +149,7 @@ static long reach(const struct roce_peer *peer, int probe)
     long result = -ECONNREFUSED;
 
     for (int choice = 0; choice < 4 && result == -ECONNREFUSED; choice++) {
-        struct broker_name name =
+        struct util_unix_name name =
             name_of(choice < 2 ? &peer->address : NULL, peer->prefix, choice % 2);
 
         result = probe < 0
@@ -221,7 +209,9 @@ enum roce_silence roce_barrier_judge(struct roce_peer *peer, uint64_t began, uin
 
 int roce_barrier_open(const struct broker_lease *lease, void (*catch_up)(void))
 {
-    struct broker_name name = name_of(host_confined(), lease->prefix, lease->udp_fd >= 0);
+    barriers.label = lease->label;
+
+    struct util_unix_name name = name_of(host_confined(), lease->prefix, lease->udp_fd >= 0);
     int fd = open_socket();
 
     if (fd < 0)

@@ -11,8 +11,8 @@
 
 #include "common/counters/counters.h"
 #include "common/util/sys.h"
+#include "common/util/unix.h"
 #include "device/broker/client.h"
-#include "device/broker/protocol.h"
 #include "device/capture/capture.h"
 
 #define RECEIVE_CHECK (200 * UTIL_US)
@@ -41,7 +41,7 @@ static void on_tap(int fd)
     uint32_t version = 0;
     int drops;
 
-    broker_receive_files(fd, &version, sizeof(version), &drops, 1, MSG_PEEK);
+    util_receive_files(fd, &version, sizeof(version), &drops, 1, MSG_PEEK);
     if (version == CAPTURE_TAP_VERSION && drops >= 0) {
         capture_add_tap(fd, drops);
     } else {
@@ -165,7 +165,7 @@ static int open_sniffer(struct verbs_qp *qp)
     if (error || sniffer->drops.fd < 0)
         return error ? error : -errno;
     setsockopt(ends[1], SOL_SOCKET, SO_SNDBUF, &room, sizeof(room)); /* as much as is allowed */
-    error = broker_send_files(ends[0], &version, sizeof(version), &sniffer->drops.fd, 1);
+    error = util_send_files(ends[0], &version, sizeof(version), &sniffer->drops.fd, 1);
     if (!error)
         error = engine_watch(&sniffer->frames, EPOLLIN);
     if (!error)

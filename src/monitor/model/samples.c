@@ -1,5 +1,4 @@
 /* Puts samples, from an exporter's text or from Prometheus, back into the model. */
-#include <arpa/inet.h>
 #include <pthread.h>
 #include <stdlib.h>
 
@@ -122,13 +121,9 @@ static void take_count(struct monitor_row *row, int counter, const struct monito
 static void take_address(struct monitor_port *port, const char *text)
 {
     struct in6_addr address;
-    struct in_addr four;
 
-    if (inet_pton(AF_INET, text, &four) == 1)
-        address = util_address_from_ipv4(&four);
-    else if (inet_pton(AF_INET6, text, &address) != 1)
-        return;
-    monitor_port_add_address(port, &address);
+    if (util_address_parse(text, &address))
+        monitor_port_add_address(port, &address);
 }
 
 /* Those that info and link_info have, either of which may come first. */

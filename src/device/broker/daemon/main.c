@@ -3,7 +3,6 @@
  * starts it, with the listening socket as descriptor 3, and it leaves after the last client. It
  * never waits for a client.
  */
-#include <arpa/inet.h>
 #include <fcntl.h>
 #include <poll.h>
 #include <stdio.h>
@@ -47,7 +46,7 @@ struct client {
 
 static struct {
     const struct in6_addr *scope;
-    uint64_t started;
+    uint64_t label, started;
     struct broker_port port;
     int port_error;
     struct broker_router router;
@@ -89,9 +88,9 @@ static void drop(struct client *client)
 
 static bool prefix_is_held(unsigned prefix)
 {
-    struct broker_name name = broker_prefix_name(broker.scope, prefix);
+    struct util_unix_name name = broker_prefix_name(broker.label, broker.scope, prefix);
 
-    return broker_name_is_held(&name);
+    return util_unix_name_is_held(&name);
 }
 
 static bool prefix_is_in_use(unsigned prefix)
@@ -129,8 +128,8 @@ static bool listener_is_coming(const struct broker_packet *packet)
 
     if (!broker_packet_parse(packet, &request) || !request.service_id)
         return false;
-    struct broker_name name = broker_notice_name(broker.scope, request.service_id);
-    return broker_name_is_held(&name);
+    struct util_unix_name name = broker_bound_name(broker.label, broker.scope, request.service_id);
+    return util_unix_name_is_held(&name);
 }
 
 /* Silence makes the peer ask again. */
@@ -431,33 +430,23 @@ static void take_over_lock(void)
     struct sockaddr_un name = {0};
 
     getsockname(BROKER_LOCK_FD, (struct sockaddr *)&name, &(socklen_t){sizeof(name) - 1});
-    broker_use_label(strtoull(name.sun_path + 1 + strlen("verbena-broker-"), NULL, 10));
+    broker.label = strtoull(name.sun_path + 1 + strlen("verbena-broker-"), NULL, 10);
     /* Clients see the credentials of the last process that listened, and the starter may end. */
     listen(BROKER_LOCK_FD, SOMAXCONN);
 }
 
-static bool parse_scope(const char *text)
-{
-    static struct in6_addr scope;
-    struct in_addr ipv4;
-
-    broker.scope = &scope;
-    if (inet_pton(AF_INET, text, &ipv4) != 1)
-        return inet_pton(AF_INET6, text, &scope) == 1;
-    scope = util_address_from_ipv4(&ipv4);
-    return true;
-}
-
 int main(int argc, char **argv)
 {
+    static struct in6_addr scope;
     int listening = 0;
 
     getsockopt(BROKER_LOCK_FD, SOL_SOCKET, SO_ACCEPTCONN, &listening, &(socklen_t){sizeof(int)});
-    if (!listening || argc > 2 || (argc == 2 && !parse_scope(argv[1]))) {
+    if (!listening || argc > 2 || (argc == 2 && !util_address_parse(argv[1], &scope))) {
         fputs("verbena-broker: Verbena starts this program itself, when RoCE needs it\n", stderr);
         return 2;
     }
     detach();
+    broker.scope = argc == 2 ? &scope : NULL;
     take_over_lock();
     rlim_t files = raise_limit(RLIMIT_NOFILE);
     broker.file_limit = (uint32_t)UTIL_MIN(files, UINT32_MAX);

@@ -132,7 +132,7 @@ static void park(const struct broker_port *port)
 {
     bool replaces = recv(port->parked, NULL, 0, MSG_DONTWAIT | MSG_PEEK) >= 0;
 
-    broker_send_files(port->parked, port->prefixes, port->count, port->sockets, port->count);
+    util_send_files(port->parked, port->prefixes, port->count, port->sockets, port->count);
     if (replaces)
         discard_one(port->parked);
 }
@@ -182,8 +182,8 @@ bool broker_port_adopt(struct broker_port *port, int parked)
 
     /* With an offset, each peek shows the next message. The last is the newest. */
     set_option(parked, SOL_SOCKET, SO_PEEK_OFF, 0);
-    while ((count = broker_receive_files(parked, port->prefixes, sizeof(port->prefixes), sockets,
-                                         BROKER_SOCKETS, MSG_PEEK)) > 0) {
+    while ((count = util_receive_files(parked, port->prefixes, sizeof(port->prefixes), sockets,
+                                       BROKER_SOCKETS, MSG_PEEK)) > 0) {
         close_sockets(port);
         memcpy(port->sockets, sockets, sizeof(sockets));
         port->count = (unsigned)count;

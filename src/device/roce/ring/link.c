@@ -9,6 +9,7 @@
 #include <sys/stat.h>
 
 #include "common/util/sys.h"
+#include "common/util/unix.h"
 #include "device/broker/client.h"
 #include "device/roce/barrier.h"
 
@@ -31,11 +32,6 @@ struct ring_reader {
     struct ring_in ring; /* its memory is NULL until the writer's first message has come */
     struct util_list node;
     struct engine_watch watch;
-};
-
-union descriptor_message {
-    struct cmsghdr header;
-    char space[CMSG_SPACE(sizeof(int))];
 };
 
 static bool poll_rings(struct engine_poller *unused);
@@ -138,22 +134,13 @@ static bool sleep_on_rings(struct engine_poller *unused UTIL_UNUSED, bool sleepi
 /* Returns 0, -EAGAIN, or another error if the writer sent something else than a ring. */
 static int receive_ring(struct ring_reader *reader)
 {
-    union descriptor_message control = {0};
     uint32_t version = 0;
-    struct iovec piece = {&version, sizeof(version)};
-    struct msghdr message = {.msg_iov = &piece,
-                             .msg_iovlen = 1,
-                             .msg_control = &control,
-                             .msg_controllen = CMSG_LEN(sizeof(int))};
-    long length = util_recvmsg(reader->watch.fd, &message, MSG_DONTWAIT | MSG_CMSG_CLOEXEC);
     struct stat file;
     int fd;
+    long length = util_receive_files(reader->watch.fd, &version, sizeof(version), &fd, 1, 0);
 
-    if (length < 0)
-        return (int)length;
-    if (message.msg_controllen < CMSG_LEN(sizeof(int)) || control.header.cmsg_type != SCM_RIGHTS)
-        return -EPROTO;
-    memcpy(&fd, CMSG_DATA(&control.header), sizeof(fd));
+    if (fd < 0)
+        return length < 0 ? (int)length : -EPROTO;
     int seals = fcntl(fd, F_GET_SEALS);
     if (version == RING_VERSION && seals >= 0 && (seals & SEALS) == SEALS &&
         fstat(fd, &file) == 0 && file.st_size == sizeof(struct ring_memory))
@@ -361,22 +348,13 @@ static void on_check(struct engine_timer *timer)
 static bool send_ring(struct ring_writer *writer)
 {
     int fd = memfd_create("verbena-ring", MFD_CLOEXEC | MFD_ALLOW_SEALING);
-    union descriptor_message control = {.header = {.cmsg_len = CMSG_LEN(sizeof(int)),
-                                                   .cmsg_level = SOL_SOCKET,
-                                                   .cmsg_type = SCM_RIGHTS}};
     uint32_t version = RING_VERSION;
-    struct iovec piece = {&version, sizeof(version)};
-    struct msghdr message = {.msg_iov = &piece,
-                             .msg_iovlen = 1,
-                             .msg_control = &control,
-                             .msg_controllen = CMSG_LEN(sizeof(int))};
 
-    memcpy(CMSG_DATA(&control.header), &fd, sizeof(fd));
     if (fd >= 0 && ftruncate(fd, sizeof(struct ring_memory)) == 0 &&
         fcntl(fd, F_ADD_SEALS, SEALS) == 0)
         writer->ring.memory = map_ring(fd);
     bool sent = writer->ring.memory &&
-                util_sendmsg(writer->watch.fd, &message, MSG_DONTWAIT | MSG_NOSIGNAL) > 0;
+                !util_send_files(writer->watch.fd, &version, sizeof(version), &fd, 1);
     util_close(&fd);
     return sent;
 }
