@@ -96,7 +96,7 @@ bool broker_prefix_is_vacant(const struct in6_addr *address, uint8_t prefix)
     return false;
 }
 
-int roce_send_mad(const struct verbs_path *path, const void *mad, size_t length)
+int roce_send_mad(const struct verbena_route *path, const void *mad, size_t length)
 {
     if (verbena_cm_parse(&last_sent, mad, length))
         abort();
@@ -221,8 +221,8 @@ static void call(struct cm_id **id, uint8_t choice, const struct cm_parameters *
 static void pass(uint64_t time)
 {
     now += time;
-    engine_now();
-    engine_timers_run();
+    engine_now(TEMPORARY_ENGINE);
+    engine_timers_run(TEMPORARY_ENGINE);
     broker_router_run(&router, now);
 }
 
@@ -249,10 +249,16 @@ int LLVMFuzzerTestOneInput(const uint8_t *data, size_t size)
     router = (struct broker_router){.deliver = deliver, .transmit = transmit};
     broker_router_init(&router);
     router.claims[PREFIX].present = true;
-    engine_clock = simulated_clock;
-    verbs_strict = true; /* or binding would start the engine's thread */
+    if (!verbs_devices) {
+        static struct engine engine;
+        static const struct verbs_transport none;
+
+        engine_init(&engine, simulated_clock);
+        verbs_add_device(
+            &(struct verbs_setup){.engine = &engine, .transport = &none, .strict = true});
+    }
     cm_configure(&cm_ib_handshake, true);
-    engine_enter();
+    engine_enter(TEMPORARY_ENGINE);
     if (cm_channel_open(&channel, SOCK_CLOEXEC))
         abort();
     for (input = data, left = size; left;)
@@ -267,6 +273,6 @@ int LLVMFuzzerTestOneInput(const uint8_t *data, size_t size)
     if (holds || router.claims[PREFIX].wills.count || router.claims[PREFIX].services.count)
         abort();
     broker_router_bury(&router, PREFIX);
-    engine_leave();
+    engine_leave(TEMPORARY_ENGINE);
     return 0;
 }

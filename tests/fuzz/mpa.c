@@ -49,7 +49,7 @@ static void nothing(struct verbs_qp *qp)
 static void open_device(void)
 {
     static struct verbs_transport transport;
-    static struct ibv_device device;
+    static struct engine engine;
     struct verbs_context *context;
     struct ibv_cq_ex *queue = NULL;
 
@@ -57,9 +57,11 @@ static void open_device(void)
     transport.create = create;
     transport.modify = modify;
     transport.destroy = transport.kick = nothing;
-    verbs_configure(&(struct verbs_setup){.device_name = "fuzz0", .transport = &transport});
+    engine_init(&engine, NULL);
+    struct verbs_device *device = verbs_add_device(
+        &(struct verbs_setup){.name = "fuzz0", .engine = &engine, .transport = &transport});
     memory = calloc(1, REGION);
-    require(memory && !verbs_open_device(&device, &context) &&
+    require(memory && !verbs_open_device(device, &context) &&
             !verbs_alloc_pd(&context->context, &pd) &&
             !verbs_create_cq(&context->context, &(struct ibv_cq_init_attr_ex){.cqe = 64}, &queue) &&
             !verbs_reg_mr(pd, memory, OPEN, 0, IBV_ACCESS_REMOTE_READ, &readable) &&
@@ -189,18 +191,18 @@ int LLVMFuzzerTestOneInput(const uint8_t *data, size_t size)
                                        .pd = pd};
 
     require(!verbs_create_qp(pd->context, &attr, &qp));
-    engine_enter();
-    verbs_qp_connected(verbs_qp(qp), &(struct verbs_path){0}, terms.ord, terms.ird);
+    engine_enter(TEMPORARY_ENGINE);
+    verbs_qp_connected(verbs_qp(qp), &(struct verbena_route){0}, terms.ord, terms.ird);
     require(
         !iwarp_stream_start(&stream, verbs_qp(qp), &terms, iwarp_payload_for(0, terms.markers)));
-    engine_leave();
+    engine_leave(TEMPORARY_ENGINE);
 
     int posted = post_work(qp);
 
-    engine_enter();
+    engine_enter(TEMPORARY_ENGINE);
     converse(data + frame.size, size - frame.size);
     verbs_qp_fail(verbs_qp(qp), VERBS_NO_EVENT);
-    engine_leave();
+    engine_leave(TEMPORARY_ENGINE);
     require(verbs_poll_cq(cq, UTIL_COUNT(completions), completions) == posted);
     require(memcmp(memory, untouched, OPEN) == 0);
     require(!verbs_destroy_qp(qp));

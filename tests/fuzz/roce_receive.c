@@ -86,7 +86,7 @@ static void deliver_record(const struct endpoint *end, unsigned flags, const uin
                            size_t length)
 {
     uint8_t *bytes = memcpy(malloc(length + !length), data, length);
-    struct verbena_route route = {.source = verbs_qp(end->qp)->path.remote};
+    struct verbena_route route = {.source = verbs_qp(end->qp)->path.destination};
 
     route.destination = route.source;
     route.source.s6_addr[15] ^= !!(flags & STRANGER);
@@ -94,14 +94,14 @@ static void deliver_record(const struct endpoint *end, unsigned flags, const uin
     if (!(flags & BAD_ICRC) && length >= VERBENA_BTH_SIZE + VERBENA_ICRC_SIZE)
         wire_put32le(bytes + length - VERBENA_ICRC_SIZE,
                      verbena_icrc_begin(&route, 0, length, bytes, length - VERBENA_ICRC_SIZE));
-    engine_enter();
+    engine_enter(TEMPORARY_ENGINE);
     if (flags & IN_SEGMENTS && length == RUN_OVERHEAD)
         take_run(&route, bytes, 1 + data[length - 1] % (SIZE / 256));
     else
         roce_udp_take_datagram(&route, bytes, length,
                                flags & IN_SEGMENTS && length ? data[length - 1] : 0, roce_receive);
     roce_receive_done();
-    engine_leave();
+    engine_leave(TEMPORARY_ENGINE);
     free(bytes);
     if (flags & WAIT)
         simulation_run_for(70 * UTIL_MS);

@@ -15,28 +15,26 @@
 
 #define CALLERS_PER_TURN 16
 
-static int memfd = -1, listener = -1;
-
 /* Sends the memfd, if the other end is root or our own user. */
-static void offer(int connection)
+static void offer(struct counters *counters, int connection)
 {
     if (host_peer_is_trusted(connection))
-        util_send_files(connection, &(char){COUNTERS_VERSION}, 1, &memfd, 1);
+        util_send_files(connection, &(char){COUNTERS_VERSION}, 1, &counters->memfd, 1);
 }
 
-static void offer_to_exporters(uid_t user)
+static void offer_to_exporters(struct counters *counters, uid_t user)
 {
     for (unsigned seat = 0; seat < COUNTERS_EXPORT_SEATS; seat++) {
         struct util_unix_name name = util_unix_name(COUNTERS_EXPORT_NAME, user, seat);
         int connection = util_unix_connect(SOCK_SEQPACKET, &name);
 
         if (connection >= 0)
-            offer(connection);
+            offer(counters, connection);
         util_close(&connection);
     }
 }
 
-static int create_file(void)
+static int create_file(struct counters *counters)
 {
     /* The kernel drops this lock when we end or exec, which is how readers know. */
     struct flock alive = {.l_type = F_WRLCK, .l_len = 1};
@@ -45,26 +43,28 @@ static int create_file(void)
     /* Growing the file past the limit would kill the program with SIGXFSZ. */
     if (!getrlimit(RLIMIT_FSIZE, &limit) && limit.rlim_cur < sizeof(struct counters_layout))
         return -EFBIG;
-    memfd = memfd_create("verbena-counters", MFD_CLOEXEC | MFD_ALLOW_SEALING);
-    if (memfd < 0 || ftruncate(memfd, sizeof(struct counters_layout)) ||
-        fcntl(memfd, F_SETLK, &alive))
+    counters->memfd = memfd_create("verbena-counters", MFD_CLOEXEC | MFD_ALLOW_SEALING);
+    if (counters->memfd < 0 || ftruncate(counters->memfd, sizeof(struct counters_layout)) ||
+        fcntl(counters->memfd, F_SETLK, &alive))
         return -errno;
-    int error = counters_move_to(memfd);
+    int error = counters_move_to(counters, counters->memfd);
     if (error)
         return error;
-    return fcntl(memfd, F_ADD_SEALS,
+    return fcntl(counters->memfd, F_ADD_SEALS,
                  F_SEAL_SHRINK | F_SEAL_GROW | F_SEAL_FUTURE_WRITE | F_SEAL_SEAL)
                ? -errno
                : 0;
 }
 
-static int start_listening(uint64_t id)
+static int start_listening(struct counters *counters, uint64_t id)
 {
     struct util_unix_name name =
-        util_unix_name(COUNTERS_PROCESS_PREFIX "%016" PRIx64 "-%d", id, memfd);
+        util_unix_name(COUNTERS_PROCESS_PREFIX "%016" PRIx64 "-%d", id, counters->memfd);
 
-    listener = util_unix_bind(SOCK_SEQPACKET, &name);
-    return listener < 0 ? listener : (int)util_syscall(SYS_listen, listener, SOMAXCONN, 0, 0, 0);
+    counters->listener = util_unix_bind(SOCK_SEQPACKET, &name);
+    return counters->listener < 0
+               ? counters->listener
+               : (int)util_syscall(SYS_listen, counters->listener, SOMAXCONN, 0, 0, 0);
 }
 
 /* The process's name, which the calling thread's need not be. */
@@ -78,12 +78,12 @@ static void read_command(char *command, size_t size)
     util_close(&fd);
 }
 
-int counters_open(const char *device_name, const char *transport, const struct in6_addr *address,
-                  uint32_t mtu)
+int counters_open(struct counters *counters, const char *device_name, const char *transport,
+                  const struct in6_addr *address, uint32_t mtu)
 {
-    if (listener >= 0)
+    if (counters->listener >= 0)
         return 0;
-    struct counters_layout *memory = counters_memory();
+    struct counters_layout *memory = counters_memory(counters);
     if (!memory)
         return -ENOMEM;
 
@@ -97,47 +97,37 @@ int counters_open(const char *device_name, const char *transport, const struct i
     snprintf(header->transport, sizeof(header->transport), "%s", transport);
     read_command(header->command, sizeof(header->command));
 
-    int error = create_file();
+    int error = create_file(counters);
     if (!error)
-        error = start_listening(header->id);
+        error = start_listening(counters, header->id);
     if (error) {
-        util_close(&listener);
-        util_close(&memfd);
+        util_close(&counters->listener);
+        util_close(&counters->memfd);
         return error;
     }
     /* An exporter listens before it looks for processes, so one of us finds the other. */
     uid_t root = host_outer_uid(0), user = host_outer_uid(geteuid());
-    offer_to_exporters(root);
+    offer_to_exporters(counters, root);
     if (user != root)
-        offer_to_exporters(user);
+        offer_to_exporters(counters, user);
     return 0;
 }
 
-void counters_close(void)
+void counters_close(struct counters *counters)
 {
-    util_close(&listener);
-    util_close(&memfd);
-    counters_reset();
+    util_close(&counters->listener);
+    util_close(&counters->memfd);
+    counters_reset(counters);
 }
 
-void counters_forget(void)
-{
-    counters_close();
-}
-
-int counters_descriptor(void)
-{
-    return listener;
-}
-
-bool counters_serve(void)
+bool counters_serve(struct counters *counters)
 {
     for (int i = 0; i < CALLERS_PER_TURN; i++) {
-        int connection = (int)util_syscall(SYS_accept4, listener, 0, 0, SOCK_CLOEXEC, 0);
+        int connection = (int)util_syscall(SYS_accept4, counters->listener, 0, 0, SOCK_CLOEXEC, 0);
 
         if (connection < 0)
             return connection == -EAGAIN;
-        offer(connection);
+        offer(counters, connection);
         util_close(&connection);
     }
     return true;

@@ -85,20 +85,21 @@ static void disconnect(void)
 {
     client.lease.acks_are_safe = false;
     drop_unsent();
-    engine_unwatch(&client.connection);
+    engine_unwatch(TEMPORARY_ENGINE, &client.connection);
     util_close(&client.connection.fd);
 }
 
 /* Brokers that keep dying are started ever more slowly. */
 static void lose_broker(void)
 {
-    bool recent = engine_now() < client.last_rejoin + UTIL_SECOND;
+    bool recent = engine_now(TEMPORARY_ENGINE) < client.last_rejoin + UTIL_SECOND;
 
     disconnect();
     client.rejoin_pause =
         recent ? UTIL_MIN(2 * client.rejoin_pause + SHORTEST_REJOIN_PAUSE, LONGEST_REJOIN_PAUSE)
                : 0;
-    engine_timer_set(&client.rejoin, engine_time + client.rejoin_pause);
+    engine_timer_set(TEMPORARY_ENGINE, &client.rejoin,
+                     TEMPORARY_ENGINE->time + client.rejoin_pause);
 }
 
 static int file_for(enum broker_type type)
@@ -133,7 +134,7 @@ static void send_unsent(void)
         util_list_remove(&unsent->node);
         free(unsent);
     }
-    engine_watch(&client.connection, EPOLLIN);
+    engine_watch(TEMPORARY_ENGINE, &client.connection, EPOLLIN);
 }
 
 /*
@@ -149,7 +150,7 @@ static void tell_with(struct broker_message *message)
         return;
     unsent->message = *message;
     util_list_append(&client.unsent, &unsent->node);
-    engine_watch(&client.connection, EPOLLIN | EPOLLOUT);
+    engine_watch(TEMPORARY_ENGINE, &client.connection, EPOLLIN | EPOLLOUT);
 }
 
 static void tell(enum broker_type type, uint32_t key)
@@ -157,7 +158,7 @@ static void tell(enum broker_type type, uint32_t key)
     tell_with(&(struct broker_message){.type = type, .key = key});
 }
 
-static void on_exit_of_process(void)
+static void on_exit_of_process(struct engine_hooks *unused UTIL_UNUSED)
 {
     uint64_t deadline = util_now() + EXIT_PATIENCE;
 
@@ -221,9 +222,9 @@ static void rejoin(struct engine_timer *timer UTIL_UNUSED)
     pthread_setcancelstate(cancellation, NULL);
     errno = saved;
 
-    client.last_rejoin = engine_now();
+    client.last_rejoin = engine_now(TEMPORARY_ENGINE);
     client.connection.fd = fd < 0 ? -1 : fd;
-    if (fd < 0 || engine_watch(&client.connection, EPOLLIN)) {
+    if (fd < 0 || engine_watch(TEMPORARY_ENGINE, &client.connection, EPOLLIN)) {
         lose_broker();
         return;
     }
@@ -328,7 +329,7 @@ static int join_once(uint64_t deadline)
     if (!error || error == -EPIPE)
         error = await_welcome(deadline);
     if (!error)
-        return engine_watch(&client.connection, EPOLLIN);
+        return engine_watch(TEMPORARY_ENGINE, &client.connection, EPOLLIN);
     disconnect();
     return error == -ECONNRESET ? -EPIPE : error;
 }
@@ -367,7 +368,7 @@ static int join(void)
 }
 
 /* The port goes first, so that it is free by the time the broker sees its last client go. */
-static void forget(void)
+static void forget(struct engine_hooks *unused UTIL_UNUSED)
 {
     util_close(&client.lease.udp_fd);
     util_close(&client.parked);
@@ -389,9 +390,9 @@ static void forget(void)
 
 static void leave(void)
 {
-    engine_unwatch(&client.connection);
-    engine_timer_cancel(&client.rejoin);
-    forget();
+    engine_unwatch(TEMPORARY_ENGINE, &client.connection);
+    engine_timer_cancel(TEMPORARY_ENGINE, &client.rejoin);
+    forget(NULL);
 }
 
 static bool first_complaint(void)
@@ -442,7 +443,7 @@ int broker_hold(bool needs_udp, const struct broker_lease **lease)
 {
     static struct engine_hooks hooks = {.forked = forget, .exiting = on_exit_of_process};
 
-    engine_add_hooks(&hooks);
+    engine_add_hooks(TEMPORARY_ENGINE, &hooks);
     int error = client.holds ? 0 : join();
     if (error) {
         if (first_complaint())
@@ -506,7 +507,7 @@ bool broker_may_send(struct broker_holder *holder, const struct in6_addr *addres
     if (client.lease.udp_fd < 0)
         return false;
     return !own || util_address_equal(own, address) ||
-           broker_holder_allows(holder, address, engine_now());
+           broker_holder_allows(holder, address, engine_now(TEMPORARY_ENGINE));
 }
 
 int broker_offer_tap(int fd)

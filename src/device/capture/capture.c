@@ -2,10 +2,6 @@
 #include "common/host/host.h"
 #include "device/capture/internal.h"
 
-enum {
-    ROCE_PORT = 4791,
-};
-
 bool capture_active;
 
 void capture_update_active(void)
@@ -13,47 +9,35 @@ void capture_update_active(void)
     capture_active = capture_recording || capture_tap_count;
 }
 
-static struct verbena_route route_of(const struct capture_datagram *datagram)
-{
-    return (struct verbena_route){
-        .source = datagram->source,
-        .destination = datagram->destination,
-        .source_port = datagram->source_port,
-        .destination_port = ROCE_PORT,
-        .traffic_class = datagram->traffic_class,
-        .hop_limit = datagram->hop_limit,
-    };
-}
-
-static void record(const struct verbena_route *route, const struct capture_datagram *datagram,
-                   bool to_file, bool to_taps)
+static void record(const struct verbena_route *route, uint16_t ipv4_id, const void *data,
+                   size_t length, bool to_file, bool to_taps)
 {
     uint8_t headers[VERBENA_OUTER_HEADERS_MAX];
-    size_t size = verbena_route_build_udp(headers, route, datagram->ipv4_id, datagram->length);
+    size_t size = verbena_route_build_udp(headers, route, ipv4_id, length);
 
     if (to_file)
-        capture_file_add(headers, size, datagram->data, datagram->length);
+        capture_file_add(headers, size, data, length);
     if (to_taps)
-        capture_taps_add(headers, size, datagram->data, datagram->length);
+        capture_taps_add(headers, size, data, length);
 }
 
-void capture_sent(const struct capture_datagram *datagram)
+void capture_sent(const struct verbena_route *route, uint16_t ipv4_id, const void *data,
+                  size_t length)
 {
-    struct verbena_route route = route_of(datagram);
-
     if (capture_recording)
-        capture_claim(capture_flow(&route, IPPROTO_UDP));
-    record(&route, datagram, capture_recording, capture_tap_count);
+        capture_claim(capture_flow(route, IPPROTO_UDP));
+    record(route, ipv4_id, data, length, capture_recording, capture_tap_count);
 }
 
 /* A sender on this host is tapped itself. */
-void capture_received(const struct capture_datagram *datagram)
+void capture_received(const struct verbena_route *route, uint16_t ipv4_id, const void *data,
+                      size_t length)
 {
-    struct verbena_route route = route_of(datagram);
-    bool to_file = capture_recording && !capture_is_inside(capture_flow(&route, IPPROTO_UDP),
-                                                           datagram->data, datagram->length);
+    bool to_file =
+        capture_recording && !capture_is_inside(capture_flow(route, IPPROTO_UDP), data, length);
 
-    record(&route, datagram, to_file, capture_tap_count && !host_is_local(&datagram->source));
+    record(route, ipv4_id, data, length, to_file,
+           capture_tap_count && !host_is_local(&route->source));
 }
 
 void capture_flush(void)

@@ -6,6 +6,7 @@
 #pragma once
 
 #include <netinet/in.h>
+#include <verbena/wire/route.h>
 
 #include "common/util/base.h"
 
@@ -32,19 +33,15 @@ void capture_finish(void);
 /* Whether a file or a sniffer is listening. While it is, RoCE uses real packets. */
 extern bool capture_active;
 
-/* One RoCEv2 packet, and what its IP and UDP headers hold. */
-struct capture_datagram {
-    struct in6_addr source, destination;
-    uint16_t source_port; /* when sending, one that no other process sends from */
-    uint16_t ipv4_id;
-    uint8_t traffic_class, hop_limit;
-    const void *data; /* from the BTH to the ICRC */
-    size_t length;
-};
-
-/* Call these only while capture_active. The second leaves out what the sender has recorded. */
-void capture_sent(const struct capture_datagram *datagram);
-void capture_received(const struct capture_datagram *datagram);
+/*
+ * One RoCEv2 packet, from the BTH to the ICRC. Call these only while capture_active. The first
+ * needs a source port that no other process sends from; the second leaves out what the sender
+ * recorded.
+ */
+void capture_sent(const struct verbena_route *route, uint16_t ipv4_id, const void *data,
+                  size_t length);
+void capture_received(const struct verbena_route *route, uint16_t ipv4_id, const void *data,
+                      size_t length);
 
 /* Writes out what has been gathered. Call it before the packets go to the kernel or the program. */
 void capture_flush(void);

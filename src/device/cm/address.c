@@ -116,7 +116,7 @@ int cm_bind_anywhere(struct cm_id *id)
 void cm_end_resolution(struct cm_id *id, bool forked)
 {
     if (id->resolution && !forked)
-        engine_timer_cancel(&id->resolution->timer);
+        engine_timer_cancel(TEMPORARY_ENGINE, &id->resolution->timer);
     free(id->resolution);
     id->resolution = NULL;
 }
@@ -125,12 +125,12 @@ static void look_again(struct engine_timer *timer)
 {
     struct cm_resolution *wait = UTIL_CONTAINER(timer, struct cm_resolution, timer);
     struct cm_id *id = wait->id;
-    uint64_t waited = engine_time - wait->started;
+    uint64_t waited = TEMPORARY_ENGINE->time - wait->started;
 
     if (host_neighbor_is_known(&id->peer.address)) {
         cm_end_resolution(id, false);
         cm_report(id, CM_EVENT_ADDR_RESOLVED, 0, NULL);
-    } else if (engine_time >= wait->deadline) {
+    } else if (TEMPORARY_ENGINE->time >= wait->deadline) {
         cm_explain(id, "address resolution failed: %s did not answer %s in %u ms",
                    util_address_text(&id->peer.address).text,
                    util_address_is_ipv4(&id->peer.address) ? "ARP" : "neighbour discovery",
@@ -139,18 +139,19 @@ static void look_again(struct engine_timer *timer)
         id->peer = (struct cm_endpoint){0};
         cm_report(id, CM_EVENT_ADDR_ERROR, -ETIMEDOUT, NULL);
     } else {
-        if (engine_time >= wait->solicited + SOLICIT_PAUSE) {
+        if (TEMPORARY_ENGINE->time >= wait->solicited + SOLICIT_PAUSE) {
             host_neighbor_solicit(&id->peer.address);
-            wait->solicited = engine_time;
+            wait->solicited = TEMPORARY_ENGINE->time;
         }
-        engine_timer_set(timer, engine_time + UTIL_MIN(waited, LONGEST_PAUSE));
+        engine_timer_set(TEMPORARY_ENGINE, timer,
+                         TEMPORARY_ENGINE->time + UTIL_MIN(waited, LONGEST_PAUSE));
     }
 }
 
 static int await_neighbor(struct cm_id *id, uint32_t timeout_ms)
 {
-    uint64_t now = engine_now();
-    int error = engine_start();
+    uint64_t now = engine_now(TEMPORARY_ENGINE);
+    int error = engine_start(TEMPORARY_ENGINE);
 
     if (error)
         return error;
@@ -163,7 +164,7 @@ static int await_neighbor(struct cm_id *id, uint32_t timeout_ms)
         .started = now,
         .deadline = now + timeout_ms * UTIL_MS,
     };
-    engine_timer_set(&id->resolution->timer, now + UTIL_MS);
+    engine_timer_set(TEMPORARY_ENGINE, &id->resolution->timer, now + UTIL_MS);
     cm_set_state(id, CM_RESOLVING);
     return 0;
 }
@@ -266,15 +267,15 @@ int cm_resolve_route(struct cm_id *id)
 
 /* Paths */
 
-struct cm_path cm_path_to(const struct cm_id *id, const struct in6_addr *remote)
+struct cm_path_record cm_path_to(const struct cm_id *id, const struct in6_addr *remote)
 {
     const struct host_address *source = host_gid(host_gid_index(&id->local.address));
-    struct cm_path path = {
-        .local = id->local.address,
-        .remote = *remote,
-        .flow_label = (id->local.port * 31U + id->peer.port) & FLOW_LABEL_MASK,
-        .traffic_class = id->tos,
-        .hop_limit = HOP_LIMIT,
+    struct cm_path_record path = {
+        .route.source = id->local.address,
+        .route.destination = *remote,
+        .route.flow_label = (id->local.port * 31U + id->peer.port) & FLOW_LABEL_MASK,
+        .route.traffic_class = id->tos,
+        .route.hop_limit = HOP_LIMIT,
         .ack_timeout = id->has_ack_timeout ? id->ack_timeout : DEFAULT_ACK_TIMEOUT,
         .mtu = IBV_MTU_256,
     };
@@ -287,17 +288,17 @@ struct cm_path cm_path_to(const struct cm_id *id, const struct in6_addr *remote)
     return path;
 }
 
-struct ibv_ah_attr cm_address_vector(const struct cm_path *path)
+struct ibv_ah_attr cm_address_vector(const struct cm_path_record *path)
 {
     struct ibv_ah_attr vector = {
-        .grh.flow_label = path->flow_label,
-        .grh.sgid_index = host_gid_index(&path->local),
-        .grh.hop_limit = path->hop_limit,
-        .grh.traffic_class = path->traffic_class,
+        .grh.flow_label = path->route.flow_label,
+        .grh.sgid_index = host_gid_index(&path->route.source),
+        .grh.hop_limit = path->route.hop_limit,
+        .grh.traffic_class = path->route.traffic_class,
         .is_global = 1,
         .port_num = VERBS_PORT,
     };
 
-    memcpy(vector.grh.dgid.raw, &path->remote, sizeof(path->remote));
+    memcpy(vector.grh.dgid.raw, &path->route.destination, sizeof(path->route.destination));
     return vector;
 }

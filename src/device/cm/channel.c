@@ -124,9 +124,9 @@ bool cm_channel_awaits_reader(const struct cm_channel *channel)
 {
     pid_t reader = channel->parting_reader;
 
-    return reader && !verbs_strict && reader != gettid() &&
-           engine_now() - channel->parting_time < READER_GRACE && cm_channel_blocks(channel) &&
-           util_syscall(SYS_tgkill, getpid(), reader, 0, 0, 0) == 0;
+    return reader && !TEMPORARY_DEVICE->strict && reader != gettid() &&
+           engine_now(TEMPORARY_ENGINE) - channel->parting_time < READER_GRACE &&
+           cm_channel_blocks(channel) && util_syscall(SYS_tgkill, getpid(), reader, 0, 0, 0) == 0;
 }
 
 bool cm_channel_read(struct cm_channel *channel, struct cm_event *event)
@@ -140,7 +140,7 @@ bool cm_channel_read(struct cm_channel *channel, struct cm_event *event)
     *event = queued->event;
     if (event->type == CM_EVENT_DISCONNECTED) {
         channel->parting_reader = gettid();
-        channel->parting_time = engine_now();
+        channel->parting_time = engine_now(TEMPORARY_ENGINE);
     }
     id->events_read++;
     if (queued->group)

@@ -5,6 +5,8 @@
  */
 #pragma once
 
+#include <verbena/wire/route.h>
+
 #include "device/cm/handshake.h"
 
 /* Call once, before anything else here. It opens nothing. */
@@ -86,15 +88,13 @@ bool cm_has_device(const struct cm_id *id);
 bool cm_has_path(const struct cm_id *id);
 
 /* The way from the id's local address to `remote`, with the id's options. */
-struct cm_path {
-    struct in6_addr local, remote;
-    uint32_t flow_label;
-    uint8_t traffic_class, hop_limit;
+struct cm_path_record {
+    struct verbena_route route;
     uint8_t ack_timeout;
     enum ibv_mtu mtu;
 };
 
-struct cm_path cm_path_to(const struct cm_id *id, const struct in6_addr *remote);
+struct cm_path_record cm_path_to(const struct cm_id *id, const struct in6_addr *remote);
 
 /* Connections */
 

@@ -120,7 +120,7 @@ void cm_report(struct cm_id *id, enum cm_event_type type, int status,
     if (parameters)
         event.parameters = *parameters;
     if (type == CM_EVENT_ESTABLISHED && cm_is_datagram(id)) {
-        struct cm_path path = cm_path_to(id, &id->peer.address);
+        struct cm_path_record path = cm_path_to(id, &id->peer.address);
 
         event.destination = cm_address_vector(&path);
     }

@@ -28,19 +28,19 @@ static int check_room(const struct cm_id *id, const char *call, enum verbena_cm_
     return 0;
 }
 
-static struct verbena_cm request_of(const struct cm_id *id, const struct cm_path *path)
+static struct verbena_cm request_of(const struct cm_id *id, const struct cm_path_record *path)
 {
     struct verbena_cm request = {
         .mad.attribute = cm_is_datagram(id) ? VERBENA_CM_SIDR_REQ : VERBENA_CM_REQ,
         .service_id = verbena_cm_service_id(id->space, id->peer.port),
         .path_mtu = path->mtu,
-        .primary.local_gid = path->local,
-        .primary.remote_gid = path->remote,
+        .primary.local_gid = path->route.source,
+        .primary.remote_gid = path->route.destination,
         .primary.local_lid = PERMISSIVE_LID,
         .primary.remote_lid = PERMISSIVE_LID,
-        .primary.flow_label = path->flow_label,
-        .primary.traffic_class = path->traffic_class,
-        .primary.hop_limit = path->hop_limit,
+        .primary.flow_label = path->route.flow_label,
+        .primary.traffic_class = path->route.traffic_class,
+        .primary.hop_limit = path->route.hop_limit,
         .primary.ack_timeout = path->ack_timeout,
     };
 
@@ -55,7 +55,7 @@ static struct verbena_cm request_of(const struct cm_id *id, const struct cm_path
 
 static int ib_connect(struct cm_id *id, const struct cm_parameters *offer)
 {
-    struct cm_path path = cm_path_to(id, &id->peer.address);
+    struct cm_path_record path = cm_path_to(id, &id->peer.address);
     struct verbena_cm request = request_of(id, &path);
     struct verbena_cm_ip header = {
         .source_port = id->local.port,
@@ -67,7 +67,7 @@ static int ib_connect(struct cm_id *id, const struct cm_parameters *offer)
 
     if (error)
         return error;
-    error = cm_ib_open(&path, !host_is_local(&path.remote), &connection);
+    error = cm_ib_open(&path, !host_is_local(&path.route.destination), &connection);
     if (error == -EADDRINUSE) {
         cm_explain(id, "unreachable: without UDP port %d no answer could come", VERBENA_ROCE_PORT);
         cm_report(id, CM_EVENT_UNREACHABLE, error, NULL);
@@ -77,7 +77,8 @@ static int ib_connect(struct cm_id *id, const struct cm_parameters *offer)
         return cm_refuse(id, -error, "rdma_connect: %s", strerror(-error));
     connection->id = id;
     id->handshake_state = connection;
-    cm_exchange_connect(&connection->exchange, &request, &header, offer, engine_now());
+    cm_exchange_connect(&connection->exchange, &request, &header, offer,
+                        engine_now(TEMPORARY_ENGINE));
     cm_ib_settle(connection);
     return 0;
 }
@@ -90,7 +91,7 @@ static int ib_accept(struct cm_id *id, const struct cm_parameters *offer)
 
     if (error)
         return error;
-    cm_exchange_accept(&connection->exchange, offer, engine_now());
+    cm_exchange_accept(&connection->exchange, offer, engine_now(TEMPORARY_ENGINE));
     cm_ib_settle(connection);
     return 0;
 }
@@ -128,7 +129,7 @@ static void ib_notify(struct cm_id *id)
 
 static void ib_disconnect(struct cm_id *id)
 {
-    cm_exchange_disconnect(&connection_of(id)->exchange, engine_now());
+    cm_exchange_disconnect(&connection_of(id)->exchange, engine_now(TEMPORARY_ENGINE));
     cm_ib_settle(connection_of(id));
 }
 
@@ -141,7 +142,7 @@ static void ib_destroy(struct cm_id *id)
         return;
     }
     connection->id = NULL;
-    cm_exchange_abandon(&connection->exchange, engine_now());
+    cm_exchange_abandon(&connection->exchange, engine_now(TEMPORARY_ENGINE));
     cm_ib_settle(connection);
 }
 

@@ -9,7 +9,7 @@
 struct cm_ib_connection {
     struct cm_exchange exchange;
     struct cm_id *id; /* NULL once that is destroyed, while a DREQ is still unanswered */
-    struct cm_path path;
+    struct cm_path_record path;
     struct engine_timer timer;
     uint64_t opened;
     uint64_t peer_key; /* a passive side's, in the table of requests; else 0 */
@@ -18,7 +18,8 @@ struct cm_ib_connection {
 /* ib_connection.c */
 
 /* Makes a connection that has yet to start its exchange. Returns 0 or a negative errno. */
-int cm_ib_open(const struct cm_path *path, bool needs_udp, struct cm_ib_connection **connection);
+int cm_ib_open(const struct cm_path_record *path, bool needs_udp,
+               struct cm_ib_connection **connection);
 
 /* Call after anything is done to the exchange. It frees a connection that has no id and no work. */
 void cm_ib_settle(struct cm_ib_connection *connection);

@@ -59,30 +59,15 @@ static uint64_t peer_key_of(const struct in6_addr *peer, uint32_t remote_id)
 
 /* Out */
 
-static struct verbena_route route_of(const struct cm_path *path)
-{
-    return (struct verbena_route){
-        .source = path->local,
-        .destination = path->remote,
-        .traffic_class = path->traffic_class,
-        .hop_limit = path->hop_limit,
-    };
-}
-
 static void transmit(const struct verbena_route *route, const uint8_t *mad)
 {
-    struct verbs_path path = {
-        .local = route->source,
-        .remote = route->destination,
-        .traffic_class = route->traffic_class,
-        .hop_limit = route->hop_limit,
-    };
     struct broker_packet packet = {.route = *route};
     struct verbena_cm message;
 
     if (ib.lease->udp_fd >= 0) {
-        roce_send_mad(&path, mad, VERBENA_MAD_SIZE);
-    } else if (verbs_port_active && !verbena_cm_parse(&message, mad, VERBENA_MAD_SIZE)) {
+        roce_send_mad(route, mad, VERBENA_MAD_SIZE);
+    } else if (TEMPORARY_DEVICE->port_active &&
+               !verbena_cm_parse(&message, mad, VERBENA_MAD_SIZE)) {
         broker_packet_build(&packet, &message);
         broker_route(&packet);
     }
@@ -100,14 +85,15 @@ void cm_ib_answer(const struct broker_packet *packet, const struct verbena_cm *a
 
 static void on_send(struct cm_exchange *exchange, const uint8_t *mad)
 {
-    struct verbena_route route = route_of(&connection_of(exchange)->path);
+    struct verbena_route route = connection_of(exchange)->path.route;
+    route.flow_label = 0;
 
     transmit(&route, mad);
 }
 
 static void on_will(struct cm_exchange *exchange, const struct verbena_cm *message)
 {
-    struct broker_packet packet = {.route = route_of(&connection_of(exchange)->path)};
+    struct broker_packet packet = {.route = connection_of(exchange)->path.route};
 
     if (!message) {
         broker_revoke_will(exchange->local_id);
@@ -174,7 +160,7 @@ static void remember(const struct cm_ib_connection *connection)
 
     ib.past[ib.next_past++ % REMEMBERED] = (struct memory){
         .peer_key = connection->peer_key,
-        .until = engine_time + CM_EXCHANGE_PATIENCE,
+        .until = TEMPORARY_ENGINE->time + CM_EXCHANGE_PATIENCE,
         .reason = rejected ? VERBENA_CM_REJ_CONSUMER : VERBENA_CM_REJ_STALE_CONNECTION,
     };
 }
@@ -185,9 +171,9 @@ void cm_ib_settle(struct cm_ib_connection *connection)
     bool wanted = connection->id || exchange->state == CM_EXCHANGE_DREQ_SENT;
 
     if (wanted && exchange->deadline != UTIL_NEVER)
-        engine_timer_set(&connection->timer, exchange->deadline);
+        engine_timer_set(TEMPORARY_ENGINE, &connection->timer, exchange->deadline);
     else
-        engine_timer_cancel(&connection->timer);
+        engine_timer_cancel(TEMPORARY_ENGINE, &connection->timer);
     if (wanted)
         return;
     /* A query that comes again has lost its answer, and only the program can give another. */
@@ -209,8 +195,8 @@ static bool is_stalled(const struct cm_ib_connection *connection)
 
     if (!id || (exchange->state != CM_EXCHANGE_REQ_SENT && exchange->state != CM_EXCHANGE_REP_SENT))
         return false;
-    return engine_time > exchange->deadline + UTIL_SECOND ||
-           cm_presence_is_stalled(&connection->path.remote,
+    return TEMPORARY_ENGINE->time > exchange->deadline + UTIL_SECOND ||
+           cm_presence_is_stalled(&connection->path.route.destination,
                                   exchange->state == CM_EXCHANGE_REQ_SENT
                                       ? cm_presence_key(id->space, id->peer.port)
                                       : broker_id_prefix(exchange->remote_id));
@@ -222,8 +208,8 @@ static void on_timer(struct engine_timer *timer)
 
     if (is_stalled(connection))
         connection->exchange.give_up =
-            UTIL_MAX(connection->exchange.give_up, engine_time + CM_EXCHANGE_PATIENCE);
-    cm_exchange_expire(&connection->exchange, engine_time);
+            UTIL_MAX(connection->exchange.give_up, TEMPORARY_ENGINE->time + CM_EXCHANGE_PATIENCE);
+    cm_exchange_expire(&connection->exchange, TEMPORARY_ENGINE->time);
     cm_ib_settle(connection);
 }
 
@@ -244,7 +230,8 @@ static uint32_t new_local_id(uint8_t prefix)
     return ib.last_id;
 }
 
-int cm_ib_open(const struct cm_path *path, bool needs_udp, struct cm_ib_connection **connection)
+int cm_ib_open(const struct cm_path_record *path, bool needs_udp,
+               struct cm_ib_connection **connection)
 {
     static const struct cm_exchange_calls calls = {on_send, on_report, on_will};
     int error = cm_ib_hold(needs_udp);
@@ -265,10 +252,10 @@ int cm_ib_open(const struct cm_path *path, bool needs_udp, struct cm_ib_connecti
         .exchange.receive_psn = util_random() & VERBENA_PSN_MASK,
         .exchange.guid = host_guid(),
         .path = *path,
-        .opened = engine_now(),
+        .opened = engine_now(TEMPORARY_ENGINE),
         .timer.expired = on_timer,
     };
-    if (host_is_local(&path->remote))
+    if (host_is_local(&path->route.destination))
         cm_presence_show(&ib.presence, host_confined(), ib.lease->prefix);
     *connection = made;
     return 0;
@@ -276,7 +263,7 @@ int cm_ib_open(const struct cm_path *path, bool needs_udp, struct cm_ib_connecti
 
 int cm_ib_file(struct cm_ib_connection *connection, uint32_t remote_id)
 {
-    connection->peer_key = peer_key_of(&connection->path.remote, remote_id);
+    connection->peer_key = peer_key_of(&connection->path.route.destination, remote_id);
     return util_table_put(&ib.requests, connection->peer_key, connection);
 }
 
@@ -286,21 +273,12 @@ static void account_for(const struct broker_packet *packet)
 {
     const struct verbena_route *route = &packet->route;
 
-    counters_port->rx_packets++;
-    counters_port->rx_bytes +=
+    TEMPORARY_DEVICE->counters.port->rx_packets++;
+    TEMPORARY_DEVICE->counters.port->rx_bytes +=
         util_frame_overhead(&route->source) + UTIL_UDP_HEADER_SIZE + BROKER_PACKET_SIZE;
     if (!capture_active)
         return;
-    capture_received(&(struct capture_datagram){
-        .source = route->source,
-        .destination = route->destination,
-        .source_port = route->source_port,
-        .ipv4_id = packet->ip_id,
-        .traffic_class = route->traffic_class,
-        .hop_limit = route->hop_limit,
-        .data = packet->bytes,
-        .length = BROKER_PACKET_SIZE,
-    });
+    capture_received(route, packet->ip_id, packet->bytes, BROKER_PACKET_SIZE);
     capture_flush();
 }
 
@@ -313,7 +291,8 @@ static struct cm_ib_connection *addressee(const struct in6_addr *peer,
         local_id ? util_table_get(&ib.connections, local_id)
                  : util_table_get(&ib.requests, peer_key_of(peer, message->local_id));
 
-    return connection && util_address_equal(&connection->path.remote, peer) ? connection : NULL;
+    return connection && util_address_equal(&connection->path.route.destination, peer) ? connection
+                                                                                       : NULL;
 }
 
 /* The reason with which to reject a late copy of a REQ, or 0. */
@@ -322,7 +301,7 @@ static uint16_t recall(const struct in6_addr *peer, const struct verbena_cm *req
     uint64_t key = peer_key_of(peer, request->local_id);
 
     for (size_t i = 0; i < REMEMBERED; i++)
-        if (ib.past[i].peer_key == key && ib.past[i].until > engine_time)
+        if (ib.past[i].peer_key == key && ib.past[i].until > TEMPORARY_ENGINE->time)
             return ib.past[i].reason;
     return 0;
 }
@@ -349,16 +328,16 @@ static void on_stranger(const struct broker_packet *packet, const struct verbena
 static bool may_listen_again(const struct cm_ib_connection *asking, const struct verbena_cm *answer)
 {
     if (answer->mad.attribute != VERBENA_CM_REJ ||
-        answer->reason != VERBENA_CM_REJ_INVALID_SERVICE_ID || verbs_strict ||
+        answer->reason != VERBENA_CM_REJ_INVALID_SERVICE_ID || TEMPORARY_DEVICE->strict ||
         asking->exchange.state != CM_EXCHANGE_REQ_SENT ||
-        engine_time > asking->opened + RELISTEN_PATIENCE)
+        TEMPORARY_ENGINE->time > asking->opened + RELISTEN_PATIENCE)
         return false;
     util_table_for_each (slot, &ib.connections) {
         const struct cm_ib_connection *other = slot->value;
 
         if (other->exchange.state == CM_EXCHANGE_ESTABLISHED && !other->peer_key &&
             other->exchange.service_id == asking->exchange.service_id &&
-            util_address_equal(&other->path.remote, &asking->path.remote))
+            util_address_equal(&other->path.route.destination, &asking->path.route.destination))
             return true;
     }
     return false;
@@ -368,10 +347,10 @@ static void on_packet(const struct broker_packet *packet)
 {
     struct verbena_cm message;
 
-    if (!ib.lease || !verbs_port_active || !broker_packet_parse(packet, &message))
+    if (!ib.lease || !TEMPORARY_DEVICE->port_active || !broker_packet_parse(packet, &message))
         return;
     account_for(packet);
-    uint64_t now = engine_now();
+    uint64_t now = engine_now(TEMPORARY_ENGINE);
     struct cm_ib_connection *connection = addressee(&packet->route.source, &message);
     if (!connection) {
         on_stranger(packet, &message);
@@ -391,9 +370,9 @@ static void check_peers(struct engine_timer *timer UTIL_UNUSED)
         struct cm_exchange *exchange = &connection->exchange;
 
         if (connection->id && exchange->remote_id && !exchange->datagram &&
-            broker_prefix_is_vacant(&connection->path.remote,
+            broker_prefix_is_vacant(&connection->path.route.destination,
                                     broker_id_prefix(exchange->remote_id))) {
-            cm_exchange_peer_died(exchange, engine_time);
+            cm_exchange_peer_died(exchange, TEMPORARY_ENGINE->time);
             cm_ib_settle(connection);
         }
     }
@@ -401,10 +380,10 @@ static void check_peers(struct engine_timer *timer UTIL_UNUSED)
 
 static void on_broker_replaced(void)
 {
-    engine_timer_set(&ib.peer_check, engine_time + DEATH_DELAY);
+    engine_timer_set(TEMPORARY_ENGINE, &ib.peer_check, TEMPORARY_ENGINE->time + DEATH_DELAY);
 }
 
-static void forget_all(void)
+static void forget_all(struct engine_hooks *unused UTIL_UNUSED)
 {
     util_table_for_each (slot, &ib.connections)
         free(slot->value);
@@ -421,7 +400,7 @@ int cm_ib_hold(bool needs_udp)
     static const struct broker_receiver receiver = {on_packet, on_broker_replaced};
     static struct engine_hooks hooks = {.forked = forget_all};
 
-    engine_add_hooks(&hooks);
+    engine_add_hooks(TEMPORARY_ENGINE, &hooks);
     broker_set_receiver(&receiver);
     return broker_hold(needs_udp, &ib.lease);
 }

@@ -83,33 +83,34 @@ static enum ibv_qp_type qp_type_for(const struct cm_id *listener, const struct v
 }
 
 /* The packet's own addresses make the path: they are the ones known to work. */
-static struct cm_path path_of(const struct cm_id *listener, const struct broker_packet *packet,
-                              const struct verbena_cm *request)
+static struct cm_path_record path_of(const struct cm_id *listener,
+                                     const struct broker_packet *packet,
+                                     const struct verbena_cm *request)
 {
     struct cm_id passive = *listener;
 
     passive.local.address = packet->route.destination;
-    struct cm_path path = cm_path_to(&passive, &packet->route.source);
+    struct cm_path_record path = cm_path_to(&passive, &packet->route.source);
     if (cm_is_datagram(listener))
         return path;
-    path.flow_label = request->primary.flow_label;
-    path.traffic_class = request->primary.traffic_class;
+    path.route.flow_label = request->primary.flow_label;
+    path.route.traffic_class = request->primary.traffic_class;
     path.ack_timeout = request->primary.ack_timeout;
     return path;
 }
 
 /* The reason for which no program could accept a request, or 0. */
-static uint16_t fault_in(const struct cm_id *listener, const struct cm_path *path,
+static uint16_t fault_in(const struct cm_id *listener, const struct cm_path_record *path,
                          const struct verbena_cm *request)
 {
-    if (host_gid_index(&path->local) < 0)
+    if (host_gid_index(&path->route.source) < 0)
         return VERBENA_CM_REJ_INVALID_GID;
     if (!qp_type_for(listener, request))
         return VERBENA_CM_REJ_INVALID_TRANSPORT;
     if (cm_is_datagram(listener))
         return 0;
     if (request->path_mtu < IBV_MTU_256 || request->path_mtu > IBV_MTU_4096 ||
-        (request->path_mtu > path->mtu && !host_is_local(&path->remote)))
+        (request->path_mtu > path->mtu && !host_is_local(&path->route.destination)))
         return VERBENA_CM_REJ_INVALID_MTU;
     return 0;
 }
@@ -130,10 +131,10 @@ static void turn_away(const struct broker_packet *packet, const struct verbena_c
 }
 
 /* Short of memory it does nothing, and the peer asks again. */
-static void admit(struct cm_id *listener, const struct cm_path *path,
+static void admit(struct cm_id *listener, const struct cm_path_record *path,
                   const struct verbena_cm *request, const struct verbena_cm_ip *header)
 {
-    struct cm_endpoint local = {.address = path->local, .port = listener->local.port};
+    struct cm_endpoint local = {.address = path->route.source, .port = listener->local.port};
     struct cm_endpoint peer = {.address = header->source, .port = header->source_port};
     struct cm_parameters offer = cm_exchange_offer(request);
     struct cm_ib_connection *connection;
@@ -145,7 +146,7 @@ static void admit(struct cm_id *listener, const struct cm_path *path,
     if (connection->id) {
         connection->id->handshake_state = connection;
         connection->id->qp_type = qp_type_for(listener, request);
-        connection->id->tos = path->traffic_class;
+        connection->id->tos = path->route.traffic_class;
         cm_exchange_requested(&connection->exchange, request);
     }
     cm_ib_settle(connection);
@@ -166,12 +167,12 @@ void cm_ib_request(const struct broker_packet *packet, const struct verbena_cm *
         return;
     }
     struct cm_id *id = listener->id;
-    struct cm_path path = path_of(id, packet, request);
+    struct cm_path_record path = path_of(id, packet, request);
     uint16_t reason = fault_in(id, &path, request);
 
     if (reason) {
-        cm_explain(id, "rejected a request from %s: %s", util_address_text(&path.remote).text,
-                   verbena_cm_reason_name(reason));
+        cm_explain(id, "rejected a request from %s: %s",
+                   util_address_text(&path.route.destination).text, verbena_cm_reason_name(reason));
         turn_away(packet, request, reason, path.mtu);
     } else if (cm_listener_has_room(id)) {
         listener->full = false;
@@ -180,6 +181,6 @@ void cm_ib_request(const struct broker_packet *packet, const struct verbena_cm *
         /* As in the kernel, silence lets the peer try again. */
         listener->full = true;
         cm_explain(id, "ignored a request from %s: the backlog of %u is full of unread requests",
-                   util_address_text(&path.remote).text, id->backlog);
+                   util_address_text(&path.route.destination).text, id->backlog);
     }
 }

@@ -45,7 +45,7 @@ void cm_configure(const struct cm_handshake *handshake, bool separate_ports)
 }
 
 /* The slots of the counters stay as they are: they are the parent's. */
-static void forget_all(void)
+static void forget_all(struct engine_hooks *unused UTIL_UNUSED)
 {
     util_table_for_each (slot, &ids)
         cm_forget_events(slot->value);
@@ -74,7 +74,7 @@ struct cm_id *cm_allocate(enum cm_space space, enum ibv_qp_type qp_type)
 
     if (!id)
         return NULL;
-    engine_add_hooks(&hooks);
+    engine_add_hooks(TEMPORARY_ENGINE, &hooks);
     do
         last_handle = last_handle % INT32_MAX + 1;
     while (cm_find(last_handle));
@@ -130,7 +130,7 @@ void cm_destroy(struct cm_id *id)
     cm_leave_all(id);
     cm_port_release(id);
     if (id->slot)
-        counters_endpoint_release(id->slot);
+        counters_endpoint_release(&TEMPORARY_DEVICE->counters, id->slot);
     util_list_remove(&id->channel_node);
     util_table_remove(&ids, id->handle);
     free(id);
@@ -146,8 +146,8 @@ void cm_set_state(struct cm_id *id, enum cm_state state)
     id->state = state;
     cm_end_notice(id, false);
     if (!id->slot) {
-        verbs_show_counters();
-        id->slot = counters_endpoint_acquire();
+        verbs_show_counters(TEMPORARY_DEVICE);
+        id->slot = counters_endpoint_acquire(&TEMPORARY_DEVICE->counters);
     }
     id->slot->local = id->local.address;
     id->slot->local_port = id->local.port;

@@ -58,7 +58,7 @@ int cm_bind_anywhere(struct cm_id *id);
 void cm_end_resolution(struct cm_id *id, bool forked);
 
 /* The path as verbs wants it. */
-struct ibv_ah_attr cm_address_vector(const struct cm_path *path);
+struct ibv_ah_attr cm_address_vector(const struct cm_path_record *path);
 
 /* notice.c */
 

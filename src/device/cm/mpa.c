@@ -183,8 +183,9 @@ static void admit(struct mpa *listener, int fd, const struct sockaddr_storage *p
 static void pause_accepting(struct mpa *listener, int error)
 {
     cm_explain(listener->id, "a connection has to wait: accept: %s", strerror(-error));
-    engine_unwatch(&listener->watch);
-    engine_timer_set(&listener->pause, engine_now() + ACCEPT_PAUSE);
+    engine_unwatch(TEMPORARY_ENGINE, &listener->watch);
+    engine_timer_set(TEMPORARY_ENGINE, &listener->pause,
+                     engine_now(TEMPORARY_ENGINE) + ACCEPT_PAUSE);
 }
 
 static bool on_acceptable(struct engine_watch *watch, uint32_t events UTIL_UNUSED)
@@ -211,7 +212,7 @@ static bool on_acceptable(struct engine_watch *watch, uint32_t events UTIL_UNUSE
 static void on_pause_over(struct engine_timer *timer)
 {
     struct mpa *listener = UTIL_CONTAINER(timer, struct mpa, pause);
-    int error = engine_watch(&listener->watch, EPOLLIN);
+    int error = engine_watch(TEMPORARY_ENGINE, &listener->watch, EPOLLIN);
 
     if (error)
         pause_accepting(listener, error);
@@ -255,8 +256,9 @@ static int mpa_listen(struct cm_id *id)
     /* Accepted connections inherit it, and then leave the port free for the next listener. */
     setsockopt(listener->watch.fd, SOL_SOCKET, SO_REUSEADDR, &on, sizeof(on));
 
-    int error = listen(listener->watch.fd, SOMAXCONN) < 0 ? -errno
-                                                          : engine_watch(&listener->watch, EPOLLIN);
+    int error = listen(listener->watch.fd, SOMAXCONN) < 0
+                    ? -errno
+                    : engine_watch(TEMPORARY_ENGINE, &listener->watch, EPOLLIN);
 
     return error ? cm_refuse(id, -error, "rdma_listen: TCP cannot listen: %s", strerror(-error))
                  : 0;
@@ -296,7 +298,7 @@ static void on_probe_due(struct engine_timer *timer)
 
     if (id->state != CM_CONNECTING && id->state != CM_ACCEPTED)
         return;
-    engine_timer_set(timer, engine_time + PROBE_PAUSE);
+    engine_timer_set(TEMPORARY_ENGINE, timer, TEMPORARY_ENGINE->time + PROBE_PAUSE);
     if (cm_presence_is_stalled(&id->peer.address, cm_presence_key(id->space, id->peer.port)))
         iwarp_wait_longer(mpa->connection);
 }
@@ -304,7 +306,7 @@ static void on_probe_due(struct engine_timer *timer)
 static void start_probing(struct mpa *mpa)
 {
     mpa->probe.expired = on_probe_due;
-    engine_timer_set(&mpa->probe, engine_now() + PROBE_PAUSE);
+    engine_timer_set(TEMPORARY_ENGINE, &mpa->probe, engine_now(TEMPORARY_ENGINE) + PROBE_PAUSE);
 }
 
 static int mpa_connect(struct cm_id *id, const struct cm_parameters *parameters)
@@ -402,14 +404,14 @@ static void mpa_destroy(struct cm_id *id)
     struct mpa *mpa = id->handshake_state;
 
     if (mpa->connection) {
-        engine_timer_cancel(&mpa->probe);
+        engine_timer_cancel(TEMPORARY_ENGINE, &mpa->probe);
         cm_presence_hide(&mpa->presence, false);
         iwarp_release(mpa->connection);
     } else {
         util_list_for_each (stranger, &mpa->strangers, struct mpa, node)
             dismiss(stranger, NULL);
-        engine_timer_cancel(&mpa->pause);
-        engine_unwatch(&mpa->watch);
+        engine_timer_cancel(TEMPORARY_ENGINE, &mpa->pause);
+        engine_unwatch(TEMPORARY_ENGINE, &mpa->watch);
     }
     mpa_forget(id);
 }

@@ -54,7 +54,7 @@ int cm_join(struct cm_id *id, const struct sockaddr *address, uint64_t cookie, u
     util_list_append(&id->groups, &group->node);
 
     struct in6_addr destination = util_address_of(address, NULL);
-    struct cm_path path = cm_path_to(id, &destination);
+    struct cm_path_record path = cm_path_to(id, &destination);
     struct cm_event event = {
         .type = CM_EVENT_MULTICAST_JOIN,
         .cookie = cookie,

@@ -26,7 +26,7 @@ static void expire(struct engine_timer *timer)
 
 void cm_give_notice(struct cm_id *id)
 {
-    if (verbs_strict || cm_transport->over_tcp || engine_start())
+    if (TEMPORARY_DEVICE->strict || cm_transport->over_tcp || engine_start(TEMPORARY_ENGINE))
         return;
     id->notice = malloc(sizeof(*id->notice));
     if (!id->notice)
@@ -35,7 +35,7 @@ void cm_give_notice(struct cm_id *id)
         .timer.expired = expire,
         .id = id,
         .fd = broker_mark_bound(verbena_cm_service_id(id->space, id->local.port))};
-    engine_timer_set(&id->notice->timer, engine_now() + LIFETIME);
+    engine_timer_set(TEMPORARY_ENGINE, &id->notice->timer, engine_now(TEMPORARY_ENGINE) + LIFETIME);
 }
 
 void cm_end_notice(struct cm_id *id, bool forked)
@@ -43,7 +43,7 @@ void cm_end_notice(struct cm_id *id, bool forked)
     if (!id->notice)
         return;
     if (!forked)
-        engine_timer_cancel(&id->notice->timer);
+        engine_timer_cancel(TEMPORARY_ENGINE, &id->notice->timer);
     util_close(&id->notice->fd);
     free(id->notice);
     id->notice = NULL;

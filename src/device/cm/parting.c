@@ -11,59 +11,41 @@
 #define LONGEST_WAIT (100 * UTIL_MS)
 #define LONGEST_PAUSE (10 * UTIL_MS)
 
-enum {
-    NEWEST_ENTRIES = 1024
-}; /* the part of a CQ that is searched */
-
 struct cm_parting {
     struct engine_timer timer;
     struct cm_id *id;
     uint64_t since;
 };
 
-static bool holds_success_of(struct ibv_cq *handle, uint32_t qp_number)
-{
-    const struct verbs_cq *cq = verbs_cq(handle);
-    uint32_t count = cq ? UTIL_MIN(cq->tail - cq->head, NEWEST_ENTRIES) : 0;
-
-    for (uint32_t back = 1; back <= count; back++) {
-        const struct ibv_wc *wc = &cq->entries[(cq->tail - back) & cq->mask].wc;
-
-        if (wc->qp_num == qp_number && wc->status == IBV_WC_SUCCESS)
-            return true;
-    }
-    return false;
-}
-
 static bool has_unpolled_work(const struct cm_id *id)
 {
-    const struct verbs_qp *qp = verbs_qp_find(id->qp_number);
+    const struct verbs_qp *qp = verbs_qp_find(TEMPORARY_DEVICE, id->qp_number);
 
-    return qp && (holds_success_of(qp->ibv.recv_cq, id->qp_number) ||
-                  holds_success_of(qp->ibv.send_cq, id->qp_number));
+    return qp && verbs_qp_has_unpolled_success(qp);
 }
 
 static void look_again(struct engine_timer *timer)
 {
     struct cm_parting *parting = UTIL_CONTAINER(timer, struct cm_parting, timer);
-    uint64_t waited = engine_time - parting->since;
+    uint64_t waited = TEMPORARY_ENGINE->time - parting->since;
 
     if (waited < LONGEST_WAIT && has_unpolled_work(parting->id))
-        engine_timer_set(timer, engine_time + UTIL_MIN(waited, LONGEST_PAUSE));
+        engine_timer_set(TEMPORARY_ENGINE, timer,
+                         TEMPORARY_ENGINE->time + UTIL_MIN(waited, LONGEST_PAUSE));
     else
         cm_finish_parting(parting->id);
 }
 
 bool cm_begin_parting(struct cm_id *id)
 {
-    if (verbs_strict || !has_unpolled_work(id))
+    if (TEMPORARY_DEVICE->strict || !has_unpolled_work(id))
         return false;
     id->parting = malloc(sizeof(*id->parting));
     if (!id->parting)
         return false;
-    *id->parting =
-        (struct cm_parting){.timer.expired = look_again, .id = id, .since = engine_now()};
-    engine_timer_set(&id->parting->timer, engine_time + UTIL_MS);
+    *id->parting = (struct cm_parting){
+        .timer.expired = look_again, .id = id, .since = engine_now(TEMPORARY_ENGINE)};
+    engine_timer_set(TEMPORARY_ENGINE, &id->parting->timer, TEMPORARY_ENGINE->time + UTIL_MS);
     return true;
 }
 
@@ -78,7 +60,7 @@ void cm_finish_parting(struct cm_id *id)
 void cm_drop_parting(struct cm_id *id, bool forked)
 {
     if (id->parting && !forked)
-        engine_timer_cancel(&id->parting->timer);
+        engine_timer_cancel(TEMPORARY_ENGINE, &id->parting->timer);
     free(id->parting);
     id->parting = NULL;
 }

@@ -42,7 +42,8 @@ void cm_presence_show(struct cm_presence *presence, const struct in6_addr *addre
     if (fd < 0)
         return;
     *presence = (struct cm_presence){{.ready = on_probe, .fd = fd}, key};
-    if (util_syscall(SYS_listen, fd, 0, 0, 0, 0) || engine_watch(&presence->watch, EPOLLIN))
+    if (util_syscall(SYS_listen, fd, 0, 0, 0, 0) ||
+        engine_watch(TEMPORARY_ENGINE, &presence->watch, EPOLLIN))
         cm_presence_hide(presence, false);
 }
 
@@ -51,7 +52,7 @@ void cm_presence_hide(struct cm_presence *presence, bool forked)
     if (!presence->watch.ready)
         return;
     if (!forked)
-        engine_unwatch(&presence->watch);
+        engine_unwatch(TEMPORARY_ENGINE, &presence->watch);
     util_close(&presence->watch.fd);
     *presence = (struct cm_presence){0};
 }

@@ -1,10 +1,10 @@
 /*
  * Who makes progress, and when.
  *
- * One lock, the device lock, guards the verbs objects, the transports, the CM and everything here.
- * Every callback runs with it held, either in the engine's thread or in a thread of the program
- * that is polling a CQ. So a callback must not block, must leave errno alone on the data path, and
- * must not reach a cancellation point there: see util/sys.h.
+ * An engine's lock guards everything that runs on it: devices, their objects and transports, and
+ * the CM. Every callback runs with it held, either in the engine's thread or in a thread of the
+ * program that is polling a CQ. So a callback must not block, must leave errno alone on the data
+ * path, and must not reach a cancellation point there: see util/sys.h.
  *
  * Unless it says otherwise, a function here needs the lock.
  */
@@ -14,34 +14,7 @@
 
 #include "common/util/clock.h"
 #include "common/util/list.h"
-
-/* The lock */
-
-/* For the data path. The holder must not reach a cancellation point or change errno. */
-void engine_lock(void);
-void engine_unlock(void);
-
-/* For everything else: also holds off cancellation, and restores errno on leaving. */
-void engine_enter(void);
-void engine_leave(void);
-
-/* For exit, fork and munmap, which may come from a signal handler that interrupted the holder. */
-bool engine_lock_is_mine(void);
-bool engine_lock_until(uint64_t deadline);
-
-/* Time */
-
-/* The time at the last look at the clock. While there is work it is at most a millisecond old. */
-extern uint64_t engine_time;
-
-/* Where the time comes from: util_now, unless a simulation has put its own clock here. */
-extern uint64_t (*engine_clock)(void);
-
-/* Looks at the clock. */
-static inline uint64_t engine_now(void)
-{
-    return engine_time = engine_clock();
-}
+#include "common/util/table.h"
 
 /* A zeroed timer with `expired` filled in is ready for use. */
 struct engine_timer {
@@ -51,18 +24,7 @@ struct engine_timer {
     bool armed;
 };
 
-/* Arms the timer, or moves it, to fire once at `deadline`. It cannot fail. */
-void engine_timer_set(struct engine_timer *timer, uint64_t deadline);
-void engine_timer_cancel(struct engine_timer *timer);
-
-/* The earliest deadline, or UTIL_NEVER. */
-uint64_t engine_timers_next(void);
-
-/* Fires what is due at engine_time. The engine does this itself; a simulation calls it instead. */
-void engine_timers_run(void);
-
-/* Descriptors */
-
+/* A descriptor. */
 struct engine_watch {
     /*
      * `events` are epoll's, level-triggered. Do a bounded amount of work, and return whether there
@@ -80,108 +42,218 @@ struct engine_watch {
     bool watched;    /* the engine's */
 };
 
-/* Starts watching, or changes the events. The first call starts the thread. Returns 0 or -errno. */
-int engine_watch(struct engine_watch *watch, uint32_t events);
-
-/* Stops watching, if it was. Call it before closing the descriptor. */
-void engine_unwatch(struct engine_watch *watch);
-
-/* Work that shows in memory */
-
+/* A source of work that shows in memory. */
 struct engine_poller {
     /* Does a bounded amount of work, and returns whether there was any. */
     bool (*poll)(struct engine_poller *poller);
     /*
-     * The thread is about to sleep (true), or has woken (false). From a call with true until the
+     * A thread is about to sleep (true), or has woken (false). From a call with true until the
      * next, new work must make a watched descriptor ready. Returns whether work is there already.
      */
     bool (*sleep)(struct engine_poller *poller, bool sleeping);
     struct util_list node; /* the engine's */
 };
 
-void engine_add_poller(struct engine_poller *poller);
-void engine_remove_poller(struct engine_poller *poller);
-
-/* A poller has work that came about without the thread, which may be asleep. */
-void engine_note_pending_work(void);
-
-/* Work put off for a moment, so that it can share a system call with what comes next */
-
-/* A zeroed task with `run` filled in is ready for use. */
+/*
+ * Work that is deferred so that it can share a system call with what comes next. A zeroed task with
+ * `run` filled in is ready for use.
+ */
 struct engine_task {
     void (*run)(struct engine_task *task);
     struct util_list node; /* the engine's */
     bool queued;
 };
 
-/* Runs the task at the end of the current round of input. For callbacks only. */
-void engine_task_after_input(struct engine_task *task);
+/* An object's part in fork and exit. Either function may be NULL. The last added runs first. */
+struct engine_hooks {
+    /*
+     * In the child, after fork. The engine has already forgotten every watch, timer, poller and
+     * task; close your descriptors and forget your state, and send nothing to any peer.
+     */
+    void (*forked)(struct engine_hooks *hooks);
+    /* The process is exiting: send what peers are still owed. */
+    void (*exiting)(struct engine_hooks *hooks);
+    struct engine_hooks *next; /* the engine's */
+    bool added;                /* the engine's */
+};
+
+/* Other folders read `time`. The rest belongs to the file that is named beside it. */
+struct engine {
+    /* As of the last engine_now. While there is work it is at most a millisecond old. */
+    uint64_t time;
+    uint64_t (*clock)(void);
+    bool simulated;
+
+    struct engine_lock { /* lock.c */
+        uint32_t state;  /* a futex */
+        uint32_t waiters, deferring;
+        void *holder;
+        int cancel_state, saved_errno; /* what engine_leave restores */
+    } lock;
+
+    /* What the program has done since the thread last cleared the flag. */
+    struct {
+        bool called; /* took the lock on the data path */
+        bool polled; /* polled a CQ */
+        bool swept;  /* served the descriptors and the timers too */
+    } program;
+
+    struct engine_timer *timers; /* timer.c */
+
+    struct engine_sources { /* sources.c */
+        struct util_list pollers, idle_tasks;
+        struct util_table watches; /* by address */
+        int epoll_fd;
+        /* Changes whenever events that were fetched without the lock may have gone stale. */
+        unsigned generation;
+        unsigned sleeping_threads;
+        /* The events being served: a callback may remove a watch that has one. */
+        struct epoll_event *events;
+        int event_count;
+        /* The data socket that last had work, when, and for how many rounds no other had any. */
+        struct engine_watch *last_busy;
+        uint64_t socket_time;
+        unsigned last_busy_rounds;
+        struct engine_watch *hot; /* the same, once it counts as the only busy one */
+    } sources;
+
+    struct engine_polling { /* poll.c */
+        unsigned until_clock;
+        bool pollers_only; /* the recent work has all come from pollers, and needs no system call */
+        bool worked;
+        uint64_t sweep_time, work_time, oversubscribed_until;
+        unsigned sleepers; /* threads that sleep inside engine_poll */
+        int wake_fd;
+        bool woken;
+    } polling;
+
+    struct engine_thread { /* thread.c */
+        bool running;
+        uint32_t standby; /* a futex */
+        bool sleeping;    /* in epoll, so a new deadline needs the alarm */
+        bool serving;     /* the holder of the lock is this thread */
+        bool placed;      /* this round, it placed a Write that the program may be spinning on */
+        bool woken;
+        int armed_cqs;
+        unsigned alert_credit, spins;
+        uint64_t program_time, work_time, alarm_time;
+        struct engine_watch wake_up, alarm;
+        struct engine_timer idle_timer;
+    } thread;
+
+    struct engine_hooks *hooks; /* life.c */
+    pid_t exited;
+    struct engine *next;
+};
 
 /*
- * Runs the task when the program next polls in vain, and at the latest after about a millisecond or
- * when the process exits.
+ * Opens nothing. A process may have 64 engines, made by one thread, and each lasts as long as the
+ * process. With a `clock` of
+ * its own it is a simulation's: it starts no thread, and its owner runs the timers.
  */
-void engine_task_when_idle(struct engine_task *task);
-void engine_task_cancel(struct engine_task *task);
+void engine_init(struct engine *engine, uint64_t (*clock)(void));
 
-/* Runs those tasks now. */
-void engine_run_idle_tasks(void);
+/* Starts the thread if it is not running, as a user of timers alone must. Returns 0 or -errno. */
+int engine_start(struct engine *engine);
 
-/* Polling */
+/* TEMPORARY: the process's first engine, for code that has no object to reach one through. */
+extern struct engine *engine_list;
+#define TEMPORARY_ENGINE engine_list
+
+/* The lock */
+
+/* For the data path. The holder must not reach a cancellation point or change errno. */
+void engine_lock(struct engine *engine);
+void engine_unlock(struct engine *engine);
+
+/* For everything else: also holds off cancellation, and restores errno on leaving. */
+void engine_enter(struct engine *engine);
+void engine_leave(struct engine *engine);
 
 /* Takes the lock for a program that polls, behind every thread that has other business. */
-void engine_lock_to_poll(void);
+void engine_lock_to_poll(struct engine *engine);
+
+/*
+ * Calls `work` while no engine runs, from any thread or signal handler. An engine whose lock cannot
+ * be had within `patience` is left running, and `stopped` is then false.
+ */
+void engine_stop_all(uint64_t patience, void (*work)(void *argument, bool stopped), void *argument);
+
+/* Time */
+
+/* Reads the clock. */
+static inline uint64_t engine_now(struct engine *engine)
+{
+    return engine->time = engine->clock();
+}
+
+/* Arms the timer, or moves it, to fire once at `deadline`. It cannot fail. */
+void engine_timer_set(struct engine *engine, struct engine_timer *timer, uint64_t deadline);
+void engine_timer_cancel(struct engine *engine, struct engine_timer *timer);
+
+/* The earliest deadline, or UTIL_NEVER. */
+uint64_t engine_timers_next(const struct engine *engine);
+
+/* Fires what is due at engine->time. The engine does this itself; a simulation calls it instead. */
+void engine_timers_run(struct engine *engine);
+
+/* Sources of work */
+
+/* Starts watching, or changes the events. The first call starts the thread. Returns 0 or -errno. */
+int engine_watch(struct engine *engine, struct engine_watch *watch, uint32_t events);
+
+/* Stops watching, if it was. Call it before closing the descriptor. */
+void engine_unwatch(struct engine *engine, struct engine_watch *watch);
+
+void engine_add_poller(struct engine *engine, struct engine_poller *poller);
+void engine_remove_poller(struct engine *engine, struct engine_poller *poller);
+
+/* A poller has work that came about without the thread, which may be asleep. */
+void engine_note_pending_work(struct engine *engine);
+
+/*
+ * Runs the task when the program next finds a CQ empty, and at the latest after about a millisecond
+ * or when the process exits.
+ */
+void engine_task_when_idle(struct engine *engine, struct engine_task *task);
+void engine_task_cancel(struct engine *engine, struct engine_task *task);
+
+/* Runs those tasks now. */
+void engine_run_idle_tasks(struct engine *engine);
+
+/* Polling */
 
 /*
  * One round of progress on behalf of a program that found its CQ empty. If nothing has happened for
  * a while, it lets go of the lock and of the CPU for a moment.
  */
-void engine_poll(void);
+void engine_poll(struct engine *engine);
 
 /* One round of input over every source, for a caller that is about to stop listening. */
-void engine_drain(void);
+void engine_drain(struct engine *engine);
 
-/* Threads that sleep inside engine_poll. */
-extern unsigned engine_sleeping_pollers;
-void engine_wake_pollers(void);
+void engine_wake_pollers(struct engine *engine);
 
-/* A CQ has a new entry, which one of those threads may be waiting for. */
-static inline void engine_note_completion(void)
+/* A CQ has a new entry, which a thread that sleeps inside engine_poll may be waiting for. */
+static inline void engine_note_completion(struct engine *engine)
 {
-    if (UTIL_UNLIKELY(engine_sleeping_pollers))
-        engine_wake_pollers();
+    if (UTIL_UNLIKELY(engine->polling.sleepers))
+        engine_wake_pollers(engine);
 }
 
-/* The program may sleep until an event (+1), or no longer does (-1): the thread stays alert. */
-void engine_count_sleepers(int change);
+/* A CQ has been armed (+1) or disarmed (-1). The program may sleep on one, so the thread serves. */
+void engine_count_armed(struct engine *engine, int change);
 
-/* A transport has placed a write for which the program gets no completion, and so may not poll. */
-void engine_note_silent_write(void);
-
-/* The same, but another completion came with it, so the program is polling after all. */
-void engine_note_accompanied_write(void);
+/*
+ * A transport has placed a Write for which the program gets no completion. Unless `polling`, which
+ * says that another completion came with it, the program may be spinning on the memory instead.
+ */
+void engine_note_write(struct engine *engine, bool polling);
 
 /* The life of the process */
 
-/* Starts the thread if it is not running; a user of timers alone needs this. Returns 0 or -errno.
- */
-int engine_start(void);
-
-/* Either function may be NULL. */
-struct engine_hooks {
-    /*
-     * In the child, after fork. The engine has already forgotten every watch, timer, poller and
-     * task; close your descriptors and forget your state, without a word to any peer.
-     */
-    void (*forked)(void);
-    /* The process is exiting: send what peers are still owed. */
-    void (*exiting)(void);
-    struct engine_hooks *next; /* the engine's */
-    bool added;                /* the engine's */
-};
-
 /* Adding the same hooks again does nothing. They stay, in children too. */
-void engine_add_hooks(struct engine_hooks *hooks);
+void engine_add_hooks(struct engine *engine, struct engine_hooks *hooks);
 
-/* Runs the idle tasks and the `exiting` hooks. exit() does so itself. It needs no lock. */
+/* Runs every engine's idle tasks and `exiting` hooks. exit() does so itself. It needs no lock. */
 void engine_exit(void);

@@ -7,78 +7,65 @@
 #define ENGINE_GET(flag) __atomic_load_n(&(flag), __ATOMIC_RELAXED)
 #define ENGINE_SET(flag, value) __atomic_store_n(&(flag), (value), __ATOMIC_RELAXED)
 
+/* How long work may wait for a thread that is on standby, and about a scheduler's time slice. */
+#define ENGINE_TICK UTIL_MS
+/* A socket or the program counts as active for this long after it last did something. */
+#define ENGINE_RECENT (2 * ENGINE_TICK)
+/* How long a thread spins on the busy sources before it looks at the others, or sleeps. */
+#define ENGINE_SPIN (50 * UTIL_US)
+
 enum {
     ENGINE_MAX_EVENTS = 64
 };
 
-/* What the program has done since the thread last cleared the flag. */
-struct engine_program {
-    bool called; /* took the lock on the data path */
-    bool polled; /* polled a CQ */
-    bool swept;  /* got round to the descriptors and the timers */
-};
-extern struct engine_program engine_program;
-
 /* lock.c */
 
 /* Takes the lock behind every thread that is waiting for it. */
-void engine_lock_last(void);
-bool engine_try_lock(void);
-void engine_lock_forget(void);
+void engine_lock_last(struct engine *engine);
+bool engine_try_lock(struct engine *engine);
+/* For exit, fork and munmap, which may come from a signal handler that interrupted the holder. */
+bool engine_lock_is_mine(const struct engine *engine);
+/* `deadline` is util_now's time, whatever the engine's clock. */
+bool engine_lock_until(struct engine *engine, uint64_t deadline);
 
+/* `nanoseconds` may be UTIL_NEVER. */
 void engine_futex_wait(uint32_t *word, uint32_t value, uint64_t nanoseconds);
 void engine_futex_wake(uint32_t *word, int threads);
 
-/* timer.c */
-
-void engine_timers_forget(void);
-
 /* sources.c */
 
-extern struct util_list engine_input_tasks, engine_idle_tasks;
-
-/* Changes whenever events that were fetched without the lock may have gone stale. */
-extern unsigned engine_generation;
-
-/* The one data socket that has had all the recent work, or NULL; and when any last had some. */
-extern struct engine_watch *engine_hot;
-extern uint64_t engine_socket_work_time;
-
-int engine_sources_open(void);
-void engine_sources_forget(void);
-
 /* Fetches events; it needs no lock. Returns their number. */
-int engine_wait(struct epoll_event *events, int milliseconds);
+int engine_wait(struct engine *engine, struct epoll_event *events, int milliseconds);
 
 /* These return whether there was work. engine_sweep serves every source, and then the timers. */
-bool engine_run_pollers(void);
-bool engine_serve(struct epoll_event *events, int count);
-bool engine_sweep(void);
+bool engine_run_pollers(struct engine *engine);
+bool engine_serve(struct engine *engine, struct epoll_event *events, int count);
+bool engine_sweep(struct engine *engine);
 /* Each call with true needs one with false. The pollers sleep while any thread does. */
-bool engine_pollers_sleep(bool sleeping);
+bool engine_pollers_sleep(struct engine *engine, bool sleeping);
 
-/*
- * Lets go of the lock until a descriptor is ready, another thread makes a completion, or the time
- * is up. It takes no event.
- */
-void engine_nap(uint64_t nanoseconds);
-
-void engine_run_queued(struct util_list *tasks);
-
-static inline void engine_run_tasks(struct util_list *tasks)
-{
-    if (!util_list_empty(tasks))
-        engine_run_queued(tasks);
-}
+/* In the child after fork. */
+void engine_sources_forget(struct engine *engine);
 
 /* thread.c */
 
+enum engine_mode {
+    ENGINE_STAND_BY, /* the program polls, and so serves every source itself */
+    ENGINE_BUSY_POLL,
+    ENGINE_SLEEP, /* on every source at once */
+};
+
+/* What the thread does next, given whether its last round found work. */
+enum engine_mode engine_thread_choose(struct engine *engine, bool worked);
+
 /* There is a new earliest deadline, or a new idle task. */
-void engine_thread_deadline(uint64_t deadline);
-void engine_thread_idle_task(void);
+void engine_thread_deadline(struct engine *engine, uint64_t deadline);
+void engine_thread_idle_task(struct engine *engine);
 /*
- * The program has done work that a sleeping thread may be waiting for. The thread must look again:
- * the events may have been its bell or its alarm, and it may be time for it to rest.
+ * The program has done work that the sleeping thread may be waiting for. The thread must look
+ * again: the events may have been a doorbell or its alarm, and it may be time to stand by.
  */
-void engine_thread_bypassed(bool took_events);
-void engine_thread_forget(void);
+void engine_thread_bypassed(struct engine *engine, bool took_events);
+
+/* Leaves the engine as it was before engine_start, but for what others have added to it. */
+void engine_thread_reset(struct engine *engine);

@@ -1,71 +1,126 @@
-/* fork and exit. */
+/* The process's engines, and its one hook for fork and for exit. */
 #include <pthread.h>
 #include <unistd.h>
 
 #include "device/engine/internal.h"
 
-static struct engine_hooks *all_hooks;
+struct engine *engine_list;
 static pid_t owner; /* a child of vfork shares our memory, and must leave it alone */
-static __thread bool locked_for_fork __attribute__((tls_model("initial-exec")));
 
+/* The engines that this thread holds across fork, from the first on. */
+static __thread unsigned locked_for_fork __attribute__((tls_model("initial-exec")));
+
+#define for_each_engine(each)                                                            \
+    for (struct engine * (each) = __atomic_load_n(&engine_list, __ATOMIC_ACQUIRE); each; \
+         (each) = __atomic_load_n(&(each)->next, __ATOMIC_ACQUIRE))
+
+/* A fork from under a lock leaves a device in mid-step. That child can only exec or exit. */
 static void before_fork(void)
 {
-    locked_for_fork = !engine_lock_is_mine();
-    if (locked_for_fork)
-        engine_enter();
+    for_each_engine (engine)
+        if (engine_lock_is_mine(engine))
+            return;
+    for_each_engine (engine) {
+        engine_enter(engine);
+        locked_for_fork++;
+    }
 }
 
 static void in_parent(void)
 {
-    if (locked_for_fork)
-        engine_leave();
+    /* Backwards, since the first to be entered has the thread's own cancellation state. */
+    while (locked_for_fork) {
+        struct engine *engine = engine_list;
+
+        for (unsigned steps = --locked_for_fork; steps; steps--)
+            engine = engine->next;
+        engine_leave(engine);
+    }
 }
 
 static void in_child(void)
 {
-    /* A fork from under the lock leaves the device in mid-step. That child can only exec or exit.
-     */
     if (!locked_for_fork)
         return;
     owner = getpid();
-    engine_lock_forget();
-    engine_thread_forget();
-    engine_sources_forget();
-    engine_timers_forget();
-    for (struct engine_hooks *hooks = all_hooks; hooks; hooks = hooks->next)
-        if (hooks->forked)
-            hooks->forked();
-    engine_leave();
+    for_each_engine (engine) {
+        engine->lock.waiters = engine->lock.deferring = 0;
+        engine_sources_forget(engine);
+        while (engine->timers)
+            engine_timer_cancel(engine, engine->timers);
+        engine_thread_reset(engine);
+        for (struct engine_hooks *hooks = engine->hooks; hooks; hooks = hooks->next)
+            if (hooks->forked)
+                hooks->forked(hooks);
+    }
+    in_parent();
 }
 
-void engine_add_hooks(struct engine_hooks *hooks)
+void engine_init(struct engine *engine, uint64_t (*clock)(void))
 {
-    if (hooks->added)
-        return;
-    if (!all_hooks) {
+    struct engine **end = &engine_list;
+
+    *engine = (struct engine){.clock = clock ?: util_now,
+                              .simulated = clock,
+                              .sources.epoll_fd = -1,
+                              .polling.wake_fd = -1,
+                              .thread = {.alarm.fd = -1, .wake_up.fd = -1}};
+    util_list_init(&engine->sources.pollers);
+    util_list_init(&engine->sources.idle_tasks);
+    if (!engine_list) {
         ENGINE_SET(owner, getpid());
         pthread_atfork(before_fork, in_parent, in_child);
     }
+    while (*end)
+        end = &(*end)->next;
+    __atomic_store_n(end, engine, __ATOMIC_RELEASE);
+}
+
+void engine_add_hooks(struct engine *engine, struct engine_hooks *hooks)
+{
+    if (hooks->added)
+        return;
     hooks->added = true;
-    hooks->next = all_hooks;
-    all_hooks = hooks;
+    hooks->next = engine->hooks;
+    engine->hooks = hooks;
+}
+
+void engine_stop_all(uint64_t patience, void (*work)(void *argument, bool stopped), void *argument)
+{
+    uint64_t deadline = util_now() + patience, taken = 0, bit = 1;
+    bool stopped = true;
+
+    for_each_engine (engine) {
+        if (!engine_lock_is_mine(engine) && engine_lock_until(engine, deadline))
+            taken |= bit;
+        stopped &= engine_lock_is_mine(engine);
+        bit <<= 1;
+    }
+    work(argument, stopped);
+    for_each_engine (engine) {
+        if (taken & 1)
+            engine_unlock(engine);
+        taken >>= 1;
+    }
 }
 
 __attribute__((destructor)) void engine_exit(void)
 {
-    static pid_t exited;
     int cancel_state;
 
-    if (!ENGINE_GET(owner) || owner != getpid() || engine_lock_is_mine() ||
-        !engine_lock_until(util_now() + UTIL_SECOND))
+    if (!ENGINE_GET(owner) || owner != getpid())
         return;
     pthread_setcancelstate(PTHREAD_CANCEL_DISABLE, &cancel_state);
-    engine_run_tasks(&engine_idle_tasks);
-    if (exited != owner)
-        for (struct engine_hooks *hooks = all_hooks; hooks; hooks = hooks->next)
-            if (hooks->exiting)
-                hooks->exiting();
-    exited = owner;
-    engine_unlock();
+    for_each_engine (engine) {
+        if (engine_lock_is_mine(engine) || !engine_lock_until(engine, util_now() + UTIL_SECOND))
+            continue;
+        engine_run_idle_tasks(engine);
+        if (engine->exited != owner)
+            for (struct engine_hooks *hooks = engine->hooks; hooks; hooks = hooks->next)
+                if (hooks->exiting)
+                    hooks->exiting(hooks);
+        engine->exited = owner;
+        engine_unlock(engine);
+    }
     pthread_setcancelstate(cancel_state, NULL);
 }

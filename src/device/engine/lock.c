@@ -1,7 +1,7 @@
 /*
- * The device lock. Threads that poll take it in a tight loop, and would keep it from one that has
- * to wake first; so they stand back while another waits. Nobody yields for it: on a busy machine a
- * yield costs a whole time slice, and sleeping does not.
+ * An engine's lock: the futex mutex of three states. Threads that poll take it in a tight loop, and
+ * would starve one that has to wake first; so they defer to any thread that is waiting. Nobody
+ * yields for it: on a busy machine a yield costs a whole time slice, and sleeping does not.
  */
 #include <linux/futex.h>
 #include <pthread.h>
@@ -11,32 +11,19 @@
 
 enum {
     FREE,
-    HELD
+    HELD,
+    CONTENDED, /* held, and a thread may be asleep on it */
 };
 enum {
     SPINS = 100
 };
 
-/*
- * Unlocking is a plain store, so it can miss a waiter that announces itself in the same instant.
- * That waiter spins once more, by when the store shows; should it not, its sleep has this limit.
- */
-#define MISSED_WAKE (10 * UTIL_MS)
-
-struct engine_program engine_program;
-
-static uint32_t state;
-static uint32_t waiters, blocked, standing_back; /* the blocked are waiters that sleep */
-static __thread bool mine __attribute__((tls_model("initial-exec")));
-
-/* What engine_leave restores. Only the holder touches them. */
-static int entered_cancel_state, entered_errno;
-
 void engine_futex_wait(uint32_t *word, uint32_t value, uint64_t nanoseconds)
 {
     struct timespec limit = util_timespec(nanoseconds);
 
-    util_syscall(SYS_futex, (long)word, FUTEX_WAIT_PRIVATE, value, (long)&limit, 0);
+    util_syscall(SYS_futex, (long)word, FUTEX_WAIT_PRIVATE, value,
+                 nanoseconds == UTIL_NEVER ? 0 : (long)&limit, 0);
 }
 
 void engine_futex_wake(uint32_t *word, int threads)
@@ -44,115 +31,125 @@ void engine_futex_wake(uint32_t *word, int threads)
     util_syscall(SYS_futex, (long)word, FUTEX_WAKE_PRIVATE, threads, 0, 0);
 }
 
-bool engine_try_lock(void)
+bool engine_lock_is_mine(const struct engine *engine)
+{
+    return ENGINE_GET(engine->lock.holder) == __builtin_thread_pointer();
+}
+
+bool engine_try_lock(struct engine *engine)
 {
     uint32_t expected = FREE;
 
-    if (!__atomic_compare_exchange_n(&state, &expected, HELD, false, __ATOMIC_ACQUIRE,
+    if (!__atomic_compare_exchange_n(&engine->lock.state, &expected, HELD, false, __ATOMIC_ACQUIRE,
                                      __ATOMIC_RELAXED))
         return false;
-    mine = true;
+    ENGINE_SET(engine->lock.holder, __builtin_thread_pointer());
     return true;
 }
 
-static bool spin_for_lock(void)
+static bool spin_for_lock(struct engine *engine)
 {
     for (int spins = 0; spins < SPINS; spins++) {
         util_pause();
-        if (ENGINE_GET(state) == FREE && engine_try_lock())
+        if (ENGINE_GET(engine->lock.state) == FREE && engine_try_lock(engine))
             return true;
     }
     return false;
 }
 
-UTIL_OUT_OF_LINE bool engine_lock_until(uint64_t deadline)
+/* A thread that gives up has marked the lock first, so a wake-up that it took is not lost. */
+static bool sleep_for_lock(struct engine_lock *lock, uint64_t deadline)
 {
-    __atomic_fetch_add(&waiters, 1, __ATOMIC_SEQ_CST);
-    if (!spin_for_lock()) {
-        __atomic_fetch_add(&blocked, 1, __ATOMIC_SEQ_CST);
-        while (!spin_for_lock() && util_now() < deadline)
-            engine_futex_wait(&state, HELD, MISSED_WAKE);
-        __atomic_fetch_sub(&blocked, 1, __ATOMIC_RELAXED);
+    while (__atomic_exchange_n(&lock->state, CONTENDED, __ATOMIC_ACQUIRE) != FREE) {
+        uint64_t now = deadline == UTIL_NEVER ? 0 : util_now();
+
+        if (now >= deadline)
+            return false;
+        engine_futex_wait(&lock->state, CONTENDED, deadline - now);
     }
-    __atomic_fetch_sub(&waiters, 1, __ATOMIC_SEQ_CST);
-    if (__atomic_load_n(&standing_back, __ATOMIC_SEQ_CST))
-        engine_futex_wake(&waiters, INT32_MAX);
-    return mine;
+    ENGINE_SET(lock->holder, __builtin_thread_pointer());
+    return true;
 }
 
-static inline void acquire(void)
+UTIL_OUT_OF_LINE bool engine_lock_until(struct engine *engine, uint64_t deadline)
 {
-    if (UTIL_UNLIKELY(!engine_try_lock()))
-        engine_lock_until(UTIL_NEVER);
+    struct engine_lock *lock = &engine->lock;
+
+    __atomic_fetch_add(&lock->waiters, 1, __ATOMIC_SEQ_CST);
+    bool taken = spin_for_lock(engine) || sleep_for_lock(lock, deadline);
+    __atomic_fetch_sub(&lock->waiters, 1, __ATOMIC_SEQ_CST);
+    if (__atomic_load_n(&lock->deferring, __ATOMIC_SEQ_CST))
+        engine_futex_wake(&lock->waiters, INT32_MAX);
+    return taken;
 }
 
-void engine_lock(void)
+static inline void acquire(struct engine *engine)
 {
-    acquire();
-    engine_program.called = true;
+    if (UTIL_UNLIKELY(!engine_try_lock(engine)))
+        engine_lock_until(engine, UTIL_NEVER);
 }
 
-void engine_unlock(void)
+void engine_lock(struct engine *engine)
 {
-    mine = false;
-    __atomic_store_n(&state, FREE, __ATOMIC_RELEASE);
-    __atomic_signal_fence(__ATOMIC_SEQ_CST);
-    if (UTIL_UNLIKELY(ENGINE_GET(blocked)))
-        engine_futex_wake(&state, 1);
+    acquire(engine);
+    engine->program.called = true;
 }
 
-static void UTIL_COLD stand_back(uint32_t seen)
+static void UTIL_COLD wake_one(struct engine_lock *lock)
+{
+    engine_futex_wake(&lock->state, 1);
+}
+
+void engine_unlock(struct engine *engine)
+{
+    ENGINE_SET(engine->lock.holder, NULL);
+    if (UTIL_UNLIKELY(__atomic_exchange_n(&engine->lock.state, FREE, __ATOMIC_RELEASE) != HELD))
+        wake_one(&engine->lock);
+}
+
+/* Waits until a waiter has had the lock, or for a tick if the scheduler keeps it from running. */
+static void UTIL_COLD defer(struct engine_lock *lock, uint32_t waiters)
 {
     for (int spins = 0; spins < SPINS; spins++) {
-        if (ENGINE_GET(waiters) != seen)
+        if (ENGINE_GET(lock->waiters) != waiters)
             return;
         util_pause();
     }
-    __atomic_fetch_add(&standing_back, 1, __ATOMIC_SEQ_CST);
-    engine_futex_wait(&waiters, seen, UTIL_MS);
-    __atomic_fetch_sub(&standing_back, 1, __ATOMIC_RELAXED);
+    __atomic_fetch_add(&lock->deferring, 1, __ATOMIC_SEQ_CST);
+    engine_futex_wait(&lock->waiters, waiters, ENGINE_TICK);
+    __atomic_fetch_sub(&lock->deferring, 1, __ATOMIC_RELAXED);
 }
 
-void engine_lock_last(void)
+void engine_lock_last(struct engine *engine)
 {
-    uint32_t seen = ENGINE_GET(waiters);
+    uint32_t waiters = ENGINE_GET(engine->lock.waiters);
 
-    if (UTIL_UNLIKELY(seen))
-        stand_back(seen);
-    acquire();
+    if (UTIL_UNLIKELY(waiters))
+        defer(&engine->lock, waiters);
+    acquire(engine);
 }
 
-void engine_lock_to_poll(void)
+void engine_lock_to_poll(struct engine *engine)
 {
-    ENGINE_SET(engine_program.polled, true);
-    engine_lock_last();
+    ENGINE_SET(engine->program.polled, true);
+    engine_lock_last(engine);
 }
 
-void engine_enter(void)
+void engine_enter(struct engine *engine)
 {
     int cancel_state, saved_errno = errno;
 
     pthread_setcancelstate(PTHREAD_CANCEL_DISABLE, &cancel_state);
-    acquire();
-    entered_cancel_state = cancel_state;
-    entered_errno = saved_errno;
+    acquire(engine);
+    engine->lock.cancel_state = cancel_state;
+    engine->lock.saved_errno = saved_errno;
 }
 
-void engine_leave(void)
+void engine_leave(struct engine *engine)
 {
-    int cancel_state = entered_cancel_state, saved_errno = entered_errno;
+    int cancel_state = engine->lock.cancel_state, saved_errno = engine->lock.saved_errno;
 
-    engine_unlock();
+    engine_unlock(engine);
     pthread_setcancelstate(cancel_state, NULL);
     errno = saved_errno;
-}
-
-bool engine_lock_is_mine(void)
-{
-    return mine;
-}
-
-void engine_lock_forget(void)
-{
-    waiters = blocked = standing_back = 0;
 }

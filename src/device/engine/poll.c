@@ -1,128 +1,153 @@
-/* Progress in a thread of the program: look where the work has been, and everywhere now and then.
- */
+/* Progress in a thread of the program: it polls the busy sources, and all of them now and then. */
+#include <poll.h>
 #include <sched.h>
 
+#include "common/util/sys.h"
 #include "device/engine/internal.h"
 
-/* While one source has all the work, how often the others get a look. */
-#define SWEEP_PERIOD (50 * UTIL_US)
-enum {
-    POLLS_PER_CLOCK = 64
-};
-
-/* Sockets count as busy for this long after their last work. */
-#define SOCKET_MEMORY (2 * UTIL_MS)
-
 /*
- * A program that spins in vain may be keeping its peer off the CPU, so it yields. A yield that
- * takes long shows that other busy processes want the CPU too. For a while after that the program
- * naps instead, until there is work: that leaves them the CPU, and gets it back sooner.
+ * A thread that keeps finding its CQ empty may be keeping its peer off the CPU, so it yields. A
+ * yield that takes a whole tick shows that the CPU is oversubscribed. For a while after that the
+ * thread sleeps instead, until there is work: that leaves others the CPU, and gets it back sooner.
  */
 #define YIELD_AFTER (30 * UTIL_US)
-#define YIELD_TOO_LONG UTIL_MS
-#define CROWDED_FOR (100 * UTIL_MS)
-#define NAP_AFTER (60 * UTIL_US)
-#define NAP (500 * UTIL_US)
-/* Only a program that does little but poll naps: one that polls this often in NAP_AFTER. */
+#define SLEEP_AFTER (2 * YIELD_AFTER)
+#define LONGEST_SLEEP (ENGINE_TICK / 2)
+#define OVERSUBSCRIBED_FOR (100 * UTIL_MS)
+
 enum {
-    POLLS_BEFORE_NAP = 16
+    POLLS_PER_CLOCK = 64,
+    /* Only a thread that does little but poll sleeps: one that polls this often in SLEEP_AFTER. */
+    POLLS_BEFORE_SLEEP = 16
 };
 
-static unsigned polls_until_clock, polls_in_vain;
-static bool rings_only; /* the recent work has all come from pollers, so a poll needs no syscall */
-static bool worked, in_vain;
-static uint64_t sweep_time, work_time, crowded_until;
+/* Since when this thread has seen no work, and how often it has polled meanwhile. */
+static __thread struct {
+    uint64_t since;
+    unsigned polls;
+} idle __attribute__((tls_model("initial-exec")));
 
-static void look_around(void)
+/* Reads the clock, and serves the sockets if it is time. Returns whether to back off. */
+static bool poll_sockets(struct engine *engine)
 {
-    uint64_t now = engine_now();
-    bool sockets_busy = now - engine_socket_work_time < SOCKET_MEMORY;
+    struct engine_polling *polling = &engine->polling;
+    struct engine_watch *hot = engine->sources.hot;
+    uint64_t now = engine_now(engine);
 
-    if (sockets_busy)
-        rings_only = false;
-    if (engine_hot && !rings_only && engine_hot->ready(engine_hot, EPOLLIN)) {
-        engine_socket_work_time = now;
-        worked = true;
-    } else if (!(engine_hot || rings_only) || engine_timers_next() <= now) {
-        sweep_time = 0;
+    if (now - engine->sources.socket_time < ENGINE_RECENT)
+        polling->pollers_only = false;
+    if (hot && !polling->pollers_only && hot->ready(hot, EPOLLIN)) {
+        engine->sources.socket_time = now;
+        polling->worked = true;
+    } else if (!(engine->sources.hot || polling->pollers_only) ||
+               engine_timers_next(engine) <= now) {
+        polling->sweep_time = 0;
     }
     /* What has just arrived goes to the program first, unless the others have waited long. */
-    if (now - sweep_time >= (worked ? 4 * SWEEP_PERIOD : SWEEP_PERIOD)) {
-        worked |= engine_sweep();
-        sweep_time = now;
-        ENGINE_SET(engine_program.swept, true);
+    if (now - polling->sweep_time >= (polling->worked ? 4 * ENGINE_SPIN : ENGINE_SPIN)) {
+        polling->worked |= engine_sweep(engine);
+        polling->sweep_time = now;
+        ENGINE_SET(engine->program.swept, true);
     }
-    if (worked) {
-        work_time = now;
-        polls_in_vain = 0;
-        engine_thread_bypassed(false);
+    if (polling->worked) {
+        polling->work_time = now;
+        engine_thread_bypassed(engine, false);
     }
-    worked = false;
-    polls_in_vain += rings_only ? POLLS_PER_CLOCK : 1;
-    in_vain = now - work_time >= YIELD_AFTER;
-    polls_until_clock = rings_only ? POLLS_PER_CLOCK : 0;
+    polling->worked = false;
+    polling->until_clock = polling->pollers_only ? POLLS_PER_CLOCK : 0;
+    if (idle.since < polling->work_time) {
+        idle.since = polling->work_time;
+        idle.polls = 0;
+    }
+    return now - idle.since >= YIELD_AFTER;
 }
 
-static inline void poll_once(void)
+static inline bool poll_once(struct engine *engine)
 {
-    engine_run_tasks(&engine_idle_tasks);
-    if (engine_run_pollers())
-        worked = rings_only = true;
-    if (polls_until_clock)
-        polls_until_clock--;
-    else
-        look_around();
-    engine_run_tasks(&engine_input_tasks);
+    struct engine_polling *polling = &engine->polling;
+
+    engine_run_idle_tasks(engine);
+    if (engine_run_pollers(engine))
+        polling->worked = polling->pollers_only = true;
+    idle.polls++;
+    if (!polling->until_clock)
+        return poll_sockets(engine);
+    polling->until_clock--;
+    return false;
 }
 
-static void nap(void)
+void engine_wake_pollers(struct engine *engine)
 {
-    bool ready = engine_pollers_sleep(true);
-    uint64_t next = engine_timers_next();
-    uint64_t length = UTIL_MIN(NAP, next - UTIL_MIN(next, engine_time));
+    const uint64_t one = 1;
 
-    if (!ready)
-        engine_nap(length);
-    engine_pollers_sleep(false);
-    polls_until_clock = 0;
-    sweep_time = 0;
+    if (!engine->polling.woken)
+        util_write(engine->polling.wake_fd, &one, sizeof(one));
+    engine->polling.woken = true;
 }
 
-static void yield(void)
+/* Lets go of the lock until a descriptor is ready, a CQ gets an entry, or the time is up. */
+static void wait_for_work(struct engine *engine, uint64_t nanoseconds)
 {
-    uint64_t before = engine_time;
+    struct engine_polling *polling = &engine->polling;
+    struct pollfd sources[] = {{.fd = engine->sources.epoll_fd, .events = POLLIN},
+                               {.fd = polling->wake_fd, .events = POLLIN}};
+    struct timespec limit = util_timespec(nanoseconds);
+    uint64_t count;
 
-    engine_unlock();
+    polling->sleepers++;
+    engine_unlock(engine);
+    util_syscall(SYS_ppoll, (long)sources, UTIL_COUNT(sources), (long)&limit, 0, 0);
+    engine_lock_to_poll(engine);
+    if (--polling->sleepers == 0 && polling->woken) {
+        util_read(polling->wake_fd, &count, sizeof(count));
+        polling->woken = false;
+    }
+}
+
+static void sleep_briefly(struct engine *engine)
+{
+    bool ready = engine_pollers_sleep(engine, true);
+    uint64_t next = engine_timers_next(engine);
+
+    /* The last thread to wake clears wake_fd, so none may join them meanwhile. */
+    if (!ready && !engine->polling.woken)
+        wait_for_work(engine, UTIL_MIN(LONGEST_SLEEP, next - UTIL_MIN(next, engine->time)));
+    engine_pollers_sleep(engine, false);
+    engine->polling.until_clock = 0;
+    engine->polling.sweep_time = 0;
+}
+
+static void yield(struct engine *engine)
+{
+    uint64_t before = engine->time;
+
+    engine_unlock(engine);
     sched_yield();
-    engine_lock_to_poll();
-    if (engine_now() - before > YIELD_TOO_LONG)
-        crowded_until = engine_time + CROWDED_FOR;
+    engine_lock_to_poll(engine);
+    if (engine_now(engine) - before > ENGINE_TICK)
+        engine->polling.oversubscribed_until = engine->time + OVERSUBSCRIBED_FOR;
 }
 
-static void UTIL_COLD give_way(void)
+static void UTIL_COLD back_off(struct engine *engine)
 {
-    uint64_t waited = engine_time - work_time;
+    uint64_t waited = engine->time - idle.since;
 
-    if (engine_time >= crowded_until) {
-        yield();
-    } else if (waited >= NAP_AFTER) {
-        bool only_polls = polls_in_vain >= POLLS_BEFORE_NAP * (waited / NAP_AFTER);
+    if (engine->time >= engine->polling.oversubscribed_until) {
+        yield(engine);
+    } else if (waited >= SLEEP_AFTER) {
+        bool only_polls = idle.polls >= POLLS_BEFORE_SLEEP * (waited / SLEEP_AFTER);
 
         if (only_polls)
-            nap();
-        work_time = engine_now() - (only_polls ? YIELD_AFTER : 0);
-        polls_in_vain = 0;
+            sleep_briefly(engine);
+        idle.since = engine_now(engine) - (only_polls ? YIELD_AFTER : 0);
+        idle.polls = 0;
     }
+    /* So that "empty" is not a time slice old by when the program hears it. */
+    poll_once(engine);
 }
 
-UTIL_OUT_OF_LINE void engine_poll(void)
+UTIL_OUT_OF_LINE void engine_poll(struct engine *engine)
 {
-    poll_once();
-    if (UTIL_UNLIKELY(in_vain)) {
-        in_vain = false;
-        give_way();
-        /* So that "empty" is not a time slice old by when the program hears it. */
-        poll_once();
-        in_vain = false;
-    }
+    if (UTIL_UNLIKELY(poll_once(engine)))
+        back_off(engine);
 }

@@ -1,138 +1,83 @@
 /* The sources of work (descriptors, pollers and tasks), and one round over them. */
-#include <poll.h>
 #include <pthread.h>
-#include <sys/eventfd.h>
 
 #include "common/util/sys.h"
-#include "common/util/table.h"
 #include "device/engine/internal.h"
 
-struct util_list engine_input_tasks = {&engine_input_tasks, &engine_input_tasks};
-struct util_list engine_idle_tasks = {&engine_idle_tasks, &engine_idle_tasks};
-unsigned engine_generation, engine_sleeping_pollers;
-struct engine_watch *engine_hot;
-uint64_t engine_socket_work_time;
-
-static struct util_list pollers = {&pollers, &pollers};
-static struct util_table watches; /* by address */
-static int epoll_fd = -1, wake_fd = -1;
-static bool pollers_woken;
-static unsigned sleeping_threads;
-
-/* The events being served, so that a callback can withdraw those of a watch that it removes. */
-static struct epoll_event *serving;
-static int serving_count;
-
-/* The data socket that last had work, and for how many rounds no other has had any. */
-static struct engine_watch *last_busy;
-static unsigned last_busy_rounds;
-
-int engine_sources_open(void)
+static int control(struct engine_sources *sources, int operation, int fd, struct epoll_event *event)
 {
-    if (epoll_fd < 0)
-        epoll_fd = epoll_create1(EPOLL_CLOEXEC);
-    if (epoll_fd >= 0 && wake_fd < 0)
-        wake_fd = eventfd(0, EFD_NONBLOCK | EFD_CLOEXEC);
-    return wake_fd < 0 ? -errno : 0;
+    return (int)util_syscall(SYS_epoll_ctl, sources->epoll_fd, operation, fd, (long)event, 0);
 }
 
-static int control(int operation, int fd, struct epoll_event *event)
+int engine_watch(struct engine *engine, struct engine_watch *watch, uint32_t events)
 {
-    return (int)util_syscall(SYS_epoll_ctl, epoll_fd, operation, fd, (long)event, 0);
-}
-
-int engine_watch(struct engine_watch *watch, uint32_t events)
-{
+    struct engine_sources *sources = &engine->sources;
     struct epoll_event event = {.events = events, .data.ptr = watch};
-    int error = engine_start();
+    int error = engine_start(engine);
 
     if (error || (watch->watched && watch->events == events))
         return error;
-    if (util_table_put(&watches, (uintptr_t)watch, watch))
+    if (util_table_put(&sources->watches, (uintptr_t)watch, watch))
         return -ENOMEM;
-    error = control(watch->watched ? EPOLL_CTL_MOD : EPOLL_CTL_ADD, watch->fd, &event);
+    error = control(sources, watch->watched ? EPOLL_CTL_MOD : EPOLL_CTL_ADD, watch->fd, &event);
     if (error) {
         if (!watch->watched)
-            util_table_remove(&watches, (uintptr_t)watch);
+            util_table_remove(&sources->watches, (uintptr_t)watch);
         return error;
     }
     watch->watched = true;
     watch->events = events;
-    engine_generation++;
-    if (engine_hot == watch && !(events & EPOLLIN))
-        engine_hot = NULL;
+    sources->generation++;
+    if (sources->hot == watch && !(events & EPOLLIN))
+        sources->hot = NULL;
     return 0;
 }
 
-void engine_unwatch(struct engine_watch *watch)
+void engine_unwatch(struct engine *engine, struct engine_watch *watch)
 {
+    struct engine_sources *sources = &engine->sources;
+
     if (!watch->watched)
         return;
     watch->watched = false;
-    control(EPOLL_CTL_DEL, watch->fd, NULL);
-    util_table_remove(&watches, (uintptr_t)watch);
-    engine_generation++;
-    for (int i = 0; i < serving_count; i++)
-        if (serving[i].data.ptr == watch)
-            serving[i].data.ptr = NULL;
-    if (last_busy == watch)
-        last_busy = engine_hot = NULL;
+    control(sources, EPOLL_CTL_DEL, watch->fd, NULL);
+    util_table_remove(&sources->watches, (uintptr_t)watch);
+    sources->generation++;
+    for (int i = 0; i < sources->event_count; i++)
+        if (sources->events[i].data.ptr == watch)
+            sources->events[i].data.ptr = NULL;
+    if (sources->last_busy == watch)
+        sources->last_busy = sources->hot = NULL;
 }
 
-int engine_wait(struct epoll_event *events, int milliseconds)
+int engine_wait(struct engine *engine, struct epoll_event *events, int milliseconds)
 {
-    long count =
-        util_syscall(SYS_epoll_pwait, epoll_fd, (long)events, ENGINE_MAX_EVENTS, milliseconds, 0);
+    long count = util_syscall(SYS_epoll_pwait, engine->sources.epoll_fd, (long)events,
+                              ENGINE_MAX_EVENTS, milliseconds, 0);
 
     return count < 0 ? 0 : (int)count;
 }
 
-void engine_wake_pollers(void)
+static void note_busy_socket(struct engine *engine, struct engine_watch *watch)
 {
-    const uint64_t one = 1;
+    struct engine_sources *sources = &engine->sources;
 
-    if (!pollers_woken)
-        util_write(wake_fd, &one, sizeof(one));
-    pollers_woken = true;
+    sources->last_busy_rounds = watch == sources->last_busy ? sources->last_busy_rounds + 1 : 0;
+    sources->last_busy = watch;
+    sources->hot =
+        watch && sources->last_busy_rounds >= 4 && (watch->events & EPOLLIN) ? watch : NULL;
+    sources->socket_time = engine->time;
 }
 
-void engine_nap(uint64_t nanoseconds)
-{
-    struct pollfd sources[] = {{.fd = epoll_fd, .events = POLLIN},
-                               {.fd = wake_fd, .events = POLLIN}};
-    struct timespec limit = util_timespec(nanoseconds);
-    uint64_t count;
-
-    /* The last to wake clears the descriptor, so nobody may join them meanwhile. */
-    if (pollers_woken)
-        return;
-    engine_sleeping_pollers++;
-    engine_unlock();
-    util_syscall(SYS_ppoll, (long)sources, UTIL_COUNT(sources), (long)&limit, 0, 0);
-    engine_lock_to_poll();
-    if (--engine_sleeping_pollers == 0 && pollers_woken) {
-        util_read(wake_fd, &count, sizeof(count));
-        pollers_woken = false;
-    }
-}
-
-static void note_busy_socket(struct engine_watch *watch)
-{
-    last_busy_rounds = watch == last_busy ? last_busy_rounds + 1 : 0;
-    last_busy = watch;
-    engine_hot = watch && last_busy_rounds >= 4 && (watch->events & EPOLLIN) ? watch : NULL;
-    engine_socket_work_time = engine_time;
-}
-
-static bool serve_data(void)
+static bool serve_data(struct engine *engine, struct epoll_event *events, int count)
 {
     bool work = false;
 
-    for (int i = 0; i < serving_count; i++) {
-        struct engine_watch *watch = serving[i].data.ptr;
+    for (int i = 0; i < count; i++) {
+        struct engine_watch *watch = events[i].data.ptr;
 
-        if (watch && watch->data && watch->ready(watch, serving[i].events)) {
-            note_busy_socket(serving[i].data.ptr); /* NULL if the callback removed it */
+        if (watch && watch->data && watch->ready(watch, events[i].events)) {
+            note_busy_socket(engine, events[i].data.ptr); /* NULL if the callback removed it */
             work = true;
         }
     }
@@ -140,20 +85,19 @@ static bool serve_data(void)
 }
 
 /* The callbacks that are off the data path may use libc as they like. */
-static bool serve_control(void)
+static bool serve_control(struct engine *engine, struct epoll_event *events, int count)
 {
     int cancel_state, saved_errno = errno;
     bool work = false;
 
     pthread_setcancelstate(PTHREAD_CANCEL_DISABLE, &cancel_state);
-    for (int i = 0; i < serving_count; i++) {
-        struct engine_watch *watch = serving[i].data.ptr;
+    for (int i = 0; i < count; i++) {
+        struct engine_watch *watch = events[i].data.ptr;
 
         if (watch && !watch->data)
-            work |= watch->ready(watch, serving[i].events);
+            work |= watch->ready(watch, events[i].events);
     }
-    engine_timers_run();
-    engine_run_tasks(&engine_input_tasks);
+    engine_timers_run(engine);
     pthread_setcancelstate(cancel_state, NULL);
     errno = saved_errno;
     return work;
@@ -163,126 +107,110 @@ static bool serve_control(void)
  * Data comes before control, so that a disconnect does not overtake what was sent before it, and
  * both come before the timers, so that an ACK that has arrived beats its timeout.
  */
-bool engine_serve(struct epoll_event *events, int count)
+bool engine_serve(struct engine *engine, struct epoll_event *events, int count)
 {
-    serving = events;
-    serving_count = count;
-    engine_generation++;
+    engine->sources.events = events;
+    engine->sources.event_count = count;
+    engine->sources.generation++;
     if (count)
-        engine_thread_bypassed(true);
-    bool work = engine_run_pollers();
-    work |= serve_data();
-    engine_run_tasks(&engine_input_tasks);
-    if (count || engine_timers_next() <= engine_time)
-        work |= serve_control();
-    serving_count = 0;
+        engine_thread_bypassed(engine, true);
+    bool work = engine_run_pollers(engine);
+    work |= serve_data(engine, events, count);
+    if (count || engine_timers_next(engine) <= engine->time)
+        work |= serve_control(engine, events, count);
+    engine->sources.event_count = 0;
     return work;
 }
 
-bool engine_sweep(void)
+bool engine_sweep(struct engine *engine)
 {
     struct epoll_event events[ENGINE_MAX_EVENTS];
 
-    engine_now();
-    return engine_serve(events, epoll_fd < 0 ? 0 : engine_wait(events, 0));
+    engine_now(engine);
+    return engine_serve(engine, events,
+                        engine->sources.epoll_fd < 0 ? 0 : engine_wait(engine, events, 0));
 }
 
-void engine_drain(void)
+void engine_drain(struct engine *engine)
 {
     /* Enough rounds for a full window from each peer, and no more, since peers may keep sending. */
-    for (int round = 0; round < 16 && !serving_count && engine_sweep(); round++)
+    for (int round = 0; round < 16 && !engine->sources.event_count && engine_sweep(engine); round++)
         ;
 }
 
-void engine_add_poller(struct engine_poller *poller)
+void engine_add_poller(struct engine *engine, struct engine_poller *poller)
 {
-    util_list_append(&pollers, &poller->node);
-    engine_note_pending_work();
+    util_list_append(&engine->sources.pollers, &poller->node);
+    engine_note_pending_work(engine);
 }
 
-void engine_remove_poller(struct engine_poller *poller)
+void engine_remove_poller(struct engine *engine UTIL_UNUSED, struct engine_poller *poller)
 {
     util_list_remove(&poller->node);
 }
 
-bool engine_run_pollers(void)
+bool engine_run_pollers(struct engine *engine)
 {
     bool work = false;
 
-    util_list_for_each (poller, &pollers, struct engine_poller, node)
+    util_list_for_each (poller, &engine->sources.pollers, struct engine_poller, node)
         work |= poller->poll(poller);
     return work;
 }
 
-bool engine_pollers_sleep(bool sleeping)
+bool engine_pollers_sleep(struct engine *engine, bool sleeping)
 {
     bool work = false;
 
-    sleeping_threads += sleeping ? 1 : -1;
-    if (!sleeping && sleeping_threads)
+    engine->sources.sleeping_threads += sleeping ? 1 : -1;
+    if (!sleeping && engine->sources.sleeping_threads)
         return false;
 
-    util_list_for_each (poller, &pollers, struct engine_poller, node)
+    util_list_for_each (poller, &engine->sources.pollers, struct engine_poller, node)
         work |= poller->sleep(poller, sleeping);
     return work;
 }
 
-void engine_task_cancel(struct engine_task *task)
+void engine_task_cancel(struct engine *engine UTIL_UNUSED, struct engine_task *task)
 {
     if (task->queued)
         util_list_remove(&task->node);
     task->queued = false;
 }
 
-void engine_task_after_input(struct engine_task *task)
-{
-    engine_task_cancel(task);
-    task->queued = true;
-    util_list_append(&engine_input_tasks, &task->node);
-}
-
-void engine_task_when_idle(struct engine_task *task)
+void engine_task_when_idle(struct engine *engine, struct engine_task *task)
 {
     if (task->queued)
         return;
     task->queued = true;
-    util_list_append(&engine_idle_tasks, &task->node);
-    engine_thread_idle_task();
+    util_list_append(&engine->sources.idle_tasks, &task->node);
+    engine_thread_idle_task(engine);
 }
 
-void engine_run_queued(struct util_list *tasks)
+void engine_run_idle_tasks(struct engine *engine)
 {
+    struct util_list *tasks = &engine->sources.idle_tasks;
+
     while (!util_list_empty(tasks)) {
         struct engine_task *task = util_list_first(tasks, struct engine_task, node);
 
-        engine_task_cancel(task);
+        engine_task_cancel(engine, task);
         task->run(task);
     }
 }
 
-void engine_run_idle_tasks(void)
+void engine_sources_forget(struct engine *engine)
 {
-    engine_run_tasks(&engine_idle_tasks);
-}
+    struct engine_sources *sources = &engine->sources;
 
-static void forget_tasks(struct util_list *tasks)
-{
-    util_list_for_each (task, tasks, struct engine_task, node)
-        engine_task_cancel(task);
-}
-
-void engine_sources_forget(void)
-{
-    util_close(&epoll_fd);
-    util_close(&wake_fd);
-    util_table_for_each (slot, &watches)
+    util_table_for_each (slot, &sources->watches)
         ((struct engine_watch *)slot->value)->watched = false;
-    util_table_clear(&watches);
-    util_list_for_each (poller, &pollers, struct engine_poller, node)
-        engine_remove_poller(poller);
-    forget_tasks(&engine_input_tasks);
-    forget_tasks(&engine_idle_tasks);
-    sleeping_threads = engine_sleeping_pollers = 0;
-    pollers_woken = false;
-    last_busy = engine_hot = NULL;
+    util_table_clear(&sources->watches);
+    util_list_for_each (poller, &sources->pollers, struct engine_poller, node)
+        engine_remove_poller(engine, poller);
+    util_list_for_each (task, &sources->idle_tasks, struct engine_task, node)
+        engine_task_cancel(engine, task);
+    sources->sleeping_threads = engine->polling.sleepers = 0;
+    engine->polling.woken = false;
+    sources->last_busy = sources->hot = NULL;
 }

@@ -1,8 +1,8 @@
 /*
  * The thread that makes progress when the program does not.
  *
- * While the program polls, the thread rests: it wakes once a millisecond, sees that the program is
- * still at it, and touches nothing. Otherwise it is alert: it sleeps on every source at once.
+ * While the program polls, the thread stands by: it wakes once a tick, sees that the program is
+ * still polling, and touches nothing. Otherwise it sleeps on every source at once.
  */
 
 #include <pthread.h>
@@ -15,202 +15,203 @@
 #include "common/util/sys.h"
 #include "device/engine/internal.h"
 
-#define REST UTIL_MS
 #define LEAST_STACK ((size_t)256 * 1024)
 
-/* With the program away for this long, its CPU is free: spin a little for a peer's next request. */
-#define PROGRAM_AWAY (2 * UTIL_MS)
-#define SPIN (50 * UTIL_US)
-
-/* After a reason to be alert, this many wakings for nothing must pass before the thread rests. */
+/* After the program needed the thread, it must poll in this many rounds before that stands by. */
 enum {
     ALERT_CREDIT = 8
 };
-
-static bool on_alarm(struct engine_watch *watch, uint32_t events);
-static bool on_nudge(struct engine_watch *watch, uint32_t events);
-static void on_idle_timer(struct engine_timer *timer);
-
-static struct {
-    bool running;
-    uint32_t resting; /* a futex */
-    bool sleeping;    /* in epoll, so a new deadline needs the alarm */
-    bool serving;     /* the holder of the lock is this thread */
-    bool placed;      /* this round, it placed a silent write */
-    int sleepers;
-    unsigned alert_credit;
-    uint64_t program_time, work_time;
-    bool nudged;
-    struct engine_watch nudge, alarm;
-    uint64_t alarm_time;
-    struct engine_timer idle_timer;
-} thread = {.nudge = {.ready = on_nudge, .fd = -1},
-            .alarm = {.ready = on_alarm, .fd = -1},
-            .idle_timer.expired = on_idle_timer};
 
 static bool on_alarm(struct engine_watch *watch, uint32_t events UTIL_UNUSED)
 {
     uint64_t expiries;
 
     if (util_read(watch->fd, &expiries, sizeof(expiries)) > 0)
-        thread.alarm_time = UTIL_NEVER;
+        UTIL_CONTAINER(watch, struct engine_thread, alarm)->alarm_time = UTIL_NEVER;
     return false;
 }
 
-/* Only the thread takes a nudge, so that a polling program cannot take it from under it. */
-static bool on_nudge(struct engine_watch *watch, uint32_t events UTIL_UNUSED)
+/* Only the thread clears its wake-up: it would sleep on if a polling program did. */
+static bool on_wake_up(struct engine_watch *watch, uint32_t events UTIL_UNUSED)
 {
+    struct engine_thread *thread = UTIL_CONTAINER(watch, struct engine_thread, wake_up);
     uint64_t count;
 
-    if (thread.serving) {
+    if (thread->serving) {
         util_read(watch->fd, &count, sizeof(count));
-        thread.nudged = false;
+        thread->woken = false;
     }
     return false;
 }
 
-void engine_thread_bypassed(bool took_events)
+void engine_thread_bypassed(struct engine *engine, bool took_events)
 {
+    struct engine_thread *thread = &engine->thread;
     const uint64_t one = 1;
 
-    if (!thread.sleeping || thread.nudged || (thread.sleepers && !took_events))
+    if (!thread->sleeping || thread->woken || (thread->armed_cqs && !took_events))
         return;
-    thread.nudged = true;
-    util_write(thread.nudge.fd, &one, sizeof(one));
+    thread->woken = true;
+    util_write(thread->wake_up.fd, &one, sizeof(one));
 }
 
-void engine_note_pending_work(void)
+void engine_note_pending_work(struct engine *engine)
 {
-    engine_thread_bypassed(true);
+    engine_thread_bypassed(engine, true);
 }
 
-void engine_thread_deadline(uint64_t deadline)
+void engine_thread_deadline(struct engine *engine, uint64_t deadline)
 {
-    if (!thread.sleeping || deadline >= thread.alarm_time)
+    struct engine_thread *thread = &engine->thread;
+
+    if (!thread->sleeping || deadline >= thread->alarm_time)
         return;
     deadline = UTIL_MAX(deadline, 1); /* 0 would disarm it */
     struct itimerspec alarm = {.it_value = util_timespec(deadline)};
 
-    util_syscall(SYS_timerfd_settime, thread.alarm.fd, TFD_TIMER_ABSTIME, (long)&alarm, 0, 0);
-    thread.alarm_time = deadline;
+    util_syscall(SYS_timerfd_settime, thread->alarm.fd, TFD_TIMER_ABSTIME, (long)&alarm, 0, 0);
+    thread->alarm_time = deadline;
 }
 
-static void on_idle_timer(struct engine_timer *timer UTIL_UNUSED)
+static void on_idle_timer(struct engine_timer *timer)
 {
-    engine_run_tasks(&engine_idle_tasks);
+    engine_run_idle_tasks(UTIL_CONTAINER(timer, struct engine, thread.idle_timer));
 }
 
-void engine_thread_idle_task(void)
+void engine_thread_idle_task(struct engine *engine)
 {
-    if (thread.sleeping && !thread.idle_timer.armed)
-        engine_timer_set(&thread.idle_timer, engine_time + REST);
+    if (engine->thread.sleeping && !engine->thread.idle_timer.armed)
+        engine_timer_set(engine, &engine->thread.idle_timer, engine->time + ENGINE_TICK);
 }
 
-void engine_count_sleepers(int change)
+void engine_count_armed(struct engine *engine, int change)
 {
-    thread.sleepers += change;
-    thread.alert_credit = ALERT_CREDIT;
-    if (ENGINE_GET(thread.resting)) {
-        ENGINE_SET(thread.resting, 0);
-        engine_futex_wake(&thread.resting, 1);
+    struct engine_thread *thread = &engine->thread;
+
+    thread->armed_cqs += change;
+    thread->alert_credit = ALERT_CREDIT;
+    if (ENGINE_GET(thread->standby)) {
+        ENGINE_SET(thread->standby, 0);
+        engine_futex_wake(&thread->standby, 1);
     }
 }
 
-void engine_note_silent_write(void)
+void engine_note_write(struct engine *engine, bool polling)
 {
-    if (thread.serving) {
-        thread.alert_credit = ALERT_CREDIT;
-        thread.placed = true;
-    }
+    if (!engine->thread.serving)
+        return;
+    engine->thread.placed = true;
+    if (!polling)
+        engine->thread.alert_credit = ALERT_CREDIT;
 }
 
-void engine_note_accompanied_write(void)
+static void unlock(struct engine *engine)
 {
-    thread.placed |= thread.serving;
+    engine->thread.serving = false;
+    engine_unlock(engine);
 }
 
-static void let_go(void)
+static void begin_round(struct engine *engine)
 {
-    thread.serving = false;
-    engine_unlock();
+    engine->thread.serving = true;
+    engine->thread.placed = false;
 }
 
-static void take_hold(void)
+static void lock(struct engine *engine)
 {
-    engine_lock_last();
-    thread.serving = true;
-    thread.placed = false;
+    engine_lock_last(engine);
+    begin_round(engine);
 }
 
-/* Stays out of the way for as long as the program keeps every source served. */
-static bool rest(void)
+/* Lasts for as long as the program keeps every source served. */
+static bool stand_by(struct engine *engine)
 {
+    struct engine_thread *thread = &engine->thread;
 
-    engine_timer_cancel(&thread.idle_timer);
-    ENGINE_SET(thread.resting, 1);
-    let_go();
+    engine_timer_cancel(engine, &thread->idle_timer);
+    ENGINE_SET(thread->standby, 1);
+    unlock(engine);
     for (;;) {
-        ENGINE_SET(engine_program.polled, false);
-        ENGINE_SET(engine_program.swept, false);
-        engine_futex_wait(&thread.resting, 1, REST);
-        if (!ENGINE_GET(thread.resting)) {
-            engine_lock_last();
+        ENGINE_SET(engine->program.polled, false);
+        ENGINE_SET(engine->program.swept, false);
+        engine_futex_wait(&thread->standby, 1, ENGINE_TICK);
+        if (!ENGINE_GET(thread->standby)) {
+            engine_lock_last(engine);
             break;
         }
-        /* If the lock is held, the program is still with us, though it may be off its CPU. */
-        if (!ENGINE_GET(engine_program.swept) && engine_try_lock())
+        /* If the lock is held, the program is inside a verb, though it may be off its CPU. */
+        if (!ENGINE_GET(engine->program.swept) && engine_try_lock(engine))
             break;
     }
-    thread.serving = true;
-    thread.placed = false;
-    ENGINE_SET(thread.resting, 0);
-    bool work = engine_sweep();
-    engine_run_tasks(&engine_idle_tasks);
+    begin_round(engine);
+    ENGINE_SET(thread->standby, 0);
+    bool work = engine_sweep(engine);
+    engine_run_idle_tasks(engine);
     return work;
 }
 
-static bool spin(void)
+static bool busy_poll(struct engine *engine)
 {
-    engine_run_tasks(&engine_idle_tasks);
-    let_go();
-    take_hold();
-    engine_now();
-    if (!engine_run_pollers())
-        return engine_sweep();
-    engine_run_tasks(&engine_input_tasks);
-    /* Rings that never run dry must not starve the sockets and the timers. */
-    static unsigned rounds;
-    if (++rounds % 16 == 0)
-        engine_sweep();
+    engine_run_idle_tasks(engine);
+    unlock(engine);
+    lock(engine);
+    engine_now(engine);
+    if (!engine_run_pollers(engine))
+        return engine_sweep(engine);
+    /* Rings that always have work must not starve the sockets and the timers. */
+    if (++engine->thread.spins % 16 == 0)
+        engine_sweep(engine);
     return true;
 }
 
-static bool sleep_on_sources(void)
+static bool sleep_on_sources(struct engine *engine)
 {
+    struct engine_thread *thread = &engine->thread;
     struct epoll_event events[ENGINE_MAX_EVENTS];
     int count = 0;
 
-    /* A program that spins on the memory just written is about to answer, and can take them along.
-     */
-    if (!thread.placed || thread.sleepers)
-        engine_run_tasks(&engine_idle_tasks);
-    bool ready = engine_pollers_sleep(true);
-    unsigned generation = engine_generation;
+    /* A program that spins on the memory just written replies soon, and ACKs can go with that. */
+    if (!thread->placed || thread->armed_cqs)
+        engine_run_idle_tasks(engine);
+    bool ready = engine_pollers_sleep(engine, true);
+    unsigned generation = engine->sources.generation;
 
-    thread.sleeping = !ready;
-    if (!util_list_empty(&engine_idle_tasks))
-        engine_thread_idle_task();
-    engine_thread_deadline(engine_timers_next());
-    let_go();
+    thread->sleeping = !ready;
+    if (!util_list_empty(&engine->sources.idle_tasks))
+        engine_thread_idle_task(engine);
+    engine_thread_deadline(engine, engine_timers_next(engine));
+    unlock(engine);
     if (!ready)
-        count = engine_wait(events, -1);
-    take_hold();
-    thread.sleeping = false;
-    engine_pollers_sleep(false);
-    if (ready || generation != engine_generation)
-        return engine_sweep();
-    engine_now();
-    return engine_serve(events, count);
+        count = engine_wait(engine, events, -1);
+    lock(engine);
+    thread->sleeping = false;
+    engine_pollers_sleep(engine, false);
+    if (ready || generation != engine->sources.generation)
+        return engine_sweep(engine);
+    engine_now(engine);
+    return engine_serve(engine, events, count);
+}
+
+enum engine_mode engine_thread_choose(struct engine *engine, bool worked)
+{
+    struct engine_thread *thread = &engine->thread;
+    bool polled = __atomic_exchange_n(&engine->program.polled, false, __ATOMIC_RELAXED);
+
+    if (polled || engine->program.called)
+        thread->program_time = engine->time;
+    engine->program.called = false;
+    if (worked)
+        thread->work_time = engine->time;
+    if (polled && thread->alert_credit)
+        thread->alert_credit--;
+
+    if (polled && !thread->armed_cqs && !thread->alert_credit)
+        return ENGINE_STAND_BY;
+    /* A program that makes no calls leaves its CPU free to wait for a peer's next request. */
+    if (engine->time - thread->program_time > ENGINE_RECENT &&
+        engine->time - thread->work_time < ENGINE_SPIN)
+        return ENGINE_BUSY_POLL;
+    return ENGINE_SLEEP;
 }
 
 /*
@@ -233,35 +234,23 @@ static void ask_for_prompt_waking(void)
     }
 }
 
-static void *run(void *unused UTIL_UNUSED)
+static void *run(void *engine)
 {
     pthread_setname_np(pthread_self(), "verbena");
     ask_for_prompt_waking();
-    take_hold();
-    for (bool work = false;;) {
-        bool polled = __atomic_exchange_n(&engine_program.polled, false, __ATOMIC_RELAXED);
+    lock(engine);
+    for (bool worked = false;;) {
+        enum engine_mode mode = engine_thread_choose(engine, worked);
 
-        if (polled || engine_program.called)
-            thread.program_time = engine_time;
-        engine_program.called = false;
-        if (work)
-            thread.work_time = engine_time;
-        if (polled && thread.alert_credit)
-            thread.alert_credit--;
-
-        if (polled && !thread.sleepers && !thread.alert_credit)
-            work = rest();
-        else if (engine_time - thread.program_time > PROGRAM_AWAY &&
-                 engine_time - thread.work_time < SPIN)
-            work = spin();
-        else
-            work = sleep_on_sources();
+        worked = mode == ENGINE_STAND_BY    ? stand_by(engine)
+                 : mode == ENGINE_BUSY_POLL ? busy_poll(engine)
+                                            : sleep_on_sources(engine);
     }
     return NULL;
 }
 
 /* The thread takes no signal that is meant for the program, only those of its own copies. */
-static int create_thread(void)
+static int create_thread(struct engine *engine)
 {
     pthread_attr_t attr;
     pthread_t handle;
@@ -276,10 +265,10 @@ static int create_thread(void)
     pthread_attr_setsigmask_np(&attr, &blocked);
     /* The default follows ulimit -s, which may be too little for us, or too much for ulimit -v. */
     pthread_attr_getstacksize(&attr, &stack_size);
-    int error = stack_size < LEAST_STACK ? EAGAIN : pthread_create(&handle, &attr, run, NULL);
+    int error = stack_size < LEAST_STACK ? EAGAIN : pthread_create(&handle, &attr, run, engine);
     if (error == EAGAIN) {
         pthread_attr_setstacksize(&attr, LEAST_STACK);
-        error = pthread_create(&handle, &attr, run, NULL);
+        error = pthread_create(&handle, &attr, run, engine);
     }
     pthread_attr_destroy(&attr);
     return error ? util_refuse(error,
@@ -289,40 +278,51 @@ static int create_thread(void)
                  : 0;
 }
 
-int engine_start(void)
+static int keep(int *place, int fd)
 {
-    static struct engine_hooks no_hooks;
+    *place = fd;
+    return fd < 0 ? -errno : 0;
+}
 
-    if (thread.running)
+int engine_start(struct engine *engine)
+{
+    struct engine_thread *thread = &engine->thread;
+
+    if (thread->running)
         return 0;
-    engine_add_hooks(&no_hooks); /* for fork's sake */
-    engine_now();
-    int error = engine_sources_open();
-    if (error)
-        return error;
-    thread.alarm.fd = timerfd_create(CLOCK_MONOTONIC, TFD_NONBLOCK | TFD_CLOEXEC);
-    thread.nudge.fd = eventfd(0, EFD_NONBLOCK | EFD_CLOEXEC);
-    error = thread.alarm.fd < 0 || thread.nudge.fd < 0 ? -errno : 0;
-    thread.alarm_time = UTIL_NEVER;
-    thread.running = true;
-    if (!error)
-        error = engine_watch(&thread.alarm, EPOLLIN);
-    if (!error)
-        error = engine_watch(&thread.nudge, EPOLLIN);
-    if (!error)
-        error = create_thread();
+    engine_now(engine);
+    thread->running = true;
+    thread->alarm_time = UTIL_NEVER;
+    thread->alarm.ready = on_alarm;
+    thread->wake_up.ready = on_wake_up;
+    thread->idle_timer.expired = on_idle_timer;
+
+    int error = keep(&engine->sources.epoll_fd, epoll_create1(EPOLL_CLOEXEC));
+    error = error ?: keep(&engine->polling.wake_fd, eventfd(0, EFD_NONBLOCK | EFD_CLOEXEC));
+    error = error ?: keep(&thread->wake_up.fd, eventfd(0, EFD_NONBLOCK | EFD_CLOEXEC));
+    error =
+        error
+            ?: keep(&thread->alarm.fd, timerfd_create(CLOCK_MONOTONIC, TFD_NONBLOCK | TFD_CLOEXEC));
+    error = error ?: engine_watch(engine, &thread->alarm, EPOLLIN);
+    error = error ?: engine_watch(engine, &thread->wake_up, EPOLLIN);
+    if (!error && !engine->simulated)
+        error = create_thread(engine);
     if (error) {
-        engine_unwatch(&thread.alarm);
-        engine_unwatch(&thread.nudge);
-        engine_thread_forget();
+        engine_unwatch(engine, &thread->alarm);
+        engine_unwatch(engine, &thread->wake_up);
+        engine_thread_reset(engine);
     }
     return error;
 }
 
-void engine_thread_forget(void)
+void engine_thread_reset(struct engine *engine)
 {
-    util_close(&thread.alarm.fd);
-    util_close(&thread.nudge.fd);
-    thread.nudged = thread.running = thread.sleeping = thread.serving = false;
-    thread.resting = 0;
+    struct engine_thread *thread = &engine->thread;
+
+    util_close(&engine->sources.epoll_fd);
+    util_close(&engine->polling.wake_fd);
+    util_close(&thread->alarm.fd);
+    util_close(&thread->wake_up.fd);
+    thread->woken = thread->running = thread->sleeping = thread->serving = false;
+    thread->standby = 0;
 }

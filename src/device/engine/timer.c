@@ -1,11 +1,6 @@
 /* Timers, in a pairing heap: it needs no memory of its own, so arming cannot fail. */
 #include "device/engine/internal.h"
 
-uint64_t engine_time;
-uint64_t (*engine_clock)(void) = util_now;
-
-static struct engine_timer *root;
-
 /* Joins two heaps, either of which may be NULL. */
 static struct engine_timer *meld(struct engine_timer *a, struct engine_timer *b)
 {
@@ -45,13 +40,13 @@ static struct engine_timer *meld_row(struct engine_timer *row)
     return heap;
 }
 
-void engine_timer_cancel(struct engine_timer *timer)
+void engine_timer_cancel(struct engine *engine, struct engine_timer *timer)
 {
     if (!timer->armed)
         return;
     timer->armed = false;
-    if (timer == root) {
-        root = NULL;
+    if (timer == engine->timers) {
+        engine->timers = NULL;
     } else {
         /* `back` is the parent of a first child, and the left sibling of any other. */
         if (timer->back->child == timer)
@@ -61,38 +56,33 @@ void engine_timer_cancel(struct engine_timer *timer)
         if (timer->sibling)
             timer->sibling->back = timer->back;
     }
-    root = meld(root, meld_row(timer->child));
+    engine->timers = meld(engine->timers, meld_row(timer->child));
 }
 
-void engine_timer_set(struct engine_timer *timer, uint64_t deadline)
+void engine_timer_set(struct engine *engine, struct engine_timer *timer, uint64_t deadline)
 {
-    engine_timer_cancel(timer);
+    engine_timer_cancel(engine, timer);
     timer->deadline = deadline;
     timer->child = timer->sibling = NULL;
     timer->armed = true;
-    root = meld(root, timer);
-    if (root == timer)
-        engine_thread_deadline(deadline);
+    engine->timers = meld(engine->timers, timer);
+    if (engine->timers == timer)
+        engine_thread_deadline(engine, deadline);
 }
 
-uint64_t engine_timers_next(void)
+uint64_t engine_timers_next(const struct engine *engine)
 {
-    return root ? root->deadline : UTIL_NEVER;
+    return engine->timers ? engine->timers->deadline : UTIL_NEVER;
 }
 
-void engine_timers_run(void)
+void engine_timers_run(struct engine *engine)
 {
     /* A timer may arm itself for the present, so the round needs a bound. */
-    for (int fired = 0; root && root->deadline <= engine_time && fired < 1024; fired++) {
-        struct engine_timer *timer = root;
+    for (int fired = 0; engine->timers && engine->timers->deadline <= engine->time && fired < 1024;
+         fired++) {
+        struct engine_timer *timer = engine->timers;
 
-        engine_timer_cancel(timer);
+        engine_timer_cancel(engine, timer);
         timer->expired(timer);
     }
-}
-
-void engine_timers_forget(void)
-{
-    while (root)
-        engine_timer_cancel(root);
 }

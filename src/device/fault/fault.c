@@ -1,13 +1,10 @@
-/* The faults in force in this process. */
+/* The faults in force on a device. */
 #include "device/fault/fault.h"
 
 #include <inttypes.h>
 
 #include "common/util/log.h"
 #include "common/util/random.h"
-
-bool fault_spoils_packets;
-bool fault_fails_calls;
 
 static const struct {
     const char *name;
@@ -17,11 +14,6 @@ static const struct {
     FAULT_VERBS(FAULT_ROW)
 #undef FAULT_ROW
 };
-
-static struct fault_spec active;
-static uint64_t sequence;
-static bool has_sequence; /* a child starts its own at its first packet: most only exec */
-static uint64_t calls[FAULT_VERB_COUNT];
 
 const char *fault_verb_name(enum fault_verb verb)
 {
@@ -33,58 +25,58 @@ static bool is_by_chance(const struct fault_spec *spec)
     return spec->loss || spec->duplicate || spec->reorder || spec->corrupt;
 }
 
-static void start_sequence(void)
+static void start_sequence(struct fault_state *faults)
 {
-    if (is_by_chance(&active) && !active.seeded) {
-        active.seed = (uint32_t)util_random();
-        util_explain("--fault: this process uses seed=%" PRIu64, active.seed);
+    if (is_by_chance(&faults->spec) && !faults->spec.seeded) {
+        faults->spec.seed = (uint32_t)util_random();
+        util_explain("--fault: this process uses seed=%" PRIu64, faults->spec.seed);
     }
-    sequence = active.seed;
-    has_sequence = true;
+    faults->sequence = faults->spec.seed;
+    faults->has_sequence = true;
 }
 
-void fault_restart(void)
+void fault_restart(struct fault_state *faults)
 {
-    has_sequence = false;
+    faults->has_sequence = false;
     for (size_t i = 0; i < FAULT_VERB_COUNT; i++)
-        calls[i] = 0;
+        faults->calls[i] = 0;
 }
 
-void fault_configure(const struct fault_spec *spec)
+void fault_configure(struct fault_state *faults, const struct fault_spec *spec)
 {
-    active = *spec;
-    fault_restart();
-    start_sequence();
-    fault_spoils_packets = is_by_chance(spec) || spec->delay;
-    fault_fails_calls = spec->failure_count > 0;
+    faults->spec = *spec;
+    fault_restart(faults);
+    start_sequence(faults);
+    faults->spoils_packets = is_by_chance(spec) || spec->delay;
+    faults->fails_calls = spec->failure_count > 0;
 }
 
-static bool happens(uint32_t chance)
+static bool happens(struct fault_state *faults, uint32_t chance)
 {
-    return util_seeded(&sequence) % FAULT_CERTAIN < chance;
+    return util_seeded(&faults->sequence) % FAULT_CERTAIN < chance;
 }
 
 /* Every packet takes the same draws, so adding one kind of fault does not move the others. */
-struct fault_verdict fault_judge_packet(void)
+struct fault_verdict fault_judge_packet(struct fault_state *faults)
 {
-    struct fault_verdict verdict = {.delay = active.delay};
+    struct fault_verdict verdict = {.delay = faults->spec.delay};
 
-    if (!has_sequence)
-        start_sequence();
-    verdict.drop = happens(active.loss);
-    verdict.duplicate = happens(active.duplicate);
-    verdict.reorder = happens(active.reorder);
-    verdict.corrupt = happens(active.corrupt);
-    verdict.random = (uint32_t)util_seeded(&sequence);
+    if (!faults->has_sequence)
+        start_sequence(faults);
+    verdict.drop = happens(faults, faults->spec.loss);
+    verdict.duplicate = happens(faults, faults->spec.duplicate);
+    verdict.reorder = happens(faults, faults->spec.reorder);
+    verdict.corrupt = happens(faults, faults->spec.corrupt);
+    verdict.random = (uint32_t)util_seeded(&faults->sequence);
     return verdict.drop ? (struct fault_verdict){.drop = true} : verdict;
 }
 
-int fault_count_call(enum fault_verb verb)
+int fault_count_call(struct fault_state *faults, enum fault_verb verb)
 {
-    uint64_t call = __atomic_add_fetch(&calls[verb], 1, __ATOMIC_RELAXED);
+    uint64_t call = __atomic_add_fetch(&faults->calls[verb], 1, __ATOMIC_RELAXED);
 
-    for (unsigned i = 0; i < active.failure_count; i++) {
-        const struct fault_failure *failure = &active.failures[i];
+    for (unsigned i = 0; i < faults->spec.failure_count; i++) {
+        const struct fault_failure *failure = &faults->spec.failures[i];
 
         if (failure->verb != verb || call < failure->first || call > failure->last)
             continue;

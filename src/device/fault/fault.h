@@ -46,11 +46,20 @@ struct fault_problem {
 bool fault_parse(const char *text, bool over_tcp, struct fault_spec *spec,
                  struct fault_problem *problem);
 
+/* The faults in force on one device. A zeroed one spoils nothing. */
+struct fault_state {
+    bool spoils_packets, fails_calls;
+    bool has_sequence; /* a child starts its own at its first packet: most only exec */
+    uint64_t sequence;
+    uint64_t calls[FAULT_VERB_COUNT];
+    struct fault_spec spec;
+};
+
 /* Puts a spec in force, with the counts of calls at zero. Call it before the device starts. */
-void fault_configure(const struct fault_spec *spec);
+void fault_configure(struct fault_state *faults, const struct fault_spec *spec);
 
 /* In the child of a fork, which counts its own calls and packets, and draws its own seed. */
-void fault_restart(void);
+void fault_restart(struct fault_state *faults);
 
 /* Packets */
 
@@ -64,21 +73,17 @@ struct fault_verdict {
     uint64_t delay;  /* in nanoseconds */
 };
 
-/* Whether packets are being spoiled at all. */
-extern bool fault_spoils_packets;
-
-/* Draws the verdict for the next packet. The caller holds the device lock. */
-struct fault_verdict fault_judge_packet(void);
+/* Draws the verdict for the next packet. The caller holds the engine's lock. */
+struct fault_verdict fault_judge_packet(struct fault_state *faults);
 
 /* Calls */
 
-/* Whether any call is to fail. */
-extern bool fault_fails_calls;
-
-int fault_count_call(enum fault_verb verb);
+int fault_count_call(struct fault_state *faults, enum fault_verb verb);
 
 /*
- * Counts a call: FAULT_CHECK(ibv_reg_mr). Gives 0, or the negative errno that the call is to fail
- * with before it has any effect, having told --explain. It needs no lock and leaves errno alone.
+ * Counts a call: FAULT_CHECK(faults, ibv_reg_mr). Gives 0, or the negative errno that the call is
+ * to fail with before it has any effect, having told --explain. It needs no lock and leaves errno
+ * alone.
  */
-#define FAULT_CHECK(verb) (UTIL_UNLIKELY(fault_fails_calls) ? fault_count_call(FAULT_##verb) : 0)
+#define FAULT_CHECK(faults, verb) \
+    (UTIL_UNLIKELY((faults)->fails_calls) ? fault_count_call(faults, FAULT_##verb) : 0)

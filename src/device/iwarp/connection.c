@@ -92,13 +92,14 @@ static uint64_t choose_fin_time(const struct iwarp_connection *connection)
     struct tcp_info info = {0};
     socklen_t size = sizeof(info);
 
-    if (connection->state != IWARP_OPEN || verbs_strict || host_is_local(&connection->tap.remote))
+    if (connection->state != IWARP_OPEN || TEMPORARY_DEVICE->strict ||
+        host_is_local(&connection->tap.remote))
         return 0;
     util_syscall(SYS_getsockopt, connection->watch.fd, IPPROTO_TCP, TCP_INFO, (long)&info,
                  (long)&size);
     uint64_t quiet = info.tcpi_last_data_recv * UTIL_MS;
 
-    return quiet < QUIET_BEFORE_FIN ? engine_now() + QUIET_BEFORE_FIN - quiet : 0;
+    return quiet < QUIET_BEFORE_FIN ? engine_now(TEMPORARY_ENGINE) + QUIET_BEFORE_FIN - quiet : 0;
 }
 
 static void end_stream(struct iwarp_connection *connection)
@@ -132,7 +133,8 @@ void iwarp_end(struct iwarp_connection *connection, int error, const char *forma
         end_stream(connection);
     iwarp_drop_qp(connection);
     connection->state = state <= IWARP_CONNECTING ? IWARP_DONE : IWARP_CLOSING;
-    connection->deadline = state <= IWARP_CONNECTING ? UTIL_NEVER : engine_now() + LINGER;
+    connection->deadline =
+        state <= IWARP_CONNECTING ? UTIL_NEVER : engine_now(TEMPORARY_ENGINE) + LINGER;
     va_start(arguments, format);
     vsnprintf(reason, sizeof(reason), format, arguments);
     va_end(arguments);
@@ -158,8 +160,8 @@ static void destroy(struct iwarp_connection *connection)
     iwarp_drop_qp(connection);
     iwarp_clear_input(connection);
     iwarp_clear_output(connection);
-    engine_timer_cancel(&connection->timer);
-    engine_unwatch(&connection->watch);
+    engine_timer_cancel(TEMPORARY_ENGINE, &connection->timer);
+    engine_unwatch(TEMPORARY_ENGINE, &connection->watch);
     util_close(&connection->watch.fd);
     util_close(&connection->port_keeper);
     util_list_remove(&connection->node);
@@ -170,23 +172,25 @@ static void destroy(struct iwarp_connection *connection)
 static void go_on_closing(struct iwarp_connection *connection)
 {
     iwarp_clear_input(connection);
-    if (connection->in.ended || engine_time >= connection->fin_time)
+    if (connection->in.ended || TEMPORARY_ENGINE->time >= connection->fin_time)
         connection->fin_time = 0;
     if (!connection->out.stopped) {
         allow_reuse(connection, 1);
         keep_port(connection);
     }
     /* A stopped peer on this host still gets what has been reported as sent. */
-    if (connection->deadline && engine_time >= connection->deadline && verbs_port_active &&
-        !connection->in.ended && host_is_local(&connection->tap.remote) && has_unsent(connection))
-        connection->deadline = engine_time + LINGER;
+    if (connection->deadline && TEMPORARY_ENGINE->time >= connection->deadline &&
+        TEMPORARY_DEVICE->port_active && !connection->in.ended &&
+        host_is_local(&connection->tap.remote) && has_unsent(connection))
+        connection->deadline = TEMPORARY_ENGINE->time + LINGER;
     if (!connection->out.stopped && !connection->out.held && !connection->fin_time &&
-        verbs_port_active) {
+        TEMPORARY_DEVICE->port_active) {
         capture_stream_close(&connection->tap, false);
         util_syscall(SYS_shutdown, connection->watch.fd, SHUT_WR, 0, 0, 0);
         connection->out.stopped = true;
     }
-    if ((connection->out.stopped && connection->in.ended) || engine_time >= connection->deadline) {
+    if ((connection->out.stopped && connection->in.ended) ||
+        TEMPORARY_ENGINE->time >= connection->deadline) {
         connection->state = IWARP_DONE;
         connection->deadline = UTIL_NEVER;
         iwarp_clear_output(connection);
@@ -202,7 +206,8 @@ static uint32_t wanted_events(const struct iwarp_connection *connection)
 {
     uint32_t events = connection->out.more ? EPOLLOUT : 0;
 
-    if (!verbs_port_active || connection->state == IWARP_DONE || connection->state == IWARP_REFUSED)
+    if (!TEMPORARY_DEVICE->port_active || connection->state == IWARP_DONE ||
+        connection->state == IWARP_REFUSED)
         return 0;
     if (connection->state == IWARP_CONNECTING)
         return EPOLLOUT;
@@ -217,8 +222,8 @@ static void rearm_timer(struct iwarp_connection *connection)
     bool holds_fin = connection->state == IWARP_CLOSING && connection->fin_time;
     uint64_t deadline = holds_fin ? connection->fin_time : connection->deadline;
 
-    if (UTIL_UNLIKELY(!verbs_port_active && connection->state != IWARP_DONE)) {
-        deadline = engine_now() + PORT_CHECK;
+    if (UTIL_UNLIKELY(!TEMPORARY_DEVICE->port_active && connection->state != IWARP_DONE)) {
+        deadline = engine_now(TEMPORARY_ENGINE) + PORT_CHECK;
     } else if (UTIL_UNLIKELY(connection->out.held || connection->stream.in.starved)) {
         uint64_t output = iwarp_output_deadline(connection);
         uint64_t input = iwarp_starvation_deadline(connection);
@@ -226,9 +231,9 @@ static void rearm_timer(struct iwarp_connection *connection)
         deadline = UTIL_MIN(deadline, UTIL_MIN(output, input));
     }
     if (deadline != UTIL_NEVER)
-        engine_timer_set(&connection->timer, deadline);
+        engine_timer_set(TEMPORARY_ENGINE, &connection->timer, deadline);
     else if (connection->timer.armed)
-        engine_timer_cancel(&connection->timer);
+        engine_timer_cancel(TEMPORARY_ENGINE, &connection->timer);
 }
 
 static int rearm(struct iwarp_connection *connection)
@@ -238,12 +243,12 @@ static int rearm(struct iwarp_connection *connection)
     rearm_timer(connection);
     /* epoll reports a hang-up even to those who ask for nothing. */
     if (!events) {
-        engine_unwatch(&connection->watch);
+        engine_unwatch(TEMPORARY_ENGINE, &connection->watch);
         return 0;
     }
     if (connection->watch.watched && connection->watch.events == events)
         return 0;
-    return engine_watch(&connection->watch, events);
+    return engine_watch(TEMPORARY_ENGINE, &connection->watch, events);
 }
 
 static bool can_go(const struct iwarp_connection *connection)
@@ -289,7 +294,7 @@ static bool on_ready(struct engine_watch *watch, uint32_t events)
     bool work = true;
 
     iwarp_enter(connection);
-    if (UTIL_UNLIKELY(!verbs_port_active)) {
+    if (UTIL_UNLIKELY(!TEMPORARY_DEVICE->port_active)) {
         work = false;
     } else if (UTIL_UNLIKELY(connection->state == IWARP_CONNECTING)) {
         iwarp_tcp_connected(connection);
@@ -321,11 +326,11 @@ static void on_timer(struct engine_timer *timer)
     struct iwarp_connection *connection = UTIL_CONTAINER(timer, struct iwarp_connection, timer);
 
     iwarp_enter(connection);
-    if (engine_time >= connection->deadline && verbs_port_active)
+    if (TEMPORARY_ENGINE->time >= connection->deadline && TEMPORARY_DEVICE->port_active)
         catch_up(connection);
-    if (connection->state < IWARP_CLOSING && engine_time >= connection->deadline)
+    if (connection->state < IWARP_CLOSING && TEMPORARY_ENGINE->time >= connection->deadline)
         iwarp_setup_expired(connection);
-    if (verbs_port_active) {
+    if (TEMPORARY_DEVICE->port_active) {
         iwarp_resume(connection);
         iwarp_transmit(connection);
     }
@@ -353,7 +358,7 @@ void iwarp_release(struct iwarp_connection *connection)
 }
 
 /* The owners forget their handles without a call. */
-static void forked(void)
+static void forked(struct engine_hooks *unused UTIL_UNUSED)
 {
     util_list_for_each (connection, &connections, struct iwarp_connection, node)
         destroy(connection);
@@ -363,9 +368,9 @@ static void forked(void)
  * A request completes when the kernel has its bytes. They would be lost if the peer's next bytes
  * met a closed socket, so the process stays for a moment, until they are out and its FIN may go.
  */
-static void exiting(void)
+static void exiting(struct engine_hooks *unused UTIL_UNUSED)
 {
-    uint64_t limit = engine_now() + LINGER_AT_EXIT;
+    uint64_t limit = engine_now(TEMPORARY_ENGINE) + LINGER_AT_EXIT;
 
     util_list_for_each (connection, &connections, struct iwarp_connection, node)
         connection->fin_time = connection->fin_time ?: choose_fin_time(connection);
@@ -375,10 +380,11 @@ static void exiting(void)
         iwarp_clear_output(connection);
         for (;;) {
             iwarp_discard_input(connection);
-            bool fin_may_go = socket.revents & POLLRDHUP || engine_now() >= connection->fin_time;
+            bool fin_may_go =
+                socket.revents & POLLRDHUP || engine_now(TEMPORARY_ENGINE) >= connection->fin_time;
 
             if ((fin_may_go && !has_unsent(connection)) || socket.revents & (POLLHUP | POLLERR) ||
-                engine_now() >= limit)
+                engine_now(TEMPORARY_ENGINE) >= limit)
                 break;
             poll(&socket, 1, 1);
         }
@@ -396,7 +402,7 @@ struct iwarp_connection *iwarp_adopt(int fd, iwarp_callback *callback, void *own
         util_close(&fd);
         return NULL;
     }
-    engine_add_hooks(&hooks);
+    engine_add_hooks(TEMPORARY_ENGINE, &hooks);
     connection->watch = (struct engine_watch){.ready = on_ready, .fd = fd, .data = true};
     connection->timer.expired = on_timer;
     connection->port_keeper = -1;

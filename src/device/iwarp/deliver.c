@@ -40,7 +40,7 @@ UTIL_COLD UTIL_PRINTF(4, 5) static void refuse(struct iwarp_stream *stream,
 
 static void count_payload(const struct iwarp_stream *stream, uint32_t length)
 {
-    COUNTERS_ADD(stream->qp->counters, rx_payload_bytes, length);
+    VERBS_COUNT(stream->qp, rx_payload_bytes, length);
 }
 
 /* Tagged messages */
@@ -59,7 +59,7 @@ static void on_write(struct iwarp_stream *stream, const struct arrival *arrival)
             return;
         }
         count_payload(stream, segment->payload_length);
-        engine_note_silent_write();
+        engine_note_write(TEMPORARY_ENGINE, false);
     }
     stream->in.written = (stream->in.mid_write ? stream->in.written : 0) + segment->payload_length;
     stream->in.mid_write = !segment->last;
@@ -76,9 +76,9 @@ static struct verbs_wqe *answered_request(struct iwarp_stream *stream,
         return NULL;
     }
 
-    uint32_t index = qp->sq.done;
+    uint32_t index = verbs_sq_head(qp);
 
-    while (!verbs_wqe_fetches(verbs_sq_at(qp, index)))
+    while (!verbs_wqe_is_rd_atomic(verbs_sq_at(qp, index)))
         index++;
     iwarp_stream_sent(stream, index + 1);
     if (!stream->qp)
@@ -101,7 +101,7 @@ static void fail_request(struct iwarp_stream *stream, enum ibv_wc_status status)
 static void place_answer(struct iwarp_stream *stream, struct verbs_wqe *wqe, const void *data,
                          uint32_t length, bool last)
 {
-    struct verbs_pieces pieces;
+    struct verbs_iov pieces;
     enum ibv_wc_status status =
         verbs_map_send(stream->qp, wqe, stream->in.fetched, length, &pieces);
 
@@ -163,9 +163,9 @@ static void on_atomic_response(struct iwarp_stream *stream, const struct arrival
 
     if (!wqe)
         return;
-    if (segment->atomic.request_id != wqe->mark) {
+    if (segment->atomic.request_id != wqe->msn) {
         refuse(stream, arrival, VERBENA_TERM_RDMAP_OPERATION,
-               "it answers request %u, and %u is due", segment->atomic.request_id, wqe->mark);
+               "it answers request %u, and %u is due", segment->atomic.request_id, wqe->msn);
         verbs_sq_done(stream->qp, IBV_WC_BAD_RESP_ERR);
         return;
     }
@@ -267,12 +267,10 @@ static void finish_send(struct iwarp_stream *stream, const struct arrival *arriv
 static void on_send(struct iwarp_stream *stream, const struct arrival *arrival)
 {
     const struct verbena_ddp *segment = &arrival->segment;
-    struct verbs_pieces pieces;
+    struct verbs_iov pieces;
 
-    stream->qp->more_to_come = !segment->last;
-
-    enum ibv_wc_status status =
-        verbs_map_recv(stream->qp, stream->in.received, segment->payload_length, &pieces);
+    enum ibv_wc_status status = verbs_map_recv(stream->qp, stream->in.received,
+                                               segment->payload_length, segment->last, &pieces);
 
     if (!status && !verbs_scatter(&pieces, segment->payload))
         status = verbs_recv_memory_gone(stream->qp);
@@ -356,7 +354,7 @@ static void on_ulpdu(struct iwarp_stream *stream, const uint8_t *ulpdu, size_t l
     arrival.ulpdu = ulpdu;
     arrival.length = length;
     if (UTIL_UNLIKELY(status || error)) {
-        COUNTERS_ADD(stream->qp->counters, malformed_packets, 1);
+        VERBS_COUNT(stream->qp, malformed_packets, 1);
         refuse(stream, &arrival, error ? error : VERBENA_TERM_RDMAP_OPERATION,
                "it has %zu bytes, DDP version %u, RDMAP version %u, opcode %u and queue %u", length,
                segment->ddp_version, segment->rdmap_version, segment->opcode, segment->queue);
@@ -384,7 +382,7 @@ size_t iwarp_stream_deliver(struct iwarp_stream *stream, const uint8_t *bytes, s
                        : fpdu.crc;
 
     if (UTIL_UNLIKELY(sum != fpdu.crc)) {
-        COUNTERS_ADD(counters, icrc_errors, 1);
+        COUNTERS_ADD(&TEMPORARY_DEVICE->counters, counters, icrc_errors, 1);
         verbs_qp_explain(stream->qp,
                          "a CRC error ends the connection: an FPDU of %zu bytes carries 0x%08x, "
                          "and its bytes give 0x%08x",
@@ -396,8 +394,9 @@ size_t iwarp_stream_deliver(struct iwarp_stream *stream, const uint8_t *bytes, s
     if (stream->in.starved)
         return 0;
     stream->in.heard = true;
-    COUNTERS_ADD(counters, rx_packets, 1);
-    COUNTERS_ADD(counters, rx_bytes, fpdu.size + stream->outer_headers);
+    COUNTERS_ADD(&TEMPORARY_DEVICE->counters, counters, rx_packets, 1);
+    COUNTERS_ADD(&TEMPORARY_DEVICE->counters, counters, rx_bytes,
+                 fpdu.size + stream->outer_headers);
     return fpdu.size;
 }
 
@@ -410,7 +409,7 @@ void iwarp_stream_give_up(struct iwarp_stream *stream, const uint8_t *bytes)
     verbena_ddp_parse(&arrival.segment, fpdu.ulpdu, fpdu.ulpdu_length, fpdu.ulpdu_length);
     arrival.ulpdu = fpdu.ulpdu;
     arrival.length = fpdu.ulpdu_length;
-    COUNTERS_ADD(stream->qp->counters, no_receive_drops, 1);
+    VERBS_COUNT(stream->qp, no_receive_drops, 1);
     refuse(stream, &arrival, VERBENA_TERM_DDP_NO_BUFFER,
            "no receive is posted for message %u, and iWARP does not retry", arrival.segment.msn);
 }

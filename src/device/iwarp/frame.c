@@ -10,7 +10,7 @@ enum {
     WORTH_LENDING = 4096,
 };
 
-static const struct verbs_pieces no_payload;
+static const struct verbs_iov no_payload;
 
 static void add_piece(struct iwarp_batch *batch, void *bytes, size_t length)
 {
@@ -31,7 +31,7 @@ static void add_staged(struct iwarp_batch *batch, size_t length)
 
 struct summing {
     uint8_t *to;
-    const struct verbs_pieces *from;
+    const struct verbs_iov *from;
     uint32_t sum;
 };
 
@@ -39,9 +39,9 @@ static void copy_and_sum(void *argument)
 {
     struct summing *work = argument;
 
-    for (uint32_t i = 0; i < work->from->count; work->to += work->from->piece[i++].iov_len)
-        work->sum = crc_extend(CRC_32C, work->sum, work->to, work->from->piece[i].iov_base,
-                               work->from->piece[i].iov_len);
+    for (uint32_t i = 0; i < work->from->count; work->to += work->from->iov[i++].iov_len)
+        work->sum = crc_extend(CRC_32C, work->sum, work->to, work->from->iov[i].iov_base,
+                               work->from->iov[i].iov_len);
 }
 
 /*
@@ -49,7 +49,7 @@ static void copy_and_sum(void *argument)
  * migrating guest does, and a CRC over the original would then end the connection.
  */
 static size_t build(const struct iwarp_stream *stream, uint8_t *out,
-                    const struct verbena_ddp *segment, const struct verbs_pieces *payload)
+                    const struct verbena_ddp *segment, const struct verbs_iov *payload)
 {
     size_t head = verbena_fpdu_begin(out, segment), size = head + segment->payload_length;
     struct summing work = {out + head, payload,
@@ -62,7 +62,7 @@ static size_t build(const struct iwarp_stream *stream, uint8_t *out,
 }
 
 static bool put_copy(struct iwarp_stream *stream, struct iwarp_batch *batch,
-                     const struct verbena_ddp *segment, const struct verbs_pieces *payload)
+                     const struct verbena_ddp *segment, const struct verbs_iov *payload)
 {
     static uint8_t unmarked[IWARP_MAX_FRAMED];
     uint8_t *out = batch->stage + batch->staged;
@@ -80,20 +80,20 @@ static bool put_copy(struct iwarp_stream *stream, struct iwarp_batch *batch,
 
 static void touch(void *argument)
 {
-    const struct verbs_pieces *payload = argument;
+    const struct verbs_iov *payload = argument;
 
     for (uint32_t i = 0; i < payload->count; i++) {
-        const volatile uint8_t *bytes = payload->piece[i].iov_base;
+        const volatile uint8_t *bytes = payload->iov[i].iov_base;
 
-        if (payload->piece[i].iov_len) {
+        if (payload->iov[i].iov_len) {
             (void)bytes[0];
-            (void)bytes[payload->piece[i].iov_len - 1];
+            (void)bytes[payload->iov[i].iov_len - 1];
         }
     }
 }
 
 static bool put_lent(struct iwarp_batch *batch, const struct verbena_ddp *segment,
-                     const struct verbs_pieces *payload)
+                     const struct verbs_iov *payload)
 {
     /* The kernel would notice too, but could not say whose memory has gone. */
     if (!verbs_guarded(touch, (void *)payload))
@@ -103,7 +103,7 @@ static bool put_lent(struct iwarp_batch *batch, const struct verbena_ddp *segmen
 
     add_staged(batch, head);
     for (uint32_t i = 0; i < payload->count; i++)
-        add_piece(batch, payload->piece[i].iov_base, payload->piece[i].iov_len);
+        add_piece(batch, payload->iov[i].iov_base, payload->iov[i].iov_len);
     add_staged(batch, verbena_fpdu_finish(batch->stage + batch->staged,
                                           head + segment->payload_length, NULL));
     return true;
@@ -111,7 +111,7 @@ static bool put_lent(struct iwarp_batch *batch, const struct verbena_ddp *segmen
 
 /* Adds one FPDU. Returns false, having added nothing, if the payload's memory has gone. */
 static bool put(struct iwarp_stream *stream, struct iwarp_batch *batch,
-                const struct verbena_ddp *segment, const struct verbs_pieces *payload)
+                const struct verbena_ddp *segment, const struct verbs_iov *payload)
 {
     size_t before = batch->length;
     bool lend = segment->payload_length >= WORTH_LENDING && batch->may_lend && !stream->terms.crc &&
@@ -123,12 +123,12 @@ static bool put(struct iwarp_stream *stream, struct iwarp_batch *batch,
     size_t bytes = batch->length - before + stream->outer_headers;
 
     if (stream->qp) {
-        COUNTERS_ADD(stream->qp->counters, tx_packets, 1);
-        COUNTERS_ADD(stream->qp->counters, tx_bytes, bytes);
-        COUNTERS_ADD(stream->qp->counters, tx_payload_bytes, segment->payload_length);
+        VERBS_COUNT(stream->qp, tx_packets, 1);
+        VERBS_COUNT(stream->qp, tx_bytes, bytes);
+        VERBS_COUNT(stream->qp, tx_payload_bytes, segment->payload_length);
     } else {
-        counters_port->tx_packets++;
-        counters_port->tx_bytes += bytes;
+        TEMPORARY_DEVICE->counters.port->tx_packets++;
+        TEMPORARY_DEVICE->counters.port->tx_bytes += bytes;
     }
     return true;
 }
@@ -186,16 +186,16 @@ static bool put_read_response(struct iwarp_stream *stream, struct iwarp_batch *b
         .stag = request->read.sink_stag,
         .offset = request->read.sink_offset + stream->out.offset,
     };
-    struct verbs_pieces payload;
+    struct verbs_iov payload;
     enum verbs_refusal refusal = VERBS_ALLOWED;
 
     cut(stream, &segment, request->read.size);
     payload.count = 1;
-    payload.piece[0].iov_len = segment.payload_length;
+    payload.iov[0].iov_len = segment.payload_length;
     if (segment.payload_length)
         refusal = verbs_map_remote(
             stream->qp, request->read.source_stag, request->read.source_offset + stream->out.offset,
-            segment.payload_length, IBV_ACCESS_REMOTE_READ, &payload.piece[0].iov_base);
+            segment.payload_length, IBV_ACCESS_REMOTE_READ, &payload.iov[0].iov_base);
     if (!refusal && !put(stream, batch, &segment, &payload)) {
         verbs_qp_explain(stream->qp, "the peer reads memory of key 0x%08x that has been unmapped",
                          request->read.source_stag);
@@ -279,9 +279,9 @@ static void put_fetch(struct iwarp_stream *stream, struct iwarp_batch *batch, st
         segment.atomic.swap_add_mask = swaps ? UINT64_MAX : 0;
         segment.atomic.compare = swaps ? wqe->atomic.compare_add : 0;
         segment.atomic.compare_mask = UINT64_MAX;
-        COUNTERS_ADD(stream->qp->counters, tx_payload_bytes, sizeof(uint64_t));
+        VERBS_COUNT(stream->qp, tx_payload_bytes, sizeof(uint64_t));
     }
-    wqe->mark = put_control(stream, batch, &segment);
+    wqe->msn = put_control(stream, batch, &segment);
     stream->out.fetches++;
     stream->out.next++;
 }
@@ -292,7 +292,7 @@ static void put_immediate(struct iwarp_stream *stream, struct iwarp_batch *batch
 {
     bool solicited = wqe->flags & IBV_SEND_SOLICITED;
 
-    wqe->mark =
+    wqe->msn =
         put_control(stream, batch,
                     &(struct verbena_ddp){
                         .opcode = solicited ? VERBENA_RDMAP_IMMEDIATE_SE : VERBENA_RDMAP_IMMEDIATE,
@@ -319,8 +319,8 @@ static void address(struct iwarp_stream *stream, struct verbs_wqe *wqe, struct v
         segment->opcode = solicited ? VERBENA_RDMAP_SEND_SE : VERBENA_RDMAP_SEND;
     }
     if (!stream->out.offset)
-        wqe->mark = ++stream->out.msn[VERBENA_DDP_QUEUE_SEND];
-    segment->msn = wqe->mark;
+        wqe->msn = ++stream->out.msn[VERBENA_DDP_QUEUE_SEND];
+    segment->msn = wqe->msn;
     segment->offset = stream->out.offset;
 }
 
@@ -328,7 +328,7 @@ static enum ibv_wc_status put_data(struct iwarp_stream *stream, struct iwarp_bat
                                    struct verbs_wqe *wqe)
 {
     struct verbena_ddp segment = {0};
-    struct verbs_pieces payload;
+    struct verbs_iov payload;
 
     address(stream, wqe, &segment);
     cut(stream, &segment, wqe->length);
@@ -352,13 +352,13 @@ static bool must_wait(const struct iwarp_stream *stream, const struct verbs_wqe 
 {
     return stream->out.fetches &&
            (wqe->flags & IBV_SEND_FENCE ||
-            (verbs_wqe_fetches(wqe) && stream->out.fetches >= stream->terms.ord));
+            (verbs_wqe_is_rd_atomic(wqe) && stream->out.fetches >= stream->terms.ord));
 }
 
 static enum ibv_wc_status begin(struct iwarp_stream *stream, struct verbs_wqe *wqe)
 {
-    wqe->mark = 0;
-    if (verbs_wqe_fetches(wqe) && !stream->terms.ord)
+    wqe->msn = 0;
+    if (verbs_wqe_is_rd_atomic(wqe) && !stream->terms.ord)
         return verbs_send_failed(stream->qp, wqe, IBV_WC_LOC_QP_OP_ERR,
                                  "the connection allows no Reads or atomics: our initiator_depth "
                                  "or the peer's responder_resources is 0");
@@ -381,7 +381,7 @@ static bool put_request(struct iwarp_stream *stream, struct iwarp_batch *batch)
         put_immediate(stream, batch, wqe);
     else if (verbs_wqe_is_local(wqe))
         stream->out.next++;
-    else if (verbs_wqe_fetches(wqe))
+    else if (verbs_wqe_is_rd_atomic(wqe))
         put_fetch(stream, batch, wqe);
     else
         stream->out.failure = put_data(stream, batch, wqe);

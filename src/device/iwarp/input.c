@@ -66,24 +66,24 @@ static void stop_starving(struct iwarp_connection *connection)
     connection->in.starved_since = 0;
     util_list_remove(&connection->in.starvation);
     if (util_list_empty(&starved))
-        engine_remove_poller(&starved_poller);
+        engine_remove_poller(TEMPORARY_ENGINE, &starved_poller);
 }
 
 static void start_starving(struct iwarp_connection *connection, const uint8_t *fpdu)
 {
-    if (verbs_strict) {
+    if (TEMPORARY_DEVICE->strict) {
         iwarp_stream_give_up(&connection->stream, fpdu);
         return;
     }
     if (util_list_empty(&starved))
-        engine_add_poller(&starved_poller);
+        engine_add_poller(TEMPORARY_ENGINE, &starved_poller);
     util_list_append(&starved, &connection->in.starvation);
-    connection->in.starved_since = engine_now();
+    connection->in.starved_since = engine_now(TEMPORARY_ENGINE);
 }
 
 static void forgive(struct iwarp_connection *connection)
 {
-    COUNTERS_ADD(connection->qp->counters, rnr_forgiven, 1);
+    VERBS_COUNT(connection->qp, rnr_forgiven, 1);
     if (!connection->in.forgiven)
         verbs_qp_explain(connection->qp,
                          "a message arrived before a receive was posted, and waited for one; an "
@@ -93,10 +93,8 @@ static void forgive(struct iwarp_connection *connection)
 
 static bool grace_is_over(const struct iwarp_connection *connection)
 {
-    const struct verbs_cq *cq = verbs_cq(connection->qp->ibv.recv_cq);
-
-    return engine_time - connection->in.starved_since >=
-           (cq->head != cq->tail ? GRACE_WHILE_BEHIND : GRACE);
+    return TEMPORARY_ENGINE->time - connection->in.starved_since >=
+           (verbs_cq_has_entries(connection->qp->ibv.recv_cq) ? GRACE_WHILE_BEHIND : GRACE);
 }
 
 uint64_t iwarp_starvation_deadline(const struct iwarp_connection *connection)
@@ -104,9 +102,9 @@ uint64_t iwarp_starvation_deadline(const struct iwarp_connection *connection)
     if (!connection->in.starved_since)
         return UTIL_NEVER;
 
-    uint64_t waited = engine_time - connection->in.starved_since;
+    uint64_t waited = TEMPORARY_ENGINE->time - connection->in.starved_since;
 
-    return engine_time + UTIL_MIN(UTIL_MAX(waited, FIRST_LOOK), UTIL_MS);
+    return TEMPORARY_ENGINE->time + UTIL_MIN(UTIL_MAX(waited, FIRST_LOOK), UTIL_MS);
 }
 
 /* A polling program resumes its connections itself; for any other the timer does. */
@@ -114,7 +112,7 @@ static bool poll_starved(struct engine_poller *poller UTIL_UNUSED)
 {
     bool work = false;
 
-    if (!verbs_port_active)
+    if (!TEMPORARY_DEVICE->port_active)
         return false;
     util_list_for_each (connection, &starved, struct iwarp_connection, in.starvation) {
         if (!verbs_rq_claim(connection->qp))
@@ -183,9 +181,9 @@ static void explain_loss(const struct iwarp_connection *connection, int error)
     else if (connection->in.end > connection->in.start ||
              iwarp_stream_in_mid_message(&connection->stream))
         verbs_qp_explain(qp, "the peer closed the connection in the middle of a message");
-    else if (qp->sq.done != qp->sq.posted)
+    else if (!verbs_sq_is_empty(qp))
         verbs_qp_explain(qp, "the peer closed the connection before %u of our requests were done",
-                         qp->sq.posted - qp->sq.done);
+                         verbs_sq_tail(qp) - verbs_sq_head(qp));
 }
 
 static void on_end_of_input(struct iwarp_connection *connection, int error)

@@ -38,7 +38,7 @@ void iwarp_clear_output(struct iwarp_connection *connection)
 {
     util_list_for_each (parcel, &connection->out.parcels, struct iwarp_parcel, node)
         drop_parcel(connection, parcel);
-    engine_task_cancel(&connection->out.flush);
+    engine_task_cancel(TEMPORARY_ENGINE, &connection->out.flush);
     connection->out.more = false;
 }
 
@@ -62,7 +62,7 @@ static size_t send_pieces(struct iwarp_connection *connection, struct iovec *pie
         return (size_t)result;
     if (result == -EAGAIN || result == -EINTR || result == -ENOBUFS || result == -ENOMEM)
         return 0;
-    counters_port->send_errors++;
+    TEMPORARY_DEVICE->counters.port->send_errors++;
     if (connection->qp && result != -EPIPE && result != -ECONNRESET)
         verbs_qp_explain(connection->qp, "TCP cannot send: %s", strerror((int)-result));
     break_output(connection);
@@ -146,7 +146,7 @@ static void complete_sent_part(struct iwarp_connection *connection)
 /* Returns the time at which the batch, one FPDU or frame, may leave; 0 for at once. */
 static uint64_t spoil(struct iwarp_connection *connection, struct iwarp_batch *batch, bool fpdu)
 {
-    struct fault_verdict verdict = fault_judge_packet();
+    struct fault_verdict verdict = fault_judge_packet(&TEMPORARY_DEVICE->faults);
     bool corrupt = verdict.corrupt && fpdu;
 
     /* A wrong length would only make the peer wait, so the bit is taken from what follows. */
@@ -156,17 +156,18 @@ static uint64_t spoil(struct iwarp_connection *connection, struct iwarp_batch *b
         batch->stage[FPDU_LENGTH_SIZE + bit / 8] ^= 1U << bit % 8;
     }
     if (connection->qp)
-        COUNTERS_ADD(connection->qp->counters, faults_injected, corrupt || verdict.delay);
-    return verdict.delay ? engine_now() + verdict.delay : 0;
+        VERBS_COUNT(connection->qp, faults_injected, corrupt || verdict.delay);
+    return verdict.delay ? engine_now(TEMPORARY_ENGINE) + verdict.delay : 0;
 }
 
 static void dispatch(struct iwarp_connection *connection, struct iwarp_batch *batch, bool fpdu)
 {
-    uint64_t due = UTIL_UNLIKELY(fault_spoils_packets) ? spoil(connection, batch, fpdu) : 0;
+    uint64_t due =
+        UTIL_UNLIKELY(TEMPORARY_DEVICE->faults.spoils_packets) ? spoil(connection, batch, fpdu) : 0;
 
     if (UTIL_UNLIKELY(connection->out.stopped))
         return;
-    if (UTIL_UNLIKELY(due || connection->out.held || !verbs_port_active)) {
+    if (UTIL_UNLIKELY(due || connection->out.held || !TEMPORARY_DEVICE->port_active)) {
         hold(connection, batch, 0, due, false);
         return;
     }
@@ -185,7 +186,7 @@ static void dispatch(struct iwarp_connection *connection, struct iwarp_batch *ba
 
 static void send_parcels(struct iwarp_connection *connection)
 {
-    while (connection->out.held && first_parcel(connection)->due <= engine_time) {
+    while (connection->out.held && first_parcel(connection)->due <= TEMPORARY_ENGINE->time) {
         struct iwarp_parcel *parcel = first_parcel(connection);
         struct iovec rest = {parcel->bytes + parcel->done, parcel->length - parcel->done};
         uint32_t next = parcel->next;
@@ -218,7 +219,7 @@ uint64_t iwarp_output_deadline(const struct iwarp_connection *connection)
 /* The tap and the faults work on single FPDUs, whole in our own memory. */
 static void start_batch(const struct iwarp_connection *connection, struct iwarp_batch *batch)
 {
-    batch->may_lend = !connection->tap.open && !fault_spoils_packets;
+    batch->may_lend = !connection->tap.open && !TEMPORARY_DEVICE->faults.spoils_packets;
     batch->limit = batch->may_lend ? iwarp_batch_size() : 1;
     batch->stage = stage;
     batch->ends = stage_ends;
@@ -239,7 +240,7 @@ void iwarp_transmit(struct iwarp_connection *connection)
     struct iwarp_batch batch;
     size_t bytes = 0;
 
-    if (UTIL_UNLIKELY(!verbs_port_active))
+    if (UTIL_UNLIKELY(!TEMPORARY_DEVICE->port_active))
         return;
     connection->out.more = false;
     connection->out.put_off = 0;
@@ -280,14 +281,14 @@ static void on_idle(struct engine_task *task)
 void iwarp_kick(struct iwarp_connection *connection)
 {
     struct verbs_qp *qp = connection->qp;
-    bool may_sleep = verbs_cq(qp->ibv.send_cq)->arming != VERBS_UNARMED;
+    bool may_sleep = verbs_cq_is_armed(qp->ibv.send_cq);
 
-    for (struct verbs_wqe *wqe; (wqe = verbs_sq_next(qp, qp->sq.started));)
+    for (struct verbs_wqe *wqe; (wqe = verbs_sq_next(qp, verbs_sq_started(qp)));)
         connection->out.put_off += wqe->length + VERBENA_DDP_UNTAGGED_SIZE;
     if (connection->out.more)
         return;
     if (++connection->out.burst > 1)
-        engine_task_when_idle(&connection->out.flush);
+        engine_task_when_idle(TEMPORARY_ENGINE, &connection->out.flush);
     if (connection->out.burst > PROMPT_POSTS && !may_sleep &&
         connection->out.put_off < IWARP_MAX_BATCH)
         return;
@@ -303,8 +304,9 @@ void iwarp_send_frame(struct iwarp_connection *connection, const struct verbena_
     start_batch(connection, &batch);
     batch.length = verbena_mpa_build(batch.stage, frame);
     batch.piece[batch.count++] = (struct iovec){batch.stage, batch.length};
-    counters_port->tx_packets++;
-    counters_port->tx_bytes += batch.length + iwarp_outer_headers(&connection->tap.remote);
+    TEMPORARY_DEVICE->counters.port->tx_packets++;
+    TEMPORARY_DEVICE->counters.port->tx_bytes +=
+        batch.length + iwarp_outer_headers(&connection->tap.remote);
     dispatch(connection, &batch, false);
 }
 

@@ -17,7 +17,7 @@ static int create(struct verbs_qp *qp)
         last = (uint32_t)util_random();
     do
         qp->ibv.qp_num = FIRST_NUMBER + ++last % NUMBERS;
-    while (verbs_qp_find(qp->ibv.qp_num));
+    while (verbs_qp_find(TEMPORARY_DEVICE, qp->ibv.qp_num));
     qp->transport_state = NULL;
     return 0;
 }
@@ -80,7 +80,7 @@ static void forget(struct verbs_qp *qp)
 
 const char *iwarp_check_qp(uint32_t number)
 {
-    const struct verbs_qp *qp = verbs_qp_find(number);
+    const struct verbs_qp *qp = verbs_qp_find(TEMPORARY_DEVICE, number);
 
     if (!qp || qp->transport != &iwarp_transport)
         return "this process has no such QP, and iWARP connects only real ones";

@@ -62,7 +62,8 @@ static int get_option(int fd, int level, int name)
 static void wait_in(struct iwarp_connection *connection, enum iwarp_state state, unsigned seconds)
 {
     connection->state = state;
-    connection->deadline = seconds ? engine_now() + seconds * UTIL_SECOND : UTIL_NEVER;
+    connection->deadline =
+        seconds ? engine_now(TEMPORARY_ENGINE) + seconds * UTIL_SECOND : UTIL_NEVER;
 }
 
 static int take_up_socket(struct iwarp_connection *connection, bool active)
@@ -90,7 +91,7 @@ static int take_up_socket(struct iwarp_connection *connection, bool active)
 
 static void take_qp(struct iwarp_connection *connection, uint32_t number)
 {
-    connection->qp = verbs_qp_find(number);
+    connection->qp = verbs_qp_find(TEMPORARY_DEVICE, number);
     connection->qp->transport_state = connection;
 }
 
@@ -105,10 +106,10 @@ static uint32_t max_payload(const struct iwarp_connection *connection, bool mark
 static bool start_stream(struct iwarp_connection *connection, const struct iwarp_terms *terms)
 {
     const struct capture_stream *tap = &connection->tap;
-    struct verbs_path path = {tap->local, tap->remote, .traffic_class = tap->traffic_class};
+    struct verbena_route path = {tap->local, tap->remote, .traffic_class = tap->traffic_class};
     struct verbs_qp *qp = connection->qp;
 
-    counters_qp_connect(qp->counters, &tap->remote, 0);
+    counters_qp_connect(&TEMPORARY_DEVICE->counters, qp->counters, &tap->remote, 0);
     qp->counters->link = COUNTERS_LINK_TCP;
     verbs_qp_connected(qp, &path, terms->ord, terms->ird);
     if (!iwarp_stream_start(&connection->stream, qp, terms,
@@ -129,25 +130,27 @@ static void establish(struct iwarp_connection *connection, const struct iwarp_of
 static bool may_retry(struct iwarp_connection *connection)
 {
     if (!connection->first_refusal)
-        connection->first_refusal = engine_now();
+        connection->first_refusal = engine_now(TEMPORARY_ENGINE);
 
-    uint64_t waited = engine_now() - connection->first_refusal;
+    uint64_t waited = engine_now(TEMPORARY_ENGINE) - connection->first_refusal;
 
-    return !verbs_strict && (waited < LISTENER_GRACE ||
-                             (waited < KNOWN_LISTENER_GRACE && iwarp_has_sibling(connection)));
+    return !TEMPORARY_DEVICE->strict &&
+           (waited < LISTENER_GRACE ||
+            (waited < KNOWN_LISTENER_GRACE && iwarp_has_sibling(connection)));
 }
 
 static bool may_await_predecessor(struct iwarp_connection *connection)
 {
     if (!connection->first_clash)
-        connection->first_clash = engine_now();
-    return engine_now() - connection->first_clash < PREDECESSOR_GRACE;
+        connection->first_clash = engine_now(TEMPORARY_ENGINE);
+    return engine_now(TEMPORARY_ENGINE) - connection->first_clash < PREDECESSOR_GRACE;
 }
 
 static void retry_later(struct iwarp_connection *connection, uint64_t first_try)
 {
     connection->state = IWARP_REFUSED;
-    connection->deadline = engine_time + FIRST_RETRY + (engine_time - first_try) / 4;
+    connection->deadline =
+        TEMPORARY_ENGINE->time + FIRST_RETRY + (TEMPORARY_ENGINE->time - first_try) / 4;
 }
 
 static void fail_to_connect(struct iwarp_connection *connection, int error)
@@ -190,7 +193,7 @@ bool iwarp_tcp_is_up(const struct iwarp_connection *connection)
     struct sockaddr_storage peer;
     socklen_t size = sizeof(peer);
 
-    return verbs_port_active &&
+    return TEMPORARY_DEVICE->port_active &&
            !util_syscall(SYS_getpeername, connection->watch.fd, (long)&peer, (long)&size, 0, 0);
 }
 
@@ -265,7 +268,7 @@ static void on_reply(struct iwarp_connection *connection, const struct verbena_m
     /* siw never allows a Send as RTR, and within a host we are not quick enough to overtake it. */
     if (!reply->rtr_send && !host_is_local(&connection->tap.remote)) {
         connection->nudge_pause = FIRST_NUDGE;
-        connection->deadline = engine_now() + FIRST_NUDGE;
+        connection->deadline = engine_now(TEMPORARY_ENGINE) + FIRST_NUDGE;
     }
 }
 
@@ -280,7 +283,7 @@ static void nudge(struct iwarp_connection *connection)
         stream->out.rtr_due = IWARP_RTR_WRITE;
     connection->nudge_pause *= 4;
     if (connection->nudge_pause <= LAST_NUDGE)
-        connection->deadline = engine_time + connection->nudge_pause;
+        connection->deadline = TEMPORARY_ENGINE->time + connection->nudge_pause;
 }
 
 /* The responder */
@@ -289,10 +292,10 @@ int iwarp_await(struct iwarp_connection *connection)
 {
     int error = take_up_socket(connection, false);
 
-    if (error || (error = engine_watch(&connection->watch, EPOLLIN)))
+    if (error || (error = engine_watch(TEMPORARY_ENGINE, &connection->watch, EPOLLIN)))
         return error;
     wait_in(connection, IWARP_AWAITING_REQUEST, PEER_SECONDS);
-    engine_timer_set(&connection->timer, connection->deadline);
+    engine_timer_set(TEMPORARY_ENGINE, &connection->timer, connection->deadline);
     return 0;
 }
 
@@ -319,7 +322,7 @@ void iwarp_accept(struct iwarp_connection *connection, uint32_t qp_number,
             wait_in(connection, IWARP_AWAITING_RTR, PEER_SECONDS);
         } else {
             establish(connection, NULL);
-            connection->deadline = engine_now() + RESPONDER_PAUSE;
+            connection->deadline = engine_now(TEMPORARY_ENGINE) + RESPONDER_PAUSE;
         }
         if (iwarp_resume(connection))
             iwarp_transmit(connection);
@@ -387,10 +390,11 @@ size_t iwarp_read_frame(struct iwarp_connection *connection, const uint8_t *byte
     size_t size = valid ? frame.size : count;
 
     capture_stream_received(&connection->tap, bytes, size);
-    counters_port->rx_packets++;
-    counters_port->rx_bytes += size + iwarp_outer_headers(&connection->tap.remote);
+    TEMPORARY_DEVICE->counters.port->rx_packets++;
+    TEMPORARY_DEVICE->counters.port->rx_bytes +=
+        size + iwarp_outer_headers(&connection->tap.remote);
     if (!valid) {
-        counters_port->malformed_packets++;
+        TEMPORARY_DEVICE->counters.port->malformed_packets++;
         iwarp_end(connection, -EPROTO,
                   "what the peer sent is not an MPA %s; is it an iWARP program?",
                   reply ? "Reply" : "Request");
@@ -407,7 +411,7 @@ size_t iwarp_read_frame(struct iwarp_connection *connection, const uint8_t *byte
 
 void iwarp_setup_expired(struct iwarp_connection *connection)
 {
-    const char *down = verbs_port_active ? "" : ", and our port is down";
+    const char *down = TEMPORARY_DEVICE->port_active ? "" : ", and our port is down";
 
     switch (connection->state) {
     case IWARP_REFUSED:

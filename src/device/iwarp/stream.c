@@ -23,9 +23,9 @@ int iwarp_stream_start(struct iwarp_stream *stream, struct verbs_qp *qp,
         .qp = qp,
         .terms = *terms,
         .max_payload = max_payload,
-        .outer_headers = iwarp_outer_headers(&qp->path.remote),
-        .out = {.next = qp->sq.done,
-                .sent = qp->sq.done,
+        .outer_headers = iwarp_outer_headers(&qp->path.destination),
+        .out = {.next = verbs_sq_head(qp),
+                .sent = verbs_sq_head(qp),
                 .rtr_due = terms->initiator ? terms->rtr : IWARP_RTR_NONE},
         .duties = malloc(UTIL_MAX(terms->ird, 1) * sizeof(*stream->duties)),
         .terminate.event = VERBS_NO_EVENT,
@@ -52,10 +52,10 @@ void iwarp_stream_sent(struct iwarp_stream *stream, uint32_t next)
     /* An answer may have shown already that more has left. */
     if ((int32_t)(next - stream->out.sent) > 0)
         stream->out.sent = next;
-    while (stream->qp && qp->sq.done != stream->out.sent &&
-           !verbs_wqe_fetches(verbs_sq_at(qp, qp->sq.done)))
+    while (stream->qp && verbs_sq_head(qp) != stream->out.sent &&
+           !verbs_wqe_is_rd_atomic(verbs_sq_at(qp, verbs_sq_head(qp))))
         verbs_sq_done(qp, IBV_WC_SUCCESS);
-    if (UTIL_UNLIKELY(stream->out.failure) && stream->qp && qp->sq.done == stream->out.next) {
+    if (UTIL_UNLIKELY(stream->out.failure) && stream->qp && verbs_sq_head(qp) == stream->out.next) {
         iwarp_stream_refuse(stream, VERBENA_TERM_RDMAP_CATASTROPHIC, NULL, 0);
         verbs_sq_done(qp, stream->out.failure);
     }
@@ -105,10 +105,10 @@ void iwarp_stream_refuse(struct iwarp_stream *stream, uint16_t error, const uint
     stream->terminate.event = event_for(error);
     if (ulpdu)
         quote(stream, ulpdu, length);
-    COUNTERS_ADD(stream->qp->counters, naks_sent, 1);
-    COUNTERS_ADD(stream->qp->counters, remote_access_errors, is_access_error(error));
-    COUNTERS_ADD(stream->qp->counters, invalid_requests,
-                 is_invalid_request(error) && error != VERBENA_TERM_DDP_NO_BUFFER);
+    VERBS_COUNT(stream->qp, naks_sent, 1);
+    VERBS_COUNT(stream->qp, remote_access_errors, is_access_error(error));
+    VERBS_COUNT(stream->qp, invalid_requests,
+                is_invalid_request(error) && error != VERBENA_TERM_DDP_NO_BUFFER);
 }
 
 void iwarp_stream_refuse_access(struct iwarp_stream *stream, enum verbs_refusal refusal,
@@ -141,24 +141,24 @@ static bool blames_oldest(const struct iwarp_stream *stream, const uint8_t *head
     const struct verbs_qp *qp = stream->qp;
     struct verbena_ddp quoted;
 
-    if (qp->sq.done == stream->out.next && !(stream->out.offset && !stream->out.answering))
+    if (verbs_sq_head(qp) == stream->out.next && !(stream->out.offset && !stream->out.answering))
         return false;
 
-    const struct verbs_wqe *wqe = verbs_sq_at(qp, qp->sq.done);
+    const struct verbs_wqe *wqe = verbs_sq_at(qp, verbs_sq_head(qp));
 
     if (!header)
-        return verbs_wqe_fetches(wqe);
+        return verbs_wqe_is_rd_atomic(wqe);
     /* The T bit says how long the quotation is. */
     verbena_ddp_parse(&quoted, header, VERBENA_DDP_TAGGED_SIZE, UINT16_MAX);
     if (quoted.tagged)
-        return quoted.opcode == VERBENA_RDMAP_WRITE && !verbs_wqe_fetches(wqe) &&
+        return quoted.opcode == VERBENA_RDMAP_WRITE && !verbs_wqe_is_rd_atomic(wqe) &&
                quoted.stag == wqe->rkey && quoted.offset - wqe->remote_addr < wqe->length;
     verbena_ddp_parse(&quoted, header, VERBENA_DDP_UNTAGGED_SIZE, UINT16_MAX);
-    if (!verbs_wqe_fetches(wqe))
-        return quoted.queue == VERBENA_DDP_QUEUE_SEND && wqe->mark && quoted.msn == wqe->mark;
+    if (!verbs_wqe_is_rd_atomic(wqe))
+        return quoted.queue == VERBENA_DDP_QUEUE_SEND && wqe->msn && quoted.msn == wqe->msn;
     /* siw's quotation is not exact, so it is enough that it names no later request. */
     return quoted.queue == VERBENA_DDP_QUEUE_REQUEST &&
-           quoted.msn - wqe->mark - 1 >= stream->out.fetches - 1;
+           quoted.msn - wqe->msn - 1 >= stream->out.fetches - 1;
 }
 
 static enum ibv_wc_status status_for(uint16_t error)
@@ -193,14 +193,14 @@ void iwarp_stream_terminated(struct iwarp_stream *stream, const uint8_t *ulpdu, 
 
     stream->state = IWARP_ENDED;
     stream->terminate.event = event_for(error);
-    COUNTERS_ADD(qp->counters, naks_received, 1);
+    VERBS_COUNT(qp, naks_received, 1);
     if (!blames_oldest(stream, segment.terminate.ddp_header)) {
         verbs_qp_explain(qp, "the peer terminated the connection with error 0x%04x (%s)%s", error,
                          name, hint_for(error));
         return;
     }
 
-    struct verbs_wqe *wqe = verbs_sq_at(qp, qp->sq.done);
+    struct verbs_wqe *wqe = verbs_sq_at(qp, verbs_sq_head(qp));
 
     verbs_sq_done(qp,
                   verbs_send_failed(qp, wqe, status_for(error),
@@ -231,7 +231,7 @@ bool iwarp_stream_execute(struct iwarp_stream *stream, struct iwarp_duty *duty,
         iwarp_stream_refuse_access(stream, refusal, duty->request, duty->length);
         return false;
     }
-    COUNTERS_ADD(stream->qp->counters, rx_payload_bytes, sizeof(duty->original));
+    VERBS_COUNT(stream->qp, rx_payload_bytes, sizeof(duty->original));
     duty->executed = true;
     return true;
 }

@@ -1,5 +1,4 @@
 /* Posting and polling. The versions that count calls are only for --fault fail=. */
-#include "device/fault/fault.h"
 #include "device/preload/context.h"
 #include "device/preload/preload.h"
 #include "device/verbs/verbs.h"
@@ -26,7 +25,7 @@ static int req_notify_cq(struct ibv_cq *cq, int solicited_only)
 
 static int counted_post_send(struct ibv_qp *qp, struct ibv_send_wr *wr, struct ibv_send_wr **bad)
 {
-    int error = FAULT_CHECK(ibv_post_send);
+    int error = PRELOAD_FAULT(qp->context, ibv_post_send);
 
     if (error && bad)
         *bad = wr;
@@ -35,7 +34,7 @@ static int counted_post_send(struct ibv_qp *qp, struct ibv_send_wr *wr, struct i
 
 static int counted_post_recv(struct ibv_qp *qp, struct ibv_recv_wr *wr, struct ibv_recv_wr **bad)
 {
-    int error = FAULT_CHECK(ibv_post_recv);
+    int error = PRELOAD_FAULT(qp->context, ibv_post_recv);
 
     if (error && bad)
         *bad = wr;
@@ -45,7 +44,7 @@ static int counted_post_recv(struct ibv_qp *qp, struct ibv_recv_wr *wr, struct i
 static int counted_post_srq_recv(struct ibv_srq *srq, struct ibv_recv_wr *wr,
                                  struct ibv_recv_wr **bad)
 {
-    int error = FAULT_CHECK(ibv_post_srq_recv);
+    int error = PRELOAD_FAULT(srq->context, ibv_post_srq_recv);
 
     if (error && bad)
         *bad = wr;
@@ -54,18 +53,19 @@ static int counted_post_srq_recv(struct ibv_srq *srq, struct ibv_recv_wr *wr,
 
 static int counted_req_notify_cq(struct ibv_cq *cq, int solicited_only)
 {
-    return preload_errno(FAULT_CHECK(ibv_req_notify_cq)) ?: req_notify_cq(cq, solicited_only);
+    return preload_errno(PRELOAD_FAULT(cq->context, ibv_req_notify_cq))
+               ?: req_notify_cq(cq, solicited_only);
 }
 
 static int counted_poll_cq(struct ibv_cq *cq, int count, struct ibv_wc *wc)
 {
-    return -preload_errno(FAULT_CHECK(ibv_poll_cq)) ?: verbs_poll_cq(cq, count, wc);
+    return -preload_errno(PRELOAD_FAULT(cq->context, ibv_poll_cq)) ?: verbs_poll_cq(cq, count, wc);
 }
 
 void preload_data_operations(struct verbs_context *context)
 {
     struct ibv_context_ops *ops = &context->context.ops;
-    bool count = fault_fails_calls;
+    bool count = verbs_device(&context->context)->faults.fails_calls;
 
     ops->post_send = count ? counted_post_send : post_send;
     ops->post_recv = count ? counted_post_recv : post_recv;
@@ -80,7 +80,7 @@ static int (*_Atomic start_poll)(struct ibv_cq_ex *cq, struct ibv_poll_cq_attr *
 
 static int counted_wr_complete(struct ibv_qp_ex *qp)
 {
-    int error = FAULT_CHECK(ibv_post_send);
+    int error = PRELOAD_FAULT(qp->qp_base.context, ibv_post_send);
 
     if (error)
         qp->wr_abort(qp);
@@ -89,12 +89,13 @@ static int counted_wr_complete(struct ibv_qp_ex *qp)
 
 static int counted_start_poll(struct ibv_cq_ex *cq, struct ibv_poll_cq_attr *attr)
 {
-    return preload_errno(FAULT_CHECK(ibv_poll_cq)) ?: start_poll(cq, attr);
+    return preload_errno(PRELOAD_FAULT(cq->context, ibv_poll_cq)) ?: start_poll(cq, attr);
 }
 
 void preload_count_batches(struct ibv_qp *qp)
 {
-    struct ibv_qp_ex *extended = fault_fails_calls ? verbs_qp_to_qp_ex(qp) : NULL;
+    struct ibv_qp_ex *extended =
+        verbs_device(qp->context)->faults.fails_calls ? verbs_qp_to_qp_ex(qp) : NULL;
 
     if (extended) {
         wr_complete = extended->wr_complete;
@@ -104,7 +105,7 @@ void preload_count_batches(struct ibv_qp *qp)
 
 void preload_count_polls(struct ibv_cq_ex *cq)
 {
-    if (fault_fails_calls) {
+    if (verbs_device(cq->context)->faults.fails_calls) {
         start_poll = cq->start_poll;
         cq->start_poll = counted_start_poll;
     }

@@ -1,52 +1,28 @@
 /* The list of devices, contexts, and their asynchronous events. */
 #include <fcntl.h>
-#include <pthread.h>
-#include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
 
-#include "common/config/config.h"
 #include "common/util/sys.h"
-#include "device/fault/fault.h"
 #include "device/preload/context.h"
 #include "device/preload/preload.h"
 #include "device/preload/tree.h"
 #include "device/verbs/verbs.h"
 
-static struct {
-    struct ibv_device ibv;
-    /* Vendors' libraries look behind a device to see whether it is theirs. */
-    char zeros[256];
-} the_device;
-
-static void describe_device(void)
-{
-    const struct config *config = preload_settings();
-    struct ibv_device *device = &the_device.ibv;
-    bool iwarp = config->transport == CONFIG_IWARP;
-
-    device->node_type = iwarp ? IBV_NODE_RNIC : IBV_NODE_CA;
-    device->transport_type = iwarp ? IBV_TRANSPORT_IWARP : IBV_TRANSPORT_IB;
-    snprintf(device->name, sizeof(device->name), "%s", config_device_name(config));
-    snprintf(device->dev_name, sizeof(device->dev_name), PRELOAD_TREE_UVERBS);
-    snprintf(device->dev_path, sizeof(device->dev_path),
-             PRELOAD_TREE_VERBS_CLASS "/" PRELOAD_TREE_UVERBS);
-    snprintf(device->ibdev_path, sizeof(device->ibdev_path), PRELOAD_TREE_CLASS "/%s",
-             config_device_name(config));
-}
-
 PRELOAD_EXPORT struct ibv_device **ibv_get_device_list(int *count)
 {
-    static pthread_once_t described = PTHREAD_ONCE_INIT;
-    int error = preload_start() ?: FAULT_CHECK(ibv_get_device_list);
-    struct ibv_device **list = error ? NULL : calloc(2, sizeof(*list));
+    int error = preload_start() ?: FAULT_CHECK(&verbs_devices->faults, ibv_get_device_list);
+    int devices = 0;
 
+    for (struct verbs_device *each = error ? NULL : verbs_devices; each; each = each->next)
+        devices++;
+    struct ibv_device **list = error ? NULL : calloc((size_t)devices + 1, sizeof(*list));
     if (count)
-        *count = list ? 1 : 0;
+        *count = list ? devices : 0;
     if (!list)
         return preload_object(error ?: -ENOMEM, NULL);
-    pthread_once(&described, describe_device);
-    list[0] = &the_device.ibv;
+    for (struct verbs_device *each = verbs_devices; each; each = each->next)
+        list[each->index] = &each->ibv;
     return list;
 }
 
@@ -60,9 +36,9 @@ PRELOAD_EXPORT const char *ibv_get_device_name(struct ibv_device *device)
     return device->name;
 }
 
-PRELOAD_EXPORT __be64 ibv_get_device_guid(struct ibv_device *device UTIL_UNUSED)
+PRELOAD_EXPORT __be64 ibv_get_device_guid(struct ibv_device *device)
 {
-    return verbs_device_guid();
+    return verbs_device_guid((struct verbs_device *)device);
 }
 
 /* The kernel does not know the device, so it has no index; librdmacm then goes by the GUID. */
@@ -71,13 +47,16 @@ PRELOAD_EXPORT int ibv_get_device_index(struct ibv_device *device UTIL_UNUSED)
     return -1;
 }
 
-PRELOAD_EXPORT struct ibv_context *ibv_open_device(struct ibv_device *device)
+PRELOAD_EXPORT struct ibv_context *ibv_open_device(struct ibv_device *handle)
 {
     struct verbs_context *context = NULL;
-    int error = device == &the_device.ibv
-                    ? preload_start() ?: FAULT_CHECK(ibv_open_device)
-                    : util_refuse(ENODEV, "ibv_open_device: %p is not from ibv_get_device_list",
-                                  (void *)device);
+    struct verbs_device *device = verbs_devices;
+
+    while (device && &device->ibv != handle)
+        device = device->next;
+    int error = device ? preload_start() ?: FAULT_CHECK(&device->faults, ibv_open_device)
+                       : util_refuse(ENODEV, "ibv_open_device: %p is not from ibv_get_device_list",
+                                     (void *)handle);
 
     error = error ?: verbs_open_device(device, &context);
     if (error)
@@ -95,7 +74,7 @@ PRELOAD_EXPORT struct ibv_context *ibv_open_device(struct ibv_device *device)
     preload_queue_operations(context);
     preload_data_operations(context);
     preload_lacking_operations(context);
-    preload_schedule_outages();
+    verbs_schedule_outages(device);
     return &context->context;
 }
 
@@ -108,7 +87,7 @@ PRELOAD_EXPORT int ibv_close_device(struct ibv_context *context)
 
 PRELOAD_EXPORT int ibv_get_async_event(struct ibv_context *context, struct ibv_async_event *event)
 {
-    return (int)preload_minus_one(FAULT_CHECK(ibv_get_async_event)
+    return (int)preload_minus_one(PRELOAD_FAULT(context, ibv_get_async_event)
                                       ?: verbs_get_async_event(context, event));
 }
 

@@ -1,8 +1,6 @@
 /* Domains, regions, windows and address handles. */
-#include "device/fault/fault.h"
 #include "device/preload/context.h"
 #include "device/preload/preload.h"
-#include "device/verbs/owner.h"
 #include "device/verbs/verbs.h"
 
 #undef ibv_reg_mr
@@ -11,7 +9,7 @@
 PRELOAD_EXPORT struct ibv_pd *ibv_alloc_pd(struct ibv_context *context)
 {
     struct ibv_pd *pd = NULL;
-    int error = FAULT_CHECK(ibv_alloc_pd) ?: verbs_alloc_pd(context, &pd);
+    int error = PRELOAD_FAULT(context, ibv_alloc_pd) ?: verbs_alloc_pd(context, &pd);
 
     if (!error && util_explaining && preload_code_is_in(__builtin_return_address(0), "librdmacm"))
         verbs_excuse_pd(pd);
@@ -22,21 +20,21 @@ static struct ibv_pd *alloc_parent_domain(struct ibv_context *context,
                                           struct ibv_parent_domain_init_attr *attr)
 {
     struct ibv_pd *pd = NULL;
-    int error =
-        FAULT_CHECK(ibv_alloc_parent_domain) ?: verbs_alloc_parent_domain(context, attr, &pd);
+    int error = PRELOAD_FAULT(context, ibv_alloc_parent_domain)
+                    ?: verbs_alloc_parent_domain(context, attr, &pd);
 
     return preload_object(error, pd);
 }
 
 PRELOAD_EXPORT int ibv_dealloc_pd(struct ibv_pd *pd)
 {
-    return preload_errno(FAULT_CHECK(ibv_dealloc_pd) ?: verbs_dealloc_pd(pd));
+    return preload_errno(PRELOAD_FAULT(pd->context, ibv_dealloc_pd) ?: verbs_dealloc_pd(pd));
 }
 
 static struct ibv_td *alloc_td(struct ibv_context *context, struct ibv_td_init_attr *attr)
 {
     struct ibv_td *td = NULL;
-    int error = FAULT_CHECK(ibv_alloc_td) ?: verbs_alloc_td(context, attr, &td);
+    int error = PRELOAD_FAULT(context, ibv_alloc_td) ?: verbs_alloc_td(context, attr, &td);
 
     return preload_object(error, td);
 }
@@ -49,21 +47,22 @@ static int dealloc_td(struct ibv_td *td)
 static struct ibv_xrcd *open_xrcd(struct ibv_context *context, struct ibv_xrcd_init_attr *attr)
 {
     struct ibv_xrcd *xrcd = NULL;
-    int error = FAULT_CHECK(ibv_open_xrcd) ?: verbs_open_xrcd(context, attr, &xrcd);
+    int error = PRELOAD_FAULT(context, ibv_open_xrcd) ?: verbs_open_xrcd(context, attr, &xrcd);
 
     return preload_object(error, xrcd);
 }
 
 static int close_xrcd(struct ibv_xrcd *xrcd)
 {
-    return preload_errno(FAULT_CHECK(ibv_close_xrcd) ?: verbs_close_xrcd(xrcd));
+    return preload_errno(PRELOAD_FAULT(xrcd->context, ibv_close_xrcd) ?: verbs_close_xrcd(xrcd));
 }
 
 PRELOAD_EXPORT struct ibv_mr *ibv_reg_mr_iova2(struct ibv_pd *pd, void *address, size_t length,
                                                uint64_t iova, unsigned access)
 {
     struct ibv_mr *mr = NULL;
-    int error = FAULT_CHECK(ibv_reg_mr) ?: verbs_reg_mr(pd, address, length, iova, access, &mr);
+    int error = PRELOAD_FAULT(pd->context, ibv_reg_mr)
+                    ?: verbs_reg_mr(pd, address, length, iova, access, &mr);
 
     return preload_object(error, mr);
 }
@@ -83,7 +82,7 @@ PRELOAD_EXPORT struct ibv_mr *ibv_reg_mr(struct ibv_pd *pd, void *address, size_
 PRELOAD_EXPORT int ibv_rereg_mr(struct ibv_mr *mr, int flags, struct ibv_pd *pd, void *address,
                                 size_t length, int access)
 {
-    int error = FAULT_CHECK(ibv_rereg_mr)
+    int error = PRELOAD_FAULT(mr->context, ibv_rereg_mr)
                     ?: verbs_rereg_mr(mr, flags, pd, address, length, (unsigned)access);
 
     /* The one code which says that the region is still good. */
@@ -92,47 +91,46 @@ PRELOAD_EXPORT int ibv_rereg_mr(struct ibv_mr *mr, int flags, struct ibv_pd *pd,
 
 PRELOAD_EXPORT int ibv_dereg_mr(struct ibv_mr *mr)
 {
-    return preload_errno(FAULT_CHECK(ibv_dereg_mr) ?: verbs_dereg_mr(mr));
+    return preload_errno(PRELOAD_FAULT(mr->context, ibv_dereg_mr) ?: verbs_dereg_mr(mr));
 }
 
 static int advise_mr(struct ibv_pd *pd, enum ibv_advise_mr_advice advice, uint32_t flags,
                      struct ibv_sge *list, uint32_t count)
 {
-    return preload_errno(FAULT_CHECK(ibv_advise_mr)
+    return preload_errno(PRELOAD_FAULT(pd->context, ibv_advise_mr)
                              ?: verbs_advise_mr(pd, advice, flags, list, count));
 }
 
 static struct ibv_mw *alloc_mw(struct ibv_pd *pd, enum ibv_mw_type type)
 {
     struct ibv_mw *mw = NULL;
-    int error = FAULT_CHECK(ibv_alloc_mw) ?: verbs_alloc_mw(pd, type, &mw);
+    int error = PRELOAD_FAULT(pd->context, ibv_alloc_mw) ?: verbs_alloc_mw(pd, type, &mw);
 
     return preload_object(error, mw);
 }
 
 static int bind_mw(struct ibv_qp *qp, struct ibv_mw *mw, struct ibv_mw_bind *bind)
 {
-    return preload_errno(FAULT_CHECK(ibv_bind_mw) ?: verbs_bind_mw(qp, mw, bind));
+    return preload_errno(PRELOAD_FAULT(qp->context, ibv_bind_mw) ?: verbs_bind_mw(qp, mw, bind));
 }
 
 static int dealloc_mw(struct ibv_mw *mw)
 {
-    return preload_errno(FAULT_CHECK(ibv_dealloc_mw) ?: verbs_dealloc_mw(mw));
+    return preload_errno(PRELOAD_FAULT(mw->context, ibv_dealloc_mw) ?: verbs_dealloc_mw(mw));
 }
 
 PRELOAD_EXPORT struct ibv_ah *ibv_create_ah(struct ibv_pd *pd, struct ibv_ah_attr *attr)
 {
     struct ibv_ah *ah = NULL;
-    int error = FAULT_CHECK(ibv_create_ah) ?: verbs_create_ah(pd, attr, &ah);
+    int error = PRELOAD_FAULT(pd->context, ibv_create_ah) ?: verbs_create_ah(pd, attr, &ah);
 
     return preload_object(error, ah);
 }
 
-PRELOAD_EXPORT int ibv_init_ah_from_wc(struct ibv_context *context UTIL_UNUSED, uint8_t port,
-                                       struct ibv_wc *wc, struct ibv_grh *grh,
-                                       struct ibv_ah_attr *attr)
+PRELOAD_EXPORT int ibv_init_ah_from_wc(struct ibv_context *context, uint8_t port, struct ibv_wc *wc,
+                                       struct ibv_grh *grh, struct ibv_ah_attr *attr)
 {
-    return (int)preload_minus_one(verbs_init_ah_from_wc(port, wc, grh, attr));
+    return (int)preload_minus_one(verbs_init_ah_from_wc(context, port, wc, grh, attr));
 }
 
 PRELOAD_EXPORT struct ibv_ah *ibv_create_ah_from_wc(struct ibv_pd *pd, struct ibv_wc *wc,
@@ -145,7 +143,7 @@ PRELOAD_EXPORT struct ibv_ah *ibv_create_ah_from_wc(struct ibv_pd *pd, struct ib
 
 PRELOAD_EXPORT int ibv_destroy_ah(struct ibv_ah *ah)
 {
-    return preload_errno(FAULT_CHECK(ibv_destroy_ah) ?: verbs_destroy_ah(ah));
+    return preload_errno(PRELOAD_FAULT(ah->context, ibv_destroy_ah) ?: verbs_destroy_ah(ah));
 }
 
 void preload_memory_operations(struct verbs_context *context)

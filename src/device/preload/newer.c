@@ -61,7 +61,7 @@ NEWER(int, ibv_query_port_speed, struct ibv_context *context UTIL_UNUSED, uint32
       uint64_t *speed)
 {
     struct ibv_port_attr attr;
-    int error = verbs_query_port(port, &attr);
+    int error = verbs_query_port(verbs_device(context), port, &attr);
 
     if (!error)
         *speed = preload_port_rate(&attr) / 100;

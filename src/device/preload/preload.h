@@ -10,7 +10,6 @@
 #define PRELOAD_EXPORT __attribute__((visibility("default")))
 
 struct config;
-struct fault_spec;
 
 /*
  * Reads the settings and hands them to the parts, once; it opens nothing. Returns NULL if they are
@@ -23,12 +22,6 @@ int preload_start(void);
 
 /* Whether this very process, and not a parent whose memory it borrows, has asked for RDMA. */
 bool preload_started(void);
-
-/* Keeps the outages of --fault down=; `spec` must stay. */
-void preload_plan_outages(const struct fault_spec *spec);
-
-/* The device is in use: starts their clock, if there are any and it is not running. */
-void preload_schedule_outages(void);
 
 /*
  * Whether the code lies in a library whose file name starts with `prefix`. It takes the loader's

@@ -1,8 +1,6 @@
 /* Queries of the device, its port and its tables. Callers bring structures of their own release. */
 #include <string.h>
 
-#include "common/host/host.h"
-#include "device/fault/fault.h"
 #include "device/preload/context.h"
 #include "device/preload/preload.h"
 #include "device/verbs/verbs.h"
@@ -24,60 +22,42 @@ static void copy_out(void *to, size_t to_size, const void *from, size_t from_siz
     memcpy(to, from, UTIL_MIN(to_size, from_size));
 }
 
-static int query_device(void *out, size_t size)
+static int query_device(struct ibv_context *context, void *out, size_t size)
 {
     struct ibv_device_attr_ex attr;
-    int error = FAULT_CHECK(ibv_query_device);
+    int error = PRELOAD_FAULT(context, ibv_query_device);
 
     if (error)
         return preload_errno(error);
-    verbs_query_device(&attr);
+    verbs_query_device(verbs_device(context), &attr);
     copy_out(out, size, &attr, sizeof(attr));
     return 0;
 }
 
-PRELOAD_EXPORT int ibv_query_device(struct ibv_context *context UTIL_UNUSED,
-                                    struct ibv_device_attr *attr)
+PRELOAD_EXPORT int ibv_query_device(struct ibv_context *context, struct ibv_device_attr *attr)
 {
-    return query_device(attr, sizeof(*attr));
+    return query_device(context, attr, sizeof(*attr));
 }
 
-static int query_device_ex(struct ibv_context *context UTIL_UNUSED,
+static int query_device_ex(struct ibv_context *context,
                            const struct ibv_query_device_ex_input *input,
                            struct ibv_device_attr_ex *attr, size_t size)
 {
     if (input && input->comp_mask)
         return preload_errno(
             util_refuse(EINVAL, "ibv_query_device_ex: comp_mask is %#x, not 0", input->comp_mask));
-    return query_device(attr, size);
+    return query_device(context, attr, size);
 }
 
-int preload_gid_slots(int used)
-{
-    return (int)util_align((size_t)used + 1, 8);
-}
-
-/* Returns -ENODATA, with a zeroed entry, for an empty slot. */
-static int query_gid(uint32_t port, uint32_t index, struct ibv_gid_entry *entry)
-{
-    uint32_t used = host_gid_count(), slots = (uint32_t)preload_gid_slots((int)used);
-
-    *entry = (struct ibv_gid_entry){0};
-    if (port == 1 && index >= slots)
-        return util_refuse(EINVAL, "ibv_query_gid: there is no index %u; the table has %u", index,
-                           slots);
-    return port == 1 && index >= used ? -ENODATA : verbs_query_gid(port, index, entry);
-}
-
-static int query_port(struct ibv_context *context UTIL_UNUSED, uint8_t port,
-                      struct ibv_port_attr *out, size_t size)
+static int query_port(struct ibv_context *context, uint8_t port, struct ibv_port_attr *out,
+                      size_t size)
 {
     struct ibv_port_attr attr;
-    int error = FAULT_CHECK(ibv_query_port) ?: verbs_query_port(port, &attr);
+    int error = PRELOAD_FAULT(context, ibv_query_port)
+                    ?: verbs_query_port(verbs_device(context), port, &attr);
 
     if (error)
         return preload_errno(error);
-    attr.gid_tbl_len = preload_gid_slots(attr.gid_tbl_len);
     copy_out(out, size, &attr, sizeof(attr));
     return 0;
 }
@@ -101,11 +81,12 @@ unsigned preload_port_rate(const struct ibv_port_attr *port)
     return lanes[__builtin_ctz(port->active_width)] * lane_rate[__builtin_ctz(port->active_speed)];
 }
 
-PRELOAD_EXPORT int ibv_query_gid(struct ibv_context *context UTIL_UNUSED, uint8_t port, int index,
+PRELOAD_EXPORT int ibv_query_gid(struct ibv_context *context, uint8_t port, int index,
                                  union ibv_gid *gid)
 {
     struct ibv_gid_entry entry;
-    int error = FAULT_CHECK(ibv_query_gid) ?: query_gid(port, (uint32_t)index, &entry);
+    int error = PRELOAD_FAULT(context, ibv_query_gid)
+                    ?: verbs_query_gid(verbs_device(context), port, (uint32_t)index, &entry);
 
     if (error && error != -ENODATA)
         return (int)preload_minus_one(error);
@@ -113,11 +94,11 @@ PRELOAD_EXPORT int ibv_query_gid(struct ibv_context *context UTIL_UNUSED, uint8_
     return 0;
 }
 
-PRELOAD_EXPORT int ibv_query_gid_type(struct ibv_context *context UTIL_UNUSED, uint8_t port,
-                                      unsigned index, enum sysfs_gid_type *type)
+PRELOAD_EXPORT int ibv_query_gid_type(struct ibv_context *context, uint8_t port, unsigned index,
+                                      enum sysfs_gid_type *type)
 {
     struct ibv_gid_entry entry;
-    int error = query_gid(port, index, &entry);
+    int error = verbs_query_gid(verbs_device(context), port, index, &entry);
 
     if (error && error != -ENODATA)
         return (int)preload_minus_one(error);
@@ -135,44 +116,42 @@ static int check_gid_request(const char *verb, uint32_t flags, size_t entry_size
     return 0;
 }
 
-PRELOAD_EXPORT int _ibv_query_gid_ex(struct ibv_context *context UTIL_UNUSED, uint32_t port,
-                                     uint32_t index, struct ibv_gid_entry *out, uint32_t flags,
-                                     size_t entry_size)
+PRELOAD_EXPORT int _ibv_query_gid_ex(struct ibv_context *context, uint32_t port, uint32_t index,
+                                     struct ibv_gid_entry *out, uint32_t flags, size_t entry_size)
 {
     struct ibv_gid_entry entry;
-    int error =
-        FAULT_CHECK(ibv_query_gid) ?: check_gid_request("ibv_query_gid_ex", flags, entry_size);
+    int error = PRELOAD_FAULT(context, ibv_query_gid)
+                    ?: check_gid_request("ibv_query_gid_ex", flags, entry_size);
 
-    error = error ?: query_gid(port, index, &entry);
+    error = error ?: verbs_query_gid(verbs_device(context), port, index, &entry);
     if (!error)
         copy_out(out, entry_size, &entry, sizeof(entry));
     return preload_errno(error);
 }
 
-PRELOAD_EXPORT ssize_t _ibv_query_gid_table(struct ibv_context *context UTIL_UNUSED,
+PRELOAD_EXPORT ssize_t _ibv_query_gid_table(struct ibv_context *context,
                                             struct ibv_gid_entry *entries, size_t room,
                                             uint32_t flags, size_t entry_size)
 {
-    struct ibv_port_attr port;
+    unsigned count = verbs_gid_count(verbs_device(context));
     int error = check_gid_request("ibv_query_gid_table", flags, entry_size);
 
-    error = error ?: verbs_query_port(1, &port);
-    if (!error && room < (size_t)port.gid_tbl_len)
-        error = util_refuse(EINVAL, "ibv_query_gid_table: there is room for %zu of the %d entries",
-                            room, port.gid_tbl_len);
-    for (int i = 0; !error && i < port.gid_tbl_len; i++) {
+    if (!error && room < count)
+        error = util_refuse(EINVAL, "ibv_query_gid_table: there is room for %zu of the %u entries",
+                            room, count);
+    for (unsigned i = 0; !error && i < count; i++) {
         struct ibv_gid_entry entry;
 
-        error = verbs_query_gid(1, (uint32_t)i, &entry);
+        error = verbs_query_gid(verbs_device(context), 1, i, &entry);
         copy_out((char *)entries + (size_t)i * entry_size, entry_size, &entry, sizeof(entry));
     }
-    return error ? -preload_errno(error) : port.gid_tbl_len;
+    return error ? -preload_errno(error) : (ssize_t)count;
 }
 
-PRELOAD_EXPORT int ibv_query_pkey(struct ibv_context *context UTIL_UNUSED, uint8_t port, int index,
+PRELOAD_EXPORT int ibv_query_pkey(struct ibv_context *context, uint8_t port, int index,
                                   __be16 *pkey)
 {
-    return (int)preload_minus_one(FAULT_CHECK(ibv_query_pkey)
+    return (int)preload_minus_one(PRELOAD_FAULT(context, ibv_query_pkey)
                                       ?: verbs_query_pkey(port, index, pkey));
 }
 

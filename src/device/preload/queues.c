@@ -1,5 +1,4 @@
 /* Completion channels and queues, shared receive queues, and queue pairs. */
-#include "device/fault/fault.h"
 #include "device/preload/context.h"
 #include "device/preload/preload.h"
 #include "device/verbs/verbs.h"
@@ -7,22 +6,22 @@
 PRELOAD_EXPORT struct ibv_comp_channel *ibv_create_comp_channel(struct ibv_context *context)
 {
     struct ibv_comp_channel *channel = NULL;
-    int error =
-        FAULT_CHECK(ibv_create_comp_channel) ?: verbs_create_comp_channel(context, &channel);
+    int error = PRELOAD_FAULT(context, ibv_create_comp_channel)
+                    ?: verbs_create_comp_channel(context, &channel);
 
     return preload_object(error, channel);
 }
 
 PRELOAD_EXPORT int ibv_destroy_comp_channel(struct ibv_comp_channel *channel)
 {
-    return preload_errno(FAULT_CHECK(ibv_destroy_comp_channel)
+    return preload_errno(PRELOAD_FAULT(channel->context, ibv_destroy_comp_channel)
                              ?: verbs_destroy_comp_channel(channel));
 }
 
 PRELOAD_EXPORT int ibv_get_cq_event(struct ibv_comp_channel *channel, struct ibv_cq **cq,
                                     void **cq_context)
 {
-    return (int)preload_minus_one(FAULT_CHECK(ibv_get_cq_event)
+    return (int)preload_minus_one(PRELOAD_FAULT(channel->context, ibv_get_cq_event)
                                       ?: verbs_get_cq_event(channel, cq, cq_context));
 }
 
@@ -34,7 +33,7 @@ PRELOAD_EXPORT void ibv_ack_cq_events(struct ibv_cq *cq, unsigned count)
 static struct ibv_cq_ex *create_cq_ex(struct ibv_context *context, struct ibv_cq_init_attr_ex *attr)
 {
     struct ibv_cq_ex *cq = NULL;
-    int error = FAULT_CHECK(ibv_create_cq) ?: verbs_create_cq(context, attr, &cq);
+    int error = PRELOAD_FAULT(context, ibv_create_cq) ?: verbs_create_cq(context, attr, &cq);
 
     if (!error)
         preload_count_polls(cq);
@@ -57,18 +56,18 @@ PRELOAD_EXPORT struct ibv_cq *ibv_create_cq(struct ibv_context *context, int ent
 
 PRELOAD_EXPORT int ibv_resize_cq(struct ibv_cq *cq, int entries)
 {
-    return preload_errno(FAULT_CHECK(ibv_resize_cq) ?: verbs_resize_cq(cq, entries));
+    return preload_errno(PRELOAD_FAULT(cq->context, ibv_resize_cq) ?: verbs_resize_cq(cq, entries));
 }
 
 PRELOAD_EXPORT int ibv_destroy_cq(struct ibv_cq *cq)
 {
-    return preload_errno(FAULT_CHECK(ibv_destroy_cq) ?: verbs_destroy_cq(cq));
+    return preload_errno(PRELOAD_FAULT(cq->context, ibv_destroy_cq) ?: verbs_destroy_cq(cq));
 }
 
 static struct ibv_srq *create_srq_ex(struct ibv_context *context, struct ibv_srq_init_attr_ex *attr)
 {
     struct ibv_srq *srq = NULL;
-    int error = FAULT_CHECK(ibv_create_srq) ?: verbs_create_srq(context, attr, &srq);
+    int error = PRELOAD_FAULT(context, ibv_create_srq) ?: verbs_create_srq(context, attr, &srq);
 
     return preload_object(error, srq);
 }
@@ -89,12 +88,13 @@ PRELOAD_EXPORT struct ibv_srq *ibv_create_srq(struct ibv_pd *pd, struct ibv_srq_
 
 PRELOAD_EXPORT int ibv_modify_srq(struct ibv_srq *srq, struct ibv_srq_attr *attr, int mask)
 {
-    return preload_errno(FAULT_CHECK(ibv_modify_srq) ?: verbs_modify_srq(srq, attr, mask));
+    return preload_errno(PRELOAD_FAULT(srq->context, ibv_modify_srq)
+                             ?: verbs_modify_srq(srq, attr, mask));
 }
 
 PRELOAD_EXPORT int ibv_query_srq(struct ibv_srq *srq, struct ibv_srq_attr *attr)
 {
-    int error = FAULT_CHECK(ibv_query_srq);
+    int error = PRELOAD_FAULT(srq->context, ibv_query_srq);
 
     if (!error)
         verbs_query_srq(srq, attr);
@@ -108,19 +108,19 @@ static int get_srq_num(struct ibv_srq *srq, uint32_t *number)
 
 PRELOAD_EXPORT int ibv_destroy_srq(struct ibv_srq *srq)
 {
-    return preload_errno(FAULT_CHECK(ibv_destroy_srq) ?: verbs_destroy_srq(srq));
+    return preload_errno(PRELOAD_FAULT(srq->context, ibv_destroy_srq) ?: verbs_destroy_srq(srq));
 }
 
 static struct ibv_qp *create_qp_ex(struct ibv_context *context, struct ibv_qp_init_attr_ex *attr)
 {
     struct ibv_qp *qp = NULL;
     /* The child of a fork may use a context that it inherited, and never open one. */
-    int error = preload_start() ?: FAULT_CHECK(ibv_create_qp);
+    int error = preload_start() ?: PRELOAD_FAULT(context, ibv_create_qp);
 
     error = error ?: verbs_create_qp(context, attr, &qp);
     if (!error) {
         preload_count_batches(qp);
-        preload_schedule_outages();
+        verbs_schedule_outages(verbs_device(context));
     }
     return preload_object(error, qp);
 }
@@ -147,7 +147,7 @@ PRELOAD_EXPORT struct ibv_qp *ibv_create_qp(struct ibv_pd *pd, struct ibv_qp_ini
 static struct ibv_qp *open_qp(struct ibv_context *context, struct ibv_qp_open_attr *attr)
 {
     struct ibv_qp *qp = NULL;
-    int error = FAULT_CHECK(ibv_open_qp) ?: verbs_open_qp(context, attr, &qp);
+    int error = PRELOAD_FAULT(context, ibv_open_qp) ?: verbs_open_qp(context, attr, &qp);
 
     return preload_object(error, qp);
 }
@@ -159,13 +159,14 @@ PRELOAD_EXPORT struct ibv_qp_ex *ibv_qp_to_qp_ex(struct ibv_qp *qp)
 
 PRELOAD_EXPORT int ibv_modify_qp(struct ibv_qp *qp, struct ibv_qp_attr *attr, int mask)
 {
-    return preload_errno(FAULT_CHECK(ibv_modify_qp) ?: verbs_modify_qp(qp, attr, mask));
+    return preload_errno(PRELOAD_FAULT(qp->context, ibv_modify_qp)
+                             ?: verbs_modify_qp(qp, attr, mask));
 }
 
 PRELOAD_EXPORT int ibv_query_qp(struct ibv_qp *qp, struct ibv_qp_attr *attr, int mask UTIL_UNUSED,
                                 struct ibv_qp_init_attr *init)
 {
-    int error = FAULT_CHECK(ibv_query_qp);
+    int error = PRELOAD_FAULT(qp->context, ibv_query_qp);
 
     if (!error)
         verbs_query_qp(qp, attr, init);
@@ -182,32 +183,35 @@ PRELOAD_EXPORT int ibv_query_qp_data_in_order(struct ibv_qp *qp UTIL_UNUSED,
 
 PRELOAD_EXPORT int ibv_destroy_qp(struct ibv_qp *qp)
 {
-    return preload_errno(FAULT_CHECK(ibv_destroy_qp) ?: verbs_destroy_qp(qp));
+    return preload_errno(PRELOAD_FAULT(qp->context, ibv_destroy_qp) ?: verbs_destroy_qp(qp));
 }
 
 PRELOAD_EXPORT int ibv_attach_mcast(struct ibv_qp *qp, const union ibv_gid *gid,
                                     uint16_t lid UTIL_UNUSED)
 {
-    return preload_errno(FAULT_CHECK(ibv_attach_mcast) ?: verbs_attach_mcast(qp, gid));
+    return preload_errno(PRELOAD_FAULT(qp->context, ibv_attach_mcast)
+                             ?: verbs_attach_mcast(qp, gid));
 }
 
 PRELOAD_EXPORT int ibv_detach_mcast(struct ibv_qp *qp, const union ibv_gid *gid,
                                     uint16_t lid UTIL_UNUSED)
 {
-    return preload_errno(FAULT_CHECK(ibv_detach_mcast) ?: verbs_detach_mcast(qp, gid));
+    return preload_errno(PRELOAD_FAULT(qp->context, ibv_detach_mcast)
+                             ?: verbs_detach_mcast(qp, gid));
 }
 
 static struct ibv_flow *create_flow(struct ibv_qp *qp, struct ibv_flow_attr *attr)
 {
     struct ibv_flow *flow = NULL;
-    int error = FAULT_CHECK(ibv_create_flow) ?: verbs_create_flow(qp, attr, &flow);
+    int error = PRELOAD_FAULT(qp->context, ibv_create_flow) ?: verbs_create_flow(qp, attr, &flow);
 
     return preload_object(error, flow);
 }
 
 static int destroy_flow(struct ibv_flow *flow)
 {
-    return preload_errno(FAULT_CHECK(ibv_destroy_flow) ?: verbs_destroy_flow(flow));
+    return preload_errno(PRELOAD_FAULT(flow->context, ibv_destroy_flow)
+                             ?: verbs_destroy_flow(flow));
 }
 
 void preload_queue_operations(struct verbs_context *context)

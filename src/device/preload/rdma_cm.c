@@ -109,14 +109,14 @@ static int add_device(struct device *device, int flags)
 
 int preload_rdma_cm_open(int flags)
 {
-    engine_enter();
+    engine_enter(TEMPORARY_ENGINE);
     struct device *device = malloc(sizeof(*device));
     int fd = device ? add_device(device, flags) : -ENOMEM;
     if (fd < 0) {
         free(device);
         util_refuse(-fd, "rdma_create_event_channel: %s", strerror(-fd));
     }
-    engine_leave();
+    engine_leave(TEMPORARY_ENGINE);
     return fd;
 }
 
@@ -160,10 +160,10 @@ static int await_event(int fd, const void *buffer, size_t size, uint64_t identit
 
         if (error == -EINTR || (error && known_identity(fd) == identity))
             return error;
-        engine_enter();
+        engine_enter(TEMPORARY_ENGINE);
         bool closed = known_identity(fd) != identity;
         error = closed ? 0 : run_command(fd, buffer, size);
-        engine_leave();
+        engine_leave(TEMPORARY_ENGINE);
         if (closed)
             return outlast_close();
         if (error != -EAGAIN)
@@ -175,11 +175,11 @@ ssize_t preload_rdma_cm_write(int fd, const void *buffer, size_t size)
 {
     int saved = errno;
 
-    engine_enter();
+    engine_enter(TEMPORARY_ENGINE);
     int error = run_command(fd, buffer, size);
     bool waits = error == -EAGAIN && cm_channel_blocks(preload_rdma_cm_channel(fd));
     uint64_t identity = known_identity(fd);
-    engine_leave();
+    engine_leave(TEMPORARY_ENGINE);
     if (waits)
         error = await_event(fd, buffer, size, identity);
     errno = saved;
@@ -189,7 +189,7 @@ ssize_t preload_rdma_cm_write(int fd, const void *buffer, size_t size)
 /* Returns false if it is too early. */
 static bool try_closing(int fd)
 {
-    engine_enter();
+    engine_enter(TEMPORARY_ENGINE);
     const struct device *device = util_table_get(&devices, fd);
     /* A child of vfork shares this memory, and must leave it as it is. */
     bool ours = device && !is_inherited(device);
@@ -197,7 +197,7 @@ static bool try_closing(int fd)
 
     if (ours && !early)
         remove_device(fd);
-    engine_leave();
+    engine_leave(TEMPORARY_ENGINE);
     return !early;
 }
 
@@ -217,8 +217,8 @@ bool preload_rdma_cm_share_port(int fd, const struct sockaddr *address, socklen_
     util_address_of(address, &number);
     if (!cm_port_may_be_held(number))
         return false;
-    engine_enter();
+    engine_enter(TEMPORARY_ENGINE);
     bool shared = cm_port_share(fd, address);
-    engine_leave();
+    engine_leave(TEMPORARY_ENGINE);
     return shared;
 }

@@ -128,14 +128,14 @@ static void put_endpoint(struct sockaddr_in6 *wire, sa_family_t family,
             (struct sockaddr_in6){AF_INET6, ipv4.sin_port, 0, endpoint->address, endpoint->scope};
 }
 
-static void put_path(struct ib_user_path_rec *wire, const struct cm_path *path)
+static void put_path(struct ib_user_path_rec *wire, const struct cm_path_record *path)
 {
-    memcpy(wire->sgid, &path->local, sizeof(wire->sgid));
-    memcpy(wire->dgid, &path->remote, sizeof(wire->dgid));
+    memcpy(wire->sgid, &path->route.source, sizeof(wire->sgid));
+    memcpy(wire->dgid, &path->route.destination, sizeof(wire->dgid));
     wire->pkey = htons(VERBS_PKEY);
-    wire->flow_label = htonl(path->flow_label);
-    wire->hop_limit = path->hop_limit;
-    wire->traffic_class = path->traffic_class;
+    wire->flow_label = htonl(path->route.flow_label);
+    wire->hop_limit = path->route.hop_limit;
+    wire->traffic_class = path->route.traffic_class;
     wire->reversible = wire->numb_path = 1;
     wire->mtu = path->mtu;
     wire->packet_life_time = path->ack_timeout ? path->ack_timeout - 1 : 0;
@@ -190,8 +190,8 @@ static int query_route(struct call *call)
     out->ibdev_index = (uint32_t)NO_DEVICE_INDEX;
     if (!cm_has_device(id))
         return 0;
-    struct cm_path path = cm_path_to(id, &id->peer.address);
-    out->node_guid = verbs_device_guid();
+    struct cm_path_record path = cm_path_to(id, &id->peer.address);
+    out->node_guid = verbs_device_guid(TEMPORARY_DEVICE);
     out->port_num = VERBS_PORT;
     out->num_paths = cm_has_path(id);
     put_path(&out->ib_route[0], &path);

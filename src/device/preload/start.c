@@ -1,6 +1,7 @@
 /* Puts the parts together, when the program first asks for RDMA. */
 #include <fcntl.h>
 #include <pthread.h>
+#include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
 
@@ -13,17 +14,17 @@
 #include "device/iwarp/iwarp.h"
 #include "device/preload/preload.h"
 #include "device/preload/rdma_cm.h"
+#include "device/preload/tree.h"
 #include "device/roce/roce.h"
 #include "device/sniffer/sniffer.h"
 #include "device/verbs/verbs.h"
 
 static struct config config;
-static struct fault_spec faults;
-static bool usable;
+static struct engine engine;
 static int log_fd = -1;
 static _Atomic pid_t started_in;
 
-static bool read_settings(void)
+static bool read_settings(struct fault_spec *faults)
 {
     struct fault_problem problem;
 
@@ -32,7 +33,7 @@ static bool read_settings(void)
         return false;
     }
     if (config.fault[0] &&
-        !fault_parse(config.fault, config.transport == CONFIG_IWARP, &faults, &problem)) {
+        !fault_parse(config.fault, config.transport == CONFIG_IWARP, faults, &problem)) {
         util_log("VERBENA_FAULT: %s", problem.text);
         return false;
     }
@@ -67,18 +68,54 @@ static void choose_transport(struct verbs_setup *setup)
     setup->raw_transport = &sniffer_transport;
 }
 
+/* In the child of a fork, which may close every descriptor and use the numbers for its own files.
+ */
+static void close_log(void)
+{
+    util_log_to(STDERR_FILENO);
+    util_close(&log_fd);
+}
+
+static void on_fork(struct engine_hooks *hooks UTIL_UNUSED)
+{
+    close_log();
+}
+
+static void on_exit_of_process(struct engine_hooks *hooks UTIL_UNUSED)
+{
+    capture_finish();
+}
+
+static void describe(struct ibv_device *device)
+{
+    snprintf(device->dev_name, sizeof(device->dev_name), PRELOAD_TREE_UVERBS);
+    snprintf(device->dev_path, sizeof(device->dev_path),
+             PRELOAD_TREE_VERBS_CLASS "/" PRELOAD_TREE_UVERBS);
+    snprintf(device->ibdev_path, sizeof(device->ibdev_path), PRELOAD_TREE_CLASS "/%s",
+             config_device_name(&config));
+}
+
 static void configure(void)
 {
-    usable = read_settings();
-    if (!usable)
+    static struct engine_hooks hooks = {.forked = on_fork, .exiting = on_exit_of_process};
+    struct fault_spec faults = {0};
+
+    if (!read_settings(&faults))
         return;
-    struct verbs_setup setup = {.device_name = config_device_name(&config),
+    struct verbs_setup setup = {.name = config_device_name(&config),
+                                .engine = &engine,
+                                .faults = &faults,
                                 .strict = config.strict};
     util_explaining = config.explain;
-    fault_configure(&faults);
-    preload_plan_outages(&faults);
+    engine_init(&engine, NULL);
+    engine_add_hooks(&engine, &hooks); /* first, so that the capture ends after all else */
     choose_transport(&setup);
-    verbs_configure(&setup);
+    struct verbs_device *device = verbs_add_device(&setup);
+    if (!device) {
+        util_log("there is no memory for the device");
+        return;
+    }
+    describe(&device->ibv);
     preload_rdma_cm_configure(&(struct preload_rdma_cm_settings){
         .iwarp = config.transport == CONFIG_IWARP,
         .separate_ports = config.port_space == CONFIG_SEPARATE,
@@ -92,21 +129,7 @@ const struct config *preload_settings(void)
 
     pthread_once(&once, configure);
     errno = saved;
-    return usable ? &config : NULL;
-}
-
-/* In the child of a fork, which may close every descriptor and use the numbers for its own files.
- */
-static void close_log(void)
-{
-    util_log_to(STDERR_FILENO);
-    util_close(&log_fd);
-}
-
-static void on_fork(void)
-{
-    close_log();
-    fault_restart();
+    return verbs_devices ? &config : NULL;
 }
 
 static const char *open_log(const char *path)
@@ -138,23 +161,20 @@ static int open_output(const char *what, const char *pattern,
 
 int preload_start(void)
 {
-    static struct engine_hooks hooks = {.forked = on_fork, .exiting = capture_finish};
     int error = 0;
 
     if (preload_started())
         return 0;
     if (!preload_settings())
         return -EINVAL;
-    engine_enter();
+    engine_enter(&engine);
     if (!preload_started()) {
         error = open_output("log", config.log, open_log)
                     ?: open_output("capture", config.capture, capture_open);
-        if (!error) {
-            engine_add_hooks(&hooks);
+        if (!error)
             started_in = getpid();
-        }
     }
-    engine_leave();
+    engine_leave(&engine);
     return error;
 }
 

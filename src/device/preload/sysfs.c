@@ -76,16 +76,16 @@ static void walk_gids(struct walk *walk, const char *device, int count)
         char name[16];
 
         enter(walk, PRELOAD_TREE_CLASS "/%s/ports/1/%s", device, folders[folder]);
-        for (int i = 0; i < count && !verbs_query_gid(1, (uint32_t)i, &entry); i++) {
+        for (int i = 0; i < count && !verbs_query_gid(verbs_devices, 1, (uint32_t)i, &entry); i++) {
             snprintf(name, sizeof(name), "%d", i);
             if (folder == 0)
                 identifier(walk, name, &entry.gid, sizeof(entry.gid));
             else if (folder == 1)
                 file(walk, name, entry.gid_type == IBV_GID_TYPE_ROCE_V2 ? "RoCE v2" : "IB/RoCE v1");
             else
-                file(walk, name, "%s", host_gid((unsigned)i)->interface);
+                file(walk, name, "%s", verbs_gid(verbs_devices, (unsigned)i)->interface);
         }
-        for (int i = count; folder == 0 && i < preload_gid_slots(count); i++) {
+        for (int i = (int)verbs_gid_count(verbs_devices); folder == 0 && i < count; i++) {
             snprintf(name, sizeof(name), "%d", i);
             identifier(walk, name, &(union ibv_gid){0}, sizeof(union ibv_gid));
         }
@@ -99,7 +99,7 @@ static void walk_port(struct walk *walk, const char *device)
     struct ibv_port_attr port;
     __be16 pkey;
 
-    if (verbs_query_port(1, &port) || verbs_query_pkey(1, 0, &pkey))
+    if (verbs_query_port(verbs_devices, 1, &port) || verbs_query_pkey(1, 0, &pkey))
         return;
     bool active = port.state == IBV_PORT_ACTIVE;
     unsigned rate = preload_port_rate(&port);
@@ -120,11 +120,12 @@ static void walk_port(struct walk *walk, const char *device)
 
 static void walk_device(struct walk *walk, const struct config *config)
 {
-    const char *device = config_device_name(config), *interface = host_gid(0)->interface;
+    const char *device = config_device_name(config),
+               *interface = verbs_gid(verbs_devices, 0)->interface;
     struct ibv_device_attr_ex attr;
     struct utsname host;
 
-    verbs_query_device(&attr);
+    verbs_query_device(verbs_devices, &attr);
     uname(&host);
     enter(walk, PRELOAD_TREE_CLASS "/%s", device);
     file(walk, "node_type", config->transport == CONFIG_IWARP ? "4: RNIC" : "1: CA");

@@ -32,16 +32,16 @@ struct message {
 };
 
 static bool on_messages(struct engine_watch *watch, uint32_t events);
-static void on_catch_up(struct engine_task *task);
+static void on_catch_up(struct engine_timer *timer);
 
 static struct {
     struct engine_watch watch;
-    struct engine_task task;
+    struct engine_timer timer;
     void (*catch_up)(void);
     uint64_t caught_up_time, label;
     int udp_fd;
     uint32_t inherited_drops; /* the socket has had other holders */
-} barriers = {.watch = {.ready = on_messages, .fd = -1}, .task.run = on_catch_up};
+} barriers = {.watch = {.ready = on_messages, .fd = -1}, .timer.expired = on_catch_up};
 
 /* The holder of port 4791 hears from every user. Anyone else hears only from its own, by ring. */
 static struct util_unix_name name_of(const struct in6_addr *scope, uint8_t prefix, bool has_port)
@@ -79,9 +79,9 @@ static uint32_t own_drops(void)
     return memory[SK_MEMINFO_DROPS] - barriers.inherited_drops;
 }
 
-static void on_catch_up(struct engine_task *task UTIL_UNUSED)
+static void on_catch_up(struct engine_timer *timer UTIL_UNUSED)
 {
-    barriers.caught_up_time = engine_now();
+    barriers.caught_up_time = engine_now(TEMPORARY_ENGINE);
     barriers.catch_up();
 }
 
@@ -97,7 +97,7 @@ static void take_reply(const struct message *reply, uint32_t drops_here)
         barrier->repeat_after = FIRST_REPEAT;
         /* Either the packet or its answer may have met a full socket. */
         if (reply->drops + drops_here != barrier->drops)
-            barrier->overflow_time = engine_time;
+            barrier->overflow_time = TEMPORARY_ENGINE->time;
         barrier->drops = reply->drops + drops_here;
     }
 }
@@ -145,7 +145,7 @@ static bool on_messages(struct engine_watch *watch, uint32_t events UTIL_UNUSED)
  */
 static long reach(const struct roce_peer *peer, int probe)
 {
-    struct message request = {REQUEST, peer->prefix, 0, engine_time, peer->address};
+    struct message request = {REQUEST, peer->prefix, 0, TEMPORARY_ENGINE->time, peer->address};
     long result = -ECONNREFUSED;
 
     for (int choice = 0; choice < 4 && result == -ECONNREFUSED; choice++) {
@@ -163,15 +163,15 @@ static void ask(struct roce_peer *peer)
 {
     struct roce_barrier *barrier = &peer->barrier;
     bool awaited = barrier->request_time > UTIL_MAX(barrier->passed_time, barrier->absent_time);
-    bool due = !awaited || engine_time - barrier->request_time >= barrier->repeat_after;
+    bool due = !awaited || TEMPORARY_ENGINE->time - barrier->request_time >= barrier->repeat_after;
 
-    if (engine_time - barrier->look_time < LEAST_INTERVAL)
+    if (TEMPORARY_ENGINE->time - barrier->look_time < LEAST_INTERVAL)
         return;
-    barrier->look_time = engine_time;
+    barrier->look_time = TEMPORARY_ENGINE->time;
     long result = due ? reach(peer, -1) : -EAGAIN;
 
     if (result >= 0) {
-        barrier->request_time = engine_time;
+        barrier->request_time = TEMPORARY_ENGINE->time;
         barrier->repeat_after = awaited ? 2 * barrier->repeat_after : FIRST_REPEAT;
     } else if (result == -EAGAIN) {
         int probe = open_socket();
@@ -182,9 +182,9 @@ static void ask(struct roce_peer *peer)
     }
     /* Any other failure, such as a sandbox's refusal, must not make us wait for ever. */
     if (result < 0 && result != -EAGAIN && result != -ENOBUFS && result != -ENOMEM) {
-        barrier->absent_time = engine_time;
+        barrier->absent_time = TEMPORARY_ENGINE->time;
         barrier->vacant = result == -ECONNREFUSED;
-        engine_task_after_input(&barriers.task);
+        engine_timer_set(TEMPORARY_ENGINE, &barriers.timer, TEMPORARY_ENGINE->time);
     }
 }
 
@@ -197,7 +197,7 @@ enum roce_silence roce_barrier_judge(struct roce_peer *peer, uint64_t began, uin
     if (barrier->passed_time >= ended)
         return barrier->overflow_time > began ? ROCE_OVERFLOWED : ROCE_UNANSWERED;
     if (barrier->absent_time < ended) {
-        engine_now();
+        engine_now(TEMPORARY_ENGINE);
         ask(peer);
         return ROCE_UNREAD;
     }
@@ -226,12 +226,12 @@ int roce_barrier_open(const struct broker_lease *lease, void (*catch_up)(void))
     /* Without the name we can still ask, under one that the kernel chooses. */
     if (error)
         error = util_syscall(SYS_bind, fd, (long)&name.address, sizeof(sa_family_t), 0, 0);
-    return error ? (int)error : engine_watch(&barriers.watch, EPOLLIN);
+    return error ? (int)error : engine_watch(TEMPORARY_ENGINE, &barriers.watch, EPOLLIN);
 }
 
 void roce_barrier_close(void)
 {
-    engine_task_cancel(&barriers.task);
-    engine_unwatch(&barriers.watch);
+    engine_timer_cancel(TEMPORARY_ENGINE, &barriers.timer);
+    engine_unwatch(TEMPORARY_ENGINE, &barriers.watch);
     util_close(&barriers.watch.fd);
 }

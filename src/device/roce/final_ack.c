@@ -8,8 +8,8 @@ static bool UTIL_COLD take_entry(struct broker_acks *acks, struct roce_qp *rq)
     if (!rq->final_ack)
         return false;
     acks->entries[rq->final_ack - 1] = (struct broker_ack){
-        .local = rq->qp->path.local,
-        .remote = rq->qp->path.remote,
+        .local = rq->qp->path.source,
+        .remote = rq->qp->path.destination,
         .dest_qp = rq->qp->attr.dest_qp_num,
         .opcode = rq->service | VERBENA_OP_ACK,
         .traffic_class = rq->qp->path.traffic_class,

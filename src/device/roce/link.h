@@ -78,8 +78,8 @@ struct roce_peer {
  */
 struct roce_burst {
     struct verbena_ib packet;
-    const struct verbs_pieces *data; /* packet.payload_length bytes; unused if that is 0 */
-    const struct verbs_path *path;
+    const struct verbs_iov *data; /* packet.payload_length bytes; unused if that is 0 */
+    const struct verbena_route *path;
     uint32_t mtu;
     uint32_t flow; /* the sending QP: its bursts must stay in order */
 };

@@ -31,11 +31,11 @@ static void catch_up(void)
         if (!on_udp(&udp_watch, EPOLLIN))
             break;
     roce_ring_link_catch_up();
-    engine_run_idle_tasks();
+    engine_run_idle_tasks(TEMPORARY_ENGINE);
     roce_receive_done();
 }
 
-static void on_fork(void)
+static void on_fork(struct engine_hooks *unused UTIL_UNUSED)
 {
     roce_barrier_close();
     roce_ring_link_close();
@@ -47,7 +47,7 @@ static void on_fork(void)
     roce_peers_forget();
 }
 
-static void on_exit_of_process(void)
+static void on_exit_of_process(struct engine_hooks *unused UTIL_UNUSED)
 {
     roce_say_farewells();
     roce_udp_release_held();
@@ -58,7 +58,7 @@ static struct engine_hooks hooks = {.forked = on_fork, .exiting = on_exit_of_pro
 static void close_network(void)
 {
     roce_barrier_close();
-    engine_unwatch(&udp_watch);
+    engine_unwatch(TEMPORARY_ENGINE, &udp_watch);
     roce_ring_link_close();
     if (!roce_udp_holds_packets() && !roce_udp_has_backlog())
         roce_udp_sources_close();
@@ -69,25 +69,25 @@ static void close_network(void)
 static void send_by_udp(struct roce_peer *peer, const struct roce_burst *burst)
 {
     if (roce_udp_room(peer) == ROCE_NO_ROOM)
-        counters_port->send_errors++;
+        TEMPORARY_DEVICE->counters.port->send_errors++;
     else
         roce_udp_send(peer, burst);
 }
 
 static int open_network(uint8_t *prefix)
 {
-    int error = engine_start() ?: broker_hold(wire_only, &lease);
+    int error = engine_start(TEMPORARY_ENGINE) ?: broker_hold(wire_only, &lease);
 
     if (error)
         return error;
-    engine_add_hooks(&hooks);
+    engine_add_hooks(TEMPORARY_ENGINE, &hooks);
     *prefix = lease->prefix;
     udp_watch.fd = lease->udp_fd;
     roce_udp_set_last_resort(lease->udp_fd);
     if (udp_watch.fd >= 0) {
         roce_udp_prepare_receiver(udp_watch.fd);
         roce_local_capacity = roce_udp_capacity(udp_watch.fd);
-        error = engine_watch(&udp_watch, EPOLLIN);
+        error = engine_watch(TEMPORARY_ENGINE, &udp_watch, EPOLLIN);
     }
     if (!error)
         error = roce_barrier_open(lease, catch_up);
@@ -198,11 +198,11 @@ void roce_configure(const struct roce_settings *settings)
     roce_network = &network;
 }
 
-int roce_send_mad(const struct verbs_path *path, const void *mad, size_t length)
+int roce_send_mad(const struct verbena_route *path, const void *mad, size_t length)
 {
     static uint32_t psn;
-    struct roce_peer *peer = roce_peer_get(&path->remote, MANAGEMENT_QP);
-    struct verbs_pieces data = {1, {{(void *)mad, length}}};
+    struct roce_peer *peer = roce_peer_get(&path->destination, MANAGEMENT_QP);
+    struct verbs_iov data = {1, {{(void *)mad, length}}};
     struct roce_burst burst = {
         .packet = {.opcode = VERBENA_UD | VERBENA_OP_SEND_ONLY,
                    .migrated = true,
@@ -219,11 +219,12 @@ int roce_send_mad(const struct verbs_path *path, const void *mad, size_t length)
 
     if (!peer)
         return -ENOMEM;
-    engine_add_hooks(&hooks);
+    engine_add_hooks(TEMPORARY_ENGINE, &hooks);
     peer->holder.was_own = false; /* QP 1 belongs to whichever broker serves the address */
     roce_udp_send(peer, &burst);
     roce_udp_flush();
-    counters_port->tx_packets++;
-    counters_port->tx_bytes += roce_wire_bytes(&burst.packet, 1, &path->remote);
+    TEMPORARY_DEVICE->counters.port->tx_packets++;
+    TEMPORARY_DEVICE->counters.port->tx_bytes +=
+        roce_wire_bytes(&burst.packet, 1, &path->destination);
     return 0;
 }

@@ -17,4 +17,4 @@ extern const struct verbs_transport roce_transport;
  * Sends a management datagram from QP 1 to QP 1 as a real packet, through the faults, the capture
  * and the counters. It needs no lease from the broker. Returns 0 or a negative errno.
  */
-int roce_send_mad(const struct verbs_path *path, const void *mad, size_t length);
+int roce_send_mad(const struct verbena_route *path, const void *mad, size_t length);

@@ -57,8 +57,8 @@ void sniffer_configure(void)
 
 static void deliver(struct verbs_qp *qp, const uint8_t *frame, uint32_t length)
 {
-    struct verbs_pieces pieces;
-    enum ibv_wc_status status = verbs_map_recv(qp, 0, length, &pieces);
+    struct verbs_iov pieces;
+    enum ibv_wc_status status = verbs_map_recv(qp, 0, length, true, &pieces);
 
     if (!status && !verbs_scatter(&pieces, frame))
         status = verbs_recv_memory_gone(qp);
@@ -96,11 +96,12 @@ static bool deliver_message(void)
 static void wait_for_receives(void)
 {
     if (!sniffer->starved_since)
-        sniffer->starved_since = engine_time;
-    engine_unwatch(&sniffer->frames);
+        sniffer->starved_since = TEMPORARY_ENGINE->time;
+    engine_unwatch(TEMPORARY_ENGINE, &sniffer->frames);
     engine_timer_set(
-        &sniffer->retry,
-        engine_time + UTIL_MIN(RECEIVE_CHECK + engine_time - sniffer->starved_since, IDLE_CHECK));
+        TEMPORARY_ENGINE, &sniffer->retry,
+        TEMPORARY_ENGINE->time +
+            UTIL_MIN(RECEIVE_CHECK + TEMPORARY_ENGINE->time - sniffer->starved_since, IDLE_CHECK));
 }
 
 static bool on_frames(struct engine_watch *watch, uint32_t events UTIL_UNUSED)
@@ -123,7 +124,7 @@ static bool on_frames(struct engine_watch *watch, uint32_t events UTIL_UNUSED)
 
 static void on_retry(struct engine_timer *timer UTIL_UNUSED)
 {
-    if (!deliver_message() || engine_watch(&sniffer->frames, EPOLLIN))
+    if (!deliver_message() || engine_watch(TEMPORARY_ENGINE, &sniffer->frames, EPOLLIN))
         wait_for_receives();
 }
 
@@ -132,15 +133,15 @@ static bool on_drops(struct engine_watch *watch, uint32_t events UTIL_UNUSED)
     uint64_t drops;
 
     if (util_read(watch->fd, &drops, sizeof(drops)) == sizeof(drops))
-        COUNTERS_ADD(sniffer->qp->counters, sniffer_drops, drops);
+        VERBS_COUNT(sniffer->qp, sniffer_drops, drops);
     return false;
 }
 
 static void close_sniffer(void)
 {
-    engine_timer_cancel(&sniffer->retry);
-    engine_unwatch(&sniffer->frames);
-    engine_unwatch(&sniffer->drops);
+    engine_timer_cancel(TEMPORARY_ENGINE, &sniffer->retry);
+    engine_unwatch(TEMPORARY_ENGINE, &sniffer->frames);
+    engine_unwatch(TEMPORARY_ENGINE, &sniffer->drops);
     util_close(&sniffer->frames.fd);
     util_close(&sniffer->drops.fd);
     util_close(&sniffer->writing_end);
@@ -167,9 +168,9 @@ static int open_sniffer(struct verbs_qp *qp)
     setsockopt(ends[1], SOL_SOCKET, SO_SNDBUF, &room, sizeof(room)); /* as much as is allowed */
     error = util_send_files(ends[0], &version, sizeof(version), &sniffer->drops.fd, 1);
     if (!error)
-        error = engine_watch(&sniffer->frames, EPOLLIN);
+        error = engine_watch(TEMPORARY_ENGINE, &sniffer->frames, EPOLLIN);
     if (!error)
-        error = engine_watch(&sniffer->drops, EPOLLIN);
+        error = engine_watch(TEMPORARY_ENGINE, &sniffer->drops, EPOLLIN);
     return error ? error : broker_offer_tap(ends[1]);
 }
 
@@ -212,7 +213,7 @@ static int sniff(struct verbs_qp *qp, bool on)
 static int create(struct verbs_qp *qp)
 {
     for (uint32_t number = FIRST_NUMBER; number <= LAST_NUMBER; number++) {
-        if (!verbs_qp_find(number)) {
+        if (!verbs_qp_find(TEMPORARY_DEVICE, number)) {
             qp->ibv.qp_num = number;
             return 0;
         }

@@ -78,7 +78,7 @@ static int attach_mcast(struct verbs_qp *qp, const union ibv_gid *gid)
 
 int verbs_attach_mcast(struct ibv_qp *qp, const union ibv_gid *gid)
 {
-    return VERBS_LOCKED(attach_mcast(verbs_qp(qp), gid));
+    return VERBS_LOCKED(qp->context, attach_mcast(verbs_qp(qp), gid));
 }
 
 static int detach_mcast(struct verbs_qp *qp, const union ibv_gid *gid)
@@ -95,7 +95,7 @@ static int detach_mcast(struct verbs_qp *qp, const union ibv_gid *gid)
 
 int verbs_detach_mcast(struct ibv_qp *qp, const union ibv_gid *gid)
 {
-    return VERBS_LOCKED(detach_mcast(verbs_qp(qp), gid));
+    return VERBS_LOCKED(qp->context, detach_mcast(verbs_qp(qp), gid));
 }
 
 static int create_flow(struct verbs_qp *qp, const struct ibv_flow_attr *attr,
@@ -114,17 +114,17 @@ static int create_flow(struct verbs_qp *qp, const struct ibv_flow_attr *attr,
 
 int verbs_create_flow(struct ibv_qp *qp, const struct ibv_flow_attr *attr, struct ibv_flow **flow)
 {
-    return VERBS_LOCKED(create_flow(verbs_qp(qp), attr, flow));
+    return VERBS_LOCKED(qp->context, create_flow(verbs_qp(qp), attr, flow));
 }
 
 int verbs_destroy_flow(struct ibv_flow *flow)
 {
     struct attachment *attachment = UTIL_CONTAINER(flow, struct attachment, flow);
 
-    engine_enter();
+    engine_enter(verbs_engine(flow->context));
     if (attachment->qp)
         detach(attachment, false);
-    engine_leave();
+    engine_leave(verbs_engine(flow->context));
     free(attachment);
     return 0;
 }

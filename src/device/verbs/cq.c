@@ -4,6 +4,10 @@
 #define STAMP_FLAGS \
     (IBV_WC_EX_WITH_COMPLETION_TIMESTAMP | IBV_WC_EX_WITH_COMPLETION_TIMESTAMP_WALLCLOCK)
 
+enum {
+    NEWEST_ENTRIES = 1024 /* bounds a search */
+};
+
 static int check_size(const char *verb, int64_t entries)
 {
     if (entries < 1 || entries >= VERBS_MAX_CQE)
@@ -67,11 +71,12 @@ static int create_cq(struct ibv_context *context, const struct ibv_cq_init_attr_
 
     if (error)
         return error;
-    struct verbs_cq *cq = verbs_check_quota(VERBS_CQ) ? NULL : calloc(1, sizeof(*cq));
+    struct verbs_cq *cq = verbs_check_quota(context, VERBS_CQ) ? NULL : calloc(1, sizeof(*cq));
     if (!cq || size_cq(cq, attr->cqe, attr->wc_flags & STAMP_FLAGS)) {
         free(cq);
         return -ENOMEM;
     }
+    cq->engine = verbs_engine(context);
     cq->ibv.context = context;
     cq->ibv.channel = attr->channel;
     cq->ibv.cq_context = attr->cq_context;
@@ -91,7 +96,7 @@ static int create_cq(struct ibv_context *context, const struct ibv_cq_init_attr_
 int verbs_create_cq(struct ibv_context *context, const struct ibv_cq_init_attr_ex *attr,
                     struct ibv_cq_ex **cq)
 {
-    return VERBS_LOCKED(create_cq(context, attr, cq));
+    return VERBS_LOCKED(context, create_cq(context, attr, cq));
 }
 
 static int resize_cq(struct verbs_cq *cq, int entries)
@@ -108,13 +113,13 @@ static int resize_cq(struct verbs_cq *cq, int entries)
 
 int verbs_resize_cq(struct ibv_cq *cq, int entries)
 {
-    return VERBS_LOCKED(resize_cq(verbs_cq(cq), entries));
+    return VERBS_LOCKED(cq->context, resize_cq(verbs_cq(cq), entries));
 }
 
 static void disarm(struct verbs_cq *cq)
 {
     if (cq->arming)
-        engine_count_sleepers(-1);
+        engine_count_armed(cq->engine, -1);
     cq->arming = VERBS_UNARMED;
 }
 
@@ -136,7 +141,7 @@ static int retire_cq(struct verbs_cq *cq)
 int verbs_destroy_cq(struct ibv_cq *handle)
 {
     struct verbs_cq *cq = verbs_cq(handle);
-    int error = VERBS_LOCKED(retire_cq(cq));
+    int error = VERBS_LOCKED(handle->context, retire_cq(cq));
 
     if (error)
         return error;
@@ -174,14 +179,14 @@ int verbs_req_notify_cq(struct ibv_cq *handle, int solicited_only)
 
     if (!handle->channel)
         return 0;
-    engine_lock();
+    engine_lock(cq->engine);
     if (!cq->arming)
-        engine_count_sleepers(1);
+        engine_count_armed(cq->engine, 1);
     cq->arming = UTIL_MAX(cq->arming, solicited_only ? VERBS_ARMED_SOLICITED : VERBS_ARMED);
     /* The specification leaves this open. NVIDIA's adapters do it, and UCX relies on that. */
-    if (!verbs_strict && holds_awaited(cq))
+    if (!cq->object.device->strict && holds_awaited(cq))
         verbs_cq_fire(cq);
-    engine_unlock();
+    engine_unlock(cq->engine);
     return 0;
 }
 
@@ -193,11 +198,40 @@ void verbs_cq_fire(struct verbs_cq *cq)
     verbs_notify_channel(cq);
 }
 
+bool verbs_cq_has_entries(struct ibv_cq *cq)
+{
+    return cq && verbs_cq(cq)->head != verbs_cq(cq)->tail;
+}
+
+bool verbs_cq_is_armed(struct ibv_cq *cq)
+{
+    return cq && verbs_cq(cq)->arming != VERBS_UNARMED;
+}
+
+static bool holds_success_of(const struct verbs_cq *cq, uint32_t qp_number)
+{
+    uint32_t count = cq ? UTIL_MIN(cq->tail - cq->head, NEWEST_ENTRIES) : 0;
+
+    for (uint32_t back = 1; back <= count; back++) {
+        const struct ibv_wc *wc = &cq->entries[(cq->tail - back) & cq->mask].wc;
+
+        if (wc->qp_num == qp_number && wc->status == IBV_WC_SUCCESS)
+            return true;
+    }
+    return false;
+}
+
+bool verbs_qp_has_unpolled_success(const struct verbs_qp *qp)
+{
+    return holds_success_of(verbs_cq(qp->ibv.recv_cq), qp->ibv.qp_num) ||
+           holds_success_of(verbs_cq(qp->ibv.send_cq), qp->ibv.qp_num);
+}
+
 /* The program has seen a completion, so the send slots up to it are free again. */
 static inline void free_send_slots(const struct verbs_cqe *entry)
 {
-    if (entry->sender)
-        __atomic_store_n(&entry->sender->sq.freed, entry->sq_end, __ATOMIC_RELEASE);
+    if (entry->sq)
+        __atomic_store_n(&entry->sq->freed, entry->sq_end, __ATOMIC_RELEASE);
 }
 
 void verbs_cq_overrun(struct verbs_cq *cq, struct verbs_qp *qp)
@@ -220,7 +254,7 @@ void verbs_cq_overrun(struct verbs_cq *cq, struct verbs_qp *qp)
     }
     /* The transport is in mid-step, so the QP fails just afterwards. */
     if (qp->state != IBV_QPS_ERR)
-        engine_timer_set(&qp->overrun, 0);
+        engine_timer_set(cq->engine, &qp->overrun, 0);
 }
 
 static inline int take(struct verbs_cq *cq, int count, struct ibv_wc *wc, uint64_t *stamp)
@@ -243,11 +277,13 @@ static inline int take(struct verbs_cq *cq, int count, struct ibv_wc *wc, uint64
 
 int verbs_cq_poll(struct verbs_cq *cq, int count, struct ibv_wc *wc, uint64_t *stamp)
 {
-    engine_lock_to_poll();
+    struct engine *engine = cq->engine;
+
+    engine_lock_to_poll(engine);
     if (is_empty(cq))
-        engine_poll();
+        engine_poll(engine);
     int taken = take(cq, count, wc, stamp);
-    engine_unlock();
+    engine_unlock(engine);
     return taken;
 }
 

@@ -5,19 +5,19 @@
 #include "common/util/sys.h"
 #include "device/verbs/internal.h"
 
-static int alloc_pd(struct ibv_context *context, struct verbs_pd *domain, struct verbs_td *td,
+static int alloc_pd(struct ibv_context *context, struct verbs_pd *base, struct verbs_td *td,
                     struct ibv_pd **out)
 {
-    struct verbs_pd *pd = verbs_check_quota(VERBS_PD) ? NULL : calloc(1, sizeof(*pd));
+    struct verbs_pd *pd = verbs_check_quota(context, VERBS_PD) ? NULL : calloc(1, sizeof(*pd));
 
     if (!pd)
         return -ENOMEM;
     pd->ibv.context = context;
     pd->ibv.handle = verbs_adopt(context, &pd->object, VERBS_PD);
-    pd->domain = domain ? domain : pd;
+    pd->base = base ? base : pd;
     pd->td = td;
-    if (domain)
-        domain->object.users++;
+    if (base)
+        base->object.users++;
     if (td)
         td->object.users++;
     *out = &pd->ibv;
@@ -26,7 +26,7 @@ static int alloc_pd(struct ibv_context *context, struct verbs_pd *domain, struct
 
 int verbs_alloc_pd(struct ibv_context *context, struct ibv_pd **pd)
 {
-    return VERBS_LOCKED(alloc_pd(context, NULL, NULL, pd));
+    return VERBS_LOCKED(context, alloc_pd(context, NULL, NULL, pd));
 }
 
 /* A provider may call a parent domain's allocators for buffers that an adapter reads. We have none.
@@ -40,7 +40,8 @@ int verbs_alloc_parent_domain(struct ibv_context *context,
         ~(IBV_PARENT_DOMAIN_INIT_ATTR_ALLOCATORS | IBV_PARENT_DOMAIN_INIT_ATTR_PD_CONTEXT))
         return util_refuse(EINVAL, "ibv_alloc_parent_domain: unknown comp_mask 0x%x",
                            attr->comp_mask);
-    return VERBS_LOCKED(alloc_pd(context, verbs_pd(attr->pd)->domain, verbs_td(attr->td), pd));
+    return VERBS_LOCKED(context,
+                        alloc_pd(context, verbs_pd(attr->pd)->base, verbs_td(attr->td), pd));
 }
 
 static int dealloc_pd(struct verbs_pd *pd)
@@ -49,8 +50,8 @@ static int dealloc_pd(struct verbs_pd *pd)
 
     if (error)
         return error;
-    if (pd->domain != pd)
-        pd->domain->object.users--;
+    if (pd->base != pd)
+        pd->base->object.users--;
     if (pd->td)
         pd->td->object.users--;
     verbs_disown(&pd->object);
@@ -60,12 +61,12 @@ static int dealloc_pd(struct verbs_pd *pd)
 
 int verbs_dealloc_pd(struct ibv_pd *pd)
 {
-    return VERBS_LOCKED(dealloc_pd(verbs_pd(pd)));
+    return VERBS_LOCKED(pd->context, dealloc_pd(verbs_pd(pd)));
 }
 
 static int alloc_td(struct ibv_context *context, struct ibv_td **out)
 {
-    struct verbs_td *td = verbs_check_quota(VERBS_TD) ? NULL : calloc(1, sizeof(*td));
+    struct verbs_td *td = verbs_check_quota(context, VERBS_TD) ? NULL : calloc(1, sizeof(*td));
 
     if (!td)
         return -ENOMEM;
@@ -80,7 +81,7 @@ int verbs_alloc_td(struct ibv_context *context, const struct ibv_td_init_attr *a
 {
     if (attr->comp_mask)
         return util_refuse(EINVAL, "ibv_alloc_td: unknown comp_mask 0x%x", attr->comp_mask);
-    return VERBS_LOCKED(alloc_td(context, td));
+    return VERBS_LOCKED(context, alloc_td(context, td));
 }
 
 /* Frees an object that holds nothing else, unless others depend on it. */
@@ -97,7 +98,8 @@ static int release(struct verbs_object *object, void *memory, const char *verb, 
 
 int verbs_dealloc_td(struct ibv_td *td)
 {
-    return VERBS_LOCKED(release(&verbs_td(td)->object, td, "ibv_dealloc_td", "parent domains"));
+    return VERBS_LOCKED(td->context,
+                        release(&verbs_td(td)->object, td, "ibv_dealloc_td", "parent domains"));
 }
 
 bool verbs_same_xrcd(const struct verbs_xrcd *a, const struct verbs_xrcd *b)
@@ -135,13 +137,11 @@ static int hold_file(const struct ibv_xrcd_init_attr *attr, struct verbs_xrcd *x
 
 static int identify_xrcd(const struct ibv_xrcd_init_attr *attr, struct verbs_xrcd *xrcd)
 {
-    static uint64_t last_unnamed;
-
     xrcd->fd = -1;
     if (attr->fd != -1)
         return hold_file(attr, xrcd);
     xrcd->device = UINT64_MAX;
-    xrcd->inode = ++last_unnamed;
+    xrcd->inode = (uintptr_t)xrcd; /* it outlives all that is compared with it */
     if (!(attr->oflags & O_CREAT))
         return util_refuse(EINVAL, "ibv_open_xrcd: with no file, oflags must hold O_CREAT");
     return 0;
@@ -150,7 +150,8 @@ static int identify_xrcd(const struct ibv_xrcd_init_attr *attr, struct verbs_xrc
 static int open_xrcd(struct ibv_context *context, const struct ibv_xrcd_init_attr *attr,
                      struct ibv_xrcd **out)
 {
-    struct verbs_xrcd *xrcd = verbs_check_quota(VERBS_XRCD) ? NULL : calloc(1, sizeof(*xrcd));
+    struct verbs_xrcd *xrcd =
+        verbs_check_quota(context, VERBS_XRCD) ? NULL : calloc(1, sizeof(*xrcd));
 
     if (!xrcd)
         return -ENOMEM;
@@ -169,21 +170,21 @@ static int open_xrcd(struct ibv_context *context, const struct ibv_xrcd_init_att
 int verbs_open_xrcd(struct ibv_context *context, const struct ibv_xrcd_init_attr *attr,
                     struct ibv_xrcd **xrcd)
 {
-    if (!(verbs_settings.transport->qp_types & VERBS_BIT(IBV_QPT_XRC_RECV)))
+    if (!(verbs_device(context)->transport->qp_types & VERBS_BIT(IBV_QPT_XRC_RECV)))
         return util_refuse(EOPNOTSUPP, "ibv_open_xrcd: iWARP has no XRC; use --transport roce");
     if (attr->comp_mask != (IBV_XRCD_INIT_ATTR_FD | IBV_XRCD_INIT_ATTR_OFLAGS))
         return util_refuse(EINVAL,
                            "ibv_open_xrcd: comp_mask is 0x%x, and must be IBV_XRCD_INIT_ATTR_FD | "
                            "IBV_XRCD_INIT_ATTR_OFLAGS",
                            attr->comp_mask);
-    return VERBS_LOCKED(open_xrcd(context, attr, xrcd));
+    return VERBS_LOCKED(context, open_xrcd(context, attr, xrcd));
 }
 
 int verbs_close_xrcd(struct ibv_xrcd *xrcd)
 {
     int fd = verbs_xrcd(xrcd)->fd;
-    int error =
-        VERBS_LOCKED(release(&verbs_xrcd(xrcd)->object, xrcd, "ibv_close_xrcd", "QPs or SRQs"));
+    int error = VERBS_LOCKED(
+        xrcd->context, release(&verbs_xrcd(xrcd)->object, xrcd, "ibv_close_xrcd", "QPs or SRQs"));
 
     if (!error)
         util_close(&fd);

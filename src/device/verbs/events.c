@@ -48,16 +48,16 @@ static void free_event(struct async_event *member)
     free(member);
 }
 
-static void drop_async_events(struct verbs_owner *owner)
+static void drop_async_events(struct verbs_ucontext *ucontext)
 {
-    util_list_for_each (member, &owner->async.events, struct async_event, node)
+    util_list_for_each (member, &ucontext->async.events, struct async_event, node)
         free_event(member);
 }
 
-void verbs_async_renew(struct verbs_owner *owner)
+void verbs_async_renew(struct verbs_ucontext *ucontext)
 {
-    drop_async_events(owner);
-    renew_descriptor(&owner->async);
+    drop_async_events(ucontext);
+    renew_descriptor(&ucontext->async);
 }
 
 void verbs_channel_renew(struct verbs_channel *channel)
@@ -86,7 +86,7 @@ static void take_back_count(const struct verbs_queue *queue)
 }
 
 /* Returns 0 with the lock held and the list not empty. */
-static int await_member(struct verbs_queue *queue)
+static int await_member(struct engine *engine, struct verbs_queue *queue)
 {
     for (int saved = errno;;) {
         uint64_t count;
@@ -96,17 +96,17 @@ static int await_member(struct verbs_queue *queue)
             errno = saved;
             return error;
         }
-        engine_enter();
+        engine_enter(engine);
         if (!util_list_empty(&queue->events))
             return 0;
-        engine_leave();
+        engine_leave(engine);
     }
 }
 
 void verbs_raise(struct ibv_context *context, struct verbs_object *object,
                  struct ibv_async_event event)
 {
-    struct verbs_queue *queue = &verbs_owner(context)->async;
+    struct verbs_queue *queue = &verbs_ucontext(context)->async;
     struct async_event *member = queue->fd < 0 ? NULL : malloc(sizeof(*member));
 
     if (!member)
@@ -131,20 +131,20 @@ void verbs_withdraw_events(struct ibv_context *context, struct verbs_object *obj
 {
     util_list_for_each (member, &object->unread_events, struct async_event, object_node) {
         free_event(member);
-        take_back_count(&verbs_owner(context)->async);
+        take_back_count(&verbs_ucontext(context)->async);
     }
 }
 
-void verbs_async_close(struct verbs_owner *owner)
+void verbs_async_close(struct verbs_ucontext *ucontext)
 {
-    drop_async_events(owner);
-    util_close(&owner->async.fd);
+    drop_async_events(ucontext);
+    util_close(&ucontext->async.fd);
 }
 
 int verbs_get_async_event(struct ibv_context *context, struct ibv_async_event *event)
 {
-    struct verbs_queue *queue = &verbs_owner(context)->async;
-    int error = await_member(queue);
+    struct verbs_queue *queue = &verbs_ucontext(context)->async;
+    int error = await_member(verbs_engine(context), queue);
 
     if (error)
         return error;
@@ -153,7 +153,7 @@ int verbs_get_async_event(struct ibv_context *context, struct ibv_async_event *e
         member->object->events++;
     *event = member->event;
     free_event(member);
-    engine_leave();
+    engine_leave(verbs_engine(context));
     return 0;
 }
 
@@ -230,7 +230,7 @@ static int create_channel(struct ibv_context *context, struct ibv_comp_channel *
 
 int verbs_create_comp_channel(struct ibv_context *context, struct ibv_comp_channel **channel)
 {
-    return VERBS_LOCKED(create_channel(context, channel));
+    return VERBS_LOCKED(context, create_channel(context, channel));
 }
 
 static int destroy_channel(struct verbs_channel *channel)
@@ -247,7 +247,7 @@ static int destroy_channel(struct verbs_channel *channel)
 
 int verbs_destroy_comp_channel(struct ibv_comp_channel *channel)
 {
-    return VERBS_LOCKED(destroy_channel(verbs_channel(channel)));
+    return VERBS_LOCKED(channel->context, destroy_channel(verbs_channel(channel)));
 }
 
 void verbs_notify_channel(struct verbs_cq *cq)
@@ -272,7 +272,7 @@ void verbs_leave_channel(struct verbs_cq *cq)
 int verbs_get_cq_event(struct ibv_comp_channel *channel, struct ibv_cq **out, void **cq_context)
 {
     struct verbs_queue *queue = &verbs_channel(channel)->queue;
-    int error = await_member(queue);
+    int error = await_member(verbs_engine(channel->context), queue);
 
     if (error)
         return error;
@@ -283,6 +283,6 @@ int verbs_get_cq_event(struct ibv_comp_channel *channel, struct ibv_cq **out, vo
     cq->events_read++;
     *out = &cq->ibv;
     *cq_context = cq->ibv.cq_context;
-    engine_leave();
+    engine_leave(verbs_engine(channel->context));
     return 0;
 }

@@ -217,24 +217,24 @@ UTIL_OUT_OF_LINE bool verbs_place(void *to, const void *from, size_t length)
     GUARDED(place(to, from, length));
 }
 
-static UTIL_OUT_OF_LINE void scatter(const struct verbs_pieces *to, const char *from)
+static UTIL_OUT_OF_LINE void scatter(const struct verbs_iov *to, const char *from)
 {
-    for (uint32_t i = 0; i < to->count; from += to->piece[i++].iov_len)
-        place(to->piece[i].iov_base, from, to->piece[i].iov_len);
+    for (uint32_t i = 0; i < to->count; from += to->iov[i++].iov_len)
+        place(to->iov[i].iov_base, from, to->iov[i].iov_len);
 }
 
-UTIL_OUT_OF_LINE bool verbs_scatter(const struct verbs_pieces *to, const void *from)
+UTIL_OUT_OF_LINE bool verbs_scatter(const struct verbs_iov *to, const void *from)
 {
     GUARDED(scatter(to, from));
 }
 
-static UTIL_OUT_OF_LINE void gather(char *to, const struct verbs_pieces *from)
+static UTIL_OUT_OF_LINE void gather(char *to, const struct verbs_iov *from)
 {
-    for (uint32_t i = 0; i < from->count; to += from->piece[i++].iov_len)
-        memcpy(to, from->piece[i].iov_base, from->piece[i].iov_len);
+    for (uint32_t i = 0; i < from->count; to += from->iov[i++].iov_len)
+        memcpy(to, from->iov[i].iov_base, from->iov[i].iov_len);
 }
 
-UTIL_OUT_OF_LINE bool verbs_gather(void *to, const struct verbs_pieces *from)
+UTIL_OUT_OF_LINE bool verbs_gather(void *to, const struct verbs_iov *from)
 {
     GUARDED(gather(to, from));
 }

@@ -1,5 +1,4 @@
-/* What the files of src/device/verbs share. Unless it says otherwise, a function needs the device
- * lock. */
+/* What the files of src/device/verbs share. Unless it says otherwise, a function needs the lock. */
 #pragma once
 
 #include <errno.h>
@@ -7,8 +6,7 @@
 #include <stdlib.h>
 #include <string.h>
 
-#include "common/counters/counters.h"
-#include "common/util/table.h"
+#include "device/verbs/cq.h"
 #include "device/verbs/transport.h"
 #include "device/verbs/verbs.h"
 
@@ -16,14 +14,20 @@
 #define VERBS_REMOTE_RIGHTS \
     (IBV_ACCESS_REMOTE_WRITE | IBV_ACCESS_REMOTE_READ | IBV_ACCESS_REMOTE_ATOMIC)
 
-/* Evaluates an int expression under the device lock, off the data path. */
-#define VERBS_LOCKED(expression)          \
-    ({                                    \
-        engine_enter();                   \
-        int locked_result = (expression); \
-        engine_leave();                   \
-        locked_result;                    \
+/* Evaluates an int expression under the lock of a context's engine, off the data path. */
+#define VERBS_LOCKED(context, expression)                     \
+    ({                                                        \
+        struct engine *locked_engine = verbs_engine(context); \
+        engine_enter(locked_engine);                          \
+        int locked_result = (expression);                     \
+        engine_leave(locked_engine);                          \
+        locked_result;                                        \
     })
+
+static inline struct engine *verbs_engine(const struct ibv_context *context)
+{
+    return verbs_device(context)->engine;
+}
 
 /* A phrase for an explanation, returned by value so that it can stand in an argument list. */
 struct verbs_text {
@@ -32,19 +36,13 @@ struct verbs_text {
 
 /* device.c */
 
-extern struct verbs_setup verbs_settings;
-
-/* The port's active MTU, in bytes. */
-uint32_t verbs_port_mtu(void);
 int verbs_check_port(const char *verb, uint32_t port);
 
-/* owner.c */
+/* context.c */
 
-/* Every open context. */
-extern struct util_list verbs_owners;
-
+void verbs_contexts_init(struct verbs_device *device);
 /* Refuses if the process has as many objects of the kind as the device allows. */
-int verbs_check_quota(enum verbs_kind kind);
+int verbs_check_quota(struct ibv_context *context, enum verbs_kind kind);
 /* Enters a new object in its context's lists, and returns a handle number for it. */
 uint32_t verbs_adopt(struct ibv_context *context, struct verbs_object *object,
                      enum verbs_kind kind);
@@ -56,9 +54,9 @@ int verbs_check_unused(const struct verbs_object *object, const char *verb, cons
 
 int verbs_queue_open(struct verbs_queue *queue);
 /* In the child after fork: the events so far are the parent's. */
-void verbs_async_renew(struct verbs_owner *owner);
+void verbs_async_renew(struct verbs_ucontext *ucontext);
 void verbs_channel_renew(struct verbs_channel *channel);
-void verbs_async_close(struct verbs_owner *owner);
+void verbs_async_close(struct verbs_ucontext *ucontext);
 /* `object` is what the event is about, or NULL for the port. */
 void verbs_raise(struct ibv_context *context, struct verbs_object *object,
                  struct ibv_async_event event);
@@ -72,60 +70,49 @@ void verbs_await_acks(const char *verb, pthread_mutex_t *mutex, pthread_cond_t *
 
 /* keys.c */
 
-extern struct util_table verbs_keys; /* by index: the key without its tag */
-
 /* Gives the entry a fresh, unpredictable key and enters it in the table. */
-int verbs_key_add(struct verbs_key *key);
-void verbs_key_remove(struct verbs_key *key);
+int verbs_key_add(struct verbs_keys *keys, struct verbs_key *key);
+void verbs_key_remove(struct verbs_keys *keys, struct verbs_key *key);
+
+/* The entry that has the index of this key, whatever its tag; or NULL. */
+struct verbs_key *verbs_key_find(const struct verbs_device *device, uint32_t number);
 
 /* Checks an access through a key, in silence. `qp` is NULL for a local access. */
-static inline enum verbs_refusal verbs_key_check(uint32_t number, const struct verbs_pd *domain,
+static inline enum verbs_refusal verbs_key_check(uint32_t number, const struct verbs_pd *pd,
                                                  const struct verbs_qp *qp, uint64_t address,
                                                  uint64_t length, unsigned access, void **memory)
 {
-    const struct verbs_key *key = util_table_get(&verbs_keys, number >> 8);
+    const struct verbs_keys *keys = &pd->object.device->keys;
+    const struct verbs_key *key = keys->slots[number >> 8 & keys->mask];
 
-    if (UTIL_UNLIKELY(!key || key->key != number || !key->valid || (key->window && !qp)))
+    if (UTIL_UNLIKELY(!key || key->key != number))
         return VERBS_NO_SUCH_KEY;
-    if (UTIL_UNLIKELY(key->domain != domain || (key->qp && key->qp != qp)))
+    if (UTIL_UNLIKELY(key->window)) {
+        if (!key->valid || !qp)
+            return VERBS_NO_SUCH_KEY;
+        if (key->qp && key->qp != qp)
+            return VERBS_FOREIGN_KEY;
+    }
+    if (UTIL_UNLIKELY(key->pd != pd))
         return VERBS_FOREIGN_KEY;
     if (UTIL_UNLIKELY((key->access & access) != access))
         return VERBS_KEY_LACKS_RIGHT;
-    if (UTIL_UNLIKELY(length && address + (length - 1) < address))
-        return VERBS_ADDRESS_WRAPS;
-    if (UTIL_UNLIKELY(address < key->iova || length > key->length ||
-                      address - key->iova > key->length - length))
-        return VERBS_OUT_OF_BOUNDS;
-    *memory = (void *)(key->memory + (uintptr_t)(address - key->iova));
+
+    uint64_t offset, room;
+    if (UTIL_UNLIKELY(__builtin_sub_overflow(address, key->iova, &offset) ||
+                      __builtin_sub_overflow(key->length, offset, &room) || length > room))
+        return length && address + (length - 1) < address ? VERBS_ADDRESS_WRAPS
+                                                          : VERBS_OUT_OF_BOUNDS;
+    *memory = (void *)(key->memory + (uintptr_t)offset);
     if (UTIL_UNLIKELY(key->pages->lost_end) &&
         verbs_pages_lost(key->pages, (uintptr_t)*memory, length))
         return VERBS_MEMORY_GONE;
     return VERBS_ALLOWED;
 }
 
-/* Changes with every region that goes or is changed. It is never 0. */
-extern uint64_t verbs_key_epoch;
-
-void *verbs_key_learn(struct verbs_memo *memo, uint32_t number, const struct verbs_pd *domain,
-                      const struct verbs_qp *qp, uint64_t address, uint32_t length,
-                      unsigned access);
-
-/* The same check, giving the memory or NULL. A memo always goes with the same domain and access. */
-static inline void *verbs_key_try(struct verbs_memo *memo, uint32_t number,
-                                  const struct verbs_pd *domain, const struct verbs_qp *qp,
-                                  uint64_t address, uint32_t length, unsigned access)
-{
-    uint64_t offset = address - memo->iova;
-
-    if (UTIL_LIKELY(memo->epoch == verbs_key_epoch && memo->key == number &&
-                    offset < memo->length && length <= memo->length - offset))
-        return (void *)(memo->memory + (uintptr_t)offset);
-    return verbs_key_learn(memo, number, domain, qp, address, length, access);
-}
-
 /* Why verbs_key_check refused. `name` is "lkey" or "rkey". */
 struct verbs_text verbs_key_reason(enum verbs_refusal refusal, const char *name, uint32_t number,
-                                   const struct verbs_pd *domain, uint64_t address, uint64_t length,
+                                   const struct verbs_pd *pd, uint64_t address, uint64_t length,
                                    unsigned access) UTIL_COLD;
 
 /* mw.c */
@@ -144,53 +131,10 @@ bool verbs_guard_probe(void *byte, bool write);
 
 /* ah.c */
 
-int verbs_resolve_path(const char *verb, const struct ibv_ah_attr *attr, struct verbs_path *path);
+int verbs_resolve_path(const struct verbs_device *device, const char *verb,
+                       const struct ibv_ah_attr *attr, struct verbena_route *path);
 /* The IP group that a multicast GID stands for. Returns false for any other GID. */
 bool verbs_group_of(const union ibv_gid *gid, struct in6_addr *group);
-
-/* cq.c */
-
-void verbs_cq_overrun(struct verbs_cq *cq, struct verbs_qp *qp) UTIL_COLD;
-void verbs_cq_fire(struct verbs_cq *cq);
-
-/* The entry for the next completion of `qp`, to fill in and then push; NULL after an overrun. */
-static inline struct verbs_cqe *verbs_cq_reserve(struct verbs_cq *cq, struct verbs_qp *qp)
-{
-    if (UTIL_UNLIKELY(cq->tail - cq->head == cq->mask || cq->overrun)) {
-        verbs_cq_overrun(cq, qp);
-        if (cq->overrun)
-            return NULL;
-    }
-    return &cq->entries[cq->tail & cq->mask];
-}
-
-static inline void verbs_cq_push(struct verbs_cq *cq, bool solicited)
-{
-    if (UTIL_UNLIKELY(cq->stamps != NULL))
-        cq->stamps[cq->tail & cq->mask] = engine_now();
-    cq->tail++;
-    cq->unreported = true;
-    if (solicited)
-        cq->solicited_end = cq->tail;
-    engine_note_completion();
-    if (UTIL_UNLIKELY(cq->arming == VERBS_ARMED || (cq->arming && solicited)))
-        verbs_cq_fire(cq);
-}
-
-/* Without the lock: verbs_poll_cq, and the timestamp of the last completion. */
-int verbs_cq_poll(struct verbs_cq *cq, int count, struct ibv_wc *wc, uint64_t *stamp);
-
-/* purge.c */
-
-/*
- * Removes a QP's completions, or only those that failed. The rest no longer refer to the QP. That
- * is only noted: while cq->purges is not empty, call one of the next two before using an entry.
- */
-void verbs_cq_purge(struct verbs_cq *cq, const struct verbs_qp *qp, bool only_failed);
-/* Moves the head to the first entry that stays. */
-void verbs_cq_skip_purged(struct verbs_cq *cq) UTIL_COLD;
-/* Carries out every purge. */
-void verbs_cq_compact(struct verbs_cq *cq) UTIL_COLD;
 
 /* cq_ex.c, wr.c: fill in the tables of the extended interfaces. */
 
@@ -205,7 +149,19 @@ int verbs_rq_post(struct verbs_rq *rq, const char *verb, struct ibv_recv_wr *wr,
                   struct ibv_recv_wr **bad);
 void verbs_rq_flush(struct verbs_qp *qp);
 
+/* sq->c */
+
 /* sq.c */
+
+/* Indexes run freely: freed <= done <= started <= posted. */
+struct verbs_sq {
+    uint32_t stride, mask;
+    uint32_t posted;
+    uint32_t started; /* the transport has been given the requests before this one */
+    uint32_t done;
+    uint32_t freed;
+    _Alignas(64) char slots[];
+};
 
 /* Posting, in steps that ibv_post_send and ibv_wr_* share. These three need no lock. */
 int verbs_sq_check(const struct verbs_qp *qp, uint32_t index, unsigned opcode, unsigned flags,
@@ -237,8 +193,6 @@ void verbs_sq_flush(struct verbs_qp *qp);
 /* srq.c */
 
 void verbs_srq_limit_reached(struct verbs_srq *srq) UTIL_COLD;
-/* In the child after fork: the XRC SRQs' numbers are the parent's. */
-void verbs_xrc_srqs_forget(void);
 
 /* domain.c */
 

@@ -1,38 +1,56 @@
-/* The key table that regions and windows share. A key is a random 24-bit index and an 8-bit tag. */
+/*
+ * The key table that regions and windows share. A key is a random 24-bit index and an 8-bit tag.
+ * The index is drawn until its low bits name a free slot, so a look-up never searches.
+ */
 #include "common/util/random.h"
 #include "device/verbs/internal.h"
 
-struct util_table verbs_keys;
-uint64_t verbs_key_epoch = 1;
-
-int verbs_key_add(struct verbs_key *key)
+static struct verbs_key **slot_of(const struct verbs_keys *keys, uint32_t number)
 {
-    /* The table is at most a sixteenth full, so a free index comes soon. */
+    return &keys->slots[number >> 8 & keys->mask];
+}
+
+/* Keys that differ in their low bits still do with one bit more. */
+static int grow(struct verbs_keys *keys)
+{
+    struct verbs_keys old = *keys;
+    struct verbs_key **slots = calloc(2 * ((size_t)old.mask + 1), sizeof(struct verbs_key *));
+
+    if (!slots)
+        return -ENOMEM;
+    keys->slots = slots;
+    keys->mask = 2 * old.mask + 1;
+    for (uint32_t i = 0; i <= old.mask; i++)
+        if (old.slots[i])
+            *slot_of(keys, old.slots[i]->key) = old.slots[i];
+    free(old.slots);
+    return 0;
+}
+
+int verbs_key_add(struct verbs_keys *keys, struct verbs_key *key)
+{
+    /* The table is at most half full, so a free slot comes soon. */
+    if (2 * keys->count >= keys->mask && grow(keys))
+        return -ENOMEM;
     do
         key->key = (uint32_t)util_random();
-    while (key->key >> 8 == 0 || key->key >> 8 == 0xffffff ||
-           util_table_get(&verbs_keys, key->key >> 8));
-    return util_table_put(&verbs_keys, key->key >> 8, key);
+    while (key->key >> 8 == 0 || key->key >> 8 == 0xffffff || *slot_of(keys, key->key));
+    *slot_of(keys, key->key) = key;
+    keys->count++;
+    return 0;
 }
 
-void verbs_key_remove(struct verbs_key *key)
+void verbs_key_remove(struct verbs_keys *keys, struct verbs_key *key)
 {
-    util_table_remove(&verbs_keys, key->key >> 8);
-    verbs_key_epoch++;
+    *slot_of(keys, key->key) = NULL;
+    keys->count--;
 }
 
-UTIL_OUT_OF_LINE void *verbs_key_learn(struct verbs_memo *memo, uint32_t number,
-                                       const struct verbs_pd *domain, const struct verbs_qp *qp,
-                                       uint64_t address, uint32_t length, unsigned access)
+struct verbs_key *verbs_key_find(const struct verbs_device *device, uint32_t number)
 {
-    const struct verbs_key *key = util_table_get(&verbs_keys, number >> 8);
-    void *memory;
+    struct verbs_key *key = *slot_of(&device->keys, number);
 
-    if (verbs_key_check(number, domain, qp, address, length, access, &memory))
-        return NULL;
-    if (!key->window && !key->pages->lost_end && key->iova + key->length > key->iova)
-        *memo = (struct verbs_memo){verbs_key_epoch, key->iova, key->length, key->memory, number};
-    return memory;
+    return key && key->key >> 8 == number >> 8 ? key : NULL;
 }
 
 static struct verbs_text why_no_key(const char *name, uint32_t number, const struct verbs_key *key)
@@ -49,20 +67,20 @@ static struct verbs_text why_no_key(const char *name, uint32_t number, const str
 }
 
 struct verbs_text verbs_key_reason(enum verbs_refusal refusal, const char *name, uint32_t number,
-                                   const struct verbs_pd *domain, uint64_t address, uint64_t length,
+                                   const struct verbs_pd *pd, uint64_t address, uint64_t length,
                                    unsigned access)
 {
-    const struct verbs_key *key = util_table_get(&verbs_keys, number >> 8);
+    const struct verbs_key *key = verbs_key_find(pd->object.device, number);
 
     if (!util_explaining)
         return (struct verbs_text){""};
     if (refusal == VERBS_NO_SUCH_KEY)
         return why_no_key(name, number, key);
     const char *kind = key->window ? "window" : "region";
-    if (refusal == VERBS_FOREIGN_KEY && key->domain != domain)
+    if (refusal == VERBS_FOREIGN_KEY && key->pd != pd)
         return verbs_text("%s 0x%08x belongs to another protection domain: its %s is in PD %u, and "
                           "the queue in PD %u",
-                          name, number, kind, key->domain->ibv.handle, domain->ibv.handle);
+                          name, number, kind, key->pd->ibv.handle, pd->ibv.handle);
     if (refusal == VERBS_FOREIGN_KEY)
         return verbs_text("%s 0x%08x names a window that is bound to QP 0x%06x", name, number,
                           key->qp->ibv.qp_num);

@@ -202,11 +202,11 @@ static int modify_qp(struct verbs_qp *qp, const struct ibv_qp_attr *attr, int ma
     if ((mask & IBV_QP_STATE) && qp->state >= IBV_QPS_RTR &&
         (attr->qp_state == IBV_QPS_ERR ||
          (attr->qp_state == IBV_QPS_SQD && qp->transport->manages_states)))
-        engine_drain();
+        engine_drain(qp->engine);
 
     enum ibv_qp_state to = mask & IBV_QP_STATE ? attr->qp_state : qp->state;
     struct ibv_qp_attr old_attr = qp->attr, new_attr = qp->attr;
-    struct verbs_path old_path = qp->path, new_path = qp->path;
+    struct verbena_route old_path = qp->path, new_path = qp->path;
 
     if ((unsigned)to > IBV_QPS_ERR)
         return util_refuse(EINVAL, REFUSED "%d is not a state", qp->ibv.qp_num, to);
@@ -221,7 +221,8 @@ static int modify_qp(struct verbs_qp *qp, const struct ibv_qp_attr *attr, int ma
     if (!error)
         error = copy_attributes(qp, &new_attr, attr, mask);
     if (!error && (mask & IBV_QP_AV))
-        error = verbs_resolve_path(verbs_text("QP 0x%06x: ibv_modify_qp", qp->ibv.qp_num).text,
+        error = verbs_resolve_path(qp->device,
+                                   verbs_text("QP 0x%06x: ibv_modify_qp", qp->ibv.qp_num).text,
                                    &attr->ah_attr, &new_path);
     if (error)
         return error;
@@ -244,7 +245,7 @@ static struct verbs_qp *real_qp(struct ibv_qp *handle)
 
 int verbs_modify_qp(struct ibv_qp *handle, const struct ibv_qp_attr *attr, int mask)
 {
-    int error = VERBS_LOCKED(modify_qp(real_qp(handle), attr, mask));
+    int error = VERBS_LOCKED(handle->context, modify_qp(real_qp(handle), attr, mask));
 
     if (!error && (mask & IBV_QP_STATE))
         handle->state = attr->qp_state;
@@ -255,7 +256,7 @@ void verbs_query_qp(struct ibv_qp *handle, struct ibv_qp_attr *attr, struct ibv_
 {
     struct verbs_qp *qp = real_qp(handle);
 
-    engine_enter();
+    engine_enter(qp->engine);
     *attr = qp->attr;
     attr->qp_state = attr->cur_qp_state = handle->state = qp->state;
     attr->sq_draining = qp->draining;
@@ -268,5 +269,5 @@ void verbs_query_qp(struct ibv_qp *handle, struct ibv_qp_attr *attr, struct ibv_
                                       .cap = qp->attr.cap,
                                       .qp_type = handle->qp_type,
                                       .sq_sig_all = qp->signal_all};
-    engine_leave();
+    engine_leave(qp->engine);
 }

@@ -100,9 +100,8 @@ static void describe(struct verbs_mr *mr, struct ibv_pd *pd, void *address, size
     mr->key.iova = access & IBV_ACCESS_ZERO_BASED ? 0 : iova;
     mr->key.length = length;
     mr->key.memory = (uintptr_t)address;
-    mr->key.domain = verbs_pd(pd)->domain;
+    mr->key.pd = verbs_pd(pd)->base;
     mr->key.valid = true;
-    verbs_key_epoch++;
 }
 
 static int reg_mr(struct ibv_pd *pd, void *address, size_t length, uint64_t iova, unsigned access,
@@ -111,8 +110,8 @@ static int reg_mr(struct ibv_pd *pd, void *address, size_t length, uint64_t iova
     if (length && iova + (length - 1) < iova)
         return util_refuse(EINVAL, "ibv_reg_mr: %zu bytes at iova 0x%" PRIx64 " wrap around",
                            length, iova);
-    struct verbs_mr *mr = verbs_check_quota(VERBS_MR) ? NULL : calloc(1, sizeof(*mr));
-    if (!mr || verbs_key_add(&mr->key)) {
+    struct verbs_mr *mr = verbs_check_quota(pd->context, VERBS_MR) ? NULL : calloc(1, sizeof(*mr));
+    if (!mr || verbs_key_add(&verbs_device(pd->context)->keys, &mr->key)) {
         free(mr);
         return -ENOMEM;
     }
@@ -130,7 +129,9 @@ int verbs_reg_mr(struct ibv_pd *pd, void *address, size_t length, uint64_t iova,
 
     access &= ~OPTIONAL_ACCESS;
     int error = prepare("ibv_reg_mr", address, length, access, &in_heap);
-    return error ? error : VERBS_LOCKED(reg_mr(pd, address, length, iova, access, in_heap, mr));
+    return error
+               ? error
+               : VERBS_LOCKED(pd->context, reg_mr(pd, address, length, iova, access, in_heap, mr));
 }
 
 /* A region that stays where it is keeps its pages, and so does not regain those that it has lost.
@@ -171,7 +172,9 @@ int verbs_rereg_mr(struct ibv_mr *handle, int flags, struct ibv_pd *pd, void *ad
     }
     access &= ~OPTIONAL_ACCESS;
     int error = prepare("ibv_rereg_mr", address, length, access, &in_heap);
-    return error ? error : VERBS_LOCKED(rereg_mr(mr, moves, pd, address, length, access, in_heap));
+    return error ? error
+                 : VERBS_LOCKED(pd->context,
+                                rereg_mr(mr, moves, pd, address, length, access, in_heap));
 }
 
 static int dereg_mr(struct verbs_mr *mr)
@@ -180,7 +183,7 @@ static int dereg_mr(struct verbs_mr *mr)
 
     if (error)
         return error;
-    verbs_key_remove(&mr->key);
+    verbs_key_remove(&mr->object.device->keys, &mr->key);
     verbs_pages_remove(&mr->pages);
     verbs_pd(mr->ibv.pd)->object.users--;
     verbs_disown(&mr->object);
@@ -190,22 +193,21 @@ static int dereg_mr(struct verbs_mr *mr)
 
 int verbs_dereg_mr(struct ibv_mr *mr)
 {
-    return VERBS_LOCKED(dereg_mr(verbs_mr(mr)));
+    return VERBS_LOCKED(mr->context, dereg_mr(verbs_mr(mr)));
 }
 
-static int advise(struct verbs_pd *domain, unsigned access, const struct ibv_sge *sge)
+static int advise(struct verbs_pd *pd, unsigned access, const struct ibv_sge *sge)
 {
     size_t page = (size_t)sysconf(_SC_PAGESIZE);
     void *memory;
     enum verbs_refusal refusal =
-        verbs_key_check(sge->lkey, domain, NULL, sge->addr, sge->length, access, &memory);
+        verbs_key_check(sge->lkey, pd, NULL, sge->addr, sge->length, access, &memory);
 
     if (refusal)
         return util_refuse(
             refusal == VERBS_KEY_LACKS_RIGHT || refusal == VERBS_FOREIGN_KEY ? EPERM : EFAULT,
             "ibv_advise_mr: %s",
-            verbs_key_reason(refusal, "lkey", sge->lkey, domain, sge->addr, sge->length, access)
-                .text);
+            verbs_key_reason(refusal, "lkey", sge->lkey, pd, sge->addr, sge->length, access).text);
     size_t slack = (uintptr_t)memory % page;
     if (madvise((char *)memory - slack, sge->length + slack, MADV_WILLNEED) && errno == ENOMEM)
         return util_refuse(EFAULT, "ibv_advise_mr: the %u bytes at %p are not all mapped",
@@ -226,6 +228,6 @@ int verbs_advise_mr(struct ibv_pd *pd, enum ibv_advise_mr_advice advice, uint32_
     if (advice == IBV_ADVISE_MR_ADVICE_PREFETCH_WRITE)
         access |= IBV_ACCESS_LOCAL_WRITE;
     for (uint32_t i = 0; i < count && !error; i++)
-        error = VERBS_LOCKED(advise(verbs_pd(pd)->domain, access, &list[i]));
+        error = VERBS_LOCKED(pd->context, advise(verbs_pd(pd)->base, access, &list[i]));
     return error;
 }

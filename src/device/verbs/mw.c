@@ -3,14 +3,14 @@
 
 static int alloc_mw(struct ibv_pd *pd, enum ibv_mw_type type, struct ibv_mw **out)
 {
-    struct verbs_mw *mw = verbs_check_quota(VERBS_MW) ? NULL : calloc(1, sizeof(*mw));
+    struct verbs_mw *mw = verbs_check_quota(pd->context, VERBS_MW) ? NULL : calloc(1, sizeof(*mw));
 
-    if (!mw || verbs_key_add(&mw->key)) {
+    if (!mw || verbs_key_add(&verbs_device(pd->context)->keys, &mw->key)) {
         free(mw);
         return -ENOMEM;
     }
     mw->key.window = true;
-    mw->key.domain = verbs_pd(pd)->domain;
+    mw->key.pd = verbs_pd(pd)->base;
     mw->ibv = (struct ibv_mw){.context = pd->context, .pd = pd, .rkey = mw->key.key, .type = type};
     mw->ibv.handle = verbs_adopt(pd->context, &mw->object, VERBS_MW);
     verbs_pd(pd)->object.users++;
@@ -22,7 +22,7 @@ int verbs_alloc_mw(struct ibv_pd *pd, enum ibv_mw_type type, struct ibv_mw **mw)
 {
     if (type != IBV_MW_TYPE_1 && type != IBV_MW_TYPE_2)
         return util_refuse(EINVAL, "ibv_alloc_mw: the type is %d, and must be 1 or 2", type);
-    return VERBS_LOCKED(alloc_mw(pd, type, mw));
+    return VERBS_LOCKED(pd->context, alloc_mw(pd, type, mw));
 }
 
 static void unbind(struct verbs_mw *mw)
@@ -39,14 +39,15 @@ static void unbind(struct verbs_mw *mw)
 int verbs_dealloc_mw(struct ibv_mw *handle)
 {
     struct verbs_mw *mw = verbs_mw(handle);
+    struct verbs_device *device = mw->object.device;
 
-    engine_enter();
+    engine_enter(device->engine);
     unbind(mw);
-    verbs_key_remove(&mw->key);
+    verbs_key_remove(&device->keys, &mw->key);
     verbs_pd(handle->pd)->object.users--;
     verbs_disown(&mw->object);
     free(mw);
-    engine_leave();
+    engine_leave(device->engine);
     return 0;
 }
 
@@ -56,9 +57,9 @@ void verbs_unbind_windows_of(struct verbs_qp *qp)
         unbind(mw);
 }
 
-static struct verbs_mw *find_window(uint32_t key)
+static struct verbs_mw *find_window(const struct verbs_qp *qp, uint32_t key)
 {
-    struct verbs_key *entry = util_table_get(&verbs_keys, key >> 8);
+    struct verbs_key *entry = verbs_key_find(qp->device, key);
 
     return entry && entry->window ? UTIL_CONTAINER(entry, struct verbs_mw, key) : NULL;
 }
@@ -69,7 +70,7 @@ static const char *check_window(const struct verbs_qp *qp, const struct verbs_mw
 {
     if (!mw)
         return "was deallocated";
-    if (mw->key.domain != qp->domain)
+    if (mw->key.pd != qp->pd)
         return "belongs to another protection domain than the QP";
     if (mw->ibv.type == IBV_MW_TYPE_1)
         return wqe->bind.access & IBV_ACCESS_ZERO_BASED ? "is of type 1, which cannot be zero-based"
@@ -81,7 +82,7 @@ static const char *check_window(const struct verbs_qp *qp, const struct verbs_mw
 
 enum ibv_wc_status verbs_bind_window(struct verbs_qp *qp, const struct verbs_wqe *wqe)
 {
-    struct verbs_mw *mw = find_window(wqe->bind.window_key);
+    struct verbs_mw *mw = find_window(qp, wqe->bind.window_key);
     const char *broken = check_window(qp, mw, wqe);
     unsigned needs = IBV_ACCESS_MW_BIND;
     void *memory = NULL;
@@ -92,12 +93,12 @@ enum ibv_wc_status verbs_bind_window(struct verbs_qp *qp, const struct verbs_wqe
     if (wqe->bind.access & (IBV_ACCESS_REMOTE_WRITE | IBV_ACCESS_REMOTE_ATOMIC))
         needs |= IBV_ACCESS_LOCAL_WRITE;
     enum verbs_refusal refusal =
-        wqe->bind.length ? verbs_key_check(wqe->bind.region_key, qp->domain, NULL, wqe->bind.addr,
+        wqe->bind.length ? verbs_key_check(wqe->bind.region_key, qp->pd, NULL, wqe->bind.addr,
                                            wqe->bind.length, needs, &memory)
                          : VERBS_ALLOWED;
     if (refusal)
         return verbs_send_failed(qp, wqe, IBV_WC_MW_BIND_ERR, "%s",
-                                 verbs_key_reason(refusal, "lkey", wqe->bind.region_key, qp->domain,
+                                 verbs_key_reason(refusal, "lkey", wqe->bind.region_key, qp->pd,
                                                   wqe->bind.addr, wqe->bind.length, needs)
                                      .text);
     unbind(mw);
@@ -105,7 +106,7 @@ enum ibv_wc_status verbs_bind_window(struct verbs_qp *qp, const struct verbs_wqe
     if (wqe->bind.length == 0)
         return IBV_WC_SUCCESS;
 
-    struct verbs_key *region = util_table_get(&verbs_keys, wqe->bind.region_key >> 8);
+    struct verbs_key *region = verbs_key_find(qp->device, wqe->bind.region_key);
     mw->mr = UTIL_CONTAINER(region, struct verbs_mr, key);
     mw->mr->object.users++;
     mw->key.access = wqe->bind.access;
@@ -123,13 +124,13 @@ enum ibv_wc_status verbs_bind_window(struct verbs_qp *qp, const struct verbs_wqe
 
 const char *verbs_invalidate(struct verbs_qp *qp, uint32_t rkey)
 {
-    struct verbs_mw *mw = find_window(rkey);
+    struct verbs_mw *mw = find_window(qp, rkey);
 
     if (!mw || mw->ibv.type != IBV_MW_TYPE_2)
         return "is not that of a type 2 memory window, and nothing else can be invalidated";
     if (mw->key.key != rkey)
         return "is not the window's current key";
-    if (mw->key.domain != qp->domain)
+    if (mw->key.pd != qp->pd)
         return "belongs to another protection domain";
     if (mw->key.qp && mw->key.qp != qp)
         return "names a window that is bound to another QP";

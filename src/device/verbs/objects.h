@@ -1,12 +1,9 @@
-/* The objects behind the handles that programs hold. The device lock guards them all. */
+/* The objects behind the handles that programs hold. Their engine's lock guards them all. */
 #pragma once
 
-#include <infiniband/verbs.h>
-#include <netinet/in.h>
+#include <verbena/wire/route.h>
 
-#include "common/util/list.h"
-#include "common/util/table.h"
-#include "device/engine/engine.h"
+#include "device/verbs/device.h"
 #include "device/verbs/pages.h"
 
 /* The device's limits. */
@@ -27,27 +24,14 @@ enum {
 };
 #define VERBS_MAX_MESSAGE (UINT32_C(1) << 31)
 
-/* In the order in which a program should destroy them. */
-enum verbs_kind {
-    VERBS_QP,
-    VERBS_SRQ,
-    VERBS_CQ,
-    VERBS_CHANNEL,
-    VERBS_MW,
-    VERBS_MR,
-    VERBS_AH,
-    VERBS_XRCD,
-    VERBS_PD,
-    VERBS_TD,
-    VERBS_KINDS,
-};
-
 /* What every object has. */
 struct verbs_object {
-    struct util_list node; /* in its owner's list of that kind */
+    struct util_list node; /* in its context's list of that kind */
+    struct verbs_device *device;
     enum verbs_kind kind;
     uint32_t users;  /* objects that depend on it */
     uint32_t events; /* asynchronous events that the program has read about it */
+    bool excused;    /* it is no leak of the program's */
     struct util_list unread_events;
 };
 
@@ -57,8 +41,8 @@ struct verbs_queue {
     int fd;
 };
 
-/* An open device. rdma-core's inline functions already use the name verbs_context. */
-struct verbs_owner {
+/* A context, by the kernel's name: rdma-core's inline functions have taken verbs_context. */
+struct verbs_ucontext {
     struct util_list node;
     struct util_list objects[VERBS_KINDS];
     struct verbs_queue async;
@@ -68,7 +52,7 @@ struct verbs_owner {
 struct verbs_pd {
     struct ibv_pd ibv;
     struct verbs_object object;
-    struct verbs_pd *domain; /* what keys are checked against: itself, or a parent domain's PD */
+    struct verbs_pd *base; /* what keys are checked against: itself, or a parent domain's PD */
     struct verbs_td *td;
 };
 
@@ -83,19 +67,11 @@ struct verbs_key {
     uint32_t access;
     uint64_t iova, length;
     uintptr_t memory;
-    struct verbs_pd *domain;
+    struct verbs_pd *pd;
     const struct verbs_pages *pages; /* of the region */
     struct verbs_qp *qp;             /* a bound window of type 2 serves this QP alone */
     bool window;
     bool valid;
-};
-
-/* The region that last passed every check for one kind of access, until any region changes. */
-struct verbs_memo {
-    uint64_t epoch;
-    uint64_t iova, length;
-    uintptr_t memory;
-    uint32_t key;
 };
 
 struct verbs_mr {
@@ -113,58 +89,16 @@ struct verbs_mw {
     struct util_list qp_node; /* while key.qp is set: in its windows */
 };
 
-/* Where packets go, with the source GID index and a bare LID already resolved. */
-struct verbs_path {
-    struct in6_addr local, remote;
-    uint32_t flow_label;
-    uint8_t traffic_class, hop_limit;
-};
-
 struct verbs_ah {
     struct ibv_ah ibv;
     struct verbs_object object;
-    struct verbs_path path;
+    struct verbena_route path; /* with the source GID index and a bare LID resolved; no ports */
 };
 
 struct verbs_channel {
     struct ibv_comp_channel ibv;
     struct verbs_object object;
     struct verbs_queue queue; /* of CQs */
-};
-
-struct verbs_cqe {
-    struct ibv_wc wc;
-    struct verbs_qp *sender; /* polling this entry frees that QP's send slots... */
-    uint32_t sq_end;         /* ...up to this index */
-};
-
-enum verbs_arming {
-    VERBS_UNARMED,
-    VERBS_ARMED_SOLICITED,
-    VERBS_ARMED,
-};
-
-struct verbs_cq {
-    union {
-        struct ibv_cq ibv;
-        struct ibv_cq_ex ex;
-    };
-    struct verbs_object object;
-    struct verbs_cqe *entries;
-    uint64_t *stamps; /* beside the entries, if the program asked for timestamps */
-    uint32_t mask, head, tail;
-    uint32_t solicited_end;   /* the index after the last solicited entry */
-    uint32_t purged_end;      /* while there are purges: none concerns an entry from here on */
-    struct util_table purges; /* by QP number: see purge.c */
-    enum verbs_arming arming;
-    bool overrun, ignore_overrun;
-    bool unreported; /* the newest entry came after the last event */
-    struct util_list channel_node;
-    uint32_t events_queued, events_read;
-    /* The extended interface: the entry between ibv_start_poll and ibv_end_poll. */
-    pthread_mutex_t poll_lock;
-    struct ibv_wc current;
-    uint64_t current_stamp;
 };
 
 struct verbs_xrcd {
@@ -187,7 +121,7 @@ struct verbs_rq {
     uint32_t stride, mask;
     uint32_t max_wr, max_sge;
     uint32_t head, tail;
-    struct verbs_pd *domain;
+    struct verbs_pd *pd;
     struct verbs_cq *cq;   /* NULL in a plain SRQ, whose QPs name the CQ */
     struct verbs_srq *srq; /* the SRQ that this is part of, or NULL */
 };
@@ -210,17 +144,23 @@ struct verbs_wqe {
     uint8_t num_sge;
     uint32_t length;
     uint32_t immediate; /* in host order; or the key to invalidate */
-    uint32_t rkey;
+    union {
+        uint32_t rkey;
+        uint32_t qkey; /* UD */
+    };
     uint64_t remote_addr;
     uint32_t srq_number;
-    uint32_t mark; /* the transport's own */
+    union { /* the transport's own */
+        uint32_t first_psn;
+        uint32_t msn;
+    };
     union {
         struct {
             uint64_t compare_add, swap;
         } atomic;
         struct {
-            struct verbs_path path;
-            uint32_t qp, qkey;
+            struct verbena_route path;
+            uint32_t qp;
         } ud;
         struct {
             uint64_t addr, length;
@@ -228,16 +168,6 @@ struct verbs_wqe {
         } bind;
     };
     struct ibv_sge sge[]; /* or `length` bytes of inline data */
-};
-
-/* Indexes run freely: freed <= done <= posted. */
-struct verbs_sq {
-    char *slots;
-    uint32_t stride, mask;
-    uint32_t posted;
-    uint32_t started; /* the transport has been given the requests before this one */
-    uint32_t done;
-    uint32_t freed;
 };
 
 /* The requests between ibv_wr_start and ibv_wr_complete. */
@@ -249,32 +179,29 @@ struct verbs_batch {
     bool addressed;
 };
 
-struct verbs_transport;
-struct counters_qp;
-
 struct verbs_qp {
     union {
         struct ibv_qp ibv;
         struct ibv_qp_ex ex;
     };
     enum ibv_qp_state state; /* ibv.state is only what the program last set or saw */
+    struct verbs_device *device;
+    struct engine *engine;
     const struct verbs_transport *transport;
     void *transport_state;
     struct counters_qp *counters;
-    struct verbs_pd *domain; /* for XRC, that of the SRQ which the current request names */
-    struct verbs_sq sq;
+    struct verbs_pd *pd; /* for XRC, that of the SRQ which the current request names */
+    struct verbs_sq *sq;
     struct verbs_rq *rq;     /* NULL if it cannot receive */
     struct verbs_recv *recv; /* the claimed receive, or NULL */
     uint32_t opcodes;        /* the bit 1 << opcode for each request that it accepts */
-    bool more_to_come; /* the transport's hint for --explain: the message has a further part */
     bool signal_all, extended;
     bool draining, drain_event; /* in SQD */
     bool failed;                /* an error, not a request or a disconnect, ended its service */
     bool established;           /* it has told of its first packet in RTR */
     struct ibv_qp_attr attr;
-    struct verbs_path path;
+    struct verbena_route path;
     struct verbs_rq own_rq;
-    struct verbs_memo send_memo, recv_memo, write_memo;
     struct verbs_recv *shared_recv; /* room for a receive that was claimed from an SRQ */
     struct verbs_object object;
     struct verbs_batch batch;
@@ -289,9 +216,9 @@ struct verbs_qp {
     struct engine_timer overrun; /* fails it after one of its completions was lost */
 };
 
-static inline struct verbs_owner *verbs_owner(struct ibv_context *context)
+static inline struct verbs_ucontext *verbs_ucontext(struct ibv_context *context)
 {
-    return UTIL_CONTAINER(context, struct verbs_owner, ibv.context);
+    return UTIL_CONTAINER(context, struct verbs_ucontext, ibv.context);
 }
 
 /* The other objects start with their handle. */
@@ -307,7 +234,6 @@ VERBS_FROM_HANDLE(mr, ibv_mr)
 VERBS_FROM_HANDLE(mw, ibv_mw)
 VERBS_FROM_HANDLE(ah, ibv_ah)
 VERBS_FROM_HANDLE(channel, ibv_comp_channel)
-VERBS_FROM_HANDLE(cq, ibv_cq)
 VERBS_FROM_HANDLE(xrcd, ibv_xrcd)
 VERBS_FROM_HANDLE(srq, ibv_srq)
 VERBS_FROM_HANDLE(qp, ibv_qp)

@@ -42,7 +42,7 @@ static void unlock_tree(void)
     in_tree = false;
 }
 
-static void unlock_in_child(void)
+void verbs_pages_forked(void)
 {
     pthread_mutex_init(&tree_lock, NULL);
 }
@@ -216,13 +216,11 @@ static struct verbs_pages *mark_all(struct verbs_pages *node, const struct range
 
 void verbs_pages_add(struct verbs_pages *pages, const void *address, size_t length)
 {
-    static struct engine_hooks hooks = {.forked = unlock_in_child};
     struct verbs_pages **tree = pages->on_demand ? &on_demand : &pinned;
     struct range range = range_of((uintptr_t)address, length, 0);
 
     if (!length)
         return;
-    engine_add_hooks(&hooks);
     pages->start = range.start;
     pages->end = range.end;
     pages->serial = ++last_serial;
@@ -278,20 +276,21 @@ uint64_t verbs_pages_serial(void)
     return last_serial;
 }
 
+static void lose(void *range, bool stopped)
+{
+    lock_tree();
+    pinned = mark_all(pinned, range, stopped);
+    unlock_tree();
+}
+
 void verbs_pages_lose_older(uintptr_t address, size_t length, uint64_t serial)
 {
     if (!verbs_pages_in_use(address, length))
         return;
     struct range range = range_of(address, length, serial);
     int saved = errno;
-    bool locked = !engine_lock_is_mine() && engine_lock_until(util_now() + LOCK_PATIENCE);
 
-    lock_tree();
-    pinned = mark_all(pinned, &range, engine_lock_is_mine());
-    verbs_key_epoch++;
-    unlock_tree();
-    if (locked)
-        engine_unlock();
+    engine_stop_all(LOCK_PATIENCE, lose, &range);
     errno = saved;
 }
 

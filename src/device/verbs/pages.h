@@ -28,7 +28,10 @@ struct verbs_pages {
  */
 extern bool (*verbs_pages_hold_heap)(const void *address, size_t length);
 
-/* With the device lock */
+/* With the engine's lock */
+
+/* In the child after fork. */
+void verbs_pages_forked(void);
 
 /* `pages` is zeroed but for on_demand and in_heap. */
 void verbs_pages_add(struct verbs_pages *pages, const void *address, size_t length);

@@ -19,7 +19,7 @@ static bool survives(struct verbs_cqe *entry, uint32_t index, const struct purge
 {
     if (!purge || !is_before(index, purge->end))
         return true;
-    entry->sender = NULL;
+    entry->sq = NULL;
     return !is_before(index, purge->all_end) && entry->wc.status == IBV_WC_SUCCESS;
 }
 

@@ -15,13 +15,6 @@ static const uint32_t opcodes_of_type[IBV_QPT_XRC_RECV + 1] = {[IBV_QPT_RC] = RE
                                                                [IBV_QPT_UD] = SENDS,
                                                                [IBV_QPT_XRC_SEND] = RELIABLE};
 
-static struct util_table qps; /* by number */
-
-struct verbs_qp *verbs_qp_find(uint32_t number)
-{
-    return util_table_get(&qps, number);
-}
-
 static int orphan_modify(struct verbs_qp *qp, enum ibv_qp_state from UTIL_UNUSED,
                          int mask UTIL_UNUSED)
 {
@@ -49,14 +42,15 @@ void verbs_qp_orphan(struct verbs_qp *qp, bool forked)
     qp->transport_state = NULL;
     qp->state = IBV_QPS_ERR;
     qp->counters->state = IBV_QPS_ERR;
-    engine_timer_cancel(&qp->overrun);
-    util_table_remove(&qps, qp->ibv.qp_num);
+    engine_timer_cancel(qp->engine, &qp->overrun);
+    util_table_remove(&qp->device->qps, qp->ibv.qp_num);
 }
 
-static const struct verbs_transport *transport_for(enum ibv_qp_type type)
+static const struct verbs_transport *transport_for(const struct verbs_device *device,
+                                                   enum ibv_qp_type type)
 {
     const struct verbs_transport *transport =
-        type == IBV_QPT_RAW_PACKET ? verbs_settings.raw_transport : verbs_settings.transport;
+        type == IBV_QPT_RAW_PACKET ? device->raw_transport : device->transport;
 
     return transport && (unsigned)type < UTIL_COUNT(opcodes_of_type) &&
                    (transport->qp_types & VERBS_BIT(type))
@@ -122,7 +116,8 @@ static uint64_t send_ops_of(uint32_t opcodes)
     return (opcodes & ~atomic_write) | (opcodes & atomic_write ? IBV_QP_EX_WITH_ATOMIC_WRITE : 0);
 }
 
-static int check_attributes(const struct ibv_qp_init_attr_ex *attr,
+static int check_attributes(const struct verbs_device *device,
+                            const struct ibv_qp_init_attr_ex *attr,
                             const struct verbs_transport *transport)
 {
     const uint32_t known = IBV_QP_INIT_ATTR_PD | IBV_QP_INIT_ATTR_XRCD |
@@ -130,8 +125,7 @@ static int check_attributes(const struct ibv_qp_init_attr_ex *attr,
 
     if (!transport)
         return util_refuse(EOPNOTSUPP, "ibv_create_qp: %s has no %s QPs (qp_type %d)",
-                           verbs_settings.transport->type == IBV_TRANSPORT_IWARP ? "iWARP"
-                                                                                 : "the device",
+                           device->transport->type == IBV_TRANSPORT_IWARP ? "iWARP" : "the device",
                            verbs_qp_type_name(attr->qp_type), attr->qp_type);
     if (attr->comp_mask & ~known)
         return util_refuse(EOPNOTSUPP, "ibv_create_qp_ex: comp_mask 0x%x is not supported",
@@ -151,21 +145,24 @@ static int size_send_queue(struct verbs_qp *qp, const struct ibv_qp_cap *asked)
 {
     struct ibv_qp_cap *cap = &qp->attr.cap;
     size_t data = UTIL_MAX(asked->max_send_sge * sizeof(struct ibv_sge), asked->max_inline_data);
+    size_t stride = util_align(sizeof(struct verbs_wqe) + UTIL_MAX(data, 1), 64);
+    uint32_t slots = util_power_of_two(asked->max_send_wr);
 
-    qp->sq.stride = (uint32_t)util_align(sizeof(struct verbs_wqe) + UTIL_MAX(data, 1), 64);
-    qp->sq.mask = util_power_of_two(asked->max_send_wr) - 1;
-    qp->sq.slots = aligned_alloc(64, (size_t)(qp->sq.mask + 1) * qp->sq.stride);
-    cap->max_send_wr = asked->max_send_wr ? qp->sq.mask + 1 : 0;
-    cap->max_send_sge = UTIL_MAX(asked->max_send_sge, 1);
-    cap->max_inline_data =
-        (uint32_t)UTIL_MIN(qp->sq.stride - sizeof(struct verbs_wqe), VERBS_MAX_INLINE);
-    return qp->sq.slots ? 0 : -ENOMEM;
+    qp->sq = aligned_alloc(64, sizeof(*qp->sq) + slots * stride);
+    if (!qp->sq)
+        return -ENOMEM;
+    *qp->sq = (struct verbs_sq){.stride = (uint32_t)stride, .mask = slots - 1};
+    if (sends(qp->ibv.qp_type)) {
+        cap->max_send_wr = asked->max_send_wr ? slots : 0;
+        cap->max_send_sge = UTIL_MAX(asked->max_send_sge, 1);
+        cap->max_inline_data =
+            (uint32_t)UTIL_MIN(stride - sizeof(struct verbs_wqe), VERBS_MAX_INLINE);
+    }
+    return 0;
 }
 
 static int make_queues(struct verbs_qp *qp, const struct ibv_qp_cap *asked)
 {
-    if (sends(qp->ibv.qp_type) && size_send_queue(qp, asked))
-        return -ENOMEM;
     if (qp->ibv.srq || qp->xrcd) {
         qp->rq = qp->ibv.srq ? &verbs_srq(qp->ibv.srq)->rq : NULL;
         qp->shared_recv =
@@ -175,7 +172,7 @@ static int make_queues(struct verbs_qp *qp, const struct ibv_qp_cap *asked)
     if (!qp->ibv.recv_cq)
         return 0;
     qp->rq = &qp->own_rq;
-    qp->own_rq.domain = qp->domain;
+    qp->own_rq.pd = qp->pd;
     qp->own_rq.cq = verbs_cq(qp->ibv.recv_cq);
     if (verbs_rq_size(qp->rq, asked->max_recv_wr, asked->max_recv_sge))
         return -ENOMEM;
@@ -190,9 +187,9 @@ static void on_overrun(struct engine_timer *timer)
 }
 
 static struct verbs_qp *new_handle(struct ibv_context *context, enum ibv_qp_type type,
-                                   void *qp_context)
+                                   void *qp_context, const struct ibv_qp_cap *cap)
 {
-    struct verbs_qp *qp = verbs_check_quota(VERBS_QP) ? NULL : calloc(1, sizeof(*qp));
+    struct verbs_qp *qp = verbs_check_quota(context, VERBS_QP) ? NULL : calloc(1, sizeof(*qp));
 
     if (!qp)
         return NULL;
@@ -201,6 +198,12 @@ static struct verbs_qp *new_handle(struct ibv_context *context, enum ibv_qp_type
                               .qp_type = type,
                               .mutex = PTHREAD_MUTEX_INITIALIZER,
                               .cond = PTHREAD_COND_INITIALIZER};
+    if (size_send_queue(qp, sends(type) ? cap : &(struct ibv_qp_cap){0})) {
+        free(qp);
+        return NULL;
+    }
+    qp->device = verbs_device(context);
+    qp->engine = qp->device->engine;
     pthread_mutex_init(&qp->batch.lock, NULL);
     util_list_init(&qp->groups);
     util_list_init(&qp->windows);
@@ -231,7 +234,7 @@ static void count_as_user(struct verbs_qp *qp, int change)
 
 static void free_qp(struct verbs_qp *qp)
 {
-    free(qp->sq.slots);
+    free(qp->sq);
     free(qp->own_rq.slots);
     free(qp->shared_recv);
     free(qp);
@@ -242,7 +245,7 @@ static void take_attributes(struct verbs_qp *qp, const struct ibv_qp_init_attr_e
     if (sends(attr->qp_type)) {
         qp->ibv.pd = attr->pd;
         qp->ibv.send_cq = attr->send_cq;
-        qp->domain = verbs_pd(attr->pd)->domain;
+        qp->pd = verbs_pd(attr->pd)->base;
     } else {
         qp->xrcd = verbs_xrcd(attr->xrcd);
         /* It has no use for a PD, but librdmacm reads it back. */
@@ -257,18 +260,19 @@ static void take_attributes(struct verbs_qp *qp, const struct ibv_qp_init_attr_e
     if (qp->extended)
         verbs_wr_init(&qp->ex);
     qp->attr.port_num = VERBS_PORT;
-    qp->attr.path_mtu = (enum ibv_mtu)(__builtin_ctz(verbs_port_mtu()) - 7);
+    qp->attr.path_mtu = (enum ibv_mtu)(__builtin_ctz(verbs_port_mtu(qp->device)) - 7);
 }
 
 static int create_qp(struct ibv_context *context, struct ibv_qp_init_attr_ex *attr,
                      struct ibv_qp **out)
 {
-    const struct verbs_transport *transport = transport_for(attr->qp_type);
-    int error = check_attributes(attr, transport);
+    struct verbs_device *device = verbs_device(context);
+    const struct verbs_transport *transport = transport_for(device, attr->qp_type);
+    int error = check_attributes(device, attr, transport);
 
     if (error)
         return error;
-    struct verbs_qp *qp = new_handle(context, attr->qp_type, attr->qp_context);
+    struct verbs_qp *qp = new_handle(context, attr->qp_type, attr->qp_context, &attr->cap);
     if (!qp)
         return -ENOMEM;
     take_attributes(qp, attr);
@@ -282,18 +286,18 @@ static int create_qp(struct ibv_context *context, struct ibv_qp_init_attr_ex *at
         free_qp(qp);
         return error;
     }
-    qp->counters = counters_qp_acquire(qp->ibv.qp_num, attr->qp_type);
+    qp->counters = counters_qp_acquire(&device->counters, qp->ibv.qp_num, attr->qp_type);
     count_as_user(qp, 1);
     *out = &qp->ibv;
     attr->cap = qp->attr.cap;
-    return util_table_put(&qps, qp->ibv.qp_num, qp);
+    return util_table_put(&qp->device->qps, qp->ibv.qp_num, qp);
 }
 
 int verbs_create_qp(struct ibv_context *context, struct ibv_qp_init_attr_ex *attr,
                     struct ibv_qp **out)
 {
     struct ibv_qp *qp = NULL;
-    int error = VERBS_LOCKED(create_qp(context, attr, &qp));
+    int error = VERBS_LOCKED(context, create_qp(context, attr, &qp));
 
     if (error && qp)
         verbs_destroy_qp(qp);
@@ -311,7 +315,7 @@ static int open_qp(struct ibv_context *context, const struct ibv_qp_open_attr *a
         return util_refuse(
             EINVAL,
             "ibv_open_qp: it needs a QP number, an XRC domain and the type IBV_QPT_XRC_RECV");
-    struct verbs_qp *real = verbs_qp_find(attr->qp_num);
+    struct verbs_qp *real = verbs_qp_find(verbs_device(context), attr->qp_num);
     if (!real || !verbs_same_xrcd(real->xrcd, verbs_xrcd(attr->xrcd)))
         return util_refuse(EINVAL,
                            "ibv_open_qp: this process has no QP 0x%06x in that XRC domain, and "
@@ -319,7 +323,7 @@ static int open_qp(struct ibv_context *context, const struct ibv_qp_open_attr *a
                            attr->qp_num);
     struct verbs_qp *qp =
         new_handle(context, attr->qp_type,
-                   attr->comp_mask & IBV_QP_OPEN_ATTR_CONTEXT ? attr->qp_context : NULL);
+                   attr->comp_mask & IBV_QP_OPEN_ATTR_CONTEXT ? attr->qp_context : NULL, NULL);
     if (!qp)
         return -ENOMEM;
     qp->ibv.qp_num = attr->qp_num;
@@ -333,7 +337,7 @@ static int open_qp(struct ibv_context *context, const struct ibv_qp_open_attr *a
 int verbs_open_qp(struct ibv_context *context, const struct ibv_qp_open_attr *attr,
                   struct ibv_qp **qp)
 {
-    return VERBS_LOCKED(open_qp(context, attr, qp));
+    return VERBS_LOCKED(context, open_qp(context, attr, qp));
 }
 
 /* Ends a QP that no handle stands for any more. */
@@ -346,7 +350,7 @@ static void end_qp(struct verbs_qp *qp)
         verbs_qp_orphan(qp, false);
         verbs_qp_enter(qp, IBV_QPS_RESET, 0);
         verbs_unbind_windows_of(qp);
-        counters_qp_release(qp->counters);
+        counters_qp_release(&qp->device->counters, qp->counters);
     }
     util_list_remove(&qp->xrc_node);
     count_as_user(qp, -1);
@@ -372,16 +376,17 @@ static int close_qp(struct verbs_qp *qp)
 int verbs_destroy_qp(struct ibv_qp *handle)
 {
     struct verbs_qp *qp = verbs_qp(handle);
-    int error = VERBS_LOCKED(close_qp(qp));
+    int error = VERBS_LOCKED(handle->context, close_qp(qp));
 
     if (error)
         return error;
     verbs_await_acks("ibv_destroy_qp", &handle->mutex, &handle->cond, &handle->events_completed,
                      qp->object.events);
-    engine_enter();
+    struct engine *engine = qp->engine;
+    engine_enter(engine);
     if (--qp->object.users == 0)
         end_qp(qp);
-    engine_leave();
+    engine_leave(engine);
     return 0;
 }
 

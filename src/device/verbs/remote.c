@@ -38,7 +38,7 @@ static void UTIL_COLD explain_key(struct verbs_qp *qp, enum verbs_refusal refusa
                                   uint64_t address, uint64_t length, unsigned access)
 {
     refuse(qp, access, refusal,
-           verbs_key_reason(refusal, "rkey", rkey, qp->domain, address, length, access).text);
+           verbs_key_reason(refusal, "rkey", rkey, qp->pd, address, length, access).text);
 }
 
 enum verbs_refusal verbs_map_remote(struct verbs_qp *qp, uint32_t rkey, uint64_t address,
@@ -49,8 +49,7 @@ enum verbs_refusal verbs_map_remote(struct verbs_qp *qp, uint32_t rkey, uint64_t
     *memory = NULL;
     if (length == 0)
         return VERBS_ALLOWED;
-    enum verbs_refusal refusal =
-        verbs_key_check(rkey, qp->domain, qp, address, length, access, memory);
+    enum verbs_refusal refusal = verbs_key_check(rkey, qp->pd, qp, address, length, access, memory);
     if (UTIL_UNLIKELY(refusal))
         explain_key(qp, refusal, rkey, address, length, access);
     return refusal;
@@ -58,16 +57,19 @@ enum verbs_refusal verbs_map_remote(struct verbs_qp *qp, uint32_t rkey, uint64_t
 
 void *verbs_try_write(struct verbs_qp *qp, uint32_t rkey, uint64_t address, uint32_t length)
 {
-    return qp->attr.qp_access_flags & IBV_ACCESS_REMOTE_WRITE
-               ? verbs_key_try(&qp->write_memo, rkey, qp->domain, qp, address, length,
-                               IBV_ACCESS_REMOTE_WRITE)
-               : NULL;
+    void *memory;
+
+    return !(qp->attr.qp_access_flags & IBV_ACCESS_REMOTE_WRITE) ||
+                   verbs_key_check(rkey, qp->pd, qp, address, length, IBV_ACCESS_REMOTE_WRITE,
+                                   &memory)
+               ? NULL
+               : memory;
 }
 
 enum verbs_refusal verbs_remote_write(struct verbs_qp *qp, uint32_t rkey, uint64_t address,
                                       const void *data, uint32_t length)
 {
-    void *memory;
+    void *memory = NULL;
     enum verbs_refusal refusal =
         verbs_map_remote(qp, rkey, address, length, IBV_ACCESS_REMOTE_WRITE, &memory);
 

@@ -83,7 +83,7 @@ UTIL_FLAT int verbs_post_recv(struct ibv_qp *handle, struct ibv_recv_wr *wr,
     struct verbs_qp *qp = verbs_qp(handle);
     int error;
 
-    engine_lock();
+    engine_lock(qp->engine);
     if (UTIL_UNLIKELY(qp->rq != &qp->own_rq || qp->state == IBV_QPS_RESET)) {
         *bad = wr;
         error = refuse_qp(qp);
@@ -92,7 +92,7 @@ UTIL_FLAT int verbs_post_recv(struct ibv_qp *handle, struct ibv_recv_wr *wr,
         if (UTIL_UNLIKELY(qp->state == IBV_QPS_ERR))
             verbs_rq_flush(qp);
     }
-    engine_unlock();
+    engine_unlock(qp->engine);
     return error;
 }
 
@@ -114,8 +114,8 @@ bool verbs_rq_claim(struct verbs_qp *qp)
     return true;
 }
 
-enum ibv_wc_status verbs_map_recv(struct verbs_qp *qp, uint32_t offset, uint32_t length,
-                                  struct verbs_pieces *pieces)
+enum ibv_wc_status verbs_map_recv(struct verbs_qp *qp, uint32_t offset, uint32_t length, bool last,
+                                  struct verbs_iov *iov)
 {
     const struct verbs_recv *recv = qp->recv;
     struct verbs_sge_fault fault;
@@ -123,9 +123,8 @@ enum ibv_wc_status verbs_map_recv(struct verbs_qp *qp, uint32_t offset, uint32_t
     if (UTIL_UNLIKELY((uint64_t)offset + length > recv->length))
         return verbs_recv_failed(qp, IBV_WC_LOC_LEN_ERR,
                                  "it holds %u bytes, and the peer sent %s%" PRIu64, recv->length,
-                                 qp->more_to_come ? "more than " : "", (uint64_t)offset + length);
-    if (verbs_map_sges(recv->sge, qp->rq->domain, IBV_ACCESS_LOCAL_WRITE, offset, length, pieces,
-                       &fault))
+                                 last ? "" : "more than ", (uint64_t)offset + length);
+    if (verbs_map_sges(recv->sge, qp->rq->pd, IBV_ACCESS_LOCAL_WRITE, offset, length, iov, &fault))
         return IBV_WC_SUCCESS;
     return verbs_recv_failed(qp, IBV_WC_LOC_PROT_ERR, "%s", verbs_sge_reason(&fault).text);
 }
@@ -135,11 +134,13 @@ void *verbs_try_recv(struct verbs_qp *qp, uint32_t length)
     if (!verbs_rq_claim(qp))
         return NULL;
     const struct ibv_sge *sge = qp->recv->sge;
+    void *memory;
 
-    return qp->recv->num_sge && length <= sge->length
-               ? verbs_key_try(&qp->recv_memo, sge->lkey, qp->rq->domain, NULL, sge->addr, length,
-                               IBV_ACCESS_LOCAL_WRITE)
-               : NULL;
+    return !qp->recv->num_sge || length > sge->length ||
+                   verbs_key_check(sge->lkey, qp->rq->pd, NULL, sge->addr, length,
+                                   IBV_ACCESS_LOCAL_WRITE, &memory)
+               ? NULL
+               : memory;
 }
 
 /* Takes the claimed receive off the QP, and returns its entry in the CQ, or NULL after an overrun.
@@ -154,7 +155,7 @@ static inline struct ibv_wc *retire(struct verbs_qp *qp, struct verbs_cq *cq)
         qp->rq->head++;
     if (!entry)
         return NULL;
-    entry->sender = NULL;
+    entry->sq = NULL;
     entry->wc = (struct ibv_wc){.wr_id = wr_id, .opcode = IBV_WC_RECV, .qp_num = qp->ibv.qp_num};
     return &entry->wc;
 }
@@ -195,7 +196,7 @@ static void complete_in_error(struct verbs_qp *qp, enum ibv_wc_status status)
 
 void verbs_rq_fail(struct verbs_qp *qp, enum ibv_wc_status status)
 {
-    COUNTERS_ADD(qp->counters, completion_errors, 1);
+    VERBS_COUNT(qp, completion_errors, 1);
     complete_in_error(qp, status);
     if (qp->ibv.qp_type == IBV_QPT_UD && status == IBV_WC_LOC_LEN_ERR)
         return;

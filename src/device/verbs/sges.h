@@ -22,23 +22,23 @@ static inline uint32_t verbs_copy_sges(struct ibv_sge *to, const struct ibv_sge 
 struct verbs_sge_fault {
     enum verbs_refusal refusal;
     struct ibv_sge part;
-    const struct verbs_pd *domain;
+    const struct verbs_pd *pd;
     unsigned access;
 };
 
 static inline struct verbs_text verbs_sge_reason(const struct verbs_sge_fault *fault)
 {
-    return verbs_key_reason(fault->refusal, "lkey", fault->part.lkey, fault->domain,
-                            fault->part.addr, fault->part.length, fault->access);
+    return verbs_key_reason(fault->refusal, "lkey", fault->part.lkey, fault->pd, fault->part.addr,
+                            fault->part.length, fault->access);
 }
 
 /* Maps `length` bytes from `offset`, which the list must hold. Empty entries need no valid key. */
 static inline __attribute__((always_inline)) bool
-verbs_map_sges(const struct ibv_sge *sge, const struct verbs_pd *domain, unsigned access,
-               uint32_t offset, uint32_t length, struct verbs_pieces *pieces,
+verbs_map_sges(const struct ibv_sge *sge, const struct verbs_pd *pd, unsigned access,
+               uint32_t offset, uint32_t length, struct verbs_iov *iov,
                struct verbs_sge_fault *fault)
 {
-    struct iovec *piece = pieces->piece;
+    struct iovec *next = iov->iov;
 
     for (; length; sge++) {
         if (offset >= sge->length) {
@@ -47,17 +47,17 @@ verbs_map_sges(const struct ibv_sge *sge, const struct verbs_pd *domain, unsigne
         }
         struct ibv_sge part = {sge->addr + offset, UTIL_MIN(length, sge->length - offset),
                                sge->lkey};
-        enum verbs_refusal refusal = verbs_key_check(part.lkey, domain, NULL, part.addr,
-                                                     part.length, access, &piece->iov_base);
+        enum verbs_refusal refusal =
+            verbs_key_check(part.lkey, pd, NULL, part.addr, part.length, access, &next->iov_base);
 
         if (UTIL_UNLIKELY(refusal)) {
-            *fault = (struct verbs_sge_fault){refusal, part, domain, access};
+            *fault = (struct verbs_sge_fault){refusal, part, pd, access};
             return false;
         }
-        piece++->iov_len = part.length;
+        next++->iov_len = part.length;
         length -= part.length;
         offset = 0;
     }
-    pieces->count = (uint32_t)(piece - pieces->piece);
+    iov->count = (uint32_t)(next - iov->iov);
     return true;
 }

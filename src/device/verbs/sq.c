@@ -9,6 +9,36 @@
 
 #define KNOWN_FLAGS (IBV_SEND_FENCE | IBV_SEND_SIGNALED | IBV_SEND_SOLICITED | IBV_SEND_INLINE)
 
+uint32_t verbs_sq_head(const struct verbs_qp *qp)
+{
+    return qp->sq->done;
+}
+
+uint32_t verbs_sq_started(const struct verbs_qp *qp)
+{
+    return qp->sq->started;
+}
+
+uint32_t verbs_sq_tail(const struct verbs_qp *qp)
+{
+    return qp->sq->posted;
+}
+
+struct verbs_wqe *verbs_sq_at(const struct verbs_qp *qp, uint32_t index)
+{
+    return (struct verbs_wqe *)(qp->sq->slots + (size_t)(index & qp->sq->mask) * qp->sq->stride);
+}
+
+struct verbs_wqe *verbs_sq_next(struct verbs_qp *qp, uint32_t index)
+{
+    if (index == qp->sq->started) {
+        if (index == qp->sq->posted || qp->state != IBV_QPS_RTS)
+            return NULL;
+        qp->sq->started++;
+    }
+    return verbs_sq_at(qp, index);
+}
+
 int verbs_sq_check_state(const struct verbs_qp *qp)
 {
     if (UTIL_UNLIKELY(qp->state < IBV_QPS_RTS))
@@ -29,7 +59,7 @@ static int UTIL_COLD refuse_opcode(const struct verbs_qp *qp, unsigned opcode, u
 
 static inline bool is_full(const struct verbs_qp *qp, uint32_t index)
 {
-    return index - __atomic_load_n(&qp->sq.freed, __ATOMIC_ACQUIRE) >= qp->attr.cap.max_send_wr;
+    return index - __atomic_load_n(&qp->sq->freed, __ATOMIC_ACQUIRE) >= qp->attr.cap.max_send_wr;
 }
 
 int verbs_sq_check(const struct verbs_qp *qp, uint32_t index, unsigned opcode, unsigned flags,
@@ -63,7 +93,7 @@ int verbs_sq_set_sges(const struct verbs_qp *qp, struct verbs_wqe *wqe, const st
 int verbs_sq_add_inline(const struct verbs_qp *qp, struct verbs_wqe *wqe, const void *data,
                         size_t length)
 {
-    if (UTIL_UNLIKELY(verbs_wqe_fetches(wqe)))
+    if (UTIL_UNLIKELY(verbs_wqe_is_rd_atomic(wqe)))
         return util_refuse(EINVAL, REFUSED "IBV_SEND_INLINE is for sends and writes, not for %s",
                            qp->ibv.qp_num, wqe->wr_id, verbs_opcode_name(wqe->opcode));
     if (UTIL_UNLIKELY(length > qp->attr.cap.max_inline_data - wqe->length))
@@ -72,7 +102,7 @@ int verbs_sq_add_inline(const struct verbs_qp *qp, struct verbs_wqe *wqe, const 
             REFUSED "it has %zu bytes of inline data, and the QP allows %u (max_inline_data)",
             qp->ibv.qp_num, wqe->wr_id, wqe->length + length, qp->attr.cap.max_inline_data);
     if (length)
-        memcpy((char *)wqe->sge + wqe->length, data, length);
+        util_copy_short((char *)wqe->sge + wqe->length, data, length);
     wqe->length += (uint32_t)length;
     wqe->flags |= IBV_SEND_INLINE;
     return 0;
@@ -87,7 +117,7 @@ int verbs_sq_set_address(const struct verbs_qp *qp, struct verbs_wqe *wqe, struc
     wqe->ud.path = verbs_ah(ah)->path;
     wqe->ud.qp = remote_qp & 0xffffff;
     /* A Q_Key with its top bit set stands for the QP's own. */
-    wqe->ud.qkey = qkey >> 31 ? qp->attr.qkey : qkey;
+    wqe->qkey = qkey >> 31 ? qp->attr.qkey : qkey;
     return 0;
 }
 
@@ -116,7 +146,7 @@ static int set_data(const struct verbs_qp *qp, struct verbs_wqe *wqe, const stru
     int error = 0;
 
     /* Programs set the flag on every request; adapters ignore it where there is no data to send. */
-    if (!(wr->send_flags & IBV_SEND_INLINE) || (verbs_wqe_fetches(wqe) && !verbs_strict))
+    if (!(wr->send_flags & IBV_SEND_INLINE) || (verbs_wqe_is_rd_atomic(wqe) && !qp->device->strict))
         return verbs_sq_set_sges(qp, wqe, wr->sg_list, (size_t)wr->num_sge);
     for (int i = 0; i < wr->num_sge && !error; i++)
         error = verbs_sq_add_inline(qp, wqe, (void *)(uintptr_t)wr->sg_list[i].addr,
@@ -153,7 +183,7 @@ static int fill(const struct verbs_qp *qp, struct verbs_wqe *wqe, const struct i
 
 void verbs_sq_publish(struct verbs_qp *qp, uint32_t count)
 {
-    qp->sq.posted += count;
+    qp->sq->posted += count;
     if (UTIL_UNLIKELY(qp->state >= IBV_QPS_SQE))
         verbs_sq_flush(qp);
     else if (count)
@@ -167,10 +197,10 @@ static inline int post(struct verbs_qp *qp, struct ibv_send_wr *wr, struct ibv_s
 
     if (qp->extended)
         pthread_mutex_lock(&qp->batch.lock);
-    engine_lock();
+    engine_lock(qp->engine);
     int error = verbs_sq_check_state(qp);
     while (wr && !error) {
-        uint32_t index = qp->sq.posted + count;
+        uint32_t index = qp->sq->posted + count;
 
         error = verbs_sq_check(qp, index, wr->opcode, wr->send_flags, wr->wr_id);
         if (!error)
@@ -181,7 +211,7 @@ static inline int post(struct verbs_qp *qp, struct ibv_send_wr *wr, struct ibv_s
         }
     }
     verbs_sq_publish(qp, count);
-    engine_unlock();
+    engine_unlock(qp->engine);
     if (qp->extended)
         pthread_mutex_unlock(&qp->batch.lock);
     if (error && bad)
@@ -189,54 +219,9 @@ static inline int post(struct verbs_qp *qp, struct ibv_send_wr *wr, struct ibv_s
     return error;
 }
 
-static UTIL_OUT_OF_LINE UTIL_FLAT int post_any(struct verbs_qp *qp, struct ibv_send_wr *wr,
-                                               struct ibv_send_wr **bad)
+UTIL_FLAT int verbs_post_send(struct ibv_qp *qp, struct ibv_send_wr *wr, struct ibv_send_wr **bad)
 {
-    return post(qp, wr, bad, IBV_MW_TYPE_2);
-}
-
-/* Posts a lone Send or Write with one buffer, unless there is any reason for a closer look. */
-static inline bool post_plain(struct verbs_qp *qp, const struct ibv_send_wr *wr)
-{
-    const struct ibv_sge *sge = wr->sg_list;
-    bool in_line = wr->send_flags & IBV_SEND_INLINE;
-
-    if (qp->state != IBV_QPS_RTS || !(qp->opcodes & VERBS_BIT(wr->opcode)) ||
-        (wr->send_flags & ~KNOWN_FLAGS) || is_full(qp, qp->sq.posted) ||
-        (in_line ? sge->length - 1 >= qp->attr.cap.max_inline_data : !qp->attr.cap.max_send_sge))
-        return false;
-    struct verbs_wqe *wqe = verbs_sq_at(qp, qp->sq.posted++);
-
-    verbs_wqe_init(qp, wqe, wr->opcode, wr->send_flags, wr->wr_id);
-    wqe->length = sge->length;
-    wqe->immediate = be32toh(wr->imm_data);
-    wqe->remote_addr = wr->wr.rdma.remote_addr;
-    wqe->rkey = wr->wr.rdma.rkey;
-    if (in_line) {
-        wqe->flags |= IBV_SEND_INLINE;
-        util_copy_short(wqe->sge, (const void *)(uintptr_t)sge->addr, sge->length);
-    } else {
-        wqe->num_sge = 1;
-        wqe->sge[0] = *sge;
-    }
-    qp->transport->kick(qp);
-    return true;
-}
-
-UTIL_FLAT int verbs_post_send(struct ibv_qp *handle, struct ibv_send_wr *wr,
-                              struct ibv_send_wr **bad)
-{
-    struct verbs_qp *qp = verbs_qp(handle);
-
-    if (wr && !wr->next && wr->num_sge == 1 && wr->opcode <= IBV_WR_SEND_WITH_IMM &&
-        handle->qp_type == IBV_QPT_RC && !qp->extended) {
-        engine_lock();
-        bool posted = post_plain(qp, wr);
-        engine_unlock();
-        if (UTIL_LIKELY(posted))
-            return 0;
-    }
-    return post_any(qp, wr, bad);
+    return post(verbs_qp(qp), wr, bad, IBV_MW_TYPE_2);
 }
 
 int verbs_bind_mw(struct ibv_qp *qp, struct ibv_mw *mw, const struct ibv_mw_bind *bind)
@@ -255,17 +240,17 @@ int verbs_bind_mw(struct ibv_qp *qp, struct ibv_mw *mw, const struct ibv_mw_bind
 }
 
 enum ibv_wc_status verbs_map_send(struct verbs_qp *qp, struct verbs_wqe *wqe, uint32_t offset,
-                                  uint32_t length, struct verbs_pieces *pieces)
+                                  uint32_t length, struct verbs_iov *iov)
 {
-    unsigned access = verbs_wqe_fetches(wqe) ? IBV_ACCESS_LOCAL_WRITE : 0;
+    unsigned access = verbs_wqe_is_rd_atomic(wqe) ? IBV_ACCESS_LOCAL_WRITE : 0;
     struct verbs_sge_fault fault;
 
     if (wqe->flags & IBV_SEND_INLINE) {
-        pieces->count = 1;
-        pieces->piece[0] = (struct iovec){(char *)wqe->sge + offset, length};
+        iov->count = 1;
+        iov->iov[0] = (struct iovec){(char *)wqe->sge + offset, length};
         return IBV_WC_SUCCESS;
     }
-    if (verbs_map_sges(wqe->sge, qp->domain, access, offset, length, pieces, &fault))
+    if (verbs_map_sges(wqe->sge, qp->pd, access, offset, length, iov, &fault))
         return IBV_WC_SUCCESS;
     return verbs_send_failed(qp, wqe, IBV_WC_LOC_PROT_ERR, "%s", verbs_sge_reason(&fault).text);
 }
@@ -274,9 +259,11 @@ const void *verbs_try_send(struct verbs_qp *qp, const struct verbs_wqe *wqe)
 {
     if (wqe->flags & IBV_SEND_INLINE)
         return wqe->sge;
-    return wqe->num_sge == 1 ? verbs_key_try(&qp->send_memo, wqe->sge->lkey, qp->domain, NULL,
-                                             wqe->sge->addr, wqe->length, 0)
-                             : NULL;
+    void *memory;
+    return wqe->num_sge != 1 || verbs_key_check(wqe->sge->lkey, qp->pd, NULL, wqe->sge->addr,
+                                                wqe->length, 0, &memory)
+               ? NULL
+               : memory;
 }
 
 static enum ibv_wc_status run_local(struct verbs_qp *qp, const struct verbs_wqe *wqe)
@@ -305,12 +292,12 @@ static void UTIL_COLD forgive_flush(struct verbs_qp *qp, struct verbs_wqe *wqe)
 
 enum ibv_wc_status verbs_sq_begin(struct verbs_qp *qp, struct verbs_wqe *wqe)
 {
-    struct verbs_pieces pieces;
+    struct verbs_iov iov;
 
     if (UTIL_UNLIKELY(verbs_wqe_is_local(wqe)))
         return run_local(qp, wqe);
     if (UTIL_UNLIKELY(wqe->opcode == IBV_WR_RDMA_READ && wqe->rkey == 0xff && !wqe->remote_addr &&
-                      !verbs_strict))
+                      !qp->device->strict))
         forgive_flush(qp, wqe);
     if (UTIL_UNLIKELY(wqe->length > VERBS_MAX_MESSAGE))
         return verbs_send_failed(qp, wqe, IBV_WC_LOC_LEN_ERR,
@@ -325,9 +312,9 @@ enum ibv_wc_status verbs_sq_begin(struct verbs_qp *qp, struct verbs_wqe *wqe)
                                  "its buffer has %u bytes, and must have 8", wqe->length);
     /* Data that fits the smallest packet is mapped whole, and so checked, before any of it leaves.
      */
-    if (wqe->length <= 256 && !verbs_wqe_fetches(wqe))
+    if (wqe->length <= 256 && !verbs_wqe_is_rd_atomic(wqe))
         return IBV_WC_SUCCESS;
-    return verbs_map_send(qp, wqe, 0, wqe->length, &pieces);
+    return verbs_map_send(qp, wqe, 0, wqe->length, &iov);
 }
 
 static inline void complete(struct verbs_qp *qp, enum ibv_wc_status status)
@@ -345,7 +332,7 @@ static inline void complete(struct verbs_qp *qp, enum ibv_wc_status status)
         [IBV_WR_BIND_MW] = IBV_WC_BIND_MW,
         [IBV_WR_ATOMIC_WRITE] = IBV_WC_ATOMIC_WRITE,
     };
-    const struct verbs_wqe *wqe = verbs_sq_at(qp, qp->sq.done++);
+    const struct verbs_wqe *wqe = verbs_sq_at(qp, qp->sq->done++);
     struct verbs_cq *cq = verbs_cq(qp->ibv.send_cq);
 
     if (status == IBV_WC_SUCCESS && !(wqe->flags & IBV_SEND_SIGNALED))
@@ -353,8 +340,8 @@ static inline void complete(struct verbs_qp *qp, enum ibv_wc_status status)
     struct verbs_cqe *entry = verbs_cq_reserve(cq, qp);
     if (!entry)
         return;
-    entry->sender = qp;
-    entry->sq_end = qp->sq.done;
+    entry->sq = qp->sq;
+    entry->sq_end = qp->sq->done;
     entry->wc = (struct ibv_wc){.wr_id = wqe->wr_id,
                                 .status = status,
                                 .opcode = wc_opcodes[wqe->opcode],
@@ -369,7 +356,7 @@ void verbs_sq_done(struct verbs_qp *qp, enum ibv_wc_status status)
     if (UTIL_UNLIKELY(status != IBV_WC_SUCCESS)) {
         bool unreliable = qp->ibv.qp_type == IBV_QPT_UC || qp->ibv.qp_type == IBV_QPT_UD;
 
-        COUNTERS_ADD(qp->counters, completion_errors, 1);
+        VERBS_COUNT(qp, completion_errors, 1);
         qp->failed = true;
         verbs_qp_enter(qp, unreliable ? IBV_QPS_SQE : IBV_QPS_ERR, 0);
     } else if (UTIL_UNLIKELY(qp->draining)) {
@@ -379,7 +366,7 @@ void verbs_sq_done(struct verbs_qp *qp, enum ibv_wc_status status)
 
 void verbs_sq_flush(struct verbs_qp *qp)
 {
-    for (; qp->sq.done != qp->sq.posted; qp->flushed_sends++)
+    for (; qp->sq->done != qp->sq->posted; qp->flushed_sends++)
         complete(qp, IBV_WC_WR_FLUSH_ERR);
-    qp->sq.started = qp->sq.posted;
+    qp->sq->started = qp->sq->posted;
 }

@@ -6,8 +6,6 @@ enum {
     MAX_XRC_SRQS = 65000 /* of 65,536 numbers */
 };
 
-static struct util_table xrc_srqs; /* by number */
-
 static int check_limits(const char *verb, uint32_t max_wr, uint32_t max_sge)
 {
     if (max_wr < 1 || max_wr > VERBS_MAX_WR)
@@ -39,33 +37,29 @@ static int check_attributes(const struct ibv_srq_init_attr_ex *attr, enum ibv_sr
  * Processes share XRC domains, so a number must name one SRQ on the whole host. It starts with the
  * byte that the process's QP numbers start with.
  */
-static int take_number(struct verbs_srq *srq)
+static int take_number(struct verbs_device *device, struct verbs_srq *srq)
 {
     uint8_t prefix;
 
-    if (xrc_srqs.count >= MAX_XRC_SRQS)
+    if (device->xrc_srqs.count >= MAX_XRC_SRQS)
         return util_refuse(ENOMEM, "cannot create another XRC SRQ: a process may have %d",
                            MAX_XRC_SRQS);
-    int error = verbs_settings.transport->hold_prefix(&prefix);
+    int error = device->transport->hold_prefix(device, &prefix);
     if (error)
         return error;
     do
         srq->number = (uint32_t)prefix << 16 | (uint16_t)util_random();
-    while (util_table_get(&xrc_srqs, srq->number));
-    error = util_table_put(&xrc_srqs, srq->number, srq);
+    while (util_table_get(&device->xrc_srqs, srq->number));
+    error = util_table_put(&device->xrc_srqs, srq->number, srq);
     if (error)
-        verbs_settings.transport->release_prefix();
+        device->transport->release_prefix(device);
     return error;
 }
 
-void verbs_xrc_srqs_forget(void)
+static int join_xrcd(struct verbs_device *device, struct verbs_srq *srq,
+                     const struct ibv_srq_init_attr_ex *attr)
 {
-    util_table_clear(&xrc_srqs);
-}
-
-static int join_xrcd(struct verbs_srq *srq, const struct ibv_srq_init_attr_ex *attr)
-{
-    int error = take_number(srq);
+    int error = take_number(device, srq);
 
     if (error)
         return error;
@@ -86,12 +80,12 @@ static int create_srq(struct ibv_context *context, struct ibv_srq_init_attr_ex *
 
     if (error)
         return error;
-    struct verbs_srq *srq = verbs_check_quota(VERBS_SRQ) ? NULL : calloc(1, sizeof(*srq));
+    struct verbs_srq *srq = verbs_check_quota(context, VERBS_SRQ) ? NULL : calloc(1, sizeof(*srq));
     if (!srq)
         return -ENOMEM;
     error = verbs_rq_size(&srq->rq, attr->attr.max_wr, attr->attr.max_sge);
     if (!error && type == IBV_SRQT_XRC)
-        error = join_xrcd(srq, attr);
+        error = join_xrcd(verbs_device(context), srq, attr);
     if (error) {
         free(srq->rq.slots);
         free(srq);
@@ -104,7 +98,7 @@ static int create_srq(struct ibv_context *context, struct ibv_srq_init_attr_ex *
                                 .cond = PTHREAD_COND_INITIALIZER};
     srq->ibv.handle = verbs_adopt(context, &srq->object, VERBS_SRQ);
     srq->rq.srq = srq;
-    srq->rq.domain = verbs_pd(attr->pd)->domain;
+    srq->rq.pd = verbs_pd(attr->pd)->base;
     verbs_pd(attr->pd)->object.users++;
     attr->attr.max_wr = srq->rq.max_wr;
     attr->attr.max_sge = srq->rq.max_sge;
@@ -115,7 +109,7 @@ static int create_srq(struct ibv_context *context, struct ibv_srq_init_attr_ex *
 int verbs_create_srq(struct ibv_context *context, struct ibv_srq_init_attr_ex *attr,
                      struct ibv_srq **srq)
 {
-    return VERBS_LOCKED(create_srq(context, attr, srq));
+    return VERBS_LOCKED(context, create_srq(context, attr, srq));
 }
 
 static int modify_srq(struct verbs_srq *srq, struct ibv_srq_attr *attr, int mask)
@@ -146,16 +140,16 @@ static int modify_srq(struct verbs_srq *srq, struct ibv_srq_attr *attr, int mask
 
 int verbs_modify_srq(struct ibv_srq *srq, struct ibv_srq_attr *attr, int mask)
 {
-    return VERBS_LOCKED(modify_srq(verbs_srq(srq), attr, mask));
+    return VERBS_LOCKED(srq->context, modify_srq(verbs_srq(srq), attr, mask));
 }
 
 void verbs_query_srq(struct ibv_srq *handle, struct ibv_srq_attr *attr)
 {
     const struct verbs_srq *srq = verbs_srq(handle);
 
-    engine_enter();
+    engine_enter(verbs_engine(handle->context));
     *attr = (struct ibv_srq_attr){srq->rq.max_wr, srq->rq.max_sge, srq->limit};
-    engine_leave();
+    engine_leave(verbs_engine(handle->context));
 }
 
 int verbs_get_srq_num(struct ibv_srq *srq, uint32_t *number)
@@ -176,7 +170,7 @@ void verbs_srq_limit_reached(struct verbs_srq *srq)
 
 static struct verbs_srq *find_xrc_srq(struct verbs_qp *qp, uint32_t number)
 {
-    struct verbs_srq *srq = util_table_get(&xrc_srqs, number);
+    struct verbs_srq *srq = util_table_get(&qp->device->xrc_srqs, number);
 
     if (srq && verbs_same_xrcd(srq->xrcd, qp->xrcd))
         return srq;
@@ -191,14 +185,14 @@ enum verbs_refusal verbs_xrc_map_read(struct verbs_qp *qp, uint32_t srq_number, 
                                       uint64_t address, uint32_t length, void **memory)
 {
     const struct verbs_srq *srq = find_xrc_srq(qp, srq_number);
-    struct verbs_pd *selected = qp->domain;
+    struct verbs_pd *selected = qp->pd;
 
     if (!srq)
         return VERBS_NO_SUCH_KEY;
-    qp->domain = srq->rq.domain;
+    qp->pd = srq->rq.pd;
     enum verbs_refusal refusal =
         verbs_map_remote(qp, rkey, address, length, IBV_ACCESS_REMOTE_READ, memory);
-    qp->domain = selected;
+    qp->pd = selected;
     return refusal;
 }
 
@@ -218,23 +212,25 @@ bool verbs_xrc_select(struct verbs_qp *qp, uint32_t srq_number)
     util_list_remove(&qp->xrc_node);
     util_list_append(&srq->xrc_qps, &qp->xrc_node);
     qp->rq = &srq->rq;
-    qp->domain = srq->rq.domain;
+    qp->pd = srq->rq.pd;
     return true;
 }
 
 /* XRC receive QPs do not hold on to an SRQ: they only remember the last one that was named. */
 static void leave_xrcd(struct verbs_srq *srq)
 {
+    struct verbs_device *device = srq->object.device;
+
     util_list_for_each (qp, &srq->xrc_qps, struct verbs_qp, xrc_node) {
         util_list_remove(&qp->xrc_node);
         qp->rq = NULL;
         qp->recv = NULL;
-        qp->domain = NULL;
+        qp->pd = NULL;
     }
     /* One that came through fork has lost its number already. */
-    if (util_table_get(&xrc_srqs, srq->number) == srq) {
-        util_table_remove(&xrc_srqs, srq->number);
-        verbs_settings.transport->release_prefix();
+    if (util_table_get(&device->xrc_srqs, srq->number) == srq) {
+        util_table_remove(&device->xrc_srqs, srq->number);
+        device->transport->release_prefix(device);
     }
     srq->xrcd->object.users--;
     srq->rq.cq->object.users--;
@@ -257,7 +253,7 @@ static int retire_srq(struct verbs_srq *srq)
 int verbs_destroy_srq(struct ibv_srq *handle)
 {
     struct verbs_srq *srq = verbs_srq(handle);
-    int error = VERBS_LOCKED(retire_srq(srq));
+    int error = VERBS_LOCKED(handle->context, retire_srq(srq));
 
     if (error)
         return error;
@@ -270,8 +266,10 @@ int verbs_destroy_srq(struct ibv_srq *handle)
 
 int verbs_post_srq_recv(struct ibv_srq *srq, struct ibv_recv_wr *wr, struct ibv_recv_wr **bad)
 {
-    engine_lock();
+    struct engine *engine = verbs_engine(srq->context);
+
+    engine_lock(engine);
     int error = verbs_rq_post(&verbs_srq(srq)->rq, "ibv_post_srq_recv", wr, bad);
-    engine_unlock();
+    engine_unlock(engine);
     return error;
 }

@@ -14,7 +14,7 @@ void verbs_qp_sum_up_flushes(struct verbs_qp *qp)
 
 void verbs_qp_check_drained(struct verbs_qp *qp)
 {
-    if (qp->sq.done != qp->sq.started)
+    if (qp->sq->done != qp->sq->started)
         return;
     qp->draining = false;
     if (qp->drain_event)
@@ -31,12 +31,12 @@ static void reset(struct verbs_qp *qp)
         verbs_cq_purge(verbs_cq(qp->ibv.send_cq), qp, qp->closed);
     if (qp->ibv.recv_cq && qp->ibv.recv_cq != qp->ibv.send_cq)
         verbs_cq_purge(verbs_cq(qp->ibv.recv_cq), qp, qp->closed);
-    qp->sq.started = qp->sq.done = qp->sq.posted;
-    __atomic_store_n(&qp->sq.freed, qp->sq.posted, __ATOMIC_RELEASE);
+    qp->sq->started = qp->sq->done = qp->sq->posted;
+    __atomic_store_n(&qp->sq->freed, qp->sq->posted, __ATOMIC_RELEASE);
     qp->own_rq.head = qp->own_rq.tail;
     qp->recv = NULL;
     qp->established = qp->failed = false;
-    engine_timer_cancel(&qp->overrun);
+    engine_timer_cancel(qp->engine, &qp->overrun);
 }
 
 int verbs_qp_enter(struct verbs_qp *qp, enum ibv_qp_state state, int mask)
@@ -61,7 +61,7 @@ int verbs_qp_enter(struct verbs_qp *qp, enum ibv_qp_state state, int mask)
         reset(qp);
     if (state == IBV_QPS_SQD)
         verbs_qp_check_drained(qp);
-    if (state == IBV_QPS_RTS && qp->sq.started != qp->sq.posted)
+    if (state == IBV_QPS_RTS && qp->sq->started != qp->sq->posted)
         qp->transport->kick(qp);
     if (state == IBV_QPS_SQE || state == IBV_QPS_ERR)
         verbs_sq_flush(qp);
@@ -85,8 +85,16 @@ void verbs_qp_fail(struct verbs_qp *qp, enum ibv_event_type event)
     verbs_qp_enter(qp, IBV_QPS_ERR, 0);
 }
 
-void verbs_qp_connected(struct verbs_qp *qp, const struct verbs_path *path, uint8_t max_rd_atomic,
-                        uint8_t max_dest_rd_atomic)
+void verbs_qp_note_request(struct verbs_qp *qp)
+{
+    if (UTIL_UNLIKELY(qp->state == IBV_QPS_RTR && !qp->established)) {
+        qp->established = true;
+        verbs_qp_event(qp, IBV_EVENT_COMM_EST);
+    }
+}
+
+void verbs_qp_connected(struct verbs_qp *qp, const struct verbena_route *path,
+                        uint8_t max_rd_atomic, uint8_t max_dest_rd_atomic)
 {
     qp->path = *path;
     qp->attr.max_rd_atomic = max_rd_atomic;

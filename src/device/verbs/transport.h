@@ -1,6 +1,7 @@
 /*
  * The line between the verbs objects and a transport. Verbs checks and maps; a transport moves
- * bytes. All of it runs under the device lock, and mapped memory is valid only while that is held.
+ * bytes. All of it runs under the engine's lock, and mapped memory is valid only while that is
+ * held.
  */
 #pragma once
 
@@ -18,7 +19,7 @@ struct verbs_transport {
      */
     bool manages_states;
 
-    /* Sets qp->ibv.qp_num, unique in the process, and qp->transport_state. */
+    /* Sets qp->ibv.qp_num, unique on the device, and qp->transport_state. */
     int (*create)(struct verbs_qp *qp);
     /*
      * qp->state, qp->attr and qp->path hold their new values; `mask` says which attributes were
@@ -42,39 +43,29 @@ struct verbs_transport {
      * With XRC: gives the top byte of the process's QP numbers, which no other process on the host
      * gets until the last hold is released. A child after fork holds nothing.
      */
-    int (*hold_prefix)(uint8_t *prefix);
-    void (*release_prefix)(void);
+    int (*hold_prefix)(struct verbs_device *device, uint8_t *prefix);
+    void (*release_prefix)(struct verbs_device *device);
     /* In the child after fork: free qp->transport_state and close its descriptors, in silence. */
     void (*forget)(struct verbs_qp *qp);
 };
 
-/* The device */
-
-/* Whether --strict is on. */
-extern bool verbs_strict;
-
-/* False while --fault down= holds the port down: nothing may be sent or received. */
-extern bool verbs_port_active;
-
-/* Shows the process to `stat`, if it is not shown yet. The first verbs object does so itself. */
-void verbs_show_counters(void);
-
-/* The live QP with this number, or NULL. */
-struct verbs_qp *verbs_qp_find(uint32_t number);
+/* Counts for a QP and for its port alike: VERBS_COUNT(qp, timeouts, 1). */
+#define VERBS_COUNT(qp, field, amount) \
+    COUNTERS_ADD(&(qp)->device->counters, (qp)->counters, field, amount)
 
 /* Memory */
 
-struct verbs_pieces {
+struct verbs_iov {
     uint32_t count;
-    struct iovec piece[VERBS_MAX_SGE];
+    struct iovec iov[VERBS_MAX_SGE];
 };
 
 /*
  * The guarded copies. They return false if the program's memory has gone, having perhaps copied a
  * part. The last bytes that verbs_scatter and verbs_place write are the last to become visible.
  */
-bool verbs_gather(void *to, const struct verbs_pieces *from);
-bool verbs_scatter(const struct verbs_pieces *to, const void *from);
+bool verbs_gather(void *to, const struct verbs_iov *from);
+bool verbs_scatter(const struct verbs_iov *to, const void *from);
 bool verbs_place(void *to, const void *from, size_t length);
 
 /* Calls work(argument) under the same guard, for a checksum over mapped memory, say. */
@@ -82,24 +73,25 @@ bool verbs_guarded(void (*work)(void *argument), void *argument);
 
 /* The requester */
 
-static inline struct verbs_wqe *verbs_sq_at(const struct verbs_qp *qp, uint32_t index)
+/*
+ * Requests have indexes that run freely. Those from the head up to the tail are outstanding, and
+ * those before verbs_sq_started have been handed to the transport.
+ */
+uint32_t verbs_sq_head(const struct verbs_qp *qp);
+uint32_t verbs_sq_started(const struct verbs_qp *qp);
+uint32_t verbs_sq_tail(const struct verbs_qp *qp);
+struct verbs_wqe *verbs_sq_at(const struct verbs_qp *qp, uint32_t index);
+
+static inline bool verbs_sq_is_empty(const struct verbs_qp *qp)
 {
-    return (struct verbs_wqe *)(qp->sq.slots + (size_t)(index & qp->sq.mask) * qp->sq.stride);
+    return verbs_sq_head(qp) == verbs_sq_tail(qp);
 }
 
 /*
  * The request at `index` if the transport may work on it, else NULL. The transport keeps its own
- * index, from qp->sq.done upwards, and may go back; after RESET, SQE and ERR it starts afresh.
+ * index, from the head upwards, and may go back; after RESET, SQE and ERR it starts afresh.
  */
-static inline struct verbs_wqe *verbs_sq_next(struct verbs_qp *qp, uint32_t index)
-{
-    if (index == qp->sq.started) {
-        if (index == qp->sq.posted || qp->state != IBV_QPS_RTS)
-            return NULL;
-        qp->sq.started++;
-    }
-    return verbs_sq_at(qp, index);
-}
+struct verbs_wqe *verbs_sq_next(struct verbs_qp *qp, uint32_t index);
 
 static inline bool verbs_wqe_is_local(const struct verbs_wqe *wqe)
 {
@@ -112,7 +104,7 @@ static inline bool verbs_wqe_is_atomic(const struct verbs_wqe *wqe)
 }
 
 /* Whether the answer carries data: a Read or an atomic. */
-static inline bool verbs_wqe_fetches(const struct verbs_wqe *wqe)
+static inline bool verbs_wqe_is_rd_atomic(const struct verbs_wqe *wqe)
 {
     return wqe->opcode == IBV_WR_RDMA_READ || verbs_wqe_is_atomic(wqe);
 }
@@ -125,7 +117,7 @@ enum ibv_wc_status verbs_sq_begin(struct verbs_qp *qp, struct verbs_wqe *wqe);
 
 /* Maps part of a request's buffers, or of its inline data; offset + length <= wqe->length. */
 enum ibv_wc_status verbs_map_send(struct verbs_qp *qp, struct verbs_wqe *wqe, uint32_t offset,
-                                  uint32_t length, struct verbs_pieces *pieces);
+                                  uint32_t length, struct verbs_iov *iov);
 
 /*
  * The verbs_try_ functions are for a transport's short cuts on RC QPs. Each returns the memory for
@@ -143,12 +135,18 @@ void verbs_sq_done(struct verbs_qp *qp, enum ibv_wc_status status);
 
 /* The responder */
 
+/* A request has arrived. The first in RTR raises IBV_EVENT_COMM_EST. */
+void verbs_qp_note_request(struct verbs_qp *qp);
+
 /* Claims a receive unless one is claimed already. Returns false if none is posted. */
 bool verbs_rq_claim(struct verbs_qp *qp);
 
-/* Maps part of the claimed receive. Fails with a local length or protection error. */
-enum ibv_wc_status verbs_map_recv(struct verbs_qp *qp, uint32_t offset, uint32_t length,
-                                  struct verbs_pieces *pieces);
+/*
+ * Maps part of the claimed receive; `last` says that the message ends with it. Fails with a local
+ * length or protection error.
+ */
+enum ibv_wc_status verbs_map_recv(struct verbs_qp *qp, uint32_t offset, uint32_t length, bool last,
+                                  struct verbs_iov *iov);
 
 /* What arrived for the claimed receive. */
 struct verbs_arrival {
@@ -212,6 +210,14 @@ bool verbs_xrc_select(struct verbs_qp *qp, uint32_t srq_number);
 enum verbs_refusal verbs_xrc_map_read(struct verbs_qp *qp, uint32_t srq_number, uint32_t rkey,
                                       uint64_t address, uint32_t length, void **memory);
 
+/* Completion queues. `cq` may be NULL, as in a QP that lacks one. */
+
+bool verbs_cq_has_entries(struct ibv_cq *cq);
+/* Whether the program has asked for an event, and so may be asleep. */
+bool verbs_cq_is_armed(struct ibv_cq *cq);
+/* Whether a successful completion of the QP is among the newest that wait in either of its CQs. */
+bool verbs_qp_has_unpolled_success(const struct verbs_qp *qp);
+
 /* Either side */
 
 #define VERBS_NO_EVENT ((enum ibv_event_type) - 1)
@@ -220,8 +226,8 @@ enum verbs_refusal verbs_xrc_map_read(struct verbs_qp *qp, uint32_t srq_number, 
 void verbs_qp_fail(struct verbs_qp *qp, enum ibv_event_type event);
 
 /* For a transport that manages states: the connection is up, so the QP is in RTS. */
-void verbs_qp_connected(struct verbs_qp *qp, const struct verbs_path *path, uint8_t max_rd_atomic,
-                        uint8_t max_dest_rd_atomic);
+void verbs_qp_connected(struct verbs_qp *qp, const struct verbena_route *path,
+                        uint8_t max_rd_atomic, uint8_t max_dest_rd_atomic);
 
 /* Raises an asynchronous event about the QP. */
 void verbs_qp_event(struct verbs_qp *qp, enum ibv_event_type event);

@@ -1,44 +1,31 @@
 /*
- * The verbs, for src/device/preload to export. Each takes the device lock itself, leaves errno
+ * The verbs, for src/device/preload to export. Each takes the engine's lock itself, leaves errno
  * alone, and returns 0 or a negative errno unless it says otherwise. Arguments are those of the
  * ibv_ function of the same name; a new object comes back through the last one.
  */
 #pragma once
 
-#include <infiniband/verbs.h>
 #include <signal.h>
-#include <stdbool.h>
 
-struct verbs_transport;
+#include "device/verbs/device.h"
 
 /* The device */
 
-struct verbs_setup {
-    const char *device_name;
-    const struct verbs_transport *transport;
-    const struct verbs_transport *raw_transport; /* for raw-packet QPs, or NULL */
-    bool strict;
-};
-
-/* Call once, before anything else here. It opens nothing. */
-void verbs_configure(const struct verbs_setup *setup);
-
-/* In network order. It needs no open device. */
-__be64 verbs_device_guid(void);
-
 /* The context comes back with its descriptors and sizes set; its operations are the caller's. */
-int verbs_open_device(struct ibv_device *device, struct verbs_context **context);
+int verbs_open_device(struct verbs_device *device, struct verbs_context **context);
 void verbs_close_device(struct ibv_context *context);
 
 /* These fill in the whole structure as our headers know it, and need no open device. */
-void verbs_query_device(struct ibv_device_attr_ex *attr);
-int verbs_query_port(uint32_t port, struct ibv_port_attr *attr);
-int verbs_query_gid(uint32_t port, uint32_t index, struct ibv_gid_entry *entry);
+void verbs_query_device(const struct verbs_device *device, struct ibv_device_attr_ex *attr);
+int verbs_query_port(struct verbs_device *device, uint32_t port, struct ibv_port_attr *attr);
+/* As on adapters, empty slots follow those in use. They give -ENODATA and a zeroed entry. */
+int verbs_query_gid(const struct verbs_device *device, uint32_t port, uint32_t index,
+                    struct ibv_gid_entry *entry);
 int verbs_query_pkey(uint32_t port, int index, __be16 *pkey);
 int verbs_query_rt_values(struct ibv_values_ex *values);
 
-/* Takes the port down or up, with the event. The caller holds the device lock. */
-void verbs_set_port_active(bool active);
+/* The device is in use: starts the clock of --fault down=, if it is not running. */
+void verbs_schedule_outages(struct verbs_device *device);
 
 /* Events. The two that wait obey O_NONBLOCK, return -EINTR, and are cancellation points. */
 
@@ -55,6 +42,8 @@ int verbs_alloc_pd(struct ibv_context *context, struct ibv_pd **pd);
 int verbs_alloc_parent_domain(struct ibv_context *context,
                               const struct ibv_parent_domain_init_attr *attr, struct ibv_pd **pd);
 int verbs_dealloc_pd(struct ibv_pd *pd);
+/* Leaves a PD out of the reports of leaks: librdmacm keeps one that the program cannot free. */
+void verbs_excuse_pd(struct ibv_pd *pd);
 int verbs_alloc_td(struct ibv_context *context, const struct ibv_td_init_attr *attr,
                    struct ibv_td **td);
 int verbs_dealloc_td(struct ibv_td *td);
@@ -89,8 +78,8 @@ void verbs_guard_restore_mask(void);
 /* Address handles */
 
 int verbs_create_ah(struct ibv_pd *pd, const struct ibv_ah_attr *attr, struct ibv_ah **ah);
-int verbs_init_ah_from_wc(uint8_t port, const struct ibv_wc *wc, const struct ibv_grh *grh,
-                          struct ibv_ah_attr *attr);
+int verbs_init_ah_from_wc(struct ibv_context *context, uint8_t port, const struct ibv_wc *wc,
+                          const struct ibv_grh *grh, struct ibv_ah_attr *attr);
 int verbs_destroy_ah(struct ibv_ah *ah);
 
 /* Completion queues. ibv_create_cq is the extended call with no flags. */

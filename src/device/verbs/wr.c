@@ -43,11 +43,11 @@ static int wr_complete(struct ibv_qp_ex *handle)
     struct verbs_qp *qp = whole(handle);
 
     finish_request(qp);
-    engine_lock();
+    engine_lock(qp->engine);
     int error = qp->batch.error ? qp->batch.error : verbs_sq_check_state(qp);
     if (!error)
         verbs_sq_publish(qp, qp->batch.count);
-    engine_unlock();
+    engine_unlock(qp->engine);
     pthread_mutex_unlock(&qp->batch.lock);
     return -error;
 }
@@ -58,7 +58,7 @@ static struct verbs_wqe *begin(struct ibv_qp_ex *handle, enum ibv_wr_opcode opco
 {
     struct verbs_qp *qp = whole(handle);
     struct verbs_batch *batch = &qp->batch;
-    uint32_t index = qp->sq.posted + batch->count;
+    uint32_t index = qp->sq->posted + batch->count;
 
     finish_request(qp);
     if (!batch->error)

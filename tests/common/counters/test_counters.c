@@ -15,6 +15,8 @@
 #include "common/counters/reader.h"
 #include "common/util/endpoint.h"
 
+static struct counters counters;
+
 static struct in6_addr address(uint32_t number)
 {
     uint32_t bytes = htonl(0x0a000000 + number);
@@ -24,24 +26,24 @@ static struct in6_addr address(uint32_t number)
 
 static int start_afresh(void **state UTIL_UNUSED)
 {
-    counters_close();
+    counters_close(&counters);
     return 0;
 }
 
 static void destroyed_qps_leave_their_counts_with_their_peers(void **state UTIL_UNUSED)
 {
     struct in6_addr first = address(1), second = address(2);
-    struct counters_qp *qp = counters_qp_acquire(7, 2);
+    struct counters_qp *qp = counters_qp_acquire(&counters, 7, 2);
 
-    counters_qp_connect(qp, &first, 8);
-    COUNTERS_ADD(qp, tx_bytes, 100);
-    counters_qp_connect(qp, &second, 9);
-    COUNTERS_ADD(qp, tx_bytes, 30);
-    counters_qp_release(qp);
-    assert_int_equal(counters_peer(&first)->tx_bytes, 100);
-    assert_int_equal(counters_peer(&second)->tx_bytes, 30);
-    assert_int_equal(counters_port->tx_bytes, 130);
-    assert_ptr_equal(counters_qp_acquire(10, 2), qp);
+    counters_qp_connect(&counters, qp, &first, 8);
+    COUNTERS_ADD(&counters, qp, tx_bytes, 100);
+    counters_qp_connect(&counters, qp, &second, 9);
+    COUNTERS_ADD(&counters, qp, tx_bytes, 30);
+    counters_qp_release(&counters, qp);
+    assert_int_equal(counters_peer(&counters, &first)->tx_bytes, 100);
+    assert_int_equal(counters_peer(&counters, &second)->tx_bytes, 30);
+    assert_int_equal(counters.port->tx_bytes, 130);
+    assert_ptr_equal(counters_qp_acquire(&counters, 10, 2), qp);
     assert_int_equal(qp->count.tx_bytes, 0);
 }
 
@@ -51,15 +53,15 @@ static void past_the_limits_counting_stays_safe(void **state UTIL_UNUSED)
 
     for (uint32_t i = 0; i < COUNTERS_MAX_PEERS + 9; i++) {
         struct in6_addr peer = address(i);
-        counters_peer(&peer)->tx_packets++;
+        counters_peer(&counters, &peer)->tx_packets++;
     }
-    assert_int_equal(counters_peer(&late)->tx_packets, 10);
+    assert_int_equal(counters_peer(&counters, &late)->tx_packets, 10);
     for (uint32_t i = 0; i < COUNTERS_MAX_QPS; i++)
-        counters_qp_acquire(i, 2);
-    struct counters_qp *extra = counters_qp_acquire(0, 2);
-    COUNTERS_ADD(extra, rx_packets, 1);
-    counters_qp_release(extra);
-    assert_int_equal(counters_port->rx_packets, 1);
+        counters_qp_acquire(&counters, i, 2);
+    struct counters_qp *extra = counters_qp_acquire(&counters, 0, 2);
+    COUNTERS_ADD(&counters, extra, rx_packets, 1);
+    counters_qp_release(&counters, extra);
+    assert_int_equal(counters.port->rx_packets, 1);
 }
 
 static void a_file_size_limit_is_refused_and_not_fatal(void **state UTIL_UNUSED)
@@ -68,25 +70,25 @@ static void a_file_size_limit_is_refused_and_not_fatal(void **state UTIL_UNUSED)
 
     getrlimit(RLIMIT_FSIZE, &usual);
     setrlimit(RLIMIT_FSIZE, &(struct rlimit){1 << 20, usual.rlim_max});
-    int error = counters_open("test0", "roce", &in6addr_loopback, 1024);
+    int error = counters_open(&counters, "test0", "roce", &in6addr_loopback, 1024);
     setrlimit(RLIMIT_FSIZE, &usual);
     assert_true(error < 0);
-    assert_int_equal(counters_descriptor(), -1);
+    assert_int_equal(counters.listener, -1);
 }
 
 /* Counts before and after it opens, lets a child of its own count too, and stops. */
 static void count_and_stop(void)
 {
-    struct counters_qp *qp = counters_qp_acquire(42, 2);
+    struct counters_qp *qp = counters_qp_acquire(&counters, 42, 2);
 
-    COUNTERS_ADD(qp, tx_bytes, 5);
-    if (counters_open("test0", "roce", &in6addr_loopback, 1024))
+    COUNTERS_ADD(&counters, qp, tx_bytes, 5);
+    if (counters_open(&counters, "test0", "roce", &in6addr_loopback, 1024))
         _exit(1);
-    COUNTERS_ADD(qp, tx_bytes, 6);
+    COUNTERS_ADD(&counters, qp, tx_bytes, 6);
     if (fork() == 0) {
-        counters_forget();
-        COUNTERS_ADD(qp, tx_bytes, 1000);
-        counters_qp_release(qp);
+        counters_close(&counters);
+        COUNTERS_ADD(&counters, qp, tx_bytes, 1000);
+        counters_qp_release(&counters, qp);
         _exit(0);
     }
     wait(NULL);
@@ -147,5 +149,6 @@ int main(void)
         cmocka_unit_test_setup(a_reader_sees_a_stopped_process_and_its_end, start_afresh),
     };
 
+    counters_init(&counters);
     return cmocka_run_group_tests(tests, NULL, NULL);
 }

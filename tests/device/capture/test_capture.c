@@ -41,14 +41,15 @@ static struct in6_addr loopback(void)
     return util_address_from_ipv4((uint8_t[]){127, 0, 0, 1});
 }
 
-static void tap(void (*direction)(const struct capture_datagram *), uint16_t port, int count)
+static void tap(void (*direction)(const struct verbena_route *, uint16_t, const void *, size_t),
+                uint16_t port, int count)
 {
     uint32_t data[250] = {port};
 
     for (int i = 0; i < count; i++) {
         data[1] = (uint32_t)i;
-        direction(&(struct capture_datagram){loopback(), loopback(), port, .data = data,
-                                             .length = sizeof(data)});
+        direction(&(struct verbena_route){loopback(), loopback(), port, 4791}, 0, data,
+                  sizeof(data));
         capture_flush();
     }
 }

@@ -17,6 +17,7 @@ enum {
 static struct engine_timer timers[TIMERS];
 static uint64_t expected[TIMERS]; /* UTIL_NEVER while not armed */
 static unsigned fired;
+static struct engine engine;
 
 static uint64_t earliest(void)
 {
@@ -30,7 +31,7 @@ static uint64_t earliest(void)
 static void on_timer(struct engine_timer *timer)
 {
     assert_int_equal(expected[timer - timers], earliest());
-    assert_true(expected[timer - timers] <= engine_time);
+    assert_true(expected[timer - timers] <= engine.time);
     expected[timer - timers] = UTIL_NEVER;
     fired++;
 }
@@ -48,17 +49,17 @@ static void timers_fire_once_in_order_however_they_are_moved(void **unused)
         uint64_t which = util_seeded(&seed) % TIMERS, action = util_seeded(&seed) % 8;
 
         if (action < 5) {
-            expected[which] = engine_time + util_seeded(&seed) % 1000;
-            engine_timer_set(&timers[which], expected[which]);
+            expected[which] = engine.time + util_seeded(&seed) % 1000;
+            engine_timer_set(&engine, &timers[which], expected[which]);
         } else if (action < 7) {
             expected[which] = UTIL_NEVER;
-            engine_timer_cancel(&timers[which]);
+            engine_timer_cancel(&engine, &timers[which]);
         } else {
-            engine_time += util_seeded(&seed) % 30;
-            engine_timers_run();
-            assert_true(earliest() > engine_time);
+            engine.time += util_seeded(&seed) % 30;
+            engine_timers_run(&engine);
+            assert_true(earliest() > engine.time);
         }
-        assert_int_equal(engine_timers_next(), earliest());
+        assert_int_equal(engine_timers_next(&engine), earliest());
     }
     assert_true(fired > 1000);
 }

@@ -20,11 +20,13 @@ static struct fault_spec parsed(const char *text)
     return spec;
 }
 
+static struct fault_state faults;
+
 static void configure(const char *text)
 {
     struct fault_spec spec = parsed(text);
 
-    fault_configure(&spec);
+    fault_configure(&faults, &spec);
 }
 
 static void spellings_give_one_spec(void **state)
@@ -117,7 +119,7 @@ static uint64_t losses(const char *text, unsigned *count)
     configure(text);
     *count = 0;
     for (unsigned i = 0; i < 100000; i++) {
-        if (fault_judge_packet().drop) {
+        if (fault_judge_packet(&faults).drop) {
             ++*count;
             digest = digest * 31 + i;
         }
@@ -138,11 +140,11 @@ static void a_seed_repeats_its_losses(void **state)
 static void only_the_named_calls_fail(void **state)
 {
     configure("fail=ibv_reg_mr:3,fail=destroy_qp:2+");
-    assert_false(fault_spoils_packets);
+    assert_false(faults.spoils_packets);
     for (int call = 1; call <= 5; call++) {
-        assert_int_equal(FAULT_CHECK(ibv_reg_mr), call == 3 ? -ENOMEM : 0);
-        assert_int_equal(FAULT_CHECK(ibv_destroy_qp), call >= 2 ? -EBUSY : 0);
-        assert_int_equal(FAULT_CHECK(ibv_alloc_pd), 0);
+        assert_int_equal(FAULT_CHECK(&faults, ibv_reg_mr), call == 3 ? -ENOMEM : 0);
+        assert_int_equal(FAULT_CHECK(&faults, ibv_destroy_qp), call >= 2 ? -EBUSY : 0);
+        assert_int_equal(FAULT_CHECK(&faults, ibv_alloc_pd), 0);
     }
 }
 

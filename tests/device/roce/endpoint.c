@@ -27,7 +27,7 @@ void endpoint_open(struct endpoint *end, enum ibv_qp_type type, uint8_t *memory,
     static struct verbs_context *context;
 
     if (!context)
-        MUST(verbs_open_device(NULL, &context));
+        MUST(verbs_open_device(TEMPORARY_DEVICE, &context));
     end->context = &context->context;
     end->memory = memory;
     MUST(verbs_alloc_pd(end->context, &end->pd));

@@ -101,8 +101,8 @@ static void send_part(const struct roce_burst *burst, const uint8_t *payload, ui
     uint8_t *end = flight->bytes + verbena_ib_build(flight->bytes, &part);
     end = mempcpy(end, payload + (size_t)index * burst->mtu, part.payload_length);
     memset(end, 0, 4);
-    flight->route =
-        (struct verbena_route){.source = burst->path->local, .destination = burst->path->remote};
+    flight->route = (struct verbena_route){.source = burst->path->source,
+                                           .destination = burst->path->destination};
     flight->psns = psns;
     flight->length = end - flight->bytes + verbena_ib_pad(part.payload_length) + VERBENA_ICRC_SIZE;
     wire_put32le(flight->bytes + flight->length - VERBENA_ICRC_SIZE, icrc_of(flight));
@@ -169,11 +169,16 @@ void simulation_start(uint64_t seed, const struct simulation_weather *chosen)
     state = seed;
     weather = *chosen;
     simulation_filter = NULL;
-    engine_clock = read_clock;
-    engine_now();
+    if (!verbs_devices) {
+        static struct engine engine;
+
+        engine_init(&engine, read_clock);
+        verbs_add_device(&(struct verbs_setup){.engine = &engine, .transport = &roce_transport});
+    }
+    engine_now(TEMPORARY_ENGINE);
     roce_network = &network;
     roce_peers_prune(); /* so that no window or round trip carries over */
-    verbs_configure(&(struct verbs_setup){.transport = &roce_transport});
+    TEMPORARY_DEVICE->strict = false;
 }
 
 /* A burst must not count as delivered before it is. An earlier one may, by now. */
@@ -191,7 +196,8 @@ static void deliver(const struct flight *flight)
 
 static bool step_until(uint64_t limit)
 {
-    uint64_t next = UTIL_MIN(flights ? flights->due : UTIL_NEVER, engine_timers_next());
+    uint64_t next =
+        UTIL_MIN(flights ? flights->due : UTIL_NEVER, engine_timers_next(TEMPORARY_ENGINE));
 
     if (refused_room)
         next = UTIL_MIN(next, now + UTIL_US);
@@ -199,8 +205,8 @@ static bool step_until(uint64_t limit)
         return false;
     refused_room = false;
     now = UTIL_MAX(now, next);
-    engine_enter();
-    engine_now();
+    engine_enter(TEMPORARY_ENGINE);
+    engine_now(TEMPORARY_ENGINE);
     /* A socket hands over a few packets at a time, or all. */
     for (unsigned count = 1 + simulation_random(32); count && flights && flights->due <= now;
          count--) {
@@ -210,8 +216,8 @@ static bool step_until(uint64_t limit)
         free(flight);
     }
     roce_receive_done();
-    engine_timers_run();
-    engine_leave();
+    engine_timers_run(TEMPORARY_ENGINE);
+    engine_leave(TEMPORARY_ENGINE);
     return true;
 }
 
@@ -227,5 +233,5 @@ void simulation_run_for(uint64_t duration)
     while (step_until(end))
         ;
     now = end;
-    engine_now();
+    engine_now(TEMPORARY_ENGINE);
 }

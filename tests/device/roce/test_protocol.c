@@ -34,7 +34,7 @@ static bool (*loses)(const struct verbena_ib *packet);
 static bool watch(const struct verbena_ib *packet, uint32_t psns)
 {
     if (seen_count < LOG_SIZE)
-        seen[seen_count++] = (struct seen){*packet, engine_time};
+        seen[seen_count++] = (struct seen){*packet, TEMPORARY_ENGINE->time};
     return !loses || !loses(packet);
 }
 
@@ -89,13 +89,13 @@ static void post_from(struct endpoint *from, enum ibv_wr_opcode opcode, uint32_t
 /* Runs until the endpoint's next send completes. Returns how long that took. */
 static uint64_t await(struct endpoint *end, enum ibv_wc_status status)
 {
-    uint64_t start = engine_time;
+    uint64_t start = TEMPORARY_ENGINE->time;
     struct ibv_wc wc;
 
     while (verbs_poll_cq(end->send_cq, 1, &wc) == 0)
         assert_true(simulation_step());
     assert_int_equal(wc.status, status);
-    return engine_time - start;
+    return TEMPORARY_ENGINE->time - start;
 }
 
 static bool everything(const struct verbena_ib *packet)
@@ -168,7 +168,7 @@ static void strict_rnr_waits_as_told_and_then_fails(void **unused)
 {
     settings.rnr_retry = 2;
     connect_both();
-    verbs_strict = true;
+    TEMPORARY_DEVICE->strict = true;
     post_from(&a, IBV_WR_SEND, 64);
     /* Timer code 14 is 1.28 ms (IBA table 45); each try takes a round trip too. */
     assert_int_equal(await(&a, IBV_WC_RNR_RETRY_EXC_ERR), (2 * 1280 + 3 * 20) * UTIL_US);
@@ -199,7 +199,7 @@ static void an_ack_during_an_rnr_pause_leaves_the_qp_at_rest(void **unused)
 
     /* A second copy of the Send arrives late, and finds a receive. */
     endpoint_receive(&b, 0, 0, 64);
-    route.source = verbs_qp(b.qp)->path.remote;
+    route.source = verbs_qp(b.qp)->path.destination;
     roce_receive(&(struct roce_arrival){.packet = seen[0].packet, .route = &route, .psns = 1});
     roce_receive_done();
     assert_true(await(&a, IBV_WC_SUCCESS) < UTIL_MS);
@@ -229,7 +229,7 @@ static void one_long_read_needs_only_one_slot_at_the_responder(void **unused)
     settings.rd_atomic = 1;
     endpoint_connect(&b, a.qp->qp_num, &settings);
     simulation_start(1, &(struct simulation_weather){.no_room = 500, .latency = 10 * UTIL_US});
-    verbs_strict = true;
+    TEMPORARY_DEVICE->strict = true;
     memset(b.memory, 9, SIZE);
     post_from(&a, IBV_WR_RDMA_READ, SIZE);
     await(&a, IBV_WC_SUCCESS);
@@ -333,7 +333,7 @@ static void a_timeout_runs_from_the_turn_and_not_from_the_post(void **unused)
     while (request < seen_count && seen[request].packet.opcode != VERBENA_OP_READ_REQUEST)
         request++;
     assert_true(request < seen_count);
-    assert_int_equal(engine_time - seen[request].time, TIMEOUT_14);
+    assert_int_equal(TEMPORARY_ENGINE->time - seen[request].time, TIMEOUT_14);
     endpoint_close(&lonely);
 }
 
@@ -374,7 +374,7 @@ static void connect_with_unequal_depths(void)
 /* Hands the responder three requests in one round, as a batch or a ring does. */
 static void request_three_at_once(enum ibv_wr_opcode opcode)
 {
-    struct verbena_route route = {.source = verbs_qp(b.qp)->path.remote};
+    struct verbena_route route = {.source = verbs_qp(b.qp)->path.destination};
 
     loses = everything;
     for (int i = 0; i < 3; i++)
@@ -390,7 +390,7 @@ static void request_three_at_once(enum ibv_wr_opcode opcode)
 static void strict_refuses_a_read_beyond_max_dest_rd_atomic(void **unused)
 {
     connect_with_unequal_depths();
-    verbs_strict = true;
+    TEMPORARY_DEVICE->strict = true;
     request_three_at_once(IBV_WR_RDMA_READ);
     await(&a, IBV_WC_REM_INV_REQ_ERR);
 }

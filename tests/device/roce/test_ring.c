@@ -57,7 +57,7 @@ static int tear_down(void **unused)
 
 static void write_burst(uint32_t from, uint32_t length)
 {
-    struct verbs_pieces data = {1, {{source + from, length}}};
+    struct verbs_iov data = {1, {{source + from, length}}};
     struct roce_burst burst = {.packet = {.opcode = service | VERBENA_OP_WRITE_ONLY,
                                           .pkey = VERBS_PKEY,
                                           .dest_qp = end.qp->qp_num,

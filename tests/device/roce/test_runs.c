@@ -128,14 +128,14 @@ static void any_flipped_bit_loses_its_packet_and_no_other(void **unused)
 {
     build(true, MTU, 0);
     for (size_t bit = 0; bit < 8 * (size_t)SIZE; bit++) {
-        uint64_t errors = counters_port->icrc_errors;
+        uint64_t errors = TEMPORARY_DEVICE->counters.port->icrc_errors;
 
         if (bit / 8 == 4) /* FECN and BECN, which the ICRC leaves out */
             continue;
         packets[5 * (size_t)SIZE + bit / 8] ^= 1 << bit % 8;
         take();
         packets[5 * (size_t)SIZE + bit / 8] ^= 1 << bit % 8;
-        assert_int_equal(counters_port->icrc_errors, errors + 1);
+        assert_int_equal(TEMPORARY_DEVICE->counters.port->icrc_errors, errors + 1);
         assert_int_equal(burst_count, 2);
         expect_burst(0, 0, 5);
         expect_burst(1, 6, COUNT - 6);
@@ -175,5 +175,10 @@ int main(void)
         cmocka_unit_test(a_request_for_an_ack_ends_its_burst),
     };
 
+    static struct engine engine;
+
+    engine_init(&engine, NULL);
+    verbs_add_device(
+        &(struct verbs_setup){.engine = &engine, .transport = &(struct verbs_transport){0}});
     return cmocka_run_group_tests(tests, NULL, NULL);
 }

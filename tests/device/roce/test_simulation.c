@@ -283,9 +283,12 @@ static void every_message_arrives_once_in_order_and_intact(void **unused)
     assert_true(totals->single && totals->multiple && totals->lost && totals->duplicated &&
                 totals->reordered && totals->corrupted);
     assert_true(wraps > schedules / 2);
-    assert_true(counters_port->sequence_naks_sent && counters_port->rnr_naks_sent &&
-                counters_port->timeouts && counters_port->duplicates);
-    assert_int_equal(counters_port->tx_payload_bytes, counters_port->rx_payload_bytes);
+    assert_true(TEMPORARY_DEVICE->counters.port->sequence_naks_sent &&
+                TEMPORARY_DEVICE->counters.port->rnr_naks_sent &&
+                TEMPORARY_DEVICE->counters.port->timeouts &&
+                TEMPORARY_DEVICE->counters.port->duplicates);
+    assert_int_equal(TEMPORARY_DEVICE->counters.port->tx_payload_bytes,
+                     TEMPORARY_DEVICE->counters.port->rx_payload_bytes);
 }
 
 int main(int argc, char **argv)

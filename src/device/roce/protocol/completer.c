@@ -13,18 +13,20 @@ static void make_progress(struct roce_qp *rq, uint32_t psn)
     /* An answer to an earlier copy has overtaken the cursor. */
     if (UTIL_UNLIKELY(roce_before(requester->psn, psn))) {
         requester->psn = psn;
-        requester->index = rq->qp->sq.done;
+        requester->index = verbs_sq_head(rq->qp);
         requester->fetches = 0;
     }
     if (requester->timing && !roce_before(psn, requester->timed_psn)) {
         requester->timing = false;
-        roce_note_round_trip(rq->peer, engine_time - UTIL_MIN(engine_time, requester->timed_since));
+        roce_note_round_trip(rq->peer, TEMPORARY_ENGINE->time - UTIL_MIN(TEMPORARY_ENGINE->time,
+                                                                         requester->timed_since));
     }
     requester->probing = requester->short_read = requester->rewound = false;
     requester->timeouts = requester->overflows = requester->rnr_naks = requester->backoff = 0;
     requester->answered = true;
     requester->grace_since = 0;
-    requester->waiting_since = requester->resent_time = rq->peer->heard_time = engine_time;
+    requester->waiting_since = requester->resent_time = rq->peer->heard_time =
+        TEMPORARY_ENGINE->time;
     roce_recharge(rq);
     roce_window_grow(rq->peer, psns * rq->mtu);
 }
@@ -36,19 +38,19 @@ static uint32_t complete_requests(struct roce_qp *rq, uint32_t psn)
     struct verbs_qp *qp = rq->qp;
     uint32_t reached = requester->acked;
 
-    while (qp->sq.done != requester->begun) {
-        const struct verbs_wqe *wqe = verbs_sq_at(qp, qp->sq.done);
-        uint32_t end = wqe->mark + roce_wqe_psns(rq, wqe);
+    while (verbs_sq_head(qp) != requester->begun) {
+        const struct verbs_wqe *wqe = verbs_sq_at(qp, verbs_sq_head(qp));
+        uint32_t end = wqe->first_psn + roce_wqe_psns(rq, wqe);
 
-        if (UTIL_UNLIKELY(requester->failure && qp->sq.done == requester->failed_index))
+        if (UTIL_UNLIKELY(requester->failure && verbs_sq_head(qp) == requester->failed_index))
             break;
         /* Only its own responses take a fetch forward. */
-        if (verbs_wqe_fetches(wqe) && roce_before(reached, end))
+        if (verbs_wqe_is_rd_atomic(wqe) && roce_before(reached, end))
             break;
         if (roce_before(psn, end))
             return psn;
         reached = end;
-        if (requester->index == qp->sq.done)
+        if (requester->index == verbs_sq_head(qp))
             requester->index++;
         verbs_sq_done(qp, IBV_WC_SUCCESS);
     }
@@ -62,16 +64,16 @@ bool roce_acknowledge(struct roce_qp *rq, uint32_t psn)
 
     if (reached != requester->acked)
         make_progress(rq, reached);
-    if (UTIL_UNLIKELY(requester->failure && rq->qp->sq.done == requester->failed_index))
+    if (UTIL_UNLIKELY(requester->failure && verbs_sq_head(rq->qp) == requester->failed_index))
         verbs_sq_done(rq->qp, requester->failure);
-    else if (rq->qp->sq.done == rq->qp->sq.posted)
+    else if (verbs_sq_is_empty(rq->qp))
         requester->waiting_since = 0;
     return reached == psn;
 }
 
 static struct verbs_wqe *oldest(const struct roce_qp *rq)
 {
-    return verbs_sq_at(rq->qp, rq->qp->sq.done);
+    return verbs_sq_at(rq->qp, verbs_sq_head(rq->qp));
 }
 
 /* Acknowledges what comes before `psn`. Returns whether that is now the oldest outstanding PSN. */
@@ -81,7 +83,7 @@ static bool reach(struct roce_qp *rq, uint32_t psn)
         return roce_may_send(rq);
     /* An implied NAK: the responder is past a fetch whose response we lack. */
     if (roce_may_send(rq) && !rq->requester.rewound) {
-        COUNTERS_ADD(rq->qp->counters, out_of_sequence, 1);
+        VERBS_COUNT(rq->qp, out_of_sequence, 1);
         roce_retry_after_loss(rq);
     }
     return false;
@@ -154,11 +156,11 @@ static void UTIL_COLD take_nak(struct roce_qp *rq, uint8_t syndrome, uint32_t ps
 static void count_nak(struct roce_qp *rq, uint8_t syndrome)
 {
     if ((syndrome & VERBENA_AETH_TYPE_MASK) == VERBENA_AETH_RNR)
-        COUNTERS_ADD(rq->qp->counters, rnr_naks_received, 1);
+        VERBS_COUNT(rq->qp, rnr_naks_received, 1);
     else if (syndrome == VERBENA_NAK_SEQUENCE)
-        COUNTERS_ADD(rq->qp->counters, sequence_naks_received, 1);
+        VERBS_COUNT(rq->qp, sequence_naks_received, 1);
     else
-        COUNTERS_ADD(rq->qp->counters, naks_received, 1);
+        VERBS_COUNT(rq->qp, naks_received, 1);
 }
 
 /* Whether a response is the one that the oldest request is waiting for at this offset. */
@@ -180,11 +182,11 @@ static void take_data(struct roce_qp *rq, const struct roce_arrival *arrival)
     struct roce_requester *requester = &rq->requester;
     const struct verbena_ib *packet = &arrival->packet;
     struct verbs_wqe *wqe = oldest(rq);
-    uint32_t offset = (requester->acked - wqe->mark) * rq->mtu,
+    uint32_t offset = (requester->acked - wqe->first_psn) * rq->mtu,
              end = requester->acked + arrival->psns;
     bool atomic = verbs_wqe_is_atomic(wqe);
     uint32_t length = atomic ? 8 : packet->payload_length;
-    struct verbs_pieces pieces;
+    struct verbs_iov pieces;
     enum ibv_wc_status status;
 
     /* Some responders answer an Atomic Write with an empty Read response. */
@@ -206,7 +208,7 @@ static void take_data(struct roce_qp *rq, const struct roce_arrival *arrival)
         verbs_sq_done(rq->qp, status);
         return;
     }
-    COUNTERS_ADD(rq->qp->counters, rx_payload_bytes, length);
+    VERBS_COUNT(rq->qp, rx_payload_bytes, length);
     bool last = verbena_opcodes[packet->opcode].flags & VERBENA_LAST;
     if (last && !roce_before(requester->psn, end))
         requester->fetches--;
@@ -257,7 +259,7 @@ void roce_take_response(struct roce_qp *rq, struct roce_arrival *arrival)
         /* A Read that fails in mid-burst is refused at the burst's start, which may have arrived.
          */
         if (is_fatal(syndrome) && requester->acked != requester->sent &&
-            !roce_before(psn, oldest(rq)->mark) && roce_before(psn, requester->acked))
+            !roce_before(psn, oldest(rq)->first_psn) && roce_before(psn, requester->acked))
             psn = requester->acked;
     }
     if (!is_outstanding(rq, psn + arrival->psns)) {

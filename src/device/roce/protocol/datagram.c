@@ -28,8 +28,8 @@ static void make_grh(uint8_t *grh, const struct roce_arrival *arrival)
 static enum ibv_wc_status place(struct verbs_qp *qp, uint32_t offset, const void *data,
                                 uint32_t length)
 {
-    struct verbs_pieces pieces;
-    enum ibv_wc_status status = verbs_map_recv(qp, offset, length, &pieces);
+    struct verbs_iov pieces;
+    enum ibv_wc_status status = verbs_map_recv(qp, offset, length, true, &pieces);
 
     return status || verbs_scatter(&pieces, data) ? status : verbs_recv_memory_gone(qp);
 }
@@ -40,11 +40,11 @@ static bool admit(struct verbs_qp *qp, const struct roce_arrival *arrival)
 
     if (verbena_opcodes[packet->opcode].kind != VERBENA_KIND_SEND ||
         packet->payload_length > ROCE_MAX_MTU) {
-        COUNTERS_ADD(qp->counters, malformed_packets, 1);
+        VERBS_COUNT(qp, malformed_packets, 1);
         return false;
     }
     if (packet->qkey != qp->attr.qkey) {
-        COUNTERS_ADD(qp->counters, wrong_qkey, 1);
+        VERBS_COUNT(qp, wrong_qkey, 1);
         verbs_qp_explain(
             qp,
             "dropped a datagram from QP 0x%06x at %s: its Q_Key is 0x%08x, and this QP's is 0x%08x",
@@ -53,7 +53,7 @@ static bool admit(struct verbs_qp *qp, const struct roce_arrival *arrival)
         return false;
     }
     if (!verbs_rq_claim(qp)) {
-        COUNTERS_ADD(qp->counters, no_receive_drops, 1);
+        VERBS_COUNT(qp, no_receive_drops, 1);
         verbs_qp_explain(qp, "dropped a datagram from QP 0x%06x at %s: no receive is posted",
                          packet->source_qp, util_address_text(&arrival->route->source).text);
         return false;
@@ -87,11 +87,11 @@ void roce_take_datagram(struct roce_qp *rq, const struct roce_arrival *arrival)
         return;
     }
 
-    struct counters_set *totals = counters_peer(source);
+    struct counters_set *totals = counters_peer(&TEMPORARY_DEVICE->counters, source);
     totals->rx_packets++;
     totals->rx_bytes += roce_wire_bytes(packet, 1, source);
     totals->rx_payload_bytes += length;
-    COUNTERS_ADD(qp->counters, rx_payload_bytes, length);
+    VERBS_COUNT(qp, rx_payload_bytes, length);
     bool immediate = verbena_opcodes[packet->opcode].headers & VERBENA_IMMDT;
     verbs_rq_done(qp, &(struct verbs_arrival){
                           .opcode = IBV_WC_RECV,

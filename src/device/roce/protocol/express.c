@@ -80,7 +80,7 @@ static inline bool send_request(struct roce_qp *rq, struct ring_out *ring, struc
     else if (!verbs_place(entry.payload, data, length))
         return false;
     roce_ring_close_entry(ring, &entry);
-    wqe->mark = psn;
+    wqe->first_psn = psn;
     tally->bytes += headers + length + pad;
     tally->payload += length;
     return true;
@@ -92,7 +92,7 @@ static bool is_steady(const struct roce_qp *rq)
     const struct roce_requester *requester = &rq->requester;
 
     return rq->qp->state == IBV_QPS_RTS && requester->index == requester->begun &&
-           requester->index == rq->qp->sq.started && requester->psn == requester->sent &&
+           requester->index == verbs_sq_started(rq->qp) && requester->psn == requester->sent &&
            !requester->probing && !requester->paused_until && !requester->failure;
 }
 
@@ -102,12 +102,12 @@ static void send_requests(struct roce_qp *rq, struct ring_out *ring, struct tall
     struct verbs_qp *qp = rq->qp;
     uint32_t first = requester->index, count = 0;
 
-    while (first + count != qp->sq.posted && tally->payload < ROCE_TURN &&
+    while (first + count != verbs_sq_tail(qp) && tally->payload < ROCE_TURN &&
            send_request(rq, ring, verbs_sq_at(qp, first + count), requester->psn + count, tally))
-        count++;
+        verbs_sq_next(qp, first + count++);
     if (!count)
         return;
-    requester->index = requester->begun = qp->sq.started = first + count;
+    requester->index = requester->begun = first + count;
     requester->sent = requester->psn += count;
     requester->unasked = false;
     rq->peer->full_since = 0;
@@ -131,9 +131,9 @@ UTIL_FLAT void roce_express_send(struct roce_qp *rq, struct ring_out *ring, bool
     if (may_request && is_steady(rq))
         send_requests(rq, ring, &tally);
     qp->counters->link = COUNTERS_LINK_RING;
-    COUNTERS_ADD(qp->counters, tx_packets, tally.packets);
-    COUNTERS_ADD(qp->counters, tx_bytes, tally.bytes + tally.packets * rq->peer->outer_bytes);
-    COUNTERS_ADD(qp->counters, tx_payload_bytes, tally.payload);
+    VERBS_COUNT(qp, tx_packets, tally.packets);
+    VERBS_COUNT(qp, tx_bytes, tally.bytes + tally.packets * rq->peer->outer_bytes);
+    VERBS_COUNT(qp, tx_payload_bytes, tally.payload);
 }
 
 static inline bool take_request(struct roce_qp *rq, const uint8_t *headers, const uint8_t *payload,
@@ -169,7 +169,7 @@ static inline bool take_request(struct roce_qp *rq, const uint8_t *headers, cons
                               .source_qp = qp->attr.dest_qp_num,
                               .solicited = wire_get32(headers) & SOLICITED,
                           });
-    COUNTERS_ADD(qp->counters, rx_payload_bytes, length);
+    VERBS_COUNT(qp, rx_payload_bytes, length);
     responder->expected++;
     responder->owes_ack = true;
     roce_note_executed(responder, true);
@@ -187,11 +187,11 @@ static inline bool take_ack(struct roce_qp *rq, const uint8_t *headers, uint32_t
 /* The QP, if it is in service and packets on this route pass the checks of receive.c. */
 static UTIL_OUT_OF_LINE struct roce_qp *find(struct ring_in *ring, uint32_t number)
 {
-    struct verbs_qp *qp = verbs_qp_find(number);
+    struct verbs_qp *qp = verbs_qp_find(TEMPORARY_DEVICE, number);
 
     if (!qp || qp->transport != &roce_transport || qp->ibv.qp_type != IBV_QPT_RC ||
         !(qp->state == IBV_QPS_RTS || (qp->state == IBV_QPS_RTR && qp->established)) ||
-        !util_address_equal(&ring->route.source, &qp->path.remote) ||
+        !util_address_equal(&ring->route.source, &qp->path.destination) ||
         roce_is_congested(&ring->route))
         return NULL;
     ring->known_number = number;
@@ -222,10 +222,10 @@ bool roce_express_take(struct ring_in *ring, const uint8_t *headers, const uint8
         taken = opcode == (VERBENA_RC | VERBENA_OP_ACK) && take_ack(rq, headers, length);
     if (!taken)
         return false;
-    COUNTERS_ADD(rq->qp->counters, rx_packets, 1);
-    COUNTERS_ADD(rq->qp->counters, rx_bytes,
-                 rq->peer->outer_bytes + verbena_opcodes[opcode].header_length + length +
-                     verbena_ib_pad(length));
+    VERBS_COUNT(rq->qp, rx_packets, 1);
+    VERBS_COUNT(rq->qp, rx_bytes,
+                rq->peer->outer_bytes + verbena_opcodes[opcode].header_length + length +
+                    verbena_ib_pad(length));
     roce_touch(rq);
     return true;
 }

@@ -149,8 +149,8 @@ static void enqueue(struct roce_peer *peer, struct util_list *queue, struct util
     if (util_list_empty(&peer->busy_node))
         util_list_append(&busy, &peer->busy_node);
     if (util_list_empty(&poller.node))
-        engine_add_poller(&poller);
-    engine_note_pending_work();
+        engine_add_poller(TEMPORARY_ENGINE, &poller);
+    engine_note_pending_work(TEMPORARY_ENGINE);
 }
 
 void roce_wait_with_peer(struct roce_qp *rq)
@@ -181,20 +181,22 @@ static void charge_turn(struct roce_queue *queue, struct util_list *node, uint64
 static bool resume_replies(struct roce_peer *peer)
 {
     struct roce_queue *queue = &peer->repliers;
-    uint64_t before = counters_port->tx_bytes;
+    uint64_t before = TEMPORARY_DEVICE->counters.port->tx_bytes;
 
-    while (!util_list_empty(&queue->qps) && counters_port->tx_bytes - before < ROCE_TURN) {
+    while (!util_list_empty(&queue->qps) &&
+           TEMPORARY_DEVICE->counters.port->tx_bytes - before < ROCE_TURN) {
         struct roce_qp *rq = util_list_first(&queue->qps, struct roce_qp, replying_node);
-        uint64_t start = counters_port->tx_bytes;
+        uint64_t start = TEMPORARY_DEVICE->counters.port->tx_bytes;
         enum roce_turn turn = roce_send_replies(rq);
 
         if (turn == ROCE_DONE)
             turn = roce_send_owed_ack(rq);
-        charge_turn(queue, &rq->replying_node, counters_port->tx_bytes - start, turn == ROCE_DONE);
+        charge_turn(queue, &rq->replying_node, TEMPORARY_DEVICE->counters.port->tx_bytes - start,
+                    turn == ROCE_DONE);
         if (turn == ROCE_BLOCKED)
             break;
     }
-    return counters_port->tx_bytes != before;
+    return TEMPORARY_DEVICE->counters.port->tx_bytes != before;
 }
 
 /* A full window is left to open some way, so that one batch and one answer serve many requests. */
@@ -206,18 +208,19 @@ static bool is_worth_resuming(const struct roce_peer *peer)
 static bool resume_requests(struct roce_peer *peer)
 {
     struct roce_queue *queue = &peer->waiters;
-    uint64_t before = counters_port->tx_bytes;
+    uint64_t before = TEMPORARY_DEVICE->counters.port->tx_bytes;
     bool any = false;
 
     if (!is_worth_resuming(peer))
         return false;
-    while (!util_list_empty(&queue->qps) && counters_port->tx_bytes - before < ROCE_TURN) {
+    while (!util_list_empty(&queue->qps) &&
+           TEMPORARY_DEVICE->counters.port->tx_bytes - before < ROCE_TURN) {
         struct roce_qp *rq = util_list_first(&queue->qps, struct roce_qp, waiting_node);
-        uint64_t start = counters_port->tx_bytes;
+        uint64_t start = TEMPORARY_DEVICE->counters.port->tx_bytes;
         uint32_t psn = rq->requester.psn;
         bool was_idle = psn == rq->requester.acked, first_try = psn == rq->requester.sent;
         enum roce_turn turn = roce_transmit(rq, true);
-        uint64_t sent = counters_port->tx_bytes - start;
+        uint64_t sent = TEMPORARY_DEVICE->counters.port->tx_bytes - start;
 
         any |= sent || turn != ROCE_BLOCKED;
         /* A UD QP may have moved on to another peer's queue. */
@@ -278,13 +281,13 @@ int32_t roce_room(struct roce_qp *rq, uint32_t wanted)
         return (uint32_t)room >= wanted ? (int32_t)wanted : room & -(int32_t)rq->mtu;
     }
     if (!peer->full_since)
-        peer->full_since = engine_now();
+        peer->full_since = engine_now(TEMPORARY_ENGINE);
     return ROCE_NO_ROOM;
 }
 
 bool roce_peer_is_stalled(const struct roce_peer *peer)
 {
-    return peer->full_since && engine_time - peer->full_since > STALL;
+    return peer->full_since && TEMPORARY_ENGINE->time - peer->full_since > STALL;
 }
 
 /* The window */
@@ -307,7 +310,8 @@ uint32_t roce_window_allows(const struct roce_qp *rq, uint32_t wanted, bool divi
 
 bool roce_peer_is_lossy(const struct roce_peer *peer)
 {
-    return fault_spoils_packets || (peer->loss_time && engine_time - peer->loss_time < LOSS_MEMORY);
+    return TEMPORARY_DEVICE->faults.spoils_packets ||
+           (peer->loss_time && TEMPORARY_ENGINE->time - peer->loss_time < LOSS_MEMORY);
 }
 
 void roce_window_grow(struct roce_peer *peer, uint32_t acknowledged)
@@ -325,9 +329,9 @@ void roce_window_cut(struct roce_peer *peer, bool timeout)
     uint32_t least = timeout ? WINDOW_LEAST : UTIL_MIN(peer->window, WINDOW_AFTER_NAK);
 
     /* The losses of one round trip, on however many QPs, are one event. */
-    if (peer->cut_time && engine_time - peer->cut_time < peer->round_trip)
+    if (peer->cut_time && TEMPORARY_ENGINE->time - peer->cut_time < peer->round_trip)
         return;
-    peer->cut_time = engine_time;
+    peer->cut_time = TEMPORARY_ENGINE->time;
     peer->window = UTIL_MAX(peer->window / 2, least);
 }
 

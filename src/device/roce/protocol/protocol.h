@@ -27,7 +27,7 @@ struct roce_requester {
     uint32_t psn, index;
     uint32_t acked;   /* the oldest PSN that is not acknowledged */
     uint32_t sent;    /* the first PSN that was never sent */
-    uint32_t begun;   /* the requests before this one have their first PSN in wqe->mark */
+    uint32_t begun;   /* the requests before this one have their first PSN in wqe->first_psn */
     uint32_t fetches; /* Read and atomic requests between `acked` and the cursor */
     uint32_t charged; /* this QP's part of peer->in_flight */
 
@@ -166,9 +166,8 @@ static inline bool roce_emit(struct roce_qp *rq, const struct roce_burst *burst)
     if (UTIL_UNLIKELY(!roce_network->send(rq->peer, burst)))
         return false;
     rq->qp->counters->link = (uint8_t)rq->peer->link;
-    COUNTERS_ADD(rq->qp->counters, tx_packets, psns);
-    COUNTERS_ADD(rq->qp->counters, tx_bytes,
-                 roce_wire_bytes(&burst->packet, psns, &rq->peer->address));
+    VERBS_COUNT(rq->qp, tx_packets, psns);
+    VERBS_COUNT(rq->qp, tx_bytes, roce_wire_bytes(&burst->packet, psns, &rq->peer->address));
     return true;
 }
 

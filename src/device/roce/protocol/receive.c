@@ -33,9 +33,10 @@ static bool UTIL_COLD drop_in_state(struct verbs_qp *qp, const struct roce_arriv
     struct roce_qp *rq = roce_qp(qp);
 
     if (!rq->responder.early_time)
-        rq->responder.early_time = engine_time;
+        rq->responder.early_time = TEMPORARY_ENGINE->time;
     if (qp->state != IBV_QPS_ERR &&
-        (!roce_is_reliable(rq) || engine_time - rq->responder.early_time >= LATE_FOR_RTR))
+        (!roce_is_reliable(rq) ||
+         TEMPORARY_ENGINE->time - rq->responder.early_time >= LATE_FOR_RTR))
         verbs_qp_explain(qp, "dropped a packet from %s: the QP is not yet in RTR",
                          util_address_text(&arrival->route->source).text);
     return false;
@@ -49,25 +50,25 @@ static bool admit(struct roce_qp *rq, const struct roce_arrival *arrival)
     if (UTIL_UNLIKELY(qp->state < IBV_QPS_RTR || qp->state == IBV_QPS_ERR))
         return drop_in_state(qp, arrival);
     if (UTIL_UNLIKELY(rq->service != VERBENA_UD &&
-                      !util_address_equal(&arrival->route->source, &qp->path.remote))) {
-        COUNTERS_ADD(qp->counters, wrong_source, 1);
+                      !util_address_equal(&arrival->route->source, &qp->path.destination))) {
+        VERBS_COUNT(qp, wrong_source, 1);
         verbs_qp_explain(qp, "dropped a packet from %s: the QP's peer is %s",
                          util_address_text(&arrival->route->source).text,
-                         util_address_text(&qp->path.remote).text);
+                         util_address_text(&qp->path.destination).text);
         return false;
     }
     if (UTIL_UNLIKELY((packet->pkey & PKEY_NUMBER) != (VERBS_PKEY & PKEY_NUMBER))) {
-        COUNTERS_ADD(qp->counters, wrong_pkey, 1);
+        VERBS_COUNT(qp, wrong_pkey, 1);
         return false;
     }
     if (UTIL_UNLIKELY(packet->opcode == VERBENA_OPCODE_CNP)) {
-        COUNTERS_ADD(qp->counters, cnps_received, 1);
+        VERBS_COUNT(qp, cnps_received, 1);
         if (roce_is_reliable(rq))
             roce_window_cut(rq->peer, false);
         return false;
     }
     if (UTIL_UNLIKELY((packet->opcode & VERBENA_SERVICE_MASK) != rq->service || packet->version)) {
-        COUNTERS_ADD(qp->counters, malformed_packets, 1);
+        VERBS_COUNT(qp, malformed_packets, 1);
         verbs_qp_explain(
             qp,
             "dropped a packet with opcode 0x%02x, version %u: it is meant for another type of QP",
@@ -82,11 +83,11 @@ void roce_receive_for(struct verbs_qp *qp, struct roce_arrival *arrival)
     struct roce_qp *rq = roce_qp(qp);
     bool response = verbena_opcodes[arrival->packet.opcode].flags & VERBENA_RESPONSE;
 
-    COUNTERS_ADD(qp->counters, rx_packets, arrival->psns);
-    COUNTERS_ADD(qp->counters, rx_bytes,
-                 roce_wire_bytes(&arrival->packet, arrival->psns, &arrival->route->source));
+    VERBS_COUNT(qp, rx_packets, arrival->psns);
+    VERBS_COUNT(qp, rx_bytes,
+                roce_wire_bytes(&arrival->packet, arrival->psns, &arrival->route->source));
     if (UTIL_UNLIKELY(roce_is_congested(arrival->route)))
-        COUNTERS_ADD(qp->counters, ecn_marks, arrival->psns);
+        VERBS_COUNT(qp, ecn_marks, arrival->psns);
     if (!admit(rq, arrival))
         return;
     if (rq->service == VERBENA_UD) {
@@ -94,7 +95,7 @@ void roce_receive_for(struct verbs_qp *qp, struct roce_arrival *arrival)
         return;
     }
     if (UTIL_UNLIKELY(qp->ibv.qp_type == (response ? IBV_QPT_XRC_RECV : IBV_QPT_XRC_SEND))) {
-        COUNTERS_ADD(qp->counters, malformed_packets, 1);
+        VERBS_COUNT(qp, malformed_packets, 1);
         return;
     }
     roce_touch(rq);
@@ -102,25 +103,22 @@ void roce_receive_for(struct verbs_qp *qp, struct roce_arrival *arrival)
         roce_take_response(rq, arrival);
         return;
     }
-    if (UTIL_UNLIKELY(qp->state == IBV_QPS_RTR && !qp->established)) {
-        qp->established = true;
-        verbs_qp_event(qp, IBV_EVENT_COMM_EST);
-    }
+    verbs_qp_note_request(qp);
     roce_take_request(rq, arrival);
 }
 
 void roce_receive(struct roce_arrival *arrival)
 {
-    struct verbs_qp *qp = verbs_qp_find(arrival->packet.dest_qp);
+    struct verbs_qp *qp = verbs_qp_find(TEMPORARY_DEVICE, arrival->packet.dest_qp);
 
     if (UTIL_LIKELY(qp && qp->transport == &roce_transport)) {
         roce_receive_for(qp, arrival);
         return;
     }
-    counters_port->rx_packets += arrival->psns;
-    counters_port->rx_bytes +=
+    TEMPORARY_DEVICE->counters.port->rx_packets += arrival->psns;
+    TEMPORARY_DEVICE->counters.port->rx_bytes +=
         roce_wire_bytes(&arrival->packet, arrival->psns, &arrival->route->source);
-    counters_port->unknown_qp += arrival->psns;
+    TEMPORARY_DEVICE->counters.port->unknown_qp += arrival->psns;
 }
 
 /* The program sees this round's completions only once the lock is free, and may then end at once.
@@ -140,7 +138,7 @@ void roce_receive_done(void)
         util_list_remove(&rq->touched_node);
         if (!ack_would_outlive_process(rq))
             rq->responder.may_defer = false;
-        if (rq->requester.index != rq->qp->sq.posted ||
+        if (rq->requester.index != verbs_sq_tail(rq->qp) ||
             ((rq->responder.owes_ack || roce_replies_pending(rq)) && !roce_defer_ack(rq)))
             roce_transmit(rq, false);
     }

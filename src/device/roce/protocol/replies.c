@@ -119,7 +119,7 @@ static int32_t send_reply(struct roce_qp *rq, struct roce_reply *reply)
     uint32_t offset = (reply->next_psn - reply->first_psn) * rq->mtu;
     uint32_t rest = reply->atomic ? 0 : reply->length - offset;
     int32_t length = roce_room(rq, UTIL_MIN(rest, ROCE_TURN));
-    struct verbs_pieces pieces;
+    struct verbs_iov pieces;
     struct roce_burst burst;
 
     if (length < 0)
@@ -133,20 +133,20 @@ static int32_t send_reply(struct roce_qp *rq, struct roce_reply *reply)
     burst.packet.payload_length = (uint32_t)length;
     burst.data = &pieces;
     pieces.count = 1;
-    pieces.piece[0].iov_len = (size_t)length;
+    pieces.iov[0].iov_len = (size_t)length;
 
     enum verbs_refusal refusal = VERBS_ALLOWED;
     if (length && rq->service == VERBENA_XRC)
         refusal = verbs_xrc_map_read(rq->qp, reply->srq_number, reply->rkey, reply->value + offset,
-                                     (uint32_t)length, &pieces.piece[0].iov_base);
+                                     (uint32_t)length, &pieces.iov[0].iov_base);
     else if (length)
         refusal = verbs_map_remote(rq->qp, reply->rkey, reply->value + offset, (uint32_t)length,
-                                   IBV_ACCESS_REMOTE_READ, &pieces.piece[0].iov_base);
+                                   IBV_ACCESS_REMOTE_READ, &pieces.iov[0].iov_base);
     if (!refusal && !roce_emit(rq, &burst)) {
         verbs_qp_explain(rq->qp,
                          "refused the peer's RDMA Read: the memory at %p was unmapped or protected "
                          "while it was registered",
-                         pieces.piece[0].iov_base);
+                         pieces.iov[0].iov_base);
         refusal = VERBS_MEMORY_GONE;
     }
     /* A stray duplicate may come long after its region has gone. */
@@ -193,11 +193,11 @@ UTIL_OUT_OF_LINE bool roce_send_ack(struct roce_qp *rq, uint8_t syndrome, uint32
     burst.packet.syndrome = syndrome;
     roce_emit(rq, &burst);
     if (type == VERBENA_AETH_RNR)
-        COUNTERS_ADD(counters, rnr_naks_sent, 1);
+        COUNTERS_ADD(&TEMPORARY_DEVICE->counters, counters, rnr_naks_sent, 1);
     else if (syndrome == VERBENA_NAK_SEQUENCE)
-        COUNTERS_ADD(counters, sequence_naks_sent, 1);
+        COUNTERS_ADD(&TEMPORARY_DEVICE->counters, counters, sequence_naks_sent, 1);
     else if (type == VERBENA_AETH_NAK)
-        COUNTERS_ADD(counters, naks_sent, 1);
+        COUNTERS_ADD(&TEMPORARY_DEVICE->counters, counters, naks_sent, 1);
     return true;
 }
 
@@ -218,7 +218,7 @@ void roce_ack_is_sent(struct roce_qp *rq)
     responder->unacked_messages = 0;
     if (responder->deferred_ack.queued && responder->penalty)
         responder->penalty--;
-    engine_task_cancel(&responder->deferred_ack);
+    engine_task_cancel(TEMPORARY_ENGINE, &responder->deferred_ack);
 }
 
 enum roce_turn roce_send_owed_ack(struct roce_qp *rq)
@@ -243,8 +243,8 @@ bool roce_defer_ack(struct roce_qp *rq)
         return false;
     }
     if (!responder->deferred_ack.queued)
-        responder->deferred_time = engine_time;
-    engine_task_when_idle(&responder->deferred_ack);
+        responder->deferred_time = TEMPORARY_ENGINE->time;
+    engine_task_when_idle(TEMPORARY_ENGINE, &responder->deferred_ack);
     if (roce_network->expect_send)
         roce_network->expect_send(rq->peer);
     return true;
@@ -259,7 +259,7 @@ static void on_deferred_ack(struct engine_task *task)
     responder->may_defer = false;
     roce_transmit(rq, false);
     roce_network->flush();
-    if (engine_now() - responder->deferred_time > DEFERRED_TOO_LONG) {
+    if (engine_now(TEMPORARY_ENGINE) - responder->deferred_time > DEFERRED_TOO_LONG) {
         responder->prompt_acks = responder->penalty;
         responder->penalty = UTIL_MIN(4 * responder->penalty + PENALTY_STEP, MOST_PROMPT_ACKS);
     }
@@ -269,7 +269,7 @@ void roce_replies_init(struct roce_qp *rq)
 {
     struct roce_responder *responder = &rq->responder;
 
-    engine_task_cancel(&responder->deferred_ack);
+    engine_task_cancel(TEMPORARY_ENGINE, &responder->deferred_ack);
     free(responder->replies);
     *responder =
         (struct roce_responder){.syndrome = ROCE_PLAIN_ACK, .deferred_ack.run = on_deferred_ack};

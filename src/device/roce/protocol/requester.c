@@ -28,9 +28,9 @@ enum step {
 void roce_requester_reset(struct roce_qp *rq, uint32_t psn)
 {
     struct roce_requester *requester = &rq->requester;
-    uint32_t index = rq->qp->sq.posted;
+    uint32_t index = verbs_sq_tail(rq->qp);
 
-    engine_timer_cancel(&requester->timer);
+    engine_timer_cancel(TEMPORARY_ENGINE, &requester->timer);
     if (rq->peer)
         rq->peer->in_flight -= requester->charged;
     *requester = (struct roce_requester){
@@ -59,7 +59,7 @@ static void start_burst(struct roce_burst *burst, const struct roce_qp *rq,
     packet->xrc_srq = wqe->srq_number;
     if (rq->service == VERBENA_UD) {
         packet->dest_qp = wqe->ud.qp;
-        packet->qkey = wqe->ud.qkey;
+        packet->qkey = wqe->qkey;
         packet->source_qp = rq->qp->ibv.qp_num;
         burst->path = &wqe->ud.path;
     }
@@ -74,7 +74,7 @@ static uint32_t advance(struct roce_qp *rq, const struct verbs_wqe *wqe, uint32_
     requester->psn += psns;
     if (repeated < psns)
         requester->sent = requester->psn;
-    if (requester->psn - wqe->mark == roce_psns(wqe->length, rq->mtu))
+    if (requester->psn - wqe->first_psn == roce_psns(wqe->length, rq->mtu))
         requester->index++;
     if (!roce_is_reliable(rq))
         return 0;
@@ -82,7 +82,7 @@ static uint32_t advance(struct roce_qp *rq, const struct verbs_wqe *wqe, uint32_
     if (!requester->timing && !repeated && rq->peer->link != COUNTERS_LINK_RING) {
         requester->timing = true;
         requester->timed_psn = requester->psn;
-        requester->timed_since = engine_now();
+        requester->timed_since = engine_now(TEMPORARY_ENGINE);
     }
     return repeated;
 }
@@ -94,7 +94,7 @@ static enum step send_fetch(struct roce_qp *rq, const struct verbs_wqe *wqe)
 
     /* Probes pass the window, and thousands of QPs may send theirs at once. */
     requester->short_read |= requester->probing && requester->psn == requester->sent;
-    uint32_t offset = (requester->psn - wqe->mark) * rq->mtu;
+    uint32_t offset = (requester->psn - wqe->first_psn) * rq->mtu;
     uint32_t length = roce_read_part(rq, wqe, offset), psns = roce_psns(length, rq->mtu);
 
     /* Adapters keep the depth as a logarithm, so to them too 0 means 1. */
@@ -115,7 +115,7 @@ static enum step send_fetch(struct roce_qp *rq, const struct verbs_wqe *wqe)
     requester->fetches++;
     requester->unasked = false;
     if (advance(rq, wqe, psns))
-        COUNTERS_ADD(rq->qp->counters, retransmitted_packets, 1);
+        VERBS_COUNT(rq->qp, retransmitted_packets, 1);
     return SENT;
 }
 
@@ -132,10 +132,11 @@ static int32_t admit(struct roce_qp *rq, uint32_t rest)
 
 static void count_datagram(const struct roce_burst *burst)
 {
-    struct counters_set *totals = counters_peer(&burst->path->remote);
+    struct counters_set *totals =
+        counters_peer(&TEMPORARY_DEVICE->counters, &burst->path->destination);
 
     totals->tx_packets++;
-    totals->tx_bytes += roce_wire_bytes(&burst->packet, 1, &burst->path->remote);
+    totals->tx_bytes += roce_wire_bytes(&burst->packet, 1, &burst->path->destination);
     totals->tx_payload_bytes += burst->packet.payload_length;
 }
 
@@ -151,19 +152,20 @@ static bool more_follows(const struct roce_qp *rq, uint32_t length, uint32_t res
         return false;
     if (length < rest)
         return true;
-    if (requester->index + 1 == rq->qp->sq.posted || rq->qp->state != IBV_QPS_RTS)
+    if (requester->index + 1 == verbs_sq_tail(rq->qp) || rq->qp->state != IBV_QPS_RTS)
         return false;
     const struct verbs_wqe *next = verbs_sq_at(rq->qp, requester->index + 1);
-    return !verbs_wqe_is_local(next) && !verbs_wqe_fetches(next) && !(next->flags & IBV_SEND_FENCE);
+    return !verbs_wqe_is_local(next) && !verbs_wqe_is_rd_atomic(next) &&
+           !(next->flags & IBV_SEND_FENCE);
 }
 
 static enum step send_data(struct roce_qp *rq, struct verbs_wqe *wqe, uint32_t *budget)
 {
     struct verbs_qp *qp = rq->qp;
-    uint32_t offset = (rq->requester.psn - wqe->mark) * rq->mtu, rest = wqe->length - offset;
+    uint32_t offset = (rq->requester.psn - wqe->first_psn) * rq->mtu, rest = wqe->length - offset;
     int32_t admitted = admit(rq, rest);
     uint32_t length = (uint32_t)admitted;
-    struct verbs_pieces pieces;
+    struct verbs_iov pieces;
     struct roce_burst burst;
 
     if (UTIL_UNLIKELY(admitted < 0)) {
@@ -171,7 +173,7 @@ static enum step send_data(struct roce_qp *rq, struct verbs_wqe *wqe, uint32_t *
             return BLOCKED;
         admitted = roce_network->backlog_room ? roce_network->backlog_room(rq->peer) : ROCE_NO_ROOM;
         if (admitted < 0) {
-            COUNTERS_ADD(qp->counters, send_errors, 1);
+            VERBS_COUNT(qp, send_errors, 1);
             verbs_qp_explain(qp, "dropped a message to %s: the link to it has been full for long",
                              util_address_text(&rq->peer->address).text);
             advance(rq, wqe, roce_psns(rest, rq->mtu));
@@ -200,8 +202,8 @@ static enum step send_data(struct roce_qp *rq, struct verbs_wqe *wqe, uint32_t *
 
     uint32_t repeated = advance(rq, wqe, roce_psns(length, rq->mtu));
     if (UTIL_UNLIKELY(repeated))
-        COUNTERS_ADD(qp->counters, retransmitted_packets, repeated);
-    COUNTERS_ADD(qp->counters, tx_payload_bytes, length - UTIL_MIN(length, repeated * rq->mtu));
+        VERBS_COUNT(qp, retransmitted_packets, repeated);
+    VERBS_COUNT(qp, tx_payload_bytes, length - UTIL_MIN(length, repeated * rq->mtu));
     *budget -= UTIL_MIN(*budget, length);
     return SENT;
 }
@@ -213,7 +215,7 @@ static bool is_fenced(const struct roce_qp *rq, const struct verbs_wqe *wqe)
 
     if (UTIL_LIKELY(!(wqe->flags & IBV_SEND_FENCE)))
         return false;
-    if (requester->index != requester->begun && requester->psn != wqe->mark)
+    if (requester->index != requester->begun && requester->psn != wqe->first_psn)
         return false;
     return verbs_wqe_is_local(wqe) ? requester->acked != requester->psn : requester->fetches > 0;
 }
@@ -230,7 +232,7 @@ static enum step step(struct roce_qp *rq, uint32_t *budget)
     if (requester->index == requester->begun) {
         enum ibv_wc_status status = verbs_sq_begin(rq->qp, wqe);
 
-        wqe->mark = requester->psn;
+        wqe->first_psn = requester->psn;
         requester->begun++;
         if (UTIL_UNLIKELY(status))
             return fail(rq, status);
@@ -240,11 +242,11 @@ static enum step step(struct roce_qp *rq, uint32_t *budget)
         return SENT;
     }
     if (rq->service == VERBENA_UD) {
-        roce_set_peer(rq, roce_peer_get(&wqe->ud.path.remote, wqe->ud.qp));
+        roce_set_peer(rq, roce_peer_get(&wqe->ud.path.destination, wqe->ud.qp));
         if (!rq->peer)
             return fail(rq, verbs_send_failed(rq->qp, wqe, IBV_WC_GENERAL_ERR, "out of memory"));
     }
-    return verbs_wqe_fetches(wqe) ? send_fetch(rq, wqe) : send_data(rq, wqe, budget);
+    return verbs_wqe_is_rd_atomic(wqe) ? send_fetch(rq, wqe) : send_data(rq, wqe, budget);
 }
 
 UTIL_OUT_OF_LINE UTIL_FLAT enum roce_turn roce_send_requests(struct roce_qp *rq)
@@ -259,7 +261,7 @@ UTIL_OUT_OF_LINE UTIL_FLAT enum roce_turn roce_send_requests(struct roce_qp *rq)
         if (!roce_is_reliable(rq))
             roce_acknowledge(rq, requester->psn);
         else if (last == FAILED ||
-                 (requester->psn == requester->acked && requester->index != rq->qp->sq.done))
+                 (requester->psn == requester->acked && requester->index != verbs_sq_head(rq->qp)))
             roce_acknowledge(rq, requester->acked);
     }
     if (UTIL_UNLIKELY(requester->unasked))

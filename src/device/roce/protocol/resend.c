@@ -16,11 +16,11 @@ static void ask_requester(struct roce_qp *rq, uint32_t psn)
 bool roce_ask_again(const struct roce_arrival *arrival)
 {
     const struct verbena_ib *packet = &arrival->packet;
-    struct verbs_qp *qp = verbs_qp_find(packet->dest_qp);
+    struct verbs_qp *qp = verbs_qp_find(TEMPORARY_DEVICE, packet->dest_qp);
     struct roce_qp *rq = qp && qp->transport == &roce_transport ? roce_qp(qp) : NULL;
 
     if (!rq || !roce_is_reliable(rq) || qp->state < IBV_QPS_RTR || qp->state == IBV_QPS_ERR ||
-        !util_address_equal(&arrival->route->source, &qp->path.remote) ||
+        !util_address_equal(&arrival->route->source, &qp->path.destination) ||
         packet->opcode == VERBENA_OPCODE_CNP)
         return false;
     /* The two ends of a connection usually allow the same number of retries. */

@@ -35,9 +35,9 @@ static bool is_invalid_request(enum verbs_refusal refusal)
 static void count_refusal(struct roce_qp *rq, bool invalid)
 {
     if (invalid)
-        COUNTERS_ADD(rq->qp->counters, invalid_requests, 1);
+        VERBS_COUNT(rq->qp, invalid_requests, 1);
     else
-        COUNTERS_ADD(rq->qp->counters, remote_access_errors, 1);
+        VERBS_COUNT(rq->qp, remote_access_errors, 1);
 }
 
 static void fail_with_nak(struct roce_qp *rq, bool invalid, uint32_t psn)
@@ -121,14 +121,14 @@ static enum outcome execute_send(struct roce_qp *rq, const struct verbena_ib *pa
 {
     struct verbs_qp *qp = rq->qp;
     uint32_t offset = rq->responder.offset, length = packet->payload_length;
-    struct verbs_pieces pieces;
+    struct verbs_iov pieces;
 
     if (UTIL_UNLIKELY(!qp->recv && !(opcode->flags & VERBENA_FIRST))) /* its XRC SRQ has gone */
         return refuse(rq, true);
     if (UTIL_UNLIKELY(!verbs_rq_claim(qp)))
         return NOT_READY;
-    qp->more_to_come = !(opcode->flags & VERBENA_LAST);
-    enum ibv_wc_status status = verbs_map_recv(qp, offset, length, &pieces);
+    enum ibv_wc_status status =
+        verbs_map_recv(qp, offset, length, opcode->flags & VERBENA_LAST, &pieces);
     if (UTIL_UNLIKELY(status))
         return fail_receive(rq, status);
     if (UTIL_UNLIKELY(opcode->headers & VERBENA_IETH) &&
@@ -143,12 +143,7 @@ static enum outcome execute_send(struct roce_qp *rq, const struct verbena_ib *pa
 
 void roce_note_write(const struct verbs_qp *qp)
 {
-    const struct verbs_cq *cq = verbs_cq(qp->ibv.send_cq);
-
-    if (cq && cq->head != cq->tail)
-        engine_note_accompanied_write();
-    else
-        engine_note_silent_write();
+    engine_note_write(qp->engine, verbs_cq_has_entries(qp->ibv.send_cq));
 }
 
 /* Only a Write's last packet has the immediate data, so a refusal before it uses no receive. */
@@ -229,7 +224,7 @@ static enum verbs_refusal run_fetch(struct roce_qp *rq, const struct verbena_ib 
     if (kind == VERBENA_KIND_READ)
         return verbs_map_remote(rq->qp, packet->rkey, packet->address, packet->dma_length,
                                 IBV_ACCESS_REMOTE_READ, &memory);
-    engine_note_silent_write();
+    engine_note_write(TEMPORARY_ENGINE, false);
     return verbs_remote_atomic(rq->qp, packet->rkey, packet->address, &atomic, value);
 }
 
@@ -239,11 +234,11 @@ static bool UTIL_COLD forgive_depth(struct roce_qp *rq)
                      "the peer has more Reads and atomics under way than this QP's "
                      "max_dest_rd_atomic of %u, so its max_rd_atomic is too large: %s",
                      rq->qp->attr.max_dest_rd_atomic,
-                     verbs_strict ? "refused the request"
-                                  : "an adapter may refuse them, as --strict does");
-    if (!verbs_strict)
-        COUNTERS_ADD(rq->qp->counters, read_depth_forgiven, 1);
-    return !verbs_strict;
+                     TEMPORARY_DEVICE->strict ? "refused the request"
+                                              : "an adapter may refuse them, as --strict does");
+    if (!TEMPORARY_DEVICE->strict)
+        VERBS_COUNT(rq->qp, read_depth_forgiven, 1);
+    return !TEMPORARY_DEVICE->strict;
 }
 
 /* A Read takes a PSN for each packet of its response. */
@@ -293,7 +288,7 @@ static enum outcome execute_fetch(struct roce_qp *rq, struct roce_arrival *arriv
                                  .pending = true,
                                  .continues = continues};
     responder->reply_count++;
-    COUNTERS_ADD(rq->qp->counters, tx_payload_bytes, length);
+    VERBS_COUNT(rq->qp, tx_payload_bytes, length);
     return EXECUTED;
 }
 
@@ -359,7 +354,7 @@ static void accept_request(struct roce_qp *rq, const struct roce_arrival *arriva
     const struct verbena_opcode *opcode = &verbena_opcodes[arrival->packet.opcode];
     bool last = opcode->flags & VERBENA_LAST;
 
-    COUNTERS_ADD(rq->qp->counters, rx_payload_bytes, arrival->packet.payload_length);
+    VERBS_COUNT(rq->qp, rx_payload_bytes, arrival->packet.payload_length);
     responder->expected += arrival->psns;
     responder->offset += arrival->packet.payload_length;
     responder->message = last ? VERBENA_KIND_NONE : opcode->kind;
@@ -385,10 +380,10 @@ static void note_gap_at_start(struct roce_qp *rq, uint32_t psn)
     if (!responder->gap_tries || roce_before(psn, responder->gap_psn)) {
         responder->gap_tries = 1;
         responder->gap_psn = psn;
-        responder->gap_time = engine_time;
+        responder->gap_time = TEMPORARY_ENGINE->time;
     } else if (psn == responder->gap_psn && responder->gap_tries < TRIES_THAT_SHOW_A_START &&
-               engine_time - responder->gap_time >= UTIL_MS) {
-        responder->gap_time = engine_time;
+               TEMPORARY_ENGINE->time - responder->gap_time >= UTIL_MS) {
+        responder->gap_time = TEMPORARY_ENGINE->time;
         if (++responder->gap_tries == TRIES_THAT_SHOW_A_START)
             verbs_qp_explain(rq->qp, "the peer's first PSN is %u in %d tries, and rq_psn is %u",
                              psn & VERBENA_PSN_MASK, TRIES_THAT_SHOW_A_START,
@@ -407,15 +402,15 @@ static bool UTIL_COLD take_unexpected(struct roce_qp *rq, struct roce_arrival *a
         /* What follows a request that got an RNR NAK is no sign of loss. */
         if (responder->nak_sent && responder->syndrome != VERBENA_NAK_SEQUENCE)
             return false;
-        COUNTERS_ADD(rq->qp->counters, out_of_sequence, arrival->psns);
+        VERBS_COUNT(rq->qp, out_of_sequence, arrival->psns);
         if (!responder->has_heard)
             note_gap_at_start(rq, psn);
-        rq->peer->loss_time = engine_time;
+        rq->peer->loss_time = TEMPORARY_ENGINE->time;
         if (!responder->nak_sent)
             owe(rq, VERBENA_NAK_SEQUENCE);
         return false;
     }
-    COUNTERS_ADD(rq->qp->counters, duplicates, UTIL_MIN(behind, arrival->psns));
+    VERBS_COUNT(rq->qp, duplicates, UTIL_MIN(behind, arrival->psns));
     if (!responder->has_heard)
         verbs_qp_explain(rq->qp,
                          "the peer's first PSN is %u and rq_psn is %u, so its requests count as "
@@ -445,7 +440,7 @@ static void take_unreliable(struct roce_qp *rq, struct roce_arrival *arrival, ui
     bool first = verbena_opcodes[arrival->packet.opcode].flags & VERBENA_FIRST;
 
     if (psn != responder->expected)
-        COUNTERS_ADD(rq->qp->counters, out_of_sequence, 1);
+        VERBS_COUNT(rq->qp, out_of_sequence, 1);
     if (psn != responder->expected || first)
         responder->message = VERBENA_KIND_NONE;
     responder->expected = psn;
@@ -455,7 +450,7 @@ static void take_unreliable(struct roce_qp *rq, struct roce_arrival *arrival, ui
         return;
     }
     if (outcome == NOT_READY) {
-        COUNTERS_ADD(rq->qp->counters, no_receive_drops, 1);
+        VERBS_COUNT(rq->qp, no_receive_drops, 1);
         verbs_qp_explain(rq->qp, "dropped a message from the peer: no receive is posted");
     }
     responder->message = VERBENA_KIND_NONE;

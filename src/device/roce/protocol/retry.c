@@ -65,24 +65,26 @@ static void arm(struct roce_qp *rq)
 {
     struct roce_requester *requester = &rq->requester;
     uint64_t timeout = timeout_deadline(rq);
-    uint64_t due = timeout > engine_time
+    uint64_t due = timeout > TEMPORARY_ENGINE->time
                        ? UTIL_MIN(timeout, early_deadline(rq))
-                       : engine_time + UTIL_MAX((engine_time - timeout) / 4, LEAST_RECHECK);
-    uint64_t deadline =
-        requester->paused_until ? requester->paused_until : UTIL_MIN(due, engine_time + MOST_EARLY);
+                       : TEMPORARY_ENGINE->time +
+                             UTIL_MAX((TEMPORARY_ENGINE->time - timeout) / 4, LEAST_RECHECK);
+    uint64_t deadline = requester->paused_until
+                            ? requester->paused_until
+                            : UTIL_MIN(due, TEMPORARY_ENGINE->time + MOST_EARLY);
 
     if (!requester->timer.armed || deadline < requester->timer.deadline)
-        engine_timer_set(&requester->timer, deadline);
+        engine_timer_set(TEMPORARY_ENGINE, &requester->timer, deadline);
 }
 
 void roce_retry_start(struct roce_qp *rq)
 {
     struct roce_requester *requester = &rq->requester;
 
-    if (requester->waiting_since || rq->qp->sq.done == rq->qp->sq.posted || !roce_may_send(rq) ||
+    if (requester->waiting_since || verbs_sq_is_empty(rq->qp) || !roce_may_send(rq) ||
         !roce_is_reliable(rq))
         return;
-    requester->waiting_since = requester->resent_time = engine_now();
+    requester->waiting_since = requester->resent_time = engine_now(TEMPORARY_ENGINE);
     arm(rq);
 }
 
@@ -98,9 +100,9 @@ void roce_retry_turn_has_come(struct roce_qp *rq, bool first_try)
 
     if (!requester->waiting_since || requester->probing)
         return;
-    requester->waiting_since =
-        first_try ? engine_time : UTIL_MAX(requester->waiting_since, rq->peer->heard_time);
-    requester->resent_time = engine_time;
+    requester->waiting_since = first_try ? TEMPORARY_ENGINE->time
+                                         : UTIL_MAX(requester->waiting_since, rq->peer->heard_time);
+    requester->resent_time = TEMPORARY_ENGINE->time;
     arm(rq);
 }
 
@@ -109,16 +111,16 @@ static void go_back(struct roce_qp *rq)
     struct roce_requester *requester = &rq->requester;
 
     requester->psn = requester->acked;
-    requester->index = rq->qp->sq.done;
+    requester->index = verbs_sq_head(rq->qp);
     requester->fetches = 0;
     requester->timing = false;
-    requester->resent_time = engine_time;
+    requester->resent_time = TEMPORARY_ENGINE->time;
     roce_recharge(rq);
 }
 
 void roce_retry_after_loss(struct roce_qp *rq)
 {
-    rq->peer->loss_time = engine_time;
+    rq->peer->loss_time = TEMPORARY_ENGINE->time;
     roce_window_cut(rq->peer, false);
     rq->requester.rewound = true;
     go_back(rq);
@@ -128,9 +130,11 @@ void roce_retry_after_loss(struct roce_qp *rq)
 /* The time since `expected` does not count against a late receive if either side lacked a CPU. */
 static void extend_grace(struct roce_qp *rq, uint64_t expected)
 {
-    if (rq->requester.grace_since && rq->peer->local && engine_time > expected + DESCHEDULED)
+    if (rq->requester.grace_since && rq->peer->local &&
+        TEMPORARY_ENGINE->time > expected + DESCHEDULED)
         rq->requester.grace_since =
-            UTIL_MIN(rq->requester.grace_since + (engine_time - expected), engine_time);
+            UTIL_MIN(rq->requester.grace_since + (TEMPORARY_ENGINE->time - expected),
+                     TEMPORARY_ENGINE->time);
 }
 
 /* Returns how long to wait before the next try, or 0 if there is to be none. */
@@ -142,13 +146,14 @@ static uint64_t rnr_wait(struct roce_qp *rq, uint8_t timer_code)
 
     if (qp->attr.rnr_retry == RNR_RETRY_FOR_EVER) {
         if (!requester->grace_since)
-            requester->grace_since = engine_time;
-        if (!requester->rnr_naks && engine_time - requester->grace_since >= RNR_WORTH_TELLING) {
+            requester->grace_since = TEMPORARY_ENGINE->time;
+        if (!requester->rnr_naks &&
+            TEMPORARY_ENGINE->time - requester->grace_since >= RNR_WORTH_TELLING) {
             requester->rnr_naks = 1;
             verbs_qp_explain(qp,
                              "request %llu waits: QP 0x%06x has no receive posted, and rnr_retry 7 "
                              "retries for ever",
-                             (unsigned long long)verbs_sq_at(qp, qp->sq.done)->wr_id,
+                             (unsigned long long)verbs_sq_at(qp, verbs_sq_head(qp))->wr_id,
                              qp->attr.dest_qp_num);
         }
         return asked;
@@ -157,19 +162,19 @@ static uint64_t rnr_wait(struct roce_qp *rq, uint8_t timer_code)
         requester->rnr_naks++;
         return asked;
     }
-    if (verbs_strict)
+    if (TEMPORARY_DEVICE->strict)
         return 0;
     if (!requester->grace_since) {
-        requester->grace_since = engine_time;
-        COUNTERS_ADD(qp->counters, rnr_forgiven, 1);
+        requester->grace_since = TEMPORARY_ENGINE->time;
+        VERBS_COUNT(qp, rnr_forgiven, 1);
         verbs_qp_explain(qp,
                          "request %llu found no receive posted at QP 0x%06x, and rnr_retry %u is "
                          "used up: an adapter "
                          "would fail it now; trying for 200 ms more, which --strict turns off",
-                         (unsigned long long)verbs_sq_at(qp, qp->sq.done)->wr_id,
+                         (unsigned long long)verbs_sq_at(qp, verbs_sq_head(qp))->wr_id,
                          qp->attr.dest_qp_num, qp->attr.rnr_retry);
     }
-    uint64_t waited = engine_time - requester->grace_since;
+    uint64_t waited = TEMPORARY_ENGINE->time - requester->grace_since;
     return waited < RNR_GRACE ? UTIL_MIN(asked, RNR_GRACE_STEP + waited / 4) : 0;
 }
 
@@ -178,12 +183,12 @@ void roce_retry_after_rnr(struct roce_qp *rq, uint8_t timer_code)
     struct roce_requester *requester = &rq->requester;
     struct verbs_qp *qp = rq->qp;
 
-    rq->peer->heard_time = engine_now();
+    rq->peer->heard_time = engine_now(TEMPORARY_ENGINE);
     extend_grace(rq, requester->resent_time);
     uint64_t wait = rnr_wait(rq, timer_code);
     if (!wait) {
         verbs_sq_done(
-            qp, verbs_send_failed(qp, verbs_sq_at(qp, qp->sq.done), IBV_WC_RNR_RETRY_EXC_ERR,
+            qp, verbs_send_failed(qp, verbs_sq_at(qp, verbs_sq_head(qp)), IBV_WC_RNR_RETRY_EXC_ERR,
                                   "QP 0x%06x at %s had no receive posted, and rnr_retry is %u",
                                   qp->attr.dest_qp_num, util_address_text(&rq->peer->address).text,
                                   qp->attr.rnr_retry));
@@ -194,7 +199,7 @@ void roce_retry_after_rnr(struct roce_qp *rq, uint8_t timer_code)
     requester->answered = true;
     requester->rewound = false;
     requester->probing = true;
-    requester->paused_until = engine_time + wait;
+    requester->paused_until = TEMPORARY_ENGINE->time + wait;
     go_back(rq);
     arm(rq);
 }
@@ -219,10 +224,10 @@ static void UTIL_COLD give_up(struct roce_qp *rq, enum roce_silence silence)
         snprintf(cause, sizeof(cause),
                  "check that it exists, is in RTR or RTS, names this QP and %s as its peer, and "
                  "that packets get through",
-                 util_address_text(&qp->path.local).text);
+                 util_address_text(&qp->path.source).text);
     verbs_sq_done(
         qp, verbs_send_failed(
-                qp, verbs_sq_at(qp, qp->sq.done), IBV_WC_RETRY_EXC_ERR,
+                qp, verbs_sq_at(qp, verbs_sq_head(qp)), IBV_WC_RETRY_EXC_ERR,
                 "QP 0x%06x at %s never acknowledged PSN %u (timeout %u, retry_cnt %u); %s",
                 qp->attr.dest_qp_num, util_address_text(&rq->peer->address).text,
                 requester->acked & VERBENA_PSN_MASK, qp->attr.timeout, qp->attr.retry_cnt, cause));
@@ -252,7 +257,7 @@ static void probe(struct roce_qp *rq)
 {
     struct roce_requester *requester = &rq->requester;
 
-    COUNTERS_ADD(rq->qp->counters, timeouts, 1);
+    VERBS_COUNT(rq->qp, timeouts, 1);
     /* The first silence may be one lost packet. A second, from the whole peer, is worse. */
     if (rq->peer->link != COUNTERS_LINK_RING && rq->peer->heard_time <= requester->resent_time)
         roce_window_cut(rq->peer, requester->backoff > 1 || requester->timeouts);
@@ -268,32 +273,32 @@ static bool check_time(struct roce_qp *rq)
     bool in_flight = requester->psn != requester->acked;
 
     if (requester->paused_until) {
-        if (engine_time < requester->paused_until)
+        if (TEMPORARY_ENGINE->time < requester->paused_until)
             return false;
         extend_grace(rq, requester->paused_until);
         requester->paused_until = 0;
-        requester->waiting_since = requester->resent_time = engine_time;
+        requester->waiting_since = requester->resent_time = TEMPORARY_ENGINE->time;
         return true;
     }
     /* A QP that is only waiting its turn has not timed out while the peer answers others. */
     if (!in_flight && rq->peer->heard_time > requester->waiting_since)
         requester->waiting_since = rq->peer->heard_time;
-    if (engine_time >= timeout_deadline(rq)) {
+    if (TEMPORARY_ENGINE->time >= timeout_deadline(rq)) {
         /* One that the window has held back has not had its try yet. */
         bool tried = in_flight || requester->probing || rq->peer->full_since;
 
         if (tried && !end_try(rq))
             return false;
-        requester->waiting_since = engine_time;
+        requester->waiting_since = TEMPORARY_ENGINE->time;
         if (in_flight && rq->peer->link != COUNTERS_LINK_RING)
-            rq->peer->loss_time = engine_time;
-    } else if (engine_time < early_deadline(rq)) {
+            rq->peer->loss_time = TEMPORARY_ENGINE->time;
+    } else if (TEMPORARY_ENGINE->time < early_deadline(rq)) {
         return false;
     } else {
         if (early_deadline(rq) - requester->resent_time < MOST_EARLY)
             requester->backoff++;
         if (!in_flight) {
-            requester->resent_time = engine_time;
+            requester->resent_time = TEMPORARY_ENGINE->time;
             return false;
         }
     }
@@ -306,10 +311,10 @@ static void on_timer(struct engine_timer *timer)
     struct roce_qp *rq = UTIL_CONTAINER(timer, struct roce_qp, requester.timer);
 
     /* An ACK for an earlier copy can complete everything during a pause. */
-    if (rq->qp->sq.done == rq->qp->sq.posted)
+    if (verbs_sq_is_empty(rq->qp))
         rq->requester.waiting_since = rq->requester.paused_until = 0;
     /* In SQD, what is posted but not begun waits for the program, not for the peer. */
-    if (rq->qp->state == IBV_QPS_SQD && rq->qp->sq.done == rq->qp->sq.started)
+    if (rq->qp->state == IBV_QPS_SQD && verbs_sq_head(rq->qp) == verbs_sq_started(rq->qp))
         rq->requester.waiting_since = rq->requester.paused_until = 0;
     if (!rq->requester.waiting_since && !rq->requester.paused_until)
         return;

@@ -43,7 +43,7 @@ enum roce_turn roce_transmit(struct roce_qp *rq, bool its_turn)
     /* In a UDP batch only the last packet may be shorter, so there the ACK follows the requests. */
     if (rq->responder.owes_ack && rq->peer->link == COUNTERS_LINK_RING)
         roce_send_owed_ack(rq);
-    if (rq->requester.index != qp->sq.posted)
+    if (rq->requester.index != verbs_sq_tail(qp))
         requests = queued ? ROCE_BLOCKED : roce_send_requests(rq);
     if (rq->responder.owes_ack && turn == ROCE_DONE)
         turn = roce_send_owed_ack(rq);
@@ -78,11 +78,9 @@ static void on_gathered(struct engine_task *task)
  */
 static bool may_gather(const struct roce_qp *rq)
 {
-    const struct verbs_sq *sq = &rq->qp->sq;
-
-    return rq->requester.index - sq->done >= GATHER_BEHIND &&
-           sq->posted - rq->requester.index < GATHER_COUNT &&
-           verbs_sq_at(rq->qp, sq->posted - 1)->length <= GATHER_SIZE;
+    return rq->requester.index - verbs_sq_head(rq->qp) >= GATHER_BEHIND &&
+           verbs_sq_tail(rq->qp) - rq->requester.index < GATHER_COUNT &&
+           verbs_sq_at(rq->qp, verbs_sq_tail(rq->qp) - 1)->length <= GATHER_SIZE;
 }
 
 static UTIL_FLAT void kick(struct verbs_qp *qp)
@@ -90,13 +88,13 @@ static UTIL_FLAT void kick(struct verbs_qp *qp)
     struct roce_qp *rq = roce_qp(qp);
 
     if (may_gather(rq)) {
-        engine_task_when_idle(&rq->gathered);
+        engine_task_when_idle(TEMPORARY_ENGINE, &rq->gathered);
         return;
     }
 
     /* A request that follows the peer's, with nothing else outstanding, looks like an answer. */
-    if (rq->responder.answering && qp->sq.done == rq->requester.begun)
-        rq->responder.may_defer = !verbs_strict;
+    if (rq->responder.answering && verbs_sq_head(qp) == rq->requester.begun)
+        rq->responder.may_defer = !TEMPORARY_DEVICE->strict;
     rq->responder.answering = false;
     send_posted(rq);
 }
@@ -114,15 +112,15 @@ static void stop(struct roce_qp *rq, enum ibv_qp_state from)
         roce_say_farewell(rq);
     erase_final_ack(rq);
     roce_requester_reset(rq, rq->requester.sent);
-    engine_task_cancel(&rq->responder.deferred_ack);
-    engine_task_cancel(&rq->gathered);
+    engine_task_cancel(TEMPORARY_ENGINE, &rq->responder.deferred_ack);
+    engine_task_cancel(TEMPORARY_ENGINE, &rq->gathered);
     rq->responder.owes_ack = false;
     rq->responder.first_pending = rq->responder.reply_count;
     util_list_remove(&rq->waiting_node);
     util_list_remove(&rq->replying_node);
     /* Its part of the window may be what others are waiting for. */
     if (rq->peer && !util_list_empty(&rq->peer->waiters.qps))
-        engine_note_pending_work();
+        engine_note_pending_work(TEMPORARY_ENGINE);
 }
 
 static int take_attributes(struct roce_qp *rq, int mask)
@@ -132,13 +130,14 @@ static int take_attributes(struct roce_qp *rq, int mask)
     if ((mask & IBV_QP_MAX_DEST_RD_ATOMIC) && roce_replies_size(rq, qp->attr.max_dest_rd_atomic))
         return -ENOMEM;
     if (mask & IBV_QP_AV) {
-        struct roce_peer *peer = roce_peer_get(&qp->path.remote, qp->attr.dest_qp_num);
+        struct roce_peer *peer = roce_peer_get(&qp->path.destination, qp->attr.dest_qp_num);
 
         if (!peer)
             return -ENOMEM;
         roce_set_peer(rq, peer);
         peer->ring_retry_time = 0; /* it may be a new process */
-        counters_qp_connect(qp->counters, &qp->path.remote, qp->attr.dest_qp_num);
+        counters_qp_connect(&TEMPORARY_DEVICE->counters, qp->counters, &qp->path.destination,
+                            qp->attr.dest_qp_num);
     }
     if (mask & IBV_QP_PATH_MTU)
         rq->mtu = 128U << qp->attr.path_mtu;
@@ -190,7 +189,7 @@ void roce_say_farewells(void)
             roce_say_farewell(rq);
 }
 
-static void on_fork(void)
+static void on_fork(struct engine_hooks *unused UTIL_UNUSED)
 {
     network_open = false;
     prefix_holds = 0;
@@ -200,13 +199,13 @@ static struct engine_hooks hooks = {.forked = on_fork};
 
 static int open_network(void)
 {
-    engine_timer_cancel(&linger);
+    engine_timer_cancel(TEMPORARY_ENGINE, &linger);
     if (network_open)
         return 0;
     int error = roce_network->open(&prefix);
     if (error)
         return error;
-    engine_add_hooks(&hooks);
+    engine_add_hooks(TEMPORARY_ENGINE, &hooks);
     network_open = true;
     /* Not where the prefix's last holder began, whose peers may still be sending. */
     last_number = (uint16_t)util_random();
@@ -216,10 +215,10 @@ static int open_network(void)
 static void linger_if_unused(void)
 {
     if (util_list_empty(&all_qps) && !prefix_holds)
-        engine_timer_set(&linger, engine_now() + LINGER);
+        engine_timer_set(TEMPORARY_ENGINE, &linger, engine_now(TEMPORARY_ENGINE) + LINGER);
 }
 
-static int hold_prefix(uint8_t *held)
+static int hold_prefix(struct verbs_device *device UTIL_UNUSED, uint8_t *held)
 {
     int error = open_network();
 
@@ -230,7 +229,7 @@ static int hold_prefix(uint8_t *held)
     return 0;
 }
 
-static void release_prefix(void)
+static void release_prefix(struct verbs_device *device UTIL_UNUSED)
 {
     prefix_holds--;
     linger_if_unused();
@@ -243,7 +242,7 @@ static uint32_t next_number(void)
 
     do
         number = (uint32_t)prefix << 16 | ++last_number;
-    while (last_number < 2 || verbs_qp_find(number));
+    while (last_number < 2 || verbs_qp_find(TEMPORARY_DEVICE, number));
     return number;
 }
 

@@ -10,7 +10,7 @@ enum {
 struct kept_burst {
     struct util_list node;
     struct roce_burst burst;
-    struct verbs_path path;
+    struct verbena_route path;
     uint8_t payload[];
 };
 
@@ -33,7 +33,7 @@ bool UTIL_COLD roce_backlog_add(struct ring_backlog *backlog, const struct roce_
 
     errno = saved;
     if (!kept) {
-        counters_port->send_errors++;
+        TEMPORARY_DEVICE->counters.port->send_errors++;
         return true;
     }
     if (burst->packet.payload_length && !verbs_gather(kept->payload, burst->data)) {
@@ -60,7 +60,7 @@ bool UTIL_COLD roce_backlog_drain(struct ring_backlog *backlog,
                                   void *context)
 {
     util_list_for_each (kept, &backlog->bursts, struct kept_burst, node) {
-        struct verbs_pieces data = {1, {{kept->payload, kept->burst.packet.payload_length}}};
+        struct verbs_iov data = {1, {{kept->payload, kept->burst.packet.payload_length}}};
         struct roce_burst burst = kept->burst;
 
         burst.data = &data;

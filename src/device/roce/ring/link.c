@@ -71,7 +71,7 @@ static void close_end(struct engine_watch *watch, struct util_list *node,
 {
     int saved = errno;
 
-    engine_unwatch(watch);
+    engine_unwatch(TEMPORARY_ENGINE, watch);
     util_close(&watch->fd);
     util_list_remove(node);
     if (memory)
@@ -93,7 +93,7 @@ static bool read_some(struct ring_reader *reader)
     bool sound = roce_ring_read(&reader->ring);
 
     if (!sound) {
-        counters_port->malformed_packets++;
+        TEMPORARY_DEVICE->counters.port->malformed_packets++;
         close_reader(reader);
     } else if (UTIL_UNLIKELY(roce_ring_take_flag(&reader->ring.memory->writer_waits))) {
         ring_bell(&reader->watch);
@@ -174,7 +174,7 @@ static bool on_reader_socket(struct engine_watch *watch, uint32_t events)
 
 static void on_listen_again(struct engine_timer *timer UTIL_UNUSED)
 {
-    engine_watch(&listener, EPOLLIN);
+    engine_watch(TEMPORARY_ENGINE, &listener, EPOLLIN);
 }
 
 static struct engine_timer listen_again = {.expired = on_listen_again};
@@ -186,8 +186,8 @@ static bool on_connection(struct engine_watch *watch, uint32_t events UTIL_UNUSE
 
     if (fd == -EMFILE || fd == -ENFILE || fd == -ENOMEM || fd == -ENOBUFS) {
         /* The connection stays readable, so look away for a while. */
-        engine_unwatch(watch);
-        engine_timer_set(&listen_again, engine_time + 100 * UTIL_MS);
+        engine_unwatch(TEMPORARY_ENGINE, watch);
+        engine_timer_set(TEMPORARY_ENGINE, &listen_again, TEMPORARY_ENGINE->time + 100 * UTIL_MS);
     }
     if (!reader) {
         util_close(&fd);
@@ -195,7 +195,7 @@ static bool on_connection(struct engine_watch *watch, uint32_t events UTIL_UNUSE
     }
     reader->watch = (struct engine_watch){.ready = on_reader_socket, .fd = fd};
     util_list_append(&readers, &reader->node);
-    if (engine_watch(&reader->watch, EPOLLIN))
+    if (engine_watch(TEMPORARY_ENGINE, &reader->watch, EPOLLIN))
         close_reader(reader);
     else
         on_reader_socket(&reader->watch, EPOLLIN);
@@ -224,8 +224,8 @@ int roce_ring_link_listen(int prefix_fd, void (*by_other_link)(struct roce_peer 
     listener.fd = prefix_fd;
     if (listen(prefix_fd, SOMAXCONN))
         return -errno;
-    engine_add_poller(&poller);
-    return engine_watch(&listener, EPOLLIN);
+    engine_add_poller(TEMPORARY_ENGINE, &poller);
+    return engine_watch(TEMPORARY_ENGINE, &listener, EPOLLIN);
 }
 
 /* The writer */
@@ -237,7 +237,7 @@ void roce_ring_link_disconnect(struct roce_peer *peer)
     if (!writer)
         return;
     peer->ring = NULL;
-    engine_timer_cancel(&writer->check);
+    engine_timer_cancel(TEMPORARY_ENGINE, &writer->check);
     roce_backlog_clear(&writer->backlog);
     util_list_remove(&writer->unpublished_node);
     close_end(&writer->watch, &writer->node, writer->ring.memory);
@@ -290,11 +290,11 @@ static bool withdraw(struct ring_writer *writer)
         if (!roce_ring_read(&own.ring))
             break;
     roce_backlog_drain(&writer->backlog, reroute_from_backlog, peer);
-    peer->ring_retry_time = engine_time + (CONNECT_PAUSE << peer->ring_refusals);
+    peer->ring_retry_time = TEMPORARY_ENGINE->time + (CONNECT_PAUSE << peer->ring_refusals);
     peer->ring_refusals += peer->ring_refusals < MOST_DOUBLINGS;
     roce_ring_link_disconnect(peer);
     roce_network->flush();
-    engine_note_pending_work(); /* QPs may be waiting for room */
+    engine_note_pending_work(TEMPORARY_ENGINE); /* QPs may be waiting for room */
     return true;
 }
 
@@ -326,7 +326,7 @@ static bool release_pages(struct ring_writer *writer)
 static void on_check(struct engine_timer *timer)
 {
     struct ring_writer *writer = UTIL_CONTAINER(timer, struct ring_writer, check);
-    uint64_t age = engine_time - writer->offer_time;
+    uint64_t age = TEMPORARY_ENGINE->time - writer->offer_time;
 
     /* A reader that is out of descriptors cannot even refuse. It passes a barrier all the same. */
     if (__atomic_load_n(&writer->ring.memory->state, __ATOMIC_RELAXED) == RING_OFFERED) {
@@ -334,14 +334,15 @@ static void on_check(struct engine_timer *timer)
             roce_barrier_judge(writer->peer, writer->offer_time, writer->offer_time);
 
         if (silence == ROCE_UNREAD || silence == ROCE_PEER_GONE || !withdraw(writer))
-            engine_timer_set(timer, engine_time + UTIL_MIN(age / 2, IDLE_TIME));
+            engine_timer_set(TEMPORARY_ENGINE, timer,
+                             TEMPORARY_ENGINE->time + UTIL_MIN(age / 2, IDLE_TIME));
         return;
     }
     writer->peer->ring_refusals = 0;
     if (writer->backlogged)
         drain_backlog(writer);
     if (writer->ring.cells_written != writer->cells_at_check || !release_pages(writer))
-        engine_timer_set(timer, engine_time + IDLE_TIME);
+        engine_timer_set(TEMPORARY_ENGINE, timer, TEMPORARY_ENGINE->time + IDLE_TIME);
     writer->cells_at_check = writer->ring.cells_written;
 }
 
@@ -382,21 +383,21 @@ static void connect_to(struct roce_peer *peer)
     util_list_init(&writer->unpublished_node);
     util_list_append(&writers, &writer->node);
     peer->ring = writer;
-    if (!send_ring(writer) || engine_watch(&writer->watch, EPOLLIN)) {
+    if (!send_ring(writer) || engine_watch(TEMPORARY_ENGINE, &writer->watch, EPOLLIN)) {
         roce_ring_link_disconnect(peer);
         return;
     }
-    writer->offer_time = engine_now();
-    engine_timer_set(&writer->check, engine_time + ACCEPT_TIME);
+    writer->offer_time = engine_now(TEMPORARY_ENGINE);
+    engine_timer_set(TEMPORARY_ENGINE, &writer->check, TEMPORARY_ENGINE->time + ACCEPT_TIME);
 }
 
 void roce_ring_link_connect(struct roce_peer *peer)
 {
     int cancel_state, saved = errno;
 
-    if (engine_time < peer->ring_retry_time)
+    if (TEMPORARY_ENGINE->time < peer->ring_retry_time)
         return;
-    peer->ring_retry_time = engine_now() + CONNECT_PAUSE;
+    peer->ring_retry_time = engine_now(TEMPORARY_ENGINE) + CONNECT_PAUSE;
     pthread_setcancelstate(PTHREAD_CANCEL_DISABLE, &cancel_state);
     connect_to(peer);
     pthread_setcancelstate(cancel_state, NULL);
@@ -450,7 +451,8 @@ static UTIL_OUT_OF_LINE void publish_all(void)
         if (UTIL_UNLIKELY(roce_ring_publish(&writer->ring)))
             ring_bell(&writer->watch);
         if (UTIL_UNLIKELY(!writer->check.armed))
-            engine_timer_set(&writer->check, engine_now() + IDLE_TIME);
+            engine_timer_set(TEMPORARY_ENGINE, &writer->check,
+                             engine_now(TEMPORARY_ENGINE) + IDLE_TIME);
     }
 }
 
@@ -472,15 +474,15 @@ void roce_ring_link_await_room(struct ring_writer *writer)
     __atomic_store_n(&writer->ring.memory->writer_waits, 1, __ATOMIC_RELAXED);
     util_full_fence();
     if (!recheck.armed)
-        engine_timer_set(&recheck, engine_time + ROOM_RECHECK);
+        engine_timer_set(TEMPORARY_ENGINE, &recheck, TEMPORARY_ENGINE->time + ROOM_RECHECK);
 }
 
 void roce_ring_link_close(void)
 {
-    engine_timer_cancel(&listen_again);
-    engine_unwatch(&listener);
+    engine_timer_cancel(TEMPORARY_ENGINE, &listen_again);
+    engine_unwatch(TEMPORARY_ENGINE, &listener);
     listener.fd = -1;
-    engine_remove_poller(&poller);
+    engine_remove_poller(TEMPORARY_ENGINE, &poller);
     util_list_for_each (reader, &readers, struct ring_reader, node)
         close_reader(reader);
     util_list_for_each (writer, &writers, struct ring_writer, node)

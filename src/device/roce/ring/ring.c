@@ -11,7 +11,7 @@ enum {
     LENGTH_MASK = 0xffff,
     MTU_SHIFT = 16,
     IN_DATA = 1 << 20, /* the payload lies in the data area */
-    IS_PATH = 1 << 21, /* a struct verbs_path for the entries that follow, and no packet */
+    IS_PATH = 1 << 21, /* a struct verbena_route for the entries that follow, and no packet */
     IS_WIDE = 1 << 22,
 };
 
@@ -133,12 +133,12 @@ static inline void close_run(struct ring_out *ring)
     write_run(ring);
 }
 
-bool roce_ring_follows(const struct ring_out *ring, const struct verbs_path *path)
+bool roce_ring_follows(const struct ring_out *ring, const struct verbena_route *path)
 {
-    const struct verbs_path *known = &ring->path;
+    const struct verbena_route *known = &ring->path;
 
-    return util_address_equal(&known->local, &path->local) &&
-           util_address_equal(&known->remote, &path->remote) &&
+    return util_address_equal(&known->source, &path->source) &&
+           util_address_equal(&known->destination, &path->destination) &&
            known->traffic_class == path->traffic_class && known->hop_limit == path->hop_limit;
 }
 
@@ -221,29 +221,18 @@ size_t roce_ring_vacate(struct ring_out *ring)
 
 static void read_path(struct ring_in *ring, const uint8_t *bytes)
 {
-    struct verbs_path path;
-
-    memcpy(&path, bytes, sizeof(path));
+    memcpy(&ring->route, bytes, sizeof(ring->route));
     ring->known_epoch = 0;
-    ring->route = (struct verbena_route){.source = path.local,
-                                         .destination = path.remote,
-                                         .source_port = VERBENA_ROCE_PORT,
-                                         .destination_port = VERBENA_ROCE_PORT,
-                                         .traffic_class = path.traffic_class,
-                                         .hop_limit = path.hop_limit};
+    ring->route.source_port = ring->route.destination_port = VERBENA_ROCE_PORT;
 }
 
 static void UTIL_COLD divert(struct ring_in *ring, const struct verbena_ib *packet, uint32_t mtu)
 {
-    struct verbs_pieces data = {1, {{(void *)packet->payload, packet->payload_length}}};
-    struct verbs_path path = {.local = ring->route.source,
-                              .remote = ring->route.destination,
-                              .traffic_class = ring->route.traffic_class,
-                              .hop_limit = ring->route.hop_limit};
+    struct verbs_iov data = {1, {{(void *)packet->payload, packet->payload_length}}};
 
     if (mtu <= ROCE_MAX_MTU)
         ring->divert(ring, &(struct roce_burst){
-                               .packet = *packet, .data = &data, .path = &path, .mtu = mtu});
+                               .packet = *packet, .data = &data, .path = &ring->route, .mtu = mtu});
 }
 
 static UTIL_OUT_OF_LINE UTIL_FLAT bool receive(struct ring_in *ring, uint32_t word,
@@ -274,10 +263,10 @@ static inline int read_entry(struct ring_in *ring, uint32_t word, const uint8_t 
                              uint32_t left)
 {
     if (UTIL_UNLIKELY(word & IS_PATH)) {
-        if (left < sizeof(struct verbs_path))
+        if (left < sizeof(struct verbena_route))
             return -1;
         read_path(ring, bytes);
-        return sizeof(struct verbs_path);
+        return sizeof(struct verbena_route);
     }
     uint32_t length = word & LENGTH_MASK, headers = verbena_opcodes[bytes[0]].header_length;
     uint32_t size = headers + (word & IN_DATA ? 0 : (uint32_t)util_align(length, 4));

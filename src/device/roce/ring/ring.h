@@ -10,7 +10,7 @@
 #include "device/roce/ring/stores.h"
 
 enum {
-    RING_VERSION = 2,
+    RING_VERSION = 3,
     RING_CELLS = 1024,
     RING_CELL_BYTES = 60,
     RING_RUN = 16, /* cells that are published together */
@@ -53,7 +53,7 @@ struct ring_out {
     struct ring_memory *memory;
     uint32_t cells_written, data_written;
     uint32_t cells_read, data_read; /* as last seen */
-    struct verbs_path path;         /* the one that the reader knows */
+    struct verbena_route path;      /* the one that the reader knows */
     struct roce_stores stores;
     uint64_t streamed, streamed_since; /* of whole bursts, while it is narrow */
     bool wide, prepared;
@@ -88,7 +88,7 @@ bool roce_ring_write(struct ring_out *ring, const struct roce_burst *burst);
 bool roce_ring_has_room(const struct ring_out *ring);
 
 /* Whether the next entry may take this path without naming it first. */
-bool roce_ring_follows(const struct ring_out *ring, const struct verbs_path *path);
+bool roce_ring_follows(const struct ring_out *ring, const struct verbena_route *path);
 
 /* The steps of roce_ring_write, for a caller that builds the headers and copies the payload. */
 struct ring_entry {

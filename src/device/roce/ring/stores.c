@@ -76,14 +76,14 @@ static void stream(void *argument)
     memcpy(work->to + at, from + at, length - at);
 }
 
-bool roce_stores_gather(struct roce_stores *stores, uint8_t *to, const struct verbs_pieces *from)
+bool roce_stores_gather(struct roce_stores *stores, uint8_t *to, const struct verbs_iov *from)
 {
-    uint32_t length = (uint32_t)from->piece[0].iov_len;
+    uint32_t length = (uint32_t)from->iov[0].iov_len;
 
     if (from->count != 1 || length < LARGE)
         return verbs_gather(to, from);
     uint64_t begun = roce_stores_begin(stores);
-    bool copied = stores->streaming ? verbs_guarded(stream, &(struct stream_work){to, from->piece})
+    bool copied = stores->streaming ? verbs_guarded(stream, &(struct stream_work){to, from->iov})
                                     : verbs_gather(to, from);
 
     roce_stores_end(stores, begun, length);

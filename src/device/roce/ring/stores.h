@@ -23,4 +23,4 @@ uint64_t roce_stores_begin(const struct roce_stores *stores);
 void roce_stores_end(struct roce_stores *stores, uint64_t begun, uint32_t length);
 
 /* verbs_gather between those two. If the payload is large, `to` is aligned to a cache line. */
-bool roce_stores_gather(struct roce_stores *stores, uint8_t *to, const struct verbs_pieces *from);
+bool roce_stores_gather(struct roce_stores *stores, uint8_t *to, const struct verbs_iov *from);

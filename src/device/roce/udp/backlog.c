@@ -45,7 +45,7 @@ void roce_udp_backlog_add(const struct udp_batch *batch)
 
     errno = saved;
     if (!waiting) {
-        counters_port->send_errors += batch->segments;
+        TEMPORARY_DEVICE->counters.port->send_errors += batch->segments;
         return;
     }
     if (!source->backlog_bytes) {
@@ -58,7 +58,7 @@ void roce_udp_backlog_add(const struct udp_batch *batch)
     util_list_append(&source->backlog, &waiting->node);
     source->backlog_bytes += batch->length;
     if (!retry.armed)
-        engine_timer_set(&retry, engine_now() + RETRY_PERIOD);
+        engine_timer_set(TEMPORARY_ENGINE, &retry, engine_now(TEMPORARY_ENGINE) + RETRY_PERIOD);
 }
 
 static void discard(struct udp_source *source, struct waiting *waiting)
@@ -80,16 +80,16 @@ static bool is_stuck(struct udp_source *source)
 {
     int queued = 0;
 
-    if (source->stuck_time && engine_time - source->stuck_time < STUCK_MEMORY)
+    if (source->stuck_time && TEMPORARY_ENGINE->time - source->stuck_time < STUCK_MEMORY)
         return true;
     util_syscall(SYS_ioctl, source->fd, SIOCOUTQ, (long)&queued, 0, 0);
     if (queued != source->queued) {
         source->queued = queued;
-        source->drain_time = engine_time;
+        source->drain_time = TEMPORARY_ENGINE->time;
     }
-    if (engine_time - source->drain_time < STUCK_AFTER)
+    if (TEMPORARY_ENGINE->time - source->drain_time < STUCK_AFTER)
         return false;
-    source->stuck_time = engine_time;
+    source->stuck_time = TEMPORARY_ENGINE->time;
     return true;
 }
 
@@ -102,7 +102,7 @@ static void drain(struct udp_source *source)
             continue;
         }
         if (is_stuck(source) && !roce_udp_source_renew(source)) {
-            counters_port->send_errors++;
+            TEMPORARY_DEVICE->counters.port->send_errors++;
             discard_all(source);
         }
         return;
@@ -114,7 +114,7 @@ static void on_retry(struct engine_timer *timer)
     util_list_for_each (source, &sources, struct udp_source, node)
         drain(source);
     if (roce_udp_has_backlog())
-        engine_timer_set(timer, engine_time + RETRY_PERIOD);
+        engine_timer_set(TEMPORARY_ENGINE, timer, TEMPORARY_ENGINE->time + RETRY_PERIOD);
 }
 
 void roce_udp_backlog_forget(void)

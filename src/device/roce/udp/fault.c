@@ -53,14 +53,14 @@ static void send_due(uint64_t now)
     if (!util_list_empty(&delayed))
         next = UTIL_MIN(next, util_list_first(&delayed, struct held, node)->due);
     if (next == UTIL_NEVER)
-        engine_timer_cancel(&timer);
+        engine_timer_cancel(TEMPORARY_ENGINE, &timer);
     else if (!timer.armed || next != timer.deadline)
-        engine_timer_set(&timer, next);
+        engine_timer_set(TEMPORARY_ENGINE, &timer, next);
 }
 
 static void on_timer(struct engine_timer *unused UTIL_UNUSED)
 {
-    send_due(engine_time);
+    send_due(TEMPORARY_ENGINE->time);
     roce_udp_flush();
 }
 
@@ -74,10 +74,10 @@ static uint32_t choose_flip(uint32_t random, size_t length)
 
 void roce_udp_spoil(const struct udp_target *target, const uint8_t *packet, size_t length)
 {
-    struct fault_verdict verdict = fault_judge_packet();
+    struct fault_verdict verdict = fault_judge_packet(&TEMPORARY_DEVICE->faults);
     uint32_t flip = verdict.corrupt ? choose_flip(verdict.random, length) : 0;
 
-    counters_port->faults_injected +=
+    TEMPORARY_DEVICE->counters.port->faults_injected +=
         verdict.drop + verdict.duplicate + verdict.reorder + verdict.corrupt;
     if (verdict.drop)
         return;
@@ -88,11 +88,12 @@ void roce_udp_spoil(const struct udp_target *target, const uint8_t *packet, size
     }
     struct held *held = held_bytes < MAX_HELD_BYTES ? malloc(sizeof(*held) + length) : NULL;
     if (!held) {
-        counters_port->send_errors++;
+        TEMPORARY_DEVICE->counters.port->send_errors++;
         return;
     }
-    *held = (struct held){{&held->node, &held->node}, *target, engine_now() + verdict.delay, flip,
-                          1 + verdict.duplicate,      length};
+    *held = (struct held){
+        {&held->node, &held->node}, *target, engine_now(TEMPORARY_ENGINE) + verdict.delay, flip,
+        1 + verdict.duplicate,      length};
     memcpy(held->packet, packet, length);
     held_bytes += length;
     if (verdict.reorder && !overtaken) {
@@ -103,7 +104,7 @@ void roce_udp_spoil(const struct udp_target *target, const uint8_t *packet, size
             util_list_append(&delayed, &overtaken->node);
         overtaken = NULL;
     }
-    send_due(engine_time);
+    send_due(TEMPORARY_ENGINE->time);
 }
 
 bool roce_udp_holds_packets(void)

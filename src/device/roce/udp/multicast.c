@@ -34,7 +34,7 @@ static void deliver(struct roce_arrival *arrival)
     struct group *group = find_group(&arrival->route->destination);
 
     if (!group || arrival->packet.dest_qp != VERBENA_QP_MULTICAST) {
-        counters_port->unknown_qp++;
+        TEMPORARY_DEVICE->counters.port->unknown_qp++;
         return;
     }
     util_table_for_each (member, &group->members)
@@ -91,12 +91,12 @@ static int open_socket(struct group *group)
     if (bind(fd, (struct sockaddr *)&address, length))
         return -errno;
     int error = join_everywhere(fd, &group->address);
-    return error ? error : engine_watch(&group->watch, EPOLLIN);
+    return error ? error : engine_watch(TEMPORARY_ENGINE, &group->watch, EPOLLIN);
 }
 
 static void close_group(struct group *group)
 {
-    engine_unwatch(&group->watch);
+    engine_unwatch(TEMPORARY_ENGINE, &group->watch);
     util_close(&group->watch.fd);
     util_table_clear(&group->members);
     util_list_remove(&group->node);

@@ -140,8 +140,9 @@ static enum ipv4_id_verdict check_icrc(const struct verbena_route *route, const 
 
 static void UTIL_COLD count_dropped(const struct verbena_route *route, size_t length)
 {
-    counters_port->rx_packets++;
-    counters_port->rx_bytes += 14 + (util_address_is_ipv4(&route->source) ? 20 : 40) + 8 + length;
+    TEMPORARY_DEVICE->counters.port->rx_packets++;
+    TEMPORARY_DEVICE->counters.port->rx_bytes +=
+        14 + (util_address_is_ipv4(&route->source) ? 20 : 40) + 8 + length;
 }
 
 static void UTIL_COLD count_bad(uint64_t *counter, const struct verbena_route *route, size_t length)
@@ -174,17 +175,16 @@ static void take_packet(const struct verbena_route *route, const uint8_t *bytes,
     struct roce_arrival arrival;
 
     if (UTIL_UNLIKELY(capture_active))
-        capture_received(&(struct capture_datagram){route->source, route->destination,
-                                                    route->source_port, *id, route->traffic_class,
-                                                    route->hop_limit, bytes, length});
+        capture_received(route, *id, bytes, length);
     if (UTIL_UNLIKELY(verdict == IPV4_ID_DAMAGED)) {
-        count_bad(whole ? &counters_port->icrc_errors : &counters_port->malformed_packets, route,
-                  length);
+        count_bad(whole ? &TEMPORARY_DEVICE->counters.port->icrc_errors
+                        : &TEMPORARY_DEVICE->counters.port->malformed_packets,
+                  route, length);
         return;
     }
     if (UTIL_UNLIKELY(length % 4 ||
                       verbena_ib_parse(&arrival.packet, bytes, length) == VERBENA_MALFORMED)) {
-        count_bad(&counters_port->malformed_packets, route, length);
+        count_bad(&TEMPORARY_DEVICE->counters.port->malformed_packets, route, length);
         return;
     }
     arrival.route = route;
@@ -195,7 +195,7 @@ static void take_packet(const struct verbena_route *route, const uint8_t *bytes,
     if (UTIL_LIKELY(verdict == IPV4_ID_GOOD)) {
         deliver(&arrival);
     } else if (length > sizeof(doubt.bytes)) {
-        count_bad(&counters_port->malformed_packets, route, length);
+        count_bad(&TEMPORARY_DEVICE->counters.port->malformed_packets, route, length);
     } else {
         doubt.deliver = deliver;
         doubt.route = *route;
@@ -307,7 +307,7 @@ static bool read_datagrams(int fd, void (*deliver)(struct roce_arrival *arrival)
         struct verbena_route route;
         size_t segment_size = read_envelope(&messages[i].msg_hdr, &route);
 
-        if (verbs_port_active)
+        if (TEMPORARY_DEVICE->port_active)
             take_datagram(&route, buffers[i], messages[i].msg_len, segment_size, deliver);
         if (messages[i].msg_len >= LARGE)
             wanted = FEW;

@@ -48,19 +48,19 @@ static void add_control(struct msghdr *message, int level, int type, const void 
 }
 
 /* A group or a link-local address does not say by itself which interface leads there. */
-static unsigned interface_for(const struct verbs_path *path)
+static unsigned interface_for(const struct verbena_route *path)
 {
-    if (!IN6_IS_ADDR_MULTICAST(&path->remote) && !IN6_IS_ADDR_LINKLOCAL(&path->remote))
+    if (!IN6_IS_ADDR_MULTICAST(&path->destination) && !IN6_IS_ADDR_LINKLOCAL(&path->destination))
         return 0;
-    int index = host_gid_index(&path->local);
+    int index = host_gid_index(&path->source);
     return index < 0 ? 0 : host_gid((unsigned)index)->ifindex;
 }
 
 static void address_message(struct msghdr *message, struct envelope *envelope,
                             const struct udp_batch *batch)
 {
-    const struct verbs_path *path = &batch->target.path;
-    bool ipv4 = util_address_is_ipv4(&path->remote);
+    const struct verbena_route *path = &batch->target.path;
+    bool ipv4 = util_address_is_ipv4(&path->destination);
     int level = ipv4 ? IPPROTO_IP : IPPROTO_IPV6;
     int traffic_class = path->traffic_class, hop_limit = path->hop_limit;
     uint16_t segment_size = (uint16_t)batch->segment_size;
@@ -68,16 +68,17 @@ static void address_message(struct msghdr *message, struct envelope *envelope,
     envelope->piece = (struct iovec){batch->bytes, batch->length};
     *message = (struct msghdr){
         .msg_name = &envelope->address,
-        .msg_namelen = util_socket_address(&envelope->address, &path->remote, VERBENA_ROCE_PORT),
+        .msg_namelen =
+            util_socket_address(&envelope->address, &path->destination, VERBENA_ROCE_PORT),
         .msg_iov = &envelope->piece,
         .msg_iovlen = 1,
         .msg_control = envelope->control,
     };
     if (ipv4) {
-        struct in_pktinfo from = {.ipi_spec_dst.s_addr = path->local.s6_addr32[3]};
+        struct in_pktinfo from = {.ipi_spec_dst.s_addr = path->source.s6_addr32[3]};
         add_control(message, level, IP_PKTINFO, &from, sizeof(from));
     } else {
-        struct in6_pktinfo from = {path->local, interface_for(path)};
+        struct in6_pktinfo from = {path->source, interface_for(path)};
         add_control(message, level, IPV6_PKTINFO, &from, sizeof(from));
     }
     if (traffic_class)
@@ -130,10 +131,10 @@ static void UTIL_COLD take_refusal(const struct udp_batch *batch, long error)
     }
     if (!error)
         return;
-    counters_port->send_errors += batch->segments;
-    if (said_time && engine_now() - said_time < UTIL_SECOND)
+    TEMPORARY_DEVICE->counters.port->send_errors += batch->segments;
+    if (said_time && engine_now(TEMPORARY_ENGINE) - said_time < UTIL_SECOND)
         return;
-    said_time = engine_time;
+    said_time = TEMPORARY_ENGINE->time;
     util_explain("cannot send a packet of %u bytes from %s to %s: %s%s", batch->segment_size,
                  util_address_text(&batch->route.source).text,
                  util_address_text(&batch->route.destination).text, strerror((int)-error),
@@ -142,18 +143,13 @@ static void UTIL_COLD take_refusal(const struct udp_batch *batch, long error)
 
 static void record(const struct udp_batch *batch)
 {
-    struct capture_datagram datagram = {.source = batch->route.source,
-                                        .destination = batch->route.destination,
-                                        .source_port = batch->route.source_port,
-                                        .traffic_class = batch->target.path.traffic_class,
-                                        .hop_limit = batch->target.path.hop_limit};
+    struct verbena_route route = batch->route;
 
-    for (uint32_t i = 0; i < batch->segments; i++) {
-        datagram.ipv4_id = (uint16_t)i;
-        datagram.data = batch->bytes + (size_t)i * batch->segment_size;
-        datagram.length = segment_length(batch, i);
-        capture_sent(&datagram);
-    }
+    route.traffic_class = batch->target.path.traffic_class;
+    route.hop_limit = batch->target.path.hop_limit;
+    for (uint32_t i = 0; i < batch->segments; i++)
+        capture_sent(&route, (uint16_t)i, batch->bytes + (size_t)i * batch->segment_size,
+                     segment_length(batch, i));
 }
 
 bool roce_udp_send_batch(const struct udp_batch *batch)
@@ -229,13 +225,14 @@ struct udp_batch *roce_udp_open_batch(const struct udp_target *target, size_t le
     if (!batch_count)
         return NULL;
     struct udp_batch *batch = &batches[batch_count - 1];
-    const struct verbs_path *a = &batch->target.path, *b = &target->path;
-    bool extends =
-        length <= batch->segment_size && batch->length == batch->segments * batch->segment_size &&
-        batch->segments < roce_udp_segments(target, batch->segment_size) &&
-        batch->target.source == target->source && util_address_equal(&a->remote, &b->remote) &&
-        util_address_equal(&a->local, &b->local) && a->traffic_class == b->traffic_class &&
-        a->hop_limit == b->hop_limit;
+    const struct verbena_route *a = &batch->target.path, *b = &target->path;
+    bool extends = length <= batch->segment_size &&
+                   batch->length == batch->segments * batch->segment_size &&
+                   batch->segments < roce_udp_segments(target, batch->segment_size) &&
+                   batch->target.source == target->source &&
+                   util_address_equal(&a->destination, &b->destination) &&
+                   util_address_equal(&a->source, &b->source) &&
+                   a->traffic_class == b->traffic_class && a->hop_limit == b->hop_limit;
 
     return extends ? batch : NULL;
 }
@@ -251,8 +248,8 @@ struct udp_batch *roce_udp_new_batch(const struct udp_target *target, size_t len
     struct udp_batch *batch = &batches[batch_count];
 
     batch->target = *target;
-    batch->route = (struct verbena_route){.source = target->path.local,
-                                          .destination = target->path.remote,
+    batch->route = (struct verbena_route){.source = target->path.source,
+                                          .destination = target->path.destination,
                                           .source_port = target->source->port,
                                           .destination_port = VERBENA_ROCE_PORT};
     batch->bytes = stage + staged_bytes;

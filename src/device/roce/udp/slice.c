@@ -69,7 +69,8 @@ static void put_packet(struct slicing *slicing)
     roce_slice(slicing->burst, slicing->index++, 1, &part);
     size_t length = verbena_opcodes[part.opcode].header_length + part.payload_length +
                     verbena_ib_pad(part.payload_length) + VERBENA_ICRC_SIZE;
-    struct udp_batch *batch = fault_spoils_packets ? NULL : batch_for(&slicing->target, length);
+    struct udp_batch *batch =
+        TEMPORARY_DEVICE->faults.spoils_packets ? NULL : batch_for(&slicing->target, length);
     uint8_t *at = batch ? batch->bytes + batch->length : unspoiled;
 
     at += verbena_ib_build(at, &part);
@@ -95,7 +96,8 @@ static bool has_bare_bth(const struct slicing *slicing, uint32_t index)
 /* How many of the next packets have a bare BTH, and a full payload from the current piece. */
 static uint32_t count_plain(const struct slicing *slicing)
 {
-    if (!slicing->piece || fault_spoils_packets || !has_bare_bth(slicing, slicing->index))
+    if (!slicing->piece || TEMPORARY_DEVICE->faults.spoils_packets ||
+        !has_bare_bth(slicing, slicing->index))
         return 0;
     uint32_t count = (uint32_t)(left_in_piece(slicing) >> __builtin_ctz(slicing->burst->mtu));
 
@@ -170,13 +172,14 @@ UTIL_OUT_OF_LINE bool roce_udp_send(struct roce_peer *peer, const struct roce_bu
 {
     uint32_t length = burst->packet.payload_length;
     struct slicing slicing = {
-        .target = {roce_udp_source_for(peer, &burst->path->local, burst->flow), *burst->path},
+        .target = {roce_udp_source_for(peer, &burst->path->source, burst->flow), *burst->path},
         .burst = burst,
         .psns = roce_psns(length, burst->mtu),
-        .piece = length ? burst->data->piece : NULL};
+        .piece = length ? burst->data->iov : NULL};
 
-    if (UTIL_UNLIKELY(!slicing.target.source || !verbs_port_active || !may_send_to(peer))) {
-        counters_port->send_errors++;
+    if (UTIL_UNLIKELY(!slicing.target.source || !TEMPORARY_DEVICE->port_active ||
+                      !may_send_to(peer))) {
+        TEMPORARY_DEVICE->counters.port->send_errors++;
         return true;
     }
     return verbs_guarded(slice_burst, &slicing);

@@ -105,7 +105,7 @@ bool roce_udp_source_renew(struct udp_source *source)
 
 static void mark_taken(const struct roce_peer *chooser, uint8_t taken[POOL_SIZE / 8])
 {
-    uint64_t now = engine_now();
+    uint64_t now = engine_now(TEMPORARY_ENGINE);
 
     /* No batch may stay open on a socket that changes hands. */
     roce_udp_flush();
@@ -165,7 +165,7 @@ struct udp_source *roce_udp_source_for(struct roce_peer *peer, const struct in6_
         if (!pool[*lane - 1].port)
             *lane = any_lane(peer);
     }
-    peer->udp_time = engine_time;
+    peer->udp_time = TEMPORARY_ENGINE->time;
     if (UTIL_UNLIKELY(!*lane))
         return last_resort.port ? &last_resort : NULL;
     return &pool[*lane - 1];

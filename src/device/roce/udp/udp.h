@@ -42,7 +42,7 @@ extern bool roce_udp_unbatched;
 /* Where a packet goes. */
 struct udp_target {
     struct udp_source *source;
-    struct verbs_path path;
+    struct verbena_route path;
 };
 
 int32_t roce_udp_room(const struct roce_peer *peer);

@@ -1,0 +1,221 @@
+/* Contexts, the objects that they own, and what becomes of those at close, fork and exit. */
+#include "common/util/sys.h"
+#include "device/verbs/internal.h"
+
+static const struct {
+    const char *name;
+    uint32_t limit;
+} kinds[VERBS_KINDS] = {
+    [VERBS_QP] = {"QP", VERBS_MAX_QP},
+    [VERBS_SRQ] = {"SRQ", VERBS_MAX_OBJECTS},
+    [VERBS_CQ] = {"CQ", VERBS_MAX_OBJECTS},
+    [VERBS_CHANNEL] = {"completion channel", VERBS_MAX_OBJECTS},
+    [VERBS_MW] = {"MW", VERBS_MAX_KEYS / 2},
+    [VERBS_MR] = {"MR", VERBS_MAX_KEYS / 2},
+    [VERBS_AH] = {"AH", VERBS_MAX_OBJECTS},
+    [VERBS_XRCD] = {"XRC domain", VERBS_MAX_OBJECTS},
+    [VERBS_PD] = {"PD", VERBS_MAX_OBJECTS},
+    [VERBS_TD] = {"thread domain", VERBS_MAX_OBJECTS},
+};
+
+static void on_counters_retry(struct engine_timer *timer)
+{
+    struct verbs_device *device = UTIL_CONTAINER(timer, struct verbs_device, counters_retry);
+
+    engine_watch(device->engine, &device->counters_watch, EPOLLIN);
+}
+
+static bool on_counters_reader(struct engine_watch *watch, uint32_t events UTIL_UNUSED)
+{
+    struct verbs_device *device = UTIL_CONTAINER(watch, struct verbs_device, counters_watch);
+    struct engine *engine = device->engine;
+
+    if (!counters_serve(&device->counters)) {
+        engine_unwatch(engine, watch);
+        engine_timer_set(engine, &device->counters_retry, engine_now(engine) + 100 * UTIL_MS);
+    }
+    return false;
+}
+
+/* The device works without its counters being shown, so a failure is not an error. */
+void verbs_show_counters(struct verbs_device *device)
+{
+    if (device->shown || !device->ibv.name[0])
+        return;
+    bool roce = device->transport->type == IBV_TRANSPORT_IB;
+
+    device->shown = true;
+    if (counters_open(&device->counters, device->ibv.name, roce ? "roce" : "iwarp",
+                      &verbs_gid(device, 0)->address, verbs_port_mtu(device)))
+        return;
+    device->counters_watch.fd = device->counters.listener;
+    engine_watch(device->engine, &device->counters_watch, EPOLLIN);
+}
+
+int verbs_check_quota(struct ibv_context *context, enum verbs_kind kind)
+{
+    if (verbs_device(context)->counts[kind] >= kinds[kind].limit)
+        return util_refuse(ENOMEM, "cannot create another %s: a process may have %u",
+                           kinds[kind].name, kinds[kind].limit);
+    return 0;
+}
+
+uint32_t verbs_adopt(struct ibv_context *context, struct verbs_object *object, enum verbs_kind kind)
+{
+    struct verbs_device *device = verbs_device(context);
+
+    verbs_show_counters(device);
+    object->device = device;
+    object->kind = kind;
+    util_list_init(&object->unread_events);
+    util_list_append(&verbs_ucontext(context)->objects[kind], &object->node);
+    device->counts[kind]++;
+    return ++device->last_handle;
+}
+
+void verbs_disown(struct verbs_object *object)
+{
+    util_list_remove(&object->node);
+    object->device->counts[object->kind]--;
+}
+
+void verbs_excuse_pd(struct ibv_pd *pd)
+{
+    VERBS_LOCKED(pd->context, verbs_pd(pd)->object.excused = true);
+}
+
+int verbs_check_unused(const struct verbs_object *object, const char *verb, const char *users)
+{
+    if (object->users)
+        return util_refuse(
+            EBUSY, "%s: the %s is still used by %u object%s (%s); destroy those first", verb,
+            kinds[object->kind].name, object->users, object->users == 1 ? "" : "s", users);
+    return 0;
+}
+
+/* Returns whether the context still owns anything. */
+static bool report_leaks(struct verbs_ucontext *ucontext, const char *when)
+{
+    struct verbs_text list = {""};
+    bool owns = false, worth_telling = false;
+
+    for (int kind = 0; kind < VERBS_KINDS; kind++) {
+        unsigned count = 0;
+
+        util_list_for_each (object, &ucontext->objects[kind], struct verbs_object, node)
+            count += !object->excused;
+        owns |= !util_list_empty(&ucontext->objects[kind]);
+        /* A CQ alone holds neither the program's memory nor a peer, and healthy programs leave one.
+         */
+        worth_telling |= count && kind != VERBS_CQ;
+        if (count)
+            list = verbs_text("%s%s%u %s%s", list.text, list.text[0] ? ", " : "", count,
+                              kinds[kind].name, count == 1 ? "" : "s");
+    }
+    if (worth_telling && !verbs_device(&ucontext->ibv.context)->inherited)
+        util_explain("%s, the program leaked %s", when, list.text);
+    return owns;
+}
+
+static void on_exit_of_process(struct engine_hooks *hooks)
+{
+    struct verbs_device *device = UTIL_CONTAINER(hooks, struct verbs_device, hooks);
+
+    if (!util_explaining)
+        return;
+    util_list_for_each (ucontext, &device->contexts, struct verbs_ucontext, node) {
+        util_list_for_each (qp, &ucontext->objects[VERBS_QP], struct verbs_qp, object.node)
+            verbs_qp_sum_up_flushes(qp);
+        report_leaks(ucontext, "at exit");
+    }
+    util_log_repeats();
+}
+
+/* The parent keeps its QPs and its events. The child's copies can only be destroyed. */
+static void on_fork(struct engine_hooks *hooks)
+{
+    struct verbs_device *device = UTIL_CONTAINER(hooks, struct verbs_device, hooks);
+
+    verbs_pages_forked();
+    fault_restart(&device->faults);
+    counters_close(&device->counters);
+    device->shown = false;
+    util_table_clear(&device->xrc_srqs); /* their numbers are the parent's */
+    device->inherited = !util_list_empty(&device->contexts);
+    util_list_for_each (ucontext, &device->contexts, struct verbs_ucontext, node) {
+        verbs_async_renew(ucontext);
+        util_list_for_each (channel, &ucontext->objects[VERBS_CHANNEL], struct verbs_channel,
+                            object.node)
+            verbs_channel_renew(channel);
+        util_list_for_each (qp, &ucontext->objects[VERBS_QP], struct verbs_qp, object.node)
+            verbs_qp_orphan(qp, true);
+    }
+}
+
+void verbs_contexts_init(struct verbs_device *device)
+{
+    util_list_init(&device->contexts);
+    util_list_init(&device->abandoned);
+    device->counters_watch.ready = on_counters_reader;
+    device->counters_retry.expired = on_counters_retry;
+    device->hooks = (struct engine_hooks){.forked = on_fork, .exiting = on_exit_of_process};
+    engine_enter(device->engine);
+    engine_add_hooks(device->engine, &device->hooks);
+    engine_leave(device->engine);
+}
+
+static int open_device(struct verbs_device *device, struct verbs_context **context)
+{
+    struct verbs_ucontext *ucontext = calloc(1, sizeof(*ucontext));
+
+    if (!ucontext)
+        return -ENOMEM;
+    int error = verbs_queue_open(&ucontext->async);
+    if (error) {
+        free(ucontext);
+        return error;
+    }
+    for (int kind = 0; kind < VERBS_KINDS; kind++)
+        util_list_init(&ucontext->objects[kind]);
+    ucontext->ibv.sz = sizeof(ucontext->ibv);
+    ucontext->ibv.context = (struct ibv_context){
+        .device = &device->ibv,
+        .cmd_fd = -1,
+        .async_fd = ucontext->async.fd,
+        .num_comp_vectors = 1,
+        .mutex = PTHREAD_MUTEX_INITIALIZER,
+        .abi_compat = __VERBS_ABI_IS_EXTENDED,
+    };
+    util_list_append(&device->contexts, &ucontext->node);
+    verbs_show_counters(device);
+    *context = &ucontext->ibv;
+    return 0;
+}
+
+int verbs_open_device(struct verbs_device *device, struct verbs_context **context)
+{
+    engine_enter(device->engine);
+    int error = open_device(device, context);
+    engine_leave(device->engine);
+    return error;
+}
+
+void verbs_close_device(struct ibv_context *context)
+{
+    struct verbs_ucontext *ucontext = verbs_ucontext(context);
+    struct verbs_device *device = verbs_device(context);
+
+    engine_enter(device->engine);
+    util_list_remove(&ucontext->node);
+    bool leaked = report_leaks(ucontext, "at ibv_close_device");
+
+    /* As with an adapter, what is left stops working, but its memory stays the program's. */
+    util_list_for_each (qp, &ucontext->objects[VERBS_QP], struct verbs_qp, object.node)
+        verbs_qp_orphan(qp, false);
+    verbs_async_close(ucontext);
+    if (leaked)
+        util_list_append(&device->abandoned, &ucontext->node);
+    else
+        free(ucontext);
+    engine_leave(device->engine);
+}

@@ -1,0 +1,117 @@
+/*
+ * A device: what a program finds in ibv_get_device_list. Its engine's lock guards it, its objects
+ * and its transports' state.
+ */
+#pragma once
+
+#include <infiniband/verbs.h>
+
+#include "common/counters/counters.h"
+#include "common/host/host.h"
+#include "device/engine/engine.h"
+#include "device/fault/fault.h"
+
+/* In the order in which a program should destroy them. */
+enum verbs_kind {
+    VERBS_QP,
+    VERBS_SRQ,
+    VERBS_CQ,
+    VERBS_CHANNEL,
+    VERBS_MW,
+    VERBS_MR,
+    VERBS_AH,
+    VERBS_XRCD,
+    VERBS_PD,
+    VERBS_TD,
+    VERBS_KINDS,
+};
+
+/* What a device is made from. The name and the faults are copied; the rest must last. */
+struct verbs_setup {
+    const char *name; /* without one, `stat` does not show the device */
+    struct engine *engine;
+    const struct verbs_transport *transport;
+    const struct verbs_transport *raw_transport; /* for raw-packet QPs, or NULL */
+    const struct host_address *gids;             /* its GID table, or NULL for the host's */
+    unsigned gid_count;
+    const struct fault_spec *faults; /* or NULL */
+    bool strict;
+};
+
+struct verbs_device {
+    struct ibv_device ibv;
+    char zeros[256]; /* vendors' libraries look behind a device to see whether it is theirs */
+
+    struct engine *engine;
+    const struct verbs_transport *transport, *raw_transport;
+    void *transport_state, *raw_transport_state; /* theirs to set, after verbs_add_device */
+    bool strict;
+    bool port_active; /* while it is not, nothing may be sent or received */
+    unsigned index;   /* in the process's list */
+    struct verbs_device *next;
+    struct fault_state faults;
+    struct counters counters;
+
+    /* The rest is private to verbs. */
+    const struct host_address *gids;
+    unsigned gid_count;
+    struct util_table qps, xrc_srqs; /* by number */
+    struct verbs_keys {
+        struct verbs_key **slots; /* by the low bits of a key's index */
+        uint32_t mask, count;
+    } keys;
+    struct util_list contexts;
+    struct util_list abandoned; /* closed with objects left, to which the program has handles */
+    uint32_t counts[VERBS_KINDS], last_handle;
+    bool shown;     /* to readers of the counters */
+    bool inherited; /* it had open contexts at fork */
+    struct engine_watch counters_watch;
+    struct engine_timer counters_retry;
+    struct engine_hooks hooks;
+    struct {
+        struct engine_timer timer;
+        uint64_t origin;
+        unsigned step; /* the next change: down for an even one, up for an odd one */
+    } outages;
+};
+
+/* The first of the process's devices. The list only grows, and a device lasts for ever. */
+extern struct verbs_device *verbs_devices;
+
+/* TEMPORARY: for code that has no object through which to reach its device. */
+#define TEMPORARY_DEVICE verbs_devices
+
+/* Makes a device, or returns NULL for want of memory. It opens nothing. One thread makes them all. */
+struct verbs_device *verbs_add_device(const struct verbs_setup *setup);
+
+static inline struct verbs_device *verbs_device(const struct ibv_context *context)
+{
+    return (struct verbs_device *)context->device;
+}
+
+/* These need no lock. */
+
+/* In network order. */
+__be64 verbs_device_guid(const struct verbs_device *device);
+
+/* The GID table, as in host.h. Index 0 has the device's main address. */
+unsigned verbs_gid_count(const struct verbs_device *device);
+const struct host_address *verbs_gid(const struct verbs_device *device, unsigned index);
+int verbs_gid_index(const struct verbs_device *device, const struct in6_addr *address);
+
+/* The port's active MTU, in bytes. */
+uint32_t verbs_port_mtu(const struct verbs_device *device);
+
+/* These need the lock. */
+
+/* Takes the port down or up, with the event. */
+void verbs_set_port_active(struct verbs_device *device, bool active);
+
+/* Shows the device to `stat`, if it is not shown yet. The first verbs object does so itself. */
+void verbs_show_counters(struct verbs_device *device);
+
+/* The live QP with this number, or NULL. */
+static inline struct verbs_qp *verbs_qp_find(const struct verbs_device *device, uint32_t number)
+{
+    return util_table_get(&device->qps, number);
+}
