@@ -10,28 +10,12 @@
 #include "common/util/clock.h"
 #include "common/util/log.h"
 #include "common/util/text.h"
+#include "common/util/units.h"
 #include "storage/iser/client.h"
 #include "storage/iser/copy.h"
 #include "storage/scsi/codes.h"
 
 #define CHAP_VARIABLES "LIBISCSI_CHAP_"
-
-struct size_text {
-    char text[24];
-};
-
-static struct size_text size_text(double bytes)
-{
-    static const char *const units[] = {"B", "KiB", "MiB", "GiB", "TiB", "PiB", "EiB"};
-    struct size_text out;
-    size_t unit = 0;
-
-    for (; bytes >= 1024 && unit + 1 < UTIL_COUNT(units); unit++)
-        bytes /= 1024;
-    snprintf(out.text, sizeof(out.text), "%.*f %s", bytes != (double)(uint64_t)bytes, bytes,
-             units[unit]);
-    return out;
-}
 
 /* Sessions */
 
@@ -93,7 +77,7 @@ static void print_target(const char *name, const char *address)
 static void print_lun(const struct iser_url *url, const struct verbena_iser_lun_info *info)
 {
     printf("  LUN %-3u %-10s %10s %s  %s\n", url->lun, scsi_device_type_name(info->device_type),
-           info->size ? size_text((double)info->size).text : "-",
+           info->size ? util_size_text((double)info->size).text : "-",
            !info->size       ? "  "
            : info->read_only ? "ro"
                              : "rw",
@@ -143,11 +127,11 @@ static void print_info(const struct verbena_iser_lun_info *info)
     if (!info->block_size)
         return;
     printf("size:          %" PRIu64 " bytes (%s)\n", info->size,
-           size_text((double)info->size).text);
+           util_size_text((double)info->size).text);
     printf("blocks:        %" PRIu64 "\n", info->size / info->block_size);
     printf("block size:    %u\n", info->block_size);
     printf("max transfer:  %s\n",
-           info->max_transfer ? size_text(info->max_transfer).text : "not stated");
+           info->max_transfer ? util_size_text(info->max_transfer).text : "not stated");
     printf("read-only:     %s\n", info->read_only ? "yes" : "no");
     printf("write cache:   %s\n", info->write_cache ? "yes" : "no");
     printf("unmap:         %s\n", info->thin ? "yes" : "no");
@@ -163,7 +147,7 @@ static void print_session(struct verbena_iser_session *session)
         verbena_iser_negotiated(session, keys[i], &values[i]);
     printf("session:       %s%s, %simmediate data, first burst %s, burst %s\n",
            values[0] ? "iSER" : "iSCSI", values[2] ? " with header digests" : "",
-           values[1] ? "" : "no ", size_text(values[3]).text, size_text(values[4]).text);
+           values[1] ? "" : "no ", util_size_text(values[3]).text, util_size_text(values[4]).text);
 }
 
 int cli_iser_info(struct cli_iser *cli)
@@ -206,9 +190,9 @@ struct meter {
     bool quiet, terminal;
 };
 
-static struct size_text rate(const struct meter *meter, uint64_t bytes)
+static struct util_quantity rate(const struct meter *meter, uint64_t bytes)
 {
-    return size_text((double)bytes * UTIL_SECOND / (double)(util_now() - meter->start + 1));
+    return util_size_text((double)bytes * UTIL_SECOND / (double)(util_now() - meter->start + 1));
 }
 
 static bool show_progress(void *context, uint64_t done, uint64_t total)
@@ -220,7 +204,7 @@ static bool show_progress(void *context, uint64_t done, uint64_t total)
     if (!meter->quiet &&
         now - meter->shown >= (meter->terminal ? 100 * UTIL_MS : 2 * UTIL_SECOND)) {
         snprintf(line, sizeof(line), "%3d%%  %s of %s, %s/s", (int)(100.0 * done / total),
-                 size_text((double)done).text, size_text((double)total).text,
+                 util_size_text((double)done).text, util_size_text((double)total).text,
                  rate(meter, done).text);
         if (meter->terminal)
             fprintf(stderr, "\r%s\033[K", line);
@@ -247,7 +231,7 @@ static int run_copy(struct iser_copy *copy, bool quiet)
                         copy->written ? "; the destination may hold a part of the copy" : "");
     if (!quiet)
         util_log("100%%  copied %" PRIu64 " bytes (%s) in %.2f s, %s/s", copy->size,
-                 size_text((double)copy->size).text, (double)(util_now() - now) / UTIL_SECOND,
+                 util_size_text((double)copy->size).text, (double)(util_now() - now) / UTIL_SECOND,
                  rate(&meter, copy->size).text);
     return CLI_DONE;
 }

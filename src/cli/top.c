@@ -41,7 +41,7 @@ static int add_exporter(struct monitor_watch *watch, const char *text)
             return 0;
         }
     }
-    watch->exporters = monitor_resize(watch->exporters, watch->exporter_count + 1, sizeof(url));
+    watch->exporters = util_resize(watch->exporters, watch->exporter_count + 1, sizeof(url));
     watch->exporters[watch->exporter_count++] = url;
     if (watch->exporter_count > MAX_EXPORTERS)
         return cli_usage("more than %d exporters need --prometheus", MAX_EXPORTERS);
@@ -124,7 +124,7 @@ static int header_option(struct monitor_access *access)
     if (!length || !value_length || strcspn(name, "\r\n") < length ||
         value[value_length + strspn(value + value_length, "\r\n")])
         return cli_usage("--header takes 'Name: value', on one line");
-    access->headers = monitor_resize(access->headers, access->header_count + 1, sizeof(char *));
+    access->headers = util_resize(access->headers, access->header_count + 1, sizeof(char *));
     access->headers[access->header_count++] =
         monitor_format("%.*s: %.*s", (int)length, name, (int)value_length, value);
     return 0;

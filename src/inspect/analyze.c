@@ -205,7 +205,7 @@ static bool write_report(int fd, const char *name,
                          void (*form)(struct inspect_out *, const struct inspect_report *),
                          const struct inspect_report *report, struct inspect_problem *problem)
 {
-    struct inspect_out *out = inspect_new(sizeof(*out));
+    struct inspect_out *out = util_allocate(sizeof(*out));
 
     out->fd = fd;
     form(out, report);
@@ -269,7 +269,7 @@ bool inspect_analyze(struct inspect_filter *filter, const struct inspect_analyze
 {
     struct run run = {.options = options,
                       .filter = filter,
-                      .files = inspect_new(options->count * sizeof(*run.files))};
+                      .files = util_allocate(options->count * sizeof(*run.files))};
     struct inspect_output page = {.fd = -1};
     mode_t mode = 0666;
     bool done = open_files(&run, &mode, problem) &&

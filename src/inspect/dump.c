@@ -192,7 +192,7 @@ static bool prepare(struct dump *dump, struct inspect_problem *problem)
 bool inspect_dump(struct inspect_source *source, struct inspect_filter *filter,
                   const struct inspect_dump_options *options, struct inspect_problem *problem)
 {
-    struct dump *dump = inspect_new(sizeof(*dump));
+    struct dump *dump = util_allocate(sizeof(*dump));
 
     dump->options = options;
     dump->source = source;

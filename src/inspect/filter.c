@@ -76,7 +76,7 @@ static void free_node(struct node *node)
 
 static struct node *new_node(enum node_type type, struct node *left, struct node *right)
 {
-    struct node *node = inspect_new(sizeof(*node));
+    struct node *node = util_allocate(sizeof(*node));
 
     node->type = type;
     node->left = left;
@@ -86,7 +86,7 @@ static struct node *new_node(enum node_type type, struct node *left, struct node
 
 static char *copy_text(const char *text, size_t length)
 {
-    return memcpy(inspect_new(length + 1), text, length);
+    return memcpy(util_allocate(length + 1), text, length);
 }
 
 static size_t token_length(const char *at)
@@ -104,7 +104,7 @@ static void tokenise(struct parser *parser)
 {
     const char *text = parser->text;
 
-    parser->tokens = inspect_new(strlen(text) * sizeof(*parser->tokens));
+    parser->tokens = util_allocate(strlen(text) * sizeof(*parser->tokens));
     for (size_t at = 0; text[at += strspn(text + at, " \t\r\n")];) {
         size_t length = token_length(text + at);
 
@@ -279,7 +279,7 @@ struct inspect_filter *inspect_filter_parse(char *const *words, int count,
         length = (size_t)(stpcpy(stpcpy(text + length, words[i]), " ") - text);
     }
 
-    struct inspect_filter *filter = inspect_new(sizeof(*filter));
+    struct inspect_filter *filter = util_allocate(sizeof(*filter));
     struct parser parser = {.text = text, .filter = filter, .problem = problem};
 
     tokenise(&parser);
@@ -308,7 +308,8 @@ void inspect_filter_free(struct inspect_filter *filter)
 static bool compile(pcap_t *pcap, const struct node *node, struct bpf_program *code)
 {
     static const char move[] = "(len >= 0 or vlan) and ";
-    char *text = inspect_new(node->vlans * sizeof(move) + strlen(node->expression) + sizeof("()"));
+    char *text =
+        util_allocate(node->vlans * sizeof(move) + strlen(node->expression) + sizeof("()"));
     char *at = text;
 
     for (unsigned i = 0; i < node->vlans; i++)

@@ -28,7 +28,7 @@ static void start_analysis(struct inspect_marks *marks)
 
 struct inspect_marks *inspect_marks_new(void)
 {
-    struct inspect_marks *marks = inspect_new(sizeof(*marks));
+    struct inspect_marks *marks = util_allocate(sizeof(*marks));
 
     start_analysis(marks);
     inspect_cache_init(&marks->streams);
@@ -55,16 +55,16 @@ static uint64_t port_key(const struct inspect_event *event)
     bool upward = memcmp(&event->source, &event->destination, sizeof(event->source)) < 0;
 
     tap.mirror_direction = WIRE_DIRECTION_UNKNOWN;
-    return inspect_mix(inspect_event_tap_key(&undirected),
-                       direction ? 1 + (upward ^ (direction == WIRE_EGRESS)) : 0);
+    return util_mix(inspect_event_tap_key(&undirected),
+                    direction ? 1 + (upward ^ (direction == WIRE_EGRESS)) : 0);
 }
 
 /* The decoder joins all taps' copies into one stream, and calls all but the first repeated. */
 static bool passed_before(struct inspect_marks *marks, const struct inspect_event *event)
 {
     const struct verbena_frame *frame = event->frame;
-    uint64_t key = inspect_mix(event->hosts, (uint32_t)frame->route.source_port << 16 |
-                                                 frame->route.destination_port);
+    uint64_t key = util_mix(event->hosts, (uint32_t)frame->route.source_port << 16 |
+                                              frame->route.destination_port);
     struct stream *stream = inspect_cache_get(&marks->streams, key);
     uint32_t end = frame->tcp.sequence + frame->length;
 

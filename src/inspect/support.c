@@ -1,11 +1,9 @@
 #include "inspect/support.h"
 
 #include <arpa/inet.h>
+#include <stdarg.h>
 #include <stdio.h>
 #include <verbena/wire/route.h>
-
-#include "common/util/log.h"
-#include "common/util/table.h"
 
 /* Both lie in 0100::/64, the prefix of addresses that are to be discarded. */
 static const struct in6_addr lid_prefix = {.s6_addr = {1, [9] = 1}};
@@ -20,35 +18,6 @@ bool inspect_fail(struct inspect_problem *problem, const char *format, ...)
     vsnprintf(problem->text, sizeof(problem->text), format, arguments);
     va_end(arguments);
     return false;
-}
-
-static void need(bool memory)
-{
-    if (!memory) {
-        util_log("out of memory");
-        exit(EXIT_FAILURE);
-    }
-}
-
-void *inspect_new(size_t size)
-{
-    void *memory = calloc(1, size ? size : 1);
-
-    need(memory);
-    return memory;
-}
-
-void *inspect_resize(void *memory, size_t size)
-{
-    void *resized = realloc(memory, size ? size : 1);
-
-    need(resized);
-    return resized;
-}
-
-void inspect_put(struct util_table *table, uint64_t key, void *value)
-{
-    need(util_table_put(table, key, value) == 0);
 }
 
 struct in6_addr inspect_host_of_lid(uint16_t lid)

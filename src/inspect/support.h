@@ -1,11 +1,12 @@
-/* What all of src/inspect uses: memory, keys, host names and the reason for a failure. */
+/* What all of src/inspect uses: keys, host names and the reason for a failure. */
 #pragma once
 
 #include <netinet/in.h>
 #include <stdlib.h>
 #include <string.h>
 
-#include "common/util/base.h"
+#include "common/util/hash.h"
+#include "common/util/memory.h"
 
 /* A function that returns false or NULL has left one line for a person here. */
 struct inspect_problem {
@@ -15,20 +16,7 @@ struct inspect_problem {
 
 bool inspect_fail(struct inspect_problem *problem, const char *format, ...) UTIL_PRINTF(2, 3);
 
-/* These run only in the verbena command, and end it with a message when memory runs out. */
-void *inspect_new(size_t size);
-void *inspect_resize(void *memory, size_t size);
-struct util_table;
-void inspect_put(struct util_table *table, uint64_t key, void *value);
-
-/* Tables know things by a 64-bit hash of their identity, built up with these. */
-static inline uint64_t inspect_mix(uint64_t key, uint64_t value)
-{
-    key = (key ^ value) * UINT64_C(0x9e3779b97f4a7c15);
-    key = (key ^ key >> 32) * UINT64_C(0xd6e8feb86659fd93);
-    return key ^ key >> 32;
-}
-
+/* Tables know things by a 64-bit hash of their identity, built up with this and util_mix. */
 static inline uint64_t inspect_hosts_key(const struct in6_addr *from, const struct in6_addr *to)
 {
     uint64_t words[4];
@@ -47,7 +35,7 @@ static inline uint64_t inspect_hosts_key(const struct in6_addr *from, const stru
 
         sum += word ^ word >> 29;
     }
-    return inspect_mix(1, sum);
+    return util_mix(1, sum);
 }
 
 /* A host is an IP address or a GID; a LID or a MAC address stands in one, in a reserved range. */

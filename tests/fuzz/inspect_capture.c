@@ -35,7 +35,7 @@ static void on_event(void *analysis, const struct inspect_event *decoded)
 static bool on_record(void *decoder, const struct inspect_record *record)
 {
     struct inspect_record copy = *record;
-    uint8_t *bytes = inspect_new(record->captured);
+    uint8_t *bytes = util_allocate(record->captured);
 
     copy.bytes = memcpy(bytes, record->bytes, record->captured);
     inspect_decode(decoder, &copy);

@@ -28,8 +28,8 @@ static uint64_t read_all(int fd, bool save)
     if (!source)
         return hash;
     while (source->frames < FRAMES_MAX && inspect_source_next(source, &record, &problem) > 0) {
-        hash = inspect_mix(inspect_mix(hash, record.time % 1000000000), record.length);
-        hash = inspect_mix(hash, (uint64_t)record.link << 8 | record.direction);
+        hash = util_mix(util_mix(hash, record.time % 1000000000), record.length);
+        hash = util_mix(hash, (uint64_t)record.link << 8 | record.direction);
         for (uint32_t i = 0; i < record.captured; i++)
             hash = hash * 31 + record.bytes[i];
         if (save)

@@ -6,7 +6,7 @@ int LLVMFuzzerTestOneInput(const uint8_t *data, size_t size);
 
 int LLVMFuzzerTestOneInput(const uint8_t *data, size_t size)
 {
-    char *text = memcpy(inspect_new(size + 1), data, size);
+    char *text = memcpy(util_allocate(size + 1), data, size);
     struct inspect_problem problem = {0};
     struct inspect_filter *filter = inspect_filter_parse(&text, 1, &problem);
 

@@ -37,7 +37,7 @@ static void send_segment(struct inspect_decoder *decoder, uint8_t flags,
     uint8_t headers[VERBENA_OUTER_HEADERS_MAX];
     size_t size = verbena_route_build_tcp(headers, &route, tcp, &payload, 1);
     size_t kept = flags & CUT ? payload.iov_len / 2 : payload.iov_len;
-    uint8_t *frame = inspect_new(size + kept);
+    uint8_t *frame = util_allocate(size + kept);
 
     memcpy(mempcpy(frame, headers, size), payload.iov_base, kept);
     inspect_decode(decoder, &(struct inspect_record){.number = ++number,

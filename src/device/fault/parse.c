@@ -6,6 +6,7 @@
 
 #include "common/util/clock.h"
 #include "common/util/text.h"
+#include "common/util/units.h"
 #include "device/fault/fault.h"
 
 #define BLANKS " \t\r\n"
@@ -126,23 +127,6 @@ static bool take_chance(struct parser *parser, uint32_t *chance)
 
 static bool take_time(struct parser *parser, uint64_t *time)
 {
-    static const struct {
-        const char *name;
-        uint64_t size;
-    } units[] = {
-        {"ns", 1},
-        {"us", UTIL_US},
-        {"usec", UTIL_US},
-        {"\xc2\xb5s", UTIL_US},
-        {"\xce\xbcs", UTIL_US},
-        {"ms", UTIL_MS},
-        {"msec", UTIL_MS},
-        {"s", UTIL_SECOND},
-        {"sec", UTIL_SECOND},
-        {"m", 60 * UTIL_SECOND},
-        {"min", 60 * UTIL_SECOND},
-        {"h", 3600 * UTIL_SECOND},
-    };
     double value;
 
     if (!take_decimal(parser, &value))
@@ -152,19 +136,18 @@ static bool take_time(struct parser *parser, uint64_t *time)
 
     const char *unit = parser->at + strspn(parser->at, BLANKS);
     size_t length = strcspn(unit, "+" SEPARATORS);
+    uint64_t size = util_time_unit(unit, length);
 
-    for (size_t i = 0; i < UTIL_COUNT(units); i++) {
-        if (!is_word(unit, length, units[i].name))
-            continue;
-        parser->at = unit + length;
-        value = value * (double)units[i].size + 0.5;
-        if (value > (double)MAX_TIME)
-            return refuse(parser, "a time is at most a year");
-        *time = (uint64_t)value;
-        return true;
-    }
     *time = 0;
-    return value == 0 || refuse(parser, "a time needs one of the units ns, us, ms, s, min and h");
+    if (!size)
+        return value == 0 ||
+               refuse(parser, "a time needs one of the units ns, us, ms, s, min, h and d");
+    parser->at = unit + length;
+    value = value * (double)size + 0.5;
+    if (value > (double)MAX_TIME)
+        return refuse(parser, "a time is at most a year");
+    *time = (uint64_t)value;
+    return true;
 }
 
 static bool parse_loss(struct parser *parser)

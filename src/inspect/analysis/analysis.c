@@ -7,14 +7,14 @@
 
 struct inspect_analysis *inspect_analysis_new(bool with_pictures)
 {
-    struct inspect_analysis *analysis = inspect_new(sizeof(*analysis));
+    struct inspect_analysis *analysis = util_allocate(sizeof(*analysis));
 
     analysis->with_pictures = with_pictures;
     analysis->timer_budget = TIMER_BUDGET;
-    analysis->history = inspect_new(sizeof(*analysis->history));
+    analysis->history = util_allocate(sizeof(*analysis->history));
     analysis->history->mask = INSPECT_HISTORY - 1;
     if (with_pictures)
-        analysis->timeline = inspect_new(sizeof(*analysis->timeline));
+        analysis->timeline = util_allocate(sizeof(*analysis->timeline));
     return analysis;
 }
 
@@ -29,7 +29,7 @@ void inspect_analysis_use_taps(struct inspect_analysis *analysis, const struct i
     analysis->taps = taps;
     analysis->missing_budget = MISSING_BUDGET;
     if (analysis->with_pictures && taps->count > 1)
-        analysis->tap_frames = inspect_new(sizeof(uint32_t) * INSPECT_HISTORY * taps->count);
+        analysis->tap_frames = util_allocate(sizeof(uint32_t) * INSPECT_HISTORY * taps->count);
 }
 
 static void see_any(struct inspect_analysis *analysis, const struct inspect_event *event,

@@ -89,7 +89,7 @@ static void find_shared_ports(struct inspect_analysis *analysis)
         if (!is_busy(flow))
             continue;
 
-        uint64_t key = inspect_mix(flow->path->key, flow->source_port);
+        uint64_t key = util_mix(flow->path->key, flow->source_port);
         struct inspect_flow *other = util_table_get(&last_to_end, key), *both[] = {other, flow};
 
         for (size_t k = 0; other && other->last_time > flow->first_time && k < 2; k++)
@@ -99,7 +99,7 @@ static void find_shared_ports(struct inspect_analysis *analysis)
                                                              .frame = both[k]->mtu_frame,
                                                              .value = flow->source_port});
         if (!other || flow->last_time > other->last_time)
-            inspect_put(&last_to_end, key, flow);
+            util_put(&last_to_end, key, flow);
     }
     util_table_clear(&last_to_end);
 }

@@ -30,9 +30,9 @@ static void describe(const struct inspect_event *event, struct inspect_step *ste
     uint64_t place = (uint64_t)frame->route.hop_limit << 56 | (uint64_t)frame->vlan << 40 |
                      (uint64_t)frame->tunnel << 32;
 
-    step->content = (uint32_t)inspect_mix((uint64_t)checksum << 32 | step->length,
-                                          (uint64_t)id << 32 | step->opcode << 16 | step->detail);
-    step->place = (uint8_t)inspect_mix(place, frame->tunnel_id);
+    step->content = (uint32_t)util_mix((uint64_t)checksum << 32 | step->length,
+                                       (uint64_t)id << 32 | step->opcode << 16 | step->detail);
+    step->place = (uint8_t)util_mix(place, frame->tunnel_id);
 }
 
 static struct inspect_step *find_twin(struct inspect_history *history, uint64_t key,

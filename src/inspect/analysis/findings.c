@@ -60,7 +60,7 @@ static struct inspect_ladder *take_ladder(struct inspect_analysis *analysis,
                                           const struct inspect_note *note)
 {
     struct inspect_history *history = analysis->history;
-    struct inspect_ladder *ladder = inspect_new(
+    struct inspect_ladder *ladder = util_allocate(
         sizeof(*ladder) + INSPECT_LADDER_STEPS * tap_count(analysis) * sizeof(uint32_t));
     const struct inspect_step *step, *before[STEPS_BEFORE + 1];
     uint32_t serial = history->serial, last = 0;
@@ -137,7 +137,7 @@ static struct inspect_finding *finding_for(struct inspect_analysis *analysis,
         finding = finding->next;
     if (finding)
         return finding;
-    finding = inspect_new(sizeof(*finding));
+    finding = util_allocate(sizeof(*finding));
     finding->id = note->id;
     finding->path = path;
     finding->host = &path->source;
@@ -163,7 +163,7 @@ void inspect_add_part(struct inspect_finding *finding, struct inspect_flow *flow
     while (part && part->finding != finding)
         part = part->next;
     if (!part) {
-        part = inspect_new(sizeof(*part));
+        part = util_allocate(sizeof(*part));
         *part = (struct inspect_part){.next = flow->parts, .flow = flow, .finding = finding};
         flow->parts = part;
     }
@@ -188,7 +188,7 @@ void inspect_add_frame(struct inspect_finding *finding, uint64_t frame)
         if (i == count--)
             return;
     } else if (!(count & (count - 1))) {
-        finding->frames = inspect_resize(finding->frames, UTIL_MAX(2 * count, 1) * sizeof(frame));
+        finding->frames = util_resize(finding->frames, UTIL_MAX(2 * count, 1), sizeof(frame));
     }
     memmove(finding->frames + i + 1, finding->frames + i, (count - i) * sizeof(frame));
     finding->frames[i] = frame;

@@ -7,7 +7,7 @@
 void inspect_list_add(struct inspect_list *list, void *item)
 {
     if (!(list->count & (list->count - 1)))
-        list->items = inspect_resize(list->items, UTIL_MAX(2 * list->count, 1) * sizeof(item));
+        list->items = util_resize(list->items, UTIL_MAX(2 * list->count, 1), sizeof(item));
     list->items[list->count++] = item;
 }
 
@@ -15,13 +15,13 @@ static struct inspect_path *add_path(struct inspect_analysis *analysis,
                                      const struct in6_addr *source,
                                      const struct in6_addr *destination)
 {
-    struct inspect_path *path = inspect_new(sizeof(*path));
+    struct inspect_path *path = util_allocate(sizeof(*path));
 
     path->source = *source;
     path->destination = *destination;
     path->key = inspect_hosts_key(source, destination);
     path->reverse = path;
-    inspect_put(&analysis->paths_by_key, path->key, path);
+    util_put(&analysis->paths_by_key, path->key, path);
     inspect_list_add(&analysis->paths, path);
     return path;
 }
@@ -45,14 +45,14 @@ struct inspect_path *inspect_path_of(struct inspect_analysis *analysis,
 static uint64_t flow_key(uint64_t hosts, uint32_t source, uint32_t destination, bool tcp)
 {
     if (source == NO_SOURCE)
-        return inspect_mix(hosts, destination);
-    return inspect_mix(hosts, (uint64_t)(1 + tcp) << 60 | (uint64_t)source << 32 | destination);
+        return util_mix(hosts, destination);
+    return util_mix(hosts, (uint64_t)(1 + tcp) << 60 | (uint64_t)source << 32 | destination);
 }
 
 static struct inspect_flow *add_flow(struct inspect_analysis *analysis, struct inspect_path *path,
                                      uint8_t protocol, uint32_t source, uint32_t destination)
 {
-    struct inspect_flow *flow = inspect_new(sizeof(*flow));
+    struct inspect_flow *flow = util_allocate(sizeof(*flow));
 
     flow->path = path;
     flow->index = (uint32_t)analysis->flows.count;
@@ -65,11 +65,11 @@ static struct inspect_flow *add_flow(struct inspect_analysis *analysis, struct i
         path->last_flow = flow;
     }
     if (analysis->with_pictures && !flow->management && analysis->timelines < TIMELINES_MAX) {
-        flow->timeline = inspect_new(sizeof(*flow->timeline));
+        flow->timeline = util_allocate(sizeof(*flow->timeline));
         analysis->timelines++;
     }
-    inspect_put(&analysis->flows_by_key,
-                flow_key(path->key, source, destination, protocol == VERBENA_PROTOCOL_TCP), flow);
+    util_put(&analysis->flows_by_key,
+             flow_key(path->key, source, destination, protocol == VERBENA_PROTOCOL_TCP), flow);
     inspect_list_add(&analysis->flows, flow);
     return flow;
 }

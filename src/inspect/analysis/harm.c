@@ -92,7 +92,7 @@ static bool is_loss(enum inspect_finding_id id)
 
 static uint64_t port_key(const struct inspect_finding *finding, const struct inspect_flow *flow)
 {
-    return inspect_mix((uintptr_t)finding, flow->source_port);
+    return util_mix((uintptr_t)finding, flow->source_port);
 }
 
 /* Switches choose a route by the source port, so loss that spares other ports lies on one route. */
@@ -107,7 +107,7 @@ static void count_ports(const struct inspect_analysis *analysis)
             if (!is_loss(part->finding->id) || part->finding->path != flow->path ||
                 util_table_get(&counted, port_key(part->finding, flow)))
                 continue;
-            inspect_put(&counted, port_key(part->finding, flow), flow);
+            util_put(&counted, port_key(part->finding, flow), flow);
             part->finding->ports++;
         }
     }
@@ -121,7 +121,7 @@ static void count_ports(const struct inspect_analysis *analysis)
              finding = finding->next) {
             if (!finding->ports || util_table_get(&counted, port_key(finding, flow)))
                 continue;
-            inspect_put(&counted, port_key(finding, flow), flow);
+            util_put(&counted, port_key(finding, flow), flow);
             finding->other_ports++;
         }
     }

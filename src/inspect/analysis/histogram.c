@@ -33,7 +33,7 @@ void inspect_histogram_add(struct inspect_histogram *histogram, uint64_t value)
 
         if (!(histogram->count & (histogram->count - 1)))
             histogram->buckets =
-                inspect_resize(histogram->buckets, UTIL_MAX(2 * histogram->count, 1) * size);
+                util_resize(histogram->buckets, UTIL_MAX(2 * histogram->count, 1), size);
         memmove(histogram->buckets + low + 1, histogram->buckets + low,
                 (histogram->count++ - low) * size);
         histogram->buckets[low] = (struct inspect_bucket){0};

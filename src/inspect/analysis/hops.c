@@ -10,7 +10,7 @@ struct inspect_hop *inspect_hop_of(struct inspect_analysis *analysis, struct ins
         hop = hop->next;
     if (hop)
         return hop;
-    hop = inspect_new(sizeof(*hop));
+    hop = util_allocate(sizeof(*hop));
     *hop = (struct inspect_hop){.next = path->hops, .path = path, .from = from, .to = to};
     path->hops = hop;
     if (from != to)

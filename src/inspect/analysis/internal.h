@@ -129,7 +129,7 @@ void inspect_extend_ladders(struct inspect_analysis *analysis, const struct insp
 static inline uint64_t inspect_step_key(const struct inspect_path *path, uint32_t sequence,
                                         bool response)
 {
-    uint64_t tag = inspect_mix(path->key, (uint64_t)sequence << 1 | response) >> 32;
+    uint64_t tag = util_mix(path->key, (uint64_t)sequence << 1 | response) >> 32;
 
     return tag << 32 | (uint32_t)(path->key + path->reverse->key + sequence);
 }

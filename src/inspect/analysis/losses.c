@@ -57,7 +57,7 @@ static void judge_absent(struct inspect_analysis *analysis, struct inspect_flow 
 {
     struct inspect_hop *hop = packet->hop;
     struct inspect_absences **place = &hop->absences[packet->coverage][evidence];
-    struct inspect_absences *absences = *place ?: (*place = inspect_new(sizeof(**place)));
+    struct inspect_absences *absences = *place ?: (*place = util_allocate(sizeof(**place)));
 
     if (!absences->count)
         absences->flow = flow;
@@ -146,7 +146,7 @@ static void make_room(struct inspect_analysis *analysis, struct inspect_flow *fl
 
     uint32_t capacity = count ? 2 * count : 1;
 
-    flow->missing = inspect_resize(missing, sizeof(*missing) + capacity * sizeof(*missing->items));
+    flow->missing = util_resize(missing, sizeof(*missing) + capacity * sizeof(*missing->items), 1);
     flow->missing->count = count;
     flow->missing->capacity = capacity;
     flow->missing->redundant = 0;

@@ -33,10 +33,10 @@ static uint16_t default_port(uint32_t a, uint32_t b)
 /* Among many QPs with one port, some two would fit the formula by chance. */
 void inspect_pair_by_port(struct inspect_analysis *analysis, struct inspect_flow *flow)
 {
-    uint64_t key = inspect_mix(flow->path->key, flow->source_port);
+    uint64_t key = util_mix(flow->path->key, flow->source_port);
     struct inspect_flow *same_way = util_table_get(&analysis->flows_by_port, key);
     struct inspect_flow *other = util_table_get(
-        &analysis->flows_by_port, inspect_mix(flow->path->reverse->key, flow->source_port));
+        &analysis->flows_by_port, util_mix(flow->path->reverse->key, flow->source_port));
 
     /* Within one host both ways are one path, and `same_way` is `other`. */
     if (other && !other->peer && !other->port_is_shared && (!same_way || same_way == other) &&
@@ -46,7 +46,7 @@ void inspect_pair_by_port(struct inspect_analysis *analysis, struct inspect_flow
     if (same_way)
         same_way->port_is_shared = true;
     else
-        inspect_put(&analysis->flows_by_port, key, flow);
+        util_put(&analysis->flows_by_port, key, flow);
 }
 
 static bool could_be_answered(const struct inspect_flow *flow, const struct inspect_flow *responder,

@@ -31,7 +31,7 @@ void inspect_see_pause(struct inspect_analysis *analysis, const struct inspect_e
         .id = INSPECT_PAUSES, .path = path, .frame = event->number, .other = pause->per_priority};
 
     if (path && !path->pausing)
-        path->pausing = inspect_new(sizeof(*path->pausing));
+        path->pausing = util_allocate(sizeof(*path->pausing));
     for (unsigned i = 0; i < PRIORITIES; i++) {
         if (!(pause->priorities >> i & 1))
             continue;
@@ -68,10 +68,10 @@ static void map_macs(const struct inspect_analysis *analysis, struct util_table 
         if (!memcmp(path->source_mac, (uint8_t[6]){0}, sizeof(path->source_mac)))
             continue;
         if (!known)
-            inspect_put(hosts, mac_key(&mac), &path->source);
+            util_put(hosts, mac_key(&mac), &path->source);
         else if (IN6_IS_ADDR_V4MAPPED(known) == IN6_IS_ADDR_V4MAPPED(&path->source) &&
                  !IN6_ARE_ADDR_EQUAL(known, &path->source))
-            inspect_put(hosts, ~mac_key(&mac), path);
+            util_put(hosts, ~mac_key(&mac), path);
     }
 }
 

@@ -22,7 +22,7 @@ void inspect_ranges_add(struct inspect_ranges *ranges, struct inspect_range rang
 
     if (ranges->count == ranges->capacity) {
         ranges->capacity = ranges->capacity ? 2 * ranges->capacity : 1;
-        ranges->items = inspect_resize(ranges->items, ranges->capacity * sizeof(range));
+        ranges->items = util_resize(ranges->items, ranges->capacity, sizeof(range));
     }
     memmove(ranges->items + i + 1, ranges->items + i, (ranges->count++ - i) * sizeof(range));
     ranges->items[i] = range;

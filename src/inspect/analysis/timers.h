@@ -27,7 +27,7 @@ static inline bool inspect_timers_push(struct inspect_timers *timers, struct ins
             return false;
         *budget -= more;
         timers->capacity += more;
-        timers->items = inspect_resize(timers->items, timers->capacity * sizeof(timer));
+        timers->items = util_resize(timers->items, timers->capacity, sizeof(timer));
         memcpy(timers->items + old, timers->items, timers->first * sizeof(timer));
     }
     timers->items[(timers->first + timers->count++) & (timers->capacity - 1)] = timer;

@@ -117,21 +117,21 @@ struct connecting {
 void inspect_begin_connect(struct inspect_analysis *analysis, const struct inspect_step *step,
                            uint32_t id, uint16_t port)
 {
-    uint64_t key = inspect_mix(step->flow->path->key, id);
+    uint64_t key = util_mix(step->flow->path->key, id);
 
     if (analysis->connecting.count == CONNECTING_MAX || util_table_get(&analysis->connecting, key))
         return;
 
-    struct connecting *connecting = inspect_new(sizeof(*connecting));
+    struct connecting *connecting = util_allocate(sizeof(*connecting));
 
     *connecting = (struct connecting){step->flow, step->time, step->frame, port};
-    inspect_put(&analysis->connecting, key, connecting);
+    util_put(&analysis->connecting, key, connecting);
 }
 
 void inspect_continue_connect(struct inspect_analysis *analysis, const struct inspect_step *step,
                               const struct inspect_path *from_client, uint32_t id, bool ends)
 {
-    uint64_t key = inspect_mix(from_client->key, id);
+    uint64_t key = util_mix(from_client->key, id);
     struct connecting *connecting = util_table_get(&analysis->connecting, key);
     uint64_t took = connecting ? inspect_elapsed(connecting->time, step->time) : 0;
 
@@ -216,7 +216,7 @@ static void compare_paces(struct inspect_analysis *analysis, const struct pace *
 
 void inspect_find_stragglers(struct inspect_analysis *analysis)
 {
-    struct pace *paces = inspect_new(analysis->paths.count * sizeof(*paces));
+    struct pace *paces = util_allocate(analysis->paths.count * sizeof(*paces));
     struct util_table by_path = {0};
     size_t count = 0, few = 0;
 
@@ -229,7 +229,7 @@ void inspect_find_stragglers(struct inspect_analysis *analysis)
         struct pace *pace = util_table_get(&by_path, flow->path->key);
 
         if (!pace)
-            inspect_put(&by_path, flow->path->key, pace = &paces[count++]);
+            util_put(&by_path, flow->path->key, pace = &paces[count++]);
         if (!pace->flow || flow->latencies.total > pace->flow->latencies.total)
             *pace = (struct pace){flow, inspect_histogram_percentile(&flow->latencies, 50),
                                   inspect_histogram_percentile(&flow->sizes, 50)};

@@ -7,6 +7,7 @@
 
 #include "common/util/clock.h"
 #include "common/util/endpoint.h"
+#include "common/util/units.h"
 
 static UTIL_PRINTF(2, 3) void append(struct inspect_phrase *phrase, const char *format, ...)
 {
@@ -25,38 +26,31 @@ const char *inspect_severity_name(enum inspect_severity severity)
     return names[severity];
 }
 
-/* Three significant digits, in the largest unit that leaves at least 1. */
-static struct inspect_phrase scaled(double value, double step, const char *const *units,
-                                    size_t count)
+static struct inspect_phrase phrase_of(struct util_quantity quantity)
 {
     struct inspect_phrase phrase = {0};
-    size_t unit = 0;
 
-    for (; unit + 1 < count && value >= step; unit++)
-        value /= step;
-    append(&phrase, value >= 100 ? "%.0f %s" : "%.3g %s", value, units[unit]);
+    append(&phrase, "%s", quantity.text);
     return phrase;
 }
 
 struct inspect_phrase inspect_duration_text(uint64_t nanoseconds)
 {
-    static const char *const units[] = {"ns", "us", "ms", "s"};
+    static const char *const units[] = {" ns", " us", " ms", " s"};
 
-    return scaled((double)nanoseconds, 1000, units, UTIL_COUNT(units));
+    return phrase_of(util_scaled_text((double)nanoseconds, 1000, units, UTIL_COUNT(units)));
 }
 
 struct inspect_phrase inspect_size_text(uint64_t bytes)
 {
-    static const char *const units[] = {"B", "KiB", "MiB", "GiB", "TiB"};
-
-    return scaled((double)bytes, 1024, units, UTIL_COUNT(units));
+    return phrase_of(util_size_text((double)bytes));
 }
 
 struct inspect_phrase inspect_rate_text(double bits_per_second)
 {
-    static const char *const units[] = {"bit/s", "kbit/s", "Mbit/s", "Gbit/s", "Tbit/s"};
+    static const char *const units[] = {" bit/s", " kbit/s", " Mbit/s", " Gbit/s", " Tbit/s"};
 
-    return scaled(bits_per_second, 1000, units, UTIL_COUNT(units));
+    return phrase_of(util_scaled_text(bits_per_second, 1000, units, UTIL_COUNT(units)));
 }
 
 struct inspect_phrase inspect_date_text(uint64_t time)

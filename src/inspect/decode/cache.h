@@ -36,10 +36,10 @@ static inline void *inspect_cache_get(struct inspect_cache *cache, uint64_t key)
 /* Returns a zeroed entry for a key that has none. */
 static inline void *inspect_cache_add(struct inspect_cache *cache, uint64_t key, size_t size)
 {
-    struct inspect_cached *entry = inspect_new(size);
+    struct inspect_cached *entry = util_allocate(size);
 
     entry->key = key;
-    inspect_put(&cache->table, key, entry);
+    util_put(&cache->table, key, entry);
     util_list_append(&cache->by_age, &entry->by_age);
     return entry;
 }

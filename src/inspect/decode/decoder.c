@@ -158,7 +158,7 @@ static uint64_t weigh_sample(struct inspect_decoder *decoder, const struct verbe
     struct wire_sampler *sampler = util_table_get(&decoder->samplers, key);
 
     if (!sampler && decoder->samplers.count < SAMPLERS_MAX) {
-        sampler = inspect_new(sizeof(*sampler));
+        sampler = util_allocate(sizeof(*sampler));
         if (util_table_put(&decoder->samplers, key, sampler)) {
             free(sampler);
             sampler = NULL;
@@ -231,7 +231,7 @@ void inspect_decode(struct inspect_decoder *decoder, const struct inspect_record
 
 struct inspect_decoder *inspect_decoder_new(inspect_event_handler *handler, void *context)
 {
-    struct inspect_decoder *decoder = inspect_new(sizeof(*decoder));
+    struct inspect_decoder *decoder = util_allocate(sizeof(*decoder));
 
     decoder->handler = handler;
     decoder->context = context;

@@ -413,10 +413,10 @@ static void append(struct inspect_framer *framer, const uint8_t *bytes, uint32_t
 {
     if (framer->count + count > framer->capacity) {
         framer->capacity = util_power_of_two(framer->count + count);
-        framer->pending = inspect_resize(framer->pending, framer->capacity);
+        framer->pending = util_resize(framer->pending, framer->capacity, 1);
     }
     if (!framer->pieces)
-        framer->pieces = inspect_new(INSPECT_FRAMER_PIECES * sizeof(*framer->pieces));
+        framer->pieces = util_allocate(INSPECT_FRAMER_PIECES * sizeof(*framer->pieces));
     memcpy(framer->pending + framer->count, bytes, count);
     framer->count += count;
     if (framer->piece_count < INSPECT_FRAMER_PIECES)
@@ -556,7 +556,7 @@ void inspect_framer_shed(struct inspect_framer *framer)
 
     /* Not realloc, which would leave a small block in the way of each large one. */
     framer->capacity = framer->count = UTIL_MIN(framer->count, SHED_KEEPS);
-    framer->pending = memcpy(inspect_new(framer->count), whole, framer->count);
+    framer->pending = memcpy(util_allocate(framer->count), whole, framer->count);
     free(whole);
     free(framer->pieces);
     framer->pieces = NULL;

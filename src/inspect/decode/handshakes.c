@@ -60,8 +60,8 @@ static void see_request(struct inspect_handshakes *handshakes, struct inspect_ev
 {
     const struct verbena_cm *req = event->mad;
     struct request *request =
-        find_or_add(&handshakes->requests, inspect_mix(event->hosts, req->local_id),
-                    sizeof(*request), REQUESTS_MAX);
+        find_or_add(&handshakes->requests, util_mix(event->hosts, req->local_id), sizeof(*request),
+                    REQUESTS_MAX);
     bool has_psn = event->packet->ib.payload_captured >= REQ_PSN_NEEDED;
     size_t skip = event->ip ? VERBENA_CM_IP_SIZE : 0;
 
@@ -94,7 +94,7 @@ static bool see_reply(struct inspect_handshakes *handshakes, const struct inspec
 {
     uint64_t forward = inspect_hosts_key(&event->destination, &event->source);
     struct request *request =
-        inspect_cache_get(&handshakes->requests, inspect_mix(forward, event->mad->remote_id));
+        inspect_cache_get(&handshakes->requests, util_mix(forward, event->mad->remote_id));
 
     if (!request || request->answered)
         return false;
@@ -103,8 +103,8 @@ static bool see_reply(struct inspect_handshakes *handshakes, const struct inspec
     handshake->passive.qp = event->mad->qp;
     handshake->active.first_psn = event->mad->starting_psn; /* each side names the other's */
 
-    uint64_t to_passive = inspect_mix(forward, handshake->passive.qp);
-    uint64_t to_active = inspect_mix(event->hosts, handshake->active.qp);
+    uint64_t to_passive = util_mix(forward, handshake->passive.qp);
+    uint64_t to_active = util_mix(event->hosts, handshake->active.qp);
 
     add_link(handshakes, to_passive,
              (struct link){.reverse = to_active,
@@ -135,7 +135,7 @@ void inspect_handshakes_label(struct inspect_handshakes *handshakes, struct insp
     const struct verbena_ib *ib = &event->packet->ib;
     const struct verbena_opcode *opcode = &verbena_opcodes[ib->opcode];
     struct link *link =
-        util_table_get(&handshakes->links.table, inspect_mix(event->hosts, ib->dest_qp));
+        util_table_get(&handshakes->links.table, util_mix(event->hosts, ib->dest_qp));
 
     if (!link)
         return;

@@ -9,11 +9,11 @@ uint64_t inspect_event_tap_key(const struct inspect_event *event)
     uint64_t key = 0;
 
     if (event->interface || tap->ifindex)
-        key = inspect_mix(1, (uint64_t)event->interface << 32 | tap->ifindex);
+        key = util_mix(1, (uint64_t)event->interface << 32 | tap->ifindex);
     if (tap->mirror)
-        key = inspect_mix(inspect_mix(key ^ inspect_hosts_key(&tap->sender, &tap->sender),
-                                      (uint64_t)tap->session << 32 | tap->port),
-                          tap->mirror << 8 | tap->mirror_direction);
+        key = util_mix(util_mix(key ^ inspect_hosts_key(&tap->sender, &tap->sender),
+                                (uint64_t)tap->session << 32 | tap->port),
+                       tap->mirror << 8 | tap->mirror_direction);
     return key;
 }
 

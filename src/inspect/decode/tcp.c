@@ -242,7 +242,7 @@ static bool hold(struct direction *direction, const struct inspect_event *event,
             break;
     }
 
-    struct held *held = inspect_resize(NULL, sizeof(*held) + record->captured);
+    struct held *held = util_resize(NULL, sizeof(*held) + record->captured, 1);
 
     *held = (struct held){.sequence = sequence, .record = *record, .time = event->time};
     held->record.bytes = memcpy(held->bytes, record->bytes, record->captured);
@@ -381,9 +381,9 @@ static struct direction *find_direction(struct inspect_streams *streams,
 {
     const struct verbena_route *route = &event->frame->route;
     uint64_t forward =
-        inspect_mix(event->hosts, (uint32_t)route->source_port << 16 | route->destination_port);
-    uint64_t backward = inspect_mix(inspect_hosts_key(&event->destination, &event->source),
-                                    (uint32_t)route->destination_port << 16 | route->source_port);
+        util_mix(event->hosts, (uint32_t)route->source_port << 16 | route->destination_port);
+    uint64_t backward = util_mix(inspect_hosts_key(&event->destination, &event->source),
+                                 (uint32_t)route->destination_port << 16 | route->source_port);
     uint64_t key = UTIL_MIN(forward, backward);
     struct connection *connection = inspect_cache_get(&streams->iwarp, key);
 
@@ -400,7 +400,7 @@ static void promote(struct inspect_streams *streams, struct connection *connecti
     trim(&streams->iwarp, IWARP_MAX - 1);
     util_table_remove(&streams->others.table, connection->cached.key);
     util_list_remove(&connection->cached.by_age);
-    inspect_put(&streams->iwarp.table, connection->cached.key, connection);
+    util_put(&streams->iwarp.table, connection->cached.key, connection);
     util_list_append(&streams->iwarp.by_age, &connection->cached.by_age);
     connection->listed_as_iwarp = true;
 }

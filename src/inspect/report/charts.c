@@ -75,7 +75,7 @@ void inspect_draw_timeline(struct inspect_out *out, const struct inspect_analysi
 {
     static const char *const lanes[INSPECT_SERIES_COUNT] = {"", "resent", "NAKs", "CE and CNP",
                                                             "pauses"};
-    struct inspect_timeline *sum = inspect_new(sizeof(*sum));
+    struct inspect_timeline *sum = util_allocate(sizeof(*sum));
     uint64_t span = analysis->last_rdma_time - UTIL_MIN(analysis->origin, analysis->last_rdma_time);
     int base = PLOT_TOP + PLOT_HEIGHT, bottom = base;
 

@@ -167,7 +167,7 @@ struct inspect_saver *inspect_saver_open(const struct inspect_save_options *opti
                                          const struct inspect_source *source,
                                          struct inspect_problem *problem)
 {
-    struct inspect_saver *saver = inspect_new(sizeof(*saver));
+    struct inspect_saver *saver = util_allocate(sizeof(*saver));
     bool opened = true;
 
     saver->options = options;

@@ -73,7 +73,7 @@ static uint32_t interface_of(struct inspect_writer *writer, const struct inspect
     if (record->interface >= writer->number_count) {
         uint32_t count = 2 * record->interface + 1;
 
-        writer->numbers = inspect_resize(writer->numbers, count * sizeof(uint32_t));
+        writer->numbers = util_resize(writer->numbers, count, sizeof(uint32_t));
         while (writer->number_count < count)
             writer->numbers[writer->number_count++] = 0;
     }

@@ -224,7 +224,7 @@ static bool create_queues(struct adapter *adapter, struct inspect_problem *probl
 
     if (!(adapter->qp = ibv_create_qp(adapter->pd, &initial)))
         return refuse(adapter, "a raw-packet QP", errno, problem);
-    adapter->buffers = inspect_new((size_t)BUFFERS * BUFFER_SIZE);
+    adapter->buffers = util_allocate((size_t)BUFFERS * BUFFER_SIZE);
     adapter->mr = ibv_reg_mr(adapter->pd, adapter->buffers, (size_t)BUFFERS * BUFFER_SIZE,
                              IBV_ACCESS_LOCAL_WRITE);
     return adapter->mr || refuse(adapter, "ibv_reg_mr", errno, problem);
@@ -252,7 +252,7 @@ struct inspect_source *inspect_open_adapter(const char *name,
                                             const struct inspect_live_options *options,
                                             struct inspect_problem *problem)
 {
-    struct adapter *adapter = inspect_new(sizeof(*adapter));
+    struct adapter *adapter = util_allocate(sizeof(*adapter));
 
     adapter->source = (struct inspect_source){
         .read = read_record,

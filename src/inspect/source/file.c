@@ -141,7 +141,7 @@ static bool start(struct file *file, const char *path, struct inspect_problem *p
 
 struct inspect_source *inspect_open_file(const char *path, struct inspect_problem *problem)
 {
-    struct file *file = inspect_new(sizeof(*file));
+    struct file *file = util_allocate(sizeof(*file));
 
     file->source = (struct inspect_source){
         .read = read_record,

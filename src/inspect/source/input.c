@@ -36,7 +36,7 @@ static size_t read_descriptor(struct inspect_input *input, uint8_t *out, size_t 
 struct inspect_input *inspect_input_open(int fd, const struct inspect_idle *idle,
                                          struct inspect_input_fault *fault)
 {
-    struct descriptor *descriptor = inspect_new(sizeof(*descriptor));
+    struct descriptor *descriptor = util_allocate(sizeof(*descriptor));
     struct stat status;
 
     descriptor->input = (struct inspect_input){.read = read_descriptor, .fault = fault};
@@ -60,7 +60,7 @@ bool inspect_input_fill(struct inspect_input *input, size_t count)
 {
     if (count > input->capacity) {
         input->capacity = count + BUFFER_SIZE;
-        input->buffer = inspect_resize(input->buffer, input->capacity);
+        input->buffer = util_resize(input->buffer, input->capacity, 1);
     }
     input->end -= input->start;
     memmove(input->buffer, input->buffer + input->start, input->end);

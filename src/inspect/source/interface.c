@@ -101,7 +101,7 @@ struct inspect_source *inspect_open_interface(const char *name,
                                               const struct inspect_live_options *options,
                                               struct inspect_problem *problem)
 {
-    struct interface *interface = inspect_new(sizeof(*interface));
+    struct interface *interface = util_allocate(sizeof(*interface));
 
     interface->source = (struct inspect_source){
         .read = read_record,

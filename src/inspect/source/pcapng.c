@@ -54,8 +54,8 @@ static bool read_interface(struct inspect_reader *reader, struct wire_cursor bod
     if (reader->interface_count == INTERFACES_MAX)
         return inspect_reader_fail(reader, "it has more than 65,536 interfaces");
     if (!(reader->interface_count & (reader->interface_count + 1)))
-        reader->interfaces = inspect_resize(reader->interfaces, (2 * reader->interface_count + 1) *
-                                                                    sizeof(*reader->interfaces));
+        reader->interfaces = util_resize(reader->interfaces, 2 * reader->interface_count + 1,
+                                         sizeof(*reader->interfaces));
 
     struct inspect_interface *interface = &reader->interfaces[reader->interface_count++];
 
@@ -69,7 +69,7 @@ static bool read_interface(struct inspect_reader *reader, struct wire_cursor bod
         const char *text = (const char *)option.value;
 
         if (option.code == INSPECT_OPTION_INTERFACE_NAME && option.size && !interface->name) {
-            interface->name = util_text_printable(inspect_new(NAME_SIZE), NAME_SIZE, text,
+            interface->name = util_text_printable(util_allocate(NAME_SIZE), NAME_SIZE, text,
                                                   strnlen(text, option.size));
         } else if (option.code == INSPECT_OPTION_TIME_UNIT && option.size == 1) {
             interface->ticks = ticks_in_a_second(*option.value);

@@ -92,7 +92,7 @@ static bool start(struct collector *collector, const char *endpoint,
 
 struct inspect_source *inspect_open_sflow(const char *endpoint, struct inspect_problem *problem)
 {
-    struct collector *collector = inspect_new(sizeof(*collector));
+    struct collector *collector = util_allocate(sizeof(*collector));
 
     collector->source = (struct inspect_source){
         .read = read_record,

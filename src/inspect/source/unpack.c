@@ -68,7 +68,7 @@ static void close_gzip(struct inspect_input *input)
 
 static struct inspect_input *open_gzip(struct inspect_input *below)
 {
-    struct gzip *gzip = inspect_new(sizeof(*gzip));
+    struct gzip *gzip = util_allocate(sizeof(*gzip));
 
     gzip->input = (struct inspect_input){
         .read = read_gzip, .close = close_gzip, .below = below, .fault = below->fault};
@@ -167,7 +167,7 @@ static struct inspect_input *open_archive(struct inspect_input *below, bool *pac
         archive_read_support_format_tar,
         archive_read_support_format_zip_streamable,
     };
-    struct unpacker *unpacker = inspect_new(sizeof(*unpacker));
+    struct unpacker *unpacker = util_allocate(sizeof(*unpacker));
     struct archive *archive = unpacker->archive = archive_read_new();
     struct inspect_input *input = &unpacker->input;
 

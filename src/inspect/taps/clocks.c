@@ -213,7 +213,7 @@ static void fit_bounds(struct fit *fit, const struct bound *bounds, size_t count
 static void fit_pair(struct fit *fit, struct inspect_samples first, struct inspect_samples second)
 {
     struct inspect_shared *shared =
-        inspect_resize(NULL, UTIL_MIN(first.count, second.count) * sizeof(*shared));
+        util_resize(NULL, UTIL_MIN(first.count, second.count), sizeof(*shared));
     /* They come in the order of a hash, so the first ones are a fair sample. */
     size_t alike = inspect_find_shared(first, second, false, shared);
     long surplus = 0;
@@ -227,7 +227,7 @@ static void fit_pair(struct fit *fit, struct inspect_samples first, struct inspe
 
     *fit = (struct fit){.alignment = INSPECT_CLOCK_UNRELATED, .ids_differ = !by_id};
     if (count) {
-        struct bound *bounds = inspect_resize(NULL, count * sizeof(*bounds));
+        struct bound *bounds = util_resize(NULL, count, sizeof(*bounds));
         /* With nothing else to go by, the tap that has more is nearer the sender. */
         bool first_leads = surplus ? surplus > 0 : first.count >= second.count;
 
@@ -258,7 +258,7 @@ static void adopt(struct inspect_tap_clock *clock, const struct fit *fit)
     size_t size = fit->count * sizeof(*fit->segments);
 
     clock->alignment = fit->alignment;
-    clock->segments = memcpy(inspect_new(size), fit->segments, size);
+    clock->segments = memcpy(util_allocate(size), fit->segments, size);
     clock->segment_count = fit->count;
     if (!clock->parent)
         return;
@@ -270,7 +270,7 @@ static void adopt(struct inspect_tap_clock *clock, const struct fit *fit)
 /* Each clock is set by the one that it fits most closely, as a minimum spanning tree has it. */
 void inspect_align_clocks(struct inspect_taps *taps, const struct inspect_samples *samples)
 {
-    struct fit *best = inspect_new(taps->clock_count * sizeof(*best)), fit;
+    struct fit *best = util_allocate(taps->clock_count * sizeof(*best)), fit;
     bool aligned[INSPECT_TAPS_MAX] = {0};
 
     for (unsigned i = 1; i < taps->clock_count; i++)

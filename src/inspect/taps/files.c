@@ -22,7 +22,7 @@ bool inspect_file_open(struct inspect_file *file, const char *path, struct inspe
     const char *name = file->source->name;
     size_t size = 4 * strlen(name) + 1;
 
-    file->name = util_text_printable(inspect_new(size), size, name, strlen(name));
+    file->name = util_text_printable(util_allocate(size), size, name, strlen(name));
     file->link = file->source->link;
     file->is_pipe = !strcmp(path, "-") || stat(path, &status) || !S_ISREG(status.st_mode);
     return true;
@@ -47,7 +47,7 @@ void inspect_file_keep(struct inspect_file *file, const struct inspect_record *r
         return;
     }
     if (!file->head)
-        file->head = inspect_resize(NULL, HEAD_MAX);
+        file->head = util_resize(NULL, HEAD_MAX, 1);
     memcpy(file->head + file->head_size, record, sizeof(*record));
     memcpy(file->head + file->head_size + sizeof(*record), record->bytes, record->captured);
     file->head_size += size;
@@ -106,7 +106,7 @@ static enum inspect_read read_spool(struct inspect_source *source, struct inspec
     if (!spool->stream || fread(record, sizeof(*record), 1, spool->stream) != 1)
         return INSPECT_READ_END;
     if (record->captured >= spool->capacity)
-        spool->bytes = inspect_resize(spool->bytes, spool->capacity = record->captured + 1UL);
+        spool->bytes = util_resize(spool->bytes, spool->capacity = record->captured + 1UL, 1);
     record->bytes = spool->bytes;
     return fread(spool->bytes, 1, record->captured, spool->stream) == record->captured
                ? INSPECT_READ_RECORD
@@ -129,7 +129,7 @@ struct inspect_source *inspect_file_reopen(const struct inspect_file *file,
     if (!file->is_pipe)
         return inspect_open_file(file->path, problem);
 
-    struct spool *spool = inspect_new(sizeof(*spool));
+    struct spool *spool = util_allocate(sizeof(*spool));
     char path[32];
 
     spool->source = (struct inspect_source){

@@ -155,7 +155,7 @@ static void hand_on_oldest(struct inspect_matcher *matcher)
 static struct held_frame *hold(struct inspect_matcher *matcher, const struct inspect_record *record,
                                uint64_t number, uint64_t time)
 {
-    struct held_frame *frame = inspect_resize(NULL, sizeof(*frame) + record->captured);
+    struct held_frame *frame = util_resize(NULL, sizeof(*frame) + record->captured, 1);
 
     *frame = (struct held_frame){.record = *record};
     frame->record.bytes = memcpy(frame->bytes, record->bytes, record->captured);
@@ -287,8 +287,7 @@ static uint32_t match_bytes(struct inspect_matcher *matcher,
 
     while (blocks-- && found < identity->length) {
         uint32_t block = (start + ((blocks - 1) << BLOCK_SHIFT)) >> BLOCK_SHIFT;
-        struct packet *packet =
-            util_table_get(&matcher->index, inspect_mix(~identity->flow, block));
+        struct packet *packet = util_table_get(&matcher->index, util_mix(~identity->flow, block));
 
         for (unsigned i = 0; packet && i < SEGMENTS_SEARCHED && found < identity->length;
              i++, packet = packet_at(matcher, packet->earlier)) {
@@ -359,14 +358,14 @@ static void add_packet(struct inspect_matcher *matcher, const struct inspect_eve
         frame->first = serial;
     if (identity->flow) {
         packet->index_key = identity->is_tcp_data
-                                ? inspect_mix(~identity->flow, identity->sequence >> BLOCK_SHIFT)
+                                ? util_mix(~identity->flow, identity->sequence >> BLOCK_SHIFT)
                                 : identity->key;
 
         const struct packet *earlier = util_table_get(&matcher->index, packet->index_key);
 
         packet->earlier = earlier ? serial_of(matcher, earlier) : 0;
         packet->route = inspect_route_of(matcher->taps, event, identity->flow);
-        inspect_put(&matcher->index, packet->index_key, packet);
+        util_put(&matcher->index, packet->index_key, packet);
     }
     add_observation(matcher, packet, observation);
     if (!identity->is_tcp_data)
@@ -418,7 +417,7 @@ void inspect_matcher_see(struct inspect_matcher *matcher, struct inspect_tap_fra
 struct inspect_matcher *inspect_matcher_new(struct inspect_taps *taps,
                                             const struct inspect_merge_handlers *handlers)
 {
-    struct inspect_matcher *matcher = inspect_new(sizeof(*matcher));
+    struct inspect_matcher *matcher = util_allocate(sizeof(*matcher));
 
     matcher->taps = taps;
     matcher->handlers = handlers;
@@ -427,7 +426,7 @@ struct inspect_matcher *inspect_matcher_new(struct inspect_taps *taps,
     matcher->observations = UTIL_MIN(taps->count, INSPECT_OBSERVATIONS_MAX);
     matcher->stride =
         sizeof(struct packet) + matcher->observations * sizeof(struct inspect_observation);
-    matcher->ring = inspect_new(RING * matcher->stride);
+    matcher->ring = util_allocate(RING * matcher->stride);
     return matcher;
 }
 

@@ -119,7 +119,8 @@ static size_t make_readers(const struct inspect_taps *taps, struct reader *reade
 bool inspect_taps_merge(struct inspect_taps *taps, const struct inspect_merge_handlers *handlers,
                         struct inspect_problem *problem)
 {
-    struct reader *readers = inspect_new((taps->clock_count + taps->file_count) * sizeof(*readers));
+    struct reader *readers =
+        util_allocate((taps->clock_count + taps->file_count) * sizeof(*readers));
     struct inspect_matcher *matcher = inspect_matcher_new(taps, handlers);
     size_t count = make_readers(taps, readers);
     bool whole = true;

@@ -6,7 +6,7 @@ uint64_t inspect_tap_key(const struct inspect_event *event)
 
     /* The older cooked header names no interface, but still tells what came in from what left. */
     if (event->record->link == VERBENA_LINK_LINUX_SLL && event->tap->direction == WIRE_EGRESS)
-        return inspect_mix(key, WIRE_EGRESS);
+        return util_mix(key, WIRE_EGRESS);
     return key;
 }
 
@@ -37,17 +37,15 @@ static void identify_tcp(const struct verbena_frame *frame, uint64_t hosts,
 {
     const struct verbena_tcp *tcp = &frame->tcp;
 
-    identity->flow =
-        inspect_mix(hosts, UINT64_C(1) << 32 | (uint32_t)frame->route.source_port << 16 |
-                               frame->route.destination_port);
+    identity->flow = util_mix(hosts, UINT64_C(1) << 32 | (uint32_t)frame->route.source_port << 16 |
+                                         frame->route.destination_port);
     identity->sequence = tcp->sequence;
     identity->length = frame->length;
     identity->captured = frame->captured;
     identity->is_tcp_data = frame->length;
-    identity->key = inspect_mix(identity->flow, tcp->sequence);
+    identity->key = util_mix(identity->flow, tcp->sequence);
     if (!frame->length)
-        identity->key =
-            inspect_mix(identity->key, (uint64_t)tcp->flags << 32 | tcp->acknowledgment);
+        identity->key = util_mix(identity->key, (uint64_t)tcp->flags << 32 | tcp->acknowledgment);
 }
 
 static void identify_packet(const struct verbena_packet *packet, uint64_t hosts,
@@ -65,8 +63,8 @@ static void identify_packet(const struct verbena_packet *packet, uint64_t hosts,
         return;
     if (ib->headers & VERBENA_AETH)
         identity->aeth = 1U << 31 | (uint32_t)ib->syndrome << 24 | ib->msn;
-    identity->flow = inspect_mix(hosts, ib->dest_qp);
-    identity->key = inspect_mix(identity->flow, (uint64_t)ib->opcode << 32 | ib->psn);
+    identity->flow = util_mix(hosts, ib->dest_qp);
+    identity->key = util_mix(identity->flow, (uint64_t)ib->opcode << 32 | ib->psn);
 }
 
 bool inspect_tap_frame_next(struct inspect_tap_frame *frame, struct inspect_identity *identity)
@@ -84,10 +82,10 @@ bool inspect_tap_frame_next(struct inspect_tap_frame *frame, struct inspect_iden
     if (wire->protocol == VERBENA_PROTOCOL_TCP) {
         identify_tcp(wire, hosts, identity);
     } else if (wire->protocol == VERBENA_PROTOCOL_PAUSE) {
-        identity->key = identity->flow = inspect_mix(hosts, wire->pause.priorities);
+        identity->key = identity->flow = util_mix(hosts, wire->pause.priorities);
         for (size_t i = 0; i < UTIL_COUNT(wire->pause.quanta); i++)
-            identity->key = inspect_mix(
-                identity->key, wire->pause.priorities >> i & 1 ? wire->pause.quanta[i] : 0);
+            identity->key = util_mix(identity->key,
+                                     wire->pause.priorities >> i & 1 ? wire->pause.quanta[i] : 0);
     } else if (wire->protocol != VERBENA_PROTOCOL_SFLOW) {
         if (!verbena_frame_next(wire, &packet))
             return false;

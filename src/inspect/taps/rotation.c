@@ -82,15 +82,15 @@ void inspect_find_rotations(struct inspect_taps *taps, const struct inspect_samp
 {
     const struct inspect_file *files = taps->files;
     size_t count = taps->file_count, found = 0, most = 0;
-    struct candidate *candidates = inspect_new(count * count / 2 * sizeof(*candidates));
-    bool *apart = inspect_new(count * count);
+    struct candidate *candidates = util_allocate(count * count / 2 * sizeof(*candidates));
+    bool *apart = util_allocate(count * count);
 
     for (unsigned i = 0; i < count; i++) {
         taps->captures[i] = i;
         most = UTIL_MAX(most, samples[i].count);
     }
 
-    struct inspect_shared *shared = inspect_resize(NULL, most * sizeof(*shared));
+    struct inspect_shared *shared = util_resize(NULL, most, sizeof(*shared));
 
     for (unsigned i = 0; i < count; i++) {
         for (unsigned k = 0; k < i; k++) {

@@ -13,7 +13,7 @@ static struct inspect_route *add_route(struct inspect_taps *taps, uint64_t key)
     struct inspect_route *route = util_table_get(&taps->routes, key);
 
     if (!route)
-        inspect_put(&taps->routes, key, route = inspect_new(sizeof(*route)));
+        util_put(&taps->routes, key, route = util_allocate(sizeof(*route)));
     return route;
 }
 
@@ -53,7 +53,7 @@ static struct inspect_route_tap *add_tap(struct inspect_route *route, uint8_t ta
 
     if (found)
         return found;
-    route->taps = inspect_resize(route->taps, (route->count + 1U) * sizeof(*found));
+    route->taps = util_resize(route->taps, route->count + 1U, sizeof(*found));
     route->taps[route->count] = (struct inspect_route_tap){.tap = tap};
     route->sorted_for = 0;
     return &route->taps[route->count++];

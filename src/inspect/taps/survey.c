@@ -48,11 +48,11 @@ struct survey {
 struct inspect_taps *inspect_taps_new(struct inspect_file *files, unsigned count,
                                       uint16_t roce_port)
 {
-    struct inspect_taps *taps = inspect_new(sizeof(*taps));
+    struct inspect_taps *taps = util_allocate(sizeof(*taps));
 
     taps->files = files;
     taps->file_count = count;
-    taps->captures = inspect_new(count * sizeof(*taps->captures));
+    taps->captures = util_allocate(count * sizeof(*taps->captures));
     taps->roce_port = roce_port;
     return taps;
 }
@@ -71,7 +71,7 @@ void inspect_taps_free(struct inspect_taps *taps)
 
 static struct point *point_of(struct survey *survey, const struct inspect_event *event)
 {
-    uint64_t key = inspect_tap_key(event), in_file = inspect_mix(key, survey->file);
+    uint64_t key = inspect_tap_key(event), in_file = util_mix(key, survey->file);
     struct point *found = util_table_get(&survey->points_by_key, in_file);
 
     if (found || survey->point_count == POINTS_MAX)
@@ -85,7 +85,7 @@ static struct point *point_of(struct survey *survey, const struct inspect_event 
         snprintf(found->text.text + strlen(found->text.text),
                  sizeof(found->text.text) - strlen(found->text.text), "%soutgoing",
                  found->text.text[0] ? " " : "");
-    inspect_put(&survey->points_by_key, in_file, found);
+    util_put(&survey->points_by_key, in_file, found);
     return found;
 }
 
@@ -130,9 +130,9 @@ static void see_time(struct survey *survey, uint32_t interface, uint64_t time)
     struct span *span = util_table_get(&survey->spans, span_key(survey->file, interface));
 
     if (!span) {
-        span = inspect_new(sizeof(*span));
+        span = util_allocate(sizeof(*span));
         span->first_time = time;
-        inspect_put(&survey->spans, span_key(survey->file, interface), span);
+        util_put(&survey->spans, span_key(survey->file, interface), span);
     }
     span->first_time = UTIL_MIN(span->first_time, time);
     span->last_time = UTIL_MAX(span->last_time, time);
@@ -195,7 +195,7 @@ static int by_owner_and_key(const void *left, const void *right)
 static struct inspect_sample *share_out(const struct survey *survey, bool by_clock,
                                         struct inspect_samples *lists)
 {
-    struct inspect_sample *all = inspect_new(survey->sample_count * sizeof(*all));
+    struct inspect_sample *all = util_allocate(survey->sample_count * sizeof(*all));
     size_t count = 0, kept = 0;
 
     for (size_t i = 0; i < survey->sample_count; i++) {
@@ -291,7 +291,7 @@ static char *name_tap(const struct survey *survey, const struct point *point)
     const struct inspect_taps *taps = survey->taps;
     const char *file = taps->files[taps->captures[point->file]].name, *inside = point->text.text;
     size_t size = FILE_NAME_SHOWN + sizeof(point->text) + 32;
-    char *name = inspect_new(size), number[32];
+    char *name = util_allocate(size), number[32];
 
     while (strlen(file) > FILE_NAME_SHOWN || (*file & 0xc0) == 0x80)
         file++;
@@ -382,7 +382,7 @@ static void find_doubling(struct survey *survey)
         struct tally *tally = util_table_get(&tallies, key);
 
         if (!tally)
-            inspect_put(&tallies, key, tally = inspect_new(sizeof(*tally)));
+            util_put(&tallies, key, tally = util_allocate(sizeof(*tally)));
         tally->packets++;
         tally->doubled += is_doubled(at, end);
     }
@@ -390,7 +390,7 @@ static void find_doubling(struct survey *survey)
         struct tally *tally = slot->value;
 
         if (tally->packets >= DOUBLING_SAMPLES && 4 * tally->doubled >= 3 * tally->packets)
-            inspect_put(&taps->doubling, slot->key, taps);
+            util_put(&taps->doubling, slot->key, taps);
         free(tally);
     }
     util_table_clear(&tallies);
@@ -400,11 +400,11 @@ bool inspect_taps_survey(struct inspect_taps *taps, struct inspect_problem *prob
 {
     struct survey survey = {
         .taps = taps,
-        .points = inspect_resize(NULL, POINTS_MAX * sizeof(*survey.points)),
-        .samples = inspect_resize(NULL, SAMPLES_MAX * sizeof(*survey.samples)),
+        .points = util_resize(NULL, POINTS_MAX, sizeof(*survey.points)),
+        .samples = util_resize(NULL, SAMPLES_MAX, sizeof(*survey.samples)),
         .highest_key = UINT64_MAX,
     };
-    struct inspect_samples *by_file = inspect_new(taps->file_count * sizeof(*by_file));
+    struct inspect_samples *by_file = util_allocate(taps->file_count * sizeof(*by_file));
     struct inspect_samples by_clock[INSPECT_TAPS_MAX] = {0};
     bool whole = true;
 

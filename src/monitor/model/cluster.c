@@ -21,7 +21,7 @@ static void rename_hosts(struct monitor_snapshot *snapshot, bool with_port)
 
     monitor_each (struct monitor_host, host, &snapshot->hosts) {
         uint64_t key = monitor_key_text(0, host->name);
-        monitor_put(&uses, key, (void *)((uintptr_t)util_table_get(&uses, key) + 1));
+        util_put(&uses, key, (void *)((uintptr_t)util_table_get(&uses, key) + 1));
     }
     monitor_each (struct monitor_host, host, &snapshot->hosts) {
         if (*host->name && (uintptr_t)util_table_get(&uses, monitor_key_text(0, host->name)) == 1)

@@ -37,10 +37,10 @@ static void add_host(struct inventory *inventory, struct monitor_port **ports, s
     if (!kind) {
         kind = &inventory->kinds[inventory->count++];
         *kind = (struct kind){.ports = ports, .port_count = count, .adapters = adapters};
-        monitor_put(&inventory->by_signature, signature, kind);
+        util_put(&inventory->by_signature, signature, kind);
     }
     kind->hosts++;
-    monitor_put(&inventory->by_host, ports[0]->row.host->row.key, kind);
+    util_put(&inventory->by_host, ports[0]->row.host->row.key, kind);
 }
 
 static bool is_part_of(const struct monitor_snapshot *snapshot, const struct kind *part,
@@ -100,7 +100,7 @@ static void add_bare_hosts(struct inventory *inventory, const struct monitor_sna
     monitor_each (struct monitor_host, host, &snapshot->hosts) {
         if (!host->ports && !*host->problem && !host->collects) {
             inventory->bare.hosts++;
-            monitor_put(&inventory->by_host, host->row.key, &inventory->bare);
+            util_put(&inventory->by_host, host->row.key, &inventory->bare);
         }
     }
 }
@@ -109,8 +109,8 @@ void monitor_judge_inventory(struct monitor_judge *judge)
 {
     struct monitor_snapshot *snapshot = judge->snapshot;
     struct inventory inventory = {
-        .kinds = monitor_resize(NULL, snapshot->hosts.count, sizeof(struct kind))};
-    struct kind **common = monitor_resize(NULL, snapshot->hosts.count, sizeof(*common));
+        .kinds = util_resize(NULL, snapshot->hosts.count, sizeof(struct kind))};
+    struct kind **common = util_resize(NULL, snapshot->hosts.count, sizeof(*common));
 
     for (size_t i = 0, end = 0; i < judge->port_count; i = end) {
         while (end < judge->port_count && judge->ports[end]->row.host == judge->ports[i]->row.host)

@@ -250,7 +250,7 @@ static void write_port_families(const struct port_list *list)
 static void write_ports(const struct monitor_snapshot *snapshot, bool switches, FILE *out)
 {
     struct port_list list = {out, switches ? MONITOR_SWITCH_PREFIX : MONITOR_PORT_PREFIX, 0,
-                             monitor_resize(NULL, snapshot->ports.count, sizeof(*list.items))};
+                             util_resize(NULL, snapshot->ports.count, sizeof(*list.items))};
 
     monitor_each (struct monitor_port, port, &snapshot->ports) {
         struct labels labels;

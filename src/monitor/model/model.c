@@ -7,30 +7,10 @@
 
 #include "common/util/clock.h"
 #include "common/util/endpoint.h"
-#include "common/util/log.h"
-#include "common/util/random.h"
+#include "common/util/hash.h"
 
 /* What the kernel sets aside: GRH, UDP, BTH, the XRC and atomic headers, and the ICRC. */
 #define ROCE_HEADERS (40 + 8 + 12 + 4 + 28 + 4)
-
-static void *need(void *memory)
-{
-    if (!memory) {
-        util_log("out of memory");
-        _Exit(1);
-    }
-    return memory;
-}
-
-void *monitor_allocate(size_t size)
-{
-    return need(calloc(1, UTIL_MAX(size, 1)));
-}
-
-void *monitor_resize(void *memory, size_t count, size_t size)
-{
-    return need(reallocarray(memory, UTIL_MAX(count, 1), size));
-}
 
 char *monitor_format(const char *format, ...)
 {
@@ -40,7 +20,7 @@ char *monitor_format(const char *format, ...)
     va_start(arguments, format);
     int length = vasprintf(&text, format, arguments);
     va_end(arguments);
-    return need(length < 0 ? NULL : text);
+    return util_need(length < 0 ? NULL : text);
 }
 
 void monitor_copy(char *to, size_t size, const char *text)
@@ -49,11 +29,6 @@ void monitor_copy(char *to, size_t size, const char *text)
 
     memmove(to, text, length);
     to[length] = '\0';
-}
-
-void monitor_put(struct util_table *table, uint64_t key, void *value)
-{
-    need(util_table_put(table, key, value) ? NULL : value);
 }
 
 void monitor_raise_descriptor_limit(void)
@@ -68,9 +43,8 @@ void monitor_raise_descriptor_limit(void)
 
 uint64_t monitor_key_number(uint64_t key, uint64_t number)
 {
-    uint64_t seed = util_seeded(&key) ^ number;
-
-    return util_seeded(&seed);
+    /* The key is mixed first, as it may be a small number itself. */
+    return util_mix(util_mix(key, UTIL_HASH_START), number);
 }
 
 uint64_t monitor_key_bytes(uint64_t key, const void *bytes, size_t size)
@@ -101,7 +75,7 @@ void *monitor_row_get(struct monitor_rows *rows, uint64_t key, struct monitor_ho
 
     if (row)
         return row;
-    row = monitor_allocate(size);
+    row = util_allocate(size);
     row->key = key;
     row->host = host;
     for (int i = 0; i < MONITOR_COUNTERS; i++) {
@@ -110,10 +84,10 @@ void *monitor_row_get(struct monitor_rows *rows, uint64_t key, struct monitor_ho
     }
     if (rows->count == rows->capacity) {
         rows->capacity = rows->capacity * 2 + 16;
-        rows->items = monitor_resize(rows->items, rows->capacity, sizeof(*rows->items));
+        rows->items = util_resize(rows->items, rows->capacity, sizeof(*rows->items));
     }
     rows->items[rows->count++] = row;
-    monitor_put(&rows->index, key, row);
+    util_put(&rows->index, key, row);
     return row;
 }
 
@@ -163,7 +137,7 @@ double monitor_error_rate(const struct monitor_row *row)
 
 struct monitor_snapshot *monitor_snapshot_new(void)
 {
-    struct monitor_snapshot *snapshot = monitor_allocate(sizeof(*snapshot));
+    struct monitor_snapshot *snapshot = util_allocate(sizeof(*snapshot));
 
     snapshot->time = (double)util_clock(CLOCK_REALTIME) / UTIL_SECOND;
     return snapshot;

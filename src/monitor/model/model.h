@@ -11,7 +11,7 @@
 #include <stdio.h>
 
 #include "common/counters/layout.h"
-#include "common/util/table.h"
+#include "common/util/memory.h"
 
 #define MONITOR_UNKNOWN UINT64_MAX
 #define MONITOR_NAME 72 /* room for a device's name, or an address and a port */
@@ -276,11 +276,8 @@ static inline const char *monitor_end_name(const struct monitor_port *port, cons
              item##_i < (rows)->count && ((item) = (void *)(rows)->items[item##_i], true); \
              item##_i++)
 
-void *monitor_allocate(size_t size); /* zeroed */
-void *monitor_resize(void *memory, size_t count, size_t size);
 char *monitor_format(const char *format, ...) UTIL_PRINTF(1, 2); /* the caller frees it */
 void monitor_copy(char *to, size_t size, const char *text);
-void monitor_put(struct util_table *table, uint64_t key, void *value);
 
 /* Every process, exporter and client that we deal with takes a descriptor. */
 void monitor_raise_descriptor_limit(void);

@@ -19,8 +19,8 @@ static void list_addresses(struct directory *directory)
             uint64_t key = monitor_key_text(0, util_address_text(&port->addresses[i]).text);
             const struct monitor_port *known = util_table_get(&directory->ports, key);
 
-            monitor_put(&directory->ports, key,
-                        known && known->row.host != port->row.host ? &directory->several : port);
+            util_put(&directory->ports, key,
+                     known && known->row.host != port->row.host ? &directory->several : port);
         }
     }
 }

@@ -34,8 +34,8 @@ static void add_end(struct tally *tally, struct monitor_port *port, const char *
     struct end *end = util_table_get(&tally->ends, key);
 
     if (!end) {
-        end = monitor_allocate(sizeof(*end));
-        monitor_put(&tally->ends, key, end);
+        end = util_allocate(sizeof(*end));
+        util_put(&tally->ends, key, end);
     }
     end->events += events;
     if (events > end->most) {
@@ -72,7 +72,7 @@ static void add_sampled(struct tally *tally, const struct monitor_snapshot *snap
         uintptr_t rate = (uintptr_t)fmin(count_of(&flow->row, MONITOR_tx_bytes, false), 1e15);
 
         if (flow->source == MONITOR_SFLOW && rate)
-            monitor_put(&bytes, key, (void *)((uintptr_t)util_table_get(&bytes, key) + rate));
+            util_put(&bytes, key, (void *)((uintptr_t)util_table_get(&bytes, key) + rate));
     }
     monitor_each (struct monitor_flow, flow, &snapshot->flows) {
         double naks = count_of(&flow->row, MONITOR_sequence_naks_sent, false);
@@ -175,8 +175,8 @@ void monitor_judge_drops(struct monitor_judge *judge)
         if (!(rate > 0))
             continue;
         if (!drops) {
-            drops = monitor_allocate(sizeof(*drops));
-            monitor_put(&ports, key, drops);
+            drops = util_allocate(sizeof(*drops));
+            util_put(&ports, key, drops);
         }
         drops->rate += rate;
         if (!drops->worst || rate > drops->worst->flow.row.rate[MONITOR_tx_discards])

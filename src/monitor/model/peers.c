@@ -299,7 +299,7 @@ static void judge_groups(const struct monitor_judge *judge, const struct setting
 
 static void judge_setting(struct monitor_judge *judge, const struct setting *setting)
 {
-    struct member *members = monitor_resize(NULL, judge->port_count, sizeof(*members));
+    struct member *members = util_resize(NULL, judge->port_count, sizeof(*members));
     size_t count = 0;
     bool any_alone = false;
 

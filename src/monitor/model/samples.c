@@ -34,7 +34,7 @@ static void add_place(const char *prefix, const char *name, struct place place)
     char *whole = monitor_format("%s%s%s", prefix, name, place.aspect == COUNTER ? "_total" : "");
 
     place_list[places.count] = place;
-    monitor_put(&places, monitor_key_text(0, whole), &place_list[places.count]);
+    util_put(&places, monitor_key_text(0, whole), &place_list[places.count]);
     free(whole);
 }
 

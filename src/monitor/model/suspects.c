@@ -41,8 +41,8 @@ void monitor_accuse(struct monitor_judge *judge, struct monitor_port *port,
                     enum monitor_fault fault, double score, double size, char *text)
 {
     if (judge->finding_count % GROWTH == 0)
-        judge->findings = monitor_resize(judge->findings, judge->finding_count + GROWTH,
-                                         sizeof(*judge->findings));
+        judge->findings =
+            util_resize(judge->findings, judge->finding_count + GROWTH, sizeof(*judge->findings));
     judge->findings[judge->finding_count++] =
         (struct monitor_finding){port, fault, score, size, text};
 }
@@ -102,7 +102,7 @@ struct census {
 
 static void count_in(struct util_table *table, uint64_t key)
 {
-    monitor_put(table, key, (void *)((uintptr_t)util_table_get(table, key) + 1));
+    util_put(table, key, (void *)((uintptr_t)util_table_get(table, key) + 1));
 }
 
 static void take_census(const struct monitor_judge *judge, enum monitor_extent extent,
@@ -216,7 +216,7 @@ void monitor_suspects_find(struct monitor_snapshot *snapshot)
     struct monitor_judge judge = {.snapshot = snapshot};
 
     monitor_judge_drops(&judge); /* may add a switch's port */
-    judge.ports = monitor_resize(NULL, snapshot->ports.count, sizeof(*judge.ports));
+    judge.ports = util_resize(NULL, snapshot->ports.count, sizeof(*judge.ports));
     monitor_each (struct monitor_port, port, &snapshot->ports)
         if (!*port->row.host->problem)
             judge.ports[judge.port_count++] = port;

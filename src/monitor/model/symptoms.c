@@ -405,8 +405,8 @@ static void inquire(struct monitor_judge *judge, enum monitor_source source, boo
     struct inquiry inquiry = {
         .judge = judge,
         .past = past,
-        .ports = monitor_resize(NULL, judge->port_count, sizeof(*inquiry.ports)),
-        .scratch = monitor_resize(NULL, judge->port_count, sizeof(double)),
+        .ports = util_resize(NULL, judge->port_count, sizeof(*inquiry.ports)),
+        .scratch = util_resize(NULL, judge->port_count, sizeof(double)),
     };
     size_t previous = 0;
 

@@ -6,7 +6,8 @@
 #include <string.h>
 #include <time.h>
 
-#include "common/util/base.h"
+#include "common/util/clock.h"
+#include "common/util/units.h"
 
 #define EARLIEST_UNIX_TIME 1e9 /* a smaller bare number is not meant as a date */
 #define LATEST_UNIX_TIME 1e11  /* a larger one counts milliseconds, as Grafana's do */
@@ -19,27 +20,19 @@ static const char *skip_blanks(const char *text)
 /* Reads numbers with units, and returns what follows them; NULL if there is none. */
 static const char *read_duration(const char *text, double *seconds)
 {
-    static const struct {
-        const char *name;
-        double seconds;
-    } units[] = {{"ms", 1e-3},   {"s", 1},       {"sec", 1},      {"second", 1},  {"m", 60},
-                 {"min", 60},    {"minute", 60}, {"h", 3600},     {"hour", 3600}, {"d", 86400},
-                 {"day", 86400}, {"w", 604800},  {"week", 604800}};
     const char *rest = NULL;
 
     for (*seconds = 0; isdigit((unsigned char)*text) || *text == '.'; text = rest) {
         char *end;
-        double number = strtod(text, &end), unit = NAN;
+        double number = strtod(text, &end);
         const char *name = skip_blanks(end);
+        /* Lower case only: to Grafana, M is a month. */
         size_t length = strspn(name, "abcdefghijklmnopqrstuvwxyz");
-        size_t singular = length > 3 && name[length - 1] == 's' ? length - 1 : length;
+        double nanoseconds = (double)util_time_unit(name, length);
 
-        for (size_t i = 0; i < UTIL_COUNT(units); i++)
-            if (strlen(units[i].name) == singular && !strncmp(name, units[i].name, singular))
-                unit = units[i].seconds;
-        if (end == text || !isfinite(number * unit))
+        if (end == text || !nanoseconds || !isfinite(number * nanoseconds))
             return NULL;
-        *seconds += number * unit;
+        *seconds += number * nanoseconds / UTIL_SECOND;
         rest = skip_blanks(name + length);
     }
     return rest;

@@ -83,7 +83,7 @@ static void release_page(struct client *client)
 /* The text is NULL if memory ran out. */
 static struct page *write_page(struct monitor_web *web, const struct monitor_route *route)
 {
-    struct page *page = monitor_allocate(sizeof(*page));
+    struct page *page = util_allocate(sizeof(*page));
     FILE *out = open_memstream(&page->text, &page->size);
 
     page->web = web;
@@ -275,7 +275,7 @@ static void track_client(void *context, struct MHD_Connection *connection, void 
     if (event == MHD_CONNECTION_NOTIFY_STARTED) {
         if (web->client_count == web->client_limit)
             drop_a_client(web);
-        *state = client = monitor_allocate(sizeof(*client));
+        *state = client = util_allocate(sizeof(*client));
         client->connection = connection;
         util_list_append(&web->clients, &client->link);
         web->client_count++;
@@ -291,7 +291,7 @@ static void track_client(void *context, struct MHD_Connection *connection, void 
 struct monitor_web *monitor_web_start(int listener, const struct monitor_route *routes,
                                       void *context)
 {
-    struct monitor_web *web = monitor_allocate(sizeof(*web));
+    struct monitor_web *web = util_allocate(sizeof(*web));
     int unsent = BLOCK_SIZE;
 
     *web = (struct monitor_web){

@@ -66,7 +66,7 @@ struct monitor_driver_counter *monitor_driver_counter_add(struct monitor_port *p
     stpcpy(stpcpy(stpcpy(counter.name, leg), *leg ? "/" : ""), name);
     if (count % GROWTH == 0)
         port->driver_counters =
-            monitor_resize(port->driver_counters, count + GROWTH, sizeof(*port->driver_counters));
+            util_resize(port->driver_counters, count + GROWTH, sizeof(*port->driver_counters));
     port->driver_counters[port->driver_counter_count++] = counter;
     return &port->driver_counters[count];
 }
@@ -75,8 +75,8 @@ struct monitor_driver_counter *monitor_driver_counters_copy(const struct monitor
 {
     size_t count = port->driver_counter_count, size = sizeof(*port->driver_counters);
 
-    return count ? memcpy(monitor_resize(NULL, util_align(count, GROWTH), size),
-                          port->driver_counters, count * size)
+    return count ? memcpy(util_resize(NULL, util_align(count, GROWTH), size), port->driver_counters,
+                          count * size)
                  : NULL;
 }
 

@@ -52,9 +52,9 @@ bool monitor_files_read(struct monitor_files *files, uint64_t key, int folder, c
     if (!file && files->open.count >= files->limit)
         return monitor_read_text(folder, name, out, size);
     if (!file) {
-        file = monitor_allocate(sizeof(*file));
+        file = util_allocate(sizeof(*file));
         file->fd = open_file(folder, name);
-        monitor_put(&files->open, key, file);
+        util_put(&files->open, key, file);
     }
     file->used = read_from_start(file->fd, out, size);
     return file->used;
@@ -69,7 +69,7 @@ void monitor_files_sweep(struct monitor_files *files)
 
         if (file->used) {
             file->used = false;
-            monitor_put(&kept, slot->key, file);
+            util_put(&kept, slot->key, file);
         } else {
             util_close(&file->fd);
             free(file);

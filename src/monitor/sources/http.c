@@ -44,7 +44,7 @@ static size_t receive(char *bytes, size_t size UTIL_UNUSED, size_t count, void *
         request->time = util_now();
     if (request->length + count >= request->capacity) {
         request->capacity = 2 * (request->length + count) + 1;
-        request->body = monitor_resize(request->body, request->capacity, 1);
+        request->body = util_resize(request->body, request->capacity, 1);
     }
     memcpy(request->body + request->length, bytes, count);
     request->length += count;
@@ -269,7 +269,7 @@ void monitor_http_fetch(struct monitor_request *requests, size_t count,
                         const struct monitor_fetch *how)
 {
     CURLM *multi = curl_multi_init();
-    struct transfer *transfers = monitor_allocate(count * sizeof(*transfers));
+    struct transfer *transfers = util_allocate(count * sizeof(*transfers));
     size_t started = 0, active = 0;
     int running, queued;
 

@@ -60,7 +60,7 @@ static void discard_port(void *data)
 static struct port_task *copy_port(const struct monitor_kernel *kernel,
                                    const struct monitor_port *port)
 {
-    struct port_task *task = monitor_allocate(sizeof(*task));
+    struct port_task *task = util_allocate(sizeof(*task));
 
     task->port = *port;
     task->port.row.host = NULL;
@@ -110,7 +110,7 @@ static bool same_device(const struct monitor_rows *ports, size_t first, size_t s
 static void read_ports(struct monitor_kernel *kernel, const struct monitor_rows *ports)
 {
     static const struct monitor_task_kind kind = {read_port, discard_port};
-    struct monitor_task *list = monitor_resize(NULL, ports->count, sizeof(*list));
+    struct monitor_task *list = util_resize(NULL, ports->count, sizeof(*list));
     size_t open_files = UTIL_MIN(sysconf(_SC_OPEN_MAX) / 4, MAX_OPEN_FILES);
 
     for (size_t i = 0; i < ports->count; i++) {
@@ -118,7 +118,7 @@ static void read_ports(struct monitor_kernel *kernel, const struct monitor_rows 
         uint64_t key = task->port.row.key;
 
         task->only_port = !same_device(ports, i, i - 1) && !same_device(ports, i, i + 1);
-        task->files = util_table_get(&kernel->files, key) ?: monitor_allocate(sizeof(*task->files));
+        task->files = util_table_get(&kernel->files, key) ?: util_allocate(sizeof(*task->files));
         task->files->limit = open_files / ports->count;
         util_table_remove(&kernel->files, key);
         list[i] = (struct monitor_task){key, task};
@@ -130,7 +130,7 @@ static void read_ports(struct monitor_kernel *kernel, const struct monitor_rows 
         struct port_task *task = list[i].data;
 
         if (task) {
-            monitor_put(&kernel->files, list[i].key, task->files);
+            util_put(&kernel->files, list[i].key, task->files);
             take_port(port, task);
         } else {
             MONITOR_SET(port->lacks, MONITOR_NO_ANSWER);
@@ -163,7 +163,7 @@ static void read_netlink(struct monitor_kernel *kernel, const struct monitor_rea
 {
     static const struct monitor_task_kind kind = {ask_netlink, discard_reading};
     struct monitor_snapshot *snapshot = reading->snapshot;
-    struct monitor_reading *own = monitor_allocate(sizeof(*own));
+    struct monitor_reading *own = util_allocate(sizeof(*own));
     struct monitor_task task = {0, own};
 
     *own = *reading;
@@ -249,7 +249,7 @@ static void read_addresses(struct monitor_kernel *kernel, struct monitor_snapsho
         wanted |= kernel->live || port->source != MONITOR_ADAPTER;
     if (!wanted)
         return;
-    struct monitor_task task = {0, monitor_allocate(sizeof(struct ifaddrs *))};
+    struct monitor_task task = {0, util_allocate(sizeof(struct ifaddrs *))};
     run_tasks(kernel, &kind, &task, 1);
     if (!task.data) {
         monitor_unseen_add(snapshot, "the interfaces' addresses, as the kernel does not answer");
@@ -277,7 +277,7 @@ void monitor_kernel_read_interfaces(struct monitor_kernel *kernel,
 {
     static const struct monitor_task_kind kind = {read_interface, discard_port};
     const struct monitor_rows *ports = &reading->snapshot->ports;
-    struct monitor_task *list = monitor_resize(NULL, ports->count, sizeof(*list));
+    struct monitor_task *list = util_resize(NULL, ports->count, sizeof(*list));
     size_t count = 0;
 
     read_addresses(kernel, reading->snapshot);

@@ -37,7 +37,7 @@ static struct part *part_get(struct account *account, const char *name, size_t *
             return &account->parts[at];
         }
     }
-    account->parts = monitor_resize(account->parts, ++account->part_count, sizeof(struct part));
+    account->parts = util_resize(account->parts, ++account->part_count, sizeof(struct part));
     account->parts[count] = (struct part){key, MONITOR_UNKNOWN};
     return &account->parts[count];
 }
@@ -118,11 +118,11 @@ void monitor_ledger_follow(struct monitor_ledger *ledger, struct monitor_port *p
     struct account *account = util_table_get(&ledger->ports, port->row.key);
 
     if (!account) {
-        account = monitor_allocate(sizeof(*account));
+        account = util_allocate(sizeof(*account));
         memset(account->slots, 0xff, sizeof(account->slots));
         memset(account->last, 0xff, sizeof(account->last));
         account->errors = MONITOR_UNKNOWN;
-        monitor_put(&ledger->ports, port->row.key, account);
+        util_put(&ledger->ports, port->row.key, account);
     }
     if (port->driver_counter_count)
         follow_parts(account, port);

@@ -41,7 +41,7 @@ struct monitor_local *monitor_local_open(const struct monitor_local_options *opt
     if (options->sysfs && !check_sysfs(options->sysfs))
         return NULL;
     monitor_raise_descriptor_limit();
-    struct monitor_local *local = monitor_allocate(sizeof(*local));
+    struct monitor_local *local = util_allocate(sizeof(*local));
     local->options = options;
     local->kernel.sysfs = options->sysfs ? options->sysfs : "/sys";
     local->programs = monitor_programs_new(options);

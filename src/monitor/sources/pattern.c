@@ -7,7 +7,7 @@
 /* People bring \d from Prometheus, and POSIX would take it for the letter. */
 static char *spell_out_digits(const char *text)
 {
-    char *result = monitor_allocate(strlen(text) * 3 + 1), *out = result;
+    char *result = util_allocate(strlen(text) * 3 + 1), *out = result;
     bool in_brackets = false;
 
     for (; *text; text++) {

@@ -60,13 +60,13 @@ static struct account *account_get(struct monitor_programs *programs, enum accou
     }
     if (account)
         return account;
-    account = monitor_allocate(sizeof(*account));
+    account = util_allocate(sizeof(*account));
     account->kind = kind;
     account->device = device;
     MONITOR_SET(account->name, name);
-    monitor_put(&programs->index, monitor_key_text(base, name), account);
+    util_put(&programs->index, monitor_key_text(base, name), account);
     programs->accounts =
-        monitor_resize(programs->accounts, programs->account_count + 1, sizeof(account));
+        util_resize(programs->accounts, programs->account_count + 1, sizeof(account));
     programs->accounts[programs->account_count++] = account;
     programs->used[kind]++;
     return account;
@@ -232,7 +232,7 @@ static int by_pid(const void *a, const void *b)
 /* Closes the accounts of ended processes, and reads the others if there is a reading. */
 static void sweep(struct monitor_programs *programs, const struct monitor_reading *reading)
 {
-    struct counters_view **views = monitor_resize(NULL, programs->views.count, sizeof(*views));
+    struct counters_view **views = util_resize(NULL, programs->views.count, sizeof(*views));
     size_t count = 0;
 
     util_table_for_each (slot, &programs->views)
@@ -275,7 +275,7 @@ static bool is_known(void *context, uint64_t id)
 static void keep(void *context, const struct counters_view *found)
 {
     struct monitor_programs *programs = context;
-    struct counters_view *view = monitor_allocate(sizeof(*view));
+    struct counters_view *view = util_allocate(sizeof(*view));
 
     *view = *found;
     pthread_mutex_lock(&programs->lock);
@@ -286,7 +286,7 @@ static void keep(void *context, const struct counters_view *found)
         counters_view_close(view);
         free(view);
     } else {
-        monitor_put(&programs->views, view->id, view);
+        util_put(&programs->views, view->id, view);
     }
     pthread_mutex_unlock(&programs->lock);
 }
@@ -359,7 +359,7 @@ void monitor_programs_admit(struct monitor_programs *programs, int seat)
 
 struct monitor_programs *monitor_programs_new(const struct monitor_local_options *options)
 {
-    struct monitor_programs *programs = monitor_allocate(sizeof(*programs));
+    struct monitor_programs *programs = util_allocate(sizeof(*programs));
 
     programs->options = options;
     pthread_mutex_init(&programs->lock, NULL);

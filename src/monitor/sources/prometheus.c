@@ -275,11 +275,11 @@ static void choose_hosts(const struct round *round, const char *detailed, struct
         if (!strcmp(host->instance, detailed) ||
             (chosen->count < SMALL_CLUSTER && (monitor_pattern_matches(pattern, host->name) ||
                                                monitor_pattern_matches(pattern, host->instance))))
-            monitor_put(chosen, host->row.key, host);
+            util_put(chosen, host->row.key, host);
     if (ports->count)
         qsort(ports->items, ports->count, sizeof(*ports->items), compare_error_shares);
     for (size_t i = 0; i < UTIL_MIN(ports->count, WORST_PORTS); i++)
-        monitor_put(chosen, ports->items[i]->host->row.key, ports->items[i]->host);
+        util_put(chosen, ports->items[i]->host->row.key, ports->items[i]->host);
 }
 
 /* The matcher of the hosts whose details are wanted. The caller frees it. */
@@ -290,7 +290,7 @@ static char *match_hosts(const struct round *round, const char *detailed)
     if (round->snapshot->hosts.count <= SMALL_CLUSTER)
         return monitor_format("%s", "");
     choose_hosts(round, detailed, &chosen);
-    char *text = monitor_allocate(chosen.count * 3 * MONITOR_HOST_NAME + 32);
+    char *text = util_allocate(chosen.count * 3 * MONITOR_HOST_NAME + 32);
     char *end = stpcpy(text, "{instance=~`");
     util_table_for_each (slot, &chosen) {
         end = add_literal(end, ((const struct monitor_host *)slot->value)->instance);

@@ -112,8 +112,8 @@ static void *entry_get(struct util_table *table, uint64_t key, size_t size, size
     struct entry *entry = util_table_get(table, key);
 
     if (!entry && table->count < limit) {
-        entry = monitor_allocate(size);
-        monitor_put(table, key, entry);
+        entry = util_allocate(size);
+        util_put(table, key, entry);
     }
     if (entry)
         *entry = *stamp;
@@ -351,7 +351,7 @@ static void expire_table(struct util_table *table, double oldest)
 
     util_table_for_each (slot, table) {
         if (((struct entry *)slot->value)->heard >= oldest)
-            monitor_put(&kept, slot->key, slot->value);
+            util_put(&kept, slot->key, slot->value);
         else
             free(slot->value);
     }
@@ -370,7 +370,7 @@ void monitor_sflow_expire(struct monitor_sflow *collector, double now)
 
 struct monitor_sflow *monitor_sflow_new(void)
 {
-    struct monitor_sflow *collector = monitor_allocate(sizeof(*collector));
+    struct monitor_sflow *collector = util_allocate(sizeof(*collector));
 
     collector->seed = util_random();
     return collector;

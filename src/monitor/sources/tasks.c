@@ -136,7 +136,7 @@ static void settle(struct monitor_batch *batch, struct monitor_task *list)
 void monitor_tasks_run(struct monitor_tasks *tasks, const struct monitor_task_kind *kind,
                        struct monitor_task *list, size_t count, uint64_t deadline)
 {
-    struct monitor_batch *batch = monitor_allocate(sizeof(*batch) + count * sizeof(*batch->jobs));
+    struct monitor_batch *batch = util_allocate(sizeof(*batch) + count * sizeof(*batch->jobs));
 
     batch->kind = kind;
     batch->count = count;

@@ -26,7 +26,7 @@ static bool read_exporters(const struct monitor_watch *watch, struct monitor_sna
                            const char *detailed)
 {
     size_t count = watch->exporter_count, answered = 0;
-    struct monitor_request *requests = monitor_allocate((count + 1) * sizeof(*requests));
+    struct monitor_request *requests = util_allocate((count + 1) * sizeof(*requests));
     struct monitor_request *details = &requests[count];
 
     details->direct = true;

@@ -18,14 +18,14 @@ static void record_rows(struct util_table *next, struct util_table *previous,
             continue;
         struct trace *trace = util_table_remove(previous, row->key);
         if (!trace) {
-            trace = monitor_allocate(sizeof(*trace));
+            trace = util_allocate(sizeof(*trace));
             for (int i = 0; i < MONITOR_HISTORY_LENGTH; i++)
                 trace->rates[i] = NAN;
         }
         monitor_add_rate(&rate, row->rate[MONITOR_rx_bytes]);
         memmove(trace->rates, trace->rates + 1, sizeof(trace->rates) - sizeof(rate));
         trace->rates[MONITOR_HISTORY_LENGTH - 1] = rate;
-        monitor_put(next, row->key, trace);
+        util_put(next, row->key, trace);
     }
 }
 

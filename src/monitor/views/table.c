@@ -5,6 +5,7 @@
 #include <wchar.h>
 
 #include "common/util/text.h"
+#include "common/util/units.h"
 
 #define LEAST_WIDTH 8
 #define COMFORTABLE_WIDTH 22 /* longer text is cut before a column is given up */
@@ -13,17 +14,14 @@ struct monitor_quantity monitor_quantity(double value, const char *unit)
 {
     static const char *const prefixes[] = {"", "k", "M", "G", "T", "P", "E"};
     struct monitor_quantity result = {"-"};
-    size_t prefix = 0;
 
-    if (isnan(value))
-        return result;
-    for (; value >= 999.5 && prefix + 1 < UTIL_COUNT(prefixes); prefix++)
-        value /= 1000;
     if (value > 0 && value < 0.01)
         snprintf(result.text, sizeof(result.text), "<0.01%s", unit);
-    else
-        snprintf(result.text, sizeof(result.text), value < 1 ? "%.2g%s%s" : "%.3g%s%s", value,
-                 prefixes[prefix], unit);
+    else if (value < 1)
+        snprintf(result.text, sizeof(result.text), "%.2g%s", value, unit);
+    else if (!isnan(value))
+        snprintf(result.text, sizeof(result.text), "%.12s%s",
+                 util_scaled_text(value, 1000, prefixes, UTIL_COUNT(prefixes)).text, unit);
     return result;
 }
 
@@ -31,7 +29,7 @@ void monitor_table_add_line(struct monitor_table *table, const struct monitor_ro
 {
     if (table->count == table->capacity) {
         table->capacity = table->capacity * 2 + 16;
-        table->lines = monitor_resize(table->lines, table->capacity, sizeof(*table->lines));
+        table->lines = util_resize(table->lines, table->capacity, sizeof(*table->lines));
     }
     table->lines[table->count] = (struct monitor_line){.row = row, .position = table->count};
     table->count++;

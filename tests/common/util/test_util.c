@@ -9,6 +9,7 @@
 #include "common/util/random.h"
 #include "common/util/table.h"
 #include "common/util/text.h"
+#include "common/util/units.h"
 
 static void a_table_agrees_with_an_array(void **unused)
 {
@@ -84,6 +85,21 @@ static void endpoints_are_read_as_people_write_them(void **unused)
         assert_non_null(util_endpoint_parse(bad[i], "127.0.0.1", 99, &parsed));
 }
 
+static void units_are_read_and_written(void **unused)
+{
+    static const char *const times[] = {" ns", " us"};
+
+    assert_int_equal(util_time_unit("ms,", 2), 1000000);
+    assert_int_equal(util_time_unit("Minutes", 7), 60000000000);
+    assert_int_equal(util_time_unit("ds", 2), 0);
+    assert_int_equal(util_time_unit("", 0), 0);
+    assert_string_equal(util_size_text(1023).text, "1023 B");
+    assert_string_equal(util_size_text(1.5 * 1048576).text, "1.5 MiB");
+    assert_string_equal(util_size_text(1048575).text, "1 MiB");
+    assert_string_equal(util_scaled_text(999.5, 1000, times, 2).text, "1 us");
+    assert_string_equal(util_scaled_text(12345678, 1000, times, 2).text, "12346 us");
+}
+
 int main(void)
 {
     const struct CMUnitTest tests[] = {
@@ -91,6 +107,7 @@ int main(void)
         cmocka_unit_test(text_cannot_drive_a_terminal),
         cmocka_unit_test(numbers_are_whole_and_within_their_limit),
         cmocka_unit_test(endpoints_are_read_as_people_write_them),
+        cmocka_unit_test(units_are_read_and_written),
     };
 
     return cmocka_run_group_tests(tests, NULL, NULL);
