@@ -43,12 +43,16 @@ groups:
           (verbena_port_pcie_lanes * verbena_port_pcie_transfers_per_second unless verbena_port_up == 0)
             * ignoring (model) group_left (model) verbena:port_model:info
 
-      # The share of its link that a port uses, if that is over 1 %.
-      - record: verbena:port_load:rate3m
+      # The share of its link that a port uses.
+      - record: verbena:port_use:rate3m
         expr: |
           (rate(verbena_port_transmit_bytes_total[3m]) > rate(verbena_port_receive_bytes_total[3m])
               or rate(verbena_port_receive_bytes_total[3m]))
-            / ignoring (model) verbena:port_link_rate:active > 0.01
+            / ignoring (model) verbena:port_link_rate:active
+
+      # The same, of the ports that are not idle.
+      - record: verbena:port_load:rate3m
+        expr: verbena:port_use:rate3m >= 0.02
 
       - alert: RdmaExporterDown
         expr: up{job=~".*verbena.*"} == 0
@@ -96,7 +100,7 @@ groups:
         expr: |
           verbena:host_adapters:short
             and on (job, model) count by (job, model) (verbena:host_adapters:short)
-              <= clamp_min(count by (job, model) (count by (job, instance, model) (verbena_port_info)) / 4, 1)
+              <= count by (job, model) (count by (job, instance, model) (verbena_port_info)) / 4 + 0.5
             unless on (job, instance) (verbena:port_last_up:timestamp unless verbena_port_up)
         for: 5m
         labels: {severity: warning}
@@ -111,7 +115,10 @@ groups:
           summary: "{{ $labels.instance }} {{ $labels.device }}/{{ $labels.port }} has lost a leg of its bond"
 
       - alert: RdmaLinkFlapping
-        expr: increase(verbena_port_link_downs_total[15m]) >= 2
+        # The second part holds it between the flaps of a link that goes down a few times an hour.
+        expr: |
+          increase(verbena_port_link_downs_total[15m]) >= 2
+            or (increase(verbena_port_link_downs_total[1h]) >= 3 and increase(verbena_port_link_downs_total[20m]) > 0)
         labels: {severity: critical}
         annotations:
           summary: "{{ $labels.instance }} {{ $labels.device }}/{{ $labels.port }} keeps going down"
@@ -152,7 +159,7 @@ groups:
         annotations:
           summary: "{{ $labels.instance }} {{ $labels.device }}/{{ $labels.port }} drops packets"
 
-      # Here and below: more than one port and over a quarter of a rail are a second kind of host.
+      # Here and below: over a quarter of a rail, rounded, are a second kind of host.
       - record: verbena:port_link_rate:low
         expr: |
           verbena:port_link_rate:active < on (job, device, port, model) group_left
@@ -162,7 +169,7 @@ groups:
         expr: |
           verbena:port_link_rate:low and on (job, device, port, model)
             count by (job, device, port, model) (verbena:port_link_rate:low)
-              <= clamp_min(count by (job, device, port, model) (verbena:port_link_rate:active) / 4, 1)
+              <= count by (job, device, port, model) (verbena:port_link_rate:active) / 4 + 0.5
         for: 5m
         labels: {severity: warning}
         annotations:
@@ -182,7 +189,7 @@ groups:
           (verbena_port_mtu_bytes or verbena_port_rdma_mtu_bytes) and (
             verbena:port_rdma_mtu:odd and on (job, device, port)
               count by (job, device, port) (verbena:port_rdma_mtu:odd)
-                <= clamp_min(count by (job, device, port) (verbena:port_rdma_mtu:active) / 4, 1))
+                <= count by (job, device, port) (verbena:port_rdma_mtu:active) / 4 + 0.5)
         for: 5m
         labels: {severity: warning}
         annotations:
@@ -249,17 +256,25 @@ groups:
         annotations:
           summary: "{{ $labels.instance }} {{ $labels.device }}/{{ $labels.port }} is held up by flow control"
 
-      # The signs of loss, each under the label `sign`. What is resent and arrives twice was not lost.
+      # One loss resends many packets, so where there are NAKs they are the better count.
+      - record: verbena:port_resends:rate3m
+        expr: |
+          rate(verbena_port_retransmitted_packets_total[3m]) unless verbena_port_processes
+            unless 1000 * rate(verbena_port_sequence_errors_total[3m]) > rate(verbena_port_retransmitted_packets_total[3m])
+
+      - record: verbena:job_duplicates:many
+        expr: |
+          2 * sum by (job) (topk by (job) (8, rate(verbena_port_duplicate_packets_total[3m])))
+            > sum by (job) (topk by (job) (8, rate(verbena_port_retransmitted_packets_total[3m])))
+
+      # The signs of loss, each under the label `sign`. What is resent and arrives twice was not lost,
+      # and has the sign `twice`.
       - record: verbena:port_loss:rate3m
         expr: |
           label_replace(rate(verbena_port_sequence_errors_total[3m]), "sign", "naks", "", "")
             or label_replace(rate(verbena_port_out_of_sequence_packets_total[3m]), "sign", "gaps", "", "")
-            or label_replace(
-                (rate(verbena_port_retransmitted_packets_total[3m]) unless verbena_port_processes
-                    unless 1000 * rate(verbena_port_sequence_errors_total[3m]) > rate(verbena_port_retransmitted_packets_total[3m]))
-                  unless on (job) 2 * sum by (job) (topk by (job) (8, rate(verbena_port_duplicate_packets_total[3m])))
-                    > sum by (job) (topk by (job) (8, rate(verbena_port_retransmitted_packets_total[3m]))),
-                "sign", "resends", "", "")
+            or label_replace(verbena:port_resends:rate3m unless on (job) verbena:job_duplicates:many, "sign", "resends", "", "")
+            or label_replace(verbena:port_resends:rate3m and on (job) verbena:job_duplicates:many, "sign", "twice", "", "")
 
       - record: verbena:port_loss:bad
         expr: |
@@ -269,12 +284,14 @@ groups:
               > on (job, sign) group_left 5 * quantile by (job, sign) (0.75, verbena:port_loss:rate3m)
 
       - alert: RdmaPacketLoss
+        # Its value is 0 where the port's traffic is unknown.
         expr: |
-          max without (sign) (verbena:port_loss:bad{sign!="gaps"}) / verbena:port_packets:rate3m
+          max without (sign) (verbena:port_loss:bad{sign=~"naks|resends"}) / (verbena:port_packets:rate3m > 0)
+            or max without (sign) (verbena:port_loss:bad{sign=~"naks|resends"} >= 100) * 0
         for: 5m
         labels: {severity: warning}
         annotations:
-          summary: "{{ $labels.instance }} {{ $labels.device }}/{{ $labels.port }} loses {{ $value | humanizePercentage }} of its packets"
+          summary: "{{ $labels.instance }} {{ $labels.device }}/{{ $labels.port }} loses {{ if $value }}{{ $value | humanizePercentage }} of its {{ end }}packets"
 
       - alert: RdmaMissedPackets
         expr: max without (sign) (verbena:port_loss:bad{sign="gaps"})
@@ -284,7 +301,7 @@ groups:
           summary: "{{ $labels.instance }} {{ $labels.device }}/{{ $labels.port }} misses packets that are sent to it"
 
       - alert: RdmaTimeouts
-        expr: rate(verbena_port_timeouts_total[3m]) >= 2
+        expr: rate(verbena_port_timeouts_total[3m]) >= 2 or max without (sign) (verbena:port_loss:bad{sign="twice"})
         for: 5m
         labels: {severity: warning}
         annotations:
@@ -295,6 +312,13 @@ groups:
         labels: {severity: warning}
         annotations:
           summary: "{{ $labels.instance }} {{ $labels.device }}/{{ $labels.port }} has QPs that run out of retries"
+
+      - alert: RdmaRefusedRequests
+        expr: rate(verbena_port_naks_received_total[3m]) >= 1
+        for: 5m
+        labels: {severity: info}
+        annotations:
+          summary: "{{ $labels.instance }} {{ $labels.device }}/{{ $labels.port }}: peers refuse its programs' requests"
 
       - alert: RdmaLateReceives
         expr: |
@@ -316,11 +340,29 @@ groups:
       - record: verbena:port_load:behind
         expr: verbena:port_load:rate3m < on (job, device, port) group_left verbena:rail_load:even / 2
 
+      # A port's load beside that of the busiest port on its host, if that one is busy.
+      - record: verbena:port_load:of_best
+        expr: |
+          verbena:port_use:rate3m * ignoring (model) group_left (model) verbena:port_model:info
+            / on (job, instance, model) group_left () (max by (job, instance, model) (
+                verbena:port_use:rate3m * ignoring (model) group_left (model) verbena:port_model:info) >= 0.25)
+
+      # The ports of each rail that carry as much as their host's busiest, and are not alone in that.
+      - record: verbena:rail_ports:even
+        expr: |
+          count by (job, device, port, model) (verbena:port_load:of_best >= 0.9
+            and on (job, instance, model) count by (job, instance, model) (verbena:port_load:of_best >= 0.9) > 1) > 1
+
       - alert: RdmaStraggler
         expr: |
           verbena:port_load:behind and on (job, device, port)
             count by (job, device, port) (verbena:port_load:behind)
               <= clamp_min(count by (job, device, port) (verbena:port_load:rate3m) / 10, 1)
+            or (verbena:port_use:rate3m < on (job, device, port) group_left
+                  quantile by (job, device, port) (0.5, verbena:port_load:rate3m) / 2
+              and ignoring (model) (verbena:port_load:of_best < 0.5 and on (job, device, port, model)
+                count by (job, device, port, model) (verbena:port_load:of_best) - verbena:rail_ports:even
+                  <= (verbena:rail_ports:even / 10 > 2 or clamp_max(verbena:rail_ports:even / 2, 2))))
         for: 15m
         labels: {severity: info}
         annotations:

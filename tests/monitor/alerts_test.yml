@@ -211,3 +211,28 @@ tests:
         exp_alerts:
           - exp_labels: {severity: critical, agent: bad, ifindex: "3"}
             exp_annotations: {summary: "switch bad has errors on the link of ifIndex 3"}
+
+  # A link that goes down every 18 minutes alerts between its flaps too, until they stop.
+  - interval: 1m
+    input_series:
+      - series: 'verbena_port_link_downs_total{job="verbena",instance="bad",device="mlx5_0",port="1"}'
+        values: 0x4 1x17 2x17 3x17 4x17 5x40
+    promql_expr_test:
+      - expr: count_over_time(count(ALERTS{alertname="RdmaLinkFlapping"})[45m:1m] offset 15m) >= bool 45
+        eval_time: 105m
+        exp_samples: [{labels: "{}", value: 1}]
+    alert_rule_test:
+      - alertname: RdmaLinkFlapping
+        eval_time: 105m
+
+  # Loss on a port whose traffic is unknown.
+  - interval: 1m
+    input_series:
+      - series: 'verbena_port_sequence_errors_total{job="verbena",instance="bad",device="mlx5_0",port="1"}'
+        values: 0+60000x20
+    alert_rule_test:
+      - alertname: RdmaPacketLoss
+        eval_time: 15m
+        exp_alerts:
+          - exp_labels: {severity: warning, job: verbena, instance: bad, device: mlx5_0, port: "1"}
+            exp_annotations: {summary: "bad mlx5_0/1 loses packets"}

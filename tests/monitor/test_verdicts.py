@@ -12,6 +12,7 @@ from monitor_helpers import HERE, Prometheus, verbena_json
 
 ONE, TWO, RAIL = [(3, 1)], [(3, 1), (4, 1)], [(host, 1) for host in range(1, 7)]
 ALL = None
+TWO_HOSTS = [(3, 0), (4, 0), *TWO]
 NAKS, GAPS = "hw_counters/packet_seq_err", "hw_counters/out_of_sequence"
 TIMEOUTS, DUPLICATES = "hw_counters/local_ack_timeout_err", "hw_counters/duplicate_request"
 FCS = "ethtool/rx_crc_errors_phy"
@@ -40,6 +41,12 @@ CASES = {
     "slow ACKs are not loss": case(
         "gpu3 mlx5_1: slow ACKs: 20 timeouts/s$", "Timeouts", (ONE, {TIMEOUTS: 20}),
         ([(2, 1)], {DUPLICATES: 900})),
+    "resends that arrive twice": case(
+        "gpu3 mlx5_1: slow ACKs make it send twice: 20k retrans", "Timeouts",
+        (ONE, {"hw_counters/roce_adp_retrans": 2e4}), ([(2, 1)], {DUPLICATES: 2e4})),
+    "refused requests": case(
+        "gpu3 mlx5_1: its requests are refused: 50 fatal", "RefusedRequests",
+        (ONE, {"hw_counters/req_remote_access_errors": 50})),
     "noise acquits nobody": case(
         "gpu3 mlx5_1: loses.*200 timeouts", "Timeouts", (ALL, {DUPLICATES: 5}),
         (ONE, {TIMEOUTS: 200}), rails=5),
@@ -75,10 +82,10 @@ CASES = {
         "gpu3 mlx5_1: unstable link", "LinkErrors",
         (ONE, {"counters/local_link_integrity_errors": (0, 1)})),
     "carrier changes": case(
-        "gpu3 irdma1: link goes down: 2 times", "LinkFlapping",
+        "gpu3 irdma1: link goes down: 2 flaps in 6. s", "LinkFlapping",
         (ONE, {"net/carrier_changes": (2, 6)}), driver="ice"),
     "one flap in three counters": case(
-        "gpu3 mlx5_1: link goes down: 1 times", "LinkFlapping",
+        "gpu3 mlx5_1: link goes down: 1 flap in 6. s", "LinkFlapping",
         (ONE,
          {"net/carrier_down_count": (9, 10), "ethtool/link_down_events_phy": (2, 3),
           "counters/link_downed": (50, 50)})),
@@ -88,11 +95,17 @@ CASES = {
     "late receives": case(
         "gpu3 mlx5_1: .*post receives late", "LateReceives",
         (ONE, {"hw_counters/out_of_buffer": 5000})),
+    "a late receiver above the sender that it slows": case(
+        ["gpu3 mlx5_1: .*receives late", "gpu2 mlx5_1: straggler"], "LateReceives Straggler",
+        (ONE, {"hw_counters/out_of_buffer": 5000}), ([(2, 1)], {"load": 0.2})),
+    "a port's findings, the worst first": case(
+        "gpu3 mlx5_1: pause storm.*slow PCIe.*straggler", "PauseStorm SlowPcie Straggler",
+        (ONE, {**STORM, "speed": 2.5, "load": 0.08})),
     "a storm above those that it pauses": case(
         ["gpu3 mlx5_1: pause storm: 80%", r"\* \*: 11 of 12 ports.*90% of the time it is paused"],
         "PauseStorm Paused", (ALL, PAUSED), (ONE, {**STORM, "ethtool/rx_prio3_pause_duration": 0})),
     "all lose": case(
-        r"\* \*: 12 of 12 ports.*loses.*misses", "PacketLoss MissedPackets",
+        r"\* \*: 12 of 12 ports; the median one: loses[^;]*; misses", "PacketLoss MissedPackets",
         (ALL, {NAKS: 1e4, GAPS: 1e4})),
     "all lose, and one far more": case(
         ["gpu3 mlx5_1: loses", r"\* \*: 12 of 12"], "PacketLoss", (ALL, {NAKS: 1e4}),
@@ -106,21 +119,36 @@ CASES = {
         "gpu3 mlx5_1: PCIe stalls", "PcieTrouble",
         (ONE, {"ethtool/outbound_pci_stalled_wr_events": 1})),
     "adapter gone": case("gpu3 mlx5_1: adapter missing", "AdapterMissing", (ONE, {"gone": True})),
+    "two adapters gone": case(
+        ["gpu3 mlx5_1: adapter missing", "gpu4 mlx5_1: adapter missing"], "AdapterMissing",
+        (TWO, {"gone": True})),
     "a smaller kind of host": case([], "", ([(3, 1), (4, 1), (5, 1)], {"gone": True})),
     "two ports down": case(
         ["gpu3 mlx5_1: link down", "gpu4 mlx5_1: link down"], "PortDown", (TWO, DOWN)),
     "an uncabled rail": case([], "", (RAIL, DOWN)),
+    "nothing is up": case(r"\* \*: 12 of 12.*no other port is up", "", (ALL, DOWN)),
     "a rail goes down": case(
         r"\* mlx5_1: 6 of 6.*it was up", "PortDown",
         (RAIL, {**DOWN, "state": ("4: ACTIVE", "1: DOWN")})),
     "no subnet manager": case(
         r"\* \*: .*subnet manager", "PortDown", state="2: INIT", load=0, link_layer="InfiniBand"),
     "slow link": case("gpu3 mlx5_1: slow link: 100 Gb/s", "SlowLink", (ONE, {"gbps": 100})),
+    "two slow hosts": case(
+        ["gpu[34] mlx5_.: slow link"] * 4, "SlowLink", (TWO_HOSTS, {"gbps": 100})),
+    "two hosts with a wrong MTU": case(
+        ["gpu[34] mlx5_.: wrong MTU"] * 4, "WrongMtu", (TWO_HOSTS, {"mtu": 1500})),
     "a slower model": case([], "", ([(3, 0), (3, 1)], {"gbps": 100, "model": "MT4119"})),
     "wrong MTU": case("gpu3 mlx5_1: wrong MTU: 1024 for RDMA", "WrongMtu", (ONE, {"mtu": 1500})),
     "the same RDMA MTU": case([], "", (ONE, {"mtu": 9216}), ([(2, 1)], {"mtu": 4200})),
     "IPoIB's MTU": case([], "", (ONE, {"mtu": 2044}), link_layer="InfiniBand"),
     "straggler": case("gpu3 mlx5_1: straggler: carries 80 Gb/s", "Straggler", (ONE, {"load": 0.2})),
+    "two stragglers": case(["gpu[34] mlx5_1: straggler"] * 2, "Straggler", (TWO, {"load": 0.2})),
+    "a straggler among three unlike hosts": case(
+        "gpu3 mlx5_1: straggler", "Straggler", ([(1, 0), (1, 1)], {"load": 0.5}),
+        (ONE, {"load": 0.1}), hosts=3),
+    "a busy host's unused port": case("gpu3 mlx5_1: straggler", "Straggler", (ONE, {"load": 0})),
+    "half of the hosts use one rail": case([], "", (RAIL[:3], {"load": 0})),
+    "a nearly idle host": case([], "", ([(3, 0), (3, 1)], {"load": 0.016})),
     "an idle host with old errors": case(
         [], "", ([(3, 0), (3, 1)], {"load": 0, NAKS: (10**7, 10**7)})),
     "an unknown rate is not idleness": case(
@@ -256,6 +284,7 @@ def test_an_adapter_that_vanishes_needs_no_peers(lo_host, build):
 def test_what_was_not_seen_is_said(lo_host, build, verdict):
     assert verdict("healthy").view["not_seen"] == [
         "the switches' ports, as no counters came by sFlow"]
+    assert "no cable: 6 ports" in verdict("an uncabled rail").view["not_seen"][0]
     ports = cluster(3, 1)
     ports[1, 0].update(quiet=[], pause=[])
     ports[2, 0].update(driver="acme", quiet=["hw_counters/oops"], loss=[], pause=[], bytes=[],

@@ -20,7 +20,9 @@ enum monitor_fault {
     MONITOR_FAULT_LOSES,
     MONITOR_FAULT_MISSES,
     MONITOR_FAULT_LATE_ACKS,
+    MONITOR_FAULT_EARLY_RESENDS,
     MONITOR_FAULT_RETRIES,
+    MONITOR_FAULT_REFUSALS,
     MONITOR_FAULT_LATE_RECEIVES,
     MONITOR_FAULT_ERRORS, /* of a port of which only the outline is known */
     MONITOR_FAULT_DOWN,   /* from here on, idle ports count as peers too */
@@ -43,6 +45,7 @@ struct monitor_judge {
     size_t port_count;
     struct monitor_finding *findings;
     size_t finding_count;
+    bool all_down; /* no host has a port that is up */
 };
 
 /* suspects.c: runs the other files' steps, and fills in the snapshot's suspects. */

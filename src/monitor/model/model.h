@@ -170,6 +170,7 @@ struct monitor_port {
     struct monitor_driver_counter *driver_counters;
     size_t driver_counter_count;
     bool outlined;      /* only the counters of the outline were asked for */
+    bool uncabled;      /* down, and taken to be so on purpose */
     double suspicion;   /* 0 to 100 */
     const char *reason; /* its suspect's; NULL unless it is one */
 };

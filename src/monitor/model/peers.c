@@ -4,8 +4,9 @@
 
 #include "monitor/model/judge.h"
 
-#define IDLE 0.01 /* of the link's rate */
+#define IDLE 0.02 /* of the link's rate */
 #define BUSY 0.25
+#define EVEN 0.1 /* by how much the loads of one host's ports differ in a job */
 
 struct member {
     uint64_t group;
@@ -44,25 +45,25 @@ static size_t run_length(const struct member *first, const struct member *end, b
     return next - first;
 }
 
-/* Whether another port of the member's host and model has a value of at least `least`. */
-static bool has_sibling(const struct monitor_judge *judge, const struct member *member,
-                        double (*value)(const struct monitor_port *), double least)
+/* The largest value on the other ports of the member's host and model; NAN if they have none. */
+static double best_sibling(const struct monitor_judge *judge, const struct member *member,
+                           double (*value)(const struct monitor_port *))
 {
     const struct monitor_port *port = member->port;
+    double best = NAN;
     size_t i = member->index;
 
     while (i && judge->ports[i - 1]->row.host == port->row.host)
         i--;
     for (; i < judge->port_count && judge->ports[i]->row.host == port->row.host; i++)
-        if (judge->ports[i] != port && !strcmp(judge->ports[i]->model, port->model) &&
-            value(judge->ports[i]) >= least)
-            return true;
-    return false;
+        if (judge->ports[i] != port && !strcmp(judge->ports[i]->model, port->model))
+            best = fmax(best, value(judge->ports[i]));
+    return best;
 }
 
 /*
- * Marks the members whose value is rare. A large minority is a second kind of host, unless their
- * hosts also have ports of the usual kind.
+ * Marks the members whose value is rare. A large minority is a second kind of host, unless it is
+ * just two ports, or their hosts also have ports of the usual kind.
  */
 static void mark_rare(const struct monitor_judge *judge, struct member *group, size_t size,
                       bool rail, double (*value)(const struct monitor_port *))
@@ -82,7 +83,8 @@ static void mark_rare(const struct monitor_judge *judge, struct member *group, s
         for (struct member *member = &group[i]; member < &group[i + length]; member++)
             if (!member->judged && member->value != usual &&
                 (length == 1 || length * 3 <= most ||
-                 (rail && length * 2 <= most && has_sibling(judge, member, value, usual))))
+                 (rail && length * 2 <= most &&
+                  (length == 2 || best_sibling(judge, member, value) >= usual))))
                 member->usual = usual;
     }
 }
@@ -105,16 +107,28 @@ static void judge_up(const struct monitor_judge *judge UTIL_UNUSED, struct membe
             group[i].usual = 1;
 }
 
+static bool all_are_down(const struct monitor_judge *judge)
+{
+    for (size_t i = 0; i < judge->port_count; i++)
+        if (judge->ports[i]->source != MONITOR_SFLOW && up_of(judge->ports[i]) != 0)
+            return false;
+    return true;
+}
+
 static void accuse_of_down(struct monitor_judge *judge, const struct member *member)
 {
     double state = member->port->fact[MONITOR_STATE];
     const char *text = state == 2 || state == 3 ? "link not active: no subnet manager has set it up"
                        : member->usual == 1     ? "link down, while its peers are up"
                        : member->port->fact[MONITOR_WAS_UP] == 1 ? "link down, and it was up"
-                                                                 : NULL;
+                       : judge->all_down ? "link down, and no other port is up"
+                                         : NULL;
 
-    if (text && !member->value)
+    if (member->value)
+        return;
+    if (text)
         monitor_accuse(judge, member->port, MONITOR_FAULT_DOWN, 88, 1, monitor_format("%s", text));
+    member->port->uncabled = !text;
 }
 
 /* The link's rate. A port that is down has no settled one. */
@@ -241,6 +255,37 @@ static double bytes_of(const struct member *member)
 }
 
 /*
+ * A job loads a host's rails evenly, however much its hosts differ. Where the rail's busy hosts
+ * show that, the few whose port carries under half as much as their best one are stragglers.
+ */
+static void judge_balance(const struct monitor_judge *judge, struct member *group, size_t size)
+{
+    size_t even = 0, uneven = 0;
+    const struct member *least = NULL; /* of the even ones */
+
+    for (size_t i = 0; i < size; i++) {
+        double best = best_sibling(judge, &group[i], load_of);
+
+        if (!(best >= BUSY))
+            continue;
+        if (fabs(group[i].value / best - 1) > EVEN)
+            uneven++;
+        else if (!even++)
+            least = &group[i];
+    }
+    if (even < 2 || uneven > UTIL_MAX(UTIL_MIN(even / 2, 2), even / 10))
+        return;
+    for (struct member *member = group; member < least; member++) {
+        double best = best_sibling(judge, member, load_of);
+
+        if (best >= BUSY && member->value < best / 2 && bytes_of(member) < bytes_of(least) / 2 &&
+            rate_of(member->port) == rate_of(least->port) &&
+            !strcmp(member->port->model, least->port->model))
+            member->usual = bytes_of(least);
+    }
+}
+
+/*
  * The ports of one job carry nearly the same. Where a rail's busy ports do, a few that carry under
  * half as much are stragglers. So is an idle one, if its host takes part on another rail.
  */
@@ -253,6 +298,7 @@ static void judge_load(const struct monitor_judge *judge, struct member *group, 
         idle++;
     if (idle == size)
         return;
+    judge_balance(judge, group, size);
     const struct member *median = &group[idle + (size - idle) / 2];
     while (group[idle + behind].value < median->value / 2)
         behind++;
@@ -268,9 +314,9 @@ static void judge_load(const struct monitor_judge *judge, struct member *group, 
         if (bytes_of(&group[i]) < bytes_of(median) / 2)
             group[i].usual = bytes_of(median);
     for (size_t i = 0; i < idle; i++)
-        absent += has_sibling(judge, &group[i], load_of, median->value * (1 - tolerance));
+        absent += best_sibling(judge, &group[i], load_of) >= median->value * (1 - tolerance);
     for (size_t i = 0; absent == 1 && i < idle; i++)
-        if (has_sibling(judge, &group[i], load_of, median->value * (1 - tolerance)))
+        if (best_sibling(judge, &group[i], load_of) >= median->value * (1 - tolerance))
             group[i].usual = bytes_of(median);
 }
 
@@ -339,6 +385,7 @@ void monitor_judge_links(struct monitor_judge *judge)
         {load_of, false, 0, judge_load, accuse_of_load},
     };
 
+    judge->all_down = all_are_down(judge);
     for (size_t i = 0; i < UTIL_COUNT(settings); i++)
         judge_setting(judge, &settings[i]);
     for (size_t i = 0; i < judge->port_count; i++) {

@@ -10,6 +10,7 @@
 #define FULL_PACKET 4200
 #define BUSY_PACKETS 100
 #define GROWTH 256
+#define MEDIAN_ONE " ports; the median one: "
 
 uint64_t monitor_rail_key(const struct monitor_port *port)
 {
@@ -47,6 +48,17 @@ void monitor_accuse(struct monitor_judge *judge, struct monitor_port *port,
         (struct monitor_finding){port, fault, score, size, text};
 }
 
+/* Shared findings of as many ports say that number once. */
+static char *join(const char *first, const char *second)
+{
+    const char *lead = strstr(second, MEDIAN_ONE);
+    size_t length = lead ? (size_t)(lead - second) + strlen(MEDIAN_ONE) : 0;
+    bool alone = !strstr(first + strnlen(first, length), MEDIAN_ONE);
+
+    return monitor_format("%s; %s", first,
+                          second + (alone && !strncmp(first, second, length) ? length : 0));
+}
+
 /* Adds a finding to the suspect of that key, the worst first. Takes over `text`. */
 static struct monitor_suspect *charge(struct monitor_snapshot *snapshot, uint64_t key,
                                       struct monitor_host *host, double score, char *text)
@@ -58,7 +70,7 @@ static struct monitor_suspect *charge(struct monitor_snapshot *snapshot, uint64_
 
     suspect->reason = text;
     if (earlier) {
-        suspect->reason = monitor_format("%s; %s", worst ? text : earlier, worst ? earlier : text);
+        suspect->reason = worst ? join(text, earlier) : join(earlier, text);
         free(earlier);
         free(text);
     }
@@ -148,8 +160,8 @@ static void merge(struct monitor_judge *judge, struct monitor_finding *group, si
 {
     const struct monitor_finding typical = group[(count - 1) / 2];
     struct monitor_host *host = typical.port->row.host;
-    char *text = monitor_format("%zu of %zu ports; the median one: %s", count,
-                                UTIL_MAX(peers, count), typical.text);
+    char *text =
+        monitor_format("%zu of %zu" MEDIAN_ONE "%s", count, UTIL_MAX(peers, count), typical.text);
     bool shown = false;
     double sum = 0;
 
@@ -203,6 +215,14 @@ static void share(struct monitor_judge *judge, enum monitor_extent extent)
     util_table_clear(&census.erring);
 }
 
+static int compare_by_score(const void *left, const void *right)
+{
+    const struct monitor_finding *a = left, *b = right;
+
+    return a->score != b->score ? compare_doubles(&b->score, &a->score)
+                                : (int)a->fault - (int)b->fault;
+}
+
 static int compare_by_host(const void *left, const void *right)
 {
     const struct monitor_port *a = *(void *const *)left, *b = *(void *const *)right;
@@ -229,6 +249,8 @@ void monitor_suspects_find(struct monitor_snapshot *snapshot)
         share(&judge, MONITOR_CLUSTER);
         share(&judge, MONITOR_RAIL);
     }
+    if (judge.finding_count)
+        qsort(judge.findings, judge.finding_count, sizeof(*judge.findings), compare_by_score);
     for (size_t i = 0; i < judge.finding_count; i++) {
         const struct monitor_finding *finding = &judge.findings[i];
         struct monitor_port *port = finding->port;

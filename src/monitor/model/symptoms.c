@@ -23,6 +23,7 @@ enum measure {
 struct term {
     enum monitor_counter counter;
     const char *name;
+    const char *one; /* the singular, for what is measured by the minute */
 };
 
 /* A limit of 0 does not apply. The terms may count the same events, so the largest is judged. */
@@ -39,9 +40,13 @@ struct symptom {
     struct term terms[6];
 };
 
-#define TERM(counter, name)     \
-    {                           \
-        MONITOR_##counter, name \
+#define TERM(counter, name)           \
+    {                                 \
+        MONITOR_##counter, name, NULL \
+    }
+#define RARE(counter, one, name)     \
+    {                                \
+        MONITOR_##counter, name, one \
     }
 #define FAULT(fault_, name_, low_, high_) \
     .fault = MONITOR_FAULT_##fault_, .name = (name_), .low = (low_), .high = (high_)
@@ -49,32 +54,32 @@ struct symptom {
 
 static const struct symptom symptoms[] = {
     {FAULT(FLAPS, "link goes down", 90, 99), .measure = A_MINUTE, .bad = ANY,
-     .terms = {TERM(link_downs, "times")}},
+     .terms = {RARE(link_downs, "flap", "flaps")}},
     {FAULT(DAMAGE, "errors on its link", 80, 96), .events = 3, .bad = 1, .bad_share = 1e-5,
      .terms = {TERM(fcs_errors, "FCS errors"), TERM(symbol_errors, "symbol errors"),
                TERM(fec_uncorrectable_blocks, "uncorrectable FEC blocks"),
                TERM(rx_errors, "receive errors")}},
     {FAULT(RETRAINS, "unstable link", 80, 92), .measure = A_MINUTE, .bad = ANY,
-     .terms = {TERM(link_recoveries, "link recoveries"),
-               TERM(link_integrity_errors, "link integrity errors")}},
+     .terms = {RARE(link_recoveries, "link recovery", "link recoveries"),
+               RARE(link_integrity_errors, "link integrity error", "link integrity errors")}},
     {FAULT(UPSTREAM_DAMAGE, "receives damaged packets", 70, 80), .events = 3, .bad = 1,
      .bad_share = 1e-5,
      .terms = {TERM(icrc_errors, "ICRC errors"),
-               TERM(remote_physical_errors, "errors of an earlier hop")}},
+               TERM(remote_physical_errors, "packets marked bad")}},
     {FAULT(WEAK_SIGNAL, "weak signal", 40, 60), .measure = BIT_ERRORS, .bad = 1e-5,
      .terms = {TERM(fec_corrected_bits, "of its bits need FEC")}},
     {FAULT(DISCARDS, "drops packets", 76, 92), .events = 3, .bad_share = 1e-5, .odd = 20,
      .terms = {TERM(rx_discards, "receive discards"), TERM(tx_discards, "transmit discards"),
                TERM(faults_injected, "injected faults")}},
     {FAULT(OVERRUNS, "its receive buffer overruns", 76, 90), .measure = A_MINUTE, .bad = ANY,
-     .terms = {TERM(buffer_overruns, "overruns")}},
+     .terms = {RARE(buffer_overruns, "overrun", "overruns")}},
     {FAULT(PAUSES, "pause storm", 78, 99), .measure = TIME, .bad = 20, .odd = 5,
      .terms = {TERM(pause_microseconds_sent, "it pauses its link partner")}},
     {FAULT(PAUSES, "pause storm", 76, 95), .bad = 1e4, .odd = 1000,
      .unless = MONITOR_pause_microseconds_sent,
      .terms = {TERM(pause_frames_sent, "sent pause frames")}},
     {FAULT(PAUSE_TIMEOUT, "pause storm", 85, 95), .measure = A_MINUTE, .bad = ANY,
-     .terms = {TERM(pause_storms, "stalls of the adapter")}},
+     .terms = {RARE(pause_storms, "stall of the adapter", "stalls of the adapter")}},
     {FAULT(PAUSED, "held up by pause", 45, 70), .measure = TIME, .bad = 20, .odd = 5,
      .terms = {TERM(pause_microseconds_received, "it is paused")}},
     {FAULT(PAUSED, "held up by pause", 45, 68), .bad = 1e4, .odd = 1000,
@@ -84,7 +89,7 @@ static const struct symptom symptoms[] = {
      .unless = MONITOR_pause_microseconds_received,
      .terms = {TERM(tx_wait_ticks, "transmit wait ticks")}},
     {FAULT(PCIE_STALLS, "PCIe stalls", 75, 88), .measure = A_MINUTE, .bad = 12,
-     .terms = {TERM(pcie_stalled_seconds, "stalled seconds")}},
+     .terms = {RARE(pcie_stalled_seconds, "stalled second", "stalled seconds")}},
     {FAULT(PCIE_ERRORS, "errors on its PCIe link", 70, 84), .events = 3, .bad = 1,
      .terms = {TERM(pcie_errors, "recoveries")}},
     {FAULT(LOSES, "loses packets that it sends", 40, 74), .events = 3, .bad_share = 1e-4,
@@ -95,14 +100,20 @@ static const struct symptom symptoms[] = {
     {FAULT(MISSES, "misses packets sent to it", 40, 74), .events = 3, .bad_share = 1e-4, .odd = 100,
      .terms = {TERM(sequence_naks_sent, "sequence NAKs sent"),
                TERM(out_of_sequence, "out-of-sequence packets")}},
-    {FAULT(LATE_ACKS, "slow ACKs", 36, 44), .events = 5, .bad = 5,
+    {FAULT(LATE_ACKS, "slow ACKs", 40, 46), .events = 5, .bad = 5,
      .terms = {TERM(timeouts, "timeouts")}},
+    {FAULT(EARLY_RESENDS, "slow ACKs make it send twice", 40, 46), .events = 3, .bad_share = 1e-4,
+     .odd = 100,
+     .terms = {TERM(adaptive_timeouts, "adaptive timeouts"),
+               TERM(retransmitted_packets, "retransmissions")}},
+    {FAULT(REFUSALS, "its requests are refused", 40, 48), .events = 3, .bad = 1,
+     .terms = {TERM(naks_received, "fatal NAKs")}},
     {FAULT(RETRIES, "QPs run out of retries", 42, 56), .measure = A_MINUTE, .bad = ANY,
-     .terms = {TERM(retries_exceeded, "times")}},
-    {FAULT(LATE_RECEIVES, "its programs post receives late", 36, 50), .events = 3,
+     .terms = {RARE(retries_exceeded, "failure", "failures")}},
+    {FAULT(LATE_RECEIVES, "its programs post receives late", 45, 55), .events = 3,
      .bad_share = 1e-2, .odd = 200,
      .terms = {TERM(rnr_naks_sent, "RNR NAKs sent"),
-               TERM(no_receive_drops, "drops for no receive")}},
+               TERM(no_receive_drops, "out-of-buffer drops")}},
     {FAULT(ERRORS, "has errors, which --hosts names", 36, 40), .events = 3, .bad_share = 1e-4,
      .odd = 200, .terms = {TERM(errors, "errors")}},
 };
@@ -135,16 +146,17 @@ static double count_of(const struct inquiry *inquiry, const struct monitor_port 
                        const struct symptom *symptom, int counter)
 {
     double value = raw_count(inquiry, port, counter);
+    bool of_loss = symptom->fault == MONITOR_FAULT_LOSES;
 
     if (!(value > 0))
         return 0;
     switch (counter) {
     case MONITOR_timeouts:
-        return inquiry->timeouts_are_loss == (symptom->fault == MONITOR_FAULT_LOSES) ? value : 0;
+        return inquiry->timeouts_are_loss == of_loss ? value : 0;
     case MONITOR_adaptive_timeouts:
-        return inquiry->resends_are_loss ? value : 0;
+        return inquiry->resends_are_loss == of_loss ? value : 0;
     case MONITOR_retransmitted_packets: /* one loss resends many, so NAKs are the better count */
-        return inquiry->resends_are_loss && port->source != MONITOR_VERBENA &&
+        return inquiry->resends_are_loss == of_loss && port->source != MONITOR_VERBENA &&
                        !(raw_count(inquiry, port, MONITOR_sequence_naks_received) * 1000 > value)
                    ? value
                    : 0;
@@ -228,11 +240,22 @@ static double usual_of(const struct inquiry *inquiry, const struct symptom *symp
     return monitor_median(inquiry->scratch, count);
 }
 
+/* Rare events are counted: as a rate, one in a short interval would look like many. */
+static int write_count(char *at, size_t room, const char *separator, double rate, double seconds,
+                       const struct term *term)
+{
+    double count = fmax(round(rate * seconds), 1);
+
+    return snprintf(at, room, "%s %.0f %s in %.0f s", separator, count,
+                    count == 1 ? term->one : term->name, fmax(seconds, 1));
+}
+
 static char *describe(const struct inquiry *inquiry, const struct monitor_port *port,
                       const struct symptom *symptom, double usual)
 {
     double scale = scale_of(port, symptom->measure), packets = packets_of(inquiry, port);
-    const char *each = inquiry->past ? "" : symptom->measure == A_MINUTE ? " a minute" : "/s";
+    double seconds = inquiry->judge->snapshot->seconds;
+    const char *each = inquiry->past ? "" : "/s";
     const char *separator = ":";
     char text[512];
     int length = snprintf(text, sizeof(text), "%s", symptom->name);
@@ -246,6 +269,8 @@ static char *describe(const struct inquiry *inquiry, const struct monitor_port *
             continue;
         if (symptom->measure == TIME)
             length += snprintf(at, room, ": %.0f%% of the time %s", fmin(value, 100), term->name);
+        else if (symptom->measure == A_MINUTE)
+            length += write_count(at, room, separator, value / scale, seconds, term);
         else if (symptom->measure == BIT_ERRORS)
             length += snprintf(at, room, ": %.1e %s", value, term->name);
         else

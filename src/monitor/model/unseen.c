@@ -31,6 +31,12 @@ static bool is_outlined(const struct monitor_snapshot *snapshot UTIL_UNUSED,
     return port->outlined;
 }
 
+static bool is_uncabled(const struct monitor_snapshot *snapshot UTIL_UNUSED,
+                        const struct monitor_port *port)
+{
+    return port->uncabled;
+}
+
 static bool is_silent(const struct monitor_snapshot *snapshot, const struct monitor_port *port)
 {
     return snapshot->time - port->fact[MONITOR_REPORTED_AT] > SILENT_SECONDS;
@@ -45,10 +51,20 @@ static const struct gap gaps[] = {
     {"link", NULL, "link errors, for which there is no counter"},
     {"pause", NULL, "pause, for which there is no counter"},
     {NULL, has_no_rate, "the rate of traffic, which takes two readings with no reset between them"},
+    {NULL, is_uncabled, "links that are down, and taken to have no cable"},
     {NULL, is_stuck, "counters that have stopped at their maximum"},
     {NULL, is_silent, "the present, as the switch has stopped reporting"},
     {NULL, is_outlined, "each kind of error by itself, which --hosts asks for"},
 };
+
+/* The example does not depend on the order in which the hosts answered. */
+static bool precedes(const struct monitor_port *a, const struct monitor_port *b)
+{
+    int order = strverscmp(a->row.host->name, b->row.host->name);
+
+    order = order ? order : strverscmp(a->device, b->device);
+    return order ? order < 0 : a->number < b->number;
+}
 
 static void report_gap(struct monitor_snapshot *snapshot, const struct gap *gap)
 {
@@ -62,7 +78,8 @@ static void report_gap(struct monitor_snapshot *snapshot, const struct gap *gap)
         if (!monitor_row_shown(&port->row) ||
             !(gap->word ? strstr(port->lacks, gap->word) != NULL : gap->applies(snapshot, port)))
             continue;
-        example = count++ ? example : port;
+        if (!count++ || precedes(port, example))
+            example = port;
         size_t i = 0;
         while (i < named && strcmp(drivers[i], port->driver) != 0)
             i++;
