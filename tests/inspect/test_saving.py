@@ -1,5 +1,6 @@
 """dump -w: what it writes, what it spares, rotation, and stopping at an event."""
 
+import os
 import subprocess
 
 import pytest
@@ -125,3 +126,17 @@ def test_the_name_asks_for_pcapng(verbena, tmp_path):
     verbena.on("dump", capture(NAME), "-w", tmp_path / "t.pcapng", "nak")
     assert (tmp_path / "t.pcapng").read_bytes()[:4] == b"\n\r\r\n"
     assert "no frames at all" in one_line(verbena.on("dump", tmp_path / "t.pcapng"))
+
+
+def test_another_users_file_does_not_pass_its_access_on(verbena, tmp_path):
+    if os.geteuid():
+        pytest.skip("only root can give a file away")
+    (tmp_path / "in").write_bytes(pcap(sends(3)))
+    (tmp_path / "in").chmod(0o644)
+    for command, option in (("dump", "-w"), ("analyze", "--html")):
+        old = tmp_path / command
+        old.touch()
+        old.chmod(0o640)
+        os.chown(old, 12345, 12345)
+        verbena.on(command, tmp_path / "in", option, old)
+        assert (old.stat().st_uid, old.stat().st_mode & 0o777) == (0, 0o600)

@@ -1,23 +1,23 @@
 /* A file that a command writes, which takes the place of an older one only when told to. */
 #pragma once
 
-#include <limits.h>
-#include <sys/types.h>
-
+#include "common/util/replace.h"
 #include "inspect/source/source.h"
 
 struct inspect_output {
     int fd;
     bool regular;
-    char path[PATH_MAX];      /* with links followed */
-    char temporary[PATH_MAX]; /* where it is written until it is committed, or "" */
+    struct util_replacement replacement; /* its `final` is the file's name in any case */
 };
 
 /* Refuses an output that is the source's own file, under any name. "-" is standard output. */
 bool inspect_check_output(const struct inspect_source *source, const char *path,
                           struct inspect_problem *problem);
 
-/* "-", devices and pipes are written as they are. `mode` is that of a new file. */
+/*
+ * "-", devices and pipes are written as they are. A file gets at most `mode`, and belongs to the
+ * caller even if another user has put one in its way.
+ */
 bool inspect_output_open(struct inspect_output *output, const char *path, mode_t mode,
                          struct inspect_problem *problem);
 

@@ -90,6 +90,7 @@ static bool close_file(struct inspect_saver *saver, bool complete)
 static bool convert_to_pcapng(struct inspect_saver *saver)
 {
     struct inspect_output old = saver->output;
+    bool visible = !*old.replacement.temporary;
     struct inspect_record record;
 
     if (!old.regular)
@@ -104,7 +105,7 @@ static bool convert_to_pcapng(struct inspect_saver *saver)
         return fail_to_write(saver, error);
 
     struct inspect_source *saved =
-        inspect_open_file(*old.temporary ? old.temporary : old.path, saver->problem);
+        inspect_open_file(visible ? old.replacement.final : old.replacement.temporary, saver->problem);
     enum inspect_read result = INSPECT_READ_FAILED;
 
     saver->pcapng = true;
@@ -114,8 +115,6 @@ static bool convert_to_pcapng(struct inspect_saver *saver)
             inspect_writer_add(&saver->writer, &record);
     if (saved)
         saved->close(saved);
-
-    bool visible = !*old.temporary;
 
     inspect_output_close(&old);
     return result == INSPECT_READ_END &&

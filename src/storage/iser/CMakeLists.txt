@@ -5,7 +5,7 @@ set(sources
     target/attention.c target/connection.c target/login.c target/portal.c target/target.c
     target/task.c target/workers.c)
 
-verbena_folder(iser SOURCES ${sources} client.c copy.c owner.c holes.c replace.c
+verbena_folder(iser SOURCES ${sources} client.c copy.c owner.c holes.c
                USES host scsi wire util PACKAGES librdmacm libibverbs libisal nettle
                IN_COMMAND)
 

@@ -11,9 +11,9 @@
 #include <sys/stat.h>
 #include <unistd.h>
 
+#include "common/util/replace.h"
 #include "storage/iser/holes.h"
 #include "storage/iser/initiator/session.h"
-#include "storage/iser/replace.h"
 #include "storage/scsi/lock.h"
 
 #define PIECES 4 /* with the queues, they fit the usual 8 MiB of locked memory */
@@ -46,7 +46,7 @@ struct end {
 struct run {
     struct iser_copy *copy;
     struct end from, to;
-    struct iser_replacement replacement; /* for a regular file that is written */
+    struct util_replacement replacement; /* for a regular file that is written */
     bool unmaps; /* the destination takes WRITE SAME with UNMAP, as far as we know */
     uint8_t *memory;
     uint32_t piece;
@@ -134,10 +134,14 @@ static bool open_source(struct run *run, struct end *end)
 
 static bool open_replacement(struct run *run, struct end *end)
 {
-    end->fd = iser_replacement_open(&run->replacement, end->given->name);
+    /* Without group bits, the entries of a default ACL are masked too. */
+    mode_t mode = run->replacement.old >= 0 ? 0600 : 0666;
+
+    end->fd = util_replacement_open(&run->replacement, end->given->name, mode);
     if (end->fd < 0)
         return fail(run, "cannot write %s: cannot make a file in its folder: %s", end->given->name,
                     strerror(-end->fd));
+    scsi_image_lock(end->fd, NULL, true);
     return !ftruncate(end->fd, (off_t)run->copy->size) || fail_at(run, end);
 }
 
@@ -478,7 +482,7 @@ static bool commit(struct run *run)
         return !verbena_iser_flush(to->given->session, to->given->lun) || fail_at(run, to);
     if (!*run->replacement.temporary) /* a pipe has nothing to flush */
         return !fsync(to->fd) || errno == EINVAL || errno == EROFS || fail_at(run, to);
-    errno = -iser_replacement_commit(&run->replacement, to->fd);
+    errno = -util_replacement_commit(&run->replacement, to->fd);
     run->copy->written = !*run->replacement.temporary;
     if (errno == EEXIST)
         return fail(run,
@@ -529,7 +533,7 @@ bool iser_copy(struct iser_copy *copy)
     bool good = open_ends(&run) && move_pieces(&run) && commit(&run);
     close_end(&run, &run.from);
     close_end(&run, &run.to);
-    iser_replacement_close(&run.replacement);
+    util_replacement_close(&run.replacement);
     munmap(run.memory, size);
     free(pieces);
     return good;

@@ -3,7 +3,8 @@
 #include <errno.h>
 #include <fcntl.h>
 #include <sys/file.h>
-#include <sys/stat.h>
+
+#include "common/util/replace.h"
 
 /*
  * QEMU takes a shared OFD lock on byte 100 + N while it uses permission N, and on byte 200 + N
@@ -37,21 +38,13 @@ static bool claim(int fd, bool writes, off_t permission)
     return take(fd, F_RDLCK, DENIES + permission) && is_free(fd, USES + permission);
 }
 
-bool scsi_image_is_at(int fd, const char *path)
-{
-    struct stat opened, named;
-
-    return !fstat(fd, &opened) && !stat(path, &named) && opened.st_dev == named.st_dev &&
-           opened.st_ino == named.st_ino;
-}
-
 int scsi_image_lock(int fd, const char *path, bool writes)
 {
     if (flock(fd, (writes ? LOCK_EX : LOCK_SH) | LOCK_NB) && errno == EWOULDBLOCK)
         return -EBUSY;
     /* A copy may have replaced the file between our open and our lock. */
     return claim(fd, writes, WRITE) && claim(fd, writes, RESIZE) &&
-                   (!path || scsi_image_is_at(fd, path))
+                   (!path || util_file_is_at(fd, path))
                ? 0
                : -EBUSY;
 }

@@ -13,6 +13,3 @@ int scsi_image_lock(int fd, const char *path, bool writes);
 
 /* For an open file that another process shares. */
 void scsi_image_unlock(int fd);
-
-/* Whether `path` names the open file. */
-bool scsi_image_is_at(int fd, const char *path);

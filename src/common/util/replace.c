@@ -1,4 +1,4 @@
-#include "storage/iser/replace.h"
+#include "common/util/replace.h"
 
 #include <errno.h>
 #include <fcntl.h>
@@ -11,7 +11,6 @@
 #include <unistd.h>
 
 #include "common/util/random.h"
-#include "storage/scsi/lock.h"
 
 #define POSIX_ACL "system.posix_acl_access"
 #define NFS4_ACL "system.nfs4_acl"
@@ -24,7 +23,7 @@ static int folder_length(const char *path)
     return slash ? (int)(slash + 1 - path) : 0;
 }
 
-int iser_replacement_open(struct iser_replacement *replacement, const char *name)
+int util_replacement_open(struct util_replacement *replacement, const char *name, mode_t mode)
 {
     char path[PATH_MAX], *final = replacement->final;
     bool replaces = replacement->old >= 0;
@@ -35,12 +34,10 @@ int iser_replacement_open(struct iser_replacement *replacement, const char *name
         snprintf(path, sizeof(path), "%.*s.verbena-%016" PRIx64, folder_length(final), final,
                  util_random()) >= PATH_MAX)
         return -ENAMETOOLONG;
-    /* Without group bits, the entries of a default ACL are masked too. */
-    int fd = open(path, O_WRONLY | O_CREAT | O_EXCL | O_CLOEXEC, replaces ? 0600 : 0666);
+    int fd = open(path, O_WRONLY | O_CREAT | O_EXCL | O_CLOEXEC, mode);
     if (fd < 0)
         return -errno;
     memcpy(replacement->temporary, path, sizeof(path));
-    scsi_image_lock(fd, NULL, true);
     return fd;
 }
 
@@ -84,12 +81,20 @@ static int copy_access(int from, int to)
     return fchown(to, old.st_uid, (gid_t)-1) && errno != EPERM && errno != EINVAL ? -errno : 0;
 }
 
-/* Replaces no file but the one that we have locked. */
-static int put_in_place(const struct iser_replacement *replacement)
+bool util_file_is_at(int fd, const char *path)
+{
+    struct stat opened, named;
+
+    return !fstat(fd, &opened) && !stat(path, &named) && opened.st_dev == named.st_dev &&
+           opened.st_ino == named.st_ino;
+}
+
+/* Replaces no file but the one that is open. */
+static int put_in_place(const struct util_replacement *replacement)
 {
     const char *from = replacement->temporary, *to = replacement->final;
 
-    if (replacement->old >= 0 && scsi_image_is_at(replacement->old, to))
+    if (replacement->old >= 0 && util_file_is_at(replacement->old, to))
         return rename(from, to) ? -errno : 0;
     if (!renameat2(AT_FDCWD, from, AT_FDCWD, to, RENAME_NOREPLACE))
         return 0;
@@ -99,6 +104,15 @@ static int put_in_place(const struct iser_replacement *replacement)
     if (!faccessat(AT_FDCWD, to, F_OK, AT_SYMLINK_NOFOLLOW))
         return -EEXIST;
     return rename(from, to) ? -errno : 0;
+}
+
+int util_replacement_rename(struct util_replacement *replacement)
+{
+    int error = put_in_place(replacement);
+
+    if (!error)
+        *replacement->temporary = '\0';
+    return error;
 }
 
 /* Makes a rename last. A folder that we may not read cannot be flushed. */
@@ -116,22 +130,23 @@ static bool flush_folder(const char *path)
     return !error;
 }
 
-int iser_replacement_commit(struct iser_replacement *replacement, int fd)
+int util_replacement_commit(struct util_replacement *replacement, int fd)
 {
     int error = replacement->old >= 0 ? copy_access(replacement->old, fd) : 0;
 
     if (!error)
-        error = fsync(fd) && errno != EINVAL ? -errno : put_in_place(replacement);
+        error = fsync(fd) && errno != EINVAL ? -errno : util_replacement_rename(replacement);
     if (error)
         return error;
-    *replacement->temporary = '\0';
     return flush_folder(replacement->final) ? 0 : -errno;
 }
 
-void iser_replacement_close(struct iser_replacement *replacement)
+void util_replacement_close(struct util_replacement *replacement)
 {
     if (*replacement->temporary)
         unlink(replacement->temporary);
     if (replacement->old >= 0)
         close(replacement->old);
+    *replacement->temporary = '\0';
+    replacement->old = -1;
 }
