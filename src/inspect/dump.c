@@ -16,6 +16,7 @@ struct dump {
     struct inspect_saver *saver; /* or NULL */
     struct inspect_printer printer;
     bool json_pauses, json_tcp;
+    bool stops_on_marks;
     bool prefiltered; /* the kernel withholds frames, so gaps mean nothing */
 
     const struct inspect_record *record; /* the one that is being decoded */
@@ -76,7 +77,8 @@ static void on_event(void *context, const struct inspect_event *decoded)
     dump->seen += inspect_event_is_rdma(event);
     if (has_enough(dump))
         return;
-    if (dump->marks) {
+    /* Marking costs a third as much as decoding, so hosts that the filter leaves out are spared. */
+    if (dump->marks && (dump->stops_on_marks || inspect_filter_needs_marks(dump->filter, event))) {
         inspect_mark(dump->marks, event);
         event->gap *= !dump->prefiltered;
     }
@@ -173,17 +175,16 @@ static bool run(struct dump *dump, struct inspect_problem *problem)
 static bool prepare(struct dump *dump, struct inspect_problem *problem)
 {
     const struct inspect_dump_options *options = dump->options;
-    struct inspect_filter *filters[] = {dump->filter, options->stop_on};
-    bool marks = options->print;
+    struct inspect_filter *stop_on = options->stop_on;
 
-    for (size_t i = 0; i < UTIL_COUNT(filters) && filters[i]; i++) {
-        marks |= inspect_filter_take_marks(filters[i]);
-        if (!inspect_filter_check(filters[i], dump->source->link, problem))
-            return false;
-    }
+    dump->json_tcp = inspect_filter_take_marks(dump->filter);
+    dump->stops_on_marks = stop_on && inspect_filter_take_marks(stop_on);
+    if (!inspect_filter_check(dump->filter, dump->source->link, problem) ||
+        (stop_on && !inspect_filter_check(stop_on, dump->source->link, problem)))
+        return false;
     if (options->print && !inspect_check_output(dump->source, "-", problem))
         return false;
-    if (marks)
+    if (options->print || dump->json_tcp || dump->stops_on_marks)
         dump->marks = inspect_marks_new();
     return !options->save.path ||
            (dump->saver = inspect_saver_open(&options->save, dump->source, problem));
@@ -199,7 +200,6 @@ bool inspect_dump(struct inspect_source *source, struct inspect_filter *filter,
     dump->filter = filter;
     dump->limit = options->limit ? options->limit : UINT64_MAX;
     dump->json_pauses = inspect_filter_names_pauses(filter);
-    dump->json_tcp = inspect_filter_take_marks(filter);
     dump->out.fd = STDOUT_FILENO;
     dump->printer = (struct inspect_printer){.out = &dump->out,
                                              .clock = options->clock,

@@ -414,6 +414,30 @@ bool inspect_filter_passes(struct inspect_filter *filter, const struct inspect_e
     return passes(filter->root, event);
 }
 
+static enum inspect_outcomes outcomes(const struct node *node, const struct inspect_event *event)
+{
+    if (node->type == NODE_TERM)
+        return inspect_term_outcomes(&node->term, event);
+    if (node->type == NODE_LIBPCAP)
+        return INSPECT_MAY_DO_EITHER;
+
+    enum inspect_outcomes left = outcomes(node->left, event);
+
+    if (node->type == NODE_NOT)
+        return left == INSPECT_MAY_DO_EITHER ? left : left ^ INSPECT_MAY_DO_EITHER;
+
+    enum inspect_outcomes right = outcomes(node->right, event);
+    enum inspect_outcomes decisive = node->type == NODE_AND ? INSPECT_MAY_FAIL : INSPECT_MAY_PASS;
+
+    return left == decisive || right == decisive ? decisive : left | right;
+}
+
+bool inspect_filter_needs_marks(const struct inspect_filter *filter,
+                                const struct inspect_event *event)
+{
+    return !filter->root || outcomes(filter->root, event) & INSPECT_MAY_PASS;
+}
+
 bool inspect_filter_take_marks(struct inspect_filter *filter)
 {
     filter->has_marks = true;

@@ -19,5 +19,9 @@ bool inspect_filter_names_pauses(const struct inspect_filter *filter);
 /* Promises events with their `resend` and `gap` set. Returns whether the filter asks for them. */
 bool inspect_filter_take_marks(struct inspect_filter *filter);
 
+/* False if it can pass no resend and no gap between the event's hosts, in either direction. */
+bool inspect_filter_needs_marks(const struct inspect_filter *filter,
+                                const struct inspect_event *event);
+
 /* The whole filter, if it is all libpcap's; else NULL. */
 const char *inspect_filter_for_kernel(const struct inspect_filter *filter);

@@ -270,6 +270,24 @@ static bool test_upper(const struct inspect_term *term, const struct inspect_eve
     return event->upper && event->upper->protocol == term->keyword->constant;
 }
 
+enum inspect_outcomes inspect_term_outcomes(const struct inspect_term *term,
+                                            const struct inspect_event *event)
+{
+    const struct inspect_keyword *keyword = term->keyword;
+    const struct verbena_route *route = &event->frame->route;
+
+    if (keyword->test == test_syndrome || keyword->test == test_cnp || keyword->test == test_cm ||
+        keyword->test == test_mad)
+        return INSPECT_MAY_FAIL;
+    if (keyword->test == test_protocol)
+        return test_protocol(term, event) ? INSPECT_MAY_PASS : INSPECT_MAY_FAIL;
+    /* On native InfiniBand only some of two hosts' packets may have addresses. */
+    if (keyword->test == test_address && event->frame->protocol != VERBENA_PROTOCOL_IB &&
+        !in_network(term, &route->source) && !in_network(term, &route->destination))
+        return INSPECT_MAY_FAIL;
+    return INSPECT_MAY_DO_EITHER;
+}
+
 #define NUMBER_24 "a number below 2^24, or a range such as 16-31"
 #define OPERATION \
     "a number below 256, or words of an operation's name, such as write or read_request"

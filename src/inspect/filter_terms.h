@@ -44,6 +44,16 @@ const struct inspect_keyword *inspect_keyword_find(const char *word);
 /* Whether it is `resend` or `gap`. */
 bool inspect_keyword_is_mark(const struct inspect_keyword *keyword);
 
+/* What a term may say of the packets that can bear a mark between the event's hosts, either way. */
+enum inspect_outcomes {
+    INSPECT_MAY_PASS = 1,
+    INSPECT_MAY_FAIL = 2,
+    INSPECT_MAY_DO_EITHER = 3,
+};
+
+enum inspect_outcomes inspect_term_outcomes(const struct inspect_term *term,
+                                            const struct inspect_event *event);
+
 /* filter_time.c. A keyword's constant says which ends of the span its value gives. */
 enum {
     INSPECT_TIME_FROM = 1,

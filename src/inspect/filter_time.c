@@ -6,7 +6,7 @@
 #include "inspect/filter_terms.h"
 
 #define EPOCH_MIN 100000000 /* seconds: no capture lasts three years */
-#define DAY (86400 * UTIL_SECOND)
+#define HOUR (3600 * UTIL_SECOND)
 
 /* Reads ".25" as 250,000,000, and nothing as 0. Returns the place after it. */
 static const char *parse_fraction(const char *at, uint64_t *nanoseconds)
@@ -68,29 +68,48 @@ bool inspect_parse_time(struct inspect_term *term, const char *value)
     return value && !*value;
 }
 
-/* On the day of the start, or on the next if that would be over twelve hours before it. */
-static uint64_t time_of_day(uint64_t since_midnight, uint64_t start)
+/* The first such time of day after `earliest`. */
+static uint64_t time_of_day(uint64_t since_midnight, uint64_t earliest)
 {
-    time_t second = (time_t)(start / UTIL_SECOND);
-    struct tm parts;
+    time_t second = (time_t)(earliest / UTIL_SECOND);
 
-    localtime_r(&second, &parts);
-    parts.tm_hour = parts.tm_min = 0;
-    parts.tm_sec = (int)(since_midnight / UTIL_SECOND);
-    parts.tm_isdst = -1;
+    for (int day = 0;; day++) {
+        struct tm parts;
 
-    uint64_t time = (uint64_t)mktime(&parts) * UTIL_SECOND + since_midnight % UTIL_SECOND;
+        localtime_r(&second, &parts);
+        parts.tm_mday += day;
+        parts.tm_hour = (int)(since_midnight / HOUR);
+        parts.tm_min = 0;
+        parts.tm_sec = (int)(since_midnight % HOUR / UTIL_SECOND);
+        parts.tm_isdst = -1;
 
-    return time + DAY / 2 < start ? time + DAY : time;
+        uint64_t time = (uint64_t)mktime(&parts) * UTIL_SECOND + since_midnight % UTIL_SECOND;
+
+        if (time > earliest || day)
+            return time;
+    }
 }
 
+static uint64_t earlier_by(uint64_t time, uint64_t span)
+{
+    return time - UTIL_MIN(time, span);
+}
+
+/* A span of the day is the first that the capture reaches. A single time is at most 12 h past. */
 void inspect_anchor_time(struct inspect_term *term, uint64_t start)
 {
-    for (struct inspect_moment *moment = term->times; moment < term->times + 2; moment++) {
+    struct inspect_moment *from = &term->times[0], *to = &term->times[1];
+
+    if (from->base == INSPECT_SINCE_MIDNIGHT && to->base == INSPECT_SINCE_MIDNIGHT) {
+        to->time = time_of_day(to->time, start);
+        from->time = time_of_day(from->time, earlier_by(to->time, 24 * HOUR));
+        return;
+    }
+    for (struct inspect_moment *moment = from; moment <= to; moment++) {
         if (moment->base == INSPECT_SINCE_FIRST)
             moment->time += start;
         else if (moment->base == INSPECT_SINCE_MIDNIGHT)
-            moment->time = time_of_day(moment->time, start);
+            moment->time = time_of_day(moment->time, earlier_by(start, 12 * HOUR));
     }
 }
 

@@ -97,7 +97,9 @@ static void judge(struct inspect_marks *marks, const struct inspect_event *seen,
 
     inspect_analysis_see(analysis, seen);
     event->resend = analysis->totals[INSPECT_RETRANSMITTED] != resends;
-    if (event->packet && analysis->history->serial != serial) {
+    /* A NAK names a PSN that is missing; it does not follow it. */
+    if (event->packet && analysis->history->serial != serial &&
+        !(event->packet->ib.syndrome & VERBENA_AETH_TYPE_MASK)) {
         const struct inspect_step *step = inspect_history_at(analysis->history, serial + 1);
         bool response = verbena_opcodes[step->opcode].flags & VERBENA_RESPONSE;
 

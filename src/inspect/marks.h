@@ -11,5 +11,5 @@ struct inspect_marks;
 struct inspect_marks *inspect_marks_new(void);
 void inspect_marks_free(struct inspect_marks *marks);
 
-/* To be given every event in order. Sets its `resend` and `gap`. */
+/* To be given all of two hosts' events in order, or none. Sets its `resend` and `gap`. */
 void inspect_mark(struct inspect_marks *marks, struct inspect_event *event);

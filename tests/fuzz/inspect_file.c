@@ -51,6 +51,7 @@ int LLVMFuzzerTestOneInput(const uint8_t *data, size_t size)
 
     if (inspect_writer_finish(&writer, VERBENA_LINK_ETHERNET) || read_all(out, false) != hash)
         abort();
+    inspect_writer_clear(&writer);
     close(in);
     close(out);
     return 0;

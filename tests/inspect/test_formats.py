@@ -4,6 +4,7 @@ import bz2
 import gzip
 import io
 import lzma
+import random
 import struct
 import subprocess
 import tarfile
@@ -75,7 +76,21 @@ def test_a_compressed_file_that_is_cut_gives_its_start_and_a_warning(verbena, pa
 def test_damage_to_a_compressed_file_is_an_error(verbena, pack):
     packed = bytearray(pack(pcap(read(NAME))))
     packed[len(packed) // 2] ^= 0x10
-    assert one_line(verbena.on("dump", bytes(packed), status=1))
+    assert "editcap" not in one_line(verbena.on("dump", bytes(packed), status=1))
+
+
+def test_damage_that_spoils_the_header_is_not_taken_for_another_format(verbena):
+    data = pcap(timed(roce(1, 2, SEND, 5, psn, random.Random(psn).randbytes(1024))
+                      for psn in range(500)))
+    packed = bytearray(bz2.compress(data))
+    packed[16] ^= 1  # where the block starts, in its sorted order
+    assert "cannot be unpacked" in one_line(verbena.on("dump", bytes(packed), status=1))
+
+
+def test_the_crc_of_a_gzipped_archive_is_checked(verbena):
+    packed = bytearray(gzip.compress(gzip.decompress(tarred(pcap(read(NAME)))) + bytes(1 << 20)))
+    packed[-8] ^= 1
+    assert "gzip data is corrupt" in one_line(verbena.on("dump", bytes(packed), status=1))
 
 
 def test_an_archive_must_hold_one_capture(verbena):

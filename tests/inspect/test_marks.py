@@ -30,6 +30,17 @@ def test_resends_and_gaps_are_marked(verbena):
     assert "only dump" in one_line(verbena.on("analyze", go_back_n(), "resend", status=2))
 
 
+@pytest.mark.parametrize("text, frames", [
+    ("nak", [5]), ("not nak", [1, 2, 3, 4, 6, 7, 8, 9]), ("nak or psn 3", [3, 5, 7]),
+    ("src host 10.0.0.1 and not cnp and roce", [1, 2, 3, 4, 6, 7, 8, 9]),
+    ("not (host 10.0.0.9 or iwarp) and psn 3", [3, 7]), ("host 10.0.0.9 or nak", [5])])
+def test_a_filter_changes_no_mark(verbena, text, frames):
+    lines = verbena.lines(go_back_n())
+    assert verbena.lines(go_back_n(), text) == [lines[frame - 1] for frame in frames]
+    assert "frame 3" in one_line(verbena.on("dump", go_back_n(), "--stop-on", "gap", "udp and",
+                                            f"({text} or psn 0)"))
+
+
 @pytest.mark.parametrize("path", sorted(LAB.glob("*.pcap")), ids=lambda path: path.stem)
 def test_the_resends_are_those_that_analyze_counts(verbena, path):
     assert len(marked(verbena, path, "resend")) == verbena.analyze(path)["totals"]["retransmitted"]
@@ -101,6 +112,14 @@ def clock(pattern, seconds):
 def test_times(verbena, text):
     packets = [ethernet(bytes(46), 0x0806)] + [roce(1, 2, SEND, 5, psn) for psn in range(9)]
     assert marked(verbena, timed(packets, 500 * MS), text) == [3, 4, 5]
+
+
+@pytest.mark.parametrize("first, last, frames", [(-13, 1.5, [1, 2]), (12.5, 14.5, [14, 15]),
+                                                 (22.5, 23.5, [24])])
+def test_a_span_of_the_day_is_the_first_that_the_capture_reaches(verbena, first, last, frames):
+    packets = timed((roce(1, 2, SEND, 5, psn) for psn in range(24)), 3_600_000 * MS)
+    text = f"time {clock('%H:%M', first * 3600)}-{clock('%H:%M', last * 3600)}"
+    assert marked(verbena, packets, text) == frames
 
 
 @pytest.mark.parametrize("name", ["roce4-iser-lio", "iwarp4-iser-lio"])

@@ -122,6 +122,31 @@ def test_a_pipe_that_cannot_hold_the_frames_is_an_error(verbena):
     assert essence(verbena.packets(saved)) == essence(verbena.packets(NAME))
 
 
+def test_a_pipe_takes_the_interfaces_that_it_can(verbena):
+    saved = verbena.on("dump", two_link_types(late=False), "-w", "-").stdout
+    assert essence(verbena.packets(saved)) == essence(verbena.packets(NAME))
+    sections = b"".join(pcapng([(1, 0)], [(0, frame)]) for frame in sends(3))
+    done = verbena.on("dump", sections, "-w", "-")
+    assert len(verbena.packets(done.stdout)) == 3 and "--pcapng" in one_line(done)
+
+
+def test_an_interface_has_one_number_in_all_pieces(verbena, tmp_path):
+    frames = [(tap, frame.later(tap * 5000)) for frame in sends(30) for tap in (0, 1)]
+    verbena.on("dump", pcapng([(1, 0), (1, 0)], frames), "-w", tmp_path / "t", "-C", "0.003")
+    pieces = sorted(tmp_path.iterdir())
+    assert len(pieces) == 20
+    report = verbena.analyze(*pieces)
+    assert (report["totals"]["packets"], report["totals"]["retransmitted"]) == (30, 0)
+    assert [packet.get("tap", {}).get("name") for packet in verbena.packets(tmp_path / "t1")] == [
+        "interface 1", None, "interface 1"]
+
+
+def test_a_name_that_is_coarser_than_the_period_loses_nothing(verbena, tmp_path):
+    frames = sends(10, 10_000 * MS)
+    verbena.on("dump", frames, "-w", tmp_path / "t%M", "-G", 10)
+    assert sorted(files(tmp_path).values(), key=len) == [frames[:4], frames[4:]]
+
+
 def test_the_name_asks_for_pcapng(verbena, tmp_path):
     verbena.on("dump", capture(NAME), "-w", tmp_path / "t.pcapng", "nak")
     assert (tmp_path / "t.pcapng").read_bytes()[:4] == b"\n\r\r\n"

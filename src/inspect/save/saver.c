@@ -4,6 +4,7 @@
 #include <time.h>
 
 #include "common/util/clock.h"
+#include "common/util/log.h"
 #include "inspect/save/output.h"
 #include "inspect/save/writer.h"
 
@@ -15,6 +16,7 @@ struct inspect_saver {
     struct inspect_problem *problem;
     bool failed;
     bool pcapng;
+    bool joined; /* several interfaces are being saved as pcap */
 
     uint64_t period_start;
     uint32_t periods; /* that have begun */
@@ -93,19 +95,13 @@ static bool convert_to_pcapng(struct inspect_saver *saver)
     bool visible = !*old.replacement.temporary;
     struct inspect_record record;
 
-    if (!old.regular)
-        return inspect_fail(saver->problem,
-                            "%s has frames of several interfaces, which pcap cannot hold: add "
-                            "--pcapng",
-                            saver->source->name);
-
     int error = inspect_writer_finish(&saver->writer, saver->source->link);
 
     if (error)
         return fail_to_write(saver, error);
 
-    struct inspect_source *saved =
-        inspect_open_file(visible ? old.replacement.final : old.replacement.temporary, saver->problem);
+    struct inspect_source *saved = inspect_open_file(
+        visible ? old.replacement.final : old.replacement.temporary, saver->problem);
     enum inspect_read result = INSPECT_READ_FAILED;
 
     saver->pcapng = true;
@@ -121,6 +117,37 @@ static bool convert_to_pcapng(struct inspect_saver *saver)
            (!visible || inspect_output_commit(&saver->output, saver->problem));
 }
 
+static bool admit_interface(struct inspect_saver *saver, const struct inspect_record *record)
+{
+    const struct inspect_source *source = saver->source;
+
+    if (saver->output.regular)
+        return convert_to_pcapng(saver);
+    if (record->link != source->link)
+        return inspect_fail(saver->problem,
+                            "%s has frames of several link types, which pcap cannot hold: add "
+                            "--pcapng",
+                            source->name);
+    if (!saver->joined)
+        util_log("warning: %s has several interfaces, which pcap does not tell apart: add --pcapng",
+                 source->name);
+    saver->joined = true;
+    return true;
+}
+
+/* Whether the name is too coarse to tell the period from the last, as "%H%M" is with -G 10. */
+static bool keeps_name(struct inspect_saver *saver)
+{
+    char last[sizeof(saver->name)];
+
+    memcpy(last, saver->name, sizeof(last));
+
+    bool same = name_file(saver) && !strcmp(last, saver->name);
+
+    memcpy(saver->name, last, sizeof(last));
+    return same;
+}
+
 bool inspect_saver_advance(struct inspect_saver *saver, uint64_t time)
 {
     const struct inspect_save_options *options = saver->options;
@@ -130,9 +157,11 @@ bool inspect_saver_advance(struct inspect_saver *saver, uint64_t time)
         return !saver->failed;
     if (options->files && !options->file_size && saver->periods == options->files)
         return false;
+    saver->period_start = time - (saver->periods++ ? (time - saver->period_start) % period : 0);
+    if (keeps_name(saver))
+        return true;
     if (!close_file(saver, true))
         return false;
-    saver->period_start = time - (saver->periods++ ? (time - saver->period_start) % period : 0);
     saver->index = 0;
     return open_file(saver);
 }
@@ -148,7 +177,7 @@ bool inspect_saver_add(struct inspect_saver *saver, const struct inspect_record 
         if (!close_file(saver, true) || !open_file(saver))
             return false;
     }
-    if (record->interface && !saver->pcapng && !convert_to_pcapng(saver)) {
+    if (record->interface && !saver->pcapng && !admit_interface(saver, record)) {
         saver->failed = true;
         return false;
     }
@@ -189,6 +218,7 @@ bool inspect_saver_close(struct inspect_saver *saver, bool complete)
 {
     bool done = close_file(saver, complete);
 
+    inspect_writer_clear(&saver->writer);
     free(saver);
     return done;
 }

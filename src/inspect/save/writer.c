@@ -55,6 +55,7 @@ void inspect_writer_start(struct inspect_writer *writer, int fd, bool pcapng, in
     writer->pcapng = pcapng;
     writer->snap = snap;
     writer->size = writer->out.used = 0;
+    writer->described = 0;
     writer->out.fd = fd;
     writer->out.error = 0;
     if (pcapng) {
@@ -74,6 +75,7 @@ static uint32_t interface_of(struct inspect_writer *writer, const struct inspect
         uint32_t count = 2 * record->interface + 1;
 
         writer->numbers = util_resize(writer->numbers, count, sizeof(uint32_t));
+        writer->interfaces = util_resize(writer->interfaces, count, sizeof(*writer->interfaces));
         while (writer->number_count < count)
             writer->numbers[writer->number_count++] = 0;
     }
@@ -81,8 +83,9 @@ static uint32_t interface_of(struct inspect_writer *writer, const struct inspect
     uint32_t *number = &writer->numbers[record->interface];
 
     if (!*number) {
-        *number = ++writer->interfaces;
-        put_interface(writer, record->link, record->interface_name);
+        writer->interfaces[writer->interface_count] =
+            (struct inspect_written_interface){record->link, record->interface_name};
+        *number = ++writer->interface_count;
     }
     return *number - 1;
 }
@@ -90,6 +93,7 @@ static uint32_t interface_of(struct inspect_writer *writer, const struct inspect
 void inspect_writer_add(struct inspect_writer *writer, const struct inspect_record *record)
 {
     uint32_t captured = UTIL_MIN(record->captured, writer->snap);
+    uint32_t interface = interface_of(writer, record);
 
     if (!writer->pcapng) {
         PUT(writer, uint32_t, (uint32_t)(record->time / UTIL_SECOND),
@@ -97,8 +101,11 @@ void inspect_writer_add(struct inspect_writer *writer, const struct inspect_reco
         put(writer, record->bytes, captured);
         return;
     }
+    for (; writer->described <= interface; writer->described++)
+        put_interface(writer, writer->interfaces[writer->described].link,
+                      writer->interfaces[writer->described].name);
 
-    uint32_t interface = interface_of(writer, record), flags = record->direction;
+    uint32_t flags = record->direction;
     uint32_t size = 32 + padded(captured) + (flags ? 12 : 0);
 
     PUT(writer, uint32_t, INSPECT_BLOCK_PACKET, size, interface, (uint32_t)(record->time >> 32),
@@ -113,11 +120,17 @@ void inspect_writer_add(struct inspect_writer *writer, const struct inspect_reco
 
 int inspect_writer_finish(struct inspect_writer *writer, int link)
 {
-    if (writer->pcapng && !writer->interfaces) /* libpcap refuses a file with none */
+    if (writer->pcapng && !writer->described) /* libpcap refuses a file with none */
         put_interface(writer, link, NULL);
-    free(writer->numbers);
-    writer->numbers = NULL;
-    writer->number_count = writer->interfaces = 0;
     inspect_out_flush(&writer->out);
     return writer->out.error;
+}
+
+void inspect_writer_clear(struct inspect_writer *writer)
+{
+    free(writer->numbers);
+    free(writer->interfaces);
+    writer->numbers = NULL;
+    writer->interfaces = NULL;
+    writer->number_count = writer->interface_count = 0;
 }

@@ -8,10 +8,17 @@ struct inspect_writer {
     bool pcapng;
     uint32_t snap;
     uint64_t size; /* of the file so far */
-    /* pcapng: one more than each interface's number in this file, by its number in the source. */
-    uint32_t *numbers;
+
+    /* An interface keeps its number from file to file, so that the pieces have the same taps. */
+    uint32_t *numbers; /* one more than that, by its number in the source */
     uint32_t number_count;
-    uint32_t interfaces;
+    struct inspect_written_interface {
+        int link;
+        const char *name;
+    } * interfaces;
+    uint32_t interface_count;
+    uint32_t described; /* in this file */
+
     struct inspect_out out;
 };
 
@@ -24,3 +31,6 @@ void inspect_writer_add(struct inspect_writer *writer, const struct inspect_reco
 
 /* Returns 0, or the errno of the first write that failed. */
 int inspect_writer_finish(struct inspect_writer *writer, int link);
+
+/* After the last file of a series. */
+void inspect_writer_clear(struct inspect_writer *writer);

@@ -9,6 +9,8 @@
 #include "inspect/source/format.h"
 
 #define SAMPLE_SIZE 256 /* of a file in another format */
+/* Enough to reach the checksum of bzip2's first block, which tells damage from another format. */
+#define UNPACKED_SAMPLE_SIZE (4 << 20)
 
 struct file {
     struct inspect_source source;
@@ -94,9 +96,10 @@ static bool explain_refusal(const struct file *file, struct inspect_problem *pro
 {
     struct inspect_input *input = file->reader.input;
     const char *name = file->source.name;
+    bool unpacked = input->below && input->below->below; /* the top layer has undone nothing */
 
     if (!file->format)
-        inspect_input_fill(input, SAMPLE_SIZE);
+        inspect_input_fill(input, unpacked ? UNPACKED_SAMPLE_SIZE : SAMPLE_SIZE);
 
     size_t count = UTIL_MIN(inspect_input_left(input), SAMPLE_SIZE);
 

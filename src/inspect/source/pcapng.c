@@ -176,8 +176,14 @@ static bool start(struct inspect_reader *reader)
     while (!reader->interface_count)
         if (!read_block(reader, &type, &none))
             return false;
+    /* Writers describe their interfaces together. This does not wait for a pipe to say more. */
+    while (inspect_input_left(reader->input) >= BLOCK_MIN &&
+           inspect_reader_get32(reader, inspect_input_peek(reader->input, BLOCK_MIN)) ==
+               INSPECT_BLOCK_INTERFACE &&
+           read_block(reader, &type, &none))
+        continue;
     reader->link = reader->interfaces[0].link;
-    return true;
+    return !reader->damage;
 }
 
 static bool read_record(struct inspect_reader *reader, struct inspect_record *record)

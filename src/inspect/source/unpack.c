@@ -140,8 +140,11 @@ static size_t read_archive(struct inspect_input *input, uint8_t *out, size_t siz
     }
     if (count < 0)
         note_failure(unpacker);
-    else if (!count)
-        input->fault->second |= find_member(unpacker);
+    else if (!count && find_member(unpacker))
+        input->fault->second = true;
+    else if (!count) /* gzip's CRC follows a tar archive's padding */
+        while (inspect_input_peek(input->below, 1))
+            inspect_input_take(input->below, inspect_input_left(input->below));
     return (size_t)UTIL_MAX(count, 0);
 }
 
