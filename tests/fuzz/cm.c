@@ -21,7 +21,7 @@ enum {
 };
 
 static const struct broker_lease lease = {.prefix = PREFIX};
-static const struct broker_receiver *receiver;
+static struct broker_receiver *receiver;
 static struct broker_router router;
 static struct cm_channel channel;
 static struct cm_id *ids[IDS];
@@ -32,20 +32,20 @@ static int holds;
 static const uint8_t *input;
 static size_t left;
 
-int broker_hold(bool needs_udp, const struct broker_lease **given)
+int broker_hold(struct broker_client *client, bool needs_udp, const struct broker_lease **given)
 {
     *given = &lease;
     holds++;
     return 0;
 }
 
-void broker_release(void)
+void broker_release(struct broker_client *client)
 {
     if (--holds < 0)
         abort();
 }
 
-void broker_set_receiver(const struct broker_receiver *given)
+void broker_set_receiver(struct broker_client *client, struct broker_receiver *given)
 {
     receiver = given;
 }
@@ -56,42 +56,44 @@ static void note(struct broker_message message)
         abort();
 }
 
-int broker_mark_bound(uint64_t service_id)
+int broker_mark_bound(struct broker_client *client, uint64_t service_id)
 {
     return -ENOSYS;
 }
 
-int broker_listen(uint32_t key, const struct broker_service *service)
+int broker_listen(struct broker_client *client, uint32_t key, const struct broker_service *service)
 {
     note((struct broker_message){.type = BROKER_LISTEN, .key = key, .service = *service});
     return 0;
 }
 
-void broker_unlisten(uint32_t key)
+void broker_unlisten(struct broker_client *client, uint32_t key)
 {
     note((struct broker_message){.type = BROKER_UNLISTEN, .key = key});
 }
 
-void broker_leave_will(uint32_t key, const struct broker_packet *packet)
+void broker_leave_will(struct broker_client *client, uint32_t key,
+                       const struct broker_packet *packet)
 {
     note((struct broker_message){.type = BROKER_WILL, .key = key, .packet = *packet});
 }
 
-void broker_revoke_will(uint32_t key)
+void broker_revoke_will(struct broker_client *client, uint32_t key)
 {
     note((struct broker_message){.type = BROKER_REVOKE, .key = key});
 }
 
-void broker_route(const struct broker_packet *packet)
+void broker_route(struct broker_client *client, const struct broker_packet *packet)
 {
     abort();
 }
 
-void broker_on_tap(void (*arrived)(int fd))
+void broker_on_tap(struct broker_client *client, void (*arrived)(int fd))
 {
 }
 
-bool broker_prefix_is_vacant(const struct in6_addr *address, uint8_t prefix)
+bool broker_prefix_is_vacant(struct broker_client *client, const struct in6_addr *address,
+                             uint8_t prefix)
 {
     return false;
 }
@@ -106,7 +108,7 @@ int roce_send_mad(const struct verbena_route *path, const void *mad, size_t leng
 static void deliver(uint8_t prefix, const struct broker_packet *packet)
 {
     if (receiver)
-        receiver->packet(packet);
+        receiver->packet(receiver, packet);
 }
 
 static void transmit(const struct broker_packet *packet)

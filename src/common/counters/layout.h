@@ -55,7 +55,10 @@
     X(faults_injected)                                                                       \
     X(completion_errors)                                                                     \
     X(sniffer_drops)                                                                         \
-    X(read_depth_forgiven) /* a Read or atomic beyond max_dest_rd_atomic was let through */
+    X(read_depth_forgiven) /* a Read or atomic beyond max_dest_rd_atomic was let through */  \
+    X(mistakes_forgiven)   /* this and the next two: see docs/accommodations.md */           \
+    X(differences_hidden)                                                                    \
+    X(peer_workarounds)
 
 /* One set of counters. A port, a QP and a peer have the same. */
 struct counters_set {

@@ -32,11 +32,11 @@ struct unsent {
     struct broker_message message;
 };
 
-static bool on_ready(struct engine_watch *watch, uint32_t events);
-static void rejoin(struct engine_timer *timer);
-
-static struct {
+struct broker_client {
+    struct engine *engine;
+    struct engine_hooks hooks;
     unsigned holds;
+    bool joining; /* a thread is taking the first hold, and has let go of the lock */
     struct broker_lease lease;
     int port_error; /* why the lease has no UDP socket */
     int parked;     /* keeps all the UDP sockets open, should the broker die */
@@ -47,78 +47,72 @@ static struct {
     struct engine_timer rejoin;
     uint64_t last_rejoin, rejoin_pause;
     struct util_table standing; /* the messages that a new broker must hear again */
-    const struct broker_receiver *receiver;
+    struct broker_receiver *receiver;
     void (*tap_arrived)(int fd);
     bool complained;
-} client = {
-    .lease = {.udp_fd = -1, .prefix_fd = -1},
-    .parked = -1,
-    .tap = -1,
-    .acks_fd = -1,
-    .unsent = {&client.unsent, &client.unsent},
-    .connection = {.ready = on_ready, .fd = -1},
-    .rejoin = {.expired = rejoin},
 };
 
-/* Returns false once the deadline has passed. With no descriptor it only pauses. */
-static bool wait_for(int fd, short events, uint64_t deadline)
+/* Returns false once the deadline has passed. With no descriptor it only pauses. It lets go of the
+ * lock meanwhile. */
+static bool wait_for(struct broker_client *client, int fd, short events, uint64_t deadline)
 {
     struct pollfd wanted = {.fd = fd, .events = events};
     uint64_t now = util_now();
 
     if (now >= deadline)
         return false;
-    uint64_t left = fd < 0 ? UTIL_MS : deadline - now;
-    struct timespec time = {(time_t)(left / UTIL_SECOND), (long)(left % UTIL_SECOND)};
+    struct timespec time = util_timespec(fd < 0 ? UTIL_MS : deadline - now);
+    struct engine_lock entry = engine_suspend(client->engine);
     util_syscall(SYS_ppoll, (long)&wanted, 1, (long)&time, 0, 0);
+    engine_resume(client->engine, entry);
     return true;
 }
 
-static void drop_unsent(void)
+static void drop_unsent(struct broker_client *client)
 {
-    util_list_for_each (unsent, &client.unsent, struct unsent, node)
+    util_list_for_each (unsent, &client->unsent, struct unsent, node)
         free(unsent);
-    util_list_init(&client.unsent);
+    util_list_init(&client->unsent);
 }
 
-static void disconnect(void)
+static void disconnect(struct broker_client *client)
 {
-    client.lease.acks_are_safe = false;
-    drop_unsent();
-    engine_unwatch(TEMPORARY_ENGINE, &client.connection);
-    util_close(&client.connection.fd);
+    client->lease.acks_are_safe = false;
+    drop_unsent(client);
+    engine_unwatch(client->engine, &client->connection);
+    util_close(&client->connection.fd);
 }
 
 /* Brokers that keep dying are started ever more slowly. */
-static void lose_broker(void)
+static void lose_broker(struct broker_client *client)
 {
-    bool recent = engine_now(TEMPORARY_ENGINE) < client.last_rejoin + UTIL_SECOND;
+    bool recent = engine_now(client->engine) < client->last_rejoin + UTIL_SECOND;
 
-    disconnect();
-    client.rejoin_pause =
-        recent ? UTIL_MIN(2 * client.rejoin_pause + SHORTEST_REJOIN_PAUSE, LONGEST_REJOIN_PAUSE)
+    disconnect(client);
+    client->rejoin_pause =
+        recent ? UTIL_MIN(2 * client->rejoin_pause + SHORTEST_REJOIN_PAUSE, LONGEST_REJOIN_PAUSE)
                : 0;
-    engine_timer_set(TEMPORARY_ENGINE, &client.rejoin,
-                     TEMPORARY_ENGINE->time + client.rejoin_pause);
+    engine_timer_set(client->engine, &client->rejoin, client->engine->time + client->rejoin_pause);
 }
 
-static int file_for(enum broker_type type)
+static int file_for(struct broker_client *client, enum broker_type type)
 {
-    return type == BROKER_REJOIN ? client.parked
-           : type == BROKER_TAP  ? client.tap
-           : type == BROKER_ACKS ? client.acks_fd
+    return type == BROKER_REJOIN ? client->parked
+           : type == BROKER_TAP  ? client->tap
+           : type == BROKER_ACKS ? client->acks_fd
                                  : -1;
 }
 
 /* Returns false if the message must be tried again. */
-static bool try_to_send(struct broker_message *message)
+static bool try_to_send(struct broker_client *client, struct broker_message *message)
 {
-    int fd = client.connection.fd;
-    int error = broker_send(fd, message, (struct broker_files){{file_for(message->type), -1}});
+    int fd = client->connection.fd;
+    int error =
+        broker_send(fd, message, (struct broker_files){{file_for(client, message->type), -1}});
 
     /* The broker cannot outlive the first process of its PID namespace. */
     if (!error && message->type == BROKER_ACKS)
-        client.lease.acks_are_safe = getpid() != 1;
+        client->lease.acks_are_safe = getpid() != 1;
     /* To hang up over the limit on descriptors in flight would disconnect every peer. */
     if (error == -ETOOMANYREFS)
         error = broker_send(fd, message, BROKER_NO_FILES);
@@ -126,59 +120,61 @@ static bool try_to_send(struct broker_message *message)
     return error != -EAGAIN && error != -ENOBUFS && error != -ENOMEM;
 }
 
-static void send_unsent(void)
+static void send_unsent(struct broker_client *client)
 {
-    util_list_for_each (unsent, &client.unsent, struct unsent, node) {
-        if (!try_to_send(&unsent->message))
+    util_list_for_each (unsent, &client->unsent, struct unsent, node) {
+        if (!try_to_send(client, &unsent->message))
             return;
         util_list_remove(&unsent->node);
         free(unsent);
     }
-    engine_watch(TEMPORARY_ENGINE, &client.connection, EPOLLIN);
+    engine_watch(client->engine, &client->connection, EPOLLIN);
 }
 
 /*
  * It never waits. While there is no broker it does nothing: the next one hears what still stands.
  * No connection is made while the broker is paused, so what queues up is bounded.
  */
-static void tell_with(struct broker_message *message)
+static void tell_with(struct broker_client *client, struct broker_message *message)
 {
-    if (client.connection.fd < 0 || (util_list_empty(&client.unsent) && try_to_send(message)))
+    if (client->connection.fd < 0 ||
+        (util_list_empty(&client->unsent) && try_to_send(client, message)))
         return;
     struct unsent *unsent = malloc(sizeof(*unsent));
     if (!unsent)
         return;
     unsent->message = *message;
-    util_list_append(&client.unsent, &unsent->node);
-    engine_watch(TEMPORARY_ENGINE, &client.connection, EPOLLIN | EPOLLOUT);
+    util_list_append(&client->unsent, &unsent->node);
+    engine_watch(client->engine, &client->connection, EPOLLIN | EPOLLOUT);
 }
 
-static void tell(enum broker_type type, uint32_t key)
+static void tell(struct broker_client *client, enum broker_type type, uint32_t key)
 {
-    tell_with(&(struct broker_message){.type = type, .key = key});
+    tell_with(client, &(struct broker_message){.type = type, .key = key});
 }
 
-static void on_exit_of_process(struct engine_hooks *unused UTIL_UNUSED)
+static void on_exit_of_process(struct engine_hooks *hooks)
 {
+    struct broker_client *client = UTIL_CONTAINER(hooks, struct broker_client, hooks);
     uint64_t deadline = util_now() + EXIT_PATIENCE;
 
-    while (!util_list_empty(&client.unsent) && wait_for(client.connection.fd, POLLOUT, deadline))
-        send_unsent();
+    while (!util_list_empty(&client->unsent) && wait_for(client, -1, 0, deadline))
+        send_unsent(client);
 }
 
-static int reach_broker(void)
+static int reach_broker(struct broker_client *client)
 {
-    int fd = broker_reach(client.lease.label, host_confined()), size = CONNECTION_BUFFER;
+    int fd = broker_reach(client->lease.label, client->lease.scope), size = CONNECTION_BUFFER;
 
     if (fd >= 0)
         util_syscall(SYS_setsockopt, fd, SOL_SOCKET, SO_SNDBUF, (long)&size, sizeof(size));
     return fd;
 }
 
-static void share_acks(void)
+static void share_acks(struct broker_client *client)
 {
-    if (client.lease.acks)
-        tell(BROKER_ACKS, 0);
+    if (client->lease.acks)
+        tell(client, BROKER_ACKS, 0);
 }
 
 static uint64_t standing_key(enum broker_type type, uint32_t key)
@@ -186,65 +182,68 @@ static uint64_t standing_key(enum broker_type type, uint32_t key)
     return (uint64_t)type << 32 | key;
 }
 
-static int stand(const struct broker_message *message)
+static int stand(struct broker_client *client, const struct broker_message *message)
 {
     uint64_t key = standing_key(message->type, message->key);
-    struct broker_message *copy = util_table_get(&client.standing, key);
+    struct broker_message *copy = util_table_get(&client->standing, key);
 
     if (!copy) {
         copy = malloc(sizeof(*copy));
-        if (!copy || util_table_put(&client.standing, key, copy)) {
+        if (!copy || util_table_put(&client->standing, key, copy)) {
             free(copy);
             return -ENOMEM;
         }
     }
     *copy = *message;
-    tell_with(copy);
+    tell_with(client, copy);
     return 0;
 }
 
-static void withdraw(enum broker_type type, enum broker_type opposite, uint32_t key)
+static void withdraw(struct broker_client *client, enum broker_type type, enum broker_type opposite,
+                     uint32_t key)
 {
-    struct broker_message *message = util_table_remove(&client.standing, standing_key(type, key));
+    struct broker_message *message = util_table_remove(&client->standing, standing_key(type, key));
 
     if (message)
-        tell(opposite, key);
+        tell(client, opposite, key);
     free(message);
 }
 
 /* It does not wait for the new broker: the lease goes on as it is. */
-static void rejoin(struct engine_timer *timer UTIL_UNUSED)
+static void rejoin(struct engine_timer *timer)
 {
+    struct broker_client *client = UTIL_CONTAINER(timer, struct broker_client, rejoin);
     int saved = errno, cancellation;
 
     pthread_setcancelstate(PTHREAD_CANCEL_DISABLE, &cancellation);
-    int fd = reach_broker();
+    int fd = reach_broker(client);
     pthread_setcancelstate(cancellation, NULL);
     errno = saved;
 
-    client.last_rejoin = engine_now(TEMPORARY_ENGINE);
-    client.connection.fd = fd < 0 ? -1 : fd;
-    if (fd < 0 || engine_watch(TEMPORARY_ENGINE, &client.connection, EPOLLIN)) {
-        lose_broker();
+    client->last_rejoin = engine_now(client->engine);
+    client->connection.fd = fd < 0 ? -1 : fd;
+    if (fd < 0 || engine_watch(client->engine, &client->connection, EPOLLIN)) {
+        lose_broker(client);
         return;
     }
-    tell(BROKER_REJOIN, client.lease.prefix);
-    share_acks();
-    util_table_for_each (slot, &client.standing)
-        tell_with(slot->value);
-    if (client.tap >= 0)
-        tell(BROKER_TAP, 0);
-    tell(BROKER_READY, 0);
-    if (client.receiver)
-        client.receiver->replaced();
+    tell(client, BROKER_REJOIN, client->lease.prefix);
+    share_acks(client);
+    util_table_for_each (slot, &client->standing)
+        tell_with(client, slot->value);
+    if (client->tap >= 0)
+        tell(client, BROKER_TAP, 0);
+    tell(client, BROKER_READY, 0);
+    if (client->receiver)
+        client->receiver->replaced(client->receiver);
 }
 
-static void take(const struct broker_message *message, struct broker_files *files)
+static void take(struct broker_client *client, const struct broker_message *message,
+                 struct broker_files *files)
 {
-    if (message->type == BROKER_PACKET && client.receiver)
-        client.receiver->packet(&message->packet);
-    if (message->type == BROKER_TAP && client.tap_arrived && files->fd[0] >= 0) {
-        client.tap_arrived(files->fd[0]);
+    if (message->type == BROKER_PACKET && client->receiver)
+        client->receiver->packet(client->receiver, &message->packet);
+    if (message->type == BROKER_TAP && client->tap_arrived && files->fd[0] >= 0) {
+        client->tap_arrived(files->fd[0]);
         files->fd[0] = -1;
     }
     broker_close_files(files);
@@ -252,166 +251,190 @@ static void take(const struct broker_message *message, struct broker_files *file
 
 static bool on_ready(struct engine_watch *watch, uint32_t events)
 {
+    struct broker_client *client = UTIL_CONTAINER(watch, struct broker_client, connection);
     struct broker_message message;
     struct broker_files files;
 
     if (events & EPOLLOUT)
-        send_unsent();
+        send_unsent(client);
     for (unsigned i = 0; i < MESSAGES_PER_TURN && watch->fd >= 0; i++) {
         int error = broker_receive(watch->fd, &message, &files);
 
         if (error == -EAGAIN)
             return i > 0;
         if (!error)
-            take(&message, &files);
+            take(client, &message, &files);
         else if (error != -EMFILE)
-            lose_broker();
+            lose_broker(client);
     }
     return true;
 }
 
 /* A random start keeps a dead process's late packets away from the next one. */
-static int take_prefix(void)
+static int take_prefix(struct broker_client *client)
 {
     unsigned count = BROKER_SOCKETS - 1, start = util_random() % count;
     int fd = -EADDRINUSE;
 
     for (unsigned i = 0; i < count && fd == -EADDRINUSE; i++) {
-        client.lease.prefix = 1 + (start + i) % count;
+        client->lease.prefix = 1 + (start + i) % count;
         struct util_unix_name name =
-            broker_prefix_name(client.lease.label, host_confined(), client.lease.prefix);
+            broker_prefix_name(client->lease.label, client->lease.scope, client->lease.prefix);
         fd = util_unix_bind(SOCK_SEQPACKET, &name);
     }
     if (fd < 0)
         return fd == -EADDRINUSE ? -EUSERS : fd;
-    client.lease.prefix_fd = fd;
+    client->lease.prefix_fd = fd;
     return 0;
 }
 
-static int await_welcome(uint64_t deadline)
+static int await_welcome(struct broker_client *client, uint64_t deadline)
 {
     struct broker_message message;
     struct broker_files files;
 
     for (;;) {
-        int error = broker_receive(client.connection.fd, &message, &files);
+        int error = broker_receive(client->connection.fd, &message, &files);
 
         if (error == -EAGAIN) {
-            if (!wait_for(client.connection.fd, POLLIN, deadline))
+            if (!wait_for(client, client->connection.fd, POLLIN, deadline))
                 return -ETIMEDOUT;
         } else if (error) {
             return error;
         } else if (message.type == BROKER_WELCOME) {
-            client.port_error = (int)message.key;
-            client.lease.udp_fd = files.fd[0];
-            client.parked = files.fd[1];
+            client->port_error = (int)message.key;
+            client->lease.udp_fd = files.fd[0];
+            client->parked = files.fd[1];
             return 0;
         } else if (message.type == BROKER_FULL) {
-            client.broker_file_limit = message.key;
+            client->broker_file_limit = message.key;
             return -EMFILE;
         } else if (message.type == BROKER_TAP) {
-            take(&message, &files);
+            take(client, &message, &files);
         }
     }
 }
 
 /* Gives -EINPROGRESS if a broker was just coming, and -EPIPE if one has just gone. */
-static int join_once(uint64_t deadline)
+static int join_once(struct broker_client *client, uint64_t deadline)
 {
-    int fd = reach_broker();
+    int fd = reach_broker(client);
 
     if (fd < 0)
         return fd;
-    client.connection.fd = fd;
-    struct broker_message hello = {.type = BROKER_HELLO, .key = client.lease.prefix};
+    client->connection.fd = fd;
+    struct broker_message hello = {.type = BROKER_HELLO, .key = client->lease.prefix};
     int error = broker_send(fd, &hello, BROKER_NO_FILES);
     /* A broker that has hung up may have said why. */
     if (!error || error == -EPIPE)
-        error = await_welcome(deadline);
+        error = await_welcome(client, deadline);
     if (!error)
-        return engine_watch(TEMPORARY_ENGINE, &client.connection, EPOLLIN);
-    disconnect();
+        return engine_watch(client->engine, &client->connection, EPOLLIN);
+    disconnect(client);
     return error == -ECONNRESET ? -EPIPE : error;
 }
 
-static int join_under_label(uint64_t deadline)
+static int join_under_label(struct broker_client *client, uint64_t deadline)
 {
-    int error = take_prefix();
+    int error = take_prefix(client);
 
     if (error)
         return error;
     for (unsigned departures = 0; departures < MAX_DEPARTURES; departures += error == -EPIPE) {
-        error = join_once(deadline);
-        if ((error != -EINPROGRESS && error != -EPIPE) || !wait_for(-1, 0, deadline))
+        error = join_once(client, deadline);
+        if ((error != -EINPROGRESS && error != -EPIPE) || !wait_for(client, -1, 0, deadline))
             break;
     }
     return error == -EINPROGRESS ? -ETIMEDOUT : error;
 }
 
-static int join(void)
+static int join(struct broker_client *client)
 {
     uint64_t deadline = util_now() + JOIN_PATIENCE;
     int error = -EACCES;
 
-    client.broker_file_limit = 0;
+    client->broker_file_limit = 0;
     /* Another user may choose the same label at the same time. */
     for (unsigned clashes = 0; error == -EACCES && clashes < MAX_CLASHES; clashes++) {
-        util_close(&client.lease.prefix_fd);
-        client.lease.label = broker_choose_label(host_confined());
-        error = join_under_label(deadline);
+        util_close(&client->lease.prefix_fd);
+        struct engine_lock entry = engine_suspend(client->engine);
+        uint64_t label = broker_choose_label(client->lease.scope);
+        engine_resume(client->engine, entry);
+        client->lease.label = label;
+        error = join_under_label(client, deadline);
     }
-    if (!error && client.lease.udp_fd >= 0) {
-        client.lease.acks = broker_acks_create(&client.acks_fd);
-        share_acks();
+    if (!error && client->lease.udp_fd >= 0) {
+        client->lease.acks = broker_acks_create(&client->acks_fd);
+        share_acks(client);
     }
     return error;
 }
 
 /* The port goes first, so that it is free by the time the broker sees its last client go. */
-static void forget(struct engine_hooks *unused UTIL_UNUSED)
+static void leave(struct broker_client *client)
 {
-    util_close(&client.lease.udp_fd);
-    util_close(&client.parked);
-    util_close(&client.connection.fd);
-    util_close(&client.lease.prefix_fd);
-    util_close(&client.acks_fd);
-    broker_acks_unmap(client.lease.acks);
-    client.lease.acks = NULL;
-    client.lease.acks_are_safe = false;
-    drop_unsent();
-    util_table_for_each (slot, &client.standing)
+    engine_unwatch(client->engine, &client->connection);
+    engine_timer_cancel(client->engine, &client->rejoin);
+    util_close(&client->lease.udp_fd);
+    util_close(&client->parked);
+    util_close(&client->connection.fd);
+    util_close(&client->lease.prefix_fd);
+    util_close(&client->acks_fd);
+    broker_acks_unmap(client->lease.acks);
+    client->lease.acks = NULL;
+    client->lease.acks_are_safe = false;
+    drop_unsent(client);
+    util_table_for_each (slot, &client->standing)
         free(slot->value);
-    util_table_clear(&client.standing);
-    client.connection = (struct engine_watch){.ready = on_ready, .fd = -1};
-    client.rejoin = (struct engine_timer){.expired = rejoin};
-    client.holds = 0;
-    client.tap = -1;
+    util_table_clear(&client->standing);
+    client->joining = false;
+    client->holds = 0;
+    client->tap = -1;
 }
 
-static void leave(void)
+static void on_fork(struct engine_hooks *hooks)
 {
-    engine_unwatch(TEMPORARY_ENGINE, &client.connection);
-    engine_timer_cancel(TEMPORARY_ENGINE, &client.rejoin);
-    forget(NULL);
+    leave(UTIL_CONTAINER(hooks, struct broker_client, hooks));
 }
 
-static bool first_complaint(void)
+int broker_attach(struct verbs_device *device, const struct in6_addr *scope)
 {
-    bool first = !client.complained;
+    struct broker_client *client = device->broker = malloc(sizeof(*client));
 
-    client.complained = true;
+    if (!client)
+        return -ENOMEM;
+    *client = (struct broker_client){
+        .engine = device->engine,
+        .hooks = {.forked = on_fork, .exiting = on_exit_of_process},
+        .lease = {.scope = scope, .udp_fd = -1, .prefix_fd = -1},
+        .parked = -1,
+        .tap = -1,
+        .acks_fd = -1,
+        .connection = {.ready = on_ready, .fd = -1},
+        .rejoin.expired = rejoin,
+    };
+    util_list_init(&client->unsent);
+    engine_add_hooks(client->engine, &client->hooks);
+    return 0;
+}
+
+static bool first_complaint(struct broker_client *client)
+{
+    bool first = !client->complained;
+
+    client->complained = true;
     return first;
 }
 
-static void complain_of_broker(int error)
+static void complain_of_broker(struct broker_client *client, int error)
 {
     if (error == -EUSERS)
         util_log("%d of your processes use RoCE on this host already, which is the limit",
                  BROKER_SOCKETS - 1);
-    else if (client.broker_file_limit)
+    else if (client->broker_file_limit)
         util_log("the broker can serve no more processes: it has the limit of %u open files from "
                  "the program that started it; raise that program's `ulimit -Hn`",
-                 client.broker_file_limit);
+                 client->broker_file_limit);
     else if (error == -EAGAIN)
         util_log("cannot start the broker: the limit on processes (`ulimit -u`, or the cgroup's) "
                  "is reached; RoCE needs it, and --transport iwarp does not");
@@ -424,142 +447,149 @@ static void complain_of_broker(int error)
                  broker_program(), error == -EPIPE ? "it ends at once" : strerror(-error));
 }
 
-static void complain_of_port(bool fatal)
+static void complain_of_port(struct broker_client *client, bool fatal)
 {
     const char *outcome =
         fatal ? "no RoCE packet can arrive" : "RoCE reaches only your own programs on this host";
 
-    if (client.port_error == EADDRINUSE)
+    if (client->port_error == EADDRINUSE)
         util_log(
             "UDP port %d is taken (by another user, or the kernel's rxe), so %s; give each side "
             "its own --address, use a network namespace, or use --transport iwarp",
             VERBENA_ROCE_PORT, outcome);
     else
         util_log("cannot open UDP port %d (%s), so %s", VERBENA_ROCE_PORT,
-                 strerror(client.port_error), outcome);
+                 strerror(client->port_error), outcome);
 }
 
-int broker_hold(bool needs_udp, const struct broker_lease **lease)
+int broker_hold(struct broker_client *client, bool needs_udp, const struct broker_lease **lease)
 {
-    static struct engine_hooks hooks = {.forked = forget, .exiting = on_exit_of_process};
-
-    engine_add_hooks(TEMPORARY_ENGINE, &hooks);
-    int error = client.holds ? 0 : join();
+    while (client->joining)
+        wait_for(client, -1, 0, UTIL_NEVER);
+    client->joining = !client->holds;
+    int error = client->joining ? join(client) : 0;
+    client->joining = false;
     if (error) {
-        if (first_complaint())
-            complain_of_broker(error);
-        leave();
+        if (first_complaint(client))
+            complain_of_broker(client, error);
+        leave(client);
         return error;
     }
-    client.holds++;
-    if (client.lease.udp_fd < 0 && first_complaint())
-        complain_of_port(needs_udp);
-    if (client.lease.udp_fd < 0 && needs_udp) {
-        broker_release();
+    client->holds++;
+    if (client->lease.udp_fd < 0 && first_complaint(client))
+        complain_of_port(client, needs_udp);
+    if (client->lease.udp_fd < 0 && needs_udp) {
+        broker_release(client);
         return -EADDRINUSE;
     }
-    *lease = &client.lease;
+    *lease = &client->lease;
     return 0;
 }
 
-void broker_release(void)
+void broker_release(struct broker_client *client)
 {
-    if (client.holds && !--client.holds)
-        leave();
+    if (client->holds && !--client->holds)
+        leave(client);
 }
 
 /* A broker that is confined to an address gets that address's packets; else the host's does. */
-static const struct in6_addr *scope_of(const struct in6_addr *address)
+static const struct in6_addr *scope_of(struct broker_client *client, const struct in6_addr *address)
 {
-    struct util_unix_name name = broker_lock_name(client.lease.label, address);
-    const struct in6_addr *own = host_confined();
+    struct util_unix_name name = broker_lock_name(client->lease.label, address);
+    const struct in6_addr *own = client->lease.scope;
 
     return (own && util_address_equal(own, address)) || util_unix_name_is_held(&name) ? address
                                                                                       : NULL;
 }
 
-int broker_connect_prefix(const struct in6_addr *address, uint8_t prefix)
+int broker_connect_prefix(struct broker_client *client, const struct in6_addr *address,
+                          uint8_t prefix)
 {
-    struct util_unix_name name = broker_prefix_name(client.lease.label, scope_of(address), prefix);
+    struct util_unix_name name =
+        broker_prefix_name(client->lease.label, scope_of(client, address), prefix);
 
     return broker_connect(&name);
 }
 
-int broker_accept_prefix(void)
+int broker_accept_prefix(struct broker_client *client)
 {
-    return broker_accept(client.lease.prefix_fd);
+    return broker_accept(client->lease.prefix_fd);
 }
 
-bool broker_prefix_is_vacant(const struct in6_addr *address, uint8_t prefix)
+bool broker_prefix_is_vacant(struct broker_client *client, const struct in6_addr *address,
+                             uint8_t prefix)
 {
-    const struct in6_addr *own = host_confined();
-    struct util_unix_name name = broker_prefix_name(client.lease.label, own, prefix);
-    bool ours =
-        own ? util_address_equal(own, address) : host_is_local(address) && !scope_of(address);
+    const struct in6_addr *own = client->lease.scope;
+    struct util_unix_name name = broker_prefix_name(client->lease.label, own, prefix);
+    bool ours = own ? util_address_equal(own, address)
+                    : host_is_local(address) && !scope_of(client, address);
 
     return ours && !util_unix_name_is_held(&name);
 }
 
-bool broker_may_send(struct broker_holder *holder, const struct in6_addr *address)
+bool broker_may_send(struct broker_client *client, struct broker_holder *holder,
+                     const struct in6_addr *address)
 {
-    const struct in6_addr *own = host_confined();
+    const struct in6_addr *own = client->lease.scope;
 
-    if (client.lease.udp_fd < 0)
+    if (client->lease.udp_fd < 0)
         return false;
     return !own || util_address_equal(own, address) ||
-           broker_holder_allows(holder, address, engine_now(TEMPORARY_ENGINE));
+           broker_holder_allows(holder, address, engine_now(client->engine));
 }
 
-int broker_offer_tap(int fd)
+int broker_offer_tap(struct broker_client *client, int fd)
 {
-    if (!client.holds)
+    if (!client->holds)
         return -ENOTCONN;
-    client.tap = fd;
-    tell(BROKER_TAP, 0);
+    client->tap = fd;
+    tell(client, BROKER_TAP, 0);
     return 0;
 }
 
-void broker_on_tap(void (*arrived)(int fd))
+void broker_on_tap(struct broker_client *client, void (*arrived)(int fd))
 {
-    client.tap_arrived = arrived;
+    client->tap_arrived = arrived;
 }
 
-void broker_set_receiver(const struct broker_receiver *receiver)
+void broker_set_receiver(struct broker_client *client, struct broker_receiver *receiver)
 {
-    client.receiver = receiver;
+    client->receiver = receiver;
 }
 
-int broker_mark_bound(uint64_t service_id)
+int broker_mark_bound(struct broker_client *client, uint64_t service_id)
 {
-    uint64_t label = client.holds ? client.lease.label : host_outer_uid(geteuid());
-    struct util_unix_name name = broker_bound_name(label, host_confined(), service_id);
+    uint64_t label = client->holds ? client->lease.label : host_outer_uid(geteuid());
+    struct util_unix_name name = broker_bound_name(label, client->lease.scope, service_id);
 
     return util_unix_bind(SOCK_SEQPACKET, &name);
 }
 
-int broker_listen(uint32_t key, const struct broker_service *service)
+int broker_listen(struct broker_client *client, uint32_t key, const struct broker_service *service)
 {
-    return stand(&(struct broker_message){.type = BROKER_LISTEN, .key = key, .service = *service});
+    return stand(client,
+                 &(struct broker_message){.type = BROKER_LISTEN, .key = key, .service = *service});
 }
 
-void broker_unlisten(uint32_t key)
+void broker_unlisten(struct broker_client *client, uint32_t key)
 {
-    withdraw(BROKER_LISTEN, BROKER_UNLISTEN, key);
+    withdraw(client, BROKER_LISTEN, BROKER_UNLISTEN, key);
 }
 
-void broker_leave_will(uint32_t key, const struct broker_packet *packet)
+void broker_leave_will(struct broker_client *client, uint32_t key,
+                       const struct broker_packet *packet)
 {
-    stand(&(struct broker_message){.type = BROKER_WILL, .key = key, .packet = *packet});
+    stand(client, &(struct broker_message){.type = BROKER_WILL, .key = key, .packet = *packet});
 }
 
-void broker_revoke_will(uint32_t key)
+void broker_revoke_will(struct broker_client *client, uint32_t key)
 {
-    withdraw(BROKER_WILL, BROKER_REVOKE, key);
+    withdraw(client, BROKER_WILL, BROKER_REVOKE, key);
 }
 
-void broker_route(const struct broker_packet *packet)
+void broker_route(struct broker_client *client, const struct broker_packet *packet)
 {
     /* The CM sends again what is dropped here. */
-    if (util_list_empty(&client.unsent))
-        tell_with(&(struct broker_message){.type = BROKER_PACKET, .packet = *packet});
+    if (util_list_empty(&client->unsent))
+        tell_with(client, &(struct broker_message){.type = BROKER_PACKET, .packet = *packet});
 }

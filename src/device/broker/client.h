@@ -1,4 +1,4 @@
-/* A process's side of the broker. Everything here needs the device lock. */
+/* A device's side of the broker. Everything here needs the engine's lock. */
 #pragma once
 
 #include <netinet/in.h>
@@ -7,9 +7,14 @@
 #include "device/broker/acks.h"
 #include "device/broker/holder.h"
 #include "device/broker/packet.h"
+#include "device/verbs/device.h"
 
-/* What the broker lends to a process. The descriptors are non-blocking and stay the client's. */
+/* Sets device->broker, and opens nothing. The scope is as in protocol.h, and must last. */
+int broker_attach(struct verbs_device *device, const struct in6_addr *scope);
+
+/* What the broker gives a device. The descriptors are non-blocking and stay the client's. */
 struct broker_lease {
+    const struct in6_addr *scope;
     uint64_t label; /* of the user's names: see protocol.h */
     uint8_t prefix; /* the top byte of the process's QP numbers, from 1 */
     /*
@@ -28,25 +33,30 @@ struct broker_lease {
  * Takes one more hold on the process's lease; the first starts a broker if there is none. If port
  * 4791 is taken it says so, once, with the remedy. Then it fails with -EADDRINUSE if `needs_udp`,
  * and otherwise gives a lease that is good within the host. A child after fork holds nothing.
+ *
+ * The first hold lets go of the lock while it waits for the broker, so take it before changing
+ * anything that another thread may see.
  */
-int broker_hold(bool needs_udp, const struct broker_lease **lease);
-void broker_release(void);
+int broker_hold(struct broker_client *client, bool needs_udp, const struct broker_lease **lease);
+void broker_release(struct broker_client *client);
 
 /*
  * Connects, without blocking, to the prefix socket of the process that would get packets sent to
  * this local address and prefix. Returns a non-blocking descriptor, or a negative errno if there is
  * no such process, it does not listen, or it is another user's.
  */
-int broker_connect_prefix(const struct in6_addr *address, uint8_t prefix);
+int broker_connect_prefix(struct broker_client *client, const struct in6_addr *address,
+                          uint8_t prefix);
 
 /* Accepts the next such connection from our own user. Returns it, non-blocking, or -errno. */
-int broker_accept_prefix(void);
+int broker_accept_prefix(struct broker_client *client);
 
 /*
  * Whether packets may go to port 4791 of this local address: see holder.h. A process whose lease
  * has no UDP socket sends none, since whoever holds the port would get them.
  */
-bool broker_may_send(struct broker_holder *holder, const struct in6_addr *address);
+bool broker_may_send(struct broker_client *client, struct broker_holder *holder,
+                     const struct in6_addr *address);
 
 /* Taps: a sniffer's way into the other processes of its user and host. */
 
@@ -55,42 +65,44 @@ bool broker_may_send(struct broker_holder *holder, const struct in6_addr *addres
  * later, this one included. The descriptor stays the caller's and must stay open until the offer is
  * withdrawn with -1. A process has one offer at a time. Returns 0 or a negative errno.
  */
-int broker_offer_tap(int fd);
+int broker_offer_tap(struct broker_client *client, int fd);
 
 /*
  * Names the function that gets each tap, and owns the descriptor from then on. Taps already on
  * offer arrive inside the first broker_hold. The same socket may arrive again (compare inodes), and
  * no word comes of its end: a send on it then fails.
  */
-void broker_on_tap(void (*arrived)(int fd));
+void broker_on_tap(struct broker_client *client, void (*arrived)(int fd));
 
 /* The connection manager's part. All but the first call need a hold. */
 
 struct broker_receiver {
     /* A CM message for one of the process's listeners or communication IDs. Its ICRC is good. */
-    void (*packet)(const struct broker_packet *packet);
-    /* The broker died and has a successor. Processes that died with it have left no word. */
-    void (*replaced)(void);
+    void (*packet)(struct broker_receiver *receiver, const struct broker_packet *packet);
+    /* The broker died and has a successor. Processes that died with it have sent no disconnects. */
+    void (*replaced)(struct broker_receiver *receiver);
 };
 
-void broker_set_receiver(const struct broker_receiver *receiver);
+void broker_set_receiver(struct broker_client *client, struct broker_receiver *receiver);
 
 /* Returns a socket that keeps requests for the service from being rejected, or -errno. No hold. */
-int broker_mark_bound(uint64_t service_id);
+int broker_mark_bound(struct broker_client *client, uint64_t service_id);
 
 /* Has requests for the service sent here, until broker_unlisten. Returns 0 or -ENOMEM. */
-int broker_listen(uint32_t key, const struct broker_service *service);
-void broker_unlisten(uint32_t key);
+int broker_listen(struct broker_client *client, uint32_t key, const struct broker_service *service);
+void broker_unlisten(struct broker_client *client, uint32_t key);
 
 /*
  * Leaves a REJ or a DREQ for the broker to send if the process ends. It replaces the will with the
  * same key. Until it is revoked, repeats of the REQ of its connection come here too.
  */
-void broker_leave_will(uint32_t key, const struct broker_packet *packet);
-void broker_revoke_will(uint32_t key);
+void broker_leave_will(struct broker_client *client, uint32_t key,
+                       const struct broker_packet *packet);
+void broker_revoke_will(struct broker_client *client, uint32_t key);
 
 /* Has the broker route a message as if it had arrived: for a lease that has no UDP socket. */
-void broker_route(const struct broker_packet *packet);
+void broker_route(struct broker_client *client, const struct broker_packet *packet);
 
 /* Whether packets to the address reach our own broker, and no process holds the prefix there. */
-bool broker_prefix_is_vacant(const struct in6_addr *address, uint8_t prefix);
+bool broker_prefix_is_vacant(struct broker_client *client, const struct in6_addr *address,
+                             uint8_t prefix);

@@ -69,7 +69,7 @@ static void transmit(const struct verbena_route *route, const uint8_t *mad)
     } else if (TEMPORARY_DEVICE->port_active &&
                !verbena_cm_parse(&message, mad, VERBENA_MAD_SIZE)) {
         broker_packet_build(&packet, &message);
-        broker_route(&packet);
+        broker_route(TEMPORARY_DEVICE->broker, &packet);
     }
 }
 
@@ -96,11 +96,11 @@ static void on_will(struct cm_exchange *exchange, const struct verbena_cm *messa
     struct broker_packet packet = {.route = connection_of(exchange)->path.route};
 
     if (!message) {
-        broker_revoke_will(exchange->local_id);
+        broker_revoke_will(TEMPORARY_DEVICE->broker, exchange->local_id);
         return;
     }
     broker_packet_build(&packet, message);
-    broker_leave_will(exchange->local_id, &packet);
+    broker_leave_will(TEMPORARY_DEVICE->broker, exchange->local_id, &packet);
 }
 
 static void explain_rejection(const struct cm_id *id, int reason)
@@ -184,7 +184,7 @@ void cm_ib_settle(struct cm_ib_connection *connection)
     free(connection);
     if (!ib.connections.count)
         cm_presence_hide(&ib.presence, false);
-    broker_release();
+    broker_release(TEMPORARY_DEVICE->broker);
 }
 
 /* Whether the silence is that of a process which does not run: the peer, or until now this one. */
@@ -243,7 +243,7 @@ int cm_ib_open(const struct cm_path_record *path, bool needs_udp,
     uint32_t local_id = new_local_id(ib.lease->prefix);
     if (!made || util_table_put(&ib.connections, local_id, made)) {
         free(made);
-        broker_release();
+        broker_release(TEMPORARY_DEVICE->broker);
         return -ENOMEM;
     }
     *made = (struct cm_ib_connection){
@@ -343,7 +343,8 @@ static bool may_listen_again(const struct cm_ib_connection *asking, const struct
     return false;
 }
 
-static void on_packet(const struct broker_packet *packet)
+static void on_packet(struct broker_receiver *receiver UTIL_UNUSED,
+                      const struct broker_packet *packet)
 {
     struct verbena_cm message;
 
@@ -370,7 +371,7 @@ static void check_peers(struct engine_timer *timer UTIL_UNUSED)
         struct cm_exchange *exchange = &connection->exchange;
 
         if (connection->id && exchange->remote_id && !exchange->datagram &&
-            broker_prefix_is_vacant(&connection->path.route.destination,
+            broker_prefix_is_vacant(TEMPORARY_DEVICE->broker, &connection->path.route.destination,
                                     broker_id_prefix(exchange->remote_id))) {
             cm_exchange_peer_died(exchange, TEMPORARY_ENGINE->time);
             cm_ib_settle(connection);
@@ -378,7 +379,7 @@ static void check_peers(struct engine_timer *timer UTIL_UNUSED)
     }
 }
 
-static void on_broker_replaced(void)
+static void on_broker_replaced(struct broker_receiver *receiver UTIL_UNUSED)
 {
     engine_timer_set(TEMPORARY_ENGINE, &ib.peer_check, TEMPORARY_ENGINE->time + DEATH_DELAY);
 }
@@ -397,10 +398,10 @@ static void forget_all(struct engine_hooks *unused UTIL_UNUSED)
 
 int cm_ib_hold(bool needs_udp)
 {
-    static const struct broker_receiver receiver = {on_packet, on_broker_replaced};
+    static struct broker_receiver receiver = {on_packet, on_broker_replaced};
     static struct engine_hooks hooks = {.forked = forget_all};
 
     engine_add_hooks(TEMPORARY_ENGINE, &hooks);
-    broker_set_receiver(&receiver);
-    return broker_hold(needs_udp, &ib.lease);
+    broker_set_receiver(TEMPORARY_DEVICE->broker, &receiver);
+    return broker_hold(TEMPORARY_DEVICE->broker, needs_udp, &ib.lease);
 }

@@ -30,9 +30,9 @@ int cm_ib_listen(struct cm_id *id)
         listener->service.address = id->local.address;
         listener->service.ipv6_only = id->ipv6_only;
     }
-    if (!listener || broker_listen(id->handle, &listener->service)) {
+    if (!listener || broker_listen(TEMPORARY_DEVICE->broker, id->handle, &listener->service)) {
         free(listener);
-        broker_release();
+        broker_release(TEMPORARY_DEVICE->broker);
         return -ENOMEM;
     }
     util_list_append(&listeners, &listener->node);
@@ -48,8 +48,8 @@ void cm_ib_unlisten(struct cm_id *id, bool forked)
     free(listener);
     if (forked)
         return;
-    broker_unlisten(id->handle);
-    broker_release();
+    broker_unlisten(TEMPORARY_DEVICE->broker, id->handle);
+    broker_release(TEMPORARY_DEVICE->broker);
 }
 
 static struct listener *listener_for(const struct verbena_cm *request,

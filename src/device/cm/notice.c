@@ -34,7 +34,8 @@ void cm_give_notice(struct cm_id *id)
     *id->notice = (struct cm_notice){
         .timer.expired = expire,
         .id = id,
-        .fd = broker_mark_bound(verbena_cm_service_id(id->space, id->local.port))};
+        .fd = broker_mark_bound(TEMPORARY_DEVICE->broker,
+                                verbena_cm_service_id(id->space, id->local.port))};
     engine_timer_set(TEMPORARY_ENGINE, &id->notice->timer, engine_now(TEMPORARY_ENGINE) + LIFETIME);
 }
 

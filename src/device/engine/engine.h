@@ -170,6 +170,23 @@ void engine_unlock(struct engine *engine);
 void engine_enter(struct engine *engine);
 void engine_leave(struct engine *engine);
 
+/* For a wait in the middle of a call: lets go of the lock, and keeps what engine_leave restores. */
+static inline struct engine_lock engine_suspend(struct engine *engine)
+{
+    struct engine_lock entry = {.cancel_state = engine->lock.cancel_state,
+                                .saved_errno = engine->lock.saved_errno};
+
+    engine_unlock(engine);
+    return entry;
+}
+
+static inline void engine_resume(struct engine *engine, struct engine_lock entry)
+{
+    engine_lock(engine);
+    engine->lock.cancel_state = entry.cancel_state;
+    engine->lock.saved_errno = entry.saved_errno;
+}
+
 /* Takes the lock for a program that polls, behind every thread that has other business. */
 void engine_lock_to_poll(struct engine *engine);
 

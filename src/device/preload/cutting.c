@@ -3,7 +3,7 @@
 #include <sys/stat.h>
 #include <unistd.h>
 
-#include "device/preload/mappings.h"
+#include "common/host/mappings.h"
 #include "device/preload/preload.h"
 #include "device/verbs/pages.h"
 
@@ -12,7 +12,7 @@ struct cut {
     uint64_t start, end; /* offsets of whole pages */
 };
 
-static bool lose_if_cut(const struct preload_mapping *mapping, void *context)
+static bool lose_if_cut(const struct host_mapping *mapping, void *context)
 {
     const struct cut *cut = context;
     uint64_t start = UTIL_MAX(cut->start, mapping->offset);
@@ -33,7 +33,7 @@ static void before_cut(int fd, const char *path, off_t start, uint64_t end)
         return;
     struct cut cut = {.start = util_align((size_t)start, page), .end = end - end % page};
     if (!(path ? stat(path, &cut.file) : fstat(fd, &cut.file)) && start < cut.file.st_size)
-        preload_visit_mappings(0, lose_if_cut, &cut);
+        host_visit_mappings(0, lose_if_cut, &cut);
     errno = saved;
 }
 

@@ -7,6 +7,7 @@
 
 #include "common/host/host.h"
 #include "device/preload/preload.h"
+#include "device/verbs/accommodation.h"
 
 /* The bounds of this library's code, from the linker. */
 extern const char __ehdr_start[] __attribute__((visibility("hidden")));
@@ -54,6 +55,9 @@ PRELOAD_EXPORT int getifaddrs(struct ifaddrs **list)
     pthread_once(&once, make_alias);
     while (*list)
         list = &(*list)->ifa_next;
-    *list = alias.ifa_name ? &alias : NULL;
+    if (alias.ifa_name) {
+        *list = &alias;
+        verbs_count_process_accommodation(VERBS_LOOPBACK_ALIAS);
+    }
     return 0;
 }

@@ -1,6 +1,7 @@
 /* Domains, regions, windows and address handles. */
 #include "device/preload/context.h"
 #include "device/preload/preload.h"
+#include "device/verbs/accommodation.h"
 #include "device/verbs/verbs.h"
 
 #undef ibv_reg_mr
@@ -11,8 +12,10 @@ PRELOAD_EXPORT struct ibv_pd *ibv_alloc_pd(struct ibv_context *context)
     struct ibv_pd *pd = NULL;
     int error = PRELOAD_FAULT(context, ibv_alloc_pd) ?: verbs_alloc_pd(context, &pd);
 
-    if (!error && util_explaining && preload_code_is_in(__builtin_return_address(0), "librdmacm"))
+    if (!error && preload_code_is_in(__builtin_return_address(0), "librdmacm")) {
+        verbs_count_accommodation(verbs_device(context), NULL, VERBS_LIBRDMACM_PD);
         verbs_excuse_pd(pd);
+    }
     return preload_object(error, pd);
 }
 

@@ -7,6 +7,7 @@
 #include <sys/socket.h>
 
 #include "device/preload/preload.h"
+#include "device/verbs/accommodation.h"
 
 /*
  * `rdma` and Verbena's monitor mean the kernel's devices, and both ask through libmnl. rdma-core's
@@ -15,7 +16,10 @@
 PRELOAD_EXPORT int socket(int domain, int type, int protocol)
 {
     if (UTIL_UNLIKELY(domain == AF_NETLINK && protocol == NETLINK_RDMA) &&
-        !preload_code_is_in(__builtin_return_address(0), "libmnl"))
+        !preload_code_is_in(__builtin_return_address(0), "libmnl")) {
+        if (preload_started())
+            verbs_count_process_accommodation(VERBS_RDMA_NETLINK);
         return (int)preload_minus_one(-EPROTONOSUPPORT);
+    }
     return PRELOAD_NEXT(socket)(domain, type, protocol);
 }

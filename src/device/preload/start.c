@@ -8,6 +8,7 @@
 #include "common/config/config.h"
 #include "common/host/host.h"
 #include "common/util/sys.h"
+#include "device/broker/client.h"
 #include "device/capture/capture.h"
 #include "device/engine/engine.h"
 #include "device/fault/fault.h"
@@ -64,7 +65,6 @@ static void choose_transport(struct verbs_setup *setup)
         .unbatched = config.no_batching,
     });
     setup->transport = &roce_transport;
-    sniffer_configure();
     setup->raw_transport = &sniffer_transport;
 }
 
@@ -111,10 +111,12 @@ static void configure(void)
     engine_add_hooks(&engine, &hooks); /* first, so that the capture ends after all else */
     choose_transport(&setup);
     struct verbs_device *device = verbs_add_device(&setup);
-    if (!device) {
+    if (!device || (config.transport != CONFIG_IWARP && broker_attach(device, host_confined()))) {
         util_log("there is no memory for the device");
         return;
     }
+    if (device->broker)
+        sniffer_configure();
     describe(&device->ibv);
     preload_rdma_cm_configure(&(struct preload_rdma_cm_settings){
         .iwarp = config.transport == CONFIG_IWARP,

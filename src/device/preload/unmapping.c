@@ -6,8 +6,8 @@
 #include <sys/mman.h>
 #include <sys/shm.h>
 
+#include "common/host/mappings.h"
 #include "common/util/sys.h"
-#include "device/preload/mappings.h"
 #include "device/preload/preload.h"
 #include "device/verbs/pages.h"
 
@@ -117,7 +117,7 @@ struct span {
     uintptr_t start, end;
 };
 
-static bool lose_if_private(const struct preload_mapping *mapping, void *context)
+static bool lose_if_private(const struct host_mapping *mapping, void *context)
 {
     const struct span *span = context;
     uintptr_t start = UTIL_MAX(span->start, mapping->start);
@@ -137,8 +137,8 @@ static void before_discarding(uintptr_t address, size_t length, int advice)
     if (refusal && advice == MADV_DONTNEED &&
         util_syscall(SYS_msync, (long)address, (long)length, MS_INVALIDATE, 0, 0) == -EBUSY)
         return;
-    if (!refusal || !preload_visit_mappings(address, lose_if_private,
-                                            &(struct span){address, address + length}))
+    if (!refusal ||
+        !host_visit_mappings(address, lose_if_private, &(struct span){address, address + length}))
         verbs_pages_lose(address, length);
 }
 
@@ -179,7 +179,7 @@ struct segment {
 };
 
 /* mprotect and munmap may have cut the segment into pieces, which keep their offsets. */
-static bool lose_if_part(const struct preload_mapping *mapping, void *context)
+static bool lose_if_part(const struct host_mapping *mapping, void *context)
 {
     struct segment *segment = context;
 
@@ -195,7 +195,7 @@ static bool lose_if_part(const struct preload_mapping *mapping, void *context)
 static void before_shmdt(uintptr_t address)
 {
     if (meets_a_region(address, UINTPTR_MAX - address))
-        preload_visit_mappings(address, lose_if_part, &(struct segment){.address = address});
+        host_visit_mappings(address, lose_if_part, &(struct segment){.address = address});
 }
 
 static void before_shmat(int id, uintptr_t address, int flags)

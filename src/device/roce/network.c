@@ -15,7 +15,7 @@ enum {
 };
 #define MANAGEMENT_QKEY 0x80010000U
 
-static bool wire_only;
+static bool wire_only, is_open;
 static const struct broker_lease *lease;
 
 static bool on_udp(struct engine_watch *watch, uint32_t events UTIL_UNUSED)
@@ -45,6 +45,7 @@ static void on_fork(struct engine_hooks *unused UTIL_UNUSED)
     roce_udp_sources_close();
     roce_udp_set_last_resort(-1);
     roce_peers_forget();
+    is_open = false;
 }
 
 static void on_exit_of_process(struct engine_hooks *unused UTIL_UNUSED)
@@ -57,13 +58,14 @@ static struct engine_hooks hooks = {.forked = on_fork, .exiting = on_exit_of_pro
 
 static void close_network(void)
 {
+    is_open = false;
     roce_barrier_close();
     engine_unwatch(TEMPORARY_ENGINE, &udp_watch);
     roce_ring_link_close();
     if (!roce_udp_holds_packets() && !roce_udp_has_backlog())
         roce_udp_sources_close();
     roce_udp_set_last_resort(-1);
-    broker_release();
+    broker_release(TEMPORARY_DEVICE->broker);
 }
 
 static void send_by_udp(struct roce_peer *peer, const struct roce_burst *burst)
@@ -76,12 +78,19 @@ static void send_by_udp(struct roce_peer *peer, const struct roce_burst *burst)
 
 static int open_network(uint8_t *prefix)
 {
-    int error = engine_start(TEMPORARY_ENGINE) ?: broker_hold(wire_only, &lease);
+    int error =
+        engine_start(TEMPORARY_ENGINE) ?: broker_hold(TEMPORARY_DEVICE->broker, wire_only, &lease);
 
     if (error)
         return error;
     engine_add_hooks(TEMPORARY_ENGINE, &hooks);
     *prefix = lease->prefix;
+    /* Another thread may have opened the network while broker_hold waited without the lock. */
+    if (is_open) {
+        broker_release(TEMPORARY_DEVICE->broker);
+        return 0;
+    }
+    is_open = true;
     udp_watch.fd = lease->udp_fd;
     roce_udp_set_last_resort(lease->udp_fd);
     if (udp_watch.fd >= 0) {

@@ -52,7 +52,7 @@ static void on_tap(int fd)
 
 void sniffer_configure(void)
 {
-    broker_on_tap(on_tap);
+    broker_on_tap(TEMPORARY_DEVICE->broker, on_tap);
 }
 
 static void deliver(struct verbs_qp *qp, const uint8_t *frame, uint32_t length)
@@ -171,7 +171,7 @@ static int open_sniffer(struct verbs_qp *qp)
         error = engine_watch(TEMPORARY_ENGINE, &sniffer->frames, EPOLLIN);
     if (!error)
         error = engine_watch(TEMPORARY_ENGINE, &sniffer->drops, EPOLLIN);
-    return error ? error : broker_offer_tap(ends[1]);
+    return error ? error : broker_offer_tap(TEMPORARY_DEVICE->broker, ends[1]);
 }
 
 static int start(struct verbs_qp *qp)
@@ -184,7 +184,7 @@ static int start(struct verbs_qp *qp)
                            "and QP 0x%06x has it",
                            qp->ibv.qp_num, sniffer->qp->ibv.qp_num);
 
-    int error = broker_hold(false, &lease);
+    int error = broker_hold(TEMPORARY_DEVICE->broker, false, &lease);
 
     if (error)
         return error;
@@ -194,7 +194,7 @@ static int start(struct verbs_qp *qp)
         return 0;
     if (sniffer)
         close_sniffer();
-    broker_release();
+    broker_release(TEMPORARY_DEVICE->broker);
     return util_refuse(-error, "QP 0x%06x: ibv_create_flow: the sniffer cannot start: %s",
                        qp->ibv.qp_num, strerror(-error));
 }
@@ -204,9 +204,9 @@ static int sniff(struct verbs_qp *qp, bool on)
     if (on)
         return start(qp);
     on_drops(&sniffer->drops, EPOLLIN);
-    broker_offer_tap(-1);
+    broker_offer_tap(TEMPORARY_DEVICE->broker, -1);
     close_sniffer();
-    broker_release();
+    broker_release(TEMPORARY_DEVICE->broker);
     return 0;
 }
 

@@ -15,24 +15,24 @@ bool verbs_group_of(const union ibv_gid *gid, struct in6_addr *group)
     return util_address_is_ipv4(group) ? group->s6_addr[12] >> 4 == 0xe : gid->raw[0] == 0xff;
 }
 
-static int resolve_lid(const struct verbs_device *device, const char *verb,
+static int resolve_lid(struct verbs_device *device, const char *verb,
                        const struct ibv_ah_attr *attr, struct verbena_route *path)
 {
-    if (device->strict || attr->dlid != VERBS_LID)
+    if (attr->dlid != VERBS_LID)
         return util_refuse(EINVAL,
                            "%s: RoCE needs a GRH: set is_global and grh.dgid in the address "
-                           "(is_global is 0, and dlid is %u; %s)",
-                           verb, attr->dlid,
-                           device->strict ? "--strict forgives none"
-                                          : "dlid 1 alone means this host");
+                           "(is_global is 0, and dlid is %u)",
+                           verb, attr->dlid);
+    if (!verbs_accommodate(device, NULL, VERBS_LID_ADDRESS,
+                           "%s: the address has dlid 1 and no GRH, and a RoCE adapter needs "
+                           "is_global and grh.dgid",
+                           verb))
+        return -EINVAL;
     path->source = path->destination = verbs_gid(device, 0)->address;
-    util_explain("%s: took dlid 1 with no GRH for this host (%s); a RoCE adapter needs is_global "
-                 "and grh.dgid, as --strict does",
-                 verb, util_address_text(&path->source).text);
     return 0;
 }
 
-int verbs_resolve_path(const struct verbs_device *device, const char *verb,
+int verbs_resolve_path(struct verbs_device *device, const char *verb,
                        const struct ibv_ah_attr *attr, struct verbena_route *path)
 {
     *path = (struct verbena_route){0};
@@ -78,7 +78,7 @@ static int create_ah(struct ibv_pd *pd, const struct verbena_route *path, struct
 
 int verbs_create_ah(struct ibv_pd *pd, const struct ibv_ah_attr *attr, struct ibv_ah **ah)
 {
-    const struct verbs_device *device = verbs_device(pd->context);
+    struct verbs_device *device = verbs_device(pd->context);
     struct verbena_route path;
 
     if (!(device->transport->qp_types & VERBS_BIT(IBV_QPT_UD)))

@@ -184,8 +184,10 @@ int verbs_req_notify_cq(struct ibv_cq *handle, int solicited_only)
         engine_count_armed(cq->engine, 1);
     cq->arming = UTIL_MAX(cq->arming, solicited_only ? VERBS_ARMED_SOLICITED : VERBS_ARMED);
     /* The specification leaves this open. NVIDIA's adapters do it, and UCX relies on that. */
-    if (!cq->object.device->strict && holds_awaited(cq))
+    if (holds_awaited(cq)) {
+        verbs_count_accommodation(cq->object.device, NULL, VERBS_EVENT_ON_ARMING);
         verbs_cq_fire(cq);
+    }
     engine_unlock(cq->engine);
     return 0;
 }

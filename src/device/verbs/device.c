@@ -104,6 +104,9 @@ static void query_limits(const struct verbs_device *device, struct ibv_device_at
     attr->max_qp = VERBS_MAX_QP;
     attr->max_qp_wr = attr->max_srq_wr = VERBS_MAX_WR;
     attr->max_sge = attr->max_sge_rd = attr->max_srq_sge = VERBS_MAX_SGE;
+    if (device->transport->type == IBV_TRANSPORT_IWARP &&
+        !verbs_accommodates(device, VERBS_READ_SCATTER))
+        attr->max_sge_rd = 1;
     attr->max_cq = attr->max_pd = attr->max_srq = VERBS_MAX_OBJECTS;
     attr->max_cqe = VERBS_MAX_CQE - 1;
     attr->max_mr = attr->max_mw = VERBS_MAX_KEYS / 2;
@@ -193,7 +196,7 @@ int verbs_query_port(struct verbs_device *device, uint32_t port, struct ibv_port
         .active_width = WIDTH_4X,
         .active_speed = SPEED_EDR,
         .link_layer = IBV_LINK_LAYER_ETHERNET,
-        .flags = device->strict ? IBV_QPF_GRH_REQUIRED : 0,
+        .flags = verbs_accommodates(device, VERBS_LID_ADDRESS) ? 0 : IBV_QPF_GRH_REQUIRED,
     };
     engine_leave(device->engine);
     return 0;

@@ -45,7 +45,8 @@ struct verbs_device {
     struct engine *engine;
     const struct verbs_transport *transport, *raw_transport;
     void *transport_state, *raw_transport_state; /* theirs to set, after verbs_add_device */
-    bool strict;
+    struct broker_client *broker;                /* on RoCE */
+    bool strict;                                 /* for accommodation.c alone */
     bool port_active; /* while it is not, nothing may be sent or received */
     unsigned index;   /* in the process's list */
     struct verbs_device *next;
@@ -81,7 +82,8 @@ extern struct verbs_device *verbs_devices;
 /* TEMPORARY: for code that has no object through which to reach its device. */
 #define TEMPORARY_DEVICE verbs_devices
 
-/* Makes a device, or returns NULL for want of memory. It opens nothing. One thread makes them all. */
+/* Makes a device, or returns NULL for want of memory. It opens nothing. One thread makes them all.
+ */
 struct verbs_device *verbs_add_device(const struct verbs_setup *setup);
 
 static inline struct verbs_device *verbs_device(const struct ibv_context *context)

@@ -131,7 +131,7 @@ bool verbs_guard_probe(void *byte, bool write);
 
 /* ah.c */
 
-int verbs_resolve_path(const struct verbs_device *device, const char *verb,
+int verbs_resolve_path(struct verbs_device *device, const char *verb,
                        const struct ibv_ah_attr *attr, struct verbena_route *path);
 /* The IP group that a multicast GID stands for. Returns false for any other GID. */
 bool verbs_group_of(const union ibv_gid *gid, struct in6_addr *group);
@@ -166,7 +166,7 @@ struct verbs_sq {
 /* Posting, in steps that ibv_post_send and ibv_wr_* share. These three need no lock. */
 int verbs_sq_check(const struct verbs_qp *qp, uint32_t index, unsigned opcode, unsigned flags,
                    uint64_t wr_id);
-int verbs_sq_set_sges(const struct verbs_qp *qp, struct verbs_wqe *wqe, const struct ibv_sge *list,
+int verbs_sq_set_sges(struct verbs_qp *qp, struct verbs_wqe *wqe, const struct ibv_sge *list,
                       size_t count);
 int verbs_sq_add_inline(const struct verbs_qp *qp, struct verbs_wqe *wqe, const void *data,
                         size_t length);

@@ -196,6 +196,28 @@ static int modify_managed(struct verbs_qp *qp, enum ibv_qp_state to)
     return 0;
 }
 
+/* The MTU of the interface that has the address, or 0 if the device has no such address. */
+static unsigned mtu_at(const struct verbs_device *device, const struct in6_addr *address)
+{
+    int index = verbs_gid_index(device, address);
+
+    return index < 0 ? 0 : host_path_mtu(verbs_gid(device, (unsigned)index));
+}
+
+/* The one port stands for every interface, and the CM takes a path's MTU from either end's. */
+static int check_path_mtu(struct verbs_qp *qp, enum ibv_mtu mtu, const struct verbena_route *path)
+{
+    unsigned bytes = 128U << mtu, active = verbs_port_mtu(qp->device);
+
+    if (bytes <= active || bytes <= mtu_at(qp->device, &path->source) ||
+        bytes <= mtu_at(qp->device, &path->destination) ||
+        verbs_accommodate(qp->device, qp, VERBS_PATH_MTU,
+                          "ibv_modify_qp: path_mtu is %u bytes, and the port's active_mtu is %u",
+                          bytes, active))
+        return 0;
+    return -EINVAL;
+}
+
 static int modify_qp(struct verbs_qp *qp, const struct ibv_qp_attr *attr, int mask)
 {
     /* What has already arrived would have been acknowledged by an adapter long ago. */
@@ -224,6 +246,8 @@ static int modify_qp(struct verbs_qp *qp, const struct ibv_qp_attr *attr, int ma
         error = verbs_resolve_path(qp->device,
                                    verbs_text("QP 0x%06x: ibv_modify_qp", qp->ibv.qp_num).text,
                                    &attr->ah_attr, &new_path);
+    if (!error && (mask & IBV_QP_PATH_MTU))
+        error = check_path_mtu(qp, attr->path_mtu, &new_path);
     if (error)
         return error;
 

@@ -2,6 +2,7 @@
 #include <sys/mman.h>
 #include <unistd.h>
 
+#include "common/host/mappings.h"
 #include "device/verbs/internal.h"
 
 #define KNOWN_ACCESS                                                                             \
@@ -39,11 +40,45 @@ static bool is_mapped(uintptr_t start, size_t length)
     return true;
 }
 
+struct protection_search {
+    uintptr_t end, bad;
+    bool writes;
+};
+
+static bool check_mapping(const struct host_mapping *mapping, void *context)
+{
+    struct protection_search *search = context;
+
+    if (mapping->start < search->end && !(search->writes ? mapping->writable : mapping->readable))
+        search->bad = mapping->start;
+    return !search->bad && mapping->end < search->end;
+}
+
+/*
+ * The first inner page that lacks the access, or 0. Listing the mappings takes as long as trying
+ * a few hundred pages, and touches none.
+ */
+static uintptr_t find_inaccessible(uintptr_t start, size_t length, bool writes)
+{
+    size_t page = (size_t)sysconf(_SC_PAGESIZE);
+    struct protection_search search = {.end = start + length, .writes = writes};
+
+    if (length > 256 * page) {
+        host_visit_mappings(start, check_mapping, &search);
+        return search.bad;
+    }
+    for (uintptr_t at = util_align(start + 1, page); at < search.end; at += page)
+        if (!verbs_guard_probe((void *)at, writes))
+            return at;
+    return 0;
+}
+
 /*
  * An adapter finds bad memory as it pins it. We look at the mapping, and try the region's ends.
  * That takes long for a large region, so it is done without the lock.
  */
-static int check_memory(const char *verb, void *address, size_t length, unsigned access)
+static int check_memory(struct verbs_device *device, const char *verb, void *address, size_t length,
+                        unsigned access)
 {
     bool writes = access & IBV_ACCESS_LOCAL_WRITE;
 
@@ -60,6 +95,15 @@ static int check_memory(const char *verb, void *address, size_t length, unsigned
         !verbs_guard_probe((char *)address + length - 1, writes))
         return util_refuse(EFAULT, "%s: the %zu bytes at %p cannot be %s", verb, length, address,
                            writes ? "written, and IBV_ACCESS_LOCAL_WRITE is set" : "read");
+    /* The search is slow, so it is made only where it can change the outcome or be told. */
+    bool search = util_explaining || !verbs_accommodates(device, VERBS_INACCESSIBLE_PAGES);
+    uintptr_t bad = search ? find_inaccessible((uintptr_t)address, length, writes) : 0;
+
+    if (bad && !verbs_accommodate(device, NULL, VERBS_INACCESSIBLE_PAGES,
+                                  "%s: of the %zu bytes at %p, the page at %p cannot be %s, so an "
+                                  "adapter could not pin it",
+                                  verb, length, address, (void *)bad, writes ? "written" : "read"))
+        return -EFAULT;
     return 0;
 }
 
@@ -74,10 +118,12 @@ static void take_pages(struct verbs_mr *mr, void *address, size_t length, unsign
 }
 
 /* Without the lock. Sets *in_heap. */
-static int prepare(const char *verb, void *address, size_t length, unsigned access, bool *in_heap)
+static int prepare(struct ibv_pd *pd, const char *verb, void *address, size_t length,
+                   unsigned access, bool *in_heap)
 {
     int saved = errno;
-    int error = check_access(verb, access) ?: check_memory(verb, address, length, access);
+    int error = check_access(verb, access)
+                    ?: check_memory(verbs_device(pd->context), verb, address, length, access);
 
     *in_heap = !error && length && !(access & IBV_ACCESS_ON_DEMAND) && verbs_pages_hold_heap &&
                verbs_pages_hold_heap(address, length);
@@ -110,6 +156,12 @@ static int reg_mr(struct ibv_pd *pd, void *address, size_t length, uint64_t iova
     if (length && iova + (length - 1) < iova)
         return util_refuse(EINVAL, "ibv_reg_mr: %zu bytes at iova 0x%" PRIx64 " wrap around",
                            length, iova);
+    if ((iova ^ (uintptr_t)address) % (size_t)sysconf(_SC_PAGESIZE) &&
+        !verbs_accommodate(verbs_device(pd->context), NULL, VERBS_IOVA_OFFSET,
+                           "ibv_reg_mr: iova 0x%" PRIx64
+                           " and address %p differ in their page offset, which the kernel refuses",
+                           iova, address))
+        return -EINVAL;
     struct verbs_mr *mr = verbs_check_quota(pd->context, VERBS_MR) ? NULL : calloc(1, sizeof(*mr));
     if (!mr || verbs_key_add(&verbs_device(pd->context)->keys, &mr->key)) {
         free(mr);
@@ -128,7 +180,7 @@ int verbs_reg_mr(struct ibv_pd *pd, void *address, size_t length, uint64_t iova,
     bool in_heap;
 
     access &= ~OPTIONAL_ACCESS;
-    int error = prepare("ibv_reg_mr", address, length, access, &in_heap);
+    int error = prepare(pd, "ibv_reg_mr", address, length, access, &in_heap);
     return error
                ? error
                : VERBS_LOCKED(pd->context, reg_mr(pd, address, length, iova, access, in_heap, mr));
@@ -171,7 +223,7 @@ int verbs_rereg_mr(struct ibv_mr *handle, int flags, struct ibv_pd *pd, void *ad
         length = mr->ibv.length;
     }
     access &= ~OPTIONAL_ACCESS;
-    int error = prepare("ibv_rereg_mr", address, length, access, &in_heap);
+    int error = prepare(pd, "ibv_rereg_mr", address, length, access, &in_heap);
     return error ? error
                  : VERBS_LOCKED(pd->context,
                                 rereg_mr(mr, moves, pd, address, length, access, in_heap));

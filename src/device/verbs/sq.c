@@ -79,12 +79,22 @@ int verbs_sq_check(const struct verbs_qp *qp, uint32_t index, unsigned opcode, u
     return 0;
 }
 
-int verbs_sq_set_sges(const struct verbs_qp *qp, struct verbs_wqe *wqe, const struct ibv_sge *list,
+static bool is_iwarp_read(const struct verbs_qp *qp, const struct verbs_wqe *wqe)
+{
+    return wqe->opcode == IBV_WR_RDMA_READ && qp->transport->type == IBV_TRANSPORT_IWARP;
+}
+
+int verbs_sq_set_sges(struct verbs_qp *qp, struct verbs_wqe *wqe, const struct ibv_sge *list,
                       size_t count)
 {
     if (UTIL_UNLIKELY(count > qp->attr.cap.max_send_sge))
         return util_refuse(EINVAL, REFUSED "it has %d SGEs, and the QP allows %u (max_send_sge)",
                            qp->ibv.qp_num, wqe->wr_id, (int)count, qp->attr.cap.max_send_sge);
+    if (UTIL_UNLIKELY(count > 1) && is_iwarp_read(qp, wqe) &&
+        !verbs_accommodate(qp->device, qp, VERBS_READ_SCATTER,
+                           "an RDMA Read has %zu SGEs, and many iWARP adapters take only one",
+                           count))
+        return -EINVAL;
     wqe->num_sge = (uint8_t)count;
     wqe->length = verbs_copy_sges(wqe->sge, list, count);
     return 0;
@@ -141,12 +151,13 @@ int verbs_sq_set_bind(const struct verbs_qp *qp, struct verbs_wqe *wqe, const st
     return 0;
 }
 
-static int set_data(const struct verbs_qp *qp, struct verbs_wqe *wqe, const struct ibv_send_wr *wr)
+static int set_data(struct verbs_qp *qp, struct verbs_wqe *wqe, const struct ibv_send_wr *wr)
 {
     int error = 0;
 
-    /* Programs set the flag on every request; adapters ignore it where there is no data to send. */
-    if (!(wr->send_flags & IBV_SEND_INLINE) || (verbs_wqe_is_rd_atomic(wqe) && !qp->device->strict))
+    if (!(wr->send_flags & IBV_SEND_INLINE) ||
+        (verbs_wqe_is_rd_atomic(wqe) && verbs_accommodate(qp->device, qp, VERBS_INLINE_READ,
+                                                          "a Read or atomic has IBV_SEND_INLINE")))
         return verbs_sq_set_sges(qp, wqe, wr->sg_list, (size_t)wr->num_sge);
     for (int i = 0; i < wr->num_sge && !error; i++)
         error = verbs_sq_add_inline(qp, wqe, (void *)(uintptr_t)wr->sg_list[i].addr,
@@ -154,7 +165,7 @@ static int set_data(const struct verbs_qp *qp, struct verbs_wqe *wqe, const stru
     return error;
 }
 
-static int fill(const struct verbs_qp *qp, struct verbs_wqe *wqe, const struct ibv_send_wr *wr,
+static int fill(struct verbs_qp *qp, struct verbs_wqe *wqe, const struct ibv_send_wr *wr,
                 enum ibv_mw_type window_type)
 {
     bool invalidates = wr->opcode == IBV_WR_SEND_WITH_INV || wr->opcode == IBV_WR_LOCAL_INV;
@@ -276,18 +287,32 @@ static enum ibv_wc_status run_local(struct verbs_qp *qp, const struct verbs_wqe 
                   : IBV_WC_SUCCESS;
 }
 
-/*
- * To flush its writes, UCX reads at address 0 through a key that only one vendor's adapters have,
- * and that it sets to 0xff on any other. No region has that key, and an empty Read flushes as well.
- */
-static void UTIL_COLD forgive_flush(struct verbs_qp *qp, struct verbs_wqe *wqe)
+/* What a Read needs beyond any other request. */
+static UTIL_OUT_OF_LINE enum ibv_wc_status begin_read(struct verbs_qp *qp, struct verbs_wqe *wqe)
 {
-    verbs_qp_explain(qp,
-                     "RDMA Read %" PRIu64
-                     " has address 0 and rkey 0xff, which an adapter would refuse; "
-                     "it goes out empty, as a flush, which --strict turns off",
-                     wqe->wr_id);
-    wqe->length = 0;
+    void *memory;
+
+    /*
+     * To flush its writes, UCX reads at address 0 through a key that only one vendor's adapters
+     * have, and that it sets to 0xff on any other. An empty Read flushes as well.
+     */
+    if (wqe->rkey == 0xff && !wqe->remote_addr &&
+        verbs_accommodate(
+            qp->device, qp, VERBS_FLUSH_READ,
+            "an RDMA Read has address 0 and rkey 0xff, which an adapter would refuse"))
+        wqe->length = 0;
+    /* A Read Response is placed as a Write is, through the sink's STag (RFC 5040, section 5.2). */
+    if (wqe->length && is_iwarp_read(qp, wqe) &&
+        !verbs_key_check(wqe->sge->lkey, qp->pd, NULL, wqe->sge->addr, wqe->sge->length,
+                         IBV_ACCESS_LOCAL_WRITE, &memory) &&
+        verbs_key_check(wqe->sge->lkey, qp->pd, NULL, wqe->sge->addr, wqe->sge->length,
+                        IBV_ACCESS_REMOTE_WRITE, &memory) &&
+        !verbs_accommodate(
+            qp->device, qp, VERBS_READ_SINK_ACCESS,
+            "an RDMA Read's buffer lacks IBV_ACCESS_REMOTE_WRITE, which iWARP adapters need"))
+        return verbs_send_failed(qp, wqe, IBV_WC_LOC_PROT_ERR,
+                                 "lkey 0x%08x lacks IBV_ACCESS_REMOTE_WRITE", wqe->sge->lkey);
+    return IBV_WC_SUCCESS;
 }
 
 enum ibv_wc_status verbs_sq_begin(struct verbs_qp *qp, struct verbs_wqe *wqe)
@@ -296,9 +321,10 @@ enum ibv_wc_status verbs_sq_begin(struct verbs_qp *qp, struct verbs_wqe *wqe)
 
     if (UTIL_UNLIKELY(verbs_wqe_is_local(wqe)))
         return run_local(qp, wqe);
-    if (UTIL_UNLIKELY(wqe->opcode == IBV_WR_RDMA_READ && wqe->rkey == 0xff && !wqe->remote_addr &&
-                      !qp->device->strict))
-        forgive_flush(qp, wqe);
+    enum ibv_wc_status status =
+        wqe->opcode == IBV_WR_RDMA_READ ? begin_read(qp, wqe) : IBV_WC_SUCCESS;
+    if (status)
+        return status;
     if (UTIL_UNLIKELY(wqe->length > VERBS_MAX_MESSAGE))
         return verbs_send_failed(qp, wqe, IBV_WC_LOC_LEN_ERR,
                                  "it is longer than the %u bytes that a message can be",

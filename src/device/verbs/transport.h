@@ -8,6 +8,7 @@
 #include <sys/uio.h>
 
 #include "common/util/log.h"
+#include "device/verbs/accommodation.h"
 #include "device/verbs/objects.h"
 
 /* What verbs calls. Errors are negative errnos. */

@@ -1,5 +1,5 @@
 /*
- * usage: verbs_events arm | arm-strict | fork | purge | destroy
+ * usage: verbs_events arm | fork | purge | destroy
  *
  * What Verbena does with events and completions where the specification leaves it open.
  */
@@ -39,13 +39,13 @@ static bool arming_raises_event(struct pair p, int solicited_only)
     return take_event();
 }
 
-static void arm(bool raises)
+static void arm(void)
 {
     struct pair any = notifying_pair(), waiting = notifying_pair(), polled = notifying_pair();
 
     deliver(any, 1, 0);
     CHECK(!arming_raises_event(any, 1));
-    EQUAL(arming_raises_event(any, 0), raises);
+    CHECK(arming_raises_event(any, 0));
     CHECK(!take_event());
     /* A completion gets one event, however often the CQ is armed before it is polled. */
     CHECK(!arming_raises_event(any, 0));
@@ -53,7 +53,7 @@ static void arm(bool raises)
     deliver(waiting, 1, IBV_SEND_SOLICITED);
     deliver(waiting, 2, 0);
     OK(ibv_resize_cq(waiting.b->recv_cq, 200));
-    EQUAL(arming_raises_event(waiting, 1), raises);
+    CHECK(arming_raises_event(waiting, 1));
 
     deliver(polled, 1, IBV_SEND_SOLICITED);
     deliver(polled, 2, 0);
@@ -174,7 +174,7 @@ int main(int argc, char **argv)
     else if (!strcmp(argv[1], "destroy"))
         destroy_many();
     else
-        arm(!strcmp(argv[1], "arm"));
+        arm();
     rig_close();
     return 0;
 }

@@ -10,7 +10,7 @@ from harness.host import pair
 @pytest.mark.parametrize("case", ["arm", "arm-strict", "fork", "purge", "destroy"])
 def test_events(host, build, case):
     options = "--strict" if case.endswith("strict") else ""
-    host.run(host.rdma([build.program("verbs_events"), case], options))
+    host.run(host.rdma([build.program("verbs_events"), case.removesuffix("-strict")], options))
 
 
 @pytest.mark.parametrize("tool", ["ib_send_lat", "ib_read_lat", "ib_send_bw"])

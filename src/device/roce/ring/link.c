@@ -181,7 +181,7 @@ static struct engine_timer listen_again = {.expired = on_listen_again};
 
 static bool on_connection(struct engine_watch *watch, uint32_t events UTIL_UNUSED)
 {
-    int fd = broker_accept_prefix();
+    int fd = broker_accept_prefix(TEMPORARY_DEVICE->broker);
     struct ring_reader *reader = fd < 0 ? NULL : calloc(1, sizeof(*reader));
 
     if (fd == -EMFILE || fd == -ENFILE || fd == -ENOMEM || fd == -ENOBUFS) {
@@ -367,7 +367,7 @@ static void connect_to(struct roce_peer *peer)
     /* Growing the file past the limit would kill the program with SIGXFSZ. */
     if (getrlimit(RLIMIT_FSIZE, &limit) == 0 && limit.rlim_cur < sizeof(struct ring_memory))
         return;
-    int fd = broker_connect_prefix(&peer->address, peer->prefix);
+    int fd = broker_connect_prefix(TEMPORARY_DEVICE->broker, &peer->address, peer->prefix);
     struct ring_writer *writer =
         fd < 0 ? NULL : aligned_alloc(_Alignof(struct ring_writer), sizeof(*writer));
 

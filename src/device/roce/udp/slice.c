@@ -161,7 +161,8 @@ static UTIL_FLAT void slice_burst(void *argument)
 
 static bool may_send_to(struct roce_peer *peer)
 {
-    if (UTIL_LIKELY(!peer->local || broker_may_send(&peer->holder, &peer->address)))
+    if (UTIL_LIKELY(!peer->local ||
+                    broker_may_send(TEMPORARY_DEVICE->broker, &peer->holder, &peer->address)))
         return true;
     util_explain("sent nothing to %s: another user may hold UDP port %d there",
                  util_address_text(&peer->address).text, VERBENA_ROCE_PORT);

@@ -3,16 +3,16 @@
 
 #include "common/util/base.h"
 
-struct preload_mapping {
+struct host_mapping {
     uintptr_t start, end;
     uint64_t offset, device, inode;
-    bool shared;
+    bool readable, writable, shared;
 };
 
 /*
  * Calls `visit` for each mapping that ends above `from`, upwards, until it returns false. It
  * allocates nothing and leaves errno alone. Returns whether the list could be opened.
  */
-bool preload_visit_mappings(uintptr_t from,
-                            bool (*visit)(const struct preload_mapping *mapping, void *context),
-                            void *context);
+bool host_visit_mappings(uintptr_t from,
+                         bool (*visit)(const struct host_mapping *mapping, void *context),
+                         void *context);

@@ -1,4 +1,4 @@
-#include "device/preload/mappings.h"
+#include "common/host/mappings.h"
 
 #include <fcntl.h>
 #include <stdlib.h>
@@ -7,12 +7,14 @@
 #include "common/util/sys.h"
 
 /* "START-END rwxp OFFSET MAJOR:MINOR INODE", and perhaps part of a name. */
-static struct preload_mapping parse(char *line)
+static struct host_mapping parse(char *line)
 {
-    struct preload_mapping mapping;
+    struct host_mapping mapping;
 
     mapping.start = strtoull(line, &line, 16);
     mapping.end = strtoull(line + 1, &line, 16);
+    mapping.readable = line[1] == 'r';
+    mapping.writable = line[2] == 'w';
     mapping.shared = line[4] == 's';
     mapping.offset = strtoull(line + 5, &line, 16);
     unsigned major = (unsigned)strtoul(line, &line, 16);
@@ -22,9 +24,9 @@ static struct preload_mapping parse(char *line)
     return mapping;
 }
 
-bool preload_visit_mappings(uintptr_t from,
-                            bool (*visit)(const struct preload_mapping *mapping, void *context),
-                            void *context)
+bool host_visit_mappings(uintptr_t from,
+                         bool (*visit)(const struct host_mapping *mapping, void *context),
+                         void *context)
 {
     char block[1024], line[128] = "";
     size_t used = 0;
@@ -42,7 +44,7 @@ bool preload_visit_mappings(uintptr_t from,
             }
             line[used] = '\0';
             used = 0;
-            struct preload_mapping mapping = parse(line);
+            struct host_mapping mapping = parse(line);
             more = mapping.end <= from || visit(&mapping, context);
         }
     util_close(&fd);
