@@ -4,6 +4,7 @@ import pytest
 
 from harness import need, wait_until
 from harness.sysfs import mlx5_tree
+from made_up_cluster import port, write_port
 from monitor_helpers import Exporter, hold_qps, output
 
 
@@ -52,3 +53,15 @@ def test_from_cluster_to_host_to_process_to_qp(veth_host, build, workdir):
     beta.process.stop()
     terminal.press("2").shows("beta", "DOWN: Connection refused")
     terminal.press("q").shows("status 0")
+
+
+def test_a_long_reason_is_shown_whole(lo_host, workdir):
+    odd = {"gbps": 100, "mtu": 1500, "speed": 2.5, "lanes": 4}
+    instances = []
+    for name, changes in ("alpha", odd), ("beta", {}):
+        write_port(workdir / name, 0, port(**changes), 0)
+        instances.append(Exporter(lo_host, "--host-name", name, "--sysfs", workdir / name).instance)
+    terminal = Terminal(lo_host, f"verbena top -i 0.2 --exporter {' '.join(instances)}")
+    terminal.shows("alpha", "beta")
+    terminal.tmux("resize-window", "-x", 50, "-y", 24)
+    terminal.press("1").shows("narrow PCIe link", "1500)")

@@ -104,7 +104,7 @@ static const char *why_empty(const struct monitor_screen *screen)
     return "None.";
 }
 
-/* Returns the first line that it leaves free. */
+/* This and the next two return the first line that they leave free. */
 static int paint_table(struct monitor_screen *screen)
 {
     struct monitor_table *table = &screen->table;
@@ -126,26 +126,28 @@ static int paint_table(struct monitor_screen *screen)
     return y;
 }
 
-static void paint_below(const struct monitor_table *table, int y)
+static int paint_below(const struct monitor_table *table, int y)
 {
     int end = LINES - FOOTER_LINES - 1;
 
     if (!table->count || y + 3 > end)
-        return;
+        return y;
     paint_line(++y, table, NULL, A_BOLD, NULL);
     for (size_t i = 0; i < table->count && ++y < end; i++)
         paint_line(y, table, &table->lines[i], A_NORMAL, NULL);
+    return y + 1;
 }
 
-static void paint_unseen(const struct monitor_snapshot *snapshot, int y)
+static int paint_unseen(const struct monitor_snapshot *snapshot, int y)
 {
     int end = LINES - FOOTER_LINES;
 
     if (!snapshot->unseen_count || y + 3 > end)
-        return;
+        return y;
     put(++y, 0, A_BOLD, "Not seen");
     for (unsigned i = 0; i < snapshot->unseen_count && ++y < end; i++)
         put(y, 2, A_NORMAL, snapshot->unseen[i]);
+    return y + 1;
 }
 
 /* The worst suspect of `host`, or of all that are shown if it is NULL. */
@@ -192,19 +194,37 @@ static char *remark(const struct monitor_screen *screen)
                           snapshot->unseen_count > 1 ? " (1 lists more)" : "");
 }
 
-static void paint_remark(const struct monitor_screen *screen)
+/* The bytes of `text` that fill a line, up to a blank if there is one. */
+static size_t line_length(const char *text)
+{
+    int used;
+    size_t length = monitor_text_measure(text, COLS, &used);
+    const char *blank = text[length] ? memrchr(text, ' ', length) : NULL;
+
+    return blank ? (size_t)(blank - text) + 1 : length ? length : strlen(text);
+}
+
+/* It has two lines above the keys, and grows upwards into those below `free_line`. */
+static void paint_remark(const struct monitor_screen *screen, int free_line)
 {
     char *text = screen->snapshot ? remark(screen) : NULL;
-    int used;
+    int lines = 0;
 
     if (!text)
         return;
-    size_t split = monitor_text_measure(text, COLS, &used);
-    const char *blank = text[split] ? memrchr(text, ' ', split) : NULL;
-    split = blank ? (size_t)(blank - text) + 1 : split;
-    put(LINES - 2, 0, alarm_style(), text + split);
-    text[split] = '\0';
-    put(LINES - 3, 0, alarm_style(), text);
+    for (const char *rest = text; *rest; rest += line_length(rest))
+        lines++;
+    int y = UTIL_MIN(UTIL_MAX(LINES - 1 - lines, free_line + 1), LINES - FOOTER_LINES);
+    for (char *rest = text; *rest && y < LINES - 1; y++) {
+        size_t length = line_length(rest);
+        char next = rest[length];
+
+        if (y < LINES - 2)
+            rest[length] = '\0';
+        put(y, 0, alarm_style(), rest);
+        rest[length] = next;
+        rest += length;
+    }
     free(text);
 }
 
@@ -255,11 +275,11 @@ void monitor_paint(struct monitor_screen *screen)
         int y = paint_table(screen);
 
         if (screen->page.view == MONITOR_VIEW_SUSPECTS && screen->snapshot)
-            paint_unseen(screen->snapshot, y);
+            y = paint_unseen(screen->snapshot, y);
         else
-            paint_below(&screen->below, y);
+            y = paint_below(&screen->below, y);
         if (LINES > HEADING_LINES + FOOTER_LINES) {
-            paint_remark(screen);
+            paint_remark(screen, y);
             paint_keys(screen);
         }
     }
