@@ -100,8 +100,10 @@ static int measure(struct request *request, const char *host, char **argv)
         problem ? CLI_DONE : cli_choose_device(&request->config, request->our_device, argv);
     if (status)
         return status;
+    char shown[256];
     if (problem)
-        snprintf(survey.problem, sizeof(survey.problem), "cannot find '%.255s': %s", host, problem);
+        snprintf(survey.problem, sizeof(survey.problem), "cannot find '%s': %s",
+                 util_text_printable(shown, sizeof(shown), host, strlen(host)), problem);
     else
         ping_measure(&survey);
     if (!*survey.problem && !survey.path_count)

@@ -134,6 +134,10 @@ def test_rails_need_not_reach_each_other_but_each_must_work(two_hosts):
         ("10.99.0.2", "port-blocked")]
 
 
+def test_a_name_that_is_not_utf8_still_gives_json(lo_host):
+    assert "cannot find '[\\xff'" in ping(lo_host, "[\udcff", status=1)["problem"]
+
+
 def test_different_transports_are_named(two_hosts):
     a, b = two_hosts
     serve(b, "--transport", "iwarp")

@@ -11,9 +11,8 @@
 #define REPLY_TIME (30 * UTIL_SECOND)
 #define PROBE_GAP (200 * UTIL_US) /* keeps well within the server's limit */
 #define ECHO_TIME (10 * UTIL_MS)  /* then the next probe goes; a later echo still counts */
-#define GREETING_GAP                                                             \
-    (150 * UTIL_MS) /* in all, longer than it takes to repeat a lost ARP request \
-                     */
+/* In all, longer than it takes to repeat a lost ARP request. */
+#define GREETING_GAP (150 * UTIL_MS)
 #define LAST_ECHO_TIME UTIL_SECOND
 #define TCP_TIME (2 * UTIL_SECOND)
 #define TCP_BATCH 64
@@ -77,7 +76,8 @@ static void take_echo(struct client *client, const struct ping_arrival *arrival)
     struct ping_path *path = &client->survey->paths[number];
     uint32_t dscp = ping_arrival_dscp(arrival, path->local);
 
-    path->returns = true;
+    /* A path that first answers while sizes are tried has missed the smaller ones. */
+    path->returns |= client->step == NO_STEP;
     client->links[number].cookie = echo->cookie;
     client->last_answered |= echo->sent_ns == client->last_sent_ns;
     if (dscp != PING_NO_DSCP && (path->dscp_back < 0 || dscp != client->survey->dscp))

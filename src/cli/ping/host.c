@@ -7,9 +7,8 @@
 #include <stdio.h>
 
 #define HOP_LIMIT 64
-#define ECN_CAPABLE                                                              \
-    2 /* ECT(0), as RoCE traffic is: a full queue marks it, and does not drop it \
-       */
+/* ECT(0), as RoCE traffic is: a full queue marks it, and does not drop it. */
+#define ECN_CAPABLE 2
 
 static bool is_ip(const struct ifaddrs *entry)
 {

@@ -13,9 +13,8 @@
 #define PING_MAX_GIDS 256
 #define PING_MAX_PATHS 1024
 #define PING_MAX_SIZE 4096
-#define PING_GREETINGS                                                        \
-    10 /* small echoes to an address that has not shown that it is the client \
-        */
+/* Small echoes to an address that has not shown that it is the client. */
+#define PING_GREETINGS 10
 #define PING_NO_DSCP UINT32_MAX
 
 enum ping_kind {
