@@ -1,4 +1,4 @@
-/* verbena top: rates on this host or across a cluster, and the ports that stand out. */
+/* verbena top: rates on this host or across a cluster, and the ports that have a fault. */
 #include <errno.h>
 #include <locale.h>
 #include <stdlib.h>
@@ -121,8 +121,10 @@ static int header_option(struct monitor_access *access)
     const char *value = *colon == ':' ? colon + 1 + strspn(colon + 1, " \t") : "";
     size_t value_length = strcspn(value, "\r\n");
 
+    while (value_length && strchr(" \t", value[value_length - 1]))
+        value_length--;
     if (!length || !value_length || strcspn(name, "\r\n") < length ||
-        value[value_length + strspn(value + value_length, "\r\n")])
+        value[value_length + strspn(value + value_length, " \t\r\n")])
         return cli_usage("--header takes 'Name: value', on one line");
     access->headers = util_resize(access->headers, access->header_count + 1, sizeof(char *));
     access->headers[access->header_count++] =
@@ -297,8 +299,8 @@ CLI_COMMAND(
         .help =
             "Usage: verbena top [OPTIONS]\n"
             "\n"
-            "Show rates by host, port, pair of hosts, process and QP, and rank the ports\n"
-            "that differ from their peers. Press ? for the keys. Piped, it prints one report.\n"
+            "Show rates by host, port, pair of hosts, process and QP, rank the faults, causes\n"
+            "first, and say what was not seen. Press ? for the keys. Piped, it prints one report.\n"
             "\n"
             "Options:\n"
             "  --exporter URL...       Read these exporters (HOST[:PORT] will do).\n"

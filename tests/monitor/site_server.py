@@ -3,8 +3,8 @@
     site_server.py SETTINGS     prints "ports FRONT OTHER", and then each request as JSON
 
 The settings, in JSON: `hosts` (names), `token`, `certificate`, `fail` (queries that have this text
-fail), `warning`, `longest_url`, `no_post`. Below /away it redirects to the other port, below /moved
-to itself, and below /loop for ever.
+fail), `warning`, `longest_url`, `no_post`, `link` (the labels of link_info).
+Below /away it redirects to the other port, below /moved to itself, and below /loop for ever.
 """
 
 import http.server
@@ -25,6 +25,8 @@ def series(query):
         return [({"nodename": name}, name, 1) for name in HOSTS]
     if query.startswith(("rate(verbena_port_transmit_bytes", "rate(verbena_port_receive_bytes")):
         return [({"device": "mlx5_0", "port": "1"}, name, 1000) for name in HOSTS]
+    if query == "verbena_port_link_info" and "link" in SETTINGS:
+        return [({"device": "mlx5_0", "port": "1", **SETTINGS["link"]}, name, 1) for name in HOSTS]
     return []
 
 

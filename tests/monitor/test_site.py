@@ -103,6 +103,29 @@ def test_warnings_and_silent_exporters_are_not_seen(lo_host):
     assert f"does not answer: 1 host ({silent})" in text.split("Not seen")[1]
 
 
+def test_secrets_that_a_server_quotes_are_masked(lo_host):
+    (lo_host.dir / "token").write_text(TOKEN)
+    done = Site(lo_host, warning=f"{TOKEN} and s3cret-key of hpc are slow").top(
+        "--token-file", "token", "--header", "X-Key: Basic s3cret-key ", "--header", "X-Org: hpc")
+    assert "* and ********** of hpc are slow" in done.stdout and "s3cret" not in done.output
+
+
+@pytest.mark.parametrize("link, older", [({"up": "1"}, True), ({"up": "1", "state": "4"}, False)])
+def test_an_older_exporter_is_a_gap(lo_host, link, older):
+    gaps = Site(lo_host, link=link).report()["not_seen"]
+    assert any("older release: 2 ports" in line for line in gaps) == older
+
+
+@pytest.mark.parametrize("hosts, absent", [
+    ("node[1-2],r1n[08-09]", None), ("node[1-3]", "1 (node3)"),
+    ("r[1-2]n[08-10]", "4 (such as r1n10)"),
+    ("node[1-99999999999]", "at least 99998 (such as node3)")])
+def test_listed_hosts_that_nobody_reports_are_not_seen(lo_host, hosts, absent):
+    site = Site(lo_host, hosts=["node1", "node2.example", "r1n08", "r1n09"])
+    assert [line.partition(": ")[2] for line in site.report("--hosts", hosts)["not_seen"]
+            if "--hosts names" in line] == ([absent] if absent else [])
+
+
 NAMES = ("node1 node2 node3 node9 node12 node13 node03 node010 r1n01 r1n1 r2n16 r3n01 login "
          "gpu7.example").split()
 

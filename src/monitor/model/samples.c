@@ -146,18 +146,31 @@ static void take_texts(struct monitor_port *port, const struct monitor_sample *s
             monitor_copy(texts[i].text, texts[i].size, sample->labels[texts[i].label]);
 }
 
+static const enum monitor_fact link_facts[] = MONITOR_LINK_INFO_FACTS;
+
+static bool has_link_label(const struct monitor_sample *sample, enum monitor_fact fact)
+{
+    size_t i = 0;
+
+    while (link_facts[i] != fact)
+        i++;
+    return sample->labels[MONITOR_LABEL_LINK_INFO + i];
+}
+
 static void take_link_info(struct monitor_port *port, const struct monitor_sample *sample)
 {
-    static const enum monitor_fact facts[] = MONITOR_LINK_INFO_FACTS;
-
-    for (size_t i = 0; i < UTIL_COUNT(facts); i++) {
+    for (size_t i = 0; i < UTIL_COUNT(link_facts); i++) {
         const char *text = sample->labels[MONITOR_LABEL_LINK_INFO + i];
         double value = text ? strtod(text, NULL) : NAN;
 
         if (isfinite(value))
-            port->fact[facts[i]] = value;
+            port->fact[link_facts[i]] = value;
     }
     take_texts(port, sample);
+    /* An older exporter gives `up` without `state`, and does not say what it lacks. */
+    if (has_link_label(sample, MONITOR_UP) && !has_link_label(sample, MONITOR_STATE) &&
+        !port->row.host->is_switch)
+        MONITOR_SET(port->lacks, "release");
 }
 
 static void take_for_port(struct monitor_port *port, const struct place *place,

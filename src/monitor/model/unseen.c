@@ -19,6 +19,12 @@ static bool has_no_rate(const struct monitor_snapshot *snapshot, const struct mo
            isnan(monitor_packet_rate(&port->row)) && !strstr(port->lacks, "traffic");
 }
 
+static bool has_older_exporter(const struct monitor_snapshot *snapshot UTIL_UNUSED,
+                               const struct monitor_port *port)
+{
+    return port->source == MONITOR_ADAPTER && !strcmp(port->lacks, "release");
+}
+
 static bool is_stuck(const struct monitor_snapshot *snapshot UTIL_UNUSED,
                      const struct monitor_port *port)
 {
@@ -44,6 +50,8 @@ static bool is_silent(const struct monitor_snapshot *snapshot, const struct moni
 
 static const struct gap gaps[] = {
     {"answer", NULL, "counters, as the driver does not answer"},
+    {NULL, has_older_exporter,
+     "FCS errors, discards and bonds, as the exporter is an older release"},
     {"driver", NULL, "an unknown driver's counters"},
     {"traffic", NULL, "traffic, for which there is no counter"},
     {"loss", NULL, "loss, for which there is no counter"},

@@ -1,5 +1,6 @@
-/* Slurm's host lists, such as rack[1-2]n[01-16,20],login1. They are matched, never expanded. */
+/* Slurm's host lists, such as rack[1-2]n[01-16,20],login1. */
 #include <ctype.h>
+#include <inttypes.h>
 #include <stdlib.h>
 #include <string.h>
 
@@ -105,13 +106,61 @@ static bool item_matches(const char *item, const char *name, bool with_domain)
     return false;
 }
 
+static const char *skip_item(const char *list)
+{
+    while (*(list += strcspn(list, SEPARATORS "[")) == '[')
+        list = strchr(list, ']');
+    return list;
+}
+
 bool monitor_hostlist_matches(const char *list, const char *name, bool with_domain)
 {
     while (*(list += strspn(list, SEPARATORS))) {
         if (item_matches(list, name, with_domain))
             return true;
-        while (*(list += strcspn(list, SEPARATORS "[")) == '[')
-            list = strchr(list, ']');
+        list = skip_item(list);
     }
     return false;
+}
+
+struct expansion {
+    bool (*visit)(void *context, const char *name);
+    void *context;
+    char name[MONITOR_HOST_NAME];
+};
+
+/* Visits the names that the list's first item gives, after the `length` bytes that are made. */
+// NOLINTNEXTLINE(misc-no-recursion): at most MAX_BRACKETS deep
+static bool expand_item(struct expansion *to, const char *item, size_t length)
+{
+    size_t plain = strcspn(item, SEPARATORS "[");
+
+    if (length + plain + MAX_DIGITS >= sizeof(to->name))
+        return false;
+    memcpy(to->name + length, item, plain);
+    to->name[length += plain] = '\0';
+    if (*(item += plain) != '[')
+        return to->visit(to->context, to->name);
+    const char *rest = strchr(item, ']') + 1;
+    for (struct range range; *item != ']' && (item = read_range(item + 1, &range));) {
+        for (uint64_t number = range.first; number <= range.last; number++) {
+            int digits =
+                snprintf(to->name + length, MAX_DIGITS + 1, "%0*" PRIu64, (int)range.width, number);
+
+            if (!expand_item(to, rest, length + digits))
+                return false;
+        }
+    }
+    return true;
+}
+
+bool monitor_hostlist_expand(const char *list, bool (*visit)(void *context, const char *name),
+                             void *context)
+{
+    struct expansion expansion = {.visit = visit, .context = context};
+
+    for (; *(list += strspn(list, SEPARATORS)); list = skip_item(list))
+        if (!expand_item(&expansion, list, 0))
+            return false;
+    return true;
 }

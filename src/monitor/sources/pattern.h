@@ -38,3 +38,7 @@ struct monitor_hostlist_form monitor_hostlist_examine(const char *text);
 
 /* The list is valid. With `with_domain`, node1 also gives node1.example. */
 bool monitor_hostlist_matches(const char *list, const char *name, bool with_domain);
+
+/* Visits each name of a valid list while `visit` returns true. Returns whether it visited all. */
+bool monitor_hostlist_expand(const char *list, bool (*visit)(void *context, const char *name),
+                             void *context);

@@ -15,6 +15,7 @@
 #define WORST_PORTS 32
 #define PARALLEL_QUERIES 4
 #define LISTED_FAILURES 6
+#define SHORTEST_SECRET 6
 #define MAX_FLOWS "5000" /* the busiest, of each kind */
 #define MEMORY "[1h]"    /* how long a host that is down keeps its name and addresses */
 
@@ -121,13 +122,28 @@ static void take_series(void *context, struct monitor_sample *sample)
         monitor_sample_take(round->snapshot, host, sample);
 }
 
-/* A server, or a proxy before it, may quote the request. */
-static const char *without_token(const struct round *round, const char *text)
+static void mask(char *text, const char *secret)
 {
-    const char *token = round->watch->access.token;
+    for (size_t length = strlen(secret); (text = strstr(text, secret)); text += length)
+        memset(text, '*', length);
+}
 
-    return token && strstr(text, token) ? "a message that is withheld, as it quotes the token"
-                                        : text;
+/* A server, or a proxy before it, may quote the request. The caller frees the result. */
+static char *without_secrets(const struct round *round, const char *text)
+{
+    const struct monitor_access *access = &round->watch->access;
+    char *copy = monitor_format("%s", text);
+
+    if (access->token)
+        mask(copy, access->token);
+    for (size_t i = 0; i < access->header_count; i++) {
+        /* Of "Authorization: Basic KEY", the key may be quoted alone. */
+        const char *word = strrchr(access->headers[i], ' ') + 1;
+
+        if (strlen(word) >= SHORTEST_SECRET)
+            mask(copy, word);
+    }
+    return copy;
 }
 
 static void report_failure(struct round *round, const struct monitor_request *request)
@@ -137,7 +153,9 @@ static void report_failure(struct round *round, const struct monitor_request *re
 
     if (!cause || request->status == 401 || request->status == 403)
         cause = *request->problem ? request->problem : "the answer is not that of its query API";
-    MONITOR_SET(round->cause, without_token(round, cause));
+    char *shown = without_secrets(round, cause);
+    MONITOR_SET(round->cause, shown);
+    free(shown);
     json_decref(root);
     round->failures++;
     round->hosts_unknown |= round->answered->use == HOST;
@@ -166,10 +184,13 @@ static void take_warnings(struct round *round, const char *body)
     json_t *warnings = list ? json_loads(list, JSON_DISABLE_EOF_CHECK, NULL) : NULL, *warning;
     size_t i;
 
-    json_array_foreach (warnings, i, warning)
-        if (json_is_string(warning))
-            monitor_unseen_add(round->snapshot, "what Prometheus warns of: %s",
-                               without_token(round, json_string_value(warning)));
+    json_array_foreach (warnings, i, warning) {
+        if (!json_is_string(warning))
+            continue;
+        char *shown = without_secrets(round, json_string_value(warning));
+        monitor_unseen_add(round->snapshot, "what Prometheus warns of: %s", shown);
+        free(shown);
+    }
     json_decref(warnings);
     if (find_member(body, "\"isPartial\"", 't'))
         monitor_unseen_add(round->snapshot, "what Prometheus warns of: its answer is partial");

@@ -9,6 +9,7 @@
 #include "monitor/server/server.h"
 
 #define PARALLEL_SCRAPES 512
+#define MAX_LISTED_HOSTS 100000 /* of --hosts, that are looked for */
 
 static void take_details(struct monitor_snapshot *snapshot, struct monitor_host *host,
                          const struct monitor_request *request)
@@ -114,6 +115,48 @@ static void note_other_reading(struct monitor_snapshot *snapshot,
     }
 }
 
+struct roll_call {
+    struct util_table present; /* names, with and without their domains and ports */
+    size_t called, absent;
+    char example[MONITOR_HOST_NAME];
+};
+
+static void mark_present(struct roll_call *roll, const char *name)
+{
+    for (size_t length = 0, whole = strlen(name); length <= whole; length++)
+        if (length == whole || name[length] == '.' || name[length] == ':')
+            util_put(&roll->present, monitor_key_bytes(0, name, length), roll);
+}
+
+static bool call_name(void *context, const char *name)
+{
+    struct roll_call *roll = context;
+
+    if (!util_table_get(&roll->present, monitor_key_text(0, name)) && !roll->absent++)
+        MONITOR_SET(roll->example, name);
+    return ++roll->called < MAX_LISTED_HOSTS;
+}
+
+/* A job's host that has no exporter must not pass for a healthy one. */
+static void note_absent_hosts(struct monitor_snapshot *snapshot,
+                              const struct monitor_pattern *pattern)
+{
+    struct roll_call roll = {0};
+
+    if (!pattern->is_list)
+        return;
+    monitor_each (struct monitor_host, host, &snapshot->hosts) {
+        mark_present(&roll, host->name);
+        mark_present(&roll, host->instance);
+    }
+    bool all = monitor_hostlist_expand(pattern->text, call_name, &roll);
+    if (roll.absent)
+        monitor_unseen_add(
+            snapshot, "hosts that --hosts names and no exporter reports: %s%zu (%s%s)",
+            all ? "" : "at least ", roll.absent, roll.absent == 1 ? "" : "such as ", roll.example);
+    util_table_clear(&roll.present);
+}
+
 struct monitor_snapshot *monitor_watch_read(const struct monitor_watch *watch,
                                             const struct monitor_snapshot *before,
                                             const char *detailed, bool *failed)
@@ -137,6 +180,7 @@ struct monitor_snapshot *monitor_watch_read(const struct monitor_watch *watch,
         }
     }
     monitor_cluster_finish(snapshot, &watch->hosts);
+    note_absent_hosts(snapshot, &watch->hosts);
     note_other_reading(snapshot, &watch->hosts);
     return snapshot;
 }
