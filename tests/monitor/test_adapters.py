@@ -3,12 +3,13 @@
 import json
 import os
 import tarfile
+from pathlib import Path
 
 import pytest
 
 from harness import shared, wait_until
 from harness.sysfs import add_adapter, mlx5_tree, write_files
-from monitor_helpers import Metrics, verbena_json
+from monitor_helpers import Exporter, Metrics, verbena_json
 
 
 def ports(host, sysfs, *options):
@@ -138,6 +139,30 @@ def test_a_reset_makes_no_spike(lo_host, workdir):
     stat.wait_for(r'"tx_bytes":400000000000000,.*\n.*\n')
     reports = [json.loads(line) for line in stat.stdout.split("\n")[:-1]]
     assert {report["ports"][0]["per_second"]["tx_bytes"] for report in reports} == {0, None}
+
+
+def test_a_flap_counts_once_whenever_the_carrier_returns(lo_host, workdir):
+    mlx5_tree(workdir, 1)
+    exporter, downs = Exporter(lo_host, "--sysfs", workdir), []
+    for down_count, changes in (1, 2), (2, 3), (2, 4):
+        write_files(workdir / "class/net/eth0",
+                    {"carrier_down_count": down_count, "carrier_changes": changes})
+        downs.append(exporter.scrape().sum("port_link_downs_total"))
+    assert [count - downs[0] for count in downs] == [0, 1, 1]
+
+
+def test_files_that_stay_open_follow_their_tree(lo_host, workdir):
+    port = add_adapter(workdir, "mlx5_0", {"counters/port_xmit_data": 1})
+    exporter = Exporter(lo_host, "--sysfs", workdir)
+    descriptors = Path(f"/proc/{exporter.process.pid}/fd")
+    wait_until(lambda: exporter.scrape() and any(
+        os.path.realpath(fd).endswith("/state") for fd in descriptors.iterdir()), "open files")
+    write_files(port, {"counters/port_xmit_data": 2})
+    assert exporter.scrape().sum("port_transmit_bytes_total") == 8
+    write_files(port, {"next": "1: DOWN", "counters/port_rcv_data": 3})
+    (port / "next").rename(port / "state")
+    after = exporter.scrape()
+    assert (after.values("port_up"), after.sum("port_receive_bytes_total")) == ([0], 12)
 
 
 def test_an_excluded_device_is_never_read(lo_host, workdir):

@@ -1,7 +1,6 @@
 /* Writes the text format. */
 #include "monitor/model/metrics.h"
 
-#include <inttypes.h>
 #include <stdlib.h>
 
 #include "common/util/endpoint.h"
@@ -75,24 +74,35 @@ static void start_sample(struct family *family, const char *labels)
         fprintf(family->out, "# HELP %s%s%s %s\n# TYPE %s%s%s %s\n", family->prefix, family->name,
                 suffix, family->help, family->prefix, family->name, suffix, family->type);
     family->started = true;
-    fprintf(family->out, *labels ? "%s%s%s{%s} " : "%s%s%s%s ", family->prefix, family->name,
-            suffix, labels);
+    /* By pieces, as printf would take a tenth of a scrape. */
+    const char *pieces[] = {family->prefix,     family->name, suffix,
+                            *labels ? "{" : "", labels,       *labels ? "} " : " "};
+    for (size_t i = 0; i < UTIL_COUNT(pieces); i++)
+        fputs_unlocked(pieces[i], family->out);
 }
 
 static void write_total(struct family *family, const char *labels, uint64_t total)
 {
+    char digits[sizeof("18446744073709551615")], *end = digits + sizeof(digits), *first = end;
+
     if (total == MONITOR_UNKNOWN)
         return;
     start_sample(family, labels);
-    fprintf(family->out, "%" PRIu64 "\n", total);
+    *--first = '\n';
+    do
+        *--first = (char)('0' + total % 10);
+    while (total /= 10);
+    fwrite_unlocked(first, 1, end - first, family->out);
 }
 
 static void write_real(struct family *family, const char *labels, double value)
 {
-    if (isnan(value))
-        return;
-    start_sample(family, labels);
-    fprintf(family->out, "%.15g\n", value);
+    if (value >= 0 && value < 1e15 && value == floor(value)) {
+        write_total(family, labels, (uint64_t)value);
+    } else if (!isnan(value)) {
+        start_sample(family, labels);
+        fprintf(family->out, "%.15g\n", value);
+    }
 }
 
 void monitor_metrics_write_counter(const char *name, const char *help, uint64_t value, FILE *out)

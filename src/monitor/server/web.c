@@ -20,6 +20,8 @@
 #define MAX_CLIENTS 4096
 #define MAX_HELD_BYTES (64 << 20) /* in pages, unless the newest two are larger */
 #define BLOCK_SIZE (16 << 10)     /* also what the kernel may hold unsent for a client */
+#define FEW_CLIENTS 16
+#define LARGE_BLOCK_SIZE (128 << 10) /* while they are few: a usual page in one send */
 #define CLIENT_PATIENCE_SECONDS 30
 
 struct page {
@@ -223,6 +225,7 @@ static enum MHD_Result answer(void *context, struct MHD_Connection *connection, 
                                                        MHD_RESPMEM_PERSISTENT));
     pthread_mutex_lock(&web->lock);
     const struct page *page = client->page;
+    size_t block = web->client_count <= FEW_CLIENTS ? LARGE_BLOCK_SIZE : BLOCK_SIZE;
     bool waits = !page && !web->stopping;
     client->route = waits ? route : NULL;
     if (waits) {
@@ -233,9 +236,9 @@ static enum MHD_Result answer(void *context, struct MHD_Connection *connection, 
     pthread_mutex_unlock(&web->lock);
     if (!page)
         return waits ? MHD_YES : MHD_NO;
-    return respond(
-        connection, MHD_HTTP_OK, route->type,
-        MHD_create_response_from_callback(page->size, BLOCK_SIZE, read_block, client, NULL));
+    return respond(connection, MHD_HTTP_OK, route->type,
+                   MHD_create_response_from_callback(page->size, UTIL_MIN(block, page->size + 1),
+                                                     read_block, client, NULL));
 }
 
 static void end_request(void *context, struct MHD_Connection *connection,

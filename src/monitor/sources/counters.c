@@ -71,13 +71,14 @@ struct monitor_driver_counter *monitor_driver_counter_add(struct monitor_port *p
     return &port->driver_counters[count];
 }
 
-struct monitor_driver_counter *monitor_driver_counters_copy(const struct monitor_port *port)
+struct monitor_driver_counter *
+monitor_driver_counters_copy(const struct monitor_driver_counter *counters, size_t count)
 {
-    size_t count = port->driver_counter_count, size = sizeof(*port->driver_counters);
+    size_t size = sizeof(*counters);
 
-    return count ? memcpy(util_resize(NULL, util_align(count, GROWTH), size), port->driver_counters,
-                          count * size)
-                 : NULL;
+    return count
+               ? memcpy(util_resize(NULL, util_align(count, GROWTH), size), counters, count * size)
+               : NULL;
 }
 
 static bool is_traffic(enum monitor_counter counter)

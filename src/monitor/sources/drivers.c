@@ -194,12 +194,12 @@ const struct monitor_recipe monitor_recipes[] = {
     ETH(tx_discards, "tx_stat_discard"),
     ETH(link_downs, "link_down_events"),
 
-    /* ice */
+    /* ice. Its rx_length_errors.nic is left out: the adapter reports it wrongly. */
     ETH(pause_frames_sent, "tx_priority_#_xoff.nic", "link_xoff_tx.nic"),
     ETH(pause_frames_received, "rx_priority_#_xoff.nic", "link_xoff_rx.nic"),
     ETH(fcs_errors, "rx_crc_errors.nic"),
     ETH(symbol_errors, "illegal_bytes.nic"),
-    ETH(rx_errors, "rx_length_errors.nic", "rx_oversize.nic"),
+    ETH(rx_errors, "rx_oversize.nic", "rx_jabber.nic", "rx_fragments.nic"),
     ETH(rx_discards, "rx_dropped.nic"),
     ETH(link_recoveries, "mac_local_faults.nic", "mac_remote_faults.nic"),
 

@@ -13,6 +13,7 @@ static int open_interface(int sysfs, const char *name)
     return openat(sysfs, path, O_RDONLY | O_DIRECTORY | O_CLOEXEC);
 }
 
+/* The changes include returns, so half of them may step when the carrier returns: a last resort. */
 static void read_carrier(int folder, struct monitor_port *port, const char *leg)
 {
     static const struct {
@@ -29,6 +30,8 @@ static void read_carrier(int folder, struct monitor_port *port, const char *leg)
 
         if (counter)
             counter->value = (uint64_t)value / files[i].per_flap;
+        if (counter && counter->value)
+            return;
     }
 }
 

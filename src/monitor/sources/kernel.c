@@ -40,11 +40,8 @@ static int open_sysfs(const char *path)
 
 static void close_files(struct monitor_files *files)
 {
-    if (!files)
-        return;
-    /* The first sweep only marks them unread. */
-    monitor_files_sweep(files);
-    monitor_files_sweep(files);
+    if (files)
+        monitor_files_close(files);
     free(files);
 }
 
@@ -64,7 +61,8 @@ static struct port_task *copy_port(const struct monitor_kernel *kernel,
 
     task->port = *port;
     task->port.row.host = NULL;
-    task->port.driver_counters = monitor_driver_counters_copy(port);
+    task->port.driver_counters =
+        monitor_driver_counters_copy(port->driver_counters, port->driver_counter_count);
     task->sysfs = kernel->sysfs;
     task->live = kernel->live;
     return task;
@@ -89,7 +87,6 @@ static void read_port(void *data)
     int sysfs = open_sysfs(task->sysfs);
 
     monitor_sysfs_read_port(sysfs, task->files, &task->port, task->only_port);
-    monitor_files_sweep(task->files);
     util_close(&sysfs);
 }
 

@@ -4,10 +4,20 @@
 
 #include "monitor/sources/local.h"
 
-/* Files that are kept open from one reading to the next. A zeroed set is empty, and keeps none. */
+/* A port's files, kept open from one reading to the next. It starts zeroed, but for the limit. */
 struct monitor_files {
-    struct util_table open;
-    size_t limit;
+    size_t limit, open_count;
+    uint64_t stamp; /* of their folders when they were opened; 0 if nothing may be kept */
+    size_t counter_count;
+    struct monitor_driver_counter *counters; /* with no values */
+    struct monitor_counter_file {
+        int fd;
+        unsigned folder;
+    } * counter_files;
+    struct util_table others; /* descriptors, by the key of a name */
+    /* Of the present reading: */
+    int parents[2]; /* the port's folder and the device's */
+    bool only_port;
 };
 
 /* What a source is asked for, and where the answer goes. */
@@ -41,11 +51,17 @@ bool monitor_read_text(int folder, const char *name, char *out, size_t size);
 /* The number that a file starts with, or NAN. */
 double monitor_read_number(int folder, const char *name);
 
-/* The same as monitor_read_text, keeping the file open under `key` until a sweep finds it unread
- * since the last. */
-bool monitor_files_read(struct monitor_files *files, uint64_t key, int folder, const char *name,
-                        char *out, size_t size);
-void monitor_files_sweep(struct monitor_files *files);
+/* Starts a reading of a port, given its folder and its device's. Closes what may be out of date. */
+void monitor_files_begin(struct monitor_files *files, int port, int device, bool only_port);
+
+/* As the two above, for a file that one of those folders has for life. No two may share a name. */
+bool monitor_files_text(struct monitor_files *files, int folder, const char *name, char *out,
+                        size_t size);
+double monitor_files_number(struct monitor_files *files, int folder, const char *name);
+
+/* The port has no counters yet. */
+void monitor_files_read_counters(struct monitor_files *files, struct monitor_port *port);
+void monitor_files_close(struct monitor_files *files);
 
 /*
  * counters.c. Adding returns NULL past the limit, for a name that the port has, and for an
@@ -56,7 +72,8 @@ struct monitor_driver_counter *monitor_driver_counter_add(struct monitor_port *p
                                                           const char *leg, const char *name);
 
 /* A copy to which more can be added. The caller frees it. */
-struct monitor_driver_counter *monitor_driver_counters_copy(const struct monitor_port *port);
+struct monitor_driver_counter *
+monitor_driver_counters_copy(const struct monitor_driver_counter *counters, size_t count);
 
 /* Sets the port's common counters, and what it lacks. */
 void monitor_driver_counters_map(struct monitor_port *port);

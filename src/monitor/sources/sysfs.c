@@ -32,11 +32,12 @@ static int list_folder(int parent, const char *name, struct dirent ***entries)
 }
 
 /* "4: ACTIVE", or the name alone. */
-static double read_state(int folder, const char *file, const char *const names[], size_t count)
+static double read_state(struct monitor_files *files, int folder, const char *file,
+                         const char *const names[], size_t count)
 {
     char text[64];
 
-    monitor_read_text(folder, file, text, sizeof(text));
+    monitor_files_text(files, folder, file, text, sizeof(text));
     if (isdigit((unsigned char)*text))
         return strtod(text, NULL);
     for (size_t i = 0; i < count; i++)
@@ -45,68 +46,30 @@ static double read_state(int folder, const char *file, const char *const names[]
     return NAN;
 }
 
-static void read_link(int folder, struct monitor_port *port)
+static void read_link(struct monitor_files *files, int folder, struct monitor_port *port)
 {
     static const char *const states[] = {"DOWN", "INIT", "ARMED", "ACTIVE", "ACTIVE_DEFER"};
     static const char *const physical[] = {
         "Sleep", "Polling", "Disabled", "PortConfigurationTraining", "LinkUp", "LinkErrorRecovery"};
-    double state = read_state(folder, "state", states, UTIL_COUNT(states));
+    double state = read_state(files, folder, "state", states, UTIL_COUNT(states));
 
     port->fact[MONITOR_STATE] = state;
     port->fact[MONITOR_UP] = isnan(state) ? NAN : (double)(state >= 4);
     port->fact[MONITOR_PHYSICAL_STATE] =
-        read_state(folder, "phys_state", physical, UTIL_COUNT(physical));
-    port->fact[MONITOR_LINK_RATE] = monitor_read_number(folder, "rate") * 1e9 / 8;
-    monitor_read_text(folder, "link_layer", port->link_layer, sizeof(port->link_layer));
-}
-
-static void read_counter(struct monitor_files *files, int folder, const struct dirent *entry,
-                         uint64_t port_key, struct monitor_driver_counter *counter)
-{
-    /* A file that was replaced has another inode. */
-    uint64_t key = monitor_key_number(monitor_key_text(port_key, entry->d_name), entry->d_ino);
-    char text[32];
-    bool read = entry->d_type == DT_REG
-                    ? monitor_files_read(files, key, folder, entry->d_name, text, sizeof(text))
-                    : monitor_read_text(folder, entry->d_name, text, sizeof(text));
-
-    counter->failed = !read || !*text;
-    if (!util_text_number(text, UINT64_MAX, &counter->value))
-        counter->value = MONITOR_UNKNOWN;
-}
-
-static void read_counters(struct monitor_files *files, int parent, enum monitor_folder kind,
-                          struct monitor_port *port)
-{
-    static const char *const names[] = {"counters", "counters_ext", "hw_counters"};
-    int folder = open_folder(parent, names[kind]);
-    DIR *listing = folder < 0 ? NULL : fdopendir(folder);
-
-    if (!listing) {
-        util_close(&folder);
-        return;
-    }
-    for (struct dirent *entry; (entry = readdir(listing));) {
-        /* lifespan is the driver's cache time. */
-        if (!is_visible(entry) || !strcmp(entry->d_name, "lifespan"))
-            continue;
-        struct monitor_driver_counter *counter =
-            monitor_driver_counter_add(port, kind, "", entry->d_name);
-        if (counter)
-            read_counter(files, folder, entry, port->row.key, counter);
-    }
-    closedir(listing);
+        read_state(files, folder, "phys_state", physical, UTIL_COUNT(physical));
+    port->fact[MONITOR_LINK_RATE] = monitor_files_number(files, folder, "rate") * 1e9 / 8;
+    monitor_files_text(files, folder, "link_layer", port->link_layer, sizeof(port->link_layer));
 }
 
 /* On Ethernet a GID is an IP address. */
-static void read_addresses(int folder, struct monitor_port *port)
+static void read_addresses(struct monitor_files *files, int folder, struct monitor_port *port)
 {
     for (int i = 0, gap = 0; i < MAX_GIDS && gap < GID_GAP; i++) {
         char name[sizeof("gids/-2147483648")], text[64];
         struct in6_addr gid;
 
         snprintf(name, sizeof(name), "gids/%d", i);
-        monitor_read_text(folder, name, text, sizeof(text));
+        monitor_files_text(files, folder, name, text, sizeof(text));
         if (inet_pton(AF_INET6, text, &gid) != 1 || !(gid.s6_addr32[2] | gid.s6_addr32[3])) {
             gap++;
             continue;
@@ -134,14 +97,14 @@ static void find_interface(int device, struct monitor_port *port)
     free(entries);
 }
 
-static void read_hardware(int device, struct monitor_port *port)
+static void read_hardware(struct monitor_files *files, int device, struct monitor_port *port)
 {
     char target[PATH_MAX] = "";
 
     /* irdma and EFA name no model, so the PCI device id stands in. */
-    if (!monitor_read_text(device, "hca_type", port->model, sizeof(port->model)))
-        monitor_read_text(device, "device/device", port->model, sizeof(port->model));
-    monitor_read_text(device, "fw_ver", port->firmware, sizeof(port->firmware));
+    if (!monitor_files_text(files, device, "hca_type", port->model, sizeof(port->model)))
+        monitor_files_text(files, device, "device/device", port->model, sizeof(port->model));
+    monitor_files_text(files, device, "fw_ver", port->firmware, sizeof(port->firmware));
     if (readlinkat(device, "device", target, sizeof(target) - 1) > 0 &&
         strchr(basename(target), ':'))
         MONITOR_SET(port->pci_address, basename(target));
@@ -150,28 +113,32 @@ static void read_hardware(int device, struct monitor_port *port)
     MONITOR_SET(port->driver, basename(target));
 
     /* A virtual function reports 0 or 255 lanes. */
-    double lanes = monitor_read_number(device, "device/current_link_width");
-    double most = monitor_read_number(device, "device/max_link_width");
+    double lanes = monitor_files_number(files, device, "device/current_link_width");
+    double most = monitor_files_number(files, device, "device/max_link_width");
     port->fact[MONITOR_PCIE_LANES] = lanes >= 1 && lanes <= 32 ? lanes : NAN;
     port->fact[MONITOR_PCIE_MAX_LANES] = most >= 1 && most <= 32 ? most : NAN;
-    port->fact[MONITOR_PCIE_RATE] = monitor_read_number(device, "device/current_link_speed") * 1e9;
-    port->fact[MONITOR_PCIE_MAX_RATE] = monitor_read_number(device, "device/max_link_speed") * 1e9;
+    port->fact[MONITOR_PCIE_RATE] =
+        monitor_files_number(files, device, "device/current_link_speed") * 1e9;
+    port->fact[MONITOR_PCIE_MAX_RATE] =
+        monitor_files_number(files, device, "device/max_link_speed") * 1e9;
 }
 
-static void read_port(struct monitor_files *files, int device, struct monitor_port *port)
+static void read_port(struct monitor_files *files, int device, struct monitor_port *port,
+                      bool only_port)
 {
     char name[32];
 
     snprintf(name, sizeof(name), "ports/%u", port->number);
     int folder = open_folder(device, name);
-    read_link(folder, port);
-    read_hardware(device, port);
-    if (!monitor_read_text(folder, "gid_attrs/ndevs/0", port->interface, sizeof(port->interface)))
+    monitor_files_begin(files, folder, device, only_port);
+    read_link(files, folder, port);
+    read_hardware(files, device, port);
+    if (!monitor_files_text(files, folder, "gid_attrs/ndevs/0", port->interface,
+                            sizeof(port->interface)))
         find_interface(device, port);
     if (!strcmp(port->link_layer, "Ethernet"))
-        read_addresses(folder, port);
-    for (int kind = MONITOR_IN_COUNTERS; kind <= MONITOR_IN_HW_COUNTERS; kind++)
-        read_counters(files, folder, kind, port);
+        read_addresses(files, folder, port);
+    monitor_files_read_counters(files, port);
     util_close(&folder);
 }
 
@@ -182,10 +149,7 @@ void monitor_sysfs_read_port(int sysfs, struct monitor_files *files, struct moni
 
     snprintf(path, sizeof(path), "class/infiniband/%s", port->device);
     int device = open_folder(sysfs, path);
-    read_port(files, device, port);
-    /* The device's own counters belong to no port, unless it has just one. */
-    if (only_port)
-        read_counters(files, device, MONITOR_IN_HW_COUNTERS, port);
+    read_port(files, device, port, only_port);
     util_close(&device);
 }
 
