@@ -206,10 +206,18 @@ bool inspect_dump(struct inspect_source *source, struct inspect_filter *filter,
                                              .nanoseconds = options->nanoseconds,
                                              .colour = options->colour};
 
+    /* A reader that leaves, as `head` does, ends the command only once the saver has tidied up. */
+    sigset_t broken_pipe, old_mask;
+
+    sigemptyset(&broken_pipe);
+    sigaddset(&broken_pipe, SIGPIPE);
+    sigprocmask(SIG_BLOCK, &broken_pipe, &old_mask);
+
     bool done = prepare(dump, problem) && run(dump, problem);
 
     if (dump->saver)
         done &= inspect_saver_close(dump->saver, done);
+    sigprocmask(SIG_SETMASK, &old_mask, NULL);
     if (done)
         summarise(dump);
     if (dump->marks)

@@ -38,6 +38,18 @@ def test_a_failed_run_leaves_an_older_file_whole(verbena, tmp_path):
     assert files(tmp_path) == {"old": sends(2), "new": sends(5)}
 
 
+def test_a_reader_that_leaves_costs_no_file_and_leaves_no_other(verbena, tmp_path):
+    (tmp_path / "in").write_bytes(pcap(sends(5000)))
+    (tmp_path / "old").write_bytes(pcap(sends(2)))
+    for name in ("old", "new"):
+        done = subprocess.run(["sh", "-c", f'"$0" dump -r in -w {name} --print | head -1',
+                               verbena.path], cwd=tmp_path, capture_output=True, timeout=60)
+        assert done.stdout and not done.stderr
+    saved = files(tmp_path)
+    assert saved.keys() == {"in", "old", "new"} and saved["old"] == sends(2)
+    assert saved["new"] and saved["new"] == saved["in"][:len(saved["new"])]
+
+
 @pytest.mark.parametrize("words", [
     "-r a1 -w hard", "-r - -w a1 <a1", "-r a1 -w - >>a1", "-r a1 >>a1", "-r a1 -w a -C 0.001",
     "-r a1 -w a%w -G 1", "-r a1 -w /dev/stdout >>a1"])
