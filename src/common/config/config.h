@@ -60,9 +60,6 @@ void config_options(struct option *options);
 /* Sets what getopt_long returned, a `code` from CONFIG_OPTION up. */
 bool config_set_option(struct config *config, int code, const char *value);
 
-/* Sets by the option's name, without dashes: ("transport", "iwarp"), or ("wire", NULL). */
-bool config_set(struct config *config, const char *option, const char *value);
-
 /* Refuses settings that make no sense together. */
 bool config_check(struct config *config);
 

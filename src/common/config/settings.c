@@ -190,14 +190,6 @@ bool config_set_option(struct config *config, int code, const char *value)
     return !wrong || config_fail(config, "--%s '%.200s': %s", setting->option, value, wrong);
 }
 
-bool config_set(struct config *config, const char *option, const char *value)
-{
-    for (int i = 0; i < CONFIG_SETTINGS; i++)
-        if (!strcmp(settings[i].option, option))
-            return config_set_option(config, CONFIG_OPTION + i, value);
-    return config_fail(config, "unknown option --%s", option);
-}
-
 bool config_check(struct config *config)
 {
     bool iwarp = config->transport == CONFIG_IWARP;

@@ -13,7 +13,7 @@
 #include "common/util/sys.h"
 #include "common/util/unix.h"
 
-#define CALLERS_PER_TURN 16
+#define READERS_PER_ROUND 16
 
 /* Sends the memfd, if the other end is root or our own user. */
 static void offer(struct counters *counters, int connection)
@@ -122,7 +122,7 @@ void counters_close(struct counters *counters)
 
 bool counters_serve(struct counters *counters)
 {
-    for (int i = 0; i < CALLERS_PER_TURN; i++) {
+    for (int i = 0; i < READERS_PER_ROUND; i++) {
         int connection = (int)util_syscall(SYS_accept4, counters->listener, 0, 0, SOCK_CLOEXEC, 0);
 
         if (connection < 0)

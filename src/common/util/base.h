@@ -17,8 +17,8 @@
 
 #define UTIL_COLD __attribute__((cold, noinline))
 /* For the root of a path that every message takes: inlines all that it calls and is not cold. */
-/* On a message's way, the usual case is made one function, and the rest is kept out of it. */
 #define UTIL_FLAT __attribute__((flatten))
+#define UTIL_INLINE inline __attribute__((always_inline))
 #define UTIL_OUT_OF_LINE __attribute__((noinline))
 #define UTIL_UNUSED __attribute__((unused))
 #define UTIL_FALLTHROUGH __attribute__((fallthrough))

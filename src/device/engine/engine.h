@@ -122,6 +122,7 @@ struct engine {
         bool pollers_only; /* the recent work has all come from pollers, and needs no system call */
         bool worked;
         uint64_t sweep_time, work_time, oversubscribed_until;
+        uint64_t longest_sleep;
         unsigned sleepers; /* threads that sleep inside engine_poll */
         int wake_fd;
         bool woken;
@@ -142,14 +143,14 @@ struct engine {
     } thread;
 
     struct engine_hooks *hooks; /* life.c */
-    pid_t exited;
+    pid_t pid;                  /* a child of vfork shares our memory, and must leave it alone */
+    bool forking, exited;
     struct engine *next;
 };
 
 /*
- * Opens nothing. A process may have 64 engines, made by one thread, and each lasts as long as the
- * process. With a `clock` of
- * its own it is a simulation's: it starts no thread, and its owner runs the timers.
+ * Opens nothing. A process may have 64 engines, all made by one thread, and each must last as long
+ * as the process. One with a `clock` of its own is a simulation's: it starts no thread.
  */
 void engine_init(struct engine *engine, uint64_t (*clock)(void));
 

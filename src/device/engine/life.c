@@ -5,10 +5,6 @@
 #include "device/engine/internal.h"
 
 struct engine *engine_list;
-static pid_t owner; /* a child of vfork shares our memory, and must leave it alone */
-
-/* The engines that this thread holds across fork, from the first on. */
-static __thread unsigned locked_for_fork __attribute__((tls_model("initial-exec")));
 
 #define for_each_engine(each)                                                            \
     for (struct engine * (each) = __atomic_load_n(&engine_list, __ATOMIC_ACQUIRE); each; \
@@ -20,30 +16,39 @@ static void before_fork(void)
     for_each_engine (engine)
         if (engine_lock_is_mine(engine))
             return;
+    engine_enter(engine_list);
     for_each_engine (engine) {
-        engine_enter(engine);
-        locked_for_fork++;
+        if (engine != engine_list)
+            engine_lock_until(engine, UTIL_NEVER);
+        engine->forking = true;
     }
+}
+
+static bool is_forking(const struct engine *engine)
+{
+    return engine_lock_is_mine(engine) && engine->forking;
 }
 
 static void in_parent(void)
 {
-    /* Backwards, since the first to be entered has the thread's own cancellation state. */
-    while (locked_for_fork) {
-        struct engine *engine = engine_list;
-
-        for (unsigned steps = --locked_for_fork; steps; steps--)
-            engine = engine->next;
-        engine_leave(engine);
-    }
+    if (!is_forking(engine_list))
+        return;
+    for_each_engine (engine)
+        if (engine != engine_list && is_forking(engine)) {
+            engine->forking = false;
+            engine_unlock(engine);
+        }
+    engine_list->forking = false;
+    engine_leave(engine_list);
 }
 
 static void in_child(void)
 {
-    if (!locked_for_fork)
+    if (!is_forking(engine_list))
         return;
-    owner = getpid();
     for_each_engine (engine) {
+        engine->pid = getpid();
+        engine->exited = false;
         engine->lock.waiters = engine->lock.deferring = 0;
         engine_sources_forget(engine);
         while (engine->timers)
@@ -62,18 +67,18 @@ void engine_init(struct engine *engine, uint64_t (*clock)(void))
 
     *engine = (struct engine){.clock = clock ?: util_now,
                               .simulated = clock,
+                              .pid = getpid(),
+                              .polling.longest_sleep = ENGINE_TICK / 2,
                               .sources.epoll_fd = -1,
                               .polling.wake_fd = -1,
                               .thread = {.alarm.fd = -1, .wake_up.fd = -1}};
     util_list_init(&engine->sources.pollers);
     util_list_init(&engine->sources.idle_tasks);
-    if (!engine_list) {
-        ENGINE_SET(owner, getpid());
-        pthread_atfork(before_fork, in_parent, in_child);
-    }
     while (*end)
         end = &(*end)->next;
     __atomic_store_n(end, engine, __ATOMIC_RELEASE);
+    if (engine == engine_list)
+        pthread_atfork(before_fork, in_parent, in_child);
 }
 
 void engine_add_hooks(struct engine *engine, struct engine_hooks *hooks)
@@ -108,18 +113,17 @@ __attribute__((destructor)) void engine_exit(void)
 {
     int cancel_state;
 
-    if (!ENGINE_GET(owner) || owner != getpid())
-        return;
     pthread_setcancelstate(PTHREAD_CANCEL_DISABLE, &cancel_state);
     for_each_engine (engine) {
-        if (engine_lock_is_mine(engine) || !engine_lock_until(engine, util_now() + UTIL_SECOND))
+        if (engine->pid != getpid() || engine_lock_is_mine(engine) ||
+            !engine_lock_until(engine, util_now() + UTIL_SECOND))
             continue;
         engine_run_idle_tasks(engine);
-        if (engine->exited != owner)
+        if (!engine->exited)
             for (struct engine_hooks *hooks = engine->hooks; hooks; hooks = hooks->next)
                 if (hooks->exiting)
                     hooks->exiting(hooks);
-        engine->exited = owner;
+        engine->exited = true;
         engine_unlock(engine);
     }
     pthread_setcancelstate(cancel_state, NULL);

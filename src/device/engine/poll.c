@@ -12,7 +12,6 @@
  */
 #define YIELD_AFTER (30 * UTIL_US)
 #define SLEEP_AFTER (2 * YIELD_AFTER)
-#define LONGEST_SLEEP (ENGINE_TICK / 2)
 #define OVERSUBSCRIBED_FOR (100 * UTIL_MS)
 
 enum {
@@ -28,7 +27,7 @@ static __thread struct {
 } idle __attribute__((tls_model("initial-exec")));
 
 /* Reads the clock, and serves the sockets if it is time. Returns whether to back off. */
-static bool poll_sockets(struct engine *engine)
+static UTIL_OUT_OF_LINE bool poll_sockets(struct engine *engine)
 {
     struct engine_polling *polling = &engine->polling;
     struct engine_watch *hot = engine->sources.hot;
@@ -108,10 +107,11 @@ static void sleep_briefly(struct engine *engine)
 {
     bool ready = engine_pollers_sleep(engine, true);
     uint64_t next = engine_timers_next(engine);
+    uint64_t until_timer = next - UTIL_MIN(next, engine->time);
 
     /* The last thread to wake clears wake_fd, so none may join them meanwhile. */
     if (!ready && !engine->polling.woken)
-        wait_for_work(engine, UTIL_MIN(LONGEST_SLEEP, next - UTIL_MIN(next, engine->time)));
+        wait_for_work(engine, UTIL_MIN(engine->polling.longest_sleep, until_timer));
     engine_pollers_sleep(engine, false);
     engine->polling.until_clock = 0;
     engine->polling.sweep_time = 0;
@@ -146,7 +146,7 @@ static void UTIL_COLD back_off(struct engine *engine)
     poll_once(engine);
 }
 
-UTIL_OUT_OF_LINE void engine_poll(struct engine *engine)
+UTIL_OUT_OF_LINE UTIL_FLAT void engine_poll(struct engine *engine)
 {
     if (UTIL_UNLIKELY(poll_once(engine)))
         back_off(engine);

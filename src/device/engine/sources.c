@@ -187,16 +187,20 @@ void engine_task_when_idle(struct engine *engine, struct engine_task *task)
     engine_thread_idle_task(engine);
 }
 
-void engine_run_idle_tasks(struct engine *engine)
+static UTIL_OUT_OF_LINE void run_tasks(struct engine *engine, struct util_list *tasks)
 {
-    struct util_list *tasks = &engine->sources.idle_tasks;
-
     while (!util_list_empty(tasks)) {
         struct engine_task *task = util_list_first(tasks, struct engine_task, node);
 
         engine_task_cancel(engine, task);
         task->run(task);
     }
+}
+
+void engine_run_idle_tasks(struct engine *engine)
+{
+    if (!util_list_empty(&engine->sources.idle_tasks))
+        run_tasks(engine, &engine->sources.idle_tasks);
 }
 
 void engine_sources_forget(struct engine *engine)

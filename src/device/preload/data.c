@@ -74,22 +74,18 @@ void preload_data_operations(struct verbs_context *context)
     ops->poll_cq = count ? counted_poll_cq : verbs_poll_cq;
 }
 
-/* All extended QPs have the same operations, and so have all extended CQs. */
-static int (*_Atomic wr_complete)(struct ibv_qp_ex *qp);
-static int (*_Atomic start_poll)(struct ibv_cq_ex *cq, struct ibv_poll_cq_attr *attr);
-
 static int counted_wr_complete(struct ibv_qp_ex *qp)
 {
     int error = PRELOAD_FAULT(qp->qp_base.context, ibv_post_send);
 
     if (error)
         qp->wr_abort(qp);
-    return preload_errno(error) ?: wr_complete(qp);
+    return preload_errno(error) ?: verbs_wr_complete(qp);
 }
 
 static int counted_start_poll(struct ibv_cq_ex *cq, struct ibv_poll_cq_attr *attr)
 {
-    return preload_errno(PRELOAD_FAULT(cq->context, ibv_poll_cq)) ?: start_poll(cq, attr);
+    return preload_errno(PRELOAD_FAULT(cq->context, ibv_poll_cq)) ?: verbs_start_poll(cq, attr);
 }
 
 void preload_count_batches(struct ibv_qp *qp)
@@ -97,16 +93,12 @@ void preload_count_batches(struct ibv_qp *qp)
     struct ibv_qp_ex *extended =
         verbs_device(qp->context)->faults.fails_calls ? verbs_qp_to_qp_ex(qp) : NULL;
 
-    if (extended) {
-        wr_complete = extended->wr_complete;
+    if (extended)
         extended->wr_complete = counted_wr_complete;
-    }
 }
 
 void preload_count_polls(struct ibv_cq_ex *cq)
 {
-    if (verbs_device(cq->context)->faults.fails_calls) {
-        start_poll = cq->start_poll;
+    if (verbs_device(cq->context)->faults.fails_calls)
         cq->start_poll = counted_start_poll;
-    }
 }

@@ -30,9 +30,12 @@ struct heap_header {
     size_t size, accessible;
 };
 
-static atomic_bool is_glibc, trimming_is_off, heaps_stay, program_tunes;
-static _Atomic size_t mmap_threshold;
-static uintptr_t first_break; /* the main arena lies above it */
+/* What we know of the process's malloc, and have told it. */
+static struct {
+    atomic_bool is_glibc, trimming_is_off, heaps_stay, program_tunes;
+    _Atomic size_t mmap_threshold;
+    uintptr_t first_break; /* the main arena lies above it */
+} allocator;
 
 /* dlsym frees memory, and that call must not start another. Its block is left alone. */
 static void (*next_free(void))(void *)
@@ -64,7 +67,7 @@ static bool is_tuned_from_outside(void)
 
 static bool in_main_arena(uintptr_t start, size_t length)
 {
-    return start < (uintptr_t)PRELOAD_NEXT(sbrk)(0) && start + length > first_break;
+    return start < (uintptr_t)PRELOAD_NEXT(sbrk)(0) && start + length > allocator.first_break;
 }
 
 /* Sets *first to whether that heap is the arena's first, which is never unmapped. */
@@ -90,15 +93,15 @@ static bool hold_heap(const void *address, size_t length)
 
     if (!in_main_arena(start, length) && !in_thread_arena(start, &first))
         return false;
-    if (!trimming_is_off) {
-        program_tunes = program_tunes || is_tuned_from_outside();
+    if (!allocator.trimming_is_off) {
+        allocator.program_tunes = allocator.program_tunes || is_tuned_from_outside();
         tune(M_TRIM_THRESHOLD, -1);
-        trimming_is_off = true;
+        allocator.trimming_is_off = true;
     }
     /* A further heap is unmapped when it is empty, unless the arena wants this much room. */
-    if (!first && !heaps_stay) {
+    if (!first && !allocator.heaps_stay) {
         tune(M_TOP_PAD, HEAP_SIZE);
-        heaps_stay = true;
+        allocator.heaps_stay = true;
     }
     return true;
 }
@@ -109,10 +112,11 @@ static int find_first_break(struct dl_phdr_info *info, size_t size UTIL_UNUSED,
 {
     for (size_t i = 0; i < info->dlpi_phnum; i++)
         if (info->dlpi_phdr[i].p_type == PT_LOAD)
-            first_break = info->dlpi_addr + info->dlpi_phdr[i].p_vaddr + info->dlpi_phdr[i].p_memsz;
+            allocator.first_break =
+                info->dlpi_addr + info->dlpi_phdr[i].p_vaddr + info->dlpi_phdr[i].p_memsz;
     /* Not so when the loader was run as a command. */
-    if (first_break > (uintptr_t)PRELOAD_NEXT(sbrk)(0))
-        first_break = 0;
+    if (allocator.first_break > (uintptr_t)PRELOAD_NEXT(sbrk)(0))
+        allocator.first_break = 0;
     return 1;
 }
 
@@ -124,20 +128,20 @@ __attribute__((constructor(101))) static void watch_heap(void)
 {
     void *next = (void *)next_free();
 
-    if (!preload_code_is_in(next, "libc.so") && !preload_code_is_in(next, "libc-2."))
+    if (!preload_code_is_in(next, "libc.so"))
         return;
     dl_iterate_phdr(find_first_break, NULL);
     verbs_pages_hold_heap = hold_heap;
-    is_glibc = true;
+    allocator.is_glibc = true;
 }
 
 PRELOAD_EXPORT int mallopt(int parameter, int value)
 {
     if (parameter == M_TRIM_THRESHOLD || parameter == M_TOP_PAD || parameter == M_MMAP_THRESHOLD ||
         parameter == M_MMAP_MAX)
-        program_tunes = true;
-    if ((parameter == M_TRIM_THRESHOLD && trimming_is_off) ||
-        (parameter == M_TOP_PAD && heaps_stay))
+        allocator.program_tunes = true;
+    if ((parameter == M_TRIM_THRESHOLD && allocator.trimming_is_off) ||
+        (parameter == M_TOP_PAD && allocator.heaps_stay))
         return 1;
     return tune(parameter, value);
 }
@@ -151,7 +155,7 @@ PRELOAD_EXPORT int malloc_trim(size_t room)
 
 static bool is_mapped(const void *block)
 {
-    return atomic_load_explicit(&is_glibc, memory_order_relaxed) && block &&
+    return atomic_load_explicit(&allocator.is_glibc, memory_order_relaxed) && block &&
            ((const size_t *)block)[-1] & CHUNK_IS_MAPPED;
 }
 
@@ -172,10 +176,10 @@ static UTIL_OUT_OF_LINE void before_unmapping(const void *block)
 
     verbs_pages_lose(start, length);
     /* malloc learns to take blocks of this size from an arena, but not after any mallopt. */
-    if (length <= mmap_threshold || length > MAX_MMAP_THRESHOLD)
+    if (length <= allocator.mmap_threshold || length > MAX_MMAP_THRESHOLD)
         return;
-    mmap_threshold = length;
-    if (trimming_is_off && !program_tunes)
+    allocator.mmap_threshold = length;
+    if (allocator.trimming_is_off && !allocator.program_tunes)
         tune(M_MMAP_THRESHOLD, (int)length);
 }
 

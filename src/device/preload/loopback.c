@@ -14,12 +14,14 @@ extern const char __ehdr_start[] __attribute__((visibility("hidden")));
 extern const char __etext[] __attribute__((visibility("hidden")));
 
 /* freeifaddrs frees a list as one block, and so leaves this last item alone. */
-static struct ifaddrs alias;
+static struct {
+    struct ifaddrs item;
+    struct sockaddr_storage address, mask;
+    char name[IF_NAMESIZE];
+} alias = {.name = "lo:rdma"};
 
 static void make_alias(void)
 {
-    static struct sockaddr_storage address, mask;
-    static char name[] = "lo:rdma";
     const struct in6_addr *own = &host_gid(0)->address;
     struct in6_addr ones = *own;
 
@@ -27,13 +29,13 @@ static void make_alias(void)
         return;
     for (size_t i = util_address_is_ipv4(own) ? 12 : 0; i < sizeof(ones); i++)
         ones.s6_addr[i] = 0xff;
-    util_socket_address(&address, own, 0);
-    util_socket_address(&mask, &ones, 0);
-    alias = (struct ifaddrs){
-        .ifa_name = name,
+    util_socket_address(&alias.address, own, 0);
+    util_socket_address(&alias.mask, &ones, 0);
+    alias.item = (struct ifaddrs){
+        .ifa_name = alias.name,
         .ifa_flags = IFF_UP | IFF_RUNNING,
-        .ifa_addr = (struct sockaddr *)&address,
-        .ifa_netmask = (struct sockaddr *)&mask,
+        .ifa_addr = (struct sockaddr *)&alias.address,
+        .ifa_netmask = (struct sockaddr *)&alias.mask,
     };
 }
 
@@ -55,8 +57,8 @@ PRELOAD_EXPORT int getifaddrs(struct ifaddrs **list)
     pthread_once(&once, make_alias);
     while (*list)
         list = &(*list)->ifa_next;
-    if (alias.ifa_name) {
-        *list = &alias;
+    if (alias.item.ifa_name) {
+        *list = &alias.item;
         verbs_count_process_accommodation(VERBS_LOOPBACK_ALIAS);
     }
     return 0;

@@ -1,4 +1,4 @@
-/* Domains, regions, windows and address handles. */
+/* PDs, regions, windows and address handles. */
 #include "device/preload/context.h"
 #include "device/preload/preload.h"
 #include "device/verbs/accommodation.h"
@@ -14,7 +14,7 @@ PRELOAD_EXPORT struct ibv_pd *ibv_alloc_pd(struct ibv_context *context)
 
     if (!error && preload_code_is_in(__builtin_return_address(0), "librdmacm")) {
         verbs_count_accommodation(verbs_device(context), NULL, VERBS_LIBRDMACM_PD);
-        verbs_excuse_pd(pd);
+        verbs_mark_library_pd(pd);
     }
     return preload_object(error, pd);
 }

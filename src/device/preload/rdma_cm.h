@@ -1,6 +1,6 @@
 /*
  * The kernel's /dev/infiniband/rdma_cm, emulated under the program's own librdmacm. These take the
- * device lock themselves where they need it, leave errno alone, and return negative errnos.
+ * engine's lock themselves where they need it, leave errno alone, and return negative errnos.
  */
 #pragma once
 

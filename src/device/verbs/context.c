@@ -79,9 +79,9 @@ void verbs_disown(struct verbs_object *object)
     object->device->counts[object->kind]--;
 }
 
-void verbs_excuse_pd(struct ibv_pd *pd)
+void verbs_mark_library_pd(struct ibv_pd *pd)
 {
-    VERBS_LOCKED(pd->context, verbs_pd(pd)->object.excused = true);
+    VERBS_LOCKED(pd->context, verbs_pd(pd)->object.library_owned = true);
 }
 
 int verbs_check_unused(const struct verbs_object *object, const char *verb, const char *users)
@@ -97,22 +97,21 @@ int verbs_check_unused(const struct verbs_object *object, const char *verb, cons
 static bool report_leaks(struct verbs_ucontext *ucontext, const char *when)
 {
     struct verbs_text list = {""};
-    bool owns = false, worth_telling = false;
+    bool owns = false, reportable = false;
 
     for (int kind = 0; kind < VERBS_KINDS; kind++) {
         unsigned count = 0;
 
         util_list_for_each (object, &ucontext->objects[kind], struct verbs_object, node)
-            count += !object->excused;
+            count += !object->library_owned;
         owns |= !util_list_empty(&ucontext->objects[kind]);
-        /* A CQ alone holds neither the program's memory nor a peer, and healthy programs leave one.
-         */
-        worth_telling |= count && kind != VERBS_CQ;
+        /* Healthy programs leave a CQ, which holds neither their memory nor a peer. */
+        reportable |= count && kind != VERBS_CQ;
         if (count)
             list = verbs_text("%s%s%u %s%s", list.text, list.text[0] ? ", " : "", count,
                               kinds[kind].name, count == 1 ? "" : "s");
     }
-    if (worth_telling && !verbs_device(&ucontext->ibv.context)->inherited)
+    if (reportable && !verbs_device(&ucontext->ibv.context)->inherited)
         util_explain("%s, the program leaked %s", when, list.text);
     return owns;
 }

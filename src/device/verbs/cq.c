@@ -155,7 +155,7 @@ int verbs_destroy_cq(struct ibv_cq *handle)
     return 0;
 }
 
-/* If it is not, the entry at the head is fit for use. */
+/* Drops purged entries first, so that the one at the head can be used. */
 static inline bool is_empty(struct verbs_cq *cq)
 {
     if (UTIL_UNLIKELY(cq->purges.count))
@@ -164,8 +164,8 @@ static inline bool is_empty(struct verbs_cq *cq)
 }
 
 /*
- * Whether a completion that the CQ is armed for is waiting, and no event has told of it. Programs
- * take an event, arm and then poll, and some count on a new completion for each event.
+ * Whether the CQ holds a completion of the kind that it is armed for, which has raised no event.
+ * Programs take an event, arm and then poll, and some expect a new completion for each event.
  */
 static bool holds_awaited(struct verbs_cq *cq)
 {

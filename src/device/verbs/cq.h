@@ -6,7 +6,7 @@
 struct verbs_cqe {
     struct ibv_wc wc;
     struct verbs_sq *sq; /* polling this entry frees that queue's slots... */
-    uint32_t sq_end;         /* ...up to this index */
+    uint32_t sq_end;     /* ...up to this index */
 };
 
 enum verbs_arming {
@@ -47,7 +47,7 @@ void verbs_cq_overrun(struct verbs_cq *cq, struct verbs_qp *qp) UTIL_COLD;
 void verbs_cq_fire(struct verbs_cq *cq);
 
 /* The entry for the next completion of `qp`, to fill in and then push; NULL after an overrun. */
-static inline struct verbs_cqe *verbs_cq_reserve(struct verbs_cq *cq, struct verbs_qp *qp)
+static UTIL_INLINE struct verbs_cqe *verbs_cq_reserve(struct verbs_cq *cq, struct verbs_qp *qp)
 {
     if (UTIL_UNLIKELY(cq->tail - cq->head == cq->mask || cq->overrun)) {
         verbs_cq_overrun(cq, qp);
@@ -57,7 +57,7 @@ static inline struct verbs_cqe *verbs_cq_reserve(struct verbs_cq *cq, struct ver
     return &cq->entries[cq->tail & cq->mask];
 }
 
-static inline void verbs_cq_push(struct verbs_cq *cq, bool solicited)
+static UTIL_INLINE void verbs_cq_push(struct verbs_cq *cq, bool solicited)
 {
     if (UTIL_UNLIKELY(cq->stamps != NULL))
         cq->stamps[cq->tail & cq->mask] = engine_now(cq->engine);

@@ -19,7 +19,7 @@ static int next_poll(struct ibv_cq_ex *handle)
     return 0;
 }
 
-static int start_poll(struct ibv_cq_ex *handle, struct ibv_poll_cq_attr *attr)
+int verbs_start_poll(struct ibv_cq_ex *handle, struct ibv_poll_cq_attr *attr)
 {
     if (attr && attr->comp_mask)
         return -util_refuse(EINVAL, "ibv_start_poll: unknown comp_mask 0x%x", attr->comp_mask);
@@ -64,7 +64,7 @@ static uint64_t read_completion_wallclock_ns(struct ibv_cq_ex *cq)
 
 void verbs_cq_ex_init(struct ibv_cq_ex *cq)
 {
-    cq->start_poll = start_poll;
+    cq->start_poll = verbs_start_poll;
     cq->next_poll = next_poll;
     cq->end_poll = end_poll;
     cq->read_opcode = read_opcode;

@@ -179,13 +179,15 @@ int verbs_query_port(struct verbs_device *device, uint32_t port, struct ibv_port
 {
     if (verbs_check_port("ibv_query_port", port))
         return -EINVAL;
+    uint32_t mtu = verbs_port_mtu(device), gids = gid_slots(device); /* these ask the kernel */
+
     engine_enter(device->engine);
     *attr = (struct ibv_port_attr){
         .state = device->port_active ? IBV_PORT_ACTIVE : IBV_PORT_DOWN,
         .phys_state = device->port_active ? PHYSICAL_LINK_UP : PHYSICAL_DISABLED,
         .max_mtu = IBV_MTU_4096,
-        .active_mtu = (enum ibv_mtu)(__builtin_ctz(verbs_port_mtu(device)) - 7),
-        .gid_tbl_len = (int)gid_slots(device),
+        .active_mtu = (enum ibv_mtu)(__builtin_ctz(mtu) - 7),
+        .gid_tbl_len = (int)gids,
         .port_cap_flags = IBV_PORT_CM_SUP | IBV_PORT_IP_BASED_GIDS,
         .max_msg_sz = VERBS_MAX_MESSAGE,
         .bad_pkey_cntr = (uint32_t)device->counters.port->wrong_pkey,

@@ -29,8 +29,7 @@ int verbs_alloc_pd(struct ibv_context *context, struct ibv_pd **pd)
     return VERBS_LOCKED(context, alloc_pd(context, NULL, NULL, pd));
 }
 
-/* A provider may call a parent domain's allocators for buffers that an adapter reads. We have none.
- */
+/* The allocators are for buffers that an adapter reads, so they are never called. */
 int verbs_alloc_parent_domain(struct ibv_context *context,
                               const struct ibv_parent_domain_init_attr *attr, struct ibv_pd **pd)
 {
@@ -141,30 +140,41 @@ static int identify_xrcd(const struct ibv_xrcd_init_attr *attr, struct verbs_xrc
     if (attr->fd != -1)
         return hold_file(attr, xrcd);
     xrcd->device = UINT64_MAX;
-    xrcd->inode = (uintptr_t)xrcd; /* it outlives all that is compared with it */
+    xrcd->inode = (uintptr_t)xrcd; /* unique while this handle is open */
     if (!(attr->oflags & O_CREAT))
         return util_refuse(EINVAL, "ibv_open_xrcd: with no file, oflags must hold O_CREAT");
     return 0;
 }
 
+static int adopt_xrcd(struct ibv_context *context, struct verbs_xrcd *xrcd)
+{
+    int error = verbs_check_quota(context, VERBS_XRCD);
+
+    xrcd->ibv.context = context;
+    if (!error)
+        verbs_adopt(context, &xrcd->object, VERBS_XRCD);
+    return error;
+}
+
+/* The file may be on a slow server, so it is opened and marked without the engine's lock. */
 static int open_xrcd(struct ibv_context *context, const struct ibv_xrcd_init_attr *attr,
                      struct ibv_xrcd **out)
 {
-    struct verbs_xrcd *xrcd =
-        verbs_check_quota(context, VERBS_XRCD) ? NULL : calloc(1, sizeof(*xrcd));
+    int cancel_state, saved = errno;
+    struct verbs_xrcd *xrcd = calloc(1, sizeof(*xrcd));
 
-    if (!xrcd)
-        return -ENOMEM;
-    int error = identify_xrcd(attr, xrcd);
-    if (error) {
+    pthread_setcancelstate(PTHREAD_CANCEL_DISABLE, &cancel_state);
+    int error = xrcd ? identify_xrcd(attr, xrcd) : -ENOMEM;
+    error = error ?: VERBS_LOCKED(context, adopt_xrcd(context, xrcd));
+    if (!error) {
+        *out = &xrcd->ibv;
+    } else if (xrcd) {
         util_close(&xrcd->fd);
         free(xrcd);
-        return error;
     }
-    xrcd->ibv.context = context;
-    verbs_adopt(context, &xrcd->object, VERBS_XRCD);
-    *out = &xrcd->ibv;
-    return 0;
+    pthread_setcancelstate(cancel_state, NULL);
+    errno = saved;
+    return error;
 }
 
 int verbs_open_xrcd(struct ibv_context *context, const struct ibv_xrcd_init_attr *attr,
@@ -177,7 +187,7 @@ int verbs_open_xrcd(struct ibv_context *context, const struct ibv_xrcd_init_attr
                            "ibv_open_xrcd: comp_mask is 0x%x, and must be IBV_XRCD_INIT_ATTR_FD | "
                            "IBV_XRCD_INIT_ATTR_OFLAGS",
                            attr->comp_mask);
-    return VERBS_LOCKED(context, open_xrcd(context, attr, xrcd));
+    return open_xrcd(context, attr, xrcd);
 }
 
 int verbs_close_xrcd(struct ibv_xrcd *xrcd)

@@ -80,9 +80,9 @@ static void give_count(const struct verbs_queue *queue)
 static void take_back_count(const struct verbs_queue *queue)
 {
     uint64_t count;
-    struct iovec piece = {&count, sizeof(count)};
+    struct iovec part = {&count, sizeof(count)};
 
-    (void)!preadv2(queue->fd, &piece, 1, -1, RWF_NOWAIT);
+    (void)!preadv2(queue->fd, &part, 1, -1, RWF_NOWAIT);
 }
 
 /* Returns 0 with the lock held and the list not empty. */

@@ -77,10 +77,11 @@ void verbs_key_remove(struct verbs_keys *keys, struct verbs_key *key);
 /* The entry that has the index of this key, whatever its tag; or NULL. */
 struct verbs_key *verbs_key_find(const struct verbs_device *device, uint32_t number);
 
-/* Checks an access through a key, in silence. `qp` is NULL for a local access. */
-static inline enum verbs_refusal verbs_key_check(uint32_t number, const struct verbs_pd *pd,
-                                                 const struct verbs_qp *qp, uint64_t address,
-                                                 uint64_t length, unsigned access, void **memory)
+/* Checks an access through a key, and explains nothing. `qp` is NULL for a local access. */
+static UTIL_INLINE enum verbs_refusal verbs_key_check(uint32_t number, const struct verbs_pd *pd,
+                                                      const struct verbs_qp *qp, uint64_t address,
+                                                      uint64_t length, unsigned access,
+                                                      void **memory)
 {
     const struct verbs_keys *keys = &pd->object.device->keys;
     const struct verbs_key *key = keys->slots[number >> 8 & keys->mask];
@@ -163,9 +164,20 @@ struct verbs_sq {
     _Alignas(64) char slots[];
 };
 
-/* Posting, in steps that ibv_post_send and ibv_wr_* share. These three need no lock. */
-int verbs_sq_check(const struct verbs_qp *qp, uint32_t index, unsigned opcode, unsigned flags,
-                   uint64_t wr_id);
+/* What every request has. */
+struct verbs_request {
+    uint64_t wr_id;
+    unsigned opcode, flags;
+    uint32_t immediate, rkey, srq_number;
+    uint64_t remote_addr;
+};
+
+/*
+ * Posting, in steps that ibv_post_send and ibv_wr_* share. They need no lock. The first starts a
+ * request with no data in the slot that lies `ahead` of the tail.
+ */
+int verbs_sq_add(const struct verbs_qp *qp, uint32_t ahead, const struct verbs_request *request,
+                 struct verbs_wqe **wqe);
 int verbs_sq_set_sges(struct verbs_qp *qp, struct verbs_wqe *wqe, const struct ibv_sge *list,
                       size_t count);
 int verbs_sq_add_inline(const struct verbs_qp *qp, struct verbs_wqe *wqe, const void *data,
@@ -174,19 +186,9 @@ int verbs_sq_set_address(const struct verbs_qp *qp, struct verbs_wqe *wqe, struc
                          uint32_t remote_qp, uint32_t qkey);
 int verbs_sq_set_bind(const struct verbs_qp *qp, struct verbs_wqe *wqe, const struct ibv_mw *mw,
                       enum ibv_mw_type type, uint32_t new_key, const struct ibv_mw_bind_info *info);
+
+/* Refuses unless the QP takes requests. If it does, the next call hands over `count` slots. */
 int verbs_sq_check_state(const struct verbs_qp *qp);
-
-static inline void verbs_wqe_init(const struct verbs_qp *qp, struct verbs_wqe *wqe, unsigned opcode,
-                                  unsigned flags, uint64_t wr_id)
-{
-    wqe->wr_id = wr_id;
-    wqe->opcode = (uint8_t)opcode;
-    wqe->flags = (uint8_t)((flags & ~IBV_SEND_INLINE) | (qp->signal_all ? IBV_SEND_SIGNALED : 0));
-    wqe->num_sge = 0;
-    wqe->length = 0;
-}
-
-/* Hands over the next `count` slots. */
 void verbs_sq_publish(struct verbs_qp *qp, uint32_t count);
 void verbs_sq_flush(struct verbs_qp *qp);
 
@@ -200,7 +202,7 @@ bool verbs_same_xrcd(const struct verbs_xrcd *a, const struct verbs_xrcd *b);
 
 /* qp.c */
 
-/* Cuts a QP off from its transport for good. `forked` says to do it in silence. */
+/* Cuts a QP off from its transport for good. If `forked`, nothing is sent to its peer. */
 void verbs_qp_orphan(struct verbs_qp *qp, bool forked);
 
 /* attach.c */

@@ -3,6 +3,7 @@
 #include <unistd.h>
 
 #include "common/host/mappings.h"
+#include "common/util/sys.h"
 #include "device/verbs/internal.h"
 
 #define KNOWN_ACCESS                                                                             \
@@ -186,8 +187,7 @@ int verbs_reg_mr(struct ibv_pd *pd, void *address, size_t length, uint64_t iova,
                : VERBS_LOCKED(pd->context, reg_mr(pd, address, length, iova, access, in_heap, mr));
 }
 
-/* A region that stays where it is keeps its pages, and so does not regain those that it has lost.
- */
+/* A region that does not move keeps its pages, so those that it has lost stay lost. */
 static int rereg_mr(struct verbs_mr *mr, bool moves, struct ibv_pd *pd, void *address,
                     size_t length, unsigned access, bool in_heap)
 {
@@ -248,23 +248,32 @@ int verbs_dereg_mr(struct ibv_mr *mr)
     return VERBS_LOCKED(mr->context, dereg_mr(verbs_mr(mr)));
 }
 
-static int advise(struct verbs_pd *pd, unsigned access, const struct ibv_sge *sge)
+static int map_advised(struct verbs_pd *pd, unsigned access, const struct ibv_sge *sge,
+                       void **memory)
 {
-    size_t page = (size_t)sysconf(_SC_PAGESIZE);
-    void *memory;
     enum verbs_refusal refusal =
-        verbs_key_check(sge->lkey, pd, NULL, sge->addr, sge->length, access, &memory);
+        verbs_key_check(sge->lkey, pd, NULL, sge->addr, sge->length, access, memory);
 
-    if (refusal)
-        return util_refuse(
-            refusal == VERBS_KEY_LACKS_RIGHT || refusal == VERBS_FOREIGN_KEY ? EPERM : EFAULT,
-            "ibv_advise_mr: %s",
-            verbs_key_reason(refusal, "lkey", sge->lkey, pd, sge->addr, sge->length, access).text);
-    size_t slack = (uintptr_t)memory % page;
-    if (madvise((char *)memory - slack, sge->length + slack, MADV_WILLNEED) && errno == ENOMEM)
+    if (!refusal)
+        return 0;
+    return util_refuse(
+        refusal == VERBS_KEY_LACKS_RIGHT || refusal == VERBS_FOREIGN_KEY ? EPERM : EFAULT,
+        "ibv_advise_mr: %s",
+        verbs_key_reason(refusal, "lkey", sge->lkey, pd, sge->addr, sge->length, access).text);
+}
+
+/* The kernel may walk the pages and read a file, so that is done without the lock. */
+static int advise(struct ibv_pd *pd, unsigned access, const struct ibv_sge *sge)
+{
+    void *memory = NULL;
+    int error = VERBS_LOCKED(pd->context, map_advised(verbs_pd(pd)->base, access, sge, &memory));
+    size_t slack = (uintptr_t)memory % (size_t)getpagesize();
+
+    if (!error && util_syscall(SYS_madvise, (long)((uintptr_t)memory - slack),
+                               (long)(sge->length + slack), MADV_WILLNEED, 0, 0) == -ENOMEM)
         return util_refuse(EFAULT, "ibv_advise_mr: the %u bytes at %p are not all mapped",
                            sge->length, memory);
-    return 0;
+    return error;
 }
 
 int verbs_advise_mr(struct ibv_pd *pd, enum ibv_advise_mr_advice advice, uint32_t flags,
@@ -280,6 +289,6 @@ int verbs_advise_mr(struct ibv_pd *pd, enum ibv_advise_mr_advice advice, uint32_
     if (advice == IBV_ADVISE_MR_ADVICE_PREFETCH_WRITE)
         access |= IBV_ACCESS_LOCAL_WRITE;
     for (uint32_t i = 0; i < count && !error; i++)
-        error = VERBS_LOCKED(pd->context, advise(verbs_pd(pd)->base, access, &list[i]));
+        error = advise(pd, access, &list[i]);
     return error;
 }

@@ -1,6 +1,6 @@
 /*
- * Which regions have which pages. The trees change under the device lock and `tree_lock` both, so
- * either one lets a thread read them. An unmapping that meets no region takes only the second.
+ * Which regions have which pages. Memory belongs to the process, so all devices share these trees,
+ * under a lock of their own. An unmapping stops the engines only if it meets a region.
  */
 #include "device/verbs/pages.h"
 
@@ -12,7 +12,7 @@
 #include "device/verbs/internal.h"
 
 /*
- * An allocator may give pages back while it holds a lock for which the holder of the device lock
+ * An allocator may give pages back while it holds a lock for which the holder of an engine's lock
  * waits. That holder is not copying, so after this long the pages are marked without its lock.
  */
 #define LOCK_PATIENCE UTIL_SECOND
@@ -25,26 +25,28 @@ struct range {
 _Atomic size_t verbs_pages_count, verbs_pages_in_heaps;
 bool (*verbs_pages_hold_heap)(const void *address, size_t length);
 
-static struct verbs_pages *pinned, *on_demand;
-static _Atomic uint64_t last_serial;
-static pthread_mutex_t tree_lock = PTHREAD_MUTEX_INITIALIZER;
+static struct {
+    pthread_mutex_t lock;
+    struct verbs_pages *pinned, *on_demand;
+    _Atomic uint64_t last_serial;
+} regions = {.lock = PTHREAD_MUTEX_INITIALIZER};
 static __thread volatile bool in_tree __attribute__((tls_model("initial-exec")));
 
 static void lock_tree(void)
 {
     in_tree = true;
-    pthread_mutex_lock(&tree_lock);
+    pthread_mutex_lock(&regions.lock);
 }
 
 static void unlock_tree(void)
 {
-    pthread_mutex_unlock(&tree_lock);
+    pthread_mutex_unlock(&regions.lock);
     in_tree = false;
 }
 
 void verbs_pages_forked(void)
 {
-    pthread_mutex_init(&tree_lock, NULL);
+    pthread_mutex_init(&regions.lock, NULL);
 }
 
 static struct range range_of(uintptr_t address, size_t length, uint64_t serial)
@@ -216,14 +218,14 @@ static struct verbs_pages *mark_all(struct verbs_pages *node, const struct range
 
 void verbs_pages_add(struct verbs_pages *pages, const void *address, size_t length)
 {
-    struct verbs_pages **tree = pages->on_demand ? &on_demand : &pinned;
+    struct verbs_pages **tree = pages->on_demand ? &regions.on_demand : &regions.pinned;
     struct range range = range_of((uintptr_t)address, length, 0);
 
     if (!length)
         return;
     pages->start = range.start;
     pages->end = range.end;
-    pages->serial = ++last_serial;
+    pages->serial = ++regions.last_serial;
     pages->listed = true;
     lock_tree();
     *tree = insert(*tree, pages);
@@ -234,7 +236,7 @@ void verbs_pages_add(struct verbs_pages *pages, const void *address, size_t leng
 
 void verbs_pages_remove(struct verbs_pages *pages)
 {
-    struct verbs_pages **tree = pages->on_demand ? &on_demand : &pinned;
+    struct verbs_pages **tree = pages->on_demand ? &regions.on_demand : &regions.pinned;
 
     lock_tree();
     if (pages->listed) {
@@ -254,8 +256,14 @@ UTIL_COLD bool verbs_pages_lost(const struct verbs_pages *pages, uintptr_t addre
 bool verbs_pages_cover(uintptr_t address)
 {
     struct range range = range_of(address, 1, UINT64_MAX);
+    bool locks = !in_tree;
 
-    return find(pinned, &range) || find(on_demand, &range);
+    if (locks)
+        lock_tree();
+    bool found = find(regions.pinned, &range) || find(regions.on_demand, &range);
+    if (locks)
+        unlock_tree();
+    return found;
 }
 
 bool verbs_pages_in_use(uintptr_t address, size_t length)
@@ -266,20 +274,20 @@ bool verbs_pages_in_use(uintptr_t address, size_t length)
     struct range range = range_of(address, length, UINT64_MAX);
 
     lock_tree();
-    bool found = find(pinned, &range);
+    bool found = find(regions.pinned, &range);
     unlock_tree();
     return found;
 }
 
 uint64_t verbs_pages_serial(void)
 {
-    return last_serial;
+    return regions.last_serial;
 }
 
 static void lose(void *range, bool stopped)
 {
     lock_tree();
-    pinned = mark_all(pinned, range, stopped);
+    regions.pinned = mark_all(regions.pinned, range, stopped);
     unlock_tree();
 }
 

@@ -40,12 +40,12 @@ void verbs_pages_remove(struct verbs_pages *pages);
 /* Whether any of these bytes of the region is in a page that is lost. */
 bool verbs_pages_lost(const struct verbs_pages *pages, uintptr_t address, uint64_t length);
 
-/* Whether some region covers the address. It is async-signal-safe. */
+/* Whether some region covers the address. The handler of a fault in a copy may call it. */
 bool verbs_pages_cover(uintptr_t address);
 
 /*
- * With or without the device lock, and from inside any allocator: these allocate nothing and leave
- * errno alone. A range stands for every page that it touches. On-demand regions do not count.
+ * With or without the engine's lock, and from inside any allocator: these allocate nothing and
+ * leave errno alone. A range stands for every page that it touches. On-demand regions do not count.
  */
 
 /* The number of regions that have pages to lose, and of those that lie in a heap. */

@@ -27,7 +27,7 @@ int verbs_rq_size(struct verbs_rq *rq, uint32_t max_wr, uint32_t max_sge)
     return 0;
 }
 
-static struct verbs_text UTIL_COLD owner_text(const struct verbs_rq *rq)
+static struct verbs_text UTIL_COLD queue_name(const struct verbs_rq *rq)
 {
     if (rq->srq)
         return verbs_text("SRQ %u", rq->srq->ibv.handle);
@@ -40,11 +40,11 @@ static int UTIL_COLD refuse_post(const struct verbs_rq *rq, const char *verb,
     if ((uint32_t)wr->num_sge > rq->max_sge)
         return util_refuse(EINVAL,
                            "%s: %s: receive %" PRIu64 " has %d SGEs, and the queue allows %u (%s)",
-                           owner_text(rq).text, verb, wr->wr_id, wr->num_sge, rq->max_sge,
+                           queue_name(rq).text, verb, wr->wr_id, wr->num_sge, rq->max_sge,
                            rq->srq ? "max_sge" : "max_recv_sge");
     return util_refuse(
         ENOMEM, "%s: %s: receive %" PRIu64 " does not fit: the queue is full with %u receives (%s)",
-        owner_text(rq).text, verb, wr->wr_id, rq->max_wr, rq->srq ? "max_wr" : "max_recv_wr");
+        queue_name(rq).text, verb, wr->wr_id, rq->max_wr, rq->srq ? "max_wr" : "max_recv_wr");
 }
 
 int verbs_rq_post(struct verbs_rq *rq, const char *verb, struct ibv_recv_wr *wr,
@@ -143,8 +143,7 @@ void *verbs_try_recv(struct verbs_qp *qp, uint32_t length)
                : memory;
 }
 
-/* Takes the claimed receive off the QP, and returns its entry in the CQ, or NULL after an overrun.
- */
+/* Takes the claimed receive off the QP. Returns its completion, or NULL after an overrun. */
 static inline struct ibv_wc *retire(struct verbs_qp *qp, struct verbs_cq *cq)
 {
     struct verbs_cqe *entry = verbs_cq_reserve(cq, qp);

@@ -33,10 +33,9 @@ static inline struct verbs_text verbs_sge_reason(const struct verbs_sge_fault *f
 }
 
 /* Maps `length` bytes from `offset`, which the list must hold. Empty entries need no valid key. */
-static inline __attribute__((always_inline)) bool
-verbs_map_sges(const struct ibv_sge *sge, const struct verbs_pd *pd, unsigned access,
-               uint32_t offset, uint32_t length, struct verbs_iov *iov,
-               struct verbs_sge_fault *fault)
+static UTIL_INLINE bool verbs_map_sges(const struct ibv_sge *sge, const struct verbs_pd *pd,
+                                       unsigned access, uint32_t offset, uint32_t length,
+                                       struct verbs_iov *iov, struct verbs_sge_fault *fault)
 {
     struct iovec *next = iov->iov;
 

@@ -4,8 +4,11 @@
 #include "device/verbs/internal.h"
 #include "device/verbs/sges.h"
 
-/* Starts the reason for a refused request. The arguments are the QP's number and the wr_id. */
-#define REFUSED "QP 0x%06x: cannot post request %" PRIu64 ": "
+/* Gives a constant, so that the compiler sees a refusal end the post. */
+#define REFUSE(error, qp, wr_id, format, ...)                                                    \
+    (util_refuse(error, "QP 0x%06x: cannot post request %" PRIu64 ": " format, (qp)->ibv.qp_num, \
+                 wr_id, ##__VA_ARGS__),                                                          \
+     -(error))
 
 #define KNOWN_FLAGS (IBV_SEND_FENCE | IBV_SEND_SIGNALED | IBV_SEND_SOLICITED | IBV_SEND_INLINE)
 
@@ -48,34 +51,36 @@ int verbs_sq_check_state(const struct verbs_qp *qp)
     return 0;
 }
 
-static int UTIL_COLD refuse_opcode(const struct verbs_qp *qp, unsigned opcode, uint64_t wr_id)
+int verbs_sq_add(const struct verbs_qp *qp, uint32_t ahead, const struct verbs_request *request,
+                 struct verbs_wqe **out)
 {
-    bool iwarp = qp->transport->type == IBV_TRANSPORT_IWARP;
+    uint32_t index = qp->sq->posted + ahead;
+    unsigned opcode = request->opcode, flags = request->flags;
 
-    return util_refuse(EINVAL, REFUSED "%s (opcode %u) is not an operation of %s QPs%s",
-                       qp->ibv.qp_num, wr_id, verbs_opcode_name(opcode), opcode,
-                       verbs_qp_type_name(qp->ibv.qp_type), iwarp ? " on iWARP" : "");
-}
-
-static inline bool is_full(const struct verbs_qp *qp, uint32_t index)
-{
-    return index - __atomic_load_n(&qp->sq->freed, __ATOMIC_ACQUIRE) >= qp->attr.cap.max_send_wr;
-}
-
-int verbs_sq_check(const struct verbs_qp *qp, uint32_t index, unsigned opcode, unsigned flags,
-                   uint64_t wr_id)
-{
     if (UTIL_UNLIKELY(opcode >= 32 || !(qp->opcodes & VERBS_BIT(opcode))))
-        return refuse_opcode(qp, opcode, wr_id);
+        return REFUSE(EINVAL, qp, request->wr_id, "%s (opcode %u) is not an operation of %s QPs%s",
+                      verbs_opcode_name(opcode), opcode, verbs_qp_type_name(qp->ibv.qp_type),
+                      qp->transport->type == IBV_TRANSPORT_IWARP ? " on iWARP" : "");
     if (UTIL_UNLIKELY(flags & ~KNOWN_FLAGS))
-        return util_refuse(EINVAL, REFUSED "the send_flags 0x%x are not supported", qp->ibv.qp_num,
-                           wr_id, flags & ~KNOWN_FLAGS);
-    if (UTIL_UNLIKELY(is_full(qp, index)))
-        return util_refuse(
-            ENOMEM,
-            REFUSED "the send queue is full with %u requests (max_send_wr); a slot is freed "
-                    "when the completion of its request, or of a later signalled one, is polled",
-            qp->ibv.qp_num, wr_id, qp->attr.cap.max_send_wr);
+        return REFUSE(EINVAL, qp, request->wr_id, "the send_flags 0x%x are not supported",
+                      flags & ~KNOWN_FLAGS);
+    if (UTIL_UNLIKELY(index - __atomic_load_n(&qp->sq->freed, __ATOMIC_ACQUIRE) >=
+                      qp->attr.cap.max_send_wr))
+        return REFUSE(ENOMEM, qp, request->wr_id,
+                      "the send queue is full with %u requests (max_send_wr); a slot is freed "
+                      "when the completion of its request, or of a later signalled one, is polled",
+                      qp->attr.cap.max_send_wr);
+
+    struct verbs_wqe *wqe = *out = verbs_sq_at(qp, index);
+    wqe->flags = (uint8_t)((flags & ~IBV_SEND_INLINE) | (qp->signal_all ? IBV_SEND_SIGNALED : 0));
+    wqe->wr_id = request->wr_id;
+    wqe->opcode = (uint8_t)opcode;
+    wqe->num_sge = 0;
+    wqe->length = 0;
+    wqe->immediate = request->immediate;
+    wqe->rkey = request->rkey;
+    wqe->remote_addr = request->remote_addr;
+    wqe->srq_number = request->srq_number;
     return 0;
 }
 
@@ -88,8 +93,8 @@ int verbs_sq_set_sges(struct verbs_qp *qp, struct verbs_wqe *wqe, const struct i
                       size_t count)
 {
     if (UTIL_UNLIKELY(count > qp->attr.cap.max_send_sge))
-        return util_refuse(EINVAL, REFUSED "it has %d SGEs, and the QP allows %u (max_send_sge)",
-                           qp->ibv.qp_num, wqe->wr_id, (int)count, qp->attr.cap.max_send_sge);
+        return REFUSE(EINVAL, qp, wqe->wr_id, "it has %d SGEs, and the QP allows %u (max_send_sge)",
+                      (int)count, qp->attr.cap.max_send_sge);
     if (UTIL_UNLIKELY(count > 1) && is_iwarp_read(qp, wqe) &&
         !verbs_accommodate(qp->device, qp, VERBS_READ_SCATTER,
                            "an RDMA Read has %zu SGEs, and many iWARP adapters take only one",
@@ -104,13 +109,12 @@ int verbs_sq_add_inline(const struct verbs_qp *qp, struct verbs_wqe *wqe, const 
                         size_t length)
 {
     if (UTIL_UNLIKELY(verbs_wqe_is_rd_atomic(wqe)))
-        return util_refuse(EINVAL, REFUSED "IBV_SEND_INLINE is for sends and writes, not for %s",
-                           qp->ibv.qp_num, wqe->wr_id, verbs_opcode_name(wqe->opcode));
+        return REFUSE(EINVAL, qp, wqe->wr_id, "IBV_SEND_INLINE is for sends and writes, not for %s",
+                      verbs_opcode_name(wqe->opcode));
     if (UTIL_UNLIKELY(length > qp->attr.cap.max_inline_data - wqe->length))
-        return util_refuse(
-            EINVAL,
-            REFUSED "it has %zu bytes of inline data, and the QP allows %u (max_inline_data)",
-            qp->ibv.qp_num, wqe->wr_id, wqe->length + length, qp->attr.cap.max_inline_data);
+        return REFUSE(EINVAL, qp, wqe->wr_id,
+                      "it has %zu bytes of inline data, and the QP allows %u (max_inline_data)",
+                      wqe->length + length, qp->attr.cap.max_inline_data);
     if (length)
         util_copy_short((char *)wqe->sge + wqe->length, data, length);
     wqe->length += (uint32_t)length;
@@ -122,8 +126,7 @@ int verbs_sq_set_address(const struct verbs_qp *qp, struct verbs_wqe *wqe, struc
                          uint32_t remote_qp, uint32_t qkey)
 {
     if (!ah)
-        return util_refuse(EINVAL, REFUSED "a UD send needs an address handle, and ah is NULL",
-                           qp->ibv.qp_num, wqe->wr_id);
+        return REFUSE(EINVAL, qp, wqe->wr_id, "a UD send needs an address handle, and ah is NULL");
     wqe->ud.path = verbs_ah(ah)->path;
     wqe->ud.qp = remote_qp & 0xffffff;
     /* A Q_Key with its top bit set stands for the QP's own. */
@@ -135,13 +138,11 @@ int verbs_sq_set_bind(const struct verbs_qp *qp, struct verbs_wqe *wqe, const st
                       enum ibv_mw_type type, uint32_t new_key, const struct ibv_mw_bind_info *info)
 {
     if (!mw || mw->type != type)
-        return util_refuse(
-            EINVAL,
-            REFUSED "ibv_bind_mw binds windows of type 1, and a posted request those of type 2",
-            qp->ibv.qp_num, wqe->wr_id);
+        return REFUSE(EINVAL, qp, wqe->wr_id,
+                      "ibv_bind_mw binds windows of type 1, and a posted request those of type 2");
     if (info->length && !info->mr)
-        return util_refuse(EINVAL, REFUSED "it binds %" PRIu64 " bytes, and mr is NULL",
-                           qp->ibv.qp_num, wqe->wr_id, info->length);
+        return REFUSE(EINVAL, qp, wqe->wr_id, "it binds %" PRIu64 " bytes, and mr is NULL",
+                      info->length);
     wqe->bind.addr = info->addr;
     wqe->bind.length = info->length;
     wqe->bind.window_key = mw->rkey;
@@ -151,30 +152,37 @@ int verbs_sq_set_bind(const struct verbs_qp *qp, struct verbs_wqe *wqe, const st
     return 0;
 }
 
-static int set_data(struct verbs_qp *qp, struct verbs_wqe *wqe, const struct ibv_send_wr *wr)
+static int set_data(struct verbs_qp *qp, struct verbs_wqe *wqe, unsigned flags,
+                    const struct ibv_sge *list, int count)
 {
     int error = 0;
 
-    if (!(wr->send_flags & IBV_SEND_INLINE) ||
-        (verbs_wqe_is_rd_atomic(wqe) && verbs_accommodate(qp->device, qp, VERBS_INLINE_READ,
-                                                          "a Read or atomic has IBV_SEND_INLINE")))
-        return verbs_sq_set_sges(qp, wqe, wr->sg_list, (size_t)wr->num_sge);
-    for (int i = 0; i < wr->num_sge && !error; i++)
-        error = verbs_sq_add_inline(qp, wqe, (void *)(uintptr_t)wr->sg_list[i].addr,
-                                    wr->sg_list[i].length);
+    if (!(flags & IBV_SEND_INLINE) || (verbs_wqe_is_rd_atomic(wqe) && verbs_accommodate(qp->device, qp, VERBS_INLINE_READ, "a Read or atomic has IBV_SEND_INLINE")))
+        return verbs_sq_set_sges(qp, wqe, list, (size_t)count);
+    for (int i = 0; i < count && !error; i++)
+        error = verbs_sq_add_inline(qp, wqe, (void *)(uintptr_t)list[i].addr, list[i].length);
     return error;
 }
 
-static int fill(struct verbs_qp *qp, struct verbs_wqe *wqe, const struct ibv_send_wr *wr,
-                enum ibv_mw_type window_type)
+static int add_wr(struct verbs_qp *qp, uint32_t ahead, const struct ibv_send_wr *wr,
+                  enum ibv_mw_type window_type)
 {
     bool invalidates = wr->opcode == IBV_WR_SEND_WITH_INV || wr->opcode == IBV_WR_LOCAL_INV;
+    const struct verbs_request request = {
+        .wr_id = wr->wr_id,
+        .opcode = wr->opcode,
+        .flags = wr->send_flags,
+        .immediate = invalidates ? wr->invalidate_rkey : be32toh(wr->imm_data),
+        .rkey = wr->wr.rdma.rkey,
+        .srq_number = wr->qp_type.xrc.remote_srqn,
+        .remote_addr = wr->wr.rdma.remote_addr,
+    };
+    struct verbs_wqe *wqe;
+    int count = wr->num_sge;
+    int error = verbs_sq_add(qp, ahead, &request, &wqe);
 
-    verbs_wqe_init(qp, wqe, wr->opcode, wr->send_flags, wr->wr_id);
-    wqe->immediate = invalidates ? wr->invalidate_rkey : be32toh(wr->imm_data);
-    wqe->srq_number = wr->qp_type.xrc.remote_srqn;
-    wqe->remote_addr = wr->wr.rdma.remote_addr;
-    wqe->rkey = wr->wr.rdma.rkey;
+    if (error)
+        return error;
     if (UTIL_UNLIKELY(verbs_wqe_is_local(wqe)))
         return wr->opcode == IBV_WR_LOCAL_INV
                    ? 0
@@ -189,7 +197,7 @@ static int fill(struct verbs_qp *qp, struct verbs_wqe *wqe, const struct ibv_sen
                                     wr->wr.ud.remote_qkey)) {
         return -EINVAL;
     }
-    return set_data(qp, wqe, wr);
+    return set_data(qp, wqe, request.flags, wr->sg_list, count);
 }
 
 void verbs_sq_publish(struct verbs_qp *qp, uint32_t count)
@@ -201,38 +209,59 @@ void verbs_sq_publish(struct verbs_qp *qp, uint32_t count)
         qp->transport->kick(qp);
 }
 
+static UTIL_OUT_OF_LINE UTIL_FLAT int add_list(struct verbs_qp *qp, struct ibv_send_wr **wr,
+                                               uint32_t *count, enum ibv_mw_type window_type)
+{
+    int error = 0;
+
+    for (; *wr && !(error = add_wr(qp, *count, *wr, window_type)); *wr = (*wr)->next)
+        ++*count;
+    return error;
+}
+
 static inline int post(struct verbs_qp *qp, struct ibv_send_wr *wr, struct ibv_send_wr **bad,
                        enum ibv_mw_type window_type)
 {
-    uint32_t count = 0;
+    struct engine *engine = qp->engine;
 
-    if (qp->extended)
-        pthread_mutex_lock(&qp->batch.lock);
-    engine_lock(qp->engine);
+    engine_lock(engine);
     int error = verbs_sq_check_state(qp);
-    while (wr && !error) {
-        uint32_t index = qp->sq->posted + count;
-
-        error = verbs_sq_check(qp, index, wr->opcode, wr->send_flags, wr->wr_id);
+    if (!error && wr && !wr->next && wr->num_sge == 1 && wr->opcode <= IBV_WR_SEND_WITH_IMM) {
+        /* The same steps, which the compiler here specialises for a lone Send or Write. */
+        error = add_wr(qp, 0, wr, window_type);
         if (!error)
-            error = fill(qp, verbs_sq_at(qp, index), wr, window_type);
-        if (!error) {
-            count++;
-            wr = wr->next;
-        }
+            verbs_sq_publish(qp, 1);
+    } else if (!error) {
+        struct ibv_send_wr *next = wr;
+        uint32_t count = 0;
+
+        error = add_list(qp, &next, &count, window_type);
+        verbs_sq_publish(qp, count);
+        wr = next;
     }
-    verbs_sq_publish(qp, count);
-    engine_unlock(qp->engine);
-    if (qp->extended)
-        pthread_mutex_unlock(&qp->batch.lock);
-    if (error && bad)
+    engine_unlock(engine);
+    if (UTIL_UNLIKELY(error) && bad)
         *bad = wr;
     return error;
 }
 
-UTIL_FLAT int verbs_post_send(struct ibv_qp *qp, struct ibv_send_wr *wr, struct ibv_send_wr **bad)
+/* An extended QP may have a batch under construction in its free slots. */
+static UTIL_OUT_OF_LINE int post_after_batch(struct verbs_qp *qp, struct ibv_send_wr *wr,
+                                             struct ibv_send_wr **bad, enum ibv_mw_type window_type)
 {
-    return post(verbs_qp(qp), wr, bad, IBV_MW_TYPE_2);
+    pthread_mutex_lock(&qp->batch.lock);
+    int error = post(qp, wr, bad, window_type);
+    pthread_mutex_unlock(&qp->batch.lock);
+    return error;
+}
+
+UTIL_FLAT int verbs_post_send(struct ibv_qp *handle, struct ibv_send_wr *wr,
+                              struct ibv_send_wr **bad)
+{
+    struct verbs_qp *qp = verbs_qp(handle);
+
+    return UTIL_UNLIKELY(qp->extended) ? post_after_batch(qp, wr, bad, IBV_MW_TYPE_2)
+                                       : post(qp, wr, bad, IBV_MW_TYPE_2);
 }
 
 int verbs_bind_mw(struct ibv_qp *qp, struct ibv_mw *mw, const struct ibv_mw_bind *bind)
@@ -243,7 +272,7 @@ int verbs_bind_mw(struct ibv_qp *qp, struct ibv_mw *mw, const struct ibv_mw_bind
         .send_flags = bind->send_flags,
         .bind_mw = {.mw = mw, .rkey = ibv_inc_rkey(mw->rkey), .bind_info = bind->bind_info},
     };
-    int error = post(verbs_qp(qp), &wr, NULL, IBV_MW_TYPE_1);
+    int error = post_after_batch(verbs_qp(qp), &wr, NULL, IBV_MW_TYPE_1);
 
     if (!error)
         mw->rkey = wr.bind_mw.rkey;
@@ -336,8 +365,7 @@ enum ibv_wc_status verbs_sq_begin(struct verbs_qp *qp, struct verbs_wqe *wqe)
     if ((verbs_wqe_is_atomic(wqe) || wqe->opcode == IBV_WR_ATOMIC_WRITE) && wqe->length != 8)
         return verbs_send_failed(qp, wqe, IBV_WC_LOC_LEN_ERR,
                                  "its buffer has %u bytes, and must have 8", wqe->length);
-    /* Data that fits the smallest packet is mapped whole, and so checked, before any of it leaves.
-     */
+    /* What fits the smallest MTU is mapped in one call, which checks it before any is sent. */
     if (wqe->length <= 256 && !verbs_wqe_is_rd_atomic(wqe))
         return IBV_WC_SUCCESS;
     return verbs_map_send(qp, wqe, 0, wqe->length, &iov);

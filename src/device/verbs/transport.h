@@ -16,8 +16,7 @@ struct verbs_transport {
     enum ibv_transport_type type;
     uint32_t qp_types; /* the bit 1 << type for each type of QP */
     uint32_t opcodes;  /* the bit 1 << opcode for each request, the local ones included */
-    /* Its connection manager moves QPs to RTS, so ibv_modify_qp needs no attributes, as on iWARP.
-     */
+    /* As on iWARP, the CM moves QPs to RTS, and ibv_modify_qp needs no attributes. */
     bool manages_states;
 
     /* Sets qp->ibv.qp_num, unique on the device, and qp->transport_state. */
@@ -104,7 +103,7 @@ static inline bool verbs_wqe_is_atomic(const struct verbs_wqe *wqe)
     return wqe->opcode == IBV_WR_ATOMIC_CMP_AND_SWP || wqe->opcode == IBV_WR_ATOMIC_FETCH_AND_ADD;
 }
 
-/* Whether the answer carries data: a Read or an atomic. */
+/* Whether it counts against max_rd_atomic: a Read or an atomic. */
 static inline bool verbs_wqe_is_rd_atomic(const struct verbs_wqe *wqe)
 {
     return wqe->opcode == IBV_WR_RDMA_READ || verbs_wqe_is_atomic(wqe);
@@ -130,8 +129,7 @@ const void *verbs_try_send(struct verbs_qp *qp, const struct verbs_wqe *wqe);
 void *verbs_try_recv(struct verbs_qp *qp, uint32_t length);
 void *verbs_try_write(struct verbs_qp *qp, uint32_t rkey, uint64_t address, uint32_t length);
 
-/* Completes the oldest request. An error also fails the QP (or, unless reliable, its send queue).
- */
+/* Completes the oldest request. An error also moves the QP to ERR, or for UC and UD to SQE. */
 void verbs_sq_done(struct verbs_qp *qp, enum ibv_wc_status status);
 
 /* The responder */

@@ -36,14 +36,14 @@ int verbs_destroy_comp_channel(struct ibv_comp_channel *channel);
 int verbs_get_cq_event(struct ibv_comp_channel *channel, struct ibv_cq **cq, void **cq_context);
 void verbs_ack_cq_events(struct ibv_cq *cq, unsigned count);
 
-/* Domains */
+/* PDs, and thread and XRC domains */
 
 int verbs_alloc_pd(struct ibv_context *context, struct ibv_pd **pd);
 int verbs_alloc_parent_domain(struct ibv_context *context,
                               const struct ibv_parent_domain_init_attr *attr, struct ibv_pd **pd);
 int verbs_dealloc_pd(struct ibv_pd *pd);
 /* Leaves a PD out of the reports of leaks: librdmacm keeps one that the program cannot free. */
-void verbs_excuse_pd(struct ibv_pd *pd);
+void verbs_mark_library_pd(struct ibv_pd *pd);
 int verbs_alloc_td(struct ibv_context *context, const struct ibv_td_init_attr *attr,
                    struct ibv_td **td);
 int verbs_dealloc_td(struct ibv_td *td);
@@ -91,6 +91,8 @@ int verbs_destroy_cq(struct ibv_cq *cq);
 int verbs_req_notify_cq(struct ibv_cq *cq, int solicited_only);
 /* Returns the number of completions, or a negative errno: it can be the context's poll_cq. */
 int verbs_poll_cq(struct ibv_cq *cq, int count, struct ibv_wc *wc);
+/* The extended CQ's start_poll, which returns a positive errno. */
+int verbs_start_poll(struct ibv_cq_ex *cq, struct ibv_poll_cq_attr *attr);
 
 /* Shared receive queues. ibv_create_srq is the extended call with IBV_SRQ_INIT_ATTR_PD. */
 
@@ -113,6 +115,8 @@ void verbs_query_qp(struct ibv_qp *qp, struct ibv_qp_attr *attr, struct ibv_qp_i
 int verbs_destroy_qp(struct ibv_qp *qp);
 /* NULL unless the QP was created with send_ops_flags. */
 struct ibv_qp_ex *verbs_qp_to_qp_ex(struct ibv_qp *qp);
+/* Its wr_complete, which returns a positive errno. */
+int verbs_wr_complete(struct ibv_qp_ex *qp);
 int verbs_post_send(struct ibv_qp *qp, struct ibv_send_wr *wr, struct ibv_send_wr **bad);
 int verbs_post_recv(struct ibv_qp *qp, struct ibv_recv_wr *wr, struct ibv_recv_wr **bad);
 int verbs_attach_mcast(struct ibv_qp *qp, const union ibv_gid *gid);

@@ -38,7 +38,7 @@ static void finish_request(struct verbs_qp *qp)
     batch->wqe = NULL;
 }
 
-static int wr_complete(struct ibv_qp_ex *handle)
+int verbs_wr_complete(struct ibv_qp_ex *handle)
 {
     struct verbs_qp *qp = whole(handle);
 
@@ -58,21 +58,17 @@ static struct verbs_wqe *begin(struct ibv_qp_ex *handle, enum ibv_wr_opcode opco
 {
     struct verbs_qp *qp = whole(handle);
     struct verbs_batch *batch = &qp->batch;
-    uint32_t index = qp->sq->posted + batch->count;
+    const struct verbs_request request = {.wr_id = handle->wr_id,
+                                          .opcode = opcode,
+                                          .flags = handle->wr_flags,
+                                          .immediate = immediate,
+                                          .rkey = rkey,
+                                          .remote_addr = remote_addr};
 
     finish_request(qp);
-    if (!batch->error)
-        batch->error = verbs_sq_check(qp, index, opcode, handle->wr_flags, handle->wr_id);
-    if (batch->error)
-        return NULL;
+    batch->error = batch->error ?: verbs_sq_add(qp, batch->count, &request, &batch->wqe);
     batch->count++;
     batch->addressed = false;
-    batch->wqe = verbs_sq_at(qp, index);
-    verbs_wqe_init(qp, batch->wqe, opcode, handle->wr_flags, handle->wr_id);
-    batch->wqe->rkey = rkey;
-    batch->wqe->remote_addr = remote_addr;
-    batch->wqe->immediate = immediate;
-    batch->wqe->srq_number = 0;
     return batch->wqe;
 }
 
@@ -218,7 +214,7 @@ static void wr_set_sge(struct ibv_qp_ex *qp, uint32_t lkey, uint64_t address, ui
 void verbs_wr_init(struct ibv_qp_ex *qp)
 {
     qp->wr_start = wr_start;
-    qp->wr_complete = wr_complete;
+    qp->wr_complete = verbs_wr_complete;
     qp->wr_abort = wr_abort;
     qp->wr_send = wr_send;
     qp->wr_send_imm = wr_send_imm;

@@ -11,11 +11,6 @@ target_link_libraries(preload_loader PUBLIC ${CMAKE_DL_LIBS})
 set_target_properties(preload_loader PROPERTIES BUILD_RPATH $ORIGIN/plugins)
 add_dependencies(preload_loader preload_plugin)
 
-add_library(preload_old_dlsym MODULE old_dlsym.c)
-set_target_properties(preload_old_dlsym PROPERTIES
-                      LIBRARY_OUTPUT_DIRECTORY ${PROJECT_BINARY_DIR}/programs/plugins)
-add_dependencies(preload_files preload_old_dlsym)
-
 add_library(preload_buffer MODULE buffer.c)
 set_target_properties(preload_buffer PROPERTIES
                       LIBRARY_OUTPUT_DIRECTORY ${PROJECT_BINARY_DIR}/programs/plugins)

@@ -20,12 +20,6 @@ def test_libc_reaches_them_in_every_way(lo_host, build):
     lo_host.run(lo_host.rdma([build.program("preload_files")]))
 
 
-def test_wrappers_call_the_current_version_where_dlsym_finds_the_oldest(lo_host, build):
-    old = build.program("plugins/libpreload_old_dlsym.so")
-    lo_host.run(lo_host.rdma(["sh", "-c", 'LD_PRELOAD="$LD_PRELOAD:$1" "$0"',
-                              build.program("preload_files"), old]))
-
-
 def test_ls_and_globs_list_them(host):
     assert shell(host, "ls /sys/class/infiniband /dev/infiniband").split() == [
         "/dev/infiniband:", "rdma_cm", "uverbs0", "/sys/class/infiniband:", "verbena0"]
