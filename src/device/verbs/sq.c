@@ -157,7 +157,9 @@ static int set_data(struct verbs_qp *qp, struct verbs_wqe *wqe, unsigned flags,
 {
     int error = 0;
 
-    if (!(flags & IBV_SEND_INLINE) || (verbs_wqe_is_rd_atomic(wqe) && verbs_accommodate(qp->device, qp, VERBS_INLINE_READ, "a Read or atomic has IBV_SEND_INLINE")))
+    if (!(flags & IBV_SEND_INLINE) ||
+        (verbs_wqe_is_rd_atomic(wqe) && verbs_accommodate(qp->device, qp, VERBS_INLINE_READ,
+                                                          "a Read or atomic has IBV_SEND_INLINE")))
         return verbs_sq_set_sges(qp, wqe, list, (size_t)count);
     for (int i = 0; i < count && !error; i++)
         error = verbs_sq_add_inline(qp, wqe, (void *)(uintptr_t)list[i].addr, list[i].length);
