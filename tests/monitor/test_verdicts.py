@@ -281,6 +281,15 @@ def test_an_adapter_that_vanishes_needs_no_peers(lo_host, build):
     assert "adapter missing" in suspect["reason"]
 
 
+@pytest.mark.parametrize("counter, most", [("symbol_error", 65535), ("link_downed", 255),
+                                           ("local_link_integrity_errors", 15)])
+def test_errors_that_fill_their_counter_count(lo_host, build, counter, most):
+    ports = cluster(hosts=1, link_layer="InfiniBand")
+    ports[1, 0][f"counters/{counter}"] = (most, most)
+    ports[1, 1][f"counters/{counter}"] = (3, most)
+    assert [row["device"] for row in Verdict(lo_host, build, ports).view["suspects"]] == ["mlx5_1"]
+
+
 def test_what_was_not_seen_is_said(lo_host, build, verdict):
     assert verdict("healthy").view["not_seen"] == [
         "the switches' ports, as no counters came by sFlow"]

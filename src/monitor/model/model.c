@@ -390,6 +390,13 @@ static void note_vanished(struct monitor_snapshot *now, const struct monitor_row
     }
 }
 
+void monitor_forget_stuck_rates(struct monitor_row *row, uint64_t stuck)
+{
+    for (int i = 0; i < MONITOR_COUNTERS; i++)
+        if (stuck >> i & 1 && (monitor_counters[i].kind == MONITOR_TRAFFIC || !(row->rate[i] > 0)))
+            row->rate[i] = NAN;
+}
+
 void monitor_compute_rates(struct monitor_snapshot *now, const struct monitor_snapshot *before)
 {
     now->seconds = fmax(now->time - before->time, 1e-3);
@@ -404,8 +411,6 @@ void monitor_compute_rates(struct monitor_snapshot *now, const struct monitor_sn
 
         if (earlier && port->source == MONITOR_SFLOW)
             rate_switch_port(port, earlier);
-        for (int i = 0; i < MONITOR_COUNTERS; i++)
-            if ((port->stuck | (earlier ? earlier->stuck : 0)) >> i & 1)
-                port->row.rate[i] = NAN;
+        monitor_forget_stuck_rates(&port->row, port->stuck | (earlier ? earlier->stuck : 0));
     }
 }

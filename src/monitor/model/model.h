@@ -340,7 +340,10 @@ const char *monitor_port_label(const struct monitor_port *port, char *out, size_
 /* The largest RDMA MTU that fits an Ethernet interface's MTU; NAN if that is unknown. */
 double monitor_roce_mtu(double interface_mtu);
 
-/* Fills in the rates, and what has vanished. A counter that was reset or is stuck has no rate. */
+/* A stuck counter has no rate, unless errors have just filled it: they were at least so many. */
+void monitor_forget_stuck_rates(struct monitor_row *row, uint64_t stuck);
+
+/* Fills in the rates, and what has vanished. A counter that was reset has no rate. */
 void monitor_compute_rates(struct monitor_snapshot *now, const struct monitor_snapshot *before);
 
 /* The same for processes and QPs alone. */
