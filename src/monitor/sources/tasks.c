@@ -3,6 +3,7 @@
 #include "monitor/sources/tasks.h"
 
 #include <pthread.h>
+#include <sched.h>
 #include <stdlib.h>
 #include <unistd.h>
 
@@ -56,17 +57,40 @@ static void *work(void *context)
     return NULL;
 }
 
-static void add_workers(struct monitor_batch *batch, size_t wanted)
+/* `cpus` may be NULL. */
+static void add_workers(struct monitor_batch *batch, size_t wanted, const cpu_set_t *cpus)
 {
     size_t most = UTIL_MIN(sysconf(_SC_OPEN_MAX) / DESCRIPTORS_PER_WORKER + 1, MAX_WORKERS);
     pthread_attr_t attributes;
 
     pthread_attr_init(&attributes);
     pthread_attr_setstacksize(&attributes, STACK_SIZE);
+    if (cpus)
+        pthread_attr_setaffinity_np(&attributes, sizeof(*cpus), cpus);
     while (batch->worker_count < UTIL_MIN(wanted, most) &&
            !pthread_create(&batch->workers[batch->worker_count], &attributes, work, batch))
         batch->worker_count++;
     pthread_attr_destroy(&attributes);
+}
+
+/* The first runs on the CPU that the caller is about to leave, whose caches are warm. */
+static void add_first_worker(struct monitor_batch *batch)
+{
+    cpu_set_t here;
+
+    CPU_ZERO(&here);
+    CPU_SET(sched_getcpu(), &here);
+    add_workers(batch, 1, &here);
+    add_workers(batch, 1, NULL);
+}
+
+/* It may be late only because something else holds that CPU. */
+static void unpin_first_worker(const struct monitor_batch *batch)
+{
+    cpu_set_t allowed;
+
+    if (batch->worker_count && !sched_getaffinity(0, sizeof(allowed), &allowed))
+        pthread_setaffinity_np(batch->workers[0], sizeof(allowed), &allowed);
 }
 
 /* Returns how many jobs are left. */
@@ -148,12 +172,14 @@ void monitor_tasks_run(struct monitor_tasks *tasks, const struct monitor_task_ki
         batch->jobs[i] = (struct job){list[i], hangs ? CANCELLED : WAITING};
         batch->unfinished += !hangs;
     }
-    add_workers(batch, batch->unfinished ? 1 : 0);
+    if (batch->unfinished)
+        add_first_worker(batch);
     if (!batch->worker_count)
         work(batch);
     size_t left = wait_for_jobs(batch, UTIL_MIN(deadline, util_now() + TIME_ALONE));
     if (left) {
-        add_workers(batch, left);
+        unpin_first_worker(batch);
+        add_workers(batch, left, NULL);
         wait_for_jobs(batch, deadline);
     }
     settle(batch, list);
