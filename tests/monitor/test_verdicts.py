@@ -81,6 +81,9 @@ CASES = {
     "link integrity": case(
         "gpu3 mlx5_1: unstable link", "LinkErrors",
         (ONE, {"counters/local_link_integrity_errors": (0, 1)})),
+    "errors fill their counter": case(
+        "gpu3 mlx5_1: errors on its link: 1.09k symbol", "LinkErrors CounterStuck",
+        (ONE, {"counters/symbol_error": (3, 65535)})),
     "carrier changes": case(
         "gpu3 irdma1: link goes down: 2 flaps in 6. s", "LinkFlapping",
         (ONE, {"net/carrier_changes": (2, 6)}), driver="ice"),

@@ -437,9 +437,7 @@ static void tidy(const struct monitor_watch *watch, struct monitor_snapshot *sna
         any_totals |= !*port->row.host->problem;
         any_rates |=
             !isnan(port->row.rate[MONITOR_tx_packets]) || !isnan(port->row.rate[MONITOR_tx_bytes]);
-        for (int i = 0; i < MONITOR_COUNTERS; i++)
-            if (port->stuck >> i & 1)
-                port->row.rate[i] = NAN;
+        monitor_forget_stuck_rates(&port->row, port->stuck);
     }
     if (!snapshot->hosts.count)
         snprintf(snapshot->note, sizeof(snapshot->note),
