@@ -23,6 +23,7 @@ enum {
 static const struct broker_lease lease = {.prefix = PREFIX};
 static struct broker_receiver *receiver;
 static struct broker_router router;
+static struct cm cm;
 static struct cm_channel channel;
 static struct cm_id *ids[IDS];
 static struct verbena_cm last_sent;
@@ -72,15 +73,15 @@ void broker_unlisten(struct broker_client *client, uint32_t key)
     note((struct broker_message){.type = BROKER_UNLISTEN, .key = key});
 }
 
-void broker_leave_will(struct broker_client *client, uint32_t key,
-                       const struct broker_packet *packet)
+void broker_send_on_exit(struct broker_client *client, uint32_t key,
+                         const struct broker_packet *packet)
 {
-    note((struct broker_message){.type = BROKER_WILL, .key = key, .packet = *packet});
+    note((struct broker_message){.type = BROKER_ON_EXIT, .key = key, .packet = *packet});
 }
 
-void broker_revoke_will(struct broker_client *client, uint32_t key)
+void broker_cancel_on_exit(struct broker_client *client, uint32_t key)
 {
-    note((struct broker_message){.type = BROKER_REVOKE, .key = key});
+    note((struct broker_message){.type = BROKER_CANCEL, .key = key});
 }
 
 void broker_route(struct broker_client *client, const struct broker_packet *packet)
@@ -184,7 +185,7 @@ static void read_event(struct cm_id **free_slot)
     struct cm_event event;
 
     if (cm_channel_read(&channel, &event) && event.type == CM_EVENT_CONNECT_REQUEST)
-        *free_slot = cm_find(event.handle);
+        *free_slot = cm_find(&cm, event.handle);
 }
 
 static void call(struct cm_id **id, uint8_t choice, const struct cm_parameters *offer)
@@ -223,8 +224,8 @@ static void call(struct cm_id **id, uint8_t choice, const struct cm_parameters *
 static void pass(uint64_t time)
 {
     now += time;
-    engine_now(TEMPORARY_ENGINE);
-    engine_timers_run(TEMPORARY_ENGINE);
+    engine_now(cm.engine);
+    engine_timers_run(cm.engine);
     broker_router_run(&router, now);
 }
 
@@ -256,12 +257,11 @@ int LLVMFuzzerTestOneInput(const uint8_t *data, size_t size)
         static const struct verbs_transport none;
 
         engine_init(&engine, simulated_clock);
-        verbs_add_device(
-            &(struct verbs_setup){.engine = &engine, .transport = &none, .strict = true});
+        verbs_add_device(&(struct verbs_setup){.engine = &engine, .transport = &none});
+        cm_init(&cm, &cm_ib_handshake, true);
     }
-    cm_configure(&cm_ib_handshake, true);
-    engine_enter(TEMPORARY_ENGINE);
-    if (cm_channel_open(&channel, SOCK_CLOEXEC))
+    engine_enter(cm.engine);
+    if (cm_channel_open(&cm, &channel, SOCK_CLOEXEC))
         abort();
     for (input = data, left = size; left;)
         step();
@@ -272,9 +272,9 @@ int LLVMFuzzerTestOneInput(const uint8_t *data, size_t size)
     memset(ids, 0, sizeof(ids));
     pass(100 * UTIL_SECOND);
     /* Nothing outlives its id by more than the wait for a DREP. */
-    if (holds || router.claims[PREFIX].wills.count || router.claims[PREFIX].services.count)
+    if (holds || router.claims[PREFIX].exit_messages.count || router.claims[PREFIX].services.count)
         abort();
-    broker_router_bury(&router, PREFIX);
-    engine_leave(TEMPORARY_ENGINE);
+    broker_router_disconnect(&router, PREFIX);
+    engine_leave(cm.engine);
     return 0;
 }

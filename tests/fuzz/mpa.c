@@ -93,8 +93,9 @@ static int post_work(struct ibv_qp *qp)
 /* Whatever came in, what goes out is well formed. */
 static void check_output(void (*frame)(struct iwarp_stream *, struct iwarp_batch *))
 {
-    static uint8_t stage[1 + IWARP_MAX_FRAMED], scratch[VERBENA_FPDU_MAX];
-    struct iwarp_batch batch = {.stage = stage, .limit = 1};
+    static uint8_t stage[1 + IWARP_MAX_FRAMED], unmarked[IWARP_MAX_FRAMED],
+        scratch[VERBENA_FPDU_MAX];
+    struct iwarp_batch batch = {.stage = stage, .unmarked = unmarked, .limit = 1};
     uint32_t position = stream.out.position;
     struct verbena_fpdu fpdu;
     struct verbena_ddp segment;
@@ -137,7 +138,7 @@ static size_t deliver(const uint8_t *data, size_t size)
 
     size_t used = iwarp_stream_deliver(&stream, copy, fpdu.size);
 
-    if (stream.in.starved)
+    if (stream.in.needs_receive)
         iwarp_stream_give_up(&stream, copy);
     free(copy);
     return used;
@@ -191,18 +192,18 @@ int LLVMFuzzerTestOneInput(const uint8_t *data, size_t size)
                                        .pd = pd};
 
     require(!verbs_create_qp(pd->context, &attr, &qp));
-    engine_enter(TEMPORARY_ENGINE);
+    engine_enter(verbs_devices->engine);
     verbs_qp_connected(verbs_qp(qp), &(struct verbena_route){0}, terms.ord, terms.ird);
     require(
         !iwarp_stream_start(&stream, verbs_qp(qp), &terms, iwarp_payload_for(0, terms.markers)));
-    engine_leave(TEMPORARY_ENGINE);
+    engine_leave(verbs_devices->engine);
 
     int posted = post_work(qp);
 
-    engine_enter(TEMPORARY_ENGINE);
+    engine_enter(verbs_devices->engine);
     converse(data + frame.size, size - frame.size);
     verbs_qp_fail(verbs_qp(qp), VERBS_NO_EVENT);
-    engine_leave(TEMPORARY_ENGINE);
+    engine_leave(verbs_devices->engine);
     require(verbs_poll_cq(cq, UTIL_COUNT(completions), completions) == posted);
     require(memcmp(memory, untouched, OPEN) == 0);
     require(!verbs_destroy_qp(qp));

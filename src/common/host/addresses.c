@@ -8,7 +8,7 @@
 #include "common/util/clock.h"
 #include "common/util/sys.h"
 
-/* Look-ups of strangers' addresses must not keep us listing interfaces. */
+/* Look-ups of other hosts' addresses must not keep us listing interfaces. */
 #define SCAN_INTERVAL (100 * UTIL_MS)
 
 enum {
@@ -24,23 +24,26 @@ enum rank {
     RANK_UNUSABLE,
 };
 
-static struct host_address table[HOST_MAX_GIDS];
-static atomic_uint count;
-static _Atomic uint64_t scanned;
-static pthread_mutex_t writer = PTHREAD_MUTEX_INITIALIZER;
 static const struct in6_addr ipv4_loopback = {.s6_addr = {[10] = 0xff, 0xff, 127, 0, 0, 1}};
-static struct in6_addr confined_address;
-static bool confined;
+
+static struct {
+    struct host_address table[HOST_MAX_GIDS];
+    atomic_uint count;
+    _Atomic uint64_t scanned;
+    _Atomic pid_t writer; /* a lock that a child finds free, since it holds its parent's pid */
+    struct in6_addr confined_address;
+    bool confined;
+} host;
 
 void host_confine(const struct in6_addr *address)
 {
-    confined_address = *address;
-    confined = true;
+    host.confined_address = *address;
+    host.confined = true;
 }
 
 const struct in6_addr *host_confined(void)
 {
-    return confined ? &confined_address : NULL;
+    return host.confined ? &host.confined_address : NULL;
 }
 
 static bool in_loopback_network(const struct in6_addr *address)
@@ -50,8 +53,8 @@ static bool in_loopback_network(const struct in6_addr *address)
 
 static int index_of(const struct in6_addr *address)
 {
-    for (unsigned i = 0, end = count; i < end; i++)
-        if (util_address_equal(&table[i].address, address) && table[i].ifindex)
+    for (unsigned i = 0, end = host.count; i < end; i++)
+        if (util_address_equal(&host.table[i].address, address) && host.table[i].ifindex)
             return (int)i;
     return -1;
 }
@@ -157,32 +160,27 @@ static struct host_address fit_to_route(struct host_address entry, const struct 
 
 static struct host_address main_address(const struct ifaddrs *list)
 {
-    const struct ifaddrs *item =
-        confined ? pick(list, RANK_IPV4, 0, &confined_address) : default_source(list, AF_INET);
+    const struct ifaddrs *item = host.confined ? pick(list, RANK_IPV4, 0, &host.confined_address)
+                                               : default_source(list, AF_INET);
 
-    if (!item && confined && !in_loopback_network(&confined_address))
-        return (struct host_address){.address = confined_address, .mtu = ETHERNET_MTU};
-    if (!item && !confined)
+    if (!item && host.confined && !in_loopback_network(&host.confined_address))
+        return (struct host_address){.address = host.confined_address, .mtu = ETHERNET_MTU};
+    if (!item && !host.confined)
         item = pick(list, RANK_IPV4, 0, NULL);
-    if (!item && !confined)
+    if (!item && !host.confined)
         item = default_source(list, AF_INET6);
     if (!item)
-        return describe_loopback(confined ? &confined_address : &ipv4_loopback);
+        return describe_loopback(host.confined ? &host.confined_address : &ipv4_loopback);
     struct in6_addr address = util_address_of(item->ifa_addr, NULL);
     return fit_to_route(describe(&address, item->ifa_name), item);
 }
 
 static void append(struct host_address entry)
 {
-    if (count == HOST_MAX_GIDS)
+    if (host.count == HOST_MAX_GIDS)
         return;
-    table[count] = entry;
-    count++;
-}
-
-static void unlock_in_child(void)
-{
-    pthread_mutex_init(&writer, NULL);
+    host.table[host.count] = entry;
+    host.count++;
 }
 
 static void add_interfaces(void)
@@ -191,12 +189,11 @@ static void add_interfaces(void)
 
     if (getifaddrs(&list))
         list = NULL;
-    if (!count) {
-        table[0] = main_address(list);
+    if (!host.count) {
+        host.table[0] = main_address(list);
         for (unsigned i = 1; i < HOST_MAIN_GIDS; i++)
-            table[i] = table[0];
-        count = HOST_MAIN_GIDS;
-        pthread_atfork(NULL, NULL, unlock_in_child);
+            host.table[i] = host.table[0];
+        host.count = HOST_MAIN_GIDS;
     }
     for (enum rank rank = RANK_IPV4; rank < RANK_UNUSABLE; rank++)
         for (const struct ifaddrs *item = list; item; item = item->ifa_next) {
@@ -214,18 +211,19 @@ static void scan(const struct in6_addr *wanted)
 {
     struct host_caller caller = host_enter();
 
-    pthread_mutex_lock(&writer);
+    while (atomic_exchange(&host.writer, getpid()) == getpid())
+        nanosleep(&(struct timespec){.tv_nsec = 50 * UTIL_US}, NULL);
     add_interfaces();
     if (wanted && in_loopback_network(wanted) && index_of(wanted) < 0)
         append(describe_loopback(wanted));
-    scanned = util_now();
-    pthread_mutex_unlock(&writer);
+    host.scanned = util_now();
+    host.writer = 0;
     host_leave(caller);
 }
 
 static void start(void)
 {
-    if (!scanned)
+    if (!host.scanned)
         scan(NULL);
 }
 
@@ -234,16 +232,16 @@ const struct host_address *host_find(const struct in6_addr *address)
     if (index_of(address) < 0)
         scan(address);
     int index = index_of(address);
-    return index < 0 ? NULL : &table[index];
+    return index < 0 ? NULL : &host.table[index];
 }
 
 static int look_up(const struct in6_addr *address)
 {
     start();
     int index = index_of(address);
-    if (index >= 0 || count == HOST_MAX_GIDS)
+    if (index >= 0 || host.count == HOST_MAX_GIDS)
         return index;
-    if (in_loopback_network(address) || util_now() - scanned > SCAN_INTERVAL)
+    if (in_loopback_network(address) || util_now() - host.scanned > SCAN_INTERVAL)
         scan(address);
     return index_of(address);
 }
@@ -251,18 +249,18 @@ static int look_up(const struct in6_addr *address)
 unsigned host_gid_count(void)
 {
     start();
-    return confined ? HOST_MAIN_GIDS : count;
+    return host.confined ? HOST_MAIN_GIDS : host.count;
 }
 
 const struct host_address *host_gid(unsigned index)
 {
-    return index < host_gid_count() ? &table[index] : NULL;
+    return index < host_gid_count() ? &host.table[index] : NULL;
 }
 
 int host_gid_index(const struct in6_addr *address)
 {
-    if (confined)
-        return util_address_equal(address, &confined_address) ? 0 : -1;
+    if (host.confined)
+        return util_address_equal(address, &host.confined_address) ? 0 : -1;
     return look_up(address);
 }
 

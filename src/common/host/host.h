@@ -1,7 +1,7 @@
 /*
  * The host's addresses, routes and MTUs, and the GID table. A host is one network namespace.
- * Addresses are as in GIDs, with IPv4 mapped. Any thread may call these, with or without the device
- * lock; they leave errno alone and are not cancellation points.
+ * Addresses are as in GIDs, with IPv4 mapped. Any thread may call these, with or without the
+ * engine's lock; they leave errno alone and are not cancellation points.
  */
 #pragma once
 

@@ -13,6 +13,7 @@
 #include "device/broker/launch.h"
 #include "device/broker/protocol.h"
 #include "device/engine/engine.h"
+#include "device/engine/pause.h"
 
 #define JOIN_PATIENCE (10 * UTIL_SECOND)
 #define EXIT_PATIENCE (2 * UTIL_SECOND)
@@ -20,7 +21,7 @@
 #define LONGEST_REJOIN_PAUSE (5 * UTIL_SECOND)
 
 enum {
-    MESSAGES_PER_TURN = 32,
+    MESSAGES_PER_ROUND = 32,
     MAX_DEPARTURES = 4, /* more than bad luck explains */
     MAX_CLASHES = 8,
     CONNECTION_BUFFER = 1 << 20,
@@ -257,7 +258,7 @@ static bool on_ready(struct engine_watch *watch, uint32_t events)
 
     if (events & EPOLLOUT)
         send_unsent(client);
-    for (unsigned i = 0; i < MESSAGES_PER_TURN && watch->fd >= 0; i++) {
+    for (unsigned i = 0; i < MESSAGES_PER_ROUND && watch->fd >= 0; i++) {
         int error = broker_receive(watch->fd, &message, &files);
 
         if (error == -EAGAIN)
@@ -465,7 +466,7 @@ static void complain_of_port(struct broker_client *client, bool fatal)
 int broker_hold(struct broker_client *client, bool needs_udp, const struct broker_lease **lease)
 {
     while (client->joining)
-        wait_for(client, -1, 0, UTIL_NEVER);
+        engine_sleep(client->engine, UTIL_MS);
     client->joining = !client->holds;
     int error = client->joining ? join(client) : 0;
     client->joining = false;
@@ -576,15 +577,15 @@ void broker_unlisten(struct broker_client *client, uint32_t key)
     withdraw(client, BROKER_LISTEN, BROKER_UNLISTEN, key);
 }
 
-void broker_leave_will(struct broker_client *client, uint32_t key,
-                       const struct broker_packet *packet)
+void broker_send_on_exit(struct broker_client *client, uint32_t key,
+                         const struct broker_packet *packet)
 {
-    stand(client, &(struct broker_message){.type = BROKER_WILL, .key = key, .packet = *packet});
+    stand(client, &(struct broker_message){.type = BROKER_ON_EXIT, .key = key, .packet = *packet});
 }
 
-void broker_revoke_will(struct broker_client *client, uint32_t key)
+void broker_cancel_on_exit(struct broker_client *client, uint32_t key)
 {
-    withdraw(client, BROKER_WILL, BROKER_REVOKE, key);
+    withdraw(client, BROKER_ON_EXIT, BROKER_CANCEL, key);
 }
 
 void broker_route(struct broker_client *client, const struct broker_packet *packet)

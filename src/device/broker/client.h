@@ -93,12 +93,12 @@ int broker_listen(struct broker_client *client, uint32_t key, const struct broke
 void broker_unlisten(struct broker_client *client, uint32_t key);
 
 /*
- * Leaves a REJ or a DREQ for the broker to send if the process ends. It replaces the will with the
- * same key. Until it is revoked, repeats of the REQ of its connection come here too.
+ * Leaves a REJ or a DREQ for the broker to send if the process ends. It replaces the exit message
+ * with the same key. Until it is cancelled, repeats of the REQ of its connection come here too.
  */
-void broker_leave_will(struct broker_client *client, uint32_t key,
-                       const struct broker_packet *packet);
-void broker_revoke_will(struct broker_client *client, uint32_t key);
+void broker_send_on_exit(struct broker_client *client, uint32_t key,
+                         const struct broker_packet *packet);
+void broker_cancel_on_exit(struct broker_client *client, uint32_t key);
 
 /* Has the broker route a message as if it had arrived: for a lease that has no UDP socket. */
 void broker_route(struct broker_client *client, const struct broker_packet *packet);

@@ -18,11 +18,11 @@ enum broker_type {
     /* From a client. */
     BROKER_HELLO,  /* key: its prefix. It wants a lease. */
     BROKER_REJOIN, /* the same from one that has a lease, with the parked sockets if it has them */
-    BROKER_READY,  /* it has repeated its listeners and wills */
+    BROKER_READY,  /* it has repeated its listeners and exit messages */
     BROKER_LISTEN, /* key, service */
     BROKER_UNLISTEN,
-    BROKER_WILL, /* key, packet: to be sent if the client goes */
-    BROKER_REVOKE,
+    BROKER_ON_EXIT, /* key, packet: to be sent if the client goes */
+    BROKER_CANCEL,
     BROKER_ACKS, /* with the file of its final ACKs */
     /* From the broker. key: 0 with the UDP socket and the parked ones, or why there are none. */
     BROKER_WELCOME,

@@ -2,11 +2,19 @@
 #include "common/host/host.h"
 #include "device/capture/internal.h"
 
+struct capture capture;
 bool capture_active;
+
+/* The broker passes the taps to a child again if it uses the device. */
+void capture_forget(void)
+{
+    capture_file_stop();
+    capture_taps_close();
+}
 
 void capture_update_active(void)
 {
-    capture_active = capture_recording || capture_tap_count;
+    capture_active = capture.recording || capture.tap_count;
 }
 
 static void record(const struct verbena_route *route, uint16_t ipv4_id, const void *data,
@@ -24,9 +32,9 @@ static void record(const struct verbena_route *route, uint16_t ipv4_id, const vo
 void capture_sent(const struct verbena_route *route, uint16_t ipv4_id, const void *data,
                   size_t length)
 {
-    if (capture_recording)
+    if (capture.recording)
         capture_claim(capture_flow(route, IPPROTO_UDP));
-    record(route, ipv4_id, data, length, capture_recording, capture_tap_count);
+    record(route, ipv4_id, data, length, capture.recording, capture.tap_count);
 }
 
 /* A sender on this host is tapped itself. */
@@ -34,10 +42,10 @@ void capture_received(const struct verbena_route *route, uint16_t ipv4_id, const
                       size_t length)
 {
     bool to_file =
-        capture_recording && !capture_is_inside(capture_flow(route, IPPROTO_UDP), data, length);
+        capture.recording && !capture_is_inside(capture_flow(route, IPPROTO_UDP), data, length);
 
     record(route, ipv4_id, data, length, to_file,
-           capture_tap_count && !host_is_local(&route->source));
+           capture.tap_count && !host_is_local(&route->source));
 }
 
 void capture_flush(void)

@@ -1,7 +1,7 @@
 /*
  * The tap: recording what a run sends and receives. A run is the processes that share a file.
- * Unless it says otherwise, a function here needs the device lock, leaves errno alone and is not a
- * cancellation point.
+ * Unless it says otherwise, a function here needs the engine's lock, leaves errno alone and is not
+ * a cancellation point.
  */
 #pragma once
 
@@ -21,12 +21,15 @@ const char *capture_prepare(const char *path);
 
 /*
  * Starts adding to the file, which is created if need be, in place of any other. Returns NULL or
- * such a phrase. A child after fork must call it again. It may change errno.
+ * such a phrase. A child after fork must call it again. It never waits, and may change errno.
  */
 const char *capture_open(const char *path);
 
 /* For the end of the process: flushes, and removes half a record that a killed process has left. */
 void capture_finish(void);
+
+/* In the child after fork, which may close descriptors that it does not know. */
+void capture_forget(void);
 
 /* RoCE */
 
@@ -62,9 +65,6 @@ void capture_add_tap(int socket, int drops);
 
 /* iWARP */
 
-/* Whether a file is listening. */
-extern bool capture_recording;
-
 enum capture_origin {
     CAPTURE_UNKNOWN,
     CAPTURE_INSIDE, /* a process of the run, which records what it sends */
@@ -73,17 +73,15 @@ enum capture_origin {
 
 /* A TCP connection, shown under made-up headers. A zeroed one records nothing. */
 struct capture_stream {
-    struct in6_addr local, remote;
-    uint16_t local_port, remote_port;
-    uint8_t traffic_class;
-    /* The tap's own. */
+    const struct verbena_route *route; /* of what we send */
     bool open, peer_ended;
     enum capture_origin peer;
     uint32_t sent, received; /* the next sequence numbers */
 };
 
-/* Call once the connection is up and its addresses are filled in. `active`: we connected. */
-void capture_stream_open(struct capture_stream *stream, bool active);
+/* Call once the connection is up. The route must last. `active`: we connected. */
+void capture_stream_open(struct capture_stream *stream, const struct verbena_route *route,
+                         bool active);
 
 /* Each call makes one segment, if it fits in one. The second leaves out what the sender records. */
 void capture_stream_sent(struct capture_stream *stream, const void *data, size_t length);

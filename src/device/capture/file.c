@@ -3,7 +3,6 @@
  * with their process and are not inherited.
  */
 #include <fcntl.h>
-#include <pthread.h>
 #include <stdlib.h>
 #include <string.h>
 #include <sys/stat.h>
@@ -24,8 +23,7 @@ enum {
 #define IN_USE_LOCK (APPEND_LOCK + 2)
 #define BYPASS_LOCK (APPEND_LOCK + 4) /* shared by those who append without APPEND_LOCK */
 #define FIRST_MARK (INT64_C(1) << 62)
-#define OPEN_PATIENCE (2 * UTIL_SECOND) /* before the process has any peer */
-#define APPEND_PATIENCE (2 * UTIL_MS)   /* longer than a write, and far shorter than a timeout */
+#define APPEND_PATIENCE (2 * UTIL_MS) /* longer than a write, and far shorter than a timeout */
 
 static const struct file_header {
     uint32_t magic;
@@ -38,16 +36,6 @@ struct record_header {
     uint32_t seconds, microseconds;
     uint32_t captured, length;
 };
-
-bool capture_recording;
-
-static struct {
-    int fd;
-    off_t whole;  /* a place where a record is known to end */
-    bool blocked; /* the last wait for APPEND_LOCK ran out */
-    size_t used;
-    uint8_t *buffer;
-} file = {.fd = -1};
 
 static long lock_byte(int fd, off_t byte, short type)
 {
@@ -68,22 +56,22 @@ static bool is_locked(int fd, off_t byte)
  * A holder that is stopped or starved must not hold up the run, so the wait is short. O_APPEND
  * keeps the records apart without the lock.
  */
-static void lock_for_append(int fd, uint64_t patience)
+static void lock_for_append(int fd)
 {
     const struct timespec pause = {.tv_nsec = 20 * UTIL_US};
-    uint64_t limit = file.blocked ? 0 : util_now() + patience;
+    uint64_t limit = capture.file.blocked ? 0 : util_now() + APPEND_PATIENCE;
     long result;
 
     while ((result = lock_byte(fd, APPEND_LOCK, F_WRLCK)) == -EAGAIN && util_now() < limit)
         util_syscall(SYS_nanosleep, (long)&pause, 0, 0, 0, 0);
-    file.blocked = result == -EAGAIN;
-    if (file.blocked)
+    capture.file.blocked = result == -EAGAIN;
+    if (capture.file.blocked)
         lock_byte(fd, BYPASS_LOCK, F_RDLCK);
 }
 
 static void unlock_after_append(int fd)
 {
-    lock_byte(fd, file.blocked ? BYPASS_LOCK : APPEND_LOCK, F_UNLCK);
+    lock_byte(fd, capture.file.blocked ? BYPASS_LOCK : APPEND_LOCK, F_UNLCK);
 }
 
 static long read_at(int fd, void *buffer, size_t size, off_t offset)
@@ -127,62 +115,67 @@ static long append(int fd, const void *data, size_t length)
  */
 static void mend(void)
 {
-    off_t size = size_of(file.fd);
+    off_t size = size_of(capture.file.fd);
     struct record_header record;
 
     if (size == 0)
-        append(file.fd, &file_header, sizeof(file_header));
-    if (size == 0 || size % SMALLEST_PAGE || file.blocked)
+        append(capture.file.fd, &file_header, sizeof(file_header));
+    if (size == 0 || size % SMALLEST_PAGE || capture.file.blocked)
         return;
 
-    off_t end = file.whole <= size ? file.whole : (off_t)sizeof(file_header);
+    off_t end = capture.file.whole <= size ? capture.file.whole : (off_t)sizeof(file_header);
 
-    while (read_at(file.fd, &record, sizeof(record), end) == sizeof(record) &&
+    while (read_at(capture.file.fd, &record, sizeof(record), end) == sizeof(record) &&
            end + (off_t)sizeof(record) + record.captured <= size)
         end += (off_t)sizeof(record) + record.captured;
     /* The half record may be a write that is still under way. */
-    if (end < size && !is_locked(file.fd, BYPASS_LOCK) && size_of(file.fd) == size)
-        cut_at(file.fd, end);
+    if (end < size && !is_locked(capture.file.fd, BYPASS_LOCK) && size_of(capture.file.fd) == size)
+        cut_at(capture.file.fd, end);
 }
 
-static void stop(void)
+void capture_file_stop(void)
 {
-    util_close(&file.fd);
-    free(file.buffer);
-    file.buffer = NULL;
-    file.used = 0;
-    capture_recording = false;
-    capture_forget_members();
+    if (capture.recording)
+        util_close(&capture.file.fd);
+    free(capture.file.buffer);
+    capture.file.buffer = NULL;
+    capture.file.used = 0;
+    capture.recording = false;
+    util_table_clear(&capture.claimed);
+    util_table_clear(&capture.heard);
     capture_update_active();
 }
 
 static void write_out(void)
 {
-    lock_for_append(file.fd, APPEND_PATIENCE);
+    if (!capture.file.shared)
+        capture.file.shared = !lock_byte(capture.file.fd, IN_USE_LOCK, F_RDLCK);
+    lock_for_append(capture.file.fd);
     mend();
 
-    long result = file.used ? append(file.fd, file.buffer, file.used) : 0;
+    long result =
+        capture.file.used ? append(capture.file.fd, capture.file.buffer, capture.file.used) : 0;
 
-    if (file.used && !file.blocked)
-        file.whole = position_in(file.fd);
-    unlock_after_append(file.fd);
-    file.used = 0;
+    if (capture.file.used && !capture.file.blocked)
+        capture.file.whole = position_in(capture.file.fd);
+    unlock_after_append(capture.file.fd);
+    capture.file.used = 0;
     if (result < 0) {
         util_log("--capture: recording ends here, since the file cannot be written: %s",
                  strerror((int)-result));
-        stop();
+        capture_file_stop();
     }
 }
 
 void capture_file_flush(void)
 {
-    if (file.used)
+    if (capture.file.used)
         write_out();
 }
 
 void capture_finish(void)
 {
-    if (capture_recording)
+    if (capture.recording)
         write_out();
 }
 
@@ -192,25 +185,26 @@ void capture_file_add(const void *headers, size_t header_length, const void *dat
     uint32_t size = (uint32_t)(header_length + length);
     struct record_header record = {now / UTIL_SECOND, now % UTIL_SECOND / UTIL_US, size, size};
 
-    if (file.used + sizeof(record) + size > BUFFER_SIZE)
+    if (capture.file.used + sizeof(record) + size > BUFFER_SIZE)
         capture_file_flush();
-    if (!capture_recording)
+    if (!capture.recording)
         return;
 
-    uint8_t *at = mempcpy(file.buffer + file.used, &record, sizeof(record));
+    uint8_t *at = mempcpy(capture.file.buffer + capture.file.used, &record, sizeof(record));
 
     at = mempcpy(at, headers, header_length);
     if (length)
         memcpy(at, data, length);
-    file.used += sizeof(record) + size;
+    capture.file.used += sizeof(record) + size;
 }
 
 bool capture_file_recalls(const void *bytes, size_t length)
 {
     int saved = errno;
-    off_t size = size_of(file.fd);
+    off_t size = size_of(capture.file.fd);
     char *tail = malloc(RECALL_SIZE);
-    long got = tail ? read_at(file.fd, tail, RECALL_SIZE, UTIL_MAX(size - RECALL_SIZE, 0)) : 0;
+    long got =
+        tail ? read_at(capture.file.fd, tail, RECALL_SIZE, UTIL_MAX(size - RECALL_SIZE, 0)) : 0;
     bool found = got > 0 && memmem(tail, (size_t)got, bytes, length);
 
     free(tail);
@@ -220,14 +214,16 @@ bool capture_file_recalls(const void *bytes, size_t length)
 
 void capture_file_mark(uint64_t key, bool on)
 {
-    lock_byte(file.fd, FIRST_MARK + (off_t)(key >> 3), on ? F_RDLCK : F_UNLCK);
+    lock_byte(capture.file.fd, FIRST_MARK + (off_t)(key >> 3), on ? F_RDLCK : F_UNLCK);
 }
 
 bool capture_file_marked(uint64_t key)
 {
-    return is_locked(file.fd, FIRST_MARK + (off_t)(key >> 3));
+    return is_locked(capture.file.fd, FIRST_MARK + (off_t)(key >> 3));
 }
 
+/* Several processes may write the header at once: it goes to the same place, and is not appended.
+ */
 static const char *check_header(int fd)
 {
     struct file_header found;
@@ -246,20 +242,19 @@ static const char *open_file(const char *path, bool afresh, int *fd)
 {
     struct stat status;
 
-    *fd = open(path, O_RDWR | O_CREAT | O_APPEND | O_CLOEXEC | O_NOCTTY | O_NONBLOCK, 0600);
+    *fd = open(path, O_RDWR | O_CREAT | O_CLOEXEC | O_NOCTTY | O_NONBLOCK, 0600);
     if (*fd < 0 || fstat(*fd, &status) < 0)
         return strerror(errno);
     if (!S_ISREG(status.st_mode))
         return "it is not a regular file; to watch live, use `verbena dump -i verbena0`";
-    lock_for_append(*fd, OPEN_PATIENCE);
 
-    /* Only a capture is ever emptied. */
+    /* Only a capture is ever emptied, and only while nobody is using it. */
     const char *problem = check_header(*fd);
 
-    if (!problem && afresh && !is_locked(*fd, IN_USE_LOCK))
+    if (!problem && afresh && !lock_byte(*fd, IN_USE_LOCK, F_WRLCK))
         cut_at(*fd, sizeof(file_header));
     lock_byte(*fd, IN_USE_LOCK, F_RDLCK);
-    unlock_after_append(*fd);
+    fcntl(*fd, F_SETFL, O_APPEND);
     return problem;
 }
 
@@ -272,31 +267,22 @@ const char *capture_prepare(const char *path)
     return problem;
 }
 
-/* A child may close descriptors that it does not know, and reuse their numbers. */
-static void forked(void)
-{
-    stop();
-}
-
 const char *capture_open(const char *path)
 {
-    static bool hooked;
-
-    if (!hooked)
-        hooked = pthread_atfork(NULL, NULL, forked) == 0;
     capture_file_flush();
-    stop();
+    capture_file_stop();
 
-    const char *problem = open_file(path, false, &file.fd);
+    const char *problem = open_file(path, false, &capture.file.fd);
 
-    if (!problem && !(file.buffer = malloc(BUFFER_SIZE)))
+    if (!problem && !(capture.file.buffer = malloc(BUFFER_SIZE)))
         problem = strerror(ENOMEM);
     if (problem) {
-        stop();
+        util_close(&capture.file.fd);
         return problem;
     }
-    file.whole = sizeof(file_header);
-    capture_recording = true;
+    capture.file.whole = sizeof(file_header);
+    capture.file.shared = false;
+    capture.recording = true;
     capture_update_active();
     return NULL;
 }

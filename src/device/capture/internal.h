@@ -3,9 +3,41 @@
 
 #include <verbena/wire/route.h>
 
+#include "common/util/endpoint.h"
+#include "common/util/table.h"
 #include "device/capture/capture.h"
 
+enum {
+    CAPTURE_MAX_TAPS = 16,
+};
+
+/* A capture file and the sniffers see all of a process's devices, so there is one of these. */
+extern struct capture {
+    bool recording;
+    struct {
+        int fd;      /* while recording */
+        off_t whole; /* a place where a record is known to end */
+        bool shared; /* we are known to hold the in-use lock, which capture_prepare takes briefly */
+        bool blocked; /* the last wait for the append lock ran out */
+        size_t used;
+        uint8_t *buffer;
+    } file;
+    struct util_table claimed, heard; /* by flow */
+    unsigned tap_count;
+    struct capture_tap {
+        int socket, drops;
+        ino_t inode;
+    } taps[CAPTURE_MAX_TAPS];
+    struct {
+        size_t used;
+        uint64_t frames;
+        uint8_t bytes[CAPTURE_TAP_MESSAGE];
+    } message; /* for the taps */
+} capture;
+
 /* file.c */
+
+void capture_file_stop(void);
 
 /* Gathers one frame for the next flush. */
 void capture_file_add(const void *headers, size_t header_length, const void *data, size_t length);
@@ -36,12 +68,9 @@ bool capture_is_claimed(uint64_t flow, const void *evidence, size_t length);
 /* The same for each datagram of a flow; it remembers the answer. */
 bool capture_is_inside(uint64_t flow, const void *evidence, size_t length);
 
-void capture_forget_members(void);
-
 /* taps.c */
 
-extern unsigned capture_tap_count;
-
+void capture_taps_close(void);
 void capture_taps_add(const void *headers, size_t header_length, const void *data, size_t length);
 void capture_taps_flush(void);
 

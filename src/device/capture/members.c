@@ -11,8 +11,7 @@ enum {
 };
 
 /* The tables' values point here. */
-static char inside, outside;
-static struct util_table claimed, heard;
+static const char inside = 1, outside = 0;
 
 uint64_t capture_flow(const struct verbena_route *route, uint8_t protocol)
 {
@@ -29,52 +28,46 @@ uint64_t capture_flow(const struct verbena_route *route, uint8_t protocol)
     return util_seeded(&key);
 }
 
-static void remember(struct util_table *table, uint64_t flow, char *value)
+static void remember(struct util_table *table, uint64_t flow, const char *value)
 {
     int saved = errno;
 
-    util_table_put(table, flow, value);
+    util_table_put(table, flow, (void *)value);
     errno = saved;
 }
 
 void capture_claim(uint64_t flow)
 {
-    if (util_table_get(&claimed, flow))
+    if (util_table_get(&capture.claimed, flow))
         return;
-    remember(&claimed, flow, &inside);
+    remember(&capture.claimed, flow, &inside);
     capture_file_mark(flow, true);
 }
 
 void capture_unclaim(uint64_t flow)
 {
-    if (util_table_remove(&claimed, flow))
+    if (util_table_remove(&capture.claimed, flow))
         capture_file_mark(flow, false);
 }
 
 bool capture_is_claimed(uint64_t flow, const void *evidence, size_t length)
 {
-    return util_table_get(&claimed, flow) || capture_file_marked(flow) ||
+    return util_table_get(&capture.claimed, flow) || capture_file_marked(flow) ||
            capture_file_recalls(evidence, length);
 }
 
 bool capture_is_inside(uint64_t flow, const void *evidence, size_t length)
 {
-    char *known = util_table_get(&heard, flow);
+    const char *known = util_table_get(&capture.heard, flow);
 
     if (known == &inside)
         return true;
     /* A process of the run may have come by an outsider's old port. */
-    if (known && !util_table_get(&claimed, flow) && !capture_file_marked(flow))
+    if (known && !util_table_get(&capture.claimed, flow) && !capture_file_marked(flow))
         return false;
-    if (heard.count >= MAX_REMEMBERED)
-        util_table_clear(&heard);
+    if (capture.heard.count >= MAX_REMEMBERED)
+        util_table_clear(&capture.heard);
     known = capture_is_claimed(flow, evidence, length) ? &inside : &outside;
-    remember(&heard, flow, known);
+    remember(&capture.heard, flow, known);
     return known == &inside;
-}
-
-void capture_forget_members(void)
-{
-    util_table_clear(&claimed);
-    util_table_clear(&heard);
 }

@@ -5,7 +5,6 @@
 #include "device/capture/internal.h"
 
 enum {
-    TCP_HEADER_SIZE = 20,
     PORTS_AND_SEQUENCE = 8,
     MAX_SEGMENT = VERBENA_TCP_PAYLOAD_MAX & ~3,
 };
@@ -17,15 +16,15 @@ enum direction {
 
 static struct verbena_route route_of(const struct capture_stream *stream, enum direction direction)
 {
-    bool out = direction == OUT;
+    struct verbena_route route = *stream->route;
 
-    return (struct verbena_route){
-        .source = out ? stream->local : stream->remote,
-        .destination = out ? stream->remote : stream->local,
-        .source_port = out ? stream->local_port : stream->remote_port,
-        .destination_port = out ? stream->remote_port : stream->local_port,
-        .traffic_class = stream->traffic_class,
-    };
+    if (direction == IN) {
+        route.source = stream->route->destination;
+        route.destination = stream->route->source;
+        route.source_port = stream->route->destination_port;
+        route.destination_port = stream->route->source_port;
+    }
+    return route;
 }
 
 static uint64_t flow_of(const struct capture_stream *stream, enum direction direction)
@@ -57,7 +56,7 @@ static void segment(struct capture_stream *stream, enum direction direction, boo
     uint8_t headers[VERBENA_OUTER_HEADERS_MAX];
     struct iovec payload = {(void *)data, length};
 
-    if (shown && capture_recording)
+    if (shown && capture.recording)
         capture_file_add(headers, build(headers, stream, direction, flags, &payload), data, length);
     *(direction == OUT ? &stream->sent : &stream->received) +=
         (uint32_t)length + !!(flags & (VERBENA_TCP_SYN | VERBENA_TCP_FIN));
@@ -88,7 +87,7 @@ static bool peer_is_outside(struct capture_stream *stream)
         first.received = (uint32_t)flow_of(stream, IN) + 1;
 
         size_t size = build(headers, &first, IN, 0, NULL);
-        bool inside = capture_is_claimed(flow_of(stream, IN), headers + size - TCP_HEADER_SIZE,
+        bool inside = capture_is_claimed(flow_of(stream, IN), headers + size - UTIL_TCP_HEADER_SIZE,
                                          PORTS_AND_SEQUENCE);
 
         stream->peer = inside ? CAPTURE_INSIDE : CAPTURE_OUTSIDE;
@@ -99,7 +98,7 @@ static bool peer_is_outside(struct capture_stream *stream)
 /* The side that connected records the handshake; the other does if nobody else will. */
 static bool begin_receiving(struct capture_stream *stream)
 {
-    if (!stream->open || !capture_recording)
+    if (!stream->open || !capture.recording)
         return false;
 
     bool unheard = stream->peer == CAPTURE_UNKNOWN;
@@ -110,10 +109,12 @@ static bool begin_receiving(struct capture_stream *stream)
     return true;
 }
 
-void capture_stream_open(struct capture_stream *stream, bool active)
+void capture_stream_open(struct capture_stream *stream, const struct verbena_route *route,
+                         bool active)
 {
-    if (!capture_recording)
+    if (!capture.recording)
         return;
+    stream->route = route;
     stream->open = true;
     stream->sent = (uint32_t)flow_of(stream, OUT);
     stream->received = (uint32_t)flow_of(stream, IN);
@@ -150,7 +151,7 @@ void capture_stream_close(struct capture_stream *stream, bool reset)
 {
     if (!stream->open)
         return;
-    /* Nothing shows of a connection on which nothing was said. */
+    /* Nothing shows of a connection that carried nothing. */
     if (stream->peer != CAPTURE_UNKNOWN || stream->sent != (uint32_t)flow_of(stream, OUT))
         segment(stream, OUT, true, VERBENA_TCP_ACK | (reset ? VERBENA_TCP_RST : VERBENA_TCP_FIN),
                 NULL, 0);

@@ -1,14 +1,15 @@
 /* Binding, and the resolution of addresses and routes. */
 #include <errno.h>
-#include <stdlib.h>
 
 #include "common/host/host.h"
+#include "common/util/sys.h"
+#include "device/broker/client.h"
 #include "device/cm/internal.h"
 #include "device/cm/port.h"
-#include "device/verbs/objects.h"
 
 #define LONGEST_PAUSE (50 * UTIL_MS)
 #define SOLICIT_PAUSE UTIL_SECOND
+#define BOUND_MARKER_LIFETIME (500 * UTIL_MS)
 
 enum {
     DEFAULT_ACK_TIMEOUT = 17, /* half a second, as the kernel has it */
@@ -16,12 +17,14 @@ enum {
     FLOW_LABEL_MASK = 0xfffff,
 };
 
-/* The wait for a neighbour. */
-struct cm_resolution {
-    struct engine_timer timer;
-    struct cm_id *id;
-    uint64_t started, solicited, deadline;
-};
+struct verbs_device *cm_device_at(const struct in6_addr *address)
+{
+    for (struct verbs_device *device = verbs_devices; device && !cm_is_wildcard(address);
+         device = device->next)
+        if (verbs_gid_index(device, address) >= 0)
+            return device;
+    return verbs_devices;
+}
 
 /*
  * In the kernel a bind to loopback attaches no device, and libfabric takes that as its cue to look
@@ -30,13 +33,13 @@ struct cm_resolution {
 bool cm_has_device(const struct cm_id *id)
 {
     if (id->state <= CM_LISTENING && cm_is_loopback(&id->local.address))
-        return cm_is_loopback(&host_gid(0)->address);
+        return cm_is_loopback(&verbs_gid(id->device, 0)->address);
     return !cm_is_wildcard(&id->local.address);
 }
 
 bool cm_has_path(const struct cm_id *id)
 {
-    return id->state >= CM_ROUTE_RESOLVED && !cm_transport->over_tcp;
+    return id->state >= CM_ROUTE_RESOLVED && !id->cm->handshake->over_tcp;
 }
 
 static bool is_ip(const struct sockaddr *address)
@@ -56,7 +59,7 @@ static struct cm_endpoint endpoint_of(const struct sockaddr *address)
 
 int cm_check_address(const struct cm_id *id, const char *call, const struct in6_addr *address)
 {
-    if (cm_is_wildcard(address) || host_gid_index(address) >= 0)
+    if (cm_is_wildcard(address) || verbs_gid_index(cm_device_at(address), address) >= 0)
         return 0;
     if (host_confined())
         return cm_refuse(id, EADDRNOTAVAIL, "%s: --address allows only %s, not %s", call,
@@ -74,8 +77,28 @@ static int bind_endpoint(struct cm_id *id, const char *call, sa_family_t family,
     if (error)
         return error;
     id->family = family;
+    cm_set_device(id, cm_device_at(&local->address));
     cm_set_state(id, CM_BOUND);
     return 0;
+}
+
+static void unmark_bound(struct engine_timer *timer)
+{
+    util_close(&UTIL_CONTAINER(timer, struct cm_id, timer)->bound_marker);
+}
+
+/*
+ * VERBS_LATE_LISTENER. Some servers, such as qperf's, tell the client their port between
+ * rdma_bind_addr and rdma_listen, and count on being quicker than its request. On a shared CPU they
+ * may not be. So for a moment after a bind, the broker does not reject requests for that port.
+ */
+static void mark_bound(struct cm_id *id)
+{
+    if (!id->device->broker || engine_start(id->engine))
+        return;
+    id->bound_marker =
+        broker_mark_bound(id->device->broker, verbena_cm_service_id(id->space, id->local.port));
+    cm_start_wait(id, unmark_bound, BOUND_MARKER_LIFETIME);
 }
 
 int cm_bind(struct cm_id *id, const struct sockaddr *address)
@@ -100,7 +123,7 @@ int cm_bind(struct cm_id *id, const struct sockaddr *address)
     if (!error)
         error = bind_endpoint(id, "rdma_bind_addr", address->sa_family, &local);
     if (!error)
-        cm_give_notice(id);
+        mark_bound(id);
     return error;
 }
 
@@ -113,59 +136,39 @@ int cm_bind_anywhere(struct cm_id *id)
 
 /* Waiting for a neighbour */
 
-void cm_end_resolution(struct cm_id *id, bool forked)
+static void check_neighbor(struct engine_timer *timer)
 {
-    if (id->resolution && !forked)
-        engine_timer_cancel(TEMPORARY_ENGINE, &id->resolution->timer);
-    free(id->resolution);
-    id->resolution = NULL;
-}
-
-static void look_again(struct engine_timer *timer)
-{
-    struct cm_resolution *wait = UTIL_CONTAINER(timer, struct cm_resolution, timer);
-    struct cm_id *id = wait->id;
-    uint64_t waited = TEMPORARY_ENGINE->time - wait->started;
+    struct cm_id *id = UTIL_CONTAINER(timer, struct cm_id, timer);
+    uint64_t now = id->engine->time;
 
     if (host_neighbor_is_known(&id->peer.address)) {
-        cm_end_resolution(id, false);
         cm_report(id, CM_EVENT_ADDR_RESOLVED, 0, NULL);
-    } else if (TEMPORARY_ENGINE->time >= wait->deadline) {
+    } else if (now >= id->wait_end) {
         cm_explain(id, "address resolution failed: %s did not answer %s in %u ms",
                    util_address_text(&id->peer.address).text,
                    util_address_is_ipv4(&id->peer.address) ? "ARP" : "neighbour discovery",
-                   (unsigned)((wait->deadline - wait->started) / UTIL_MS));
-        cm_end_resolution(id, false);
+                   (unsigned)((id->wait_end - id->wait_start) / UTIL_MS));
         id->peer = (struct cm_endpoint){0};
         cm_report(id, CM_EVENT_ADDR_ERROR, -ETIMEDOUT, NULL);
     } else {
-        if (TEMPORARY_ENGINE->time >= wait->solicited + SOLICIT_PAUSE) {
+        if (now >= id->solicited + SOLICIT_PAUSE) {
             host_neighbor_solicit(&id->peer.address);
-            wait->solicited = TEMPORARY_ENGINE->time;
+            id->solicited = now;
         }
-        engine_timer_set(TEMPORARY_ENGINE, timer,
-                         TEMPORARY_ENGINE->time + UTIL_MIN(waited, LONGEST_PAUSE));
+        engine_timer_set(id->engine, timer, now + UTIL_MIN(now - id->wait_start, LONGEST_PAUSE));
     }
 }
 
 static int await_neighbor(struct cm_id *id, uint32_t timeout_ms)
 {
-    uint64_t now = engine_now(TEMPORARY_ENGINE);
-    int error = engine_start(TEMPORARY_ENGINE);
+    int error = engine_start(id->engine);
 
     if (error)
         return error;
-    id->resolution = malloc(sizeof(*id->resolution));
-    if (!id->resolution)
-        return -ENOMEM;
-    *id->resolution = (struct cm_resolution){
-        .timer.expired = look_again,
-        .id = id,
-        .started = now,
-        .deadline = now + timeout_ms * UTIL_MS,
-    };
-    engine_timer_set(TEMPORARY_ENGINE, &id->resolution->timer, now + UTIL_MS);
     cm_set_state(id, CM_RESOLVING);
+    cm_start_wait(id, check_neighbor, UTIL_MS);
+    id->wait_end = id->wait_start + timeout_ms * UTIL_MS;
+    id->solicited = 0;
     return 0;
 }
 
@@ -250,6 +253,7 @@ int cm_resolve_address(struct cm_id *id, const struct sockaddr *source,
         return error;
     id->local.address = local.address;
     id->peer = peer;
+    cm_set_device(id, cm_device_at(&local.address));
     if (!cm_is_multicast(&peer.address) && !host_is_local(&peer.address) &&
         !host_neighbor_is_known(&peer.address))
         return await_neighbor(id, timeout_ms);
@@ -269,7 +273,8 @@ int cm_resolve_route(struct cm_id *id)
 
 struct cm_path_record cm_path_to(const struct cm_id *id, const struct in6_addr *remote)
 {
-    const struct host_address *source = host_gid(host_gid_index(&id->local.address));
+    const struct host_address *source =
+        verbs_gid(id->device, verbs_gid_index(id->device, &id->local.address));
     struct cm_path_record path = {
         .route.source = id->local.address,
         .route.destination = *remote,
@@ -281,18 +286,19 @@ struct cm_path_record cm_path_to(const struct cm_id *id, const struct in6_addr *
     };
 
     /* iWARP's ids have no path record. */
-    unsigned bytes = source && !cm_transport->over_tcp ? host_path_mtu_to(source, remote) : 0;
+    unsigned bytes = source && !id->cm->handshake->over_tcp ? host_path_mtu_to(source, remote) : 0;
 
     for (; bytes > 256; bytes /= 2)
         path.mtu++;
     return path;
 }
 
-struct ibv_ah_attr cm_address_vector(const struct cm_path_record *path)
+struct ibv_ah_attr cm_address_vector(const struct verbs_device *device,
+                                     const struct cm_path_record *path)
 {
     struct ibv_ah_attr vector = {
         .grh.flow_label = path->route.flow_label,
-        .grh.sgid_index = host_gid_index(&path->route.source),
+        .grh.sgid_index = verbs_gid_index(device, &path->route.source),
         .grh.hop_limit = path->route.hop_limit,
         .grh.traffic_class = path->route.traffic_class,
         .is_global = 1,

@@ -9,7 +9,6 @@
 
 #include "common/util/sys.h"
 #include "device/cm/internal.h"
-#include "device/verbs/transport.h"
 
 #define READER_GRACE (100 * UTIL_MS)
 
@@ -42,7 +41,7 @@ static void update_signal(struct cm_channel *channel)
         util_recv(channel->fd, &byte, 1, MSG_DONTWAIT);
 }
 
-int cm_channel_open(struct cm_channel *channel, int flags)
+int cm_channel_open(struct cm *cm, struct cm_channel *channel, int flags)
 {
     struct sockaddr_un name = {.sun_family = AF_UNIX};
     socklen_t length = sizeof(name);
@@ -60,7 +59,7 @@ int cm_channel_open(struct cm_channel *channel, int flags)
     }
     /* Until it was connected, others could send to it. */
     empty_socket(fd);
-    *channel = (struct cm_channel){.fd = fd};
+    *channel = (struct cm_channel){.cm = cm, .fd = fd};
     util_list_init(&channel->events);
     util_list_init(&channel->ids);
     return 0;
@@ -122,16 +121,16 @@ bool cm_channel_blocks(const struct cm_channel *channel)
  */
 bool cm_channel_awaits_reader(const struct cm_channel *channel)
 {
-    pid_t reader = channel->parting_reader;
+    pid_t reader = channel->disconnect_reader;
 
-    return reader && !TEMPORARY_DEVICE->strict && reader != gettid() &&
-           engine_now(TEMPORARY_ENGINE) - channel->parting_time < READER_GRACE &&
+    return reader && reader != gettid() &&
+           engine_now(channel->cm->engine) - channel->disconnect_time < READER_GRACE &&
            cm_channel_blocks(channel) && util_syscall(SYS_tgkill, getpid(), reader, 0, 0, 0) == 0;
 }
 
 bool cm_channel_read(struct cm_channel *channel, struct cm_event *event)
 {
-    channel->parting_reader = 0;
+    channel->disconnect_reader = 0;
     if (util_list_empty(&channel->events))
         return false;
     struct queued *queued = util_list_first(&channel->events, struct queued, channel_node);
@@ -139,8 +138,8 @@ bool cm_channel_read(struct cm_channel *channel, struct cm_event *event)
 
     *event = queued->event;
     if (event->type == CM_EVENT_DISCONNECTED) {
-        channel->parting_reader = gettid();
-        channel->parting_time = engine_now(TEMPORARY_ENGINE);
+        channel->disconnect_reader = gettid();
+        channel->disconnect_time = engine_now(channel->cm->engine);
     }
     id->events_read++;
     if (queued->group)
@@ -150,8 +149,6 @@ bool cm_channel_read(struct cm_channel *channel, struct cm_event *event)
     if (child) {
         cm_migrate(child, channel);
         id->requests--;
-        if (cm_transport->room)
-            cm_transport->room(id);
     }
     return true;
 }

@@ -1,7 +1,7 @@
 /*
  * The generic connection manager, for src/device/preload to offer as the rdma_cm device. It follows
- * the kernel's rules and errors. Everything here needs the device lock, taken with engine_enter,
- * unless it says otherwise; errors are negative errnos.
+ * the kernel's rules and errors. Call everything here between cm_enter and cm_leave, unless it says
+ * otherwise; errors are negative errnos.
  */
 #pragma once
 
@@ -9,18 +9,42 @@
 
 #include "device/cm/handshake.h"
 
-/* Call once, before anything else here. It opens nothing. */
-void cm_configure(const struct cm_handshake *handshake, bool separate_ports);
+/* One CM serves all of the process's devices, which share an engine. Its fields are its own. */
+struct cm {
+    struct engine *engine;
+    const struct cm_handshake *handshake;
+    bool separate_ports;
+    bool busy; /* a thread of the program is inside */
+    struct engine_hooks hooks;
+    struct util_table ids, groups; /* by handle */
+    uint32_t last_id, last_group;
+    struct util_table ports; /* by number */
+    unsigned next_ephemeral;
+    struct util_table ib_devices; /* by the device's index */
+    struct util_list ib_listeners;
+    _Atomic uint8_t held_ports[(UINT16_MAX + 1) / 8]; /* a bit each, for readers without the lock */
+};
+
+/* Call it on a zeroed CM, once the devices exist. It opens nothing, and takes the lock itself. */
+void cm_init(struct cm *cm, const struct cm_handshake *handshake, bool separate_ports);
+
+/*
+ * Takes the engine's lock, and keeps the program's other threads out of the CM. So a call may let
+ * go of the lock while it waits for the broker or reads /proc, and its id and the ports stay.
+ */
+void cm_enter(struct cm *cm);
+void cm_leave(struct cm *cm);
 
 /* Channels and events */
 
 struct cm_channel {
+    struct cm *cm;
     int fd; /* has a byte to peek at while there is an event */
     bool signalled;
     struct util_list events;
     struct util_list ids;
-    pid_t parting_reader; /* the thread that read a DISCONNECTED, until the next read; or 0 */
-    uint64_t parting_time;
+    pid_t disconnect_reader; /* the thread that read a DISCONNECTED, until the next read; or 0 */
+    uint64_t disconnect_time;
 };
 
 bool cm_channel_blocks(const struct cm_channel *channel);
@@ -40,7 +64,7 @@ struct cm_event {
 };
 
 /* `flags` are SOCK_NONBLOCK and SOCK_CLOEXEC. The descriptor is the program's to close. */
-int cm_channel_open(struct cm_channel *channel, int flags);
+int cm_channel_open(struct cm *cm, struct cm_channel *channel, int flags);
 
 /* Destroys the channel's ids, and does not touch its descriptor. */
 void cm_channel_close(struct cm_channel *channel);
@@ -62,7 +86,7 @@ int cm_create(struct cm_channel *channel, uint64_t cookie, unsigned space, unsig
 void cm_destroy(struct cm_id *id);
 
 /* The id with this handle, or NULL. */
-struct cm_id *cm_find(uint32_t handle);
+struct cm_id *cm_find(const struct cm *cm, uint32_t handle);
 
 /* These have the values of librdmacm's RDMA_OPTION_ID_ names. */
 enum cm_option {
@@ -81,7 +105,7 @@ int cm_resolve_address(struct cm_id *id, const struct sockaddr *source,
                        const struct sockaddr *destination, uint32_t timeout_ms);
 int cm_resolve_route(struct cm_id *id);
 
-/* Whether the id is attached to the device, as one with a specific local address is. */
+/* Whether the id is attached to its device, as one with a specific local address is. */
 bool cm_has_device(const struct cm_id *id);
 
 /* Whether it has a path record: on RoCE, once its route is resolved. */
@@ -112,12 +136,12 @@ int cm_qp_attributes(struct cm_id *id, struct ibv_qp_attr *attr, int *mask);
 /* Multicast. Joining only names the group: librdmacm attaches the QP. */
 
 int cm_join(struct cm_id *id, const struct sockaddr *address, uint64_t cookie, uint32_t *handle);
-int cm_leave(struct cm_channel *channel, uint32_t handle, uint32_t *events_read);
+int cm_leave_group(struct cm_channel *channel, uint32_t handle, uint32_t *events_read);
 
 /* The program's own sockets */
 
 /* Whether one of the process's ids may hold this port number. It needs no lock. */
-bool cm_port_may_be_held(uint16_t number);
+bool cm_port_may_be_held(const struct cm *cm, uint16_t number);
 
 /* Lets the program's socket share the port with a RoCE id. Returns whether it should bind again. */
-bool cm_port_share(int fd, const struct sockaddr *address);
+bool cm_port_share(struct cm *cm, int fd, const struct sockaddr *address);

@@ -3,7 +3,9 @@
 
 #include "device/cm/internal.h"
 #include "device/cm/port.h"
-#include "device/verbs/objects.h"
+
+#define LONGEST_DEFERRAL (100 * UTIL_MS)
+#define LONGEST_PAUSE (10 * UTIL_MS)
 
 enum {
     MAX_BACKLOG = 1024
@@ -11,7 +13,7 @@ enum {
 
 static int check_service(const struct cm_id *id, const char *call)
 {
-    if (cm_transport->over_tcp && id->qp_type != IBV_QPT_RC)
+    if (id->cm->handshake->over_tcp && id->qp_type != IBV_QPT_RC)
         return cm_refuse(id, EOPNOTSUPP,
                          "%s: iWARP has only reliable connections; use RDMA_PS_TCP, or --transport "
                          "roce",
@@ -45,21 +47,22 @@ int cm_listen(struct cm_id *id, uint32_t backlog)
     if (error)
         return error;
     id->backlog = backlog && backlog < MAX_BACKLOG ? backlog : MAX_BACKLOG;
-    error = cm_transport->listen(id);
+    error = id->cm->handshake->listen(id);
     if (error)
         return error;
     cm_set_state(id, CM_LISTENING);
-    cm_presence_show(&id->port->presence, &id->port->reach.address,
+    cm_presence_show(id->engine, &id->port->presence, &id->port->reach.address,
                      cm_presence_key(id->space, id->local.port));
     return 0;
 }
 
-struct cm_id *cm_request(struct cm_id *listener, const struct cm_endpoint *local,
-                         const struct cm_endpoint *peer, const struct cm_parameters *parameters)
+struct cm_id *cm_request(struct cm_id *listener, struct verbs_device *device,
+                         const struct cm_endpoint *local, const struct cm_endpoint *peer,
+                         const struct cm_parameters *parameters)
 {
     if (!cm_listener_has_room(listener))
         return NULL;
-    struct cm_id *id = cm_allocate(listener->space, listener->qp_type);
+    struct cm_id *id = cm_allocate(listener->cm, listener->space, listener->qp_type);
     if (!id)
         return NULL;
     struct cm_event event = {
@@ -74,6 +77,7 @@ struct cm_id *cm_request(struct cm_id *listener, const struct cm_endpoint *local
     }
     listener->requests++;
     id->family = util_address_is_ipv4(&local->address) ? AF_INET : AF_INET6;
+    id->device = device;
     id->local = *local;
     id->peer = *peer;
     id->tos = listener->tos;
@@ -101,6 +105,49 @@ static enum cm_state state_after(enum cm_event_type type)
     }
 }
 
+static bool has_unpolled_success(const struct cm_id *id)
+{
+    const struct verbs_qp *qp = verbs_qp_find(id->device, id->qp_number);
+
+    return qp && verbs_qp_has_unpolled_success(qp);
+}
+
+static void queue_deferred(struct cm_id *id)
+{
+    id->disconnect_deferred = false;
+    engine_timer_cancel(id->engine, &id->timer);
+    cm_queue(id,
+             &(struct cm_event){
+                 .type = CM_EVENT_DISCONNECTED, .cookie = id->cookie, .handle = id->handle},
+             NULL, NULL);
+}
+
+static void check_deferred(struct engine_timer *timer)
+{
+    struct cm_id *id = UTIL_CONTAINER(timer, struct cm_id, timer);
+    uint64_t now = id->engine->time, waited = now - id->wait_start;
+
+    if (waited < LONGEST_DEFERRAL && has_unpolled_success(id))
+        engine_timer_set(id->engine, timer, now + UTIL_MIN(waited, LONGEST_PAUSE));
+    else
+        queue_deferred(id);
+}
+
+/*
+ * On an adapter a program sees a peer's last completion well before its DISCONNECTED. Here both can
+ * arrive while the program is off the CPU, and libfabric crashes if it meets them in the other
+ * order. So that event waits a little while the QP has completions that nobody has polled.
+ */
+static bool defer_disconnect(struct cm_id *id)
+{
+    id->disconnect_deferred = has_unpolled_success(id);
+    if (id->disconnect_deferred) {
+        verbs_count_accommodation(id->device, NULL, VERBS_DEFERRED_DISCONNECT);
+        cm_start_wait(id, check_deferred, UTIL_MS);
+    }
+    return id->disconnect_deferred;
+}
+
 void cm_report(struct cm_id *id, enum cm_event_type type, int status,
                const struct cm_parameters *parameters)
 {
@@ -112,17 +159,18 @@ void cm_report(struct cm_id *id, enum cm_event_type type, int status,
     };
     bool peer_left = type == CM_EVENT_DISCONNECTED && id->state == CM_CONNECTED;
 
-    cm_finish_parting(id);
+    if (id->disconnect_deferred)
+        queue_deferred(id);
     cm_set_state(id, state_after(type));
     /* The program has no name for a request that it has not accepted; rdma_accept will fail. */
-    if (!id->cookie || (peer_left && cm_begin_parting(id)))
+    if (!id->cookie || (peer_left && defer_disconnect(id)))
         return;
     if (parameters)
         event.parameters = *parameters;
     if (type == CM_EVENT_ESTABLISHED && cm_is_datagram(id)) {
         struct cm_path_record path = cm_path_to(id, &id->peer.address);
 
-        event.destination = cm_address_vector(&path);
+        event.destination = cm_address_vector(id->device, &path);
     }
     cm_queue(id, &event, NULL, NULL);
 }
@@ -138,7 +186,7 @@ int cm_connect(struct cm_id *id, const struct cm_parameters *parameters)
         return error;
     id->qp_number = parameters->qp_number;
     cm_set_state(id, CM_CONNECTING);
-    error = cm_transport->connect(id, parameters);
+    error = id->cm->handshake->connect(id, parameters);
     if (error)
         cm_set_state(id, CM_ROUTE_RESOLVED);
     return error;
@@ -155,7 +203,7 @@ int cm_accept(struct cm_id *id, uint64_t cookie, const struct cm_parameters *par
         id->cookie = cookie;
         id->qp_number = parameters->qp_number;
         cm_set_state(id, cm_is_datagram(id) ? CM_CONNECTED : CM_ACCEPTED);
-        error = cm_transport->accept(id, parameters);
+        error = id->cm->handshake->accept(id, parameters);
     }
     if (!error)
         return 0;
@@ -171,11 +219,11 @@ int cm_accept(struct cm_id *id, uint64_t cookie, const struct cm_parameters *par
 int cm_confirm(struct cm_id *id)
 {
     /* MPA needs no such step. Allowing it lets a program with its own QP run on either wire. */
-    if (!cm_transport->confirm && id->state >= CM_CONNECTED)
+    if (!id->cm->handshake->confirm && id->state >= CM_CONNECTED)
         return 0;
-    if (!cm_transport->confirm || (id->state != CM_RESPONDED && id->state != CM_CLOSED))
+    if (!id->cm->handshake->confirm || (id->state != CM_RESPONDED && id->state != CM_CLOSED))
         return cm_wrong_state(id, "rdma_establish", "an id that has had a CONNECT_RESPONSE");
-    int error = cm_transport->confirm(id);
+    int error = id->cm->handshake->confirm(id);
     if (!error && id->state == CM_RESPONDED)
         cm_set_state(id, CM_CONNECTED);
     return error;
@@ -192,7 +240,7 @@ int cm_reject(struct cm_id *id, const struct cm_parameters *parameters, uint8_t 
         return cm_refuse(id, EINVAL, "rdma_reject: a program may not give reason %u", reason);
     if (id->state != CM_REQUESTED && id->state != CM_RESPONDED)
         return cm_wrong_state(id, "rdma_reject", "the id of a request that is still open");
-    int error = cm_transport->reject(id, parameters, reason ? reason : CONSUMER);
+    int error = id->cm->handshake->reject(id, parameters, reason ? reason : CONSUMER);
     if (!error)
         cm_set_state(id, CM_CLOSED);
     return error;
@@ -200,14 +248,14 @@ int cm_reject(struct cm_id *id, const struct cm_parameters *parameters, uint8_t 
 
 int cm_notify(struct cm_id *id, enum ibv_event_type event)
 {
-    if (event != IBV_EVENT_COMM_EST || !cm_transport->notify)
+    if (event != IBV_EVENT_COMM_EST || !id->cm->handshake->notify)
         return cm_refuse(id, EINVAL, "rdma_notify takes only IBV_EVENT_COMM_EST, on RoCE");
     /* Programs expect this race, so it is no mistake. */
     if (id->state == CM_CONNECTED)
         return -EISCONN;
     if (id->state != CM_ACCEPTED)
         return cm_wrong_state(id, "rdma_notify", "an accepted id");
-    cm_transport->notify(id);
+    id->cm->handshake->notify(id);
     return 0;
 }
 
@@ -215,10 +263,11 @@ int cm_disconnect(struct cm_id *id)
 {
     if (id->state < CM_CONNECTING)
         return cm_wrong_state(id, "rdma_disconnect", "an id that has begun to connect");
-    cm_finish_parting(id);
+    if (id->disconnect_deferred)
+        queue_deferred(id);
     if ((id->state == CM_ACCEPTED || id->state == CM_CONNECTED) && !cm_is_datagram(id)) {
         cm_set_state(id, CM_DISCONNECTING);
-        cm_transport->disconnect(id);
+        id->cm->handshake->disconnect(id);
     }
     return 0;
 }
@@ -228,5 +277,5 @@ int cm_qp_attributes(struct cm_id *id, struct ibv_qp_attr *attr, int *mask)
     if (!cm_has_device(id))
         return cm_wrong_state(id, "rdma_init_qp_attr", "an id with a specific local address");
     attr->port_num = VERBS_PORT;
-    return cm_transport->qp_attributes(id, attr, mask);
+    return id->cm->handshake->qp_attributes(id, attr, mask);
 }

@@ -118,7 +118,7 @@ static void will_dreq(struct cm_exchange *exchange)
 {
     struct verbena_cm message = dreq_of(exchange);
 
-    exchange->calls->will(exchange, &message);
+    exchange->calls->exit_message(exchange, &message);
 }
 
 static void send_once(struct cm_exchange *exchange, const struct verbena_cm *message)
@@ -161,7 +161,7 @@ static void send_until_answered(struct cm_exchange *exchange, const struct verbe
 static void send_last_word(struct cm_exchange *exchange, const struct verbena_cm *message)
 {
     send_and_keep(exchange, message, CM_EXCHANGE_ANSWERED);
-    exchange->calls->will(exchange, NULL);
+    exchange->calls->exit_message(exchange, NULL);
 }
 
 static void send_mra(struct cm_exchange *exchange, enum verbena_cm_answered answered)
@@ -196,7 +196,7 @@ static void fail(struct cm_exchange *exchange, enum cm_event_type type, int stat
                  const struct cm_parameters *parameters)
 {
     enter(exchange, CM_EXCHANGE_CLOSED);
-    exchange->calls->will(exchange, NULL);
+    exchange->calls->exit_message(exchange, NULL);
     exchange->calls->report(exchange, type, status, parameters);
 }
 
@@ -205,7 +205,7 @@ static void finish(struct cm_exchange *exchange, int status, uint64_t now)
     enter(exchange, CM_EXCHANGE_TIMEWAIT);
     exchange->deadline = now + CM_EXCHANGE_QUIET_TIME;
     exchange->disconnected = true;
-    exchange->calls->will(exchange, NULL);
+    exchange->calls->exit_message(exchange, NULL);
     exchange->calls->report(exchange, CM_EVENT_DISCONNECTED, status, NULL);
 }
 
@@ -246,9 +246,9 @@ void cm_exchange_connect(struct cm_exchange *exchange, const struct verbena_cm *
     message.private_length = used + offer->private_length;
     if (!exchange->datagram) {
         uint64_t guid;
-        struct verbena_cm will = timeout_rej_of(exchange, &guid);
+        struct verbena_cm exit_message = timeout_rej_of(exchange, &guid);
 
-        exchange->calls->will(exchange, &will);
+        exchange->calls->exit_message(exchange, &exit_message);
     }
     send_until_answered(exchange, &message, CM_EXCHANGE_REQ_SENT, now);
 }
@@ -264,9 +264,9 @@ void cm_exchange_requested(struct cm_exchange *exchange, const struct verbena_cm
     exchange->retry_count = request->retry_count;
     exchange->peer_rnr_retry_count = request->rnr_retry_count;
     if (!exchange->datagram) {
-        struct verbena_cm will = rej_of(exchange, VERBENA_CM_REJ_CONSUMER);
+        struct verbena_cm exit_message = rej_of(exchange, VERBENA_CM_REJ_CONSUMER);
 
-        exchange->calls->will(exchange, &will);
+        exchange->calls->exit_message(exchange, &exit_message);
     }
 }
 

@@ -37,7 +37,7 @@ struct cm_exchange_calls {
     void (*report)(struct cm_exchange *exchange, enum cm_event_type type, int status,
                    const struct cm_parameters *parameters);
     /* From now on this is what the peer must hear if the process dies; NULL for nothing. */
-    void (*will)(struct cm_exchange *exchange, const struct verbena_cm *message);
+    void (*exit_message)(struct cm_exchange *exchange, const struct verbena_cm *message);
 };
 
 struct cm_exchange {

@@ -1,14 +1,14 @@
 /*
  * The line between the generic connection manager and a handshake: the InfiniBand CM on RoCE, or
  * MPA on iWARP. The generic side owns ids, addresses, ports, the backlog and events, and checks an
- * id's state before each call. Everything here needs the device lock.
+ * id's state before each call. Everything here needs the engine's lock.
  */
 #pragma once
 
 #include <infiniband/verbs.h>
 
 #include "common/util/endpoint.h"
-#include "common/util/list.h"
+#include "device/verbs/device.h"
 
 enum {
     CM_MAX_PRIVATE_DATA = 255,
@@ -78,17 +78,17 @@ struct cm_parameters {
     uint8_t private_data[CM_MAX_PRIVATE_DATA];
 };
 
+struct cm;
 struct cm_channel;
-struct cm_notice;
-struct cm_parting;
 struct cm_port;
-struct cm_resolution;
-struct counters_endpoint;
 
 struct cm_id {
     void *handshake_state; /* the handshake's own; NULL at first */
 
     /* A handshake may read these. */
+    struct cm *cm;
+    struct engine *engine;
+    struct verbs_device *device; /* the one with the local address; for a wildcard, the first */
     uint32_t handle;
     enum cm_state state;
     enum cm_space space;
@@ -112,9 +112,11 @@ struct cm_id {
     struct util_list events; /* not yet read */
     struct util_list groups;
     struct cm_port *port;
-    struct cm_notice *notice;
-    struct cm_parting *parting;
-    struct cm_resolution *resolution;
+    /* A wait that ends when the state changes: for a neighbour, for listen, or for a poll. */
+    struct engine_timer timer;
+    uint64_t wait_start, wait_end, solicited;
+    int bound_marker; /* or -1 */
+    bool disconnect_deferred;
     struct counters_endpoint *slot;
 };
 
@@ -149,8 +151,6 @@ struct cm_handshake {
     int (*confirm)(struct cm_id *id);
     /* In CM_ACCEPTED: the program has seen data arrive. Report ESTABLISHED. */
     void (*notify)(struct cm_id *id);
-    /* The program has read one of the listener's requests, so there is room for another. */
-    void (*room)(struct cm_id *listener);
 };
 
 extern const struct cm_handshake cm_ib_handshake;
@@ -167,8 +167,12 @@ static inline bool cm_listener_has_room(const struct cm_id *listener)
  * Makes a passive id in CM_REQUESTED, and queues its CONNECT_REQUEST; the caller then sets its
  * handshake_state. It holds no port. Returns NULL if the backlog is full or memory is short.
  */
-struct cm_id *cm_request(struct cm_id *listener, const struct cm_endpoint *local,
-                         const struct cm_endpoint *peer, const struct cm_parameters *parameters);
+struct cm_id *cm_request(struct cm_id *listener, struct verbs_device *device,
+                         const struct cm_endpoint *local, const struct cm_endpoint *peer,
+                         const struct cm_parameters *parameters);
+
+/* The device that has the address, or else the first. */
+struct verbs_device *cm_device_at(const struct in6_addr *address);
 
 /* Queues an event and moves the id to the state that it implies. `parameters` may be NULL. */
 void cm_report(struct cm_id *id, enum cm_event_type type, int status,

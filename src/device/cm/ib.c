@@ -2,7 +2,6 @@
 #include "device/cm/ib.h"
 
 #include "common/host/host.h"
-#include "device/verbs/objects.h"
 
 enum {
     PERMISSIVE_LID = 0xffff,
@@ -67,7 +66,8 @@ static int ib_connect(struct cm_id *id, const struct cm_parameters *offer)
 
     if (error)
         return error;
-    error = cm_ib_open(&path, !host_is_local(&path.route.destination), &connection);
+    error =
+        cm_ib_open(id->cm, id->device, &path, !host_is_local(&path.route.destination), &connection);
     if (error == -EADDRINUSE) {
         cm_explain(id, "unreachable: without UDP port %d no answer could come", VERBENA_ROCE_PORT);
         cm_report(id, CM_EVENT_UNREACHABLE, error, NULL);
@@ -77,9 +77,8 @@ static int ib_connect(struct cm_id *id, const struct cm_parameters *offer)
         return cm_refuse(id, -error, "rdma_connect: %s", strerror(-error));
     connection->id = id;
     id->handshake_state = connection;
-    cm_exchange_connect(&connection->exchange, &request, &header, offer,
-                        engine_now(TEMPORARY_ENGINE));
-    cm_ib_settle(connection);
+    cm_exchange_connect(&connection->exchange, &request, &header, offer, engine_now(id->engine));
+    cm_ib_update(connection);
     return 0;
 }
 
@@ -91,8 +90,8 @@ static int ib_accept(struct cm_id *id, const struct cm_parameters *offer)
 
     if (error)
         return error;
-    cm_exchange_accept(&connection->exchange, offer, engine_now(TEMPORARY_ENGINE));
-    cm_ib_settle(connection);
+    cm_exchange_accept(&connection->exchange, offer, engine_now(id->engine));
+    cm_ib_update(connection);
     return 0;
 }
 
@@ -105,7 +104,7 @@ static int ib_reject(struct cm_id *id, const struct cm_parameters *offer, uint8_
     if (error)
         return error;
     cm_exchange_reject(&connection->exchange, offer, reason);
-    cm_ib_settle(connection);
+    cm_ib_update(connection);
     return 0;
 }
 
@@ -117,20 +116,20 @@ static int ib_confirm(struct cm_id *id)
     if (id->state == CM_CLOSED && !(connection && connection->exchange.disconnected))
         return cm_refuse(id, EINVAL, "rdma_establish: the connection has failed meanwhile");
     cm_exchange_confirm(&connection->exchange);
-    cm_ib_settle(connection);
+    cm_ib_update(connection);
     return 0;
 }
 
 static void ib_notify(struct cm_id *id)
 {
     cm_exchange_notify(&connection_of(id)->exchange);
-    cm_ib_settle(connection_of(id));
+    cm_ib_update(connection_of(id));
 }
 
 static void ib_disconnect(struct cm_id *id)
 {
-    cm_exchange_disconnect(&connection_of(id)->exchange, engine_now(TEMPORARY_ENGINE));
-    cm_ib_settle(connection_of(id));
+    cm_exchange_disconnect(&connection_of(id)->exchange, engine_now(id->engine));
+    cm_ib_update(connection_of(id));
 }
 
 static void ib_destroy(struct cm_id *id)
@@ -138,19 +137,19 @@ static void ib_destroy(struct cm_id *id)
     struct cm_ib_connection *connection = connection_of(id);
 
     if (!connection) {
-        cm_ib_unlisten(id, false);
+        cm_ib_unlisten(id);
         return;
     }
     connection->id = NULL;
-    cm_exchange_abandon(&connection->exchange, engine_now(TEMPORARY_ENGINE));
-    cm_ib_settle(connection);
+    cm_exchange_abandon(&connection->exchange, engine_now(id->engine));
+    cm_ib_update(connection);
 }
 
 /* Connections go all at once, with those that have no id. */
 static void ib_forget(struct cm_id *id)
 {
-    if (id->state == CM_LISTENING)
-        cm_ib_unlisten(id, true);
+    if (id->state <= CM_LISTENING)
+        cm_ib_forget_listener(id);
 }
 
 /* QP attributes */
@@ -177,7 +176,7 @@ static int attributes_for_rtr(const struct cm_ib_connection *connection, struct 
     enum ibv_qp_type type = connection->id->qp_type;
     int mask = IBV_QP_STATE | IBV_QP_AV | IBV_QP_PATH_MTU | IBV_QP_DEST_QPN | IBV_QP_RQ_PSN;
 
-    attr->ah_attr = cm_address_vector(&connection->path);
+    attr->ah_attr = cm_address_vector(connection->id->device, &connection->path);
     attr->path_mtu = exchange->path_mtu;
     attr->dest_qp_num = exchange->remote_qp;
     attr->rq_psn = exchange->receive_psn;

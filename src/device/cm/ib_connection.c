@@ -1,11 +1,9 @@
-/* Exchanges joined to the world: packets in and out, timers, wills, and reasons for --explain. */
+/* Around an exchange: packets in and out, timers, exit messages, and reasons for --explain. */
 #include <netinet/ip.h>
 #include <stdlib.h>
 
-#include "common/counters/counters.h"
 #include "common/host/host.h"
 #include "common/util/random.h"
-#include "common/util/table.h"
 #include "device/capture/capture.h"
 #include "device/cm/ib.h"
 #include "device/cm/presence.h"
@@ -13,42 +11,21 @@
 
 /* The time for the rest of a killed container to die after its broker. */
 #define DEATH_DELAY (200 * UTIL_MS)
+#define STALL_WORTH_TELLING (2 * UTIL_SECOND)
 #define RELISTEN_PATIENCE (2 * UTIL_SECOND)
 
 enum {
     MAX_CONNECTIONS = 1 << 19,
-    REMEMBERED = 1024,
 };
-
-/* A request whose id has gone. A late copy of it must not become a new request. */
-struct memory {
-    uint64_t peer_key;
-    uint64_t until;
-    uint16_t reason;
-};
-
-static void check_peers(struct engine_timer *timer);
-
-static struct {
-    struct util_table connections; /* by our communication ID */
-    struct util_table requests;    /* passive ones, by peer_key */
-    struct memory past[REMEMBERED];
-    unsigned next_past;
-    uint32_t last_id, id_stride;
-    const struct broker_lease *lease; /* valid while there is a listener or a connection */
-    struct engine_timer peer_check;
-    struct cm_presence presence; /* from a connection within the host until there is none at all */
-} ib = {.peer_check.expired = check_peers};
 
 static struct cm_ib_connection *connection_of(struct cm_exchange *exchange)
 {
     return UTIL_CONTAINER(exchange, struct cm_ib_connection, exchange);
 }
 
-static uint64_t peer_key_of(const struct in6_addr *peer, uint32_t remote_id)
+static uint64_t peer_key_of(struct cm_ib *ib, const struct in6_addr *peer, uint32_t remote_id)
 {
-    static uint64_t secret;
-    uint64_t key = secret ? secret : (secret = util_random());
+    uint64_t key = ib->secret;
 
     for (size_t i = 0; i < UTIL_COUNT(peer->s6_addr32); i++) {
         key ^= peer->s6_addr32[i];
@@ -59,48 +36,50 @@ static uint64_t peer_key_of(const struct in6_addr *peer, uint32_t remote_id)
 
 /* Out */
 
-static void transmit(const struct verbena_route *route, const uint8_t *mad)
+static void transmit(struct cm_ib *ib, const struct verbena_route *route, const uint8_t *mad)
 {
     struct broker_packet packet = {.route = *route};
     struct verbena_cm message;
 
-    if (ib.lease->udp_fd >= 0) {
+    if (ib->lease->udp_fd >= 0) {
         roce_send_mad(route, mad, VERBENA_MAD_SIZE);
-    } else if (TEMPORARY_DEVICE->port_active &&
-               !verbena_cm_parse(&message, mad, VERBENA_MAD_SIZE)) {
+    } else if (ib->device->port_active && !verbena_cm_parse(&message, mad, VERBENA_MAD_SIZE)) {
         broker_packet_build(&packet, &message);
-        broker_route(TEMPORARY_DEVICE->broker, &packet);
+        broker_route(ib->device->broker, &packet);
     }
 }
 
-void cm_ib_answer(const struct broker_packet *packet, const struct verbena_cm *answer)
+void cm_ib_answer(struct cm_ib *ib, const struct broker_packet *packet,
+                  const struct verbena_cm *answer)
 {
     struct verbena_route route = broker_route_back(&packet->route);
     uint8_t mad[VERBENA_MAD_SIZE];
 
     route.hop_limit = IPDEFTTL;
     verbena_cm_build(mad, answer);
-    transmit(&route, mad);
+    transmit(ib, &route, mad);
 }
 
 static void on_send(struct cm_exchange *exchange, const uint8_t *mad)
 {
+    struct cm_ib *ib = connection_of(exchange)->ib;
     struct verbena_route route = connection_of(exchange)->path.route;
     route.flow_label = 0;
 
-    transmit(&route, mad);
+    transmit(ib, &route, mad);
 }
 
-static void on_will(struct cm_exchange *exchange, const struct verbena_cm *message)
+static void set_exit_message(struct cm_exchange *exchange, const struct verbena_cm *message)
 {
+    struct cm_ib *ib = connection_of(exchange)->ib;
     struct broker_packet packet = {.route = connection_of(exchange)->path.route};
 
     if (!message) {
-        broker_revoke_will(TEMPORARY_DEVICE->broker, exchange->local_id);
+        broker_cancel_on_exit(ib->device->broker, exchange->local_id);
         return;
     }
     broker_packet_build(&packet, message);
-    broker_leave_will(TEMPORARY_DEVICE->broker, exchange->local_id, &packet);
+    broker_send_on_exit(ib->device->broker, exchange->local_id, &packet);
 }
 
 static void explain_rejection(const struct cm_id *id, int reason)
@@ -156,46 +135,49 @@ static void on_report(struct cm_exchange *exchange, enum cm_event_type type, int
 
 static void remember(const struct cm_ib_connection *connection)
 {
+    struct cm_ib *ib = connection->ib;
     bool rejected = connection->exchange.state == CM_EXCHANGE_ANSWERED;
 
-    ib.past[ib.next_past++ % REMEMBERED] = (struct memory){
+    ib->past[ib->next_past++ % CM_IB_PAST_REQUESTS] = (struct past_request){
         .peer_key = connection->peer_key,
-        .until = TEMPORARY_ENGINE->time + CM_EXCHANGE_PATIENCE,
+        .until = ib->engine->time + CM_EXCHANGE_PATIENCE,
         .reason = rejected ? VERBENA_CM_REJ_CONSUMER : VERBENA_CM_REJ_STALE_CONNECTION,
     };
 }
 
-void cm_ib_settle(struct cm_ib_connection *connection)
+void cm_ib_update(struct cm_ib_connection *connection)
 {
+    struct cm_ib *ib = connection->ib;
     const struct cm_exchange *exchange = &connection->exchange;
     bool wanted = connection->id || exchange->state == CM_EXCHANGE_DREQ_SENT;
 
     if (wanted && exchange->deadline != UTIL_NEVER)
-        engine_timer_set(TEMPORARY_ENGINE, &connection->timer, exchange->deadline);
+        engine_timer_set(ib->engine, &connection->timer, exchange->deadline);
     else
-        engine_timer_cancel(TEMPORARY_ENGINE, &connection->timer);
+        engine_timer_cancel(ib->engine, &connection->timer);
     if (wanted)
         return;
     /* A query that comes again has lost its answer, and only the program can give another. */
     if (connection->peer_key && !exchange->datagram && exchange->state != CM_EXCHANGE_IDLE)
         remember(connection);
-    util_table_remove(&ib.requests, connection->peer_key);
-    util_table_remove(&ib.connections, exchange->local_id);
+    util_table_remove(&ib->requests, connection->peer_key);
+    util_table_remove(&ib->connections, exchange->local_id);
     free(connection);
-    if (!ib.connections.count)
-        cm_presence_hide(&ib.presence, false);
-    broker_release(TEMPORARY_DEVICE->broker);
+    if (!ib->connections.count)
+        cm_presence_hide(&ib->presence);
+    broker_release(ib->device->broker);
 }
 
 /* Whether the silence is that of a process which does not run: the peer, or until now this one. */
 static bool is_stalled(const struct cm_ib_connection *connection)
 {
+    struct cm_ib *ib = connection->ib;
     const struct cm_exchange *exchange = &connection->exchange;
     const struct cm_id *id = connection->id;
 
     if (!id || (exchange->state != CM_EXCHANGE_REQ_SENT && exchange->state != CM_EXCHANGE_REP_SENT))
         return false;
-    return TEMPORARY_ENGINE->time > exchange->deadline + UTIL_SECOND ||
+    return ib->engine->time > exchange->deadline + UTIL_SECOND ||
            cm_presence_is_stalled(&connection->path.route.destination,
                                   exchange->state == CM_EXCHANGE_REQ_SENT
                                       ? cm_presence_key(id->space, id->peer.port)
@@ -205,76 +187,85 @@ static bool is_stalled(const struct cm_ib_connection *connection)
 static void on_timer(struct engine_timer *timer)
 {
     struct cm_ib_connection *connection = UTIL_CONTAINER(timer, struct cm_ib_connection, timer);
+    uint64_t now = connection->ib->engine->time;
 
-    if (is_stalled(connection))
+    if (is_stalled(connection)) {
         connection->exchange.give_up =
-            UTIL_MAX(connection->exchange.give_up, TEMPORARY_ENGINE->time + CM_EXCHANGE_PATIENCE);
-    cm_exchange_expire(&connection->exchange, TEMPORARY_ENGINE->time);
-    cm_ib_settle(connection);
+            UTIL_MAX(connection->exchange.give_up, now + CM_EXCHANGE_PATIENCE);
+        if (now > connection->opened + STALL_WORTH_TELLING)
+            verbs_accommodate(connection->ib->device, NULL, VERBS_STOPPED_PEER,
+                              "CM id %u: a process of the handshake does not run",
+                              connection->id->handle);
+    }
+    cm_exchange_expire(&connection->exchange, now);
+    cm_ib_update(connection);
 }
 
 /* A peer takes a recent ID for a repeat, so they come in a random order that visits each once. */
-static uint32_t new_local_id(uint8_t prefix)
+static uint32_t new_local_id(struct cm_ib *ib, uint8_t prefix)
 {
     enum {
         SERIAL_MASK = 0xffffff
     };
 
-    if (!ib.id_stride) {
-        ib.id_stride = util_random() | 1;
-        ib.last_id = util_random();
+    if (!ib->id_stride) {
+        ib->id_stride = util_random() | 1;
+        ib->last_id = util_random();
     }
     do
-        ib.last_id = (uint32_t)prefix << 24 | ((ib.last_id + ib.id_stride) & SERIAL_MASK);
-    while (util_table_get(&ib.connections, ib.last_id));
-    return ib.last_id;
+        ib->last_id = (uint32_t)prefix << 24 | ((ib->last_id + ib->id_stride) & SERIAL_MASK);
+    while (util_table_get(&ib->connections, ib->last_id));
+    return ib->last_id;
 }
 
-int cm_ib_open(const struct cm_path_record *path, bool needs_udp,
-               struct cm_ib_connection **connection)
+int cm_ib_open(struct cm *cm, struct verbs_device *device, const struct cm_path_record *path,
+               bool needs_udp, struct cm_ib_connection **connection)
 {
-    static const struct cm_exchange_calls calls = {on_send, on_report, on_will};
-    int error = cm_ib_hold(needs_udp);
+    static const struct cm_exchange_calls calls = {on_send, on_report, set_exit_message};
+    int error = cm_ib_hold(cm, device, needs_udp);
 
     if (error)
         return error;
+    struct cm_ib *ib = util_table_get(&cm->ib_devices, device->index);
     struct cm_ib_connection *made =
-        ib.connections.count < MAX_CONNECTIONS ? malloc(sizeof(*made)) : NULL;
-    uint32_t local_id = new_local_id(ib.lease->prefix);
-    if (!made || util_table_put(&ib.connections, local_id, made)) {
+        ib->connections.count < MAX_CONNECTIONS ? malloc(sizeof(*made)) : NULL;
+    uint32_t local_id = new_local_id(ib, ib->lease->prefix);
+    if (!made || util_table_put(&ib->connections, local_id, made)) {
         free(made);
-        broker_release(TEMPORARY_DEVICE->broker);
+        broker_release(ib->device->broker);
         return -ENOMEM;
     }
     *made = (struct cm_ib_connection){
         .exchange.calls = &calls,
         .exchange.local_id = local_id,
         .exchange.receive_psn = util_random() & VERBENA_PSN_MASK,
-        .exchange.guid = host_guid(),
+        .exchange.guid = be64toh(verbs_device_guid(device)),
+        .ib = ib,
         .path = *path,
-        .opened = engine_now(TEMPORARY_ENGINE),
+        .opened = engine_now(ib->engine),
         .timer.expired = on_timer,
     };
     if (host_is_local(&path->route.destination))
-        cm_presence_show(&ib.presence, host_confined(), ib.lease->prefix);
+        cm_presence_show(ib->engine, &ib->presence, ib->lease->scope, ib->lease->prefix);
     *connection = made;
     return 0;
 }
 
 int cm_ib_file(struct cm_ib_connection *connection, uint32_t remote_id)
 {
-    connection->peer_key = peer_key_of(&connection->path.route.destination, remote_id);
-    return util_table_put(&ib.requests, connection->peer_key, connection);
+    struct cm_ib *ib = connection->ib;
+    connection->peer_key = peer_key_of(ib, &connection->path.route.destination, remote_id);
+    return util_table_put(&ib->requests, connection->peer_key, connection);
 }
 
 /* In */
 
-static void account_for(const struct broker_packet *packet)
+static void account_for(struct cm_ib *ib, const struct broker_packet *packet)
 {
     const struct verbena_route *route = &packet->route;
 
-    TEMPORARY_DEVICE->counters.port->rx_packets++;
-    TEMPORARY_DEVICE->counters.port->rx_bytes +=
+    ib->device->counters.port->rx_packets++;
+    ib->device->counters.port->rx_bytes +=
         util_frame_overhead(&route->source) + UTIL_UDP_HEADER_SIZE + BROKER_PACKET_SIZE;
     if (!capture_active)
         return;
@@ -282,42 +273,44 @@ static void account_for(const struct broker_packet *packet)
     capture_flush();
 }
 
-static struct cm_ib_connection *addressee(const struct in6_addr *peer,
+static struct cm_ib_connection *addressee(struct cm_ib *ib, const struct in6_addr *peer,
                                           const struct verbena_cm *message)
 {
     uint16_t type = message->mad.attribute;
     uint32_t local_id = type == VERBENA_CM_SIDR_REP ? message->local_id : message->remote_id;
     struct cm_ib_connection *connection =
-        local_id ? util_table_get(&ib.connections, local_id)
-                 : util_table_get(&ib.requests, peer_key_of(peer, message->local_id));
+        local_id ? util_table_get(&ib->connections, local_id)
+                 : util_table_get(&ib->requests, peer_key_of(ib, peer, message->local_id));
 
     return connection && util_address_equal(&connection->path.route.destination, peer) ? connection
                                                                                        : NULL;
 }
 
 /* The reason with which to reject a late copy of a REQ, or 0. */
-static uint16_t recall(const struct in6_addr *peer, const struct verbena_cm *request)
+static uint16_t recall(struct cm_ib *ib, const struct in6_addr *peer,
+                       const struct verbena_cm *request)
 {
-    uint64_t key = peer_key_of(peer, request->local_id);
+    uint64_t key = peer_key_of(ib, peer, request->local_id);
 
-    for (size_t i = 0; i < REMEMBERED; i++)
-        if (ib.past[i].peer_key == key && ib.past[i].until > TEMPORARY_ENGINE->time)
-            return ib.past[i].reason;
+    for (size_t i = 0; i < CM_IB_PAST_REQUESTS; i++)
+        if (ib->past[i].peer_key == key && ib->past[i].until > ib->engine->time)
+            return ib->past[i].reason;
     return 0;
 }
 
-static void on_stranger(const struct broker_packet *packet, const struct verbena_cm *message)
+static void on_unclaimed(struct cm_ib *ib, const struct broker_packet *packet,
+                         const struct verbena_cm *message)
 {
     uint16_t type = message->mad.attribute;
-    uint16_t reason = type == VERBENA_CM_REQ ? recall(&packet->route.source, message) : 0;
+    uint16_t reason = type == VERBENA_CM_REQ ? recall(ib, &packet->route.source, message) : 0;
     struct verbena_cm answer;
 
     if (!reason && (type == VERBENA_CM_REQ || type == VERBENA_CM_SIDR_REQ)) {
-        cm_ib_request(packet, message);
+        cm_ib_request(ib, packet, message);
     } else if (broker_answer_unclaimed(message, &answer)) {
         if (reason)
             answer.reason = reason;
-        cm_ib_answer(packet, &answer);
+        cm_ib_answer(ib, packet, &answer);
     }
 }
 
@@ -327,12 +320,13 @@ static void on_stranger(const struct broker_packet *packet, const struct verbena
  */
 static bool may_listen_again(const struct cm_ib_connection *asking, const struct verbena_cm *answer)
 {
+    struct cm_ib *ib = asking->ib;
     if (answer->mad.attribute != VERBENA_CM_REJ ||
-        answer->reason != VERBENA_CM_REJ_INVALID_SERVICE_ID || TEMPORARY_DEVICE->strict ||
+        answer->reason != VERBENA_CM_REJ_INVALID_SERVICE_ID ||
         asking->exchange.state != CM_EXCHANGE_REQ_SENT ||
-        TEMPORARY_ENGINE->time > asking->opened + RELISTEN_PATIENCE)
+        ib->engine->time > asking->opened + RELISTEN_PATIENCE)
         return false;
-    util_table_for_each (slot, &ib.connections) {
+    util_table_for_each (slot, &ib->connections) {
         const struct cm_ib_connection *other = slot->value;
 
         if (other->exchange.state == CM_EXCHANGE_ESTABLISHED && !other->peer_key &&
@@ -343,65 +337,83 @@ static bool may_listen_again(const struct cm_ib_connection *asking, const struct
     return false;
 }
 
-static void on_packet(struct broker_receiver *receiver UTIL_UNUSED,
-                      const struct broker_packet *packet)
+static void on_packet(struct broker_receiver *receiver, const struct broker_packet *packet)
 {
+    struct cm_ib *ib = UTIL_CONTAINER(receiver, struct cm_ib, receiver);
     struct verbena_cm message;
 
-    if (!ib.lease || !TEMPORARY_DEVICE->port_active || !broker_packet_parse(packet, &message))
+    if (!ib->lease || !ib->device->port_active || !broker_packet_parse(packet, &message))
         return;
-    account_for(packet);
-    uint64_t now = engine_now(TEMPORARY_ENGINE);
-    struct cm_ib_connection *connection = addressee(&packet->route.source, &message);
+    account_for(ib, packet);
+    uint64_t now = engine_now(ib->engine);
+    struct cm_ib_connection *connection = addressee(ib, &packet->route.source, &message);
     if (!connection) {
-        on_stranger(packet, &message);
+        on_unclaimed(ib, packet, &message);
         return;
     }
-    if (may_listen_again(connection, &message))
+    if (may_listen_again(connection, &message)) {
+        verbs_count_accommodation(ib->device, NULL, VERBS_LATE_LISTENER);
         return;
+    }
     cm_exchange_receive(&connection->exchange, &message, now);
-    cm_ib_settle(connection);
+    cm_ib_update(connection);
 }
 
-/* A broker speaks for the dead, but not for those that died with its predecessor. */
-static void check_peers(struct engine_timer *timer UTIL_UNUSED)
+/* Nobody sends the disconnects of processes that died together with their broker. */
+static void check_peers(struct engine_timer *timer)
 {
-    util_table_for_each (slot, &ib.connections) {
+    struct cm_ib *ib = UTIL_CONTAINER(timer, struct cm_ib, peer_check);
+    util_table_for_each (slot, &ib->connections) {
         struct cm_ib_connection *connection = slot->value;
         struct cm_exchange *exchange = &connection->exchange;
 
         if (connection->id && exchange->remote_id && !exchange->datagram &&
-            broker_prefix_is_vacant(TEMPORARY_DEVICE->broker, &connection->path.route.destination,
+            broker_prefix_is_vacant(ib->device->broker, &connection->path.route.destination,
                                     broker_id_prefix(exchange->remote_id))) {
-            cm_exchange_peer_died(exchange, TEMPORARY_ENGINE->time);
-            cm_ib_settle(connection);
+            cm_exchange_peer_died(exchange, ib->engine->time);
+            cm_ib_update(connection);
         }
     }
 }
 
-static void on_broker_replaced(struct broker_receiver *receiver UTIL_UNUSED)
+static void on_broker_replaced(struct broker_receiver *receiver)
 {
-    engine_timer_set(TEMPORARY_ENGINE, &ib.peer_check, TEMPORARY_ENGINE->time + DEATH_DELAY);
+    struct cm_ib *ib = UTIL_CONTAINER(receiver, struct cm_ib, receiver);
+    engine_timer_set(ib->engine, &ib->peer_check, ib->engine->time + DEATH_DELAY);
 }
 
-static void forget_all(struct engine_hooks *unused UTIL_UNUSED)
+static void on_fork(struct engine_hooks *hooks)
 {
-    util_table_for_each (slot, &ib.connections)
+    struct cm_ib *ib = UTIL_CONTAINER(hooks, struct cm_ib, hooks);
+
+    util_table_for_each (slot, &ib->connections)
         free(slot->value);
-    util_table_clear(&ib.connections);
-    util_table_clear(&ib.requests);
-    cm_presence_hide(&ib.presence, true);
-    ib.lease = NULL;
-    ib.id_stride = 0;
-    ib.peer_check = (struct engine_timer){.expired = check_peers};
+    util_table_clear(&ib->connections);
+    util_table_clear(&ib->requests);
+    cm_presence_hide(&ib->presence);
+    ib->lease = NULL;
+    ib->id_stride = 0;
 }
 
-int cm_ib_hold(bool needs_udp)
+int cm_ib_hold(struct cm *cm, struct verbs_device *device, bool needs_udp)
 {
-    static struct broker_receiver receiver = {on_packet, on_broker_replaced};
-    static struct engine_hooks hooks = {.forked = forget_all};
+    struct cm_ib *ib = util_table_get(&cm->ib_devices, device->index);
 
-    engine_add_hooks(TEMPORARY_ENGINE, &hooks);
-    broker_set_receiver(TEMPORARY_DEVICE->broker, &receiver);
-    return broker_hold(TEMPORARY_DEVICE->broker, needs_udp, &ib.lease);
+    if (!ib) {
+        ib = calloc(1, sizeof(*ib));
+        if (!ib || util_table_put(&cm->ib_devices, device->index, ib)) {
+            free(ib);
+            return -ENOMEM;
+        }
+        ib->cm = cm;
+        ib->device = device;
+        ib->engine = device->engine;
+        ib->receiver = (struct broker_receiver){on_packet, on_broker_replaced};
+        ib->hooks.forked = on_fork;
+        ib->secret = util_random();
+        ib->peer_check.expired = check_peers;
+        engine_add_hooks(ib->engine, &ib->hooks);
+        broker_set_receiver(device->broker, &ib->receiver);
+    }
+    return broker_hold(device->broker, needs_udp, &ib->lease);
 }

@@ -1,4 +1,4 @@
-/* Listeners on RoCE: which requests reach the program, and which are turned away. */
+/* Listeners on RoCE: which requests reach the program, and which are rejected. */
 #include <stdlib.h>
 
 #include "common/host/host.h"
@@ -9,55 +9,86 @@ enum {
 };
 
 struct listener {
-    struct util_list node;
+    struct util_list node; /* in cm->ib_listeners */
     struct cm_id *id;
     struct broker_service service;
     bool full; /* --explain has been told, and no request has fitted since */
 };
 
-static struct util_list listeners = {&listeners, &listeners};
+static bool hears(const struct cm_id *id, const struct verbs_device *device)
+{
+    return device == id->device || cm_is_wildcard(&id->local.address);
+}
+
+/* Withdraws from the brokers of the devices before `end`. */
+static void withdraw(const struct cm_id *id, const struct verbs_device *end)
+{
+    for (struct verbs_device *device = verbs_devices; device != end; device = device->next) {
+        if (hears(id, device)) {
+            broker_unlisten(device->broker, id->handle);
+            broker_release(device->broker);
+        }
+    }
+}
+
+static int announce(struct listener *listener, struct verbs_device *device)
+{
+    struct cm_id *id = listener->id;
+    int error = cm_ib_hold(id->cm, device, false);
+
+    if (error)
+        return cm_refuse(id, -error, "rdma_listen: the broker cannot be reached: %s",
+                         strerror(-error));
+    error = broker_listen(device->broker, id->handle, &listener->service);
+    if (error)
+        broker_release(device->broker);
+    return error;
+}
 
 int cm_ib_listen(struct cm_id *id)
 {
-    int error = cm_ib_hold(false);
+    struct listener *listener = id->handshake_state = calloc(1, sizeof(*listener));
 
-    if (error)
-        return cm_refuse(id, -error, "rdma_listen: the broker is not to be had");
-    struct listener *listener = calloc(1, sizeof(*listener));
-    if (listener) {
-        listener->id = id;
-        listener->service.id = verbena_cm_service_id(id->space, id->local.port);
-        listener->service.address = id->local.address;
-        listener->service.ipv6_only = id->ipv6_only;
-    }
-    if (!listener || broker_listen(TEMPORARY_DEVICE->broker, id->handle, &listener->service)) {
-        free(listener);
-        broker_release(TEMPORARY_DEVICE->broker);
+    if (!listener)
         return -ENOMEM;
+    listener->id = id;
+    listener->service.id = verbena_cm_service_id(id->space, id->local.port);
+    listener->service.address = id->local.address;
+    listener->service.ipv6_only = id->ipv6_only;
+    util_list_append(&id->cm->ib_listeners, &listener->node);
+    for (struct verbs_device *device = verbs_devices; device; device = device->next) {
+        int error = hears(id, device) ? announce(listener, device) : 0;
+
+        if (error) {
+            withdraw(id, device);
+            cm_ib_forget_listener(id);
+            return error;
+        }
     }
-    util_list_append(&listeners, &listener->node);
-    id->handshake_state = listener;
     return 0;
 }
 
-void cm_ib_unlisten(struct cm_id *id, bool forked)
+void cm_ib_forget_listener(struct cm_id *id)
 {
     struct listener *listener = id->handshake_state;
 
     util_list_remove(&listener->node);
     free(listener);
-    if (forked)
-        return;
-    broker_unlisten(TEMPORARY_DEVICE->broker, id->handle);
-    broker_release(TEMPORARY_DEVICE->broker);
+    id->handshake_state = NULL;
 }
 
-static struct listener *listener_for(const struct verbena_cm *request,
+void cm_ib_unlisten(struct cm_id *id)
+{
+    withdraw(id, NULL);
+    cm_ib_forget_listener(id);
+}
+
+static struct listener *listener_for(struct cm *cm, const struct verbena_cm *request,
                                      const struct verbena_cm_ip *header)
 {
     bool datagram = request->mad.attribute == VERBENA_CM_SIDR_REQ;
 
-    util_list_for_each (listener, &listeners, struct listener, node)
+    util_list_for_each (listener, &cm->ib_listeners, struct listener, node)
         if (cm_is_datagram(listener->id) == datagram &&
             broker_service_covers(&listener->service, request->service_id, &header->destination))
             return listener;
@@ -83,12 +114,13 @@ static enum ibv_qp_type qp_type_for(const struct cm_id *listener, const struct v
 }
 
 /* The packet's own addresses make the path: they are the ones known to work. */
-static struct cm_path_record path_of(const struct cm_id *listener,
+static struct cm_path_record path_of(struct cm_ib *ib, const struct cm_id *listener,
                                      const struct broker_packet *packet,
                                      const struct verbena_cm *request)
 {
     struct cm_id passive = *listener;
 
+    passive.device = ib->device;
     passive.local.address = packet->route.destination;
     struct cm_path_record path = cm_path_to(&passive, &packet->route.source);
     if (cm_is_datagram(listener))
@@ -100,10 +132,10 @@ static struct cm_path_record path_of(const struct cm_id *listener,
 }
 
 /* The reason for which no program could accept a request, or 0. */
-static uint16_t fault_in(const struct cm_id *listener, const struct cm_path_record *path,
-                         const struct verbena_cm *request)
+static uint16_t fault_in(struct cm_ib *ib, const struct cm_id *listener,
+                         const struct cm_path_record *path, const struct verbena_cm *request)
 {
-    if (host_gid_index(&path->route.source) < 0)
+    if (verbs_gid_index(ib->device, &path->route.source) < 0)
         return VERBENA_CM_REJ_INVALID_GID;
     if (!qp_type_for(listener, request))
         return VERBENA_CM_REJ_INVALID_TRANSPORT;
@@ -115,8 +147,8 @@ static uint16_t fault_in(const struct cm_id *listener, const struct cm_path_reco
     return 0;
 }
 
-static void turn_away(const struct broker_packet *packet, const struct verbena_cm *request,
-                      uint16_t reason, enum ibv_mtu mtu)
+static void reject_request(struct cm_ib *ib, const struct broker_packet *packet,
+                           const struct verbena_cm *request, uint16_t reason, enum ibv_mtu mtu)
 {
     uint8_t supported = mtu << MTU_SHIFT;
     struct verbena_cm answer;
@@ -127,11 +159,11 @@ static void turn_away(const struct broker_packet *packet, const struct verbena_c
         answer.info = &supported;
         answer.info_length = sizeof(supported);
     }
-    cm_ib_answer(packet, &answer);
+    cm_ib_answer(ib, packet, &answer);
 }
 
 /* Short of memory it does nothing, and the peer asks again. */
-static void admit(struct cm_id *listener, const struct cm_path_record *path,
+static void admit(struct cm_ib *ib, struct cm_id *listener, const struct cm_path_record *path,
                   const struct verbena_cm *request, const struct verbena_cm_ip *header)
 {
     struct cm_endpoint local = {.address = path->route.source, .port = listener->local.port};
@@ -139,20 +171,21 @@ static void admit(struct cm_id *listener, const struct cm_path_record *path,
     struct cm_parameters offer = cm_exchange_offer(request);
     struct cm_ib_connection *connection;
 
-    if (cm_ib_open(path, false, &connection))
+    if (cm_ib_open(ib->cm, ib->device, path, false, &connection))
         return;
     if (!cm_ib_file(connection, request->local_id))
-        connection->id = cm_request(listener, &local, &peer, &offer);
+        connection->id = cm_request(listener, ib->device, &local, &peer, &offer);
     if (connection->id) {
         connection->id->handshake_state = connection;
         connection->id->qp_type = qp_type_for(listener, request);
         connection->id->tos = path->route.traffic_class;
         cm_exchange_requested(&connection->exchange, request);
     }
-    cm_ib_settle(connection);
+    cm_ib_update(connection);
 }
 
-void cm_ib_request(const struct broker_packet *packet, const struct verbena_cm *request)
+void cm_ib_request(struct cm_ib *ib, const struct broker_packet *packet,
+                   const struct verbena_cm *request)
 {
     struct verbena_cm_ip header;
     struct listener *listener = NULL;
@@ -161,22 +194,24 @@ void cm_ib_request(const struct broker_packet *packet, const struct verbena_cm *
     if (!verbena_cm_ip_parse(&header, request->private_data, request->private_length) &&
         util_address_equal(&header.destination, &packet->route.destination) &&
         util_address_is_ipv4(&header.source) == util_address_is_ipv4(&header.destination))
-        listener = listener_for(request, &header);
+        listener = listener_for(ib->cm, request, &header);
     if (!listener) {
-        turn_away(packet, request, VERBENA_CM_REJ_INVALID_SERVICE_ID, 0);
+        reject_request(ib, packet, request, VERBENA_CM_REJ_INVALID_SERVICE_ID, 0);
         return;
     }
     struct cm_id *id = listener->id;
-    struct cm_path_record path = path_of(id, packet, request);
-    uint16_t reason = fault_in(id, &path, request);
+    if (id->state != CM_LISTENING) /* rdma_listen still waits for another broker */
+        return;
+    struct cm_path_record path = path_of(ib, id, packet, request);
+    uint16_t reason = fault_in(ib, id, &path, request);
 
     if (reason) {
         cm_explain(id, "rejected a request from %s: %s",
                    util_address_text(&path.route.destination).text, verbena_cm_reason_name(reason));
-        turn_away(packet, request, reason, path.mtu);
+        reject_request(ib, packet, request, reason, path.mtu);
     } else if (cm_listener_has_room(id)) {
         listener->full = false;
-        admit(id, &path, request, &header);
+        admit(ib, id, &path, request, &header);
     } else if (!listener->full) {
         /* As in the kernel, silence lets the peer try again. */
         listener->full = true;

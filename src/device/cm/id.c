@@ -4,20 +4,16 @@
 
 #include "common/counters/counters.h"
 #include "common/util/log.h"
-#include "common/util/table.h"
+#include "common/util/sys.h"
 #include "device/cm/internal.h"
 #include "device/cm/port.h"
+#include "device/engine/pause.h"
 #include "device/verbs/transport.h"
 
 enum {
     MAX_IDS = 1 << 18,
     MAX_ACK_TIMEOUT = 31,
 };
-
-const struct cm_handshake *cm_transport;
-bool cm_separate_ports;
-
-static struct util_table ids;
 
 static const struct {
     const char *phrase;
@@ -38,51 +34,79 @@ static const struct {
     [CM_CLOSED] = {"has lost or ended its connection", COUNTERS_ENDPOINT_CLOSED},
 };
 
-void cm_configure(const struct cm_handshake *handshake, bool separate_ports)
+static void end_wait(struct cm_id *id)
 {
-    cm_transport = handshake;
-    cm_separate_ports = separate_ports;
+    engine_timer_cancel(id->engine, &id->timer);
+    util_close(&id->bound_marker);
 }
 
 /* The slots of the counters stay as they are: they are the parent's. */
-static void forget_all(struct engine_hooks *unused UTIL_UNUSED)
+static void on_fork(struct engine_hooks *hooks)
 {
-    util_table_for_each (slot, &ids)
+    struct cm *cm = UTIL_CONTAINER(hooks, struct cm, hooks);
+
+    util_table_for_each (slot, &cm->ids)
         cm_forget_events(slot->value);
-    util_table_for_each (slot, &ids) {
+    util_table_for_each (slot, &cm->ids) {
         struct cm_id *id = slot->value;
 
         if (id->handshake_state)
-            cm_transport->forget(id);
-        cm_end_resolution(id, true);
-        cm_end_notice(id, true);
-        cm_drop_parting(id, true);
+            cm->handshake->forget(id);
+        end_wait(id);
         cm_leave_all(id);
-        if (id->port)
-            cm_presence_hide(&id->port->presence, true);
         cm_port_release(id);
         free(id);
     }
-    util_table_clear(&ids);
+    util_table_clear(&cm->ids);
+    cm->busy = false;
 }
 
-struct cm_id *cm_allocate(enum cm_space space, enum ibv_qp_type qp_type)
+void cm_init(struct cm *cm, const struct cm_handshake *handshake, bool separate_ports)
 {
-    static struct engine_hooks hooks = {.forked = forget_all};
-    static uint32_t last_handle;
-    struct cm_id *id = ids.count < MAX_IDS ? malloc(sizeof(*id)) : NULL;
+    cm->engine = verbs_devices->engine;
+    cm->handshake = handshake;
+    cm->separate_ports = separate_ports;
+    cm->hooks.forked = on_fork;
+    util_list_init(&cm->ib_listeners);
+    engine_enter(cm->engine);
+    engine_add_hooks(cm->engine, &cm->hooks);
+    engine_leave(cm->engine);
+}
+
+void cm_enter(struct cm *cm)
+{
+    engine_enter(cm->engine);
+    while (cm->busy)
+        engine_sleep(cm->engine, 200 * UTIL_US);
+    cm->busy = true;
+}
+
+void cm_leave(struct cm *cm)
+{
+    cm->busy = false;
+    engine_leave(cm->engine);
+}
+
+struct cm_id *cm_allocate(struct cm *cm, enum cm_space space, enum ibv_qp_type qp_type)
+{
+    struct cm_id *id = cm->ids.count < MAX_IDS ? malloc(sizeof(*id)) : NULL;
 
     if (!id)
         return NULL;
-    engine_add_hooks(TEMPORARY_ENGINE, &hooks);
     do
-        last_handle = last_handle % INT32_MAX + 1;
-    while (cm_find(last_handle));
-    *id = (struct cm_id){.handle = last_handle, .space = space, .qp_type = qp_type};
+        cm->last_id = cm->last_id % INT32_MAX + 1;
+    while (cm_find(cm, cm->last_id));
+    *id = (struct cm_id){.cm = cm,
+                         .engine = cm->engine,
+                         .device = verbs_devices,
+                         .handle = cm->last_id,
+                         .space = space,
+                         .qp_type = qp_type,
+                         .bound_marker = -1};
     util_list_init(&id->channel_node);
     util_list_init(&id->events);
     util_list_init(&id->groups);
-    if (!util_table_put(&ids, id->handle, id))
+    if (!util_table_put(&cm->ids, id->handle, id))
         return id;
     free(id);
     return NULL;
@@ -110,10 +134,10 @@ int cm_create(struct cm_channel *channel, uint64_t cookie, unsigned space, unsig
 
     if (type < 0)
         return type;
-    *id = cm_allocate(space, type);
+    *id = cm_allocate(channel->cm, space, type);
     if (!*id)
         return util_refuse(ENOMEM, "rdma_create_id: the process has %u ids, and the limit is %d",
-                           ids.count, MAX_IDS);
+                           channel->cm->ids.count, MAX_IDS);
     (*id)->cookie = cookie;
     cm_migrate(*id, channel);
     return 0;
@@ -122,32 +146,45 @@ int cm_create(struct cm_channel *channel, uint64_t cookie, unsigned space, unsig
 void cm_destroy(struct cm_id *id)
 {
     if (id->handshake_state)
-        cm_transport->destroy(id);
-    cm_end_resolution(id, false);
-    cm_end_notice(id, false);
-    cm_drop_parting(id, false);
+        id->cm->handshake->destroy(id);
+    end_wait(id);
     cm_drop_events(id, NULL);
     cm_leave_all(id);
     cm_port_release(id);
-    if (id->slot)
-        counters_endpoint_release(&TEMPORARY_DEVICE->counters, id->slot);
+    cm_set_device(id, NULL);
     util_list_remove(&id->channel_node);
-    util_table_remove(&ids, id->handle);
+    util_table_remove(&id->cm->ids, id->handle);
     free(id);
 }
 
-struct cm_id *cm_find(uint32_t handle)
+struct cm_id *cm_find(const struct cm *cm, uint32_t handle)
 {
-    return util_table_get(&ids, handle);
+    return util_table_get(&cm->ids, handle);
+}
+
+void cm_set_device(struct cm_id *id, struct verbs_device *device)
+{
+    if (id->slot && id->device != device) {
+        counters_endpoint_release(&id->device->counters, id->slot);
+        id->slot = NULL;
+    }
+    id->device = device;
+}
+
+void cm_start_wait(struct cm_id *id, void (*expired)(struct engine_timer *timer), uint64_t delay)
+{
+    id->wait_start = engine_now(id->engine);
+    id->timer.expired = expired;
+    engine_timer_set(id->engine, &id->timer, id->wait_start + delay);
 }
 
 void cm_set_state(struct cm_id *id, enum cm_state state)
 {
     id->state = state;
-    cm_end_notice(id, false);
+    end_wait(id);
     if (!id->slot) {
-        verbs_show_counters(TEMPORARY_DEVICE);
-        id->slot = counters_endpoint_acquire(&TEMPORARY_DEVICE->counters);
+        verbs_show_counters(id->device);
+        id->slot = counters_endpoint_acquire(&id->device->counters);
     }
     id->slot->local = id->local.address;
     id->slot->local_port = id->local.port;

@@ -3,12 +3,9 @@
 
 #include "device/cm/cm.h"
 #include "device/cm/kinds.h"
-#include "device/engine/engine.h"
+#include "device/verbs/transport.h"
 
 /* id.c */
-
-extern const struct cm_handshake *cm_transport;
-extern bool cm_separate_ports;
 
 static inline bool cm_is_datagram(const struct cm_id *id)
 {
@@ -16,9 +13,15 @@ static inline bool cm_is_datagram(const struct cm_id *id)
 }
 
 /* A new id in no channel, or NULL. */
-struct cm_id *cm_allocate(enum cm_space space, enum ibv_qp_type qp_type);
+struct cm_id *cm_allocate(struct cm *cm, enum cm_space space, enum ibv_qp_type qp_type);
 
-/* Also shows the id, as it now is, in the counters. */
+/* Call cm_set_state afterwards. */
+void cm_set_device(struct cm_id *id, struct verbs_device *device);
+
+/* Starts the id's wait, which calls `expired` after `delay` unless the state changes first. */
+void cm_start_wait(struct cm_id *id, void (*expired)(struct engine_timer *timer), uint64_t delay);
+
+/* Also ends the id's wait, and shows the id in the counters. */
 void cm_set_state(struct cm_id *id, enum cm_state state);
 
 /* Refuses `call` with EINVAL, because it `needs` something that the id's state is not. */
@@ -54,26 +57,9 @@ int cm_check_address(const struct cm_id *id, const char *call, const struct in6_
 /* Binds to the IPv4 wildcard and an ephemeral port. */
 int cm_bind_anywhere(struct cm_id *id);
 
-/* Ends the wait for a neighbour, if there is one. */
-void cm_end_resolution(struct cm_id *id, bool forked);
-
 /* The path as verbs wants it. */
-struct ibv_ah_attr cm_address_vector(const struct cm_path_record *path);
-
-/* notice.c */
-
-/* Has requests for the bound id's port left unanswered for a moment, in case it listens. */
-void cm_give_notice(struct cm_id *id);
-void cm_end_notice(struct cm_id *id, bool forked);
-
-/* parting.c */
-
-/* The peer has disconnected. Returns true if the event is to wait for the program to poll. */
-bool cm_begin_parting(struct cm_id *id);
-
-/* If an event is waiting, the first reports it and the second does not. */
-void cm_finish_parting(struct cm_id *id);
-void cm_drop_parting(struct cm_id *id, bool forked);
+struct ibv_ah_attr cm_address_vector(const struct verbs_device *device,
+                                     const struct cm_path_record *path);
 
 /* multicast.c */
 

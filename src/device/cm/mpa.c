@@ -4,20 +4,18 @@
 #include "common/host/host.h"
 #include "common/util/sys.h"
 #include "device/cm/presence.h"
+#include "device/engine/pause.h"
 #include "device/iwarp/iwarp.h"
 
-/* After accept has failed for want of descriptors or memory. */
-#define ACCEPT_PAUSE (100 * UTIL_MS)
 #define PROBE_PAUSE UTIL_SECOND
 
 enum {
-    ACCEPTS_PER_TURN = 32,
-    /* Peers that have not said what they want. One more ends the one that has been silent longest.
-     */
-    MAX_STRANGERS = 512,
+    ACCEPTS_PER_ROUND = 32,
+    /* Connections that have yet to send their MPA Request. One more ends the oldest. */
+    MAX_PENDING = 512,
 };
 
-/* An id's handshake_state; also a stranger, which has no id yet. */
+/* An id's handshake_state; also a pending accept, which has no id yet. */
 struct mpa {
     struct cm_id *id;
     struct iwarp_connection *connection; /* NULL in a listener */
@@ -26,16 +24,15 @@ struct mpa {
     struct engine_timer probe;
     struct cm_presence presence; /* of an initiator */
 
-    /* A stranger. */
+    /* A pending accept. */
     struct mpa *listener;
     struct util_list node;
     struct cm_endpoint local, peer;
 
     /* A listener. */
-    struct engine_watch watch;
-    struct engine_timer pause;
-    struct util_list strangers;
-    unsigned stranger_count;
+    struct engine_listener socket;
+    struct util_list pending_accepts;
+    unsigned pending_count;
 };
 
 static struct iwarp_offer offer_of(const struct cm_parameters *parameters)
@@ -61,35 +58,35 @@ static struct cm_parameters parameters_of(const struct iwarp_offer *offer)
     return parameters;
 }
 
-static void leave_listener(struct mpa *stranger)
+static void leave_listener(struct mpa *pending)
 {
-    util_list_remove(&stranger->node);
-    stranger->listener->stranger_count--;
-    stranger->listener = NULL;
+    util_list_remove(&pending->node);
+    pending->listener->pending_count--;
+    pending->listener = NULL;
 }
 
-static void dismiss(struct mpa *stranger, const char *reason)
+static void dismiss(struct mpa *pending, const char *reason)
 {
     if (reason)
-        cm_explain(stranger->listener->id, "the connection from %s is closed: %s",
-                   util_endpoint_text(&stranger->peer.address, stranger->peer.port).text, reason);
-    leave_listener(stranger);
-    iwarp_release(stranger->connection);
-    free(stranger);
+        cm_explain(pending->listener->id, "the connection from %s is closed: %s",
+                   util_endpoint_text(&pending->peer.address, pending->peer.port).text, reason);
+    leave_listener(pending);
+    iwarp_release(pending->connection);
+    free(pending);
 }
 
-static void on_request(struct mpa *stranger, const struct iwarp_offer *offer)
+static void on_request(struct mpa *pending, const struct iwarp_offer *offer)
 {
     struct cm_parameters parameters = parameters_of(offer);
 
-    stranger->id =
-        cm_request(stranger->listener->id, &stranger->local, &stranger->peer, &parameters);
-    if (!stranger->id) {
-        dismiss(stranger, "the backlog is full");
+    pending->id = cm_request(pending->listener->id, cm_device_at(&pending->local.address),
+                             &pending->local, &pending->peer, &parameters);
+    if (!pending->id) {
+        dismiss(pending, "the backlog is full");
         return;
     }
-    stranger->id->handshake_state = stranger;
-    leave_listener(stranger);
+    pending->id->handshake_state = pending;
+    leave_listener(pending);
 }
 
 /* The kernel's choice of event for each error. */
@@ -104,29 +101,29 @@ static enum cm_event_type failure_event(const struct cm_id *id, int error)
     return CM_EVENT_CONNECT_ERROR;
 }
 
-static void on_news(void *owner, const struct iwarp_news *news)
+static void on_event(void *owner, const struct iwarp_event *event)
 {
     struct mpa *mpa = owner;
     struct cm_parameters parameters = {0};
 
-    if (news->event == IWARP_REQUESTED) {
-        on_request(mpa, news->offer);
+    if (event->type == IWARP_REQUESTED) {
+        on_request(mpa, event->offer);
         return;
     }
     if (!mpa->id) {
-        dismiss(mpa, news->reason);
+        dismiss(mpa, event->reason);
         return;
     }
-    cm_presence_hide(&mpa->presence, false);
-    if (news->offer)
-        parameters = parameters_of(news->offer);
-    if (news->event == IWARP_ESTABLISHED) {
+    cm_presence_hide(&mpa->presence);
+    if (event->offer)
+        parameters = parameters_of(event->offer);
+    if (event->type == IWARP_ESTABLISHED) {
         cm_report(mpa->id, CM_EVENT_ESTABLISHED, 0, &parameters);
-    } else if (news->event == IWARP_CLOSED) {
+    } else if (event->type == IWARP_CLOSED) {
         cm_report(mpa->id, CM_EVENT_DISCONNECTED, 0, NULL);
     } else {
-        cm_explain(mpa->id, "the connection failed: %s", news->reason);
-        cm_report(mpa->id, failure_event(mpa->id, news->error), news->error, &parameters);
+        cm_explain(mpa->id, "the connection failed: %s", event->reason);
+        cm_report(mpa->id, failure_event(mpa->id, event->error), event->error, &parameters);
     }
 }
 
@@ -155,44 +152,38 @@ static struct cm_endpoint endpoint_of(const struct sockaddr_storage *address)
 
 static void admit(struct mpa *listener, int fd, const struct sockaddr_storage *peer)
 {
-    struct mpa *stranger = calloc(1, sizeof(*stranger));
+    struct mpa *pending = calloc(1, sizeof(*pending));
     struct sockaddr_storage local;
     socklen_t size = sizeof(local);
 
-    if (!stranger || getsockname(fd, (struct sockaddr *)&local, &size) < 0)
+    if (!pending || getsockname(fd, (struct sockaddr *)&local, &size) < 0)
         util_close(&fd);
-    if (fd < 0 || !(stranger->connection = iwarp_adopt(fd, on_news, stranger))) {
-        free(stranger);
+    else
+        pending->local = endpoint_of(&local);
+    if (fd < 0 || !(pending->connection = iwarp_adopt(cm_device_at(&pending->local.address), fd,
+                                                      on_event, pending))) {
+        free(pending);
         return;
     }
-    if (listener->stranger_count == MAX_STRANGERS)
-        dismiss(util_list_first(&listener->strangers, struct mpa, node),
+    if (listener->pending_count == MAX_PENDING)
+        dismiss(util_list_first(&listener->pending_accepts, struct mpa, node),
                 "it has sent no MPA Request, and too many others are waiting");
-    stranger->local = endpoint_of(&local);
-    stranger->peer = endpoint_of(peer);
-    stranger->listener = listener;
-    util_list_append(&listener->strangers, &stranger->node);
-    listener->stranger_count++;
+    pending->peer = endpoint_of(peer);
+    pending->listener = listener;
+    util_list_append(&listener->pending_accepts, &pending->node);
+    listener->pending_count++;
 
-    int error = iwarp_await(stranger->connection);
+    int error = iwarp_await(pending->connection);
 
     if (error)
-        dismiss(stranger, strerror(-error));
-}
-
-static void pause_accepting(struct mpa *listener, int error)
-{
-    cm_explain(listener->id, "a connection has to wait: accept: %s", strerror(-error));
-    engine_unwatch(TEMPORARY_ENGINE, &listener->watch);
-    engine_timer_set(TEMPORARY_ENGINE, &listener->pause,
-                     engine_now(TEMPORARY_ENGINE) + ACCEPT_PAUSE);
+        dismiss(pending, strerror(-error));
 }
 
 static bool on_acceptable(struct engine_watch *watch, uint32_t events UTIL_UNUSED)
 {
-    struct mpa *listener = UTIL_CONTAINER(watch, struct mpa, watch);
+    struct mpa *listener = UTIL_CONTAINER(watch, struct mpa, socket.watch);
 
-    for (int i = 0; i < ACCEPTS_PER_TURN; i++) {
+    for (int i = 0; i < ACCEPTS_PER_ROUND; i++) {
         struct sockaddr_storage peer;
         socklen_t size = sizeof(peer);
         int fd = (int)util_syscall(SYS_accept4, watch->fd, (long)&peer, (long)&size,
@@ -201,21 +192,14 @@ static bool on_acceptable(struct engine_watch *watch, uint32_t events UTIL_UNUSE
         if (fd >= 0) {
             admit(listener, fd, &peer);
         } else if (fd != -ECONNABORTED) {
-            if (fd != -EAGAIN)
-                pause_accepting(listener, fd);
+            if (fd == -EAGAIN)
+                break;
+            cm_explain(listener->id, "a connection has to wait: accept: %s", strerror(-fd));
+            engine_listener_back_off(listener->id->engine, &listener->socket);
             break;
         }
     }
     return true;
-}
-
-static void on_pause_over(struct engine_timer *timer)
-{
-    struct mpa *listener = UTIL_CONTAINER(timer, struct mpa, pause);
-    int error = engine_watch(TEMPORARY_ENGINE, &listener->watch, EPOLLIN);
-
-    if (error)
-        pause_accepting(listener, error);
 }
 
 /* Gives the id its state, and returns its socket or a negative errno. */
@@ -229,9 +213,8 @@ static int take_up(struct cm_id *id)
         return fd;
     }
     mpa->id = id;
-    mpa->watch = (struct engine_watch){.ready = on_acceptable, .fd = -1};
-    mpa->pause.expired = on_pause_over;
-    util_list_init(&mpa->strangers);
+    mpa->socket.watch = (struct engine_watch){.ready = on_acceptable, .fd = -1};
+    util_list_init(&mpa->pending_accepts);
     id->handshake_state = mpa;
     apply_tos(id, fd);
     return fd;
@@ -247,18 +230,18 @@ static int mpa_listen(struct cm_id *id)
 
         if (fd < 0)
             return cm_refuse(id, -fd, "rdma_listen: %s", strerror(-fd));
-        ((struct mpa *)id->handshake_state)->watch.fd = fd;
+        ((struct mpa *)id->handshake_state)->socket.watch.fd = fd;
     }
 
     struct mpa *listener = id->handshake_state;
     int on = 1;
 
     /* Accepted connections inherit it, and then leave the port free for the next listener. */
-    setsockopt(listener->watch.fd, SOL_SOCKET, SO_REUSEADDR, &on, sizeof(on));
+    setsockopt(listener->socket.watch.fd, SOL_SOCKET, SO_REUSEADDR, &on, sizeof(on));
 
-    int error = listen(listener->watch.fd, SOMAXCONN) < 0
+    int error = listen(listener->socket.watch.fd, SOMAXCONN) < 0
                     ? -errno
-                    : engine_watch(TEMPORARY_ENGINE, &listener->watch, EPOLLIN);
+                    : engine_watch(id->engine, &listener->socket.watch, EPOLLIN);
 
     return error ? cm_refuse(id, -error, "rdma_listen: TCP cannot listen: %s", strerror(-error))
                  : 0;
@@ -268,7 +251,7 @@ static int mpa_listen(struct cm_id *id)
 
 static int check_qp(const struct cm_id *id, const char *call, uint32_t number)
 {
-    const char *problem = iwarp_check_qp(number);
+    const char *problem = iwarp_check_qp(id->device, number);
 
     return problem ? cm_refuse(id, EINVAL, "%s: QP 0x%06x: %s", call, number, problem) : 0;
 }
@@ -298,7 +281,7 @@ static void on_probe_due(struct engine_timer *timer)
 
     if (id->state != CM_CONNECTING && id->state != CM_ACCEPTED)
         return;
-    engine_timer_set(TEMPORARY_ENGINE, timer, TEMPORARY_ENGINE->time + PROBE_PAUSE);
+    engine_timer_set(id->engine, timer, id->engine->time + PROBE_PAUSE);
     if (cm_presence_is_stalled(&id->peer.address, cm_presence_key(id->space, id->peer.port)))
         iwarp_wait_longer(mpa->connection);
 }
@@ -306,7 +289,7 @@ static void on_probe_due(struct engine_timer *timer)
 static void start_probing(struct mpa *mpa)
 {
     mpa->probe.expired = on_probe_due;
-    engine_timer_set(TEMPORARY_ENGINE, &mpa->probe, engine_now(TEMPORARY_ENGINE) + PROBE_PAUSE);
+    engine_timer_set(mpa->id->engine, &mpa->probe, engine_now(mpa->id->engine) + PROBE_PAUSE);
 }
 
 static int mpa_connect(struct cm_id *id, const struct cm_parameters *parameters)
@@ -328,11 +311,11 @@ static int mpa_connect(struct cm_id *id, const struct cm_parameters *parameters)
     struct mpa *mpa = id->handshake_state;
     socklen_t size = peer_address(id, fd, &peer);
 
-    if (!(mpa->connection = iwarp_adopt(fd, on_news, mpa)))
+    if (!(mpa->connection = iwarp_adopt(id->device, fd, on_event, mpa)))
         return cm_refuse(id, ENOMEM, "rdma_connect: memory is short");
     start_probing(mpa);
     if (host_is_local(&id->peer.address))
-        cm_presence_show(&mpa->presence, &id->local.address,
+        cm_presence_show(id->engine, &mpa->presence, &id->local.address,
                          cm_presence_key(id->space, id->local.port));
     iwarp_connect(mpa->connection, (struct sockaddr *)&peer, size, parameters->qp_number, &offer);
     return 0;
@@ -389,12 +372,12 @@ static void mpa_forget(struct cm_id *id)
     struct mpa *mpa = id->handshake_state;
 
     if (mpa && !mpa->connection) {
-        util_list_for_each (stranger, &mpa->strangers, struct mpa, node)
-            free(stranger);
-        util_close(&mpa->watch.fd);
+        util_list_for_each (pending, &mpa->pending_accepts, struct mpa, node)
+            free(pending);
+        util_close(&mpa->socket.watch.fd);
     }
     if (mpa)
-        cm_presence_hide(&mpa->presence, true);
+        cm_presence_hide(&mpa->presence);
     free(mpa);
     id->handshake_state = NULL;
 }
@@ -404,14 +387,12 @@ static void mpa_destroy(struct cm_id *id)
     struct mpa *mpa = id->handshake_state;
 
     if (mpa->connection) {
-        engine_timer_cancel(TEMPORARY_ENGINE, &mpa->probe);
-        cm_presence_hide(&mpa->presence, false);
+        engine_timer_cancel(id->engine, &mpa->probe);
         iwarp_release(mpa->connection);
     } else {
-        util_list_for_each (stranger, &mpa->strangers, struct mpa, node)
-            dismiss(stranger, NULL);
-        engine_timer_cancel(TEMPORARY_ENGINE, &mpa->pause);
-        engine_unwatch(TEMPORARY_ENGINE, &mpa->watch);
+        util_list_for_each (pending, &mpa->pending_accepts, struct mpa, node)
+            dismiss(pending, NULL);
+        engine_listener_stop(id->engine, &mpa->socket);
     }
     mpa_forget(id);
 }

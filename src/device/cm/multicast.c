@@ -7,11 +7,9 @@
 #include "common/util/table.h"
 #include "device/cm/internal.h"
 
-static struct util_table groups;
-
 static int check_joinable(const struct cm_id *id, const struct sockaddr *address)
 {
-    if (cm_transport->over_tcp)
+    if (id->cm->handshake->over_tcp)
         return cm_refuse(id, ENOSYS, "rdma_join_multicast: iWARP has none; use --transport roce");
     if (!cm_is_datagram(id))
         return cm_refuse(id, EINVAL, "rdma_join_multicast needs a datagram id (RDMA_PS_UDP)");
@@ -33,14 +31,14 @@ static int check_joinable(const struct cm_id *id, const struct sockaddr *address
 
 static void remove_group(struct cm_group *group)
 {
-    util_table_remove(&groups, group->handle);
+    util_table_remove(&group->id->cm->groups, group->handle);
     util_list_remove(&group->node);
     free(group);
 }
 
 int cm_join(struct cm_id *id, const struct sockaddr *address, uint64_t cookie, uint32_t *handle)
 {
-    static uint32_t last_handle;
+    struct cm *cm = id->cm;
     int error = check_joinable(id, address);
 
     if (error)
@@ -48,9 +46,9 @@ int cm_join(struct cm_id *id, const struct sockaddr *address, uint64_t cookie, u
     struct cm_group *group = malloc(sizeof(*group));
     if (!group)
         return -ENOMEM;
-    while (util_table_get(&groups, ++last_handle))
+    while (util_table_get(&cm->groups, ++cm->last_group))
         continue;
-    *group = (struct cm_group){.id = id, .handle = last_handle};
+    *group = (struct cm_group){.id = id, .handle = cm->last_group};
     util_list_append(&id->groups, &group->node);
 
     struct in6_addr destination = util_address_of(address, NULL);
@@ -60,9 +58,9 @@ int cm_join(struct cm_id *id, const struct sockaddr *address, uint64_t cookie, u
         .cookie = cookie,
         .handle = group->handle,
         .parameters = {.qp_number = VERBENA_QP_MULTICAST, .qkey = CM_UDP_QKEY},
-        .destination = cm_address_vector(&path),
+        .destination = cm_address_vector(id->device, &path),
     };
-    if (util_table_put(&groups, group->handle, group) || cm_queue(id, &event, NULL, group)) {
+    if (util_table_put(&cm->groups, group->handle, group) || cm_queue(id, &event, NULL, group)) {
         remove_group(group);
         return -ENOMEM;
     }
@@ -70,9 +68,9 @@ int cm_join(struct cm_id *id, const struct sockaddr *address, uint64_t cookie, u
     return 0;
 }
 
-int cm_leave(struct cm_channel *channel, uint32_t handle, uint32_t *events_read)
+int cm_leave_group(struct cm_channel *channel, uint32_t handle, uint32_t *events_read)
 {
-    struct cm_group *group = util_table_get(&groups, handle);
+    struct cm_group *group = util_table_get(&channel->cm->groups, handle);
 
     if (!group || group->id->channel != channel)
         return util_refuse(group ? EINVAL : ENOENT,

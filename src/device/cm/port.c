@@ -9,19 +9,14 @@
 #include "common/util/table.h"
 #include "device/cm/internal.h"
 
-static struct util_table ports;
-
-/* The numbers in that table, for readers without the lock. */
-static atomic_uchar held[(UINT16_MAX + 1) / 8];
-
-bool cm_port_may_be_held(uint16_t number)
+bool cm_port_may_be_held(const struct cm *cm, uint16_t number)
 {
-    return atomic_load(&held[number / 8]) >> number % 8 & 1;
+    return atomic_load(&cm->held_ports[number / 8]) >> number % 8 & 1;
 }
 
-struct cm_port *cm_ports_numbered(uint16_t number)
+struct cm_port *cm_ports_numbered(const struct cm *cm, uint16_t number)
 {
-    return util_table_get(&ports, number);
+    return util_table_get(&cm->ports, number);
 }
 
 static bool covers(const struct cm_reach *wide, const struct in6_addr *address)
@@ -41,7 +36,7 @@ bool cm_reaches_overlap(const struct cm_reach *a, const struct cm_reach *b)
 bool cm_ports_meet(const struct cm_port *port, const struct cm_port *other)
 {
     bool same_space =
-        cm_separate_ports ? port->id->space == other->id->space : port->type == other->type;
+        port->cm->separate_ports ? port->id->space == other->id->space : port->type == other->type;
 
     return port != other && same_space && cm_reaches_overlap(&port->reach, &other->reach);
 }
@@ -49,7 +44,8 @@ bool cm_ports_meet(const struct cm_port *port, const struct cm_port *other)
 /* An id of this process that keeps `port` from being held, or NULL. */
 static const struct cm_id *rival_of(const struct cm_port *port, bool may_share)
 {
-    for (const struct cm_port *other = cm_ports_numbered(port->number); other; other = other->next)
+    for (const struct cm_port *other = cm_ports_numbered(port->cm, port->number); other;
+         other = other->next)
         if (cm_ports_meet(port, other) &&
             !(may_share && other->id->reuse_address && other->id->state != CM_LISTENING))
             return other->id;
@@ -75,13 +71,13 @@ static int refuse(const struct cm_port *port, const char *call, int error)
 
     if (error == EADDRINUSE && !port->number)
         return cm_refuse(id, EADDRNOTAVAIL, "%s: the host has no ephemeral port left", call);
-    if (error == EADDRINUSE && cm_separate_ports)
+    if (error == EADDRINUSE && port->cm->separate_ports)
         return cm_refuse(id, error, "%s: an id of another process holds %s", call, where.text);
     if (error == EADDRINUSE)
-        return cm_refuse(id, error, "%s: a socket or another process's id holds %s port %s%s", call,
-                         protocol, where.text,
-                         cm_transport->over_tcp ? ""
-                                                : "; --port-space separate ignores sockets' ports");
+        return cm_refuse(
+            id, error, "%s: a socket or another process's id holds %s port %s%s", call, protocol,
+            where.text,
+            id->cm->handshake->over_tcp ? "" : "; --port-space separate ignores sockets' ports");
     if (error == EACCES)
         return cm_refuse(id, error, "%s: port %u needs privilege on this host", call, port->number);
     return cm_refuse(id, error, "%s: cannot hold %s: %s", call, where.text, strerror(error));
@@ -94,13 +90,13 @@ static int acquire(struct cm_port *port, const char *call)
     if (rival)
         return cm_refuse(port->id, EADDRINUSE, "%s: id %u of this process holds port %u", call,
                          rival->handle, port->number);
-    int error = cm_separate_ports ? cm_port_hold_separate(port) : cm_port_hold_unified(port);
+    int error = port->cm->separate_ports ? cm_port_hold_separate(port) : cm_port_hold_unified(port);
     if (error)
         return refuse(port, call, -error);
-    port->next = cm_ports_numbered(port->number);
-    if (util_table_put(&ports, port->number, port))
+    port->next = cm_ports_numbered(port->cm, port->number);
+    if (util_table_put(&port->cm->ports, port->number, port))
         return -ENOMEM;
-    atomic_fetch_or(&held[port->number / 8], 1 << port->number % 8);
+    atomic_fetch_or(&port->cm->held_ports[port->number / 8], 1 << port->number % 8);
     return 0;
 }
 
@@ -113,6 +109,7 @@ int cm_port_hold(struct cm_id *id, const char *call, const struct cm_endpoint *l
     if (!id->has_ipv6_only)
         id->ipv6_only = IN6_IS_ADDR_UNSPECIFIED(&local->address) && cm_port_default_ipv6_only();
     *port = (struct cm_port){
+        .cm = id->cm,
         .id = id,
         .reach = reach_of(id, &local->address),
         .number = local->port,
@@ -120,13 +117,12 @@ int cm_port_hold(struct cm_id *id, const char *call, const struct cm_endpoint *l
         .fd = -1,
         .chosen = local->port,
     };
+    id->port = port; /* already, so that a child that is forked meanwhile closes the socket */
     int error = acquire(port, call);
     if (error) {
-        util_close(&port->fd);
-        free(port);
+        cm_port_release(id);
         return error;
     }
-    id->port = port;
     id->local = *local;
     id->local.port = port->number;
     return 0;
@@ -138,16 +134,17 @@ void cm_port_release(struct cm_id *id)
 
     if (!port)
         return;
-    struct cm_port *first = cm_ports_numbered(port->number), **link = &first;
-    while (*link != port)
+    struct cm_port *first = cm_ports_numbered(port->cm, port->number), **link = &first;
+    while (*link && *link != port)
         link = &(*link)->next;
-    *link = port->next;
-    util_table_remove(&ports, port->number);
+    if (*link)
+        *link = port->next;
+    util_table_remove(&port->cm->ports, port->number);
     if (first)
-        util_table_put(&ports, port->number, first);
+        util_table_put(&port->cm->ports, port->number, first);
     else
-        atomic_fetch_and(&held[port->number / 8], ~(1 << port->number % 8));
-    cm_presence_hide(&port->presence, false);
+        atomic_fetch_and(&port->cm->held_ports[port->number / 8], ~(1 << port->number % 8));
+    cm_presence_hide(&port->presence);
     if (!port->taken)
         util_close(&port->fd);
     free(port);
@@ -172,7 +169,7 @@ int cm_port_set_ipv6_only(struct cm_id *id, bool ipv6_only)
     id->ipv6_only = ipv6_only;
     if (!id->port || before == ipv6_only || !IN6_IS_ADDR_UNSPECIFIED(&local.address))
         return 0;
-    /* A bound socket cannot change its mind. */
+    /* IPV6_V6ONLY cannot be changed on a bound socket. */
     cm_port_release(id);
     int error = cm_port_hold(id, "RDMA_OPTION_ID_AFONLY", &local);
     if (error) {

@@ -4,6 +4,7 @@
  */
 #pragma once
 
+#include "device/cm/cm.h"
 #include "device/cm/presence.h"
 
 /* The addresses on which a port is held. */
@@ -14,6 +15,7 @@ struct cm_reach {
 
 struct cm_port {
     struct cm_port *next; /* with the same number */
+    struct cm *cm;
     struct cm_id *id;
     struct cm_reach reach;
     uint16_t number;
@@ -39,12 +41,13 @@ int cm_port_set_ipv6_only(struct cm_id *id, bool ipv6_only);
 bool cm_reaches_overlap(const struct cm_reach *a, const struct cm_reach *b);
 
 /* The process's ports with this number, linked by `next`. */
-struct cm_port *cm_ports_numbered(uint16_t number);
+struct cm_port *cm_ports_numbered(const struct cm *cm, uint16_t number);
 
 /* Whether `other` is another of the process's ports that has an address in common with `port`. */
 bool cm_ports_meet(const struct cm_port *port, const struct cm_port *other);
 
-/* These set port->fd and, if it is 0, port->number. They return 0 or a negative errno. */
+/* These set port->fd and, if it is 0, port->number. They return 0 or a negative errno, and may let
+ * go of the lock meanwhile. */
 int cm_port_hold_unified(struct cm_port *port);  /* port_unified.c */
 int cm_port_hold_separate(struct cm_port *port); /* port_separate.c */
 

@@ -37,7 +37,8 @@ static bool same_reach(const struct cm_reach *a, const struct cm_reach *b)
 /* The port of this process that has the name, which address reuse has let `port` share. */
 static const struct cm_port *sibling_at(const struct cm_port *port, const struct cm_reach *reach)
 {
-    for (const struct cm_port *other = cm_ports_numbered(port->number); other; other = other->next)
+    for (const struct cm_port *other = cm_ports_numbered(port->cm, port->number); other;
+         other = other->next)
         if (cm_ports_meet(port, other) && same_reach(&other->reach, reach))
             return other;
     return NULL;

@@ -87,7 +87,8 @@ static bool is_programs_socket_on(int fd, const struct cm_port *port)
     getsockname(fd, (struct sockaddr *)&address, &(socklen_t){sizeof(address)});
     if (address.ss_family != AF_INET && address.ss_family != AF_INET6)
         return false;
-    for (const struct cm_port *own = cm_ports_numbered(port->number); own; own = own->next)
+    for (const struct cm_port *own = cm_ports_numbered(port->cm, port->number); own;
+         own = own->next)
         if (own->fd == fd)
             return false;
     struct cm_reach reach = reach_of_socket(fd, (struct sockaddr *)&address, &number);
@@ -98,20 +99,20 @@ static bool is_programs_socket_on(int fd, const struct cm_port *port)
 /* Calls `visit` for each of the program's sockets on the port. Returns whether any gave true. */
 static bool visit_programs_sockets(const struct cm_port *port, bool (*visit)(int fd))
 {
+    struct engine_lock entered = engine_suspend(port->cm->engine);
     DIR *directory = opendir("/proc/self/fd");
-    const struct dirent *entry;
     bool any = false;
 
-    if (!directory)
-        return false;
-    while ((entry = readdir(directory))) {
+    for (const struct dirent *entry; directory && (entry = readdir(directory));) {
         char *end;
         int fd = (int)strtol(entry->d_name, &end, 10);
 
         if (!*end && is_programs_socket_on(fd, port))
             any |= visit(fd);
     }
-    closedir(directory);
+    if (directory)
+        closedir(directory);
+    engine_resume(port->cm->engine, entered);
     return any;
 }
 
@@ -146,18 +147,19 @@ static void stand_aside(const struct cm_port *port)
         util_syscall(SYS_connect, port->fd, (long)&peer, length, 0, 0);
 }
 
-bool cm_port_share(int fd, const struct sockaddr *address)
+bool cm_port_share(struct cm *cm, int fd, const struct sockaddr *address)
 {
-    struct cm_port wanted = {.type = option_of(fd, SOL_SOCKET, SO_TYPE)};
+    struct cm_port wanted = {.cm = cm, .type = option_of(fd, SOL_SOCKET, SO_TYPE)};
     bool shared = false;
 
     wanted.reach = reach_of_socket(fd, address, &wanted.number);
     /* If another of the program's sockets is in the way, the refusal was deserved. */
-    if (cm_separate_ports || cm_transport->over_tcp ||
+    if (cm->separate_ports || cm->handshake->over_tcp ||
         (option_of(fd, SOL_SOCKET, SO_REUSEPORT) <= 0 &&
          visit_programs_sockets(&wanted, has_no_peer)))
         return false;
-    for (const struct cm_port *port = cm_ports_numbered(wanted.number); port; port = port->next) {
+    for (const struct cm_port *port = cm_ports_numbered(cm, wanted.number); port;
+         port = port->next) {
         bool offered = port->chosen || port->id->state <= CM_LISTENING;
 
         if (offered && port->type == wanted.type &&
@@ -195,8 +197,12 @@ static bool is_listed(const char *table, uint16_t number)
  */
 static bool old_connections_remain(const struct cm_port *port)
 {
-    return port->type == SOCK_STREAM &&
-           (is_listed("/proc/net/tcp", port->number) || is_listed("/proc/net/tcp6", port->number));
+    struct engine_lock entered = engine_suspend(port->cm->engine);
+    bool listed = port->type == SOCK_STREAM && (is_listed("/proc/net/tcp", port->number) ||
+                                                is_listed("/proc/net/tcp6", port->number));
+
+    engine_resume(port->cm->engine, entered);
+    return listed;
 }
 
 /* Sets SO_REUSEADDR on the holders of ids that share the port. Returns whether there are any. */
@@ -204,7 +210,7 @@ static bool let_siblings_share(const struct cm_port *port, bool on)
 {
     bool any = false;
 
-    for (const struct cm_port *other = cm_ports_numbered(port->number); other;
+    for (const struct cm_port *other = cm_ports_numbered(port->cm, port->number); other;
          other = other->next) {
         if (cm_ports_meet(port, other)) {
             set_option(other->fd, SOL_SOCKET, SO_REUSEADDR, on);
@@ -220,7 +226,7 @@ static int hold_numbered(struct cm_port *port)
 
     if (error != -EADDRINUSE)
         return error;
-    bool shared = !cm_transport->over_tcp && visit_programs_sockets(port, allow_sharing);
+    bool shared = !port->cm->handshake->over_tcp && visit_programs_sockets(port, allow_sharing);
     if (shared) {
         allow_sharing(port->fd);
         error = bind_holder(port->fd, port);
@@ -258,21 +264,23 @@ static unsigned ephemeral_range(unsigned *first)
  */
 static int hold_after_time_wait(struct cm_port *port)
 {
-    static unsigned next;
+    struct cm *cm = port->cm;
+    struct engine_lock entered = engine_suspend(cm->engine);
     unsigned first, count = ephemeral_range(&first);
     int error = -EADDRINUSE;
 
-    if (!next)
-        next = (uint16_t)util_random();
+    if (!cm->next_ephemeral)
+        cm->next_ephemeral = (uint16_t)util_random();
     set_option(port->fd, SOL_SOCKET, SO_REUSEADDR, 1);
     for (unsigned tries = 0; tries < count && error == -EADDRINUSE; tries++) {
-        port->number = (uint16_t)(first + next++ % count);
-        if (!cm_ports_numbered(port->number) && cm_port_try(port))
+        port->number = (uint16_t)(first + cm->next_ephemeral++ % count);
+        if (!cm_ports_numbered(port->cm, port->number) && cm_port_try(port))
             error = bind_holder(port->fd, port);
     }
     set_option(port->fd, SOL_SOCKET, SO_REUSEADDR, 0);
     if (error)
         port->number = 0;
+    engine_resume(cm->engine, entered);
     return error;
 }
 
@@ -287,7 +295,7 @@ static int hold_ephemeral(struct cm_port *port)
         return error;
     getsockname(port->fd, (struct sockaddr *)&address, &(socklen_t){sizeof(address)});
     util_address_of((struct sockaddr *)&address, &port->number);
-    if (!cm_transport->over_tcp)
+    if (!port->cm->handshake->over_tcp)
         return 0;
     /* A socket keeps its port past the end of its connection only if it asked for that number. */
     util_close(&port->fd);

@@ -27,32 +27,32 @@ static bool on_probe(struct engine_watch *watch, uint32_t events UTIL_UNUSED)
 
     /* With no descriptor to spare, the probe would stay, and look like a stall. */
     if (fd < 0 && fd != -EAGAIN)
-        cm_presence_hide(UTIL_CONTAINER(watch, struct cm_presence, watch), false);
+        cm_presence_hide(UTIL_CONTAINER(watch, struct cm_presence, watch));
     util_close(&fd);
     return false;
 }
 
-void cm_presence_show(struct cm_presence *presence, const struct in6_addr *address, uint64_t key)
+void cm_presence_show(struct engine *engine, struct cm_presence *presence,
+                      const struct in6_addr *address, uint64_t key)
 {
     if (presence->watch.ready && presence->key == key)
         return;
-    cm_presence_hide(presence, false);
+    cm_presence_hide(presence);
     struct util_unix_name name = name_of(address, key);
     int fd = util_unix_bind(SOCK_STREAM, &name);
     if (fd < 0)
         return;
-    *presence = (struct cm_presence){{.ready = on_probe, .fd = fd}, key};
+    *presence = (struct cm_presence){{.ready = on_probe, .fd = fd}, engine, key};
     if (util_syscall(SYS_listen, fd, 0, 0, 0, 0) ||
-        engine_watch(TEMPORARY_ENGINE, &presence->watch, EPOLLIN))
-        cm_presence_hide(presence, false);
+        engine_watch(presence->engine, &presence->watch, EPOLLIN))
+        cm_presence_hide(presence);
 }
 
-void cm_presence_hide(struct cm_presence *presence, bool forked)
+void cm_presence_hide(struct cm_presence *presence)
 {
     if (!presence->watch.ready)
         return;
-    if (!forked)
-        engine_unwatch(TEMPORARY_ENGINE, &presence->watch);
+    engine_unwatch(presence->engine, &presence->watch);
     util_close(&presence->watch.fd);
     *presence = (struct cm_presence){0};
 }

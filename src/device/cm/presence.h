@@ -12,6 +12,7 @@
 /* A zeroed one is hidden. */
 struct cm_presence {
     struct engine_watch watch;
+    struct engine *engine;
     uint64_t key;
 };
 
@@ -22,8 +23,9 @@ static inline uint64_t cm_presence_key(enum cm_space space, uint16_t port)
 }
 
 /* `address` may be NULL or a wildcard, for all. If it fails, peers time out as remote ones do. */
-void cm_presence_show(struct cm_presence *presence, const struct in6_addr *address, uint64_t key);
-void cm_presence_hide(struct cm_presence *presence, bool forked);
+void cm_presence_show(struct engine *engine, struct cm_presence *presence,
+                      const struct in6_addr *address, uint64_t key);
+void cm_presence_hide(struct cm_presence *presence);
 
 /* Whether such a peer is on this host, alive, and has not run since the last call. */
 bool cm_presence_is_stalled(const struct in6_addr *address, uint64_t key);

@@ -7,12 +7,14 @@
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
+#include <sys/ioctl.h>
 
 #include "common/host/host.h"
 #include "common/util/sys.h"
+#include "device/engine/pause.h"
 
 #define LINGER (10 * UTIL_SECOND)
-#define LINGER_AT_EXIT (2 * UTIL_SECOND)
+#define EXIT_WORTH_TELLING (2 * UTIL_SECOND)
 #define PORT_CHECK (5 * UTIL_MS)
 
 /* siw fails a request that it has sent whole if our FIN arrives before its send call returns. */
@@ -23,33 +25,29 @@ enum {
     PLENTY_HELD = 8 * 1024 * 1024,
 };
 
-size_t iwarp_bytes_held;
-
-static struct util_list connections = {&connections, &connections};
-
-size_t iwarp_batch_size(void)
+size_t iwarp_batch_size(const struct iwarp_device *iwarp)
 {
-    return iwarp_bytes_held < PLENTY_HELD ? IWARP_MAX_BATCH : SMALL_BATCH;
+    return iwarp->bytes_held < PLENTY_HELD ? IWARP_MAX_BATCH : SMALL_BATCH;
 }
 
 bool iwarp_has_sibling(const struct iwarp_connection *connection)
 {
-    util_list_for_each (other, &connections, struct iwarp_connection, node)
+    util_list_for_each (other, &connection->iwarp->connections, struct iwarp_connection, node)
         if (other->state == IWARP_OPEN &&
             memcmp(&other->peer, &connection->peer, sizeof(other->peer)) == 0)
             return true;
     return false;
 }
 
-void iwarp_tell(struct iwarp_connection *connection, const struct iwarp_news *news)
+void iwarp_report(struct iwarp_connection *connection, const struct iwarp_event *event)
 {
     iwarp_callback *callback = connection->callback;
     int saved = errno;
 
-    if (news->event == IWARP_FAILED || news->event == IWARP_CLOSED)
+    if (event->type == IWARP_FAILED || event->type == IWARP_CLOSED)
         connection->callback = NULL;
     if (callback)
-        callback(connection->owner, news);
+        callback(connection->owner, event);
     errno = saved;
 }
 
@@ -92,14 +90,17 @@ static uint64_t choose_fin_time(const struct iwarp_connection *connection)
     struct tcp_info info = {0};
     socklen_t size = sizeof(info);
 
-    if (connection->state != IWARP_OPEN || TEMPORARY_DEVICE->strict ||
-        host_is_local(&connection->tap.remote))
+    if (connection->state != IWARP_OPEN || connection->in.ended ||
+        host_is_local(&connection->path.destination))
         return 0;
     util_syscall(SYS_getsockopt, connection->watch.fd, IPPROTO_TCP, TCP_INFO, (long)&info,
                  (long)&size);
     uint64_t quiet = info.tcpi_last_data_recv * UTIL_MS;
 
-    return quiet < QUIET_BEFORE_FIN ? engine_now(TEMPORARY_ENGINE) + QUIET_BEFORE_FIN - quiet : 0;
+    if (quiet >= QUIET_BEFORE_FIN)
+        return 0;
+    verbs_count_accommodation(connection->device, connection->qp, VERBS_DELAYED_FIN);
+    return engine_now(connection->engine) + QUIET_BEFORE_FIN - quiet;
 }
 
 static void end_stream(struct iwarp_connection *connection)
@@ -134,15 +135,15 @@ void iwarp_end(struct iwarp_connection *connection, int error, const char *forma
     iwarp_drop_qp(connection);
     connection->state = state <= IWARP_CONNECTING ? IWARP_DONE : IWARP_CLOSING;
     connection->deadline =
-        state <= IWARP_CONNECTING ? UTIL_NEVER : engine_now(TEMPORARY_ENGINE) + LINGER;
+        state <= IWARP_CONNECTING ? UTIL_NEVER : engine_now(connection->engine) + LINGER;
     va_start(arguments, format);
     vsnprintf(reason, sizeof(reason), format, arguments);
     va_end(arguments);
-    iwarp_tell(connection, &(struct iwarp_news){
-                               .event = state == IWARP_OPEN ? IWARP_CLOSED : IWARP_FAILED,
-                               .error = error,
-                               .reason = reason,
-                           });
+    iwarp_report(connection, &(struct iwarp_event){
+                                 .type = state == IWARP_OPEN ? IWARP_CLOSED : IWARP_FAILED,
+                                 .error = error,
+                                 .reason = reason,
+                             });
 }
 
 static bool has_unsent(const struct iwarp_connection *connection)
@@ -160,8 +161,8 @@ static void destroy(struct iwarp_connection *connection)
     iwarp_drop_qp(connection);
     iwarp_clear_input(connection);
     iwarp_clear_output(connection);
-    engine_timer_cancel(TEMPORARY_ENGINE, &connection->timer);
-    engine_unwatch(TEMPORARY_ENGINE, &connection->watch);
+    engine_timer_cancel(connection->engine, &connection->timer);
+    engine_unwatch(connection->engine, &connection->watch);
     util_close(&connection->watch.fd);
     util_close(&connection->port_keeper);
     util_list_remove(&connection->node);
@@ -172,25 +173,25 @@ static void destroy(struct iwarp_connection *connection)
 static void go_on_closing(struct iwarp_connection *connection)
 {
     iwarp_clear_input(connection);
-    if (connection->in.ended || TEMPORARY_ENGINE->time >= connection->fin_time)
+    if (connection->in.ended || connection->engine->time >= connection->fin_time)
         connection->fin_time = 0;
     if (!connection->out.stopped) {
         allow_reuse(connection, 1);
         keep_port(connection);
     }
     /* A stopped peer on this host still gets what has been reported as sent. */
-    if (connection->deadline && TEMPORARY_ENGINE->time >= connection->deadline &&
-        TEMPORARY_DEVICE->port_active && !connection->in.ended &&
-        host_is_local(&connection->tap.remote) && has_unsent(connection))
-        connection->deadline = TEMPORARY_ENGINE->time + LINGER;
+    if (connection->deadline && connection->engine->time >= connection->deadline &&
+        connection->device->port_active && !connection->in.ended &&
+        host_is_local(&connection->path.destination) && has_unsent(connection))
+        connection->deadline = connection->engine->time + LINGER;
     if (!connection->out.stopped && !connection->out.held && !connection->fin_time &&
-        TEMPORARY_DEVICE->port_active) {
+        connection->device->port_active) {
         capture_stream_close(&connection->tap, false);
         util_syscall(SYS_shutdown, connection->watch.fd, SHUT_WR, 0, 0, 0);
         connection->out.stopped = true;
     }
     if ((connection->out.stopped && connection->in.ended) ||
-        TEMPORARY_ENGINE->time >= connection->deadline) {
+        connection->engine->time >= connection->deadline) {
         connection->state = IWARP_DONE;
         connection->deadline = UTIL_NEVER;
         iwarp_clear_output(connection);
@@ -206,12 +207,12 @@ static uint32_t wanted_events(const struct iwarp_connection *connection)
 {
     uint32_t events = connection->out.more ? EPOLLOUT : 0;
 
-    if (!TEMPORARY_DEVICE->port_active || connection->state == IWARP_DONE ||
+    if (!connection->device->port_active || connection->state == IWARP_DONE ||
         connection->state == IWARP_REFUSED)
         return 0;
     if (connection->state == IWARP_CONNECTING)
         return EPOLLOUT;
-    if (connection->state == IWARP_AWAITING_PROGRAM || connection->stream.in.starved ||
+    if (connection->state == IWARP_AWAITING_PROGRAM || connection->stream.in.needs_receive ||
         connection->in.ended)
         return events;
     return events | EPOLLIN;
@@ -222,18 +223,18 @@ static void rearm_timer(struct iwarp_connection *connection)
     bool holds_fin = connection->state == IWARP_CLOSING && connection->fin_time;
     uint64_t deadline = holds_fin ? connection->fin_time : connection->deadline;
 
-    if (UTIL_UNLIKELY(!TEMPORARY_DEVICE->port_active && connection->state != IWARP_DONE)) {
-        deadline = engine_now(TEMPORARY_ENGINE) + PORT_CHECK;
-    } else if (UTIL_UNLIKELY(connection->out.held || connection->stream.in.starved)) {
+    if (UTIL_UNLIKELY(!connection->device->port_active && connection->state != IWARP_DONE)) {
+        deadline = engine_now(connection->engine) + PORT_CHECK;
+    } else if (UTIL_UNLIKELY(connection->out.held || connection->stream.in.needs_receive)) {
         uint64_t output = iwarp_output_deadline(connection);
-        uint64_t input = iwarp_starvation_deadline(connection);
+        uint64_t input = iwarp_receive_deadline(connection);
 
         deadline = UTIL_MIN(deadline, UTIL_MIN(output, input));
     }
     if (deadline != UTIL_NEVER)
-        engine_timer_set(TEMPORARY_ENGINE, &connection->timer, deadline);
+        engine_timer_set(connection->engine, &connection->timer, deadline);
     else if (connection->timer.armed)
-        engine_timer_cancel(TEMPORARY_ENGINE, &connection->timer);
+        engine_timer_cancel(connection->engine, &connection->timer);
 }
 
 static int rearm(struct iwarp_connection *connection)
@@ -243,12 +244,12 @@ static int rearm(struct iwarp_connection *connection)
     rearm_timer(connection);
     /* epoll reports a hang-up even to those who ask for nothing. */
     if (!events) {
-        engine_unwatch(TEMPORARY_ENGINE, &connection->watch);
+        engine_unwatch(connection->engine, &connection->watch);
         return 0;
     }
     if (connection->watch.watched && connection->watch.events == events)
         return 0;
-    return engine_watch(TEMPORARY_ENGINE, &connection->watch, events);
+    return engine_watch(connection->engine, &connection->watch, events);
 }
 
 static bool can_go(const struct iwarp_connection *connection)
@@ -294,7 +295,7 @@ static bool on_ready(struct engine_watch *watch, uint32_t events)
     bool work = true;
 
     iwarp_enter(connection);
-    if (UTIL_UNLIKELY(!TEMPORARY_DEVICE->port_active)) {
+    if (UTIL_UNLIKELY(!connection->device->port_active)) {
         work = false;
     } else if (UTIL_UNLIKELY(connection->state == IWARP_CONNECTING)) {
         iwarp_tcp_connected(connection);
@@ -317,7 +318,7 @@ static void catch_up(struct iwarp_connection *connection)
     if (state == IWARP_CONNECTING && iwarp_tcp_is_up(connection))
         iwarp_tcp_connected(connection);
     else if (state == IWARP_AWAITING_REPLY || state == IWARP_AWAITING_REQUEST ||
-             (state == IWARP_AWAITING_RTR && !connection->stream.in.starved))
+             (state == IWARP_AWAITING_RTR && !connection->stream.in.needs_receive))
         iwarp_receive(connection);
 }
 
@@ -326,11 +327,11 @@ static void on_timer(struct engine_timer *timer)
     struct iwarp_connection *connection = UTIL_CONTAINER(timer, struct iwarp_connection, timer);
 
     iwarp_enter(connection);
-    if (TEMPORARY_ENGINE->time >= connection->deadline && TEMPORARY_DEVICE->port_active)
+    if (connection->engine->time >= connection->deadline && connection->device->port_active)
         catch_up(connection);
-    if (connection->state < IWARP_CLOSING && TEMPORARY_ENGINE->time >= connection->deadline)
+    if (connection->state < IWARP_CLOSING && connection->engine->time >= connection->deadline)
         iwarp_setup_expired(connection);
-    if (TEMPORARY_DEVICE->port_active) {
+    if (connection->device->port_active) {
         iwarp_resume(connection);
         iwarp_transmit(connection);
     }
@@ -358,59 +359,108 @@ void iwarp_release(struct iwarp_connection *connection)
 }
 
 /* The owners forget their handles without a call. */
-static void forked(struct engine_hooks *unused UTIL_UNUSED)
+static void on_fork(struct engine_hooks *hooks)
 {
-    util_list_for_each (connection, &connections, struct iwarp_connection, node)
+    struct iwarp_device *iwarp = UTIL_CONTAINER(hooks, struct iwarp_device, hooks);
+
+    util_list_for_each (connection, &iwarp->connections, struct iwarp_connection, node)
         destroy(connection);
+    iwarp->exiting = false;
+}
+
+static bool holds_up_exit(const struct iwarp_connection *connection)
+{
+    struct pollfd socket = {connection->watch.fd, POLLRDHUP, 0};
+    /* Within a host, what has been sent has arrived. */
+    long question = host_is_local(&connection->path.destination) ? SIOCOUTQNSD : SIOCOUTQ;
+    int bytes = 0;
+
+    if ((connection->state != IWARP_OPEN && connection->state != IWARP_CLOSING) ||
+        poll(&socket, 1, 0))
+        return false;
+    util_syscall(SYS_ioctl, socket.fd, question, (long)&bytes, 0, 0);
+    return bytes > 0 || connection->engine->time < connection->fin_time;
+}
+
+static const struct iwarp_connection *first_to_hold_up_exit(const struct iwarp_device *iwarp)
+{
+    util_list_for_each (connection, &iwarp->connections, struct iwarp_connection, node)
+        if (holds_up_exit(connection))
+            return connection;
+    return NULL;
 }
 
 /*
  * A request completes when the kernel has its bytes. They would be lost if the peer's next bytes
- * met a closed socket, so the process stays for a moment, until they are out and its FIN may go.
+ * met a closed socket, so the process stays until they are out and its FIN may go, or the peer
+ * ends. The engine's thread serves the connections meanwhile.
  */
-static void exiting(struct engine_hooks *unused UTIL_UNUSED)
+static void on_exit_of_process(struct engine_hooks *hooks)
 {
-    uint64_t limit = engine_now(TEMPORARY_ENGINE) + LINGER_AT_EXIT;
+    struct iwarp_device *iwarp = UTIL_CONTAINER(hooks, struct iwarp_device, hooks);
+    struct engine *engine = iwarp->device->engine;
+    uint64_t tell_time = engine_now(engine) + EXIT_WORTH_TELLING;
 
-    util_list_for_each (connection, &connections, struct iwarp_connection, node)
+    iwarp->exiting = true;
+    util_list_for_each (connection, &iwarp->connections, struct iwarp_connection, node)
         connection->fin_time = connection->fin_time ?: choose_fin_time(connection);
-    util_list_for_each (connection, &connections, struct iwarp_connection, node) {
-        struct pollfd socket = {connection->watch.fd, POLLIN | POLLRDHUP, 0};
-
-        iwarp_clear_output(connection);
-        for (;;) {
-            iwarp_discard_input(connection);
-            bool fin_may_go =
-                socket.revents & POLLRDHUP || engine_now(TEMPORARY_ENGINE) >= connection->fin_time;
-
-            if ((fin_may_go && !has_unsent(connection)) || socket.revents & (POLLHUP | POLLERR) ||
-                engine_now(TEMPORARY_ENGINE) >= limit)
-                break;
-            poll(&socket, 1, 1);
+    for (const struct iwarp_connection *slow; (slow = first_to_hold_up_exit(iwarp));) {
+        if (engine->time >= tell_time) {
+            verbs_count_accommodation(iwarp->device, slow->qp, VERBS_STOPPED_PEER);
+            util_log("waiting to exit: %s has yet to take data whose requests have completed",
+                     util_endpoint_text(&slow->path.destination, slow->path.destination_port).text);
+            tell_time = UTIL_NEVER;
         }
+        engine_sleep(engine, UTIL_MS);
+    }
+    iwarp->exiting = false;
+    util_list_for_each (connection, &iwarp->connections, struct iwarp_connection, node) {
+        iwarp_clear_output(connection);
+        iwarp_discard_input(connection);
         allow_reuse(connection, 1);
         capture_stream_close(&connection->tap, false);
     }
 }
 
-struct iwarp_connection *iwarp_adopt(int fd, iwarp_callback *callback, void *owner)
+int iwarp_attach(struct verbs_device *device, const struct iwarp_settings *settings)
 {
-    static struct engine_hooks hooks = {.forked = forked, .exiting = exiting};
-    struct iwarp_connection *connection = calloc(1, sizeof(*connection));
+    struct iwarp_device *iwarp = aligned_alloc(_Alignof(struct iwarp_device), sizeof(*iwarp));
+
+    if (!iwarp)
+        return -ENOMEM;
+    memset(iwarp, 0, offsetof(struct iwarp_device, input));
+    iwarp->device = device;
+    iwarp->settings = *settings;
+    iwarp->hooks = (struct engine_hooks){.forked = on_fork, .exiting = on_exit_of_process};
+    util_list_init(&iwarp->connections);
+    iwarp_init_input(iwarp);
+    engine_add_hooks(device->engine, &iwarp->hooks);
+    device->transport_state = iwarp;
+    return 0;
+}
+
+struct iwarp_connection *iwarp_adopt(struct verbs_device *device, int fd, iwarp_callback *callback,
+                                     void *owner)
+{
+    struct iwarp_connection *connection = malloc(sizeof(*connection));
 
     if (!connection) {
         util_close(&fd);
         return NULL;
     }
-    engine_add_hooks(TEMPORARY_ENGINE, &hooks);
-    connection->watch = (struct engine_watch){.ready = on_ready, .fd = fd, .data = true};
-    connection->timer.expired = on_timer;
-    connection->port_keeper = -1;
-    connection->deadline = UTIL_NEVER;
-    connection->callback = callback;
-    connection->owner = owner;
-    util_list_init(&connection->in.starvation);
+    *connection = (struct iwarp_connection){
+        .watch = {.ready = on_ready, .fd = fd, .data = true},
+        .iwarp = device->transport_state,
+        .device = device,
+        .engine = device->engine,
+        .timer.expired = on_timer,
+        .deadline = UTIL_NEVER,
+        .callback = callback,
+        .owner = owner,
+        .port_keeper = -1,
+    };
+    util_list_init(&connection->in.waiter);
     iwarp_init_output(connection);
-    util_list_append(&connections, &connection->node);
+    util_list_append(&connection->iwarp->connections, &connection->node);
     return connection;
 }

@@ -9,6 +9,29 @@
 #include "device/capture/capture.h"
 #include "device/iwarp/stream.h"
 
+enum {
+    IWARP_MAX_BATCH = 1024 * 1024,
+};
+
+/* A device's transport_state. */
+struct iwarp_device {
+    struct verbs_device *device;
+    struct iwarp_settings settings;
+    struct engine_hooks hooks;
+    struct util_list connections;
+    struct util_list waiters;    /* the connections that wait for a receive */
+    struct engine_poller poller; /* added while there are any */
+    size_t bytes_held;           /* by all connections, in buffers of their own */
+    uint32_t last_qp_number;
+    bool exiting; /* nothing more is framed */
+
+    /* The buffers that all connections share. */
+    _Alignas(64) uint8_t input[VERBENA_FPDU_MAX + IWARP_MAX_BATCH];
+    _Alignas(64) uint8_t output[IWARP_MAX_BATCH + IWARP_MAX_FRAMED];
+    uint8_t unmarked[IWARP_MAX_FRAMED];
+    uint32_t ends[VERBS_MAX_WR];
+};
+
 enum iwarp_state {
     IWARP_IDLE,
     IWARP_REFUSED,    /* and about to try again */
@@ -23,7 +46,7 @@ enum iwarp_state {
 };
 
 /* Bytes that the socket has not taken yet. */
-struct iwarp_parcel {
+struct iwarp_unsent {
     struct util_list node;
     uint64_t due;
     size_t length, done;
@@ -38,6 +61,9 @@ struct iwarp_parcel {
 
 struct iwarp_connection {
     struct engine_watch watch;
+    struct iwarp_device *iwarp;
+    struct verbs_device *device;
+    struct engine *engine;
     enum iwarp_state state;
     unsigned depth;
     struct iwarp_stream stream;
@@ -47,19 +73,18 @@ struct iwarp_connection {
         uint8_t *bytes; /* what has been read and not yet used */
         size_t start, end, capacity;
         bool ended;
-        bool forgiven;               /* --explain has been told of a late receive */
-        uint64_t starved_since;      /* or 0 */
-        struct util_list starvation; /* in the list of those that wait for a receive */
+        uint64_t waiting_since;  /* or 0 */
+        struct util_list waiter; /* in iwarp->waiters */
     } in;
 
     struct {
-        struct util_list parcels;
+        struct util_list unsent;
         size_t held;
-        bool more;      /* go on when the socket has room */
-        bool muted;     /* a responder that has not been spoken to */
-        bool stopped;   /* shut down, or broken */
-        unsigned burst; /* posts since the program last waited for anything */
-        size_t put_off; /* bytes of those that wait for company */
+        bool more;       /* go on when the socket has room */
+        bool muted;      /* a responder that has had no FPDU yet */
+        bool stopped;    /* shut down, or broken */
+        unsigned posts;  /* since the program last waited for anything */
+        size_t deferred; /* bytes of posts that wait to share a system call */
         struct engine_task flush;
     } out;
 
@@ -69,11 +94,12 @@ struct iwarp_connection {
 
     struct sockaddr_in6 peer; /* or a sockaddr_in: where an initiator connects to */
     uint64_t first_refusal, first_clash;
-    uint64_t nudge_pause;
+    uint64_t wake_up_pause;
     struct verbena_mpa request;
-    uint8_t *private_data; /* of our request, until it is sent */
+    uint8_t *private_data;     /* of our request, until it is sent */
+    struct verbena_route path; /* once TCP is up */
     struct capture_stream tap;
-    iwarp_callback *callback; /* NULL once the owner needs no more news */
+    iwarp_callback *callback; /* NULL once the owner needs no more events */
     void *owner;
     bool released;
     int port_keeper; /* a socket that holds an initiator's port while it closes, or -1 */
@@ -94,9 +120,9 @@ static inline void iwarp_enter(struct iwarp_connection *connection)
 
 void iwarp_leave(struct iwarp_connection *connection);
 
-void iwarp_tell(struct iwarp_connection *connection, const struct iwarp_news *news);
+void iwarp_report(struct iwarp_connection *connection, const struct iwarp_event *event);
 
-/* Parts the connection from its QP. */
+/* Detaches the connection from its QP. */
 void iwarp_drop_qp(struct iwarp_connection *connection);
 
 /* Starts closing, flushes a connected QP and tells the owner. */
@@ -106,15 +132,8 @@ void iwarp_end(struct iwarp_connection *connection, int error, const char *forma
 /* Whether another of our connections to the same listener is open. */
 bool iwarp_has_sibling(const struct iwarp_connection *connection);
 
-/* The bytes that all connections hold in buffers of their own. */
-extern size_t iwarp_bytes_held;
-
 /* How much one system call should move. It shrinks while many connections hold bytes. */
-size_t iwarp_batch_size(void);
-
-enum {
-    IWARP_MAX_BATCH = 1024 * 1024,
-};
+size_t iwarp_batch_size(const struct iwarp_device *iwarp);
 
 /* setup.c */
 
@@ -141,11 +160,12 @@ bool iwarp_receive(struct iwarp_connection *connection);
 bool iwarp_resume(struct iwarp_connection *connection);
 
 /* When to look again for a receive. */
-uint64_t iwarp_starvation_deadline(const struct iwarp_connection *connection);
+uint64_t iwarp_receive_deadline(const struct iwarp_connection *connection);
 
 /* Empties the socket: closing one with unread bytes would reset the connection. */
 void iwarp_discard_input(const struct iwarp_connection *connection);
 
+void iwarp_init_input(struct iwarp_device *iwarp);
 void iwarp_clear_input(struct iwarp_connection *connection);
 
 /* output.c */
@@ -159,7 +179,7 @@ void iwarp_kick(struct iwarp_connection *connection);
 void iwarp_send_frame(struct iwarp_connection *connection, const struct verbena_mpa *frame);
 void iwarp_send_terminate(struct iwarp_connection *connection);
 
-/* When the first delayed parcel is due, or UTIL_NEVER. */
+/* When the first FPDU that a fault delays is due, or UTIL_NEVER. */
 uint64_t iwarp_output_deadline(const struct iwarp_connection *connection);
 
 void iwarp_init_output(struct iwarp_connection *connection);

@@ -59,7 +59,7 @@ static void on_write(struct iwarp_stream *stream, const struct arrival *arrival)
             return;
         }
         count_payload(stream, segment->payload_length);
-        engine_note_write(TEMPORARY_ENGINE, false);
+        engine_note_write(stream->device->engine, false);
     }
     stream->in.written = (stream->in.mid_write ? stream->in.written : 0) + segment->payload_length;
     stream->in.mid_write = !segment->last;
@@ -71,7 +71,7 @@ static struct verbs_wqe *answered_request(struct iwarp_stream *stream,
 {
     struct verbs_qp *qp = stream->qp;
 
-    if (stream->out.fetches == stream->in.rtr_answer_due) {
+    if (stream->out.rd_atomics == stream->in.rtr_response_due) {
         refuse(stream, arrival, VERBENA_TERM_RDMAP_OPCODE, "no request awaits an answer");
         return NULL;
     }
@@ -101,19 +101,19 @@ static void fail_request(struct iwarp_stream *stream, enum ibv_wc_status status)
 static void place_answer(struct iwarp_stream *stream, struct verbs_wqe *wqe, const void *data,
                          uint32_t length, bool last)
 {
-    struct verbs_iov pieces;
+    struct verbs_iov iov;
     enum ibv_wc_status status =
-        verbs_map_send(stream->qp, wqe, stream->in.fetched, length, &pieces);
+        verbs_map_send(stream->qp, wqe, stream->in.read_placed, length, &iov);
 
-    if (!status && !verbs_scatter(&pieces, data))
+    if (!status && !verbs_scatter(&iov, data))
         status = verbs_send_memory_gone(stream->qp, wqe);
     if (status) {
         fail_request(stream, status);
         return;
     }
-    stream->in.fetched = last ? 0 : stream->in.fetched + length;
+    stream->in.read_placed = last ? 0 : stream->in.read_placed + length;
     if (last) {
-        stream->out.fetches--;
+        stream->out.rd_atomics--;
         verbs_sq_done(stream->qp, IBV_WC_SUCCESS);
         iwarp_stream_sent(stream, stream->out.sent);
     }
@@ -124,9 +124,9 @@ static void on_read_response(struct iwarp_stream *stream, const struct arrival *
     const struct verbena_ddp *segment = &arrival->segment;
     uint32_t length = segment->payload_length;
 
-    if (stream->in.rtr_answer_due && !length && segment->last) {
-        stream->in.rtr_answer_due = false;
-        stream->out.fetches--;
+    if (stream->in.rtr_response_due && !length && segment->last) {
+        stream->in.rtr_response_due = false;
+        stream->out.rd_atomics--;
         return;
     }
 
@@ -135,8 +135,8 @@ static void on_read_response(struct iwarp_stream *stream, const struct arrival *
     if (!wqe)
         return;
 
-    uint32_t left = wqe->length - stream->in.fetched;
-    uint64_t offset = iwarp_sink_offset(wqe) + stream->in.fetched;
+    uint32_t left = wqe->length - stream->in.read_placed;
+    uint64_t offset = iwarp_sink_offset(wqe) + stream->in.read_placed;
 
     if (length && segment->stag != iwarp_sink_stag(wqe)) {
         refuse(stream, arrival, VERBENA_TERM_DDP_INVALID_STAG,
@@ -192,39 +192,40 @@ static bool admit_read(struct iwarp_stream *stream, const struct arrival *arriva
 /* An atomic happens at once, so that later Writes follow it, unless an earlier Read must see to it.
  */
 static bool admit_atomic(struct iwarp_stream *stream, const struct arrival *arrival,
-                         struct iwarp_duty *duty)
+                         struct iwarp_resource *resource)
 {
     uint8_t operation = arrival->segment.atomic.operation;
-    uint32_t newest =
-        (stream->first_duty + stream->duty_count + stream->terms.ird - 1) % stream->terms.ird;
+    uint32_t newest = (stream->first_resource + stream->resource_count + stream->terms.ird - 1) %
+                      stream->terms.ird;
 
     if (operation != VERBENA_RDMAP_FETCH_ADD && operation != VERBENA_RDMAP_COMPARE_SWAP) {
         refuse(stream, arrival, VERBENA_TERM_RDMAP_OPCODE, "operation %u is reserved", operation);
         return false;
     }
-    if (stream->duty_count && !stream->duties[newest].executed)
+    if (stream->resource_count && !stream->resources[newest].executed)
         return true;
-    return iwarp_stream_execute(stream, duty, &arrival->segment);
+    return iwarp_stream_execute(stream, resource, &arrival->segment);
 }
 
 static void on_request(struct iwarp_stream *stream, const struct arrival *arrival)
 {
-    if (stream->duty_count == stream->terms.ird) {
+    if (stream->resource_count == stream->terms.ird) {
         refuse(stream, arrival, VERBENA_TERM_DDP_NO_BUFFER,
                "it has more Reads and atomics outstanding than our responder_resources, %u",
                stream->terms.ird);
         return;
     }
 
-    struct iwarp_duty *duty =
-        &stream->duties[(stream->first_duty + stream->duty_count) % stream->terms.ird];
+    struct iwarp_resource *resource =
+        &stream->resources[(stream->first_resource + stream->resource_count) % stream->terms.ird];
 
-    memcpy(duty->request, arrival->ulpdu, arrival->length);
-    duty->length = (uint8_t)arrival->length;
-    duty->executed = false;
-    if (arrival->segment.opcode == VERBENA_RDMAP_READ_REQUEST ? admit_read(stream, arrival)
-                                                              : admit_atomic(stream, arrival, duty))
-        stream->duty_count++;
+    memcpy(resource->request, arrival->ulpdu, arrival->length);
+    resource->length = (uint8_t)arrival->length;
+    resource->executed = false;
+    if (arrival->segment.opcode == VERBENA_RDMAP_READ_REQUEST
+            ? admit_read(stream, arrival)
+            : admit_atomic(stream, arrival, resource))
+        stream->resource_count++;
 }
 
 static void on_immediate(struct iwarp_stream *stream, const struct arrival *arrival)
@@ -267,12 +268,12 @@ static void finish_send(struct iwarp_stream *stream, const struct arrival *arriv
 static void on_send(struct iwarp_stream *stream, const struct arrival *arrival)
 {
     const struct verbena_ddp *segment = &arrival->segment;
-    struct verbs_iov pieces;
+    struct verbs_iov iov;
 
     enum ibv_wc_status status = verbs_map_recv(stream->qp, stream->in.received,
-                                               segment->payload_length, segment->last, &pieces);
+                                               segment->payload_length, segment->last, &iov);
 
-    if (!status && !verbs_scatter(&pieces, segment->payload))
+    if (!status && !verbs_scatter(&iov, segment->payload))
         status = verbs_recv_memory_gone(stream->qp);
     if (status) {
         iwarp_stream_refuse(stream,
@@ -328,7 +329,7 @@ static void on_untagged(struct iwarp_stream *stream, const struct arrival *arriv
     bool rtr = UTIL_UNLIKELY(is_rtr_send(stream, segment));
 
     if (segment->queue == VERBENA_DDP_QUEUE_SEND && !rtr && !verbs_rq_claim(stream->qp)) {
-        stream->in.starved = true;
+        stream->in.needs_receive = true;
         return;
     }
     stream->in.msn[segment->queue] += segment->last;
@@ -374,7 +375,7 @@ size_t iwarp_stream_deliver(struct iwarp_stream *stream, const uint8_t *bytes, s
     struct counters_qp *counters = stream->qp->counters;
     struct verbena_fpdu fpdu;
 
-    stream->in.starved = false;
+    stream->in.needs_receive = false;
     if (verbena_fpdu_parse(&fpdu, bytes, count, false))
         return 0;
     uint32_t sum = stream->terms.crc
@@ -382,7 +383,7 @@ size_t iwarp_stream_deliver(struct iwarp_stream *stream, const uint8_t *bytes, s
                        : fpdu.crc;
 
     if (UTIL_UNLIKELY(sum != fpdu.crc)) {
-        COUNTERS_ADD(&TEMPORARY_DEVICE->counters, counters, icrc_errors, 1);
+        COUNTERS_ADD(&stream->device->counters, counters, icrc_errors, 1);
         verbs_qp_explain(stream->qp,
                          "a CRC error ends the connection: an FPDU of %zu bytes carries 0x%08x, "
                          "and its bytes give 0x%08x",
@@ -391,12 +392,11 @@ size_t iwarp_stream_deliver(struct iwarp_stream *stream, const uint8_t *bytes, s
     } else {
         on_ulpdu(stream, fpdu.ulpdu, fpdu.ulpdu_length);
     }
-    if (stream->in.starved)
+    if (stream->in.needs_receive)
         return 0;
     stream->in.heard = true;
-    COUNTERS_ADD(&TEMPORARY_DEVICE->counters, counters, rx_packets, 1);
-    COUNTERS_ADD(&TEMPORARY_DEVICE->counters, counters, rx_bytes,
-                 fpdu.size + stream->outer_headers);
+    COUNTERS_ADD(&stream->device->counters, counters, rx_packets, 1);
+    COUNTERS_ADD(&stream->device->counters, counters, rx_bytes, fpdu.size + stream->outer_headers);
     return fpdu.size;
 }
 

@@ -1,4 +1,4 @@
-/* The sending half of a stream: requests and answers become FPDUs, a whole message at a time. */
+/* The sending half of a stream: requests and responses become FPDUs, a whole message at a time. */
 #include <string.h>
 
 #include "common/counters/counters.h"
@@ -6,26 +6,26 @@
 #include "device/iwarp/stream.h"
 
 enum {
-    /* Below this, a copy is cheaper than one more piece for the kernel. */
-    WORTH_LENDING = 4096,
+    /* Below this, a copy is cheaper than one more iovec for the kernel. */
+    ZERO_COPY_FROM = 4096,
 };
 
 static const struct verbs_iov no_payload;
 
-static void add_piece(struct iwarp_batch *batch, void *bytes, size_t length)
+static void add_iov(struct iwarp_batch *batch, void *bytes, size_t length)
 {
-    struct iovec *last = batch->count ? &batch->piece[batch->count - 1] : NULL;
+    struct iovec *last = batch->count ? &batch->iov[batch->count - 1] : NULL;
 
     if (last && (uint8_t *)last->iov_base + last->iov_len == bytes)
         last->iov_len += length;
     else
-        batch->piece[batch->count++] = (struct iovec){bytes, length};
+        batch->iov[batch->count++] = (struct iovec){bytes, length};
     batch->length += length;
 }
 
 static void add_staged(struct iwarp_batch *batch, size_t length)
 {
-    add_piece(batch, batch->stage + batch->staged, length);
+    add_iov(batch, batch->stage + batch->staged, length);
     batch->staged += length;
 }
 
@@ -64,14 +64,14 @@ static size_t build(const struct iwarp_stream *stream, uint8_t *out,
 static bool put_copy(struct iwarp_stream *stream, struct iwarp_batch *batch,
                      const struct verbena_ddp *segment, const struct verbs_iov *payload)
 {
-    static uint8_t unmarked[IWARP_MAX_FRAMED];
     uint8_t *out = batch->stage + batch->staged;
-    size_t size = build(stream, stream->terms.markers ? unmarked : out, segment, payload);
+    size_t size = build(stream, stream->terms.markers ? batch->unmarked : out, segment, payload);
 
     if (!size)
         return false;
     if (UTIL_UNLIKELY(stream->terms.markers)) {
-        size = verbena_fpdu_mark(out, unmarked, size, stream->out.position, stream->terms.crc);
+        size =
+            verbena_fpdu_mark(out, batch->unmarked, size, stream->out.position, stream->terms.crc);
         stream->out.position += (uint32_t)size;
     }
     add_staged(batch, size);
@@ -92,8 +92,8 @@ static void touch(void *argument)
     }
 }
 
-static bool put_lent(struct iwarp_batch *batch, const struct verbena_ddp *segment,
-                     const struct verbs_iov *payload)
+static bool put_zero_copy(struct iwarp_batch *batch, const struct verbena_ddp *segment,
+                          const struct verbs_iov *payload)
 {
     /* The kernel would notice too, but could not say whose memory has gone. */
     if (!verbs_guarded(touch, (void *)payload))
@@ -103,7 +103,7 @@ static bool put_lent(struct iwarp_batch *batch, const struct verbena_ddp *segmen
 
     add_staged(batch, head);
     for (uint32_t i = 0; i < payload->count; i++)
-        add_piece(batch, payload->iov[i].iov_base, payload->iov[i].iov_len);
+        add_iov(batch, payload->iov[i].iov_base, payload->iov[i].iov_len);
     add_staged(batch, verbena_fpdu_finish(batch->stage + batch->staged,
                                           head + segment->payload_length, NULL));
     return true;
@@ -114,10 +114,11 @@ static bool put(struct iwarp_stream *stream, struct iwarp_batch *batch,
                 const struct verbena_ddp *segment, const struct verbs_iov *payload)
 {
     size_t before = batch->length;
-    bool lend = segment->payload_length >= WORTH_LENDING && batch->may_lend && !stream->terms.crc &&
-                !stream->terms.markers;
+    bool zero_copy = segment->payload_length >= ZERO_COPY_FROM && batch->may_skip_copy &&
+                     !stream->terms.crc && !stream->terms.markers;
 
-    if (!(lend ? put_lent(batch, segment, payload) : put_copy(stream, batch, segment, payload)))
+    if (!(zero_copy ? put_zero_copy(batch, segment, payload)
+                    : put_copy(stream, batch, segment, payload)))
         return false;
 
     size_t bytes = batch->length - before + stream->outer_headers;
@@ -127,8 +128,8 @@ static bool put(struct iwarp_stream *stream, struct iwarp_batch *batch,
         VERBS_COUNT(stream->qp, tx_bytes, bytes);
         VERBS_COUNT(stream->qp, tx_payload_bytes, segment->payload_length);
     } else {
-        TEMPORARY_DEVICE->counters.port->tx_packets++;
-        TEMPORARY_DEVICE->counters.port->tx_bytes += bytes;
+        stream->device->counters.port->tx_packets++;
+        stream->device->counters.port->tx_bytes += bytes;
     }
     return true;
 }
@@ -156,8 +157,8 @@ static void put_rtr(struct iwarp_stream *stream, struct iwarp_batch *batch)
     } else if (stream->out.rtr_due == IWARP_RTR_READ) {
         segment.opcode = VERBENA_RDMAP_READ_REQUEST;
         segment.read.sink_stag = segment.read.source_stag = IWARP_RTR_STAG;
-        stream->in.rtr_answer_due = true;
-        stream->out.fetches++;
+        stream->in.rtr_response_due = true;
+        stream->out.rd_atomics++;
     }
     put_control(stream, batch, &segment);
     stream->out.rtr_due = IWARP_RTR_NONE;
@@ -175,11 +176,12 @@ static void step(struct iwarp_stream *stream, const struct verbena_ddp *segment)
     stream->out.offset = segment->last ? 0 : stream->out.offset + segment->payload_length;
 }
 
-/* Answers */
+/* Responses */
 
 /* The key is checked again for each segment, since the region may have gone since the request. */
 static bool put_read_response(struct iwarp_stream *stream, struct iwarp_batch *batch,
-                              const struct iwarp_duty *duty, const struct verbena_ddp *request)
+                              const struct iwarp_resource *resource,
+                              const struct verbena_ddp *request)
 {
     struct verbena_ddp segment = {
         .opcode = VERBENA_RDMAP_READ_RESPONSE,
@@ -202,7 +204,7 @@ static bool put_read_response(struct iwarp_stream *stream, struct iwarp_batch *b
         refusal = VERBS_MEMORY_GONE;
     }
     if (refusal) {
-        iwarp_stream_refuse_access(stream, refusal, duty->request, duty->length);
+        iwarp_stream_refuse_access(stream, refusal, resource->request, resource->length);
         return false;
     }
     step(stream, &segment);
@@ -210,54 +212,55 @@ static bool put_read_response(struct iwarp_stream *stream, struct iwarp_batch *b
 }
 
 static bool put_atomic_response(struct iwarp_stream *stream, struct iwarp_batch *batch,
-                                struct iwarp_duty *duty, const struct verbena_ddp *request)
+                                struct iwarp_resource *resource, const struct verbena_ddp *request)
 {
-    if (!iwarp_stream_execute(stream, duty, request))
+    if (!iwarp_stream_execute(stream, resource, request))
         return false;
     put_control(
         stream, batch,
         &(struct verbena_ddp){
             .opcode = VERBENA_RDMAP_ATOMIC_RESPONSE,
-            .atomic = {.request_id = request->atomic.request_id, .original = duty->original},
+            .atomic = {.request_id = request->atomic.request_id, .original = resource->original},
         });
     return true;
 }
 
-static bool put_answer(struct iwarp_stream *stream, struct iwarp_batch *batch)
+static bool put_response(struct iwarp_stream *stream, struct iwarp_batch *batch)
 {
-    if (!stream->duty_count)
+    if (!stream->resource_count)
         return false;
 
-    struct iwarp_duty *duty = &stream->duties[stream->first_duty];
+    struct iwarp_resource *resource = &stream->resources[stream->first_resource];
     struct verbena_ddp request;
 
-    verbena_ddp_parse(&request, duty->request, duty->length, duty->length);
-    /* What an earlier Read has lent must leave before an atomic changes it. */
-    if (request.opcode == VERBENA_RDMAP_ATOMIC_REQUEST && !duty->executed && batch->count > 1) {
+    verbena_ddp_parse(&request, resource->request, resource->length, resource->length);
+    /* An earlier Read's zero-copy response must leave before an atomic changes it. */
+    if (request.opcode == VERBENA_RDMAP_ATOMIC_REQUEST && !resource->executed && batch->count > 1) {
         batch->limit = batch->length;
         return false;
     }
-    stream->out.answering = true;
+    stream->out.responding = true;
     if (!(request.opcode == VERBENA_RDMAP_READ_REQUEST
-              ? put_read_response(stream, batch, duty, &request)
-              : put_atomic_response(stream, batch, duty, &request))) {
-        stream->duty_count = 0;
+              ? put_read_response(stream, batch, resource, &request)
+              : put_atomic_response(stream, batch, resource, &request))) {
+        stream->resource_count = 0;
         return false;
     }
     if (!stream->out.offset) {
-        stream->first_duty = (stream->first_duty + 1) % stream->terms.ird;
-        stream->duty_count--;
+        stream->first_resource = (stream->first_resource + 1) % stream->terms.ird;
+        stream->resource_count--;
     }
     return true;
 }
 
-/* Requests. A request's mark is the MSN of its untagged message. */
+/* Requests */
 
 /*
  * The sink's STag and offset only name the request: the response is checked against them and goes
  * through the request's own list. So a Read may scatter, and its buffers need no remote right.
  */
-static void put_fetch(struct iwarp_stream *stream, struct iwarp_batch *batch, struct verbs_wqe *wqe)
+static void put_rd_atomic(struct iwarp_stream *stream, struct iwarp_batch *batch,
+                          struct verbs_wqe *wqe)
 {
     struct verbena_ddp segment = {.opcode = VERBENA_RDMAP_ATOMIC_REQUEST};
 
@@ -282,7 +285,7 @@ static void put_fetch(struct iwarp_stream *stream, struct iwarp_batch *batch, st
         VERBS_COUNT(stream->qp, tx_payload_bytes, sizeof(uint64_t));
     }
     wqe->msn = put_control(stream, batch, &segment);
-    stream->out.fetches++;
+    stream->out.rd_atomics++;
     stream->out.next++;
 }
 
@@ -350,9 +353,9 @@ static enum ibv_wc_status put_data(struct iwarp_stream *stream, struct iwarp_bat
 
 static bool must_wait(const struct iwarp_stream *stream, const struct verbs_wqe *wqe)
 {
-    return stream->out.fetches &&
+    return stream->out.rd_atomics &&
            (wqe->flags & IBV_SEND_FENCE ||
-            (verbs_wqe_is_rd_atomic(wqe) && stream->out.fetches >= stream->terms.ord));
+            (verbs_wqe_is_rd_atomic(wqe) && stream->out.rd_atomics >= stream->terms.ord));
 }
 
 static enum ibv_wc_status begin(struct iwarp_stream *stream, struct verbs_wqe *wqe)
@@ -376,30 +379,30 @@ static bool put_request(struct iwarp_stream *stream, struct iwarp_batch *batch)
 
     if (!wqe || (!begun && (must_wait(stream, wqe) || (stream->out.failure = begin(stream, wqe)))))
         return false;
-    stream->out.answering = false;
+    stream->out.responding = false;
     if (stream->out.immediate_due)
         put_immediate(stream, batch, wqe);
     else if (verbs_wqe_is_local(wqe))
         stream->out.next++;
     else if (verbs_wqe_is_rd_atomic(wqe))
-        put_fetch(stream, batch, wqe);
+        put_rd_atomic(stream, batch, wqe);
     else
         stream->out.failure = put_data(stream, batch, wqe);
     return !stream->out.failure;
 }
 
-/* Answers and requests take turns. */
+/* Responses and requests take turns. */
 static bool put_next(struct iwarp_stream *stream, struct iwarp_batch *batch)
 {
     if (stream->out.offset || stream->out.immediate_due)
-        return stream->out.answering ? put_answer(stream, batch) : put_request(stream, batch);
+        return stream->out.responding ? put_response(stream, batch) : put_request(stream, batch);
     if (UTIL_UNLIKELY(stream->out.rtr_due) && stream->state == IWARP_RUNNING) {
         put_rtr(stream, batch);
         return true;
     }
-    if (stream->out.answering)
-        return put_request(stream, batch) || put_answer(stream, batch);
-    return put_answer(stream, batch) || put_request(stream, batch);
+    if (stream->out.responding)
+        return put_request(stream, batch) || put_response(stream, batch);
+    return put_response(stream, batch) || put_request(stream, batch);
 }
 
 void iwarp_stream_frame(struct iwarp_stream *stream, struct iwarp_batch *batch)

@@ -20,16 +20,9 @@ enum {
     DISCARDS_AT_CLOSE = 32,
 };
 
-static bool poll_starved(struct engine_poller *poller);
-static bool sleep_starved(struct engine_poller *poller, bool sleeping);
-
-static _Alignas(64) uint8_t shared[VERBENA_FPDU_MAX + IWARP_MAX_BATCH];
-static struct util_list starved = {&starved, &starved};
-static struct engine_poller starved_poller = {.poll = poll_starved, .sleep = sleep_starved};
-
 static void free_buffer(struct iwarp_connection *connection)
 {
-    iwarp_bytes_held -= connection->in.capacity;
+    connection->iwarp->bytes_held -= connection->in.capacity;
     free(connection->in.bytes);
     connection->in.bytes = NULL;
     connection->in.start = connection->in.end = connection->in.capacity = 0;
@@ -38,7 +31,7 @@ static void free_buffer(struct iwarp_connection *connection)
 static void keep(struct iwarp_connection *connection, const uint8_t *bytes, size_t count)
 {
     if (count > connection->in.capacity ||
-        (connection->in.capacity > 2 * count && iwarp_bytes_held > KEEP_BELOW)) {
+        (connection->in.capacity > 2 * count && connection->iwarp->bytes_held > KEEP_BELOW)) {
         int saved = errno;
 
         free_buffer(connection);
@@ -49,7 +42,7 @@ static void keep(struct iwarp_connection *connection, const uint8_t *bytes, size
             return;
         }
         connection->in.capacity = count;
-        iwarp_bytes_held += count;
+        connection->iwarp->bytes_held += count;
     }
     if (count)
         memcpy(connection->in.bytes, bytes, count);
@@ -59,62 +52,53 @@ static void keep(struct iwarp_connection *connection, const uint8_t *bytes, size
 
 /* A late receive */
 
-static void stop_starving(struct iwarp_connection *connection)
+static void stop_awaiting_receive(struct iwarp_connection *connection)
 {
-    if (!connection->in.starved_since)
+    if (!connection->in.waiting_since)
         return;
-    connection->in.starved_since = 0;
-    util_list_remove(&connection->in.starvation);
-    if (util_list_empty(&starved))
-        engine_remove_poller(TEMPORARY_ENGINE, &starved_poller);
+    connection->in.waiting_since = 0;
+    util_list_remove(&connection->in.waiter);
+    if (util_list_empty(&connection->iwarp->waiters))
+        engine_remove_poller(connection->engine, &connection->iwarp->poller);
 }
 
-static void start_starving(struct iwarp_connection *connection, const uint8_t *fpdu)
+static void await_receive(struct iwarp_connection *connection, const uint8_t *fpdu)
 {
-    if (TEMPORARY_DEVICE->strict) {
+    if (!verbs_accommodates(connection->device, VERBS_LATE_RECEIVE)) {
         iwarp_stream_give_up(&connection->stream, fpdu);
         return;
     }
-    if (util_list_empty(&starved))
-        engine_add_poller(TEMPORARY_ENGINE, &starved_poller);
-    util_list_append(&starved, &connection->in.starvation);
-    connection->in.starved_since = engine_now(TEMPORARY_ENGINE);
-}
-
-static void forgive(struct iwarp_connection *connection)
-{
-    VERBS_COUNT(connection->qp, rnr_forgiven, 1);
-    if (!connection->in.forgiven)
-        verbs_qp_explain(connection->qp,
-                         "a message arrived before a receive was posted, and waited for one; an "
-                         "iWARP adapter would have ended the connection, as --strict does");
-    connection->in.forgiven = true;
+    if (util_list_empty(&connection->iwarp->waiters))
+        engine_add_poller(connection->engine, &connection->iwarp->poller);
+    util_list_append(&connection->iwarp->waiters, &connection->in.waiter);
+    connection->in.waiting_since = engine_now(connection->engine);
 }
 
 static bool grace_is_over(const struct iwarp_connection *connection)
 {
-    return TEMPORARY_ENGINE->time - connection->in.starved_since >=
+    return connection->engine->time - connection->in.waiting_since >=
            (verbs_cq_has_entries(connection->qp->ibv.recv_cq) ? GRACE_WHILE_BEHIND : GRACE);
 }
 
-uint64_t iwarp_starvation_deadline(const struct iwarp_connection *connection)
+uint64_t iwarp_receive_deadline(const struct iwarp_connection *connection)
 {
-    if (!connection->in.starved_since)
+    if (!connection->in.waiting_since)
         return UTIL_NEVER;
 
-    uint64_t waited = TEMPORARY_ENGINE->time - connection->in.starved_since;
+    uint64_t waited = connection->engine->time - connection->in.waiting_since;
 
-    return TEMPORARY_ENGINE->time + UTIL_MIN(UTIL_MAX(waited, FIRST_LOOK), UTIL_MS);
+    return connection->engine->time + UTIL_MIN(UTIL_MAX(waited, FIRST_LOOK), UTIL_MS);
 }
 
 /* A polling program resumes its connections itself; for any other the timer does. */
-static bool poll_starved(struct engine_poller *poller UTIL_UNUSED)
+static bool poll_waiters(struct engine_poller *poller)
 {
+    struct iwarp_device *iwarp = UTIL_CONTAINER(poller, struct iwarp_device, poller);
     bool work = false;
 
-    if (!TEMPORARY_DEVICE->port_active)
+    if (!iwarp->device->port_active)
         return false;
-    util_list_for_each (connection, &starved, struct iwarp_connection, in.starvation) {
+    util_list_for_each (connection, &iwarp->waiters, struct iwarp_connection, in.waiter) {
         if (!verbs_rq_claim(connection->qp))
             continue;
         iwarp_enter(connection);
@@ -125,9 +109,15 @@ static bool poll_starved(struct engine_poller *poller UTIL_UNUSED)
     return work;
 }
 
-static bool sleep_starved(struct engine_poller *poller UTIL_UNUSED, bool sleeping UTIL_UNUSED)
+static bool sleep_waiters(struct engine_poller *poller UTIL_UNUSED, bool sleeping UTIL_UNUSED)
 {
     return false;
+}
+
+void iwarp_init_input(struct iwarp_device *iwarp)
+{
+    util_list_init(&iwarp->waiters);
+    iwarp->poller = (struct engine_poller){.poll = poll_waiters, .sleep = sleep_waiters};
 }
 
 /* Reading */
@@ -138,10 +128,10 @@ static size_t use_fpdu(struct iwarp_connection *connection, const uint8_t *bytes
 
     if (UTIL_UNLIKELY(connection->tap.open) && size)
         capture_stream_received(&connection->tap, bytes, size);
-    if (UTIL_UNLIKELY(connection->stream.in.starved))
-        start_starving(connection, bytes);
+    if (UTIL_UNLIKELY(connection->stream.in.needs_receive))
+        await_receive(connection, bytes);
     if (UTIL_UNLIKELY(connection->out.muted) && connection->stream.state == IWARP_RUNNING &&
-        (size || connection->stream.in.starved))
+        (size || connection->stream.in.needs_receive))
         iwarp_unmute(connection);
     return size;
 }
@@ -176,7 +166,8 @@ static void explain_loss(const struct iwarp_connection *connection, int error)
     if (error)
         verbs_qp_explain(
             qp, "the TCP connection to %s is lost: %s",
-            util_endpoint_text(&connection->tap.remote, connection->tap.remote_port).text,
+            util_endpoint_text(&connection->path.destination, connection->path.destination_port)
+                .text,
             strerror(-error));
     else if (connection->in.end > connection->in.start ||
              iwarp_stream_in_mid_message(&connection->stream))
@@ -207,8 +198,10 @@ static void on_end_of_input(struct iwarp_connection *connection, int error)
 
 bool iwarp_receive(struct iwarp_connection *connection)
 {
+    uint8_t *shared = connection->iwarp->input;
     size_t kept = connection->in.end - connection->in.start;
-    size_t room = UTIL_MIN(iwarp_batch_size(), sizeof(shared) - kept);
+    size_t room =
+        UTIL_MIN(iwarp_batch_size(connection->iwarp), sizeof(connection->iwarp->input) - kept);
     long count = util_recv(connection->watch.fd, shared + kept, room, 0);
 
     if (count == -EAGAIN || count == -EINTR)
@@ -223,7 +216,7 @@ bool iwarp_receive(struct iwarp_connection *connection)
     size_t total = kept + (size_t)count;
     size_t used = use(connection, shared, total);
 
-    connection->out.burst = 0;
+    connection->out.posts = 0;
     keep(connection, shared + used, total - used);
     return true;
 }
@@ -235,14 +228,16 @@ bool iwarp_resume(struct iwarp_connection *connection)
 
     const uint8_t *bytes = connection->in.bytes + connection->in.start;
 
-    if (connection->stream.in.starved) {
+    if (connection->stream.in.needs_receive) {
         if (!verbs_rq_claim(connection->qp)) {
             if (grace_is_over(connection))
                 iwarp_stream_give_up(&connection->stream, bytes);
             return false;
         }
-        stop_starving(connection);
-        forgive(connection);
+        stop_awaiting_receive(connection);
+        verbs_accommodate(connection->device, connection->qp, VERBS_LATE_RECEIVE,
+                          "a message arrived before a receive was posted, and an iWARP adapter "
+                          "would have ended the connection");
     }
 
     size_t used = use(connection, bytes, connection->in.end - connection->in.start);
@@ -254,7 +249,8 @@ bool iwarp_resume(struct iwarp_connection *connection)
 void iwarp_discard_input(const struct iwarp_connection *connection)
 {
     for (int i = 0; i < DISCARDS_AT_CLOSE; i++)
-        if (util_recv(connection->watch.fd, shared, sizeof(shared), MSG_TRUNC) <= 0)
+        if (util_recv(connection->watch.fd, connection->iwarp->input, IWARP_MAX_BATCH, MSG_TRUNC) <=
+            0)
             break;
 }
 
@@ -263,6 +259,6 @@ void iwarp_clear_input(struct iwarp_connection *connection)
     if (connection->in.end > connection->in.start && connection->state == IWARP_CLOSING)
         capture_stream_received(&connection->tap, connection->in.bytes + connection->in.start,
                                 connection->in.end - connection->in.start);
-    stop_starving(connection);
+    stop_awaiting_receive(connection);
     free_buffer(connection);
 }

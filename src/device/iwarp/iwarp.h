@@ -12,10 +12,10 @@ struct iwarp_settings {
     bool rtr;         /* in revision 2, offer a ready-to-receive message */
 };
 
-/* Call it before the first connection, or not at all for CRC, revision 2 and RTR. */
-void iwarp_configure(const struct iwarp_settings *settings);
+/* Call once for each device of this transport. It opens nothing. Returns 0 or -ENOMEM. */
+int iwarp_attach(struct verbs_device *device, const struct iwarp_settings *settings);
 
-/* Connections, for the connection manager. All of this needs the device lock. */
+/* Connections, for the connection manager. All of this needs the engine's lock. */
 
 struct iwarp_connection;
 
@@ -26,28 +26,29 @@ struct iwarp_offer {
     const uint8_t *private_data;
 };
 
-enum iwarp_event {
+enum iwarp_event_type {
     IWARP_REQUESTED, /* accept or reject it */
     IWARP_ESTABLISHED,
     IWARP_FAILED, /* it ended before it was established */
     IWARP_CLOSED,
 };
 
-struct iwarp_news {
-    enum iwarp_event event;
+struct iwarp_event {
+    enum iwarp_event_type type;
     int error;                       /* a negative errno, if it failed */
     const char *reason;              /* likewise */
     const struct iwarp_offer *offer; /* the peer's, or NULL */
 };
 
 /* It may be called from inside any function here but iwarp_await, and may call them. */
-typedef void iwarp_callback(void *owner, const struct iwarp_news *news);
+typedef void iwarp_callback(void *owner, const struct iwarp_event *event);
 
 /* Takes over a non-blocking TCP socket. Returns NULL, having closed it, if memory is short. */
-struct iwarp_connection *iwarp_adopt(int fd, iwarp_callback *callback, void *owner);
+struct iwarp_connection *iwarp_adopt(struct verbs_device *device, int fd, iwarp_callback *callback,
+                                     void *owner);
 
 /* Whether the QP exists and can take a connection. Returns NULL, or a phrase that says why not. */
-const char *iwarp_check_qp(uint32_t number);
+const char *iwarp_check_qp(const struct verbs_device *device, uint32_t number);
 
 /* Connects a bound socket, for a QP that has passed iwarp_check_qp. */
 void iwarp_connect(struct iwarp_connection *connection, const struct sockaddr *peer,
@@ -59,12 +60,12 @@ void iwarp_wait_longer(struct iwarp_connection *connection);
 /* Waits on an accepted socket for the peer's request. Returns 0 or a negative errno. */
 int iwarp_await(struct iwarp_connection *connection);
 
-/* The answers to IWARP_REQUESTED. No news follows a rejection. */
+/* The answers to IWARP_REQUESTED. No event follows a rejection. */
 void iwarp_accept(struct iwarp_connection *connection, uint32_t qp_number,
                   const struct iwarp_offer *offer);
 void iwarp_reject(struct iwarp_connection *connection, const struct iwarp_offer *offer);
 
-/* Flushes the QP and ends the connection in order. No news follows. */
+/* Flushes the QP and ends the connection in order. No event follows. */
 void iwarp_disconnect(struct iwarp_connection *connection);
 
 /* Ends it likewise, rejecting a request, and gives up the handle and the port. In a child

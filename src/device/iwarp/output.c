@@ -11,38 +11,35 @@
 #include "device/iwarp/connection.h"
 
 enum {
-    BATCHES_PER_TURN = 64,
+    BATCHES_PER_ROUND = 64,
     MAX_DELAYED = 4 * 1024 * 1024,
     /* This many posts with no wait between them go at once. Later ones share system calls. */
     PROMPT_POSTS = 4,
     FPDU_LENGTH_SIZE = 2,
 };
 
-static _Alignas(64) uint8_t stage[IWARP_MAX_BATCH + IWARP_MAX_FRAMED];
-static uint32_t stage_ends[VERBS_MAX_WR];
-
-static struct iwarp_parcel *first_parcel(const struct iwarp_connection *connection)
+static struct iwarp_unsent *first_unsent(const struct iwarp_connection *connection)
 {
-    return util_list_first(&connection->out.parcels, struct iwarp_parcel, node);
+    return util_list_first(&connection->out.unsent, struct iwarp_unsent, node);
 }
 
-static void drop_parcel(struct iwarp_connection *connection, struct iwarp_parcel *parcel)
+static void drop_unsent(struct iwarp_connection *connection, struct iwarp_unsent *unsent)
 {
-    connection->out.held -= parcel->length;
-    iwarp_bytes_held -= parcel->length;
-    util_list_remove(&parcel->node);
-    free(parcel);
+    connection->out.held -= unsent->length;
+    connection->iwarp->bytes_held -= unsent->length;
+    util_list_remove(&unsent->node);
+    free(unsent);
 }
 
 void iwarp_clear_output(struct iwarp_connection *connection)
 {
-    util_list_for_each (parcel, &connection->out.parcels, struct iwarp_parcel, node)
-        drop_parcel(connection, parcel);
-    engine_task_cancel(TEMPORARY_ENGINE, &connection->out.flush);
+    util_list_for_each (unsent, &connection->out.unsent, struct iwarp_unsent, node)
+        drop_unsent(connection, unsent);
+    engine_task_cancel(connection->engine, &connection->out.flush);
     connection->out.more = false;
 }
 
-/* The peer's last words may still be unread, so it is the input that ends the connection. */
+/* The peer's last FPDUs may still be unread, so it is the input that ends the connection. */
 static void break_output(struct iwarp_connection *connection)
 {
     connection->out.stopped = true;
@@ -51,18 +48,18 @@ static void break_output(struct iwarp_connection *connection)
 }
 
 /* Returns how many bytes the socket took. */
-static size_t send_pieces(struct iwarp_connection *connection, struct iovec *pieces, unsigned count)
+static size_t send_iov(struct iwarp_connection *connection, struct iovec *iov, unsigned count)
 {
-    struct msghdr message = {.msg_iov = pieces, .msg_iovlen = count};
+    struct msghdr message = {.msg_iov = iov, .msg_iovlen = count};
     int fd = connection->watch.fd;
-    long result = count == 1 ? util_send(fd, pieces->iov_base, pieces->iov_len, MSG_NOSIGNAL)
+    long result = count == 1 ? util_send(fd, iov->iov_base, iov->iov_len, MSG_NOSIGNAL)
                              : util_sendmsg(fd, &message, MSG_NOSIGNAL);
 
     if (UTIL_LIKELY(result >= 0))
         return (size_t)result;
     if (result == -EAGAIN || result == -EINTR || result == -ENOBUFS || result == -ENOMEM)
         return 0;
-    TEMPORARY_DEVICE->counters.port->send_errors++;
+    connection->device->counters.port->send_errors++;
     if (connection->qp && result != -EPIPE && result != -ECONNRESET)
         verbs_qp_explain(connection->qp, "TCP cannot send: %s", strerror((int)-result));
     break_output(connection);
@@ -86,7 +83,7 @@ static void copy_remainder(void *argument)
     struct remainder *remainder = argument;
 
     for (unsigned i = 0; i < remainder->batch->count; i++) {
-        const struct iovec *piece = &remainder->batch->piece[i];
+        const struct iovec *piece = &remainder->batch->iov[i];
         size_t skip = UTIL_MIN(remainder->skip, piece->iov_len);
 
         remainder->to =
@@ -101,52 +98,52 @@ static void hold(struct iwarp_connection *connection, const struct iwarp_batch *
 {
     int saved = errno;
     size_t length = batch->length - done, room = util_align(length, sizeof(*batch->ends));
-    struct iwarp_parcel *parcel =
-        malloc(sizeof(*parcel) + room + batch->ended * sizeof(*batch->ends));
+    struct iwarp_unsent *unsent =
+        malloc(sizeof(*unsent) + room + batch->ended * sizeof(*batch->ends));
 
     errno = saved;
-    if (!parcel ||
-        !verbs_guarded(copy_remainder, &(struct remainder){batch, done, parcel->bytes})) {
+    if (!unsent ||
+        !verbs_guarded(copy_remainder, &(struct remainder){batch, done, unsent->bytes})) {
         if (connection->qp)
             verbs_qp_explain(connection->qp, "the connection ends: %s",
-                             parcel ? "memory that was being sent has been unmapped"
+                             unsent ? "memory that was being sent has been unmapped"
                                     : "memory is short");
-        free(parcel);
+        free(unsent);
         break_output(connection);
         return;
     }
-    parcel->due = due;
-    parcel->length = length;
-    parcel->done = 0;
-    parcel->next = connection->stream.out.next;
-    parcel->ends = memcpy(parcel->bytes + room, batch->ends, batch->ended * sizeof(*batch->ends));
-    parcel->first = batch->first;
-    parcel->ended = batch->ended;
-    parcel->skipped = done;
-    parcel->recorded = recorded;
-    util_list_append(&connection->out.parcels, &parcel->node);
+    unsent->due = due;
+    unsent->length = length;
+    unsent->done = 0;
+    unsent->next = connection->stream.out.next;
+    unsent->ends = memcpy(unsent->bytes + room, batch->ends, batch->ended * sizeof(*batch->ends));
+    unsent->first = batch->first;
+    unsent->ended = batch->ended;
+    unsent->skipped = done;
+    unsent->recorded = recorded;
+    util_list_append(&connection->out.unsent, &unsent->node);
     connection->out.held += length;
-    iwarp_bytes_held += length;
+    connection->iwarp->bytes_held += length;
 }
 
 /* The peer may get the requests that TCP has whole, and end before the rest of the batch goes. */
 static void complete_sent_part(struct iwarp_connection *connection)
 {
-    struct iwarp_parcel *parcel = first_parcel(connection);
-    uint32_t first = parcel->first;
+    struct iwarp_unsent *unsent = first_unsent(connection);
+    uint32_t first = unsent->first;
 
-    for (; parcel->ended && *parcel->ends <= parcel->skipped + parcel->done; parcel->ended--) {
-        parcel->ends++;
-        parcel->first++;
+    for (; unsent->ended && *unsent->ends <= unsent->skipped + unsent->done; unsent->ended--) {
+        unsent->ends++;
+        unsent->first++;
     }
-    if (parcel->first != first)
-        iwarp_stream_sent(&connection->stream, parcel->first);
+    if (unsent->first != first)
+        iwarp_stream_sent(&connection->stream, unsent->first);
 }
 
 /* Returns the time at which the batch, one FPDU or frame, may leave; 0 for at once. */
 static uint64_t spoil(struct iwarp_connection *connection, struct iwarp_batch *batch, bool fpdu)
 {
-    struct fault_verdict verdict = fault_judge_packet(&TEMPORARY_DEVICE->faults);
+    struct fault_verdict verdict = fault_judge_packet(&connection->device->faults);
     bool corrupt = verdict.corrupt && fpdu;
 
     /* A wrong length would only make the peer wait, so the bit is taken from what follows. */
@@ -157,24 +154,25 @@ static uint64_t spoil(struct iwarp_connection *connection, struct iwarp_batch *b
     }
     if (connection->qp)
         VERBS_COUNT(connection->qp, faults_injected, corrupt || verdict.delay);
-    return verdict.delay ? engine_now(TEMPORARY_ENGINE) + verdict.delay : 0;
+    return verdict.delay ? engine_now(connection->engine) + verdict.delay : 0;
 }
 
 static void dispatch(struct iwarp_connection *connection, struct iwarp_batch *batch, bool fpdu)
 {
-    uint64_t due =
-        UTIL_UNLIKELY(TEMPORARY_DEVICE->faults.spoils_packets) ? spoil(connection, batch, fpdu) : 0;
+    uint64_t due = UTIL_UNLIKELY(connection->device->faults.spoils_packets)
+                       ? spoil(connection, batch, fpdu)
+                       : 0;
 
     if (UTIL_UNLIKELY(connection->out.stopped))
         return;
-    if (UTIL_UNLIKELY(due || connection->out.held || !TEMPORARY_DEVICE->port_active)) {
+    if (UTIL_UNLIKELY(due || connection->out.held || !connection->device->port_active)) {
         hold(connection, batch, 0, due, false);
         return;
     }
     if (UTIL_UNLIKELY(connection->tap.open))
         record(connection, batch->stage, batch->length);
 
-    size_t done = send_pieces(connection, batch->piece, batch->count);
+    size_t done = send_iov(connection, batch->iov, batch->count);
 
     if (done < batch->length && !connection->out.stopped) {
         connection->out.more = true;
@@ -184,45 +182,46 @@ static void dispatch(struct iwarp_connection *connection, struct iwarp_batch *ba
     }
 }
 
-static void send_parcels(struct iwarp_connection *connection)
+static void send_unsent(struct iwarp_connection *connection)
 {
-    while (connection->out.held && first_parcel(connection)->due <= TEMPORARY_ENGINE->time) {
-        struct iwarp_parcel *parcel = first_parcel(connection);
-        struct iovec rest = {parcel->bytes + parcel->done, parcel->length - parcel->done};
-        uint32_t next = parcel->next;
+    while (connection->out.held && first_unsent(connection)->due <= connection->engine->time) {
+        struct iwarp_unsent *unsent = first_unsent(connection);
+        struct iovec rest = {unsent->bytes + unsent->done, unsent->length - unsent->done};
+        uint32_t next = unsent->next;
 
-        if (!parcel->recorded)
-            record(connection, parcel->bytes, parcel->length);
-        parcel->recorded = true;
+        if (!unsent->recorded)
+            record(connection, unsent->bytes, unsent->length);
+        unsent->recorded = true;
 
-        size_t done = send_pieces(connection, &rest, 1);
+        size_t done = send_iov(connection, &rest, 1);
 
         if (connection->out.stopped)
             return;
-        parcel->done += done;
+        unsent->done += done;
         if (done < rest.iov_len) {
             connection->out.more = true;
             complete_sent_part(connection);
             return;
         }
-        drop_parcel(connection, parcel);
+        drop_unsent(connection, unsent);
         iwarp_stream_sent(&connection->stream, next);
     }
 }
 
 uint64_t iwarp_output_deadline(const struct iwarp_connection *connection)
 {
-    return connection->out.held && !connection->out.more ? first_parcel(connection)->due
+    return connection->out.held && !connection->out.more ? first_unsent(connection)->due
                                                          : UTIL_NEVER;
 }
 
 /* The tap and the faults work on single FPDUs, whole in our own memory. */
 static void start_batch(const struct iwarp_connection *connection, struct iwarp_batch *batch)
 {
-    batch->may_lend = !connection->tap.open && !TEMPORARY_DEVICE->faults.spoils_packets;
-    batch->limit = batch->may_lend ? iwarp_batch_size() : 1;
-    batch->stage = stage;
-    batch->ends = stage_ends;
+    batch->may_skip_copy = !connection->tap.open && !connection->device->faults.spoils_packets;
+    batch->limit = batch->may_skip_copy ? iwarp_batch_size(connection->iwarp) : 1;
+    batch->stage = connection->iwarp->output;
+    batch->unmarked = connection->iwarp->unmarked;
+    batch->ends = connection->iwarp->ends;
     batch->first = connection->stream.out.next;
     batch->ended = 0;
     batch->staged = batch->length = batch->count = 0;
@@ -231,7 +230,8 @@ static void start_batch(const struct iwarp_connection *connection, struct iwarp_
 static bool may_frame(const struct iwarp_connection *connection)
 {
     return iwarp_is_streaming(connection) && !connection->out.muted && !connection->out.stopped &&
-           !connection->out.more && connection->out.held < MAX_DELAYED;
+           !connection->out.more && connection->out.held < MAX_DELAYED &&
+           !connection->iwarp->exiting;
 }
 
 void iwarp_transmit(struct iwarp_connection *connection)
@@ -240,13 +240,13 @@ void iwarp_transmit(struct iwarp_connection *connection)
     struct iwarp_batch batch;
     size_t bytes = 0;
 
-    if (UTIL_UNLIKELY(!TEMPORARY_DEVICE->port_active))
+    if (UTIL_UNLIKELY(!connection->device->port_active))
         return;
     connection->out.more = false;
-    connection->out.put_off = 0;
-    send_parcels(connection);
-    for (unsigned turn = 0; may_frame(connection); turn++) {
-        if (bytes >= IWARP_MAX_BATCH || turn == BATCHES_PER_TURN) {
+    connection->out.deferred = 0;
+    send_unsent(connection);
+    for (unsigned round = 0; may_frame(connection); round++) {
+        if (bytes >= IWARP_MAX_BATCH || round == BATCHES_PER_ROUND) {
             connection->out.more = true;
             break;
         }
@@ -256,7 +256,7 @@ void iwarp_transmit(struct iwarp_connection *connection)
             dispatch(connection, &batch, true);
         /* Local requests have no bytes, and complete with whatever went before them. */
         if (connection->out.held)
-            UTIL_CONTAINER(connection->out.parcels.prev, struct iwarp_parcel, node)->next =
+            UTIL_CONTAINER(connection->out.unsent.prev, struct iwarp_unsent, node)->next =
                 stream->out.next;
         else if (!connection->out.stopped)
             iwarp_stream_sent(stream, stream->out.next);
@@ -270,8 +270,8 @@ static void on_idle(struct engine_task *task)
 {
     struct iwarp_connection *connection = UTIL_CONTAINER(task, struct iwarp_connection, out.flush);
 
-    connection->out.burst = 0;
-    if (!connection->out.put_off || connection->out.more)
+    connection->out.posts = 0;
+    if (!connection->out.deferred || connection->out.more)
         return;
     iwarp_enter(connection);
     iwarp_transmit(connection);
@@ -284,13 +284,13 @@ void iwarp_kick(struct iwarp_connection *connection)
     bool may_sleep = verbs_cq_is_armed(qp->ibv.send_cq);
 
     for (struct verbs_wqe *wqe; (wqe = verbs_sq_next(qp, verbs_sq_started(qp)));)
-        connection->out.put_off += wqe->length + VERBENA_DDP_UNTAGGED_SIZE;
+        connection->out.deferred += wqe->length + VERBENA_DDP_UNTAGGED_SIZE;
     if (connection->out.more)
         return;
-    if (++connection->out.burst > 1)
-        engine_task_when_idle(TEMPORARY_ENGINE, &connection->out.flush);
-    if (connection->out.burst > PROMPT_POSTS && !may_sleep &&
-        connection->out.put_off < IWARP_MAX_BATCH)
+    if (++connection->out.posts > 1)
+        engine_task_when_idle(connection->engine, &connection->out.flush);
+    if (connection->out.posts > PROMPT_POSTS && !may_sleep &&
+        connection->out.deferred < IWARP_MAX_BATCH)
         return;
     iwarp_enter(connection);
     iwarp_transmit(connection);
@@ -303,10 +303,10 @@ void iwarp_send_frame(struct iwarp_connection *connection, const struct verbena_
 
     start_batch(connection, &batch);
     batch.length = verbena_mpa_build(batch.stage, frame);
-    batch.piece[batch.count++] = (struct iovec){batch.stage, batch.length};
-    TEMPORARY_DEVICE->counters.port->tx_packets++;
-    TEMPORARY_DEVICE->counters.port->tx_bytes +=
-        batch.length + iwarp_outer_headers(&connection->tap.remote);
+    batch.iov[batch.count++] = (struct iovec){batch.stage, batch.length};
+    connection->device->counters.port->tx_packets++;
+    connection->device->counters.port->tx_bytes +=
+        batch.length + iwarp_outer_headers(&connection->path.destination);
     dispatch(connection, &batch, false);
 }
 
@@ -321,6 +321,6 @@ void iwarp_send_terminate(struct iwarp_connection *connection)
 
 void iwarp_init_output(struct iwarp_connection *connection)
 {
-    util_list_init(&connection->out.parcels);
+    util_list_init(&connection->out.unsent);
     connection->out.flush.run = on_idle;
 }

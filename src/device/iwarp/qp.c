@@ -11,13 +11,13 @@ enum {
 /* No number goes on the wire. A random start keeps those of different processes apart in `stat`. */
 static int create(struct verbs_qp *qp)
 {
-    static uint32_t last;
+    struct iwarp_device *iwarp = qp->device->transport_state;
 
-    if (!last)
-        last = (uint32_t)util_random();
+    if (!iwarp->last_qp_number)
+        iwarp->last_qp_number = (uint32_t)util_random();
     do
-        qp->ibv.qp_num = FIRST_NUMBER + ++last % NUMBERS;
-    while (verbs_qp_find(TEMPORARY_DEVICE, qp->ibv.qp_num));
+        qp->ibv.qp_num = FIRST_NUMBER + ++iwarp->last_qp_number % NUMBERS;
+    while (verbs_qp_find(qp->device, qp->ibv.qp_num));
     qp->transport_state = NULL;
     return 0;
 }
@@ -28,7 +28,7 @@ static void send_delayed_posts(struct verbs_qp *qp, enum ibv_qp_state from)
     struct iwarp_connection *connection = qp->transport_state;
     enum ibv_qp_state to = qp->state;
 
-    if (!connection || connection->depth || !connection->out.put_off || from != IBV_QPS_RTS)
+    if (!connection || connection->depth || !connection->out.deferred || from != IBV_QPS_RTS)
         return;
     qp->state = from;
     iwarp_enter(connection);
@@ -78,9 +78,9 @@ static void forget(struct verbs_qp *qp)
         iwarp_drop_qp(connection);
 }
 
-const char *iwarp_check_qp(uint32_t number)
+const char *iwarp_check_qp(const struct verbs_device *device, uint32_t number)
 {
-    const struct verbs_qp *qp = verbs_qp_find(TEMPORARY_DEVICE, number);
+    const struct verbs_qp *qp = verbs_qp_find(device, number);
 
     if (!qp || qp->transport != &iwarp_transport)
         return "this process has no such QP, and iWARP connects only real ones";

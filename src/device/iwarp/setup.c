@@ -35,15 +35,8 @@ enum {
  * siw starts to listen for FPDUs only after it has sent its Reply, and leaves one that comes too
  * soon unread until more arrives. So while such a responder is silent it gets a few empty Writes.
  */
-#define FIRST_NUDGE (20 * UTIL_MS)
-#define LAST_NUDGE (6 * UTIL_SECOND)
-
-static struct iwarp_settings settings = {.crc = true, .revision = 2, .rtr = true};
-
-void iwarp_configure(const struct iwarp_settings *chosen)
-{
-    settings = *chosen;
-}
+#define FIRST_WAKE_UP (20 * UTIL_MS)
+#define LAST_WAKE_UP (6 * UTIL_SECOND)
 
 static void set_option(int fd, int level, int name, int value)
 {
@@ -63,12 +56,12 @@ static void wait_in(struct iwarp_connection *connection, enum iwarp_state state,
 {
     connection->state = state;
     connection->deadline =
-        seconds ? engine_now(TEMPORARY_ENGINE) + seconds * UTIL_SECOND : UTIL_NEVER;
+        seconds ? engine_now(connection->engine) + seconds * UTIL_SECOND : UTIL_NEVER;
 }
 
 static int take_up_socket(struct iwarp_connection *connection, bool active)
 {
-    struct capture_stream *tap = &connection->tap;
+    struct verbena_route *path = &connection->path;
     struct sockaddr_storage local, remote;
     socklen_t local_size = sizeof(local), remote_size = sizeof(remote);
     int fd = connection->watch.fd;
@@ -76,42 +69,41 @@ static int take_up_socket(struct iwarp_connection *connection, bool active)
 
     if (error || (error = util_syscall(SYS_getsockname, fd, (long)&local, (long)&local_size, 0, 0)))
         return (int)error;
-    tap->local = util_address_of((struct sockaddr *)&local, &tap->local_port);
-    tap->remote = util_address_of((struct sockaddr *)&remote, &tap->remote_port);
-    tap->traffic_class = util_address_is_ipv4(&tap->remote)
-                             ? get_option(fd, IPPROTO_IP, IP_TOS)
-                             : get_option(fd, IPPROTO_IPV6, IPV6_TCLASS);
-    capture_stream_open(tap, active);
+    path->source = util_address_of((struct sockaddr *)&local, &path->source_port);
+    path->destination = util_address_of((struct sockaddr *)&remote, &path->destination_port);
+    path->traffic_class = util_address_is_ipv4(&path->destination)
+                              ? get_option(fd, IPPROTO_IP, IP_TOS)
+                              : get_option(fd, IPPROTO_IPV6, IPV6_TCLASS);
+    capture_stream_open(&connection->tap, path, active);
     set_option(fd, IPPROTO_TCP, TCP_NODELAY, 1);
     /* Within a host nothing is lost: TCP waits only for a process that is stopped or starved. */
-    if (!host_is_local(&tap->remote))
+    if (!host_is_local(&path->destination))
         set_option(fd, IPPROTO_TCP, TCP_USER_TIMEOUT, SILENCE_SECONDS * 1000);
     return 0;
 }
 
 static void take_qp(struct iwarp_connection *connection, uint32_t number)
 {
-    connection->qp = verbs_qp_find(TEMPORARY_DEVICE, number);
+    connection->qp = verbs_qp_find(connection->device, number);
     connection->qp->transport_state = connection;
 }
 
 /* Adapters place an FPDU fastest if it fits in a segment. Within a host nothing is segmented. */
 static uint32_t max_payload(const struct iwarp_connection *connection, bool markers)
 {
-    if (host_is_local(&connection->tap.remote))
+    if (host_is_local(&connection->path.destination))
         return IWARP_MAX_PAYLOAD;
     return iwarp_payload_for(get_option(connection->watch.fd, IPPROTO_TCP, TCP_MAXSEG), markers);
 }
 
 static bool start_stream(struct iwarp_connection *connection, const struct iwarp_terms *terms)
 {
-    const struct capture_stream *tap = &connection->tap;
-    struct verbena_route path = {tap->local, tap->remote, .traffic_class = tap->traffic_class};
+    const struct verbena_route *path = &connection->path;
     struct verbs_qp *qp = connection->qp;
 
-    counters_qp_connect(&TEMPORARY_DEVICE->counters, qp->counters, &tap->remote, 0);
+    counters_qp_connect(&connection->device->counters, qp->counters, &path->destination, 0);
     qp->counters->link = COUNTERS_LINK_TCP;
-    verbs_qp_connected(qp, &path, terms->ord, terms->ird);
+    verbs_qp_connected(qp, path, terms->ord, terms->ird);
     if (!iwarp_stream_start(&connection->stream, qp, terms,
                             max_payload(connection, terms->markers)))
         return true;
@@ -122,7 +114,7 @@ static bool start_stream(struct iwarp_connection *connection, const struct iwarp
 static void establish(struct iwarp_connection *connection, const struct iwarp_offer *offer)
 {
     wait_in(connection, IWARP_OPEN, 0);
-    iwarp_tell(connection, &(struct iwarp_news){.event = IWARP_ESTABLISHED, .offer = offer});
+    iwarp_report(connection, &(struct iwarp_event){.type = IWARP_ESTABLISHED, .offer = offer});
 }
 
 /* The initiator */
@@ -130,27 +122,26 @@ static void establish(struct iwarp_connection *connection, const struct iwarp_of
 static bool may_retry(struct iwarp_connection *connection)
 {
     if (!connection->first_refusal)
-        connection->first_refusal = engine_now(TEMPORARY_ENGINE);
+        connection->first_refusal = engine_now(connection->engine);
 
-    uint64_t waited = engine_now(TEMPORARY_ENGINE) - connection->first_refusal;
+    uint64_t waited = engine_now(connection->engine) - connection->first_refusal;
 
-    return !TEMPORARY_DEVICE->strict &&
-           (waited < LISTENER_GRACE ||
-            (waited < KNOWN_LISTENER_GRACE && iwarp_has_sibling(connection)));
+    return waited < LISTENER_GRACE ||
+           (waited < KNOWN_LISTENER_GRACE && iwarp_has_sibling(connection));
 }
 
 static bool may_await_predecessor(struct iwarp_connection *connection)
 {
     if (!connection->first_clash)
-        connection->first_clash = engine_now(TEMPORARY_ENGINE);
-    return engine_now(TEMPORARY_ENGINE) - connection->first_clash < PREDECESSOR_GRACE;
+        connection->first_clash = engine_now(connection->engine);
+    return engine_now(connection->engine) - connection->first_clash < PREDECESSOR_GRACE;
 }
 
 static void retry_later(struct iwarp_connection *connection, uint64_t first_try)
 {
     connection->state = IWARP_REFUSED;
     connection->deadline =
-        TEMPORARY_ENGINE->time + FIRST_RETRY + (TEMPORARY_ENGINE->time - first_try) / 4;
+        connection->engine->time + FIRST_RETRY + (connection->engine->time - first_try) / 4;
 }
 
 static void fail_to_connect(struct iwarp_connection *connection, int error)
@@ -193,13 +184,15 @@ bool iwarp_tcp_is_up(const struct iwarp_connection *connection)
     struct sockaddr_storage peer;
     socklen_t size = sizeof(peer);
 
-    return TEMPORARY_DEVICE->port_active &&
+    return connection->device->port_active &&
            !util_syscall(SYS_getpeername, connection->watch.fd, (long)&peer, (long)&size, 0, 0);
 }
 
 void iwarp_wait_longer(struct iwarp_connection *connection)
 {
     iwarp_enter(connection);
+    verbs_accommodate(connection->device, connection->qp, VERBS_STOPPED_PEER,
+                      "the peer's process does not run");
     if (connection->state == IWARP_CONNECTING || connection->state == IWARP_AWAITING_REPLY ||
         connection->state == IWARP_AWAITING_RTR)
         wait_in(connection, connection->state, PROGRAM_SECONDS);
@@ -213,7 +206,7 @@ void iwarp_connect(struct iwarp_connection *connection, const struct sockaddr *p
     take_qp(connection, qp_number);
     memcpy(&connection->peer, peer, peer_size);
     connection->stream.terms.initiator = true;
-    connection->request = iwarp_make_request(&settings, offer);
+    connection->request = iwarp_make_request(&connection->iwarp->settings, offer);
     connection->request.private_data = connection->private_data = malloc(offer->private_length + 1);
     if (connection->private_data) {
         memcpy(connection->private_data, offer->private_data, offer->private_length);
@@ -233,8 +226,8 @@ void iwarp_tcp_connected(struct iwarp_connection *connection)
         return;
     }
     if (connection->first_refusal)
-        verbs_qp_explain(connection->qp, "the peer's listener came late, and was waited for; the "
-                                         "kernel would have given up, as --strict does");
+        verbs_accommodate(connection->device, connection->qp, VERBS_LATE_LISTENER,
+                          "the peer's listener came late, and the kernel would have given up");
     wait_in(connection, IWARP_AWAITING_REPLY, PROGRAM_SECONDS);
     iwarp_send_frame(connection, &connection->request);
     free(connection->private_data);
@@ -247,8 +240,8 @@ static void on_reply(struct iwarp_connection *connection, const struct verbena_m
     struct iwarp_terms terms;
 
     if (reply->rejected) {
-        iwarp_tell(connection, &(struct iwarp_news){IWARP_FAILED, -ECONNRESET,
-                                                    "the peer rejected the request", &offer});
+        iwarp_report(connection, &(struct iwarp_event){IWARP_FAILED, -ECONNRESET,
+                                                       "the peer rejected the request", &offer});
         iwarp_end(connection, 0, "rejected");
         return;
     }
@@ -266,24 +259,25 @@ static void on_reply(struct iwarp_connection *connection, const struct verbena_m
     }
     establish(connection, &offer);
     /* siw never allows a Send as RTR, and within a host we are not quick enough to overtake it. */
-    if (!reply->rtr_send && !host_is_local(&connection->tap.remote)) {
-        connection->nudge_pause = FIRST_NUDGE;
-        connection->deadline = engine_now(TEMPORARY_ENGINE) + FIRST_NUDGE;
+    if (!reply->rtr_send && !host_is_local(&connection->path.destination)) {
+        connection->wake_up_pause = FIRST_WAKE_UP;
+        connection->deadline = engine_now(connection->engine) + FIRST_WAKE_UP;
     }
 }
 
-static void nudge(struct iwarp_connection *connection)
+static void wake_responder(struct iwarp_connection *connection)
 {
     struct iwarp_stream *stream = &connection->stream;
 
     connection->deadline = UTIL_NEVER;
     if (stream->in.heard)
         return;
+    verbs_count_accommodation(connection->device, connection->qp, VERBS_SILENT_RESPONDER);
     if (!stream->out.rtr_due)
         stream->out.rtr_due = IWARP_RTR_WRITE;
-    connection->nudge_pause *= 4;
-    if (connection->nudge_pause <= LAST_NUDGE)
-        connection->deadline = TEMPORARY_ENGINE->time + connection->nudge_pause;
+    connection->wake_up_pause *= 4;
+    if (connection->wake_up_pause <= LAST_WAKE_UP)
+        connection->deadline = connection->engine->time + connection->wake_up_pause;
 }
 
 /* The responder */
@@ -292,10 +286,10 @@ int iwarp_await(struct iwarp_connection *connection)
 {
     int error = take_up_socket(connection, false);
 
-    if (error || (error = engine_watch(TEMPORARY_ENGINE, &connection->watch, EPOLLIN)))
+    if (error || (error = engine_watch(connection->engine, &connection->watch, EPOLLIN)))
         return error;
     wait_in(connection, IWARP_AWAITING_REQUEST, PEER_SECONDS);
-    engine_timer_set(TEMPORARY_ENGINE, &connection->timer, connection->deadline);
+    engine_timer_set(connection->engine, &connection->timer, connection->deadline);
     return 0;
 }
 
@@ -304,14 +298,15 @@ static void on_request(struct iwarp_connection *connection, const struct verbena
     struct iwarp_offer offer = iwarp_offer_of(request);
 
     wait_in(connection, IWARP_AWAITING_PROGRAM, 0);
-    iwarp_tell(connection, &(struct iwarp_news){.event = IWARP_REQUESTED, .offer = &offer});
+    iwarp_report(connection, &(struct iwarp_event){.type = IWARP_REQUESTED, .offer = &offer});
 }
 
 void iwarp_accept(struct iwarp_connection *connection, uint32_t qp_number,
                   const struct iwarp_offer *offer)
 {
     struct iwarp_terms terms;
-    struct verbena_mpa reply = iwarp_make_reply(&settings, &connection->request, offer, &terms);
+    struct verbena_mpa reply =
+        iwarp_make_reply(&connection->iwarp->settings, &connection->request, offer, &terms);
 
     iwarp_enter(connection);
     take_qp(connection, qp_number);
@@ -322,7 +317,7 @@ void iwarp_accept(struct iwarp_connection *connection, uint32_t qp_number,
             wait_in(connection, IWARP_AWAITING_RTR, PEER_SECONDS);
         } else {
             establish(connection, NULL);
-            connection->deadline = engine_now(TEMPORARY_ENGINE) + RESPONDER_PAUSE;
+            connection->deadline = engine_now(connection->engine) + RESPONDER_PAUSE;
         }
         if (iwarp_resume(connection))
             iwarp_transmit(connection);
@@ -333,7 +328,8 @@ void iwarp_accept(struct iwarp_connection *connection, uint32_t qp_number,
 static void send_rejection(struct iwarp_connection *connection, const struct iwarp_offer *offer)
 {
     struct iwarp_terms terms;
-    struct verbena_mpa reply = iwarp_make_reply(&settings, &connection->request, offer, &terms);
+    struct verbena_mpa reply =
+        iwarp_make_reply(&connection->iwarp->settings, &connection->request, offer, &terms);
 
     reply.rejected = true;
     iwarp_send_frame(connection, &reply);
@@ -390,11 +386,11 @@ size_t iwarp_read_frame(struct iwarp_connection *connection, const uint8_t *byte
     size_t size = valid ? frame.size : count;
 
     capture_stream_received(&connection->tap, bytes, size);
-    TEMPORARY_DEVICE->counters.port->rx_packets++;
-    TEMPORARY_DEVICE->counters.port->rx_bytes +=
-        size + iwarp_outer_headers(&connection->tap.remote);
+    connection->device->counters.port->rx_packets++;
+    connection->device->counters.port->rx_bytes +=
+        size + iwarp_outer_headers(&connection->path.destination);
     if (!valid) {
-        TEMPORARY_DEVICE->counters.port->malformed_packets++;
+        connection->device->counters.port->malformed_packets++;
         iwarp_end(connection, -EPROTO,
                   "what the peer sent is not an MPA %s; is it an iWARP program?",
                   reply ? "Reply" : "Request");
@@ -411,7 +407,7 @@ size_t iwarp_read_frame(struct iwarp_connection *connection, const uint8_t *byte
 
 void iwarp_setup_expired(struct iwarp_connection *connection)
 {
-    const char *down = TEMPORARY_DEVICE->port_active ? "" : ", and our port is down";
+    const char *down = connection->device->port_active ? "" : ", and our port is down";
 
     switch (connection->state) {
     case IWARP_REFUSED:
@@ -435,10 +431,14 @@ void iwarp_setup_expired(struct iwarp_connection *connection)
                   "the peer's ready-to-receive message did not come in %d s%s", PEER_SECONDS, down);
         break;
     default:
-        if (connection->stream.terms.initiator)
-            nudge(connection);
-        else
-            iwarp_unmute(connection);
+        if (connection->stream.terms.initiator) {
+            wake_responder(connection);
+            break;
+        }
+        if (connection->qp && !verbs_sq_is_empty(connection->qp))
+            verbs_accommodate(connection->device, connection->qp, VERBS_RESPONDER_FIRST,
+                              "MPA lets a responder send only after the initiator has");
+        iwarp_unmute(connection);
         break;
     }
 }

@@ -20,6 +20,7 @@ int iwarp_stream_start(struct iwarp_stream *stream, struct verbs_qp *qp,
     int saved = errno;
 
     *stream = (struct iwarp_stream){
+        .device = qp->device,
         .qp = qp,
         .terms = *terms,
         .max_payload = max_payload,
@@ -27,11 +28,11 @@ int iwarp_stream_start(struct iwarp_stream *stream, struct verbs_qp *qp,
         .out = {.next = verbs_sq_head(qp),
                 .sent = verbs_sq_head(qp),
                 .rtr_due = terms->initiator ? terms->rtr : IWARP_RTR_NONE},
-        .duties = malloc(UTIL_MAX(terms->ird, 1) * sizeof(*stream->duties)),
+        .resources = malloc(UTIL_MAX(terms->ird, 1) * sizeof(*stream->resources)),
         .terminate.event = VERBS_NO_EVENT,
     };
     errno = saved;
-    return stream->duties ? 0 : -ENOMEM;
+    return stream->resources ? 0 : -ENOMEM;
 }
 
 void iwarp_stream_detach(struct iwarp_stream *stream)
@@ -39,10 +40,10 @@ void iwarp_stream_detach(struct iwarp_stream *stream)
     stream->qp = NULL;
     if (stream->state == IWARP_RUNNING)
         stream->state = IWARP_ENDED;
-    free(stream->duties);
-    stream->duties = NULL;
-    stream->duty_count = 0;
-    stream->in.starved = false;
+    free(stream->resources);
+    stream->resources = NULL;
+    stream->resource_count = 0;
+    stream->in.needs_receive = false;
 }
 
 void iwarp_stream_sent(struct iwarp_stream *stream, uint32_t next)
@@ -100,7 +101,7 @@ void iwarp_stream_refuse(struct iwarp_stream *stream, uint16_t error, const uint
     if (stream->state != IWARP_RUNNING)
         return;
     stream->state = IWARP_REFUSING;
-    stream->in.starved = false;
+    stream->in.needs_receive = false;
     stream->terminate.error = error;
     stream->terminate.event = event_for(error);
     if (ulpdu)
@@ -141,7 +142,7 @@ static bool blames_oldest(const struct iwarp_stream *stream, const uint8_t *head
     const struct verbs_qp *qp = stream->qp;
     struct verbena_ddp quoted;
 
-    if (verbs_sq_head(qp) == stream->out.next && !(stream->out.offset && !stream->out.answering))
+    if (verbs_sq_head(qp) == stream->out.next && !(stream->out.offset && !stream->out.responding))
         return false;
 
     const struct verbs_wqe *wqe = verbs_sq_at(qp, verbs_sq_head(qp));
@@ -158,7 +159,7 @@ static bool blames_oldest(const struct iwarp_stream *stream, const uint8_t *head
         return quoted.queue == VERBENA_DDP_QUEUE_SEND && wqe->msn && quoted.msn == wqe->msn;
     /* siw's quotation is not exact, so it is enough that it names no later request. */
     return quoted.queue == VERBENA_DDP_QUEUE_REQUEST &&
-           quoted.msn - wqe->msn - 1 >= stream->out.fetches - 1;
+           quoted.msn - wqe->msn - 1 >= stream->out.rd_atomics - 1;
 }
 
 static enum ibv_wc_status status_for(uint16_t error)
@@ -208,12 +209,12 @@ void iwarp_stream_terminated(struct iwarp_stream *stream, const uint8_t *ulpdu, 
                                     error, name, hint_for(error)));
 }
 
-bool iwarp_stream_execute(struct iwarp_stream *stream, struct iwarp_duty *duty,
+bool iwarp_stream_execute(struct iwarp_stream *stream, struct iwarp_resource *resource,
                           const struct verbena_ddp *request)
 {
     struct verbs_atomic atomic = {.swap_add = request->atomic.swap_add};
 
-    if (duty->executed)
+    if (resource->executed)
         return true;
     if (request->atomic.operation == VERBENA_RDMAP_COMPARE_SWAP) {
         atomic.compare_swap = true;
@@ -225,13 +226,13 @@ bool iwarp_stream_execute(struct iwarp_stream *stream, struct iwarp_duty *duty,
     }
 
     enum verbs_refusal refusal = verbs_remote_atomic(
-        stream->qp, request->atomic.stag, request->atomic.offset, &atomic, &duty->original);
+        stream->qp, request->atomic.stag, request->atomic.offset, &atomic, &resource->original);
 
     if (refusal) {
-        iwarp_stream_refuse_access(stream, refusal, duty->request, duty->length);
+        iwarp_stream_refuse_access(stream, refusal, resource->request, resource->length);
         return false;
     }
-    VERBS_COUNT(stream->qp, rx_payload_bytes, sizeof(duty->original));
-    duty->executed = true;
+    VERBS_COUNT(stream->qp, rx_payload_bytes, sizeof(resource->original));
+    resource->executed = true;
     return true;
 }

@@ -1,5 +1,5 @@
 /*
- * An RDMAP stream: a QP's requests and answers out as FPDUs, and the peer's FPDUs in. It touches
+ * An RDMAP stream: a QP's requests and responses out as FPDUs, and the peer's FPDUs in. It touches
  * neither a socket nor a clock.
  *
  * Any completion can fail the QP. Its owner then calls iwarp_stream_detach, from inside whichever
@@ -13,28 +13,29 @@
 enum {
     IWARP_MAX_PAYLOAD = 32 * 1024,
     IWARP_MAX_FRAMED = IWARP_MAX_PAYLOAD + 1024, /* with headers and markers */
-    IWARP_BATCH_PIECES = 128,
+    IWARP_BATCH_IOVS = 128,
     IWARP_QUEUES = 4,
     IWARP_RTR_STAG = 1, /* no peer may check it, but some adapters treat 0 specially */
 };
 
 /* FPDUs on their way to one system call. */
 struct iwarp_batch {
-    uint8_t *stage; /* room for limit + IWARP_MAX_FRAMED bytes */
-    size_t limit;   /* no FPDU starts at or past this length */
-    bool may_lend;  /* pieces may point into the program's memory, while the lock is held */
+    uint8_t *stage;     /* room for limit + IWARP_MAX_FRAMED bytes */
+    uint8_t *unmarked;  /* room for IWARP_MAX_FRAMED, in which an FPDU waits for its markers */
+    size_t limit;       /* no FPDU starts at or past this length */
+    bool may_skip_copy; /* iov may point into the program's memory, while the lock is held */
     size_t staged, length;
     /* If not NULL, room for VERBS_MAX_WR: the length at which each request from `first` on ended.
      */
     uint32_t *ends;
     uint32_t first, ended;
     unsigned count;
-    struct iovec piece[IWARP_BATCH_PIECES];
+    struct iovec iov[IWARP_BATCH_IOVS];
 };
 
 static inline bool iwarp_batch_is_full(const struct iwarp_batch *batch)
 {
-    return batch->length >= batch->limit || batch->count + VERBS_MAX_SGE + 2 > IWARP_BATCH_PIECES;
+    return batch->length >= batch->limit || batch->count + VERBS_MAX_SGE + 2 > IWARP_BATCH_IOVS;
 }
 
 /* The Ethernet, IP and TCP headers that the counters add to each FPDU. */
@@ -43,8 +44,8 @@ static inline uint32_t iwarp_outer_headers(const struct in6_addr *peer)
     return util_frame_overhead(peer) + UTIL_TCP_HEADER_SIZE;
 }
 
-/* A Read or an atomic that the peer has asked for. */
-struct iwarp_duty {
+/* A responder resource: a Read or an atomic that the peer has asked for. */
+struct iwarp_resource {
     uint8_t request[VERBENA_DDP_HEADERS_MAX]; /* as it came */
     uint8_t length;
     bool executed; /* an atomic */
@@ -58,6 +59,7 @@ enum iwarp_stream_state {
 };
 
 struct iwarp_stream {
+    struct verbs_device *device;
     struct verbs_qp *qp; /* NULL once detached */
     enum iwarp_stream_state state;
     struct iwarp_terms terms;
@@ -68,28 +70,28 @@ struct iwarp_stream {
         uint32_t msn[IWARP_QUEUES]; /* the last of each queue */
         uint32_t position;          /* for markers */
         enum iwarp_rtr rtr_due;
-        bool answering;  /* the message being framed, or the last one, is an answer */
+        bool responding; /* the message being framed, or the last one, is a response */
         uint32_t offset; /* how much of it is framed; 0 between messages */
         uint32_t next;   /* the request to frame */
         uint32_t sent;   /* those before this one have left */
         bool immediate_due;
         enum ibv_wc_status failure; /* of request `next`, once it is the oldest */
-        uint32_t fetches;           /* unanswered Reads and atomics */
+        uint32_t rd_atomics;        /* unanswered Reads and atomics */
     } out;
 
     struct {
         uint32_t msn[IWARP_QUEUES];
-        bool heard;   /* an FPDU has come */
-        bool starved; /* the next one needs a receive */
-        bool rtr_answer_due;
-        uint32_t received; /* of the current Send */
-        uint32_t written;  /* of the current Write, or the last */
-        uint32_t fetched;  /* of the oldest Read */
+        bool heard;         /* an FPDU has come */
+        bool needs_receive; /* the next FPDU does */
+        bool rtr_response_due;
+        uint32_t received;    /* of the current Send */
+        uint32_t written;     /* of the current Write, or the last */
+        uint32_t read_placed; /* of the oldest Read */
         bool mid_write;
     } in;
 
-    struct iwarp_duty *duties; /* a ring of terms.ird */
-    uint32_t first_duty, duty_count;
+    struct iwarp_resource *resources; /* a ring of terms.ird */
+    uint32_t first_resource, resource_count;
 
     struct {
         uint16_t error;
@@ -136,7 +138,7 @@ void iwarp_stream_terminated(struct iwarp_stream *stream, const uint8_t *ulpdu,
                              size_t length) UTIL_COLD;
 
 /* Carries out an atomic request unless that is done. Returns false if it was refused. */
-bool iwarp_stream_execute(struct iwarp_stream *stream, struct iwarp_duty *duty,
+bool iwarp_stream_execute(struct iwarp_stream *stream, struct iwarp_resource *resource,
                           const struct verbena_ddp *request);
 
 /* frame.c */
@@ -151,7 +153,7 @@ void iwarp_stream_frame_terminate(struct iwarp_stream *stream, struct iwarp_batc
 
 /*
  * Acts on the FPDU at the start of `bytes`, in a running stream, and returns its size. Returns 0 if
- * it is not whole, or if it needs a receive: then in.starved is set.
+ * it is not whole, or if it needs a receive: then in.needs_receive is set.
  */
 size_t iwarp_stream_deliver(struct iwarp_stream *stream, const uint8_t *bytes, size_t count);
 
@@ -161,5 +163,5 @@ void iwarp_stream_give_up(struct iwarp_stream *stream, const uint8_t *fpdu);
 /* Whether a message has been received in part. */
 static inline bool iwarp_stream_in_mid_message(const struct iwarp_stream *stream)
 {
-    return stream->in.received || stream->in.mid_write || stream->in.fetched;
+    return stream->in.received || stream->in.mid_write || stream->in.read_placed;
 }

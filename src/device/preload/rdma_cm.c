@@ -9,8 +9,8 @@
 #include "common/util/log.h"
 #include "common/util/sys.h"
 #include "common/util/table.h"
-#include "device/engine/engine.h"
 #include "device/preload/rdma_cm_commands.h"
+#include "device/verbs/accommodation.h"
 
 enum {
     MAX_DESCRIPTOR = 1 << 20,
@@ -22,22 +22,25 @@ struct device {
     pid_t opener;
 };
 
-static struct util_table devices;
-
-/*
- * For readers without the lock: the identity of each descriptor in that table, and 0 for the rest.
- * A block is made when it is first needed, and stays.
- */
-static _Atomic uint64_t *_Atomic identities[MAX_DESCRIPTOR / BLOCK];
+static struct {
+    struct cm cm;
+    struct util_table devices; /* by descriptor */
+    /*
+     * For readers without the lock: the identity of each descriptor in that table, and 0 for the
+     * rest. A block is made when it is first needed, and stays.
+     */
+    _Atomic uint64_t *_Atomic identities[MAX_DESCRIPTOR / BLOCK];
+} node;
 
 void preload_rdma_cm_configure(const struct preload_rdma_cm_settings *settings)
 {
-    cm_configure(settings->iwarp ? &cm_mpa_handshake : &cm_ib_handshake, settings->separate_ports);
+    cm_init(&node.cm, settings->iwarp ? &cm_mpa_handshake : &cm_ib_handshake,
+            settings->separate_ports);
 }
 
 static uint64_t known_identity(int fd)
 {
-    _Atomic uint64_t *block = (unsigned)fd < MAX_DESCRIPTOR ? identities[fd / BLOCK] : NULL;
+    _Atomic uint64_t *block = (unsigned)fd < MAX_DESCRIPTOR ? node.identities[fd / BLOCK] : NULL;
 
     return block ? atomic_load_explicit(&block[fd % BLOCK], memory_order_relaxed) : 0;
 }
@@ -69,9 +72,9 @@ static bool is_inherited(const struct device *device)
 
 static void remove_device(int fd)
 {
-    struct device *device = util_table_remove(&devices, fd);
+    struct device *device = util_table_remove(&node.devices, fd);
 
-    identities[fd / BLOCK][fd % BLOCK] = 0;
+    node.identities[fd / BLOCK][fd % BLOCK] = 0;
     if (device && !is_inherited(device))
         cm_channel_close(&device->channel);
     free(device);
@@ -81,19 +84,20 @@ static int remember(int fd, struct device *device)
 {
     if (fd >= MAX_DESCRIPTOR)
         return -EMFILE;
-    if (!identities[fd / BLOCK])
-        identities[fd / BLOCK] = calloc(BLOCK, sizeof(uint64_t));
-    if (!identities[fd / BLOCK] || util_table_put(&devices, fd, device))
+    if (!node.identities[fd / BLOCK])
+        node.identities[fd / BLOCK] = calloc(BLOCK, sizeof(uint64_t));
+    if (!node.identities[fd / BLOCK] || util_table_put(&node.devices, fd, device))
         return -ENOMEM;
     device->opener = getpid();
-    identities[fd / BLOCK][fd % BLOCK] = identity_of(fd);
+    node.identities[fd / BLOCK][fd % BLOCK] = identity_of(fd);
     return 0;
 }
 
 static int add_device(struct device *device, int flags)
 {
-    int error = cm_channel_open(&device->channel, (flags & O_NONBLOCK ? SOCK_NONBLOCK : 0) |
-                                                      (flags & O_CLOEXEC ? SOCK_CLOEXEC : 0));
+    int error = cm_channel_open(&node.cm, &device->channel,
+                                (flags & O_NONBLOCK ? SOCK_NONBLOCK : 0) |
+                                    (flags & O_CLOEXEC ? SOCK_CLOEXEC : 0));
     if (error)
         return error;
     int fd = device->channel.fd;
@@ -109,27 +113,27 @@ static int add_device(struct device *device, int flags)
 
 int preload_rdma_cm_open(int flags)
 {
-    engine_enter(TEMPORARY_ENGINE);
+    cm_enter(&node.cm);
     struct device *device = malloc(sizeof(*device));
     int fd = device ? add_device(device, flags) : -ENOMEM;
     if (fd < 0) {
         free(device);
         util_refuse(-fd, "rdma_create_event_channel: %s", strerror(-fd));
     }
-    engine_leave(TEMPORARY_ENGINE);
+    cm_leave(&node.cm);
     return fd;
 }
 
 struct cm_channel *preload_rdma_cm_channel(int fd)
 {
-    struct device *device = util_table_get(&devices, fd);
+    struct device *device = util_table_get(&node.devices, fd);
 
     return device && !is_inherited(device) ? &device->channel : NULL;
 }
 
 static int run_command(int fd, const void *buffer, size_t size)
 {
-    struct device *device = util_table_get(&devices, fd);
+    struct device *device = util_table_get(&node.devices, fd);
 
     if (!device || known_identity(fd) != identity_of(fd)) {
         remove_device(fd);
@@ -147,9 +151,15 @@ static int run_command(int fd, const void *buffer, size_t size)
  * In the kernel, a wait goes on when another thread closes the channel, until a signal restarts it.
  * We cannot tell which of the two has happened, so we fail, but late enough for a program to exit.
  */
-static int outlast_close(void)
+static int fail_after_close(void)
 {
-    return nanosleep(&(struct timespec){.tv_sec = 1}, NULL) ? -EINTR : -EBADF;
+    if (nanosleep(&(struct timespec){.tv_sec = 1}, NULL))
+        return -EINTR;
+    cm_enter(&node.cm);
+    verbs_accommodate(verbs_devices, NULL, VERBS_CLOSED_CHANNEL,
+                      "rdma_get_cm_event: another thread has closed the channel");
+    cm_leave(&node.cm);
+    return -EBADF;
 }
 
 static int await_event(int fd, const void *buffer, size_t size, uint64_t identity)
@@ -160,12 +170,12 @@ static int await_event(int fd, const void *buffer, size_t size, uint64_t identit
 
         if (error == -EINTR || (error && known_identity(fd) == identity))
             return error;
-        engine_enter(TEMPORARY_ENGINE);
+        cm_enter(&node.cm);
         bool closed = known_identity(fd) != identity;
         error = closed ? 0 : run_command(fd, buffer, size);
-        engine_leave(TEMPORARY_ENGINE);
+        cm_leave(&node.cm);
         if (closed)
-            return outlast_close();
+            return fail_after_close();
         if (error != -EAGAIN)
             return error;
     }
@@ -175,11 +185,11 @@ ssize_t preload_rdma_cm_write(int fd, const void *buffer, size_t size)
 {
     int saved = errno;
 
-    engine_enter(TEMPORARY_ENGINE);
+    cm_enter(&node.cm);
     int error = run_command(fd, buffer, size);
     bool waits = error == -EAGAIN && cm_channel_blocks(preload_rdma_cm_channel(fd));
     uint64_t identity = known_identity(fd);
-    engine_leave(TEMPORARY_ENGINE);
+    cm_leave(&node.cm);
     if (waits)
         error = await_event(fd, buffer, size, identity);
     errno = saved;
@@ -189,20 +199,23 @@ ssize_t preload_rdma_cm_write(int fd, const void *buffer, size_t size)
 /* Returns false if it is too early. */
 static bool try_closing(int fd)
 {
-    engine_enter(TEMPORARY_ENGINE);
-    const struct device *device = util_table_get(&devices, fd);
+    cm_enter(&node.cm);
+    const struct device *device = util_table_get(&node.devices, fd);
     /* A child of vfork shares this memory, and must leave it as it is. */
     bool ours = device && !is_inherited(device);
     bool early = ours && cm_channel_awaits_reader(&device->channel);
 
     if (ours && !early)
         remove_device(fd);
-    engine_leave(TEMPORARY_ENGINE);
+    cm_leave(&node.cm);
     return !early;
 }
 
 void preload_rdma_cm_closing(int fd)
 {
+    if (try_closing(fd))
+        return;
+    verbs_count_process_accommodation(VERBS_DEFERRED_CLOSE);
     while (!try_closing(fd))
         util_syscall(SYS_nanosleep, (long)&(struct timespec){.tv_nsec = 100 * UTIL_US}, 0, 0, 0, 0);
 }
@@ -215,10 +228,10 @@ bool preload_rdma_cm_share_port(int fd, const struct sockaddr *address, socklen_
         !(length >= offsetof(struct sockaddr_in6, sin6_scope_id) && address->sa_family == AF_INET6))
         return false;
     util_address_of(address, &number);
-    if (!cm_port_may_be_held(number))
+    if (!cm_port_may_be_held(&node.cm, number))
         return false;
-    engine_enter(TEMPORARY_ENGINE);
-    bool shared = cm_port_share(fd, address);
-    engine_leave(TEMPORARY_ENGINE);
+    cm_enter(&node.cm);
+    bool shared = cm_port_share(&node.cm, fd, address);
+    cm_leave(&node.cm);
     return shared;
 }

@@ -191,7 +191,7 @@ static int query_route(struct call *call)
     if (!cm_has_device(id))
         return 0;
     struct cm_path_record path = cm_path_to(id, &id->peer.address);
-    out->node_guid = verbs_device_guid(TEMPORARY_DEVICE);
+    out->node_guid = verbs_device_guid(id->device);
     out->port_num = VERBS_PORT;
     out->num_paths = cm_has_path(id);
     put_path(&out->ib_route[0], &path);
@@ -342,13 +342,13 @@ static int join(struct call *call)
 
 static int leave(struct call *call)
 {
-    return cm_leave(call->channel, call->in.destroy.id, &call->out.destroyed.events_reported);
+    return cm_leave_group(call->channel, call->in.destroy.id, &call->out.destroyed.events_reported);
 }
 
 /* It is written to the new channel, and names the old one. */
 static int migrate_id(struct call *call)
 {
-    struct cm_id *id = cm_find(call->in.migrate.id);
+    struct cm_id *id = cm_find(call->channel->cm, call->in.migrate.id);
 
     if (!id || !id->channel || id->channel != preload_rdma_cm_channel((int)call->in.migrate.fd))
         return util_refuse(id ? EINVAL : ENOENT, "rdma_migrate_id: the old channel has no such id");
@@ -418,7 +418,7 @@ static int find_id(struct call *call, int offset)
     uint32_t handle;
 
     memcpy(&handle, (const char *)&call->in + offset, sizeof(handle));
-    call->id = cm_find(handle);
+    call->id = cm_find(call->channel->cm, handle);
     if (call->id && call->id->channel == call->channel)
         return 0;
     return util_refuse(call->id ? EINVAL : ENOENT, "CM id %u: its channel has no such id", handle);

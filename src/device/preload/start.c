@@ -52,11 +52,6 @@ static bool read_settings(struct fault_spec *faults)
 static void choose_transport(struct verbs_setup *setup)
 {
     if (config.transport == CONFIG_IWARP) {
-        iwarp_configure(&(struct iwarp_settings){
-            .crc = !config.no_crc,
-            .revision = config.mpa == CONFIG_MPA_1 ? 1 : 2,
-            .rtr = config.mpa == CONFIG_MPA_2_RTR,
-        });
         setup->transport = &iwarp_transport;
         return;
     }
@@ -66,6 +61,21 @@ static void choose_transport(struct verbs_setup *setup)
     });
     setup->transport = &roce_transport;
     setup->raw_transport = &sniffer_transport;
+}
+
+static int attach_transport(struct verbs_device *device)
+{
+    if (config.transport == CONFIG_IWARP)
+        return iwarp_attach(device, &(struct iwarp_settings){
+                                        .crc = !config.no_crc,
+                                        .revision = config.mpa == CONFIG_MPA_1 ? 1 : 2,
+                                        .rtr = config.mpa == CONFIG_MPA_2_RTR,
+                                    });
+    int error = broker_attach(device, host_confined());
+
+    if (!error)
+        sniffer_attach(device);
+    return error;
 }
 
 /* In the child of a fork, which may close every descriptor and use the numbers for its own files.
@@ -79,6 +89,7 @@ static void close_log(void)
 static void on_fork(struct engine_hooks *hooks UTIL_UNUSED)
 {
     close_log();
+    capture_forget();
 }
 
 static void on_exit_of_process(struct engine_hooks *hooks UTIL_UNUSED)
@@ -111,12 +122,10 @@ static void configure(void)
     engine_add_hooks(&engine, &hooks); /* first, so that the capture ends after all else */
     choose_transport(&setup);
     struct verbs_device *device = verbs_add_device(&setup);
-    if (!device || (config.transport != CONFIG_IWARP && broker_attach(device, host_confined()))) {
+    if (!device || attach_transport(device)) {
         util_log("there is no memory for the device");
         return;
     }
-    if (device->broker)
-        sniffer_configure();
     describe(&device->ibv);
     preload_rdma_cm_configure(&(struct preload_rdma_cm_settings){
         .iwarp = config.transport == CONFIG_IWARP,

@@ -19,22 +19,22 @@
 #define IDLE_CHECK (20 * UTIL_MS)
 
 enum {
-    MESSAGES_PER_TURN = 32,
+    MESSAGES_PER_ROUND = 32,
     /* RoCE's numbers have a prefix above these 16 bits, and 0 and 1 are special. */
     FIRST_NUMBER = 2,
     LAST_NUMBER = 0xffff,
 };
 
-/* A process has one sniffer flow at a time. */
-static struct sniffer {
+/* A device's raw_transport_state, while it has its one sniffer flow. */
+struct sniffer {
     struct verbs_qp *qp;
     struct engine_watch frames, drops;
     int writing_end;
     struct engine_timer retry; /* armed while frames wait for a receive */
-    uint64_t starved_since;
+    uint64_t waiting_since;
     size_t at, end;
     uint8_t message[CAPTURE_TAP_MESSAGE];
-} * sniffer;
+};
 
 static void on_tap(int fd)
 {
@@ -50,17 +50,17 @@ static void on_tap(int fd)
     }
 }
 
-void sniffer_configure(void)
+void sniffer_attach(struct verbs_device *device)
 {
-    broker_on_tap(TEMPORARY_DEVICE->broker, on_tap);
+    broker_on_tap(device->broker, on_tap);
 }
 
 static void deliver(struct verbs_qp *qp, const uint8_t *frame, uint32_t length)
 {
-    struct verbs_iov pieces;
-    enum ibv_wc_status status = verbs_map_recv(qp, 0, length, true, &pieces);
+    struct verbs_iov iov;
+    enum ibv_wc_status status = verbs_map_recv(qp, 0, length, true, &iov);
 
-    if (!status && !verbs_scatter(&pieces, frame))
+    if (!status && !verbs_scatter(&iov, frame))
         status = verbs_recv_memory_gone(qp);
     if (status)
         verbs_rq_fail(qp, status);
@@ -69,7 +69,7 @@ static void deliver(struct verbs_qp *qp, const uint8_t *frame, uint32_t length)
 }
 
 /* Returns false if a frame has to wait for a receive. */
-static bool deliver_message(void)
+static bool deliver_message(struct sniffer *sniffer)
 {
     struct verbs_qp *qp = sniffer->qp;
     uint32_t length;
@@ -86,50 +86,55 @@ static bool deliver_message(void)
             deliver(qp, frame, length);
         }
         sniffer->at += sizeof(length) + length;
-        sniffer->starved_since = 0;
+        sniffer->waiting_since = 0;
     }
     sniffer->at = sniffer->end = 0;
     return true;
 }
 
 /* Without a receive the frames stay in the socket, and the writers drop what does not fit. */
-static void wait_for_receives(void)
+static void wait_for_receives(struct sniffer *sniffer)
 {
-    if (!sniffer->starved_since)
-        sniffer->starved_since = TEMPORARY_ENGINE->time;
-    engine_unwatch(TEMPORARY_ENGINE, &sniffer->frames);
+    if (!sniffer->waiting_since)
+        sniffer->waiting_since = sniffer->qp->engine->time;
+    engine_unwatch(sniffer->qp->engine, &sniffer->frames);
     engine_timer_set(
-        TEMPORARY_ENGINE, &sniffer->retry,
-        TEMPORARY_ENGINE->time +
-            UTIL_MIN(RECEIVE_CHECK + TEMPORARY_ENGINE->time - sniffer->starved_since, IDLE_CHECK));
+        sniffer->qp->engine, &sniffer->retry,
+        sniffer->qp->engine->time +
+            UTIL_MIN(RECEIVE_CHECK + sniffer->qp->engine->time - sniffer->waiting_since,
+                     IDLE_CHECK));
 }
 
 static bool on_frames(struct engine_watch *watch, uint32_t events UTIL_UNUSED)
 {
+    struct sniffer *sniffer = UTIL_CONTAINER(watch, struct sniffer, frames);
     int count = 0;
 
-    for (; count < MESSAGES_PER_TURN; count++) {
+    for (; count < MESSAGES_PER_ROUND; count++) {
         long size = util_recv(watch->fd, sniffer->message, sizeof(sniffer->message), 0);
 
         if (size <= 0)
             break;
         sniffer->end = (size_t)size;
-        if (!deliver_message()) {
-            wait_for_receives();
+        if (!deliver_message(sniffer)) {
+            wait_for_receives(sniffer);
             return true;
         }
     }
     return count > 0;
 }
 
-static void on_retry(struct engine_timer *timer UTIL_UNUSED)
+static void on_retry(struct engine_timer *timer)
 {
-    if (!deliver_message() || engine_watch(TEMPORARY_ENGINE, &sniffer->frames, EPOLLIN))
-        wait_for_receives();
+    struct sniffer *sniffer = UTIL_CONTAINER(timer, struct sniffer, retry);
+
+    if (!deliver_message(sniffer) || engine_watch(sniffer->qp->engine, &sniffer->frames, EPOLLIN))
+        wait_for_receives(sniffer);
 }
 
 static bool on_drops(struct engine_watch *watch, uint32_t events UTIL_UNUSED)
 {
+    struct sniffer *sniffer = UTIL_CONTAINER(watch, struct sniffer, drops);
     uint64_t drops;
 
     if (util_read(watch->fd, &drops, sizeof(drops)) == sizeof(drops))
@@ -137,24 +142,25 @@ static bool on_drops(struct engine_watch *watch, uint32_t events UTIL_UNUSED)
     return false;
 }
 
-static void close_sniffer(void)
+static void close_sniffer(struct sniffer *sniffer)
 {
-    engine_timer_cancel(TEMPORARY_ENGINE, &sniffer->retry);
-    engine_unwatch(TEMPORARY_ENGINE, &sniffer->frames);
-    engine_unwatch(TEMPORARY_ENGINE, &sniffer->drops);
+    engine_timer_cancel(sniffer->qp->engine, &sniffer->retry);
+    engine_unwatch(sniffer->qp->engine, &sniffer->frames);
+    engine_unwatch(sniffer->qp->engine, &sniffer->drops);
     util_close(&sniffer->frames.fd);
     util_close(&sniffer->drops.fd);
     util_close(&sniffer->writing_end);
+    sniffer->qp->device->raw_transport_state = NULL;
     free(sniffer);
-    sniffer = NULL;
 }
 
-static int open_sniffer(struct verbs_qp *qp)
+static int open_sniffer(struct sniffer *sniffer, struct verbs_qp *qp)
 {
     uint32_t version = CAPTURE_TAP_VERSION;
     int ends[2] = {-1, -1}, room = INT_MAX / 2;
     int error = 0;
 
+    qp->device->raw_transport_state = sniffer;
     sniffer->qp = qp;
     sniffer->retry.expired = on_retry;
     if (socketpair(AF_UNIX, SOCK_SEQPACKET | SOCK_NONBLOCK | SOCK_CLOEXEC, 0, ends) < 0)
@@ -168,52 +174,55 @@ static int open_sniffer(struct verbs_qp *qp)
     setsockopt(ends[1], SOL_SOCKET, SO_SNDBUF, &room, sizeof(room)); /* as much as is allowed */
     error = util_send_files(ends[0], &version, sizeof(version), &sniffer->drops.fd, 1);
     if (!error)
-        error = engine_watch(TEMPORARY_ENGINE, &sniffer->frames, EPOLLIN);
+        error = engine_watch(sniffer->qp->engine, &sniffer->frames, EPOLLIN);
     if (!error)
-        error = engine_watch(TEMPORARY_ENGINE, &sniffer->drops, EPOLLIN);
-    return error ? error : broker_offer_tap(TEMPORARY_DEVICE->broker, ends[1]);
+        error = engine_watch(sniffer->qp->engine, &sniffer->drops, EPOLLIN);
+    return error ? error : broker_offer_tap(qp->device->broker, ends[1]);
 }
 
 static int start(struct verbs_qp *qp)
 {
     const struct broker_lease *lease;
+    int error = broker_hold(qp->device->broker, false, &lease);
+    struct sniffer *sniffer = qp->device->raw_transport_state;
 
-    if (sniffer)
+    if (error)
+        return error;
+    if (sniffer) {
+        broker_release(qp->device->broker);
         return util_refuse(EBUSY,
                            "QP 0x%06x: ibv_create_flow: a process has one sniffer flow at a time, "
                            "and QP 0x%06x has it",
                            qp->ibv.qp_num, sniffer->qp->ibv.qp_num);
-
-    int error = broker_hold(TEMPORARY_DEVICE->broker, false, &lease);
-
-    if (error)
-        return error;
+    }
     sniffer = calloc(1, sizeof(*sniffer));
-    error = sniffer ? open_sniffer(qp) : -ENOMEM;
+    error = sniffer ? open_sniffer(sniffer, qp) : -ENOMEM;
     if (!error)
         return 0;
     if (sniffer)
-        close_sniffer();
-    broker_release(TEMPORARY_DEVICE->broker);
+        close_sniffer(sniffer);
+    broker_release(qp->device->broker);
     return util_refuse(-error, "QP 0x%06x: ibv_create_flow: the sniffer cannot start: %s",
                        qp->ibv.qp_num, strerror(-error));
 }
 
 static int sniff(struct verbs_qp *qp, bool on)
 {
+    struct sniffer *sniffer = qp->device->raw_transport_state;
+
     if (on)
         return start(qp);
     on_drops(&sniffer->drops, EPOLLIN);
-    broker_offer_tap(TEMPORARY_DEVICE->broker, -1);
-    close_sniffer();
-    broker_release(TEMPORARY_DEVICE->broker);
+    broker_offer_tap(qp->device->broker, -1);
+    close_sniffer(sniffer);
+    broker_release(qp->device->broker);
     return 0;
 }
 
 static int create(struct verbs_qp *qp)
 {
     for (uint32_t number = FIRST_NUMBER; number <= LAST_NUMBER; number++) {
-        if (!verbs_qp_find(TEMPORARY_DEVICE, number)) {
+        if (!verbs_qp_find(qp->device, number)) {
             qp->ibv.qp_num = number;
             return 0;
         }
@@ -235,6 +244,8 @@ static void nothing(struct verbs_qp *qp UTIL_UNUSED)
 /* Verbs has no call for a count of drops, and a raw-packet QP no other use for a PSN. */
 static void query(struct verbs_qp *qp, struct ibv_qp_attr *attr)
 {
+    struct sniffer *sniffer = qp->device->raw_transport_state;
+
     if (sniffer && sniffer->qp == qp)
         on_drops(&sniffer->drops, EPOLLIN);
     attr->rq_psn = qp->counters->count.sniffer_drops & 0xffffff;
@@ -242,8 +253,10 @@ static void query(struct verbs_qp *qp, struct ibv_qp_attr *attr)
 
 static void forget(struct verbs_qp *qp)
 {
+    struct sniffer *sniffer = qp->device->raw_transport_state;
+
     if (sniffer && sniffer->qp == qp)
-        close_sniffer();
+        close_sniffer(sniffer);
 }
 
 const struct verbs_transport sniffer_transport = {

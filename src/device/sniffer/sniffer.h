@@ -5,5 +5,5 @@
 
 extern const struct verbs_transport sniffer_transport;
 
-/* Lets sniffers, this process's or others', tap this process. Call it before any QP exists. */
-void sniffer_configure(void);
+/* Lets sniffers, this process's or others', tap the device. Call it after broker_attach. */
+void sniffer_attach(struct verbs_device *device);

@@ -59,6 +59,7 @@ static pid_t start_sender(uint16_t port, int count)
     pid_t child = fork();
 
     if (child == 0) {
+        capture_forget();
         if (capture_active || capture_open(path))
             _exit(1);
         tap(capture_sent, port, count);
@@ -129,17 +130,18 @@ static void other_files_are_refused(void **state)
 
 static void a_stream_shows_each_byte_once(void **state)
 {
-    struct capture_stream client = {loopback(), loopback(), 2000, 7174};
-    struct capture_stream server = {loopback(), loopback(), 7174, 2000};
-    struct capture_stream with_outsider = {loopback(), loopback(), 7174, 2001};
+    struct verbena_route client = {loopback(), loopback(), 2000, 7174};
+    struct verbena_route server = {loopback(), loopback(), 7174, 2000};
+    struct verbena_route with_outsider = {loopback(), loopback(), 7174, 2001};
+    struct capture_stream sender = {0};
 
-    capture_stream_open(&client, true);
-    capture_stream_sent(&client, "hello", 5);
-    capture_stream_close(&client, false);
+    capture_stream_open(&sender, &client, true);
+    capture_stream_sent(&sender, "hello", 5);
+    capture_stream_close(&sender, false);
     for (int i = 0; i < 2; i++) {
-        struct capture_stream *stream = i ? &with_outsider : &server;
+        struct capture_stream *stream = &(struct capture_stream){0};
 
-        capture_stream_open(stream, false);
+        capture_stream_open(stream, i ? &with_outsider : &server, false);
         capture_stream_received(stream, "hello", 5);
         capture_stream_peer_closed(stream, false);
         capture_stream_close(stream, false);

@@ -39,7 +39,7 @@ struct side {
     int status;      /* the last event's that was not 0 */
     struct cm_parameters heard;
     uint64_t answer_at, disconnect_at, failed_at;
-    uint16_t will; /* its type, or 0 */
+    uint16_t exit_message; /* its type, or 0 */
 };
 
 struct flying {
@@ -148,9 +148,9 @@ static void on_report(struct cm_exchange *exchange, enum cm_event_type type, int
         side->disconnect_at = after(world.script.linger[who]);
 }
 
-static void on_will(struct cm_exchange *exchange, const struct verbena_cm *message)
+static void set_exit_message(struct cm_exchange *exchange, const struct verbena_cm *message)
 {
-    world.side[index_of(exchange)].will = message ? message->mad.attribute : 0;
+    world.side[index_of(exchange)].exit_message = message ? message->mad.attribute : 0;
 }
 
 static void arrive(const struct flying *flying)
@@ -209,7 +209,7 @@ static uint64_t next_moment(void)
 
 static void start(struct script script)
 {
-    static const struct cm_exchange_calls calls = {on_send, on_report, on_will};
+    static const struct cm_exchange_calls calls = {on_send, on_report, set_exit_message};
 
     memset(&world, 0, sizeof(world));
     world.script = script;
@@ -292,8 +292,8 @@ static void both_sides_agree_on_the_qp(void **state)
     assert_int_equal(passive->retry_count, 6);
     assert_string_equal((char *)world.side[PASSIVE].heard.private_data, "abc");
     assert_string_equal((char *)world.side[ACTIVE].heard.private_data, "de");
-    assert_int_equal(world.side[ACTIVE].will, VERBENA_CM_DREQ);
-    assert_int_equal(world.side[PASSIVE].will, VERBENA_CM_DREQ);
+    assert_int_equal(world.side[ACTIVE].exit_message, VERBENA_CM_DREQ);
+    assert_int_equal(world.side[PASSIVE].exit_message, VERBENA_CM_DREQ);
 }
 
 static void each_message_may_be_lost_repeated_or_delayed(void **state)
@@ -315,7 +315,7 @@ static void each_message_may_be_lost_repeated_or_delayed(void **state)
                            datagram || rejects ? "Q" : "QEDT");
             assert_true(world.sent[type] > 0);
             assert_int_equal(world.side[ACTIVE].status, rejects ? VERBENA_CM_REJ_CONSUMER : 0);
-            assert_int_equal(world.side[ACTIVE].will | world.side[PASSIVE].will, 0);
+            assert_int_equal(world.side[ACTIVE].exit_message | world.side[PASSIVE].exit_message, 0);
         }
     }
 }
@@ -433,8 +433,8 @@ static void random_schedules_connect_and_disconnect_once(void **state)
         send_request();
         settle();
         if (strcmp(world.side[ACTIVE].events, "RDT") != 0 ||
-            strcmp(world.side[PASSIVE].events, "QEDT") != 0 || world.side[ACTIVE].will ||
-            world.side[PASSIVE].will)
+            strcmp(world.side[PASSIVE].events, "QEDT") != 0 || world.side[ACTIVE].exit_message ||
+            world.side[PASSIVE].exit_message)
             fail_msg("seed %d: the events were %s and %s", (int)seed, world.side[ACTIVE].events,
                      world.side[PASSIVE].events);
     }

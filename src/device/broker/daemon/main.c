@@ -28,8 +28,8 @@ enum {
     MAX_CLIENTS = 2 * BROKER_SOCKETS,
     FILES_PER_CLIENT = 2, /* its connection and its UDP socket */
     SPARE_FILES = 12,
-    PACKETS_PER_TURN = 64,
-    MESSAGES_PER_TURN = 1024, /* more than a connection holds */
+    PACKETS_PER_ROUND = 64,
+    MESSAGES_PER_ROUND = 1024, /* more than a connection holds */
     CONNECTION_BUFFER = 1 << 20,
 };
 
@@ -77,7 +77,7 @@ static void drop(struct client *client)
     client->acks = NULL;
     if (client->prefix) {
         broker.by_prefix[client->prefix] = NULL;
-        broker_router_bury(&broker.router, client->prefix);
+        broker_router_disconnect(&broker.router, client->prefix);
     }
     util_close(&client->fd);
     util_close(&client->tap);
@@ -173,7 +173,7 @@ static void read_port(void)
     struct broker_packet packet;
     int error = 0;
 
-    for (unsigned i = 0; i < PACKETS_PER_TURN && error != -EAGAIN; i++) {
+    for (unsigned i = 0; i < PACKETS_PER_ROUND && error != -EAGAIN; i++) {
         error = broker_port_receive(&broker.port, &packet);
         if (!error)
             route(&packet);
@@ -186,7 +186,7 @@ static bool seat(struct client *client, uint32_t prefix)
 {
     if (client->prefix || !prefix || prefix >= BROKER_SOCKETS)
         return false;
-    /* The prefix has changed hands, so its last holder has gone: hear it out. */
+    /* The prefix has changed hands, so its last holder has gone: read its last messages. */
     struct client *old = broker.by_prefix[prefix];
     if (old)
         read_client(old);
@@ -244,7 +244,7 @@ static void read_client(struct client *client)
     if (client->reading)
         return;
     client->reading = true;
-    for (unsigned i = 0; i < MESSAGES_PER_TURN && client->fd >= 0; i++) {
+    for (unsigned i = 0; i < MESSAGES_PER_ROUND && client->fd >= 0; i++) {
         int error = broker_receive(client->fd, &message, &files);
 
         if (error == -EAGAIN)
@@ -313,7 +313,7 @@ static void welcome(struct client *client)
 {
     struct broker_message message = {.type = BROKER_WELCOME};
     struct broker_files files = BROKER_NO_FILES;
-    int fd = broker.port.open ? broker_port_lend(&broker.port, client->prefix, prefix_is_in_use)
+    int fd = broker.port.open ? broker_port_lease(&broker.port, client->prefix, prefix_is_in_use)
                               : -broker.port_error;
 
     if (fd >= 0)
@@ -342,8 +342,8 @@ static uint64_t tend(uint64_t now)
     if (now < broker.admit_time)
         next = UTIL_MIN(next, broker.admit_time);
     uint64_t acks = broker_final_acks_run(&broker.final_acks, now);
-    uint64_t wills = broker_router_run(&broker.router, now);
-    return UTIL_MIN(next, UTIL_MIN(acks, wills));
+    uint64_t exit_messages = broker_router_run(&broker.router, now);
+    return UTIL_MIN(next, UTIL_MIN(acks, exit_messages));
 }
 
 static void serve(uint64_t now, uint64_t deadline)

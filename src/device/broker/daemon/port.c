@@ -225,7 +225,7 @@ static unsigned choose_socket(const struct broker_port *port, uint8_t prefix,
     return index;
 }
 
-int broker_port_lend(struct broker_port *port, uint8_t prefix, bool (*in_use)(unsigned prefix))
+int broker_port_lease(struct broker_port *port, uint8_t prefix, bool (*in_use)(unsigned prefix))
 {
     unsigned index = choose_socket(port, prefix, in_use);
     int error = index == port->count ? add_socket(port) : 0;

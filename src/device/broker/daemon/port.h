@@ -30,7 +30,7 @@ void broker_port_close(struct broker_port *port);
  * Returns an empty socket that gets the prefix's packets, or a negative errno. It may be that of
  * another prefix that is not `in_use`.
  */
-int broker_port_lend(struct broker_port *port, uint8_t prefix, bool (*in_use)(unsigned prefix));
+int broker_port_lease(struct broker_port *port, uint8_t prefix, bool (*in_use)(unsigned prefix));
 
 /* Reads from socket 0. Returns 0, -EAGAIN, or -EBADMSG for what is not an intact CM packet. */
 int broker_port_receive(struct broker_port *port, struct broker_packet *packet);

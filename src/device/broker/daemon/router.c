@@ -5,7 +5,7 @@
 #include "common/util/clock.h"
 #include "common/util/endpoint.h"
 
-#define WILL_PAUSE (100 * UTIL_MS)
+#define RESEND_PAUSE (100 * UTIL_MS)
 #define BURST_PAUSE UTIL_MS
 
 enum {
@@ -15,7 +15,7 @@ enum {
     BURST = 64,    /* a default socket buffer holds a few such bursts */
 };
 
-struct will {
+struct exit_message {
     struct util_list node;
     struct broker_packet packet;
     uint32_t local_id, remote_id;
@@ -25,7 +25,7 @@ struct will {
 
 void broker_router_init(struct broker_router *router)
 {
-    util_list_init(&router->wills);
+    util_list_init(&router->exit_messages);
 }
 
 /* Stores a copy under the key, in place of what was there. */
@@ -39,19 +39,19 @@ static bool keep(struct util_table *table, uint32_t key, const void *value, size
     return false;
 }
 
-static bool keep_will(struct broker_claims *claims, const struct broker_message *message)
+static bool keep_exit_message(struct broker_claims *claims, const struct broker_message *message)
 {
     struct verbena_cm last;
 
     if (!broker_packet_parse(&message->packet, &last))
         return false;
-    struct will will = {
+    struct exit_message exit_message = {
         .packet = message->packet,
         .local_id = last.local_id,
         .remote_id = last.remote_id,
         .tries = last.mad.attribute == VERBENA_CM_DREQ ? DREQ_TRIES : REJ_TRIES,
     };
-    return keep(&claims->wills, message->key, &will, sizeof(will));
+    return keep(&claims->exit_messages, message->key, &exit_message, sizeof(exit_message));
 }
 
 bool broker_router_note(struct broker_router *router, uint8_t prefix,
@@ -65,10 +65,10 @@ bool broker_router_note(struct broker_router *router, uint8_t prefix,
     case BROKER_UNLISTEN:
         free(util_table_remove(&claims->services, message->key));
         return true;
-    case BROKER_WILL:
-        return keep_will(claims, message);
-    case BROKER_REVOKE:
-        free(util_table_remove(&claims->wills, message->key));
+    case BROKER_ON_EXIT:
+        return keep_exit_message(claims, message);
+    case BROKER_CANCEL:
+        free(util_table_remove(&claims->exit_messages, message->key));
         return true;
     default:
         return false;
@@ -77,31 +77,31 @@ bool broker_router_note(struct broker_router *router, uint8_t prefix,
 
 static void settle(struct broker_router *router, uint32_t local_id)
 {
-    struct will *will = util_table_remove(&router->unanswered, local_id);
+    struct exit_message *exit_message = util_table_remove(&router->unanswered, local_id);
 
-    if (will)
-        util_list_remove(&will->node);
-    free(will);
+    if (exit_message)
+        util_list_remove(&exit_message->node);
+    free(exit_message);
 }
 
-void broker_router_bury(struct broker_router *router, uint8_t prefix)
+void broker_router_disconnect(struct broker_router *router, uint8_t prefix)
 {
     struct broker_claims *claims = &router->claims[prefix];
 
     util_table_for_each (slot, &claims->services)
         free(slot->value);
-    util_table_for_each (slot, &claims->wills) {
-        struct will *will = slot->value;
+    util_table_for_each (slot, &claims->exit_messages) {
+        struct exit_message *exit_message = slot->value;
 
-        settle(router, will->local_id);
+        settle(router, exit_message->local_id);
         /* The list is in order of time, and this one is due now. */
-        if (util_table_put(&router->unanswered, will->local_id, will))
-            free(will);
+        if (util_table_put(&router->unanswered, exit_message->local_id, exit_message))
+            free(exit_message);
         else
-            util_list_append(router->wills.next, &will->node);
+            util_list_append(router->exit_messages.next, &exit_message->node);
     }
     util_table_clear(&claims->services);
-    util_table_clear(&claims->wills);
+    util_table_clear(&claims->exit_messages);
     claims->present = false;
 }
 
@@ -123,11 +123,11 @@ static uint8_t find_connection(const struct broker_router *router, const struct 
                                uint32_t remote_id)
 {
     for (unsigned prefix = 1; prefix < BROKER_SOCKETS; prefix++)
-        util_table_for_each (slot, &router->claims[prefix].wills) {
-            const struct will *will = slot->value;
+        util_table_for_each (slot, &router->claims[prefix].exit_messages) {
+            const struct exit_message *exit_message = slot->value;
 
-            if (will->remote_id == remote_id &&
-                util_address_equal(&will->packet.route.destination, peer))
+            if (exit_message->remote_id == remote_id &&
+                util_address_equal(&exit_message->packet.route.destination, peer))
                 return prefix;
         }
     return 0;
@@ -185,19 +185,20 @@ void broker_router_refuse(struct broker_router *router, const struct broker_pack
 
 uint64_t broker_router_run(struct broker_router *router, uint64_t now)
 {
-    for (unsigned sent = 0; !util_list_empty(&router->wills); sent++) {
-        struct will *will = util_list_first(&router->wills, struct will, node);
-        struct broker_packet packet = will->packet;
+    for (unsigned sent = 0; !util_list_empty(&router->exit_messages); sent++) {
+        struct exit_message *exit_message =
+            util_list_first(&router->exit_messages, struct exit_message, node);
+        struct broker_packet packet = exit_message->packet;
 
-        if (will->due > now)
-            return will->due;
+        if (exit_message->due > now)
+            return exit_message->due;
         if (sent == BURST)
             return now + BURST_PAUSE;
-        will->due = now + WILL_PAUSE;
-        util_list_remove(&will->node);
-        util_list_append(&router->wills, &will->node);
-        if (!--will->tries)
-            settle(router, will->local_id);
+        exit_message->due = now + RESEND_PAUSE;
+        util_list_remove(&exit_message->node);
+        util_list_append(&router->exit_messages, &exit_message->node);
+        if (!--exit_message->tries)
+            settle(router, exit_message->local_id);
         router->transmit(&packet);
     }
     return UTIL_NEVER;
