@@ -23,6 +23,7 @@ static const char help[] =
     "                          ladders.\n"
     "  --fail-on SEVERITY      Exit with 1 if a finding is at least so bad: info, warning\n"
     "                          or error.\n"
+    "  --link-speed GBITS      The speed of the links in Gbit/s, for the length of a pause.\n"
     "  --roce-port N           Take UDP to this port for RoCEv2, as well as 4791.\n"
     "\n"
     "FILTER is as for 'verbena dump'. Keep both directions of a connection in it.\n"
@@ -33,6 +34,7 @@ static const char help[] =
     "  verbena analyze trace.pcap.gz --fail-on warning host 10.0.0.7\n";
 
 #define NEVER (INSPECT_ERROR + 1)
+#define LINK_GBITS_MAX 6400
 
 struct request {
     struct inspect_analyze_options options;
@@ -49,6 +51,19 @@ static unsigned severity_named(const char *name)
     while (severity < NEVER && strcasecmp(name, inspect_severity_name(severity)) != 0)
         severity++;
     return severity;
+}
+
+/* 0 if it is none. */
+static unsigned speed_named(const char *text)
+{
+    static const char *const units[] = {"", "g", "gb", "gbe", "gbit", "gbps", "gb/s", "gbit/s"};
+    char *unit;
+    unsigned long gbits = strtoul(text, &unit, 10);
+
+    for (size_t i = 0; gbits <= LINK_GBITS_MAX && i < UTIL_COUNT(units); i++)
+        if (!strcasecmp(unit + strspn(unit, " "), units[i]))
+            return (unsigned)gbits;
+    return 0;
 }
 
 /* The filter starts at the first word that does not. A file that is called "tcp" may lie around. */
@@ -77,9 +92,13 @@ static int add_file(struct inspect_analyze_options *options, const char *path)
 static int parse(struct request *request, int argc, char **argv)
 {
     static const struct option options[] = {
-        {"json", no_argument, NULL, 'J'},          {"html", required_argument, NULL, 'H'},
-        {"fail-on", required_argument, NULL, 'F'}, {"roce-port", required_argument, NULL, 'P'},
-        {"help", no_argument, NULL, 'h'},          {0},
+        {"json", no_argument, NULL, 'J'},
+        {"html", required_argument, NULL, 'H'},
+        {"fail-on", required_argument, NULL, 'F'},
+        {"roce-port", required_argument, NULL, 'P'},
+        {"link-speed", required_argument, NULL, 'L'},
+        {"help", no_argument, NULL, 'h'},
+        {0},
     };
     uint64_t port = 0;
 
@@ -95,6 +114,10 @@ static int parse(struct request *request, int argc, char **argv)
             (request->options.roce_port || !util_text_number(optarg, UINT16_MAX, &port) || !port))
             return cli_usage("--roce-port takes one UDP port, 1 to 65535, not '%s'", optarg);
         request->options.roce_port = (uint16_t)port;
+        if (option == 'L' && !(request->options.link_gbits = speed_named(optarg)))
+            return cli_usage(
+                "--link-speed takes whole Gbit/s, 1 to %d, such as 25 or 400G, not '%s'",
+                LINK_GBITS_MAX, optarg);
         if (option == 'H')
             request->options.html = optarg;
         if (option == 'F' && (request->fail_on = severity_named(optarg)) == NEVER)

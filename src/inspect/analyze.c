@@ -58,12 +58,18 @@ static bool on_record(void *context, const struct inspect_record *record)
     return !run->has_second_tap || run->files->head_overflowed;
 }
 
+static void start_analysis(struct run *run)
+{
+    run->analysis = inspect_analysis_new(run->options->html);
+    run->analysis->link_gbits = run->options->link_gbits;
+}
+
 /* One pass is enough unless a second tap shows; then it returns with no analysis. */
 static bool read_one_tap(struct run *run, struct inspect_problem *problem)
 {
     struct inspect_file *file = run->files;
 
-    run->analysis = inspect_analysis_new(run->options->html);
+    start_analysis(run);
     run->decoder = inspect_decoder_new(on_event, run);
     inspect_decoder_set_roce_port(run->decoder, run->options->roce_port);
 
@@ -109,7 +115,7 @@ static bool read_taps(struct run *run, struct inspect_problem *problem)
 
     bool whole = inspect_taps_survey(run->taps, problem);
 
-    run->analysis = inspect_analysis_new(run->options->html);
+    start_analysis(run);
     inspect_analysis_use_taps(run->analysis, run->taps);
     return inspect_taps_merge(run->taps, &handlers, problem) && whole;
 }

@@ -9,6 +9,7 @@ struct inspect_analyze_options {
     unsigned count;
     const char *html; /* or NULL; "-" is standard output, instead of the usual report */
     uint16_t roce_port;
+    unsigned link_gbits; /* or 0 */
     bool json;
 };
 

@@ -68,6 +68,14 @@ def test_loopback_batches_are_split_and_ctrl_c_leaves_a_whole_file(verbena, lo_h
     assert verbena.analyze(frames)["totals"]["uncaptured"] == 0
 
 
+def test_any_is_saved_with_the_cooked_header_that_names_interfaces(verbena, lo_host, workdir):
+    lo_host.need_namespace()
+    dump = start_dump(lo_host, "-i any -w any.pcap", root=True)
+    Ends(lo_host, lo_host, "--wire").pingpong("rc", "-n 2 -s 100")
+    interrupt(dump)
+    assert {p["tap"]["name"] for p in verbena.packets(workdir / "any.pcap")} == {"ifindex 1"}
+
+
 def test_an_interface_without_rdma_or_without_privilege_says_so(lo_host):
     lo_host.need_namespace()
     assert "-i verbena0" in interrupt(start_dump(lo_host, "-i lo", root=True)).stderr

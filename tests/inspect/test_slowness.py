@@ -53,6 +53,49 @@ def test_a_mirrors_second_copy_keeps_its_mark(verbena):
     assert (totals["ce_marks"], totals["capture_duplicates"]) == (6, 6)
 
 
+def test_a_mirror_without_ipv4_ids_invents_no_timeout_after_a_loss(verbena):
+    sends = [roce(1, 2, SEND, 7, psn) for psn in range(8)]
+    nak, ack = roce(2, 1, ACK, 8, 5, aeth(0x60)), roce(2, 1, ACK, 8, 7, aeth())
+    ingress = timed([*sends, *[None] * 9, nak, *[None] * 9, *sends[5:], *[None] * 9, ack], US)
+    egress = [frame.later(3 * US) for i, frame in enumerate(ingress) if i != 5]
+    report = verbena.analyze([frame for frame in together(ingress, egress) if frame.data])
+    assert findings(report) == {"fabric-loss", "capture-duplicates"}
+    assert (report["totals"]["retransmitted"], report["totals"]["naks"]) == (3, 1)
+
+
+def read_responses(first, last, lost=()):
+    return [
+        roce(2, 1, RESPONSE_MIDDLE, 8, psn, bytes(256)) if first < psn < last else
+        roce(2, 1, (RESPONSE_FIRST, RESPONSE_LAST)[psn == last], 8, psn, aeth() + bytes(256))
+        for psn in range(first, last + 1)
+        if psn not in lost
+    ]
+
+
+def test_goodput_counts_a_read_whole_though_its_ends_were_missed(verbena):
+    packets = [
+        packet
+        for psn in range(0, 40, 8)
+        for packet in (roce(1, 2, READ, 7, psn, reth(2048)),
+                       *read_responses(psn, psn + 7, lost=range(12, 28)))
+    ]
+    (connection,) = verbena.analyze(timed(packets, MS))["connections"]
+    assert connection["directions"][1]["goodput_bps"] == pytest.approx(
+        8 * 5 * 2048 / ((len(packets) - 1) / 1000), 1e-4
+    )
+
+
+@pytest.mark.parametrize("lost", [(), (0,), (0, 5)])
+def test_a_read_that_is_asked_for_again_at_once_is_no_copy_and_no_timeout(verbena, lost):
+    request, first = roce(1, 2, READ, 7, 0, reth(2048)), read_responses(0, 7, lost)
+    report = verbena.analyze(
+        timed([request, *first[:2], request, *first[2:], *read_responses(0, 7)], US)
+    )
+    assert [(f["id"], f["count"]) for f in report["findings"]] == [
+        ("read-response-loss", len(lost) or 1)
+    ]
+
+
 def test_goodput_counts_what_was_acknowledged_captured_or_not(verbena):
     packets = [
         packet
@@ -80,12 +123,7 @@ def test_crcs_that_could_not_be_checked_are_counted(verbena):
 @pytest.mark.parametrize("at_requester", [True, False])
 def test_each_lost_read_response_is_counted_once_under_its_sender(verbena, at_requester):
     def responses(first, last, lost=None):
-        return [
-            roce(2, 1, RESPONSE_MIDDLE, 8, psn, bytes(256)) if first < psn < last else
-            roce(2, 1, (RESPONSE_FIRST, RESPONSE_LAST)[psn == last], 8, psn, aeth() + bytes(256))
-            for psn in range(first, last + 1)
-            if psn != lost or not at_requester
-        ]
+        return read_responses(first, last, [lost] * at_requester)
 
     both = [roce(1, 2, READ, 7, psn, reth(1280)) for psn in (5, 10)]
     report = verbena.analyze(timed([
@@ -109,6 +147,14 @@ def test_a_request_that_waits_is_a_stall(verbena, answered):
     assert stall["cost_ns"] == pytest.approx(13 * SECOND, rel=0.01)
 
 
+def test_a_message_that_stops_halfway_is_a_stall(verbena):
+    half = [Frame(START + SECOND, roce(1, 2, WRITE_FIRST, 102, 2003, reth(9000) + bytes(1024)))]
+    report = verbena.analyze(together(exchanges(2, 3, 5 * US), half, exchanges(3, 6, US, SECOND)))
+    (stall,) = report["findings"]
+    assert (stall["id"], stall["share"]) == ("stall", 1 / 4)
+    assert stall["cost_ns"] == pytest.approx(4 * SECOND, rel=0.01)
+
+
 def test_neither_an_idle_connection_nor_a_missed_ack_is_a_stall(verbena):
     frames = exchanges(2, 6, 5 * US, 5 * SECOND)
     del frames[5]
@@ -129,6 +175,43 @@ def test_a_peer_far_slower_than_the_others_is_a_straggler(verbena, latency, size
                                       exchanges(4, 10, latency, size=size)))
     assert [(f["id"], f["host"]) for f in report["findings"]] == [("straggler", "10.0.0.4")] * slow
     assert not slow or report["findings"][0]["cost_ns"] == pytest.approx(100 * MS, rel=0.01)
+
+
+@pytest.mark.parametrize("peers, slow", [(2, 1), (3, 2), (8, 4)])
+def test_stragglers_among_few_peers_and_few_answers(verbena, peers, slow):
+    report = verbena.analyze(together(*(exchanges(2 + i, 3, 10 * MS if i < slow else 5 * US)
+                                        for i in range(peers))))
+    assert {(f["id"], f["host"]) for f in report["findings"]} == {
+        ("straggler", f"10.0.0.{2 + i}") for i in range(slow)
+    }
+    assert report["findings"][0]["share"] == pytest.approx(1 / peers)
+
+
+def test_a_stragglers_answers_may_be_spread_over_its_qps(verbena):
+    slow = [Frame(START + qp * 20 * MS + delay, data) for qp in range(6) for delay, data in (
+        (0, roce(1, 4, SEND, 10 + qp, 100 * qp, bytes(64))),
+        (10 * MS, roce(4, 1, ACK, 20 + qp, 100 * qp, aeth())))]
+    report = verbena.analyze(together(exchanges(2, 6, 5 * US), exchanges(3, 6, 5 * US), slow))
+    assert [(f["id"], f["host"], f["count"]) for f in report["findings"]] == [
+        ("straggler", "10.0.0.4", 6)
+    ]
+
+
+def test_a_lost_syn_makes_an_iwarp_connection_slow(verbena):
+    frames = read("iwarp4-rping")
+    report = verbena.analyze(frames[:1] + [frame.later(3 * SECOND) for frame in frames])
+    (slow,) = report["findings"]
+    assert slow["id"] == "slow-connect" and slow["frames"][0] == 1 and "TCP's" in slow["text"]
+
+
+@pytest.mark.parametrize("back, differ",
+                         [((0, 0), True), ((0x68, 0x68), False), ((0, 0x68), False)])
+def test_priorities_of_qps_that_cannot_be_paired(verbena, back, differ):
+    packets = [roce(1, 2, SEND, qp, 0, tos=0x68) for qp in (7, 9)]
+    packets += [roce(2, 1, ACK, qp, 0, aeth(), tos=tos) for qp, tos in zip((8, 10), back)]
+    assert findings(verbena.analyze(timed(packets))) - {"unpaired"} == (
+        {"dscp-mismatch"} if differ else set()
+    )
 
 
 @pytest.mark.parametrize("name", ["roce4-rping", "iwarp4-rping"])
@@ -193,6 +276,18 @@ def test_pauses_are_a_share_of_the_time_under_their_host_unless_it_is_a_router(v
               for i in range(10) for delay, quanta in ((US, 0xFFFF), (251 * US, 0))]
     (found,) = verbena.analyze(together(talk, pauses))["findings"]
     assert (found["id"], found["host"], found["share"]) == ("pause", host, 0.25)
+    assert "assumed_link_gbps" not in found and "Gbit/s" not in found["text"]
+
+
+@pytest.mark.parametrize("words, gbits", [((), 100), (("--link-speed", "25G"), 25)])
+def test_a_pause_that_runs_out_says_which_speed_it_assumes(verbena, words, gbits):
+    pause = Frame(START + US, ethernet(struct.pack(">HH6xH8x", 0x0101, 8, 1000), 0x8808))
+    report = verbena.analyze(together(exchanges(2, 2, 5 * US), [pause]), *words)
+    found = finding(report, "pause")
+    assert found["cost_ns"] == 512_000 // gbits
+    assert found.get("assumed_link_gbps") == (None if words else 100)
+    assert ("if it runs at 100 Gbit/s" in found["text"]) == (not words)
+    verbena.on("analyze", [pause], "--link-speed", "25M", status=2)
 
 
 @pytest.mark.parametrize("link", [None, os.symlink, os.link])

@@ -163,6 +163,49 @@ def test_what_a_tap_missed_is_not_lost(analyze, tap, ids):
     assert report["totals"]["packets"] == 600
 
 
+def two_ends(*flights):
+    """Both ends' frames of flights that are 5 ms apart and take 50 us, and the frames lost.
+    A flight is its packets, and the indexes of those that do not arrive."""
+    ends, gone = ([], []), set()
+    for i, (packets, drops) in enumerate(flights):
+        for k, frame in enumerate(timed(packets, US)):
+            sender = frame.data[29] - 1
+            ends[sender].append(frame.later(i * 5 * MS))
+            if k in drops:
+                gone.add((f"{sender}.pcap", len(ends[sender])))
+            else:
+                ends[1 - sender].append(frame.later(i * 5 * MS + 50 * US))
+    return ends, gone
+
+
+MESSAGE = [roce(1, 2, opcode, 7, psn, bytes(256)) for psn, opcode in enumerate((0, 1, 1, 2))]
+ANSWER = [roce(2, 1, ACK, 8, 3, aeth())]
+IN_STEP = [roce(1, 2, SEND, qp, 0) for qp in (7, 9)]
+ITS_ANSWERS = [roce(2, 1, ACK, qp, 0, aeth()) for qp in (8, 10)]
+
+
+@pytest.mark.parametrize("flights", [
+    pytest.param([(MESSAGE, [3]), (MESSAGE, []), (ANSWER, [])], id="end of the first message"),
+    pytest.param([(MESSAGE, [3]), (MESSAGE, [1]), (ANSWER, [])], id="and a needless resend"),
+    pytest.param([(MESSAGE, [3]), (MESSAGE, []), (ANSWER, [0]),
+                  ([roce(1, 2, SEND, 7, 4)], []), ([roce(2, 1, ACK, 8, 4, aeth())], [])],
+                 id="and an ACK that the next replaces"),
+    pytest.param([(IN_STEP, []), (ITS_ANSWERS, [0]), (IN_STEP[:1], []), (ITS_ANSWERS[:1], [])],
+                 id="an ACK among QPs in step"),
+])
+def test_losses_that_no_nak_names(analyze, flights):
+    ends, gone = two_ends(*flights)
+    report = analyze(*ends)
+    assert lost(report) == gone and not findings(report) & {"unseen-between", "missed-by-tap"}
+
+
+def test_losses_that_are_repaired_together_cost_their_time_once(analyze):
+    fabric = Fabric(loss={(0, False): 0.3}, packets=100)
+    report = analyze(*fabric.frames)
+    for each in report["findings"]:
+        assert (each["cost_ns"] or 0) <= float(report["time"]["duration"]) * SECOND, each["id"]
+
+
 def test_an_ack_of_the_original_does_not_show_that_its_resend_arrived(analyze):
     talk = [roce(1, 2, SEND, 7, 0), roce(2, 1, ACK, 8, 0, aeth()), roce(1, 2, SEND, 7, 1, ident=1),
             roce(1, 2, SEND, 7, 1, ident=2), roce(2, 1, ACK, 8, 1, aeth())]

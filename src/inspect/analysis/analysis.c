@@ -181,7 +181,7 @@ static void time_handshake(struct inspect_analysis *analysis, const struct verbe
     struct inspect_path *path = step->flow->path;
 
     if (cm->mad.attribute == VERBENA_CM_REQ)
-        inspect_begin_connect(analysis, step, cm->local_id, port_of(cm));
+        inspect_begin_connect(analysis, step, cm->local_id, port_of(cm), step->time);
     else if (cm->mad.attribute == VERBENA_CM_REP)
         inspect_continue_connect(analysis, step, path->reverse, cm->remote_id, false);
     else if (cm->mad.attribute == VERBENA_CM_RTU)

@@ -22,9 +22,9 @@ static bool leads(const struct inspect_flow *flow)
                                                   : flow->index < peer->index;
 }
 
-static void compare_directions(struct inspect_analysis *analysis, struct inspect_flow *flow)
+static void compare_priorities(struct inspect_analysis *analysis, struct inspect_flow *flow,
+                               const struct inspect_flow *peer)
 {
-    struct inspect_flow *peer = flow->peer;
     struct inspect_note note = {
         .flow = flow, .frame = peer->first_frame, .earlier_frame = flow->first_frame};
 
@@ -40,6 +40,14 @@ static void compare_directions(struct inspect_analysis *analysis, struct inspect
         note.other = peer->priority;
         inspect_note(analysis, note);
     }
+}
+
+static void compare_directions(struct inspect_analysis *analysis, struct inspect_flow *flow)
+{
+    const struct inspect_flow *peer = flow->peer;
+    struct inspect_note note = {.flow = flow};
+
+    compare_priorities(analysis, flow, peer);
     /* A packet larger than the other side's full ones shows a larger MTU just as well. */
     if ((flow->mtu && peer->largest > flow->mtu) || (peer->mtu && flow->largest > peer->mtu)) {
         note.id = INSPECT_MTU_MISMATCH;
@@ -49,6 +57,42 @@ static void compare_directions(struct inspect_analysis *analysis, struct inspect
         note.other = util_power_of_two(peer->largest);
         inspect_note(analysis, note);
     }
+}
+
+static bool lacks_peer(const struct inspect_flow *flow)
+{
+    return !flow->peer && !flow->management && flow->has_service && inspect_flow_is_reliable(flow);
+}
+
+/* Where all the QPs that could answer are alike, it does not matter which one does. */
+static void compare_unpaired(struct inspect_analysis *analysis)
+{
+    struct inspect_flow **flows = (struct inspect_flow **)analysis->flows.items;
+    struct util_table responders = {0}; /* by path: one of them, and under ~key, one unlike it */
+
+    for (size_t i = 0; i < analysis->flows.count; i++) {
+        struct inspect_flow *flow = flows[i];
+
+        if (!lacks_peer(flow) || !flow->ambiguous || !flow->responses.started)
+            continue;
+
+        const struct inspect_flow *first = util_table_get(&responders, flow->path->key);
+
+        if (!first)
+            util_put(&responders, flow->path->key, flow);
+        else if (first->dscp != flow->dscp || first->priority != flow->priority)
+            util_put(&responders, ~flow->path->key, flow);
+    }
+    for (size_t i = 0; responders.count && i < analysis->flows.count; i++) {
+        struct inspect_flow *flow = flows[i];
+        uint64_t back = flow->path->reverse->key;
+        const struct inspect_flow *responder = util_table_get(&responders, back);
+
+        if (responder && lacks_peer(flow) && flow->requests.started &&
+            !util_table_get(&responders, ~back))
+            compare_priorities(analysis, flow, responder);
+    }
+    util_table_clear(&responders);
 }
 
 static void judge_flow(struct inspect_analysis *analysis, struct inspect_flow *flow)
@@ -166,6 +210,7 @@ void inspect_analysis_finish(struct inspect_analysis *analysis)
         inspect_pair_by_elimination(paths[i]);
         suspect_mirror(paths[i]);
     }
+    compare_unpaired(analysis);
     /* Each direction's judgment reads the other's state, which ending it clears. */
     for (size_t i = 0; i < analysis->flows.count; i++) {
         inspect_end_missing(analysis, flows[i]);

@@ -16,6 +16,7 @@ enum {
     BATCH_IDS = 128, /* segmentation offload numbers every batch from 0, so these ids recur */
     SAMPLE_ENOUGH = 32,
     SAMPLE_MAX = 256,
+    SPARSE_COPIES = 8, /* fewer than one in so many are no pattern */
 };
 
 static bool is_doubled(const struct inspect_doubling *doubling, uint64_t least)
@@ -71,6 +72,43 @@ static enum inspect_copy keep_mark(struct inspect_analysis *analysis,
     return verdict;
 }
 
+/*
+ * After a NAK or a resend, any repeat could be a resend. It is still taken for a copy if it is the
+ * packet's first, and comes as soon as the repeats that nothing had called for.
+ */
+static bool has_usual_lag(const struct inspect_path *path, const struct inspect_step *twin,
+                          uint64_t apart)
+{
+    uint64_t lag = UTIL_MAX(path->copy_lag, path->reverse->copy_lag);
+    uint64_t copies = path->doubling.copies + path->reverse->doubling.copies;
+
+    return !twin->copied && copies >= 2 && apart <= lag + lag / 2 &&
+           SPARSE_COPIES * copies >= path->doubling.originals + path->reverse->doubling.originals;
+}
+
+/* A copy passes the mirror before the responder can miss the packet, so what follows a NAK is none.
+ */
+static bool is_asked_for(const struct inspect_step *twin)
+{
+    const struct inspect_requests *requests = &twin->flow->requests;
+
+    return requests->nak_pending && requests->nak_time > twin->time &&
+           (requests->nak & VERBENA_PSN_MASK) == twin->sequence &&
+           verbena_opcodes[twin->opcode].flags & VERBENA_REQUEST;
+}
+
+/* A requester that finds a response missing asks again at once, and needs no NAK for that. */
+static bool is_read_asked_again(const struct inspect_analysis *analysis,
+                                const struct inspect_step *twin)
+{
+    if (twin->kind != INSPECT_STEP_PACKET || analysis->doubling.copies)
+        return false;
+    if (verbena_opcodes[twin->opcode].kind == VERBENA_KIND_READ_RESPONSE)
+        return twin->flow->responses.replaying;
+    return verbena_opcodes[twin->opcode].kind == VERBENA_KIND_READ &&
+           twin->flow->path->reverse->read_response_frame > twin->frame;
+}
+
 enum inspect_copy inspect_judge_copy(struct inspect_analysis *analysis,
                                      const struct inspect_event *event, uint64_t key,
                                      struct inspect_step *step)
@@ -102,8 +140,13 @@ enum inspect_copy inspect_judge_copy(struct inspect_analysis *analysis,
 
     bool doubled = is_doubled(&path->doubling, SAMPLE_ENOUGH);
 
-    if (caused && !proven && !doubled && (apart || !is_doubled(&analysis->doubling, 2)))
+    if (!proven && (is_read_asked_again(analysis, twin) || is_asked_for(twin)))
         return INSPECT_ORIGINAL;
+    if (caused && !proven && !doubled && !has_usual_lag(path, twin, apart) &&
+        (apart || !is_doubled(&analysis->doubling, 2)))
+        return INSPECT_ORIGINAL;
+    if (!caused && twin->first)
+        path->copy_lag = (uint32_t)UTIL_MAX(apart, path->copy_lag - path->copy_lag / 8);
     if (twin->first && !twin->copied) {
         path->doubling.copies++;
         analysis->doubling.copies++;

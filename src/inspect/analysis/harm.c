@@ -6,13 +6,15 @@
 #define HARMFUL_SHARE 0.01
 #define HARMFUL_MARKS 3
 
-/* The packets that a path's flows sent, each once. */
+/* The packets and the requests that a path's flows sent, each once. */
 static void count_packets(struct inspect_analysis *analysis)
 {
     for (size_t i = 0; i < analysis->flows.count; i++) {
         const struct inspect_flow *flow = analysis->flows.items[i];
 
         flow->path->originals += flow->counts[INSPECT_PACKETS];
+        for (size_t k = 0; k < INSPECT_OPERATIONS; k++)
+            flow->path->requests += flow->operations[k];
     }
 }
 
@@ -24,8 +26,11 @@ static uint64_t whole_of(const struct inspect_analysis *analysis,
     switch (finding->id) {
     case INSPECT_PAUSES:
         return analysis->last_time - analysis->first_time;
-    case INSPECT_CORRUPTION:
+    case INSPECT_STRAGGLER:
+        return finding->out_of;
     case INSPECT_STALL:
+        return path->requests < finding->occurrences ? 0 : path->requests;
+    case INSPECT_CORRUPTION:
     case INSPECT_LOST_BETWEEN:
     case INSPECT_FABRIC_LOSS:
     case INSPECT_READ_LOSS:
@@ -36,8 +41,7 @@ static uint64_t whole_of(const struct inspect_analysis *analysis,
     case INSPECT_REWRITTEN_BETWEEN:
         return path->originals < finding->occurrences ? 0 : path->originals;
     case INSPECT_RNR:
-    case INSPECT_CNP:
-    case INSPECT_STRAGGLER: /* these answer the packets that come the other way */
+    case INSPECT_CNP: /* these answer the packets that come the other way */
         return path->reverse->originals < finding->occurrences ? 0 : path->reverse->originals;
     default:
         return 0;

@@ -15,7 +15,7 @@ static uint64_t floor_of(uint64_t value)
     return value >> shift << shift;
 }
 
-void inspect_histogram_add(struct inspect_histogram *histogram, uint64_t value)
+static inline void add(struct inspect_histogram *histogram, uint64_t value, uint64_t count)
 {
     uint64_t floor = floor_of(value);
     size_t low = 0, high = histogram->count;
@@ -39,8 +39,22 @@ void inspect_histogram_add(struct inspect_histogram *histogram, uint64_t value)
         histogram->buckets[low] = (struct inspect_bucket){0};
     }
     histogram->buckets[low].largest = UTIL_MAX(histogram->buckets[low].largest, value);
-    histogram->buckets[low].count++;
-    histogram->minimum = histogram->total++ ? UTIL_MIN(histogram->minimum, value) : value;
+    histogram->buckets[low].count += count;
+    histogram->minimum = histogram->total ? UTIL_MIN(histogram->minimum, value) : value;
+    histogram->total += count;
+}
+
+void inspect_histogram_add(struct inspect_histogram *histogram, uint64_t value)
+{
+    add(histogram, value, 1);
+}
+
+void inspect_histogram_merge(struct inspect_histogram *into, const struct inspect_histogram *from)
+{
+    for (size_t i = 0; i < from->count; i++)
+        add(into, from->buckets[i].largest, from->buckets[i].count);
+    if (from->total)
+        into->minimum = UTIL_MIN(into->minimum, from->minimum);
 }
 
 uint64_t inspect_histogram_percentile(const struct inspect_histogram *histogram, unsigned percent)

@@ -11,6 +11,7 @@ struct inspect_histogram {
 };
 
 void inspect_histogram_add(struct inspect_histogram *histogram, uint64_t value);
+void inspect_histogram_merge(struct inspect_histogram *into, const struct inspect_histogram *from);
 
 /* A value that was added, and is at most 1/32 above the true percentile. There must be one. */
 uint64_t inspect_histogram_percentile(const struct inspect_histogram *histogram, unsigned percent);

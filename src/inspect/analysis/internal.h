@@ -24,6 +24,7 @@ void inspect_pair_by_port(struct inspect_analysis *analysis, struct inspect_flow
 /* Returns the flow that a response answers, or NULL if that is not known. */
 struct inspect_flow *inspect_pair_by_sequence(struct inspect_analysis *analysis,
                                               struct inspect_flow *responder, uint32_t psn);
+void inspect_pair_by_later_responses(struct inspect_flow *requester, uint32_t psn);
 void inspect_pair_by_elimination(struct inspect_path *path);
 
 /* copies.c */
@@ -52,6 +53,15 @@ void inspect_judge_responses(struct inspect_analysis *analysis, struct inspect_f
 void inspect_end_requests(struct inspect_analysis *analysis, struct inspect_flow *flow);
 void inspect_end_responses(struct inspect_analysis *analysis, struct inspect_flow *flow);
 
+/* delivery.c */
+#define INSPECT_ATTEMPTS_TO_ALARM 2 /* resends with no answer */
+/* `frame` is the first after the hole. */
+void inspect_add_hole(struct inspect_analysis *analysis, struct inspect_flow *flow, int64_t start,
+                      int64_t end, uint64_t frame, bool ends_in_message);
+void inspect_make_room_for_hole(struct inspect_analysis *analysis, struct inspect_flow *flow);
+/* At the end of a sequence of requests. */
+void inspect_judge_delivery(struct inspect_analysis *analysis, struct inspect_flow *flow);
+
 /* iwarp.c */
 void inspect_see_iwarp(struct inspect_analysis *analysis, const struct inspect_event *event,
                        struct inspect_flow *flow);
@@ -73,9 +83,13 @@ void inspect_missing_acknowledged(struct inspect_analysis *analysis, struct insp
                                   uint32_t before);
 void inspect_missing_resent(struct inspect_analysis *analysis, const struct inspect_step *step,
                             bool begins_run);
-/* The responder's peer has asked again, with no NAK, from the step's PSN. */
-void inspect_missing_asked_again(struct inspect_analysis *analysis, struct inspect_flow *responder,
-                                 const struct inspect_step *step);
+/* The responder's peer has asked again, with no NAK, from the step's PSN. Returns how many Read
+ * responses were lost between taps. */
+uint32_t inspect_missing_asked_again(struct inspect_analysis *analysis,
+                                     struct inspect_flow *responder,
+                                     const struct inspect_step *step);
+/* The same for a resend from a QP that is not paired, which any unpaired QP may have answered. */
+void inspect_missing_unanswered(struct inspect_analysis *analysis, const struct inspect_step *step);
 void inspect_end_missing(struct inspect_analysis *analysis, struct inspect_flow *flow);
 void inspect_judge_hops(struct inspect_analysis *analysis);
 
@@ -84,15 +98,16 @@ void inspect_judge_hops(struct inspect_analysis *analysis);
 void inspect_see_long_wait(struct inspect_analysis *analysis, struct inspect_flow *requester,
                            const struct inspect_step *answer);
 void inspect_end_wait(struct inspect_analysis *analysis, struct inspect_flow *flow);
-/* `id` tells a handshake from the hosts' others. */
+/* `id` tells a handshake from the hosts' others. On iWARP, `step` is before the request. */
 void inspect_begin_connect(struct inspect_analysis *analysis, const struct inspect_step *step,
-                           uint32_t id, uint16_t port);
+                           uint32_t id, uint16_t port, uint64_t request_time);
 void inspect_continue_connect(struct inspect_analysis *analysis, const struct inspect_step *step,
                               const struct inspect_path *from_client, uint32_t id, bool ends);
+
+/* stragglers.c */
 void inspect_find_stragglers(struct inspect_analysis *analysis);
 
 /* pauses.c */
-#define INSPECT_ASSUMED_GBITS 100
 void inspect_see_pause(struct inspect_analysis *analysis, const struct inspect_event *event);
 void inspect_judge_pauses(struct inspect_analysis *analysis);
 
@@ -180,10 +195,32 @@ static inline uint64_t inspect_elapsed(uint64_t from, uint64_t to)
     return to - UTIL_MIN(from, to);
 }
 
+/* Losses that are repaired together cost their time once. `*end` is that of the last wait. */
+static inline uint64_t inspect_charge_wait(uint64_t *end, uint64_t from, uint64_t to)
+{
+    uint64_t cost = inspect_elapsed(UTIL_MAX(from, *end), to);
+
+    *end = UTIL_MAX(*end, to);
+    return cost;
+}
+
 /* The unwrapped PSN that is nearest to `near`. */
 static inline int64_t inspect_unwrap(uint32_t psn, int64_t near)
 {
     return near + verbena_psn_distance(psn, (uint32_t)near);
+}
+
+/* 0 if nothing shows it. */
+static inline uint32_t inspect_known_mtu(const struct inspect_flow *flow)
+{
+    if (flow->peer && flow->peer->mtu)
+        return flow->peer->mtu;
+    return flow->agreed_mtu ? flow->agreed_mtu : flow->mtu;
+}
+
+static inline int64_t inspect_packets_for(uint32_t length, uint32_t mtu)
+{
+    return length ? ((int64_t)length + mtu - 1) / mtu : 1;
 }
 
 static inline bool inspect_flow_is_reliable(const struct inspect_flow *flow)

@@ -147,6 +147,17 @@ static void see_segment(struct inspect_analysis *analysis, const struct inspect_
         flow->requests.message_bytes = 0;
 }
 
+/* A connection is timed from its first SYN, since a lost one is repeated only after a second. */
+static void begin_connect(struct inspect_analysis *analysis, const struct inspect_event *event,
+                          struct inspect_step step)
+{
+    if (event->syn_frame) {
+        step.frame = event->syn_frame;
+        step.time = event->syn_time;
+    }
+    inspect_begin_connect(analysis, &step, step.flow->source, step.flow->service_port, event->time);
+}
+
 void inspect_see_iwarp(struct inspect_analysis *analysis, const struct inspect_event *event,
                        struct inspect_flow *flow)
 {
@@ -178,7 +189,7 @@ void inspect_see_iwarp(struct inspect_analysis *analysis, const struct inspect_e
         if (event->mpa->reply)
             inspect_continue_connect(analysis, &step, flow->path->reverse, flow->destination, true);
         else
-            inspect_begin_connect(analysis, &step, flow->source, flow->service_port);
+            begin_connect(analysis, event, step);
     } else {
         step.kind = INSPECT_STEP_SEGMENT;
         step.opcode = event->segment->opcode;

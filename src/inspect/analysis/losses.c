@@ -8,6 +8,7 @@
 
 enum {
     MISSING_MAX = 4096, /* of one flow */
+    RESPONDERS_MAX = 64,
 };
 
 struct missing_packet {
@@ -64,7 +65,7 @@ static void judge_absent(struct inspect_analysis *analysis, struct inspect_flow 
     if (absences->count < INSPECT_FINDING_FRAMES)
         absences->frames[absences->count] = packet->frame;
     absences->count++;
-    if (evidence == INSPECT_NO_EVIDENCE && !hop->losses)
+    if (evidence == INSPECT_NO_EVIDENCE && !hop->losses && analysis->tap_counts[hop->to].missed)
         return;
     if (!hop->losses)
         hop->losses = inspect_reserve_ladder(
@@ -74,7 +75,9 @@ static void judge_absent(struct inspect_analysis *analysis, struct inspect_flow 
                                             .frame = packet->frame | UINT32_MAX});
     /* What waits for the end to be confirmed has no part yet. */
     if (packet->coverage == INSPECT_COVERED)
-        inspect_add_part(hop->losses, flow, 1, cost);
+        inspect_add_part(
+            hop->losses, flow, 1,
+            cost ? inspect_charge_wait(&flow->hop_wait_end, packet->time, packet->time + cost) : 0);
 }
 
 /* Whether it must have arrived, though no acknowledgment says so. */
@@ -241,6 +244,28 @@ static bool is_repeated_by(const struct missing_packet *packet, const struct ins
            distance(flow, packet->sequence + packet->length, step->sequence) > 0;
 }
 
+/*
+ * No NAK follows the loss of a message's end, and after the timeout the sender goes back to the
+ * last ACK. Had the packet arrived, the responder would have sent an ACK or a NAK since.
+ */
+static bool ended_a_silent_message(const struct inspect_flow *flow,
+                                   const struct missing_packet *packet)
+{
+    const struct inspect_requests *requests = &flow->requests;
+
+    /* With no answer in sight, a NAK may have gone unseen; but none can follow the newest packet.
+     */
+    bool is_newest = inspect_unwrap(packet->sequence, requests->next) + 1 == requests->next;
+
+    return !is_tcp(flow) && !packet->redundant && requests->attempts &&
+           (flow->path->reverse->packets || is_newest) &&
+           verbena_opcodes[packet->opcode].flags & VERBENA_LAST &&
+           verbena_opcodes[packet->opcode].flags & VERBENA_PAYLOAD &&
+           inspect_unwrap(packet->sequence, requests->next) >= requests->acked &&
+           (!flow->peer || flow->peer->responses.last_time <= packet->time ||
+            !flow->peer->responses.refused);
+}
+
 /* A sender goes back to the first packet that was lost, and then repeats the rest, lost or not. */
 void inspect_missing_resent(struct inspect_analysis *analysis, const struct inspect_step *step,
                             bool begins_run)
@@ -259,7 +284,7 @@ void inspect_missing_resent(struct inspect_analysis *analysis, const struct insp
         /* An RNR NAK shows that the packet arrived. */
         if (asked_for && flow->requests.nak_is_rnr && flow->requests.nak_time >= packet->time)
             judge_arrived(analysis, flow, packet);
-        else if (begins_run || asked_for)
+        else if (begins_run || asked_for || ended_a_silent_message(flow, packet))
             judge_absent(analysis, flow, packet, INSPECT_RESENT,
                          inspect_elapsed(packet->time, step->time));
         else
@@ -269,18 +294,23 @@ void inspect_missing_resent(struct inspect_analysis *analysis, const struct insp
     }
 }
 
-void inspect_missing_asked_again(struct inspect_analysis *analysis, struct inspect_flow *responder,
-                                 const struct inspect_step *step)
+uint32_t inspect_missing_asked_again(struct inspect_analysis *analysis,
+                                     struct inspect_flow *responder,
+                                     const struct inspect_step *step)
 {
     struct inspect_missing *missing = responder->missing;
-    uint32_t kept = 0;
+    uint32_t kept = 0, lost = 0;
 
     for (uint32_t i = 0; i < missing->count; i++) {
         const struct missing_packet *packet = &missing->items[i];
 
-        if (!packet->is_response || distance(responder, packet->sequence, step->sequence) < 0)
+        if (!packet->is_response || distance(responder, packet->sequence, step->sequence) < 0) {
             missing->items[kept++] = *packet;
-        else if (kept == i)
+            continue;
+        }
+        lost += packet->length && packet->coverage == INSPECT_COVERED &&
+                !analysis->tap_counts[packet->hop->to].missed;
+        if (kept == i)
             judge_absent(analysis, responder, packet, INSPECT_RESENT,
                          inspect_elapsed(packet->time, step->time));
         else
@@ -288,6 +318,30 @@ void inspect_missing_asked_again(struct inspect_analysis *analysis, struct inspe
     }
     missing->count = kept;
     missing->redundant = 0;
+    return lost;
+}
+
+void inspect_missing_unanswered(struct inspect_analysis *analysis, const struct inspect_step *step)
+{
+    struct inspect_history *history = analysis->history;
+    const struct inspect_step *answer = inspect_history_find(
+        history, inspect_step_key(step->flow->path->reverse, step->sequence, true));
+
+    for (unsigned i = 0; answer && i < RESPONDERS_MAX;
+         i++, answer = inspect_history_at(history, answer->earlier)) {
+        struct inspect_missing *missing = answer->flow->peer ? NULL : answer->flow->missing;
+
+        for (uint32_t k = missing ? missing->count : 0; k--;) {
+            const struct missing_packet *packet = &missing->items[k];
+
+            if (!packet->is_response || packet->sequence != step->sequence)
+                continue;
+            judge_absent(analysis, answer->flow, packet, INSPECT_RESENT,
+                         inspect_elapsed(packet->time, step->time));
+            drop(missing, k, 1);
+            return;
+        }
+    }
 }
 
 void inspect_end_missing(struct inspect_analysis *analysis, struct inspect_flow *flow)
@@ -325,39 +379,51 @@ static bool is_order_in_doubt(const struct inspect_hop *hop)
     return false;
 }
 
+/* In either direction, since what drops packets one way is suspect on the way back too. */
+static bool has_proven_loss(const struct inspect_hop *hop)
+{
+    for (const struct inspect_hop *back = hop->path->reverse->hops; back; back = back->next)
+        if (back->from == hop->to && back->to == hop->from && back->lost)
+            return true;
+    return hop->lost;
+}
+
 static void judge_hop(struct inspect_analysis *analysis, struct inspect_hop *hop,
-                      enum inspect_coverage coverage)
+                      enum inspect_coverage coverage, enum inspect_evidence evidence)
 {
     const struct inspect_tap_counts *tap = &analysis->tap_counts[hop->to];
     struct inspect_absences *const *absences = hop->absences[coverage];
     bool covered = coverage == INSPECT_COVERED;
 
+    if (!absences[evidence])
+        return;
     /* A tap that gets nothing looks like one that has stopped, unless traffic went on without it.
      */
     if (!covered && (!absences[INSPECT_RESENT] || tap->bypassed[coverage] ||
                      (coverage == INSPECT_OTHER_FLOWS && hop->bypassed)))
         return;
-    for (unsigned evidence = 0; evidence < INSPECT_EVIDENCES; evidence++) {
-        bool lost =
-            evidence == INSPECT_RESENT ||
-            (!tap->missed &&
-             (hop->lost || (evidence == INSPECT_UNACKNOWLEDGED && !is_order_in_doubt(hop))));
 
-        if (absences[evidence] && (lost || covered))
-            note_absences(analysis, hop, absences[evidence],
-                          lost ? INSPECT_LOST_BETWEEN : INSPECT_UNSEEN_BETWEEN, coverage, evidence);
-    }
+    bool lost = evidence == INSPECT_RESENT ||
+                (!tap->missed && (has_proven_loss(hop) ||
+                                  (evidence == INSPECT_UNACKNOWLEDGED && !is_order_in_doubt(hop))));
+
+    if (lost || covered)
+        note_absences(analysis, hop, absences[evidence],
+                      lost ? INSPECT_LOST_BETWEEN : INSPECT_UNSEEN_BETWEEN, coverage, evidence);
 }
 
 void inspect_judge_hops(struct inspect_analysis *analysis)
 {
     size_t kept = 0;
 
+    /* The weaker evidence leans on the stronger, of any hop. */
+    for (unsigned evidence = 0; evidence < INSPECT_EVIDENCES; evidence++)
+        for (size_t i = 0; i < analysis->hops.count; i++)
+            for (unsigned coverage = 0; coverage < INSPECT_COVERAGES; coverage++)
+                judge_hop(analysis, analysis->hops.items[i], coverage, evidence);
     for (size_t i = 0; i < analysis->hops.count; i++) {
         struct inspect_hop *hop = analysis->hops.items[i];
 
-        for (unsigned coverage = 0; coverage < INSPECT_COVERAGES; coverage++)
-            judge_hop(analysis, hop, coverage);
         if (hop->packets || hop->lost)
             analysis->hops.items[kept++] = hop;
     }

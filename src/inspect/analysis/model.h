@@ -18,6 +18,7 @@
 #define INSPECT_LADDERS_MAX 200
 #define INSPECT_LADDER_STEPS 28
 #define INSPECT_WORST_FLOWS 3
+#define INSPECT_ASSUMED_GBITS 100 /* a link's speed, for the length of a pause */
 
 enum inspect_count {
     INSPECT_PACKETS,
@@ -119,6 +120,12 @@ enum inspect_side_of_loss {
     INSPECT_SIDE_ABSENT,
 };
 
+enum inspect_connect_wait {
+    INSPECT_WAIT_REPLY,
+    INSPECT_WAIT_RTU,
+    INSPECT_WAIT_TCP,
+};
+
 enum inspect_rewritten_field {
     INSPECT_FIELD_DSCP,
     INSPECT_FIELD_ECN,
@@ -179,7 +186,7 @@ struct inspect_finding {
     /* Made by inspect_analysis_finish. */
     const struct in6_addr *host; /* that it is filed under; NULL for the capture */
     enum inspect_severity severity;
-    uint64_t out_of; /* the packets, or for pauses the time, that it is a share of; or 0 */
+    uint64_t out_of; /* the packets, requests or time that it is a share of; or 0 */
     const struct inspect_part *worst[INSPECT_WORST_FLOWS];
     uint32_t ports, other_ports; /* the path's source ports that have a part in a loss, and none */
 
@@ -190,6 +197,7 @@ struct inspect_finding {
 
     uint32_t frame_count;
     bool more_frames;
+    bool assumes_speed; /* the time of its pauses depends on the link's */
     uint64_t *frames;
 };
 
@@ -205,9 +213,10 @@ struct inspect_path {
     struct in6_addr source, destination;
     uint64_t key;
     uint64_t packets;
-    uint64_t originals; /* without copies; counted at the end */
+    uint64_t originals, requests; /* without copies; counted at the end */
     uint64_t good_icrcs, bad_icrcs;
     struct inspect_doubling doubling; /* of late */
+    uint32_t copy_lag;                /* nanoseconds from a packet to its copy: the most, of late */
     uint32_t flows;                   /* connected ones */
     uint32_t nak_psn;                 /* of the latest NAK from a QP that is not paired */
     bool has_nak;
@@ -220,8 +229,9 @@ struct inspect_path {
     uint16_t true_port;    /* the first one's */
     struct inspect_hop *hops;
     struct inspect_pausing *pausing;
-    uint64_t disconnect_time; /* of the latest DREQ */
-    uint8_t source_mac[6];    /* 0 unless no router lies between the source and the capture */
+    uint64_t read_response_frame; /* the latest */
+    uint64_t disconnect_time;     /* of the latest DREQ */
+    uint8_t source_mac[6];        /* 0 unless no router lies between the source and the capture */
 };
 
 /* PSNs are unwrapped: they go on counting past 2^24. */
@@ -238,6 +248,7 @@ struct inspect_requests {
     uint64_t run_frame;
     uint64_t nak_time;
     uint64_t message_time;
+    uint64_t read_bytes;                   /* that its Reads ask for, each once */
     uint64_t waiting_since, waiting_frame; /* the latest progress of what awaits an answer */
     int64_t run_end;                       /* after the PSNs that the latest resend takes */
     uint32_t message_left;                 /* bytes of a Write that are still to come */
@@ -270,6 +281,7 @@ struct inspect_responses {
     int64_t counted; /* the holes before it have been counted as lost */
     bool started;
     bool in_read;
+    bool replaying; /* it has gone back to a response that was asked for again */
     bool refused;   /* the latest response was a NAK */
     bool after_rnr; /* the latest response was an RNR NAK */
 };
@@ -317,9 +329,11 @@ struct inspect_flow {
     uint64_t first_time, last_time;
     uint64_t close_time; /* of TCP: when either end sent a FIN or a reset */
     uint64_t rnr_wait;
-    uint64_t uncaptured_bytes;     /* delivered, by estimate */
-    uint64_t unacknowledged_bytes; /* captured */
-    uint64_t stream_bytes;         /* of TCP, each once */
+    uint64_t hop_wait_end, nak_wait_end; /* up to when a wait has been charged to such a loss */
+    uint64_t uncaptured_bytes;           /* delivered, by estimate */
+    uint64_t unacknowledged_bytes;       /* captured */
+    uint64_t read_bytes;   /* of the peer's Reads that it has answered to their ends */
+    uint64_t stream_bytes; /* of TCP, each once */
     uint64_t counts[INSPECT_COUNTS];
     uint64_t operations[INSPECT_OPERATIONS];
     struct inspect_histogram sizes, latencies;
@@ -337,8 +351,9 @@ struct inspect_list {
 void inspect_list_add(struct inspect_list *list, void *item);
 
 struct inspect_analysis {
-    bool sequence_only; /* for `dump`: follow PSNs, but count and time no messages */
-    bool with_pictures; /* keep timelines and ladders */
+    bool sequence_only;  /* for `dump`: follow PSNs, but count and time no messages */
+    bool with_pictures;  /* keep timelines and ladders */
+    unsigned link_gbits; /* as the user gave it, or 0 */
     uint64_t frames;
     uint64_t first_time, last_time; /* of all frames */
     uint64_t origin;                /* of the timelines: the first RDMA packet */

@@ -139,6 +139,18 @@ static bool could_answer(const struct inspect_flow *responder, const struct insp
            (answered > requests->first - slack && answered < requests->next + slack);
 }
 
+/* Only a Read's first response has its request's PSN, so its loss leaves the QPs unpaired. */
+void inspect_pair_by_later_responses(struct inspect_flow *requester, uint32_t psn)
+{
+    const struct inspect_path *path = requester->path;
+    struct inspect_flow *responder = path->reverse->last_flow;
+
+    if (path->flows == 1 && path->reverse->flows == 1 && responder != requester &&
+        !responder->peer && responder->responses.started && could_answer(responder, requester) &&
+        verbena_psn_distance((uint32_t)responder->responses.next, psn) > 0)
+        inspect_pair(requester, responder, INSPECT_BY_SEQUENCE);
+}
+
 void inspect_pair_by_elimination(struct inspect_path *path)
 {
     struct inspect_flow *a = path->last_flow, *b = path->reverse->last_flow;

@@ -11,16 +11,19 @@ enum {
 struct inspect_pausing {
     uint64_t since[PRIORITIES], total[PRIORITIES];
     uint16_t quanta[PRIORITIES]; /* of the latest frame */
+    bool assumes_speed;
 };
 
 /* A pause lasts until it runs out or the next frame replaces it. A resume shows that it had not. */
-static void end_pause(struct inspect_pausing *pausing, unsigned priority, uint64_t time,
-                      bool resumed)
+static void end_pause(const struct inspect_analysis *analysis, struct inspect_pausing *pausing,
+                      unsigned priority, uint64_t time, bool resumed)
 {
-    uint64_t longest = (uint64_t)pausing->quanta[priority] * QUANTUM_BITS /
-                       (resumed ? SLOWEST_GBITS : INSPECT_ASSUMED_GBITS);
+    unsigned gbits = analysis->link_gbits ?: resumed ? SLOWEST_GBITS : INSPECT_ASSUMED_GBITS;
+    uint64_t longest = (uint64_t)pausing->quanta[priority] * QUANTUM_BITS / gbits;
+    uint64_t elapsed = inspect_elapsed(pausing->since[priority], time);
 
-    pausing->total[priority] += UTIL_MIN(inspect_elapsed(pausing->since[priority], time), longest);
+    pausing->assumes_speed |= longest && (!resumed || elapsed > longest);
+    pausing->total[priority] += UTIL_MIN(elapsed, longest);
 }
 
 void inspect_see_pause(struct inspect_analysis *analysis, const struct inspect_event *event)
@@ -39,7 +42,7 @@ void inspect_see_pause(struct inspect_analysis *analysis, const struct inspect_e
         note.amount += pause->quanta[i];
         if (!path)
             continue;
-        end_pause(path->pausing, i, event->time, !pause->quanta[i]);
+        end_pause(analysis, path->pausing, i, event->time, !pause->quanta[i]);
         path->pausing->since[i] = event->time;
         path->pausing->quanta[i] = pause->quanta[i];
     }
@@ -89,9 +92,10 @@ void inspect_judge_pauses(struct inspect_analysis *analysis)
         if (!finding)
             continue;
         for (unsigned priority = 0; priority < PRIORITIES; priority++) {
-            end_pause(path->pausing, priority, analysis->last_time, false);
+            end_pause(analysis, path->pausing, priority, analysis->last_time, false);
             finding->cost = UTIL_MAX(finding->cost, path->pausing->total[priority]);
         }
+        finding->assumes_speed = path->pausing->assumes_speed;
         if (!util_table_get(&hosts, ~mac_key(&path->source)))
             finding->host = util_table_get(&hosts, mac_key(&path->source)) ?: finding->host;
     }

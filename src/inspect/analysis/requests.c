@@ -1,7 +1,5 @@
 /*
- * A QP's requests: which are new, which are sent again and why, and which PSNs never show. A hole
- * is judged only at the end, since a packet may still come late: if it was acknowledged, the
- * capture lost it.
+ * A QP's requests: which are new, which are sent again and why, and which PSNs never show.
  */
 #include "common/util/clock.h"
 #include "inspect/analysis/internal.h"
@@ -10,8 +8,6 @@ enum {
     MTU_MIN = 256,
     /* A jump this large, with no handshake, is a QP number that is being used again. */
     JUMP_MAX = 1 << 20,
-    ATTEMPTS_TO_ALARM = 2,
-    FORGOTTEN_MAX = 64, /* PSNs that are looked for in the history and not found */
 };
 
 /* Longer than a QP goes on retrying, at any timeout in common use. */
@@ -25,133 +21,18 @@ void inspect_start_sequence(struct inspect_flow *flow, uint32_t psn)
     requests->first = requests->next = requests->follows = requests->acked = psn;
 }
 
-static uint32_t known_mtu(const struct inspect_flow *flow)
-{
-    if (flow->peer && flow->peer->mtu)
-        return flow->peer->mtu;
-    return flow->agreed_mtu ? flow->agreed_mtu : flow->mtu;
-}
-
-static int64_t packets_for(uint32_t length, uint32_t mtu)
-{
-    return length ? ((int64_t)length + mtu - 1) / mtu : 1;
-}
-
 void inspect_close_read(struct inspect_flow *flow)
 {
     struct inspect_requests *requests = &flow->requests;
 
-    if (!requests->read_length || !known_mtu(flow))
+    if (!requests->read_length || !inspect_known_mtu(flow))
         return;
 
-    int64_t end = requests->read + packets_for(requests->read_length, known_mtu(flow));
+    int64_t end =
+        requests->read + inspect_packets_for(requests->read_length, inspect_known_mtu(flow));
 
     requests->next = UTIL_MAX(requests->next, end);
     requests->read_length = 0;
-}
-
-static void judge_hole(struct inspect_analysis *analysis, struct inspect_flow *flow,
-                       struct inspect_range hole)
-{
-    int64_t acked = inspect_flow_is_reliable(flow) ? flow->requests.acked : hole.start;
-    int64_t missed = UTIL_MIN(hole.end, acked) - hole.start;
-    struct inspect_note note = {
-        .flow = flow, .frame = hole.frame, .value = (uint32_t)hole.start & VERBENA_PSN_MASK};
-
-    if (missed > 0) {
-        note.id = INSPECT_CAPTURE_LOSS;
-        note.amount =
-            inspect_ranges_lacking(&flow->requests.indirect, hole.start, hole.start + missed);
-        inspect_count(analysis, flow, INSPECT_UNCAPTURED, note.amount, 0);
-        flow->uncaptured_bytes += (uint64_t)((double)note.amount * hole.bytes);
-    } else if (!flow->peer || !inspect_flow_is_reliable(flow) || !flow->peer->responses.started) {
-        note.id = INSPECT_SEQUENCE_GAPS;
-        note.amount = inspect_ranges_lacking(&flow->requests.indirect, hole.start, hole.end);
-    }
-    if (note.amount)
-        inspect_note(analysis, note);
-}
-
-static void make_room_for_hole(struct inspect_analysis *analysis, struct inspect_flow *flow)
-{
-    struct inspect_ranges *holes = &flow->requests.holes;
-
-    while (holes->count >= INSPECT_RANGES_MAX - 1) {
-        struct inspect_range oldest = holes->items[0];
-
-        judge_hole(analysis, flow, oldest);
-        inspect_ranges_remove(holes, oldest.start, oldest.end);
-    }
-}
-
-static double mean_payload(const struct inspect_flow *flow)
-{
-    uint64_t packets = flow->counts[INSPECT_PACKETS] - flow->counts[INSPECT_RETRANSMITTED];
-
-    return packets ? (double)flow->counts[INSPECT_PAYLOAD_BYTES] / (double)packets : 0;
-}
-
-/*
- * The payload of the PSNs that follow the latest new packet. A Write states its length, and packets
- * that are not a message's last are full. Others are taken to be like those that were captured.
- */
-static double estimate_bytes(struct inspect_flow *flow, int64_t count, bool ends_in_message)
-{
-    struct inspect_requests *requests = &flow->requests;
-    uint32_t mtu = flow->mtu ?: known_mtu(flow);
-    double bytes = 0;
-
-    if (mtu && requests->message_left) {
-        int64_t packets = UTIL_MIN(count, packets_for(requests->message_left, mtu));
-        uint32_t known = (uint32_t)UTIL_MIN(packets * mtu, (int64_t)requests->message_left);
-
-        requests->message_left -= known;
-        bytes += known;
-        count -= packets;
-    }
-    if (mtu && count && ends_in_message) {
-        bytes += mtu;
-        count--;
-    }
-    return bytes +
-           (double)count * (mtu && requests->open && ends_in_message ? mtu : mean_payload(flow));
-}
-
-static void add_hole(struct inspect_analysis *analysis, struct inspect_flow *flow, int64_t start,
-                     int64_t end, uint64_t frame, bool ends_in_message)
-{
-    double bytes = estimate_bytes(flow, end - start, ends_in_message) / (double)(end - start);
-
-    make_room_for_hole(analysis, flow);
-    inspect_ranges_add(&flow->requests.holes,
-                       (struct inspect_range){start, end, frame, (float)bytes});
-    flow->requests.in_message = false;
-}
-
-/* Goodput leaves these out, where the capture would have shown their acknowledgment. */
-static void count_unacknowledged(struct inspect_analysis *analysis, struct inspect_flow *flow)
-{
-    const struct inspect_requests *requests = &flow->requests;
-    int64_t psn = requests->next;
-    bool is_stuck = requests->attempts >= ATTEMPTS_TO_ALARM || flow->findings >> INSPECT_STALL & 1;
-
-    if (!flow->peer || !inspect_flow_is_reliable(flow) || flow->sampled ||
-        !(flow->peer->responses.started || is_stuck))
-        return;
-    for (unsigned forgotten = 0; psn > requests->acked && forgotten < FORGOTTEN_MAX;) {
-        const struct inspect_step *step =
-            inspect_step_of(analysis, flow, (uint32_t)--psn & VERBENA_PSN_MASK, false, UINT64_MAX);
-
-        forgotten += !step;
-        if (step)
-            flow->unacknowledged_bytes += step->length;
-        else if (!inspect_ranges_find(&requests->holes, psn))
-            flow->unacknowledged_bytes += (uint64_t)mean_payload(flow);
-    }
-    if (psn > requests->acked)
-        flow->unacknowledged_bytes +=
-            (uint64_t)(mean_payload(flow) *
-                       (double)inspect_ranges_lacking(&requests->holes, requests->acked, psn));
 }
 
 static void confirm_reordering(struct inspect_analysis *analysis, struct inspect_flow *flow)
@@ -183,12 +64,11 @@ void inspect_end_requests(struct inspect_analysis *analysis, struct inspect_flow
         if (answered - requests->next < JUMP_MAX)
             requests->acked = UTIL_MAX(requests->acked, answered);
         if (requests->acked > requests->next && !requests->read_length && !requests->unsized)
-            add_hole(analysis, flow, requests->next, requests->acked, peer->responses.frame, false);
+            inspect_add_hole(analysis, flow, requests->next, requests->acked, peer->responses.frame,
+                             false);
     }
-    count_unacknowledged(analysis, flow);
-    for (size_t i = 0; i < requests->holes.count; i++)
-        judge_hole(analysis, flow, requests->holes.items[i]);
-    if (requests->attempts >= ATTEMPTS_TO_ALARM && requests->acked <= requests->run &&
+    inspect_judge_delivery(analysis, flow);
+    if (requests->attempts >= INSPECT_ATTEMPTS_TO_ALARM && requests->acked <= requests->run &&
         flow->path->reverse->packets && !flow->path->reverse->unpaired_responses)
         inspect_note(analysis,
                      (struct inspect_note){.id = INSPECT_NO_ANSWER,
@@ -206,7 +86,7 @@ static bool is_a_new_connection(const struct inspect_flow *flow, int64_t psn, ui
 {
     const struct inspect_requests *requests = &flow->requests;
     int64_t silence = (int64_t)(time - requests->last_time);
-    int64_t reach = requests->read_length ? packets_for(requests->read_length, MTU_MIN) : 0;
+    int64_t reach = requests->read_length ? inspect_packets_for(requests->read_length, MTU_MIN) : 0;
 
     if (psn >= requests->next)
         return psn - requests->next - reach > JUMP_MAX &&
@@ -333,8 +213,8 @@ static void note_own_resend(struct inspect_analysis *analysis, const struct insp
         .value = step->sequence,
     };
 
-    if (peer && peer->missing)
-        inspect_missing_asked_again(analysis, peer, step);
+    uint32_t lost = peer && peer->missing ? inspect_missing_asked_again(analysis, peer, step) : 0;
+
     /* The responder had begun the Read, and has spoken since it was last asked: a response is lost.
      */
     if (is_read && responses && responses->last_frame > requests->run_frame &&
@@ -344,6 +224,7 @@ static void note_own_resend(struct inspect_analysis *analysis, const struct insp
         note.id = INSPECT_READ_LOSS;
         note.flow = peer;
         note.count = count_lost_responses(responses, response);
+        note.count = UTIL_MAX(note.count, lost);
         note.cost = inspect_elapsed(responses->last_time, step->time);
         note.other = note.answer_frame > requests->run_frame ? INSPECT_SIDE_PASSED
                      : hole || response == responses->next   ? INSPECT_SIDE_ABSENT
@@ -369,7 +250,7 @@ static void add_cost_of_nak(struct inspect_analysis *analysis, const struct insp
     const struct inspect_step *original =
         rnr ? NULL : inspect_step_of(analysis, flow, step->sequence, false, step->frame);
     uint64_t since = original ? original->time : paired ? requests->nak_time : step->time;
-    uint64_t cost = inspect_elapsed(since, step->time);
+    uint64_t cost = inspect_charge_wait(&flow->nak_wait_end, since, step->time);
 
     flow->rnr_wait += rnr ? cost : 0;
     if (finding)
@@ -382,6 +263,8 @@ static void begin_run(struct inspect_analysis *analysis, const struct inspect_st
     struct inspect_requests *requests = &step->flow->requests;
     bool asked = was_asked_for(step->flow, psn);
 
+    if (is_read && !step->flow->peer)
+        inspect_pair_by_later_responses(step->flow, step->sequence);
     if (asked)
         add_cost_of_nak(analysis, step);
     else
@@ -430,6 +313,8 @@ static void see_repeat(struct inspect_analysis *analysis, struct inspect_step *s
         inspect_missing_resent(analysis, step, begins);
     if (begins)
         begin_run(analysis, step, psn, is_read);
+    if (analysis->transit && !flow->peer && requests->attempts)
+        inspect_missing_unanswered(analysis, step);
     requests->waiting_since = step->time;
     requests->waiting_frame = step->frame;
     count_resend(analysis, step);
@@ -443,7 +328,7 @@ static void see_late(struct inspect_analysis *analysis, const struct verbena_ib 
     const struct inspect_range *hole = inspect_ranges_find(&requests->holes, psn);
     uint64_t overtaker = hole ? hole->frame : requests->fresh_frame;
 
-    make_room_for_hole(analysis, flow);
+    inspect_make_room_for_hole(analysis, flow);
     inspect_ranges_remove(&requests->holes, psn, psn + span);
     inspect_count(analysis, flow, INSPECT_PAYLOAD_BYTES, ib->payload_length, step->time);
     inspect_count_message(flow, ib);
@@ -470,15 +355,15 @@ static void see_new(struct inspect_analysis *analysis, const struct verbena_ib *
 
     confirm_reordering(analysis, flow);
     if (requests->read_length) { /* the Read before may have taken any number of PSNs up to this */
-        int64_t reach = requests->read + packets_for(requests->read_length, MTU_MIN);
+        int64_t reach = requests->read + inspect_packets_for(requests->read_length, MTU_MIN);
 
         requests->next = UTIL_MAX(requests->next, UTIL_MIN(psn, reach));
         requests->guessed = true;
         requests->read_length = 0;
     }
     if (psn > requests->next && !requests->unsized)
-        add_hole(analysis, flow, requests->next, psn, step->frame,
-                 !(verbena_opcodes[ib->opcode].flags & VERBENA_FIRST));
+        inspect_add_hole(analysis, flow, requests->next, psn, step->frame,
+                         !(verbena_opcodes[ib->opcode].flags & VERBENA_FIRST));
     requests->guessed |= requests->unsized;
     requests->unsized = is_read && !(ib->headers & VERBENA_RETH);
     requests->next = psn + 1;
@@ -491,6 +376,7 @@ static void see_new(struct inspect_analysis *analysis, const struct verbena_ib *
     if (analysis->sequence_only)
         return;
     inspect_count(analysis, flow, INSPECT_PAYLOAD_BYTES, ib->payload_length, step->time);
+    requests->read_bytes += is_read ? ib->dma_length : 0;
     inspect_count_message(flow, ib);
     follow_message(analysis, ib, step, psn);
 }
@@ -501,7 +387,7 @@ static bool was_taken_for_a_read(struct inspect_analysis *analysis, const struct
 {
     const struct inspect_flow *flow = step->flow;
 
-    return flow->requests.guessed && !known_mtu(flow) && psn >= flow->requests.acked &&
+    return flow->requests.guessed && !inspect_known_mtu(flow) && psn >= flow->requests.acked &&
            !inspect_frame_of(analysis, flow, step->sequence, false, step->frame);
 }
 
@@ -517,14 +403,15 @@ void inspect_see_request(struct inspect_analysis *analysis, const struct verbena
     inspect_close_read(flow);
 
     int64_t psn = inspect_unwrap(ib->psn, requests->next);
-    int64_t span = is_read ? packets_for(ib->dma_length, known_mtu(flow) ?: MTU_MIN) : 1;
+    int64_t span =
+        is_read ? inspect_packets_for(ib->dma_length, inspect_known_mtu(flow) ?: MTU_MIN) : 1;
 
     if (UTIL_UNLIKELY(psn != requests->next) && is_a_new_connection(flow, psn, step->time)) {
         restart(analysis, flow, ib->psn);
         psn = ib->psn;
     }
     if (psn < requests->first) {
-        add_hole(analysis, flow, psn, requests->first, flow->first_frame, false);
+        inspect_add_hole(analysis, flow, psn, requests->first, flow->first_frame, false);
         if (requests->acked == requests->first)
             requests->acked = psn;
         requests->first = psn;
@@ -537,6 +424,6 @@ void inspect_see_request(struct inspect_analysis *analysis, const struct verbena
     else
         see_repeat(analysis, step, psn, is_read);
     requests->follows = psn + 1;
-    requests->run_end = is_read && known_mtu(flow) ? psn + span : psn;
+    requests->run_end = is_read && inspect_known_mtu(flow) ? psn + span : psn;
     requests->last_time = UTIL_MAX(step->time, 1);
 }

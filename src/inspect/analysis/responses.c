@@ -52,6 +52,22 @@ static void find_hole(struct inspect_responses *responses, const struct inspect_
                                                   step->frame, 0});
 }
 
+/* A hole that showed only after the requester had asked again is counted when the replay fills it.
+ */
+static void count_replayed(struct inspect_analysis *analysis, const struct inspect_step *step,
+                           const struct inspect_range *hole, int64_t psn)
+{
+    struct inspect_flow *flow = step->flow;
+
+    if (!flow->responses.replaying)
+        return;
+    flow->responses.counted = psn + 1;
+    inspect_note(analysis, (struct inspect_note){.id = INSPECT_READ_LOSS,
+                                                 .flow = flow,
+                                                 .frame = step->frame,
+                                                 .earlier_frame = hole->frame});
+}
+
 /* Returns whether the packet is the first with its PSN. */
 static bool advance(struct inspect_analysis *analysis, const struct inspect_step *step,
                     bool positive)
@@ -76,6 +92,7 @@ static bool advance(struct inspect_analysis *analysis, const struct inspect_step
         find_hole(responses, step, psn);
         responses->next = psn + positive;
         responses->frame = step->frame;
+        responses->replaying = false;
         responses->in_read =
             opcode->kind == VERBENA_KIND_READ_RESPONSE && !(opcode->flags & VERBENA_LAST);
         return true;
@@ -83,8 +100,12 @@ static bool advance(struct inspect_analysis *analysis, const struct inspect_step
     if (!positive)
         return false;
 
-    bool missing = inspect_ranges_find(&responses->holes, psn);
+    const struct inspect_range *hole = inspect_ranges_find(&responses->holes, psn);
+    bool missing = hole;
 
+    if (hole && responses->counted && psn >= responses->counted)
+        count_replayed(analysis, step, hole, psn);
+    responses->replaying |= psn < responses->counted;
     inspect_ranges_remove(&responses->holes, psn, psn + 1);
     /* A Read's only response leaves no hole when it is overtaken. */
     return missing || (step->flow->peer && !step->flow->peer->requests.run_frame && step->first);
@@ -238,6 +259,8 @@ void inspect_see_response(struct inspect_analysis *analysis, const struct verben
     }
     if (!positive)
         see_refusal(analysis, requester, step);
+    if (verbena_opcodes[ib->opcode].kind == VERBENA_KIND_READ_RESPONSE)
+        flow->path->read_response_frame = step->frame;
     flow->responses.last_frame = step->frame;
     flow->responses.last_time = step->time;
     flow->responses.refused = !positive;

@@ -36,7 +36,7 @@ static const struct kind {
         "A bad cable, optic or switch memory damages packets, or a device rewrites a field that the "
         "CRC covers. The receiver discards them."},
     [INSPECT_STALL] = {"stall",
-        "{from} waited long for an answer from {to} {n time|times}, first on {end}{detail}",
+        "{n request|requests} from {from} waited long for an answer from {to}, the first on {end}{detail}",
         "The peer is stopped or paused, or the request or its answer was lost and the ACK timeout is "
         "very long or off (0). A capture that missed just the answer looks the same."},
     [INSPECT_LOST_BETWEEN] = {"lost-between",
@@ -75,7 +75,7 @@ static const struct kind {
         "The receiving program posts receives too late or too few. If the sender's rnr_retry runs "
         "out, its request fails."},
     [INSPECT_STRAGGLER] = {"straggler",
-        "{from} answers {to} far more slowly than other hosts answer: {detail}",
+        "{from} answers {n request|requests} from {to} far more slowly than other hosts answer: {detail}",
         "A job waits for its slowest member. Look at that host's load, PCIe link and pause frames, "
         "and for congestion on the way to it."},
     [INSPECT_REJECTED] = {"connection-rejected",
@@ -214,10 +214,10 @@ static void add_side(FILE *text, const struct inspect_analysis *analysis,
 static void add_loss_detail(FILE *text, const struct inspect_finding *finding)
 {
     if (!(finding->value >> INSPECT_RESENT & 1))
-        fputs(
-            ". Their service has no acknowledgments to confirm the loss, but that tap is not known "
-            "to miss packets",
-            text);
+        fprintf(text, ". %s the loss, but that tap is not known to miss packets",
+                finding->value >> INSPECT_UNACKNOWLEDGED & 1
+                    ? "Their service has no acknowledgments to confirm"
+                    : "No resend confirms");
     if (finding->other >> INSPECT_AFTER_END & 1)
         fputs(". That tap's frames end early, but nothing is known to have passed it since", text);
     if (finding->other >> INSPECT_BEFORE_START & 1)
@@ -272,8 +272,7 @@ static void add_detail(FILE *text, const struct inspect_analysis *analysis,
     case INSPECT_STALL:
         if (finding->amount)
             fprintf(text, "; %s none when the capture or the connection ended",
-                    inspect_count_text(finding->amount, "request still had", "requests still had")
-                        .text);
+                    inspect_count_text(finding->amount, "still had", "still had").text);
         break;
     case INSPECT_LOST_BETWEEN:
         add_loss_detail(text, finding);
@@ -297,7 +296,10 @@ static void add_detail(FILE *text, const struct inspect_analysis *analysis,
     case INSPECT_SLOW_CONNECT:
         if (finding->value)
             fprintf(text, ", the first to port %u", finding->value);
-        fprintf(text, "; it waited for the %s", finding->other ? "client's RTU" : "server's reply");
+        fprintf(text, "; it waited for %s",
+                finding->other == INSPECT_WAIT_TCP   ? "TCP's handshake and the MPA Request"
+                : finding->other == INSPECT_WAIT_RTU ? "the client's RTU"
+                                                     : "the server's reply");
         break;
     case INSPECT_PRIORITY_MISMATCH:
         fputs(finding->flow->protocol == VERBENA_PROTOCOL_IB ? "service level" : "VLAN priority",
@@ -410,23 +412,34 @@ static void add_frames(FILE *text, const struct inspect_analysis *analysis,
     fputs(more ? " and more" : "", text);
 }
 
+static void add_pause_time(FILE *text, const struct inspect_analysis *analysis,
+                           const struct inspect_finding *finding)
+{
+    if (!finding->out_of)
+        return;
+    fprintf(text, " That stops the link for %s, %.3g%% of the time",
+            inspect_duration_text(finding->cost).text, 100 * inspect_finding_share(finding));
+    if (finding->assumes_speed && !analysis->link_gbits)
+        fprintf(text, ", if it runs at %d Gbit/s: the capture does not say, so give --link-speed",
+                INSPECT_ASSUMED_GBITS);
+    fputc('.', text);
+}
+
 static void add_harm(FILE *text, const struct inspect_finding *finding)
 {
-    double percent = 100 * inspect_finding_share(finding);
-    struct inspect_phrase cost = inspect_duration_text(finding->cost);
+    bool of_requests = finding->id == INSPECT_STALL || finding->id == INSPECT_STRAGGLER;
 
-    if (finding->id == INSPECT_PAUSES) {
-        if (finding->out_of)
-            fprintf(text, " On a link of %d Gbit/s, that stops it for %s, %.3g%% of the time.",
-                    INSPECT_ASSUMED_GBITS, cost.text, percent);
-        return;
-    }
     if (finding->out_of)
-        fprintf(text, " That is %.3g%% of %s.", percent,
-                inspect_count_text(finding->out_of, "packet", "packets").text);
+        fprintf(text, " That is %.3g%% of %s.", 100 * inspect_finding_share(finding),
+                inspect_count_text(finding->out_of, of_requests ? "request" : "packet",
+                                   of_requests ? "requests" : "packets")
+                    .text);
     if (finding->cost)
         fprintf(text, " The %s waited %s in all.",
-                finding->id == INSPECT_SLOW_CONNECT ? "client" : "sender", cost.text);
+                finding->id == INSPECT_SLOW_CONNECT               ? "client"
+                : of_requests || finding->id == INSPECT_READ_LOSS ? "requester"
+                                                                  : "sender",
+                inspect_duration_text(finding->cost).text);
 }
 
 static void add_worst(FILE *text, const struct inspect_finding *finding)
@@ -475,7 +488,10 @@ struct inspect_sentences inspect_finding_text(const struct inspect_analysis *ana
                                                                                  : "QPs");
     add_frames(text, analysis, finding);
     fputs(").", text);
-    add_harm(text, finding);
+    if (finding->id == INSPECT_PAUSES)
+        add_pause_time(text, analysis, finding);
+    else
+        add_harm(text, finding);
     add_worst(text, finding);
     fclose(text);
     return sentences;

@@ -279,5 +279,6 @@ double inspect_goodput(const struct inspect_flow *flow)
     /* A segment whose header was captured counts whole, though a gap may hold part of it. */
     if (flow->protocol == VERBENA_PROTOCOL_TCP && flow->uncaptured_bytes)
         bytes = UTIL_MIN(bytes, flow->stream_bytes);
-    return 8e9 * (double)(bytes - UTIL_MIN(bytes, flow->unacknowledged_bytes)) / (double)duration;
+    bytes -= UTIL_MIN(bytes, flow->unacknowledged_bytes);
+    return 8e9 * (double)UTIL_MAX(bytes, flow->read_bytes) / (double)duration;
 }

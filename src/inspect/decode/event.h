@@ -100,6 +100,9 @@ struct inspect_event {
     bool has_source_qp;   /* from the DETH, or the connection's handshake */
     uint32_t source_qp;
 
+    /* With `mpa`: its sender's first SYN. The frame is 0 unless MPA starts that stream. */
+    uint64_t syn_frame, syn_time;
+
     /* Only `dump` sets these: see marks.h. */
     bool resend;
     uint32_t gap; /* the PSNs, or TCP's bytes, that are missing just before it */

@@ -37,7 +37,8 @@ struct direction {
     bool ignored;
     bool is_client;
     uint32_t syn;
-    uint32_t next; /* the sequence number that the framer needs */
+    uint64_t syn_time, syn_frame; /* of the first */
+    uint32_t next;                /* the sequence number that the framer needs */
     uint32_t searched;
     uint64_t skipped;
 
@@ -120,6 +121,8 @@ static void found(struct inspect_framer *framer, const struct inspect_framed *fr
     event.segment = segment;
     event.status = framed->status;
     if (framed->mpa) {
+        event.syn_frame = direction->has_syn ? direction->syn_frame : 0;
+        event.syn_time = direction->syn_time;
         see_greeting(direction, framed->mpa);
     } else if (starts_a_send(segment)) {
         struct inspect_message message = {segment->payload, segment->payload_captured,
@@ -406,8 +409,9 @@ static void promote(struct inspect_streams *streams, struct connection *connecti
 }
 
 /* Notes where the direction starts, beginning anew if the ports are being used again. */
-static void synchronise(struct direction *direction, const struct verbena_frame *frame)
+static void synchronise(struct direction *direction, const struct inspect_event *event)
 {
+    const struct verbena_frame *frame = event->frame;
     struct connection *connection = direction->connection;
     bool syn = frame->tcp.flags & VERBENA_TCP_SYN;
     uint32_t first = frame->tcp.sequence + syn;
@@ -423,6 +427,8 @@ static void synchronise(struct direction *direction, const struct verbena_frame 
     if (!direction->started && (syn || frame->length)) {
         direction->started = true;
         direction->has_syn = syn;
+        direction->syn_time = event->time;
+        direction->syn_frame = event->number;
         direction->syn = direction->next = first;
         if (syn)
             direction->framer.state = INSPECT_GREETING;
@@ -475,7 +481,7 @@ void inspect_streams_see(struct inspect_streams *streams, const struct inspect_e
     struct connection *connection = direction->connection;
     struct inspect_tcp_news news = {0};
 
-    synchronise(direction, frame);
+    synchronise(direction, event);
 
     size_t before = searching_bytes(connection);
 

@@ -117,13 +117,16 @@ static void write_hop_ends(struct inspect_fields *f, const struct inspect_analys
     inspect_text(f, "to_tap", hop ? analysis->taps->taps[hop->to].name : NULL);
 }
 
-static void write_harm(struct inspect_fields *f, const struct inspect_finding *finding)
+static void write_harm(struct inspect_fields *f, const struct inspect_analysis *analysis,
+                       const struct inspect_finding *finding)
 {
     if (finding->out_of)
         inspect_decimal(f, "share", (uint64_t)(1e9 * inspect_finding_share(finding) + 0.5), 9);
     else
         inspect_null(f, "share");
     inspect_number_if(f, "cost_ns", finding->cost, finding->cost);
+    if (finding->assumes_speed && !analysis->link_gbits)
+        inspect_number(f, "assumed_link_gbps", INSPECT_ASSUMED_GBITS);
     inspect_open_array(f, "worst");
     for (size_t i = 0; i < INSPECT_WORST_FLOWS && finding->worst[i]; i++) {
         const struct inspect_part *part = finding->worst[i];
@@ -159,7 +162,7 @@ static void write_finding(struct inspect_fields *f, const struct inspect_report 
     }
     write_hop_ends(f, analysis, finding->hop);
     inspect_number(f, "count", finding->occurrences);
-    write_harm(f, finding);
+    write_harm(f, analysis, finding);
     inspect_open_array(f, "frames");
     for (size_t i = 0; i < finding->frame_count; i++)
         inspect_number(f, NULL, inspect_frame_place(analysis->taps, finding->frames[i]).number);

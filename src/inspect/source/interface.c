@@ -90,6 +90,9 @@ static bool start(struct interface *interface, const struct inspect_live_options
                             *pcap_geterr(pcap) ? pcap_geterr(pcap) : pcap_statustostr(result));
     if (pcap_setnonblock(pcap, 1, reason))
         return inspect_fail(problem, "cannot capture on %s: %s", name, reason);
+    /* Only the newer cooked header names each packet's interface. */
+    if (pcap_datalink(pcap) == DLT_LINUX_SLL)
+        pcap_set_datalink(pcap, DLT_LINUX_SLL2);
     interface->source.fd = pcap_get_selectable_fd(pcap);
     interface->source.link = pcap_datalink(pcap);
     return verbena_link_known(interface->source.link) ||

@@ -16,6 +16,7 @@ enum {
     BOUNDS_MAX = 16384,
     SEGMENTS_MAX = 64,
     SPLIT_MIN = 16,
+    STEP_SIDE = 4, /* bounds on each side of a step that confirm it */
     SEARCH_STEPS = 48,
 };
 
@@ -175,7 +176,30 @@ static void add_segment(struct fit *fit, const struct bound *bounds, size_t coun
         drift};
 }
 
-/* Where no line fits, a clock was stepped or slewed, and each half gets its own. */
+/* The bound after a step that explains half of `misfit` or more; 0 if there is none. */
+static size_t find_step(const struct bound *bounds, size_t count, double misfit)
+{
+    double largest = misfit / 2;
+    size_t after = 0;
+
+    for (size_t i = 1; i < count; i++) {
+        double jump = fabs(bounds[i].ahead - bounds[i - 1].ahead);
+
+        if (jump > largest) {
+            largest = jump;
+            after = i;
+        }
+    }
+    if (after < STEP_SIDE || count - after < STEP_SIDE)
+        return 0;
+    /* A delay that jumps comes down again, and in one direction only. */
+    for (size_t i = 1; i <= STEP_SIDE; i++)
+        if (fabs(bounds[after + i - 1].ahead - bounds[after - i].ahead) < largest / 2)
+            return 0;
+    return after;
+}
+
+/* Where no line fits, a clock was stepped or slewed, and each part gets its own. */
 /* NOLINTNEXTLINE(misc-no-recursion): `room` halves each time */
 static void fit_bounds(struct fit *fit, const struct bound *bounds, size_t count, unsigned room)
 {
@@ -191,10 +215,15 @@ static void fit_bounds(struct fit *fit, const struct bound *bounds, size_t count
             add_segment(fit, bounds, count, drift, isinf(best.low) ? best.high : best.low);
         return;
     }
-    if (width_of(best) < -(double)UTIL_US && count >= SPLIT_MIN && room > 1) {
-        fit_bounds(fit, bounds, count / 2, room / 2);
-        fit_bounds(fit, bounds + count / 2, count - count / 2, room / 2);
-        return;
+    if (width_of(best) < -(double)UTIL_US && room > 1) {
+        size_t split = find_step(bounds, count, -width_of(best));
+
+        if (split || count >= SPLIT_MIN) {
+            split = split ?: count / 2;
+            fit_bounds(fit, bounds, split, room / 2);
+            fit_bounds(fit, bounds + split, count - split, room / 2);
+            return;
+        }
     }
     /* Noise in a short capture can look like drift, so it counts only where it fits far better. */
     if (width_of(level) >= 0.75 * width_of(best) - 1) {

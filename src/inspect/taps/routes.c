@@ -62,7 +62,7 @@ static struct inspect_route_tap *add_tap(struct inspect_route *route, uint8_t ta
 /* A median, so that one packet that was taken for its resend does not turn the route round. */
 static void add_lag(struct inspect_route_tap *tap, int64_t lag)
 {
-    int64_t sorted[INSPECT_LAG_SAMPLES];
+    int64_t sorted[INSPECT_LAG_SAMPLES] = {0};
     size_t count = UTIL_MIN(tap->matches + 1, INSPECT_LAG_SAMPLES);
 
     memmove(tap->lags + 1, tap->lags, sizeof(tap->lags) - sizeof(lag));
@@ -75,6 +75,30 @@ static void add_lag(struct inspect_route_tap *tap, int64_t lag)
         sorted[k] = tap->lags[i];
     }
     tap->lag = sorted[(count - 1) / 2];
+}
+
+static bool is_earlier(const struct inspect_observation *a, const struct inspect_observation *b)
+{
+    return a->time != b->time ? a->time < b->time : a->frame < b->frame;
+}
+
+static void widen_span(struct inspect_route_tap *tap, const struct inspect_observation *shared)
+{
+    if (!tap->matches)
+        tap->first_shared = tap->last_shared = *shared;
+    else if (shared->tap == tap->last_shared.tap)
+        tap->last_shared = *shared;
+}
+
+/* Whether the tap saw packets that another saw both before and after this one. */
+static bool is_within_span(const struct inspect_route_tap *tap,
+                           const struct inspect_transit *transit)
+{
+    for (unsigned i = 0; tap && tap->matches && i < transit->count; i++)
+        if (transit->at[i].tap == tap->first_shared.tap)
+            return is_earlier(&tap->first_shared, &transit->at[i]) &&
+                   is_earlier(&transit->at[i], &tap->last_shared);
+    return false;
 }
 
 static void see(struct inspect_route *route, const struct inspect_observation *at, unsigned count)
@@ -95,6 +119,7 @@ static void see(struct inspect_route *route, const struct inspect_observation *a
     if (tap->matches < LAGS_DENSE || tap->matches % LAGS_PERIOD == 0)
         add_lag(tap,
                 inspect_route_find(route, at[0].tap)->lag + (int64_t)(last->time - at[0].time));
+    widen_span(tap, &at[0]);
     tap->matches++;
 }
 
@@ -182,6 +207,11 @@ static void find_next(const struct inspect_taps *taps, const struct inspect_rout
             continue;
 
         enum inspect_coverage coverage = coverage_of(taps, tap, from, last->time);
+
+        if (coverage != INSPECT_COVERED &&
+            (is_within_span(tap, transit) ||
+             is_within_span(inspect_route_find(route->hosts, tap->tap), transit)))
+            coverage = INSPECT_COVERED;
 
         if (transit->next_tap == INSPECT_NO_TAP || coverage == INSPECT_COVERED) {
             transit->next_tap = tap->tap;

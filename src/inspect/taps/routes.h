@@ -6,6 +6,8 @@
 #define INSPECT_LAG_SAMPLES 5
 
 struct inspect_route_tap {
+    /* The first and last packets that it shares with an earlier tap, as that one saw them. */
+    struct inspect_observation first_shared, last_shared;
     uint64_t packets;
     uint64_t shares_with; /* the taps that have seen a packet that this one has */
     /* How long after the route's other taps it sees a packet. Only differences mean anything. */
