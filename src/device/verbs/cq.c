@@ -274,6 +274,8 @@ static inline int take(struct verbs_cq *cq, int count, struct ibv_wc *wc, uint64
     /* Starting over keeps a large CQ that is polled in time within a few cache lines and pages. */
     if (cq->head == cq->tail)
         cq->head = cq->tail = cq->solicited_end = 0;
+    else if (taken)
+        cq->unreported = true; /* the program may arm next, and sleep for the rest */
     return UTIL_UNLIKELY(cq->overrun) && taken == 0 ? -EOVERFLOW : taken;
 }
 

@@ -50,6 +50,15 @@ static void arm(void)
     /* A completion gets one event, however often the CQ is armed before it is polled. */
     CHECK(!arming_raises_event(any, 0));
 
+    /* What a poll leaves behind gets another. */
+    deliver(any, 2, 0);
+    deliver(any, 3, 0);
+    take_event();
+    for (uint64_t id = 1; id < 3; id++) {
+        RECEIVED(any.b, id, SUCCESS);
+        CHECK(arming_raises_event(any, 0));
+    }
+
     deliver(waiting, 1, IBV_SEND_SOLICITED);
     deliver(waiting, 2, 0);
     OK(ibv_resize_cq(waiting.b->recv_cq, 200));
