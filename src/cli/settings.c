@@ -7,6 +7,7 @@
 #include <unistd.h>
 
 #include "common/host/host.h"
+#include "common/host/user.h"
 #include "device/capture/capture.h"
 #include "device/fault/fault.h"
 
@@ -61,8 +62,9 @@ static const char *prepare_log(const char *path)
     int fd = open(path, O_WRONLY | O_CREAT | O_APPEND | O_NOCTTY | O_NONBLOCK, 0600);
     if (fd < 0)
         return strerror(errno);
+    const char *wrong = host_make_private(fd, path);
     close(fd);
-    return NULL;
+    return wrong;
 }
 
 static int prepare_file(const char *option, const char *pattern,

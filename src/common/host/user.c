@@ -1,8 +1,11 @@
 #include "common/host/user.h"
 
 #include <fcntl.h>
+#include <libgen.h>
 #include <stdint.h>
 #include <stdlib.h>
+#include <string.h>
+#include <sys/stat.h>
 
 #include "common/util/sys.h"
 
@@ -105,4 +108,32 @@ bool host_peer_is_own_user(int socket)
 bool host_peer_is_trusted(int socket)
 {
     return peer_is(socket, geteuid()) || peer_is(socket, 0);
+}
+
+/* As in /tmp, where anybody can make a file first and then read what is written to it. */
+static bool is_in_public_folder(const char *path)
+{
+    char *copy = strdup(path);
+    struct stat folder;
+    bool is_private = copy && !stat(dirname(copy), &folder) &&
+                      !(folder.st_mode & S_ISVTX && folder.st_mode & S_IWOTH);
+
+    free(copy);
+    return !is_private;
+}
+
+/* Some file systems keep neither owners nor modes, so elsewhere we only try. */
+const char *host_make_private(int fd, const char *path)
+{
+    struct stat file;
+
+    if (fstat(fd, &file))
+        return strerror(errno);
+    if (!S_ISREG(file.st_mode) || !strncmp(path, "/dev/std", strlen("/dev/std")))
+        return NULL;
+    if (file.st_uid != geteuid() && is_in_public_folder(path))
+        return "it belongs to another user, who could read it; name another file";
+    if (file.st_mode & (S_IRWXG | S_IRWXO))
+        fchmod(fd, file.st_mode & S_IRWXU);
+    return NULL;
 }

@@ -23,3 +23,9 @@ bool host_peer_is_own_user(int socket);
 
 /* The same, or root of this process's user namespace. */
 bool host_peer_is_trusted(int socket);
+
+/*
+ * Takes an output file that is open as `fd` away from group and others, if `path` names a regular
+ * file. Returns NULL, or why nothing private may be written to it. Unlike the rest, it sets errno.
+ */
+const char *host_make_private(int fd, const char *path);

@@ -7,6 +7,7 @@
 #include <string.h>
 #include <sys/stat.h>
 
+#include "common/host/user.h"
 #include "common/util/clock.h"
 #include "common/util/log.h"
 #include "common/util/sys.h"
@@ -249,7 +250,7 @@ static const char *open_file(const char *path, bool afresh, int *fd)
         return "it is not a regular file; to watch live, use `verbena dump -i verbena0`";
 
     /* Only a capture is ever emptied, and only while nobody is using it. */
-    const char *problem = check_header(*fd);
+    const char *problem = check_header(*fd) ?: host_make_private(*fd, path);
 
     if (!problem && afresh && !lock_byte(*fd, IN_USE_LOCK, F_WRLCK))
         cut_at(*fd, sizeof(file_header));

@@ -2,7 +2,7 @@
 
 import pytest
 
-from harness import pair
+from harness import need_root, pair
 
 OPTIONS = ["--capture", "--log"]
 
@@ -13,6 +13,21 @@ def test_a_new_file_is_private(lo_host, workdir, option, name):
     lo_host.run(["sh", "-c", 'umask 0; exec "$@"', "sh",
                  *lo_host.rdma("ibv_devices", [option, name])])
     assert [path.stat().st_mode & 0o777 for path in workdir.glob("out*")] == [0o600]
+
+
+@pytest.mark.parametrize("option", OPTIONS)
+def test_an_existing_file_becomes_private(lo_host, workdir, option):
+    lo_host.run(["sh", "-c", "umask 022; : >out"])
+    lo_host.run(lo_host.rdma("ibv_devices", [option, "out"]))
+    assert (workdir / "out").stat().st_mode & 0o777 == 0o600
+
+
+@pytest.mark.parametrize("option", OPTIONS)
+def test_another_users_file_in_a_public_folder_is_refused(lo_host, workdir, option):
+    need_root("a second user")
+    lo_host.run(["sh", "-c", "umask 0; mkdir -m 1777 public; : >public/out"], root=True)
+    process = lo_host.run(lo_host.rdma("ibv_devices", [option, "public/out"]), status=1)
+    assert "belongs to another user" in process.stderr
 
 
 @pytest.mark.parametrize("option", OPTIONS)
