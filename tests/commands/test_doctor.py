@@ -55,6 +55,13 @@ def test_a_taken_port_and_who_holds_it(veth_host):
     assert "port" not in doctor(veth_host, "--transport", "iwarp")
 
 
+def test_a_firewall_that_drops_roce(veth_host):
+    need("nft")
+    veth_host.admin("nft 'add table inet wall; add chain inet wall in { type filter hook input "
+                    "priority 0; }; add rule inet wall in udp dport 4791 drop'")
+    assert doctor(veth_host, status=1)["connect"][0] == "PROBLEM"
+
+
 def test_loopback_that_is_down(veth_host):
     veth_host.admin("ip link set eth0 down; ip link set lo down")
     assert "ip link set lo up" in doctor(veth_host, status=1)["address"][1]

@@ -62,6 +62,12 @@ def test_one_user_is_one_inside_and_outside(lo_host, container, order):
     assert server.process.stderr + client.process.stderr == ""
 
 
+def test_the_hosts_root_sees_into_a_rootless_container(lo_host):
+    shell = Shell(Account(lo_host, 54321, *ROOTLESS))
+    shell.listener(HERE)
+    assert Account(lo_host, 0).sees(shell)
+
+
 def test_brokers_leave_room_for_other_descriptors_in_flight(lo_host):
     user = Account(lo_host, 54323, "prlimit", "--nofile=64")
     shells = [Shell(user, f"--address 127.0.0.{last}") for last in range(2, 7)]
