@@ -44,11 +44,13 @@ def test_java(lo_host, build, workdir):
 
 
 @pytest.mark.parametrize("compiler", ["gcc", "clang"])
-def test_address_sanitizer(lo_host, workdir, compiler):
+@pytest.mark.parametrize("sanitizer", ["address", "thread"])
+def test_sanitizers(lo_host, workdir, compiler, sanitizer):
     need(compiler)
-    make(compiler, "-fsanitize=address", "-w", "-D_GNU_SOURCE", f"-I{ROOT}/src", f"-I{ROOT}/tests",
-         ROOT / "tests/device/preload/guest.c", *(ROOT / "tests/device/verbs/rig").glob("*.c"),
-         "-libverbs", "-lrdmacm", "-o", workdir / "guest")
+    make(compiler, f"-fsanitize={sanitizer}", "-w", "-D_GNU_SOURCE", f"-I{ROOT}/src",
+         f"-I{ROOT}/tests", ROOT / "tests/device/preload/guest.c",
+         *(ROOT / "tests/device/verbs/rig").glob("*.c"), "-libverbs", "-lrdmacm",
+         "-o", workdir / "guest")
 
     def run(case, status=0):
         # The sanitizer's shadow memory clashes with the address randomisation of newer kernels.
@@ -56,7 +58,8 @@ def test_address_sanitizer(lo_host, workdir, compiler):
 
     for case in "exchange", "lose_a_region", "handler_set_after":
         assert run(case) == "passed\n"
-    assert "AddressSanitizer: SEGV on unknown address 0x000000000000" in run("crash", 1)
+    report = run("crash", 1 if sanitizer == "address" else 66)
+    assert "Sanitizer: SEGV on unknown address 0x000000000000" in report
 
 
 def test_valgrind_finds_nothing_of_ours(lo_host, build, link):

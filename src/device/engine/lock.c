@@ -31,6 +31,20 @@ void engine_futex_wake(uint32_t *word, int threads)
     util_syscall(SYS_futex, (long)word, FUTEX_WAKE_PRIVATE, threads, 0, 0);
 }
 
+/*
+ * A program's ThreadSanitizer sees our copies and allocations, but not our atomic operations. So it
+ * has to be told of the lock, or it reports races.
+ */
+extern void __tsan_acquire(void *address) __attribute__((weak));
+extern void __tsan_release(void *address) __attribute__((weak));
+
+static inline void note_taken(struct engine_lock *lock)
+{
+    ENGINE_SET(lock->holder, __builtin_thread_pointer());
+    if (UTIL_UNLIKELY(__tsan_acquire))
+        __tsan_acquire(lock);
+}
+
 bool engine_lock_is_mine(const struct engine *engine)
 {
     return ENGINE_GET(engine->lock.holder) == __builtin_thread_pointer();
@@ -43,7 +57,7 @@ bool engine_try_lock(struct engine *engine)
     if (!__atomic_compare_exchange_n(&engine->lock.state, &expected, HELD, false, __ATOMIC_ACQUIRE,
                                      __ATOMIC_RELAXED))
         return false;
-    ENGINE_SET(engine->lock.holder, __builtin_thread_pointer());
+    note_taken(&engine->lock);
     return true;
 }
 
@@ -67,7 +81,7 @@ static bool sleep_for_lock(struct engine_lock *lock, uint64_t deadline)
             return false;
         engine_futex_wait(&lock->state, CONTENDED, deadline - now);
     }
-    ENGINE_SET(lock->holder, __builtin_thread_pointer());
+    note_taken(lock);
     return true;
 }
 
@@ -102,6 +116,8 @@ static void UTIL_COLD wake_one(struct engine_lock *lock)
 
 void engine_unlock(struct engine *engine)
 {
+    if (UTIL_UNLIKELY(__tsan_release))
+        __tsan_release(&engine->lock);
     ENGINE_SET(engine->lock.holder, NULL);
     if (UTIL_UNLIKELY(__atomic_exchange_n(&engine->lock.state, FREE, __ATOMIC_RELEASE) != HELD))
         wake_one(&engine->lock);

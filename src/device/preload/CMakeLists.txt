@@ -1,8 +1,7 @@
 file(GLOB sources CONFIGURE_DEPENDS *.c)
-# A sanitizer has its own allocator, and calls free before instrumented code can run.
-if(VERBENA_SANITIZE)
-  list(FILTER sources EXCLUDE REGEX /heap\\.c$)
-endif()
+# A sanitizer calls dlsym, free and mmap while it starts, before instrumented code can run.
+set_source_files_properties(dlopen.c heap.c next.c syscall.c unmapping.c PROPERTIES
+  COMPILE_OPTIONS -fno-sanitize=address,thread)
 
 add_library(verbena-preload SHARED ${sources})
 verbena_strict(verbena-preload)
@@ -31,7 +30,7 @@ list(TRANSFORM direct REPLACE "^[A-Z_]+\\(([a-z0-9_]+).*" "\\1")
 list(TRANSFORM direct PREPEND LINKER:--wrap=)
 target_link_options(verbena-preload PRIVATE ${direct} LINKER:--wrap=syscall
   LINKER:--export-dynamic-symbol=free LINKER:--export-dynamic-symbol=realloc
-  LINKER:--export-dynamic-symbol=pthread_create)
+  LINKER:--export-dynamic-symbol=pthread_create LINKER:--export-dynamic-symbol=dlsym)
 
 # clang leaves a sanitizer's runtime to the program.
 if(NOT VERBENA_SANITIZE)
