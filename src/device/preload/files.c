@@ -11,6 +11,7 @@
 #include "device/preload/preload.h"
 #include "device/preload/rdma_cm.h"
 #include "device/preload/tree.h"
+#include "device/preload/watch.h"
 
 /* What programs that are built with _FORTIFY_SOURCE call. */
 int __open_2(const char *path, int flags);
@@ -37,42 +38,48 @@ static int open_ours(const char *path, int flags)
         mode;                                                               \
     })
 
+/* Passes a call on with these arguments. O_TRUNC takes the file's pages from regions. */
+#define OPEN(function, directory, ...)                                        \
+    PRELOAD_WATCHED(preload_before_open(&loss, directory, place.path, flags), \
+                    PRELOAD_NEXT(function)(__VA_ARGS__), -1)
+
 /* Each comes twice: the two names differ only where off_t has 32 bits. */
-#define OPENERS(suffix)                                                                   \
-    PRELOAD_EXPORT int open##suffix(const char *path, int flags, ...)                     \
-    {                                                                                     \
-        struct preload_tree_place place;                                                  \
-        if (preload_tree_claims(&place, AT_FDCWD, path))                                  \
-            return open_ours(place.path, flags);                                          \
-        return PRELOAD_NEXT(open##suffix)(place.path, flags, MODE_ARGUMENT(flags));       \
-    }                                                                                     \
-    PRELOAD_EXPORT int openat##suffix(int at, const char *path, int flags, ...)           \
-    {                                                                                     \
-        struct preload_tree_place place;                                                  \
-        if (preload_tree_claims(&place, at, path))                                        \
-            return open_ours(place.path, flags);                                          \
-        return PRELOAD_NEXT(openat##suffix)(at, place.path, flags, MODE_ARGUMENT(flags)); \
-    }                                                                                     \
-    PRELOAD_EXPORT int __open##suffix##_2(const char *path, int flags)                    \
-    {                                                                                     \
-        struct preload_tree_place place;                                                  \
-        if (preload_tree_claims(&place, AT_FDCWD, path))                                  \
-            return open_ours(place.path, flags);                                          \
-        return PRELOAD_NEXT(__open##suffix##_2)(place.path, flags);                       \
-    }                                                                                     \
-    PRELOAD_EXPORT int __openat##suffix##_2(int at, const char *path, int flags)          \
-    {                                                                                     \
-        struct preload_tree_place place;                                                  \
-        if (preload_tree_claims(&place, at, path))                                        \
-            return open_ours(place.path, flags);                                          \
-        return PRELOAD_NEXT(__openat##suffix##_2)(at, place.path, flags);                 \
-    }                                                                                     \
-    PRELOAD_EXPORT FILE *fopen##suffix(const char *path, const char *mode)                \
-    {                                                                                     \
-        struct preload_tree_place place;                                                  \
-        if (preload_tree_claims(&place, AT_FDCWD, path))                                  \
-            return open_stream(place.path, mode);                                         \
-        return PRELOAD_NEXT(fopen##suffix)(place.path, mode);                             \
+#define OPENERS(suffix)                                                               \
+    PRELOAD_EXPORT int open##suffix(const char *path, int flags, ...)                 \
+    {                                                                                 \
+        struct preload_tree_place place;                                              \
+        if (preload_tree_claims(&place, AT_FDCWD, path))                              \
+            return open_ours(place.path, flags);                                      \
+        return OPEN(open##suffix, AT_FDCWD, place.path, flags, MODE_ARGUMENT(flags)); \
+    }                                                                                 \
+    PRELOAD_EXPORT int openat##suffix(int at, const char *path, int flags, ...)       \
+    {                                                                                 \
+        struct preload_tree_place place;                                              \
+        if (preload_tree_claims(&place, at, path))                                    \
+            return open_ours(place.path, flags);                                      \
+        return OPEN(openat##suffix, at, at, place.path, flags, MODE_ARGUMENT(flags)); \
+    }                                                                                 \
+    PRELOAD_EXPORT int __open##suffix##_2(const char *path, int flags)                \
+    {                                                                                 \
+        struct preload_tree_place place;                                              \
+        if (preload_tree_claims(&place, AT_FDCWD, path))                              \
+            return open_ours(place.path, flags);                                      \
+        return OPEN(__open##suffix##_2, AT_FDCWD, place.path, flags);                 \
+    }                                                                                 \
+    PRELOAD_EXPORT int __openat##suffix##_2(int at, const char *path, int flags)      \
+    {                                                                                 \
+        struct preload_tree_place place;                                              \
+        if (preload_tree_claims(&place, at, path))                                    \
+            return open_ours(place.path, flags);                                      \
+        return OPEN(__openat##suffix##_2, at, at, place.path, flags);                 \
+    }                                                                                 \
+    PRELOAD_EXPORT FILE *fopen##suffix(const char *path, const char *mode)            \
+    {                                                                                 \
+        struct preload_tree_place place;                                              \
+        if (preload_tree_claims(&place, AT_FDCWD, path))                              \
+            return open_stream(place.path, mode);                                     \
+        return PRELOAD_WATCHED(preload_before_fopen(&loss, place.path, mode),         \
+                               PRELOAD_NEXT(fopen##suffix)(place.path, mode), NULL);  \
     }
 
 static FILE *open_stream(const char *path, const char *mode)

@@ -1,5 +1,6 @@
 /* Finds the functions behind our wrappers. */
 #include <dlfcn.h>
+#include <string.h>
 
 #include "device/preload/preload.h"
 
@@ -22,6 +23,14 @@ void *preload_resolve(struct preload_next *next)
     atomic_store_explicit(&next->function, function, memory_order_relaxed);
     errno = saved;
     return function;
+}
+
+bool preload_is_next(const char *name, const void *function)
+{
+    for (struct preload_next *next = __start_preload_next; next < __stop_preload_next; next++)
+        if (!strcmp(next->name, name))
+            return function == (next->function ?: preload_resolve(next));
+    return false;
 }
 
 /* Ahead of need, since dlsym is not safe in a signal handler or in the child of a fork. */

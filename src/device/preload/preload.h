@@ -29,12 +29,6 @@ bool preload_started(void);
  */
 bool preload_code_is_in(const void *code, const char *prefix);
 
-/*
- * Tells regions of the pages that a system call will take. Returns false if the call is done
- * already, with its result in *result.
- */
-bool preload_before_syscall(long number, long a, long b, long c, long d, long e, long *result);
-
 /* The functions that we wrap */
 
 struct preload_next {
@@ -43,6 +37,10 @@ struct preload_next {
 };
 
 void *preload_resolve(struct preload_next *next);
+
+/* Whether `function` is the one to which our wrapper of that name, if there is one, passes calls.
+ */
+bool preload_is_next(const char *name, const void *function);
 
 /* The definition of `function` that the program would have called without us. */
 #define PRELOAD_NEXT(function_)                                                          \

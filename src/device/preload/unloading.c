@@ -5,11 +5,11 @@
 #include <link.h>
 #include <pthread.h>
 #include <stdlib.h>
+#include <threads.h>
 
 #include "common/util/clock.h"
 #include "common/util/sys.h"
-#include "device/preload/preload.h"
-#include "device/verbs/pages.h"
+#include "device/preload/watch.h"
 #include "device/verbs/verbs.h"
 
 /* Libraries */
@@ -61,7 +61,7 @@ PRELOAD_EXPORT int dlclose(void *handle)
     struct object *list = NULL;
     uint64_t serial = verbs_pages_serial();
 
-    if (verbs_pages_count)
+    if (verbs_page_map.count)
         dl_iterate_phdr(list_if_registered, &list);
     int result = PRELOAD_NEXT(dlclose)(handle);
     if (list)
@@ -79,15 +79,8 @@ PRELOAD_EXPORT int dlclose(void *handle)
 
 /* Stacks */
 
-/* What a new thread is to run. A call of free there would give every thread an arena. */
-static struct start {
-    atomic_bool taken;
-    void *(*routine)(void *);
-    void *argument;
-} starts[256];
-
-static pthread_key_t ending;
-static bool has_key;
+/* The key's value counts the rounds of destructors, from 1, unless it is this. */
+#define STACK_STAYS ((void *)UINTPTR_MAX)
 
 /* Other destructors may still use the stack's regions, and sanitizers end a thread in the last
  * round. */
@@ -97,10 +90,10 @@ static void end_thread(void *round)
     void *stack;
     size_t size;
 
-    if (!verbs_pages_count)
+    if (!verbs_page_map.count || round == STACK_STAYS)
         return;
     if ((uintptr_t)round < PTHREAD_DESTRUCTOR_ITERATIONS - 1) {
-        pthread_setspecific(ending, (char *)round + 1);
+        pthread_setspecific(preload_watch.threads.ending, (char *)round + 1);
     } else if (!pthread_getattr_np(pthread_self(), &attributes)) {
         if (!pthread_attr_getstack(&attributes, &stack, &size))
             verbs_pages_lose((uintptr_t)stack, size);
@@ -110,35 +103,65 @@ static void end_thread(void *round)
 
 static void *begin_thread(void *slot)
 {
-    struct start *start = slot;
+    struct preload_thread_start *start = slot;
     void *(*routine)(void *) = start->routine;
     void *argument = start->argument;
 
+    pthread_setspecific(preload_watch.threads.ending, start->own_stack ? STACK_STAYS : (void *)1);
     start->taken = false;
-    pthread_setspecific(ending, (void *)1);
+    return routine(argument);
+}
+
+static int begin_c11_thread(void *slot)
+{
+    struct preload_thread_start *start = slot;
+    thrd_start_t routine = start->c11_routine;
+    void *argument = start->argument;
+
+    pthread_setspecific(preload_watch.threads.ending, (void *)1);
+    start->taken = false;
     return routine(argument);
 }
 
 static void free_starts(void)
 {
-    for (size_t i = 0; i < UTIL_COUNT(starts); i++)
-        starts[i].taken = false;
+    for (size_t i = 0; i < UTIL_COUNT(preload_watch.threads.starts); i++)
+        preload_watch.threads.starts[i].taken = false;
 }
 
-__attribute__((constructor)) static void make_key(void)
+static void make_key(void)
 {
-    has_key = !pthread_key_create(&ending, end_thread) && !pthread_atfork(NULL, NULL, free_starts);
+    preload_watch.threads.has_key =
+        !pthread_key_create(&preload_watch.threads.ending, end_thread) &&
+        !pthread_atfork(NULL, NULL, free_starts);
+}
+
+static bool has_key(void)
+{
+    pthread_once(&preload_watch.threads.once, make_key);
+    return preload_watch.threads.has_key;
+}
+
+/* For the threads that libc starts by itself, as for SIGEV_THREAD. The first one's stack stays. */
+void preload_watch_stack(void)
+{
+    if (has_key() && !pthread_getspecific(preload_watch.threads.ending))
+        pthread_setspecific(preload_watch.threads.ending,
+                            gettid() == getpid() ? STACK_STAYS : (void *)1);
 }
 
 /* If that many threads have yet to begin, the caller waits for one of them. */
-static struct start *take_start(void)
+static struct preload_thread_start *take_start(void *argument)
 {
     const struct timespec pause = {.tv_nsec = 100 * UTIL_US};
+    struct preload_thread_start *starts = preload_watch.threads.starts;
 
     for (;; util_syscall(SYS_nanosleep, (long)&pause, 0, 0, 0, 0))
-        for (size_t i = 0; i < UTIL_COUNT(starts); i++)
-            if (!atomic_exchange(&starts[i].taken, true))
+        for (size_t i = 0; i < UTIL_COUNT(preload_watch.threads.starts); i++)
+            if (!atomic_exchange(&starts[i].taken, true)) {
+                starts[i].argument = argument;
                 return &starts[i];
+            }
 }
 
 /* Such a stack keeps its pages. With none set, glibc gives 0 as its top. */
@@ -155,13 +178,26 @@ PRELOAD_EXPORT int pthread_create(pthread_t *thread, const pthread_attr_t *attri
                                   void *(*routine)(void *), void *argument)
 {
     verbs_guard_restore_mask();
-    if (!has_key || has_own_stack(attributes))
+    if (!has_key())
         return PRELOAD_NEXT(pthread_create)(thread, attributes, routine, argument);
-    struct start *start = take_start();
+    struct preload_thread_start *start = take_start(argument);
     start->routine = routine;
-    start->argument = argument;
+    start->own_stack = has_own_stack(attributes);
     int error = PRELOAD_NEXT(pthread_create)(thread, attributes, begin_thread, start);
     if (error)
         start->taken = false;
     return error;
+}
+
+PRELOAD_EXPORT int thrd_create(thrd_t *thread, thrd_start_t routine, void *argument)
+{
+    verbs_guard_restore_mask();
+    if (!has_key())
+        return PRELOAD_NEXT(thrd_create)(thread, routine, argument);
+    struct preload_thread_start *start = take_start(argument);
+    start->c11_routine = routine;
+    int result = PRELOAD_NEXT(thrd_create)(thread, begin_c11_thread, start);
+    if (result != thrd_success)
+        start->taken = false;
+    return result;
 }

@@ -9,6 +9,7 @@
 #include <unistd.h>
 
 #include "common/util/random.h"
+#include "common/util/sys.h"
 #include "device/verbs/internal.h"
 
 /*
@@ -17,47 +18,39 @@
  */
 #define LOCK_PATIENCE UTIL_SECOND
 
-struct range {
-    uintptr_t start, end;
-    uint64_t serial; /* later regions do not count */
-};
-
-_Atomic size_t verbs_pages_count, verbs_pages_in_heaps;
+struct verbs_page_map verbs_page_map = {.lock = PTHREAD_MUTEX_INITIALIZER};
 bool (*verbs_pages_hold_heap)(const void *address, size_t length);
 
-static struct {
-    pthread_mutex_t lock;
-    struct verbs_pages *pinned, *on_demand;
-    _Atomic uint64_t last_serial;
-} regions = {.lock = PTHREAD_MUTEX_INITIALIZER};
+static struct verbs_page_map *const map = &verbs_page_map;
 static __thread volatile bool in_tree __attribute__((tls_model("initial-exec")));
 
 static void lock_tree(void)
 {
     in_tree = true;
-    pthread_mutex_lock(&regions.lock);
+    pthread_mutex_lock(&map->lock);
 }
 
 static void unlock_tree(void)
 {
-    pthread_mutex_unlock(&regions.lock);
+    pthread_mutex_unlock(&map->lock);
     in_tree = false;
 }
 
 void verbs_pages_forked(void)
 {
-    pthread_mutex_init(&regions.lock, NULL);
+    pthread_mutex_init(&map->lock, NULL);
 }
 
-static struct range range_of(uintptr_t address, size_t length, uint64_t serial)
+static struct verbs_page_range range_of(uintptr_t address, size_t length, uint64_t serial)
 {
     size_t page = (size_t)getpagesize();
     uintptr_t top = -page, start = address & top;
 
     if (!length)
-        return (struct range){0};
+        return (struct verbs_page_range){0};
     bool wraps = address > top || length > top - address;
-    return (struct range){start, wraps ? top : util_align(address + length, page), serial};
+    return (struct verbs_page_range){start, wraps ? top : util_align(address + length, page),
+                                     serial};
 }
 
 /* The treap. Its depth, and so that of the recursion, is logarithmic. */
@@ -120,7 +113,7 @@ static struct verbs_pages *erase(struct verbs_pages *root, const struct verbs_pa
 }
 
 /* Whether any page of the range, as far as it lies in the region, is lost (or else, is not). */
-static bool has_page(const struct verbs_pages *pages, struct range range, bool lost)
+static bool has_page(const struct verbs_pages *pages, struct verbs_page_range range, bool lost)
 {
     size_t page = (size_t)getpagesize();
     uintptr_t start = UTIL_MAX(range.start, pages->start), end = UTIL_MIN(range.end, pages->end);
@@ -143,7 +136,7 @@ static bool has_page(const struct verbs_pages *pages, struct range range, bool l
 }
 
 /* A region that still has a page in the range, or NULL. */
-static struct verbs_pages *find(struct verbs_pages *node, const struct range *range)
+static struct verbs_pages *find(struct verbs_pages *node, const struct verbs_page_range *range)
 {
     for (; node && node->highest_end > range->start; node = node->child[1]) {
         struct verbs_pages *found = find(node->child[0], range);
@@ -171,32 +164,47 @@ static void set_bits(struct verbs_pages *pages, uintptr_t start, uintptr_t end)
         pages->lost[i / 8] |= 1U << i % 8;
 }
 
+/* Whether the range would be a second hole in the region. */
+static bool is_apart(const struct verbs_pages *pages, uintptr_t start, uintptr_t end)
+{
+    return start > pages->lost_end || end < pages->lost_start;
+}
+
+static void make_bitmap(struct verbs_pages *pages)
+{
+    if (pages->lost)
+        return;
+    void *bitmap =
+        mmap(NULL, bitmap_size(pages), PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
+
+    pages->lost = bitmap == MAP_FAILED ? NULL : bitmap;
+    if (pages->lost)
+        set_bits(pages, pages->lost_start, pages->lost_end);
+}
+
 /* If there is no memory for a bitmap, the pages between two holes count as lost too. */
 static void mark(struct verbs_pages *pages, uintptr_t start, uintptr_t end)
 {
-    if (!pages->lost && pages->lost_end && (start > pages->lost_end || end < pages->lost_start)) {
-        void *bitmap = mmap(NULL, bitmap_size(pages), PROT_READ | PROT_WRITE,
-                            MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
+    bool has_lost = pages->lost_start < pages->lost_end;
 
-        pages->lost = bitmap == MAP_FAILED ? NULL : bitmap;
-        if (pages->lost)
-            set_bits(pages, pages->lost_start, pages->lost_end);
-    }
+    if (has_lost && is_apart(pages, start, end))
+        make_bitmap(pages);
     if (pages->lost)
         set_bits(pages, start, end);
-    pages->lost_start = pages->lost_end ? UTIL_MIN(pages->lost_start, start) : start;
-    pages->lost_end = UTIL_MAX(pages->lost_end, end);
+    pages->lost_start = has_lost ? UTIL_MIN(pages->lost_start, start) : start;
+    pages->lost_end = has_lost ? UTIL_MAX(pages->lost_end, end) : end;
 }
 
 static void uncount(struct verbs_pages *pages)
 {
     pages->listed = false;
-    verbs_pages_count -= !pages->on_demand;
-    verbs_pages_in_heaps -= pages->in_heap;
+    map->count -= !pages->on_demand;
+    map->in_heaps -= pages->in_heap;
 }
 
 /* Returns the subtree. With `prune`, regions that have lost everything leave it. */
-static struct verbs_pages *mark_all(struct verbs_pages *node, const struct range *range, bool prune)
+static struct verbs_pages *mark_all(struct verbs_pages *node, const struct verbs_page_range *range,
+                                    bool prune)
 {
     if (!node || node->highest_end <= range->start)
         return node;
@@ -214,29 +222,48 @@ static struct verbs_pages *mark_all(struct verbs_pages *node, const struct range
     return refresh(node);
 }
 
+/*
+ * Makes the key check ask verbs_pages_lost about the regions in the range. A bitmap is mapped
+ * beforehand, or it would fill the very hole that the program has made.
+ */
+static void doubt_all(struct verbs_pages *node, const struct verbs_page_range *range)
+{
+    for (; node && node->highest_end > range->start; node = node->child[1]) {
+        doubt_all(node->child[0], range);
+        if (node->start >= range->end)
+            return;
+        if (node->end <= range->start)
+            continue;
+        if (!node->lost_end)
+            node->lost_start = node->lost_end = UTIL_MAX(range->start, node->start);
+        else if (is_apart(node, range->start, range->end))
+            make_bitmap(node);
+    }
+}
+
 /* NOLINTEND(misc-no-recursion) */
 
 void verbs_pages_add(struct verbs_pages *pages, const void *address, size_t length)
 {
-    struct verbs_pages **tree = pages->on_demand ? &regions.on_demand : &regions.pinned;
-    struct range range = range_of((uintptr_t)address, length, 0);
+    struct verbs_pages **tree = pages->on_demand ? &map->on_demand : &map->pinned;
+    struct verbs_page_range range = range_of((uintptr_t)address, length, 0);
 
     if (!length)
         return;
     pages->start = range.start;
     pages->end = range.end;
-    pages->serial = ++regions.last_serial;
+    pages->serial = ++map->last_serial;
     pages->listed = true;
     lock_tree();
     *tree = insert(*tree, pages);
-    verbs_pages_count += !pages->on_demand;
-    verbs_pages_in_heaps += pages->in_heap;
+    map->count += !pages->on_demand;
+    map->in_heaps += pages->in_heap;
     unlock_tree();
 }
 
 void verbs_pages_remove(struct verbs_pages *pages)
 {
-    struct verbs_pages **tree = pages->on_demand ? &regions.on_demand : &regions.pinned;
+    struct verbs_pages **tree = pages->on_demand ? &map->on_demand : &map->pinned;
 
     lock_tree();
     if (pages->listed) {
@@ -250,17 +277,26 @@ void verbs_pages_remove(struct verbs_pages *pages)
 
 UTIL_COLD bool verbs_pages_lost(const struct verbs_pages *pages, uintptr_t address, uint64_t length)
 {
-    return has_page(pages, range_of(address, length, 0), true);
+    struct verbs_page_range range = range_of(address, length, 0);
+
+    for (uint64_t slots = map->slots; slots; slots &= slots - 1) {
+        const struct verbs_page_range *suspended = &map->suspended[__builtin_ctzll(slots)];
+
+        if (pages->serial <= suspended->serial && range.start < suspended->end &&
+            suspended->start < range.end)
+            return true;
+    }
+    return has_page(pages, range, true);
 }
 
 bool verbs_pages_cover(uintptr_t address)
 {
-    struct range range = range_of(address, 1, UINT64_MAX);
+    struct verbs_page_range range = range_of(address, 1, UINT64_MAX);
     bool locks = !in_tree;
 
     if (locks)
         lock_tree();
-    bool found = find(regions.pinned, &range) || find(regions.on_demand, &range);
+    bool found = find(map->pinned, &range) || find(map->on_demand, &range);
     if (locks)
         unlock_tree();
     return found;
@@ -269,25 +305,25 @@ bool verbs_pages_cover(uintptr_t address)
 bool verbs_pages_in_use(uintptr_t address, size_t length)
 {
     /* A signal handler that has interrupted this file cannot wait for it. */
-    if (!verbs_pages_count || in_tree)
+    if (!map->count || in_tree)
         return false;
-    struct range range = range_of(address, length, UINT64_MAX);
+    struct verbs_page_range range = range_of(address, length, UINT64_MAX);
 
     lock_tree();
-    bool found = find(regions.pinned, &range);
+    bool found = find(map->pinned, &range);
     unlock_tree();
     return found;
 }
 
 uint64_t verbs_pages_serial(void)
 {
-    return regions.last_serial;
+    return map->last_serial;
 }
 
 static void lose(void *range, bool stopped)
 {
     lock_tree();
-    regions.pinned = mark_all(regions.pinned, range, stopped);
+    map->pinned = mark_all(map->pinned, range, stopped);
     unlock_tree();
 }
 
@@ -295,7 +331,7 @@ void verbs_pages_lose_older(uintptr_t address, size_t length, uint64_t serial)
 {
     if (!verbs_pages_in_use(address, length))
         return;
-    struct range range = range_of(address, length, serial);
+    struct verbs_page_range range = range_of(address, length, serial);
     int saved = errno;
 
     engine_stop_all(LOCK_PATIENCE, lose, &range);
@@ -305,4 +341,76 @@ void verbs_pages_lose_older(uintptr_t address, size_t length, uint64_t serial)
 void verbs_pages_lose(uintptr_t address, size_t length)
 {
     verbs_pages_lose_older(address, length, UINT64_MAX);
+}
+
+/* Calls that may fail */
+
+struct suspension {
+    struct verbs_loss *loss;
+    struct verbs_page_range range;
+};
+
+static void suspend(void *argument, bool stopped)
+{
+    struct suspension *suspension = argument;
+
+    lock_tree();
+    if (~map->slots) {
+        int slot = __builtin_ctzll(~map->slots);
+
+        map->suspended[slot] = suspension->range;
+        map->slots |= UINT64_C(1) << slot;
+        suspension->loss->slots |= UINT64_C(1) << slot;
+        doubt_all(map->pinned, &suspension->range);
+    } else {
+        map->pinned = mark_all(map->pinned, &suspension->range, stopped);
+    }
+    unlock_tree();
+}
+
+void verbs_pages_suspend(struct verbs_loss *loss, uintptr_t address, size_t length)
+{
+    if (!verbs_pages_in_use(address, length))
+        return;
+    struct suspension suspension = {loss, range_of(address, length, map->last_serial)};
+    int saved = errno;
+
+    engine_stop_all(LOCK_PATIENCE, suspend, &suspension);
+    errno = saved;
+}
+
+struct settlement {
+    uint64_t slots;
+    bool failed;
+};
+
+/* This msync only asks whether there is a hole, as a MAP_FIXED that fails can leave. */
+static bool is_mapped(const struct verbs_page_range *range)
+{
+    return util_syscall(SYS_msync, (long)range->start, (long)(range->end - range->start), MS_ASYNC,
+                        0, 0) != -ENOMEM;
+}
+
+static void settle(void *argument, bool stopped)
+{
+    const struct settlement *settlement = argument;
+
+    lock_tree();
+    for (uint64_t slots = settlement->slots; slots; slots &= slots - 1) {
+        const struct verbs_page_range *range = &map->suspended[__builtin_ctzll(slots)];
+
+        if (!settlement->failed || !is_mapped(range))
+            map->pinned = mark_all(map->pinned, range, stopped);
+    }
+    map->slots &= ~settlement->slots;
+    unlock_tree();
+}
+
+void verbs_pages_settle(struct verbs_loss *loss, bool failed)
+{
+    int saved = errno;
+
+    engine_stop_all(LOCK_PATIENCE, settle,
+                    &(struct settlement){loss->slots, failed && !loss->in_steps});
+    errno = saved;
 }

@@ -17,6 +17,11 @@ set_target_properties(preload_buffer PROPERTIES
 verbena_test_program(preload_replaced SOURCES replaced.c USES rig)
 target_link_libraries(preload_replaced PUBLIC ${CMAKE_DL_LIBS})
 set_target_properties(preload_replaced PROPERTIES BUILD_RPATH $ORIGIN/plugins)
-add_dependencies(preload_replaced preload_buffer)
+add_library(preload_shim MODULE shim.c)
+add_library(preload_header_shim MODULE shim.c)
+target_compile_definitions(preload_header_shim PRIVATE HEADER)
+set_target_properties(preload_shim preload_header_shim PROPERTIES
+                      LIBRARY_OUTPUT_DIRECTORY ${PROJECT_BINARY_DIR}/programs/plugins)
+add_dependencies(preload_replaced preload_buffer preload_shim preload_header_shim)
 
 verbena_test_program(preload_small_stack SOURCES small_stack.c USES rig PACKAGES librdmacm)

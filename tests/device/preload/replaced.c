@@ -7,9 +7,13 @@
 #include <sys/mman.h>
 #include <sys/shm.h>
 #include <sys/syscall.h>
+#include <sys/uio.h>
+#include <threads.h>
 #include <unistd.h>
 
 #include "device/verbs/rig/rig.h"
+
+void __libc_free(void *block);
 
 enum {
     LENGTH = 64,
@@ -88,6 +92,17 @@ static void by_syscall(char *address)
     map(address, page, MAP_PRIVATE | MAP_FIXED_NOREPLACE);
 }
 
+static void *in_libc(const char *name)
+{
+    return MADE(dlsym(MADE(dlopen("libc.so.6", RTLD_NOW)), name));
+}
+
+static void by_handle(char *address)
+{
+    OK(((int (*)(void *, size_t))in_libc("munmap"))(address, page));
+    map(address, page, MAP_PRIVATE | MAP_FIXED_NOREPLACE);
+}
+
 static void by_mmap(char *address)
 {
     map(address, page, MAP_PRIVATE | MAP_FIXED);
@@ -134,6 +149,11 @@ static void mappings(void)
         with_holes(ways[i]);
 }
 
+static void through_a_handle(void)
+{
+    with_holes(by_handle);
+}
+
 static void segment(void)
 {
     char *memory = attach(NULL, 0);
@@ -155,6 +175,125 @@ static void cut_file(void)
     OK(ftruncate(fd, (off_t)(4 * page)));
     for (size_t i = 0; i < 4; i++)
         (i % 2 ? misses : reaches)(mr, memory + i * page);
+}
+
+#define FILE_NAME "mapped"
+
+static void by_ftruncate(int fd)
+{
+    OK(ftruncate(fd, 0));
+}
+
+static void by_ftruncate_syscall(int fd)
+{
+    OK(syscall(SYS_ftruncate, fd, 0));
+}
+
+static void by_open(int fd UTIL_UNUSED)
+{
+    OK(close(open(FILE_NAME, O_WRONLY | O_TRUNC)));
+}
+
+static void by_openat_syscall(int fd UTIL_UNUSED)
+{
+    OK(close((int)syscall(SYS_openat, AT_FDCWD, FILE_NAME, O_WRONLY | O_TRUNC)));
+}
+
+static void by_creat(int fd UTIL_UNUSED)
+{
+    OK(close(creat(FILE_NAME, 0600)));
+}
+
+static void by_fopen(int fd UTIL_UNUSED)
+{
+    OK(fclose(MADE(fopen(FILE_NAME, "w"))));
+}
+
+static void by_freopen(int fd UTIL_UNUSED)
+{
+    OK(fclose(MADE(freopen(NULL, "w", MADE(fopen(FILE_NAME, "r"))))));
+}
+
+static void by_ftruncate_after_unlink(int fd)
+{
+    OK(unlink(FILE_NAME));
+    by_ftruncate(fd);
+}
+
+static char *map_file(int fd)
+{
+    OK(ftruncate(fd, (off_t)page));
+    char *memory = mmap(NULL, page, PROT_READ | PROT_WRITE, MAP_SHARED, fd, 0);
+
+    CHECK(memory != MAP_FAILED);
+    return memory;
+}
+
+static void emptied_file(void)
+{
+    void (*const ways[])(int) = {
+        by_ftruncate, by_ftruncate_syscall,     by_open, by_openat_syscall, by_creat, by_fopen,
+        by_freopen,   by_ftruncate_after_unlink};
+    int fd = open(FILE_NAME, O_RDWR | O_CREAT, 0600);
+    struct ibv_mr *other = region(map_file(open("other", O_RDWR | O_CREAT, 0600)), page);
+
+    for (size_t i = 0; i < UTIL_COUNT(ways); i++) {
+        struct ibv_mr *mr = region(map_file(fd), page);
+
+        ways[i](fd);
+        OK(ftruncate(fd, (off_t)page));
+        misses(mr, mr->addr);
+    }
+    reaches(other, other->addr);
+}
+
+static void shared_memory(void)
+{
+    char name[32];
+
+    snprintf(name, sizeof(name), "/verbena-test-%d", getpid());
+    int fd = shm_open(name, O_RDWR | O_CREAT | O_EXCL, 0600);
+    struct ibv_mr *mr = region(map_file(fd), page);
+    int again = shm_open(name, O_RDWR | O_TRUNC, 0);
+    OK(shm_unlink(name));
+    OK(ftruncate(again, (off_t)page));
+    misses(mr, mr->addr);
+
+    mr = region(map_file(fd), page);
+    OK(madvise(map_file(fd), page, MADV_REMOVE));
+    misses(mr, mr->addr);
+}
+
+/* Before Linux 6.13 the call fails. */
+static void advice_through_a_pidfd(void)
+{
+    struct ibv_mr *mr = region(map(NULL, page, MAP_PRIVATE), page);
+    long advised = syscall(SYS_process_madvise, syscall(SYS_pidfd_open, getpid(), 0),
+                           &(struct iovec){mr->addr, page}, 1, MADV_DONTNEED, 0);
+
+    (advised < 0 ? reaches : misses)(mr, mr->addr);
+}
+
+static void calls_that_fail(void)
+{
+    char *memory = map(NULL, 2 * page, MAP_PRIVATE);
+    struct ibv_mr *mr = region(memory, 2 * page);
+    struct ibv_mr *file = region(map_file(open(FILE_NAME, O_RDWR | O_CREAT, 0600)), page);
+
+    CHECK(mmap(memory, page, PROT_READ, MAP_FIXED | MAP_SHARED, -1, 0) == MAP_FAILED);
+    EQUAL(errno, EBADF);
+    CHECK(madvise(memory, page, MADV_REMOVE) < 0);
+    CHECK(mremap(memory, page, SIZE_MAX / 2, MREMAP_MAYMOVE) == MAP_FAILED);
+    reaches(mr, memory);
+    CHECK(ftruncate(open(FILE_NAME, O_RDONLY), 0) < 0);
+    CHECK(open(FILE_NAME, O_RDWR | O_TRUNC | O_CREAT | O_EXCL, 0600) < 0);
+    reaches(file, file->addr);
+
+    /* This one discards the first page before it fails on the second. */
+    OK(mlock(memory + page, page));
+    CHECK(madvise(memory, 2 * page, MADV_DONTNEED) < 0);
+    misses(mr, memory);
+    reaches(mr, memory + page);
 }
 
 static void window_and_local_use(void)
@@ -227,6 +366,79 @@ static void large_blocks(void)
     free(block);
 }
 
+static void other_ways_to_free(void)
+{
+    void (*const ways[])(void *) = {free, __libc_free, (void (*)(void *))in_libc("free")};
+
+    for (size_t i = 0; i < UTIL_COUNT(ways); i++) {
+        struct ibv_mr *mr = region(MADE(malloc(LARGE)), LARGE);
+
+        ways[i](mr->addr);
+        misses(mr, map_over((uintptr_t)mr->addr));
+    }
+}
+
+/* As a program's own malloc would, which passes its calls on. */
+static void realloc_for_a_shim(void)
+{
+    void *(*resize)(void *, size_t) = (void *(*)(void *, size_t))in_libc("__libc_realloc");
+    void *(*allocate)(size_t) = (void *(*)(size_t))in_libc("__libc_malloc");
+    struct ibv_mr *mr = region(MADE(allocate(LARGE)), LARGE);
+    void *(*next)(void *, size_t) = (void *(*)(void *, size_t))in_libc("realloc");
+
+    void *block = MADE(resize(mr->addr, (size_t)LARGE * 2));
+    misses(mr, map_over((uintptr_t)mr->addr));
+    __libc_free(MADE(next(region(block, LARGE)->addr, (size_t)LARGE * 3)));
+}
+
+/* Whatever the allocator, the region has its old bytes or fails. */
+static void any_allocator(void)
+{
+    for (size_t size = SMALL; size <= LARGE; size *= 9) {
+        struct pair pair = PAIR();
+        struct ibv_mr *mr = region(MADE(malloc(size)), size);
+        char *middle = (char *)mr->addr + size / 2;
+
+        reaches(mr, middle);
+        memset(middle, 'x', LENGTH);
+        memset(pair.a->data, 0, LENGTH);
+        free(mr->addr);
+        void *volatile next = malloc(size);
+        POST(pair.a, RDMA_READ, .length = LENGTH, .address = (uintptr_t)middle, .rkey = mr->rkey);
+        enum ibv_wc_status status = rig_next(pair.a->send_cq).status;
+        CHECK(status == IBV_WC_REM_ACCESS_ERR || (!status && pair.a->data[0] == 'x'));
+        free(next);
+    }
+}
+
+static size_t resident_bytes(void)
+{
+    char text[128] = "";
+    int fd = open("/proc/self/statm", O_RDONLY);
+
+    CHECK(read(fd, text, sizeof(text) - 1) > 0);
+    OK(close(fd));
+    return strtoul(strchr(text, ' '), NULL, 10) * page;
+}
+
+static void *free_much_around_a_region(void *unused UTIL_UNUSED)
+{
+    static char *blocks[4000];
+
+    spare = PAIR();
+    for (size_t i = 0; i < UTIL_COUNT(blocks); i++)
+        blocks[i] = memset(MADE(malloc(SMALL)), 'x', SMALL);
+    struct ibv_mr *mr = region(blocks[UTIL_COUNT(blocks) / 2] + SMALL / 2, LENGTH);
+    size_t before = resident_bytes();
+    for (size_t i = 0; i < UTIL_COUNT(blocks); i++)
+        free(blocks[i]);
+    CHECK(resident_bytes() < before / 3);
+    EQUAL(*(volatile char *)mr->addr, 'x');
+    reaches(mr, mr->addr);
+    rig_release_all();
+    return NULL;
+}
+
 /* The region's block is the last of many. An arena would shrink below it when all are freed. */
 static void *fill_and_empty_an_arena(void *count)
 {
@@ -273,6 +485,16 @@ static void further_heap(void)
     in_thread(fill_and_empty_an_arena, (void *)2000);
 }
 
+static void main_arena_shrinks(void)
+{
+    free_much_around_a_region(NULL);
+}
+
+static void thread_arena_shrinks(void)
+{
+    in_thread(free_much_around_a_region, NULL);
+}
+
 static void *register_stack(void *unused UTIL_UNUSED)
 {
     char *memory = __builtin_alloca(SMALL);
@@ -287,6 +509,25 @@ static void stack(void)
 {
     struct ibv_mr *mr = in_thread(register_stack, NULL);
 
+    EQUAL(write_to(mr->rkey, mr->addr), IBV_WC_REM_ACCESS_ERR);
+    OK(ibv_dereg_mr(mr));
+}
+
+static int register_c11_stack(void *mr)
+{
+    *(void **)mr = register_stack(NULL);
+    return 7;
+}
+
+static void c11_stack(void)
+{
+    struct ibv_mr *mr;
+    thrd_t thread;
+    int result;
+
+    EQUAL(thrd_create(&thread, register_c11_stack, (void *)&mr), thrd_success);
+    EQUAL(thrd_join(thread, &result), thrd_success);
+    EQUAL(result, 7);
     EQUAL(write_to(mr->rkey, mr->addr), IBV_WC_REM_ACCESS_ERR);
     OK(ibv_dereg_mr(mr));
 }
@@ -347,6 +588,7 @@ int main(int argc, char **argv)
     } cases[] = {
         {"mappings", mappings},
         {"segment", segment},
+        {"through_a_handle", through_a_handle},
         {"cut_file", cut_file},
         {"window_and_local_use", window_and_local_use},
         {"pages_that_stay", pages_that_stay},
@@ -357,6 +599,16 @@ int main(int argc, char **argv)
         {"further_heap", further_heap},
         {"stack", stack},
         {"library", library},
+        {"emptied_file", emptied_file},
+        {"shared_memory", shared_memory},
+        {"advice_through_a_pidfd", advice_through_a_pidfd},
+        {"calls_that_fail", calls_that_fail},
+        {"other_ways_to_free", other_ways_to_free},
+        {"realloc_for_a_shim", realloc_for_a_shim},
+        {"any_allocator", any_allocator},
+        {"main_arena_shrinks", main_arena_shrinks},
+        {"thread_arena_shrinks", thread_arena_shrinks},
+        {"c11_stack", c11_stack},
         {"many_regions", many_regions},
         {"blocked_signals", blocked_signals},
     };
