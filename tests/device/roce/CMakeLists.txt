@@ -4,3 +4,4 @@ verbena_unit_test(roce_ring SOURCES test_ring.c simulation.c endpoint.c USES roc
 verbena_unit_test(roce_runs SOURCES test_runs.c USES roce)
 
 verbena_test_program(roce_ending SOURCES ending.c USES rig)
+verbena_test_program(roce_small_sends SOURCES small_sends.c USES rig)
