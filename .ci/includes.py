@@ -28,8 +28,12 @@ UTIL = "common/util"
 
 # Rules for the parts of one library: what each may not include, whatever the library USES.
 FORBIDDEN = {
-    "device/roce/ring": ["device/roce/udp"],
-    "device/roce/udp": ["device/roce/ring"],
+    "device/roce/protocol": ["device/roce/udp", "device/roce/ring", "device/roce/packet",
+                             "device/fault", "device/capture", "device/broker"],
+    "device/roce/packet": ["device/roce/protocol", "device/roce/udp", "device/roce/ring"],
+    "device/roce/ring": ["device/roce/protocol", "device/roce/udp"],
+    "device/roce/udp": ["device/roce/protocol", "device/roce/ring", "device/fault",
+                        "device/capture"],
 }
 
 INCLUDE = re.compile(r'\s*#\s*include\s*([<"])([^">]+)')

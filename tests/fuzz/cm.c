@@ -99,7 +99,8 @@ bool broker_prefix_is_vacant(struct broker_client *client, const struct in6_addr
     return false;
 }
 
-int roce_send_mad(const struct verbena_route *path, const void *mad, size_t length)
+int roce_send_mad(struct verbs_device *device, const struct verbena_route *path, const void *mad,
+                  size_t length)
 {
     if (verbena_cm_parse(&last_sent, mad, length))
         abort();

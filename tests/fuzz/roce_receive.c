@@ -12,8 +12,8 @@
 #include "device/roce/endpoint.c"
 #include "device/roce/simulation.c"
 // NOLINTEND(bugprone-suspicious-include)
-#include "device/roce/udp/run.h"
-#include "device/roce/udp/udp.h"
+#include "device/roce/packet/internal.h"
+#include "wire/bytes.h"
 
 enum {
     SIZE = 2048,
@@ -27,10 +27,12 @@ enum {
     BAD_ICRC = 16,
     IN_SEGMENTS = 32,
     WAIT = 64,
-    STRANGER = 128
+    OTHER_SOURCE = 128
 };
 
-static bool lose_all(const struct verbena_ib *packet, uint32_t psns)
+static struct simulation_host *const receiver = &simulation_hosts[0];
+
+static bool lose_all(const struct verbena_ib *packet)
 {
     return false;
 }
@@ -41,7 +43,7 @@ static void prepare(struct endpoint *end, enum ibv_qp_type type)
                                                      IBV_WR_ATOMIC_FETCH_AND_ADD, IBV_WR_RDMA_WRITE,
                                                      IBV_WR_RDMA_READ};
 
-    endpoint_open(end, type, calloc(1, SIZE), SIZE);
+    endpoint_open(end, 0, type, calloc(1, SIZE), SIZE);
     endpoint_connect(end, 7, &(struct endpoint_settings){IBV_MTU_256, 0xfffffe, 14, 2, 1, 1, 2});
     endpoint_receive(end, 0, 0, 700);
     endpoint_receive(end, 1, SIZE - 60, 60);
@@ -71,14 +73,16 @@ static void put_right(const struct endpoint *end, unsigned flags, uint8_t *bytes
 }
 
 /* A lone BTH stands for a datagram of several full packets that start with it. */
-static void take_run(const struct verbena_route *route, const uint8_t *bth, uint32_t count)
+static void take_train(const struct verbena_route *route, const uint8_t *bth, uint32_t count)
 {
     static const uint8_t payload[SIZE];
-    const size_t size = 256 + RUN_OVERHEAD;
+    const size_t size = 256 + PACKET_BARE_OVERHEAD;
     uint8_t *packets = malloc(count * size);
 
-    roce_run_build(&(struct udp_run){route, bth, 0, 256, count}, packets, payload);
-    roce_udp_take_datagram(route, packets, count * size, size, roce_receive);
+    roce_train_build(&receiver->stage, &(struct packet_train){route, bth, 0, 256, count}, packets,
+                     payload);
+    roce_packets_receive(&receiver->stage, route, packets, count * size, size,
+                         roce_packets_deliver);
     free(packets);
 }
 
@@ -86,22 +90,21 @@ static void deliver_record(const struct endpoint *end, unsigned flags, const uin
                            size_t length)
 {
     uint8_t *bytes = memcpy(malloc(length + !length), data, length);
-    struct verbena_route route = {.source = verbs_qp(end->qp)->path.destination};
-
-    route.destination = route.source;
-    route.source.s6_addr[15] ^= !!(flags & STRANGER);
+    struct verbena_route route = {simulation_hosts[1].address.address, receiver->address.address};
+    route.source.s6_addr[15] ^= !!(flags & OTHER_SOURCE);
     put_right(end, flags, bytes, length);
     if (!(flags & BAD_ICRC) && length >= VERBENA_BTH_SIZE + VERBENA_ICRC_SIZE)
         wire_put32le(bytes + length - VERBENA_ICRC_SIZE,
                      verbena_icrc_begin(&route, 0, length, bytes, length - VERBENA_ICRC_SIZE));
-    engine_enter(TEMPORARY_ENGINE);
-    if (flags & IN_SEGMENTS && length == RUN_OVERHEAD)
-        take_run(&route, bytes, 1 + data[length - 1] % (SIZE / 256));
+    engine_enter(&receiver->engine);
+    if (flags & IN_SEGMENTS && length == PACKET_BARE_OVERHEAD)
+        take_train(&route, bytes, 1 + data[length - 1] % (SIZE / 256));
     else
-        roce_udp_take_datagram(&route, bytes, length,
-                               flags & IN_SEGMENTS && length ? data[length - 1] : 0, roce_receive);
-    roce_receive_done();
-    engine_leave(TEMPORARY_ENGINE);
+        roce_packets_receive(&receiver->stage, &route, bytes, length,
+                             flags & IN_SEGMENTS && length ? data[length - 1] : 0,
+                             roce_packets_deliver);
+    roce_packets_receive_done(&receiver->stage);
+    engine_leave(&receiver->engine);
     free(bytes);
     if (flags & WAIT)
         simulation_run_for(70 * UTIL_MS);

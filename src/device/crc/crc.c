@@ -1,14 +1,11 @@
 /*
  * ISA-L 2.30 multiplies 128 bits at a time unless the CPU has AVX-512, and has no call that copies
- * too. Where 256-bit carry-less multiplication exists, folding here is twice as fast. An emulated
- * CPU offers the multiplication as well, but there plain arithmetic is several times faster.
+ * too. Where 256-bit carry-less multiplication exists, folding here is twice as fast.
  */
 #include "device/crc/crc.h"
 
+#include <string.h>
 #include <verbena/wire.h>
-
-#include "common/util/clock.h"
-#include "wire/bytes.h"
 
 #ifdef __x86_64__
 #include <immintrin.h>
@@ -27,71 +24,10 @@ enum {
 };
 
 static struct crc {
-    bool ready;
-    enum crc_kind kind;
-    enum crc_method method;
+    bool ready, folds;
     uint64_t forward[DISTANCES][2]; /* to move 128 bits on by n bytes: x^(8n + 32), x^(8n - 32) */
     uint32_t table[8][256];         /* what a byte adds when so many others follow it */
 } crcs[2];
-
-/* This one and `fold` work on the register, which is the complement of a sum. */
-static inline uint32_t add_word(const struct crc *crc, uint32_t value, uint64_t word)
-{
-    const uint32_t(*table)[256] = crc->table;
-    uint32_t low = (uint32_t)word ^ value, high = (uint32_t)(word >> 32);
-
-    return table[7][low & 0xff] ^ table[6][low >> 8 & 0xff] ^ table[5][low >> 16 & 0xff] ^
-           table[4][low >> 24] ^ table[3][high & 0xff] ^ table[2][high >> 8 & 0xff] ^
-           table[1][high >> 16 & 0xff] ^ table[0][high >> 24];
-}
-
-static inline uint64_t take_word(uint8_t *to, const uint8_t *from, size_t at)
-{
-    uint64_t word;
-
-    memcpy(&word, from + at, 8);
-    __asm__("" : "+r"(word)); /* one load serves both the copy and the sum */
-    if (to)
-        memcpy(to + at, &word, 8);
-    return le64toh(word);
-}
-
-/*
- * x^300 + x^155 + x^117 + x^89 + 1 is a multiple of CRC-32's polynomial (Russell, "Chorba", 2024).
- * So a bit can be replaced by four that lie 145, 183, 211 and 300 places on, which takes no table.
- * That leaves `carry` to be added to the last five words.
- */
-static inline void push_on(uint64_t carry[5], uint64_t word)
-{
-    word ^= carry[0];
-    carry[0] = carry[1];
-    carry[1] = carry[2] ^ word << 17 ^ word << 55;
-    carry[2] = carry[3] ^ word >> 47 ^ word >> 9 ^ word << 19;
-    carry[3] = carry[4] ^ word >> 45 ^ word << 44;
-    carry[4] = word >> 20;
-}
-
-static inline __attribute__((always_inline)) uint32_t
-by_words(const struct crc *crc, uint32_t sum, uint8_t *to, const uint8_t *from, size_t length)
-{
-    uint32_t value = ~sum;
-    size_t at = 0;
-
-    if (crc->kind == CRC_32) {
-        uint64_t carry[5] = {value};
-
-#pragma GCC unroll 8
-        for (; at < length - sizeof(carry); at += 8)
-            push_on(carry, take_word(to, from, at));
-        value = 0;
-#pragma GCC unroll 5
-        for (int i = 0; i < 5; i++, at += 8)
-            value = add_word(crc, value, take_word(to, from, at) ^ carry[i]);
-    }
-    for (; at < length; at += 8)
-        value = add_word(crc, value, take_word(to, from, at));
-    return ~value;
-}
 
 static uint32_t by_library(enum crc_kind kind, uint32_t sum, uint8_t *to, const uint8_t *from,
                            size_t length)
@@ -105,6 +41,17 @@ static uint32_t by_library(enum crc_kind kind, uint32_t sum, uint8_t *to, const 
 #ifdef __x86_64__
 #define WIDE __attribute__((target("avx2,pclmul,vpclmulqdq")))
 
+/* This one and `fold` work on the register, which is the complement of a sum. */
+static inline uint32_t add_word(const struct crc *crc, uint32_t value, uint64_t word)
+{
+    const uint32_t(*table)[256] = crc->table;
+    uint32_t low = (uint32_t)word ^ value, high = (uint32_t)(word >> 32);
+
+    return table[7][low & 0xff] ^ table[6][low >> 8 & 0xff] ^ table[5][low >> 16 & 0xff] ^
+           table[4][low >> 24] ^ table[3][high & 0xff] ^ table[2][high >> 8 & 0xff] ^
+           table[1][high >> 16 & 0xff] ^ table[0][high >> 24];
+}
+
 static inline WIDE __m256i forward(__m256i bits, const uint64_t by[2])
 {
     __m256i factors = _mm256_broadcastsi128_si256(_mm_loadu_si128((const __m128i *)by));
@@ -117,7 +64,7 @@ static inline WIDE __m256i take(uint8_t *to, const uint8_t *from, size_t at)
 {
     __m256i bits = _mm256_loadu_si256((const __m256i *)(from + at));
 
-    __asm__("" : "+x"(bits)); /* as above */
+    __asm__("" : "+x"(bits)); /* one load serves both the copy and the sum */
     if (to)
         _mm256_storeu_si256((__m256i *)(to + at), bits);
     return bits;
@@ -167,34 +114,6 @@ static bool can_fold(void)
 #endif
 }
 
-static uint32_t run(const struct crc *crc, uint32_t sum, uint8_t *to, const uint8_t *from,
-                    size_t length)
-{
-#ifdef __x86_64__
-    if (crc->method == CRC_BY_FOLDING)
-        return by_folding(crc, sum, to, from, length);
-#endif
-    if (crc->method == CRC_BY_LIBRARY)
-        return by_library(crc->kind, sum, to, from, length);
-    return to ? by_words(crc, sum, to, from, length) : by_words(crc, sum, NULL, from, length);
-}
-
-static uint64_t time_of(struct crc *crc, enum crc_method method)
-{
-    static uint8_t sample[16 * CRC_BLOCK];
-    uint64_t best = UTIL_NEVER;
-
-    crc->method = method;
-    for (int try = 0; try < 5; try++) {
-        uint64_t start = util_now();
-
-        wire_put32(sample, run(crc, 0, NULL, sample, sizeof(sample)));
-        uint64_t taken = util_now() - start;
-        best = UTIL_MIN(best, taken);
-    }
-    return best;
-}
-
 static uint32_t times_x(uint32_t polynomial, uint32_t value, unsigned power)
 {
     while (power--)
@@ -206,7 +125,6 @@ static UTIL_COLD void prepare(struct crc *crc, enum crc_kind kind)
 {
     static const unsigned distances[DISTANCES] = {16, 32, 64, 96, 128};
     uint32_t polynomial = kind == CRC_32 ? 0xedb88320 : 0x82f63b78;
-    enum crc_method multiplying = can_fold() ? CRC_BY_FOLDING : CRC_BY_LIBRARY;
 
     for (unsigned byte = 0; byte < 256; byte++)
         crc->table[0][byte] = times_x(polynomial, byte, 8);
@@ -220,9 +138,7 @@ static UTIL_COLD void prepare(struct crc *crc, enum crc_kind kind)
         crc->forward[i][0] = (uint64_t)times_x(polynomial, lower, 64) << 1;
         crc->forward[i][1] = (uint64_t)lower << 1;
     }
-    crc->kind = kind;
-    crc->method =
-        time_of(crc, CRC_BY_WORDS) < time_of(crc, multiplying) ? CRC_BY_WORDS : multiplying;
+    crc->folds = can_fold();
     crc->ready = true;
 }
 
@@ -233,17 +149,13 @@ static inline struct crc *crc_for(enum crc_kind kind)
     return &crcs[kind];
 }
 
-bool crc_use(enum crc_kind kind, enum crc_method method)
-{
-    if (method == CRC_BY_FOLDING && !can_fold())
-        return false;
-    crc_for(kind)->method = method;
-    return true;
-}
-
 uint32_t crc_blocks(enum crc_kind kind, uint32_t sum, void *to, const void *from, size_t length)
 {
-    return run(crc_for(kind), sum, to, from, length);
+#ifdef __x86_64__
+    if (crc_for(kind)->folds)
+        return by_folding(&crcs[kind], sum, to, from, length);
+#endif
+    return by_library(kind, sum, to, from, length);
 }
 
 uint32_t crc_extend(enum crc_kind kind, uint32_t sum, void *to, const void *from, size_t length)

@@ -26,12 +26,3 @@ uint32_t crc_extend(enum crc_kind kind, uint32_t sum, void *to, const void *from
 
 /* What it does to a sum if the last four bytes that went into it are XORed with `change`. */
 uint32_t crc_of_change(enum crc_kind kind, const uint8_t change[4]);
-
-enum crc_method {
-    CRC_BY_WORDS,
-    CRC_BY_LIBRARY,
-    CRC_BY_FOLDING,
-};
-
-/* For tests: overrides the choice of the fastest. Returns false if the CPU lacks the method. */
-bool crc_use(enum crc_kind kind, enum crc_method method);

@@ -55,10 +55,6 @@ static void choose_transport(struct verbs_setup *setup)
         setup->transport = &iwarp_transport;
         return;
     }
-    roce_configure(&(struct roce_settings){
-        .wire = config.wire || config.capture[0] || config.fault[0],
-        .unbatched = config.no_batching,
-    });
     setup->transport = &roce_transport;
     setup->raw_transport = &sniffer_transport;
 }
@@ -71,7 +67,12 @@ static int attach_transport(struct verbs_device *device)
                                         .revision = config.mpa == CONFIG_MPA_1 ? 1 : 2,
                                         .rtr = config.mpa == CONFIG_MPA_2_RTR,
                                     });
-    int error = broker_attach(device, host_confined());
+    int error =
+        broker_attach(device, host_confined())
+            ?: roce_attach(device, &(struct roce_settings){
+                                       .wire = config.wire || config.capture[0] || config.fault[0],
+                                       .unbatched = config.no_batching,
+                                   });
 
     if (!error)
         sniffer_attach(device);
@@ -124,6 +125,7 @@ static void configure(void)
     struct verbs_device *device = verbs_add_device(&setup);
     if (!device || attach_transport(device)) {
         util_log("there is no memory for the device");
+        verbs_devices = NULL;
         return;
     }
     describe(&device->ibv);

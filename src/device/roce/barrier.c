@@ -2,10 +2,7 @@
 #include "device/roce/barrier.h"
 
 #include <linux/sock_diag.h>
-#include <stdio.h>
-#include <string.h>
 
-#include "common/host/host.h"
 #include "common/util/sys.h"
 #include "device/broker/protocol.h"
 
@@ -31,26 +28,16 @@ struct message {
     struct in6_addr address;
 };
 
-static bool on_messages(struct engine_watch *watch, uint32_t events);
-static void on_catch_up(struct engine_timer *timer);
-
-static struct {
-    struct engine_watch watch;
-    struct engine_timer timer;
-    void (*catch_up)(void);
-    uint64_t caught_up_time, label;
-    int udp_fd;
-    uint32_t inherited_drops; /* the socket has had other holders */
-} barriers = {.watch = {.ready = on_messages, .fd = -1}, .timer.expired = on_catch_up};
-
 /* The holder of port 4791 hears from every user. Anyone else hears only from its own, by ring. */
-static struct util_unix_name name_of(const struct in6_addr *scope, uint8_t prefix, bool has_port)
+static struct util_unix_name name_of(const struct roce_barriers *barriers,
+                                     const struct in6_addr *scope, uint8_t prefix, bool has_port)
 {
     if (has_port)
         return util_unix_name("verbena-port-holder-%02x-%s-barrier", prefix,
                               scope ? util_address_text(scope).text : "host");
-    return util_unix_name("%s-barrier",
-                          broker_prefix_name(barriers.label, scope, prefix).address.sun_path + 1);
+    return util_unix_name(
+        "%s-barrier",
+        broker_prefix_name(barriers->lease->label, scope, prefix).address.sun_path + 1);
 }
 
 static int open_socket(void)
@@ -59,7 +46,8 @@ static int open_socket(void)
                              0);
 }
 
-static long send_to(struct util_unix_name *name, struct message *message)
+static long send_to(const struct roce_barriers *barriers, struct util_unix_name *name,
+                    struct message *message)
 {
     struct iovec piece = {message, sizeof(*message)};
     struct msghdr header = {.msg_name = &name->address,
@@ -67,28 +55,34 @@ static long send_to(struct util_unix_name *name, struct message *message)
                             .msg_iov = &piece,
                             .msg_iovlen = 1};
 
-    return util_sendmsg(barriers.watch.fd, &header, MSG_DONTWAIT | MSG_NOSIGNAL);
+    return util_sendmsg(barriers->watch.fd, &header, MSG_DONTWAIT | MSG_NOSIGNAL);
 }
 
-static uint32_t own_drops(void)
+static uint32_t own_drops(const struct roce_barriers *barriers)
 {
     uint32_t memory[SK_MEMINFO_VARS] = {0};
 
-    util_syscall(SYS_getsockopt, barriers.udp_fd, SOL_SOCKET, SO_MEMINFO, (long)memory,
+    util_syscall(SYS_getsockopt, barriers->lease->udp_fd, SOL_SOCKET, SO_MEMINFO, (long)memory,
                  (long)&(socklen_t){sizeof(memory)});
-    return memory[SK_MEMINFO_DROPS] - barriers.inherited_drops;
+    return memory[SK_MEMINFO_DROPS] - barriers->inherited_drops;
 }
 
-static void on_catch_up(struct engine_timer *timer UTIL_UNUSED)
+static void catch_up(struct roce_barriers *barriers)
 {
-    barriers.caught_up_time = engine_now(TEMPORARY_ENGINE);
-    barriers.catch_up();
+    barriers->caught_up_time = engine_now(barriers->roce->engine);
+    barriers->catch_up(barriers->roce);
 }
 
-static void take_reply(const struct message *reply, uint32_t drops_here)
+static void on_catch_up(struct engine_timer *timer)
 {
-    util_list_for_each (peer, &roce_peers, struct roce_peer, node) {
-        struct roce_barrier *barrier = &peer->barrier;
+    catch_up(UTIL_CONTAINER(timer, struct roce_barriers, catch_up_timer));
+}
+
+static void take_reply(struct roce_barriers *barriers, const struct message *reply,
+                       uint32_t drops_here)
+{
+    util_list_for_each (peer, &barriers->roce->peers, struct roce_peer, node) {
+        struct roce_barrier *barrier = barriers->of_peer(peer);
 
         if (peer->prefix != reply->prefix || !util_address_equal(&peer->address, &reply->address) ||
             reply->time > barrier->request_time || reply->time <= barrier->passed_time)
@@ -97,13 +91,14 @@ static void take_reply(const struct message *reply, uint32_t drops_here)
         barrier->repeat_after = FIRST_REPEAT;
         /* Either the packet or its answer may have met a full socket. */
         if (reply->drops + drops_here != barrier->drops)
-            barrier->overflow_time = TEMPORARY_ENGINE->time;
+            barrier->overflow_time = barriers->roce->engine->time;
         barrier->drops = reply->drops + drops_here;
     }
 }
 
 static bool on_messages(struct engine_watch *watch, uint32_t events UTIL_UNUSED)
 {
+    struct roce_barriers *barriers = UTIL_CONTAINER(watch, struct roce_barriers, watch);
     struct message messages[MESSAGES_PER_ROUND];
     struct util_unix_name senders[MESSAGES_PER_ROUND];
     unsigned count = 0;
@@ -124,16 +119,16 @@ static bool on_messages(struct engine_watch *watch, uint32_t events UTIL_UNUSED)
     if (!count)
         return false;
     /* For a reply too: the answers that came before it may still lie unread here. */
-    on_catch_up(NULL);
-    uint32_t drops = own_drops();
+    catch_up(barriers);
+    uint32_t drops = own_drops(barriers);
 
     for (unsigned i = 0; i < count; i++) {
         if (messages[i].type == REPLY) {
-            take_reply(&messages[i], drops);
+            take_reply(barriers, &messages[i], drops);
         } else if (messages[i].type == REQUEST) {
             messages[i].type = REPLY;
             messages[i].drops = drops;
-            send_to(&senders[i], &messages[i]);
+            send_to(barriers, &senders[i], &messages[i]);
         }
     }
     return true;
@@ -143,95 +138,101 @@ static bool on_messages(struct engine_watch *watch, uint32_t events UTIL_UNUSED)
  * Sends a request; or connects `probe`, if that is not -1, which leaves nothing in a queue. Returns
  * -ECONNREFUSED if no process has any of the names that the peer could have.
  */
-static long reach(const struct roce_peer *peer, int probe)
+static long reach(const struct roce_barriers *barriers, const struct roce_peer *peer, int probe)
 {
-    struct message request = {REQUEST, peer->prefix, 0, TEMPORARY_ENGINE->time, peer->address};
+    struct message request = {REQUEST, peer->prefix, 0, barriers->roce->engine->time,
+                              peer->address};
     long result = -ECONNREFUSED;
 
     for (int choice = 0; choice < 4 && result == -ECONNREFUSED; choice++) {
         struct util_unix_name name =
-            name_of(choice < 2 ? &peer->address : NULL, peer->prefix, choice % 2);
+            name_of(barriers, choice < 2 ? &peer->address : NULL, peer->prefix, choice % 2);
 
         result = probe < 0
-                     ? send_to(&name, &request)
+                     ? send_to(barriers, &name, &request)
                      : util_syscall(SYS_connect, probe, (long)&name.address, name.length, 0, 0);
     }
     return result;
 }
 
-static void ask(struct roce_peer *peer)
+static void ask(struct roce_barriers *barriers, struct roce_peer *peer)
 {
-    struct roce_barrier *barrier = &peer->barrier;
+    struct roce_barrier *barrier = barriers->of_peer(peer);
     bool awaited = barrier->request_time > UTIL_MAX(barrier->passed_time, barrier->absent_time);
-    bool due = !awaited || TEMPORARY_ENGINE->time - barrier->request_time >= barrier->repeat_after;
+    bool due =
+        !awaited || barriers->roce->engine->time - barrier->request_time >= barrier->repeat_after;
 
-    if (TEMPORARY_ENGINE->time - barrier->look_time < LEAST_INTERVAL)
+    if (barriers->roce->engine->time - barrier->check_time < LEAST_INTERVAL)
         return;
-    barrier->look_time = TEMPORARY_ENGINE->time;
-    long result = due ? reach(peer, -1) : -EAGAIN;
+    barrier->check_time = barriers->roce->engine->time;
+    long result = due ? reach(barriers, peer, -1) : -EAGAIN;
 
     if (result >= 0) {
-        barrier->request_time = TEMPORARY_ENGINE->time;
+        barrier->request_time = barriers->roce->engine->time;
         barrier->repeat_after = awaited ? 2 * barrier->repeat_after : FIRST_REPEAT;
     } else if (result == -EAGAIN) {
         int probe = open_socket();
 
         if (probe >= 0)
-            result = reach(peer, probe);
+            result = reach(barriers, peer, probe);
         util_close(&probe);
     }
     /* Any other failure, such as a sandbox's refusal, must not make us wait for ever. */
     if (result < 0 && result != -EAGAIN && result != -ENOBUFS && result != -ENOMEM) {
-        barrier->absent_time = TEMPORARY_ENGINE->time;
+        barrier->absent_time = barriers->roce->engine->time;
         barrier->vacant = result == -ECONNREFUSED;
-        engine_timer_set(TEMPORARY_ENGINE, &barriers.timer, TEMPORARY_ENGINE->time);
+        engine_timer_set(barriers->roce->engine, &barriers->catch_up_timer,
+                         barriers->roce->engine->time);
     }
 }
 
-enum roce_silence roce_barrier_judge(struct roce_peer *peer, uint64_t began, uint64_t ended)
+enum roce_silence roce_barrier_judge(struct roce_barriers *barriers, struct roce_peer *peer,
+                                     uint64_t began, uint64_t ended)
 {
-    const struct roce_barrier *barrier = &peer->barrier;
+    const struct roce_barrier *barrier = barriers->of_peer(peer);
 
     if (!peer->local)
         return ROCE_UNANSWERED;
     if (barrier->passed_time >= ended)
         return barrier->overflow_time > began ? ROCE_OVERFLOWED : ROCE_UNANSWERED;
     if (barrier->absent_time < ended) {
-        engine_now(TEMPORARY_ENGINE);
-        ask(peer);
+        engine_now(barriers->roce->engine);
+        ask(barriers, peer);
         return ROCE_UNREAD;
     }
     /* Its last answers may still lie unread here. */
-    if (barriers.caught_up_time < barrier->absent_time)
+    if (barriers->caught_up_time < barrier->absent_time)
         return ROCE_UNREAD;
     return barrier->vacant ? ROCE_PEER_GONE : ROCE_UNANSWERED;
 }
 
-int roce_barrier_open(const struct broker_lease *lease, void (*catch_up)(void))
+int roce_barriers_open(struct roce_barriers *barriers, const struct broker_lease *lease)
 {
-    barriers.label = lease->label;
-
-    struct util_unix_name name = name_of(host_confined(), lease->prefix, lease->udp_fd >= 0);
     int fd = open_socket();
 
     if (fd < 0)
         return fd;
-    barriers.watch.fd = fd;
-    barriers.catch_up = catch_up;
-    barriers.udp_fd = lease->udp_fd;
-    barriers.inherited_drops += own_drops();
+    barriers->lease = lease;
+    barriers->watch = (struct engine_watch){.ready = on_messages, .fd = fd};
+    barriers->catch_up_timer.expired = on_catch_up;
+    barriers->inherited_drops += own_drops(barriers);
+    struct util_unix_name name = name_of(barriers, lease->scope, lease->prefix, lease->udp_fd >= 0);
+
     util_syscall(SYS_setsockopt, fd, SOL_SOCKET, SO_SNDBUF, (long)&(int){SEND_BUFFER}, sizeof(int));
     long error = util_syscall(SYS_bind, fd, (long)&name.address, name.length, 0, 0);
 
     /* Without the name we can still ask, under one that the kernel chooses. */
     if (error)
         error = util_syscall(SYS_bind, fd, (long)&name.address, sizeof(sa_family_t), 0, 0);
-    return error ? (int)error : engine_watch(TEMPORARY_ENGINE, &barriers.watch, EPOLLIN);
+    return error ? (int)error : engine_watch(barriers->roce->engine, &barriers->watch, EPOLLIN);
 }
 
-void roce_barrier_close(void)
+void roce_barriers_close(struct roce_barriers *barriers)
 {
-    engine_timer_cancel(TEMPORARY_ENGINE, &barriers.timer);
-    engine_unwatch(TEMPORARY_ENGINE, &barriers.watch);
-    util_close(&barriers.watch.fd);
+    if (!barriers->lease)
+        return;
+    barriers->lease = NULL;
+    engine_timer_cancel(barriers->roce->engine, &barriers->catch_up_timer);
+    engine_unwatch(barriers->roce->engine, &barriers->watch);
+    util_close(&barriers->watch.fd);
 }

@@ -1,6 +1,6 @@
 /*
  * The line between the RoCE protocol and what carries it. The protocol touches no socket, and knows
- * the time only from the engine. A network is UDP together with the rings, or a simulation.
+ * the time only from its engine. A network gives it a link to each peer, and hands in what arrives.
  */
 #pragma once
 
@@ -8,69 +8,16 @@
 
 #include "common/counters/counters.h"
 #include "common/util/endpoint.h"
-#include "device/broker/holder.h"
 #include "device/verbs/transport.h"
 
 enum {
+    ROCE_MIN_MTU = 256,
     ROCE_MAX_MTU = 4096,
     ROCE_MAX_PACKET = VERBENA_IB_HEADERS_MAX + ROCE_MAX_MTU + VERBENA_ICRC_SIZE,
     ROCE_NO_ROOM = -1,
-    ROCE_LANES = 8,
 };
 
-struct ring_writer;
 struct roce_qp;
-
-/* QPs that wait for a turn at sending. */
-struct roce_queue {
-    struct util_list qps;
-    uint32_t turn_used; /* the bytes that the first has sent */
-};
-
-/* What is known of whether a peer on this host has read our packets: see barrier.h. */
-struct roce_barrier {
-    uint64_t request_time, repeat_after, look_time;
-    uint64_t passed_time;   /* it has read all that was sent before this */
-    uint64_t absent_time;   /* it could not be asked then... */
-    bool vacant;            /* ...since there is no such process */
-    uint64_t overflow_time; /* when `drops` was last seen to change */
-    uint32_t drops;
-};
-
-/* Why a try has had no answer, as far as the network can tell. */
-enum roce_silence {
-    ROCE_UNANSWERED, /* the peer's device has had its chance, or nothing is known */
-    ROCE_UNREAD,     /* it may not have read the packets yet: ask again later */
-    ROCE_OVERFLOWED, /* a socket of this host had no room for a packet meanwhile */
-    ROCE_PEER_GONE,  /* no process has the peer's QP numbers */
-};
-
-/* One destination: an address and, for Verbena's own QP numbers, a process there. */
-struct roce_peer {
-    struct in6_addr address;
-    uint8_t prefix;      /* the top byte of its QP numbers */
-    uint8_t outer_bytes; /* roce_outer_bytes of the address */
-    bool local;
-    enum counters_link link; /* the one that `room` last chose */
-
-    /* The protocol's. Sizes count each PSN as a full packet. */
-    uint32_t window, in_flight;
-    uint64_t round_trip, round_trip_spread;
-    uint64_t heard_time, loss_time, cut_time, full_since; /* 0 for never */
-    uint32_t users;
-    struct roce_queue waiters, repliers; /* with requests, and with replies */
-    struct util_list busy_node, node;
-    struct roce_peer *same_hash;
-
-    /* The network's. */
-    struct ring_writer *ring;
-    uint64_t ring_retry_time;
-    uint8_t ring_refusals; /* in a row */
-    struct roce_barrier barrier;
-    struct broker_holder holder; /* of a local peer's port */
-    uint64_t udp_time;           /* when it was last sent a packet */
-    uint16_t lanes[ROCE_LANES];  /* 1 + the index of a sending socket, or 0 */
-};
 
 /*
  * One set of headers and a payload that covers one or more PSNs, in units of `mtu`. The opcode
@@ -81,54 +28,11 @@ struct roce_burst {
     const struct verbs_iov *data; /* packet.payload_length bytes; unused if that is 0 */
     const struct verbena_route *path;
     uint32_t mtu;
-    uint32_t flow; /* the sending QP: its bursts must stay in order */
+    uint32_t flow;  /* the sending QP: its bursts must stay in order */
+    bool is_inline; /* the data is one piece of the device's own memory, which cannot fault */
 };
 
-struct roce_network {
-    /* Called for the first QP, and after the last. `open` gives the top byte of our QP numbers. */
-    int (*open)(uint8_t *prefix);
-    void (*close)(void);
-    /*
-     * The most payload that the next burst may have; 0 if only an ACK or NAK may go; or
-     * ROCE_NO_ROOM. Call it before each send.
-     */
-    int32_t (*room)(struct roce_peer *peer);
-    /* Copies the burst. Returns false if its memory has gone. */
-    bool (*send)(struct roce_peer *peer, const struct roce_burst *burst);
-    /* Sends what has gathered. Every hold of the lock that sends anything ends with it. */
-    void (*flush)(void);
-
-    /* The rest may be NULL. */
-    /* Sends what it can of a QP's usual small messages by a shorter way: see express.h. */
-    void (*express)(struct roce_qp *rq, bool may_request);
-    /* Judges a try that lasted from `began` to `ended`. Call it from a timer. */
-    enum roce_silence (*judge_silence)(struct roce_peer *peer, uint64_t began, uint64_t ended);
-    /*
-     * For a UC or UD burst after `room` has had none for long: the most payload that `send` will
-     * keep until the peer reads again, or ROCE_NO_ROOM.
-     */
-    int32_t (*backlog_room)(struct roce_peer *peer);
-    /* A burst to the peer is likely in a moment. */
-    void (*expect_send)(struct roce_peer *peer);
-    /* The thread is about to sleep while the peer has no room: wake it when there may be. */
-    void (*await_room)(struct roce_peer *peer);
-    /*
-     * Records the ACK for all that the QP has executed, to be sent if the process ends, and returns
-     * whether it surely will be. The record lasts until it is erased.
-     */
-    bool (*record_final_ack)(struct roce_qp *rq);
-    void (*erase_final_ack)(struct roce_qp *rq);
-    void (*drop_peer)(struct roce_peer *peer);
-    int (*join)(struct verbs_qp *qp, const struct in6_addr *group);
-    void (*leave)(struct verbs_qp *qp, const struct in6_addr *group);
-};
-
-extern const struct roce_network *roce_network;
-
-/* How much a process of this host can take before its socket overflows. The network sets it. */
-extern uint32_t roce_local_capacity;
-
-/* A burst that has arrived whole and unharmed. Its headers and payload are still untrusted. */
+/* A burst that has arrived whole and undamaged. Its headers and payload are still untrusted. */
 struct roce_arrival {
     struct verbena_ib packet;
     const struct verbena_route *route;
@@ -136,41 +40,216 @@ struct roce_arrival {
     uint16_t ipv4_id;
 };
 
+/* Why a QP has stopped sending. */
+enum roce_progress {
+    ROCE_DONE,    /* there is nothing more to send for now */
+    ROCE_BLOCKED, /* by the window or the link */
+    ROCE_YIELDED, /* its quantum is used up */
+};
+
+/* A link's way to one peer. The link embeds it in its own state. */
+struct roce_channel {
+    const struct roce_link *link;
+};
+
+struct roce_link {
+    uint8_t shown_as;  /* enum counters_link */
+    bool lossless;     /* so silence is no sign of loss, and the round trip need not be known */
+    bool needs_window; /* `room` does not tell when the receiver is full */
+    bool ack_last;     /* an ACK shares a batch with requests only if it follows them */
+
+    /* Calls roce_transmit_by with this table, so that the compiler specialises that for it. */
+    enum roce_progress (*transmit)(struct roce_channel *channel, struct roce_qp *qp,
+                                   bool scheduled);
+    /*
+     * The most payload that the next burst may have; 0 if only an ACK or NAK may go; or
+     * ROCE_NO_ROOM. Call it before each send.
+     */
+    int32_t (*room)(struct roce_channel *channel);
+    /* Copies the burst. Returns false if its memory has gone. */
+    bool (*send)(struct roce_channel *channel, const struct roce_burst *burst);
+
+    /* The rest may be NULL. */
+    /*
+     * For a UC or UD burst after `room` has had none for long: the most payload that `send` will
+     * keep until the peer reads again, or ROCE_NO_ROOM.
+     */
+    int32_t (*backlog_room)(struct roce_channel *channel);
+    /* A burst is likely in a moment. */
+    void (*expect_send)(struct roce_channel *channel);
+    /* The thread is about to sleep while there is no room: wake it when there may be. */
+    void (*await_room)(struct roce_channel *channel);
+};
+
+/* QPs that wait to send, in round-robin order. */
+struct roce_queue {
+    struct util_list qps;
+    uint32_t quantum_used; /* the bytes that the first has sent */
+};
+
+/*
+ * One destination: an address and, for Verbena's own QP numbers, a process there. The network
+ * embeds it at the start of its own state, and may read the first group of fields.
+ */
+struct roce_peer {
+    struct roce_device *roce;
+    struct in6_addr address;
+    uint8_t prefix; /* the top byte of its QP numbers */
+    bool local;     /* it is on this host */
+    uint32_t users; /* QPs */
+    struct util_list node;
+
+    const struct roce_link *link; /* the one that was last chosen */
+    uint32_t outer_bytes;         /* roce_outer_bytes of the address */
+    uint32_t window, in_flight;   /* these count each PSN as a full packet */
+    uint32_t bytes_sent;          /* on the wire; it wraps, and meters the QPs' quanta */
+    uint64_t round_trip, round_trip_spread;
+    uint64_t heard_time, loss_time, cut_time, full_since; /* 0 for never */
+    struct roce_queue requesters, responders;
+    struct util_list busy_node;
+    struct roce_peer *same_hash;
+};
+
+/* Why a try has had no answer, as far as the network can tell. */
+enum roce_silence {
+    ROCE_UNANSWERED, /* the peer's device has had its chance, or nothing is known */
+    ROCE_UNREAD,     /* it may not have read the packets yet: ask again later */
+    ROCE_OVERFLOWED, /* a socket of this host had no room for a packet meanwhile */
+    ROCE_PEER_GONE,  /* no process has the peer's QP numbers */
+};
+
+struct roce_network {
+    size_t peer_size; /* of the struct that starts with a roce_peer */
+
+    /* Called for the first QP, and after the last. `open` gives the top byte of our QP numbers. */
+    int (*open)(struct roce_device *roce, uint8_t *prefix);
+    void (*close)(struct roce_device *roce);
+    /* Sets up the rest of a zeroed peer, and its `local` and `link`. */
+    void (*add_peer)(struct roce_peer *peer);
+    /* The channel for the next bursts. It is valid until the protocol returns to the engine. */
+    struct roce_channel *(*choose)(struct roce_peer *peer);
+    /* Sends what the links have staged. Every hold of the lock that sends anything ends with it. */
+    void (*flush)(struct roce_device *roce);
+
+    /* The rest may be NULL. */
+    void (*drop_peer)(struct roce_peer *peer);
+    /* A QP has been connected to the peer, which may be a new process. */
+    void (*renew_peer)(struct roce_peer *peer);
+    /* Judges a try that lasted from `began` to `ended`. Call it from a timer. */
+    enum roce_silence (*judge_silence)(struct roce_peer *peer, uint64_t began, uint64_t ended);
+    /*
+     * A QP's final ACK covers all that it has executed, and is sent for it when the process ends.
+     * The first sets `*handle` to a new record, or returns false. The second brings that up to
+     * date, and returns whether the ACK will surely be sent.
+     */
+    bool (*add_final_ack)(struct roce_device *roce, uint32_t *handle, const struct verbs_qp *qp,
+                          uint8_t opcode);
+    bool (*record_final_ack)(struct roce_device *roce, uint32_t handle, uint32_t psn, uint32_t msn);
+    void (*erase_final_ack)(struct roce_device *roce, uint32_t handle);
+    int (*join)(struct roce_device *roce, struct verbs_qp *qp, const struct in6_addr *group);
+    void (*leave)(struct roce_device *roce, struct verbs_qp *qp, const struct in6_addr *group);
+};
+
+/* The protocol's state for one device. The network embeds it, and may use the first group. */
+struct roce_device {
+    struct verbs_device *device;
+    struct engine *engine;
+    const struct roce_network *network;
+    bool open; /* the network is */
+    struct util_list peers;
+    uint32_t local_capacity; /* what a process of this host takes before its socket overflows */
+
+    struct util_list qps;
+    struct util_list touched; /* QPs to which this round of arrivals may have given work */
+    struct util_list busy;    /* peers for which QPs may be waiting */
+    struct util_table peers_by_hash;
+    uint32_t peer_count, prune_at;
+    struct engine_poller poller;
+    struct engine_timer linger;
+    uint8_t prefix;
+    uint16_t last_number;
+    uint32_t prefix_holds; /* besides those of the QPs */
+};
+
+static inline struct counters_set *roce_port_counters(const struct roce_device *roce)
+{
+    return roce->device->counters.port;
+}
+
+/* What a network calls */
+
+/* Becomes the state of a device whose transport is roce_transport. */
+void roce_device_init(struct roce_device *roce, struct verbs_device *device,
+                      const struct roce_network *network);
+
+/* In the child after fork: forgets the peers, in silence, and takes the network for closed. */
+void roce_device_forget(struct roce_device *roce);
+
+/* The process is exiting: every QP sends its final ACK. */
+void roce_send_final_acks(struct roce_device *roce);
+
+/* Finds or makes the peer, or returns NULL. One without users lasts only until the next call. */
+struct roce_peer *roce_peer_get(struct roce_device *roce, const struct in6_addr *address,
+                                uint32_t qp_number);
+
+/* Drops the peers that have no users. */
+void roce_peers_prune(struct roce_device *roce);
+
+/* What a link calls */
+
+/* Sends what the QP has to send. `scheduled` says that it has waited in its peer's queue. */
+enum roce_progress roce_transmit_by(const struct roce_link *link, struct roce_channel *channel,
+                                    struct roce_qp *qp, bool scheduled);
+
 /* Hands in an arrival for its own QP, or for one that is attached to a group. It may change it. */
-void roce_receive(struct roce_arrival *arrival);
+void roce_receive(struct roce_device *roce, struct roce_arrival *arrival);
 void roce_receive_for(struct verbs_qp *qp, struct roce_arrival *arrival);
+
+/*
+ * The same for a burst that is not parsed yet. All the headers that its opcode calls for must be at
+ * hand, in memory that the sender cannot change. Returns false if they are malformed.
+ */
+bool roce_receive_raw(struct roce_device *roce, const struct verbena_route *route,
+                      const uint8_t *headers, const uint8_t *payload, uint32_t length,
+                      uint32_t mtu);
 
 /*
  * For an arrival that may be damaged: has it sent again and returns true, or returns false if its
  * QP is one for which nothing is resent.
  */
-bool roce_ask_again(const struct roce_arrival *arrival);
+bool roce_ask_again(struct roce_device *roce, const struct roce_arrival *arrival);
 
-/* Ends a round of arrivals: sends the answers, and whatever the acknowledgements made room for. */
-void roce_receive_done(void);
-
-/* The process is exiting: every QP sends what it still owes. */
-void roce_say_farewells(void);
-
-/* Peers, for the network */
-
-extern struct util_list roce_peers;
-
-/* Finds or makes the peer, or returns NULL. One without users lasts only until the next call. */
-struct roce_peer *roce_peer_get(const struct in6_addr *address, uint32_t qp_number);
-
-/* Drops the peers that have no users; after fork, all of them, in silence. */
-void roce_peers_prune(void);
-void roce_peers_forget(void);
-
-/* Gives the waiting QPs of every peer a turn. Returns whether any of them sent. */
-bool roce_peers_resume(void);
+/* Ends a round of arrivals: sends the responses, and whatever the ACKs have made room for. */
+void roce_receive_done(struct roce_device *roce);
 
 /* Packets */
 
+/* Whether packets on the two have the same IP headers. */
+static inline bool roce_same_path(const struct verbena_route *a, const struct verbena_route *b)
+{
+    return util_address_equal(&a->source, &b->source) &&
+           util_address_equal(&a->destination, &b->destination) &&
+           a->traffic_class == b->traffic_class && a->hop_limit == b->hop_limit;
+}
+
 static inline uint32_t roce_psns(uint32_t length, uint32_t mtu)
 {
-    return length ? ((length - 1) >> __builtin_ctz(mtu)) + 1 : 1;
+    return length <= ROCE_MIN_MTU ? 1 : ((length - 1) >> __builtin_ctz(mtu)) + 1;
+}
+
+/* Parses headers whose payload lies elsewhere, as if the pad and an ICRC followed them at once. */
+static inline bool roce_parse_headers(struct verbena_ib *packet, const uint8_t *headers,
+                                      const uint8_t *payload, uint32_t length)
+{
+    size_t size = verbena_opcodes[headers[0]].header_length;
+
+    if (verbena_ib_parse_cut(packet, headers, size,
+                             size + length + verbena_ib_pad(length) + VERBENA_ICRC_SIZE) !=
+        VERBENA_CUT)
+        return false;
+    packet->payload = payload;
+    packet->payload_length = length;
+    return true;
 }
 
 /* The opcode for a part of a Send, Write or Read response, given the opcode of the whole. */
@@ -183,15 +262,15 @@ void roce_slice(const struct roce_burst *burst, uint32_t index, uint32_t psns,
 /* What an Ethernet packet has before its BTH, and its ICRC. */
 static inline uint32_t roce_outer_bytes(const struct in6_addr *address)
 {
-    return 14 + (util_address_is_ipv4(address) ? 20 : 40) + 8 + VERBENA_ICRC_SIZE;
+    return util_frame_overhead(address) + UTIL_UDP_HEADER_SIZE + VERBENA_ICRC_SIZE;
 }
 
 /* What the packets of a burst come to on an Ethernet, from its header to the ICRC. */
-static inline uint64_t roce_wire_bytes(const struct verbena_ib *packet, uint32_t psns,
-                                       const struct in6_addr *address)
+static inline uint32_t roce_wire_bytes(const struct verbena_ib *packet, uint32_t psns,
+                                       uint32_t outer_bytes)
 {
     uint32_t headers = UTIL_MAX(verbena_opcodes[packet->opcode].header_length, VERBENA_BTH_SIZE);
 
-    return (uint64_t)psns * (roce_outer_bytes(address) + VERBENA_BTH_SIZE) + headers -
-           VERBENA_BTH_SIZE + packet->payload_length + verbena_ib_pad(packet->payload_length);
+    return psns * (outer_bytes + VERBENA_BTH_SIZE) + headers - VERBENA_BTH_SIZE +
+           (uint32_t)util_align(packet->payload_length, 4);
 }

@@ -1,223 +1,258 @@
 /* The real network: a ring to each process of this host that takes one, and UDP for the rest. */
-#include "device/broker/client.h"
+#include <sys/mman.h>
+
+#include "common/host/host.h"
 #include "device/capture/capture.h"
 #include "device/roce/barrier.h"
-#include "device/roce/final_ack.h"
-#include "device/roce/protocol/express.h"
-#include "device/roce/protocol/protocol.h"
 #include "device/roce/ring/link.h"
 #include "device/roce/roce.h"
 #include "device/roce/udp/udp.h"
 
 enum {
     MANAGEMENT_QP = 1,
-    ROUNDS_PER_SOCKET = 512, /* enough to read a full one */
 };
 #define MANAGEMENT_QKEY 0x80010000U
 
-static bool wire_only, is_open;
-static const struct broker_lease *lease;
+struct network {
+    struct roce_device roce;
+    bool wire_only;
+    const struct broker_lease *lease;
+    uint32_t management_psn;
+    struct engine_hooks hooks;
+    struct roce_barriers barriers;
+    struct ring_link rings;
+    struct udp_link udp;
+};
 
-static bool on_udp(struct engine_watch *watch, uint32_t events UTIL_UNUSED)
+struct network_peer {
+    struct roce_peer peer;
+    struct ring_peer ring;
+    struct udp_peer udp;
+    struct roce_barrier barrier;
+};
+
+static struct network *network_of(struct roce_device *roce)
 {
-    return roce_udp_receive(watch->fd, roce_receive);
+    return UTIL_CONTAINER(roce, struct network, roce);
 }
 
-static struct engine_watch udp_watch = {.ready = on_udp, .data = true};
-
-static void catch_up(void)
+static struct network_peer *peer_of(struct roce_peer *peer)
 {
-    for (int round = 0; round < ROUNDS_PER_SOCKET && udp_watch.fd >= 0; round++)
-        if (!on_udp(&udp_watch, EPOLLIN))
-            break;
-    roce_ring_link_catch_up();
-    engine_run_idle_tasks(TEMPORARY_ENGINE);
-    roce_receive_done();
+    return UTIL_CONTAINER(peer, struct network_peer, peer);
 }
 
-static void on_fork(struct engine_hooks *unused UTIL_UNUSED)
+static void close_network(struct roce_device *roce)
 {
-    roce_barrier_close();
-    roce_ring_link_close();
-    roce_udp_groups_forget();
-    roce_udp_fault_forget();
-    roce_udp_send_forget();
-    roce_udp_sources_close();
-    roce_udp_set_last_resort(-1);
-    roce_peers_forget();
-    is_open = false;
+    struct network *network = network_of(roce);
+
+    roce_barriers_close(&network->barriers);
+    roce_rings_close(&network->rings);
+    roce_udp_close(&network->udp);
+    broker_release(roce->device->broker);
 }
 
-static void on_exit_of_process(struct engine_hooks *unused UTIL_UNUSED)
+static int open_network(struct roce_device *roce, uint8_t *prefix)
 {
-    roce_say_farewells();
-    roce_udp_release_held();
-}
-
-static struct engine_hooks hooks = {.forked = on_fork, .exiting = on_exit_of_process};
-
-static void close_network(void)
-{
-    is_open = false;
-    roce_barrier_close();
-    engine_unwatch(TEMPORARY_ENGINE, &udp_watch);
-    roce_ring_link_close();
-    if (!roce_udp_holds_packets() && !roce_udp_has_backlog())
-        roce_udp_sources_close();
-    roce_udp_set_last_resort(-1);
-    broker_release(TEMPORARY_DEVICE->broker);
-}
-
-static void send_by_udp(struct roce_peer *peer, const struct roce_burst *burst)
-{
-    if (roce_udp_room(peer) == ROCE_NO_ROOM)
-        TEMPORARY_DEVICE->counters.port->send_errors++;
-    else
-        roce_udp_send(peer, burst);
-}
-
-static int open_network(uint8_t *prefix)
-{
-    int error =
-        engine_start(TEMPORARY_ENGINE) ?: broker_hold(TEMPORARY_DEVICE->broker, wire_only, &lease);
+    struct network *network = network_of(roce);
+    int error = engine_start(roce->engine)
+                    ?: broker_hold(roce->device->broker, network->wire_only, &network->lease);
 
     if (error)
         return error;
-    engine_add_hooks(TEMPORARY_ENGINE, &hooks);
-    *prefix = lease->prefix;
+    engine_add_hooks(roce->engine, &network->hooks);
+    *prefix = network->lease->prefix;
     /* Another thread may have opened the network while broker_hold waited without the lock. */
-    if (is_open) {
-        broker_release(TEMPORARY_DEVICE->broker);
+    if (roce->open) {
+        broker_release(roce->device->broker);
         return 0;
     }
-    is_open = true;
-    udp_watch.fd = lease->udp_fd;
-    roce_udp_set_last_resort(lease->udp_fd);
-    if (udp_watch.fd >= 0) {
-        roce_udp_prepare_receiver(udp_watch.fd);
-        roce_local_capacity = roce_udp_capacity(udp_watch.fd);
-        error = engine_watch(TEMPORARY_ENGINE, &udp_watch, EPOLLIN);
-    }
-    if (!error)
-        error = roce_barrier_open(lease, catch_up);
-    if (!error && !wire_only)
-        error = roce_ring_link_listen(lease->prefix_fd, send_by_udp);
+    error = roce_udp_open(&network->udp, network->lease->udp_fd)
+                ?: roce_barriers_open(&network->barriers, network->lease);
+    if (!error && !network->wire_only)
+        error = roce_rings_listen(&network->rings, network->lease->prefix_fd);
     if (error)
-        close_network();
+        close_network(roce);
     return error;
 }
 
-/* A tap sees only real packets. Without the port there can be none, and the ring has to do. */
-static bool may_use_ring(const struct roce_peer *peer)
+static void on_fork(struct engine_hooks *hooks)
 {
-    return peer->local && !wire_only && (!capture_active || udp_watch.fd < 0);
+    struct network *network = UTIL_CONTAINER(hooks, struct network, hooks);
+
+    roce_barriers_close(&network->barriers);
+    roce_rings_close(&network->rings);
+    roce_udp_forget(&network->udp);
+    roce_device_forget(&network->roce);
 }
 
-static int32_t room(struct roce_peer *peer)
+static void on_exit_of_process(struct engine_hooks *hooks)
 {
-    if (may_use_ring(peer)) {
-        if (UTIL_UNLIKELY(!peer->ring)) {
-            roce_ring_link_connect(peer);
-            peer->holder.was_own |= peer->ring != NULL;
-        }
-        if (UTIL_LIKELY(peer->ring != NULL)) {
-            peer->link = COUNTERS_LINK_RING;
-            return roce_ring_link_room(peer->ring);
-        }
-    }
-    peer->link = COUNTERS_LINK_UDP;
-    return roce_udp_room(peer);
+    struct network *network = UTIL_CONTAINER(hooks, struct network, hooks);
+
+    roce_send_final_acks(&network->roce);
+    roce_packets_release_delayed(&network->udp.stage);
 }
 
-static int32_t backlog_room(struct roce_peer *peer)
+static void add_peer(struct roce_peer *peer)
 {
-    return peer->link == COUNTERS_LINK_RING ? roce_ring_backlog_room(peer->ring) : ROCE_NO_ROOM;
-}
+    struct network *network = network_of(peer->roce);
+    struct network_peer *own = peer_of(peer);
 
-static UTIL_FLAT bool send_burst(struct roce_peer *peer, const struct roce_burst *burst)
-{
-    return peer->link == COUNTERS_LINK_RING ? roce_ring_link_send(peer->ring, burst)
-                                            : roce_udp_send(peer, burst);
-}
-
-static UTIL_FLAT void express(struct roce_qp *rq, bool may_request)
-{
-    struct ring_writer *writer = rq->peer->ring;
-
-    if (writer && may_use_ring(rq->peer))
-        roce_express_send(rq, roce_ring_link_use(writer), may_request);
-}
-
-static void expect_send(struct roce_peer *peer)
-{
-    if (peer->ring)
-        roce_ring_prepare(&peer->ring->ring);
-}
-
-static void flush(void)
-{
-    roce_ring_link_flush();
-    roce_udp_flush();
-}
-
-/* A full UDP socket has a timer of its own. */
-static void await_room(struct roce_peer *peer)
-{
-    if (peer->ring)
-        roce_ring_link_await_room(peer->ring);
+    own->ring = (struct ring_peer){.rings = &network->rings, .peer = peer};
+    roce_udp_add_peer(&network->udp, &own->udp, peer);
+    peer->local = host_is_local(&peer->address);
+    peer->link = own->udp.channel.link;
 }
 
 static void drop_peer(struct roce_peer *peer)
 {
-    roce_ring_link_disconnect(peer);
+    roce_ring_disconnect(&peer_of(peer)->ring);
+    roce_udp_drop_peer(&peer_of(peer)->udp);
 }
 
-static bool record_final_ack(struct roce_qp *rq)
+static void renew_peer(struct roce_peer *peer)
 {
-    return roce_final_ack_record(lease, rq);
+    peer_of(peer)->ring.retry_time = 0;
 }
 
-static void erase_final_ack(struct roce_qp *rq)
+static UTIL_OUT_OF_LINE struct roce_channel *choose_afresh(struct network_peer *own)
 {
-    roce_final_ack_erase(lease, rq);
+    const struct network *network = network_of(own->peer.roce);
+
+    /* A tap sees only real packets. Without the port there can be none, and the ring has to do. */
+    if (!own->peer.local || network->wire_only || (capture_active && network->udp.watch.fd >= 0))
+        return &own->udp.channel;
+    if (!own->ring.channel) {
+        roce_ring_connect(&own->ring);
+        own->udp.holder.was_own |= own->ring.channel != NULL;
+    }
+    return own->ring.channel ?: &own->udp.channel;
 }
 
-void roce_configure(const struct roce_settings *settings)
+static struct roce_channel *choose(struct roce_peer *peer)
 {
-    static const struct roce_network network = {
+    struct network_peer *own = peer_of(peer);
+
+    return own->ring.channel && !capture_active ? own->ring.channel : choose_afresh(own);
+}
+
+static UTIL_FLAT void flush(struct roce_device *roce)
+{
+    roce_packets_flush(&network_of(roce)->udp.stage);
+    roce_rings_flush(&network_of(roce)->rings);
+}
+
+static void catch_up(struct roce_device *roce)
+{
+    roce_udp_catch_up(&network_of(roce)->udp);
+    roce_rings_catch_up(&network_of(roce)->rings);
+    engine_run_idle_tasks(roce->engine);
+    roce_receive_done(roce);
+}
+
+static struct roce_barrier *barrier_of(struct roce_peer *peer)
+{
+    return &peer_of(peer)->barrier;
+}
+
+static enum roce_silence judge_silence(struct roce_peer *peer, uint64_t began, uint64_t ended)
+{
+    return roce_barrier_judge(&network_of(peer->roce)->barriers, peer, began, ended);
+}
+
+static bool UTIL_COLD add_final_ack(struct roce_device *roce, uint32_t *handle,
+                                    const struct verbs_qp *qp, uint8_t opcode)
+{
+    struct broker_acks *acks = network_of(roce)->lease->acks;
+
+    *handle = acks ? broker_acks_take(acks) : 0;
+    if (*handle)
+        acks->entries[*handle - 1] = (struct broker_ack){
+            .local = qp->path.source,
+            .remote = qp->path.destination,
+            .dest_qp = qp->attr.dest_qp_num,
+            .opcode = opcode,
+            .traffic_class = qp->path.traffic_class,
+        };
+    return *handle;
+}
+
+/* The broker sends it: see broker/acks.h. */
+static bool record_final_ack(struct roce_device *roce, uint32_t handle, uint32_t psn, uint32_t msn)
+{
+    const struct broker_lease *lease = network_of(roce)->lease;
+
+    if (UTIL_UNLIKELY(!lease->acks))
+        return false;
+    __atomic_store_n(&lease->acks->entries[handle - 1].state, broker_ack_state(psn, msn),
+                     __ATOMIC_RELEASE);
+    return lease->acks_are_safe;
+}
+
+static void erase_final_ack(struct roce_device *roce, uint32_t handle)
+{
+    if (network_of(roce)->lease->acks)
+        broker_acks_release(network_of(roce)->lease->acks, handle);
+}
+
+static int join(struct roce_device *roce, struct verbs_qp *qp, const struct in6_addr *group)
+{
+    return roce_udp_join(&network_of(roce)->udp, qp, group);
+}
+
+static void leave(struct roce_device *roce, struct verbs_qp *qp, const struct in6_addr *group)
+{
+    roce_udp_leave(&network_of(roce)->udp, qp, group);
+}
+
+int roce_attach(struct verbs_device *device, const struct roce_settings *settings)
+{
+    static const struct roce_network table = {
+        .peer_size = sizeof(struct network_peer),
         .open = open_network,
         .close = close_network,
-        .room = room,
-        .send = send_burst,
+        .add_peer = add_peer,
+        .choose = choose,
         .flush = flush,
-        .express = express,
-        .judge_silence = roce_barrier_judge,
-        .backlog_room = backlog_room,
-        .expect_send = expect_send,
-        .await_room = await_room,
+        .drop_peer = drop_peer,
+        .renew_peer = renew_peer,
+        .judge_silence = judge_silence,
+        .add_final_ack = add_final_ack,
         .record_final_ack = record_final_ack,
         .erase_final_ack = erase_final_ack,
-        .drop_peer = drop_peer,
-        .join = roce_udp_join,
-        .leave = roce_udp_leave,
+        .join = join,
+        .leave = leave,
     };
+    /* Most of it is UDP's buffers, which take no memory until they are used. */
+    struct network *network =
+        mmap(NULL, sizeof(*network), PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
 
-    wire_only = settings->wire;
-    roce_udp_unbatched = settings->unbatched;
-    roce_network = &network;
+    if (network == MAP_FAILED)
+        return -ENOMEM;
+    madvise(network, sizeof(*network), MADV_NOHUGEPAGE);
+    roce_device_init(&network->roce, device, &table);
+    network->wire_only = settings->wire;
+    network->hooks = (struct engine_hooks){.forked = on_fork, .exiting = on_exit_of_process};
+    network->barriers =
+        (struct roce_barriers){.roce = &network->roce, .catch_up = catch_up, .of_peer = barrier_of};
+    roce_rings_init(&network->rings, &network->roce);
+    roce_udp_init(&network->udp, &network->roce, settings->unbatched);
+    return 0;
 }
 
-int roce_send_mad(const struct verbena_route *path, const void *mad, size_t length)
+int roce_send_mad(struct verbs_device *device, const struct verbena_route *path, const void *mad,
+                  size_t length)
 {
-    static uint32_t psn;
-    struct roce_peer *peer = roce_peer_get(&path->destination, MANAGEMENT_QP);
+    struct roce_device *roce = device->transport_state;
+    struct network *network = network_of(roce);
+    struct roce_peer *peer = roce_peer_get(roce, &path->destination, MANAGEMENT_QP);
     struct verbs_iov data = {1, {{(void *)mad, length}}};
     struct roce_burst burst = {
         .packet = {.opcode = VERBENA_UD | VERBENA_OP_SEND_ONLY,
                    .migrated = true,
                    .pkey = VERBS_PKEY,
                    .dest_qp = MANAGEMENT_QP,
-                   .psn = psn++ & VERBENA_PSN_MASK,
+                   .psn = network->management_psn++ & VERBENA_PSN_MASK,
                    .qkey = MANAGEMENT_QKEY,
                    .source_qp = MANAGEMENT_QP,
                    .payload_length = (uint32_t)length},
@@ -228,12 +263,13 @@ int roce_send_mad(const struct verbena_route *path, const void *mad, size_t leng
 
     if (!peer)
         return -ENOMEM;
-    engine_add_hooks(TEMPORARY_ENGINE, &hooks);
-    peer->holder.was_own = false; /* QP 1 belongs to whichever broker serves the address */
-    roce_udp_send(peer, &burst);
-    roce_udp_flush();
-    TEMPORARY_DEVICE->counters.port->tx_packets++;
-    TEMPORARY_DEVICE->counters.port->tx_bytes +=
-        roce_wire_bytes(&burst.packet, 1, &path->destination);
+    struct udp_peer *udp = &peer_of(peer)->udp;
+
+    engine_add_hooks(roce->engine, &network->hooks);
+    udp->holder.was_own = false; /* QP 1 belongs to whichever broker serves the address */
+    udp->channel.link->send(&udp->channel, &burst);
+    flush(roce);
+    roce_port_counters(roce)->tx_packets++;
+    roce_port_counters(roce)->tx_bytes += roce_wire_bytes(&burst.packet, 1, peer->outer_bytes);
     return 0;
 }

@@ -55,17 +55,6 @@ enum verbs_refusal verbs_map_remote(struct verbs_qp *qp, uint32_t rkey, uint64_t
     return refusal;
 }
 
-void *verbs_try_write(struct verbs_qp *qp, uint32_t rkey, uint64_t address, uint32_t length)
-{
-    void *memory;
-
-    return !(qp->attr.qp_access_flags & IBV_ACCESS_REMOTE_WRITE) ||
-                   verbs_key_check(rkey, qp->pd, qp, address, length, IBV_ACCESS_REMOTE_WRITE,
-                                   &memory)
-               ? NULL
-               : memory;
-}
-
 enum verbs_refusal verbs_remote_write(struct verbs_qp *qp, uint32_t rkey, uint64_t address,
                                       const void *data, uint32_t length)
 {

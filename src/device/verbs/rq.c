@@ -129,20 +129,6 @@ enum ibv_wc_status verbs_map_recv(struct verbs_qp *qp, uint32_t offset, uint32_t
     return verbs_recv_failed(qp, IBV_WC_LOC_PROT_ERR, "%s", verbs_sge_reason(&fault).text);
 }
 
-void *verbs_try_recv(struct verbs_qp *qp, uint32_t length)
-{
-    if (!verbs_rq_claim(qp))
-        return NULL;
-    const struct ibv_sge *sge = qp->recv->sge;
-    void *memory;
-
-    return !qp->recv->num_sge || length > sge->length ||
-                   verbs_key_check(sge->lkey, qp->rq->pd, NULL, sge->addr, length,
-                                   IBV_ACCESS_LOCAL_WRITE, &memory)
-               ? NULL
-               : memory;
-}
-
 /* Takes the claimed receive off the QP. Returns its completion, or NULL after an overrun. */
 static inline struct ibv_wc *retire(struct verbs_qp *qp, struct verbs_cq *cq)
 {

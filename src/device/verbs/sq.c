@@ -297,17 +297,6 @@ enum ibv_wc_status verbs_map_send(struct verbs_qp *qp, struct verbs_wqe *wqe, ui
     return verbs_send_failed(qp, wqe, IBV_WC_LOC_PROT_ERR, "%s", verbs_sge_reason(&fault).text);
 }
 
-const void *verbs_try_send(struct verbs_qp *qp, const struct verbs_wqe *wqe)
-{
-    if (wqe->flags & IBV_SEND_INLINE)
-        return wqe->sge;
-    void *memory;
-    return wqe->num_sge != 1 || verbs_key_check(wqe->sge->lkey, qp->pd, NULL, wqe->sge->addr,
-                                                wqe->length, 0, &memory)
-               ? NULL
-               : memory;
-}
-
 static enum ibv_wc_status run_local(struct verbs_qp *qp, const struct verbs_wqe *wqe)
 {
     if (wqe->opcode == IBV_WR_BIND_MW)

@@ -119,16 +119,6 @@ enum ibv_wc_status verbs_sq_begin(struct verbs_qp *qp, struct verbs_wqe *wqe);
 enum ibv_wc_status verbs_map_send(struct verbs_qp *qp, struct verbs_wqe *wqe, uint32_t offset,
                                   uint32_t length, struct verbs_iov *iov);
 
-/*
- * The verbs_try_ functions are for a transport's short cuts on RC QPs. Each returns the memory for
- * a whole message, if that is in one piece and all is well. Otherwise it returns NULL in silence,
- * and the caller goes the usual way, which finds out why.
- */
-const void *verbs_try_send(struct verbs_qp *qp, const struct verbs_wqe *wqe);
-/* It claims a receive. */
-void *verbs_try_recv(struct verbs_qp *qp, uint32_t length);
-void *verbs_try_write(struct verbs_qp *qp, uint32_t rkey, uint64_t address, uint32_t length);
-
 /* Completes the oldest request. An error also moves the QP to ERR, or for UC and UD to SQE. */
 void verbs_sq_done(struct verbs_qp *qp, enum ibv_wc_status status);
 

@@ -1,4 +1,4 @@
-/* Each method of each CRC, against zlib's CRC-32 and a bitwise CRC-32C. */
+/* Each CRC, against zlib's CRC-32 and a bitwise CRC-32C. */
 #include <setjmp.h>
 #include <stdarg.h>
 #include <stddef.h>
@@ -46,16 +46,15 @@ static void check(enum crc_kind kind, const uint8_t *bytes, size_t length)
     assert_true(memcmp(to, bytes, length) == 0 && to[length] == 0);
 }
 
-static void every_method_length_and_alignment_agrees(void **unused)
+static void every_length_and_alignment_agrees(void **unused)
 {
     for (size_t i = 0; i < sizeof(from); i++)
         from[i] = (uint8_t)util_seeded(&seed);
     for (enum crc_kind kind = CRC_32; kind <= CRC_32C; kind++)
-        for (enum crc_method method = CRC_BY_WORDS; method <= CRC_BY_FOLDING; method++)
-            for (size_t length = CRC_BLOCK; length <= 4096 && crc_use(kind, method);
-                 length += CRC_BLOCK)
-                for (size_t shift = 0; shift < 64; shift += 7)
-                    check(kind, from + shift, length);
+
+        for (size_t length = CRC_BLOCK; length <= 4096; length += CRC_BLOCK)
+            for (size_t shift = 0; shift < 64; shift += 7)
+                check(kind, from + shift, length);
 }
 
 static void a_change_in_the_last_word_gives_the_change_of_the_sum(void **unused)
@@ -74,7 +73,7 @@ int main(void)
 {
     const struct CMUnitTest tests[] = {
         cmocka_unit_test(the_reference_has_the_check_value_of_crc32c),
-        cmocka_unit_test(every_method_length_and_alignment_agrees),
+        cmocka_unit_test(every_length_and_alignment_agrees),
         cmocka_unit_test(a_change_in_the_last_word_gives_the_change_of_the_sum),
     };
 

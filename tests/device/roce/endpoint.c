@@ -3,6 +3,8 @@
 #include <stdio.h>
 #include <stdlib.h>
 
+#include "simulation.h"
+
 #define RIGHTS (IBV_ACCESS_REMOTE_WRITE | IBV_ACCESS_REMOTE_READ | IBV_ACCESS_REMOTE_ATOMIC)
 #define MUST(call) must(call, #call)
 
@@ -22,13 +24,16 @@ static struct ibv_cq *create_cq(struct ibv_context *context)
     return ibv_cq_ex_to_cq(cq);
 }
 
-void endpoint_open(struct endpoint *end, enum ibv_qp_type type, uint8_t *memory, size_t size)
+void endpoint_open(struct endpoint *end, int host, enum ibv_qp_type type, uint8_t *memory,
+                   size_t size)
 {
-    static struct verbs_context *context;
+    static struct verbs_context *contexts[2];
 
-    if (!context)
-        MUST(verbs_open_device(TEMPORARY_DEVICE, &context));
-    end->context = &context->context;
+    if (!contexts[host])
+        MUST(verbs_open_device(simulation_hosts[host].roce.device, &contexts[host]));
+    end->context = &contexts[host]->context;
+    end->host = host;
+    end->splits = true;
     end->memory = memory;
     MUST(verbs_alloc_pd(end->context, &end->pd));
     MUST(verbs_reg_mr(end->pd, memory, size, (uintptr_t)memory, IBV_ACCESS_LOCAL_WRITE | RIGHTS,
@@ -36,12 +41,13 @@ void endpoint_open(struct endpoint *end, enum ibv_qp_type type, uint8_t *memory,
     end->send_cq = create_cq(end->context);
     end->recv_cq = create_cq(end->context);
 
-    struct ibv_qp_init_attr_ex init = {.send_cq = end->send_cq,
-                                       .recv_cq = end->recv_cq,
-                                       .cap = {ENDPOINT_DEPTH, ENDPOINT_DEPTH, 2, 2, 0},
-                                       .qp_type = type,
-                                       .comp_mask = IBV_QP_INIT_ATTR_PD,
-                                       .pd = end->pd};
+    struct ibv_qp_init_attr_ex init = {
+        .send_cq = end->send_cq,
+        .recv_cq = end->recv_cq,
+        .cap = {ENDPOINT_DEPTH, ENDPOINT_DEPTH, 2, 2, ENDPOINT_INLINE},
+        .qp_type = type,
+        .comp_mask = IBV_QP_INIT_ATTR_PD,
+        .pd = end->pd};
     MUST(verbs_create_qp(end->context, &init, &end->qp));
 }
 
@@ -53,7 +59,7 @@ void endpoint_connect(struct endpoint *end, uint32_t peer_qp,
                                .port_num = 1,
                                .qkey = ENDPOINT_QKEY,
                                .qp_access_flags = RIGHTS,
-                               .ah_attr = {.dlid = 1, .port_num = 1},
+                               .ah_attr = {.is_global = 1, .port_num = 1},
                                .path_mtu = settings->mtu,
                                .dest_qp_num = peer_qp,
                                .rq_psn = settings->psn,
@@ -65,6 +71,8 @@ void endpoint_connect(struct endpoint *end, uint32_t peer_qp,
                                .max_rd_atomic = settings->rd_atomic,
                                .max_dest_rd_atomic = settings->rd_atomic};
 
+    memcpy(&attr.ah_attr.grh.dgid, &simulation_hosts[!end->host].address.address,
+           sizeof(union ibv_gid));
     MUST(verbs_modify_qp(end->qp, &attr,
                          IBV_QP_STATE | IBV_QP_PKEY_INDEX | IBV_QP_PORT |
                              (datagram ? IBV_QP_QKEY : IBV_QP_ACCESS_FLAGS)));
@@ -91,13 +99,17 @@ void endpoint_close(struct endpoint *end)
     MUST(verbs_dealloc_pd(end->pd));
 }
 
-/* Cuts a buffer in two at an odd place, so that packets straddle the entries. */
-static void split(const struct endpoint *end, struct ibv_sge *sges, size_t offset, uint32_t length)
+/* Returns the number of SGEs. Two meet at an odd place, so that packets straddle them. */
+static int describe(const struct endpoint *end, struct ibv_sge *sges, size_t offset,
+                    uint32_t length)
 {
     uintptr_t start = (uintptr_t)end->memory + offset;
 
-    sges[0] = (struct ibv_sge){start, length / 3, end->mr->lkey};
-    sges[1] = (struct ibv_sge){start + length / 3, length - length / 3, end->mr->lkey};
+    uint32_t first = end->splits ? length / 3 : length;
+
+    sges[0] = (struct ibv_sge){start, first, end->mr->lkey};
+    sges[1] = (struct ibv_sge){start + first, length - first, end->mr->lkey};
+    return 1 + end->splits;
 }
 
 void endpoint_post(struct endpoint *end, struct ibv_send_wr wr, size_t offset, uint32_t length)
@@ -105,9 +117,9 @@ void endpoint_post(struct endpoint *end, struct ibv_send_wr wr, size_t offset, u
     struct ibv_sge sges[2];
     struct ibv_send_wr *bad;
 
-    split(end, sges, offset, length);
+    wr.num_sge = describe(end, sges, offset, length);
     wr.sg_list = sges;
-    wr.num_sge = 2;
+
     wr.send_flags |= IBV_SEND_SIGNALED;
     MUST(verbs_post_send(end->qp, &wr, &bad));
 }
@@ -115,8 +127,8 @@ void endpoint_post(struct endpoint *end, struct ibv_send_wr wr, size_t offset, u
 void endpoint_receive(struct endpoint *end, uint64_t wr_id, size_t offset, uint32_t length)
 {
     struct ibv_sge sges[2];
-    struct ibv_recv_wr wr = {.wr_id = wr_id, .sg_list = sges, .num_sge = 2}, *bad;
+    struct ibv_recv_wr wr = {.wr_id = wr_id, .sg_list = sges}, *bad;
 
-    split(end, sges, offset, length);
+    wr.num_sge = describe(end, sges, offset, length);
     MUST(verbs_post_recv(end->qp, &wr, &bad));
 }

@@ -5,6 +5,7 @@
 
 enum {
     ENDPOINT_DEPTH = 64,
+    ENDPOINT_INLINE = 64,
     ENDPOINT_QKEY = 0x1234
 };
 
@@ -15,6 +16,8 @@ struct endpoint {
     struct ibv_qp *qp;
     struct ibv_mr *mr;
     uint8_t *memory;
+    int host;
+    bool splits; /* its buffers are posted as two SGEs, as at first; or else as one */
 };
 
 struct endpoint_settings {
@@ -23,8 +26,9 @@ struct endpoint_settings {
     uint8_t timeout, retry_cnt, rnr_retry, min_rnr_timer, rd_atomic;
 };
 
-/* Registers `size` bytes at `memory` with every right. */
-void endpoint_open(struct endpoint *end, enum ibv_qp_type type, uint8_t *memory, size_t size);
+/* On host 0 or 1; its peer is on the other. Registers `size` bytes at `memory` with every right. */
+void endpoint_open(struct endpoint *end, int host, enum ibv_qp_type type, uint8_t *memory,
+                   size_t size);
 void endpoint_connect(struct endpoint *end, uint32_t peer_qp,
                       const struct endpoint_settings *settings);
 void endpoint_close(struct endpoint *end);

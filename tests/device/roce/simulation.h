@@ -1,28 +1,45 @@
-/* A network for the RoCE protocol with no sockets and no real clock. A seed fixes all that it does.
+/*
+ * Two hosts, each a device with an engine of its own, and a network between them with no sockets
+ * and no real clock. It has the device's own rings and packet stage. A seed fixes all that it does.
  */
 #pragma once
 
-#include "device/roce/link.h"
+#include "device/roce/packet/packet.h"
+#include "device/roce/ring/link.h"
 
-/* Chances are in thousandths. */
+/* Chances are in thousandths. A ring suffers only the latency. */
 struct simulation_weather {
     unsigned loss, duplication, reordering, corruption;
-    unsigned slicing; /* of a burst being cut into single packets; otherwise into a few bursts */
+    unsigned slicing; /* of a batch arriving as single packets; otherwise as a few datagrams */
     unsigned no_room;
     uint64_t latency;
+    bool by_ring;
+    unsigned switching; /* to the other kind of link, each time that one is chosen */
 };
 
 struct simulation_totals {
-    unsigned single, multiple; /* bursts delivered, by their number of PSNs */
+    unsigned single, merged; /* datagrams delivered, by their number of packets */
+    unsigned ring_reads, switches;
     unsigned lost, duplicated, reordered, corrupted;
 };
 
+struct simulation_host {
+    struct roce_device roce;
+    struct engine engine;
+    struct host_address address;
+    struct ring_link rings;
+    struct packet_source source;
+    struct packet_stage stage;
+};
+
+extern struct simulation_host simulation_hosts[2];
 extern struct simulation_totals simulation_totals;
+extern uint64_t simulation_time;
 
-/* Sees each burst as it leaves, before the weather. Returning false loses it. It may be NULL. */
-extern bool (*simulation_filter)(const struct verbena_ib *packet, uint32_t psns);
+/* Sees the first packet of each datagram, before the weather. False loses it. It may be NULL. */
+extern bool (*simulation_filter)(const struct verbena_ib *packet);
 
-/* Makes the device use this network, and forgets whatever is in flight. */
+/* Makes the hosts if need be, and forgets whatever is in flight. */
 void simulation_start(uint64_t seed, const struct simulation_weather *weather);
 
 /* A number below `limit`, from the same seed. */

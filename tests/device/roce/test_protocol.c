@@ -31,10 +31,10 @@ static struct seen {
 static unsigned seen_count;
 static bool (*loses)(const struct verbena_ib *packet);
 
-static bool watch(const struct verbena_ib *packet, uint32_t psns)
+static bool watch(const struct verbena_ib *packet)
 {
     if (seen_count < LOG_SIZE)
-        seen[seen_count++] = (struct seen){*packet, TEMPORARY_ENGINE->time};
+        seen[seen_count++] = (struct seen){*packet, simulation_time};
     return !loses || !loses(packet);
 }
 
@@ -57,8 +57,8 @@ static int set_up(void **unused)
     memset(memory, 0, sizeof(memory));
     settings = (struct endpoint_settings){IBV_MTU_1024,   FIRST_PSN,           .timeout = 14,
                                           .retry_cnt = 3, .min_rnr_timer = 14, .rd_atomic = 4};
-    endpoint_open(&a, IBV_QPT_RC, memory[0], SIZE);
-    endpoint_open(&b, IBV_QPT_RC, memory[1], SIZE);
+    endpoint_open(&a, 0, IBV_QPT_RC, memory[0], SIZE);
+    endpoint_open(&b, 1, IBV_QPT_RC, memory[1], SIZE);
     return 0;
 }
 
@@ -67,6 +67,11 @@ static int tear_down(void **unused)
     endpoint_close(&a);
     endpoint_close(&b);
     return 0;
+}
+
+static void make_strict(void)
+{
+    simulation_hosts[0].roce.device->strict = simulation_hosts[1].roce.device->strict = true;
 }
 
 static void connect_both(void)
@@ -89,13 +94,13 @@ static void post_from(struct endpoint *from, enum ibv_wr_opcode opcode, uint32_t
 /* Runs until the endpoint's next send completes. Returns how long that took. */
 static uint64_t await(struct endpoint *end, enum ibv_wc_status status)
 {
-    uint64_t start = TEMPORARY_ENGINE->time;
+    uint64_t start = simulation_time;
     struct ibv_wc wc;
 
     while (verbs_poll_cq(end->send_cq, 1, &wc) == 0)
         assert_true(simulation_step());
     assert_int_equal(wc.status, status);
-    return TEMPORARY_ENGINE->time - start;
+    return simulation_time - start;
 }
 
 static bool everything(const struct verbena_ib *packet)
@@ -168,7 +173,7 @@ static void strict_rnr_waits_as_told_and_then_fails(void **unused)
 {
     settings.rnr_retry = 2;
     connect_both();
-    TEMPORARY_DEVICE->strict = true;
+    make_strict();
     post_from(&a, IBV_WR_SEND, 64);
     /* Timer code 14 is 1.28 ms (IBA table 45); each try takes a round trip too. */
     assert_int_equal(await(&a, IBV_WC_RNR_RETRY_EXC_ERR), (2 * 1280 + 3 * 20) * UTIL_US);
@@ -186,7 +191,7 @@ static void a_receive_that_is_late_by_less_than_200_ms_is_forgiven(void **unused
     assert_in_range(await(&a, IBV_WC_RNR_RETRY_EXC_ERR), 200 * UTIL_MS, 202 * UTIL_MS);
 }
 
-static void an_ack_during_an_rnr_pause_leaves_the_qp_at_rest(void **unused)
+static void an_ack_during_an_rnr_pause_leaves_the_qp_idle(void **unused)
 {
     struct verbena_route route = {0};
     struct ibv_wc wc;
@@ -200,8 +205,9 @@ static void an_ack_during_an_rnr_pause_leaves_the_qp_at_rest(void **unused)
     /* A second copy of the Send arrives late, and finds a receive. */
     endpoint_receive(&b, 0, 0, 64);
     route.source = verbs_qp(b.qp)->path.destination;
-    roce_receive(&(struct roce_arrival){.packet = seen[0].packet, .route = &route, .psns = 1});
-    roce_receive_done();
+    roce_receive(&simulation_hosts[1].roce,
+                 &(struct roce_arrival){.packet = seen[0].packet, .route = &route, .psns = 1});
+    roce_receive_done(&simulation_hosts[1].roce);
     assert_true(await(&a, IBV_WC_SUCCESS) < UTIL_MS);
     simulation_run_for(10 * TIMEOUT_14);
     assert_int_equal(verbs_poll_cq(a.send_cq, 1, &wc), 0);
@@ -229,7 +235,7 @@ static void one_long_read_needs_only_one_slot_at_the_responder(void **unused)
     settings.rd_atomic = 1;
     endpoint_connect(&b, a.qp->qp_num, &settings);
     simulation_start(1, &(struct simulation_weather){.no_room = 500, .latency = 10 * UTIL_US});
-    TEMPORARY_DEVICE->strict = true;
+    make_strict();
     memset(b.memory, 9, SIZE);
     post_from(&a, IBV_WR_RDMA_READ, SIZE);
     await(&a, IBV_WC_SUCCESS);
@@ -269,7 +275,7 @@ static void a_dead_qp_does_not_keep_the_window_from_its_neighbours(void **unused
     settings.timeout = 20; /* 4 s */
     connect_both();
     loses = to_nobody;
-    endpoint_open(&lonely, IBV_QPT_RC, memory[0], SIZE);
+    endpoint_open(&lonely, 0, IBV_QPT_RC, memory[0], SIZE);
     endpoint_connect(&lonely, b.qp->qp_num ^ 0x8000, &settings);
     post_from(&lonely, IBV_WR_RDMA_WRITE, SIZE);
     post_from(&a, IBV_WR_RDMA_WRITE, 64 * MTU);
@@ -288,7 +294,7 @@ static void strand_a_write(struct endpoint *lonely)
     await(&a, IBV_WC_SUCCESS);
     loses = to_nobody;
     patient.timeout = 20; /* 4 s */
-    endpoint_open(lonely, IBV_QPT_RC, memory[0], SIZE);
+    endpoint_open(lonely, 0, IBV_QPT_RC, memory[0], SIZE);
     endpoint_connect(lonely, b.qp->qp_num ^ 0x8000, &patient);
     post_from(lonely, IBV_WR_RDMA_WRITE, 250 * MTU);
     for (int i = 0; i < 3; i++)
@@ -319,7 +325,7 @@ static void waiting_for_the_window_uses_up_no_retry(void **unused)
     endpoint_close(&lonely);
 }
 
-static void a_timeout_runs_from_the_turn_and_not_from_the_post(void **unused)
+static void a_timeout_runs_from_the_send_and_not_from_the_post(void **unused)
 {
     struct endpoint lonely;
 
@@ -333,7 +339,7 @@ static void a_timeout_runs_from_the_turn_and_not_from_the_post(void **unused)
     while (request < seen_count && seen[request].packet.opcode != VERBENA_OP_READ_REQUEST)
         request++;
     assert_true(request < seen_count);
-    assert_int_equal(TEMPORARY_ENGINE->time - seen[request].time, TIMEOUT_14);
+    assert_int_equal(simulation_time - seen[request].time, TIMEOUT_14);
     endpoint_close(&lonely);
 }
 
@@ -381,8 +387,9 @@ static void request_three_at_once(enum ibv_wr_opcode opcode)
         post_from(&a, opcode, 8);
     loses = NULL;
     for (int i = 0; i < 3; i++)
-        roce_receive(&(struct roce_arrival){.packet = seen[i].packet, .route = &route, .psns = 1});
-    roce_receive_done();
+        roce_receive(&simulation_hosts[1].roce,
+                     &(struct roce_arrival){.packet = seen[i].packet, .route = &route, .psns = 1});
+    roce_receive_done(&simulation_hosts[1].roce);
     await(&a, IBV_WC_SUCCESS);
     await(&a, IBV_WC_SUCCESS);
 }
@@ -390,7 +397,7 @@ static void request_three_at_once(enum ibv_wr_opcode opcode)
 static void strict_refuses_a_read_beyond_max_dest_rd_atomic(void **unused)
 {
     connect_with_unequal_depths();
-    TEMPORARY_DEVICE->strict = true;
+    make_strict();
     request_three_at_once(IBV_WR_RDMA_READ);
     await(&a, IBV_WC_REM_INV_REQ_ERR);
 }
@@ -415,18 +422,56 @@ static void a_lost_first_packet_is_not_taken_for_a_wrong_psn(void **unused)
     assert_int_equal(verbs_qp(b.qp)->explained, 0);
 }
 
+static void two_devices_move_data_and_count_apart(void **unused)
+{
+    struct counters_set *ports[2], before[2];
+
+    for (int i = 0; i < 2; i++) {
+        ports[i] = roce_port_counters(&simulation_hosts[i].roce);
+        before[i] = *ports[i];
+    }
+    assert_ptr_not_equal(a.context->device, b.context->device);
+    connect_both();
+    memset(a.memory, 3, 5000);
+    post_from(&a, IBV_WR_RDMA_WRITE, 5000);
+    await(&a, IBV_WC_SUCCESS);
+    assert_memory_equal(a.memory, b.memory, 5001);
+    assert_int_equal(ports[0]->tx_payload_bytes - before[0].tx_payload_bytes, 5000);
+    assert_int_equal(ports[0]->rx_payload_bytes, before[0].rx_payload_bytes);
+    assert_int_equal(ports[1]->rx_payload_bytes - before[1].rx_payload_bytes, 5000);
+    assert_int_equal(ports[1]->tx_payload_bytes, before[1].tx_payload_bytes);
+}
+
+/* The protocol cannot tell --fault from the network, so a first loss at the tail costs a timeout.
+ */
+static void an_injected_loss_is_recovered_as_a_real_one_is(void **unused)
+{
+    struct fault_state *faults = &simulation_hosts[0].roce.device->faults;
+
+    connect_both();
+    fault_configure(faults, &(struct fault_spec){.loss = FAULT_CERTAIN});
+    post_from(&a, IBV_WR_RDMA_WRITE, 8);
+    assert_int_equal(seen_count, 0);
+    fault_configure(faults, &(struct fault_spec){.loss = 1, .seeded = true});
+    uint64_t taken = await(&a, IBV_WC_SUCCESS);
+    fault_configure(faults, &(struct fault_spec){0});
+    assert_int_equal(taken, TIMEOUT_14 + 20 * UTIL_US);
+}
+
 #define TEST(name) cmocka_unit_test_setup_teardown(name, set_up, tear_down)
 
 int main(void)
 {
     const struct CMUnitTest tests[] = {
+        TEST(two_devices_move_data_and_count_apart),
+        TEST(an_injected_loss_is_recovered_as_a_real_one_is),
         TEST(silence_uses_up_retry_cnt_one_timeout_at_a_time),
         TEST(a_timeout_of_zero_never_gives_up),
         TEST(a_gap_gets_one_nak_and_is_sent_again_from_there),
         TEST(a_repeated_atomic_is_answered_and_not_run_again),
         TEST(strict_rnr_waits_as_told_and_then_fails),
         TEST(a_receive_that_is_late_by_less_than_200_ms_is_forgiven),
-        TEST(an_ack_during_an_rnr_pause_leaves_the_qp_at_rest),
+        TEST(an_ack_during_an_rnr_pause_leaves_the_qp_idle),
         TEST(a_read_is_answered_before_a_later_atomic_runs),
         TEST(one_long_read_needs_only_one_slot_at_the_responder),
         TEST(strict_refuses_a_read_beyond_max_dest_rd_atomic),
@@ -437,7 +482,7 @@ int main(void)
         TEST(a_dead_qp_does_not_keep_the_window_from_its_neighbours),
         TEST(nor_from_a_neighbour_that_comes_later),
         TEST(waiting_for_the_window_uses_up_no_retry),
-        TEST(a_timeout_runs_from_the_turn_and_not_from_the_post),
+        TEST(a_timeout_runs_from_the_send_and_not_from_the_post),
         TEST(a_read_that_passes_the_window_asks_for_one_packet),
         TEST(no_more_reads_are_outstanding_than_agreed),
     };

@@ -30,7 +30,7 @@ static uint8_t service;
 
 static void open_end(enum ibv_qp_type type)
 {
-    endpoint_open(&end, type, target, SIZE);
+    endpoint_open(&end, 1, type, target, SIZE);
     endpoint_connect(&end, 1, &(struct endpoint_settings){.mtu = IBV_MTU_1024});
     psn = 0;
 }
@@ -40,7 +40,7 @@ static int set_up(void **unused)
     simulation_start(SEED, &(struct simulation_weather){0});
     memset(&shared, 0, sizeof(shared));
     out = (struct ring_out){.memory = &shared};
-    in = (struct ring_in){.memory = &shared};
+    in = (struct ring_in){.memory = &shared, .roce = &simulation_hosts[1].roce};
     for (size_t i = 0; i < SIZE; i++)
         source[i] = (uint8_t)simulation_random(256);
     service = VERBENA_UC;
@@ -67,7 +67,8 @@ static void write_burst(uint32_t from, uint32_t length)
                                           .dma_length = length,
                                           .payload_length = length},
                                .data = &data,
-                               .path = &verbs_qp(end.qp)->path,
+                               .path = &(struct verbena_route){simulation_hosts[0].address.address,
+                                                               simulation_hosts[1].address.address},
                                .mtu = MTU};
 
     assert_true(roce_ring_write(&out, &burst));
@@ -86,10 +87,10 @@ static void bursts_of_every_size_arrive_whole_lap_after_lap(void **unused)
         uint32_t from = simulation_random(RING_MAX_BURST), length = some_length();
 
         assert_int_equal(roce_ring_room(&out), RING_MAX_BURST);
-        out.wide = i > 4 * RING_CELLS;
+
         write_burst(from, length);
         assert_true(roce_ring_readable(&in) && roce_ring_read(&in));
-        roce_receive_done();
+        roce_receive_done(in.roce);
         assert_false(roce_ring_readable(&in));
         assert_true(memcmp(target, source + from, length) == 0);
     }
@@ -108,36 +109,12 @@ static void a_full_ring_refuses_more_and_loses_nothing(void **unused)
         assert_int_equal(roce_ring_room(&out), 0); /* an ACK still fits */
         while (roce_ring_readable(&in))
             assert_true(roce_ring_read(&in));
-        roce_receive_done();
+        roce_receive_done(in.roce);
     }
     assert_int_equal(verbs_qp(end.qp)->counters->count.rx_payload_bytes, written);
 }
 
-static uint32_t fill_and_drain(void)
-{
-    uint32_t written = 0;
-
-    for (; roce_ring_room(&out) > 0; written += RING_MAX_BURST)
-        write_burst(0, RING_MAX_BURST);
-    while (roce_ring_readable(&in))
-        assert_true(roce_ring_read(&in));
-    roce_receive_done();
-    return written;
-}
-
-static void only_a_wide_ring_touches_all_its_memory(void **unused)
-{
-    static uint8_t zeros[RING_DATA_SIZE - RING_NARROW_SIZE];
-
-    for (int lap = 0; lap < 20; lap++)
-        assert_int_equal(fill_and_drain(), RING_NARROW_SIZE);
-    assert_memory_equal(shared.data + RING_NARROW_SIZE, zeros, sizeof(zeros));
-    out.wide = true;
-    for (int lap = 0; lap < 3; lap++)
-        assert_int_equal(fill_and_drain(), RING_DATA_SIZE);
-}
-
-static void the_bell_is_rung_once_for_a_sleeping_reader(void **unused)
+static void the_doorbell_is_rung_once_for_a_sleeping_reader(void **unused)
 {
     assert_false(roce_ring_publish(&out));
     shared.reader_sleeps = 1;
@@ -166,13 +143,14 @@ static void scribbling_reaches_nothing_outside_the_region(void **unused)
         if (simulation_random(50) == 0)
             shared.cells_read = shared.data_read = simulation_random(UINT32_MAX);
         rejected += !roce_ring_read(&in);
-        roce_receive_done();
+        roce_receive_done(in.roce);
     }
     assert_true(rejected > 0);
     assert_guards_untouched();
 }
 
-/* The same against an RC QP, whose small messages take the short cut. Each error ends a QP. */
+/* The same against an RC QP, whose small messages take the specialised path. Each error ends a QP.
+ */
 static void scribbled_small_messages_reach_nothing_outside_the_region(void **unused)
 {
     unsigned placed = 0;
@@ -188,7 +166,7 @@ static void scribbled_small_messages_reach_nothing_outside_the_region(void **unu
             cell[simulation_random(RING_CELL_BYTES)] ^= message << simulation_random(8);
             while (roce_ring_readable(&in))
                 roce_ring_read(&in);
-            roce_receive_done();
+            roce_receive_done(in.roce);
         }
         placed += verbs_qp(end.qp)->counters->count.rx_payload_bytes == 32;
     }
@@ -203,8 +181,8 @@ int main(void)
     const struct CMUnitTest tests[] = {
         TEST(bursts_of_every_size_arrive_whole_lap_after_lap),
         TEST(a_full_ring_refuses_more_and_loses_nothing),
-        TEST(only_a_wide_ring_touches_all_its_memory),
-        TEST(the_bell_is_rung_once_for_a_sleeping_reader),
+
+        TEST(the_doorbell_is_rung_once_for_a_sleeping_reader),
         TEST(scribbling_reaches_nothing_outside_the_region),
         TEST(scribbled_small_messages_reach_nothing_outside_the_region),
     };

@@ -1,5 +1,6 @@
 /*
- * Two RC endpoints work through a random mix of requests, both ways at once, in bad weather.
+ * Two RC endpoints work through a random mix of requests, both ways at once, over packets in
+ * bad weather, over rings, or changing between the two.
  * Usage: test_roce_simulation [SCHEDULES [FIRST_SEED]]
  */
 #include <setjmp.h>
@@ -26,7 +27,7 @@ enum {
     /* Each side's memory: what it sends and the peer reads; its own results; the peer's; a counter.
      */
     SOURCE = 0,
-    FETCHED = AREA,
+    RESULTS = AREA,
     ARRIVED = 2 * AREA,
     COUNTER = 3 * AREA,
     MEMORY = COUNTER + 8,
@@ -90,13 +91,13 @@ static void plan(struct side *side, uint32_t mtu)
         side->count += is_atomic(request->opcode);
         side->used += util_align(request->length + 1, 8);
     }
-    memset(side->end.memory + FETCHED, UNTOUCHED, side->used);
+    memset(side->end.memory + RESULTS, UNTOUCHED, side->used);
 }
 
 static void post(struct side *side, const struct side *peer)
 {
     const struct request *request = &side->requests[side->posted];
-    bool fetches = request->opcode >= IBV_WR_RDMA_READ;
+    bool rd_atomic = request->opcode >= IBV_WR_RDMA_READ;
     uintptr_t base = (uintptr_t)peer->end.memory;
     struct ibv_send_wr wr = {.wr_id = side->posted,
                              .opcode = request->opcode,
@@ -110,10 +111,13 @@ static void post(struct side *side, const struct side *peer)
             request->opcode == IBV_WR_ATOMIC_FETCH_AND_ADD ? 1 : request->original;
         wr.wr.atomic.swap = request->original + 1;
     } else {
-        wr.wr.rdma.remote_addr = base + (fetches ? SOURCE : ARRIVED) + request->offset;
+        wr.wr.rdma.remote_addr = base + (rd_atomic ? SOURCE : ARRIVED) + request->offset;
         wr.wr.rdma.rkey = peer->end.mr->rkey;
     }
-    endpoint_post(&side->end, wr, (fetches ? FETCHED : SOURCE) + request->offset, request->length);
+    if (!rd_atomic && request->length <= ENDPOINT_INLINE && simulation_random(2))
+        wr.send_flags |= IBV_SEND_INLINE;
+    endpoint_post(&side->end, wr, (rd_atomic ? RESULTS : SOURCE) + request->offset,
+                  request->length);
     side->posted++;
 }
 
@@ -144,9 +148,9 @@ static void reap_sends(struct side *side, struct side *peer)
         CHECK(wc.status == IBV_WC_SUCCESS);
         CHECK(wc.wr_id == side->completed++);
         if (is_atomic(request->opcode))
-            CHECK(memcmp(side->end.memory + FETCHED + request->offset, &request->original, 8) == 0);
+            CHECK(memcmp(side->end.memory + RESULTS + request->offset, &request->original, 8) == 0);
         else if (request->opcode == IBV_WR_RDMA_READ)
-            check_copy(side, FETCHED, peer, request);
+            check_copy(side, RESULTS, peer, request);
         else
             check_copy(peer, ARRIVED, side, request);
         /* Anything that is placed a second time now shows at the end. */
@@ -204,7 +208,9 @@ static void start(struct side *sides)
                                          some(50),
                                          simulation_random(1000),
                                          some(100),
-                                         UTIL_US * (1 + simulation_random(200))};
+                                         UTIL_US * (1 + simulation_random(200)),
+                                         seed % 3 == 1,
+                                         seed % 3 == 2 ? 1 + simulation_random(300) : 0};
     struct endpoint_settings settings = {
         .mtu = IBV_MTU_256 + simulation_random(5),
         .psn = simulation_random(2) ? 0xffffff - simulation_random(20) : simulation_random(1 << 24),
@@ -216,7 +222,8 @@ static void start(struct side *sides)
 
     simulation_start(~seed, &weather);
     for (int i = 0; i < 2; i++) {
-        endpoint_open(&sides[i].end, IBV_QPT_RC, memory[i], MEMORY);
+        endpoint_open(&sides[i].end, i, IBV_QPT_RC, memory[i], MEMORY);
+        sides[i].end.splits = simulation_random(2);
         plan(&sides[i], 128U << settings.mtu);
         memset(memory[i] + COUNTER, 0, 8);
         memset(memory[!i] + ARRIVED, UNTOUCHED, sides[i].used);
@@ -280,15 +287,17 @@ static void every_message_arrives_once_in_order_and_intact(void **unused)
 
     /* The weather really was bad, in every way. */
     const struct simulation_totals *totals = &simulation_totals;
-    assert_true(totals->single && totals->multiple && totals->lost && totals->duplicated &&
-                totals->reordered && totals->corrupted);
+    assert_true(totals->single && totals->merged && totals->ring_reads && totals->switches &&
+                totals->lost && totals->duplicated && totals->reordered && totals->corrupted);
     assert_true(wraps > schedules / 2);
-    assert_true(TEMPORARY_DEVICE->counters.port->sequence_naks_sent &&
-                TEMPORARY_DEVICE->counters.port->rnr_naks_sent &&
-                TEMPORARY_DEVICE->counters.port->timeouts &&
-                TEMPORARY_DEVICE->counters.port->duplicates);
-    assert_int_equal(TEMPORARY_DEVICE->counters.port->tx_payload_bytes,
-                     TEMPORARY_DEVICE->counters.port->rx_payload_bytes);
+    for (int i = 0; i < 2; i++) {
+        const struct counters_set *port = roce_port_counters(&simulation_hosts[i].roce);
+
+        assert_true(port->sequence_naks_sent && port->rnr_naks_sent && port->timeouts &&
+                    port->duplicates && port->icrc_errors);
+        assert_int_equal(port->tx_payload_bytes,
+                         roce_port_counters(&simulation_hosts[!i].roce)->rx_payload_bytes);
+    }
 }
 
 int main(int argc, char **argv)

@@ -25,81 +25,82 @@ static void make_grh(uint8_t *grh, const struct roce_arrival *arrival)
     memcpy(grh + VERBS_GRH_SIZE - size, frame + ETHERNET_HEADER_SIZE, size);
 }
 
-static enum ibv_wc_status place(struct verbs_qp *qp, uint32_t offset, const void *data,
+static enum ibv_wc_status place(struct verbs_qp *verbs, uint32_t offset, const void *data,
                                 uint32_t length)
 {
-    struct verbs_iov pieces;
-    enum ibv_wc_status status = verbs_map_recv(qp, offset, length, true, &pieces);
+    struct verbs_iov iov;
+    enum ibv_wc_status status = verbs_map_recv(verbs, offset, length, true, &iov);
 
-    return status || verbs_scatter(&pieces, data) ? status : verbs_recv_memory_gone(qp);
+    return status || verbs_scatter(&iov, data) ? status : verbs_recv_memory_gone(verbs);
 }
 
-static bool admit(struct verbs_qp *qp, const struct roce_arrival *arrival)
+static bool admit(struct verbs_qp *verbs, const struct roce_arrival *arrival)
 {
     const struct verbena_ib *packet = &arrival->packet;
 
     if (verbena_opcodes[packet->opcode].kind != VERBENA_KIND_SEND ||
         packet->payload_length > ROCE_MAX_MTU) {
-        VERBS_COUNT(qp, malformed_packets, 1);
+        VERBS_COUNT(verbs, malformed_packets, 1);
         return false;
     }
-    if (packet->qkey != qp->attr.qkey) {
-        VERBS_COUNT(qp, wrong_qkey, 1);
+    if (packet->qkey != verbs->attr.qkey) {
+        VERBS_COUNT(verbs, wrong_qkey, 1);
         verbs_qp_explain(
-            qp,
+            verbs,
             "dropped a datagram from QP 0x%06x at %s: its Q_Key is 0x%08x, and this QP's is 0x%08x",
             packet->source_qp, util_address_text(&arrival->route->source).text, packet->qkey,
-            qp->attr.qkey);
+            verbs->attr.qkey);
         return false;
     }
-    if (!verbs_rq_claim(qp)) {
-        VERBS_COUNT(qp, no_receive_drops, 1);
-        verbs_qp_explain(qp, "dropped a datagram from QP 0x%06x at %s: no receive is posted",
+    if (!verbs_rq_claim(verbs)) {
+        VERBS_COUNT(verbs, no_receive_drops, 1);
+        verbs_qp_explain(verbs, "dropped a datagram from QP 0x%06x at %s: no receive is posted",
                          packet->source_qp, util_address_text(&arrival->route->source).text);
         return false;
     }
     return true;
 }
 
-void roce_take_datagram(struct roce_qp *rq, const struct roce_arrival *arrival)
+void roce_take_datagram(struct roce_qp *qp, const struct roce_arrival *arrival)
 {
     const struct verbena_ib *packet = &arrival->packet;
     const struct in6_addr *source = &arrival->route->source;
-    struct verbs_qp *qp = rq->qp;
+    struct verbs_qp *verbs = qp->verbs;
     uint32_t length = packet->payload_length;
     enum ibv_wc_status status;
     uint8_t grh[VERBS_GRH_SIZE];
 
-    if (!admit(qp, arrival))
+    if (!admit(verbs, arrival))
         return;
     make_grh(grh, arrival);
-    if (qp->recv->length < VERBS_GRH_SIZE + length)
+    if (verbs->recv->length < VERBS_GRH_SIZE + length)
         status = verbs_recv_failed(
-            qp, IBV_WC_LOC_LEN_ERR,
+            verbs, IBV_WC_LOC_LEN_ERR,
             "it holds %u bytes, and the peer sent %u, which with the 40 bytes of the GRH need %u",
-            qp->recv->length, length, VERBS_GRH_SIZE + length);
+            verbs->recv->length, length, VERBS_GRH_SIZE + length);
     else
-        status = place(qp, 0, grh, VERBS_GRH_SIZE);
+        status = place(verbs, 0, grh, VERBS_GRH_SIZE);
     if (!status)
-        status = place(qp, VERBS_GRH_SIZE, packet->payload, length);
+        status = place(verbs, VERBS_GRH_SIZE, packet->payload, length);
     if (status) {
-        verbs_rq_fail(qp, status);
+        verbs_rq_fail(verbs, status);
         return;
     }
 
-    struct counters_set *totals = counters_peer(&TEMPORARY_DEVICE->counters, source);
+    struct counters_set *totals = counters_peer(&qp->verbs->device->counters, source);
     totals->rx_packets++;
-    totals->rx_bytes += roce_wire_bytes(packet, 1, source);
+    totals->rx_bytes += roce_wire_bytes(packet, 1, roce_outer_bytes(source));
     totals->rx_payload_bytes += length;
-    VERBS_COUNT(qp, rx_payload_bytes, length);
+    VERBS_COUNT(verbs, rx_payload_bytes, length);
     bool immediate = verbena_opcodes[packet->opcode].headers & VERBENA_IMMDT;
-    verbs_rq_done(qp, &(struct verbs_arrival){
-                          .opcode = IBV_WC_RECV,
-                          .length = VERBS_GRH_SIZE + length,
-                          .flags = IBV_WC_GRH | (immediate ? IBV_WC_WITH_IMM : 0),
-                          .immediate = packet->immediate,
-                          .source_qp = packet->source_qp,
-                          .service_level = util_address_is_ipv4(source) ? LEVEL_IPV4 : LEVEL_IPV6,
-                          .solicited = packet->solicited,
-                      });
+    verbs_rq_done(verbs,
+                  &(struct verbs_arrival){
+                      .opcode = IBV_WC_RECV,
+                      .length = VERBS_GRH_SIZE + length,
+                      .flags = IBV_WC_GRH | (immediate ? IBV_WC_WITH_IMM : 0),
+                      .immediate = packet->immediate,
+                      .source_qp = packet->source_qp,
+                      .service_level = util_address_is_ipv4(source) ? LEVEL_IPV4 : LEVEL_IPV6,
+                      .solicited = packet->solicited,
+                  });
 }

@@ -1,12 +1,9 @@
 /*
  * Destinations. All QPs that send to one share a congestion window, since what overflows is that
- * process's socket, and take turns when the window or the link is full.
+ * process's socket, and are served round-robin when the window or the link is full.
  */
 #include <stdlib.h>
 
-#include "common/host/host.h"
-#include "common/util/table.h"
-#include "device/fault/fault.h"
 #include "device/roce/protocol/protocol.h"
 
 enum {
@@ -15,26 +12,15 @@ enum {
     /* A NAK shows that the path is alive. Only silence takes the window below one batch. */
     WINDOW_AFTER_NAK = 48 * 1024,
     WINDOW_LEAST = 2 * ROCE_MAX_MTU,
-    WINDOW_BY_RING = 2 * 1024 * 1024, /* more than a core's own cache: see ring.c */
-    WORTHWHILE_BURST = ROCE_TURN / 4,
-    WHOLE_TURN = 2 * ROCE_TURN,
+    WINDOW_MOST = 1024 * 1024,
+    READ_WINDOW = 2 * 1024 * 1024, /* on a link that needs no other */
+    WORTHWHILE_BURST = ROCE_QUANTUM / 4,
+    QUEUE_QUANTUM = 2 * ROCE_QUANTUM,
     SPARE_PEERS = 4096, /* with no users, kept for datagrams */
 };
 
 #define LOSS_MEMORY (10 * UTIL_SECOND)
 #define STALL (100 * UTIL_MS)
-
-struct util_list roce_peers = {&roce_peers, &roce_peers};
-
-uint32_t roce_local_capacity = UINT32_MAX;
-
-static struct util_table by_hash;
-static struct util_list busy = {&busy, &busy}; /* peers that may have waiters */
-static uint32_t peer_count, prune_at = SPARE_PEERS;
-
-static bool poll_peers(struct engine_poller *poller);
-static bool sleep_on_peers(struct engine_poller *poller, bool sleeping);
-static struct engine_poller poller = {poll_peers, sleep_on_peers, {&poller.node, &poller.node}};
 
 static uint64_t hash_of(const struct in6_addr *address, uint8_t prefix)
 {
@@ -46,277 +32,266 @@ static uint64_t hash_of(const struct in6_addr *address, uint8_t prefix)
 
 static uint32_t largest_window(const struct roce_peer *peer)
 {
-    return peer->local ? UTIL_MAX(UTIL_MIN(ROCE_WINDOW_MOST, roce_local_capacity), WINDOW_LEAST)
-                       : ROCE_WINDOW_MOST;
+    return peer->local ? UTIL_MAX(UTIL_MIN(WINDOW_MOST, peer->roce->local_capacity), WINDOW_LEAST)
+                       : WINDOW_MOST;
 }
 
-struct roce_peer *roce_peer_get(const struct in6_addr *address, uint32_t qp_number)
+struct roce_peer *roce_peer_get(struct roce_device *roce, const struct in6_addr *address,
+                                uint32_t qp_number)
 {
+    struct util_table *table = &roce->peers_by_hash;
     uint8_t prefix = (uint8_t)(qp_number >> 16);
     uint64_t hash = hash_of(address, prefix);
 
-    for (struct roce_peer *peer = util_table_get(&by_hash, hash); peer; peer = peer->same_hash)
+    for (struct roce_peer *peer = util_table_get(table, hash); peer; peer = peer->same_hash)
         if (peer->prefix == prefix && util_address_equal(&peer->address, address))
             return peer;
-    if (peer_count >= prune_at)
-        roce_peers_prune();
+    if (roce->peer_count >= roce->prune_at)
+        roce_peers_prune(roce);
 
     int saved = errno;
-    struct roce_peer *next = util_table_get(&by_hash, hash), *peer = calloc(1, sizeof(*peer));
-    bool failed = !peer || util_table_put(&by_hash, hash, peer);
+    struct roce_peer *next = util_table_get(table, hash);
+    struct roce_peer *peer = calloc(1, roce->network->peer_size);
+    bool failed = !peer || util_table_put(table, hash, peer);
     errno = saved;
     if (failed) {
         free(peer);
         return NULL;
     }
-    peer->address = *address;
-    peer->prefix = prefix;
-    peer->outer_bytes = (uint8_t)roce_outer_bytes(address);
-    peer->local = host_is_local(address);
+    *peer = (struct roce_peer){.roce = roce,
+                               .address = *address,
+                               .prefix = prefix,
+                               .outer_bytes = roce_outer_bytes(address),
+                               .same_hash = next};
+    roce->network->add_peer(peer);
     peer->window = UTIL_MIN(WINDOW_START, largest_window(peer));
-    peer->same_hash = next;
-    util_list_init(&peer->waiters.qps);
-    util_list_init(&peer->repliers.qps);
+    util_list_init(&peer->requesters.qps);
+    util_list_init(&peer->responders.qps);
     util_list_init(&peer->busy_node);
-    util_list_append(&roce_peers, &peer->node);
-    peer_count++;
+    util_list_append(&roce->peers, &peer->node);
+    roce->peer_count++;
     return peer;
 }
 
-static void free_peer(struct roce_peer *peer)
+static void free_peer(struct roce_device *roce, struct roce_peer *peer)
 {
     uint64_t hash = hash_of(&peer->address, peer->prefix);
-    struct roce_peer *first = util_table_remove(&by_hash, hash), **link = &first;
+    struct roce_peer *first = util_table_remove(&roce->peers_by_hash, hash), **place = &first;
 
-    while (*link != peer)
-        link = &(*link)->same_hash;
-    *link = peer->same_hash;
+    while (*place != peer)
+        place = &(*place)->same_hash;
+    *place = peer->same_hash;
     if (first)
-        util_table_put(&by_hash, hash, first);
-    util_list_remove(&peer->busy_node);
+        util_table_put(&roce->peers_by_hash, hash, first);
+    if (roce->network->drop_peer)
+        roce->network->drop_peer(peer);
     util_list_remove(&peer->node);
-    peer_count--;
+    roce->peer_count--;
     free(peer);
 }
 
-void roce_peers_prune(void)
+void roce_peers_prune(struct roce_device *roce)
 {
-    roce_network->flush();
-    util_list_for_each (peer, &roce_peers, struct roce_peer, node) {
-        /* A busy one may be in the middle of being resumed. */
-        if (peer->users || !util_list_empty(&peer->busy_node))
-            continue;
-        if (roce_network->drop_peer)
-            roce_network->drop_peer(peer);
-        free_peer(peer);
-    }
-    prune_at = peer_count + SPARE_PEERS;
+    roce_flush(roce);
+    /* A busy one may be in the middle of being resumed. */
+    util_list_for_each (peer, &roce->peers, struct roce_peer, node)
+        if (!peer->users && util_list_empty(&peer->busy_node))
+            free_peer(roce, peer);
+    roce->prune_at = roce->peer_count + SPARE_PEERS;
 }
 
-void roce_peers_forget(void)
+void roce_set_peer(struct roce_qp *qp, struct roce_peer *peer)
 {
-    /* Inherited QPs may still point at them until they are forgotten in turn, so they stay. */
-    util_list_for_each (peer, &roce_peers, struct roce_peer, node)
-        util_list_remove(&peer->busy_node);
-    util_list_init(&roce_peers);
-    util_table_clear(&by_hash);
-    peer_count = 0;
-}
-
-void roce_set_peer(struct roce_qp *rq, struct roce_peer *peer)
-{
-    if (rq->peer == peer)
+    if (qp->peer == peer)
         return;
-    if (rq->peer) {
-        rq->peer->in_flight -= rq->requester.charged;
-        rq->peer->users--;
+    if (qp->peer) {
+        qp->peer->in_flight -= qp->requester.charged;
+        qp->peer->users--;
     }
-    rq->requester.charged = 0;
-    util_list_remove(&rq->waiting_node);
-    util_list_remove(&rq->replying_node);
-    rq->peer = peer;
+    qp->requester.charged = 0;
+    util_list_remove(&qp->requester_node);
+    util_list_remove(&qp->responder_node);
+    qp->peer = peer;
     if (peer)
         peer->users++;
 }
 
-/* Turns */
+/* Scheduling */
 
-static void enqueue(struct roce_peer *peer, struct util_list *queue, struct util_list *node)
+static UTIL_OUT_OF_LINE void enqueue(struct roce_peer *peer, struct roce_queue *queue,
+                                     struct util_list *node)
 {
+    struct roce_device *roce = peer->roce;
+
     if (!util_list_empty(node))
         return;
-    util_list_append(queue, node);
+    util_list_append(&queue->qps, node);
     if (util_list_empty(&peer->busy_node))
-        util_list_append(&busy, &peer->busy_node);
-    if (util_list_empty(&poller.node))
-        engine_add_poller(TEMPORARY_ENGINE, &poller);
-    engine_note_pending_work(TEMPORARY_ENGINE);
+        util_list_append(&roce->busy, &peer->busy_node);
+    if (util_list_empty(&roce->poller.node))
+        engine_add_poller(roce->engine, &roce->poller);
+    engine_note_pending_work(roce->engine);
 }
 
-void roce_wait_with_peer(struct roce_qp *rq)
+void roce_queue_requester(struct roce_qp *qp)
 {
-    enqueue(rq->peer, &rq->peer->waiters.qps, &rq->waiting_node);
+    enqueue(qp->peer, &qp->peer->requesters, &qp->requester_node);
 }
 
-void roce_wait_to_reply(struct roce_qp *rq)
+void roce_queue_responder(struct roce_qp *qp)
 {
-    enqueue(rq->peer, &rq->peer->repliers.qps, &rq->replying_node);
+    enqueue(qp->peer, &qp->peer->responders, &qp->responder_node);
 }
 
 /*
- * Counts what the first QP of a queue has sent. It keeps its place for a whole turn, however often
- * the link fills, since the memory of one QP stays in the caches and that of a thousand does not.
+ * Counts what the first QP of a queue has sent. It keeps its place for a whole quantum, however
+ * often the link fills, since the memory of one QP stays in the caches and that of many does not.
  */
-static void charge_turn(struct roce_queue *queue, struct util_list *node, uint64_t sent, bool done)
+static void charge(struct roce_queue *queue, struct util_list *node, uint32_t sent, bool done)
 {
-    queue->turn_used += (uint32_t)sent;
-    if (!done && queue->turn_used < WHOLE_TURN)
+    queue->quantum_used += sent;
+    if (!done && queue->quantum_used < QUEUE_QUANTUM)
         return;
-    queue->turn_used = 0;
+    queue->quantum_used = 0;
     util_list_remove(node);
     if (!done)
         util_list_append(&queue->qps, node);
 }
 
-static bool resume_replies(struct roce_peer *peer)
+static bool resume_responders(struct roce_peer *peer)
 {
-    struct roce_queue *queue = &peer->repliers;
-    uint64_t before = TEMPORARY_DEVICE->counters.port->tx_bytes;
+    struct roce_queue *queue = &peer->responders;
+    uint32_t before = peer->bytes_sent;
 
-    while (!util_list_empty(&queue->qps) &&
-           TEMPORARY_DEVICE->counters.port->tx_bytes - before < ROCE_TURN) {
-        struct roce_qp *rq = util_list_first(&queue->qps, struct roce_qp, replying_node);
-        uint64_t start = TEMPORARY_DEVICE->counters.port->tx_bytes;
-        enum roce_turn turn = roce_send_replies(rq);
+    while (!util_list_empty(&queue->qps) && peer->bytes_sent - before < ROCE_QUANTUM) {
+        struct roce_qp *qp = util_list_first(&queue->qps, struct roce_qp, responder_node);
+        uint32_t start = peer->bytes_sent;
+        enum roce_progress progress = roce_send_responses(qp);
 
-        if (turn == ROCE_DONE)
-            turn = roce_send_owed_ack(rq);
-        charge_turn(queue, &rq->replying_node, TEMPORARY_DEVICE->counters.port->tx_bytes - start,
-                    turn == ROCE_DONE);
-        if (turn == ROCE_BLOCKED)
+        if (progress == ROCE_DONE) {
+            struct roce_channel *channel = roce_choose(qp);
+
+            progress = roce_send_owed_ack(channel->link, channel, qp);
+        }
+        charge(queue, &qp->responder_node, peer->bytes_sent - start, progress == ROCE_DONE);
+        if (progress == ROCE_BLOCKED)
             break;
     }
-    return TEMPORARY_DEVICE->counters.port->tx_bytes != before;
+    return peer->bytes_sent != before;
 }
 
-/* A full window is left to open some way, so that one batch and one answer serve many requests. */
-static bool is_worth_resuming(const struct roce_peer *peer)
+static bool resume_requesters(struct roce_peer *peer)
 {
-    return peer->link == COUNTERS_LINK_RING || peer->in_flight <= peer->window - peer->window / 4;
-}
-
-static bool resume_requests(struct roce_peer *peer)
-{
-    struct roce_queue *queue = &peer->waiters;
-    uint64_t before = TEMPORARY_DEVICE->counters.port->tx_bytes;
+    struct roce_queue *queue = &peer->requesters;
+    uint32_t before = peer->bytes_sent;
     bool any = false;
 
-    if (!is_worth_resuming(peer))
+    /* A full window is left to open by a quarter, so that one batch and one ACK serve many QPs. */
+    if (peer->link->needs_window && peer->in_flight > peer->window - peer->window / 4)
         return false;
-    while (!util_list_empty(&queue->qps) &&
-           TEMPORARY_DEVICE->counters.port->tx_bytes - before < ROCE_TURN) {
-        struct roce_qp *rq = util_list_first(&queue->qps, struct roce_qp, waiting_node);
-        uint64_t start = TEMPORARY_DEVICE->counters.port->tx_bytes;
-        uint32_t psn = rq->requester.psn;
-        bool was_idle = psn == rq->requester.acked, first_try = psn == rq->requester.sent;
-        enum roce_turn turn = roce_transmit(rq, true);
-        uint64_t sent = TEMPORARY_DEVICE->counters.port->tx_bytes - start;
+    while (!util_list_empty(&queue->qps) && peer->bytes_sent - before < ROCE_QUANTUM) {
+        struct roce_qp *qp = util_list_first(&queue->qps, struct roce_qp, requester_node);
+        uint32_t start = peer->bytes_sent, psn = qp->requester.psn;
+        bool was_idle = psn == qp->requester.unacked_psn, first_try = psn == qp->requester.next_psn;
+        enum roce_progress progress = roce_transmit(qp, true);
+        uint32_t sent = peer->bytes_sent - start;
 
-        any |= sent || turn != ROCE_BLOCKED;
+        any |= sent || progress != ROCE_BLOCKED || qp->peer != peer;
         /* A UD QP may have moved on to another peer's queue. */
-        if (rq->peer != peer)
+        if (qp->peer != peer)
             continue;
-        if (was_idle && rq->requester.psn != psn)
-            roce_retry_turn_has_come(rq, first_try);
-        charge_turn(queue, &rq->waiting_node, sent, turn == ROCE_DONE);
-        if (!sent && turn == ROCE_BLOCKED)
+        if (was_idle && qp->requester.psn != psn)
+            roce_retry_dequeued(qp, first_try);
+        charge(queue, &qp->requester_node, sent, progress == ROCE_DONE);
+        if (!sent && progress == ROCE_BLOCKED)
             break;
     }
     return any;
 }
 
-static UTIL_OUT_OF_LINE bool resume_busy(void)
+static UTIL_OUT_OF_LINE bool resume_busy(struct roce_device *roce)
 {
     bool any = false;
 
-    util_list_for_each (peer, &busy, struct roce_peer, busy_node) {
-        any |= resume_replies(peer);
-        any |= resume_requests(peer);
-        if (util_list_empty(&peer->waiters.qps) && util_list_empty(&peer->repliers.qps))
+    util_list_for_each (peer, &roce->busy, struct roce_peer, busy_node) {
+        any |= resume_responders(peer);
+        any |= resume_requesters(peer);
+        if (util_list_empty(&peer->requesters.qps) && util_list_empty(&peer->responders.qps))
             util_list_remove(&peer->busy_node);
     }
     return any;
 }
 
-bool roce_peers_resume(void)
+bool roce_peers_resume(struct roce_device *roce)
 {
-    return !util_list_empty(&busy) && resume_busy();
+    return !util_list_empty(&roce->busy) && resume_busy(roce);
 }
 
-static bool poll_peers(struct engine_poller *unused UTIL_UNUSED)
+static bool poll_peers(struct engine_poller *poller)
 {
-    if (!roce_peers_resume())
+    struct roce_device *roce = UTIL_CONTAINER(poller, struct roce_device, poller);
+
+    if (!roce_peers_resume(roce))
         return false;
-    roce_network->flush();
+    roce_flush(roce);
     return true;
 }
 
-static bool sleep_on_peers(struct engine_poller *self, bool sleeping)
+static bool sleep_on_peers(struct engine_poller *poller, bool sleeping)
 {
-    if (!sleeping || util_list_empty(&busy))
+    struct roce_device *roce = UTIL_CONTAINER(poller, struct roce_device, poller);
+
+    if (!sleeping)
         return false;
-    util_list_for_each (peer, &busy, struct roce_peer, busy_node)
-        if (peer->full_since && roce_network->await_room)
-            roce_network->await_room(peer);
-    return poll_peers(self);
+    util_list_for_each (peer, &roce->busy, struct roce_peer, busy_node) {
+        struct roce_channel *channel = peer->full_since ? roce->network->choose(peer) : NULL;
+
+        if (channel && channel->link->await_room)
+            channel->link->await_room(channel);
+    }
+    return poll_peers(poller);
 }
 
-int32_t roce_room(struct roce_qp *rq, uint32_t wanted)
+void roce_peers_init(struct roce_device *roce)
 {
-    struct roce_peer *peer = rq->peer;
-    int32_t room = roce_network->room(peer);
-
-    if (UTIL_LIKELY(room > 0 && (uint32_t)room >= UTIL_MIN(wanted, rq->mtu))) {
-        peer->full_since = 0;
-        return (uint32_t)room >= wanted ? (int32_t)wanted : room & -(int32_t)rq->mtu;
-    }
-    if (!peer->full_since)
-        peer->full_since = engine_now(TEMPORARY_ENGINE);
-    return ROCE_NO_ROOM;
+    util_list_init(&roce->peers);
+    util_list_init(&roce->busy);
+    roce->peer_count = 0;
+    roce->prune_at = SPARE_PEERS;
+    roce->poller = (struct engine_poller){.poll = poll_peers, .sleep = sleep_on_peers};
+    util_list_init(&roce->poller.node);
 }
 
 bool roce_peer_is_stalled(const struct roce_peer *peer)
 {
-    return peer->full_since && TEMPORARY_ENGINE->time - peer->full_since > STALL;
+    return peer->full_since && peer->roce->engine->time - peer->full_since > STALL;
 }
 
 /* The window */
 
-uint32_t roce_window_allows(const struct roce_qp *rq, uint32_t wanted, bool divisible)
+uint32_t roce_window_allows(const struct roce_qp *qp, uint32_t wanted, bool divisible)
 {
-    const struct roce_peer *peer = rq->peer;
-    bool by_ring = peer->link == COUNTERS_LINK_RING;
-    uint32_t window = by_ring ? WINDOW_BY_RING : peer->window;
+    const struct roce_peer *peer = qp->peer;
+    /* Any link's `room` lets Read requests through, whose responses could queue up and time out. */
+    uint32_t window = peer->link->needs_window ? peer->window : READ_WINDOW;
     uint32_t open = window - UTIL_MIN(peer->in_flight, window);
 
-    /* A full ring holds data back, but not Reads, whose responses would queue up and time out. */
-    if ((by_ring && divisible) || (uint64_t)wanted * rq->mtu <= open)
+    if ((uint64_t)wanted * qp->mtu <= open)
         return wanted;
     if (!divisible)
         return peer->in_flight ? 0 : wanted;
-    /* Dribbling packets into every gap would undo the batching. */
-    return open >= UTIL_MIN(WORTHWHILE_BURST, peer->window / 2) ? open / rq->mtu : 0;
+    /* Sending a few packets whenever a few are acknowledged would undo the batching. */
+    return open >= UTIL_MIN(WORTHWHILE_BURST, peer->window / 2) ? open / qp->mtu : 0;
 }
 
-bool roce_peer_is_lossy(const struct roce_peer *peer)
+bool roce_peer_has_shown_loss(const struct roce_peer *peer)
 {
-    return TEMPORARY_DEVICE->faults.spoils_packets ||
-           (peer->loss_time && TEMPORARY_ENGINE->time - peer->loss_time < LOSS_MEMORY);
+    return peer->loss_time && peer->roce->engine->time - peer->loss_time < LOSS_MEMORY;
 }
 
 void roce_window_grow(struct roce_peer *peer, uint32_t acknowledged)
 {
-    if (peer->window >= ROCE_WINDOW_MOST)
+    if (peer->window >= WINDOW_MOST)
         return;
     uint64_t growth =
         peer->cut_time ? (uint64_t)WINDOW_STEP * acknowledged / peer->window : acknowledged;
@@ -329,14 +304,14 @@ void roce_window_cut(struct roce_peer *peer, bool timeout)
     uint32_t least = timeout ? WINDOW_LEAST : UTIL_MIN(peer->window, WINDOW_AFTER_NAK);
 
     /* The losses of one round trip, on however many QPs, are one event. */
-    if (peer->cut_time && TEMPORARY_ENGINE->time - peer->cut_time < peer->round_trip)
+    if (peer->cut_time && peer->roce->engine->time - peer->cut_time < peer->round_trip)
         return;
-    peer->cut_time = TEMPORARY_ENGINE->time;
+    peer->cut_time = peer->roce->engine->time;
     peer->window = UTIL_MAX(peer->window / 2, least);
 }
 
 /* The smoothing of RFC 6298. */
-void roce_note_round_trip(struct roce_peer *peer, uint64_t sample)
+UTIL_OUT_OF_LINE void roce_note_round_trip(struct roce_peer *peer, uint64_t sample)
 {
     uint64_t mean = peer->round_trip ? peer->round_trip : sample;
     uint64_t error = sample > mean ? sample - mean : mean - sample;

@@ -13,36 +13,33 @@
  */
 #define ROCE_READ_PART (128 * 1024U)
 
-/* What one QP may send in one hold of the lock. */
-#define ROCE_TURN (256 * 1024U)
-
-/* The largest window. */
-#define ROCE_WINDOW_MOST (1024 * 1024U)
+/* The most that one QP sends in one hold of the lock. */
+#define ROCE_QUANTUM (256 * 1024U)
 
 /* The syndrome of our ACKs: the responder counts no credits. */
 #define ROCE_PLAIN_ACK (VERBENA_AETH_ACK | VERBENA_AETH_NO_CREDITS)
 
 struct roce_requester {
-    /* The cursor: the next PSN to send, and the request that it belongs to. It can go back. */
+    /* The cursor: the PSN to send now, and the request that it belongs to. It can go back. */
     uint32_t psn, index;
-    uint32_t acked;   /* the oldest PSN that is not acknowledged */
-    uint32_t sent;    /* the first PSN that was never sent */
-    uint32_t begun;   /* the requests before this one have their first PSN in wqe->first_psn */
-    uint32_t fetches; /* Read and atomic requests between `acked` and the cursor */
-    uint32_t charged; /* this QP's part of peer->in_flight */
+    uint32_t unacked_psn; /* the oldest that is not acknowledged */
+    uint32_t next_psn;    /* the first that was never sent */
+    uint32_t begun;       /* the requests before this one have been given their first PSN */
+    uint32_t rd_atomics;  /* Read and atomic requests between `unacked_psn` and the cursor */
+    uint32_t charged;     /* this QP's part of peer->in_flight */
 
     /* A request that failed locally, and waits for the earlier ones to complete. */
     enum ibv_wc_status failure;
     uint32_t failed_index;
 
-    bool probing;    /* after a timeout: one packet at a time until the peer answers */
-    bool short_read; /* the Read request at `acked` was first sent as a probe, for one packet */
-    bool rewound;    /* the cursor went back, and nothing has been acknowledged since */
-    bool unasked;    /* the last burst asked for no ACK, since another was to follow at once */
-    bool timing;     /* the round trip of `timed_psn` is being measured */
-    bool answered;   /* the peer has acknowledged something */
-    bool
-        psn_differs; /* before that, it answered that it expects `peer_epsn`, which we never sent */
+    bool probing;     /* after a timeout: one packet at a time until the peer answers */
+    bool short_read;  /* the Read request at `unacked_psn` was first sent as a probe, for one packet
+                       */
+    bool rewound;     /* the cursor went back, and nothing has been acknowledged since */
+    bool ack_skipped; /* the last burst asked for no ACK, since another was to follow at once */
+    bool timing;      /* the round trip of `timed_psn` is being measured */
+    bool answered;    /* the peer has acknowledged something */
+    bool psn_differs; /* before that, it asked for `peer_epsn`, which we never sent */
     uint8_t timeouts, overflows, rnr_naks, backoff;
     uint32_t peer_epsn;
     uint32_t timed_psn;
@@ -54,8 +51,8 @@ struct roce_requester {
     struct engine_timer timer;
 };
 
-/* A Read or an atomic, kept so that a duplicate request gets the same answer. */
-struct roce_reply {
+/* A responder resource: a Read or an atomic, kept so that a duplicate gets the same response. */
+struct roce_resource {
     uint32_t first_psn, psns;
     uint32_t from_psn, next_psn; /* the response starts at the first, and has come to the second */
     uint32_t rkey, length, msn, srq_number;
@@ -65,7 +62,7 @@ struct roce_reply {
 };
 
 struct roce_responder {
-    uint32_t expected, msn;
+    uint32_t epsn, msn;
     enum verbena_kind message; /* the kind of the message under way, or none */
     uint32_t offset;
     uint32_t rkey, length; /* of the Write under way */
@@ -80,10 +77,10 @@ struct roce_responder {
     uint64_t gap_time;
     uint64_t early_time; /* when a packet first came before RTR, or 0 */
 
-    struct roce_reply *replies; /* a ring of attr.max_dest_rd_atomic entries */
-    uint32_t reply_slots, reply_count, first_pending;
+    struct roce_resource *resources; /* a ring of attr.max_dest_rd_atomic entries */
+    uint32_t resource_slots, resource_count, first_pending;
 
-    /* A peer that gets an answer to each message gets its ACK together with that answer. */
+    /* Where the program replies to each message, the ACK is delayed to share the reply's batch. */
     bool answering, may_defer;
     uint16_t unacked_messages, prompt_acks, penalty;
     uint64_t deferred_time;
@@ -91,30 +88,44 @@ struct roce_responder {
 };
 
 struct roce_qp {
-    struct verbs_qp *qp;
+    struct verbs_qp *verbs;
+    struct roce_device *roce;
+    struct engine *engine;
     struct roce_peer *peer; /* from RTR on; for UD, that of the request being sent */
     uint8_t service;        /* enum verbena_service */
     uint32_t mtu;
-    uint32_t final_ack; /* the network's: which record is this QP's, or 0 */
+    uint32_t final_ack; /* the handle of its record: see record_final_ack */
     struct roce_requester requester;
     struct roce_responder responder;
-    struct engine_task gathered; /* sends the requests that were held back for company */
-    struct util_list waiting_node, replying_node, touched_node, node;
+    struct engine_task coalesced; /* sends the requests that were delayed to share a batch */
+    struct util_list requester_node, responder_node, touched_node, node;
 };
 
-static inline struct roce_qp *roce_qp(const struct verbs_qp *qp)
+static inline struct roce_qp *roce_qp(const struct verbs_qp *verbs)
 {
-    return qp->transport_state;
+    return verbs->transport_state;
 }
 
-static inline bool roce_is_reliable(const struct roce_qp *rq)
+/* It takes an opcode too. */
+static inline bool roce_service_is_reliable(uint8_t service)
 {
-    return rq->service == VERBENA_RC || rq->service == VERBENA_XRC;
+    service &= VERBENA_SERVICE_MASK;
+    return service == VERBENA_RC || service == VERBENA_XRC;
 }
 
-static inline bool roce_may_send(const struct roce_qp *rq)
+static inline bool roce_is_reliable(const struct roce_qp *qp)
 {
-    return rq->qp->state == IBV_QPS_RTS || rq->qp->state == IBV_QPS_SQD;
+    return roce_service_is_reliable(qp->service);
+}
+
+static inline bool roce_may_receive(const struct roce_qp *qp)
+{
+    return qp->verbs->state >= IBV_QPS_RTR && qp->verbs->state < IBV_QPS_ERR;
+}
+
+static inline bool roce_may_send(const struct roce_qp *qp)
+{
+    return qp->verbs->state == IBV_QPS_RTS || qp->verbs->state == IBV_QPS_SQD;
 }
 
 static inline bool roce_before(uint32_t a, uint32_t b)
@@ -128,180 +139,183 @@ static inline uint32_t roce_widen(uint32_t psn, uint32_t near)
     return near + (uint32_t)verbena_psn_distance(psn, near);
 }
 
-static inline uint32_t roce_wqe_psns(const struct roce_qp *rq, const struct verbs_wqe *wqe)
+static inline uint32_t roce_wqe_psns(const struct roce_qp *qp, const struct verbs_wqe *wqe)
 {
-    return verbs_wqe_is_local(wqe) ? 0 : roce_psns(wqe->length, rq->mtu);
+    return verbs_wqe_is_local(wqe) ? 0 : roce_psns(wqe->length, qp->mtu);
 }
 
 /* How many bytes the request for a Read asks for from `offset` on. */
-static inline uint32_t roce_read_part(const struct roce_qp *rq, const struct verbs_wqe *wqe,
+static inline uint32_t roce_read_part(const struct roce_qp *qp, const struct verbs_wqe *wqe,
                                       uint32_t offset)
 {
-    uint32_t most = rq->requester.short_read ? rq->mtu : ROCE_READ_PART - offset % ROCE_READ_PART;
+    uint32_t most = qp->requester.short_read ? qp->mtu : ROCE_READ_PART - offset % ROCE_READ_PART;
 
     return UTIL_MIN(wqe->length - offset, most);
 }
 
-/* Copying this is faster than what compilers make of an initialiser that is mostly zeros. */
-extern const struct verbena_ib roce_blank;
-
-/* Starts a burst to the QP's connected peer. */
-static inline void roce_burst_init(struct roce_burst *burst, const struct roce_qp *rq,
-                                   uint8_t operation, uint32_t psn)
+static inline struct roce_channel *roce_choose(struct roce_qp *qp)
 {
-    burst->packet = roce_blank;
-    burst->packet.opcode = rq->service | operation;
-    burst->packet.dest_qp = rq->qp->attr.dest_qp_num;
-    burst->packet.psn = psn & VERBENA_PSN_MASK;
-    burst->path = &rq->qp->path;
-    burst->mtu = rq->mtu;
-    burst->flow = rq->qp->ibv.qp_num;
+    struct roce_channel *channel = qp->roce->network->choose(qp->peer);
+
+    qp->peer->link = channel->link;
+    qp->verbs->counters->link = channel->link->shown_as;
+    return channel;
 }
 
-/* Sends and counts a burst, for which roce_room has found room. False if its memory has gone. */
-static inline bool roce_emit(struct roce_qp *rq, const struct roce_burst *burst)
+static inline void roce_flush(struct roce_device *roce)
+{
+    roce->network->flush(roce);
+}
+
+/* Starts a burst to the QP's connected peer. */
+static inline void roce_burst_init(struct roce_burst *burst, const struct roce_qp *qp,
+                                   uint8_t opcode, uint32_t psn)
+{
+    /* Copying this is faster than what compilers make of an initialiser that is mostly zeros. */
+    static const struct verbena_ib blank = {.migrated = true, .pkey = VERBS_PKEY};
+
+    burst->packet = blank;
+    burst->packet.opcode = opcode;
+    burst->packet.dest_qp = qp->verbs->attr.dest_qp_num;
+    burst->packet.psn = psn & VERBENA_PSN_MASK;
+    burst->data = NULL;
+    burst->path = &qp->verbs->path;
+    burst->mtu = qp->mtu;
+    burst->flow = qp->verbs->ibv.qp_num;
+    burst->is_inline = false;
+}
+
+/* The room in the link for a burst of the QP: whole packets, unless `wanted` bytes fit. */
+static inline int32_t roce_room(const struct roce_link *link, struct roce_channel *channel,
+                                struct roce_qp *qp, uint32_t wanted)
+{
+    struct roce_peer *peer = qp->peer;
+    int32_t room = link->room(channel);
+
+    if (UTIL_LIKELY(room > 0 && (uint32_t)room >= UTIL_MIN(wanted, qp->mtu))) {
+        peer->full_since = 0;
+        return (uint32_t)room >= wanted ? (int32_t)wanted : room & -(int32_t)qp->mtu;
+    }
+    if (!peer->full_since)
+        peer->full_since = engine_now(qp->engine);
+    return ROCE_NO_ROOM;
+}
+
+/* Sends and counts a burst, for which the link has room. Returns false if its memory has gone. */
+static inline bool roce_emit(const struct roce_link *link, struct roce_channel *channel,
+                             struct roce_qp *qp, const struct roce_burst *burst)
 {
     uint32_t psns = roce_psns(burst->packet.payload_length, burst->mtu);
+    uint32_t bytes = roce_wire_bytes(&burst->packet, psns, qp->peer->outer_bytes);
 
-    if (UTIL_UNLIKELY(!roce_network->send(rq->peer, burst)))
+    if (UTIL_UNLIKELY(!link->send(channel, burst)))
         return false;
-    rq->qp->counters->link = (uint8_t)rq->peer->link;
-    VERBS_COUNT(rq->qp, tx_packets, psns);
-    VERBS_COUNT(rq->qp, tx_bytes, roce_wire_bytes(&burst->packet, psns, &rq->peer->address));
+    qp->peer->bytes_sent += bytes;
+    VERBS_COUNT(qp->verbs, tx_packets, psns);
+    VERBS_COUNT(qp->verbs, tx_bytes, bytes);
     return true;
 }
 
-/* How a turn at sending ended. */
-enum roce_turn {
-    ROCE_DONE,    /* there is nothing more to send for now */
-    ROCE_BLOCKED, /* by the window or the link */
-    ROCE_YIELDED, /* the turn is used up */
-};
-
 /* transport.c */
 
-/* Changes whenever a QP is modified, fails or goes. It is never 0. */
-extern uint64_t roce_epoch;
-
-/* Gives the QP a turn: replies, requests and the ACK. If more is left, it waits with its peer. */
-enum roce_turn roce_transmit(struct roce_qp *rq, bool its_turn);
+/* roce_transmit_by on the link to the QP's peer. If work is left, the QP queues with that peer. */
+enum roce_progress roce_transmit(struct roce_qp *qp, bool scheduled);
 
 /* peer.c */
 
-void roce_set_peer(struct roce_qp *rq, struct roce_peer *peer);
-/* Queues the QP for a turn: for its requests, and for its replies or ACK. */
-void roce_wait_with_peer(struct roce_qp *rq);
-void roce_wait_to_reply(struct roce_qp *rq);
-/* The room in the link for a burst of the QP: whole packets, unless `wanted` bytes fit. */
-int32_t roce_room(struct roce_qp *rq, uint32_t wanted);
-/* Whether the link has been full for so long that datagrams are better dropped than kept. */
+void roce_peers_init(struct roce_device *roce);
+/* Lets the queued QPs of every peer send. Returns whether any of them did. */
+bool roce_peers_resume(struct roce_device *roce);
+void roce_set_peer(struct roce_qp *qp, struct roce_peer *peer);
+/* Queues the QP with its peer: for its requests, and for its responses or ACK. */
+void roce_queue_requester(struct roce_qp *qp);
+void roce_queue_responder(struct roce_qp *qp);
+/* Whether the link has been full for so long that datagrams should not wait in the send queue. */
 bool roce_peer_is_stalled(const struct roce_peer *peer);
 /* How many of `wanted` PSNs the window lets the QP send now: all, a worthwhile part, or none. */
-uint32_t roce_window_allows(const struct roce_qp *rq, uint32_t wanted, bool divisible);
+uint32_t roce_window_allows(const struct roce_qp *qp, uint32_t wanted, bool divisible);
 void roce_window_grow(struct roce_peer *peer, uint32_t acknowledged);
 void roce_window_cut(struct roce_peer *peer, bool timeout);
 void roce_note_round_trip(struct roce_peer *peer, uint64_t sample);
-bool roce_peer_is_lossy(const struct roce_peer *peer);
+bool roce_peer_has_shown_loss(const struct roce_peer *peer);
 
 /* Brings the QP's part of the window up to date. */
-static inline void roce_recharge(struct roce_qp *rq)
+static inline void roce_recharge(struct roce_qp *qp)
 {
-    struct roce_requester *requester = &rq->requester;
-    uint32_t charge = requester->probing ? 0 : (requester->psn - requester->acked) * rq->mtu;
+    struct roce_requester *requester = &qp->requester;
+    uint32_t charge = requester->probing ? 0 : (requester->psn - requester->unacked_psn) * qp->mtu;
 
-    rq->peer->in_flight += charge - requester->charged;
+    qp->peer->in_flight += charge - requester->charged;
     requester->charged = charge;
 }
 
 /* requester.c */
 
 /* Starts afresh with the requests that are not complete, at `psn`. */
-void roce_requester_reset(struct roce_qp *rq, uint32_t psn);
-enum roce_turn roce_send_requests(struct roce_qp *rq);
+void roce_requester_reset(struct roce_qp *qp, uint32_t psn);
+/* A UD QP has no link or channel, since each of its requests has its own. */
+enum roce_progress roce_send_requests(const struct roce_link *link, struct roce_channel *channel,
+                                      struct roce_qp *qp);
 
 /* completer.c */
 
-void roce_take_response(struct roce_qp *rq, struct roce_arrival *arrival);
-/* The same for a plain ACK, given its PSN as on the wire. */
-void roce_take_ack(struct roce_qp *rq, uint32_t psn);
-/* Completes what is acknowledged before `psn`. False if an unanswered fetch stands in the way. */
-bool roce_acknowledge(struct roce_qp *rq, uint32_t psn);
+void roce_take_response(struct roce_qp *qp, struct roce_arrival *arrival);
+/* Completes what is acknowledged before `psn`. False if an unanswered Read or atomic is first. */
+bool roce_acknowledge(struct roce_qp *qp, uint32_t psn);
 
 /* retry.c */
 
-void roce_retry_init(struct roce_qp *rq);
+void roce_retry_init(struct roce_qp *qp);
 /* Starts the wait for an answer, unless it is running or nothing is outstanding. */
-void roce_retry_start(struct roce_qp *rq);
+void roce_retry_start(struct roce_qp *qp);
 /* What was to follow a burst that asked for no ACK could not be sent after all. */
-void roce_retry_soon(struct roce_qp *rq);
+void roce_retry_soon(struct roce_qp *qp);
 /* The QP had nothing in flight while it queued, and has now sent. That wait is no timeout. */
-void roce_retry_turn_has_come(struct roce_qp *rq, bool first_try);
+void roce_retry_dequeued(struct roce_qp *qp, bool first_try);
 /* Packets were lost: goes back to the oldest that is not acknowledged. */
-void roce_retry_after_loss(struct roce_qp *rq);
-void roce_retry_after_rnr(struct roce_qp *rq, uint8_t timer_code);
+void roce_retry_after_loss(struct roce_qp *qp);
+void roce_retry_after_rnr(struct roce_qp *qp, uint8_t timer_code);
 
 /* responder.c */
 
-void roce_take_request(struct roce_qp *rq, struct roce_arrival *arrival);
+void roce_take_request(struct roce_qp *qp, struct roce_arrival *arrival);
 /* Answers with a fatal NAK for the request at `psn`, and fails the QP. */
-void roce_refuse(struct roce_qp *rq, enum verbs_refusal refusal, uint32_t psn);
+void roce_refuse(struct roce_qp *qp, enum verbs_refusal refusal, uint32_t psn);
 
-/* Tells the engine of a Write that makes no completion. */
-void roce_note_write(const struct verbs_qp *qp);
+/* responses.c */
 
-/* A reliable QP has executed a burst, which may be the `last` of its message. */
-static inline void roce_note_executed(struct roce_responder *responder, bool last)
-{
-    responder->msn += last;
-    responder->syndrome = ROCE_PLAIN_ACK;
-    responder->nak_sent = false;
-    responder->has_heard = responder->answering = true;
-    responder->unacked_messages += last ? 1 : 2;
-}
-
-/* replies.c */
-
-int roce_replies_size(struct roce_qp *rq, uint32_t depth);
-/* A slot for a new Read or atomic, or NULL if all are still being answered. */
-struct roce_reply *roce_reply_add(struct roce_qp *rq);
+int roce_resources_size(struct roce_qp *qp, uint32_t depth);
+/* A resource for a new Read or atomic, or NULL if all are still being answered. */
+struct roce_resource *roce_resource_take(struct roce_qp *qp);
 /* Whether a request looks like the next part of a long Read: see ROCE_READ_PART. */
-bool roce_continues_read(const struct roce_qp *rq, const struct verbena_ib *request);
+bool roce_continues_read(const struct roce_qp *qp, const struct verbena_ib *request);
 /* Whether the peer's request is one more than max_dest_rd_atomic lets it have under way. */
-bool roce_exceeds_depth(const struct roce_qp *rq, const struct verbena_ib *request);
-/* Whether the last request that awaits its reply is an atomic. */
-bool roce_last_reply_is_atomic(const struct roce_qp *rq);
-void roce_reply_again(struct roce_qp *rq, const struct verbena_ib *request, uint32_t psn);
-enum roce_turn roce_send_replies(struct roce_qp *rq);
-/* Sends an ACK or NAK for `psn` at once. Returns false if the link has no room. */
-bool roce_send_ack(struct roce_qp *rq, uint8_t syndrome, uint32_t psn);
-/* Sends the acknowledgement that is owed, if no reply has to go first. */
-enum roce_turn roce_send_owed_ack(struct roce_qp *rq);
-void roce_ack_is_sent(struct roce_qp *rq);
-/* Holds the owed ACK back for the program's answer, if one is likely. Returns whether it did. */
-bool roce_defer_ack(struct roce_qp *rq);
-void roce_replies_init(struct roce_qp *rq);
-/* The QP stops answering: sends what it owes, and repeats its last word where that may be lost. */
-void roce_say_farewell(struct roce_qp *rq);
+bool roce_exceeds_depth(const struct roce_qp *qp, const struct verbena_ib *request);
+/* Whether the last request that awaits its response is an atomic. */
+bool roce_last_resource_is_atomic(const struct roce_qp *qp);
+void roce_respond_again(struct roce_qp *qp, enum verbena_kind kind, uint32_t psn);
+enum roce_progress roce_send_responses(struct roce_qp *qp);
+/* Sends the responder's syndrome, for its ePSN, at once. Returns false if the link has no room. */
+bool roce_send_ack(struct roce_qp *qp);
+/* Sends the acknowledgement that is owed, if no response has to go first. */
+enum roce_progress roce_send_owed_ack(const struct roce_link *link, struct roce_channel *channel,
+                                      struct roce_qp *qp);
+/* Delays the owed ACK until the program replies, if it is likely to. Returns whether it did. */
+bool roce_defer_ack(struct roce_qp *qp);
+void roce_responder_reset(struct roce_qp *qp);
+/* The QP stops answering: sends the ACK or NAK that it owes, and repeats it if it may get lost. */
+void roce_send_final_ack(struct roce_qp *qp);
 
-static inline bool roce_replies_pending(const struct roce_qp *rq)
+static inline bool roce_responses_pending(const struct roce_qp *qp)
 {
-    return rq->responder.first_pending != rq->responder.reply_count;
+    return qp->responder.first_pending != qp->responder.resource_count;
 }
 
 /* datagram.c */
 
-void roce_take_datagram(struct roce_qp *rq, const struct roce_arrival *arrival);
+void roce_take_datagram(struct roce_qp *qp, const struct roce_arrival *arrival);
 
 /* receive.c */
-
-/* Gives the QP a turn at the end of this round of arrivals. */
-void roce_touch(struct roce_qp *rq);
-
-/* Whether a switch has marked the packet CE. */
-static inline bool roce_is_congested(const struct verbena_route *route)
-{
-    return (route->traffic_class & 3) == 3;
-}
 
 /* Makes the arrival begin `psns` PSNs later, for a burst whose start is a duplicate. */
 void roce_trim(struct roce_arrival *arrival, uint32_t psns, uint32_t mtu);

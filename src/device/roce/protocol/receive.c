@@ -3,19 +3,18 @@
 #include "device/roce/roce.h"
 
 enum {
-    PKEY_NUMBER = 0x7fff
+    PKEY_NUMBER = 0x7fff,
+    ECN_CE = 3,
 };
 
 /* In healthy programs a first request can beat the move to RTR, and is simply sent again. */
 #define LATE_FOR_RTR (100 * UTIL_MS)
 
-/* The QPs that this round of arrivals may have given something to send. */
-static struct util_list touched = {&touched, &touched};
-
-void roce_touch(struct roce_qp *rq)
+/* Has the QP transmit at the end of this round of arrivals. */
+static void touch(struct roce_qp *qp)
 {
-    if (util_list_empty(&rq->touched_node))
-        util_list_append(&touched, &rq->touched_node);
+    if (util_list_empty(&qp->touched_node))
+        util_list_append(&qp->roce->touched, &qp->touched_node);
 }
 
 void roce_trim(struct roce_arrival *arrival, uint32_t psns, uint32_t mtu)
@@ -28,49 +27,52 @@ void roce_trim(struct roce_arrival *arrival, uint32_t psns, uint32_t mtu)
     arrival->psns -= psns;
 }
 
-static bool UTIL_COLD drop_in_state(struct verbs_qp *qp, const struct roce_arrival *arrival)
+static bool UTIL_COLD drop_in_state(struct roce_qp *qp, const struct in6_addr *source)
 {
-    struct roce_qp *rq = roce_qp(qp);
+    struct verbs_qp *verbs = qp->verbs;
 
-    if (!rq->responder.early_time)
-        rq->responder.early_time = TEMPORARY_ENGINE->time;
-    if (qp->state != IBV_QPS_ERR &&
-        (!roce_is_reliable(rq) ||
-         TEMPORARY_ENGINE->time - rq->responder.early_time >= LATE_FOR_RTR))
-        verbs_qp_explain(qp, "dropped a packet from %s: the QP is not yet in RTR",
-                         util_address_text(&arrival->route->source).text);
+    if (!qp->responder.early_time)
+        qp->responder.early_time = qp->engine->time;
+    if (verbs->state != IBV_QPS_ERR &&
+        (!roce_is_reliable(qp) || qp->engine->time - qp->responder.early_time >= LATE_FOR_RTR))
+        verbs_qp_explain(verbs, "dropped a packet from %s: the QP is not yet in RTR",
+                         util_address_text(source).text);
     return false;
 }
 
-static bool admit(struct roce_qp *rq, const struct roce_arrival *arrival)
+static bool UTIL_COLD drop_from(struct roce_qp *qp, const struct in6_addr *source)
+{
+    VERBS_COUNT(qp->verbs, wrong_source, 1);
+    verbs_qp_explain(qp->verbs, "dropped a packet from %s: the QP's peer is %s",
+                     util_address_text(source).text,
+                     util_address_text(&qp->verbs->path.destination).text);
+    return false;
+}
+
+static bool admit(struct roce_qp *qp, const struct roce_arrival *arrival)
 {
     const struct verbena_ib *packet = &arrival->packet;
-    struct verbs_qp *qp = rq->qp;
+    struct verbs_qp *verbs = qp->verbs;
 
-    if (UTIL_UNLIKELY(qp->state < IBV_QPS_RTR || qp->state == IBV_QPS_ERR))
-        return drop_in_state(qp, arrival);
-    if (UTIL_UNLIKELY(rq->service != VERBENA_UD &&
-                      !util_address_equal(&arrival->route->source, &qp->path.destination))) {
-        VERBS_COUNT(qp, wrong_source, 1);
-        verbs_qp_explain(qp, "dropped a packet from %s: the QP's peer is %s",
-                         util_address_text(&arrival->route->source).text,
-                         util_address_text(&qp->path.destination).text);
-        return false;
-    }
+    if (UTIL_UNLIKELY(!roce_may_receive(qp)))
+        return drop_in_state(qp, &arrival->route->source);
+    if (UTIL_UNLIKELY(!util_address_equal(&arrival->route->source, &verbs->path.destination)) &&
+        qp->service != VERBENA_UD)
+        return drop_from(qp, &arrival->route->source);
     if (UTIL_UNLIKELY((packet->pkey & PKEY_NUMBER) != (VERBS_PKEY & PKEY_NUMBER))) {
-        VERBS_COUNT(qp, wrong_pkey, 1);
+        VERBS_COUNT(qp->verbs, wrong_pkey, 1);
         return false;
     }
     if (UTIL_UNLIKELY(packet->opcode == VERBENA_OPCODE_CNP)) {
-        VERBS_COUNT(qp, cnps_received, 1);
-        if (roce_is_reliable(rq))
-            roce_window_cut(rq->peer, false);
+        VERBS_COUNT(qp->verbs, cnps_received, 1);
+        if (roce_is_reliable(qp))
+            roce_window_cut(qp->peer, false);
         return false;
     }
-    if (UTIL_UNLIKELY((packet->opcode & VERBENA_SERVICE_MASK) != rq->service || packet->version)) {
-        VERBS_COUNT(qp, malformed_packets, 1);
+    if (UTIL_UNLIKELY((packet->opcode & VERBENA_SERVICE_MASK) != qp->service || packet->version)) {
+        VERBS_COUNT(qp->verbs, malformed_packets, 1);
         verbs_qp_explain(
-            qp,
+            verbs,
             "dropped a packet with opcode 0x%02x, version %u: it is meant for another type of QP",
             packet->opcode, packet->version);
         return false;
@@ -78,70 +80,143 @@ static bool admit(struct roce_qp *rq, const struct roce_arrival *arrival)
     return true;
 }
 
-void roce_receive_for(struct verbs_qp *qp, struct roce_arrival *arrival)
+void roce_receive_for(struct verbs_qp *verbs, struct roce_arrival *arrival)
 {
-    struct roce_qp *rq = roce_qp(qp);
+    struct roce_qp *qp = roce_qp(verbs);
+    uint8_t service = arrival->packet.opcode & VERBENA_SERVICE_MASK;
     bool response = verbena_opcodes[arrival->packet.opcode].flags & VERBENA_RESPONSE;
 
-    VERBS_COUNT(qp, rx_packets, arrival->psns);
-    VERBS_COUNT(qp, rx_bytes,
-                roce_wire_bytes(&arrival->packet, arrival->psns, &arrival->route->source));
-    if (UTIL_UNLIKELY(roce_is_congested(arrival->route)))
-        VERBS_COUNT(qp, ecn_marks, arrival->psns);
-    if (!admit(rq, arrival))
+    VERBS_COUNT(qp->verbs, rx_packets, arrival->psns);
+    VERBS_COUNT(qp->verbs, rx_bytes,
+                roce_wire_bytes(&arrival->packet, arrival->psns,
+                                roce_outer_bytes(&arrival->route->source)));
+    if (UTIL_UNLIKELY((arrival->route->traffic_class & ECN_CE) == ECN_CE))
+        VERBS_COUNT(qp->verbs, ecn_marks, arrival->psns);
+    if (!admit(qp, arrival))
         return;
-    if (rq->service == VERBENA_UD) {
-        roce_take_datagram(rq, arrival);
-        return;
-    }
-    if (UTIL_UNLIKELY(qp->ibv.qp_type == (response ? IBV_QPT_XRC_RECV : IBV_QPT_XRC_SEND))) {
-        VERBS_COUNT(qp, malformed_packets, 1);
+    if (service == VERBENA_UD) {
+        roce_take_datagram(qp, arrival);
         return;
     }
-    roce_touch(rq);
+    if (service == VERBENA_XRC &&
+        verbs->ibv.qp_type == (response ? IBV_QPT_XRC_RECV : IBV_QPT_XRC_SEND)) {
+        VERBS_COUNT(qp->verbs, malformed_packets, 1);
+        return;
+    }
+    touch(qp);
     if (response) {
-        roce_take_response(rq, arrival);
+        roce_take_response(qp, arrival);
         return;
     }
-    verbs_qp_note_request(qp);
-    roce_take_request(rq, arrival);
+    verbs_qp_note_request(verbs);
+    roce_take_request(qp, arrival);
 }
 
-void roce_receive(struct roce_arrival *arrival)
+static struct verbs_qp *find_qp(const struct roce_device *roce, uint32_t number)
 {
-    struct verbs_qp *qp = verbs_qp_find(TEMPORARY_DEVICE, arrival->packet.dest_qp);
+    struct verbs_qp *verbs = verbs_qp_find(roce->device, number);
 
-    if (UTIL_LIKELY(qp && qp->transport == &roce_transport)) {
-        roce_receive_for(qp, arrival);
+    return verbs && verbs->transport == &roce_transport ? verbs : NULL;
+}
+
+void roce_receive(struct roce_device *roce, struct roce_arrival *arrival)
+{
+    struct verbs_qp *verbs = find_qp(roce, arrival->packet.dest_qp);
+
+    if (UTIL_LIKELY(verbs != NULL)) {
+        roce_receive_for(verbs, arrival);
         return;
     }
-    TEMPORARY_DEVICE->counters.port->rx_packets += arrival->psns;
-    TEMPORARY_DEVICE->counters.port->rx_bytes +=
-        roce_wire_bytes(&arrival->packet, arrival->psns, &arrival->route->source);
-    TEMPORARY_DEVICE->counters.port->unknown_qp += arrival->psns;
+    struct counters_set *port = roce_port_counters(roce);
+
+    port->rx_packets += arrival->psns;
+    port->rx_bytes +=
+        roce_wire_bytes(&arrival->packet, arrival->psns, roce_outer_bytes(&arrival->route->source));
+    port->unknown_qp += arrival->psns;
 }
 
-/* The program sees this round's completions only once the lock is free, and may then end at once.
- */
-static bool ack_would_outlive_process(struct roce_qp *rq)
+static bool parse_and_receive(struct roce_device *roce, const struct verbena_route *route,
+                              const uint8_t *headers, const uint8_t *payload, uint32_t length,
+                              uint32_t psns)
 {
-    return !roce_network->record_final_ack ||
-           (rq->responder.has_heard && rq->qp->state != IBV_QPS_ERR &&
-            roce_network->record_final_ack(rq));
+    struct roce_arrival arrival;
+
+    if (UTIL_UNLIKELY(!roce_parse_headers(&arrival.packet, headers, payload, length)))
+        return false;
+    arrival.route = route;
+    arrival.psns = psns;
+    arrival.ipv4_id = 0;
+    roce_receive(roce, &arrival);
+    return true;
 }
 
-void roce_receive_done(void)
+bool roce_receive_raw(struct roce_device *roce, const struct verbena_route *route,
+                      const uint8_t *headers, const uint8_t *payload, uint32_t length, uint32_t mtu)
 {
-    while (!util_list_empty(&touched)) {
-        struct roce_qp *rq = util_list_first(&touched, struct roce_qp, touched_node);
+    /* The same call each time. The compiler specialises the first three for their opcodes. */
+    if (length <= ROCE_MIN_MTU && headers[0] == (VERBENA_RC | VERBENA_OP_SEND_ONLY))
+        return parse_and_receive(roce, route, headers, payload, length, 1);
+    if (length == 0 && headers[0] == (VERBENA_RC | VERBENA_OP_ACK))
+        return parse_and_receive(roce, route, headers, payload, 0, 1);
+    if (length <= ROCE_MIN_MTU && headers[0] == (VERBENA_RC | VERBENA_OP_WRITE_ONLY))
+        return parse_and_receive(roce, route, headers, payload, length, 1);
+    return parse_and_receive(roce, route, headers, payload, length, roce_psns(length, mtu));
+}
 
-        util_list_remove(&rq->touched_node);
-        if (!ack_would_outlive_process(rq))
-            rq->responder.may_defer = false;
-        if (rq->requester.index != verbs_sq_tail(rq->qp) ||
-            ((rq->responder.owes_ack || roce_replies_pending(rq)) && !roce_defer_ack(rq)))
-            roce_transmit(rq, false);
+bool UTIL_COLD roce_ask_again(struct roce_device *roce, const struct roce_arrival *arrival)
+{
+    const struct verbena_ib *packet = &arrival->packet;
+    struct verbs_qp *verbs = find_qp(roce, packet->dest_qp);
+    struct roce_qp *qp = verbs ? roce_qp(verbs) : NULL;
+
+    if (!qp || !roce_is_reliable(qp) || !roce_may_receive(qp) ||
+        !util_address_equal(&arrival->route->source, &verbs->path.destination) ||
+        packet->opcode == VERBENA_OPCODE_CNP)
+        return false;
+    /* The two ends of a connection usually allow the same number of retries. */
+    if (roce_may_send(qp) && !verbs->attr.retry_cnt)
+        return false;
+    if (verbena_opcodes[packet->opcode].flags & VERBENA_RESPONSE) {
+        if (roce_may_send(qp) && qp->requester.unacked_psn != qp->requester.next_psn &&
+            !qp->requester.rewound)
+            roce_retry_after_loss(qp);
+    } else if (!qp->responder.nak_sent || packet->psn == (qp->responder.epsn & VERBENA_PSN_MASK)) {
+        /* A gap gets one NAK, and another only if its resend is in doubt too. */
+        qp->responder.syndrome = VERBENA_NAK_SEQUENCE;
+        qp->responder.owes_ack = qp->responder.nak_sent = true;
     }
-    roce_peers_resume();
-    roce_network->flush();
+    touch(qp);
+    return true;
+}
+
+/* The program sees this round's completions once the lock is free, and may then end at once. */
+static bool ack_would_outlive_process(struct roce_device *roce, struct roce_qp *qp)
+{
+    const struct roce_network *network = roce->network;
+
+    if (UTIL_UNLIKELY(!qp->final_ack)) {
+        if (!network->add_final_ack)
+            return true;
+        if (!qp->responder.has_heard || qp->verbs->state == IBV_QPS_ERR ||
+            !network->add_final_ack(roce, &qp->final_ack, qp->verbs, qp->service | VERBENA_OP_ACK))
+            return false;
+    }
+    return network->record_final_ack(roce, qp->final_ack, qp->responder.epsn - 1,
+                                     qp->responder.msn);
+}
+
+UTIL_OUT_OF_LINE UTIL_FLAT void roce_receive_done(struct roce_device *roce)
+{
+    while (!util_list_empty(&roce->touched)) {
+        struct roce_qp *qp = util_list_first(&roce->touched, struct roce_qp, touched_node);
+
+        util_list_remove(&qp->touched_node);
+        if (!ack_would_outlive_process(roce, qp))
+            qp->responder.may_defer = false;
+        if (qp->requester.index != verbs_sq_tail(qp->verbs) ||
+            ((qp->responder.owes_ack || roce_responses_pending(qp)) && !roce_defer_ack(qp)))
+            roce_transmit(qp, false);
+    }
+    roce_peers_resume(roce);
+    roce_flush(roce);
 }

@@ -14,7 +14,7 @@ static const uint8_t whole_operation[] = {
 };
 
 enum {
-    WORTH_SPARING_AN_ACK = 16 * 1024
+    LEAST_TO_SKIP_ACK = 16 * 1024
 };
 
 /* What became of one attempt to send. */
@@ -25,84 +25,87 @@ enum step {
     FAILED,
 };
 
-void roce_requester_reset(struct roce_qp *rq, uint32_t psn)
+void roce_requester_reset(struct roce_qp *qp, uint32_t psn)
 {
-    struct roce_requester *requester = &rq->requester;
-    uint32_t index = verbs_sq_tail(rq->qp);
+    struct roce_requester *requester = &qp->requester;
+    uint32_t index = verbs_sq_tail(qp->verbs);
 
-    engine_timer_cancel(TEMPORARY_ENGINE, &requester->timer);
-    if (rq->peer)
-        rq->peer->in_flight -= requester->charged;
+    engine_timer_cancel(qp->engine, &requester->timer);
+    if (qp->peer)
+        qp->peer->in_flight -= requester->charged;
     *requester = (struct roce_requester){
-        .psn = psn, .acked = psn, .sent = psn, .index = index, .begun = index};
-    roce_retry_init(rq);
+        .psn = psn, .unacked_psn = psn, .next_psn = psn, .index = index, .begun = index};
+    roce_retry_init(qp);
 }
 
-static enum step fail(struct roce_qp *rq, enum ibv_wc_status status)
+static enum step fail(struct roce_qp *qp, enum ibv_wc_status status)
 {
-    rq->requester.failure = status;
-    rq->requester.failed_index = rq->requester.index;
+    qp->requester.failure = status;
+    qp->requester.failed_index = qp->requester.index;
     return FAILED;
 }
 
-static void start_burst(struct roce_burst *burst, const struct roce_qp *rq,
-                        const struct verbs_wqe *wqe)
+static void start_burst(struct roce_burst *burst, const struct roce_qp *qp,
+                        const struct verbs_wqe *wqe, uint8_t opcode)
 {
     struct verbena_ib *packet = &burst->packet;
 
-    roce_burst_init(burst, rq, whole_operation[wqe->opcode], rq->requester.psn);
-    packet->ack_request = roce_is_reliable(rq);
+    roce_burst_init(burst, qp, opcode, qp->requester.psn);
+    packet->ack_request = roce_service_is_reliable(opcode);
     packet->address = wqe->remote_addr;
     packet->rkey = wqe->rkey;
     packet->dma_length = wqe->length;
     packet->immediate = packet->invalidate_rkey = wqe->immediate;
     packet->xrc_srq = wqe->srq_number;
-    if (rq->service == VERBENA_UD) {
+    if ((opcode & VERBENA_SERVICE_MASK) == VERBENA_UD) {
         packet->dest_qp = wqe->ud.qp;
         packet->qkey = wqe->qkey;
-        packet->source_qp = rq->qp->ibv.qp_num;
+        packet->source_qp = qp->verbs->ibv.qp_num;
         burst->path = &wqe->ud.path;
     }
 }
 
-/* Moves the cursor over a burst, and returns how many of its PSNs had been sent before. */
-static uint32_t advance(struct roce_qp *rq, const struct verbs_wqe *wqe, uint32_t psns)
+/*
+ * Moves the cursor over a burst, which may be the `last` of its request. Returns how many of its
+ * PSNs had been sent before.
+ */
+static uint32_t advance(const struct roce_link *link, struct roce_qp *qp, uint32_t psns, bool last)
 {
-    struct roce_requester *requester = &rq->requester;
-    uint32_t repeated = UTIL_MIN(requester->sent - requester->psn, psns);
+    struct roce_requester *requester = &qp->requester;
+    uint32_t repeated = UTIL_MIN(requester->next_psn - requester->psn, psns);
 
     requester->psn += psns;
-    if (repeated < psns)
-        requester->sent = requester->psn;
-    if (requester->psn - wqe->first_psn == roce_psns(wqe->length, rq->mtu))
-        requester->index++;
-    if (!roce_is_reliable(rq))
+    requester->next_psn += psns - repeated;
+    requester->index += last;
+    if (!roce_is_reliable(qp))
         return 0;
-    roce_recharge(rq);
-    if (!requester->timing && !repeated && rq->peer->link != COUNTERS_LINK_RING) {
+    roce_recharge(qp);
+    if (!link->lossless && !requester->timing && !repeated) {
         requester->timing = true;
         requester->timed_psn = requester->psn;
-        requester->timed_since = engine_now(TEMPORARY_ENGINE);
+        requester->timed_since = engine_now(qp->engine);
     }
     return repeated;
 }
 
-static enum step send_fetch(struct roce_qp *rq, const struct verbs_wqe *wqe)
+static enum step send_rd_atomic(const struct roce_link *link, struct roce_channel *channel,
+                                struct roce_qp *qp, const struct verbs_wqe *wqe, uint8_t opcode)
 {
-    struct roce_requester *requester = &rq->requester;
+    struct roce_requester *requester = &qp->requester;
     struct roce_burst burst;
 
     /* Probes pass the window, and thousands of QPs may send theirs at once. */
-    requester->short_read |= requester->probing && requester->psn == requester->sent;
-    uint32_t offset = (requester->psn - wqe->first_psn) * rq->mtu;
-    uint32_t length = roce_read_part(rq, wqe, offset), psns = roce_psns(length, rq->mtu);
+    requester->short_read |= requester->probing && requester->psn == requester->next_psn;
+    uint32_t offset = (requester->psn - wqe->first_psn) * qp->mtu;
+    uint32_t length = roce_read_part(qp, wqe, offset), psns = roce_psns(length, qp->mtu);
 
     /* Adapters keep the depth as a logarithm, so to them too 0 means 1. */
-    if (requester->fetches >= UTIL_MAX(rq->qp->attr.max_rd_atomic, 1))
+    if (requester->rd_atomics >= UTIL_MAX(qp->verbs->attr.max_rd_atomic, 1))
         return WAIT;
-    if (roce_room(rq, 0) < 0 || (!requester->probing && !roce_window_allows(rq, psns, false)))
+    if (roce_room(link, channel, qp, 0) < 0 ||
+        (!requester->probing && !roce_window_allows(qp, psns, false)))
         return BLOCKED;
-    start_burst(&burst, rq, wqe);
+    start_burst(&burst, qp, wqe, opcode);
     burst.packet.address += offset;
     burst.packet.dma_length = length;
     if (wqe->opcode == IBV_WR_ATOMIC_CMP_AND_SWP) {
@@ -111,160 +114,215 @@ static enum step send_fetch(struct roce_qp *rq, const struct verbs_wqe *wqe)
     } else if (wqe->opcode == IBV_WR_ATOMIC_FETCH_AND_ADD) {
         burst.packet.swap_add = wqe->atomic.compare_add;
     }
-    roce_emit(rq, &burst);
-    requester->fetches++;
-    requester->unasked = false;
-    if (advance(rq, wqe, psns))
-        VERBS_COUNT(rq->qp, retransmitted_packets, 1);
+    roce_emit(link, channel, qp, &burst);
+    requester->rd_atomics++;
+    requester->ack_skipped = false;
+    if (advance(link, qp, psns, offset + length == wqe->length))
+        VERBS_COUNT(qp->verbs, retransmitted_packets, 1);
     return SENT;
 }
 
 /* How much of `rest` bytes the link and the window take now, or ROCE_NO_ROOM. */
-static int32_t admit(struct roce_qp *rq, uint32_t rest)
+static int32_t admit(const struct roce_link *link, struct roce_channel *channel, struct roce_qp *qp,
+                     uint32_t rest)
 {
-    int32_t length = roce_room(rq, UTIL_MIN(rest, rq->requester.probing ? rq->mtu : ROCE_TURN));
+    int32_t length = roce_room(link, channel, qp,
+                               UTIL_MIN(rest, qp->requester.probing ? qp->mtu : ROCE_QUANTUM));
 
-    if (length < 0 || !roce_is_reliable(rq) || rq->requester.probing)
+    if (length < 0 || !link->needs_window || !roce_is_reliable(qp) || qp->requester.probing)
         return length;
-    uint32_t psns = roce_window_allows(rq, roce_psns((uint32_t)length, rq->mtu), true);
-    return psns ? (int32_t)UTIL_MIN((uint32_t)length, psns * rq->mtu) : ROCE_NO_ROOM;
+    uint32_t psns = roce_window_allows(qp, roce_psns((uint32_t)length, qp->mtu), true);
+    return psns ? (int32_t)UTIL_MIN((uint32_t)length, psns * qp->mtu) : ROCE_NO_ROOM;
 }
 
-static void count_datagram(const struct roce_burst *burst)
+static void count_datagram(const struct roce_qp *qp, const struct roce_burst *burst)
 {
     struct counters_set *totals =
-        counters_peer(&TEMPORARY_DEVICE->counters, &burst->path->destination);
+        counters_peer(&qp->verbs->device->counters, &burst->path->destination);
 
     totals->tx_packets++;
-    totals->tx_bytes += roce_wire_bytes(&burst->packet, 1, &burst->path->destination);
+    totals->tx_bytes += roce_wire_bytes(&burst->packet, 1, qp->peer->outer_bytes);
     totals->tx_payload_bytes += burst->packet.payload_length;
 }
 
 /* Whether another burst follows at once, so that one ACK serves both: four to a window at least. */
-static bool more_follows(const struct roce_qp *rq, uint32_t length, uint32_t rest, uint32_t budget)
+static bool more_follows(const struct roce_qp *qp, uint32_t length, uint32_t rest, uint32_t budget)
 {
-    const struct roce_requester *requester = &rq->requester;
-    const struct roce_peer *peer = rq->peer;
+    const struct roce_requester *requester = &qp->requester;
+    const struct roce_peer *peer = qp->peer;
 
-    if (peer->link == COUNTERS_LINK_RING || requester->probing || length < WORTH_SPARING_AN_ACK ||
-        ROCE_TURN - budget + length >= peer->window / 4 || roce_peer_is_lossy(peer) ||
-        peer->in_flight + length + ROCE_TURN / 4 + rq->mtu > peer->window)
+    if (requester->probing || length < LEAST_TO_SKIP_ACK ||
+        ROCE_QUANTUM - budget + length >= peer->window / 4 || roce_peer_has_shown_loss(peer) ||
+        peer->in_flight + length + ROCE_QUANTUM / 4 + qp->mtu > peer->window)
         return false;
     if (length < rest)
         return true;
-    if (requester->index + 1 == verbs_sq_tail(rq->qp) || rq->qp->state != IBV_QPS_RTS)
+    if (requester->index + 1 == verbs_sq_tail(qp->verbs) || qp->verbs->state != IBV_QPS_RTS)
         return false;
-    const struct verbs_wqe *next = verbs_sq_at(rq->qp, requester->index + 1);
+    const struct verbs_wqe *next = verbs_sq_at(qp->verbs, requester->index + 1);
     return !verbs_wqe_is_local(next) && !verbs_wqe_is_rd_atomic(next) &&
            !(next->flags & IBV_SEND_FENCE);
 }
 
-static enum step send_data(struct roce_qp *rq, struct verbs_wqe *wqe, uint32_t *budget)
+/* Sends `length` bytes of a Send or Write from `offset` on, for which there is room. */
+static enum step send_burst(const struct roce_link *link, struct roce_channel *channel,
+                            struct roce_qp *qp, struct verbs_wqe *wqe, uint8_t opcode,
+                            uint32_t offset, uint32_t length, uint32_t *budget)
 {
-    struct verbs_qp *qp = rq->qp;
-    uint32_t offset = (rq->requester.psn - wqe->first_psn) * rq->mtu, rest = wqe->length - offset;
-    int32_t admitted = admit(rq, rest);
-    uint32_t length = (uint32_t)admitted;
-    struct verbs_iov pieces;
+    uint32_t rest = wqe->length - offset, psns = roce_psns(length, qp->mtu);
+    bool last = length == rest;
+    struct verbs_iov iov;
     struct roce_burst burst;
+    enum ibv_wc_status status = verbs_map_send(qp->verbs, wqe, offset, length, &iov);
 
-    if (UTIL_UNLIKELY(admitted < 0)) {
-        if (roce_is_reliable(rq) || !roce_peer_is_stalled(rq->peer))
-            return BLOCKED;
-        admitted = roce_network->backlog_room ? roce_network->backlog_room(rq->peer) : ROCE_NO_ROOM;
-        if (admitted < 0) {
-            VERBS_COUNT(qp, send_errors, 1);
-            verbs_qp_explain(qp, "dropped a message to %s: the link to it has been full for long",
-                             util_address_text(&rq->peer->address).text);
-            advance(rq, wqe, roce_psns(rest, rq->mtu));
-            return SENT;
-        }
-        length = UTIL_MIN(rest, (uint32_t)admitted);
-    }
-    enum ibv_wc_status status = verbs_map_send(qp, wqe, offset, length, &pieces);
     if (UTIL_UNLIKELY(status))
-        return fail(rq, status);
-    start_burst(&burst, rq, wqe);
-    if (length != wqe->length)
-        burst.packet.opcode = roce_part_opcode(burst.packet.opcode, offset == 0, length == rest);
+        return fail(qp, status);
+    start_burst(&burst, qp, wqe,
+                offset || !last ? roce_part_opcode(opcode, !offset, last) : opcode);
     burst.packet.payload_length = length;
     burst.packet.solicited =
-        (wqe->flags & IBV_SEND_SOLICITED) && length == rest && wqe->opcode != IBV_WR_RDMA_WRITE;
-    burst.data = &pieces;
+        (wqe->flags & IBV_SEND_SOLICITED) && last && wqe->opcode != IBV_WR_RDMA_WRITE;
+    burst.data = &iov;
+    burst.is_inline = wqe->flags & IBV_SEND_INLINE;
     if (burst.packet.ack_request) {
-        rq->requester.unasked = more_follows(rq, length, rest, *budget);
-        burst.packet.ack_request = !rq->requester.unasked;
+        qp->requester.ack_skipped = link->needs_window && more_follows(qp, length, rest, *budget);
+        burst.packet.ack_request = !qp->requester.ack_skipped;
     }
-    if (UTIL_UNLIKELY(!roce_emit(rq, &burst)))
-        return fail(rq, verbs_send_memory_gone(qp, wqe));
-    if (rq->service == VERBENA_UD)
-        count_datagram(&burst);
+    if (UTIL_UNLIKELY(!roce_emit(link, channel, qp, &burst)))
+        return fail(qp, verbs_send_memory_gone(qp->verbs, wqe));
+    if ((opcode & VERBENA_SERVICE_MASK) == VERBENA_UD)
+        count_datagram(qp, &burst);
 
-    uint32_t repeated = advance(rq, wqe, roce_psns(length, rq->mtu));
+    uint32_t repeated = advance(link, qp, psns, last);
     if (UTIL_UNLIKELY(repeated))
-        VERBS_COUNT(qp, retransmitted_packets, repeated);
-    VERBS_COUNT(qp, tx_payload_bytes, length - UTIL_MIN(length, repeated * rq->mtu));
+        VERBS_COUNT(qp->verbs, retransmitted_packets, repeated);
+    VERBS_COUNT(qp->verbs, tx_payload_bytes,
+                repeated ? length - UTIL_MIN(length, repeated * qp->mtu) : length);
     *budget -= UTIL_MIN(*budget, length);
     return SENT;
 }
 
-/* A fence waits for earlier Reads and atomics; on a local request, for everything earlier. */
-static bool is_fenced(const struct roce_qp *rq, const struct verbs_wqe *wqe)
+/* The link has no room. A UC or UD message does not wait for long. */
+static enum step UTIL_COLD send_to_full_link(struct roce_channel *channel, struct roce_qp *qp,
+                                             struct verbs_wqe *wqe, uint8_t opcode, uint32_t offset)
 {
-    const struct roce_requester *requester = &rq->requester;
+    const struct roce_link *link = channel->link;
+    uint32_t rest = wqe->length - offset;
+
+    if (roce_is_reliable(qp) || !roce_peer_is_stalled(qp->peer))
+        return BLOCKED;
+    int32_t room = link->backlog_room ? link->backlog_room(channel) : ROCE_NO_ROOM;
+    if (room >= 0)
+        return send_burst(link, channel, qp, wqe, opcode, offset, UTIL_MIN(rest, (uint32_t)room),
+                          &(uint32_t){0});
+    VERBS_COUNT(qp->verbs, send_errors, 1);
+    verbs_qp_explain(qp->verbs, "dropped a message to %s: the link to it has been full for long",
+                     util_address_text(&qp->peer->address).text);
+    advance(link, qp, roce_psns(rest, qp->mtu), true);
+    return SENT;
+}
+
+static enum step send_data(const struct roce_link *link, struct roce_channel *channel,
+                           struct roce_qp *qp, struct verbs_wqe *wqe, uint8_t opcode,
+                           uint32_t offset, uint32_t *budget)
+{
+    int32_t length = admit(link, channel, qp, wqe->length - offset);
+
+    return UTIL_LIKELY(length >= 0)
+               ? send_burst(link, channel, qp, wqe, opcode, offset, (uint32_t)length, budget)
+               : send_to_full_link(channel, qp, wqe, opcode, offset);
+}
+
+/* A fence waits for earlier Reads and atomics; on a local request, for everything earlier. */
+static bool is_fenced(const struct roce_qp *qp, const struct verbs_wqe *wqe)
+{
+    const struct roce_requester *requester = &qp->requester;
 
     if (UTIL_LIKELY(!(wqe->flags & IBV_SEND_FENCE)))
         return false;
     if (requester->index != requester->begun && requester->psn != wqe->first_psn)
         return false;
-    return verbs_wqe_is_local(wqe) ? requester->acked != requester->psn : requester->fetches > 0;
+    return verbs_wqe_is_local(wqe) ? requester->unacked_psn != requester->psn
+                                   : requester->rd_atomics > 0;
 }
 
-static enum step step(struct roce_qp *rq, uint32_t *budget)
+/* Works on the request at the cursor, whose opcode as a whole message is `opcode`. */
+static enum step send_request(const struct roce_link *link, struct roce_channel *channel,
+                              struct roce_qp *qp, struct verbs_wqe *wqe, uint8_t opcode,
+                              uint32_t *budget)
 {
-    struct roce_requester *requester = &rq->requester;
+    struct roce_requester *requester = &qp->requester;
 
-    if (UTIL_UNLIKELY(requester->failure && requester->index == requester->failed_index))
-        return FAILED;
-    struct verbs_wqe *wqe = verbs_sq_next(rq->qp, requester->index);
-    if (!wqe || is_fenced(rq, wqe) || (requester->probing && requester->psn != requester->acked))
-        return WAIT;
     if (requester->index == requester->begun) {
-        enum ibv_wc_status status = verbs_sq_begin(rq->qp, wqe);
+        enum ibv_wc_status status = verbs_sq_begin(qp->verbs, wqe);
 
         wqe->first_psn = requester->psn;
         requester->begun++;
         if (UTIL_UNLIKELY(status))
-            return fail(rq, status);
+            return fail(qp, status);
     }
     if (UTIL_UNLIKELY(verbs_wqe_is_local(wqe))) {
         requester->index++;
         return SENT;
     }
-    if (rq->service == VERBENA_UD) {
-        roce_set_peer(rq, roce_peer_get(&wqe->ud.path.destination, wqe->ud.qp));
-        if (!rq->peer)
-            return fail(rq, verbs_send_failed(rq->qp, wqe, IBV_WC_GENERAL_ERR, "out of memory"));
+    if ((opcode & VERBENA_SERVICE_MASK) == VERBENA_UD) {
+        roce_set_peer(qp, roce_peer_get(qp->roce, &wqe->ud.path.destination, wqe->ud.qp));
+        if (!qp->peer)
+            return fail(qp, verbs_send_failed(qp->verbs, wqe, IBV_WC_GENERAL_ERR, "out of memory"));
+        channel = roce_choose(qp);
+        link = channel->link;
     }
-    return verbs_wqe_is_rd_atomic(wqe) ? send_fetch(rq, wqe) : send_data(rq, wqe, budget);
+    if (!(verbena_opcodes[opcode].flags & VERBENA_PAYLOAD))
+        return send_rd_atomic(link, channel, qp, wqe, opcode);
+    return send_data(link, channel, qp, wqe, opcode, (requester->psn - wqe->first_psn) * qp->mtu,
+                     budget);
 }
 
-UTIL_OUT_OF_LINE UTIL_FLAT enum roce_turn roce_send_requests(struct roce_qp *rq)
+static enum step step(const struct roce_link *link, struct roce_channel *channel,
+                      struct roce_qp *qp, uint32_t *budget)
 {
-    struct roce_requester *requester = &rq->requester;
-    uint32_t budget = ROCE_TURN;
+    struct roce_requester *requester = &qp->requester;
+
+    if (UTIL_UNLIKELY(requester->failure && requester->index == requester->failed_index))
+        return FAILED;
+    struct verbs_wqe *wqe = verbs_sq_next(qp->verbs, requester->index);
+    if (!wqe || is_fenced(qp, wqe) ||
+        (requester->probing && requester->psn != requester->unacked_psn))
+        return WAIT;
+    /* The same call three times. The compiler specialises the first two for small messages. */
+    bool small = qp->service == VERBENA_RC && requester->index == requester->begun &&
+                 wqe->length <= ROCE_MIN_MTU;
+    if (UTIL_LIKELY(small && wqe->opcode == IBV_WR_SEND))
+        return send_request(link, channel, qp, wqe, VERBENA_RC | whole_operation[IBV_WR_SEND],
+                            budget);
+    if (small && wqe->opcode == IBV_WR_RDMA_WRITE)
+        return send_request(link, channel, qp, wqe, VERBENA_RC | whole_operation[IBV_WR_RDMA_WRITE],
+                            budget);
+    return send_request(link, channel, qp, wqe, qp->service | whole_operation[wqe->opcode], budget);
+}
+
+static UTIL_OUT_OF_LINE void complete_unanswered(struct roce_qp *qp)
+{
+    roce_acknowledge(qp, roce_is_reliable(qp) ? qp->requester.unacked_psn : qp->requester.psn);
+}
+
+enum roce_progress roce_send_requests(const struct roce_link *link, struct roce_channel *channel,
+                                      struct roce_qp *qp)
+{
+    struct roce_requester *requester = &qp->requester;
+    uint32_t budget = ROCE_QUANTUM;
     enum step last = SENT;
 
-    while (last == SENT && budget && roce_may_send(rq) && !requester->paused_until) {
-        last = step(rq, &budget);
+    while (last == SENT && budget && requester->index != verbs_sq_tail(qp->verbs) &&
+           roce_may_send(qp) && !requester->paused_until) {
+        last = step(link, channel, qp, &budget);
         /* What needs no answer is complete: datagrams, local requests and local failures. */
-        if (!roce_is_reliable(rq))
-            roce_acknowledge(rq, requester->psn);
-        else if (last == FAILED ||
-                 (requester->psn == requester->acked && requester->index != verbs_sq_head(rq->qp)))
-            roce_acknowledge(rq, requester->acked);
+        if (UTIL_UNLIKELY(!roce_is_reliable(qp) || last == FAILED ||
+                          (requester->psn == requester->unacked_psn &&
+                           requester->index != verbs_sq_head(qp->verbs))))
+            complete_unanswered(qp);
     }
-    if (UTIL_UNLIKELY(requester->unasked))
-        roce_retry_soon(rq);
+    if (UTIL_UNLIKELY(requester->ack_skipped))
+        roce_retry_soon(qp);
     return last == BLOCKED ? ROCE_BLOCKED : budget ? ROCE_DONE : ROCE_YIELDED;
 }

@@ -14,17 +14,17 @@ enum outcome {
 };
 
 /* Sends a NAK that ends the connection. The caller fails the QP. */
-static void send_fatal_nak(struct roce_qp *rq, uint8_t syndrome, uint32_t psn)
+static void send_fatal_nak(struct roce_qp *qp, uint8_t syndrome, uint32_t psn)
 {
-    struct roce_responder *responder = &rq->responder;
+    struct roce_responder *responder = &qp->responder;
 
-    if (!roce_is_reliable(rq))
+    if (!roce_is_reliable(qp))
         return;
-    responder->expected = psn;
+    responder->epsn = psn;
     responder->syndrome = syndrome;
     responder->owes_ack = false;
-    responder->first_pending = responder->reply_count;
-    roce_send_ack(rq, syndrome, psn);
+    responder->first_pending = responder->resource_count;
+    roce_send_ack(qp);
 }
 
 static bool is_invalid_request(enum verbs_refusal refusal)
@@ -32,78 +32,78 @@ static bool is_invalid_request(enum verbs_refusal refusal)
     return refusal == VERBS_QP_LACKS_RIGHT || refusal == VERBS_MISALIGNED;
 }
 
-static void count_refusal(struct roce_qp *rq, bool invalid)
+static void count_refusal(struct roce_qp *qp, bool invalid)
 {
     if (invalid)
-        VERBS_COUNT(rq->qp, invalid_requests, 1);
+        VERBS_COUNT(qp->verbs, invalid_requests, 1);
     else
-        VERBS_COUNT(rq->qp, remote_access_errors, 1);
+        VERBS_COUNT(qp->verbs, remote_access_errors, 1);
 }
 
-static void fail_with_nak(struct roce_qp *rq, bool invalid, uint32_t psn)
+static void fail_with_nak(struct roce_qp *qp, bool invalid, uint32_t psn)
 {
-    count_refusal(rq, invalid);
-    send_fatal_nak(rq, invalid ? VERBENA_NAK_INVALID_REQUEST : VERBENA_NAK_REMOTE_ACCESS, psn);
-    verbs_qp_fail(rq->qp, invalid ? IBV_EVENT_QP_REQ_ERR : IBV_EVENT_QP_ACCESS_ERR);
+    count_refusal(qp, invalid);
+    send_fatal_nak(qp, invalid ? VERBENA_NAK_INVALID_REQUEST : VERBENA_NAK_REMOTE_ACCESS, psn);
+    verbs_qp_fail(qp->verbs, invalid ? IBV_EVENT_QP_REQ_ERR : IBV_EVENT_QP_ACCESS_ERR);
 }
 
-void roce_refuse(struct roce_qp *rq, enum verbs_refusal refusal, uint32_t psn)
+void roce_refuse(struct roce_qp *qp, enum verbs_refusal refusal, uint32_t psn)
 {
-    fail_with_nak(rq, is_invalid_request(refusal), psn);
+    fail_with_nak(qp, is_invalid_request(refusal), psn);
 }
 
-static void owe(struct roce_qp *rq, uint8_t syndrome)
+static void owe(struct roce_qp *qp, uint8_t syndrome)
 {
-    rq->responder.syndrome = syndrome;
-    rq->responder.owes_ack = true;
-    rq->responder.nak_sent = true;
+    qp->responder.syndrome = syndrome;
+    qp->responder.owes_ack = true;
+    qp->responder.nak_sent = true;
 }
 
 /*
  * Earlier Reads must be answered before a fatal NAK. If they cannot be yet, the request is treated
  * as lost, and is refused when it comes again.
  */
-static bool must_answer_reads_first(struct roce_qp *rq)
+static bool must_answer_reads_first(struct roce_qp *qp)
 {
-    if (roce_replies_pending(rq))
-        roce_send_replies(rq);
-    if (roce_replies_pending(rq))
-        owe(rq, VERBENA_NAK_SEQUENCE);
-    return roce_replies_pending(rq) || rq->qp->state == IBV_QPS_ERR;
+    if (roce_responses_pending(qp))
+        roce_send_responses(qp);
+    if (roce_responses_pending(qp))
+        owe(qp, VERBENA_NAK_SEQUENCE);
+    return roce_responses_pending(qp) || qp->verbs->state == IBV_QPS_ERR;
 }
 
 /* UC drops the rest of a bad message, and carries on. */
-static enum outcome UTIL_COLD refuse(struct roce_qp *rq, bool invalid)
+static enum outcome UTIL_COLD refuse(struct roce_qp *qp, bool invalid)
 {
-    if (!roce_is_reliable(rq))
-        count_refusal(rq, invalid);
-    else if (!must_answer_reads_first(rq))
-        fail_with_nak(rq, invalid, rq->responder.expected);
+    if (!roce_is_reliable(qp))
+        count_refusal(qp, invalid);
+    else if (!must_answer_reads_first(qp))
+        fail_with_nak(qp, invalid, qp->responder.epsn);
     return REFUSED;
 }
 
-static enum outcome UTIL_COLD fail_receive(struct roce_qp *rq, enum ibv_wc_status status)
+static enum outcome UTIL_COLD fail_receive(struct roce_qp *qp, enum ibv_wc_status status)
 {
     uint8_t syndrome = status == IBV_WC_LOC_LEN_ERR      ? VERBENA_NAK_INVALID_REQUEST
                        : status == IBV_WC_LOC_ACCESS_ERR ? VERBENA_NAK_REMOTE_ACCESS
                                                          : VERBENA_NAK_REMOTE_OPERATION;
 
-    if (must_answer_reads_first(rq))
+    if (must_answer_reads_first(qp))
         return REFUSED;
     if (syndrome != VERBENA_NAK_REMOTE_OPERATION)
-        count_refusal(rq, syndrome == VERBENA_NAK_INVALID_REQUEST);
-    send_fatal_nak(rq, syndrome, rq->responder.expected);
-    verbs_rq_fail(rq->qp, status);
+        count_refusal(qp, syndrome == VERBENA_NAK_INVALID_REQUEST);
+    send_fatal_nak(qp, syndrome, qp->responder.epsn);
+    verbs_rq_fail(qp->verbs, status);
     return REFUSED;
 }
 
-static void complete_receive(struct roce_qp *rq, const struct verbena_ib *packet,
+static void complete_receive(struct roce_qp *qp, const struct verbena_ib *packet,
                              enum ibv_wc_opcode opcode, uint32_t length)
 {
     unsigned headers = verbena_opcodes[packet->opcode].headers;
     struct verbs_arrival arrival = {.opcode = opcode,
                                     .length = length,
-                                    .source_qp = rq->qp->attr.dest_qp_num,
+                                    .source_qp = qp->verbs->attr.dest_qp_num,
                                     .solicited = packet->solicited};
 
     if (headers & VERBENA_IMMDT) {
@@ -113,56 +113,50 @@ static void complete_receive(struct roce_qp *rq, const struct verbena_ib *packet
         arrival.flags = IBV_WC_WITH_INV;
         arrival.immediate = packet->invalidate_rkey;
     }
-    verbs_rq_done(rq->qp, &arrival);
+    verbs_rq_done(qp->verbs, &arrival);
 }
 
-static enum outcome execute_send(struct roce_qp *rq, const struct verbena_ib *packet,
+static enum outcome execute_send(struct roce_qp *qp, const struct verbena_ib *packet,
                                  const struct verbena_opcode *opcode)
 {
-    struct verbs_qp *qp = rq->qp;
-    uint32_t offset = rq->responder.offset, length = packet->payload_length;
-    struct verbs_iov pieces;
+    struct verbs_qp *verbs = qp->verbs;
+    uint32_t offset = qp->responder.offset, length = packet->payload_length;
+    struct verbs_iov iov;
 
-    if (UTIL_UNLIKELY(!qp->recv && !(opcode->flags & VERBENA_FIRST))) /* its XRC SRQ has gone */
-        return refuse(rq, true);
-    if (UTIL_UNLIKELY(!verbs_rq_claim(qp)))
+    if (UTIL_UNLIKELY(!verbs->recv && !(opcode->flags & VERBENA_FIRST))) /* its XRC SRQ has gone */
+        return refuse(qp, true);
+    if (UTIL_UNLIKELY(!verbs_rq_claim(verbs)))
         return NOT_READY;
+
     enum ibv_wc_status status =
-        verbs_map_recv(qp, offset, length, opcode->flags & VERBENA_LAST, &pieces);
+        verbs_map_recv(verbs, offset, length, opcode->flags & VERBENA_LAST, &iov);
     if (UTIL_UNLIKELY(status))
-        return fail_receive(rq, status);
+        return fail_receive(qp, status);
     if (UTIL_UNLIKELY(opcode->headers & VERBENA_IETH) &&
-        verbs_remote_invalidate(qp, packet->invalidate_rkey))
-        return refuse(rq, false);
-    if (UTIL_UNLIKELY(!verbs_scatter(&pieces, packet->payload)))
-        return fail_receive(rq, verbs_recv_memory_gone(qp));
+        verbs_remote_invalidate(verbs, packet->invalidate_rkey))
+        return refuse(qp, false);
+    if (UTIL_UNLIKELY(!verbs_scatter(&iov, packet->payload)))
+        return fail_receive(qp, verbs_recv_memory_gone(verbs));
     if (opcode->flags & VERBENA_LAST)
-        complete_receive(rq, packet, IBV_WC_RECV, offset + length);
+        complete_receive(qp, packet, IBV_WC_RECV, offset + length);
     return EXECUTED;
 }
 
-void roce_note_write(const struct verbs_qp *qp)
-{
-    engine_note_write(qp->engine, verbs_cq_has_entries(qp->ibv.send_cq));
-}
-
 /* Only a Write's last packet has the immediate data, so a refusal before it uses no receive. */
-static enum outcome UTIL_COLD refuse_write(struct roce_qp *rq, const struct verbena_ib *packet,
+static enum outcome UTIL_COLD refuse_write(struct roce_qp *qp, bool uses_receive,
                                            enum verbs_refusal refusal)
 {
-    bool uses_receive = (verbena_opcodes[packet->opcode].headers & VERBENA_IMMDT) &&
-                        packet->payload_length <= rq->mtu;
 
-    if (!uses_receive || !roce_is_reliable(rq) || is_invalid_request(refusal))
-        return refuse(rq, is_invalid_request(refusal));
-    return fail_receive(rq, verbs_recv_failed(rq->qp, IBV_WC_LOC_ACCESS_ERR,
+    if (!uses_receive || !roce_is_reliable(qp) || is_invalid_request(refusal))
+        return refuse(qp, is_invalid_request(refusal));
+    return fail_receive(qp, verbs_recv_failed(qp->verbs, IBV_WC_LOC_ACCESS_ERR,
                                               "the peer's Write with immediate data was refused"));
 }
 
-static enum outcome execute_write(struct roce_qp *rq, const struct verbena_ib *packet,
+static enum outcome execute_write(struct roce_qp *qp, const struct verbena_ib *packet,
                                   const struct verbena_opcode *opcode)
 {
-    struct roce_responder *responder = &rq->responder;
+    struct roce_responder *responder = &qp->responder;
     bool first = opcode->flags & VERBENA_FIRST, last = opcode->flags & VERBENA_LAST;
     bool immediate = opcode->headers & VERBENA_IMMDT;
     enum verbs_refusal refusal = VERBS_ALLOWED;
@@ -176,44 +170,44 @@ static enum outcome execute_write(struct roce_qp *rq, const struct verbena_ib *p
     uint32_t rest = responder->length - responder->offset;
     if (UTIL_UNLIKELY((last ? packet->payload_length != rest : packet->payload_length >= rest) ||
                       responder->length > VERBS_MAX_MESSAGE)) {
-        verbs_qp_explain(rq->qp,
+        verbs_qp_explain(qp->verbs,
                          "refused the peer's RDMA Write: it announced %u bytes, and has %u%s",
                          responder->length, responder->offset + packet->payload_length,
                          last ? "" : " with more to come");
-        return refuse(rq, true);
+        return refuse(qp, true);
     }
     /* The whole range is checked before its first byte is written. */
     if (first && !last)
-        refusal = verbs_map_remote(rq->qp, responder->rkey, responder->address, responder->length,
-                                   IBV_ACCESS_REMOTE_WRITE, &memory);
-    if (!refusal && immediate && !verbs_rq_claim(rq->qp))
+        refusal = verbs_map_remote(qp->verbs, responder->rkey, responder->address,
+                                   responder->length, IBV_ACCESS_REMOTE_WRITE, &memory);
+    if (!refusal && immediate && !verbs_rq_claim(qp->verbs))
         return NOT_READY;
     if (!refusal)
         refusal =
-            verbs_remote_write(rq->qp, responder->rkey, responder->address + responder->offset,
+            verbs_remote_write(qp->verbs, responder->rkey, responder->address + responder->offset,
                                packet->payload, packet->payload_length);
     if (UTIL_UNLIKELY(refusal))
-        return refuse_write(rq, packet, refusal);
+        return refuse_write(qp, immediate && packet->payload_length <= qp->mtu, refusal);
     if (immediate)
-        complete_receive(rq, packet, IBV_WC_RECV_RDMA_WITH_IMM, responder->length);
+        complete_receive(qp, packet, IBV_WC_RECV_RDMA_WITH_IMM, responder->length);
     else if (last)
-        roce_note_write(rq->qp);
+        engine_note_write(qp->engine, verbs_cq_has_entries(qp->verbs->ibv.send_cq));
     return EXECUTED;
 }
 
-static enum outcome execute_atomic_write(struct roce_qp *rq, const struct verbena_ib *packet,
+static enum outcome execute_atomic_write(struct roce_qp *qp, const struct verbena_ib *packet,
                                          const struct verbena_opcode *opcode)
 {
     if (packet->dma_length == 8 && packet->address % 8 == 0)
-        return execute_write(rq, packet, opcode); /* which stores its last 8 bytes at once */
-    verbs_qp_explain(rq->qp,
+        return execute_write(qp, packet, opcode); /* which stores its last 8 bytes at once */
+    verbs_qp_explain(qp->verbs,
                      "refused the peer's Atomic Write: %u bytes at 0x%llx are not one aligned word",
                      packet->dma_length, (unsigned long long)packet->address);
-    return refuse(rq, true);
+    return refuse(qp, true);
 }
 
-static enum verbs_refusal run_fetch(struct roce_qp *rq, const struct verbena_ib *packet,
-                                    enum verbena_kind kind, uint64_t *value)
+static enum verbs_refusal run_rd_atomic(struct roce_qp *qp, const struct verbena_ib *packet,
+                                        enum verbena_kind kind, uint64_t *value)
 {
     struct verbs_atomic atomic = {.compare_swap = kind == VERBENA_KIND_COMPARE_SWAP,
                                   .swap_add = packet->swap_add,
@@ -222,83 +216,83 @@ static enum verbs_refusal run_fetch(struct roce_qp *rq, const struct verbena_ib 
 
     *value = packet->address;
     if (kind == VERBENA_KIND_READ)
-        return verbs_map_remote(rq->qp, packet->rkey, packet->address, packet->dma_length,
+        return verbs_map_remote(qp->verbs, packet->rkey, packet->address, packet->dma_length,
                                 IBV_ACCESS_REMOTE_READ, &memory);
-    engine_note_write(TEMPORARY_ENGINE, false);
-    return verbs_remote_atomic(rq->qp, packet->rkey, packet->address, &atomic, value);
+    engine_note_write(qp->engine, false);
+    return verbs_remote_atomic(qp->verbs, packet->rkey, packet->address, &atomic, value);
 }
 
-static bool UTIL_COLD forgive_depth(struct roce_qp *rq)
+static bool UTIL_COLD forgive_depth(struct roce_qp *qp)
 {
-    verbs_qp_explain(rq->qp,
+    verbs_qp_explain(qp->verbs,
                      "the peer has more Reads and atomics under way than this QP's "
                      "max_dest_rd_atomic of %u, so its max_rd_atomic is too large: %s",
-                     rq->qp->attr.max_dest_rd_atomic,
-                     TEMPORARY_DEVICE->strict ? "refused the request"
-                                              : "an adapter may refuse them, as --strict does");
-    if (!TEMPORARY_DEVICE->strict)
-        VERBS_COUNT(rq->qp, read_depth_forgiven, 1);
-    return !TEMPORARY_DEVICE->strict;
+                     qp->verbs->attr.max_dest_rd_atomic,
+                     qp->verbs->device->strict ? "refused the request"
+                                               : "an adapter may refuse them, as --strict does");
+    if (!qp->verbs->device->strict)
+        VERBS_COUNT(qp->verbs, read_depth_forgiven, 1);
+    return !qp->verbs->device->strict;
 }
 
 /* A Read takes a PSN for each packet of its response. */
-static enum outcome execute_fetch(struct roce_qp *rq, struct roce_arrival *arrival,
-                                  enum verbena_kind kind)
+static enum outcome execute_rd_atomic(struct roce_qp *qp, struct roce_arrival *arrival,
+                                      enum verbena_kind kind)
 {
-    struct roce_responder *responder = &rq->responder;
+    struct roce_responder *responder = &qp->responder;
     const struct verbena_ib *packet = &arrival->packet;
     uint32_t length = kind == VERBENA_KIND_READ ? packet->dma_length : 8;
     uint64_t value;
 
     if (length > VERBS_MAX_MESSAGE) {
-        verbs_qp_explain(rq->qp,
+        verbs_qp_explain(qp->verbs,
                          "refused the peer's RDMA Read: %u bytes are more than a message can be",
                          length);
-        return refuse(rq, true);
+        return refuse(qp, true);
     }
-    if (!rq->qp->attr.max_dest_rd_atomic) {
-        verbs_qp_explain(rq->qp, "refused the peer's Read or atomic: max_dest_rd_atomic is 0");
-        return refuse(rq, true);
+    if (!qp->verbs->attr.max_dest_rd_atomic) {
+        verbs_qp_explain(qp->verbs, "refused the peer's Read or atomic: max_dest_rd_atomic is 0");
+        return refuse(qp, true);
     }
-    if (UTIL_UNLIKELY(roce_exceeds_depth(rq, packet)) && !forgive_depth(rq))
-        return refuse(rq, true);
-    bool continues = roce_continues_read(rq, packet);
-    struct roce_reply *reply = roce_reply_add(rq);
+    if (UTIL_UNLIKELY(roce_exceeds_depth(qp, packet)) && !forgive_depth(qp))
+        return refuse(qp, true);
+    bool continues = roce_continues_read(qp, packet);
+    struct roce_resource *resource = roce_resource_take(qp);
 
     /* The parts of one long Read can fill every slot, so this one is asked for again afterwards. */
-    if (!reply) {
-        if (rq->qp->state != IBV_QPS_ERR)
-            owe(rq, VERBENA_NAK_SEQUENCE);
+    if (!resource) {
+        if (qp->verbs->state != IBV_QPS_ERR)
+            owe(qp, VERBENA_NAK_SEQUENCE);
         return REFUSED;
     }
-    enum verbs_refusal refusal = run_fetch(rq, packet, kind, &value);
+    enum verbs_refusal refusal = run_rd_atomic(qp, packet, kind, &value);
     if (UTIL_UNLIKELY(refusal))
-        return refuse(rq, is_invalid_request(refusal));
-    arrival->psns = roce_psns(length, rq->mtu);
-    *reply = (struct roce_reply){.first_psn = responder->expected,
-                                 .psns = arrival->psns,
-                                 .from_psn = responder->expected,
-                                 .next_psn = responder->expected,
-                                 .rkey = packet->rkey,
-                                 .length = length,
-                                 .msn = responder->msn + 1,
-                                 .srq_number = packet->xrc_srq,
-                                 .value = value,
-                                 .atomic = kind != VERBENA_KIND_READ,
-                                 .pending = true,
-                                 .continues = continues};
-    responder->reply_count++;
-    VERBS_COUNT(rq->qp, tx_payload_bytes, length);
+        return refuse(qp, is_invalid_request(refusal));
+    arrival->psns = roce_psns(length, qp->mtu);
+    *resource = (struct roce_resource){.first_psn = responder->epsn,
+                                       .psns = arrival->psns,
+                                       .from_psn = responder->epsn,
+                                       .next_psn = responder->epsn,
+                                       .rkey = packet->rkey,
+                                       .length = length,
+                                       .msn = responder->msn + 1,
+                                       .srq_number = packet->xrc_srq,
+                                       .value = value,
+                                       .atomic = kind != VERBENA_KIND_READ,
+                                       .pending = true,
+                                       .continues = continues};
+    responder->resource_count++;
+    VERBS_COUNT(qp->verbs, tx_payload_bytes, length);
     return EXECUTED;
 }
 
-static bool is_fetch(enum verbena_kind kind)
+static bool is_rd_atomic(enum verbena_kind kind)
 {
     return kind == VERBENA_KIND_READ || kind == VERBENA_KIND_COMPARE_SWAP ||
            kind == VERBENA_KIND_FETCH_ADD;
 }
 
-static enum outcome execute(struct roce_qp *rq, struct roce_arrival *arrival)
+static enum outcome execute(struct roce_qp *qp, struct roce_arrival *arrival)
 {
     const struct verbena_ib *packet = &arrival->packet;
     const struct verbena_opcode *opcode = &verbena_opcodes[packet->opcode];
@@ -306,63 +300,66 @@ static enum outcome execute(struct roce_qp *rq, struct roce_arrival *arrival)
 
     if (UTIL_UNLIKELY(!opcode->name || opcode->kind == VERBENA_KIND_FLUSH ||
                       opcode->kind == VERBENA_KIND_RESYNC)) {
-        verbs_qp_explain(rq->qp, "refused the peer's request: opcode 0x%02x is not supported",
+        verbs_qp_explain(qp->verbs, "refused the peer's request: opcode 0x%02x is not supported",
                          packet->opcode);
-        return refuse(rq, true);
+        return refuse(qp, true);
     }
-    if (UTIL_UNLIKELY(rq->responder.message != (first ? VERBENA_KIND_NONE : opcode->kind))) {
-        verbs_qp_explain(rq->qp, "refused the peer's %s: it comes %s", opcode->name,
+    if (UTIL_UNLIKELY(qp->responder.message != (first ? VERBENA_KIND_NONE : opcode->kind))) {
+        verbs_qp_explain(qp->verbs, "refused the peer's %s: it comes %s", opcode->name,
                          first ? "in the middle of another message"
                                : "without the start of its message");
-        return refuse(rq, true);
+        return refuse(qp, true);
     }
-    if (UTIL_UNLIKELY(!roce_length_fits(arrival, rq->mtu))) {
+    if (UTIL_UNLIKELY(!roce_length_fits(arrival, qp->mtu))) {
         verbs_qp_explain(
-            rq->qp,
+            qp->verbs,
             "refused the peer's %s: %u bytes in %u packets do not fit this QP's path MTU of %u",
-            opcode->name, packet->payload_length, arrival->psns, rq->mtu);
-        return refuse(rq, true);
+            opcode->name, packet->payload_length, arrival->psns, qp->mtu);
+        return refuse(qp, true);
     }
-    /* The rules let a request overtake an unfenced Read, but few devices do, so few programs fence.
-     */
-    if (UTIL_UNLIKELY(roce_replies_pending(rq)) && opcode->kind != VERBENA_KIND_READ &&
-        !(is_fetch(opcode->kind) && roce_last_reply_is_atomic(rq))) {
-        roce_send_replies(rq);
-        if (rq->qp->state == IBV_QPS_ERR)
+    /* A request may overtake an unfenced Read, but few devices let it, so few programs fence. */
+    if (UTIL_UNLIKELY(roce_responses_pending(qp)) && opcode->kind != VERBENA_KIND_READ &&
+        !(is_rd_atomic(opcode->kind) && roce_last_resource_is_atomic(qp))) {
+        roce_send_responses(qp);
+        if (qp->verbs->state == IBV_QPS_ERR)
             return REFUSED;
     }
-    if (rq->service == VERBENA_XRC && !verbs_xrc_select(rq->qp, packet->xrc_srq))
-        return refuse(rq, true);
+    if (opcode->service == VERBENA_XRC && !verbs_xrc_select(qp->verbs, packet->xrc_srq))
+        return refuse(qp, true);
     if (first)
-        rq->responder.offset = 0;
+        qp->responder.offset = 0;
     switch (opcode->kind) {
     case VERBENA_KIND_SEND:
-        return execute_send(rq, packet, opcode);
+        return execute_send(qp, packet, opcode);
     case VERBENA_KIND_WRITE:
-        return execute_write(rq, packet, opcode);
+        return execute_write(qp, packet, opcode);
     case VERBENA_KIND_ATOMIC_WRITE:
-        return execute_atomic_write(rq, packet, opcode);
+        return execute_atomic_write(qp, packet, opcode);
     default:
-        return execute_fetch(rq, arrival, opcode->kind);
+        return execute_rd_atomic(qp, arrival, opcode->kind);
     }
 }
 
 /* Moves on past a request that has been executed. */
-static void accept_request(struct roce_qp *rq, const struct roce_arrival *arrival)
+static void accept_request(struct roce_qp *qp, const struct roce_arrival *arrival)
 {
-    struct roce_responder *responder = &rq->responder;
+    struct roce_responder *responder = &qp->responder;
     const struct verbena_opcode *opcode = &verbena_opcodes[arrival->packet.opcode];
     bool last = opcode->flags & VERBENA_LAST;
 
-    VERBS_COUNT(rq->qp, rx_payload_bytes, arrival->packet.payload_length);
-    responder->expected += arrival->psns;
+    VERBS_COUNT(qp->verbs, rx_payload_bytes, arrival->packet.payload_length);
+    responder->epsn += arrival->psns;
     responder->offset += arrival->packet.payload_length;
     responder->message = last ? VERBENA_KIND_NONE : opcode->kind;
-    if (!roce_is_reliable(rq))
+    if (!roce_service_is_reliable(arrival->packet.opcode))
         return;
-    roce_note_executed(responder, last);
-    /* A reply acknowledges all that came before it. */
-    if (is_fetch(opcode->kind))
+    responder->msn += last;
+    responder->syndrome = ROCE_PLAIN_ACK;
+    responder->nak_sent = false;
+    responder->has_heard = responder->answering = true;
+    responder->unacked_messages += last ? 1 : 2; /* only an ACK for one whole message is delayed */
+    /* A response acknowledges all that came before it. */
+    if (is_rd_atomic(opcode->kind))
         responder->owes_ack = false;
     else if (arrival->packet.ack_request ||
              (last && (opcode->flags & VERBENA_FIRST) && arrival->psns == 1))
@@ -373,103 +370,121 @@ static void accept_request(struct roce_qp *rq, const struct roce_arrival *arriva
  * The first request to arrive lies beyond rq_psn. Those before it may merely have been lost, but
  * then the peer's retries go back to them.
  */
-static void note_gap_at_start(struct roce_qp *rq, uint32_t psn)
+static void note_gap_at_start(struct roce_qp *qp, uint32_t psn)
 {
-    struct roce_responder *responder = &rq->responder;
+    struct roce_responder *responder = &qp->responder;
 
     if (!responder->gap_tries || roce_before(psn, responder->gap_psn)) {
         responder->gap_tries = 1;
         responder->gap_psn = psn;
-        responder->gap_time = TEMPORARY_ENGINE->time;
+        responder->gap_time = qp->engine->time;
     } else if (psn == responder->gap_psn && responder->gap_tries < TRIES_THAT_SHOW_A_START &&
-               TEMPORARY_ENGINE->time - responder->gap_time >= UTIL_MS) {
-        responder->gap_time = TEMPORARY_ENGINE->time;
+               qp->engine->time - responder->gap_time >= UTIL_MS) {
+        responder->gap_time = qp->engine->time;
         if (++responder->gap_tries == TRIES_THAT_SHOW_A_START)
-            verbs_qp_explain(rq->qp, "the peer's first PSN is %u in %d tries, and rq_psn is %u",
+            verbs_qp_explain(qp->verbs, "the peer's first PSN is %u in %d tries, and rq_psn is %u",
                              psn & VERBENA_PSN_MASK, TRIES_THAT_SHOW_A_START,
-                             responder->expected & VERBENA_PSN_MASK);
+                             responder->epsn & VERBENA_PSN_MASK);
     }
 }
 
-/* Deals with a request that is not the expected one. Returns whether a part of it is. */
-static bool UTIL_COLD take_unexpected(struct roce_qp *rq, struct roce_arrival *arrival,
-                                      uint32_t psn)
+static void UTIL_COLD take_out_of_sequence(struct roce_qp *qp, uint32_t psn, uint32_t psns)
 {
-    struct roce_responder *responder = &rq->responder;
-    uint32_t behind = responder->expected - psn;
+    struct roce_responder *responder = &qp->responder;
 
-    if (roce_before(responder->expected, psn)) {
-        /* What follows a request that got an RNR NAK is no sign of loss. */
-        if (responder->nak_sent && responder->syndrome != VERBENA_NAK_SEQUENCE)
-            return false;
-        VERBS_COUNT(rq->qp, out_of_sequence, arrival->psns);
-        if (!responder->has_heard)
-            note_gap_at_start(rq, psn);
-        rq->peer->loss_time = TEMPORARY_ENGINE->time;
-        if (!responder->nak_sent)
-            owe(rq, VERBENA_NAK_SEQUENCE);
-        return false;
-    }
-    VERBS_COUNT(rq->qp, duplicates, UTIL_MIN(behind, arrival->psns));
+    /* What follows a request that got an RNR NAK is no sign of loss. */
+    if (responder->nak_sent && responder->syndrome != VERBENA_NAK_SEQUENCE)
+        return;
+    VERBS_COUNT(qp->verbs, out_of_sequence, psns);
     if (!responder->has_heard)
-        verbs_qp_explain(rq->qp,
+        note_gap_at_start(qp, psn);
+    qp->peer->loss_time = qp->engine->time;
+    if (!responder->nak_sent)
+        owe(qp, VERBENA_NAK_SEQUENCE);
+}
+
+/* `psns` PSNs have come again. If `more`, the rest of their burst is new, and is answered instead.
+ */
+static void UTIL_COLD take_duplicate(struct roce_qp *qp, enum verbena_kind kind, uint32_t psn,
+                                     uint32_t psns, bool more)
+{
+    struct roce_responder *responder = &qp->responder;
+
+    VERBS_COUNT(qp->verbs, duplicates, psns);
+    /* Our answer may have been lost. */
+    qp->peer->loss_time = qp->engine->time;
+    if (!responder->has_heard)
+        verbs_qp_explain(qp->verbs,
                          "the peer's first PSN is %u and rq_psn is %u, so its requests count as "
                          "duplicates and are not run",
-                         arrival->packet.psn, responder->expected & VERBENA_PSN_MASK);
-    if (is_fetch(verbena_opcodes[arrival->packet.opcode].kind)) {
-        roce_reply_again(rq, &arrival->packet, psn);
+                         psn & VERBENA_PSN_MASK, responder->epsn & VERBENA_PSN_MASK);
+    if (is_rd_atomic(kind)) {
+        roce_respond_again(qp, kind, psn);
+    } else if (!more) {
+        if (!responder->owes_ack &&
+            !(responder->nak_sent && responder->syndrome == VERBENA_NAK_SEQUENCE))
+            responder->syndrome = ROCE_PLAIN_ACK;
+        responder->owes_ack = true;
+        responder->unacked_messages += 2; /* the peer is waiting already */
+    }
+}
+
+/* Deals with a request that does not start at the ePSN. Returns whether a part of it does. */
+static bool take_unexpected(struct roce_qp *qp, struct roce_arrival *arrival, uint32_t psn)
+{
+    enum verbena_kind kind = verbena_opcodes[arrival->packet.opcode].kind;
+    uint32_t behind = qp->responder.epsn - psn;
+
+    if (roce_before(qp->responder.epsn, psn)) {
+        take_out_of_sequence(qp, psn, arrival->psns);
         return false;
     }
-    if (behind < arrival->psns && roce_length_fits(arrival, rq->mtu)) {
-        roce_trim(arrival, behind, rq->mtu);
-        return true;
-    }
-    if (!responder->owes_ack)
-        responder->syndrome = responder->nak_sent && responder->syndrome == VERBENA_NAK_SEQUENCE
-                                  ? VERBENA_NAK_SEQUENCE
-                                  : ROCE_PLAIN_ACK;
-    responder->owes_ack = true;
-    responder->unacked_messages += 2; /* the peer is waiting already */
-    return false;
+    bool more = arrival->psns > 1 && behind < arrival->psns && !is_rd_atomic(kind) &&
+                roce_length_fits(arrival, qp->mtu);
+
+    take_duplicate(qp, kind, psn, UTIL_MIN(behind, arrival->psns), more);
+    if (more)
+        roce_trim(arrival, behind, qp->mtu);
+    return more;
 }
 
 /* UC has no retries: after a gap it drops what is left of the message, and waits for a new one. */
-static void take_unreliable(struct roce_qp *rq, struct roce_arrival *arrival, uint32_t psn)
+static void take_unreliable(struct roce_qp *qp, struct roce_arrival *arrival, uint32_t psn)
 {
-    struct roce_responder *responder = &rq->responder;
+    struct roce_responder *responder = &qp->responder;
     bool first = verbena_opcodes[arrival->packet.opcode].flags & VERBENA_FIRST;
 
-    if (psn != responder->expected)
-        VERBS_COUNT(rq->qp, out_of_sequence, 1);
-    if (psn != responder->expected || first)
+    if (psn != responder->epsn)
+        VERBS_COUNT(qp->verbs, out_of_sequence, 1);
+    if (psn != responder->epsn || first)
         responder->message = VERBENA_KIND_NONE;
-    responder->expected = psn;
-    enum outcome outcome = first || responder->message ? execute(rq, arrival) : REFUSED;
+    responder->epsn = psn;
+    enum outcome outcome = first || responder->message ? execute(qp, arrival) : REFUSED;
     if (outcome == EXECUTED) {
-        accept_request(rq, arrival);
+        accept_request(qp, arrival);
         return;
     }
     if (outcome == NOT_READY) {
-        VERBS_COUNT(rq->qp, no_receive_drops, 1);
-        verbs_qp_explain(rq->qp, "dropped a message from the peer: no receive is posted");
+        VERBS_COUNT(qp->verbs, no_receive_drops, 1);
+        verbs_qp_explain(qp->verbs, "dropped a message from the peer: no receive is posted");
     }
     responder->message = VERBENA_KIND_NONE;
-    responder->expected += arrival->psns;
+    responder->epsn += arrival->psns;
 }
 
-void roce_take_request(struct roce_qp *rq, struct roce_arrival *arrival)
+void roce_take_request(struct roce_qp *qp, struct roce_arrival *arrival)
 {
-    uint32_t psn = roce_widen(arrival->packet.psn, rq->responder.expected);
+    uint32_t psn = roce_widen(arrival->packet.psn, qp->responder.epsn);
 
-    if (!roce_is_reliable(rq)) {
-        take_unreliable(rq, arrival, psn);
+    if (!roce_service_is_reliable(arrival->packet.opcode)) {
+        take_unreliable(qp, arrival, psn);
         return;
     }
-    if (UTIL_UNLIKELY(psn != rq->responder.expected) && !take_unexpected(rq, arrival, psn))
+    if (UTIL_UNLIKELY(psn != qp->responder.epsn) && !take_unexpected(qp, arrival, psn))
         return;
-    enum outcome outcome = execute(rq, arrival);
+    enum outcome outcome = execute(qp, arrival);
     if (UTIL_LIKELY(outcome == EXECUTED))
-        accept_request(rq, arrival);
+        accept_request(qp, arrival);
     else if (outcome == NOT_READY)
-        owe(rq, VERBENA_AETH_RNR | rq->qp->attr.min_rnr_timer);
+        owe(qp, VERBENA_AETH_RNR | qp->verbs->attr.min_rnr_timer);
 }

@@ -1,4 +1,4 @@
-/* The RoCE transport's table of operations: the life of a QP, and its turns at sending. */
+/* The RoCE transport's table of operations: the life of a QP, and the order of what it sends. */
 #include <stdlib.h>
 
 #include "common/util/random.h"
@@ -9,299 +9,330 @@
 #define LINGER UTIL_SECOND
 
 enum {
-    GATHER_BEHIND = 8,
-    GATHER_COUNT = 32,
-    GATHER_SIZE = 1024
+    COALESCE_BEHIND = 8,
+    COALESCE_COUNT = 32,
+    COALESCE_SIZE = 1024
 };
 
 #define BIT(number) (1U << (number))
 
-uint64_t roce_epoch = 1;
-const struct roce_network *roce_network;
-const struct verbena_ib roce_blank = {.migrated = true, .pkey = VERBS_PKEY};
-
-static struct util_list all_qps = {&all_qps, &all_qps};
-static bool network_open;
-static uint32_t prefix_holds; /* besides those of the QPs */
-static uint8_t prefix;
-static uint16_t last_number;
-
-enum roce_turn roce_transmit(struct roce_qp *rq, bool its_turn)
+enum roce_progress roce_transmit_by(const struct roce_link *link, struct roce_channel *channel,
+                                    struct roce_qp *qp, bool scheduled)
 {
-    struct verbs_qp *qp = rq->qp;
-    enum roce_turn turn = ROCE_DONE, requests = ROCE_DONE;
+    enum roce_progress responses = ROCE_DONE, requests = ROCE_DONE;
 
-    if (qp->state < IBV_QPS_RTR || qp->state == IBV_QPS_ERR)
+    if (roce_responses_pending(qp))
+        responses = roce_send_responses(qp);
+    if (qp->responder.owes_ack && !link->ack_last)
+        roce_send_owed_ack(link, channel, qp);
+    if (qp->requester.index != verbs_sq_tail(qp->verbs)) {
+        /* Others may be waiting for the same window, and came first. */
+        bool behind =
+            !scheduled && roce_is_reliable(qp) && !util_list_empty(&qp->peer->requesters.qps);
+
+        requests = behind ? ROCE_BLOCKED : roce_send_requests(link, channel, qp);
+    }
+    if (qp->responder.owes_ack && responses == ROCE_DONE)
+        responses = link->ack_last ? roce_send_owed_ack(link, channel, qp) : ROCE_BLOCKED;
+
+    /* Responses need no window, so they must not queue behind requests that do. */
+    if (UTIL_UNLIKELY(responses != ROCE_DONE) && qp->verbs->state != IBV_QPS_ERR)
+        roce_queue_responder(qp);
+    if (UTIL_UNLIKELY(requests != ROCE_DONE) && roce_may_send(qp)) {
+        roce_queue_requester(qp);
+        return requests;
+    }
+    if (!util_list_empty(&qp->requester_node))
+        util_list_remove(&qp->requester_node);
+    return ROCE_DONE;
+}
+
+static UTIL_OUT_OF_LINE enum roce_progress transmit_datagrams(struct roce_qp *qp, bool scheduled)
+{
+    static const struct roce_link not_chosen;
+
+    return roce_transmit_by(&not_chosen, NULL, qp, scheduled);
+}
+
+enum roce_progress roce_transmit(struct roce_qp *qp, bool scheduled)
+{
+    if (UTIL_UNLIKELY(!roce_may_receive(qp)))
         return ROCE_DONE;
-    /* Others may be waiting for the same window, and came first. */
-    bool queued = !its_turn && roce_is_reliable(rq) && !util_list_empty(&rq->peer->waiters.qps);
+    if (qp->service == VERBENA_UD)
+        return transmit_datagrams(qp, scheduled);
+    struct roce_channel *channel = roce_choose(qp);
 
-    if (rq->peer && rq->peer->link == COUNTERS_LINK_RING && roce_network->express)
-        roce_network->express(rq, !queued);
-    if (roce_replies_pending(rq))
-        turn = roce_send_replies(rq);
-    /* In a UDP batch only the last packet may be shorter, so there the ACK follows the requests. */
-    if (rq->responder.owes_ack && rq->peer->link == COUNTERS_LINK_RING)
-        roce_send_owed_ack(rq);
-    if (rq->requester.index != verbs_sq_tail(qp))
-        requests = queued ? ROCE_BLOCKED : roce_send_requests(rq);
-    if (rq->responder.owes_ack && turn == ROCE_DONE)
-        turn = roce_send_owed_ack(rq);
-
-    /* Replies need no window, so they must not wait in line behind requests that do. */
-    if (UTIL_UNLIKELY(turn != ROCE_DONE) && qp->state != IBV_QPS_ERR)
-        roce_wait_to_reply(rq);
-    if (requests != ROCE_DONE && roce_may_send(rq))
-        roce_wait_with_peer(rq);
-    else
-        util_list_remove(&rq->waiting_node);
-    return roce_may_send(rq) ? requests : ROCE_DONE;
+    return channel->link->transmit(channel, qp, scheduled);
 }
 
-static UTIL_OUT_OF_LINE UTIL_FLAT void send_posted(struct roce_qp *rq)
+static UTIL_OUT_OF_LINE UTIL_FLAT void send_posted(struct roce_qp *qp)
 {
-    roce_transmit(rq, false);
-    roce_network->flush();
+    roce_transmit(qp, false);
+    roce_flush(qp->roce);
     /* The clock is read after the packets have left. */
-    if (!rq->requester.waiting_since)
-        roce_retry_start(rq);
+    if (!qp->requester.waiting_since)
+        roce_retry_start(qp);
 }
 
-static void on_gathered(struct engine_task *task)
+static void on_coalesced(struct engine_task *task)
 {
-    send_posted(UTIL_CONTAINER(task, struct roce_qp, gathered));
+    send_posted(UTIL_CONTAINER(task, struct roce_qp, coalesced));
 }
 
 /*
- * With many requests under way the peer is busy anyway, so a few small ones may gather, and then
+ * With many requests under way the peer is busy anyway, so a few small ones may be delayed, to
  * share a system call or a cache line. The next ACK sends them at the latest.
  */
-static bool may_gather(const struct roce_qp *rq)
+static bool may_coalesce(const struct roce_qp *qp)
 {
-    return rq->requester.index - verbs_sq_head(rq->qp) >= GATHER_BEHIND &&
-           verbs_sq_tail(rq->qp) - rq->requester.index < GATHER_COUNT &&
-           verbs_sq_at(rq->qp, verbs_sq_tail(rq->qp) - 1)->length <= GATHER_SIZE;
+    uint32_t tail = verbs_sq_tail(qp->verbs);
+
+    return qp->requester.index - verbs_sq_head(qp->verbs) >= COALESCE_BEHIND &&
+           tail - qp->requester.index < COALESCE_COUNT &&
+           verbs_sq_at(qp->verbs, tail - 1)->length <= COALESCE_SIZE;
 }
 
-static UTIL_FLAT void kick(struct verbs_qp *qp)
+static UTIL_FLAT void kick(struct verbs_qp *verbs)
 {
-    struct roce_qp *rq = roce_qp(qp);
+    struct roce_qp *qp = roce_qp(verbs);
 
-    if (may_gather(rq)) {
-        engine_task_when_idle(TEMPORARY_ENGINE, &rq->gathered);
+    if (may_coalesce(qp)) {
+        engine_task_when_idle(qp->engine, &qp->coalesced);
         return;
     }
 
-    /* A request that follows the peer's, with nothing else outstanding, looks like an answer. */
-    if (rq->responder.answering && verbs_sq_head(qp) == rq->requester.begun)
-        rq->responder.may_defer = !TEMPORARY_DEVICE->strict;
-    rq->responder.answering = false;
-    send_posted(rq);
-}
-
-static void erase_final_ack(struct roce_qp *rq)
-{
-    if (roce_network->erase_final_ack)
-        roce_network->erase_final_ack(rq);
+    /* A request that follows the peer's, with nothing else outstanding, looks like a reply. */
+    if (qp->responder.answering && verbs_sq_head(verbs) == qp->requester.begun)
+        qp->responder.may_defer = !qp->verbs->device->strict;
+    qp->responder.answering = false;
+    send_posted(qp);
 }
 
 /* Stops sending and answering. */
-static void stop(struct roce_qp *rq, enum ibv_qp_state from)
+static void stop(struct roce_qp *qp, enum ibv_qp_state from)
 {
     if (from >= IBV_QPS_RTR && from != IBV_QPS_ERR)
-        roce_say_farewell(rq);
-    erase_final_ack(rq);
-    roce_requester_reset(rq, rq->requester.sent);
-    engine_task_cancel(TEMPORARY_ENGINE, &rq->responder.deferred_ack);
-    engine_task_cancel(TEMPORARY_ENGINE, &rq->gathered);
-    rq->responder.owes_ack = false;
-    rq->responder.first_pending = rq->responder.reply_count;
-    util_list_remove(&rq->waiting_node);
-    util_list_remove(&rq->replying_node);
+        roce_send_final_ack(qp);
+    if (qp->final_ack)
+        qp->roce->network->erase_final_ack(qp->roce, qp->final_ack);
+    qp->final_ack = 0;
+    roce_requester_reset(qp, qp->requester.next_psn);
+    engine_task_cancel(qp->engine, &qp->responder.deferred_ack);
+    engine_task_cancel(qp->engine, &qp->coalesced);
+    qp->responder.owes_ack = false;
+    qp->responder.first_pending = qp->responder.resource_count;
+    util_list_remove(&qp->requester_node);
+    util_list_remove(&qp->responder_node);
     /* Its part of the window may be what others are waiting for. */
-    if (rq->peer && !util_list_empty(&rq->peer->waiters.qps))
-        engine_note_pending_work(TEMPORARY_ENGINE);
+    if (qp->peer && !util_list_empty(&qp->peer->requesters.qps))
+        engine_note_pending_work(qp->engine);
 }
 
-static int take_attributes(struct roce_qp *rq, int mask)
+static int take_attributes(struct roce_qp *qp, int mask)
 {
-    struct verbs_qp *qp = rq->qp;
+    struct verbs_qp *verbs = qp->verbs;
 
-    if ((mask & IBV_QP_MAX_DEST_RD_ATOMIC) && roce_replies_size(rq, qp->attr.max_dest_rd_atomic))
+    if ((mask & IBV_QP_MAX_DEST_RD_ATOMIC) &&
+        roce_resources_size(qp, verbs->attr.max_dest_rd_atomic))
         return -ENOMEM;
     if (mask & IBV_QP_AV) {
-        struct roce_peer *peer = roce_peer_get(&qp->path.destination, qp->attr.dest_qp_num);
+        struct roce_peer *peer =
+            roce_peer_get(qp->roce, &verbs->path.destination, verbs->attr.dest_qp_num);
 
         if (!peer)
             return -ENOMEM;
-        roce_set_peer(rq, peer);
-        peer->ring_retry_time = 0; /* it may be a new process */
-        counters_qp_connect(&TEMPORARY_DEVICE->counters, qp->counters, &qp->path.destination,
-                            qp->attr.dest_qp_num);
+        roce_set_peer(qp, peer);
+        if (qp->roce->network->renew_peer)
+            qp->roce->network->renew_peer(peer);
+        counters_qp_connect(&verbs->device->counters, verbs->counters, &verbs->path.destination,
+                            verbs->attr.dest_qp_num);
     }
     if (mask & IBV_QP_PATH_MTU)
-        rq->mtu = 128U << qp->attr.path_mtu;
+        qp->mtu = 128U << verbs->attr.path_mtu;
     if (mask & IBV_QP_RQ_PSN)
-        rq->responder.expected = qp->attr.rq_psn;
+        qp->responder.epsn = verbs->attr.rq_psn;
     if (mask & IBV_QP_SQ_PSN)
-        roce_requester_reset(rq, qp->attr.sq_psn);
+        roce_requester_reset(qp, verbs->attr.sq_psn);
     return 0;
 }
 
-static int modify(struct verbs_qp *qp, enum ibv_qp_state from, int mask)
+static int modify(struct verbs_qp *verbs, enum ibv_qp_state from, int mask)
 {
-    struct roce_qp *rq = roce_qp(qp);
+    struct roce_qp *qp = roce_qp(verbs);
 
-    roce_epoch++;
-    if (qp->state == IBV_QPS_ERR || qp->state == IBV_QPS_RESET)
-        stop(rq, from);
-    if (qp->state == IBV_QPS_RESET) {
-        roce_replies_init(rq);
-        roce_set_peer(rq, NULL);
+    if (verbs->state == IBV_QPS_ERR || verbs->state == IBV_QPS_RESET)
+        stop(qp, from);
+    if (verbs->state == IBV_QPS_RESET) {
+        roce_responder_reset(qp);
+        roce_set_peer(qp, NULL);
     }
-    if (qp->state == IBV_QPS_SQE || (from == IBV_QPS_SQE && qp->state == IBV_QPS_RTS))
-        roce_requester_reset(rq, rq->requester.sent);
-    return take_attributes(rq, mask);
+    if (verbs->state == IBV_QPS_SQE || (from == IBV_QPS_SQE && verbs->state == IBV_QPS_RTS))
+        roce_requester_reset(qp, qp->requester.next_psn);
+    return take_attributes(qp, mask);
 }
 
-static void query(struct verbs_qp *qp, struct ibv_qp_attr *attr)
+static void query(struct verbs_qp *verbs, struct ibv_qp_attr *attr)
 {
-    if (qp->state >= IBV_QPS_RTR)
-        attr->rq_psn = roce_qp(qp)->responder.expected & VERBENA_PSN_MASK;
-    if (qp->state >= IBV_QPS_RTS)
-        attr->sq_psn = roce_qp(qp)->requester.sent & VERBENA_PSN_MASK;
+    if (verbs->state >= IBV_QPS_RTR)
+        attr->rq_psn = roce_qp(verbs)->responder.epsn & VERBENA_PSN_MASK;
+    if (verbs->state >= IBV_QPS_RTS)
+        attr->sq_psn = roce_qp(verbs)->requester.next_psn & VERBENA_PSN_MASK;
 }
 
-static void on_linger(struct engine_timer *timer UTIL_UNUSED)
+static void on_linger(struct engine_timer *timer)
 {
-    roce_peers_resume();
-    roce_peers_prune();
-    roce_network->close();
-    network_open = false;
+    struct roce_device *roce = UTIL_CONTAINER(timer, struct roce_device, linger);
+
+    roce_peers_resume(roce);
+    roce_peers_prune(roce);
+    roce->network->close(roce);
+    roce->open = false;
 }
 
-static struct engine_timer linger = {.expired = on_linger};
-
-void roce_say_farewells(void)
+void roce_device_init(struct roce_device *roce, struct verbs_device *device,
+                      const struct roce_network *network)
 {
-    util_list_for_each (rq, &all_qps, struct roce_qp, node)
-        if (rq->qp->state >= IBV_QPS_RTR && rq->qp->state != IBV_QPS_ERR)
-            roce_say_farewell(rq);
+    *roce = (struct roce_device){.device = device,
+                                 .engine = device->engine,
+                                 .network = network,
+                                 .local_capacity = UINT32_MAX,
+                                 .linger.expired = on_linger};
+    util_list_init(&roce->qps);
+    util_list_init(&roce->touched);
+    roce_peers_init(roce);
+    device->transport_state = roce;
 }
 
-static void on_fork(struct engine_hooks *unused UTIL_UNUSED)
+void roce_device_forget(struct roce_device *roce)
 {
-    network_open = false;
-    prefix_holds = 0;
+    /* Inherited QPs may still point at the peers until they are forgotten in turn, so they stay. */
+    util_list_for_each (peer, &roce->peers, struct roce_peer, node)
+        util_list_remove(&peer->busy_node);
+    util_table_clear(&roce->peers_by_hash);
+    roce_peers_init(roce);
+    roce->open = false;
+    roce->prefix_holds = 0;
 }
 
-static struct engine_hooks hooks = {.forked = on_fork};
-
-static int open_network(void)
+void roce_send_final_acks(struct roce_device *roce)
 {
-    engine_timer_cancel(TEMPORARY_ENGINE, &linger);
-    if (network_open)
+    util_list_for_each (qp, &roce->qps, struct roce_qp, node)
+        if (roce_may_receive(qp))
+            roce_send_final_ack(qp);
+}
+
+static int open_network(struct roce_device *roce)
+{
+    engine_timer_cancel(roce->engine, &roce->linger);
+    if (roce->open)
         return 0;
-    int error = roce_network->open(&prefix);
-    if (error)
-        return error;
-    engine_add_hooks(TEMPORARY_ENGINE, &hooks);
-    network_open = true;
+    int error = roce->network->open(roce, &roce->prefix);
+
+    roce->open |= !error;
     /* Not where the prefix's last holder began, whose peers may still be sending. */
-    last_number = (uint16_t)util_random();
-    return 0;
+    roce->last_number = (uint16_t)util_random();
+    return error;
 }
 
-static void linger_if_unused(void)
+static void linger_if_unused(struct roce_device *roce)
 {
-    if (util_list_empty(&all_qps) && !prefix_holds)
-        engine_timer_set(TEMPORARY_ENGINE, &linger, engine_now(TEMPORARY_ENGINE) + LINGER);
+    if (util_list_empty(&roce->qps) && !roce->prefix_holds)
+        engine_timer_set(roce->engine, &roce->linger, engine_now(roce->engine) + LINGER);
 }
 
-static int hold_prefix(struct verbs_device *device UTIL_UNUSED, uint8_t *held)
+static int hold_prefix(struct verbs_device *device, uint8_t *prefix)
 {
-    int error = open_network();
+    struct roce_device *roce = device->transport_state;
+    int error = open_network(roce);
 
-    if (error)
-        return error;
-    prefix_holds++;
-    *held = prefix;
-    return 0;
+    roce->prefix_holds += !error;
+    *prefix = roce->prefix;
+    return error;
 }
 
-static void release_prefix(struct verbs_device *device UTIL_UNUSED)
+static void release_prefix(struct verbs_device *device)
 {
-    prefix_holds--;
-    linger_if_unused();
+    struct roce_device *roce = device->transport_state;
+
+    roce->prefix_holds--;
+    linger_if_unused(roce);
 }
 
 /* Numbers are not used again until all the others have been. */
-static uint32_t next_number(void)
+static uint32_t next_number(struct roce_device *roce)
 {
     uint32_t number;
 
     do
-        number = (uint32_t)prefix << 16 | ++last_number;
-    while (last_number < 2 || verbs_qp_find(TEMPORARY_DEVICE, number));
+        number = (uint32_t)roce->prefix << 16 | ++roce->last_number;
+    while (roce->last_number < 2 || verbs_qp_find(roce->device, number));
     return number;
 }
 
-static int create(struct verbs_qp *qp)
+static int create(struct verbs_qp *verbs)
 {
-    enum ibv_qp_type type = qp->ibv.qp_type;
-    struct roce_qp *rq = calloc(1, sizeof(*rq));
-    int error = rq ? open_network() : -ENOMEM;
+    enum ibv_qp_type type = verbs->ibv.qp_type;
+    struct roce_device *roce = verbs->device->transport_state;
+    struct roce_qp *qp = calloc(1, sizeof(*qp));
+    int error = qp ? open_network(roce) : -ENOMEM;
 
     if (error) {
-        free(rq);
+        free(qp);
         return error;
     }
-    rq->qp = qp;
-    rq->service = type == IBV_QPT_RC   ? VERBENA_RC
+    qp->verbs = verbs;
+    qp->roce = roce;
+    qp->engine = roce->engine;
+    qp->service = type == IBV_QPT_RC   ? VERBENA_RC
                   : type == IBV_QPT_UC ? VERBENA_UC
                   : type == IBV_QPT_UD ? VERBENA_UD
                                        : VERBENA_XRC;
-    rq->mtu = ROCE_MAX_MTU;
-    rq->gathered.run = on_gathered;
-    util_list_init(&rq->waiting_node);
-    util_list_init(&rq->replying_node);
-    util_list_init(&rq->touched_node);
-    util_list_append(&all_qps, &rq->node);
-    roce_requester_reset(rq, 0);
-    roce_replies_init(rq);
-    qp->transport_state = rq;
-    qp->ibv.qp_num = next_number();
+    qp->mtu = ROCE_MAX_MTU;
+    qp->coalesced.run = on_coalesced;
+    util_list_init(&qp->requester_node);
+    util_list_init(&qp->responder_node);
+    util_list_init(&qp->touched_node);
+    util_list_append(&roce->qps, &qp->node);
+    roce_requester_reset(qp, 0);
+    roce_responder_reset(qp);
+    verbs->transport_state = qp;
+    verbs->ibv.qp_num = next_number(roce);
     return 0;
 }
 
-static void forget(struct verbs_qp *qp)
+static void forget(struct verbs_qp *verbs)
 {
-    struct roce_qp *rq = roce_qp(qp);
+    struct roce_qp *qp = roce_qp(verbs);
 
-    roce_epoch++;
-    util_list_remove(&rq->replying_node);
-    util_list_remove(&rq->touched_node);
-    util_list_remove(&rq->node);
-    roce_set_peer(rq, NULL);
-    free(rq->responder.replies);
-    free(rq);
+    util_list_remove(&qp->responder_node);
+    util_list_remove(&qp->touched_node);
+    util_list_remove(&qp->node);
+    roce_set_peer(qp, NULL);
+    free(qp->responder.resources);
+    free(qp);
 }
 
-static void destroy(struct verbs_qp *qp)
+static void destroy(struct verbs_qp *verbs)
 {
-    stop(roce_qp(qp), qp->state);
-    forget(qp);
-    linger_if_unused();
+    struct roce_device *roce = roce_qp(verbs)->roce;
+
+    stop(roce_qp(verbs), verbs->state);
+    forget(verbs);
+    linger_if_unused(roce);
 }
 
-static int attach(struct verbs_qp *qp, const struct in6_addr *group)
+static int attach(struct verbs_qp *verbs, const struct in6_addr *group)
 {
-    return roce_network->join ? roce_network->join(qp, group) : -EOPNOTSUPP;
+    struct roce_device *roce = roce_qp(verbs)->roce;
+
+    return roce->network->join ? roce->network->join(roce, verbs, group) : -EOPNOTSUPP;
 }
 
-static void detach(struct verbs_qp *qp, const struct in6_addr *group)
+static void detach(struct verbs_qp *verbs, const struct in6_addr *group)
 {
-    roce_network->leave(qp, group);
+    struct roce_device *roce = roce_qp(verbs)->roce;
+
+    roce->network->leave(roce, verbs, group);
 }
 
 const struct verbs_transport roce_transport = {

@@ -25,7 +25,8 @@ bool roce_backlog_is_full(const struct ring_backlog *backlog)
     return backlog->bytes >= MOST_BYTES;
 }
 
-bool UTIL_COLD roce_backlog_add(struct ring_backlog *backlog, const struct roce_burst *burst)
+bool UTIL_COLD roce_backlog_add(struct ring_backlog *backlog, const struct roce_burst *burst,
+                                struct counters_set *port)
 {
     size_t size = sizeof(struct kept_burst) + burst->packet.payload_length;
     int saved = errno;
@@ -33,7 +34,7 @@ bool UTIL_COLD roce_backlog_add(struct ring_backlog *backlog, const struct roce_
 
     errno = saved;
     if (!kept) {
-        TEMPORARY_DEVICE->counters.port->send_errors++;
+        port->send_errors++;
         return true;
     }
     if (burst->packet.payload_length && !verbs_gather(kept->payload, burst->data)) {
@@ -71,13 +72,8 @@ bool UTIL_COLD roce_backlog_drain(struct ring_backlog *backlog,
     return true;
 }
 
-unsigned roce_backlog_clear(struct ring_backlog *backlog)
+void roce_backlog_clear(struct ring_backlog *backlog)
 {
-    unsigned count = 0;
-
-    util_list_for_each (kept, &backlog->bursts, struct kept_burst, node) {
+    util_list_for_each (kept, &backlog->bursts, struct kept_burst, node)
         discard(backlog, kept);
-        count++;
-    }
-    return count;
 }

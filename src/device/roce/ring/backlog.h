@@ -15,11 +15,11 @@ void roce_backlog_init(struct ring_backlog *backlog);
 bool roce_backlog_is_full(const struct ring_backlog *backlog);
 
 /* Copies the burst. Returns false if its memory has gone. */
-bool roce_backlog_add(struct ring_backlog *backlog, const struct roce_burst *burst);
+bool roce_backlog_add(struct ring_backlog *backlog, const struct roce_burst *burst,
+                      struct counters_set *port);
 
 /* Hands the bursts over, oldest first, until `take` returns false. Returns whether all went. */
 bool roce_backlog_drain(struct ring_backlog *backlog,
                         bool (*take)(void *context, const struct roce_burst *burst), void *context);
 
-/* Drops them all, and returns their number. */
-unsigned roce_backlog_clear(struct ring_backlog *backlog);
+void roce_backlog_clear(struct ring_backlog *backlog);

@@ -1,47 +1,58 @@
-/* Rings between processes: setting them up, waking the other side, and noticing that it has gone.
- */
+/* The ring link: setting rings up, waking the other side, and noticing that it has gone. */
 #pragma once
 
-#include "device/roce/ring/backlog.h"
 #include "device/roce/ring/ring.h"
 
-/* A ring to a peer. Its socket carries the ring's memory once, and after that only bells. */
-struct ring_writer {
-    struct ring_out ring;
-    struct util_list unpublished_node;
-    struct util_list node;
-    struct engine_watch watch;
-    struct roce_peer *peer;
-    struct ring_backlog backlog;
-    bool backlogged;           /* UC and UD bursts go there */
-    struct engine_timer check; /* for a ring that is not accepted, or has fallen idle */
-    uint64_t offer_time;
-    uint32_t cells_at_check;
+/* A device's rings, both ways. */
+struct ring_link {
+    struct roce_device *roce;
+    struct util_list readers, writers;
+    struct util_list unpublished; /* writers */
+    struct engine_poller poller;
+    struct engine_watch listener;
+    struct engine_timer listen_again, room_recheck;
 };
 
-/*
- * Accepts rings on the process's prefix socket, until roce_ring_link_close. `reroute` gets what was
- * written to a ring that its reader could not accept.
- */
-int roce_ring_link_listen(int prefix_fd,
-                          void (*reroute)(struct roce_peer *peer, const struct roce_burst *burst));
+struct ring_peer {
+    struct roce_channel *channel; /* NULL while there is no ring to it */
+    struct ring_link *rings;
+    struct roce_peer *peer;
+    uint64_t retry_time; /* no ring is tried before this */
+    uint8_t refusals;    /* in a row */
+};
+
+void roce_rings_init(struct ring_link *rings, struct roce_device *roce);
+
+/* Accepts rings on the process's prefix socket, until roce_rings_close. */
+int roce_rings_listen(struct ring_link *rings, int prefix_fd);
 
 /* Accepts the rings that are on offer, and reads as much as each can hold. */
-void roce_ring_link_catch_up(void);
+void roce_rings_catch_up(struct ring_link *rings);
+
+/* Shows the readers what has been written. */
+void roce_rings_flush(struct ring_link *rings);
 
 /* Closes every ring, both ways. It serves after fork too. */
-void roce_ring_link_close(void);
+void roce_rings_close(struct ring_link *rings);
 
-/* Tries to set peer->ring. It does not wait: the peer finds what was written when it accepts. */
-void roce_ring_link_connect(struct roce_peer *peer);
-void roce_ring_link_disconnect(struct roce_peer *peer);
+/* Tries to set own->channel. It does not wait: the peer finds what was written when it accepts. */
+void roce_ring_connect(struct ring_peer *own);
 
-/* As `room` and `backlog_room` in struct roce_network. */
-int32_t roce_ring_link_room(struct ring_writer *writer);
-int32_t roce_ring_backlog_room(struct ring_writer *writer);
+/* Its last step. It takes over the mapping, and the socket for doorbells unless that is -1. */
+void roce_ring_start(struct ring_peer *own, struct ring_memory *memory, int fd);
 
-/* Returns the ring, for entries that the next flush is to publish. */
-struct ring_out *roce_ring_link_use(struct ring_writer *writer);
-bool roce_ring_link_send(struct ring_writer *writer, const struct roce_burst *burst);
-void roce_ring_link_flush(void);
-void roce_ring_link_await_room(struct ring_writer *writer);
+void roce_ring_disconnect(struct ring_peer *own);
+
+/* Between reader.c and writer.c */
+
+/* Sealed, so that the writer cannot cut the memory from under the reader. */
+#define RING_SEALS (F_SEAL_SHRINK | F_SEAL_GROW | F_SEAL_SEAL)
+
+/* A ring's socket carries its memory once, and after that only doorbells, both ways. */
+void roce_ring_doorbell(const struct engine_watch *watch);
+/* Returns false once the other side has closed. */
+bool roce_ring_take_doorbell(const struct engine_watch *watch, uint32_t events);
+struct ring_memory *roce_ring_map(int fd);
+void roce_ring_close_end(struct ring_link *rings, struct engine_watch *watch,
+                         struct ring_memory *memory);
+void roce_ring_writers_close(struct ring_link *rings);

@@ -3,8 +3,6 @@
 
 #include <string.h>
 
-#include "device/roce/protocol/express.h"
-
 /* An entry's word: the payload's length, log2(MTU / 256), and what follows. */
 enum {
     WORD_SIZE = 4,
@@ -12,7 +10,6 @@ enum {
     MTU_SHIFT = 16,
     IN_DATA = 1 << 20, /* the payload lies in the data area */
     IS_PATH = 1 << 21, /* a struct verbena_route for the entries that follow, and no packet */
-    IS_WIDE = 1 << 22,
 };
 
 enum {
@@ -22,35 +19,15 @@ enum {
     CELLS_PER_READ = 64,
     DATA_PER_READ = 128 * 1024,
     DATA_ALIGNMENT = 64,
-    WORTH_A_RUN = 1024, /* a payload that the reader should start on at once */
-    FAST_STREAM = 128 * 1024 * 1024,
+    PUBLISH_AT_ONCE = 1024, /* a payload that the reader should start on at once */
 };
-#define FAST_STREAM_TIME (40 * UTIL_MS)
 
 /* Where a payload starts: it is never split by the end of the area. */
-static uint32_t place_of(uint32_t position, uint32_t length, bool wide)
+static uint32_t place_of(uint32_t position, uint32_t length)
 {
     uint32_t offset = position % RING_DATA_SIZE;
-    bool fits = offset + length <= (wide ? RING_DATA_SIZE : RING_NARROW_SIZE);
 
-    return fits ? position : position - offset + RING_DATA_SIZE;
-}
-
-/*
- * Lines pass faster through the shared cache than from one core's own to another's, so an area that
- * outgrows those is faster. Only a stream that has two cores to itself is worth the memory.
- */
-static void note_whole_burst(struct ring_out *ring)
-{
-    ring->streamed += RING_MAX_BURST;
-    if (ring->streamed == RING_MAX_BURST)
-        ring->streamed_since = util_now();
-    if (ring->streamed < FAST_STREAM)
-        return;
-    ring->wide = util_now() - ring->streamed_since < FAST_STREAM_TIME;
-    ring->streamed = 0;
-    if (ring->wide)
-        roce_stores_init(&ring->stores, RING_DATA_SIZE);
+    return offset + length <= RING_DATA_SIZE ? position : position - offset + RING_DATA_SIZE;
 }
 
 static bool has_cells(const struct ring_out *ring, uint32_t cells)
@@ -58,11 +35,11 @@ static bool has_cells(const struct ring_out *ring, uint32_t cells)
     return ring->cells_written + ring->closed - ring->cells_read <= RING_CELLS - cells;
 }
 
-bool roce_ring_has_room(const struct ring_out *ring)
+/* Whether any burst fits, going by the reader's positions as they were last seen. */
+static bool has_room(const struct ring_out *ring)
 {
     return has_cells(ring, CELLS_PER_BURST + SPARE_CELLS) &&
-           place_of(ring->data_written, RING_MAX_BURST, ring->wide) - ring->data_read <=
-               RING_DATA_SIZE - RING_MAX_BURST;
+           ring->data_written - ring->data_read <= RING_DATA_SIZE - 2 * RING_MAX_BURST;
 }
 
 void roce_ring_prepare(struct ring_out *ring)
@@ -75,31 +52,29 @@ void roce_ring_prepare(struct ring_out *ring)
 int32_t roce_ring_room(struct ring_out *ring)
 {
     roce_ring_prepare(ring);
-    if (UTIL_LIKELY(roce_ring_has_room(ring)))
+    if (UTIL_LIKELY(has_room(ring)))
         return RING_MAX_BURST;
     /* Pairs with the reader's release: it has finished with what lies before these positions. */
     ring->cells_read = __atomic_load_n(&ring->memory->cells_read, __ATOMIC_ACQUIRE);
     ring->data_read = __atomic_load_n(&ring->memory->data_read, __ATOMIC_ACQUIRE);
-    return roce_ring_has_room(ring)           ? RING_MAX_BURST
-           : has_cells(ring, CELLS_PER_BURST) ? 0
-                                              : ROCE_NO_ROOM;
+    return has_room(ring) ? RING_MAX_BURST : has_cells(ring, CELLS_PER_BURST) ? 0 : ROCE_NO_ROOM;
 }
 
 /*
  * Stores to lines that the reader has seen are slow, but overlap if they come together. The first
  * cell goes last, so that the reader does not take lines back while they are being written.
  */
-static inline void write_run(struct ring_out *ring)
+static inline void write_group(struct ring_out *ring)
 {
     for (uint32_t i = ring->closed; i--;) {
         uint32_t position = ring->cells_written + i;
         struct ring_cell *cell = &ring->memory->cells[position % RING_CELLS];
-        uint32_t stamp = (position + 1) << RING_POSITION_SHIFT | ring->run[i].stamp |
+        uint32_t stamp = (position + 1) << RING_POSITION_SHIFT | ring->group[i].stamp |
                          (i ? 0 : ring->closed - 1) << RING_FOLLOWING_SHIFT;
 
-        memcpy(cell->bytes, ring->run[i].bytes, RING_CELL_BYTES);
+        memcpy(cell->bytes, ring->group[i].bytes, RING_CELL_BYTES);
         __atomic_store_n(&cell->stamp, stamp, __ATOMIC_RELEASE);
-        ring->run[i].stamp = 0;
+        ring->group[i].stamp = 0;
     }
     ring->cells_written += ring->closed;
     ring->closed = 0;
@@ -109,10 +84,10 @@ static inline void write_run(struct ring_out *ring)
 /* Returns the cell that has room for an entry of `size` bytes after its word. */
 static inline struct ring_cell *cell_for(struct ring_out *ring, uint32_t size)
 {
-    if (ring->run[ring->closed].stamp + WORD_SIZE + size > RING_CELL_BYTES &&
-        ++ring->closed == RING_RUN)
-        write_run(ring);
-    return &ring->run[ring->closed];
+    if (ring->group[ring->closed].stamp + WORD_SIZE + size > RING_CELL_BYTES &&
+        ++ring->closed == RING_GROUP)
+        write_group(ring);
+    return &ring->group[ring->closed];
 }
 
 /* Adds the entry whose `size` bytes have been written at entry_body(cell). */
@@ -127,77 +102,56 @@ static inline uint8_t *entry_body(struct ring_cell *cell)
     return cell->bytes + cell->stamp + WORD_SIZE;
 }
 
-static inline void close_run(struct ring_out *ring)
+static inline void close_group(struct ring_out *ring)
 {
-    ring->closed += ring->run[ring->closed].stamp != 0;
-    write_run(ring);
+    ring->closed += ring->group[ring->closed].stamp != 0;
+    write_group(ring);
 }
 
-bool roce_ring_follows(const struct ring_out *ring, const struct verbena_route *path)
+static void UTIL_COLD write_path(struct ring_out *ring, const struct verbena_route *path)
 {
-    const struct verbena_route *known = &ring->path;
+    struct ring_cell *cell = cell_for(ring, sizeof(*path));
 
-    return util_address_equal(&known->source, &path->source) &&
-           util_address_equal(&known->destination, &path->destination) &&
-           known->traffic_class == path->traffic_class && known->hop_limit == path->hop_limit;
-}
-
-struct ring_entry roce_ring_open_entry(struct ring_out *ring, uint32_t headers, uint32_t length,
-                                       uint32_t mtu)
-{
-    bool in_data = WORD_SIZE + headers + length > RING_CELL_BYTES;
-    struct ring_entry entry = {.word = length | (uint32_t)(__builtin_ctz(mtu) - 8) << MTU_SHIFT |
-                                       (in_data ? IN_DATA : 0),
-                               .size = headers + (in_data ? 0 : (uint32_t)util_align(length, 4)),
-                               .data_end = ring->data_written};
-
-    entry.cell = cell_for(ring, entry.size);
-    entry.headers = entry_body(entry.cell);
-    entry.payload = entry.headers + headers;
-    if (in_data) {
-        uint32_t place = place_of(ring->data_written, length, ring->wide);
-
-        entry.word |= ring->wide ? IS_WIDE : 0;
-        entry.payload = &ring->memory->data[place % RING_DATA_SIZE];
-        entry.data_end = place + (uint32_t)util_align(length, DATA_ALIGNMENT);
-    }
-    return entry;
-}
-
-void roce_ring_close_entry(struct ring_out *ring, const struct ring_entry *entry)
-{
-    add_entry(entry->cell, entry->word, entry->size);
-    ring->data_written = entry->data_end;
-    if ((entry->word & LENGTH_MASK) > WORTH_A_RUN)
-        close_run(ring);
+    ring->path = *path;
+    memcpy(entry_body(cell), path, sizeof(*path));
+    add_entry(cell, IS_PATH, sizeof(*path));
 }
 
 bool roce_ring_write(struct ring_out *ring, const struct roce_burst *burst)
 {
     uint32_t length = burst->packet.payload_length;
+    uint32_t headers = verbena_opcodes[burst->packet.opcode].header_length;
+    bool in_data = WORD_SIZE + headers + length > RING_CELL_BYTES;
+    uint32_t size = headers + (in_data ? 0 : (uint32_t)util_align(length, 4));
+    uint32_t word = length | (in_data ? IN_DATA : 0), place = 0;
 
-    if (UTIL_UNLIKELY(!roce_ring_follows(ring, burst->path))) {
-        struct ring_cell *cell = cell_for(ring, sizeof(ring->path));
+    if (length > ROCE_MIN_MTU)
+        word |= (uint32_t)__builtin_ctz(burst->mtu / ROCE_MIN_MTU) << MTU_SHIFT;
+    if (UTIL_UNLIKELY(!roce_same_path(&ring->path, burst->path)))
+        write_path(ring, burst->path);
+    struct ring_cell *cell = cell_for(ring, size);
+    uint8_t *payload = entry_body(cell) + headers;
 
-        ring->path = *burst->path;
-        memcpy(entry_body(cell), &ring->path, sizeof(ring->path));
-        add_entry(cell, IS_PATH, sizeof(ring->path));
+    verbena_ib_build(entry_body(cell), &burst->packet);
+    if (in_data) {
+        place = place_of(ring->data_written, length);
+        payload = &ring->memory->data[place % RING_DATA_SIZE];
     }
-    struct ring_entry entry = roce_ring_open_entry(
-        ring, verbena_opcodes[burst->packet.opcode].header_length, length, burst->mtu);
-
-    verbena_ib_build(entry.headers, &burst->packet);
-    if (length && !roce_stores_gather(&ring->stores, entry.payload, burst->data))
+    if (burst->is_inline)
+        util_copy_short(payload, burst->data->iov[0].iov_base, length);
+    else if (length && !verbs_gather(payload, burst->data))
         return false;
-    roce_ring_close_entry(ring, &entry);
-    if (length == RING_MAX_BURST && !ring->wide)
-        note_whole_burst(ring);
+    add_entry(cell, word, size);
+    if (in_data)
+        ring->data_written = place + (uint32_t)util_align(length, DATA_ALIGNMENT);
+    if (length > PUBLISH_AT_ONCE)
+        close_group(ring);
     return true;
 }
 
 bool roce_ring_publish(struct ring_out *ring)
 {
-    close_run(ring);
+    close_group(ring);
     /* Pairs with the reader's fence before it sleeps: it sees the cell, or we see its flag. */
     util_full_fence();
     return roce_ring_take_flag(&ring->memory->reader_sleeps);
@@ -209,11 +163,7 @@ size_t roce_ring_vacate(struct ring_out *ring)
 
     if (__atomic_load_n(&ring->memory->cells_read, __ATOMIC_ACQUIRE) != ring->cells_written)
         return 0;
-    ring->wide = false;
-    ring->streamed = 0;
-    roce_stores_init(&ring->stores, RING_NARROW_SIZE);
-    /* A stamp of 0 is that of the last position before they wrap, so it must not lie in this lap.
-     */
+    /* A zeroed cell has the stamp of the last position before they wrap: not in this lap, then. */
     return ring->cells_written % positions < positions - RING_CELLS
                ? offsetof(struct ring_memory, cells)
                : offsetof(struct ring_memory, data);
@@ -222,40 +172,18 @@ size_t roce_ring_vacate(struct ring_out *ring)
 static void read_path(struct ring_in *ring, const uint8_t *bytes)
 {
     memcpy(&ring->route, bytes, sizeof(ring->route));
-    ring->known_epoch = 0;
+
     ring->route.source_port = ring->route.destination_port = VERBENA_ROCE_PORT;
 }
 
-static void UTIL_COLD divert(struct ring_in *ring, const struct verbena_ib *packet, uint32_t mtu)
+static bool UTIL_COLD divert(struct ring_in *ring, const uint8_t *headers, const uint8_t *payload,
+                             uint32_t length, uint32_t mtu)
 {
-    struct verbs_iov data = {1, {{(void *)packet->payload, packet->payload_length}}};
+    struct verbs_iov data = {1, {{(void *)payload, length}}};
+    struct roce_burst burst = {.data = &data, .path = &ring->route, .mtu = mtu};
 
-    if (mtu <= ROCE_MAX_MTU)
-        ring->divert(ring, &(struct roce_burst){
-                               .packet = *packet, .data = &data, .path = &ring->route, .mtu = mtu});
-}
-
-static UTIL_OUT_OF_LINE UTIL_FLAT bool receive(struct ring_in *ring, uint32_t word,
-                                               const uint8_t *headers, const uint8_t *payload)
-{
-    uint32_t length = word & LENGTH_MASK;
-    struct roce_arrival arrival;
-
-    /* The parser is shown the headers alone, as if the pad and an ICRC followed at once. */
-    if (verbena_ib_parse(&arrival.packet, headers,
-                         verbena_opcodes[headers[0]].header_length + verbena_ib_pad(length) +
-                             VERBENA_ICRC_SIZE))
-        return false;
-    arrival.packet.payload = payload;
-    arrival.packet.payload_length = length;
-    arrival.route = &ring->route;
-    arrival.psns = roce_psns(length, 256U << (word >> MTU_SHIFT & 7));
-    arrival.ipv4_id = 0;
-    if (UTIL_UNLIKELY(ring->divert != NULL))
-        divert(ring, &arrival.packet, 256U << (word >> MTU_SHIFT & 7));
-    else
-        roce_receive(&arrival);
-    return true;
+    return mtu <= ROCE_MAX_MTU && roce_parse_headers(&burst.packet, headers, payload, length) &&
+           ring->divert(ring->context, &burst);
 }
 
 /* Takes the entry that has `left` bytes at most after its word. Returns their number, or -1. */
@@ -275,16 +203,17 @@ static inline int read_entry(struct ring_in *ring, uint32_t word, const uint8_t 
     if (UTIL_UNLIKELY(!headers || size > left || length > RING_MAX_BURST))
         return -1;
     if (word & IN_DATA) {
-        uint32_t place = place_of(ring->data_read, length, word & IS_WIDE);
+        uint32_t place = place_of(ring->data_read, length);
 
         payload = &ring->memory->data[place % RING_DATA_SIZE];
         ring->data_read = place + (uint32_t)util_align(length, DATA_ALIGNMENT);
     }
-    bool one_packet = length <= 256U << (word >> MTU_SHIFT & 7);
+    uint32_t mtu = (uint32_t)ROCE_MIN_MTU << (word >> MTU_SHIFT & 7);
+    bool sound = UTIL_UNLIKELY(ring->divert != NULL)
+                     ? divert(ring, bytes, payload, length, mtu)
+                     : roce_receive_raw(ring->roce, &ring->route, bytes, payload, length, mtu);
 
-    if (one_packet && !ring->divert && roce_express_take(ring, bytes, payload, length))
-        return (int)size;
-    return receive(ring, word, bytes, payload) ? (int)size : -1;
+    return sound ? (int)size : -1;
 }
 
 static inline bool read_cell(struct ring_in *ring)
@@ -302,7 +231,7 @@ static inline bool read_cell(struct ring_in *ring)
 
     if (used > RING_CELL_BYTES)
         return false;
-    for (uint32_t i = 0; i < (copy.cell.stamp >> RING_FOLLOWING_SHIFT) % RING_RUN; i++)
+    for (uint32_t i = 0; i < (copy.cell.stamp >> RING_FOLLOWING_SHIFT) % RING_GROUP; i++)
         __builtin_prefetch(&ring->memory->cells[(ring->cells_read + i) % RING_CELLS]);
     for (uint32_t at = 0; at + WORD_SIZE < used;) {
         memcpy(&word, bytes + at, WORD_SIZE);
@@ -315,7 +244,7 @@ static inline bool read_cell(struct ring_in *ring)
     return true;
 }
 
-UTIL_FLAT bool roce_ring_read(struct ring_in *ring)
+UTIL_OUT_OF_LINE UTIL_FLAT bool roce_ring_read(struct ring_in *ring)
 {
     uint32_t start = ring->data_read;
 

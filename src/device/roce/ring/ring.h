@@ -7,20 +7,19 @@
  */
 #pragma once
 
-#include "device/roce/ring/stores.h"
+#include "device/roce/link.h"
 
 enum {
-    RING_VERSION = 3,
+    RING_VERSION = 4,
     RING_CELLS = 1024,
     RING_CELL_BYTES = 60,
-    RING_RUN = 16, /* cells that are published together */
-    RING_DATA_SIZE = 4096 * 1024,
-    RING_NARROW_SIZE = 512 * 1024, /* all of the area that is touched until the ring is widened */
-    RING_READS_PER_LAP = 64,       /* so many calls of roce_ring_read empty a full ring */
+    RING_GROUP = 16, /* cells that are published together */
+    RING_DATA_SIZE = 512 * 1024,
+    RING_READS_PER_LAP = 64,    /* so many calls of roce_ring_read empty a full ring */
     RING_MAX_BURST = 32 * 1024, /* so that the reader copies one while the writer copies the next */
 };
 
-/* A stamp holds the bytes used, the cells that follow in its run, and 1 + the cell's position. */
+/* A stamp holds the bytes used, the cells that follow in its group, and 1 + the cell's position. */
 enum {
     RING_USED_MASK = 0x3f,
     RING_FOLLOWING_SHIFT = 6,
@@ -42,7 +41,7 @@ enum ring_state {
 struct ring_memory {
     /* Each group has a pair of cache lines to itself, since CPUs fetch lines in pairs. */
     _Alignas(128) uint32_t cells_read, data_read;
-    _Alignas(128) uint32_t reader_sleeps; /* so the writer must ring the bell */
+    _Alignas(128) uint32_t reader_sleeps; /* so the writer must ring the doorbell */
     _Alignas(128) uint32_t writer_waits;  /* for room, so the reader must */
     _Alignas(128) uint32_t state;
     _Alignas(4096) struct ring_cell cells[RING_CELLS];
@@ -54,53 +53,30 @@ struct ring_out {
     uint32_t cells_written, data_written;
     uint32_t cells_read, data_read; /* as last seen */
     struct verbena_route path;      /* the one that the reader knows */
-    struct roce_stores stores;
-    uint64_t streamed, streamed_since; /* of whole bursts, while it is narrow */
-    bool wide, prepared;
+    bool prepared;
     /* The next cells, built out of the reader's sight. Their stamps hold only the bytes used. */
     uint32_t closed;
-    struct ring_cell run[RING_RUN];
+    struct ring_cell group[RING_GROUP];
 };
 
 struct ring_in {
     struct ring_memory *memory;
     uint32_t cells_read, data_read;
     struct verbena_route route;
-    /* The QP that express.c last found fit for this route, until roce_epoch changes. */
-    struct roce_qp *known;
-    uint32_t known_number;
-    uint64_t known_epoch;
-    /* If set, it gets the bursts in place of roce_receive. */
-    void (*divert)(struct ring_in *ring, const struct roce_burst *burst);
+    struct roce_device *roce; /* gets the bursts, unless `divert` is set */
+    bool (*divert)(void *context, const struct roce_burst *burst);
+    void *context;
 };
 
 /*
- * Starts winning the next cell's cache line back from the reader, which takes about as long as a
- * program takes to answer a message.
+ * Prefetches the next cell for writing. The reader holds its cache line, and getting that back
+ * takes about as long as a program takes to reply to a message.
  */
 void roce_ring_prepare(struct ring_out *ring);
 
-/* As in struct roce_network. */
+/* As in struct roce_link. */
 int32_t roce_ring_room(struct ring_out *ring);
 bool roce_ring_write(struct ring_out *ring, const struct roce_burst *burst);
-
-/* Whether any burst fits, as far as is known without a look at the reader's positions. */
-bool roce_ring_has_room(const struct ring_out *ring);
-
-/* Whether the next entry may take this path without naming it first. */
-bool roce_ring_follows(const struct ring_out *ring, const struct verbena_route *path);
-
-/* The steps of roce_ring_write, for a caller that builds the headers and copies the payload. */
-struct ring_entry {
-    uint8_t *headers, *payload;
-    struct ring_cell *cell; /* this and the rest are the ring's */
-    uint32_t word, size, data_end;
-};
-
-/* An entry that is not closed is not sent. */
-struct ring_entry roce_ring_open_entry(struct ring_out *ring, uint32_t headers, uint32_t length,
-                                       uint32_t mtu);
-void roce_ring_close_entry(struct ring_out *ring, const struct ring_entry *entry);
 
 /* Shows the reader all that has been written. Returns whether it must be woken. */
 bool roce_ring_publish(struct ring_out *ring);
@@ -109,14 +85,14 @@ static inline bool roce_ring_readable(const struct ring_in *ring)
 {
     const struct ring_cell *cell = &ring->memory->cells[ring->cells_read % RING_CELLS];
 
-    /* So that the look for more, once this one has come, does not keep the program waiting. */
+    /* The next cell is tested as soon as this one has been read, and must not miss the cache. */
     __builtin_prefetch(&ring->memory->cells[(ring->cells_read + 1) % RING_CELLS]);
     /* Pairs with the writer's release of the stamp, which follows the cell and its payload. */
     return __atomic_load_n(&cell->stamp, __ATOMIC_ACQUIRE) >> RING_POSITION_SHIFT ==
            (ring->cells_read + 1) << RING_POSITION_SHIFT >> RING_POSITION_SHIFT;
 }
 
-/* Hands a bounded number of bursts to roce_receive. Returns false if the ring holds nonsense. */
+/* Hands a bounded number of bursts to the protocol. Returns false if the ring is malformed. */
 bool roce_ring_read(struct ring_in *ring);
 
 static inline bool roce_ring_settle(struct ring_memory *memory, enum ring_state state)
@@ -125,13 +101,10 @@ static inline bool roce_ring_settle(struct ring_memory *memory, enum ring_state 
                                        __ATOMIC_RELAXED, __ATOMIC_RELAXED);
 }
 
-/*
- * Returns the offset from which the memory may be zeroed, and makes the ring narrow again; or 0 if
- * the reader has not read everything.
- */
+/* The offset from which the memory may be zeroed, or 0 if the reader has not read everything. */
 size_t roce_ring_vacate(struct ring_out *ring);
 
-/* Takes the request for a bell, if the flag holds one. */
+/* Takes the request for a doorbell, if the flag holds one. */
 static inline bool roce_ring_take_flag(uint32_t *flag)
 {
     return __atomic_load_n(flag, __ATOMIC_RELAXED) &&

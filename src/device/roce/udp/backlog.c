@@ -10,7 +10,7 @@
 #include <sys/ioctl.h>
 
 #include "common/util/sys.h"
-#include "device/roce/udp/batch.h"
+#include "device/roce/udp/udp.h"
 
 #define RETRY_PERIOD (100 * UTIL_US)
 #define STUCK_AFTER (20 * UTIL_MS) /* a full batch at 26 Mbit/s */
@@ -22,43 +22,34 @@ enum {
 
 struct waiting {
     struct util_list node;
-    struct udp_batch batch;
+    struct packet_batch batch;
     uint8_t bytes[];
 };
 
-static struct util_list sources = {&sources, &sources};
-
-static void on_retry(struct engine_timer *timer);
-static struct engine_timer retry = {.expired = on_retry};
-
-bool roce_udp_has_backlog(void)
+void roce_udp_backlog_add(struct udp_link *udp, const struct packet_batch *batch)
 {
-    return !util_list_empty(&sources);
-}
-
-void roce_udp_backlog_add(const struct udp_batch *batch)
-{
-    struct udp_source *source = batch->target.source;
+    struct udp_source *source = roce_udp_source_of(batch);
     int saved = errno;
     struct waiting *waiting =
         source->backlog_bytes < MAX_BACKLOG ? malloc(sizeof(*waiting) + batch->length) : NULL;
 
     errno = saved;
     if (!waiting) {
-        TEMPORARY_DEVICE->counters.port->send_errors += batch->segments;
+        roce_port_counters(udp->roce)->send_errors += batch->segments;
         return;
     }
     if (!source->backlog_bytes) {
         util_list_init(&source->backlog);
-        util_list_append(&sources, &source->node);
+        util_list_append(&udp->backlogged, &source->node);
         source->queued = -1;
     }
     waiting->batch = *batch;
     waiting->batch.bytes = memcpy(waiting->bytes, batch->bytes, batch->length);
     util_list_append(&source->backlog, &waiting->node);
     source->backlog_bytes += batch->length;
-    if (!retry.armed)
-        engine_timer_set(TEMPORARY_ENGINE, &retry, engine_now(TEMPORARY_ENGINE) + RETRY_PERIOD);
+    if (!udp->retry.armed)
+        engine_timer_set(udp->roce->engine, &udp->retry,
+                         engine_now(udp->roce->engine) + RETRY_PERIOD);
 }
 
 static void discard(struct udp_source *source, struct waiting *waiting)
@@ -76,33 +67,33 @@ static void discard_all(struct udp_source *source)
         discard(source, waiting);
 }
 
-static bool is_stuck(struct udp_source *source)
+static bool is_stuck(struct udp_link *udp, struct udp_source *source)
 {
     int queued = 0;
 
-    if (source->stuck_time && TEMPORARY_ENGINE->time - source->stuck_time < STUCK_MEMORY)
+    if (source->stuck_time && udp->roce->engine->time - source->stuck_time < STUCK_MEMORY)
         return true;
     util_syscall(SYS_ioctl, source->fd, SIOCOUTQ, (long)&queued, 0, 0);
     if (queued != source->queued) {
         source->queued = queued;
-        source->drain_time = TEMPORARY_ENGINE->time;
+        source->drain_time = udp->roce->engine->time;
     }
-    if (TEMPORARY_ENGINE->time - source->drain_time < STUCK_AFTER)
+    if (udp->roce->engine->time - source->drain_time < STUCK_AFTER)
         return false;
-    source->stuck_time = TEMPORARY_ENGINE->time;
+    source->stuck_time = udp->roce->engine->time;
     return true;
 }
 
-static void drain(struct udp_source *source)
+static void drain(struct udp_link *udp, struct udp_source *source)
 {
     util_list_for_each (waiting, &source->backlog, struct waiting, node) {
-        if (roce_udp_send_batch(&waiting->batch)) {
+        if (roce_udp_send(udp, &waiting->batch, 1)) {
             source->queued = -1;
             discard(source, waiting);
             continue;
         }
-        if (is_stuck(source) && !roce_udp_source_renew(source)) {
-            TEMPORARY_DEVICE->counters.port->send_errors++;
+        if (is_stuck(udp, source) && !roce_udp_source_renew(udp, source)) {
+            roce_port_counters(udp->roce)->send_errors++;
             discard_all(source);
         }
         return;
@@ -111,14 +102,22 @@ static void drain(struct udp_source *source)
 
 static void on_retry(struct engine_timer *timer)
 {
-    util_list_for_each (source, &sources, struct udp_source, node)
-        drain(source);
-    if (roce_udp_has_backlog())
-        engine_timer_set(TEMPORARY_ENGINE, timer, TEMPORARY_ENGINE->time + RETRY_PERIOD);
+    struct udp_link *udp = UTIL_CONTAINER(timer, struct udp_link, retry);
+
+    util_list_for_each (source, &udp->backlogged, struct udp_source, node)
+        drain(udp, source);
+    if (!util_list_empty(&udp->backlogged))
+        engine_timer_set(udp->roce->engine, timer, udp->roce->engine->time + RETRY_PERIOD);
 }
 
-void roce_udp_backlog_forget(void)
+void roce_udp_backlog_forget(struct udp_link *udp)
 {
-    util_list_for_each (source, &sources, struct udp_source, node)
+    util_list_for_each (source, &udp->backlogged, struct udp_source, node)
         discard_all(source);
+}
+
+void roce_udp_backlog_init(struct udp_link *udp)
+{
+    util_list_init(&udp->backlogged);
+    udp->retry.expired = on_retry;
 }

@@ -2,7 +2,6 @@
 #include <netinet/udp.h>
 #include <stdlib.h>
 
-#include "common/host/host.h"
 #include "common/util/sys.h"
 #include "common/util/table.h"
 #include "device/roce/udp/udp.h"
@@ -12,29 +11,28 @@ enum {
 };
 
 struct group {
+    struct udp_link *udp;
     struct util_list node;
     struct in6_addr address;
     struct engine_watch watch;
     struct util_table members; /* QPs, by number */
 };
 
-static struct util_list groups = {&groups, &groups};
-static unsigned group_count;
-
-static struct group *find_group(const struct in6_addr *address)
+static struct group *find_group(struct udp_link *udp, const struct in6_addr *address)
 {
-    util_list_for_each (group, &groups, struct group, node)
+    util_list_for_each (group, &udp->groups, struct group, node)
         if (util_address_equal(&group->address, address))
             return group;
     return NULL;
 }
 
-static void deliver(struct roce_arrival *arrival)
+static void deliver(struct packet_stage *stage, struct roce_arrival *arrival)
 {
-    struct group *group = find_group(&arrival->route->destination);
+    struct udp_link *udp = UTIL_CONTAINER(stage, struct udp_link, stage);
+    struct group *group = find_group(udp, &arrival->route->destination);
 
     if (!group || arrival->packet.dest_qp != VERBENA_QP_MULTICAST) {
-        TEMPORARY_DEVICE->counters.port->unknown_qp++;
+        roce_port_counters(udp->roce)->unknown_qp++;
         return;
     }
     util_table_for_each (member, &group->members)
@@ -43,7 +41,7 @@ static void deliver(struct roce_arrival *arrival)
 
 static bool on_readable(struct engine_watch *watch, uint32_t events UTIL_UNUSED)
 {
-    return roce_udp_receive(watch->fd, deliver);
+    return roce_udp_receive(UTIL_CONTAINER(watch, struct group, watch)->udp, watch->fd, deliver);
 }
 
 static int join_on(int fd, const struct in6_addr *group, unsigned ifindex)
@@ -58,12 +56,12 @@ static int join_on(int fd, const struct in6_addr *group, unsigned ifindex)
 }
 
 /* The device is one port over all the host's interfaces, so it joins on each. */
-static int join_everywhere(int fd, const struct in6_addr *group)
+static int join_everywhere(const struct verbs_device *device, int fd, const struct in6_addr *group)
 {
     int error = -ENODEV;
 
-    for (unsigned i = 0; host_gid(i); i++)
-        if (join_on(fd, group, host_gid(i)->ifindex) == 0)
+    for (unsigned i = 0; verbs_gid(device, i); i++)
+        if (join_on(fd, group, verbs_gid(device, i)->ifindex) == 0)
             error = 0;
         else if (error)
             error = -errno;
@@ -81,44 +79,46 @@ static int open_socket(struct group *group)
     if (fd < 0)
         return -errno;
     if (address.ss_family == AF_INET6)
-        ((struct sockaddr_in6 *)&address)->sin6_scope_id = host_gid(0)->ifindex;
+        ((struct sockaddr_in6 *)&address)->sin6_scope_id =
+            verbs_gid(group->udp->roce->device, 0)->ifindex;
     /* The broker's sockets, and other members, hold the same port. */
     setsockopt(fd, SOL_SOCKET, SO_REUSEPORT, &on, sizeof(on));
     setsockopt(fd, SOL_SOCKET, SO_REUSEADDR, &on, sizeof(on));
     setsockopt(fd, SOL_SOCKET, SO_RCVBUF, &size, sizeof(size));
     setsockopt(fd, SOL_UDP, UDP_NO_CHECK6_RX, &on, sizeof(on));
-    roce_udp_prepare_receiver(fd);
+    roce_udp_prepare_receiver(group->udp, fd);
     if (bind(fd, (struct sockaddr *)&address, length))
         return -errno;
-    int error = join_everywhere(fd, &group->address);
-    return error ? error : engine_watch(TEMPORARY_ENGINE, &group->watch, EPOLLIN);
+    int error = join_everywhere(group->udp->roce->device, fd, &group->address);
+    return error ? error : engine_watch(group->udp->roce->engine, &group->watch, EPOLLIN);
 }
 
 static void close_group(struct group *group)
 {
-    engine_unwatch(TEMPORARY_ENGINE, &group->watch);
+    engine_unwatch(group->udp->roce->engine, &group->watch);
     util_close(&group->watch.fd);
     util_table_clear(&group->members);
     util_list_remove(&group->node);
-    group_count--;
+    group->udp->group_count--;
     free(group);
 }
 
-int roce_udp_join(struct verbs_qp *qp, const struct in6_addr *address)
+int roce_udp_join(struct udp_link *udp, struct verbs_qp *qp, const struct in6_addr *address)
 {
-    struct group *group = find_group(address);
+    struct group *group = find_group(udp, address);
     int error = 0;
 
     if (!group) {
-        if (group_count == VERBS_MAX_GROUPS)
+        if (udp->group_count == VERBS_MAX_GROUPS)
             return util_refuse(ENOMEM, "ibv_attach_mcast: a process may join %d groups",
                                VERBS_MAX_GROUPS);
         group = calloc(1, sizeof(*group));
         if (!group)
             return -ENOMEM;
+        group->udp = udp;
         group->address = *address;
-        util_list_append(&groups, &group->node);
-        group_count++;
+        util_list_append(&udp->groups, &group->node);
+        udp->group_count++;
         error = open_socket(group);
     }
     if (!error)
@@ -132,17 +132,17 @@ int roce_udp_join(struct verbs_qp *qp, const struct in6_addr *address)
                        qp->ibv.qp_num, util_address_text(address).text, strerror(-error));
 }
 
-void roce_udp_leave(struct verbs_qp *qp, const struct in6_addr *address)
+void roce_udp_leave(struct udp_link *udp, struct verbs_qp *qp, const struct in6_addr *address)
 {
-    struct group *group = find_group(address);
+    struct group *group = find_group(udp, address);
 
     util_table_remove(&group->members, qp->ibv.qp_num);
     if (!group->members.count)
         close_group(group);
 }
 
-void roce_udp_groups_forget(void)
+void roce_udp_groups_forget(struct udp_link *udp)
 {
-    util_list_for_each (group, &groups, struct group, node)
+    util_list_for_each (group, &udp->groups, struct group, node)
         close_group(group);
 }

@@ -13,18 +13,13 @@
 
 enum {
     SPREADING_SOCKETS = 16, /* beyond these, a socket is opened only for a peer that has none */
-    POOL_SIZE = 2048,
+
     FIRST_SOURCE_PORT = 0xc000, /* RoCEv2's habit */
     SEND_BUFFER = 2 * 1024 * 1024,
 };
 
 /* After this long, a peer without QPs gives its sockets up to other processes at its address. */
 #define IDLE_AFTER (50 * UTIL_MS)
-
-static struct udp_source pool[POOL_SIZE];
-static unsigned pool_used;
-/* It serves any number of processes, since what is not sent in batches is not merged on the way. */
-static struct udp_source last_resort;
 
 static int set_option(int fd, int level, int name, int value)
 {
@@ -47,7 +42,7 @@ static uint16_t bind_port(int fd, const struct in6_addr *any, uint16_t wanted)
 }
 
 /* Never connected, and with DF set: then the kernel sends the IPv4 ids that the ICRC assumes. */
-static void open_source(struct udp_source *source)
+static void open_source(struct udp_link *udp, struct udp_source *source)
 {
     bool ipv4 = util_address_is_ipv4(&source->local);
     struct in6_addr any = ipv4 ? util_address_from_ipv4("\0\0\0") : in6addr_any;
@@ -63,30 +58,31 @@ static void open_source(struct udp_source *source)
         }
         set_option(fd, SOL_SOCKET, SO_SNDBUF, SEND_BUFFER);
         set_option(fd, SOL_SOCKET, SO_RCVBUF, 0);
-        if (!source->port)
-            source->batches = set_option(fd, SOL_UDP, UDP_SEGMENT, 0) == 0;
+        if (!source->packets.port)
+            source->packets.batches =
+                !udp->unbatched && set_option(fd, SOL_UDP, UDP_SEGMENT, 0) == 0;
     }
-    source->port = fd < 0 ? 0 : bind_port(fd, &any, source->port);
-    if (!source->port) {
-        static bool said;
+    source->packets.port = fd < 0 ? 0 : bind_port(fd, &any, source->packets.port);
+    if (!source->packets.port) {
 
-        if (!said && last_resort.port)
+        if (!udp->told_of_failure && udp->last_resort.packets.port)
             util_explain("packets leave one by one from port 4791, which is slower: cannot open "
                          "another UDP socket: %s",
                          strerror(errno));
-        else if (!said)
+        else if (!udp->told_of_failure)
             util_log("cannot open a UDP socket to send from: %s", strerror(errno));
-        said = true;
+        udp->told_of_failure = true;
         util_close(&fd);
     }
     source->fd = fd;
     errno = saved;
 }
 
-void roce_udp_set_last_resort(int fd)
+/* It serves any number of processes, since what is not sent in batches is not merged on the way. */
+void roce_udp_set_last_resort(struct udp_link *udp, int fd)
 {
-    last_resort.fd = fd;
-    last_resort.port = fd < 0 ? 0 : VERBENA_ROCE_PORT;
+    udp->last_resort.fd = fd;
+    udp->last_resort.packets.port = fd < 0 ? 0 : VERBENA_ROCE_PORT;
     if (fd < 0)
         return;
     set_option(fd, IPPROTO_IP, IP_MTU_DISCOVER, IP_PMTUDISC_DO);
@@ -94,96 +90,91 @@ void roce_udp_set_last_resort(int fd)
     set_option(fd, SOL_SOCKET, SO_SNDBUF, SEND_BUFFER);
 }
 
-bool roce_udp_source_renew(struct udp_source *source)
+bool roce_udp_source_renew(struct udp_link *udp, struct udp_source *source)
 {
-    if (source == &last_resort)
+    if (source == &udp->last_resort)
         return false;
     util_close(&source->fd);
-    open_source(source);
-    return source->port;
+    open_source(udp, source);
+    return source->packets.port;
 }
 
-static void mark_taken(const struct roce_peer *chooser, uint8_t taken[POOL_SIZE / 8])
+/* Marks the sockets that serve a peer at the chooser's address. */
+static void mark_taken(const struct udp_peer *chooser, bool taken[UDP_POOL_SIZE])
 {
-    uint64_t now = engine_now(TEMPORARY_ENGINE);
+    struct udp_link *udp = chooser->udp;
+    uint64_t now = engine_now(udp->roce->engine);
 
     /* No batch may stay open on a socket that changes hands. */
-    roce_udp_flush();
-    util_list_for_each (peer, &roce_peers, struct roce_peer, node) {
-        if (!util_address_equal(&peer->address, &chooser->address))
+    roce_packets_flush(&udp->stage);
+    util_list_for_each (other, &udp->peers, struct udp_peer, node) {
+        if (!util_address_equal(&other->peer->address, &chooser->peer->address))
             continue;
-        if (peer != chooser && !peer->users && now - peer->udp_time > IDLE_AFTER)
-            memset(peer->lanes, 0, sizeof(peer->lanes));
-        for (const uint16_t *lane = peer->lanes; lane < peer->lanes + ROCE_LANES; lane++)
-            if (*lane)
-                taken[(*lane - 1) / 8] |= 1 << (*lane - 1) % 8;
+        if (other != chooser && !other->peer->users && now - other->send_time > IDLE_AFTER)
+            memset(other->sources, 0, sizeof(other->sources));
+        for (int i = 0; i < UDP_PORTS_PER_PEER; i++)
+            if (other->sources[i])
+                taken[other->sources[i] - udp->pool] = true;
     }
 }
 
-static uint16_t any_lane(const struct roce_peer *peer)
+static struct udp_source *any_open_source(const struct udp_peer *own)
 {
-    for (int i = 0; i < ROCE_LANES; i++)
-        if (peer->lanes[i] && pool[peer->lanes[i] - 1].port)
-            return peer->lanes[i];
-    return 0;
+    for (int i = 0; i < UDP_PORTS_PER_PEER; i++)
+        if (own->sources[i] && own->sources[i]->packets.port)
+            return own->sources[i];
+    return NULL;
 }
 
-/* 1 + the index of the first socket that no peer at this address uses, or 0. */
-static uint16_t UTIL_COLD choose_lane(const struct roce_peer *peer, const struct in6_addr *from)
+/* The first socket that no peer at this address uses, or else one of the peer's own, or NULL. */
+static UTIL_COLD struct udp_source *choose_source(const struct udp_peer *own,
+                                                  const struct in6_addr *from)
 {
-    struct in6_addr local = !peer->local                 ? *from
+    struct udp_link *udp = own->udp;
+    struct in6_addr local = !own->peer->local            ? *from
                             : util_address_is_ipv4(from) ? util_address_from_ipv4("\177\0\0\1")
                                                          : in6addr_loopback;
-    uint8_t taken[POOL_SIZE / 8] = {0};
+    bool taken[UDP_POOL_SIZE] = {0};
     unsigned index = 0, passed = 0;
 
-    mark_taken(peer, taken);
-    for (; index < pool_used; index++) {
-        if (!util_address_equal(&pool[index].local, &local))
+    mark_taken(own, taken);
+    for (; index < udp->pool_used; index++) {
+        if (!util_address_equal(&udp->pool[index].local, &local))
             continue;
-        if (!(taken[index / 8] >> index % 8 & 1))
+        if (!taken[index])
             break;
         passed++;
     }
-    if (index == POOL_SIZE || (passed >= SPREADING_SOCKETS && any_lane(peer)))
-        return any_lane(peer);
-    if (index == pool_used)
-        pool[pool_used++].local = local;
-    return (uint16_t)(index + 1);
+    if (index == UDP_POOL_SIZE || (passed >= SPREADING_SOCKETS && any_open_source(own)))
+        return any_open_source(own);
+    if (index == udp->pool_used)
+        udp->pool[udp->pool_used++].local = local;
+    return &udp->pool[index];
 }
 
-struct udp_source *roce_udp_source_for(struct roce_peer *peer, const struct in6_addr *local,
+struct udp_source *roce_udp_source_for(struct udp_peer *own, const struct in6_addr *local,
                                        uint32_t flow)
 {
+    struct udp_link *udp = own->udp;
     /* Within the host there is no switch, and one socket lets QPs share a batch. */
-    uint16_t *lane = &peer->lanes[peer->local ? 0 : flow % ROCE_LANES];
+    struct udp_source **source = &own->sources[own->peer->local ? 0 : flow % UDP_PORTS_PER_PEER];
 
-    if (UTIL_UNLIKELY(!*lane))
-        *lane = choose_lane(peer, local);
-    if (UTIL_UNLIKELY(*lane && !pool[*lane - 1].port)) {
-        open_source(&pool[*lane - 1]);
-        if (!pool[*lane - 1].port)
-            *lane = any_lane(peer);
+    if (UTIL_UNLIKELY(!*source))
+        *source = choose_source(own, local);
+    if (UTIL_UNLIKELY(*source && !(*source)->packets.port)) {
+        open_source(udp, *source);
+        if (!(*source)->packets.port)
+            *source = any_open_source(own);
     }
-    peer->udp_time = TEMPORARY_ENGINE->time;
-    if (UTIL_UNLIKELY(!*lane))
-        return last_resort.port ? &last_resort : NULL;
-    return &pool[*lane - 1];
+    own->send_time = udp->roce->engine->time;
+    return *source ?: udp->last_resort.packets.port ? &udp->last_resort : NULL;
 }
 
-bool roce_udp_peer_is_backlogged(const struct roce_peer *peer)
+void roce_udp_sources_close(struct udp_link *udp)
 {
-    for (int i = 0; i < ROCE_LANES; i++)
-        if (peer->lanes[i] && pool[peer->lanes[i] - 1].backlog_bytes)
-            return true;
-    return false;
-}
-
-void roce_udp_sources_close(void)
-{
-    for (struct udp_source *source = pool; source < pool + pool_used; source++) {
-        if (source->port)
+    for (struct udp_source *source = udp->pool; source < udp->pool + udp->pool_used; source++) {
+        if (source->packets.port)
             util_close(&source->fd);
-        source->port = 0;
+        source->packets.port = 0;
     }
 }

@@ -1,4 +1,4 @@
-/* Runs of packets, against the parser library's ICRC over each whole packet. */
+/* Trains of packets, against the parser library's ICRC over each whole packet. */
 #include <setjmp.h>
 #include <stdarg.h>
 #include <stddef.h>
@@ -7,21 +7,22 @@
 #include <cmocka.h>
 
 #include "common/util/random.h"
-#include "device/roce/udp/run.h"
-#include "device/roce/udp/udp.h"
+#include "device/roce/packet/internal.h"
+#include "simulation.h"
 #include "wire/bytes.h"
 
 enum {
     COUNT = 12,
     MTU = 1024,
-    SIZE = MTU + RUN_OVERHEAD,
+    SIZE = MTU + PACKET_BARE_OVERHEAD,
     FIRST_PSN = 0xfffffb,
-    MOST = COUNT * (ROCE_MAX_MTU + RUN_OVERHEAD),
+    MOST = COUNT * (ROCE_MAX_MTU + PACKET_BARE_OVERHEAD),
 };
 
 static uint8_t packets[MOST];
 static uint8_t payload[MOST], received[MOST];
 static struct verbena_route route;
+static struct packet_stage *const stage = &simulation_hosts[0].stage;
 
 static struct burst {
     uint32_t psn, psns;
@@ -45,7 +46,7 @@ static void build(bool ipv4, uint32_t mtu, uint16_t id)
                                                .pkey = VERBS_PKEY,
                                                .dest_qp = 0x123456,
                                                .psn = FIRST_PSN});
-    roce_run_build(&(struct udp_run){&route, bth, id, mtu, COUNT}, packets, payload);
+    roce_train_build(stage, &(struct packet_train){&route, bth, id, mtu, COUNT}, packets, payload);
 }
 
 static uint32_t icrc_of(const uint8_t *packet, size_t size, uint16_t id)
@@ -57,7 +58,7 @@ static void each_packet_has_its_psn_payload_and_icrc(void **unused)
 {
     for (int ipv4 = 0; ipv4 < 2; ipv4++) {
         for (size_t mtu = 256; mtu <= ROCE_MAX_MTU; mtu *= 2) {
-            size_t size = mtu + RUN_OVERHEAD;
+            size_t size = mtu + PACKET_BARE_OVERHEAD;
 
             build(ipv4, mtu, 250);
             for (unsigned i = 0; i < COUNT; i++) {
@@ -73,7 +74,7 @@ static void each_packet_has_its_psn_payload_and_icrc(void **unused)
     }
 }
 
-static void note(struct roce_arrival *arrival)
+static void note(struct packet_stage *unused, struct roce_arrival *arrival)
 {
     const struct verbena_ib *packet = &arrival->packet;
     size_t index = (packet->psn - FIRST_PSN) & VERBENA_PSN_MASK;
@@ -87,7 +88,8 @@ static void note(struct roce_arrival *arrival)
 static void take(void)
 {
     burst_count = 0;
-    roce_udp_take_datagram(&route, packets, (size_t)COUNT * SIZE, SIZE, note);
+    roce_packets_receive(stage, &route, packets, (size_t)COUNT * SIZE, SIZE, note);
+    roce_packets_receive_done(stage);
 }
 
 static void expect_burst(unsigned number, uint32_t index, uint32_t psns)
@@ -128,14 +130,14 @@ static void any_flipped_bit_loses_its_packet_and_no_other(void **unused)
 {
     build(true, MTU, 0);
     for (size_t bit = 0; bit < 8 * (size_t)SIZE; bit++) {
-        uint64_t errors = TEMPORARY_DEVICE->counters.port->icrc_errors;
+        uint64_t errors = roce_port_counters(stage->roce)->icrc_errors;
 
         if (bit / 8 == 4) /* FECN and BECN, which the ICRC leaves out */
             continue;
         packets[5 * (size_t)SIZE + bit / 8] ^= 1 << bit % 8;
         take();
         packets[5 * (size_t)SIZE + bit / 8] ^= 1 << bit % 8;
-        assert_int_equal(TEMPORARY_DEVICE->counters.port->icrc_errors, errors + 1);
+        assert_int_equal(roce_port_counters(stage->roce)->icrc_errors, errors + 1);
         assert_int_equal(burst_count, 2);
         expect_burst(0, 0, 5);
         expect_burst(1, 6, COUNT - 6);
@@ -175,10 +177,6 @@ int main(void)
         cmocka_unit_test(a_request_for_an_ack_ends_its_burst),
     };
 
-    static struct engine engine;
-
-    engine_init(&engine, NULL);
-    verbs_add_device(
-        &(struct verbs_setup){.engine = &engine, .transport = &(struct verbs_transport){0}});
+    simulation_start(0, &(struct simulation_weather){0});
     return cmocka_run_group_tests(tests, NULL, NULL);
 }

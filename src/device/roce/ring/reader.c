@@ -1,0 +1,232 @@
+/* A device's rings: accepting them, and reading. */
+#include <fcntl.h>
+#include <stdlib.h>
+#include <sys/mman.h>
+#include <sys/stat.h>
+
+#include "common/util/sys.h"
+#include "common/util/unix.h"
+#include "device/broker/client.h"
+#include "device/roce/ring/link.h"
+
+/* A connection that cannot be accepted keeps the listener readable, so that is left alone a while.
+ */
+#define ACCEPT_PAUSE (100 * UTIL_MS)
+
+struct ring_reader {
+    struct ring_in ring; /* its memory is NULL until the writer's first message has come */
+    struct ring_link *rings;
+    struct util_list node;
+    struct engine_watch watch;
+};
+
+void roce_ring_doorbell(const struct engine_watch *watch)
+{
+    util_send(watch->fd, "", 1, MSG_DONTWAIT | MSG_NOSIGNAL);
+}
+
+bool roce_ring_take_doorbell(const struct engine_watch *watch, uint32_t events)
+{
+    char byte;
+    long result = util_recv(watch->fd, &byte, 1, MSG_DONTWAIT);
+
+    return (result > 0 || result == -EAGAIN) && !(events & (EPOLLHUP | EPOLLERR));
+}
+
+struct ring_memory *roce_ring_map(int fd)
+{
+    void *memory =
+        mmap(NULL, sizeof(struct ring_memory), PROT_READ | PROT_WRITE, MAP_SHARED, fd, 0);
+
+    return memory == MAP_FAILED ? NULL : memory;
+}
+
+void roce_ring_close_end(struct ring_link *rings, struct engine_watch *watch,
+                         struct ring_memory *memory)
+{
+    int saved = errno;
+
+    engine_unwatch(rings->roce->engine, watch);
+    util_close(&watch->fd);
+    if (memory)
+        munmap(memory, sizeof(*memory));
+    errno = saved;
+}
+
+static void UTIL_COLD close_reader(struct ring_reader *reader)
+{
+    util_list_remove(&reader->node);
+    roce_ring_close_end(reader->rings, &reader->watch, reader->ring.memory);
+    free(reader);
+}
+
+/* Returns false if the ring had to be closed. */
+static inline bool read_some(struct ring_reader *reader)
+{
+    bool sound = roce_ring_read(&reader->ring);
+
+    if (UTIL_UNLIKELY(!sound)) {
+        roce_port_counters(reader->ring.roce)->malformed_packets++;
+        close_reader(reader);
+    } else if (UTIL_UNLIKELY(roce_ring_take_flag(&reader->ring.memory->writer_waits))) {
+        roce_ring_doorbell(&reader->watch);
+    }
+    return sound;
+}
+
+static bool poll_rings(struct engine_poller *poller)
+{
+    struct ring_link *rings = UTIL_CONTAINER(poller, struct ring_link, poller);
+    bool work = false;
+
+    util_list_for_each (reader, &rings->readers, struct ring_reader, node) {
+        if (reader->ring.memory && roce_ring_readable(&reader->ring)) {
+            read_some(reader);
+            work = true;
+        }
+    }
+    if (work)
+        roce_receive_done(rings->roce);
+    return work;
+}
+
+static bool sleep_on_rings(struct engine_poller *poller, bool sleeping)
+{
+    struct ring_link *rings = UTIL_CONTAINER(poller, struct ring_link, poller);
+    bool work = false;
+
+    util_list_for_each (reader, &rings->readers, struct ring_reader, node)
+        if (reader->ring.memory)
+            __atomic_store_n(&reader->ring.memory->reader_sleeps, sleeping, __ATOMIC_RELAXED);
+    if (!sleeping)
+        return false;
+    util_full_fence(); /* pairs with the one in roce_ring_publish */
+    util_list_for_each (reader, &rings->readers, struct ring_reader, node)
+        work |= reader->ring.memory && roce_ring_readable(&reader->ring);
+    return work;
+}
+
+/* Returns whether the reader has its memory. It is closed if the writer has sent something else. */
+static bool receive_memory(struct ring_reader *reader)
+{
+    uint32_t version = 0;
+    struct stat file;
+    int fd;
+
+    if (reader->ring.memory)
+        return true;
+    if (util_receive_files(reader->watch.fd, &version, sizeof(version), &fd, 1, 0) == -EAGAIN)
+        return false;
+    int seals = fd < 0 ? -1 : fcntl(fd, F_GET_SEALS);
+    if (version == RING_VERSION && seals >= 0 && (seals & RING_SEALS) == RING_SEALS &&
+        fstat(fd, &file) == 0 && file.st_size == sizeof(struct ring_memory))
+        reader->ring.memory = roce_ring_map(fd);
+    util_close(&fd);
+    if (reader->ring.memory && roce_ring_settle(reader->ring.memory, RING_ACCEPTED))
+        return true;
+    close_reader(reader);
+    return false;
+}
+
+static bool on_socket(struct engine_watch *watch, uint32_t events)
+{
+    struct ring_reader *reader = UTIL_CONTAINER(watch, struct ring_reader, watch);
+    struct ring_link *rings = reader->rings;
+
+    if (!receive_memory(reader))
+        return false;
+    if (roce_ring_take_doorbell(watch, events))
+        return poll_rings(&rings->poller);
+    /* What the writer sent before it went still counts. */
+    bool open = true;
+    for (int round = 0; open && round < RING_READS_PER_LAP && roce_ring_readable(&reader->ring);
+         round++)
+        open = read_some(reader);
+    if (open)
+        close_reader(reader);
+    roce_receive_done(rings->roce);
+    return true;
+}
+
+static void on_listen_again(struct engine_timer *timer)
+{
+    struct ring_link *rings = UTIL_CONTAINER(timer, struct ring_link, listen_again);
+
+    engine_watch(rings->roce->engine, &rings->listener, EPOLLIN);
+}
+
+static bool on_connection(struct engine_watch *watch, uint32_t events UTIL_UNUSED)
+{
+    struct ring_link *rings = UTIL_CONTAINER(watch, struct ring_link, listener);
+    struct engine *engine = rings->roce->engine;
+    int fd = broker_accept_prefix(rings->roce->device->broker);
+    struct ring_reader *reader = fd < 0 ? NULL : malloc(sizeof(*reader));
+
+    if (fd == -EMFILE || fd == -ENFILE || fd == -ENOMEM || fd == -ENOBUFS) {
+        engine_unwatch(engine, watch);
+        engine_timer_set(engine, &rings->listen_again, engine->time + ACCEPT_PAUSE);
+    }
+    if (!reader) {
+        util_close(&fd);
+        return false;
+    }
+    *reader = (struct ring_reader){
+        .ring.roce = rings->roce, .rings = rings, .watch = {.ready = on_socket, .fd = fd}};
+    util_list_append(&rings->readers, &reader->node);
+    if (engine_watch(engine, &reader->watch, EPOLLIN))
+        close_reader(reader);
+    else
+        on_socket(&reader->watch, EPOLLIN);
+    return true;
+}
+
+void roce_rings_catch_up(struct ring_link *rings)
+{
+    for (int round = 0; round < SOMAXCONN && rings->listener.fd >= 0; round++)
+        if (!on_connection(&rings->listener, EPOLLIN))
+            break;
+    util_list_for_each (reader, &rings->readers, struct ring_reader, node)
+        receive_memory(reader);
+    for (int round = 0; round < RING_READS_PER_LAP && poll_rings(&rings->poller); round++)
+        continue;
+}
+
+/* Waking the thread is all that it takes: the protocol then asks for room again. */
+static void on_room_recheck(struct engine_timer *timer UTIL_UNUSED)
+{
+}
+
+void roce_rings_init(struct ring_link *rings, struct roce_device *roce)
+{
+    *rings = (struct ring_link){.roce = roce,
+                                .poller = {.poll = poll_rings, .sleep = sleep_on_rings},
+                                .listener = {.ready = on_connection, .fd = -1},
+                                .listen_again.expired = on_listen_again,
+                                .room_recheck.expired = on_room_recheck};
+    util_list_init(&rings->readers);
+    util_list_init(&rings->writers);
+    util_list_init(&rings->unpublished);
+    util_list_init(&rings->poller.node);
+}
+
+int roce_rings_listen(struct ring_link *rings, int prefix_fd)
+{
+    rings->listener.fd = prefix_fd;
+    if (listen(prefix_fd, SOMAXCONN))
+        return -errno;
+    engine_add_poller(rings->roce->engine, &rings->poller);
+    return engine_watch(rings->roce->engine, &rings->listener, EPOLLIN);
+}
+
+void roce_rings_close(struct ring_link *rings)
+{
+    struct engine *engine = rings->roce->engine;
+
+    engine_timer_cancel(engine, &rings->listen_again);
+    engine_unwatch(engine, &rings->listener);
+    rings->listener.fd = -1;
+    engine_remove_poller(engine, &rings->poller);
+    util_list_for_each (reader, &rings->readers, struct ring_reader, node)
+        close_reader(reader);
+    roce_ring_writers_close(rings);
+}
