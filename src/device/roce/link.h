@@ -58,7 +58,7 @@ struct roce_link {
     bool needs_window; /* `room` does not tell when the receiver is full */
     bool ack_last;     /* an ACK shares a batch with requests only if it follows them */
 
-    /* Calls roce_transmit_by with this table, so that the compiler specialises that for it. */
+    /* NULL, or a call of roce_transmit_by that the compiler specialises for this link. */
     enum roce_progress (*transmit)(struct roce_channel *channel, struct roce_qp *qp,
                                    bool scheduled);
     /*
@@ -80,6 +80,22 @@ struct roce_link {
     /* The thread is about to sleep while there is no room: wake it when there may be. */
     void (*await_room)(struct roce_channel *channel);
 };
+
+/*
+ * A channel with its link's two operations on the data path. It is passed by value, since only then
+ * can the compiler follow those calls from one file to another, and inline them.
+ */
+struct roce_sender {
+    int32_t (*room)(struct roce_channel *channel);
+    bool (*send)(struct roce_channel *channel, const struct roce_burst *burst);
+    const struct roce_link *link;
+    struct roce_channel *channel;
+};
+
+static inline struct roce_sender roce_sender(struct roce_channel *channel)
+{
+    return (struct roce_sender){channel->link->room, channel->link->send, channel->link, channel};
+}
 
 /* QPs that wait to send, in round-robin order. */
 struct roce_queue {
@@ -198,8 +214,7 @@ void roce_peers_prune(struct roce_device *roce);
 /* What a link calls */
 
 /* Sends what the QP has to send. `scheduled` says that it has waited in its peer's queue. */
-enum roce_progress roce_transmit_by(const struct roce_link *link, struct roce_channel *channel,
-                                    struct roce_qp *qp, bool scheduled);
+enum roce_progress roce_transmit_by(struct roce_sender sender, struct roce_qp *qp, bool scheduled);
 
 /* Hands in an arrival for its own QP, or for one that is attached to a group. It may change it. */
 void roce_receive(struct roce_device *roce, struct roce_arrival *arrival);
@@ -207,9 +222,9 @@ void roce_receive_for(struct verbs_qp *qp, struct roce_arrival *arrival);
 
 /*
  * The same for a burst that is not parsed yet. All the headers that its opcode calls for must be at
- * hand, in memory that the sender cannot change. Returns false if they are malformed.
+ * hand, in memory that the sender cannot change.
  */
-bool roce_receive_raw(struct roce_device *roce, const struct verbena_route *route,
+void roce_receive_raw(struct roce_device *roce, const struct verbena_route *route,
                       const uint8_t *headers, const uint8_t *payload, uint32_t length,
                       uint32_t mtu);
 
@@ -235,21 +250,6 @@ static inline bool roce_same_path(const struct verbena_route *a, const struct ve
 static inline uint32_t roce_psns(uint32_t length, uint32_t mtu)
 {
     return length <= ROCE_MIN_MTU ? 1 : ((length - 1) >> __builtin_ctz(mtu)) + 1;
-}
-
-/* Parses headers whose payload lies elsewhere, as if the pad and an ICRC followed them at once. */
-static inline bool roce_parse_headers(struct verbena_ib *packet, const uint8_t *headers,
-                                      const uint8_t *payload, uint32_t length)
-{
-    size_t size = verbena_opcodes[headers[0]].header_length;
-
-    if (verbena_ib_parse_cut(packet, headers, size,
-                             size + length + verbena_ib_pad(length) + VERBENA_ICRC_SIZE) !=
-        VERBENA_CUT)
-        return false;
-    packet->payload = payload;
-    packet->payload_length = length;
-    return true;
 }
 
 /* The opcode for a part of a Send, Write or Read response, given the opcode of the whole. */

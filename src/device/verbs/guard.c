@@ -223,7 +223,7 @@ static UTIL_OUT_OF_LINE void scatter(const struct verbs_iov *to, const char *fro
         place(to->iov[i].iov_base, from, to->iov[i].iov_len);
 }
 
-UTIL_OUT_OF_LINE bool verbs_scatter(const struct verbs_iov *to, const void *from)
+UTIL_OUT_OF_LINE bool verbs_scatter_many(const struct verbs_iov *to, const void *from)
 {
     GUARDED(scatter(to, from));
 }
@@ -234,7 +234,7 @@ static UTIL_OUT_OF_LINE void gather(char *to, const struct verbs_iov *from)
         memcpy(to, from->iov[i].iov_base, from->iov[i].iov_len);
 }
 
-UTIL_OUT_OF_LINE bool verbs_gather(void *to, const struct verbs_iov *from)
+UTIL_OUT_OF_LINE bool verbs_gather_many(void *to, const struct verbs_iov *from)
 {
     GUARDED(gather(to, from));
 }

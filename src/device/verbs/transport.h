@@ -64,9 +64,22 @@ struct verbs_iov {
  * The guarded copies. They return false if the program's memory has gone, having perhaps copied a
  * part. The last bytes that verbs_scatter and verbs_place write are the last to become visible.
  */
-bool verbs_gather(void *to, const struct verbs_iov *from);
-bool verbs_scatter(const struct verbs_iov *to, const void *from);
 bool verbs_place(void *to, const void *from, size_t length);
+bool verbs_gather_many(void *to, const struct verbs_iov *from);
+bool verbs_scatter_many(const struct verbs_iov *to, const void *from);
+
+static inline bool verbs_gather(void *to, const struct verbs_iov *from)
+{
+    return UTIL_LIKELY(from->count == 1)
+               ? verbs_place(to, from->iov[0].iov_base, from->iov[0].iov_len)
+               : verbs_gather_many(to, from);
+}
+
+static inline bool verbs_scatter(const struct verbs_iov *to, const void *from)
+{
+    return UTIL_LIKELY(to->count == 1) ? verbs_place(to->iov[0].iov_base, from, to->iov[0].iov_len)
+                                       : verbs_scatter_many(to, from);
+}
 
 /* Calls work(argument) under the same guard, for a checksum over mapped memory, say. */
 bool verbs_guarded(void (*work)(void *argument), void *argument);

@@ -148,11 +148,6 @@ static int32_t room(struct roce_channel *channel)
                            : MAX_BURST;
 }
 
-static enum roce_progress transmit(struct roce_channel *channel, struct roce_qp *qp, bool scheduled)
-{
-    return roce_transmit_by(channel->link, channel, qp, scheduled);
-}
-
 /* The network */
 
 static void add_peer(struct roce_peer *peer)
@@ -160,7 +155,7 @@ static void add_peer(struct roce_peer *peer)
     static const struct roce_link packets = {.shown_as = COUNTERS_LINK_UDP,
                                              .needs_window = true,
                                              .ack_last = true,
-                                             .transmit = transmit,
+
                                              .room = room,
                                              .send = send_burst};
     struct simulated_peer *own = (struct simulated_peer *)peer;

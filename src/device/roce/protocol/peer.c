@@ -36,8 +36,8 @@ static uint32_t largest_window(const struct roce_peer *peer)
                        : WINDOW_MOST;
 }
 
-struct roce_peer *roce_peer_get(struct roce_device *roce, const struct in6_addr *address,
-                                uint32_t qp_number)
+UTIL_OUT_OF_LINE struct roce_peer *roce_peer_get(struct roce_device *roce,
+                                                 const struct in6_addr *address, uint32_t qp_number)
 {
     struct util_table *table = &roce->peers_by_hash;
     uint8_t prefix = (uint8_t)(qp_number >> 16);
@@ -168,11 +168,8 @@ static bool resume_responders(struct roce_peer *peer)
         uint32_t start = peer->bytes_sent;
         enum roce_progress progress = roce_send_responses(qp);
 
-        if (progress == ROCE_DONE) {
-            struct roce_channel *channel = roce_choose(qp);
-
-            progress = roce_send_owed_ack(channel->link, channel, qp);
-        }
+        if (progress == ROCE_DONE)
+            progress = roce_send_owed_ack(roce_choose(qp), qp);
         charge(queue, &qp->responder_node, peer->bytes_sent - start, progress == ROCE_DONE);
         if (progress == ROCE_BLOCKED)
             break;

@@ -153,13 +153,13 @@ static inline uint32_t roce_read_part(const struct roce_qp *qp, const struct ver
     return UTIL_MIN(wqe->length - offset, most);
 }
 
-static inline struct roce_channel *roce_choose(struct roce_qp *qp)
+static inline struct roce_sender roce_choose(struct roce_qp *qp)
 {
     struct roce_channel *channel = qp->roce->network->choose(qp->peer);
 
     qp->peer->link = channel->link;
     qp->verbs->counters->link = channel->link->shown_as;
-    return channel;
+    return roce_sender(channel);
 }
 
 static inline void roce_flush(struct roce_device *roce)
@@ -186,13 +186,12 @@ static inline void roce_burst_init(struct roce_burst *burst, const struct roce_q
 }
 
 /* The room in the link for a burst of the QP: whole packets, unless `wanted` bytes fit. */
-static inline int32_t roce_room(const struct roce_link *link, struct roce_channel *channel,
-                                struct roce_qp *qp, uint32_t wanted)
+static inline int32_t roce_room(struct roce_sender sender, struct roce_qp *qp, uint32_t wanted)
 {
     struct roce_peer *peer = qp->peer;
-    int32_t room = link->room(channel);
+    int32_t room = sender.room(sender.channel);
 
-    if (UTIL_LIKELY(room > 0 && (uint32_t)room >= UTIL_MIN(wanted, qp->mtu))) {
+    if (UTIL_LIKELY(room > 0 && ((uint32_t)room >= wanted || (uint32_t)room >= qp->mtu))) {
         peer->full_since = 0;
         return (uint32_t)room >= wanted ? (int32_t)wanted : room & -(int32_t)qp->mtu;
     }
@@ -202,13 +201,13 @@ static inline int32_t roce_room(const struct roce_link *link, struct roce_channe
 }
 
 /* Sends and counts a burst, for which the link has room. Returns false if its memory has gone. */
-static inline bool roce_emit(const struct roce_link *link, struct roce_channel *channel,
-                             struct roce_qp *qp, const struct roce_burst *burst)
+static inline bool roce_emit(struct roce_sender sender, struct roce_qp *qp,
+                             const struct roce_burst *burst)
 {
     uint32_t psns = roce_psns(burst->packet.payload_length, burst->mtu);
     uint32_t bytes = roce_wire_bytes(&burst->packet, psns, qp->peer->outer_bytes);
 
-    if (UTIL_UNLIKELY(!link->send(channel, burst)))
+    if (UTIL_UNLIKELY(!sender.send(sender.channel, burst)))
         return false;
     qp->peer->bytes_sent += bytes;
     VERBS_COUNT(qp->verbs, tx_packets, psns);
@@ -253,9 +252,8 @@ static inline void roce_recharge(struct roce_qp *qp)
 
 /* Starts afresh with the requests that are not complete, at `psn`. */
 void roce_requester_reset(struct roce_qp *qp, uint32_t psn);
-/* A UD QP has no link or channel, since each of its requests has its own. */
-enum roce_progress roce_send_requests(const struct roce_link *link, struct roce_channel *channel,
-                                      struct roce_qp *qp);
+/* A UD QP has no sender, since each of its requests has its own. */
+enum roce_progress roce_send_requests(struct roce_sender sender, struct roce_qp *qp);
 
 /* completer.c */
 
@@ -298,8 +296,7 @@ enum roce_progress roce_send_responses(struct roce_qp *qp);
 /* Sends the responder's syndrome, for its ePSN, at once. Returns false if the link has no room. */
 bool roce_send_ack(struct roce_qp *qp);
 /* Sends the acknowledgement that is owed, if no response has to go first. */
-enum roce_progress roce_send_owed_ack(const struct roce_link *link, struct roce_channel *channel,
-                                      struct roce_qp *qp);
+enum roce_progress roce_send_owed_ack(struct roce_sender sender, struct roce_qp *qp);
 /* Delays the owed ACK until the program replies, if it is likely to. Returns whether it did. */
 bool roce_defer_ack(struct roce_qp *qp);
 void roce_responder_reset(struct roce_qp *qp);

@@ -1,6 +1,7 @@
 /* The checks that every arrival passes before a QP acts on it. What fails them gets silence. */
 #include "device/roce/protocol/protocol.h"
 #include "device/roce/roce.h"
+#include "wire/ib_codec.h"
 
 enum {
     PKEY_NUMBER = 0x7fff,
@@ -135,32 +136,44 @@ void roce_receive(struct roce_device *roce, struct roce_arrival *arrival)
     port->unknown_qp += arrival->psns;
 }
 
-static bool parse_and_receive(struct roce_device *roce, const struct verbena_route *route,
-                              const uint8_t *headers, const uint8_t *payload, uint32_t length,
-                              uint32_t psns)
+static inline __attribute__((always_inline)) void
+parse_and_receive(struct roce_device *roce, const struct verbena_route *route, uint8_t opcode,
+                  const uint8_t *headers, const uint8_t *payload, uint32_t length, uint32_t psns)
 {
     struct roce_arrival arrival;
 
-    if (UTIL_UNLIKELY(!roce_parse_headers(&arrival.packet, headers, payload, length)))
-        return false;
+    wire_ib_read(&arrival.packet, headers, opcode, payload, length);
     arrival.route = route;
     arrival.psns = psns;
     arrival.ipv4_id = 0;
     roce_receive(roce, &arrival);
-    return true;
 }
 
-bool roce_receive_raw(struct roce_device *roce, const struct verbena_route *route,
+static UTIL_OUT_OF_LINE void receive_any(struct roce_device *roce,
+                                         const struct verbena_route *route, const uint8_t *headers,
+                                         const uint8_t *payload, uint32_t length, uint32_t mtu)
+{
+    parse_and_receive(roce, route, headers[0], headers, payload, length, roce_psns(length, mtu));
+}
+
+void roce_receive_raw(struct roce_device *roce, const struct verbena_route *route,
                       const uint8_t *headers, const uint8_t *payload, uint32_t length, uint32_t mtu)
 {
-    /* The same call each time. The compiler specialises the first three for their opcodes. */
-    if (length <= ROCE_MIN_MTU && headers[0] == (VERBENA_RC | VERBENA_OP_SEND_ONLY))
-        return parse_and_receive(roce, route, headers, payload, length, 1);
-    if (length == 0 && headers[0] == (VERBENA_RC | VERBENA_OP_ACK))
-        return parse_and_receive(roce, route, headers, payload, 0, 1);
-    if (length <= ROCE_MIN_MTU && headers[0] == (VERBENA_RC | VERBENA_OP_WRITE_ONLY))
-        return parse_and_receive(roce, route, headers, payload, length, 1);
-    return parse_and_receive(roce, route, headers, payload, length, roce_psns(length, mtu));
+    enum {
+        SEND = VERBENA_RC | VERBENA_OP_SEND_ONLY,
+        WRITE = VERBENA_RC | VERBENA_OP_WRITE_ONLY,
+        ACK = VERBENA_RC | VERBENA_OP_ACK,
+    };
+
+    /* These three do what receive_any does, with constants that let the compiler leave most out. */
+    if (headers[0] == SEND && length <= ROCE_MIN_MTU)
+        parse_and_receive(roce, route, SEND, headers, payload, length, 1);
+    else if (headers[0] == ACK && length == 0)
+        parse_and_receive(roce, route, ACK, headers, payload, 0, 1);
+    else if (headers[0] == WRITE && length <= ROCE_MIN_MTU)
+        parse_and_receive(roce, route, WRITE, headers, payload, length, 1);
+    else
+        receive_any(roce, route, headers, payload, length, mtu);
 }
 
 bool UTIL_COLD roce_ask_again(struct roce_device *roce, const struct roce_arrival *arrival)

@@ -69,7 +69,8 @@ static void start_burst(struct roce_burst *burst, const struct roce_qp *qp,
  * Moves the cursor over a burst, which may be the `last` of its request. Returns how many of its
  * PSNs had been sent before.
  */
-static uint32_t advance(const struct roce_link *link, struct roce_qp *qp, uint32_t psns, bool last)
+static uint32_t advance(struct roce_sender sender, struct roce_qp *qp, uint8_t opcode,
+                        uint32_t psns, bool last)
 {
     struct roce_requester *requester = &qp->requester;
     uint32_t repeated = UTIL_MIN(requester->next_psn - requester->psn, psns);
@@ -77,10 +78,10 @@ static uint32_t advance(const struct roce_link *link, struct roce_qp *qp, uint32
     requester->psn += psns;
     requester->next_psn += psns - repeated;
     requester->index += last;
-    if (!roce_is_reliable(qp))
+    if (!roce_service_is_reliable(opcode))
         return 0;
     roce_recharge(qp);
-    if (!link->lossless && !requester->timing && !repeated) {
+    if (!sender.link->lossless && !requester->timing && !repeated) {
         requester->timing = true;
         requester->timed_psn = requester->psn;
         requester->timed_since = engine_now(qp->engine);
@@ -88,8 +89,8 @@ static uint32_t advance(const struct roce_link *link, struct roce_qp *qp, uint32
     return repeated;
 }
 
-static enum step send_rd_atomic(const struct roce_link *link, struct roce_channel *channel,
-                                struct roce_qp *qp, const struct verbs_wqe *wqe, uint8_t opcode)
+static enum step send_rd_atomic(struct roce_sender sender, struct roce_qp *qp,
+                                const struct verbs_wqe *wqe, uint8_t opcode)
 {
     struct roce_requester *requester = &qp->requester;
     struct roce_burst burst;
@@ -102,7 +103,7 @@ static enum step send_rd_atomic(const struct roce_link *link, struct roce_channe
     /* Adapters keep the depth as a logarithm, so to them too 0 means 1. */
     if (requester->rd_atomics >= UTIL_MAX(qp->verbs->attr.max_rd_atomic, 1))
         return WAIT;
-    if (roce_room(link, channel, qp, 0) < 0 ||
+    if (roce_room(sender, qp, 0) < 0 ||
         (!requester->probing && !roce_window_allows(qp, psns, false)))
         return BLOCKED;
     start_burst(&burst, qp, wqe, opcode);
@@ -114,22 +115,23 @@ static enum step send_rd_atomic(const struct roce_link *link, struct roce_channe
     } else if (wqe->opcode == IBV_WR_ATOMIC_FETCH_AND_ADD) {
         burst.packet.swap_add = wqe->atomic.compare_add;
     }
-    roce_emit(link, channel, qp, &burst);
+    roce_emit(sender, qp, &burst);
     requester->rd_atomics++;
     requester->ack_skipped = false;
-    if (advance(link, qp, psns, offset + length == wqe->length))
+    if (advance(sender, qp, opcode, psns, offset + length == wqe->length))
         VERBS_COUNT(qp->verbs, retransmitted_packets, 1);
     return SENT;
 }
 
 /* How much of `rest` bytes the link and the window take now, or ROCE_NO_ROOM. */
-static int32_t admit(const struct roce_link *link, struct roce_channel *channel, struct roce_qp *qp,
-                     uint32_t rest)
+static int32_t admit(struct roce_sender sender, struct roce_qp *qp, uint32_t rest)
 {
-    int32_t length = roce_room(link, channel, qp,
-                               UTIL_MIN(rest, qp->requester.probing ? qp->mtu : ROCE_QUANTUM));
+    int32_t length = roce_room(
+        sender, qp,
+        rest <= ROCE_MIN_MTU ? rest
+                             : UTIL_MIN(rest, qp->requester.probing ? qp->mtu : ROCE_QUANTUM));
 
-    if (length < 0 || !link->needs_window || !roce_is_reliable(qp) || qp->requester.probing)
+    if (length < 0 || !sender.link->needs_window || !roce_is_reliable(qp) || qp->requester.probing)
         return length;
     uint32_t psns = roce_window_allows(qp, roce_psns((uint32_t)length, qp->mtu), true);
     return psns ? (int32_t)UTIL_MIN((uint32_t)length, psns * qp->mtu) : ROCE_NO_ROOM;
@@ -165,11 +167,11 @@ static bool more_follows(const struct roce_qp *qp, uint32_t length, uint32_t res
 }
 
 /* Sends `length` bytes of a Send or Write from `offset` on, for which there is room. */
-static enum step send_burst(const struct roce_link *link, struct roce_channel *channel,
-                            struct roce_qp *qp, struct verbs_wqe *wqe, uint8_t opcode,
-                            uint32_t offset, uint32_t length, uint32_t *budget)
+static enum step send_burst(struct roce_sender sender, struct roce_qp *qp, struct verbs_wqe *wqe,
+                            uint8_t opcode, uint32_t offset, uint32_t length, uint32_t rest,
+                            uint32_t *budget)
 {
-    uint32_t rest = wqe->length - offset, psns = roce_psns(length, qp->mtu);
+    uint32_t psns = roce_psns(length, qp->mtu);
     bool last = length == rest;
     struct verbs_iov iov;
     struct roce_burst burst;
@@ -185,15 +187,16 @@ static enum step send_burst(const struct roce_link *link, struct roce_channel *c
     burst.data = &iov;
     burst.is_inline = wqe->flags & IBV_SEND_INLINE;
     if (burst.packet.ack_request) {
-        qp->requester.ack_skipped = link->needs_window && more_follows(qp, length, rest, *budget);
+        qp->requester.ack_skipped =
+            sender.link->needs_window && more_follows(qp, length, rest, *budget);
         burst.packet.ack_request = !qp->requester.ack_skipped;
     }
-    if (UTIL_UNLIKELY(!roce_emit(link, channel, qp, &burst)))
+    if (UTIL_UNLIKELY(!roce_emit(sender, qp, &burst)))
         return fail(qp, verbs_send_memory_gone(qp->verbs, wqe));
     if ((opcode & VERBENA_SERVICE_MASK) == VERBENA_UD)
         count_datagram(qp, &burst);
 
-    uint32_t repeated = advance(link, qp, psns, last);
+    uint32_t repeated = advance(sender, qp, opcode, psns, last);
     if (UTIL_UNLIKELY(repeated))
         VERBS_COUNT(qp->verbs, retransmitted_packets, repeated);
     VERBS_COUNT(qp->verbs, tx_payload_bytes,
@@ -206,31 +209,30 @@ static enum step send_burst(const struct roce_link *link, struct roce_channel *c
 static enum step UTIL_COLD send_to_full_link(struct roce_channel *channel, struct roce_qp *qp,
                                              struct verbs_wqe *wqe, uint8_t opcode, uint32_t offset)
 {
-    const struct roce_link *link = channel->link;
+    struct roce_sender sender = roce_sender(channel);
     uint32_t rest = wqe->length - offset;
 
     if (roce_is_reliable(qp) || !roce_peer_is_stalled(qp->peer))
         return BLOCKED;
-    int32_t room = link->backlog_room ? link->backlog_room(channel) : ROCE_NO_ROOM;
+    int32_t room = sender.link->backlog_room ? sender.link->backlog_room(channel) : ROCE_NO_ROOM;
     if (room >= 0)
-        return send_burst(link, channel, qp, wqe, opcode, offset, UTIL_MIN(rest, (uint32_t)room),
+        return send_burst(sender, qp, wqe, opcode, offset, UTIL_MIN(rest, (uint32_t)room), rest,
                           &(uint32_t){0});
     VERBS_COUNT(qp->verbs, send_errors, 1);
     verbs_qp_explain(qp->verbs, "dropped a message to %s: the link to it has been full for long",
                      util_address_text(&qp->peer->address).text);
-    advance(link, qp, roce_psns(rest, qp->mtu), true);
+    advance(sender, qp, opcode, roce_psns(rest, qp->mtu), true);
     return SENT;
 }
 
-static enum step send_data(const struct roce_link *link, struct roce_channel *channel,
-                           struct roce_qp *qp, struct verbs_wqe *wqe, uint8_t opcode,
-                           uint32_t offset, uint32_t *budget)
+static enum step send_data(struct roce_sender sender, struct roce_qp *qp, struct verbs_wqe *wqe,
+                           uint8_t opcode, uint32_t offset, uint32_t rest, uint32_t *budget)
 {
-    int32_t length = admit(link, channel, qp, wqe->length - offset);
+    int32_t length = admit(sender, qp, rest);
 
     return UTIL_LIKELY(length >= 0)
-               ? send_burst(link, channel, qp, wqe, opcode, offset, (uint32_t)length, budget)
-               : send_to_full_link(channel, qp, wqe, opcode, offset);
+               ? send_burst(sender, qp, wqe, opcode, offset, (uint32_t)length, rest, budget)
+               : send_to_full_link(sender.channel, qp, wqe, opcode, offset);
 }
 
 /* A fence waits for earlier Reads and atomics; on a local request, for everything earlier. */
@@ -246,40 +248,44 @@ static bool is_fenced(const struct roce_qp *qp, const struct verbs_wqe *wqe)
                                    : requester->rd_atomics > 0;
 }
 
-/* Works on the request at the cursor, whose opcode as a whole message is `opcode`. */
-static enum step send_request(const struct roce_link *link, struct roce_channel *channel,
-                              struct roce_qp *qp, struct verbs_wqe *wqe, uint8_t opcode,
-                              uint32_t *budget)
+/* Gives the request at the cursor its first PSN, and has verbs check it. */
+static bool begin(struct roce_qp *qp, struct verbs_wqe *wqe)
+{
+    enum ibv_wc_status status = verbs_sq_begin(qp->verbs, wqe);
+
+    wqe->first_psn = qp->requester.psn;
+    qp->requester.begun++;
+    if (UTIL_UNLIKELY(status))
+        fail(qp, status);
+    return !status;
+}
+
+static UTIL_OUT_OF_LINE UTIL_FLAT enum step
+send_any(struct roce_channel *channel, struct roce_qp *qp, struct verbs_wqe *wqe, uint32_t *budget)
 {
     struct roce_requester *requester = &qp->requester;
+    uint8_t opcode = qp->service | whole_operation[wqe->opcode];
+    struct roce_sender sender = roce_sender(channel);
 
-    if (requester->index == requester->begun) {
-        enum ibv_wc_status status = verbs_sq_begin(qp->verbs, wqe);
-
-        wqe->first_psn = requester->psn;
-        requester->begun++;
-        if (UTIL_UNLIKELY(status))
-            return fail(qp, status);
-    }
+    if (requester->index == requester->begun && !begin(qp, wqe))
+        return FAILED;
     if (UTIL_UNLIKELY(verbs_wqe_is_local(wqe))) {
         requester->index++;
         return SENT;
     }
-    if ((opcode & VERBENA_SERVICE_MASK) == VERBENA_UD) {
+    if (qp->service == VERBENA_UD) {
         roce_set_peer(qp, roce_peer_get(qp->roce, &wqe->ud.path.destination, wqe->ud.qp));
         if (!qp->peer)
             return fail(qp, verbs_send_failed(qp->verbs, wqe, IBV_WC_GENERAL_ERR, "out of memory"));
-        channel = roce_choose(qp);
-        link = channel->link;
+        sender = roce_choose(qp);
     }
-    if (!(verbena_opcodes[opcode].flags & VERBENA_PAYLOAD))
-        return send_rd_atomic(link, channel, qp, wqe, opcode);
-    return send_data(link, channel, qp, wqe, opcode, (requester->psn - wqe->first_psn) * qp->mtu,
-                     budget);
+    if (verbs_wqe_is_rd_atomic(wqe))
+        return send_rd_atomic(sender, qp, wqe, opcode);
+    uint32_t offset = (requester->psn - wqe->first_psn) * qp->mtu;
+    return send_data(sender, qp, wqe, opcode, offset, wqe->length - offset, budget);
 }
 
-static enum step step(const struct roce_link *link, struct roce_channel *channel,
-                      struct roce_qp *qp, uint32_t *budget)
+static enum step step(struct roce_sender sender, struct roce_qp *qp, uint32_t *budget)
 {
     struct roce_requester *requester = &qp->requester;
 
@@ -289,16 +295,23 @@ static enum step step(const struct roce_link *link, struct roce_channel *channel
     if (!wqe || is_fenced(qp, wqe) ||
         (requester->probing && requester->psn != requester->unacked_psn))
         return WAIT;
-    /* The same call three times. The compiler specialises the first two for small messages. */
-    bool small = qp->service == VERBENA_RC && requester->index == requester->begun &&
-                 wqe->length <= ROCE_MIN_MTU;
-    if (UTIL_LIKELY(small && wqe->opcode == IBV_WR_SEND))
-        return send_request(link, channel, qp, wqe, VERBENA_RC | whole_operation[IBV_WR_SEND],
-                            budget);
-    if (small && wqe->opcode == IBV_WR_RDMA_WRITE)
-        return send_request(link, channel, qp, wqe, VERBENA_RC | whole_operation[IBV_WR_RDMA_WRITE],
-                            budget);
-    return send_request(link, channel, qp, wqe, qp->service | whole_operation[wqe->opcode], budget);
+    /* These two do what send_any does, with constants that let the compiler leave most of it out.
+     */
+    uint32_t length = wqe->length;
+    if (UTIL_LIKELY(qp->service == VERBENA_RC && requester->index == requester->begun &&
+                    length <= ROCE_MIN_MTU)) {
+        if (UTIL_LIKELY(wqe->opcode == IBV_WR_SEND))
+            return begin(qp, wqe)
+                       ? send_data(sender, qp, wqe, VERBENA_RC | whole_operation[IBV_WR_SEND], 0,
+                                   length, budget)
+                       : FAILED;
+        if (wqe->opcode == IBV_WR_RDMA_WRITE)
+            return begin(qp, wqe)
+                       ? send_data(sender, qp, wqe, VERBENA_RC | whole_operation[IBV_WR_RDMA_WRITE],
+                                   0, length, budget)
+                       : FAILED;
+    }
+    return send_any(sender.channel, qp, wqe, budget);
 }
 
 static UTIL_OUT_OF_LINE void complete_unanswered(struct roce_qp *qp)
@@ -306,8 +319,7 @@ static UTIL_OUT_OF_LINE void complete_unanswered(struct roce_qp *qp)
     roce_acknowledge(qp, roce_is_reliable(qp) ? qp->requester.unacked_psn : qp->requester.psn);
 }
 
-enum roce_progress roce_send_requests(const struct roce_link *link, struct roce_channel *channel,
-                                      struct roce_qp *qp)
+enum roce_progress roce_send_requests(struct roce_sender sender, struct roce_qp *qp)
 {
     struct roce_requester *requester = &qp->requester;
     uint32_t budget = ROCE_QUANTUM;
@@ -315,7 +327,7 @@ enum roce_progress roce_send_requests(const struct roce_link *link, struct roce_
 
     while (last == SENT && budget && requester->index != verbs_sq_tail(qp->verbs) &&
            roce_may_send(qp) && !requester->paused_until) {
-        last = step(link, channel, qp, &budget);
+        last = step(sender, qp, &budget);
         /* What needs no answer is complete: datagrams, local requests and local failures. */
         if (UTIL_UNLIKELY(!roce_is_reliable(qp) || last == FAILED ||
                           (requester->psn == requester->unacked_psn &&

@@ -119,12 +119,12 @@ static void start_response(struct roce_burst *burst, const struct roce_qp *qp, u
 }
 
 /* Sends the next burst of a response, and returns its length, or ROCE_NO_ROOM. */
-static int32_t send_response(struct roce_channel *channel, struct roce_qp *qp,
+static int32_t send_response(struct roce_sender sender, struct roce_qp *qp,
                              struct roce_resource *resource)
 {
     uint32_t offset = (resource->next_psn - resource->first_psn) * qp->mtu;
     uint32_t rest = resource->atomic ? 0 : resource->length - offset;
-    int32_t length = roce_room(channel->link, channel, qp, UTIL_MIN(rest, ROCE_QUANTUM));
+    int32_t length = roce_room(sender, qp, UTIL_MIN(rest, ROCE_QUANTUM));
     struct verbs_iov iov;
     struct roce_burst burst;
 
@@ -150,7 +150,7 @@ static int32_t send_response(struct roce_channel *channel, struct roce_qp *qp,
     else if (length)
         refusal = verbs_map_remote(qp->verbs, resource->rkey, resource->value + offset,
                                    (uint32_t)length, IBV_ACCESS_REMOTE_READ, &iov.iov[0].iov_base);
-    if (!refusal && !roce_emit(channel->link, channel, qp, &burst)) {
+    if (!refusal && !roce_emit(sender, qp, &burst)) {
         verbs_qp_explain(qp->verbs,
                          "refused the peer's RDMA Read: the memory at %p was unmapped or protected "
                          "while it was registered",
@@ -205,21 +205,20 @@ static bool is_ack(uint8_t syndrome)
 }
 
 /* An ACK names the last PSN that was executed, and a NAK the one that was not. */
-static bool send_ack(const struct roce_link *link, struct roce_channel *channel, struct roce_qp *qp,
-                     uint8_t service)
+static bool send_ack(struct roce_sender sender, struct roce_qp *qp, uint8_t service)
 {
     const struct roce_responder *responder = &qp->responder;
     uint8_t syndrome = responder->syndrome;
     struct roce_burst burst;
 
-    if (UTIL_UNLIKELY(link->room(channel) == ROCE_NO_ROOM)) {
+    if (UTIL_UNLIKELY(sender.room(sender.channel) == ROCE_NO_ROOM)) {
         qp->peer->full_since = qp->peer->full_since ?: engine_now(qp->engine);
         return false;
     }
     start_response(&burst, qp, service | VERBENA_OP_ACK, responder->epsn - is_ack(syndrome),
                    responder->msn);
     burst.packet.syndrome = syndrome;
-    roce_emit(link, channel, qp, &burst);
+    roce_emit(sender, qp, &burst);
     if (UTIL_UNLIKELY(!is_ack(syndrome)))
         count_nak(qp, syndrome);
     return true;
@@ -227,19 +226,18 @@ static bool send_ack(const struct roce_link *link, struct roce_channel *channel,
 
 UTIL_OUT_OF_LINE bool roce_send_ack(struct roce_qp *qp)
 {
-    struct roce_channel *channel = roce_choose(qp);
+    struct roce_sender sender = roce_choose(qp);
 
-    return send_ack(channel->link, channel, qp, qp->service);
+    return send_ack(sender, qp, qp->service);
 }
 
-enum roce_progress roce_send_owed_ack(const struct roce_link *link, struct roce_channel *channel,
-                                      struct roce_qp *qp)
+enum roce_progress roce_send_owed_ack(struct roce_sender sender, struct roce_qp *qp)
 {
     struct roce_responder *responder = &qp->responder;
 
     if (!responder->owes_ack || roce_responses_pending(qp))
         return ROCE_DONE;
-    if (!(qp->service == VERBENA_RC ? send_ack(link, channel, qp, VERBENA_RC) : roce_send_ack(qp)))
+    if (!(qp->service == VERBENA_RC ? send_ack(sender, qp, VERBENA_RC) : roce_send_ack(qp)))
         return ROCE_BLOCKED;
     responder->owes_ack = false;
     responder->unacked_messages = 0;

@@ -16,24 +16,23 @@ enum {
 
 #define BIT(number) (1U << (number))
 
-enum roce_progress roce_transmit_by(const struct roce_link *link, struct roce_channel *channel,
-                                    struct roce_qp *qp, bool scheduled)
+enum roce_progress roce_transmit_by(struct roce_sender sender, struct roce_qp *qp, bool scheduled)
 {
     enum roce_progress responses = ROCE_DONE, requests = ROCE_DONE;
 
     if (roce_responses_pending(qp))
         responses = roce_send_responses(qp);
-    if (qp->responder.owes_ack && !link->ack_last)
-        roce_send_owed_ack(link, channel, qp);
+    if (qp->responder.owes_ack && !sender.link->ack_last)
+        roce_send_owed_ack(sender, qp);
     if (qp->requester.index != verbs_sq_tail(qp->verbs)) {
         /* Others may be waiting for the same window, and came first. */
         bool behind =
             !scheduled && roce_is_reliable(qp) && !util_list_empty(&qp->peer->requesters.qps);
 
-        requests = behind ? ROCE_BLOCKED : roce_send_requests(link, channel, qp);
+        requests = behind ? ROCE_BLOCKED : roce_send_requests(sender, qp);
     }
     if (qp->responder.owes_ack && responses == ROCE_DONE)
-        responses = link->ack_last ? roce_send_owed_ack(link, channel, qp) : ROCE_BLOCKED;
+        responses = sender.link->ack_last ? roce_send_owed_ack(sender, qp) : ROCE_BLOCKED;
 
     /* Responses need no window, so they must not queue behind requests that do. */
     if (UTIL_UNLIKELY(responses != ROCE_DONE) && qp->verbs->state != IBV_QPS_ERR)
@@ -47,22 +46,23 @@ enum roce_progress roce_transmit_by(const struct roce_link *link, struct roce_ch
     return ROCE_DONE;
 }
 
-static UTIL_OUT_OF_LINE enum roce_progress transmit_datagrams(struct roce_qp *qp, bool scheduled)
+static UTIL_OUT_OF_LINE UTIL_FLAT enum roce_progress
+transmit_by_any(struct roce_channel *channel, struct roce_qp *qp, bool scheduled)
 {
-    static const struct roce_link not_chosen;
-
-    return roce_transmit_by(&not_chosen, NULL, qp, scheduled);
+    return roce_transmit_by(roce_sender(channel), qp, scheduled);
 }
 
 enum roce_progress roce_transmit(struct roce_qp *qp, bool scheduled)
 {
+    static const struct roce_link not_chosen;
+
     if (UTIL_UNLIKELY(!roce_may_receive(qp)))
         return ROCE_DONE;
     if (qp->service == VERBENA_UD)
-        return transmit_datagrams(qp, scheduled);
-    struct roce_channel *channel = roce_choose(qp);
+        return transmit_by_any(&(struct roce_channel){&not_chosen}, qp, scheduled);
+    struct roce_sender sender = roce_choose(qp);
 
-    return channel->link->transmit(channel, qp, scheduled);
+    return (sender.link->transmit ?: transmit_by_any)(sender.channel, qp, scheduled);
 }
 
 static UTIL_OUT_OF_LINE UTIL_FLAT void send_posted(struct roce_qp *qp)

@@ -3,6 +3,8 @@
 
 #include <string.h>
 
+#include "wire/ib_codec.h"
+
 /* An entry's word: the payload's length, log2(MTU / 256), and what follows. */
 enum {
     WORD_SIZE = 4,
@@ -132,7 +134,7 @@ bool roce_ring_write(struct ring_out *ring, const struct roce_burst *burst)
     struct ring_cell *cell = cell_for(ring, size);
     uint8_t *payload = entry_body(cell) + headers;
 
-    verbena_ib_build(entry_body(cell), &burst->packet);
+    wire_ib_write(entry_body(cell), &burst->packet);
     if (in_data) {
         place = place_of(ring->data_written, length);
         payload = &ring->memory->data[place % RING_DATA_SIZE];
@@ -176,14 +178,15 @@ static void read_path(struct ring_in *ring, const uint8_t *bytes)
     ring->route.source_port = ring->route.destination_port = VERBENA_ROCE_PORT;
 }
 
-static bool UTIL_COLD divert(struct ring_in *ring, const uint8_t *headers, const uint8_t *payload,
+static void UTIL_COLD divert(struct ring_in *ring, const uint8_t *headers, const uint8_t *payload,
                              uint32_t length, uint32_t mtu)
 {
     struct verbs_iov data = {1, {{(void *)payload, length}}};
     struct roce_burst burst = {.data = &data, .path = &ring->route, .mtu = mtu};
 
-    return mtu <= ROCE_MAX_MTU && roce_parse_headers(&burst.packet, headers, payload, length) &&
-           ring->divert(ring->context, &burst);
+    wire_ib_read(&burst.packet, headers, headers[0], payload, length);
+    if (mtu <= ROCE_MAX_MTU)
+        ring->divert(ring->context, &burst);
 }
 
 /* Takes the entry that has `left` bytes at most after its word. Returns their number, or -1. */
@@ -209,11 +212,11 @@ static inline int read_entry(struct ring_in *ring, uint32_t word, const uint8_t 
         ring->data_read = place + (uint32_t)util_align(length, DATA_ALIGNMENT);
     }
     uint32_t mtu = (uint32_t)ROCE_MIN_MTU << (word >> MTU_SHIFT & 7);
-    bool sound = UTIL_UNLIKELY(ring->divert != NULL)
-                     ? divert(ring, bytes, payload, length, mtu)
-                     : roce_receive_raw(ring->roce, &ring->route, bytes, payload, length, mtu);
-
-    return sound ? (int)size : -1;
+    if (UTIL_UNLIKELY(ring->divert != NULL))
+        divert(ring, bytes, payload, length, mtu);
+    else
+        roce_receive_raw(ring->roce, &ring->route, bytes, payload, length, mtu);
+    return (int)size;
 }
 
 static inline bool read_cell(struct ring_in *ring)

@@ -149,7 +149,7 @@ static const struct roce_link table;
 static UTIL_FLAT enum roce_progress transmit(struct roce_channel *channel, struct roce_qp *qp,
                                              bool scheduled)
 {
-    return roce_transmit_by(&table, channel, qp, scheduled);
+    return roce_transmit_by((struct roce_sender){room, send_burst, &table, channel}, qp, scheduled);
 }
 
 static const struct roce_link table = {

@@ -39,17 +39,12 @@ static UTIL_OUT_OF_LINE bool send_burst(struct roce_channel *channel,
                              burst);
 }
 
-static enum roce_progress transmit(struct roce_channel *channel, struct roce_qp *qp, bool scheduled)
-{
-    return roce_transmit_by(channel->link, channel, qp, scheduled);
-}
-
 /* A full socket has a timer of its own, so nothing awaits room. */
 static const struct roce_link table = {
     .shown_as = COUNTERS_LINK_UDP,
     .needs_window = true,
     .ack_last = true, /* only the last packet of a batch may be shorter */
-    .transmit = transmit,
+
     .room = room,
     .send = send_burst,
 };
