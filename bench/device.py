@@ -115,10 +115,23 @@ def idle_cpu(host: Host) -> float:
     return used / 1000
 
 
+def instructions(host: Host, pattern: str) -> float:
+    """For each 8-byte Send, its receive and both completions, with both ends in one thread."""
+    def total(sends: int) -> int:
+        run = host.run(host.rdma(["valgrind", "--tool=callgrind", "--callgrind-out-file=/dev/null",
+                                  host.build.program("roce_small_sends"), pattern, sends]))
+        return int(run.stderr.partition("Collected :")[2].split()[0])
+
+    return (total(32_000) - total(6_400)) / 25_600
+
+
 def costs(bench: Bench, host: Host) -> None:
     for name, options in LINKS.items():
         bench.figure(f"{name}, a pingpong's whole resident size",
                      partial(pingpong_memory, host, options), "MiB", at_most=16)
+    for pattern in ("pingpong", "stream"):
+        bench.figure(f"one host, an 8-byte Send in a {pattern}, by callgrind",
+                     partial(instructions, host, pattern), "instructions")
     bench.figure("an idle process's CPU time in 2 s", partial(idle_cpu, host), "us", at_most=0)
 
 
