@@ -31,10 +31,19 @@ enum config_mpa {
 };
 
 enum {
-    CONFIG_SETTINGS = 13,
+    CONFIG_SETTINGS = 15,
     CONFIG_OPTION = 0x1000, /* getopt_long returns this plus the setting's number */
     CONFIG_NAME_SIZE = 64,
     CONFIG_FAULT_SIZE = 1024,
+    CONFIG_MAX_DEVICES = 16,
+    CONFIG_SPEC_SIZE = 256,
+};
+
+/* One device, as a SPEC of --device describes it. */
+struct config_device {
+    char name[CONFIG_NAME_SIZE];
+    struct in6_addr address; /* all zero: the host chooses */
+    int numa;                /* or -1 */
 };
 
 /* A zeroed one holds the defaults. Empty text means that the setting is not given. */
@@ -45,6 +54,11 @@ struct config {
     bool wire, strict, explain, no_crc, no_batching;
     struct in6_addr address; /* all zero: any */
     char device_name[CONFIG_NAME_SIZE];
+    /* --devices or 0, and the SPECs. Read them through config_device_count and config_device. */
+    unsigned devices, spec_count;
+    struct config_device specs[CONFIG_MAX_DEVICES];
+    char spec_text[CONFIG_MAX_DEVICES * CONFIG_SPEC_SIZE]; /* joined by semicolons */
+    bool devices_by_option;                                /* which replaces both variables */
     char fault[CONFIG_FAULT_SIZE];         /* src/device/fault parses it */
     char capture[PATH_MAX], log[PATH_MAX]; /* absolute, and still with %p and %h */
     char outer_capture[PATH_MAX];          /* that of the run which this process is part of */
@@ -63,9 +77,13 @@ bool config_set_option(struct config *config, int code, const char *value);
 /* Refuses settings that make no sense together. */
 bool config_check(struct config *config);
 
-const char *config_device_name(const struct config *config);
+unsigned config_device_count(const struct config *config);
 
-/* The one address to use, or NULL. */
+/* A device's SPEC, with the defaults and the other options filled in. */
+struct config_device config_device(const struct config *config, unsigned index);
+
+/* The first device's name, and its address or NULL. */
+const char *config_device_name(const struct config *config);
 const struct in6_addr *config_address(const struct config *config);
 
 /* Replaces %p, %h and %% in `capture` or `log`. Returns false if the result is too long. */

@@ -13,6 +13,8 @@ enum kind {
     CHOICE,
     ADDRESS,
     NAME,
+    COUNT,
+    SPECS,
     FAULT,
     PATH,
 };
@@ -48,6 +50,8 @@ static const struct setting settings[] = {
      "use unified or separate"},
     {"address", "VERBENA_ADDRESS", ADDRESS, AT(address)},
     {"device-name", "VERBENA_DEVICE_NAME", NAME, AT(device_name)},
+    {"devices", "VERBENA_DEVICES", COUNT, AT(devices)},
+    {"device", "VERBENA_DEVICE", SPECS, AT(spec_text)},
     {"mpa", "VERBENA_MPA", CHOICE, AT(mpa), {"2-rtr", "2", "1"}, "use 1, 2 or 2-rtr"},
     {"no-crc", "VERBENA_NO_CRC", FLAG, AT(no_crc)},
     {"no-batching", "VERBENA_NO_BATCHING", FLAG, AT(no_batching)},
@@ -90,7 +94,7 @@ static const char *parse_choice(const struct setting *setting, const char *text,
     return setting->expected;
 }
 
-static const char *parse_address(char *text, struct in6_addr *address)
+const char *config_parse_address(char *text, struct in6_addr *address)
 {
     size_t length = strlen(text);
 
@@ -109,7 +113,7 @@ static const char *parse_address(char *text, struct in6_addr *address)
 }
 
 /* The name becomes a folder of /sys and part of lists such as "verbena0:1,mlx5_0:1". */
-static const char *parse_name(const char *text, char *name)
+const char *config_parse_name(const char *text, char name[CONFIG_NAME_SIZE])
 {
     static const char allowed[] =
         "abcdefghijklmnopqrstuvwxyzABCDEFGHIJKLMNOPQRSTUVWXYZ0123456789_-.";
@@ -129,6 +133,8 @@ static const char *parse(struct config *config, const struct setting *setting, c
 
     if (setting->kind == PATH)
         return config_parse_path(value, field);
+    if (setting->kind == SPECS)
+        return config_add_specs(config, value);
     value += strspn(value, " \t");
     size_t length = strlen(value);
     while (length && isspace((unsigned char)value[length - 1]))
@@ -142,9 +148,11 @@ static const char *parse(struct config *config, const struct setting *setting, c
     case CHOICE:
         return parse_choice(setting, text, field);
     case ADDRESS:
-        return parse_address(text, field);
+        return config_parse_address(text, field);
     case NAME:
-        return parse_name(text, field);
+        return config_parse_name(text, field);
+    case COUNT:
+        return config_parse_device_count(text, field);
     default:
         memcpy(field, text, length + 1);
         return NULL;
@@ -185,8 +193,13 @@ void config_options(struct option *options)
 bool config_set_option(struct config *config, int code, const char *value)
 {
     const struct setting *setting = &settings[code - CONFIG_OPTION];
-    const char *wrong = parse(config, setting, value ? value : "1");
 
+    if ((setting->kind == COUNT || setting->kind == SPECS) && !config->devices_by_option) {
+        config->devices_by_option = true;
+        config->devices = config->spec_count = 0;
+        config->spec_text[0] = '\0';
+    }
+    const char *wrong = parse(config, setting, value ? value : "1");
     return !wrong || config_fail(config, "--%s '%.200s': %s", setting->option, value, wrong);
 }
 
@@ -205,17 +218,7 @@ bool config_check(struct config *config)
         return config_fail(config, "--mpa needs --transport iwarp: RoCE has no MPA");
     if (config->log[0] && !strcmp(config->log, config->capture))
         return config_fail(config, "--log and --capture name the same file, %s", config->log);
-    return true;
-}
-
-const char *config_device_name(const struct config *config)
-{
-    return config->device_name[0] ? config->device_name : "verbena0";
-}
-
-const struct in6_addr *config_address(const struct config *config)
-{
-    return IN6_IS_ADDR_UNSPECIFIED(&config->address) ? NULL : &config->address;
+    return config_check_devices(config);
 }
 
 void config_visit_settings(const struct config *config,
@@ -223,7 +226,10 @@ void config_visit_settings(const struct config *config,
                            void *context)
 {
     struct util_endpoint_text address = util_address_text(&config->address);
+    char count[16] = "";
 
+    if (config->devices)
+        snprintf(count, sizeof(count), "%u", config->devices);
     for (const struct setting *s = settings; s < settings + CONFIG_SETTINGS; s++) {
         const void *field = (const char *)config + s->offset;
         const char *value = field;
@@ -233,7 +239,9 @@ void config_visit_settings(const struct config *config,
         else if (s->kind == CHOICE)
             value = *(const unsigned *)field ? s->choices[*(const unsigned *)field] : "";
         else if (s->kind == ADDRESS)
-            value = config_address(config) ? address.text : "";
+            value = IN6_IS_ADDR_UNSPECIFIED(&config->address) ? "" : address.text;
+        else if (s->kind == COUNT)
+            value = count;
         visit(s->variable, *value ? value : NULL, context);
     }
 }
