@@ -7,6 +7,7 @@
 
 #include "common/config/config.h"
 #include "common/host/host.h"
+#include "common/host/user.h"
 #include "common/util/sys.h"
 #include "device/broker/client.h"
 #include "device/capture/capture.h"
@@ -16,6 +17,7 @@
 #include "device/preload/preload.h"
 #include "device/preload/rdma_cm.h"
 #include "device/preload/tree.h"
+#include "device/preload/watch.h"
 #include "device/roce/roce.h"
 #include "device/sniffer/sniffer.h"
 #include "device/verbs/verbs.h"
@@ -118,6 +120,7 @@ static void configure(void)
                                 .engine = &engine,
                                 .faults = &faults,
                                 .strict = config.strict};
+    preload_watch_regions();
     util_explaining = config.explain;
     engine_init(&engine, NULL);
     engine_add_hooks(&engine, &hooks); /* first, so that the capture ends after all else */
@@ -151,6 +154,11 @@ static const char *open_log(const char *path)
 
     if (fd < 0)
         return strerror(errno);
+    const char *wrong = host_make_private(fd, path);
+    if (wrong) {
+        util_close(&fd);
+        return wrong;
+    }
     close_log();
     util_log_to(fd);
     log_fd = fd;

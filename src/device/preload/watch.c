@@ -8,7 +8,7 @@ static bool watch_region(const void *address, size_t length)
     return preload_hold_heap(address, length);
 }
 
-__attribute__((constructor)) void preload_watch_regions(void)
+void preload_watch_regions(void)
 {
     verbs_pages_hold_heap = watch_region;
 }

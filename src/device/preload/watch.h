@@ -39,7 +39,7 @@ struct preload_watch {
 
 extern struct preload_watch preload_watch;
 
-/* Has verbs tell us of each registration. A constructor that registers may come before ours. */
+/* Has verbs tell us of each registration. */
 void preload_watch_regions(void);
 
 /* Keeps the range's arena from shrinking. Returns whether it lies in one. */
