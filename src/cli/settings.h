@@ -12,7 +12,7 @@
     "  --fault SPEC            Spoil the run. Implies --wire. Any of loss=1%, dup=1%,\n"          \
     "                          reorder=1%, corrupt=1%, delay=2ms, seed=7, down=5s+2s and\n"       \
     "                          fail=ibv_reg_mr:3, joined by commas.\n"                            \
-    "  --strict                Forgive nothing that an adapter would not.\n"                      \
+    "  --strict                Forgive no mistake that adapters fail.\n"                          \
     "  --explain               Say why each call or work request failed.\n"                       \
     "  --log FILE              Add Verbena's own lines to FILE instead of standard error.\n"      \
     "                          In both file names, %p is the pid and %h the host.\n"              \

@@ -173,7 +173,7 @@ void util_log(const char *format, ...)
 
 int util_refuse(int error, const char *format, ...)
 {
-    if (util_explaining) {
+    if (util_explaining || error == EMFILE) {
         va_list arguments;
 
         va_start(arguments, format);

@@ -30,8 +30,9 @@ long util_write_without_signals(int fd, const void *bytes, size_t length);
 extern bool util_explaining;
 
 /*
- * The one way to refuse a call: returns -error, and under --explain prints the reason. The format
- * names the object, the rule and the values: "QP 0x%06x: ibv_post_send: ...".
+ * The one way to refuse a call: returns -error, and under --explain prints the reason. It always
+ * does for EMFILE, since an adapter needs fewer descriptors, and libraries hide that error. The
+ * format names the object, the rule and the values: "QP 0x%06x: ibv_post_send: ...".
  */
 int util_refuse(int error, const char *format, ...) UTIL_COLD UTIL_PRINTF(2, 3);
 

@@ -3,10 +3,12 @@
 
 #include "common/host/host.h"
 #include "common/util/sys.h"
-#include "device/cm/presence.h"
+#include "device/cm/port.h"
 #include "device/engine/pause.h"
 #include "device/iwarp/iwarp.h"
 
+/* How long connections wait for a descriptor before they are refused. */
+#define DESCRIPTOR_PATIENCE (2 * UTIL_SECOND)
 #define PROBE_PAUSE UTIL_SECOND
 
 enum {
@@ -33,6 +35,7 @@ struct mpa {
     struct engine_listener socket;
     struct util_list pending_accepts;
     unsigned pending_count;
+    uint64_t exhausted_since; /* when accept began to fail, or 0 */
 };
 
 static struct iwarp_offer offer_of(const struct cm_parameters *parameters)
@@ -179,6 +182,35 @@ static void admit(struct mpa *listener, int fd, const struct sockaddr_storage *p
         dismiss(pending, strerror(-error));
 }
 
+/* The listener's presence gives up its descriptor for a moment, so that the peers need not time
+ * out. */
+static void refuse_waiting(struct mpa *listener, int error)
+{
+    struct cm_id *id = listener->id;
+
+    cm_refuse(id, -error, "connections are refused: accept: %s", strerror(-error));
+    cm_presence_hide(&id->port->presence);
+    for (int i = 0; i < ACCEPTS_PER_ROUND; i++) {
+        int fd = (int)util_syscall(SYS_accept4, listener->socket.watch.fd, 0, 0, SOCK_CLOEXEC, 0);
+
+        util_close(&fd);
+    }
+    cm_presence_show(id->engine, &id->port->presence, &id->port->reach.address,
+                     cm_presence_key(id->space, id->local.port));
+}
+
+static void back_off(struct mpa *listener, int error)
+{
+    uint64_t now = engine_now(listener->id->engine);
+
+    listener->exhausted_since = listener->exhausted_since ?: now;
+    if (now - listener->exhausted_since < DESCRIPTOR_PATIENCE)
+        cm_explain(listener->id, "a connection has to wait: accept: %s", strerror(-error));
+    else
+        refuse_waiting(listener, error);
+    engine_listener_back_off(listener->id->engine, &listener->socket);
+}
+
 static bool on_acceptable(struct engine_watch *watch, uint32_t events UTIL_UNUSED)
 {
     struct mpa *listener = UTIL_CONTAINER(watch, struct mpa, socket.watch);
@@ -190,12 +222,11 @@ static bool on_acceptable(struct engine_watch *watch, uint32_t events UTIL_UNUSE
                                    SOCK_NONBLOCK | SOCK_CLOEXEC, 0);
 
         if (fd >= 0) {
+            listener->exhausted_since = 0;
             admit(listener, fd, &peer);
         } else if (fd != -ECONNABORTED) {
-            if (fd == -EAGAIN)
-                break;
-            cm_explain(listener->id, "a connection has to wait: accept: %s", strerror(-fd));
-            engine_listener_back_off(listener->id->engine, &listener->socket);
+            if (fd != -EAGAIN)
+                back_off(listener, fd);
             break;
         }
     }

@@ -59,6 +59,8 @@ PRELOAD_EXPORT struct ibv_context *ibv_open_device(struct ibv_device *handle)
                                      (void *)handle);
 
     error = error ?: verbs_open_device(device, &context);
+    if (error == -EMFILE)
+        util_refuse(EMFILE, "ibv_open_device: %s; raise `ulimit -n`", strerror(EMFILE));
     if (error)
         return preload_object(error, NULL);
     /* Programs duplicate and inspect it, though no command passes through it. */

@@ -18,22 +18,13 @@ static const struct {
     [VERBS_TD] = {"thread domain", VERBS_MAX_OBJECTS},
 };
 
-static void on_counters_retry(struct engine_timer *timer)
-{
-    struct verbs_device *device = UTIL_CONTAINER(timer, struct verbs_device, counters_retry);
-
-    engine_watch(device->engine, &device->counters_watch, EPOLLIN);
-}
-
 static bool on_counters_reader(struct engine_watch *watch, uint32_t events UTIL_UNUSED)
 {
-    struct verbs_device *device = UTIL_CONTAINER(watch, struct verbs_device, counters_watch);
-    struct engine *engine = device->engine;
+    struct verbs_device *device =
+        UTIL_CONTAINER(watch, struct verbs_device, counters_listener.watch);
 
-    if (!counters_serve(&device->counters)) {
-        engine_unwatch(engine, watch);
-        engine_timer_set(engine, &device->counters_retry, engine_now(engine) + 100 * UTIL_MS);
-    }
+    if (!counters_serve(&device->counters))
+        engine_listener_back_off(device->engine, &device->counters_listener);
     return false;
 }
 
@@ -48,8 +39,8 @@ void verbs_show_counters(struct verbs_device *device)
     if (counters_open(&device->counters, device->ibv.name, roce ? "roce" : "iwarp",
                       &verbs_gid(device, 0)->address, verbs_port_mtu(device)))
         return;
-    device->counters_watch.fd = device->counters.listener;
-    engine_watch(device->engine, &device->counters_watch, EPOLLIN);
+    device->counters_listener.watch.fd = device->counters.listener;
+    engine_watch(device->engine, &device->counters_listener.watch, EPOLLIN);
 }
 
 int verbs_check_quota(struct ibv_context *context, enum verbs_kind kind)
@@ -155,8 +146,7 @@ void verbs_contexts_init(struct verbs_device *device)
 {
     util_list_init(&device->contexts);
     util_list_init(&device->abandoned);
-    device->counters_watch.ready = on_counters_reader;
-    device->counters_retry.expired = on_counters_retry;
+    device->counters_listener.watch.ready = on_counters_reader;
     device->hooks = (struct engine_hooks){.forked = on_fork, .exiting = on_exit_of_process};
     engine_enter(device->engine);
     engine_add_hooks(device->engine, &device->hooks);

@@ -8,7 +8,7 @@
 
 #include "common/counters/counters.h"
 #include "common/host/host.h"
-#include "device/engine/engine.h"
+#include "device/engine/pause.h"
 #include "device/fault/fault.h"
 
 /* In the order in which a program should destroy them. */
@@ -66,8 +66,7 @@ struct verbs_device {
     uint32_t counts[VERBS_KINDS], last_handle;
     bool shown;     /* to readers of the counters */
     bool inherited; /* it had open contexts at fork */
-    struct engine_watch counters_watch;
-    struct engine_timer counters_retry;
+    struct engine_listener counters_listener;
     struct engine_hooks hooks;
     struct {
         struct engine_timer timer;

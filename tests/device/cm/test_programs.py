@@ -30,6 +30,14 @@ def test_own_qps_options_and_migration(lo_host, name, transport):
     run_stock(name, lo_host, lo_host, "127.0.0.1", f"--transport {transport}")
 
 
+@pytest.mark.parametrize("transport", ["roce", "iwarp"])
+@pytest.mark.parametrize("name", ["rping", "ib_write_bw"])
+def test_programs_that_win_their_races_on_adapters_pass_under_strict(lo_host, name, transport):
+    ends = run_stock(name, lo_host, lo_host, "127.0.0.1",
+                     f"--transport {transport} --strict --explain")
+    assert not any("--strict" in each.stderr for each in ends), ends
+
+
 def test_xrc_in_the_infiniband_port_space(lo_host):
     run_stock("rdma_xserver", lo_host, lo_host, "127.0.0.1")
 

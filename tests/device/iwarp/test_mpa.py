@@ -200,10 +200,11 @@ def test_a_new_id_connects_from_the_same_port_while_the_old_connection_closes(st
 
 
 @pytest.mark.parametrize("ending", ["disconnect", "destroy", "exit"])
-def test_a_fin_to_another_host_does_not_chase_its_last_message(two_hosts, ending):
+@pytest.mark.parametrize("options", ["", "--strict"])
+def test_a_fin_to_another_host_does_not_chase_its_last_message(two_hosts, ending, options):
     stage = Stage(two_hosts[0])
     with stage.cleanup:
-        actor, peer = stage.connected(machine=two_hosts[1])
+        actor, peer = stage.connected(options, machine=two_hosts[1])
         actor.do("recv", 0, 100)
         sent = time.monotonic()
         peer.send(untagged(SEND, 1, b"last"))

@@ -2,6 +2,7 @@
 
 import random
 import signal
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 from harness import need, wait_until
@@ -79,3 +80,25 @@ def test_sends_that_arrived_succeed_though_the_rest_of_their_batch_never_goes(st
     receiver.process.signal(signal.SIGSTOP)
     sender.do("burst", 200, 4096, 0)
     assert [sender.poll().status for _ in range(8)] == [SUCCESS] * 8
+
+
+def test_exit_waits_for_a_stopped_peer_to_take_the_sends_that_have_completed(stage):
+    stage.host.need_namespace()
+    stage.host.admin("echo 4096 1000000 1000000 >/proc/sys/net/ipv4/tcp_wmem\n"
+                     "echo 4096 65536 65536 >/proc/sys/net/ipv4/tcp_rmem")
+    sender, receiver = stage.actor(), stage.actor()
+    join(sender, receiver)
+    for _ in range(60):
+        receiver.do("recv", 0, 4096)
+    receiver.process.signal(signal.SIGSTOP)
+    sender.do("burst", 60, 4096, 0)
+    assert [sender.poll().status for _ in range(60)] == [SUCCESS] * 60
+    with ThreadPoolExecutor() as pool:
+        leaving = pool.submit(sender.close)
+        try:
+            sender.process.wait_for("waiting to exit")
+            assert sender.process.running
+        finally:
+            receiver.process.signal(signal.SIGCONT)
+        leaving.result()
+    assert [receiver.poll().status for _ in range(60)] == [SUCCESS] * 60
