@@ -3,7 +3,7 @@
 
 #include "common/host/host.h"
 #include "common/util/sys.h"
-#include "device/cm/port.h"
+#include "device/cm/presence.h"
 #include "device/engine/pause.h"
 #include "device/iwarp/iwarp.h"
 
@@ -182,21 +182,13 @@ static void admit(struct mpa *listener, int fd, const struct sockaddr_storage *p
         dismiss(pending, strerror(-error));
 }
 
-/* The listener's presence gives up its descriptor for a moment, so that the peers need not time
- * out. */
+/* Shutting a listener down resets the connections in its queue, and needs no descriptor. */
 static void refuse_waiting(struct mpa *listener, int error)
 {
-    struct cm_id *id = listener->id;
-
-    cm_refuse(id, -error, "connections are refused: accept: %s", strerror(-error));
-    cm_presence_hide(&id->port->presence);
-    for (int i = 0; i < ACCEPTS_PER_ROUND; i++) {
-        int fd = (int)util_syscall(SYS_accept4, listener->socket.watch.fd, 0, 0, SOCK_CLOEXEC, 0);
-
-        util_close(&fd);
-    }
-    cm_presence_show(id->engine, &id->port->presence, &id->port->reach.address,
-                     cm_presence_key(id->space, id->local.port));
+    cm_refuse(listener->id, -error, "connections are refused: accept: %s", strerror(-error));
+    shutdown(listener->socket.watch.fd, SHUT_RD);
+    listen(listener->socket.watch.fd, SOMAXCONN);
+    listener->exhausted_since = 0;
 }
 
 static void back_off(struct mpa *listener, int error)

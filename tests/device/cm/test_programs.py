@@ -2,7 +2,7 @@
 
 import pytest
 
-from cm_helpers import run_stock
+from cm_helpers import await_listener, run_stock
 from harness import need
 from harness.cm import TRANSPORTS
 from harness.effects import expect_faults
@@ -84,3 +84,16 @@ def test_mckey(two_hosts, group):
     listening.wait_for("joined")
     sender.run(line(sender, "-s"))
     assert "data transfers complete" in listening.wait().stdout
+
+
+def test_an_iwarp_listener_without_descriptors_refuses_and_then_serves(lo_host):
+    port = lo_host.free_port()
+    server = lo_host.start(lo_host.rdma(f"rping -s -a 127.0.0.1 -p {port} -C 1",
+                                        "--transport iwarp"))
+    await_listener(lo_host, port, server)
+    client = lo_host.rdma(f"rping -c -a 127.0.0.1 -p {port} -C 1", "--transport iwarp")
+    lo_host.run(f"prlimit --pid {server.pid} --nofile=3:")
+    lo_host.start(client).wait_for("REJECTED, error -104")
+    assert "Too many open files" in server.stderr
+    lo_host.run(f"prlimit --pid {server.pid} --nofile=200:")
+    lo_host.run(client)
