@@ -41,6 +41,8 @@ struct roce_requester {
     bool answered;    /* the peer has acknowledged something */
     bool psn_differs; /* before that, it asked for `peer_epsn`, which we never sent */
     uint8_t timeouts, overflows, rnr_naks, backoff;
+    uint8_t starved_naks; /* RNR NAKs that came late, and used up no retry */
+    bool found_unread;    /* a try has outlasted its timeout because the peer does not run */
     uint32_t peer_epsn;
     uint32_t timed_psn;
     uint64_t timed_since;

@@ -224,15 +224,10 @@ static enum verbs_refusal run_rd_atomic(struct roce_qp *qp, const struct verbena
 
 static bool UTIL_COLD forgive_depth(struct roce_qp *qp)
 {
-    verbs_qp_explain(qp->verbs,
-                     "the peer has more Reads and atomics under way than this QP's "
-                     "max_dest_rd_atomic of %u, so its max_rd_atomic is too large: %s",
-                     qp->verbs->attr.max_dest_rd_atomic,
-                     qp->verbs->device->strict ? "refused the request"
-                                               : "an adapter may refuse them, as --strict does");
-    if (!qp->verbs->device->strict)
-        VERBS_COUNT(qp->verbs, read_depth_forgiven, 1);
-    return !qp->verbs->device->strict;
+    return verbs_accommodate(qp->verbs->device, qp->verbs, VERBS_READ_DEPTH,
+                             "the peer has more Reads and atomics under way than this QP's "
+                             "max_dest_rd_atomic of %u, so its max_rd_atomic is too large",
+                             qp->verbs->attr.max_dest_rd_atomic);
 }
 
 /* A Read takes a PSN for each packet of its response. */

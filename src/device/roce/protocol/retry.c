@@ -17,7 +17,7 @@
 #define MOST_EARLY (64 * UTIL_MS)
 #define EARLY_WITHOUT_SAMPLE (5 * UTIL_MS)
 
-/* How long a late receive is waited for once rnr_retry has run out, unless --strict is on. */
+/* How long a late receive is waited for once rnr_retry has run out. */
 #define RNR_GRACE (200 * UTIL_MS)
 #define RNR_GRACE_STEP (500 * UTIL_US)
 /* Healthy programs post receives a little late all the time. */
@@ -28,6 +28,8 @@ enum {
     RNR_RETRY_FOR_EVER = 7,
     /* Free tries in a row, so that a QP that has gone is found at a peer that is always flooded. */
     MOST_OVERFLOWS = 32,
+    /* RNR retries that are free, so that a path that is always slow still fails. */
+    MOST_STARVED_NAKS = 32,
 };
 
 static uint64_t timeout_deadline(const struct roce_qp *qp)
@@ -155,21 +157,27 @@ static uint64_t rnr_wait(struct roce_qp *qp, uint8_t timer_code)
         }
         return asked;
     }
+    if (!requester->rnr_naks) {
+        requester->starved_naks = 0;
+    } else if (qp->peer->local && qp->engine->time > requester->resent_time + DESCHEDULED &&
+               requester->starved_naks < MOST_STARVED_NAKS) {
+        requester->starved_naks++;
+        verbs_count_accommodation(verbs->device, verbs, VERBS_STARVED_RECEIVER);
+        return asked;
+    }
     if (requester->rnr_naks < verbs->attr.rnr_retry) {
         requester->rnr_naks++;
         return asked;
     }
-    if (qp->verbs->device->strict)
+    if (!verbs_accommodates(verbs->device, VERBS_LATE_RECEIVE))
         return 0;
     if (!requester->grace_since) {
         requester->grace_since = qp->engine->time;
-        VERBS_COUNT(qp->verbs, rnr_forgiven, 1);
-        verbs_qp_explain(verbs,
-                         "request %llu found no receive posted at QP 0x%06x, and rnr_retry %u is "
-                         "used up: an adapter "
-                         "would fail it now; trying for 200 ms more, which --strict turns off",
-                         (unsigned long long)verbs_sq_at(verbs, verbs_sq_head(verbs))->wr_id,
-                         verbs->attr.dest_qp_num, verbs->attr.rnr_retry);
+        verbs_accommodate(verbs->device, verbs, VERBS_LATE_RECEIVE,
+                          "request %llu found no receive posted at QP 0x%06x, and rnr_retry %u is "
+                          "used up: an adapter would fail it now",
+                          (unsigned long long)verbs_sq_at(verbs, verbs_sq_head(verbs))->wr_id,
+                          verbs->attr.dest_qp_num, verbs->attr.rnr_retry);
     }
     uint64_t waited = qp->engine->time - requester->grace_since;
     return waited < RNR_GRACE ? UTIL_MIN(asked, RNR_GRACE_STEP + waited / 4) : 0;
@@ -241,8 +249,15 @@ static bool end_try(struct roce_qp *qp)
                                           qp->peer, requester->waiting_since, timeout_deadline(qp))
                                     : ROCE_UNANSWERED;
 
-    if (silence == ROCE_UNREAD)
+    if (silence == ROCE_UNREAD) {
+        if (!requester->found_unread)
+            verbs_count_accommodation(qp->verbs->device, qp->verbs, VERBS_STOPPED_PEER);
+        requester->found_unread = true;
         return false;
+    }
+    requester->found_unread = false;
+    if (UINT64_C(4096) << qp->verbs->attr.timeout < LEAST_TIMEOUT)
+        verbs_count_accommodation(qp->verbs->device, qp->verbs, VERBS_SHORT_TIMEOUT);
     if (silence == ROCE_OVERFLOWED && requester->overflows < MOST_OVERFLOWS) {
         requester->overflows++;
     } else if (requester->timeouts++ >= qp->verbs->attr.retry_cnt) {

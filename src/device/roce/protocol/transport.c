@@ -103,7 +103,7 @@ static UTIL_FLAT void kick(struct verbs_qp *verbs)
 
     /* A request that follows the peer's, with nothing else outstanding, looks like a reply. */
     if (qp->responder.answering && verbs_sq_head(verbs) == qp->requester.begun)
-        qp->responder.may_defer = !qp->verbs->device->strict;
+        qp->responder.may_defer = true;
     qp->responder.answering = false;
     send_posted(qp);
 }
