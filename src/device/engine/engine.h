@@ -157,10 +157,6 @@ void engine_init(struct engine *engine, uint64_t (*clock)(void));
 /* Starts the thread if it is not running, as a user of timers alone must. Returns 0 or -errno. */
 int engine_start(struct engine *engine);
 
-/* TEMPORARY: the process's first engine, for code that has no object to reach one through. */
-extern struct engine *engine_list;
-#define TEMPORARY_ENGINE engine_list
-
 /* The lock */
 
 /* For the data path. The holder must not reach a cancellation point or change errno. */

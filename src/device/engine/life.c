@@ -4,7 +4,7 @@
 
 #include "device/engine/internal.h"
 
-struct engine *engine_list;
+static struct engine *engine_list;
 
 #define for_each_engine(each)                                                            \
     for (struct engine * (each) = __atomic_load_n(&engine_list, __ATOMIC_ACQUIRE); each; \

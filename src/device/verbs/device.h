@@ -78,9 +78,6 @@ struct verbs_device {
 /* The first of the process's devices. The list only grows, and a device lasts for ever. */
 extern struct verbs_device *verbs_devices;
 
-/* TEMPORARY: for code that has no object through which to reach its device. */
-#define TEMPORARY_DEVICE verbs_devices
-
 /* Makes a device, or returns NULL for want of memory. It opens nothing. One thread makes them all.
  */
 struct verbs_device *verbs_add_device(const struct verbs_setup *setup);
