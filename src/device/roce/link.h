@@ -52,6 +52,9 @@ struct roce_channel {
     const struct roce_link *link;
 };
 
+typedef int32_t roce_room_op(struct roce_channel *channel);
+typedef bool roce_send_op(struct roce_channel *channel, const struct roce_burst *burst);
+
 struct roce_link {
     uint8_t shown_as;  /* enum counters_link */
     bool lossless;     /* so silence is no sign of loss, and the round trip need not be known */
@@ -65,9 +68,9 @@ struct roce_link {
      * The most payload that the next burst may have; 0 if only an ACK or NAK may go; or
      * ROCE_NO_ROOM. Call it before each send.
      */
-    int32_t (*room)(struct roce_channel *channel);
+    roce_room_op *room;
     /* Copies the burst. Returns false if its memory has gone. */
-    bool (*send)(struct roce_channel *channel, const struct roce_burst *burst);
+    roce_send_op *send;
 
     /* The rest may be NULL. */
     /*
@@ -80,22 +83,6 @@ struct roce_link {
     /* The thread is about to sleep while there is no room: wake it when there may be. */
     void (*await_room)(struct roce_channel *channel);
 };
-
-/*
- * A channel with its link's two operations on the data path. It is passed by value, since only then
- * can the compiler follow those calls from one file to another, and inline them.
- */
-struct roce_sender {
-    int32_t (*room)(struct roce_channel *channel);
-    bool (*send)(struct roce_channel *channel, const struct roce_burst *burst);
-    const struct roce_link *link;
-    struct roce_channel *channel;
-};
-
-static inline struct roce_sender roce_sender(struct roce_channel *channel)
-{
-    return (struct roce_sender){channel->link->room, channel->link->send, channel->link, channel};
-}
 
 /* QPs that wait to send, in round-robin order. */
 struct roce_queue {
@@ -213,8 +200,14 @@ void roce_peers_prune(struct roce_device *roce);
 
 /* What a link calls */
 
-/* Sends what the QP has to send. `scheduled` says that it has waited in its peer's queue. */
-enum roce_progress roce_transmit_by(struct roce_sender sender, struct roce_qp *qp, bool scheduled);
+/*
+ * Sends what the QP has to send. `scheduled` says that it has waited in its peer's queue. The
+ * link's two operations are arguments, since only so can the compiler inline them from another
+ * file.
+ */
+enum roce_progress roce_transmit_by(roce_room_op *room, roce_send_op *send,
+                                    struct roce_channel *channel, struct roce_qp *qp,
+                                    bool scheduled);
 
 /* Hands in an arrival for its own QP, or for one that is attached to a group. It may change it. */
 void roce_receive(struct roce_device *roce, struct roce_arrival *arrival);

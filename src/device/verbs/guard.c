@@ -212,9 +212,25 @@ static UTIL_OUT_OF_LINE void place(char *to, const char *from, size_t length)
         to[body] = from[body];
 }
 
-UTIL_OUT_OF_LINE bool verbs_place(void *to, const void *from, size_t length)
+static UTIL_OUT_OF_LINE bool place_guarded(void *to, const void *from, size_t length)
 {
     GUARDED(place(to, from, length));
+}
+
+/* Flags, counters and the results of atomics are one word, which needs no call. */
+static UTIL_OUT_OF_LINE bool place_word_guarded(void *to, const void *from)
+{
+    GUARDED(memcpy(to, from, sizeof(uint64_t)));
+}
+
+bool verbs_place(void *to, const void *from, size_t length)
+{
+    if (length != sizeof(uint64_t))
+        return place_guarded(to, from, length);
+#ifndef __SANITIZE_THREAD__
+    __atomic_thread_fence(__ATOMIC_RELEASE);
+#endif
+    return place_word_guarded(to, from);
 }
 
 static UTIL_OUT_OF_LINE void scatter(const struct verbs_iov *to, const char *from)

@@ -33,9 +33,11 @@ static inline struct verbs_text verbs_sge_reason(const struct verbs_sge_fault *f
 }
 
 /* Maps `length` bytes from `offset`, which the list must hold. Empty entries need no valid key. */
-static UTIL_INLINE bool verbs_map_sges(const struct ibv_sge *sge, const struct verbs_pd *pd,
-                                       unsigned access, uint32_t offset, uint32_t length,
-                                       struct verbs_iov *iov, struct verbs_sge_fault *fault)
+static UTIL_OUT_OF_LINE UTIL_UNUSED bool verbs_map_many_sges(const struct ibv_sge *sge,
+                                                             const struct verbs_pd *pd,
+                                                             unsigned access, uint32_t offset,
+                                                             uint32_t length, struct verbs_iov *iov,
+                                                             struct verbs_sge_fault *fault)
 {
     struct iovec *next = iov->iov;
 
@@ -58,5 +60,19 @@ static UTIL_INLINE bool verbs_map_sges(const struct ibv_sge *sge, const struct v
         offset = 0;
     }
     iov->count = (uint32_t)(next - iov->iov);
+    return true;
+}
+
+/* The same, but quick where the first entry holds it all. */
+static UTIL_INLINE bool verbs_map_sges(const struct ibv_sge *sge, const struct verbs_pd *pd,
+                                       unsigned access, uint32_t offset, uint32_t length,
+                                       struct verbs_iov *iov, struct verbs_sge_fault *fault)
+{
+    if (UTIL_UNLIKELY(!length || (uint64_t)offset + length > sge->length ||
+                      verbs_key_check(sge->lkey, pd, NULL, sge->addr + offset, length, access,
+                                      &iov->iov[0].iov_base)))
+        return verbs_map_many_sges(sge, pd, access, offset, length, iov, fault);
+    iov->iov[0].iov_len = length;
+    iov->count = 1;
     return true;
 }

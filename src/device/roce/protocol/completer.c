@@ -200,7 +200,8 @@ static void take_data(struct roce_qp *qp, const struct roce_arrival *arrival)
             verbena_opcodes[packet->opcode].name, packet->payload_length, offset, qp->mtu);
     else
         status = verbs_map_send(qp->verbs, wqe, offset, length, &iov);
-    if (!status && !verbs_scatter(&iov, atomic ? (const void *)&packet->original : packet->payload))
+    if (!status && !verbs_scatter(&iov, atomic ? (const void *)&(uint64_t){packet->original}
+                                               : packet->payload))
         status = verbs_send_memory_gone(qp->verbs, wqe);
     if (UTIL_UNLIKELY(status)) {
         verbs_sq_done(qp->verbs, status);

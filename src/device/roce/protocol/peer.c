@@ -168,8 +168,11 @@ static bool resume_responders(struct roce_peer *peer)
         uint32_t start = peer->bytes_sent;
         enum roce_progress progress = roce_send_responses(qp);
 
-        if (progress == ROCE_DONE)
-            progress = roce_send_owed_ack(roce_choose(qp), qp);
+        if (progress == ROCE_DONE) {
+            struct roce_sender sender = roce_choose(qp);
+
+            progress = roce_send_owed_ack(sender.room, sender.send, sender.channel, qp);
+        }
         charge(queue, &qp->responder_node, peer->bytes_sent - start, progress == ROCE_DONE);
         if (progress == ROCE_BLOCKED)
             break;

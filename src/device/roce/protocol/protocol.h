@@ -155,6 +155,19 @@ static inline uint32_t roce_read_part(const struct roce_qp *qp, const struct ver
     return UTIL_MIN(wqe->length - offset, most);
 }
 
+/* A channel, with its link's two operations on the data path: see roce_transmit_by. */
+struct roce_sender {
+    roce_room_op *room;
+    roce_send_op *send;
+    const struct roce_link *link;
+    struct roce_channel *channel;
+};
+
+static inline struct roce_sender roce_sender(struct roce_channel *channel)
+{
+    return (struct roce_sender){channel->link->room, channel->link->send, channel->link, channel};
+}
+
 static inline struct roce_sender roce_choose(struct roce_qp *qp)
 {
     struct roce_channel *channel = qp->roce->network->choose(qp->peer);
@@ -170,8 +183,8 @@ static inline void roce_flush(struct roce_device *roce)
 }
 
 /* Starts a burst to the QP's connected peer. */
-static inline void roce_burst_init(struct roce_burst *burst, const struct roce_qp *qp,
-                                   uint8_t opcode, uint32_t psn)
+static UTIL_INLINE void roce_burst_init(struct roce_burst *burst, const struct roce_qp *qp,
+                                        uint8_t opcode, uint32_t psn)
 {
     /* Copying this is faster than what compilers make of an initialiser that is mostly zeros. */
     static const struct verbena_ib blank = {.migrated = true, .pkey = VERBS_PKEY};
@@ -188,7 +201,7 @@ static inline void roce_burst_init(struct roce_burst *burst, const struct roce_q
 }
 
 /* The room in the link for a burst of the QP: whole packets, unless `wanted` bytes fit. */
-static inline int32_t roce_room(struct roce_sender sender, struct roce_qp *qp, uint32_t wanted)
+static UTIL_INLINE int32_t roce_room(struct roce_sender sender, struct roce_qp *qp, uint32_t wanted)
 {
     struct roce_peer *peer = qp->peer;
     int32_t room = sender.room(sender.channel);
@@ -203,8 +216,8 @@ static inline int32_t roce_room(struct roce_sender sender, struct roce_qp *qp, u
 }
 
 /* Sends and counts a burst, for which the link has room. Returns false if its memory has gone. */
-static inline bool roce_emit(struct roce_sender sender, struct roce_qp *qp,
-                             const struct roce_burst *burst)
+static UTIL_INLINE bool roce_emit(struct roce_sender sender, struct roce_qp *qp,
+                                  const struct roce_burst *burst)
 {
     uint32_t psns = roce_psns(burst->packet.payload_length, burst->mtu);
     uint32_t bytes = roce_wire_bytes(&burst->packet, psns, qp->peer->outer_bytes);
@@ -254,8 +267,9 @@ static inline void roce_recharge(struct roce_qp *qp)
 
 /* Starts afresh with the requests that are not complete, at `psn`. */
 void roce_requester_reset(struct roce_qp *qp, uint32_t psn);
-/* A UD QP has no sender, since each of its requests has its own. */
-enum roce_progress roce_send_requests(struct roce_sender sender, struct roce_qp *qp);
+/* A UD QP's channel is not used, since each of its requests has its own. */
+enum roce_progress roce_send_requests(roce_room_op *room, roce_send_op *send,
+                                      struct roce_channel *channel, struct roce_qp *qp);
 
 /* completer.c */
 
@@ -298,7 +312,8 @@ enum roce_progress roce_send_responses(struct roce_qp *qp);
 /* Sends the responder's syndrome, for its ePSN, at once. Returns false if the link has no room. */
 bool roce_send_ack(struct roce_qp *qp);
 /* Sends the acknowledgement that is owed, if no response has to go first. */
-enum roce_progress roce_send_owed_ack(struct roce_sender sender, struct roce_qp *qp);
+enum roce_progress roce_send_owed_ack(roce_room_op *room, roce_send_op *send,
+                                      struct roce_channel *channel, struct roce_qp *qp);
 /* Delays the owed ACK until the program replies, if it is likely to. Returns whether it did. */
 bool roce_defer_ack(struct roce_qp *qp);
 void roce_responder_reset(struct roce_qp *qp);

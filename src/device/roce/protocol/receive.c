@@ -136,9 +136,10 @@ void roce_receive(struct roce_device *roce, struct roce_arrival *arrival)
     port->unknown_qp += arrival->psns;
 }
 
-static inline __attribute__((always_inline)) void
-parse_and_receive(struct roce_device *roce, const struct verbena_route *route, uint8_t opcode,
-                  const uint8_t *headers, const uint8_t *payload, uint32_t length, uint32_t psns)
+static UTIL_INLINE void parse_and_receive(struct roce_device *roce,
+                                          const struct verbena_route *route, uint8_t opcode,
+                                          const uint8_t *headers, const uint8_t *payload,
+                                          uint32_t length, uint32_t psns)
 {
     struct roce_arrival arrival;
 

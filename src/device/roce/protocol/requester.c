@@ -45,8 +45,8 @@ static enum step fail(struct roce_qp *qp, enum ibv_wc_status status)
     return FAILED;
 }
 
-static void start_burst(struct roce_burst *burst, const struct roce_qp *qp,
-                        const struct verbs_wqe *wqe, uint8_t opcode)
+static UTIL_INLINE void start_burst(struct roce_burst *burst, const struct roce_qp *qp,
+                                    const struct verbs_wqe *wqe, uint8_t opcode)
 {
     struct verbena_ib *packet = &burst->packet;
 
@@ -69,8 +69,8 @@ static void start_burst(struct roce_burst *burst, const struct roce_qp *qp,
  * Moves the cursor over a burst, which may be the `last` of its request. Returns how many of its
  * PSNs had been sent before.
  */
-static uint32_t advance(struct roce_sender sender, struct roce_qp *qp, uint8_t opcode,
-                        uint32_t psns, bool last)
+static UTIL_INLINE uint32_t advance(struct roce_sender sender, struct roce_qp *qp, uint8_t opcode,
+                                    uint32_t psns, bool last)
 {
     struct roce_requester *requester = &qp->requester;
     uint32_t repeated = UTIL_MIN(requester->next_psn - requester->psn, psns);
@@ -124,7 +124,7 @@ static enum step send_rd_atomic(struct roce_sender sender, struct roce_qp *qp,
 }
 
 /* How much of `rest` bytes the link and the window take now, or ROCE_NO_ROOM. */
-static int32_t admit(struct roce_sender sender, struct roce_qp *qp, uint32_t rest)
+static UTIL_INLINE int32_t admit(struct roce_sender sender, struct roce_qp *qp, uint32_t rest)
 {
     int32_t length = roce_room(
         sender, qp,
@@ -153,8 +153,8 @@ static bool more_follows(const struct roce_qp *qp, uint32_t length, uint32_t res
     const struct roce_requester *requester = &qp->requester;
     const struct roce_peer *peer = qp->peer;
 
-    if (requester->probing || length < LEAST_TO_SKIP_ACK ||
-        ROCE_QUANTUM - budget + length >= peer->window / 4 || roce_peer_has_shown_loss(peer) ||
+    if (requester->probing || ROCE_QUANTUM - budget + length >= peer->window / 4 ||
+        roce_peer_has_shown_loss(peer) ||
         peer->in_flight + length + ROCE_QUANTUM / 4 + qp->mtu > peer->window)
         return false;
     if (length < rest)
@@ -167,9 +167,9 @@ static bool more_follows(const struct roce_qp *qp, uint32_t length, uint32_t res
 }
 
 /* Sends `length` bytes of a Send or Write from `offset` on, for which there is room. */
-static enum step send_burst(struct roce_sender sender, struct roce_qp *qp, struct verbs_wqe *wqe,
-                            uint8_t opcode, uint32_t offset, uint32_t length, uint32_t rest,
-                            uint32_t *budget)
+static UTIL_INLINE enum step send_burst(struct roce_sender sender, struct roce_qp *qp,
+                                        struct verbs_wqe *wqe, uint8_t opcode, uint32_t offset,
+                                        uint32_t length, uint32_t rest, uint32_t *budget)
 {
     uint32_t psns = roce_psns(length, qp->mtu);
     bool last = length == rest;
@@ -187,8 +187,8 @@ static enum step send_burst(struct roce_sender sender, struct roce_qp *qp, struc
     burst.data = &iov;
     burst.is_inline = wqe->flags & IBV_SEND_INLINE;
     if (burst.packet.ack_request) {
-        qp->requester.ack_skipped =
-            sender.link->needs_window && more_follows(qp, length, rest, *budget);
+        qp->requester.ack_skipped = length >= LEAST_TO_SKIP_ACK && sender.link->needs_window &&
+                                    more_follows(qp, length, rest, *budget);
         burst.packet.ack_request = !qp->requester.ack_skipped;
     }
     if (UTIL_UNLIKELY(!roce_emit(sender, qp, &burst)))
@@ -225,14 +225,17 @@ static enum step UTIL_COLD send_to_full_link(struct roce_channel *channel, struc
     return SENT;
 }
 
-static enum step send_data(struct roce_sender sender, struct roce_qp *qp, struct verbs_wqe *wqe,
-                           uint8_t opcode, uint32_t offset, uint32_t rest, uint32_t *budget)
+static UTIL_INLINE enum step send_data(struct roce_sender sender, struct roce_qp *qp,
+                                       struct verbs_wqe *wqe, uint8_t opcode, uint32_t offset,
+                                       uint32_t rest, uint32_t *budget)
 {
     int32_t length = admit(sender, qp, rest);
 
-    return UTIL_LIKELY(length >= 0)
-               ? send_burst(sender, qp, wqe, opcode, offset, (uint32_t)length, rest, budget)
-               : send_to_full_link(sender.channel, qp, wqe, opcode, offset);
+    if (UTIL_UNLIKELY(length < 0))
+        return send_to_full_link(sender.channel, qp, wqe, opcode, offset);
+    /* What fits every MTU is admitted whole, which the compiler cannot tell by itself. */
+    return send_burst(sender, qp, wqe, opcode, offset,
+                      rest <= ROCE_MIN_MTU ? rest : (uint32_t)length, rest, budget);
 }
 
 /* A fence waits for earlier Reads and atomics; on a local request, for everything earlier. */
@@ -249,7 +252,7 @@ static bool is_fenced(const struct roce_qp *qp, const struct verbs_wqe *wqe)
 }
 
 /* Gives the request at the cursor its first PSN, and has verbs check it. */
-static bool begin(struct roce_qp *qp, struct verbs_wqe *wqe)
+static UTIL_INLINE bool begin(struct roce_qp *qp, struct verbs_wqe *wqe)
 {
     enum ibv_wc_status status = verbs_sq_begin(qp->verbs, wqe);
 
@@ -285,7 +288,7 @@ send_any(struct roce_channel *channel, struct roce_qp *qp, struct verbs_wqe *wqe
     return send_data(sender, qp, wqe, opcode, offset, wqe->length - offset, budget);
 }
 
-static enum step step(struct roce_sender sender, struct roce_qp *qp, uint32_t *budget)
+static UTIL_INLINE enum step step(struct roce_sender sender, struct roce_qp *qp, uint32_t *budget)
 {
     struct roce_requester *requester = &qp->requester;
 
@@ -319,8 +322,10 @@ static UTIL_OUT_OF_LINE void complete_unanswered(struct roce_qp *qp)
     roce_acknowledge(qp, roce_is_reliable(qp) ? qp->requester.unacked_psn : qp->requester.psn);
 }
 
-enum roce_progress roce_send_requests(struct roce_sender sender, struct roce_qp *qp)
+enum roce_progress roce_send_requests(roce_room_op *room, roce_send_op *send,
+                                      struct roce_channel *channel, struct roce_qp *qp)
 {
+    struct roce_sender sender = {room, send, channel->link, channel};
     struct roce_requester *requester = &qp->requester;
     uint32_t budget = ROCE_QUANTUM;
     enum step last = SENT;

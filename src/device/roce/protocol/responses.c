@@ -205,7 +205,7 @@ static bool is_ack(uint8_t syndrome)
 }
 
 /* An ACK names the last PSN that was executed, and a NAK the one that was not. */
-static bool send_ack(struct roce_sender sender, struct roce_qp *qp, uint8_t service)
+static UTIL_INLINE bool send_ack(struct roce_sender sender, struct roce_qp *qp, uint8_t service)
 {
     const struct roce_responder *responder = &qp->responder;
     uint8_t syndrome = responder->syndrome;
@@ -231,8 +231,10 @@ UTIL_OUT_OF_LINE bool roce_send_ack(struct roce_qp *qp)
     return send_ack(sender, qp, qp->service);
 }
 
-enum roce_progress roce_send_owed_ack(struct roce_sender sender, struct roce_qp *qp)
+enum roce_progress roce_send_owed_ack(roce_room_op *room, roce_send_op *send,
+                                      struct roce_channel *channel, struct roce_qp *qp)
 {
+    struct roce_sender sender = {room, send, channel->link, channel};
     struct roce_responder *responder = &qp->responder;
 
     if (!responder->owes_ack || roce_responses_pending(qp))

@@ -16,23 +16,26 @@ enum {
 
 #define BIT(number) (1U << (number))
 
-enum roce_progress roce_transmit_by(struct roce_sender sender, struct roce_qp *qp, bool scheduled)
+enum roce_progress roce_transmit_by(roce_room_op *room, roce_send_op *send,
+                                    struct roce_channel *channel, struct roce_qp *qp,
+                                    bool scheduled)
 {
     enum roce_progress responses = ROCE_DONE, requests = ROCE_DONE;
 
     if (roce_responses_pending(qp))
         responses = roce_send_responses(qp);
-    if (qp->responder.owes_ack && !sender.link->ack_last)
-        roce_send_owed_ack(sender, qp);
+    if (qp->responder.owes_ack && !channel->link->ack_last)
+        roce_send_owed_ack(room, send, channel, qp);
     if (qp->requester.index != verbs_sq_tail(qp->verbs)) {
         /* Others may be waiting for the same window, and came first. */
         bool behind =
             !scheduled && roce_is_reliable(qp) && !util_list_empty(&qp->peer->requesters.qps);
 
-        requests = behind ? ROCE_BLOCKED : roce_send_requests(sender, qp);
+        requests = behind ? ROCE_BLOCKED : roce_send_requests(room, send, channel, qp);
     }
     if (qp->responder.owes_ack && responses == ROCE_DONE)
-        responses = sender.link->ack_last ? roce_send_owed_ack(sender, qp) : ROCE_BLOCKED;
+        responses =
+            channel->link->ack_last ? roce_send_owed_ack(room, send, channel, qp) : ROCE_BLOCKED;
 
     /* Responses need no window, so they must not queue behind requests that do. */
     if (UTIL_UNLIKELY(responses != ROCE_DONE) && qp->verbs->state != IBV_QPS_ERR)
@@ -49,7 +52,7 @@ enum roce_progress roce_transmit_by(struct roce_sender sender, struct roce_qp *q
 static UTIL_OUT_OF_LINE UTIL_FLAT enum roce_progress
 transmit_by_any(struct roce_channel *channel, struct roce_qp *qp, bool scheduled)
 {
-    return roce_transmit_by(roce_sender(channel), qp, scheduled);
+    return roce_transmit_by(channel->link->room, channel->link->send, channel, qp, scheduled);
 }
 
 enum roce_progress roce_transmit(struct roce_qp *qp, bool scheduled)

@@ -144,12 +144,10 @@ static void await_room(struct roce_channel *channel)
         engine_timer_set(engine, &rings->room_recheck, engine->time + ROOM_RECHECK);
 }
 
-static const struct roce_link table;
-
 static UTIL_FLAT enum roce_progress transmit(struct roce_channel *channel, struct roce_qp *qp,
                                              bool scheduled)
 {
-    return roce_transmit_by((struct roce_sender){room, send_burst, &table, channel}, qp, scheduled);
+    return roce_transmit_by(room, send_burst, channel, qp, scheduled);
 }
 
 static const struct roce_link table = {
