@@ -120,7 +120,7 @@ def instructions(host: Host, pattern: str) -> float:
     def total(sends: int) -> int:
         run = host.run(host.rdma(["valgrind", "--tool=callgrind", "--callgrind-out-file=/dev/null",
                                   host.build.program("roce_small_sends"), pattern, sends]))
-        return int(run.stderr.partition("Collected :")[2].split()[0])
+        return int(run.stderr.rpartition("Collected :")[2].split()[0])  # earlier ones are forks
 
     return (total(32_000) - total(6_400)) / 25_600
 
