@@ -17,7 +17,7 @@ _verbena_value() {
   sed -nE "/^-/s/(^|.*, )$2(, -[-a-z]+)? ([^ ,]+).*/\\3/p" <<<"$1" | head -n 1
 }
 
-# `run` takes a command line after its options. Returns 1 if the cursor is still before it.
+# `run` and `cluster` take a command line after their options. Returns 1 if the cursor is still before it.
 _verbena_program() {
   local at=2 word offset
   while ((at < cword)); do
@@ -50,7 +50,7 @@ _verbena() {
   options=$(_verbena_options "$command")
   [[ $command != @(demo|doctor|iser|ping) ]] || options+=$'\n'$(_verbena_options run)
   [[ $prev != -+([-a-zA-Z]) ]] || value=$(_verbena_value "$options" "$prev")
-  if [[ $command == run && $split != true ]] && _verbena_program; then
+  if [[ $command == @(run|cluster) && $split != true ]] && _verbena_program; then
     return
   fi
 

@@ -1,8 +1,13 @@
-/* Barriers travel between abstract datagram sockets, one for each process, as hints alone. */
+/* Barriers travel between Unix datagram sockets, one for each process, as hints alone. */
 #include "device/roce/barrier.h"
 
+#include <fcntl.h>
+#include <inttypes.h>
 #include <linux/sock_diag.h>
+#include <stdio.h>
 
+#include "common/host/cluster.h"
+#include "common/util/hash.h"
 #include "common/util/sys.h"
 #include "device/broker/protocol.h"
 
@@ -38,6 +43,33 @@ static struct util_unix_name name_of(const struct roce_barriers *barriers,
     return util_unix_name(
         "%s-barrier",
         broker_prefix_name(barriers->lease->label, scope, prefix).address.sun_path + 1);
+}
+
+/* An abstract name is known on one host only, so in a cluster a file stands for it. */
+static struct util_unix_name on_host(unsigned cluster_host, struct util_unix_name name)
+{
+    char *path = name.address.sun_path;
+
+    if (!cluster_host)
+        return name;
+    snprintf(path, sizeof(name.address.sun_path), HOST_CLUSTER_FOLDER "/barrier-%u-%016" PRIx64,
+             cluster_host, util_hash(UTIL_HASH_START, &name.address, name.length));
+    name.length = sizeof(name.address);
+    return name;
+}
+
+/* The lease makes the name ours, so a file that has it is left over from an earlier process. */
+static long take_name(int fd, const struct util_unix_name *name)
+{
+    const char *path = name->address.sun_path;
+
+    if (path[0])
+        util_syscall(SYS_unlinkat, AT_FDCWD, (long)path, 0, 0, 0);
+    long error = util_syscall(SYS_bind, fd, (long)&name->address, name->length, 0, 0);
+
+    if (path[0])
+        util_syscall(SYS_fchmodat, AT_FDCWD, (long)path, 0666, 0, 0);
+    return error;
 }
 
 static int open_socket(void)
@@ -145,12 +177,15 @@ static long reach(const struct roce_barriers *barriers, const struct roce_peer *
     long result = -ECONNREFUSED;
 
     for (int choice = 0; choice < 4 && result == -ECONNREFUSED; choice++) {
-        struct util_unix_name name =
-            name_of(barriers, choice < 2 ? &peer->address : NULL, peer->prefix, choice % 2);
+        struct util_unix_name name = on_host(
+            peer->local ? barriers->cluster_host : peer->cluster_host,
+            name_of(barriers, choice < 2 ? &peer->address : NULL, peer->prefix, choice % 2));
 
         result = probe < 0
                      ? send_to(barriers, &name, &request)
                      : util_syscall(SYS_connect, probe, (long)&name.address, name.length, 0, 0);
+        if (result == -ENOENT)
+            result = -ECONNREFUSED;
     }
     return result;
 }
@@ -191,7 +226,7 @@ enum roce_silence roce_barrier_judge(struct roce_barriers *barriers, struct roce
 {
     const struct roce_barrier *barrier = barriers->of_peer(peer);
 
-    if (!peer->local)
+    if (!peer->local && !peer->cluster_host)
         return ROCE_UNANSWERED;
     if (barrier->passed_time >= ended)
         return barrier->overflow_time > began ? ROCE_OVERFLOWED : ROCE_UNANSWERED;
@@ -216,10 +251,12 @@ int roce_barriers_open(struct roce_barriers *barriers, const struct broker_lease
     barriers->watch = (struct engine_watch){.ready = on_messages, .fd = fd};
     barriers->catch_up_timer.expired = on_catch_up;
     barriers->inherited_drops += own_drops(barriers);
-    struct util_unix_name name = name_of(barriers, lease->scope, lease->prefix, lease->udp_fd >= 0);
+    barriers->cluster_host = host_cluster_self();
+    struct util_unix_name name = on_host(
+        barriers->cluster_host, name_of(barriers, lease->scope, lease->prefix, lease->udp_fd >= 0));
 
     util_syscall(SYS_setsockopt, fd, SOL_SOCKET, SO_SNDBUF, (long)&(int){SEND_BUFFER}, sizeof(int));
-    long error = util_syscall(SYS_bind, fd, (long)&name.address, name.length, 0, 0);
+    long error = take_name(fd, &name);
 
     /* Without the name we can still ask, under one that the kernel chooses. */
     if (error)

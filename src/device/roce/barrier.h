@@ -1,7 +1,8 @@
 /*
- * Barriers between the devices of one host, whatever link carries their packets. A device replies
- * to a barrier request once it has read, and answered, all that reached it before. So silence up to
- * the reply means only that its process is stopped or starved, which no adapter would be.
+ * Barriers between the devices of one host or cluster, whatever link carries their packets. A
+ * device replies to a barrier request once it has read, and answered, all that reached it before.
+ * So silence up to the reply means only that its process is stopped or starved, which no adapter
+ * would be.
  */
 #pragma once
 
@@ -30,6 +31,7 @@ struct roce_barriers {
     struct engine_watch watch;
     struct engine_timer catch_up_timer;
     uint64_t caught_up_time;
+    unsigned cluster_host;    /* ours, or 0 */
     uint32_t inherited_drops; /* the UDP socket has had other holders */
 };
 

@@ -97,9 +97,10 @@ struct roce_queue {
 struct roce_peer {
     struct roce_device *roce;
     struct in6_addr address;
-    uint8_t prefix; /* the top byte of its QP numbers */
-    bool local;     /* it is on this host */
-    uint32_t users; /* QPs */
+    uint8_t prefix;       /* the top byte of its QP numbers */
+    bool local;           /* it is on this host */
+    uint8_t cluster_host; /* if it is on another host of our cluster, which shares our CPUs */
+    uint32_t users;       /* QPs */
     struct util_list node;
 
     const struct roce_link *link; /* the one that was last chosen */

@@ -1,6 +1,7 @@
 /* The real network: a ring to each process of this host that takes one, and UDP for the rest. */
 #include <sys/mman.h>
 
+#include "common/host/cluster.h"
 #include "common/host/host.h"
 #include "device/capture/capture.h"
 #include "device/roce/barrier.h"
@@ -101,6 +102,7 @@ static void add_peer(struct roce_peer *peer)
     own->ring = (struct ring_peer){.rings = &network->rings, .peer = peer};
     roce_udp_add_peer(&network->udp, &own->udp, peer);
     peer->local = host_is_local(&peer->address);
+    peer->cluster_host = peer->local ? 0 : (uint8_t)host_cluster_port_at(&peer->address).host;
     peer->link = own->udp.channel.link;
 }
 

@@ -22,7 +22,7 @@ static const struct accommodation {
                             "the receive is waited for"},
     [VERBS_READ_DEPTH] = {"read-depth", FORGIVES, COUNTER(read_depth_forgiven), "they are served"},
     [VERBS_LID_ADDRESS] = {"lid-address", FORGIVES, COUNTER(mistakes_forgiven),
-                           "it is taken for this host"},
+                           "the port with that LID is reached"},
     [VERBS_PATH_MTU] = {"path-mtu", FORGIVES, COUNTER(mistakes_forgiven),
                         "full packets reach this host only"},
     [VERBS_INLINE_READ] = {"inline-read", FORGIVES, COUNTER(mistakes_forgiven),

@@ -2,6 +2,7 @@
 #include <endian.h>
 #include <netinet/ip.h>
 
+#include "common/host/cluster.h"
 #include "device/verbs/internal.h"
 
 bool verbs_group_of(const union ibv_gid *gid, struct in6_addr *group)
@@ -15,20 +16,30 @@ bool verbs_group_of(const union ibv_gid *gid, struct in6_addr *group)
     return util_address_is_ipv4(group) ? group->s6_addr[12] >> 4 == 0xe : gid->raw[0] == 0xff;
 }
 
+uint16_t verbs_lid_of(const struct in6_addr *address)
+{
+    struct host_cluster_port port = host_cluster_port_at(address);
+
+    return port.host ? host_cluster_lid(port) : VERBS_LID;
+}
+
 static int resolve_lid(struct verbs_device *device, const char *verb,
                        const struct ibv_ah_attr *attr, struct verbena_route *path)
 {
-    if (attr->dlid != VERBS_LID)
+    struct host_cluster_port port = host_cluster_port_of_lid(attr->dlid);
+
+    if (attr->dlid != VERBS_LID && !port.host)
         return util_refuse(EINVAL,
                            "%s: RoCE needs a GRH: set is_global and grh.dgid in the address "
                            "(is_global is 0, and dlid is %u)",
                            verb, attr->dlid);
     if (!verbs_accommodate(device, NULL, VERBS_LID_ADDRESS,
-                           "%s: the address has dlid 1 and no GRH, and a RoCE adapter needs "
+                           "%s: the address has dlid %u and no GRH, and a RoCE adapter needs "
                            "is_global and grh.dgid",
-                           verb))
+                           verb, attr->dlid))
         return -EINVAL;
-    path->source = path->destination = verbs_gid(device, 0)->address;
+    path->source = verbs_gid(device, 0)->address;
+    path->destination = port.host ? host_cluster_address(port) : path->source;
     return 0;
 }
 

@@ -193,7 +193,7 @@ int verbs_query_port(struct verbs_device *device, uint32_t port, struct ibv_port
         .bad_pkey_cntr = (uint32_t)device->counters.port->wrong_pkey,
         .qkey_viol_cntr = (uint32_t)device->counters.port->wrong_qkey,
         .pkey_tbl_len = 1,
-        .lid = VERBS_LID,
+        .lid = verbs_lid_of(&verbs_gid(device, 0)->address),
         .max_vl_num = 1,
         .active_width = WIDTH_4X,
         .active_speed = SPEED_EDR,

@@ -164,7 +164,7 @@ void verbs_rq_done(struct verbs_qp *qp, const struct verbs_arrival *arrival)
         arrival->flags & IBV_WC_WITH_IMM ? htobe32(arrival->immediate) : arrival->immediate;
     wc->src_qp = arrival->source_qp;
     wc->sl = arrival->service_level;
-    wc->slid = VERBS_LID;
+    wc->slid = arrival->source_lid ?: VERBS_LID;
     verbs_cq_push(cq, arrival->solicited);
 }
 

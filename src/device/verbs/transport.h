@@ -150,6 +150,9 @@ bool verbs_rq_claim(struct verbs_qp *qp);
 enum ibv_wc_status verbs_map_recv(struct verbs_qp *qp, uint32_t offset, uint32_t length, bool last,
                                   struct verbs_iov *iov);
 
+/* The LID of the port with this address: 1, but for the ports of a cluster. */
+uint16_t verbs_lid_of(const struct in6_addr *address);
+
 /* What arrived for the claimed receive. */
 struct verbs_arrival {
     enum ibv_wc_opcode opcode;
@@ -157,6 +160,7 @@ struct verbs_arrival {
     uint32_t flags;     /* enum ibv_wc_flags */
     uint32_t immediate; /* in host order; or the key that was invalidated */
     uint32_t source_qp;
+    uint16_t source_lid; /* of a datagram */
     uint8_t service_level;
     bool solicited;
 };

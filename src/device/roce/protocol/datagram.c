@@ -100,6 +100,7 @@ void roce_take_datagram(struct roce_qp *qp, const struct roce_arrival *arrival)
                       .flags = IBV_WC_GRH | (immediate ? IBV_WC_WITH_IMM : 0),
                       .immediate = packet->immediate,
                       .source_qp = packet->source_qp,
+                      .source_lid = verbs_lid_of(source),
                       .service_level = util_address_is_ipv4(source) ? LEVEL_IPV4 : LEVEL_IPV6,
                       .solicited = packet->solicited,
                   });

@@ -32,8 +32,9 @@ static uint64_t hash_of(const struct in6_addr *address, uint8_t prefix)
 
 static uint32_t largest_window(const struct roce_peer *peer)
 {
-    return peer->local ? UTIL_MAX(UTIL_MIN(WINDOW_MOST, peer->roce->local_capacity), WINDOW_LEAST)
-                       : WINDOW_MOST;
+    return peer->local || peer->cluster_host
+               ? UTIL_MAX(UTIL_MIN(WINDOW_MOST, peer->roce->local_capacity), WINDOW_LEAST)
+               : WINDOW_MOST;
 }
 
 UTIL_OUT_OF_LINE struct roce_peer *roce_peer_get(struct roce_device *roce,

@@ -1,0 +1,120 @@
+"""The devices of a cluster."""
+
+import collections
+import json
+import os
+import re
+
+import pytest
+
+from harness import need
+from harness.cluster import in_cluster
+
+PINGPONG = """
+    on host2 {0} > server &
+    await listens host2 18515
+    {0} host2
+    wait $!
+"""
+
+
+@pytest.mark.parametrize("kind", ["rc", "uc", "ud"])
+def test_a_pingpong_by_lid(lo_host, kind):
+    need("ibv_rc_pingpong")
+    run = in_cluster(lo_host, PINGPONG.format(f"ibv_{kind}_pingpong -n 50"))
+    assert re.findall(r"LID (\w+)", run.stdout) == ["0x0101", "0x0102"]
+    assert "50 iters" in run.stdout
+
+
+def test_a_datagram_names_its_senders_lid_and_lid_1_is_this_host(lo_host):
+    run = in_cluster(lo_host, """
+        on host3 {0} > server &
+        await listens host3 18515
+        {0} 10.0.0.3
+        wait $!
+        tail -n 1 server
+        on host2 {0} self""".format(lo_host.build.program("cluster_lids")), "--hosts 3")
+    assert run.stdout == "0x101 heard 0x103\n0x103 heard 0x101\n0x102 heard 0x102\n"
+
+
+def test_strict_refuses_both_kinds_of_lid(lo_host):
+    need("ibv_rc_pingpong")
+    script = f"{lo_host.build.program('cluster_lids')} self || true"
+    run = in_cluster(lo_host, script + PINGPONG.format("ibv_rc_pingpong") + "cat server",
+                     "--strict --explain", status=1)
+    assert re.findall(r"dlid (\d+) and no GRH", run.stderr) == ["1", "257"]
+
+
+def test_the_same_addresses_have_no_lids_outside_a_cluster(lo_host):
+    need("ibv_devinfo")
+    lo_host.admin("ip address add 10.0.0.1/24 dev lo")
+    listing = lo_host.run(lo_host.rdma("ibv_devinfo", "--address 10.0.0.1")).stdout
+    assert re.search(r"port_lid:\s+1\n", listing)
+
+
+def test_the_capture_has_each_packet_once(lo_host):
+    """On UC, which never sends again."""
+    need("ibv_uc_pingpong")
+    pingpong = PINGPONG.format("ibv_uc_pingpong -n 20 -s 64")
+    for name in "all.pcap", "%h.pcap":
+        in_cluster(lo_host, pingpong + pingpong.replace("\n    ibv", "\n    on host3 ibv"),
+                   f"--hosts 3 --capture {name}")
+
+    def sources(capture):
+        lines = lo_host.run(f"verbena dump -r {capture} --json").stdout.splitlines()
+        return collections.Counter(json.loads(line)["src"] for line in lines)
+
+    assert sources("all.pcap") == {"10.0.0.1": 20, "10.0.0.2": 40, "10.0.0.3": 20}
+    assert sources("host3.pcap") == {"10.0.0.2": 20, "10.0.0.3": 20}
+
+
+@pytest.mark.parametrize("transport", ["roce", "iwarp"])
+def test_the_cm_by_name_and_the_monitor(lo_host, workdir, transport):
+    need("rping")
+    run = in_cluster(lo_host, """
+        on host2 rping -s -P -V &
+        listening() { on host2 verbena stat --json > stat.json; grep -q LISTEN stat.json; }
+        await listening
+        on host2 verbena top --once --interval 0.1 > top
+        rping -c -V -v -C 3 -a host2""", f"--transport {transport}")
+    assert run.stdout.count("ping data") == 3
+    assert len(json.loads((workdir / "stat.json").read_text())["endpoints"]) == 1
+    assert "verbena0" in (workdir / "top").read_text()
+
+
+STREAM = """
+    verbena on host2 {0} 10.0.0.2 7000 > server &
+    server=$!
+    await grep -q listening server
+    {0} -t 14 10.0.0.1 7000 10.0.0.2 > client &
+    await grep -q sent client
+"""
+
+
+def test_a_stopped_peer_on_another_host_uses_up_no_retries(lo_host, workdir):
+    """All tries together last 0.54 s. The sleep can only hide a fault."""
+    in_cluster(lo_host, STREAM.format(lo_host.build.program("verbs_stream")) + """
+        kill -STOP $server; sleep 1.5; kill -CONT $server
+        kill -USR1 $!; wait $!; wait $server""")
+    assert "messages verified, done" in (workdir / "server").read_text()
+
+
+@pytest.mark.parametrize("mishap", ["kill -KILL $server", "on host2 ip link set eth0 down"])
+def test_a_dead_or_unplugged_peer_is_noticed(lo_host, workdir, mishap):
+    script = STREAM.format(lo_host.build.program("verbs_stream")) + f"{mishap}; ! wait $!"
+    run = in_cluster(lo_host, script)
+    assert "retry counter exceeded" in run.output + (workdir / "client").read_text()
+
+
+@pytest.mark.parametrize("hosts, rounds", [pytest.param(16, 10, marks=pytest.mark.ci),
+                                           pytest.param(48, 10, marks=pytest.mark.slow)])
+def test_all_to_all_on_two_cores_loses_no_qp(lo_host, hosts, rounds):
+    cores = ",".join(map(str, sorted(os.sched_getaffinity(0))[:2]))
+    program = lo_host.build.program("cluster_mesh")
+    run = in_cluster(lo_host, f"""
+        for n in $(seq {hosts}); do
+            on host$n taskset -c {cores} {program} $n {hosts} {rounds} &
+            [ $n = {hosts} ] || await listens host$n 18515
+        done
+        wait""", f"--hosts {hosts}")
+    assert run.stdout.count(f"verified {hosts - 1} peers") == hosts, run
