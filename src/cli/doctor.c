@@ -4,7 +4,6 @@
 
 #include "cli/doctor/doctor.h"
 #include "cli/settings.h"
-#include "common/host/host.h"
 #include "common/util/text.h"
 
 static void print_finding(const struct doctor_finding *finding)
@@ -28,8 +27,6 @@ static int doctor_main(int argc, char **argv)
         return status;
     if (doctor_run_trial(&config))
         return CLI_DONE;
-    if (config_address(&config))
-        host_confine(config_address(&config));
     doctor_check_device(&doctor);
     doctor_check_host(&doctor);
     doctor_check_connection(&doctor);

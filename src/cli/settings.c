@@ -87,12 +87,16 @@ static int prepare_file(const char *option, const char *pattern,
 
 int cli_prepare_run(const struct config *config)
 {
-    const struct in6_addr *address = config_address(config);
+    for (unsigned i = 0; i < config_device_count(config); i++) {
+        struct in6_addr address = config_device(config, i).address;
 
-    if (address && !host_is_local(address))
-        return cli_fail("--address: no interface that is up has the address %s; 'ip address' lists "
-                        "this host's, and any of 127.0.0.0/8 will do within the host",
-                        util_address_text(address).text);
+        if (!IN6_IS_ADDR_UNSPECIFIED(&address) && !host_is_local(&address))
+            return cli_fail("%s: no interface that is up has the address %s; 'ip address' lists "
+                            "this host's, and any of 127.0.0.0/8 will do within the host",
+                            util_address_equal(&address, &config->address) ? "--address"
+                                                                           : "--device",
+                            util_address_text(&address).text);
+    }
     int status = prepare_file("--log", config->log, prepare_log);
     /* A run inside another must keep what that one has recorded. */
     if (status != CLI_GO_ON || !strcmp(config->capture, config->outer_capture))

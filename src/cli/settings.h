@@ -5,24 +5,26 @@
 #include "common/config/config.h"
 
 /* The help for the settings. */
-#define CLI_SETTINGS_HELP                                                                         \
-    "  --transport roce|iwarp  The wire protocol (default roce, which is RoCEv2).\n"              \
-    "  --wire                  Send real packets even between processes of one host.\n"           \
-    "  --capture FILE          Record what the run sends and receives. Implies --wire.\n"         \
-    "  --fault SPEC            Spoil the run. Implies --wire. Any of loss=1%, dup=1%,\n"          \
-    "                          reorder=1%, corrupt=1%, delay=2ms, seed=7, down=5s+2s and\n"       \
-    "                          fail=ibv_reg_mr:3, joined by commas.\n"                            \
-    "  --strict                Forgive no mistake that adapters fail.\n"                          \
-    "  --explain               Say why each call or work request failed.\n"                       \
-    "  --log FILE              Add Verbena's own lines to FILE instead of standard error.\n"      \
-    "                          In both file names, %p is the pid and %h the host.\n"              \
-    "  --port-space unified|separate\n"                                                           \
-    "                          Whether RDMA's ports are TCP's and UDP's too (default unified).\n" \
-    "  --address ADDR          Use only this local address.\n"                                    \
-    "  --device-name NAME      The device's name (default verbena0).\n"                           \
-    "  --no-batching           RoCE: hand the kernel one packet at a time.\n"                     \
-    "  --no-crc                iWARP: do not ask for MPA's CRC.\n"                                \
-    "  --mpa 1|2|2-rtr         iWARP: the MPA revision to offer (default 2-rtr: 2, with the\n"    \
+#define CLI_SETTINGS_HELP                                                                          \
+    "  --transport roce|iwarp  The wire protocol (default roce, which is RoCEv2).\n"               \
+    "  --wire                  Send real packets even between processes of one host.\n"            \
+    "  --capture FILE          Record what the run sends and receives. Implies --wire.\n"          \
+    "  --fault SPEC            Spoil the run. Implies --wire. Any of loss=1%, dup=1%,\n"           \
+    "                          reorder=1%, corrupt=1%, delay=2ms, seed=7, down=5s+2s and\n"        \
+    "                          fail=ibv_reg_mr:3, joined by commas.\n"                             \
+    "  --strict                Forgive no mistake that adapters fail.\n"                           \
+    "  --explain               Say why each call or work request failed.\n"                        \
+    "  --log FILE              Add Verbena's own lines to FILE instead of standard error.\n"       \
+    "                          In both file names, %p is the pid and %h the host.\n"               \
+    "  --port-space unified|separate\n"                                                            \
+    "                          Whether RDMA's ports are TCP's and UDP's too (default unified).\n"  \
+    "  --address ADDR          Use only this local address.\n"                                     \
+    "  --device-name NAME      The device's name (default verbena0).\n"                            \
+    "  --devices N             Give N devices, up to 16: one for each interface, then loopback.\n" \
+    "  --device SPEC           Describe the next device: name=mlx5_0,address=10.0.0.1,numa=1.\n"   \
+    "  --no-batching           RoCE: hand the kernel one packet at a time.\n"                      \
+    "  --no-crc                iWARP: do not ask for MPA's CRC.\n"                                 \
+    "  --mpa 1|2|2-rtr         iWARP: the MPA revision to offer (default 2-rtr: 2, with the\n"     \
     "                          ready-to-receive message).\n"
 
 enum {

@@ -97,6 +97,9 @@ PROBES = {
     "--port-space separate": a_listener_leaves_its_tcp_port_free,
     "--address 127.0.0.9": devinfo_says(r"GID\[ +0\]:\s+::ffff:127\.0\.0\.9,"),
     "--device-name soft0": devinfo_says(r"hca_id:\s+soft0"),
+    "--devices 3": devinfo_says(r"(?s)hca_id:\s+verbena2.*GID\[ +0\]:\s+::ffff:127\.2\.0\.1,"),
+    "--device name=mlx5_0,address=127.0.0.9": devinfo_says(
+        r"(?s)hca_id:\s+mlx5_0.*GID\[ +0\]:\s+::ffff:127\.0\.0\.9,"),
     "--no-batching": no_batch_arrives,
     "--no-crc": mpa_request(lambda request: not request[0] & 0x40),
     "--mpa 1": mpa_request(lambda request: request[1] == 1),

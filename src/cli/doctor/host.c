@@ -27,6 +27,14 @@ static bool loopback_is_down(void)
     return down;
 }
 
+static const struct host_address *main_address(const struct doctor *doctor)
+{
+    const struct in6_addr *wanted = config_address(doctor->config);
+    int index = wanted ? host_list_index(host_whole(), wanted) : -1;
+
+    return host_list_at(host_whole(), (unsigned)index) ?: host_list_main(host_whole());
+}
+
 static void check_address(struct doctor *doctor)
 {
     const struct in6_addr *wanted = config_address(doctor->config);
@@ -37,7 +45,7 @@ static void check_address(struct doctor *doctor)
                    "no interface that is up has the address %s", util_address_text(wanted).text);
         return;
     }
-    const struct host_address *own = host_gid(0);
+    const struct host_address *own = main_address(doctor);
     if (loopback_is_down())
         doctor_say(doctor, DOCTOR_PROBLEM, "address", "ip link set lo up",
                    "loopback is down, so this host cannot reach its own address, %s",
@@ -85,7 +93,7 @@ static bool lacks_checksum_offload(int fd, const char *interface)
 
 static void check_batching(struct doctor *doctor, int fd)
 {
-    const char *interface = host_gid(0)->interface;
+    const char *interface = main_address(doctor)->interface;
     char remedy[64];
 
     snprintf(remedy, sizeof(remedy), "as root: ethtool -K %s tx on", interface);

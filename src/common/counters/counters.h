@@ -56,6 +56,7 @@ void counters_close(struct counters *counters);
 bool counters_serve(struct counters *counters);
 
 void counters_set_port_down(struct counters *counters, bool down);
+void counters_set_address(struct counters *counters, const struct in6_addr *address, uint32_t mtu);
 
 /* A zeroed slot for a QP of an enum ibv_qp_type. Write `state`, `link` and `count` directly. */
 struct counters_qp *counters_qp_acquire(struct counters *counters, uint32_t number, unsigned type);

@@ -73,6 +73,14 @@ void counters_set_port_down(struct counters *counters, bool down)
         counters->memory->header.down = down;
 }
 
+void counters_set_address(struct counters *counters, const struct in6_addr *address, uint32_t mtu)
+{
+    if (!counters_memory(counters))
+        return;
+    counters->memory->header.address = *address;
+    counters->memory->header.mtu = mtu;
+}
+
 /* Adds one, after all earlier stores and before all later ones. */
 static void publish_increment(uint32_t *number)
 {

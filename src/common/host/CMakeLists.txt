@@ -1,1 +1,3 @@
-verbena_folder(host SOURCES addresses.c cluster.c guid.c mappings.c routes.c user.c USES util IN_COMMAND)
+verbena_folder(host
+  SOURCES addresses.c changes.c cluster.c guid.c interfaces.c mappings.c routes.c user.c
+  USES util IN_COMMAND)

@@ -1,305 +1,453 @@
-/* The table of local addresses. It only grows, so readers need no lock. */
-#include <ifaddrs.h>
+/*
+ * The lists of local addresses. One thread at a time changes them. Readers need no lock, since a
+ * slot is one pointer and the entry that it points to is never changed or freed.
+ */
 #include <stdatomic.h>
-#include <stdio.h>
-#include <sys/ioctl.h>
+#include <stdlib.h>
+#include <unistd.h>
 
 #include "common/host/internal.h"
 #include "common/util/clock.h"
-#include "common/util/sys.h"
 
 /* Look-ups of other hosts' addresses must not keep us listing interfaces. */
 #define SCAN_INTERVAL (100 * UTIL_MS)
 
 enum {
-    LOOPBACK_MTU = 65536,
-    ETHERNET_MTU = 1500,
+    FORMER_MAINS = 8,
 };
 
-/* In the order of the table. */
-enum rank {
-    RANK_IPV4,
-    RANK_IPV6,
-    RANK_LOOPBACK,
-    RANK_UNUSABLE,
+enum share {
+    WHOLE_HOST,
+    ONE_INTERFACE,
+    ONE_ADDRESS,
 };
 
-static const struct in6_addr ipv4_loopback = {.s6_addr = {[10] = 0xff, 0xff, 127, 0, 0, 1}};
+struct entry {
+    struct host_address address;
+    struct entry *next;
+};
+
+struct host_list {
+    enum share share;
+    struct host_address home; /* the main address at the start */
+    bool has_loopback;        /* it has those of loopback's addresses that no other list has */
+    const struct host_address *_Atomic slots[HOST_MAX_ADDRESSES], *_Atomic main;
+    const struct host_address *gone[HOST_MAX_ADDRESSES]; /* what a hole last held */
+    atomic_uint count, changes;
+    atomic_bool has_link;
+};
 
 static struct {
-    struct host_address table[HOST_MAX_GIDS];
-    atomic_uint count;
+    struct host_list whole, *shares; /* the second are the devices', unless one has the whole */
+    unsigned share_count;
+    struct entry *entries;
+    const struct host_address *_Atomic former_mains[FORMER_MAINS];
+    unsigned next_former;
     _Atomic uint64_t scanned;
     _Atomic pid_t writer; /* a lock that a child finds free, since it holds its parent's pid */
-    struct in6_addr confined_address;
-    bool confined;
 } host;
 
-void host_confine(const struct in6_addr *address)
-{
-    host.confined_address = *address;
-    host.confined = true;
-}
-
-const struct in6_addr *host_confined(void)
-{
-    return host.confined ? &host.confined_address : NULL;
-}
-
+/* Every address of 127.0.0.0/8 is local, whether or not lo lists it. */
 static bool in_loopback_network(const struct in6_addr *address)
 {
-    return util_address_is_ipv4(address) && address->s6_addr[12] == 127;
+    return util_address_is_ipv4(address) && host_is_loopback(address);
 }
 
-static int index_of(const struct in6_addr *address)
+static int index_of(const struct host_list *list, const struct in6_addr *address)
 {
-    for (unsigned i = 0, end = host.count; i < end; i++)
-        if (util_address_equal(&host.table[i].address, address) && host.table[i].ifindex)
+    for (unsigned i = 0, end = list->count; i < end; i++) {
+        const struct host_address *slot = list->slots[i];
+
+        if (slot && util_address_equal(&slot->address, address))
             return (int)i;
+    }
     return -1;
 }
 
-static enum rank rank_of(const struct ifaddrs *item)
+static bool same_entry(const struct host_address *a, const struct host_address *b)
 {
-    if (!item->ifa_addr || !(item->ifa_flags & IFF_UP) ||
-        (item->ifa_addr->sa_family != AF_INET && item->ifa_addr->sa_family != AF_INET6))
-        return RANK_UNUSABLE;
-    struct in6_addr address = util_address_of(item->ifa_addr, NULL);
-    /* A GID has no room for the scope that a link-local address needs. */
-    if (IN6_IS_ADDR_LINKLOCAL(&address))
-        return RANK_UNUSABLE;
-    if (item->ifa_flags & IFF_LOOPBACK)
-        return RANK_LOOPBACK;
-    return util_address_is_ipv4(&address) ? RANK_IPV4 : RANK_IPV6;
+    return util_address_equal(&a->address, &b->address) && a->ifindex == b->ifindex &&
+           !strcmp(a->interface, b->interface);
 }
 
-/* Asks about the interface that `request` names or numbers. Returns whether there was an answer. */
-static bool ask_interface(unsigned long question, struct ifreq *request)
+/* The lasting copy of an entry, or NULL for want of memory. */
+static const struct host_address *keep(struct host_address address)
 {
-    int fd = socket(AF_INET, SOCK_DGRAM | SOCK_CLOEXEC, 0);
-    bool answered = ioctl(fd, question, request) == 0;
-
-    util_close(&fd);
-    return answered;
-}
-
-static struct host_address describe_interface(const struct in6_addr *address, unsigned ifindex)
-{
-    struct host_address entry = {.address = *address, .mtu = ETHERNET_MTU};
-    struct ifreq request = {.ifr_ifindex = (int)ifindex};
-
-    if (!ask_interface(SIOCGIFNAME, &request))
-        return entry;
-    entry.ifindex = ifindex;
-    memcpy(entry.interface, request.ifr_name, sizeof(entry.interface));
-    if (ask_interface(SIOCGIFMTU, &request))
-        entry.mtu = (unsigned)request.ifr_mtu;
-    return entry;
-}
-
-/* An IPv4 address is listed under its label, which may be any text: eth0, eth0:1, eth0vip. */
-static struct host_address describe(const struct in6_addr *address, const char *label)
-{
-    struct ifreq request = {0};
-
-    snprintf(request.ifr_name, sizeof(request.ifr_name), "%.*s", (int)strcspn(label, ":"), label);
-    if (ask_interface(SIOCGIFINDEX, &request))
-        return describe_interface(address, (unsigned)request.ifr_ifindex);
-    return describe_interface(address,
-                              util_address_is_ipv4(address) ? host_ipv4_owner(address) : 0);
-}
-
-static struct host_address describe_loopback(const struct in6_addr *address)
-{
-    struct host_address entry = describe(address, "lo");
-
-    if (!entry.ifindex)
-        entry = (struct host_address){*address, 1, LOOPBACK_MTU, "lo", 0};
-    return entry;
-}
-
-/* The first usable item of this rank, interface (unless 0) and address (unless NULL). */
-static const struct ifaddrs *pick(const struct ifaddrs *list, enum rank rank, unsigned ifindex,
-                                  const struct in6_addr *wanted)
-{
-    for (const struct ifaddrs *item = list; item; item = item->ifa_next) {
-        if (rank_of(item) == RANK_UNUSABLE)
-            continue;
-        struct in6_addr address = util_address_of(item->ifa_addr, NULL);
-        if (wanted ? util_address_equal(&address, wanted)
-                   : rank_of(item) == rank &&
-                         (!ifindex || describe(&address, item->ifa_name).ifindex == ifindex))
-            return item;
-    }
-    return NULL;
-}
-
-static const struct ifaddrs *default_source(const struct ifaddrs *list, int family)
-{
-    struct host_default_route route = host_default_route(family);
-
-    if (!route.ifindex && !route.has_source)
+    for (const struct entry *entry = host.entries; entry; entry = entry->next)
+        if (same_entry(&entry->address, &address) && entry->address.way_out == address.way_out)
+            return &entry->address;
+    struct entry *entry = malloc(sizeof(*entry));
+    if (!entry)
         return NULL;
-    return pick(list, family == AF_INET ? RANK_IPV4 : RANK_IPV6, route.ifindex,
-                route.has_source ? &route.source : NULL);
+    address.mtu = host_link_mtu(&address);
+    *entry = (struct entry){address, host.entries};
+    host.entries = entry;
+    return &entry->address;
 }
 
-/* A routed host keeps its address on loopback, but its packets leave by the default route. */
-static struct host_address fit_to_route(struct host_address entry, const struct ifaddrs *item)
-{
-    if (rank_of(item) != RANK_LOOPBACK || in_loopback_network(&entry.address) ||
-        IN6_IS_ADDR_LOOPBACK(&entry.address))
-        return entry;
-    struct host_address way_out =
-        describe_interface(&entry.address, host_default_route(item->ifa_addr->sa_family).ifindex);
-    if (way_out.ifindex)
-        entry.mtu = UTIL_MIN(entry.mtu, way_out.mtu);
-    entry.way_out = way_out.ifindex;
-    return entry;
-}
+/* Changing a list */
 
-static struct host_address main_address(const struct ifaddrs *list)
+static void put(struct host_list *list, unsigned index, const struct host_address *entry)
 {
-    const struct ifaddrs *item = host.confined ? pick(list, RANK_IPV4, 0, &host.confined_address)
-                                               : default_source(list, AF_INET);
-
-    if (!item && host.confined && !in_loopback_network(&host.confined_address))
-        return (struct host_address){.address = host.confined_address, .mtu = ETHERNET_MTU};
-    if (!item && !host.confined)
-        item = pick(list, RANK_IPV4, 0, NULL);
-    if (!item && !host.confined)
-        item = default_source(list, AF_INET6);
-    if (!item)
-        return describe_loopback(host.confined ? &host.confined_address : &ipv4_loopback);
-    struct in6_addr address = util_address_of(item->ifa_addr, NULL);
-    return fit_to_route(describe(&address, item->ifa_name), item);
-}
-
-static void append(struct host_address entry)
-{
-    if (host.count == HOST_MAX_GIDS)
+    if (list->slots[index] == entry)
         return;
-    host.table[host.count] = entry;
-    host.count++;
+    list->gone[index] = list->slots[index];
+    list->slots[index] = entry;
+    if (!index && entry)
+        list->main = entry;
+    if (index >= list->count)
+        list->count = index + 1;
+    list->changes++;
 }
 
-static void add_interfaces(void)
+/* The address's old place, or else the first hole, as in the kernel; or -1. */
+static int place_for(const struct host_list *list, const struct in6_addr *address)
 {
-    struct ifaddrs *list = NULL;
+    /* Index 0 is not for loopback's addresses, nor for a family that its peers cannot answer. */
+    bool may_lead = !host_is_loopback(address) &&
+                    util_address_is_ipv4(address) == util_address_is_ipv4(&list->home.address);
+    int place = -1;
 
-    if (getifaddrs(&list))
-        list = NULL;
-    if (!host.count) {
-        host.table[0] = main_address(list);
-        for (unsigned i = 1; i < HOST_MAIN_GIDS; i++)
-            host.table[i] = host.table[0];
-        host.count = HOST_MAIN_GIDS;
+    for (unsigned i = !may_lead; i < HOST_MAX_ADDRESSES && i <= list->count; i++) {
+        if (list->slots[i])
+            continue;
+        if (list->gone[i] && util_address_equal(&list->gone[i]->address, address))
+            return (int)i;
+        if (place < 0)
+            place = (int)i;
     }
-    for (enum rank rank = RANK_IPV4; rank < RANK_UNUSABLE; rank++)
-        for (const struct ifaddrs *item = list; item; item = item->ifa_next) {
-            if (rank_of(item) != rank)
-                continue;
-            struct in6_addr address = util_address_of(item->ifa_addr, NULL);
-            if (index_of(&address) < 0)
-                append(describe(&address, item->ifa_name));
-        }
-    freeifaddrs(list);
+    return place;
 }
 
-/* Adds what is new, and `wanted` too if it is in 127.0.0.0/8: host names resolve to 127.0.1.1. */
+static void add(struct host_list *list, struct host_address entry)
+{
+    int place = index_of(list, &entry.address) < 0 ? place_for(list, &entry.address) : -1;
+
+    if (place >= 0)
+        put(list, (unsigned)place, keep(entry));
+}
+
+static bool is_taken_alone(const struct in6_addr *address)
+{
+    for (unsigned i = 0; i < host.share_count; i++)
+        if (host.shares[i].share == ONE_ADDRESS &&
+            util_address_equal(&host.shares[i].home.address, address))
+            return true;
+    return false;
+}
+
+static bool belongs(const struct host_list *list, const struct host_address *entry)
+{
+    if (list->share == WHOLE_HOST)
+        return true;
+    if (list->share == ONE_ADDRESS)
+        return util_address_equal(&entry->address, &list->home.address);
+    if (is_taken_alone(&entry->address))
+        return false;
+    if (host_is_loopback(&entry->address))
+        return list->has_loopback;
+    return !strcmp(entry->interface, list->home.interface);
+}
+
+static void drop_what_has_gone(struct host_list *list, const struct host_survey *survey)
+{
+    for (unsigned i = list->share == WHOLE_HOST; i < list->count; i++) {
+        const struct host_address *slot = list->slots[i];
+
+        if (!slot || in_loopback_network(&slot->address))
+            continue;
+        const struct host_assigned *now = host_survey_find(survey, &slot->address);
+        if (!now || !same_entry(&now->entry, slot))
+            put(list, i, NULL);
+    }
+}
+
+/* The main address stays for as long as it exists. One that stands in gives way to a better one. */
+static void choose_main(struct host_list *list, const struct host_survey *survey)
+{
+    const struct host_address *old = list->main;
+    const struct host_assigned *now = host_survey_find(survey, &old->address);
+    const struct host_assigned *home = host_survey_find(survey, &list->home.address);
+
+    if (in_loopback_network(&list->home.address))
+        return;
+    struct host_address best = home ? host_fit_to_route(home)
+                               : now && !strcmp(old->interface, list->home.interface)
+                                   ? *old
+                                   : host_survey_main(survey);
+    const struct host_address *entry = same_entry(old, &best) ? NULL : keep(best);
+    if (!entry)
+        return;
+    if (!host_former_main(&old->address))
+        host.former_mains[host.next_former++ % FORMER_MAINS] = old;
+    put(list, 0, entry);
+}
+
+static void update(struct host_list *list, const struct host_survey *survey)
+{
+    const struct host_assigned *end = survey->addresses + survey->count;
+
+    drop_what_has_gone(list, survey);
+    if (list->share == WHOLE_HOST)
+        choose_main(list, survey);
+    for (enum host_rank rank = 0; rank < HOST_RANKS; rank++)
+        for (const struct host_assigned *each = survey->addresses; each < end; each++)
+            if (each->rank == rank && belongs(list, &each->entry) &&
+                (each->up || (list->share != WHOLE_HOST && rank != HOST_RANK_LOOPBACK)))
+                add(list, each->entry);
+    list->has_link = in_loopback_network(&list->main->address) ||
+                     host_survey_has_link(survey, list->main->interface);
+}
+
+static void begin(struct host_list *list, struct host_address home)
+{
+    home.mtu = host_link_mtu(&home);
+    list->home = home;
+    list->has_link = true;
+    put(list, 0, &list->home);
+}
+
+/* It goes at the end and counts as no change, since the program's own look-up is the cause. */
+static void add_unlisted(struct host_list *list, struct host_address entry)
+{
+    unsigned end = list->count;
+
+    if (end == HOST_MAX_ADDRESSES || !belongs(list, &entry) || index_of(list, &entry.address) >= 0)
+        return;
+    list->slots[end] = keep(entry);
+    list->count = end + 1;
+}
+
+/* Adds `wanted` too, if it is in 127.0.0.0/8: host names resolve to 127.0.1.1. */
 static void scan(const struct in6_addr *wanted)
 {
     struct host_caller caller = host_enter();
+    struct host_survey survey;
 
     while (atomic_exchange(&host.writer, getpid()) == getpid())
         nanosleep(&(struct timespec){.tv_nsec = 50 * UTIL_US}, NULL);
-    add_interfaces();
-    if (wanted && in_loopback_network(wanted) && index_of(wanted) < 0)
-        append(describe_loopback(wanted));
+    bool known = host_survey_take(&survey);
+    if (!host.whole.count)
+        begin(&host.whole, host_survey_main(&survey));
+    for (unsigned i = 0; i <= host.share_count; i++) {
+        struct host_list *list = i < host.share_count ? &host.shares[i] : &host.whole;
+
+        if (known)
+            update(list, &survey);
+        if (wanted && in_loopback_network(wanted))
+            add_unlisted(list, host_loopback_entry(wanted));
+    }
+    host_survey_free(&survey);
     host.scanned = util_now();
     host.writer = 0;
     host_leave(caller);
 }
 
-static void start(void)
+void host_rescan(void)
+{
+    scan(NULL);
+}
+
+static struct host_list *scanned(struct host_list *list)
 {
     if (!host.scanned)
         scan(NULL);
+    return list;
+}
+
+/* Sharing the host out */
+
+static bool serves(const char *interface, const struct host_list *list)
+{
+    return list->count && !host_is_loopback(&list->home.address) &&
+           !strcmp(list->home.interface, interface);
+}
+
+static bool is_free(const struct host_address *entry)
+{
+    for (unsigned i = 0; i < host.share_count; i++)
+        if (serves(entry->interface, &host.shares[i]))
+            return false;
+    return !host_is_loopback(&entry->address);
+}
+
+/* The main address of the next interface that has no device. */
+static bool next_interface(const struct host_survey *survey, struct host_address *entry)
+{
+    const struct host_assigned *best = NULL;
+
+    *entry = host_survey_main(survey);
+    if (is_free(entry))
+        return true;
+    for (const struct host_assigned *each = survey->addresses;
+         each < survey->addresses + survey->count; each++)
+        if (each->has_link && each->rank != HOST_RANK_LOOPBACK && is_free(&each->entry) &&
+            (!best || each->entry.ifindex < best->entry.ifindex))
+            best = each;
+    if (best)
+        *entry = best->entry;
+    return best;
+}
+
+/* 127.N.0.1 for device N, or the next after it that is free. */
+static struct host_address next_loopback(unsigned index)
+{
+    struct in6_addr address = util_address_from_ipv4((uint8_t[]){127, (uint8_t)index, 0, 1});
+
+    while (is_taken_alone(&address) || util_address_equal(&address, &host.shares[0].home.address))
+        address.s6_addr[13]++;
+    return host_loopback_entry(&address);
+}
+
+static void give_address(struct host_list *list, const struct host_survey *survey,
+                         const struct in6_addr *address)
+{
+    const struct host_assigned *assigned = host_survey_find(survey, address);
+
+    list->share = ONE_ADDRESS;
+    begin(list, assigned ? host_fit_to_route(assigned) : host_loopback_entry(address));
+}
+
+static void give_next(struct host_list *list, const struct host_survey *survey, unsigned index)
+{
+    struct host_address entry;
+    bool found = next_interface(survey, &entry);
+
+    begin(list, found ? entry : next_loopback(index));
+    list->share = found || !index ? ONE_INTERFACE : ONE_ADDRESS;
+    list->has_loopback = !index;
+}
+
+int host_share_out(unsigned count, const struct in6_addr wanted[], struct host_list *lists[])
+{
+    lists[0] = &host.whole;
+    if (count == 1 && IN6_IS_ADDR_UNSPECIFIED(wanted))
+        return 0;
+    struct host_caller caller = host_enter();
+    struct host_survey survey;
+
+    host_survey_take(&survey);
+    host.shares = calloc(count, sizeof(*host.shares));
+    host.share_count = host.shares ? count : 0;
+    for (unsigned i = 0; i < host.share_count; i++) {
+        lists[i] = &host.shares[i];
+        if (!IN6_IS_ADDR_UNSPECIFIED(&wanted[i]))
+            give_address(lists[i], &survey, &wanted[i]);
+    }
+    for (unsigned i = 0; i < host.share_count; i++)
+        if (!lists[i]->count)
+            give_next(lists[i], &survey, i);
+    host_survey_free(&survey);
+    host.scanned = 0;
+    host_leave(caller);
+    return host.shares ? 0 : -ENOMEM;
+}
+
+/* Reading a list */
+
+struct host_list *host_whole(void)
+{
+    return &host.whole;
+}
+
+unsigned host_list_count(struct host_list *list)
+{
+    return scanned(list)->count;
+}
+
+const struct host_address *host_list_at(struct host_list *list, unsigned index)
+{
+    return index < host_list_count(list) ? list->slots[index] : NULL;
+}
+
+const struct host_address *host_list_main(struct host_list *list)
+{
+    return scanned(list)->main;
+}
+
+int host_list_index(struct host_list *list, const struct in6_addr *address)
+{
+    int index = index_of(scanned(list), address);
+
+    if (index >= 0 || list->share == ONE_ADDRESS || list->count == HOST_MAX_ADDRESSES)
+        return index;
+    struct host_address loopback = host_loopback_entry(address);
+    if (in_loopback_network(address) ? belongs(list, &loopback)
+                                     : util_now() - host.scanned > SCAN_INTERVAL)
+        scan(address);
+    return index_of(list, address);
+}
+
+const struct in6_addr *host_list_only(const struct host_list *list)
+{
+    return list->share == ONE_ADDRESS ? &list->home.address : NULL;
+}
+
+const struct in6_addr *host_list_mark(const struct host_list *list)
+{
+    return list->share == WHOLE_HOST || list->has_loopback ? NULL : &list->home.address;
+}
+
+bool host_list_has_link(struct host_list *list)
+{
+    return scanned(list)->has_link;
+}
+
+unsigned host_list_changes(struct host_list *list)
+{
+    return scanned(list)->changes;
+}
+
+/* The host as a whole */
+
+const struct in6_addr *host_confined(void)
+{
+    return host.share_count == 1 ? host_list_only(host.shares) : NULL;
 }
 
 const struct host_address *host_find(const struct in6_addr *address)
 {
-    if (index_of(address) < 0)
+    if (index_of(scanned(&host.whole), address) < 0)
         scan(address);
-    int index = index_of(address);
-    return index < 0 ? NULL : &host.table[index];
+    int index = index_of(&host.whole, address);
+    return index < 0 ? NULL : host.whole.slots[index];
 }
 
-static int look_up(const struct in6_addr *address)
+bool host_has_address(const struct in6_addr *address)
 {
-    start();
-    int index = index_of(address);
-    if (index >= 0 || host.count == HOST_MAX_GIDS)
-        return index;
-    if (in_loopback_network(address) || util_now() - host.scanned > SCAN_INTERVAL)
-        scan(address);
-    return index_of(address);
+    struct host_caller caller = host_enter();
+    struct host_survey survey;
+
+    host_survey_take(&survey);
+    bool found = in_loopback_network(address) || host_survey_find(&survey, address);
+    host_survey_free(&survey);
+    host_leave(caller);
+    return found;
 }
 
-unsigned host_gid_count(void)
+const struct host_address *host_former_main(const struct in6_addr *address)
 {
-    start();
-    return host.confined ? HOST_MAIN_GIDS : host.count;
+    for (unsigned i = 0; i < FORMER_MAINS; i++) {
+        const struct host_address *former = host.former_mains[i];
+
+        if (!former)
+            break;
+        if (util_address_equal(&former->address, address))
+            return util_address_equal(&host.whole.main->address, address) ? NULL : former;
+    }
+    return NULL;
 }
 
-const struct host_address *host_gid(unsigned index)
+bool host_has_lost(const struct in6_addr *address)
 {
-    return index < host_gid_count() ? &host.table[index] : NULL;
-}
-
-int host_gid_index(const struct in6_addr *address)
-{
-    if (host.confined)
-        return util_address_equal(address, &host.confined_address) ? 0 : -1;
-    return look_up(address);
+    return !host.share_count && host_former_main(address) && index_of(&host.whole, address) < 0;
 }
 
 bool host_is_local(const struct in6_addr *address)
 {
-    return in_loopback_network(address) || look_up(address) >= 0;
-}
-
-static unsigned path_mtu_within(unsigned link_mtu)
-{
-    /* IPv6, UDP, BTH, XRCETH, AtomicETH and ICRC: the room that Linux leaves, so both agree. */
-    const unsigned headers = 40 + 8 + 12 + 4 + 28 + 4;
-    unsigned mtu = 4096;
-
-    while (mtu > 256 && mtu + headers > link_mtu)
-        mtu /= 2;
-    return mtu;
-}
-
-static unsigned present_mtu(const struct host_address *address)
-{
-    struct host_caller caller = host_enter();
-    struct ifreq request = {.ifr_ifindex = (int)(address->way_out ?: address->ifindex)};
-    int fd = socket(AF_INET, SOCK_DGRAM | SOCK_CLOEXEC, 0);
-    bool known = !ioctl(fd, SIOCGIFNAME, &request) && !ioctl(fd, SIOCGIFMTU, &request);
-
-    util_close(&fd);
-    host_leave(caller);
-    return known ? (unsigned)request.ifr_mtu : address->mtu;
-}
-
-unsigned host_path_mtu(const struct host_address *address)
-{
-    return path_mtu_within(present_mtu(address));
-}
-
-unsigned host_path_mtu_to(const struct host_address *address, const struct in6_addr *remote)
-{
-    unsigned interface = present_mtu(address), route = host_route_mtu(&address->address, remote);
-
-    return path_mtu_within(route ? UTIL_MIN(interface, route) : interface);
+    for (unsigned i = 0; i < host.share_count; i++)
+        if (index_of(scanned(&host.shares[i]), address) >= 0)
+            return true;
+    return in_loopback_network(address) || host_list_index(&host.whole, address) >= 0 ||
+           host_has_lost(address);
 }

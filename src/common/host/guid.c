@@ -19,20 +19,23 @@ static uint64_t derive(void)
     if (length > 0 && stat("/proc/self/ns/net", &namespace) == 0)
         hash = util_hash(hash, &namespace.st_ino, sizeof(namespace.st_ino));
     else
-        hash = util_hash(hash, &host_gid(0)->address, sizeof(struct in6_addr));
-    /* The first byte marks an EUI-64 that is locally administered. */
-    return UINT64_C(0x02) << 56 | (hash ^ hash >> 56) << 8 >> 8;
+        hash = util_hash(hash, &host_list_main(host_whole())->address, sizeof(struct in6_addr));
+    return hash;
 }
 
-uint64_t host_guid(void)
+uint64_t host_guid(struct host_list *list)
 {
-    static _Atomic uint64_t guid;
+    static _Atomic uint64_t of_host;
 
-    if (!guid) {
+    if (!of_host) {
         struct host_caller caller = host_enter();
 
-        guid = derive();
+        of_host = derive();
         host_leave(caller);
     }
-    return guid;
+    const struct in6_addr *mark = host_list_mark(list);
+    uint64_t hash = mark ? util_hash(of_host, mark, sizeof(*mark)) : of_host;
+
+    /* The first byte marks an EUI-64 that is locally administered. */
+    return UINT64_C(0x02) << 56 | (hash ^ hash >> 56) << 8 >> 8;
 }

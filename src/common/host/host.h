@@ -1,7 +1,7 @@
 /*
- * The host's addresses, routes and MTUs, and the GID table. A host is one network namespace.
- * Addresses are as in GIDs, with IPv4 mapped. Any thread may call these, with or without the
- * engine's lock; they leave errno alone and are not cancellation points.
+ * The host's addresses, routes and MTUs, and each device's share of them. A host is one network
+ * namespace. Addresses are as in GIDs, with IPv4 mapped. Any thread may call these, with or without
+ * the engine's lock; they leave errno alone and are not cancellation points.
  */
 #pragma once
 
@@ -10,10 +10,10 @@
 #include "common/util/endpoint.h"
 
 enum {
-    HOST_MAIN_GIDS = 4,
-    HOST_MAX_GIDS = 256,
+    HOST_MAX_ADDRESSES = 253, /* in one list */
 };
 
+/* Those that this folder hands out never change, and last as long as the process. */
 struct host_address {
     struct in6_addr address;
     unsigned ifindex;
@@ -22,30 +22,86 @@ struct host_address {
     unsigned way_out; /* for a main address that is routed to lo, the default route's interface */
 };
 
-/* Confines the device to one address (--address). Call it before anything else here. */
-void host_confine(const struct in6_addr *address);
-
-/* That address, or NULL. */
-const struct in6_addr *host_confined(void);
+static inline bool host_is_loopback(const struct in6_addr *address)
+{
+    return IN6_IS_ADDR_LOOPBACK(address) ||
+           (util_address_is_ipv4(address) && address->s6_addr[12] == IN_LOOPBACKNET);
+}
 
 /*
- * The GID table: the main address at indexes 0 to 3, then the other IPv4 addresses, the IPv6 ones
- * that are not link-local, and loopback's. An index keeps its address. The table grows when a
- * look-up meets an address that is new, or one of 127.0.0.0/8 that no interface lists.
+ * The addresses of one device: all the host's, an interface's, or a single one. The main address
+ * has index 0; then come the other IPv4 addresses, the IPv6 ones that are not link-local, and
+ * loopback's. An address keeps its index. One that goes leaves a hole, which a later one may take.
  */
-unsigned host_gid_count(void);
+struct host_list;
 
-/* NULL past the end. The entry stays valid for the life of the process. */
-const struct host_address *host_gid(unsigned index);
+/*
+ * The list of all the host's addresses. It also takes in any address of 127.0.0.0/8 that is looked
+ * up. When its main address goes, the next best stands in at index 0.
+ */
+struct host_list *host_whole(void);
 
-/* The first index that holds the address, or -1. */
-int host_gid_index(const struct in6_addr *address);
+/*
+ * Makes the lists of the process's devices, once and before any other thread uses this folder.
+ * Each has its `wanted` address alone, or if that is all zero the next interface, or else an
+ * address on loopback. A single device that wants none gets the whole host. Returns 0 or -ENOMEM.
+ */
+int host_share_out(unsigned count, const struct in6_addr wanted[], struct host_list *lists[]);
 
-/* Whether packets to the address stay in this host, whatever the device is confined to. */
+/* One more than the highest index that has been in use. */
+unsigned host_list_count(struct host_list *list);
+
+/* NULL for a hole, and past the end. */
+const struct host_address *host_list_at(struct host_list *list, unsigned index);
+
+/* The address that has index 0, or last had it. */
+const struct host_address *host_list_main(struct host_list *list);
+
+/* The first index that holds the address, or -1. It may look at the interfaces afresh. */
+int host_list_index(struct host_list *list, const struct in6_addr *address);
+
+/* The address of a list that was made for one alone, or NULL. */
+const struct in6_addr *host_list_only(const struct host_list *list);
+
+/* Whether the main address's interface is up and has a carrier. */
+bool host_list_has_link(struct host_list *list);
+
+/* A number that grows whenever an interface's address enters or leaves the list. */
+unsigned host_list_changes(struct host_list *list);
+
+/* Brings every list up to date. */
+void host_rescan(void);
+
+/* The address of a process that has one device with one address (--address), or NULL. */
+const struct in6_addr *host_confined(void);
+
+/* Whether an interface has the address now, be it up or down. */
+bool host_has_address(const struct in6_addr *address);
+
+/* The entry of an address that has been the whole list's main one and is not now; or NULL. */
+const struct host_address *host_former_main(const struct in6_addr *address);
+
+/* Whether the address is such a one, and no interface has it: the kernel will not route it here. */
+bool host_has_lost(const struct in6_addr *address);
+
+/* Whether the address is this host's, whichever device has it. A lost one still counts. */
 bool host_is_local(const struct in6_addr *address);
 
-/* The address and interface that packets to `remote` leave from. Returns 0 or a negative errno. */
-int host_route(const struct in6_addr *remote, struct host_address *source);
+/* Returns a non-blocking socket that is readable when interfaces have changed, or -errno. */
+int host_changes_open(void);
+
+/*
+ * Empties that socket, and then brings the lists up to date if anything came, which it returns. It
+ * calls `failed_over` for each bond that has changed its active interface.
+ */
+bool host_changes_read(int fd, void (*failed_over)(unsigned ifindex, void *context), void *context);
+
+/*
+ * The address and interface that packets to `remote` leave from: `from`, unless that is NULL.
+ * Returns 0 or a negative errno.
+ */
+int host_route(const struct in6_addr *from, const struct in6_addr *remote,
+               struct host_address *source);
 
 /*
  * False while a peer on our own link has not answered ARP or neighbour discovery. One behind a
@@ -56,12 +112,17 @@ bool host_neighbor_is_known(const struct in6_addr *peer);
 /* Has the kernel ask for it, by an empty UDP datagram to the discard port. */
 void host_neighbor_solicit(const struct in6_addr *peer);
 
+/* The MTU that the address's interface has now. */
+unsigned host_link_mtu(const struct host_address *address);
+
 /* The largest RoCE path MTU, in bytes from 256 to 4096, whose packets fit the interface now. */
 unsigned host_path_mtu(const struct host_address *address);
 
 /* The same, for packets that must also fit the route to `remote`. */
 unsigned host_path_mtu_to(const struct host_address *address, const struct in6_addr *remote);
 
-/* The node GUID in host order: not 0, the same in every process of a host, and unlike other hosts'.
+/*
+ * The node GUID of the device with this list, in host order: not 0, the same in every process of a
+ * host, and unlike that of another host or another address.
  */
-uint64_t host_guid(void);
+uint64_t host_guid(struct host_list *list);

@@ -25,8 +25,52 @@ static inline void host_leave(struct host_caller caller)
     errno = caller.error;
 }
 
+/* interfaces.c */
+
+/* In the order of a list. */
+enum host_rank {
+    HOST_RANK_IPV4,
+    HOST_RANK_IPV6,
+    HOST_RANK_LOOPBACK,
+    HOST_RANKS,
+};
+
+/* An address that an interface has, and which is not link-local. */
+struct host_assigned {
+    struct host_address entry; /* without its MTU */
+    enum host_rank rank;
+    bool up, has_link;
+};
+
+/* The interfaces at one moment. */
+struct host_survey {
+    struct ifaddrs *items;
+    struct host_assigned *addresses;
+    size_t count;
+};
+
+/* One that fails is empty, and must be freed all the same. */
+bool host_survey_take(struct host_survey *survey);
+void host_survey_free(struct host_survey *survey);
+
+const struct host_assigned *host_survey_find(const struct host_survey *survey,
+                                             const struct in6_addr *address);
+bool host_survey_has_link(const struct host_survey *survey, const char *interface);
+struct host_address host_survey_main(const struct host_survey *survey);
+
+/* The entry for an address that is to be a main one. */
+struct host_address host_fit_to_route(const struct host_assigned *assigned);
+struct host_address host_loopback_entry(const struct in6_addr *address);
+
+/* addresses.c */
+
+/* What tells the list's device from the host's first, or NULL if it is that one. */
+const struct in6_addr *host_list_mark(const struct host_list *list);
+
 /* The entry for a local address, after a new look at the interfaces if need be; or NULL. */
 const struct host_address *host_find(const struct in6_addr *address);
+
+/* routes.c */
 
 /* The index of the interface that has this IPv4 address, or 0. */
 unsigned host_ipv4_owner(const struct in6_addr *address);

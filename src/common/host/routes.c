@@ -153,11 +153,11 @@ static void consider_route(const void *body, size_t length, void *context)
 }
 
 /* Connecting a datagram socket makes the kernel choose its source. */
-static int choose_source(const struct in6_addr *remote, struct in6_addr *source)
+static int choose_source(const struct in6_addr *confined, const struct in6_addr *remote,
+                         struct in6_addr *source)
 {
     struct sockaddr_storage to, from;
     socklen_t length = util_socket_address(&to, remote, ANY_PORT);
-    const struct in6_addr *confined = host_confined();
 
     if (confined && util_address_is_ipv4(confined) != util_address_is_ipv4(remote))
         return -ENETUNREACH;
@@ -200,15 +200,16 @@ struct host_default_route host_default_route(int family)
     dump(RTM_GETROUTE, family, consider_route, &best);
     /* Of an interface's addresses the kernel takes the one that is in the gateway's network. */
     if (!best.route.has_source && util_address_is_ipv4(&best.gateway))
-        best.route.has_source = choose_source(&best.gateway, &best.route.source) == 0;
+        best.route.has_source = choose_source(NULL, &best.gateway, &best.route.source) == 0;
     return best.route;
 }
 
-int host_route(const struct in6_addr *remote, struct host_address *source)
+int host_route(const struct in6_addr *from, const struct in6_addr *remote,
+               struct host_address *source)
 {
     struct host_caller caller = host_enter();
     struct in6_addr address;
-    int error = choose_source(remote, &address);
+    int error = choose_source(from, remote, &address);
     const struct host_address *entry = error ? NULL : host_find(&address);
 
     host_leave(caller);

@@ -493,6 +493,11 @@ void broker_release(struct broker_client *client)
         leave(client);
 }
 
+bool broker_is_held(const struct broker_client *client)
+{
+    return client->holds;
+}
+
 /* A broker that is confined to an address gets that address's packets; else the host's does. */
 static const struct in6_addr *scope_of(struct broker_client *client, const struct in6_addr *address)
 {

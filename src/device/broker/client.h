@@ -39,6 +39,7 @@ struct broker_lease {
  */
 int broker_hold(struct broker_client *client, bool needs_udp, const struct broker_lease **lease);
 void broker_release(struct broker_client *client);
+bool broker_is_held(const struct broker_client *client);
 
 /*
  * Connects, without blocking, to the prefix socket of the process that would get packets sent to

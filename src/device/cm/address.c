@@ -17,13 +17,25 @@ enum {
     FLOW_LABEL_MASK = 0xfffff,
 };
 
-struct verbs_device *cm_device_at(const struct in6_addr *address)
+/* The device that has the address, or NULL. */
+static struct verbs_device *owner_of(const struct in6_addr *address)
 {
     for (struct verbs_device *device = verbs_devices; device && !cm_is_wildcard(address);
          device = device->next)
         if (verbs_gid_index(device, address) >= 0)
             return device;
-    return verbs_devices;
+    return NULL;
+}
+
+struct verbs_device *cm_device_at(const struct in6_addr *address)
+{
+    return owner_of(address) ?: verbs_devices;
+}
+
+/* If no device has the usual loopback address, the first one's single address stands for it. */
+static const struct in6_addr *loopback_substitute(void)
+{
+    return host_list_only(verbs_devices->addresses);
 }
 
 /*
@@ -33,7 +45,7 @@ struct verbs_device *cm_device_at(const struct in6_addr *address)
 bool cm_has_device(const struct cm_id *id)
 {
     if (id->state <= CM_LISTENING && cm_is_loopback(&id->local.address))
-        return cm_is_loopback(&verbs_gid(id->device, 0)->address);
+        return cm_is_loopback(&verbs_main_address(id->device)->address);
     return !cm_is_wildcard(&id->local.address);
 }
 
@@ -59,7 +71,7 @@ static struct cm_endpoint endpoint_of(const struct sockaddr *address)
 
 int cm_check_address(const struct cm_id *id, const char *call, const struct in6_addr *address)
 {
-    if (cm_is_wildcard(address) || verbs_gid_index(cm_device_at(address), address) >= 0)
+    if (cm_is_wildcard(address) || owner_of(address))
         return 0;
     if (host_confined())
         return cm_refuse(id, EADDRNOTAVAIL, "%s: --address allows only %s, not %s", call,
@@ -67,7 +79,8 @@ int cm_check_address(const struct cm_id *id, const char *call, const struct in6_
     return cm_refuse(id, EADDRNOTAVAIL, "%s: %s is %s", call, util_address_text(address).text,
                      IN6_IS_ADDR_LINKLOCAL(address)
                          ? "link-local, and the device has no such addresses"
-                         : "not an address of this host");
+                     : host_is_local(address) ? "on none of this run's devices"
+                                              : "not an address of this host");
 }
 
 static int bind_endpoint(struct cm_id *id, const char *call, sa_family_t family,
@@ -109,9 +122,9 @@ int cm_bind(struct cm_id *id, const struct sockaddr *address)
     if (id->state != CM_IDLE)
         return cm_wrong_state(id, "rdma_bind_addr", "an id that is not bound");
     struct cm_endpoint local = endpoint_of(address);
-    const struct in6_addr *confined = host_confined();
+    const struct in6_addr *confined = loopback_substitute();
     struct in6_addr loopback = cm_loopback_like(confined ? confined : &local.address);
-    bool probe = confined && util_address_equal(&local.address, &loopback);
+    bool probe = confined && util_address_equal(&local.address, &loopback) && !owner_of(&loopback);
 
     /*
      * libfabric finds nothing unless it can bind to loopback. Under --address 127.0.0.5 that means
@@ -179,15 +192,36 @@ static int await_neighbor(struct cm_id *id, uint32_t timeout_ms)
 static struct in6_addr real_destination(const struct in6_addr *wanted, const struct in6_addr *local)
 {
     struct in6_addr loopback = cm_loopback_like(wanted);
-    const struct in6_addr *confined = host_confined();
+    const struct in6_addr *confined = loopback_substitute();
     bool any = cm_is_wildcard(wanted);
 
     if (confined && util_address_is_ipv4(confined) == util_address_is_ipv4(wanted) &&
-        (any || (util_address_equal(wanted, &loopback) && !cm_is_loopback(confined))))
+        (any ||
+         (util_address_equal(wanted, &loopback) && !cm_is_loopback(confined) && !owner_of(wanted))))
         return *confined;
     if (!any)
         return *wanted;
     return cm_is_wildcard(local) ? loopback : *local;
+}
+
+/* The address for a peer to which the kernel would send from `routed`, or NULL if there is none. */
+static const struct in6_addr *choose_source(const struct in6_addr *peer,
+                                            const struct host_address *routed)
+{
+    bool local = host_is_local(peer);
+
+    if (local && verbs_devices->next && owner_of(peer))
+        return peer;
+    if (owner_of(&routed->address))
+        return &routed->address;
+    for (struct verbs_device *device = verbs_devices; device; device = device->next) {
+        const struct host_address *main = verbs_main_address(device);
+
+        if (util_address_is_ipv4(&main->address) == util_address_is_ipv4(peer) &&
+            (local || main->ifindex == routed->ifindex || main->way_out == routed->ifindex))
+            return &main->address;
+    }
+    return NULL;
 }
 
 /* Replaces a wildcard in *local with the address that packets to the peer leave from. */
@@ -202,12 +236,16 @@ static int find_source(const struct cm_id *id, const struct in6_addr *peer, stru
             id, EADDRNOTAVAIL,
             "rdma_resolve_addr: %s is link-local, and the device has no such addresses",
             util_address_text(peer).text);
-    int error = host_route(peer, &source);
+    int error = host_route(host_confined(), peer, &source);
     if (error)
         return cm_refuse(id, -error, "rdma_resolve_addr: no route to %s: %s",
                          util_address_text(peer).text, strerror(-error));
-    if (cm_is_wildcard(local))
-        *local = source.address;
+    const struct in6_addr *chosen = cm_is_wildcard(local) ? choose_source(peer, &source) : local;
+    if (!chosen)
+        return cm_refuse(id, ENODEV,
+                         "rdma_resolve_addr: the route to %s leaves by %s, which has no device",
+                         util_address_text(peer).text, source.interface);
+    *local = *chosen;
     if (util_address_is_ipv4(local) != util_address_is_ipv4(peer) ||
         (cm_is_loopback(local) && !host_is_local(peer)))
         return cm_refuse(id, EINVAL, "rdma_resolve_addr: %s cannot be reached from %s",
@@ -274,7 +312,8 @@ int cm_resolve_route(struct cm_id *id)
 struct cm_path_record cm_path_to(const struct cm_id *id, const struct in6_addr *remote)
 {
     const struct host_address *source =
-        verbs_gid(id->device, verbs_gid_index(id->device, &id->local.address));
+        verbs_gid(id->device, verbs_gid_index(id->device, &id->local.address))
+            ?: verbs_main_address(id->device);
     struct cm_path_record path = {
         .route.source = id->local.address,
         .route.destination = *remote,
@@ -286,7 +325,7 @@ struct cm_path_record cm_path_to(const struct cm_id *id, const struct in6_addr *
     };
 
     /* iWARP's ids have no path record. */
-    unsigned bytes = source && !id->cm->handshake->over_tcp ? host_path_mtu_to(source, remote) : 0;
+    unsigned bytes = id->cm->handshake->over_tcp ? 0 : host_path_mtu_to(source, remote);
 
     for (; bytes > 256; bytes /= 2)
         path.mtu++;
@@ -298,7 +337,7 @@ struct ibv_ah_attr cm_address_vector(const struct verbs_device *device,
 {
     struct ibv_ah_attr vector = {
         .grh.flow_label = path->route.flow_label,
-        .grh.sgid_index = verbs_gid_index(device, &path->route.source),
+        .grh.sgid_index = UTIL_MAX(verbs_gid_index(device, &path->route.source), 0),
         .grh.hop_limit = path->route.hop_limit,
         .grh.traffic_class = path->route.traffic_class,
         .is_global = 1,

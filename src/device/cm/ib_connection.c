@@ -337,9 +337,20 @@ static bool may_listen_again(const struct cm_ib_connection *asking, const struct
     return false;
 }
 
+/* A broker may serve several of our devices, and gives a wildcard listener's requests to any. */
+static struct cm_ib *receiver_of(struct cm_ib *told, const struct broker_packet *packet)
+{
+    if (!verbs_devices->next)
+        return told;
+    struct cm_ib *own =
+        util_table_get(&told->cm->ib_devices, cm_device_at(&packet->route.destination)->index);
+
+    return own && broker_is_held(own->device->broker) ? own : told;
+}
+
 static void on_packet(struct broker_receiver *receiver, const struct broker_packet *packet)
 {
-    struct cm_ib *ib = UTIL_CONTAINER(receiver, struct cm_ib, receiver);
+    struct cm_ib *ib = receiver_of(UTIL_CONTAINER(receiver, struct cm_ib, receiver), packet);
     struct verbena_cm message;
 
     if (!ib->lease || !ib->device->port_active || !broker_packet_parse(packet, &message))

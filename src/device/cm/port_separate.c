@@ -59,9 +59,12 @@ static bool overlaps_another(const struct cm_port *port)
         is_in_the_way(port, (struct cm_reach){in6addr_any, true}) ||
         is_in_the_way(port, (struct cm_reach){cm_ipv4_wildcard(), false}))
         return true;
-    for (unsigned i = 0; cm_is_wildcard(&port->reach.address) && i < host_gid_count(); i++)
-        if (is_in_the_way(port, (struct cm_reach){host_gid(i)->address, false}))
+    for (unsigned i = 0; cm_is_wildcard(&port->reach.address) && i < HOST_MAX_ADDRESSES; i++) {
+        const struct host_address *each = host_list_at(host_whole(), i);
+
+        if (each && is_in_the_way(port, (struct cm_reach){each->address, false}))
             return true;
+    }
     return false;
 }
 

@@ -11,6 +11,7 @@
 
 #include "common/host/mappings.h"
 #include "common/util/sys.h"
+#include "device/preload/tree.h"
 #include "device/preload/watch.h"
 
 struct cut {
@@ -220,6 +221,10 @@ PRELOAD_EXPORT int shm_open(const char *name, int flags, mode_t mode)
     }                                                                                         \
     PRELOAD_EXPORT FILE *freopen##suffix(const char *path, const char *mode, FILE *stream)    \
     {                                                                                         \
+        struct preload_tree_place place;                                                      \
+        if (preload_tree_claims(&place, AT_FDCWD, path))                                      \
+            return preload_tree_reopen(place.path, mode, stream);                             \
+        path = place.path;                                                                    \
         return PRELOAD_WATCHED(before_freopen(&loss, path, mode, stream),                     \
                                PRELOAD_NEXT(freopen##suffix)(path, mode, stream), NULL);      \
     }

@@ -1,5 +1,6 @@
 /* The list of devices, contexts, and their asynchronous events. */
 #include <fcntl.h>
+#include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
 
@@ -64,8 +65,10 @@ PRELOAD_EXPORT struct ibv_context *ibv_open_device(struct ibv_device *handle)
     if (error)
         return preload_object(error, NULL);
     /* Programs duplicate and inspect it, though no command passes through it. */
-    context->context.cmd_fd =
-        preload_tree_open(PRELOAD_TREE_NODES "/" PRELOAD_TREE_UVERBS, O_RDWR | O_CLOEXEC);
+    char node[sizeof(PRELOAD_TREE_NODES) + IBV_SYSFS_NAME_MAX];
+
+    snprintf(node, sizeof(node), PRELOAD_TREE_NODES "/%s", handle->dev_name);
+    context->context.cmd_fd = preload_tree_open(node, O_RDWR | O_CLOEXEC);
     if (context->context.cmd_fd < 0) {
         error = context->context.cmd_fd;
         verbs_close_device(&context->context);

@@ -19,6 +19,8 @@ int __open64_2(const char *path, int flags);
 int __openat_2(int directory, const char *path, int flags);
 int __openat64_2(int directory, const char *path, int flags);
 char *__realpath_chk(const char *path, char *out, size_t size);
+ssize_t __readlink_chk(const char *path, char *out, size_t size, size_t room);
+ssize_t __readlinkat_chk(int at, const char *path, char *out, size_t size, size_t room);
 
 static int open_ours(const char *path, int flags)
 {
@@ -48,28 +50,28 @@ static int open_ours(const char *path, int flags)
     PRELOAD_EXPORT int open##suffix(const char *path, int flags, ...)                 \
     {                                                                                 \
         struct preload_tree_place place;                                              \
-        if (preload_tree_claims(&place, AT_FDCWD, path))                              \
+        if (preload_tree_locate(&place, AT_FDCWD, path, !(flags & O_NOFOLLOW)))       \
             return open_ours(place.path, flags);                                      \
         return OPEN(open##suffix, AT_FDCWD, place.path, flags, MODE_ARGUMENT(flags)); \
     }                                                                                 \
     PRELOAD_EXPORT int openat##suffix(int at, const char *path, int flags, ...)       \
     {                                                                                 \
         struct preload_tree_place place;                                              \
-        if (preload_tree_claims(&place, at, path))                                    \
+        if (preload_tree_locate(&place, at, path, !(flags & O_NOFOLLOW)))             \
             return open_ours(place.path, flags);                                      \
         return OPEN(openat##suffix, at, at, place.path, flags, MODE_ARGUMENT(flags)); \
     }                                                                                 \
     PRELOAD_EXPORT int __open##suffix##_2(const char *path, int flags)                \
     {                                                                                 \
         struct preload_tree_place place;                                              \
-        if (preload_tree_claims(&place, AT_FDCWD, path))                              \
+        if (preload_tree_locate(&place, AT_FDCWD, path, !(flags & O_NOFOLLOW)))       \
             return open_ours(place.path, flags);                                      \
         return OPEN(__open##suffix##_2, AT_FDCWD, place.path, flags);                 \
     }                                                                                 \
     PRELOAD_EXPORT int __openat##suffix##_2(int at, const char *path, int flags)      \
     {                                                                                 \
         struct preload_tree_place place;                                              \
-        if (preload_tree_claims(&place, at, path))                                    \
+        if (preload_tree_locate(&place, at, path, !(flags & O_NOFOLLOW)))             \
             return open_ours(place.path, flags);                                      \
         return OPEN(__openat##suffix##_2, at, at, place.path, flags);                 \
     }                                                                                 \
@@ -95,6 +97,21 @@ static FILE *open_stream(const char *path, const char *mode)
     return stream;
 }
 
+FILE *preload_tree_reopen(const char *path, const char *mode, FILE *stream)
+{
+    char link[32] = "";
+    int access = mode[0] == 'r' && !strchr(mode, '+') ? O_RDONLY : O_RDWR;
+    int fd = preload_tree_open(path, access | O_CLOEXEC);
+
+    if (fd >= 0)
+        snprintf(link, sizeof(link), "/proc/self/fd/%d", fd);
+    /* The empty name fails, and closes the stream as any failure must. */
+    stream = PRELOAD_NEXT(freopen)(link, mode, stream);
+    preload_minus_one(fd);
+    util_close(&fd);
+    return stream;
+}
+
 OPENERS()
 OPENERS(64)
 
@@ -115,12 +132,11 @@ PRELOAD_EXPORT int faccessat(int at, const char *path, int mode, int flags)
 {
     struct preload_tree_place place;
 
-    if (preload_tree_claims(&place, at, path))
+    if (preload_tree_locate(&place, at, path, !(flags & AT_SYMLINK_NOFOLLOW)))
         return (int)preload_minus_one(preload_tree_access(place.path, mode));
     return PRELOAD_NEXT(faccessat)(at, place.path, mode, flags);
 }
 
-/* The tree has no links, so a path without dots is a real one. */
 static char *resolve(const char *path, char *out)
 {
     if (preload_errno(preload_tree_access(path, F_OK)))
@@ -161,18 +177,39 @@ PRELOAD_EXPORT ssize_t readlink(const char *path, char *out, size_t size)
 {
     struct preload_tree_place place;
 
-    if (preload_tree_claims(&place, AT_FDCWD, path))
-        return answer(place.path, -EINVAL);
+    if (preload_tree_locate(&place, AT_FDCWD, path, false))
+        return preload_minus_one(preload_tree_read_link(place.path, out, size));
     return PRELOAD_NEXT(readlink)(place.path, out, size);
 }
 
+/* With an empty path it reads the link that `at` was opened on. */
 PRELOAD_EXPORT ssize_t readlinkat(int at, const char *path, char *out, size_t size)
 {
     struct preload_tree_place place;
 
-    if (preload_tree_claims(&place, at, path))
-        return answer(place.path, -EINVAL);
+    if (preload_tree_locate(&place, at, path, false) ||
+        (place.path && !*place.path && preload_tree_claims_descriptor(&place, at)))
+        return preload_minus_one(preload_tree_read_link(place.path, out, size));
     return PRELOAD_NEXT(readlinkat)(at, place.path, out, size);
+}
+
+PRELOAD_EXPORT ssize_t __readlink_chk(const char *path, char *out, size_t size, size_t room)
+{
+    struct preload_tree_place place;
+
+    if (preload_tree_locate(&place, AT_FDCWD, path, false) && size <= room)
+        return readlink(path, out, size);
+    return PRELOAD_NEXT(__readlink_chk)(place.path, out, size, room);
+}
+
+PRELOAD_EXPORT ssize_t __readlinkat_chk(int at, const char *path, char *out, size_t size,
+                                        size_t room)
+{
+    struct preload_tree_place place;
+
+    if (preload_tree_locate(&place, at, path, false) && size <= room)
+        return readlinkat(at, path, out, size);
+    return PRELOAD_NEXT(__readlinkat_chk)(at, place.path, out, size, room);
 }
 
 /* `ls -l` asks for security labels and ACLs. */

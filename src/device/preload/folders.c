@@ -119,40 +119,68 @@ static int scan_ours(const char *path, struct dirent ***out, filter *keep, order
     return count;
 }
 
-PRELOAD_EXPORT int scandir(const char *path, struct dirent ***out, filter *keep, order *compare)
-{
-    struct preload_tree_place place;
+#define SCANNERS(suffix)                                                                           \
+    typedef int filter_for##suffix(const struct dirent##suffix *);                                 \
+    typedef int order_for##suffix(const struct dirent##suffix **, const struct dirent##suffix **); \
+    PRELOAD_EXPORT int scandir##suffix(const char *path, struct dirent##suffix ***out,             \
+                                       filter_for##suffix *keep, order_for##suffix *compare)       \
+    {                                                                                              \
+        struct preload_tree_place place;                                                           \
+        if (preload_tree_claims(&place, AT_FDCWD, path))                                           \
+            return scan_ours(place.path, (struct dirent ***)out, (filter *)keep,                   \
+                             (order *)compare);                                                    \
+        return PRELOAD_NEXT(scandir##suffix)(place.path, out, keep, compare);                      \
+    }                                                                                              \
+    PRELOAD_EXPORT int scandirat##suffix(int at, const char *path, struct dirent##suffix ***out,   \
+                                         filter_for##suffix *keep, order_for##suffix *compare)     \
+    {                                                                                              \
+        struct preload_tree_place place;                                                           \
+        if (preload_tree_claims(&place, at, path))                                                 \
+            return scan_ours(place.path, (struct dirent ***)out, (filter *)keep,                   \
+                             (order *)compare);                                                    \
+        return PRELOAD_NEXT(scandirat##suffix)(at, place.path, out, keep, compare);                \
+    }
 
-    if (preload_tree_claims(&place, AT_FDCWD, path))
-        return scan_ours(place.path, out, keep, compare);
-    return PRELOAD_NEXT(scandir)(place.path, out, keep, compare);
-}
+SCANNERS()
+SCANNERS(64)
 
-PRELOAD_EXPORT int scandir64(const char *path, struct dirent64 ***out,
-                             int (*keep)(const struct dirent64 *),
-                             int (*compare)(const struct dirent64 **, const struct dirent64 **))
-{
-    struct preload_tree_place place;
-
-    if (preload_tree_claims(&place, AT_FDCWD, path))
-        return scan_ours(place.path, (struct dirent ***)out, (filter *)keep, (order *)compare);
-    return PRELOAD_NEXT(scandir64)(place.path, out, keep, compare);
-}
+struct globbed {
+    DIR *stream;
+    struct dirent entry;
+};
 
 static void *open_folder(const char *path)
 {
-    return opendir(path);
+    struct globbed *folder = malloc(sizeof(*folder));
+
+    if (folder && (folder->stream = opendir(path)))
+        return folder;
+    free(folder);
+    return NULL;
 }
 
-static void close_folder(void *stream)
+/* glibc 2.36 asks the kernel, not gl_stat, where a link leads. All of ours lead to folders. */
+static void *read_folder(struct globbed *folder)
 {
-    closedir(stream);
+    struct dirent *entry = readdir(folder->stream);
+
+    if (!entry || entry->d_type != DT_LNK || !is_our_folder(dirfd(folder->stream)))
+        return entry;
+    folder->entry = *entry;
+    folder->entry.d_type = DT_DIR;
+    return &folder->entry;
+}
+
+static void close_folder(void *folder)
+{
+    closedir(((struct globbed *)folder)->stream);
+    free(folder);
 }
 
 #define GLOB(suffix)                                                                         \
-    static struct dirent##suffix *read_folder##suffix(void *stream)                          \
+    static struct dirent##suffix *read_next##suffix(void *folder)                            \
     {                                                                                        \
-        return readdir##suffix(stream);                                                      \
+        return read_folder(folder);                                                          \
     }                                                                                        \
     PRELOAD_EXPORT int glob##suffix(const char *pattern, int flags,                          \
                                     int (*failed)(const char *, int), glob##suffix##_t *out) \
@@ -161,7 +189,7 @@ static void close_folder(void *stream)
         if (!(flags & GLOB_ALTDIRFUNC) && preload_tree_claims(&place, AT_FDCWD, pattern)) {  \
             flags |= GLOB_ALTDIRFUNC;                                                        \
             out->gl_opendir = open_folder;                                                   \
-            out->gl_readdir = read_folder##suffix;                                           \
+            out->gl_readdir = read_next##suffix;                                             \
             out->gl_closedir = close_folder;                                                 \
             out->gl_stat = stat##suffix;                                                     \
             out->gl_lstat = lstat##suffix;                                                   \

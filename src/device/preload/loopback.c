@@ -8,6 +8,7 @@
 #include "common/host/host.h"
 #include "device/preload/preload.h"
 #include "device/verbs/accommodation.h"
+#include "device/verbs/device.h"
 
 /* The bounds of this library's code, from the linker. */
 extern const char __ehdr_start[] __attribute__((visibility("hidden")));
@@ -22,10 +23,11 @@ static struct {
 
 static void make_alias(void)
 {
-    const struct in6_addr *own = &host_gid(0)->address;
+    const struct host_address *main = verbs_main_address(verbs_devices);
+    const struct in6_addr *own = &main->address;
     struct in6_addr ones = *own;
 
-    if (strcmp(host_gid(0)->interface, "lo") != 0)
+    if (strcmp(main->interface, "lo") != 0)
         return;
     for (size_t i = util_address_is_ipv4(own) ? 12 : 0; i < sizeof(ones); i++)
         ones.s6_addr[i] = 0xff;

@@ -81,12 +81,19 @@ unsigned preload_port_rate(const struct ibv_port_attr *port)
     return lanes[__builtin_ctz(port->active_width)] * lane_rate[__builtin_ctz(port->active_speed)];
 }
 
+static int query_gid(struct ibv_context *context, uint32_t port, uint32_t index,
+                     struct ibv_gid_entry *entry)
+{
+    verbs_refresh_port(verbs_device(context));
+    return verbs_query_gid(verbs_device(context), port, index, entry);
+}
+
 PRELOAD_EXPORT int ibv_query_gid(struct ibv_context *context, uint8_t port, int index,
                                  union ibv_gid *gid)
 {
     struct ibv_gid_entry entry;
-    int error = PRELOAD_FAULT(context, ibv_query_gid)
-                    ?: verbs_query_gid(verbs_device(context), port, (uint32_t)index, &entry);
+    int error =
+        PRELOAD_FAULT(context, ibv_query_gid) ?: query_gid(context, port, (uint32_t)index, &entry);
 
     if (error && error != -ENODATA)
         return (int)preload_minus_one(error);
@@ -98,7 +105,7 @@ PRELOAD_EXPORT int ibv_query_gid_type(struct ibv_context *context, uint8_t port,
                                       enum sysfs_gid_type *type)
 {
     struct ibv_gid_entry entry;
-    int error = verbs_query_gid(verbs_device(context), port, index, &entry);
+    int error = query_gid(context, port, index, &entry);
 
     if (error && error != -ENODATA)
         return (int)preload_minus_one(error);
@@ -123,7 +130,7 @@ PRELOAD_EXPORT int _ibv_query_gid_ex(struct ibv_context *context, uint32_t port,
     int error = PRELOAD_FAULT(context, ibv_query_gid)
                     ?: check_gid_request("ibv_query_gid_ex", flags, entry_size);
 
-    error = error ?: verbs_query_gid(verbs_device(context), port, index, &entry);
+    error = error ?: query_gid(context, port, index, &entry);
     if (!error)
         copy_out(out, entry_size, &entry, sizeof(entry));
     return preload_errno(error);
@@ -133,18 +140,20 @@ PRELOAD_EXPORT ssize_t _ibv_query_gid_table(struct ibv_context *context,
                                             struct ibv_gid_entry *entries, size_t room,
                                             uint32_t flags, size_t entry_size)
 {
-    unsigned count = verbs_gid_count(verbs_device(context));
+    struct verbs_device *device = verbs_device(context);
     int error = check_gid_request("ibv_query_gid_table", flags, entry_size);
+    size_t count = 0;
 
-    if (!error && room < count)
-        error = util_refuse(EINVAL, "ibv_query_gid_table: there is room for %zu of the %u entries",
-                            room, count);
-    for (unsigned i = 0; !error && i < count; i++) {
+    verbs_refresh_port(device);
+    for (unsigned i = 0; !error && i < verbs_gid_count(device); i++) {
         struct ibv_gid_entry entry;
 
-        error = verbs_query_gid(verbs_device(context), 1, i, &entry);
-        copy_out((char *)entries + (size_t)i * entry_size, entry_size, &entry, sizeof(entry));
+        if (!verbs_query_gid(device, 1, i, &entry) && count++ < room)
+            copy_out((char *)entries + (count - 1) * entry_size, entry_size, &entry, sizeof(entry));
     }
+    if (!error && room < count)
+        error = util_refuse(EINVAL, "ibv_query_gid_table: there is room for %zu of the %zu entries",
+                            room, count);
     return error ? -preload_errno(error) : (ssize_t)count;
 }
 

@@ -40,15 +40,28 @@ static bool read_settings(struct fault_spec *faults)
         util_log("VERBENA_FAULT: %s", problem.text);
         return false;
     }
-    const struct in6_addr *address = config_address(&config);
-    if (address)
-        host_confine(address);
-    if (address && !host_is_local(address)) {
-        util_log("VERBENA_ADDRESS: no interface that is up has the address %s",
-                 util_address_text(address).text);
-        return false;
-    }
     return true;
+}
+
+static bool share_host(struct host_list *lists[])
+{
+    struct in6_addr wanted[CONFIG_MAX_DEVICES];
+    unsigned count = config_device_count(&config);
+
+    for (unsigned i = 0; i < count; i++) {
+        wanted[i] = config_device(&config, i).address;
+        if (!IN6_IS_ADDR_UNSPECIFIED(&wanted[i]) && !host_has_address(&wanted[i])) {
+            util_log("%s: no interface that is up has the address %s",
+                     util_address_equal(&wanted[i], &config.address) ? "VERBENA_ADDRESS"
+                                                                     : "VERBENA_DEVICE",
+                     util_address_text(&wanted[i]).text);
+            return false;
+        }
+    }
+    if (host_share_out(count, wanted, lists) == 0)
+        return true;
+    util_log("there is no memory for the devices");
+    return false;
 }
 
 static void choose_transport(struct verbs_setup *setup)
@@ -70,7 +83,9 @@ static int attach_transport(struct verbs_device *device)
                                         .rtr = config.mpa == CONFIG_MPA_2_RTR,
                                     });
     int error =
-        broker_attach(device, host_confined())
+        broker_attach(device, IN6_IS_ADDR_UNSPECIFIED(&config.address)
+                                  ? NULL
+                                  : &verbs_main_address(device)->address)
             ?: roce_attach(device, &(struct roce_settings){
                                        .wire = config.wire || config.capture[0] || config.fault[0],
                                        .unbatched = config.no_batching,
@@ -100,38 +115,55 @@ static void on_exit_of_process(struct engine_hooks *hooks UTIL_UNUSED)
     capture_finish();
 }
 
-static void describe(struct ibv_device *device)
+static void describe(struct ibv_device *device, unsigned index)
 {
-    snprintf(device->dev_name, sizeof(device->dev_name), PRELOAD_TREE_UVERBS);
-    snprintf(device->dev_path, sizeof(device->dev_path),
-             PRELOAD_TREE_VERBS_CLASS "/" PRELOAD_TREE_UVERBS);
+    snprintf(device->dev_name, sizeof(device->dev_name), "uverbs%u", index);
+    snprintf(device->dev_path, sizeof(device->dev_path), PRELOAD_TREE_VERBS_CLASS "/uverbs%u",
+             index);
     snprintf(device->ibdev_path, sizeof(device->ibdev_path), PRELOAD_TREE_CLASS "/%s",
-             config_device_name(&config));
+             config_device(&config, index).name);
+}
+
+static bool add_device(unsigned index, struct host_list *addresses, const struct fault_spec *faults)
+{
+    struct config_device spec = config_device(&config, index);
+    struct verbs_setup setup = {
+        .name = spec.name,
+        .engine = &engine,
+        .addresses = addresses,
+        .keeps_local =
+            config_device_count(&config) == 1 && util_address_equal(&spec.address, &config.address),
+        .faults = faults,
+        .strict = config.strict,
+    };
+
+    choose_transport(&setup);
+    struct verbs_device *device = verbs_add_device(&setup);
+    if (!device || attach_transport(device))
+        return false;
+    describe(&device->ibv, index);
+    return true;
 }
 
 static void configure(void)
 {
     static struct engine_hooks hooks = {.forked = on_fork, .exiting = on_exit_of_process};
+    struct host_list *lists[CONFIG_MAX_DEVICES];
     struct fault_spec faults = {0};
 
-    if (!read_settings(&faults))
+    if (!read_settings(&faults) || !share_host(lists))
         return;
-    struct verbs_setup setup = {.name = config_device_name(&config),
-                                .engine = &engine,
-                                .faults = &faults,
-                                .strict = config.strict};
     preload_watch_regions();
     util_explaining = config.explain;
     engine_init(&engine, NULL);
     engine_add_hooks(&engine, &hooks); /* first, so that the capture ends after all else */
-    choose_transport(&setup);
-    struct verbs_device *device = verbs_add_device(&setup);
-    if (!device || attach_transport(device)) {
-        util_log("there is no memory for the device");
-        verbs_devices = NULL;
-        return;
+    for (unsigned i = 0; i < config_device_count(&config); i++) {
+        if (!add_device(i, lists[i], &faults)) {
+            util_log("there is no memory for the devices");
+            verbs_devices = NULL;
+            return;
+        }
     }
-    describe(&device->ibv);
     preload_rdma_cm_configure(&(struct preload_rdma_cm_settings){
         .iwarp = config.transport == CONFIG_IWARP,
         .separate_ports = config.port_space == CONFIG_SEPARATE,

@@ -54,7 +54,7 @@ static bool is_empty(const char *path)
     PRELOAD_EXPORT int lstat(VERSION const char *path, struct type *status)                      \
     {                                                                                            \
         struct preload_tree_place place;                                                         \
-        if (preload_tree_claims(&place, AT_FDCWD, path))                                         \
+        if (preload_tree_locate(&place, AT_FDCWD, path, false))                                  \
             return stat_ours(place.path, status);                                                \
         return PRELOAD_NEXT(lstat)(PASS place.path, status);                                     \
     }                                                                                            \
@@ -65,7 +65,7 @@ static bool is_empty(const char *path)
     PRELOAD_EXPORT int fstatat(VERSION int at, const char *path, struct type *status, int flags) \
     {                                                                                            \
         struct preload_tree_place place;                                                         \
-        if (preload_tree_claims(&place, at, path))                                               \
+        if (preload_tree_locate(&place, at, path, !(flags & AT_SYMLINK_NOFOLLOW)))               \
             return stat_ours(place.path, status);                                                \
         int result = PRELOAD_NEXT(fstatat)(PASS at, place.path, status, flags);                  \
         return !result && is_empty(place.path) ? correct(result, at, status) : result;           \
@@ -104,7 +104,7 @@ PRELOAD_EXPORT int statx(int at, const char *path, int flags, unsigned mask, str
 {
     struct preload_tree_place place;
 
-    if (preload_tree_claims(&place, at, path))
+    if (preload_tree_locate(&place, at, path, !(flags & AT_SYMLINK_NOFOLLOW)))
         return statx_ours(place.path, out);
     int result = PRELOAD_NEXT(statx)(at, place.path, flags, mask, out);
     if (result || !is_empty(place.path))

@@ -29,49 +29,136 @@ static const char *below(const char *path, const char *folder)
     return path + length;
 }
 
+static bool on_our_bus(const char *path, const char *start)
+{
+    size_t length = strlen(start);
+
+    return !strncmp(path, start, length) && strncmp(path + length, "00", 2) != 0;
+}
+
 static bool in_tree(const char *path)
 {
     return below(path, PRELOAD_TREE_CLASS) || below(path, PRELOAD_TREE_VERBS_CLASS) ||
-           below(path, PRELOAD_TREE_CM_CLASS) || below(path, PRELOAD_TREE_NODES);
+           below(path, PRELOAD_TREE_CM_CLASS) || below(path, PRELOAD_TREE_NODES) ||
+           on_our_bus(path, "/sys/devices/pci" PRELOAD_TREE_DOMAIN) ||
+           on_our_bus(path, "/sys/bus/pci/devices/" PRELOAD_TREE_DOMAIN) ||
+           on_our_bus(path, "/sys/class/pci_bus/" PRELOAD_TREE_DOMAIN);
+}
+
+struct search {
+    mode_t type; /* 0 until it is found */
+    dev_t device;
+    char text[PRELOAD_TREE_TEXT_SIZE + 1];
+};
+
+static void take(const struct preload_tree_entry *entry, void *context)
+{
+    struct search *search = context;
+
+    search->type = entry->type;
+    search->device = entry->device;
+    if (entry->text)
+        snprintf(search->text, sizeof(search->text), entry->type == S_IFREG ? "%s\n" : "%s",
+                 entry->text);
+}
+
+/* Looks for the last name in `path`, and leaves the path of its folder there. */
+static bool look_for_last(char *path, struct search *search)
+{
+    char *slash = strrchr(path, '/');
+
+    *search = (struct search){0};
+    *slash = '\0';
+    preload_tree_list(path, slash + 1, take, search);
+    return search->type;
+}
+
+static int find(const char *path, struct search *search)
+{
+    char copy[PRELOAD_TREE_PATH_SIZE];
+
+    snprintf(copy, sizeof(copy), "%s", path);
+    if (look_for_last(copy, search))
+        return 0;
+    return look_for_last(copy, search) && search->type != S_IFDIR ? -ENOTDIR : -ENOENT;
+}
+
+/* Takes one step from the path in `buffer`. Returns false if there is no room. */
+static bool step(char buffer[PRELOAD_TREE_PATH_SIZE], const char *name, size_t length)
+{
+    size_t used = strlen(buffer);
+
+    if (length == 2 && !strncmp(name, "..", 2)) {
+        while (used && buffer[--used] != '/')
+            ;
+        buffer[used] = '\0';
+    } else if (length != 1 || *name != '.') {
+        if (used + length + sizeof("//.") > PRELOAD_TREE_PATH_SIZE)
+            return false;
+        buffer[used] = '/';
+        *(char *)mempcpy(buffer + used + 1, name, length) = '\0';
+    }
+    return true;
+}
+
+/*
+ * Follows the link at `buffer`, if it is one: no target holds another. Returns false if the way
+ * ends here, and then leaves a path that gives the reason.
+ */
+static UTIL_OUT_OF_LINE bool pass_through(char buffer[PRELOAD_TREE_PATH_SIZE], bool goes_on)
+{
+    struct search found;
+
+    if (find(buffer, &found))
+        return false;
+    if (found.type == S_IFLNK) {
+        step(buffer, "..", 2);
+        for (const char *at = found.text; *at; at += *at == '/') {
+            step(buffer, at, strcspn(at, "/"));
+            at += strcspn(at, "/");
+        }
+    } else if (found.type != S_IFDIR && goes_on) {
+        memcpy(buffer + strlen(buffer), "/.", sizeof("/."));
+        return false;
+    }
+    return true;
 }
 
 /* Follows `path` from what `buffer` holds. Returns whether the way led through the tree. */
-static bool follow(char buffer[PRELOAD_TREE_PATH_SIZE], const char *path)
+static bool resolve(char buffer[PRELOAD_TREE_PATH_SIZE], const char *path, bool follow)
 {
-    size_t used = strlen(buffer);
     bool touched = in_tree(buffer);
 
-    for (size_t length; *(path += strspn(path, "/")); path += length) {
-        length = strcspn(path, "/");
-        if (length == 2 && !strncmp(path, "..", 2)) {
-            while (used && buffer[--used] != '/')
-                ;
-        } else if (length != 1 || *path != '.') {
-            if (used + length + 2 > PRELOAD_TREE_PATH_SIZE)
-                return false;
-            buffer[used++] = '/';
-            memcpy(buffer + used, path, length);
-            used += length;
-        }
-        buffer[used] = '\0';
-        touched = touched || in_tree(buffer);
+    while (*(path += strspn(path, "/"))) {
+        size_t length = strcspn(path, "/");
+
+        if (!step(buffer, path, length))
+            return false;
+        path += length;
+        if (!in_tree(buffer))
+            continue;
+        touched = true;
+        if ((*path || follow) && !pass_through(buffer, *path))
+            break;
     }
-    if (!used)
+    if (!*buffer)
         memcpy(buffer, "/", 2);
     return touched;
 }
 
-bool preload_tree_claims(struct preload_tree_place *place, int directory, const char *path)
+bool preload_tree_locate(struct preload_tree_place *place, int directory, const char *path,
+                         bool follow)
 {
     bool near = false;
 
     if (path && *path == '/') {
         place->buffer[0] = '\0';
-        near = strstr(path, "/infiniband") || strstr(path, "/rdma_cm");
+        near = strstr(path, "/infiniband") || strstr(path, "/rdma_cm") ||
+               strstr(path, PRELOAD_TREE_DOMAIN);
     } else if (path && *path && directory >= 0 && folder_opened) {
         near = preload_tree_claims_descriptor(place, directory);
     }
-    near = near && follow(place->buffer, path);
+    near = near && resolve(place->buffer, path, follow);
     place->path = near ? place->buffer : path;
     return near && in_tree(place->buffer);
 }
@@ -97,39 +184,9 @@ bool preload_tree_claims_descriptor(struct preload_tree_place *place, int fd)
     return true;
 }
 
-struct search {
-    const char *path;
-    mode_t type; /* 0 until it is found */
-    dev_t device;
-    bool through_file;
-    char text[160];
-};
-
-static void match(const struct preload_tree_entry *entry, void *context)
+static ino_t inode(const char *path)
 {
-    struct search *search = context;
-    const char *rest = below(entry->path, search->path);
-
-    if (!rest) {
-        search->through_file |= entry->type != S_IFDIR && below(search->path, entry->path);
-        return;
-    }
-    search->type = *rest ? S_IFDIR : entry->type;
-    search->device = *rest ? 0 : entry->device;
-    if (search->type == S_IFREG)
-        snprintf(search->text, sizeof(search->text), "%s\n", entry->text);
-}
-
-static int find(const char *path, struct search *search)
-{
-    *search = (struct search){.path = path};
-    preload_tree_walk(match, search);
-    return search->type ? 0 : search->through_file ? -ENOTDIR : -ENOENT;
-}
-
-static ino_t inode(const char *path, size_t length)
-{
-    return (ino_t)(util_hash(UTIL_HASH_START, path, length) >> 32 | 1);
+    return (ino_t)(util_hash(UTIL_HASH_START, path, strlen(path)) >> 32 | 1);
 }
 
 int preload_tree_stat(const char *path, struct stat *status)
@@ -141,8 +198,9 @@ int preload_tree_stat(const char *path, struct stat *status)
     if (error)
         return error;
     *status = (struct stat){
-        .st_ino = inode(path, strlen(path)),
+        .st_ino = inode(path),
         .st_mode = found.type | (found.type == S_IFDIR   ? 0555
+                                 : found.type == S_IFLNK ? 0777
                                  : found.type == S_IFCHR ? 0666
                                                          : 0444),
         .st_nlink = 1,
@@ -165,16 +223,28 @@ int preload_tree_access(const char *path, int mode)
     return error ?: (unsigned)mode & ~status.st_mode & S_IRWXO ? -EACCES : 0;
 }
 
+static long copy_text(const struct search *found, char *buffer, size_t size)
+{
+    size_t length = UTIL_MIN(size, strlen(found->text));
+
+    memcpy(buffer, found->text, length);
+    return (long)length;
+}
+
 long preload_tree_read(const char *path, char *buffer, size_t size)
 {
     struct search found;
     int error = find(path, &found);
-    size_t length = UTIL_MIN(size, strlen(found.text));
 
-    if (error || found.type == S_IFDIR)
-        return error ?: -EISDIR;
-    memcpy(buffer, found.text, length);
-    return (long)length;
+    return error ?: found.type == S_IFDIR ? -EISDIR : copy_text(&found, buffer, size);
+}
+
+long preload_tree_read_link(const char *path, char *buffer, size_t size)
+{
+    struct search found;
+    int error = find(path, &found);
+
+    return error ?: found.type == S_IFLNK && size ? copy_text(&found, buffer, size) : -EINVAL;
 }
 
 /* RLIMIT_FSIZE holds for a memfd too, and a write past it would raise SIGXFSZ. */
@@ -193,30 +263,23 @@ static int fill(int fd, const void *bytes, size_t length)
 struct listing {
     const char *path;
     int fd, error;
-    struct dirent last;
 };
 
-static void list_name(struct listing *listing, const char *name, size_t length, mode_t type,
-                      ino_t number)
+static void list_name(struct listing *listing, const char *name, mode_t type)
 {
-    struct dirent entry = {.d_ino = number, .d_reclen = sizeof(entry), .d_type = IFTODT(type)};
+    char path[PRELOAD_TREE_PATH_SIZE];
+    struct dirent entry = {.d_reclen = sizeof(entry), .d_type = IFTODT(type)};
 
-    memcpy(entry.d_name, name, length);
-    if (strcmp(entry.d_name, listing->last.d_name) != 0)
-        listing->error = listing->error ?: fill(listing->fd, &entry, sizeof(entry));
-    listing->last = entry;
+    snprintf(path, sizeof(path), "%s", listing->path);
+    step(path, name, strlen(name));
+    entry.d_ino = inode(path);
+    snprintf(entry.d_name, sizeof(entry.d_name), "%s", name);
+    listing->error = listing->error ?: fill(listing->fd, &entry, sizeof(entry));
 }
 
 static void list_entry(const struct preload_tree_entry *entry, void *context)
 {
-    struct listing *listing = context;
-    const char *name = below(entry->path, listing->path);
-
-    if (!name || !*name++)
-        return;
-    size_t length = strcspn(name, "/");
-    list_name(listing, name, length, name[length] ? S_IFDIR : entry->type,
-              inode(entry->path, (size_t)(name - entry->path) + length));
+    list_name(context, entry->name, entry->type);
 }
 
 static int list_folder(int fd, const char *path)
@@ -224,9 +287,9 @@ static int list_folder(int fd, const char *path)
     struct listing listing = {.path = path, .fd = fd};
 
     folder_opened = true;
-    list_name(&listing, ".", 1, S_IFDIR, inode(path, strlen(path)));
-    list_name(&listing, "..", 2, S_IFDIR, inode(path, (size_t)(strrchr(path, '/') - path)));
-    preload_tree_walk(list_entry, &listing);
+    list_name(&listing, ".", S_IFDIR);
+    list_name(&listing, "..", S_IFDIR);
+    preload_tree_list(path, NULL, list_entry, &listing);
     return listing.error;
 }
 
@@ -240,6 +303,8 @@ int preload_tree_open(const char *path, int flags)
         return error == -ENOENT && flags & O_CREAT ? -EACCES : error;
     if (flags & O_DIRECTORY && found.type != S_IFDIR)
         return -ENOTDIR;
+    if (found.type == S_IFLNK && !(flags & O_PATH))
+        return -ELOOP;
     if ((flags & O_ACCMODE) != O_RDONLY && found.type != S_IFCHR)
         return found.type == S_IFDIR ? -EISDIR : -EACCES;
     snprintf(name, sizeof(name), MEMFD_NAME "%s", path);

@@ -38,7 +38,7 @@ static int resolve_lid(struct verbs_device *device, const char *verb,
                            "is_global and grh.dgid",
                            verb, attr->dlid))
         return -EINVAL;
-    path->source = verbs_gid(device, 0)->address;
+    path->source = verbs_main_address(device)->address;
     path->destination = port.host ? host_cluster_address(port) : path->source;
     return 0;
 }
@@ -54,12 +54,19 @@ int verbs_resolve_path(struct verbs_device *device, const char *verb,
         return resolve_lid(device, verb, attr, path);
 
     const struct host_address *source = verbs_gid(device, attr->grh.sgid_index);
+    if (!source && attr->grh.sgid_index < verbs_gid_count(device))
+        return util_refuse(ENODATA, "%s: sgid_index %u is empty: its address has left %s", verb,
+                           attr->grh.sgid_index, verbs_main_address(device)->interface);
     if (!source)
         return util_refuse(EINVAL, "%s: sgid_index is %u, and the GID table has %u entries", verb,
                            attr->grh.sgid_index, verbs_gid_count(device));
     path->source = source->address;
     if (!verbs_group_of(&attr->grh.dgid, &path->destination))
         memcpy(&path->destination, &attr->grh.dgid, sizeof(path->destination));
+    /* The two ends may have exchanged their GIDs just before the main address changed. */
+    if (!device->shares_host && source == verbs_main_address(device) &&
+        host_former_main(&path->destination))
+        path->source = path->destination;
     if (IN6_IS_ADDR_UNSPECIFIED(&path->destination))
         return util_refuse(EINVAL, "%s: is_global is set, and grh.dgid is all zeros", verb);
     if (util_address_is_ipv4(&path->source) != util_address_is_ipv4(&path->destination))
@@ -147,7 +154,7 @@ int verbs_init_ah_from_wc(struct ibv_context *context, uint8_t port, const struc
                            "40 bytes of the receive buffer");
     /* What was sent to a group is answered from the address that leads to the sender. */
     int index = verbs_gid_index(device, &path.source);
-    if (index < 0 && host_route(&path.destination, &source) == 0)
+    if (index < 0 && host_route(host_list_only(device->addresses), &path.destination, &source) == 0)
         index = verbs_gid_index(device, &source.address);
     if (index < 0)
         return util_refuse(ENOENT, "ibv_init_ah_from_wc: %s is not in the GID table",

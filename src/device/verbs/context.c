@@ -35,10 +35,12 @@ void verbs_show_counters(struct verbs_device *device)
         return;
     bool roce = device->transport->type == IBV_TRANSPORT_IB;
 
+    verbs_watch_links(device);
     device->shown = true;
     if (counters_open(&device->counters, device->ibv.name, roce ? "roce" : "iwarp",
-                      &verbs_gid(device, 0)->address, verbs_port_mtu(device)))
+                      &verbs_main_address(device)->address, verbs_port_mtu(device)))
         return;
+    counters_set_port_down(&device->counters, !device->link.up);
     device->counters_listener.watch.fd = device->counters.listener;
     engine_watch(device->engine, &device->counters_listener.watch, EPOLLIN);
 }

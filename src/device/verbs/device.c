@@ -18,6 +18,11 @@ enum {
     PHYSICAL_LINK_UP = 5
 };
 
+/* Programs and scripts that were written for adapters name any of the first four indexes. */
+enum {
+    MAIN_GIDS = 4
+};
+
 struct verbs_device *verbs_devices;
 
 static void change_port(struct engine_timer *timer);
@@ -40,7 +45,10 @@ struct verbs_device *verbs_add_device(const struct verbs_setup *setup)
     device->transport = setup->transport;
     device->raw_transport = setup->raw_transport;
     device->strict = setup->strict;
-    device->port_active = true;
+    device->port_active = device->link.up = true;
+    device->link.keeps_local = setup->keeps_local;
+    device->addresses = setup->addresses ?: host_whole();
+    device->shares_host = device->addresses != host_whole();
     device->gids = setup->gids;
     device->gid_count = setup->gid_count;
     device->keys.slots = no_keys;
@@ -56,29 +64,45 @@ struct verbs_device *verbs_add_device(const struct verbs_setup *setup)
 
 __be64 verbs_device_guid(const struct verbs_device *device)
 {
-    return htobe64(host_guid() ^ device->index);
+    return htobe64(host_guid(device->addresses) ^ (device->gids ? device->index : 0));
+}
+
+const struct host_address *verbs_main_address(const struct verbs_device *device)
+{
+    return device->gids ?: host_list_main(device->addresses);
 }
 
 unsigned verbs_gid_count(const struct verbs_device *device)
 {
-    return device->gids ? device->gid_count : host_gid_count();
+    return device->gids ? device->gid_count : host_list_count(device->addresses) + MAIN_GIDS - 1;
 }
 
 const struct host_address *verbs_gid(const struct verbs_device *device, unsigned index)
 {
     if (!device->gids)
-        return host_gid(index);
+        return host_list_at(device->addresses, index < MAIN_GIDS ? 0 : index - MAIN_GIDS + 1);
     return index < device->gid_count ? &device->gids[index] : NULL;
 }
 
 int verbs_gid_index(const struct verbs_device *device, const struct in6_addr *address)
 {
-    if (!device->gids)
-        return host_gid_index(address);
+    if (!device->gids) {
+        int index = host_list_index(device->addresses, address);
+
+        return index > 0 ? index + MAIN_GIDS - 1 : index;
+    }
     for (unsigned i = 0; i < device->gid_count; i++)
         if (util_address_equal(&device->gids[i].address, address))
             return (int)i;
     return -1;
+}
+
+bool verbs_may_receive_at(const struct verbs_device *device, const struct in6_addr *address)
+{
+    struct in6_addr group;
+
+    return verbs_group_of((const union ibv_gid *)address, &group) ||
+           verbs_gid_index(device, address) >= 0;
 }
 
 /* There is always an empty slot, for a new address of the host to take. */
@@ -89,7 +113,7 @@ static unsigned gid_slots(const struct verbs_device *device)
 
 uint32_t verbs_port_mtu(const struct verbs_device *device)
 {
-    return host_path_mtu(verbs_gid(device, 0));
+    return host_path_mtu(verbs_main_address(device));
 }
 
 static bool has_qp_type(const struct verbs_device *device, enum ibv_qp_type type)
@@ -179,12 +203,13 @@ int verbs_query_port(struct verbs_device *device, uint32_t port, struct ibv_port
 {
     if (verbs_check_port("ibv_query_port", port))
         return -EINVAL;
+    verbs_refresh_port(device);
     uint32_t mtu = verbs_port_mtu(device), gids = gid_slots(device); /* these ask the kernel */
 
     engine_enter(device->engine);
     *attr = (struct ibv_port_attr){
-        .state = device->port_active ? IBV_PORT_ACTIVE : IBV_PORT_DOWN,
-        .phys_state = device->port_active ? PHYSICAL_LINK_UP : PHYSICAL_DISABLED,
+        .state = device->link.up ? IBV_PORT_ACTIVE : IBV_PORT_DOWN,
+        .phys_state = device->link.up ? PHYSICAL_LINK_UP : PHYSICAL_DISABLED,
         .max_mtu = IBV_MTU_4096,
         .active_mtu = (enum ibv_mtu)(__builtin_ctz(mtu) - 7),
         .gid_tbl_len = (int)gids,
@@ -193,7 +218,7 @@ int verbs_query_port(struct verbs_device *device, uint32_t port, struct ibv_port
         .bad_pkey_cntr = (uint32_t)device->counters.port->wrong_pkey,
         .qkey_viol_cntr = (uint32_t)device->counters.port->wrong_qkey,
         .pkey_tbl_len = 1,
-        .lid = verbs_lid_of(&verbs_gid(device, 0)->address),
+        .lid = verbs_lid_of(&verbs_main_address(device)->address),
         .max_vl_num = 1,
         .active_width = WIDTH_4X,
         .active_speed = SPEED_EDR,
@@ -248,20 +273,6 @@ int verbs_query_rt_values(struct ibv_values_ex *values)
     if (values->comp_mask)
         values->raw_clock = (struct timespec){.tv_nsec = (long)util_now()};
     return 0;
-}
-
-void verbs_set_port_active(struct verbs_device *device, bool active)
-{
-    struct ibv_async_event event = {.element.port_num = VERBS_PORT,
-                                    .event_type =
-                                        active ? IBV_EVENT_PORT_ACTIVE : IBV_EVENT_PORT_ERR};
-
-    if (active == device->port_active)
-        return;
-    device->port_active = active;
-    counters_set_port_down(&device->counters, !active);
-    util_list_for_each (ucontext, &device->contexts, struct verbs_ucontext, node)
-        verbs_raise(&ucontext->ibv.context, NULL, event);
 }
 
 /* --fault down= */

@@ -32,8 +32,10 @@ struct verbs_setup {
     struct engine *engine;
     const struct verbs_transport *transport;
     const struct verbs_transport *raw_transport; /* for raw-packet QPs, or NULL */
-    const struct host_address *gids;             /* its GID table, or NULL for the host's */
+    struct host_list *addresses;                 /* or NULL for all the host's */
+    const struct host_address *gids;             /* in a simulation, a fixed GID table instead */
     unsigned gid_count;
+    bool keeps_local; /* traffic within the host goes on while its interface is down */
     const struct fault_spec *faults; /* or NULL */
     bool strict;
 };
@@ -48,12 +50,30 @@ struct verbs_device {
     struct broker_client *broker;                /* on RoCE */
     bool strict;                                 /* for accommodation.c alone */
     bool port_active; /* while it is not, nothing may be sent or received */
+    bool shares_host; /* it has only some of the host's addresses */
     unsigned index;   /* in the process's list */
     struct verbs_device *next;
     struct fault_state faults;
     struct counters counters;
 
+    struct host_list *addresses;
+
+    /* The first device's serves them all. */
+    struct verbs_links {
+        /* The CM's to set: a bond has changed its active interface. */
+        void (*failed_over)(void *context, unsigned ifindex);
+        void *context;
+        bool open;
+        struct engine_watch watch;
+        struct engine_hooks hooks;
+    } links;
+
     /* The rest is private to verbs. */
+    struct {
+        bool up; /* what the program is told */
+        bool disabled, no_carrier, keeps_local;
+        unsigned changes; /* of its addresses, as of the last GID_CHANGE */
+    } link;
     const struct host_address *gids;
     unsigned gid_count;
     struct util_table qps, xrc_srqs; /* by number */
@@ -92,17 +112,29 @@ static inline struct verbs_device *verbs_device(const struct ibv_context *contex
 /* In network order. */
 __be64 verbs_device_guid(const struct verbs_device *device);
 
-/* The GID table, as in host.h. Index 0 has the device's main address. */
+/* The address that GID index 0 has, or last had. */
+const struct host_address *verbs_main_address(const struct verbs_device *device);
+
+/* The GID table: the main address four times, then the list's others. A hole is NULL. */
 unsigned verbs_gid_count(const struct verbs_device *device);
 const struct host_address *verbs_gid(const struct verbs_device *device, unsigned index);
 int verbs_gid_index(const struct verbs_device *device, const struct in6_addr *address);
 
+/* Whether the address is one of the device's, or a multicast group. */
+bool verbs_may_receive_at(const struct verbs_device *device, const struct in6_addr *address);
+
 /* The port's active MTU, in bytes. */
 uint32_t verbs_port_mtu(const struct verbs_device *device);
 
+/* Takes the lock, and brings the port's state and GIDs up to date with its interface. */
+void verbs_refresh_port(struct verbs_device *device);
+
 /* These need the lock. */
 
-/* Takes the port down or up, with the event. */
+/* Has every port follow its interface from now on. verbs_show_counters does so itself. */
+void verbs_watch_links(struct verbs_device *device);
+
+/* Disables the port or lets it follow its interface again, with the event. */
 void verbs_set_port_active(struct verbs_device *device, bool active);
 
 /* Shows the device to `stat`, if it is not shown yet. The first verbs object does so itself. */

@@ -200,8 +200,9 @@ static int modify_managed(struct verbs_qp *qp, enum ibv_qp_state to)
 static unsigned mtu_at(const struct verbs_device *device, const struct in6_addr *address)
 {
     int index = verbs_gid_index(device, address);
+    const struct host_address *entry = verbs_gid(device, (unsigned)index);
 
-    return index < 0 ? 0 : host_path_mtu(verbs_gid(device, (unsigned)index));
+    return entry ? host_path_mtu(entry) : 0;
 }
 
 /* The one port stands for every interface, and the CM takes a path's MTU from either end's. */

@@ -31,7 +31,7 @@ def test_ls_and_globs_list_them(host):
 
 def test_tools_that_walk_a_tree_agree(lo_host, workdir):
     walk = f"import os; [print(d + '/' + n) for d, _, names in os.walk('{DEVICE}') for n in names]"
-    found = sorted(shell(lo_host, f"find {DEVICE} -type f").split())
+    found = sorted(shell(lo_host, f"find {DEVICE}/ -type f").split())
     assert f"{DEVICE}/ports/1/gids/3" in found
     assert sorted(shell(lo_host, f"grep -rl '' {DEVICE}").split()) == found
     assert sorted(shell(lo_host, f'/usr/bin/python3 -c "{walk}"').split()) == found

@@ -50,6 +50,18 @@ static bool UTIL_COLD drop_from(struct roce_qp *qp, const struct in6_addr *sourc
     return false;
 }
 
+/* A broker steers by QP number alone, and may serve several devices. */
+static UTIL_OUT_OF_LINE bool is_for_another_device(struct roce_qp *qp,
+                                                   const struct in6_addr *destination)
+{
+    if (verbs_may_receive_at(qp->verbs->device, destination))
+        return false;
+    VERBS_COUNT(qp->verbs, wrong_source, 1);
+    verbs_qp_explain(qp->verbs, "dropped a packet to %s: that is not an address of %s",
+                     util_address_text(destination).text, qp->verbs->device->ibv.name);
+    return true;
+}
+
 static bool admit(struct roce_qp *qp, const struct roce_arrival *arrival)
 {
     const struct verbena_ib *packet = &arrival->packet;
@@ -60,6 +72,10 @@ static bool admit(struct roce_qp *qp, const struct roce_arrival *arrival)
     if (UTIL_UNLIKELY(!util_address_equal(&arrival->route->source, &verbs->path.destination)) &&
         qp->service != VERBENA_UD)
         return drop_from(qp, &arrival->route->source);
+    if (UTIL_UNLIKELY(verbs->device->shares_host) &&
+        !util_address_equal(&arrival->route->destination, &verbs->path.source) &&
+        is_for_another_device(qp, &arrival->route->destination))
+        return false;
     if (UTIL_UNLIKELY((packet->pkey & PKEY_NUMBER) != (VERBS_PKEY & PKEY_NUMBER))) {
         VERBS_COUNT(qp->verbs, wrong_pkey, 1);
         return false;

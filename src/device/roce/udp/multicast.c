@@ -55,16 +55,19 @@ static int join_on(int fd, const struct in6_addr *group, unsigned ifindex)
                : setsockopt(fd, IPPROTO_IPV6, IPV6_JOIN_GROUP, &six, sizeof(six));
 }
 
-/* The device is one port over all the host's interfaces, so it joins on each. */
+/* The device may be one port over several interfaces, so it joins on each. */
 static int join_everywhere(const struct verbs_device *device, int fd, const struct in6_addr *group)
 {
     int error = -ENODEV;
 
-    for (unsigned i = 0; verbs_gid(device, i); i++)
-        if (join_on(fd, group, verbs_gid(device, i)->ifindex) == 0)
+    for (unsigned i = 0; i < verbs_gid_count(device); i++) {
+        const struct host_address *gid = verbs_gid(device, i);
+
+        if (gid && join_on(fd, group, gid->ifindex) == 0)
             error = 0;
-        else if (error)
+        else if (gid && error)
             error = -errno;
+    }
     return error;
 }
 
@@ -80,7 +83,7 @@ static int open_socket(struct group *group)
         return -errno;
     if (address.ss_family == AF_INET6)
         ((struct sockaddr_in6 *)&address)->sin6_scope_id =
-            verbs_gid(group->udp->roce->device, 0)->ifindex;
+            verbs_main_address(group->udp->roce->device)->ifindex;
     /* The broker's sockets, and other members, hold the same port. */
     setsockopt(fd, SOL_SOCKET, SO_REUSEPORT, &on, sizeof(on));
     setsockopt(fd, SOL_SOCKET, SO_REUSEADDR, &on, sizeof(on));

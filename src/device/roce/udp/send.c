@@ -20,8 +20,9 @@ static unsigned interface_for(const struct verbs_device *device, const struct ve
 {
     if (!IN6_IS_ADDR_MULTICAST(&path->destination) && !IN6_IS_ADDR_LINKLOCAL(&path->destination))
         return 0;
-    int index = verbs_gid_index(device, &path->source);
-    return index < 0 ? 0 : verbs_gid(device, (unsigned)index)->ifindex;
+    const struct host_address *gid =
+        verbs_gid(device, (unsigned)verbs_gid_index(device, &path->source));
+    return gid ? gid->ifindex : 0;
 }
 
 static void address_message(const struct udp_link *udp, struct msghdr *message,
