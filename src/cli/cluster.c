@@ -9,6 +9,7 @@
 #include "cli/cluster/cluster.h"
 #include "cli/program.h"
 #include "cli/settings.h"
+#include "common/util/text.h"
 #include "device/capture/capture.h"
 
 struct job {
@@ -20,10 +21,9 @@ static int take_count(int code, const char *value, void *context)
 {
     struct cluster_plan *plan = context;
     unsigned most = code == 'n' ? HOST_CLUSTER_MAX_HOSTS : HOST_CLUSTER_MAX_RAILS;
-    char *end;
-    long count = strtol(value, &end, 10);
+    uint64_t count;
 
-    if (end[strspn(end, " \t\r\n")] || count < 1 || count > most)
+    if (!util_text_number(value, most, &count) || !count)
         return cli_usage("--%s '%.200s': give a number from 1 to %u",
                          code == 'n' ? "hosts" : "rails", value, most);
     *(code == 'n' ? &plan->hosts : &plan->rails) = (unsigned)count;
@@ -67,11 +67,24 @@ static int check_paths(const struct config *config)
 }
 
 /* The settings are the same on every host, since launchers copy them from one to another. */
-static int fit_settings(struct config *config, const struct cluster_plan *plan UTIL_UNUSED)
+static int fit_settings(struct config *config, struct cluster_plan *plan)
 {
-    if (config_address(config))
-        return cli_usage("--address makes no sense for a cluster, whose hosts each have their own");
-    return CLI_GO_ON;
+    unsigned devices = config_device_count(config);
+
+    for (unsigned i = 0; i < devices; i++) {
+        struct in6_addr address = config_device(config, i).address;
+
+        if (!IN6_IS_ADDR_UNSPECIFIED(&address))
+            return cli_usage("%s makes no sense for a cluster, whose hosts each have their own",
+                             util_address_equal(&address, &config->address)
+                                 ? "--address"
+                                 : "an address in --device");
+    }
+    if (!plan->rails)
+        plan->rails = UTIL_MIN(devices, HOST_CLUSTER_MAX_RAILS);
+    if (!config->devices && devices < plan->rails)
+        config->devices = plan->rails;
+    return cli_check_settings(config);
 }
 
 static void save_variable(const char *name, const char *value, void *error)
@@ -142,7 +155,6 @@ static int cluster_main(int argc, char **argv)
         return cli_usage("name a command to run on the first host, such as bash");
     if (host_cluster_self())
         return cli_fail("this is a host of a cluster already, and clusters do not nest");
-    plan.rails = plan.rails ?: 1;
     if ((status = fit_settings(&job.config, &plan)) != CLI_GO_ON ||
         (status = check_paths(&job.config)) != CLI_GO_ON)
         return status;

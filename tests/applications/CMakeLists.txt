@@ -15,3 +15,8 @@ if(mpi_FOUND AND javac)
   target_include_directories(application_sources SYSTEM PRIVATE
                              ${mpi_INCLUDE_DIRS} ${jdk} ${jdk}/linux)
 endif()
+pkg_check_modules(rpma QUIET librpma)
+if(rpma_FOUND)
+  add_library(rpma_source OBJECT EXCLUDE_FROM_ALL programs/rpma_file.c)
+  target_include_directories(rpma_source PRIVATE ${PROJECT_SOURCE_DIR}/tests)
+endif()
