@@ -5,6 +5,7 @@
 #include <string.h>
 #include <sys/resource.h>
 
+#include "common/util/apart.h"
 #include "common/util/sys.h"
 
 struct util_unix_name util_unix_name(const char *format, ...)
@@ -58,23 +59,27 @@ union control {
     char bytes[CMSG_SPACE(UTIL_MAX_FILES * sizeof(int))];
 };
 
+struct sending {
+    int fd;
+    const struct msghdr *header;
+};
+
+static long send_now(const struct sending *sending)
+{
+    return util_sendmsg(sending->fd, sending->header, MSG_DONTWAIT | MSG_NOSIGNAL);
+}
+
 /*
  * The kernel counts all of a user's descriptors in flight, every broker's parked sockets among
- * them, against the sender's soft limit.
+ * them, against the sender's soft limit. This runs apart, since the program's limit is its own.
  */
-static long send_past_soft_limit(int fd, const struct msghdr *header, int flags)
+static long send_past_soft_limit(void *sending)
 {
-    int saved = errno;
-    struct rlimit old;
-    long result = -ETOOMANYREFS;
+    struct rlimit limit = {0};
 
-    if (!getrlimit(RLIMIT_NOFILE, &old) &&
-        !setrlimit(RLIMIT_NOFILE, &(struct rlimit){old.rlim_max, old.rlim_max})) {
-        result = util_sendmsg(fd, header, flags);
-        setrlimit(RLIMIT_NOFILE, &old);
-    }
-    errno = saved;
-    return result;
+    getrlimit(RLIMIT_NOFILE, &limit);
+    setrlimit(RLIMIT_NOFILE, &(struct rlimit){limit.rlim_max, limit.rlim_max});
+    return send_now(sending);
 }
 
 int util_send_files(int fd, const void *data, size_t size, const int *files, size_t count)
@@ -92,9 +97,11 @@ int util_send_files(int fd, const void *data, size_t size, const int *files, siz
         control.header.cmsg_type = SCM_RIGHTS;
         memcpy(CMSG_DATA(&control.header), files, count * sizeof(int));
     }
-    long result = util_sendmsg(fd, &header, MSG_DONTWAIT | MSG_NOSIGNAL);
-    if (result == -ETOOMANYREFS)
-        result = send_past_soft_limit(fd, &header, MSG_DONTWAIT | MSG_NOSIGNAL);
+    struct sending sending = {fd, &header};
+    long result = send_now(&sending);
+
+    if (result == -ETOOMANYREFS && util_run_apart(send_past_soft_limit, &sending) >= 0)
+        return 0;
     return result < 0 ? (int)result : 0;
 }
 

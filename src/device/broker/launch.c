@@ -6,10 +6,9 @@
 #include <signal.h>
 #include <spawn.h>
 #include <stdio.h>
-#include <sys/mman.h>
-#include <sys/wait.h>
 
 #include "common/host/user.h"
+#include "common/util/apart.h"
 #include "common/util/endpoint.h"
 #include "common/util/sys.h"
 #include "device/broker/holder.h"
@@ -18,18 +17,13 @@
 #define PROGRAM "verbena-broker"
 
 enum {
-    STACK_SIZE = 256 * 1024,
     MAX_NAMESAKES = 1024,
 };
-
-/* clone's other name, which the sanitizers do not mistake for a fork. */
-int __clone(int (*run)(void *), void *stack, int flags, void *argument, ...);
 
 struct launch {
     posix_spawn_file_actions_t actions;
     posix_spawnattr_t attributes;
     char *arguments[3], *environment[2];
-    int *error; /* in shared memory, since Valgrind makes the go-between a real fork */
 };
 
 const char *broker_program(void)
@@ -52,39 +46,14 @@ static __attribute__((constructor)) void find_program(void)
     broker_program();
 }
 
-static int spawn_and_leave(void *argument)
+/* It runs apart, so that the broker is an orphan and no child of the program. */
+static long spawn(void *argument)
 {
     struct launch *launch = argument;
     pid_t broker;
 
-    *launch->error = posix_spawn(&broker, launch->arguments[0], &launch->actions,
-                                 &launch->attributes, launch->arguments, launch->environment);
-    return 0;
-}
-
-/*
- * The program must not notice a child, by SIGCHLD or by wait. So the broker's parent is a
- * go-between that shares our memory, has no exit signal and leaves at once.
- */
-static int spawn_orphan(struct launch *launch)
-{
-    char *stack = mmap(NULL, STACK_SIZE, PROT_READ | PROT_WRITE, MAP_SHARED | MAP_ANONYMOUS, -1, 0);
-    sigset_t all, old;
-
-    if (stack == MAP_FAILED)
-        return -errno;
-    launch->error = (int *)stack;
-    sigfillset(&all);
-    pthread_sigmask(SIG_SETMASK, &all, &old);
-    pid_t child = __clone(spawn_and_leave, stack + STACK_SIZE, CLONE_VM | CLONE_VFORK, launch);
-    if (child < 0)
-        *launch->error = errno;
-    else
-        waitpid(child, NULL, __WALL);
-    pthread_sigmask(SIG_SETMASK, &old, NULL);
-    int error = *launch->error;
-    munmap(stack, STACK_SIZE);
-    return -error;
+    return -posix_spawn(&broker, launch->arguments[0], &launch->actions, &launch->attributes,
+                        launch->arguments, launch->environment);
 }
 
 /* The variable by which this process may have found ISA-L, with its name; or NULL. */
@@ -116,7 +85,7 @@ static int start(const struct in6_addr *scope, int lock)
     posix_spawn_file_actions_init(&launch.actions);
     int error = -posix_spawn_file_actions_adddup2(&launch.actions, lock, BROKER_LOCK_FD);
     if (!error)
-        error = spawn_orphan(&launch);
+        error = (int)util_run_apart(spawn, &launch);
     posix_spawn_file_actions_destroy(&launch.actions);
     posix_spawnattr_destroy(&launch.attributes);
     return error;

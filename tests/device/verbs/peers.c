@@ -221,6 +221,51 @@ static void stopped_unreliable(void)
     finish();
 }
 
+/* The same, but the sender is killed before the receiver reads any. */
+static void ended_unreliable(void)
+{
+    enum {
+        COUNT = 4000,
+        LENGTH = 1000,
+        SLOT = LENGTH + RIG_GRH
+    };
+    pid_t sender;
+    int ends[2], status;
+
+    OK(socketpair(AF_UNIX, SOCK_STREAM, 0, ends));
+    child = fork();
+    sender = child ? fork() : -1;
+    alarm(LIFE_SECONDS);
+    if (child && sender) {
+        EQUAL(waitpid(sender, &status, 0), sender);
+        OK(kill(child, SIGCONT));
+        EQUAL(status, SIGKILL);
+        expect_exit(child);
+        return;
+    }
+    control = ends[!child];
+    rig_open(NULL);
+    struct end *end = rig_end(SETUP(.type = number, .depth = COUNT, .size = (size_t)COUNT * SLOT));
+
+    rig_connect_over(control, end);
+    for (uint64_t id = 0; !child && id < COUNT; id++)
+        RECEIVE(end, .id = id, .local = id * SLOT, .length = SLOT);
+    rig_meet(control);
+    if (child) {
+        OK(kill(child, SIGSTOP));
+        for (uint64_t id = 0; id < COUNT; id++) {
+            rig_fill(end->data, LENGTH, id);
+            POST(end, SEND, .id = id, .length = LENGTH);
+            SENT(end, id, SUCCESS);
+        }
+        raise(SIGKILL);
+    }
+    for (uint64_t id = 0; id < COUNT; id++) {
+        RECEIVED(end, id, SUCCESS);
+        expect_seeded(end->data + id * SLOT + (number == IBV_QPT_UD ? RIG_GRH : 0), LENGTH, id);
+    }
+}
+
 static void lower_limit(int resource, rlim_t value)
 {
     struct rlimit limit;
@@ -296,6 +341,60 @@ static void little_memory(void)
     talk_under(forbid_mappings);
 }
 
+/* What the rings that this process maps hold in memory, in KiB. */
+static size_t ring_memory(void)
+{
+    FILE *file = MADE(fopen("/proc/self/smaps", "r"));
+    bool in_ring = false;
+    size_t total = 0;
+
+    for (char line[512]; fgets(line, sizeof(line), file);) {
+        in_ring |= strstr(line, "verbena-ring") != NULL;
+        if (in_ring && !strncmp(line, "Rss:", 4)) {
+            total += strtoul(line + 4, NULL, 10);
+            in_ring = false;
+        }
+    }
+    fclose(file);
+    return total;
+}
+
+static void *watch_limit(void *unused)
+{
+    for (struct rlimit limit;;) {
+        OK(getrlimit(RLIMIT_NOFILE, &limit));
+        EQUAL(limit.rlim_cur, 100);
+    }
+    return NULL;
+}
+
+/* The user has more descriptors in flight than the soft limit, which must stay as it is. */
+static void many_in_flight(void)
+{
+    int ends[2];
+    union {
+        struct cmsghdr header;
+        char bytes[CMSG_SPACE(sizeof(int))];
+    } file = {{CMSG_LEN(sizeof(int)), SOL_SOCKET, SCM_RIGHTS}};
+    struct msghdr message = {.msg_iov = &(struct iovec){"", 1},
+                             .msg_iovlen = 1,
+                             .msg_control = &file,
+                             .msg_controllen = sizeof(file)};
+
+    OK(socketpair(AF_UNIX, SOCK_DGRAM, 0, ends));
+    for (int i = 0; i < 120; i++)
+        EQUAL(sendmsg(ends[0], &message, MSG_DONTWAIT), 1);
+    rig_open(NULL);
+
+    struct pair p = PAIR();
+
+    lower_limit(RLIMIT_NOFILE, 100);
+    OK(pthread_create(&(pthread_t){0}, NULL, watch_limit, NULL));
+    rig_exchange(p.a, p.b, 30000);
+    CHECK(ring_memory() > 0);
+    _exit(0);
+}
+
 static void no_thread(void)
 {
     lower_limit(RLIMIT_NPROC, 1);
@@ -337,24 +436,6 @@ static void small_stack(void)
     OK(pthread_attr_setstacksize(&attr, PTHREAD_STACK_MIN));
     OK(pthread_create(&thread, &attr, use_verbs, NULL));
     OK(pthread_join(thread, NULL));
-}
-
-/* What the rings that this process maps hold in memory, in KiB. */
-static size_t ring_memory(void)
-{
-    FILE *file = MADE(fopen("/proc/self/smaps", "r"));
-    bool in_ring = false;
-    size_t total = 0;
-
-    for (char line[512]; fgets(line, sizeof(line), file);) {
-        in_ring |= strstr(line, "verbena-ring") != NULL;
-        if (in_ring && !strncmp(line, "Rss:", 4)) {
-            total += strtoul(line + 4, NULL, 10);
-            in_ring = false;
-        }
-    }
-    fclose(file);
-    return total;
 }
 
 static void idle_ring(void)
@@ -450,6 +531,7 @@ int main(int argc, char **argv)
                  CASE(few_descriptors),   CASE(small_files),
                  CASE(little_memory),     CASE(no_thread),
                  CASE(small_stack),       CASE(idle_ring),
+                 CASE(ended_unreliable),  CASE(many_in_flight),
                  CASE(all_to_all)};
 
     number = argc > 2 ? strtoul(argv[2], NULL, 0) : 0;

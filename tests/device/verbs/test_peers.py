@@ -53,8 +53,9 @@ def test_injected_loss_uses_up_retries(host):
 
 
 @pytest.mark.parametrize("kind", [UC, UD], ids=["uc", "ud"])
-def test_unreliable_messages_wait_for_a_stopped_receiver(host, kind):
-    host.run(peers(host, "", "stopped_unreliable", kind))
+@pytest.mark.parametrize("case", ["stopped_unreliable", "ended_unreliable"])
+def test_unreliable_messages_wait_for_a_stopped_receiver(host, case, kind):
+    host.run(peers(host, "", case, kind))
 
 
 @pytest.mark.parametrize("runs", [pytest.param(1, marks=pytest.mark.ci),
@@ -77,6 +78,10 @@ def test_a_process_that_is_out_of_descriptors_still_talks(host, link, left):
 @pytest.mark.parametrize("case", ["small_files", "little_memory"])
 def test_a_process_that_cannot_make_or_map_a_ring_still_talks(host, case):
     host.run(peers(host, "", case))
+
+
+def test_descriptors_in_flight_cost_neither_the_ring_nor_the_programs_limit(host):
+    host.run(peers(host, "", "many_in_flight"))
 
 
 def test_a_process_that_cannot_have_a_thread_is_told_so(host):

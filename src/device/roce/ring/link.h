@@ -45,14 +45,8 @@ void roce_ring_disconnect(struct ring_peer *own);
 
 /* Between reader.c and writer.c */
 
-/* Sealed, so that the writer cannot cut the memory from under the reader. */
-#define RING_SEALS (F_SEAL_SHRINK | F_SEAL_GROW | F_SEAL_SEAL)
-
-/* A ring's socket carries its memory once, and after that only doorbells, both ways. */
+/* A ring's socket carries its memory, and then doorbells both ways. One may bring the backlog. */
 void roce_ring_doorbell(const struct engine_watch *watch);
-/* Returns false once the other side has closed. */
-bool roce_ring_take_doorbell(const struct engine_watch *watch, uint32_t events);
-struct ring_memory *roce_ring_map(int fd);
 void roce_ring_close_end(struct ring_link *rings, struct engine_watch *watch,
                          struct ring_memory *memory);
 void roce_ring_writers_close(struct ring_link *rings);

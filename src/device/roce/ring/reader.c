@@ -1,12 +1,12 @@
 /* A device's rings: accepting them, and reading. */
-#include <fcntl.h>
 #include <stdlib.h>
 #include <sys/mman.h>
-#include <sys/stat.h>
 
+#include "common/util/sealed.h"
 #include "common/util/sys.h"
 #include "common/util/unix.h"
 #include "device/broker/client.h"
+#include "device/roce/ring/backlog.h"
 #include "device/roce/ring/link.h"
 
 /* A connection that cannot be accepted keeps the listener readable, so that is left alone a while.
@@ -18,27 +18,12 @@ struct ring_reader {
     struct ring_link *rings;
     struct util_list node;
     struct engine_watch watch;
+    struct ring_backlog backlog;
 };
 
 void roce_ring_doorbell(const struct engine_watch *watch)
 {
     util_send(watch->fd, "", 1, MSG_DONTWAIT | MSG_NOSIGNAL);
-}
-
-bool roce_ring_take_doorbell(const struct engine_watch *watch, uint32_t events)
-{
-    char byte;
-    long result = util_recv(watch->fd, &byte, 1, MSG_DONTWAIT);
-
-    return (result > 0 || result == -EAGAIN) && !(events & (EPOLLHUP | EPOLLERR));
-}
-
-struct ring_memory *roce_ring_map(int fd)
-{
-    void *memory =
-        mmap(NULL, sizeof(struct ring_memory), PROT_READ | PROT_WRITE, MAP_SHARED, fd, 0);
-
-    return memory == MAP_FAILED ? NULL : memory;
 }
 
 void roce_ring_close_end(struct ring_link *rings, struct engine_watch *watch,
@@ -56,6 +41,7 @@ void roce_ring_close_end(struct ring_link *rings, struct engine_watch *watch,
 static void UTIL_COLD close_reader(struct ring_reader *reader)
 {
     util_list_remove(&reader->node);
+    roce_backlog_close(&reader->backlog);
     roce_ring_close_end(reader->rings, &reader->watch, reader->ring.memory);
     free(reader);
 }
@@ -110,17 +96,15 @@ static bool sleep_on_rings(struct engine_poller *poller, bool sleeping)
 static bool receive_memory(struct ring_reader *reader)
 {
     uint32_t version = 0;
-    struct stat file;
     int fd;
 
     if (reader->ring.memory)
         return true;
     if (util_receive_files(reader->watch.fd, &version, sizeof(version), &fd, 1, 0) == -EAGAIN)
         return false;
-    int seals = fd < 0 ? -1 : fcntl(fd, F_GET_SEALS);
-    if (version == RING_VERSION && seals >= 0 && (seals & RING_SEALS) == RING_SEALS &&
-        fstat(fd, &file) == 0 && file.st_size == sizeof(struct ring_memory))
-        reader->ring.memory = roce_ring_map(fd);
+    if (version == RING_VERSION)
+        reader->ring.memory =
+            util_sealed_map(fd, sizeof(struct ring_memory), PROT_READ | PROT_WRITE);
     util_close(&fd);
     if (reader->ring.memory && roce_ring_settle(reader->ring.memory, RING_ACCEPTED))
         return true;
@@ -128,22 +112,38 @@ static bool receive_memory(struct ring_reader *reader)
     return false;
 }
 
-static bool on_socket(struct engine_watch *watch, uint32_t events)
+/* Returns false once the writer has closed, and all that it sent has been taken. */
+static bool take_doorbell(struct ring_reader *reader)
+{
+    int fd;
+    long result = util_receive_files(reader->watch.fd, &(char){0}, 1, &fd, 1, 0);
+
+    if (UTIL_UNLIKELY(fd >= 0)) {
+        roce_backlog_adopt(&reader->backlog, fd);
+        util_close(&fd);
+    }
+    /* A writer that closed with doorbells unread causes ECONNRESET once, ahead of the rest. */
+    return result > 0 || result == -EAGAIN || result == -EMFILE || result == -ECONNRESET;
+}
+
+static bool on_socket(struct engine_watch *watch, uint32_t events UTIL_UNUSED)
 {
     struct ring_reader *reader = UTIL_CONTAINER(watch, struct ring_reader, watch);
     struct ring_link *rings = reader->rings;
 
     if (!receive_memory(reader))
         return false;
-    if (roce_ring_take_doorbell(watch, events))
+    if (take_doorbell(reader))
         return poll_rings(&rings->poller);
     /* What the writer sent before it went still counts. */
     bool open = true;
     for (int round = 0; open && round < RING_READS_PER_LAP && roce_ring_readable(&reader->ring);
          round++)
         open = read_some(reader);
-    if (open)
+    if (open) {
+        roce_backlog_receive(&reader->backlog, rings->roce);
         close_reader(reader);
+    }
     roce_receive_done(rings->roce);
     return true;
 }

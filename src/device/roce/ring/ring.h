@@ -10,7 +10,7 @@
 #include "device/roce/link.h"
 
 enum {
-    RING_VERSION = 4,
+    RING_VERSION = 5,
     RING_CELLS = 1024,
     RING_CELL_BYTES = 60,
     RING_GROUP = 16, /* cells that are published together */

@@ -1,11 +1,10 @@
 /* A ring to one peer: offering it, the link's table, and withdrawing it or giving its pages back.
  */
-#include <fcntl.h>
 #include <pthread.h>
 #include <stdlib.h>
 #include <sys/mman.h>
-#include <sys/resource.h>
 
+#include "common/util/sealed.h"
 #include "common/util/sys.h"
 #include "common/util/unix.h"
 #include "device/broker/client.h"
@@ -70,11 +69,12 @@ static bool write_burst(struct ring_writer *writer, const struct roce_burst *bur
     return roce_ring_write(&writer->ring, burst);
 }
 
-static bool write_if_room(void *context, const struct roce_burst *burst)
+/* At once, since the burst has left the backlog and the process may be killed. */
+static bool write_and_publish(void *writer, const struct roce_burst *burst)
 {
-    struct ring_writer *writer = context;
-
-    return roce_ring_room(&writer->ring) > 0 && write_burst(writer, burst);
+    write_burst(writer, burst);
+    publish(writer);
+    return true;
 }
 
 static void ask_for_doorbell(struct ring_writer *writer)
@@ -87,7 +87,9 @@ static void ask_for_doorbell(struct ring_writer *writer)
 static bool UTIL_COLD drain_backlog(struct ring_writer *writer)
 {
     ask_for_doorbell(writer);
-    writer->backlogged = !roce_backlog_drain(&writer->backlog, write_if_room, writer);
+    while (!roce_backlog_is_empty(&writer->backlog) && roce_ring_room(&writer->ring) > 0)
+        roce_backlog_take(&writer->backlog, write_and_publish, writer);
+    writer->backlogged = !roce_backlog_is_empty(&writer->backlog);
     roce_rings_flush(writer->rings);
     return !writer->backlogged;
 }
@@ -107,7 +109,7 @@ static int32_t backlog_room(struct roce_channel *channel)
 {
     struct ring_writer *writer = writer_of(channel);
 
-    if (roce_backlog_is_full(&writer->backlog))
+    if (!roce_backlog_has_room(&writer->backlog, writer->watch.fd))
         return ROCE_NO_ROOM;
     writer->backlogged = true;
     ask_for_doorbell(writer);
@@ -120,7 +122,7 @@ static bool send_burst(struct roce_channel *channel, const struct roce_burst *bu
     uint8_t service = burst->packet.opcode & VERBENA_SERVICE_MASK;
 
     if ((service == VERBENA_UC || service == VERBENA_UD) && UTIL_UNLIKELY(writer->backlogged))
-        return roce_backlog_add(&writer->backlog, burst, roce_port_counters(writer->rings->roce));
+        return roce_backlog_add(&writer->backlog, burst);
     if (!write_burst(writer, burst))
         return false;
     /* A sleeping reader can start on a long message while the rest is being copied. */
@@ -167,7 +169,7 @@ static void close_writer(struct ring_writer *writer)
 {
     writer->own->channel = NULL;
     engine_timer_cancel(writer->rings->roce->engine, &writer->check);
-    roce_backlog_clear(&writer->backlog);
+    roce_backlog_close(&writer->backlog);
     util_list_remove(&writer->unpublished_node);
     util_list_remove(&writer->node);
     roce_ring_close_end(writer->rings, &writer->watch, writer->ring.memory);
@@ -213,7 +215,8 @@ static bool withdraw(struct ring_writer *writer)
     for (int round = 0; round < RING_READS_PER_LAP && roce_ring_readable(&contents); round++)
         if (!roce_ring_read(&contents))
             break;
-    roce_backlog_drain(&writer->backlog, reroute, own->peer);
+    while (!roce_backlog_is_empty(&writer->backlog))
+        roce_backlog_take(&writer->backlog, reroute, own->peer);
     own->retry_time = roce->engine->time + (CONNECT_PAUSE << own->refusals);
     own->refusals += own->refusals < MOST_DOUBLINGS;
     close_writer(writer);
@@ -225,8 +228,9 @@ static bool withdraw(struct ring_writer *writer)
 static bool on_socket(struct engine_watch *watch, uint32_t events)
 {
     struct ring_writer *writer = UTIL_CONTAINER(watch, struct ring_writer, watch);
+    long result = util_recv(watch->fd, &(char){0}, 1, MSG_DONTWAIT);
 
-    if (roce_ring_take_doorbell(watch, events)) {
+    if ((result > 0 || result == -EAGAIN) && !(events & (EPOLLHUP | EPOLLERR))) {
         if (writer->backlogged)
             drain_backlog(writer);
     } else if (!withdraw(writer)) {
@@ -288,7 +292,6 @@ void roce_ring_start(struct ring_peer *own, struct ring_memory *memory, int fd)
                                    .check.expired = on_check,
                                    .offer_time = engine_now(engine),
                                    .ring.memory = memory};
-    roce_backlog_init(&writer->backlog);
     util_list_init(&writer->unpublished_node);
     util_list_append(&own->rings->writers, &writer->node);
     own->channel = &writer->channel;
@@ -300,19 +303,12 @@ void roce_ring_start(struct ring_peer *own, struct ring_memory *memory, int fd)
 static void offer(struct ring_peer *own)
 {
     const uint32_t version = RING_VERSION;
-    struct ring_memory *memory = NULL;
-    struct rlimit limit;
-
-    /* Growing the file past the limit would kill the program with SIGXFSZ. */
-    if (getrlimit(RLIMIT_FSIZE, &limit) == 0 && limit.rlim_cur < sizeof(*memory))
-        return;
     int fd = broker_connect_prefix(own->rings->roce->device->broker, &own->peer->address,
                                    own->peer->prefix);
-    int file = fd < 0 ? -1 : memfd_create("verbena-ring", MFD_CLOEXEC | MFD_ALLOW_SEALING);
+    int file = -1;
+    struct ring_memory *memory =
+        fd < 0 ? NULL : util_sealed_create("verbena-ring", sizeof(*memory), &file);
 
-    if (file >= 0 && ftruncate(file, sizeof(*memory)) == 0 &&
-        fcntl(file, F_ADD_SEALS, RING_SEALS) == 0)
-        memory = roce_ring_map(file);
     if (memory && !util_send_files(fd, &version, sizeof(version), &file, 1))
         roce_ring_start(own, memory, fd);
     else
