@@ -123,7 +123,7 @@ void counters_close(struct counters *counters)
 bool counters_serve(struct counters *counters)
 {
     for (int i = 0; i < READERS_PER_ROUND; i++) {
-        int connection = (int)util_syscall(SYS_accept4, counters->listener, 0, 0, SOCK_CLOEXEC, 0);
+        int connection = util_accept(counters->listener);
 
         if (connection < 0)
             return connection == -EAGAIN;

@@ -1,9 +1,9 @@
 #include "common/host/mappings.h"
 
-#include <fcntl.h>
 #include <stdlib.h>
 #include <sys/sysmacros.h>
 
+#include "common/util/lines.h"
 #include "common/util/sys.h"
 
 /* "START-END rwxp OFFSET MAJOR:MINOR INODE", and perhaps part of a name. */
@@ -28,25 +28,16 @@ bool host_visit_mappings(uintptr_t from,
                          bool (*visit)(const struct host_mapping *mapping, void *context),
                          void *context)
 {
-    char block[1024], line[128] = "";
-    size_t used = 0;
-    bool more = true;
-    int fd = (int)util_syscall(SYS_openat, AT_FDCWD, (long)"/proc/self/maps", O_CLOEXEC, 0, 0);
+    struct util_lines lines;
 
-    if (fd < 0)
+    if (util_lines_open(&lines, "/proc/self/maps"))
         return false;
-    for (long count; more && (count = util_read(fd, block, sizeof(block))) > 0;)
-        for (long i = 0; more && i < count; i++) {
-            if (block[i] != '\n') {
-                if (used < sizeof(line) - 1)
-                    line[used++] = block[i];
-                continue;
-            }
-            line[used] = '\0';
-            used = 0;
-            struct host_mapping mapping = parse(line);
-            more = mapping.end <= from || visit(&mapping, context);
-        }
-    util_close(&fd);
+    for (char *line; (line = util_lines_next(&lines));) {
+        struct host_mapping mapping = parse(line);
+
+        if (mapping.end > from && !visit(&mapping, context))
+            break;
+    }
+    util_close(&lines.fd);
     return true;
 }

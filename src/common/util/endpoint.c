@@ -4,6 +4,7 @@
 #include <netdb.h>
 #include <stdio.h>
 
+#include "common/util/sys.h"
 #include "common/util/text.h"
 
 struct in6_addr util_address_of(const struct sockaddr *socket_address, uint16_t *port)
@@ -33,6 +34,33 @@ socklen_t util_socket_address(struct sockaddr_storage *out, const struct in6_add
     memcpy(&four.sin_addr, &address->s6_addr[12], sizeof(four.sin_addr));
     memcpy(out, &four, sizeof(four));
     return sizeof(four);
+}
+
+int util_bind(int fd, const struct in6_addr *address, uint16_t port)
+{
+    struct sockaddr_storage name;
+    socklen_t length = util_socket_address(&name, address, port);
+
+    return (int)util_syscall(SYS_bind, fd, (long)&name, length, 0, 0);
+}
+
+static int endpoint_by(long call, int fd, struct in6_addr *address, uint16_t *port)
+{
+    struct sockaddr_storage name = {0};
+    int error = (int)util_syscall(call, fd, (long)&name, (long)&(socklen_t){sizeof(name)}, 0, 0);
+
+    *address = util_address_of((struct sockaddr *)&name, port);
+    return error ?: name.ss_family == AF_INET || name.ss_family == AF_INET6 ? 0 : -EAFNOSUPPORT;
+}
+
+int util_local_endpoint(int fd, struct in6_addr *address, uint16_t *port)
+{
+    return endpoint_by(SYS_getsockname, fd, address, port);
+}
+
+int util_peer_endpoint(int fd, struct in6_addr *address, uint16_t *port)
+{
+    return endpoint_by(SYS_getpeername, fd, address, port);
 }
 
 bool util_address_parse(const char *text, struct in6_addr *address)

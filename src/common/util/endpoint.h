@@ -31,6 +31,17 @@ static inline struct in6_addr util_address_from_ipv4(const void *bytes)
     return address;
 }
 
+/* Whether a socket that is bound to `bound`, which may be :: or 0.0.0.0, has the address. */
+static inline bool util_address_covers(const struct in6_addr *bound, bool ipv6_only,
+                                       const struct in6_addr *address)
+{
+    if (IN6_IS_ADDR_UNSPECIFIED(bound))
+        return !ipv6_only || !util_address_is_ipv4(address);
+    if (util_address_is_ipv4(bound) && bound->s6_addr32[3] == INADDR_ANY)
+        return util_address_is_ipv4(address);
+    return util_address_equal(bound, address);
+}
+
 enum {
     UTIL_UDP_HEADER_SIZE = 8,
     UTIL_TCP_HEADER_SIZE = 20,
@@ -48,6 +59,11 @@ struct in6_addr util_address_of(const struct sockaddr *socket_address, uint16_t 
 /* Fills in an AF_INET socket address for a mapped address, else AF_INET6. Returns its length. */
 socklen_t util_socket_address(struct sockaddr_storage *out, const struct in6_addr *address,
                               uint16_t port);
+
+/* bind, getsockname and getpeername for an IP socket, as in sys.h. Each returns 0 or -errno. */
+int util_bind(int fd, const struct in6_addr *address, uint16_t port);
+int util_local_endpoint(int fd, struct in6_addr *address, uint16_t *port);
+int util_peer_endpoint(int fd, struct in6_addr *address, uint16_t *port);
 
 /* Reads an IPv4 or IPv6 address in numbers. Returns false if the text is neither. */
 bool util_address_parse(const char *text, struct in6_addr *address);

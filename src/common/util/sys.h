@@ -6,9 +6,12 @@
 #pragma once
 
 #include <errno.h>
+#include <pthread.h>
 #include <sys/socket.h>
 #include <sys/syscall.h>
 #include <unistd.h>
+
+#include "common/util/clock.h"
 
 static inline long util_syscall(long number, long a, long b, long c, long d, long e)
 {
@@ -68,3 +71,60 @@ static inline void util_close(int *fd)
         util_syscall(SYS_close, *fd, 0, 0, 0, 0);
     *fd = -1;
 }
+
+static inline int util_set_option(int fd, int level, int name, int value)
+{
+    return (int)util_syscall(SYS_setsockopt, fd, level, name, (long)&value, sizeof(value));
+}
+
+/* Returns -1 if the descriptor has no such option. */
+static inline int util_get_option(int fd, int level, int name)
+{
+    int value = -1;
+
+    util_syscall(SYS_getsockopt, fd, level, name, (long)&value, (long)&(socklen_t){sizeof(value)});
+    return value;
+}
+
+/* This socket and the next are non-blocking and close-on-exec. */
+static inline int util_socket(int family, int type)
+{
+    return (int)util_syscall(SYS_socket, family, type | SOCK_NONBLOCK | SOCK_CLOEXEC, 0, 0, 0);
+}
+
+static inline int util_accept(int listener)
+{
+    return (int)util_syscall(SYS_accept4, listener, 0, 0, SOCK_NONBLOCK | SOCK_CLOEXEC, 0);
+}
+
+static inline void util_sleep(uint64_t nanoseconds)
+{
+    struct timespec time = util_timespec(nanoseconds);
+
+    util_syscall(SYS_nanosleep, (long)&time, 0, 0, 0, 0);
+}
+
+/* For code that calls libc all the same. Each is a declaration, and holds until its block ends. */
+
+static inline void util_restore_errno(const int *saved)
+{
+    errno = *saved;
+}
+
+static inline int util_hold_cancellation(void)
+{
+    int state;
+
+    pthread_setcancelstate(PTHREAD_CANCEL_DISABLE, &state);
+    return state;
+}
+
+static inline void util_restore_cancellation(const int *state)
+{
+    pthread_setcancelstate(*state, NULL);
+}
+
+#define UTIL_KEEP_ERRNO __attribute__((cleanup(util_restore_errno), unused)) int kept_errno = errno
+#define UTIL_HOLD_CANCELLATION                                                          \
+    __attribute__((cleanup(util_restore_cancellation), unused)) int kept_cancellation = \
+        util_hold_cancellation()

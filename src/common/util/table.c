@@ -2,6 +2,7 @@
 
 #include <errno.h>
 #include <stdlib.h>
+#include <string.h>
 
 static struct util_table_slot *find(const struct util_table *table, uint64_t key)
 {
@@ -37,6 +38,17 @@ int util_table_put(struct util_table *table, uint64_t key, void *value)
     return 0;
 }
 
+void *util_table_put_copy(struct util_table *table, uint64_t key, const void *value, size_t size)
+{
+    void *copy = util_table_get(table, key);
+
+    if (!copy && (copy = malloc(size)) && util_table_put(table, key, copy)) {
+        free(copy);
+        return NULL;
+    }
+    return copy ? memcpy(copy, value, size) : NULL;
+}
+
 void *util_table_remove(struct util_table *table, uint64_t key)
 {
     if (!table->count)
@@ -64,4 +76,11 @@ void util_table_clear(struct util_table *table)
 {
     free(table->slots);
     *table = (struct util_table){0};
+}
+
+void util_table_free_all(struct util_table *table)
+{
+    util_table_for_each (slot, table)
+        free(slot->value);
+    util_table_clear(table);
 }

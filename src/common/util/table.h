@@ -33,11 +33,17 @@ static inline void *util_table_get(const struct util_table *table, uint64_t key)
 /* Adds or replaces an entry; `value` is not NULL. Returns 0 or -ENOMEM. */
 int util_table_put(struct util_table *table, uint64_t key, void *value);
 
+/* The same with a copy of `size` bytes, in place of an earlier copy. Returns it, or NULL. */
+void *util_table_put_copy(struct util_table *table, uint64_t key, const void *value, size_t size);
+
 /* Returns the value that the key had, or NULL. */
 void *util_table_remove(struct util_table *table, uint64_t key);
 
 /* Frees the table's own memory and leaves it empty. The values are the caller's. */
 void util_table_clear(struct util_table *table);
+
+/* Frees the values too. */
+void util_table_free_all(struct util_table *table);
 
 /* Declares `slot`, a struct util_table_slot pointer. The body must not add or remove entries. */
 #define util_table_for_each(slot, table)                                  \

@@ -1,6 +1,9 @@
 /* Text that comes from users, peers or other processes. */
 #pragma once
 
+#include <stdarg.h>
+#include <stdio.h>
+
 #include "common/util/base.h"
 
 /*
@@ -11,3 +14,12 @@ char *util_text_printable(char *out, size_t size, const char *text, size_t lengt
 
 /* Parses a whole decimal or 0x number of at most `limit`; blanks around it are allowed. */
 bool util_text_number(const char *text, uint64_t limit, uint64_t *value);
+
+/* In a function whose last named parameter is `format`: prints its arguments into an array. */
+#define UTIL_FORMAT(array, format)                          \
+    do {                                                    \
+        va_list arguments;                                  \
+        va_start(arguments, format);                        \
+        vsnprintf(array, sizeof(array), format, arguments); \
+        va_end(arguments);                                  \
+    } while (0)

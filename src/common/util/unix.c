@@ -24,7 +24,7 @@ struct util_unix_name util_unix_name(const char *format, ...)
 /* A new socket on which `call`, bind or connect, has succeeded. */
 static int socket_after(long call, int type, const struct util_unix_name *name)
 {
-    int fd = (int)util_syscall(SYS_socket, AF_UNIX, type | SOCK_NONBLOCK | SOCK_CLOEXEC, 0, 0, 0);
+    int fd = util_socket(AF_UNIX, type);
 
     if (fd < 0)
         return fd;
@@ -43,6 +43,25 @@ int util_unix_bind(int type, const struct util_unix_name *name)
 int util_unix_connect(int type, const struct util_unix_name *name)
 {
     return socket_after(SYS_connect, type, name);
+}
+
+int util_unix_loop(int flags)
+{
+    struct util_unix_name name = {{.sun_family = AF_UNIX}, sizeof(name.address)};
+    long address = (long)&name.address;
+    int fd = (int)util_syscall(SYS_socket, AF_UNIX, SOCK_DGRAM | flags, 0, 0, 0);
+    long error = fd < 0 ? fd : util_syscall(SYS_bind, fd, address, sizeof(sa_family_t), 0, 0);
+
+    error = error ?: util_syscall(SYS_getsockname, fd, address, (long)&name.length, 0, 0);
+    error = error ?: util_syscall(SYS_connect, fd, address, name.length, 0, 0);
+    if (error) {
+        util_close(&fd);
+        return (int)error;
+    }
+    /* Until it was connected, others could send to it. */
+    while (util_recv(fd, NULL, 0, MSG_DONTWAIT) >= 0)
+        continue;
+    return fd;
 }
 
 bool util_unix_name_is_held(const struct util_unix_name *name)

@@ -24,6 +24,9 @@ struct util_unix_name util_unix_name(const char *format, ...) UTIL_PRINTF(1, 2);
 int util_unix_bind(int type, const struct util_unix_name *name);
 int util_unix_connect(int type, const struct util_unix_name *name);
 
+/* A datagram socket that is connected to itself, so that only its holders can send to it. */
+int util_unix_loop(int flags);
+
 /* Whether a SOCK_SEQPACKET socket has this name. */
 bool util_unix_name_is_held(const struct util_unix_name *name);
 

@@ -112,13 +112,6 @@ bool broker_answer_unclaimed(const struct verbena_cm *message, struct verbena_cm
 bool broker_service_covers(const struct broker_service *service, uint64_t service_id,
                            const struct in6_addr *address)
 {
-    const struct in6_addr *bound = &service->address;
-
-    if (service->id != service_id)
-        return false;
-    if (IN6_IS_ADDR_UNSPECIFIED(bound))
-        return !service->ipv6_only || !util_address_is_ipv4(address);
-    if (util_address_is_ipv4(bound) && bound->s6_addr32[3] == INADDR_ANY)
-        return util_address_is_ipv4(address);
-    return util_address_equal(bound, address);
+    return service->id == service_id &&
+           util_address_covers(&service->address, service->ipv6_only, address);
 }

@@ -76,6 +76,5 @@ int broker_connect(const struct util_unix_name *name)
 
 int broker_accept(int listener)
 {
-    return own_user_only(
-        (int)util_syscall(SYS_accept4, listener, 0, 0, SOCK_NONBLOCK | SOCK_CLOEXEC, 0));
+    return own_user_only(util_accept(listener));
 }

@@ -59,12 +59,11 @@ static bool is_locked(int fd, off_t byte)
  */
 static void lock_for_append(int fd)
 {
-    const struct timespec pause = {.tv_nsec = 20 * UTIL_US};
     uint64_t limit = capture.file.blocked ? 0 : util_now() + APPEND_PATIENCE;
     long result;
 
     while ((result = lock_byte(fd, APPEND_LOCK, F_WRLCK)) == -EAGAIN && util_now() < limit)
-        util_syscall(SYS_nanosleep, (long)&pause, 0, 0, 0, 0);
+        util_sleep(20 * UTIL_US);
     capture.file.blocked = result == -EAGAIN;
     if (capture.file.blocked)
         lock_byte(fd, BYPASS_LOCK, F_RDLCK);
@@ -201,7 +200,7 @@ void capture_file_add(const void *headers, size_t header_length, const void *dat
 
 bool capture_file_recalls(const void *bytes, size_t length)
 {
-    int saved = errno;
+    UTIL_KEEP_ERRNO;
     off_t size = size_of(capture.file.fd);
     char *tail = malloc(RECALL_SIZE);
     long got =
@@ -209,7 +208,6 @@ bool capture_file_recalls(const void *bytes, size_t length)
     bool found = got > 0 && memmem(tail, (size_t)got, bytes, length);
 
     free(tail);
-    errno = saved;
     return found;
 }
 

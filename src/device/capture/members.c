@@ -1,8 +1,8 @@
 /* Which senders belong to the run. A sender marks each of its flows before the first packet. */
-#include <errno.h>
 #include <string.h>
 
 #include "common/util/random.h"
+#include "common/util/sys.h"
 #include "common/util/table.h"
 #include "device/capture/internal.h"
 
@@ -30,10 +30,9 @@ uint64_t capture_flow(const struct verbena_route *route, uint8_t protocol)
 
 static void remember(struct util_table *table, uint64_t flow, const char *value)
 {
-    int saved = errno;
+    UTIL_KEEP_ERRNO;
 
     util_table_put(table, flow, (void *)value);
-    errno = saved;
 }
 
 void capture_claim(uint64_t flow)
@@ -62,7 +61,7 @@ bool capture_is_inside(uint64_t flow, const void *evidence, size_t length)
 
     if (known == &inside)
         return true;
-    /* A process of the run may have come by an outsider's old port. */
+    /* A process of the run may since have bound the port that an outsider had. */
     if (known && !util_table_get(&capture.claimed, flow) && !capture_file_marked(flow))
         return false;
     if (capture.heard.count >= MAX_REMEMBERED)

@@ -21,12 +21,11 @@ void capture_taps_close(void)
 
 void capture_add_tap(int socket, int drops)
 {
-    int saved = errno;
+    UTIL_KEEP_ERRNO;
     struct stat status = {0};
     bool wanted = fstat(socket, &status) == 0 && capture.tap_count < CAPTURE_MAX_TAPS;
     struct capture_tap tap = {socket, drops, status.st_ino};
 
-    errno = saved;
     for (unsigned i = 0; i < capture.tap_count; i++)
         wanted &= capture.taps[i].inode != tap.inode;
     if (wanted)

@@ -5,9 +5,9 @@
  */
 #include <fcntl.h>
 #include <stdlib.h>
-#include <sys/un.h>
 
 #include "common/util/sys.h"
+#include "common/util/unix.h"
 #include "device/cm/internal.h"
 
 #define READER_GRACE (100 * UTIL_MS)
@@ -18,14 +18,6 @@ struct queued {
     struct cm_group *group;
     struct cm_event event;
 };
-
-static void empty_socket(int fd)
-{
-    char byte;
-
-    while (util_recv(fd, &byte, 1, MSG_DONTWAIT) >= 0)
-        continue;
-}
 
 /* A fresh byte for each change wakes the next waiter, and gives epoll an edge. */
 static void update_signal(struct cm_channel *channel)
@@ -43,22 +35,10 @@ static void update_signal(struct cm_channel *channel)
 
 int cm_channel_open(struct cm *cm, struct cm_channel *channel, int flags)
 {
-    struct sockaddr_un name = {.sun_family = AF_UNIX};
-    socklen_t length = sizeof(name);
-    int fd = socket(AF_UNIX, SOCK_DGRAM | flags, 0);
+    int fd = util_unix_loop(flags);
 
     if (fd < 0)
-        return -errno;
-    int error = (int)util_syscall(SYS_bind, fd, (long)&name, sizeof(name.sun_family), 0, 0);
-    if (!error && (getsockname(fd, (struct sockaddr *)&name, &length) ||
-                   connect(fd, (struct sockaddr *)&name, length)))
-        error = -errno;
-    if (error) {
-        util_close(&fd);
-        return error;
-    }
-    /* Until it was connected, others could send to it. */
-    empty_socket(fd);
+        return fd;
     *channel = (struct cm_channel){.cm = cm, .fd = fd};
     util_list_init(&channel->events);
     util_list_init(&channel->ids);

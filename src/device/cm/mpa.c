@@ -68,7 +68,7 @@ static void leave_listener(struct mpa *pending)
     pending->listener = NULL;
 }
 
-static void dismiss(struct mpa *pending, const char *reason)
+static void close_pending(struct mpa *pending, const char *reason)
 {
     if (reason)
         cm_explain(pending->listener->id, "the connection from %s is closed: %s",
@@ -85,7 +85,7 @@ static void on_request(struct mpa *pending, const struct iwarp_offer *offer)
     pending->id = cm_request(pending->listener->id, cm_device_at(&pending->local.address),
                              &pending->local, &pending->peer, &parameters);
     if (!pending->id) {
-        dismiss(pending, "the backlog is full");
+        close_pending(pending, "the backlog is full");
         return;
     }
     pending->id->handshake_state = pending;
@@ -114,7 +114,7 @@ static void on_event(void *owner, const struct iwarp_event *event)
         return;
     }
     if (!mpa->id) {
-        dismiss(mpa, event->reason);
+        close_pending(mpa, event->reason);
         return;
     }
     cm_presence_hide(&mpa->presence);
@@ -128,17 +128,6 @@ static void on_event(void *owner, const struct iwarp_event *event)
         cm_explain(mpa->id, "the connection failed: %s", event->reason);
         cm_report(mpa->id, failure_event(mpa->id, event->error), event->error, &parameters);
     }
-}
-
-/* A listener's connections inherit it. */
-static void apply_tos(const struct cm_id *id, int fd)
-{
-    int tos = id->tos;
-
-    if (!tos)
-        return;
-    setsockopt(fd, IPPROTO_IP, IP_TOS, &tos, sizeof(tos));
-    setsockopt(fd, IPPROTO_IPV6, IPV6_TCLASS, &tos, sizeof(tos));
 }
 
 /* Listening */
@@ -169,8 +158,8 @@ static void admit(struct mpa *listener, int fd, const struct sockaddr_storage *p
         return;
     }
     if (listener->pending_count == MAX_PENDING)
-        dismiss(util_list_first(&listener->pending_accepts, struct mpa, node),
-                "it has sent no MPA Request, and too many others are waiting");
+        close_pending(util_list_first(&listener->pending_accepts, struct mpa, node),
+                      "it has sent no MPA Request, and too many others are waiting");
     pending->peer = endpoint_of(peer);
     pending->listener = listener;
     util_list_append(&listener->pending_accepts, &pending->node);
@@ -179,7 +168,7 @@ static void admit(struct mpa *listener, int fd, const struct sockaddr_storage *p
     int error = iwarp_await(pending->connection);
 
     if (error)
-        dismiss(pending, strerror(-error));
+        close_pending(pending, strerror(-error));
 }
 
 /* Shutting a listener down resets the connections in its queue, and needs no descriptor. */
@@ -226,7 +215,7 @@ static bool on_acceptable(struct engine_watch *watch, uint32_t events UTIL_UNUSE
 }
 
 /* Gives the id its state, and returns its socket or a negative errno. */
-static int take_up(struct cm_id *id)
+static int adopt_socket(struct cm_id *id)
 {
     struct mpa *mpa = calloc(1, sizeof(*mpa));
     int fd = mpa ? cm_take_socket(id) : -ENOMEM;
@@ -239,7 +228,9 @@ static int take_up(struct cm_id *id)
     mpa->socket.watch = (struct engine_watch){.ready = on_acceptable, .fd = -1};
     util_list_init(&mpa->pending_accepts);
     id->handshake_state = mpa;
-    apply_tos(id, fd);
+    /* A listener's connections inherit it. */
+    util_set_option(fd, IPPROTO_IP, IP_TOS, id->tos);
+    util_set_option(fd, IPPROTO_IPV6, IPV6_TCLASS, id->tos);
     return fd;
 }
 
@@ -249,7 +240,7 @@ static int mpa_listen(struct cm_id *id)
 {
     /* After a failure the program may try again. */
     if (!id->handshake_state) {
-        int fd = take_up(id);
+        int fd = adopt_socket(id);
 
         if (fd < 0)
             return cm_refuse(id, -fd, "rdma_listen: %s", strerror(-fd));
@@ -257,10 +248,9 @@ static int mpa_listen(struct cm_id *id)
     }
 
     struct mpa *listener = id->handshake_state;
-    int on = 1;
 
     /* Accepted connections inherit it, and then leave the port free for the next listener. */
-    setsockopt(listener->socket.watch.fd, SOL_SOCKET, SO_REUSEADDR, &on, sizeof(on));
+    util_set_option(listener->socket.watch.fd, SOL_SOCKET, SO_REUSEADDR, 1);
 
     int error = listen(listener->socket.watch.fd, SOMAXCONN) < 0
                     ? -errno
@@ -282,11 +272,7 @@ static int check_qp(const struct cm_id *id, const char *call, uint32_t number)
 /* The socket's family decides how an IPv4 peer is written. */
 static socklen_t peer_address(const struct cm_id *id, int fd, struct sockaddr_storage *address)
 {
-    int family = AF_INET;
-    socklen_t size = sizeof(family);
-
-    getsockopt(fd, SOL_SOCKET, SO_DOMAIN, &family, &size);
-    if (family == AF_INET)
+    if (util_get_option(fd, SOL_SOCKET, SO_DOMAIN) == AF_INET)
         return util_socket_address(address, &id->peer.address, id->peer.port);
     *(struct sockaddr_in6 *)address = (struct sockaddr_in6){
         .sin6_family = AF_INET6,
@@ -324,7 +310,7 @@ static int mpa_connect(struct cm_id *id, const struct cm_parameters *parameters)
     if (error)
         return error;
 
-    int fd = id->handshake_state ? -EINVAL : take_up(id);
+    int fd = id->handshake_state ? -EINVAL : adopt_socket(id);
 
     if (fd < 0)
         return cm_refuse(id, -fd, "rdma_connect: %s",
@@ -394,13 +380,12 @@ static void mpa_forget(struct cm_id *id)
 {
     struct mpa *mpa = id->handshake_state;
 
-    if (mpa && !mpa->connection) {
+    if (!mpa->connection) {
         util_list_for_each (pending, &mpa->pending_accepts, struct mpa, node)
             free(pending);
         util_close(&mpa->socket.watch.fd);
     }
-    if (mpa)
-        cm_presence_hide(&mpa->presence);
+    cm_presence_hide(&mpa->presence);
     free(mpa);
     id->handshake_state = NULL;
 }
@@ -414,7 +399,7 @@ static void mpa_destroy(struct cm_id *id)
         iwarp_release(mpa->connection);
     } else {
         util_list_for_each (pending, &mpa->pending_accepts, struct mpa, node)
-            dismiss(pending, NULL);
+            close_pending(pending, NULL);
         engine_listener_stop(id->engine, &mpa->socket);
     }
     mpa_forget(id);

@@ -19,18 +19,10 @@ struct cm_port *cm_ports_numbered(const struct cm *cm, uint16_t number)
     return util_table_get(&cm->ports, number);
 }
 
-static bool covers(const struct cm_reach *wide, const struct in6_addr *address)
-{
-    if (IN6_IS_ADDR_UNSPECIFIED(&wide->address))
-        return !wide->ipv6_only || !util_address_is_ipv4(address);
-    if (cm_is_wildcard(&wide->address))
-        return util_address_is_ipv4(address);
-    return util_address_equal(&wide->address, address);
-}
-
 bool cm_reaches_overlap(const struct cm_reach *a, const struct cm_reach *b)
 {
-    return covers(a, &b->address) || covers(b, &a->address);
+    return util_address_covers(&a->address, a->ipv6_only, &b->address) ||
+           util_address_covers(&b->address, b->ipv6_only, &a->address);
 }
 
 bool cm_ports_meet(const struct cm_port *port, const struct cm_port *other)
@@ -59,7 +51,9 @@ static struct cm_reach reach_of(const struct cm_id *id, const struct in6_addr *a
     const struct in6_addr *confined = host_confined();
 
     if (confined && cm_is_wildcard(address))
-        reach.address = covers(&reach, confined) ? *confined : cm_loopback_like(address);
+        reach.address = util_address_covers(address, id->ipv6_only, confined)
+                            ? *confined
+                            : cm_loopback_like(address);
     return reach;
 }
 

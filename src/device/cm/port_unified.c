@@ -1,9 +1,9 @@
 /* Ports in the host's TCP and UDP spaces, and sharing one with the program's own socket. */
 #include <dirent.h>
-#include <fcntl.h>
 #include <stdio.h>
 #include <stdlib.h>
 
+#include "common/util/lines.h"
 #include "common/util/random.h"
 #include "common/util/sys.h"
 #include "device/cm/internal.h"
@@ -13,24 +13,10 @@ enum {
     EPHEMERAL_TRIES = 16
 };
 
-static void set_option(int fd, int level, int name, int value)
-{
-    setsockopt(fd, level, name, &value, sizeof(value));
-}
-
-/* Returns -1 if the descriptor has no such option. */
-static int option_of(int fd, int level, int name)
-{
-    int value = -1;
-
-    getsockopt(fd, level, name, &value, &(socklen_t){sizeof(value)});
-    return value;
-}
-
 bool cm_port_default_ipv6_only(void)
 {
-    int fd = socket(AF_INET6, SOCK_DGRAM | SOCK_CLOEXEC, 0);
-    bool only = option_of(fd, IPPROTO_IPV6, IPV6_V6ONLY) > 0;
+    int fd = util_socket(AF_INET6, SOCK_DGRAM);
+    bool only = util_get_option(fd, IPPROTO_IPV6, IPV6_V6ONLY) > 0;
 
     util_close(&fd);
     return only;
@@ -39,24 +25,19 @@ bool cm_port_default_ipv6_only(void)
 static int open_holder(const struct cm_port *port)
 {
     bool ipv4 = util_address_is_ipv4(&port->reach.address);
-    int fd = socket(ipv4 ? AF_INET : AF_INET6, port->type | SOCK_NONBLOCK | SOCK_CLOEXEC, 0);
+    int fd = util_socket(ipv4 ? AF_INET : AF_INET6, port->type);
 
-    if (fd < 0)
-        return -errno;
     if (!ipv4)
-        set_option(fd, IPPROTO_IPV6, IPV6_V6ONLY, port->reach.ipv6_only);
+        util_set_option(fd, IPPROTO_IPV6, IPV6_V6ONLY, port->reach.ipv6_only);
     /* Nobody reads what is sent to it. */
     if (port->type == SOCK_DGRAM)
-        set_option(fd, SOL_SOCKET, SO_RCVBUF, 0);
+        util_set_option(fd, SOL_SOCKET, SO_RCVBUF, 0);
     return fd;
 }
 
 static int bind_holder(int fd, const struct cm_port *port)
 {
-    struct sockaddr_storage address;
-    socklen_t length = util_socket_address(&address, &port->reach.address, port->number);
-
-    return (int)util_syscall(SYS_bind, fd, (long)&address, length, 0, 0);
+    return util_bind(fd, &port->reach.address, port->number);
 }
 
 int cm_port_try(const struct cm_port *port)
@@ -70,29 +51,19 @@ int cm_port_try(const struct cm_port *port)
 
 /* The program's sockets */
 
-/* Where a socket is bound, or is about to be. */
-static struct cm_reach reach_of_socket(int fd, const struct sockaddr *address, uint16_t *number)
-{
-    return (struct cm_reach){
-        .address = util_address_of(address, number),
-        .ipv6_only = option_of(fd, IPPROTO_IPV6, IPV6_V6ONLY) > 0,
-    };
-}
-
 static bool is_programs_socket_on(int fd, const struct cm_port *port)
 {
-    struct sockaddr_storage address = {0};
+    struct cm_reach reach;
     uint16_t number;
 
-    getsockname(fd, (struct sockaddr *)&address, &(socklen_t){sizeof(address)});
-    if (address.ss_family != AF_INET && address.ss_family != AF_INET6)
+    if (util_local_endpoint(fd, &reach.address, &number))
         return false;
     for (const struct cm_port *own = cm_ports_numbered(port->cm, port->number); own;
          own = own->next)
         if (own->fd == fd)
             return false;
-    struct cm_reach reach = reach_of_socket(fd, (struct sockaddr *)&address, &number);
-    return number == port->number && option_of(fd, SOL_SOCKET, SO_TYPE) == port->type &&
+    reach.ipv6_only = util_get_option(fd, IPPROTO_IPV6, IPV6_V6ONLY) > 0;
+    return number == port->number && util_get_option(fd, SOL_SOCKET, SO_TYPE) == port->type &&
            cm_reaches_overlap(&reach, &port->reach);
 }
 
@@ -118,15 +89,13 @@ static bool visit_programs_sockets(const struct cm_port *port, bool (*visit)(int
 
 static bool allow_sharing(int fd)
 {
-    set_option(fd, SOL_SOCKET, SO_REUSEPORT, 1);
+    util_set_option(fd, SOL_SOCKET, SO_REUSEPORT, 1);
     return true;
 }
 
 static bool has_no_peer(int fd)
 {
-    struct sockaddr_storage peer;
-
-    return getpeername(fd, (struct sockaddr *)&peer, &(socklen_t){sizeof(peer)});
+    return util_peer_endpoint(fd, &(struct in6_addr){0}, NULL);
 }
 
 /*
@@ -149,13 +118,14 @@ static void stand_aside(const struct cm_port *port)
 
 bool cm_port_share(struct cm *cm, int fd, const struct sockaddr *address)
 {
-    struct cm_port wanted = {.cm = cm, .type = option_of(fd, SOL_SOCKET, SO_TYPE)};
+    struct cm_port wanted = {.cm = cm, .type = util_get_option(fd, SOL_SOCKET, SO_TYPE)};
     bool shared = false;
 
-    wanted.reach = reach_of_socket(fd, address, &wanted.number);
-    /* If another of the program's sockets is in the way, the refusal was deserved. */
+    wanted.reach.address = util_address_of(address, &wanted.number);
+    wanted.reach.ipv6_only = util_get_option(fd, IPPROTO_IPV6, IPV6_V6ONLY) > 0;
+    /* If another of the program's sockets is in the way, EADDRINUSE stands. */
     if (cm->separate_ports || cm->handshake->over_tcp ||
-        (option_of(fd, SOL_SOCKET, SO_REUSEPORT) <= 0 &&
+        (util_get_option(fd, SOL_SOCKET, SO_REUSEPORT) <= 0 &&
          visit_programs_sockets(&wanted, has_no_peer)))
         return false;
     for (const struct cm_port *port = cm_ports_numbered(cm, wanted.number); port;
@@ -176,18 +146,18 @@ bool cm_port_share(struct cm *cm, int fd, const struct sockaddr *address)
 /* Whether a table of /proc/net lists a socket with this local port, or cannot be read. */
 static bool is_listed(const char *table, uint16_t number)
 {
-    FILE *file = fopen(table, "re");
-    char line[256], wanted[sizeof(":FFFF ")];
-    bool found = !file && errno != ENOENT;
+    struct util_lines lines;
+    int error = util_lines_open(&lines, table);
+    bool found = error && error != -ENOENT;
+    char wanted[sizeof(":FFFF ")];
 
     snprintf(wanted, sizeof(wanted), ":%04X ", number);
-    while (file && !found && fgets(line, sizeof(line), file)) {
+    for (const char *line; !found && (line = util_lines_next(&lines));) {
         const char *row = strchr(line, ':'), *local = row ? strchr(row + 1, ':') : NULL;
 
         found = local && !strncmp(local, wanted, strlen(wanted));
     }
-    if (file)
-        fclose(file);
+    util_close(&lines.fd);
     return found;
 }
 
@@ -213,7 +183,7 @@ static bool let_siblings_share(const struct cm_port *port, bool on)
     for (const struct cm_port *other = cm_ports_numbered(port->cm, port->number); other;
          other = other->next) {
         if (cm_ports_meet(port, other)) {
-            set_option(other->fd, SOL_SOCKET, SO_REUSEADDR, on);
+            util_set_option(other->fd, SOL_SOCKET, SO_REUSEADDR, on);
             any = true;
         }
     }
@@ -232,9 +202,9 @@ static int hold_numbered(struct cm_port *port)
         error = bind_holder(port->fd, port);
     }
     if (error == -EADDRINUSE && (let_siblings_share(port, true) || old_connections_remain(port))) {
-        set_option(port->fd, SOL_SOCKET, SO_REUSEADDR, 1);
+        util_set_option(port->fd, SOL_SOCKET, SO_REUSEADDR, 1);
         error = bind_holder(port->fd, port);
-        set_option(port->fd, SOL_SOCKET, SO_REUSEADDR, 0);
+        util_set_option(port->fd, SOL_SOCKET, SO_REUSEADDR, 0);
         let_siblings_share(port, false);
     } else if (error == -EADDRINUSE) {
         /* A closing connection may have gone while the tables were read. */
@@ -248,11 +218,12 @@ static int hold_numbered(struct cm_port *port)
 /* Returns how many ephemeral ports the host has, or 0 if it does not say. */
 static unsigned ephemeral_range(unsigned *first)
 {
-    char text[32] = "", *rest;
-    int fd = open("/proc/sys/net/ipv4/ip_local_port_range", O_RDONLY | O_CLOEXEC);
+    struct util_lines lines;
+    char *rest;
 
-    util_read(fd, text, sizeof(text) - 1);
-    util_close(&fd);
+    util_lines_open(&lines, "/proc/sys/net/ipv4/ip_local_port_range");
+    const char *text = util_lines_next(&lines) ?: "";
+    util_close(&lines.fd);
     *first = (unsigned)strtoul(text, &rest, 10);
     return *first ? (unsigned)strtoul(rest, NULL, 10) - *first + 1 : 0;
 }
@@ -271,13 +242,13 @@ static int hold_after_time_wait(struct cm_port *port)
 
     if (!cm->next_ephemeral)
         cm->next_ephemeral = (uint16_t)util_random();
-    set_option(port->fd, SOL_SOCKET, SO_REUSEADDR, 1);
+    util_set_option(port->fd, SOL_SOCKET, SO_REUSEADDR, 1);
     for (unsigned tries = 0; tries < count && error == -EADDRINUSE; tries++) {
         port->number = (uint16_t)(first + cm->next_ephemeral++ % count);
         if (!cm_ports_numbered(port->cm, port->number) && cm_port_try(port))
             error = bind_holder(port->fd, port);
     }
-    set_option(port->fd, SOL_SOCKET, SO_REUSEADDR, 0);
+    util_set_option(port->fd, SOL_SOCKET, SO_REUSEADDR, 0);
     if (error)
         port->number = 0;
     engine_resume(cm->engine, entered);
@@ -286,15 +257,13 @@ static int hold_after_time_wait(struct cm_port *port)
 
 static int hold_ephemeral(struct cm_port *port)
 {
-    struct sockaddr_storage address;
     int error = bind_holder(port->fd, port);
 
     if (error == -EADDRINUSE && port->type == SOCK_STREAM)
         return hold_after_time_wait(port);
     if (error)
         return error;
-    getsockname(port->fd, (struct sockaddr *)&address, &(socklen_t){sizeof(address)});
-    util_address_of((struct sockaddr *)&address, &port->number);
+    util_local_endpoint(port->fd, &(struct in6_addr){0}, &port->number);
     if (!port->cm->handshake->over_tcp)
         return 0;
     /* A socket keeps its port past the end of its connection only if it asked for that number. */

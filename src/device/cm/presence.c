@@ -23,7 +23,7 @@ static int probe(const struct in6_addr *address, uint64_t key)
 
 static bool on_probe(struct engine_watch *watch, uint32_t events UTIL_UNUSED)
 {
-    int fd = (int)util_syscall(SYS_accept4, watch->fd, 0, 0, SOCK_CLOEXEC, 0);
+    int fd = util_accept(watch->fd);
 
     /* With no descriptor to spare, the probe would stay, and look like a stall. */
     if (fd < 0 && fd != -EAGAIN)

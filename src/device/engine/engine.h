@@ -49,6 +49,7 @@ struct engine_poller {
     /*
      * A thread is about to sleep (true), or has woken (false). From a call with true until the
      * next, new work must make a watched descriptor ready. Returns whether work is there already.
+     * It may be NULL.
      */
     bool (*sleep)(struct engine_poller *poller, bool sleeping);
     struct util_list node; /* the engine's */
@@ -104,7 +105,7 @@ struct engine {
         struct util_list pollers, idle_tasks;
         struct util_table watches; /* by address */
         int epoll_fd;
-        /* Changes whenever events that were fetched without the lock may have gone stale. */
+        /* Changes whenever events that were read without the lock may have gone stale. */
         unsigned generation;
         unsigned sleeping_threads;
         /* The events being served: a callback may remove a watch that has one. */
@@ -201,7 +202,7 @@ static inline uint64_t engine_now(struct engine *engine)
     return engine->time = engine->clock();
 }
 
-/* Arms the timer, or moves it, to fire once at `deadline`. It cannot fail. */
+/* Arms the timer, or moves it, to fire once at `deadline`; UTIL_NEVER cancels. It cannot fail. */
 void engine_timer_set(struct engine *engine, struct engine_timer *timer, uint64_t deadline);
 void engine_timer_cancel(struct engine *engine, struct engine_timer *timer);
 

@@ -34,7 +34,7 @@ void engine_futex_wake(uint32_t *word, int threads);
 
 /* sources.c */
 
-/* Fetches events; it needs no lock. Returns their number. */
+/* Calls epoll_wait; it needs no lock. Returns their number. */
 int engine_wait(struct engine *engine, struct epoll_event *events, int milliseconds);
 
 /* These return whether there was work. engine_sweep serves every source, and then the timers. */

@@ -2,6 +2,7 @@
 #include <pthread.h>
 #include <unistd.h>
 
+#include "common/util/sys.h"
 #include "device/engine/internal.h"
 
 static struct engine *engine_list;
@@ -111,9 +112,8 @@ void engine_stop_all(uint64_t patience, void (*work)(void *argument, bool stoppe
 
 __attribute__((destructor)) void engine_exit(void)
 {
-    int cancel_state;
+    UTIL_HOLD_CANCELLATION;
 
-    pthread_setcancelstate(PTHREAD_CANCEL_DISABLE, &cancel_state);
     for_each_engine (engine) {
         if (engine->pid != getpid() || engine_lock_is_mine(engine) ||
             !engine_lock_until(engine, util_now() + UTIL_SECOND))
@@ -126,5 +126,4 @@ __attribute__((destructor)) void engine_exit(void)
         engine->exited = true;
         engine_unlock(engine);
     }
-    pthread_setcancelstate(cancel_state, NULL);
 }

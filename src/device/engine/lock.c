@@ -26,7 +26,7 @@ void engine_futex_wait(uint32_t *word, uint32_t value, uint64_t nanoseconds)
                  nanoseconds == UTIL_NEVER ? 0 : (long)&limit, 0);
 }
 
-void engine_futex_wake(uint32_t *word, int threads)
+UTIL_OUT_OF_LINE void engine_futex_wake(uint32_t *word, int threads)
 {
     util_syscall(SYS_futex, (long)word, FUTEX_WAKE_PRIVATE, threads, 0, 0);
 }
@@ -109,18 +109,13 @@ void engine_lock(struct engine *engine)
     engine->program.called = true;
 }
 
-static void UTIL_COLD wake_one(struct engine_lock *lock)
-{
-    engine_futex_wake(&lock->state, 1);
-}
-
 void engine_unlock(struct engine *engine)
 {
     if (UTIL_UNLIKELY(__tsan_release))
         __tsan_release(&engine->lock);
     ENGINE_SET(engine->lock.holder, NULL);
     if (UTIL_UNLIKELY(__atomic_exchange_n(&engine->lock.state, FREE, __ATOMIC_RELEASE) != HELD))
-        wake_one(&engine->lock);
+        engine_futex_wake(&engine->lock.state, 1);
 }
 
 /* Waits until a waiter has had the lock, or for a tick if the scheduler keeps it from running. */
@@ -153,9 +148,8 @@ void engine_lock_to_poll(struct engine *engine)
 
 void engine_enter(struct engine *engine)
 {
-    int cancel_state, saved_errno = errno;
+    int saved_errno = errno, cancel_state = util_hold_cancellation();
 
-    pthread_setcancelstate(PTHREAD_CANCEL_DISABLE, &cancel_state);
     acquire(engine);
     engine->lock.cancel_state = cancel_state;
     engine->lock.saved_errno = saved_errno;

@@ -6,10 +6,9 @@
 
 void engine_sleep(struct engine *engine, uint64_t duration)
 {
-    struct timespec time = util_timespec(duration);
     struct engine_lock entry = engine_suspend(engine);
 
-    util_syscall(SYS_nanosleep, (long)&time, 0, 0, 0, 0);
+    util_sleep(duration);
     engine_resume(engine, entry);
     engine_now(engine);
 }

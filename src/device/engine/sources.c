@@ -1,5 +1,4 @@
 /* The sources of work (descriptors, pollers and tasks), and one round over them. */
-#include <pthread.h>
 
 #include "common/util/sys.h"
 #include "device/engine/internal.h"
@@ -13,9 +12,11 @@ int engine_watch(struct engine *engine, struct engine_watch *watch, uint32_t eve
 {
     struct engine_sources *sources = &engine->sources;
     struct epoll_event event = {.events = events, .data.ptr = watch};
-    int error = engine_start(engine);
 
-    if (error || (watch->watched && watch->events == events))
+    if (watch->watched && watch->events == events)
+        return 0;
+    int error = engine_start(engine);
+    if (error)
         return error;
     if (util_table_put(&sources->watches, (uintptr_t)watch, watch))
         return -ENOMEM;
@@ -87,10 +88,10 @@ static bool serve_data(struct engine *engine, struct epoll_event *events, int co
 /* The callbacks that are off the data path may use libc as they like. */
 static bool serve_control(struct engine *engine, struct epoll_event *events, int count)
 {
-    int cancel_state, saved_errno = errno;
+    UTIL_KEEP_ERRNO;
+    UTIL_HOLD_CANCELLATION;
     bool work = false;
 
-    pthread_setcancelstate(PTHREAD_CANCEL_DISABLE, &cancel_state);
     for (int i = 0; i < count; i++) {
         struct engine_watch *watch = events[i].data.ptr;
 
@@ -98,8 +99,6 @@ static bool serve_control(struct engine *engine, struct epoll_event *events, int
             work |= watch->ready(watch, events[i].events);
     }
     engine_timers_run(engine);
-    pthread_setcancelstate(cancel_state, NULL);
-    errno = saved_errno;
     return work;
 }
 
@@ -167,7 +166,7 @@ bool engine_pollers_sleep(struct engine *engine, bool sleeping)
         return false;
 
     util_list_for_each (poller, &engine->sources.pollers, struct engine_poller, node)
-        work |= poller->sleep(poller, sleeping);
+        work |= poller->sleep && poller->sleep(poller, sleeping);
     return work;
 }
 

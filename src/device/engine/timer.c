@@ -62,6 +62,8 @@ void engine_timer_cancel(struct engine *engine, struct engine_timer *timer)
 void engine_timer_set(struct engine *engine, struct engine_timer *timer, uint64_t deadline)
 {
     engine_timer_cancel(engine, timer);
+    if (deadline == UTIL_NEVER)
+        return;
     timer->deadline = deadline;
     timer->child = timer->sibling = NULL;
     timer->armed = true;

@@ -4,13 +4,13 @@
 #include <linux/sockios.h>
 #include <netinet/tcp.h>
 #include <poll.h>
-#include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
 #include <sys/ioctl.h>
 
 #include "common/host/host.h"
 #include "common/util/sys.h"
+#include "common/util/text.h"
 #include "device/engine/pause.h"
 
 #define LINGER (10 * UTIL_SECOND)
@@ -42,13 +42,12 @@ bool iwarp_has_sibling(const struct iwarp_connection *connection)
 void iwarp_report(struct iwarp_connection *connection, const struct iwarp_event *event)
 {
     iwarp_callback *callback = connection->callback;
-    int saved = errno;
+    UTIL_KEEP_ERRNO;
 
     if (event->type == IWARP_FAILED || event->type == IWARP_CLOSED)
         connection->callback = NULL;
     if (callback)
         callback(connection->owner, event);
-    errno = saved;
 }
 
 void iwarp_drop_qp(struct iwarp_connection *connection)
@@ -60,28 +59,25 @@ void iwarp_drop_qp(struct iwarp_connection *connection)
 }
 
 /* TIME_WAIT inherits the option, and only then lets another id bind the port. */
-static void allow_reuse(const struct iwarp_connection *connection, int on)
+static void allow_reuse(int fd, bool on)
 {
-    util_syscall(SYS_setsockopt, connection->watch.fd, SOL_SOCKET, SO_REUSEADDR, (long)&on,
-                 sizeof(on));
+    util_set_option(fd, SOL_SOCKET, SO_REUSEADDR, on);
 }
 
-/* That option would let other sockets in, while the id still holds the port. A second one keeps it.
+/* SO_REUSEADDR lets other sockets in while the id still holds the port, so a second one holds it.
  */
 static void keep_port(struct iwarp_connection *connection)
 {
     struct sockaddr_storage local = {0};
     socklen_t size = sizeof(local);
-    int on = 1, off = 0;
 
     if (!connection->stream.terms.initiator || connection->released || connection->port_keeper >= 0)
         return;
     util_syscall(SYS_getsockname, connection->watch.fd, (long)&local, (long)&size, 0, 0);
-    int fd = (int)util_syscall(SYS_socket, local.ss_family, SOCK_STREAM | SOCK_CLOEXEC, 0, 0, 0);
-    util_syscall(SYS_setsockopt, fd, SOL_SOCKET, SO_REUSEADDR, (long)&on, sizeof(on));
-    util_syscall(SYS_bind, fd, (long)&local, size, 0, 0);
-    util_syscall(SYS_setsockopt, fd, SOL_SOCKET, SO_REUSEADDR, (long)&off, sizeof(off));
-    connection->port_keeper = fd;
+    connection->port_keeper = util_socket(local.ss_family, SOCK_STREAM);
+    allow_reuse(connection->port_keeper, true);
+    util_syscall(SYS_bind, connection->port_keeper, (long)&local, size, 0, 0);
+    allow_reuse(connection->port_keeper, false);
 }
 
 /* When our FIN may go, or 0 for at once. */
@@ -125,7 +121,6 @@ void iwarp_end(struct iwarp_connection *connection, int error, const char *forma
 {
     enum iwarp_state state = connection->state;
     char reason[256];
-    va_list arguments;
 
     if (state >= IWARP_CLOSING)
         return;
@@ -136,9 +131,7 @@ void iwarp_end(struct iwarp_connection *connection, int error, const char *forma
     connection->state = state <= IWARP_CONNECTING ? IWARP_DONE : IWARP_CLOSING;
     connection->deadline =
         state <= IWARP_CONNECTING ? UTIL_NEVER : engine_now(connection->engine) + LINGER;
-    va_start(arguments, format);
-    vsnprintf(reason, sizeof(reason), format, arguments);
-    va_end(arguments);
+    UTIL_FORMAT(reason, format);
     iwarp_report(connection, &(struct iwarp_event){
                                  .type = state == IWARP_OPEN ? IWARP_CLOSED : IWARP_FAILED,
                                  .error = error,
@@ -166,7 +159,6 @@ static void destroy(struct iwarp_connection *connection)
     util_close(&connection->watch.fd);
     util_close(&connection->port_keeper);
     util_list_remove(&connection->node);
-    free(connection->private_data);
     free(connection);
 }
 
@@ -176,7 +168,7 @@ static void go_on_closing(struct iwarp_connection *connection)
     if (connection->in.ended || connection->engine->time >= connection->fin_time)
         connection->fin_time = 0;
     if (!connection->out.stopped) {
-        allow_reuse(connection, 1);
+        allow_reuse(connection->watch.fd, true);
         keep_port(connection);
     }
     /* A stopped peer on this host still gets what has been reported as sent. */
@@ -198,7 +190,7 @@ static void go_on_closing(struct iwarp_connection *connection)
         capture_stream_close(&connection->tap, true);
         /* An initiator's id still holds its port. */
         if (connection->stream.terms.initiator)
-            allow_reuse(connection, 0);
+            allow_reuse(connection->watch.fd, false);
         util_close(&connection->port_keeper);
     }
 }
@@ -231,10 +223,7 @@ static void rearm_timer(struct iwarp_connection *connection)
 
         deadline = UTIL_MIN(deadline, UTIL_MIN(output, input));
     }
-    if (deadline != UTIL_NEVER)
-        engine_timer_set(connection->engine, &connection->timer, deadline);
-    else if (connection->timer.armed)
-        engine_timer_cancel(connection->engine, &connection->timer);
+    engine_timer_set(connection->engine, &connection->timer, deadline);
 }
 
 static int rearm(struct iwarp_connection *connection)
@@ -247,8 +236,6 @@ static int rearm(struct iwarp_connection *connection)
         engine_unwatch(connection->engine, &connection->watch);
         return 0;
     }
-    if (connection->watch.watched && connection->watch.events == events)
-        return 0;
     return engine_watch(connection->engine, &connection->watch, events);
 }
 
@@ -282,7 +269,7 @@ void iwarp_leave(struct iwarp_connection *connection)
     connection->depth = 0;
     if (UTIL_UNLIKELY(can_go(connection))) {
         capture_stream_close(&connection->tap, true);
-        allow_reuse(connection, 1);
+        allow_reuse(connection->watch.fd, true);
         iwarp_discard_input(connection);
         destroy(connection);
     }
@@ -358,7 +345,7 @@ void iwarp_release(struct iwarp_connection *connection)
     iwarp_leave(connection);
 }
 
-/* The owners forget their handles without a call. */
+/* The CM drops its handles without calling iwarp_release. */
 static void on_fork(struct engine_hooks *hooks)
 {
     struct iwarp_device *iwarp = UTIL_CONTAINER(hooks, struct iwarp_device, hooks);
@@ -417,7 +404,7 @@ static void on_exit_of_process(struct engine_hooks *hooks)
     util_list_for_each (connection, &iwarp->connections, struct iwarp_connection, node) {
         iwarp_clear_output(connection);
         iwarp_discard_input(connection);
-        allow_reuse(connection, 1);
+        allow_reuse(connection->watch.fd, true);
         capture_stream_close(&connection->tap, false);
     }
 }

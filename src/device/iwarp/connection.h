@@ -96,8 +96,8 @@ struct iwarp_connection {
     uint64_t first_refusal, first_clash;
     uint64_t wake_up_pause;
     struct verbena_mpa request;
-    uint8_t *private_data;     /* of our request, until it is sent */
-    struct verbena_route path; /* once TCP is up */
+    uint8_t private_data[UINT8_MAX]; /* of our request */
+    struct verbena_route path;       /* once TCP is up */
     struct capture_stream tap;
     iwarp_callback *callback; /* NULL once the owner needs no more events */
     void *owner;
@@ -172,6 +172,9 @@ void iwarp_clear_input(struct iwarp_connection *connection);
 
 /* Sends a bounded amount of what there is to send. */
 void iwarp_transmit(struct iwarp_connection *connection);
+
+/* The same between iwarp_enter and iwarp_leave. */
+void iwarp_flush(struct iwarp_connection *connection);
 
 /* The program has posted requests. */
 void iwarp_kick(struct iwarp_connection *connection);

@@ -1,9 +1,9 @@
 /* The receiving half of a stream. Nothing is placed before its FPDU is whole and has passed. */
 #include <inttypes.h>
-#include <stdio.h>
 #include <string.h>
 
 #include "common/counters/counters.h"
+#include "common/util/text.h"
 #include "device/crc/crc.h"
 #include "device/iwarp/stream.h"
 
@@ -27,20 +27,12 @@ UTIL_COLD UTIL_PRINTF(4, 5) static void refuse(struct iwarp_stream *stream,
 {
     if (util_explaining) {
         char reason[160];
-        va_list arguments;
 
-        va_start(arguments, format);
-        vsnprintf(reason, sizeof(reason), format, arguments);
-        va_end(arguments);
+        UTIL_FORMAT(reason, format);
         verbs_qp_explain(stream->qp, "the peer's %s ends the connection (%s): %s", name_of(arrival),
                          verbena_terminate_name(error), reason);
     }
     iwarp_stream_refuse(stream, error, arrival->ulpdu, arrival->length);
-}
-
-static void count_payload(const struct iwarp_stream *stream, uint32_t length)
-{
-    VERBS_COUNT(stream->qp, rx_payload_bytes, length);
 }
 
 /* Tagged messages */
@@ -58,14 +50,14 @@ static void on_write(struct iwarp_stream *stream, const struct arrival *arrival)
             iwarp_stream_refuse_access(stream, refusal, arrival->ulpdu, arrival->length);
             return;
         }
-        count_payload(stream, segment->payload_length);
+        VERBS_COUNT(stream->qp, rx_payload_bytes, segment->payload_length);
         engine_note_write(stream->device->engine, false);
     }
     stream->in.written = (stream->in.mid_write ? stream->in.written : 0) + segment->payload_length;
     stream->in.mid_write = !segment->last;
 }
 
-/* Answers come in the order of the requests, and show that all before theirs has left. */
+/* Responses come in the order of the requests, so one shows that every earlier request was sent. */
 static struct verbs_wqe *answered_request(struct iwarp_stream *stream,
                                           const struct arrival *arrival, bool atomic)
 {
@@ -92,14 +84,8 @@ static struct verbs_wqe *answered_request(struct iwarp_stream *stream,
     return NULL;
 }
 
-static void fail_request(struct iwarp_stream *stream, enum ibv_wc_status status)
-{
-    iwarp_stream_refuse(stream, VERBENA_TERM_RDMAP_CATASTROPHIC, NULL, 0);
-    verbs_sq_done(stream->qp, status);
-}
-
-static void place_answer(struct iwarp_stream *stream, struct verbs_wqe *wqe, const void *data,
-                         uint32_t length, bool last)
+static void place_response(struct iwarp_stream *stream, struct verbs_wqe *wqe, const void *data,
+                           uint32_t length, bool last)
 {
     struct verbs_iov iov;
     enum ibv_wc_status status =
@@ -108,7 +94,8 @@ static void place_answer(struct iwarp_stream *stream, struct verbs_wqe *wqe, con
     if (!status && !verbs_scatter(&iov, data))
         status = verbs_send_memory_gone(stream->qp, wqe);
     if (status) {
-        fail_request(stream, status);
+        iwarp_stream_refuse(stream, VERBENA_TERM_RDMAP_CATASTROPHIC, NULL, 0);
+        verbs_sq_done(stream->qp, status);
         return;
     }
     stream->in.read_placed = last ? 0 : stream->in.read_placed + length;
@@ -147,8 +134,8 @@ static void on_read_response(struct iwarp_stream *stream, const struct arrival *
                "it has %u bytes for 0x%" PRIx64 ", and %u are due at 0x%" PRIx64, length,
                segment->offset, left, offset);
     } else {
-        count_payload(stream, length);
-        place_answer(stream, wqe, segment->payload, length, segment->last);
+        VERBS_COUNT(stream->qp, rx_payload_bytes, length);
+        place_response(stream, wqe, segment->payload, length, segment->last);
         return;
     }
     verbs_sq_done(stream->qp, IBV_WC_BAD_RESP_ERR);
@@ -169,7 +156,7 @@ static void on_atomic_response(struct iwarp_stream *stream, const struct arrival
         verbs_sq_done(stream->qp, IBV_WC_BAD_RESP_ERR);
         return;
     }
-    place_answer(stream, wqe, &segment->atomic.original, sizeof(segment->atomic.original), true);
+    place_response(stream, wqe, &segment->atomic.original, sizeof(segment->atomic.original), true);
 }
 
 static bool admit_read(struct iwarp_stream *stream, const struct arrival *arrival)
@@ -189,8 +176,7 @@ static bool admit_read(struct iwarp_stream *stream, const struct arrival *arriva
     return !refusal;
 }
 
-/* An atomic happens at once, so that later Writes follow it, unless an earlier Read must see to it.
- */
+/* An atomic runs at once, ahead of later Writes, unless an earlier Read has yet to be answered. */
 static bool admit_atomic(struct iwarp_stream *stream, const struct arrival *arrival,
                          struct iwarp_resource *resource)
 {
@@ -283,7 +269,7 @@ static void on_send(struct iwarp_stream *stream, const struct arrival *arrival)
         verbs_rq_fail(stream->qp, status);
         return;
     }
-    count_payload(stream, segment->payload_length);
+    VERBS_COUNT(stream->qp, rx_payload_bytes, segment->payload_length);
     stream->in.received += segment->payload_length;
     if (segment->last)
         finish_send(stream, arrival);

@@ -391,7 +391,7 @@ static bool put_request(struct iwarp_stream *stream, struct iwarp_batch *batch)
     return !stream->out.failure;
 }
 
-/* Responses and requests take turns. */
+/* Responses and requests alternate. */
 static bool put_next(struct iwarp_stream *stream, struct iwarp_batch *batch)
 {
     if (stream->out.offset || stream->out.immediate_due)

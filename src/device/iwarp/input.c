@@ -32,11 +32,10 @@ static void keep(struct iwarp_connection *connection, const uint8_t *bytes, size
 {
     if (count > connection->in.capacity ||
         (connection->in.capacity > 2 * count && connection->iwarp->bytes_held > KEEP_BELOW)) {
-        int saved = errno;
+        UTIL_KEEP_ERRNO;
 
         free_buffer(connection);
         connection->in.bytes = count ? malloc(count) : NULL;
-        errno = saved;
         if (count && !connection->in.bytes) {
             iwarp_end(connection, -ENOMEM, "memory is short");
             return;
@@ -109,15 +108,10 @@ static bool poll_waiters(struct engine_poller *poller)
     return work;
 }
 
-static bool sleep_waiters(struct engine_poller *poller UTIL_UNUSED, bool sleeping UTIL_UNUSED)
-{
-    return false;
-}
-
 void iwarp_init_input(struct iwarp_device *iwarp)
 {
     util_list_init(&iwarp->waiters);
-    iwarp->poller = (struct engine_poller){.poll = poll_waiters, .sleep = sleep_waiters};
+    iwarp->poller = (struct engine_poller){.poll = poll_waiters};
 }
 
 /* Reading */

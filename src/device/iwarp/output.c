@@ -96,12 +96,11 @@ static void copy_remainder(void *argument)
 static void hold(struct iwarp_connection *connection, const struct iwarp_batch *batch, size_t done,
                  uint64_t due, bool recorded)
 {
-    int saved = errno;
+    UTIL_KEEP_ERRNO;
     size_t length = batch->length - done, room = util_align(length, sizeof(*batch->ends));
     struct iwarp_unsent *unsent =
         malloc(sizeof(*unsent) + room + batch->ended * sizeof(*batch->ends));
 
-    errno = saved;
     if (!unsent ||
         !verbs_guarded(copy_remainder, &(struct remainder){batch, done, unsent->bytes})) {
         if (connection->qp)
@@ -266,6 +265,13 @@ void iwarp_transmit(struct iwarp_connection *connection)
     }
 }
 
+void iwarp_flush(struct iwarp_connection *connection)
+{
+    iwarp_enter(connection);
+    iwarp_transmit(connection);
+    iwarp_leave(connection);
+}
+
 static void on_idle(struct engine_task *task)
 {
     struct iwarp_connection *connection = UTIL_CONTAINER(task, struct iwarp_connection, out.flush);
@@ -273,9 +279,7 @@ static void on_idle(struct engine_task *task)
     connection->out.posts = 0;
     if (!connection->out.deferred || connection->out.more)
         return;
-    iwarp_enter(connection);
-    iwarp_transmit(connection);
-    iwarp_leave(connection);
+    iwarp_flush(connection);
 }
 
 void iwarp_kick(struct iwarp_connection *connection)
@@ -292,9 +296,7 @@ void iwarp_kick(struct iwarp_connection *connection)
     if (connection->out.posts > PROMPT_POSTS && !may_sleep &&
         connection->out.deferred < IWARP_MAX_BATCH)
         return;
-    iwarp_enter(connection);
-    iwarp_transmit(connection);
-    iwarp_leave(connection);
+    iwarp_flush(connection);
 }
 
 void iwarp_send_frame(struct iwarp_connection *connection, const struct verbena_mpa *frame)

@@ -31,9 +31,7 @@ static void send_delayed_posts(struct verbs_qp *qp, enum ibv_qp_state from)
     if (!connection || connection->depth || !connection->out.deferred || from != IBV_QPS_RTS)
         return;
     qp->state = from;
-    iwarp_enter(connection);
-    iwarp_transmit(connection);
-    iwarp_leave(connection);
+    iwarp_flush(connection);
     if (qp->state == from || to == IBV_QPS_RESET)
         qp->state = to;
 }

@@ -1,6 +1,5 @@
 /* From a socket to a stream: TCP's connect, the MPA Request and Reply, and the first FPDU. */
 #include <netinet/tcp.h>
-#include <stdlib.h>
 #include <string.h>
 
 #include "common/counters/counters.h"
@@ -22,7 +21,8 @@ enum {
 
 /*
  * Clients count on being slower than their server's listen: qperf's, and perftest's, whose server
- * replaces its listener after the first connection. A port that has served us gets longer.
+ * replaces its listener after the first connection. So we retry for longer if we have a
+ * connection to that port already.
  */
 #define LISTENER_GRACE (200 * UTIL_MS)
 #define KNOWN_LISTENER_GRACE (2 * UTIL_SECOND)
@@ -38,20 +38,6 @@ enum {
 #define FIRST_WAKE_UP (20 * UTIL_MS)
 #define LAST_WAKE_UP (6 * UTIL_SECOND)
 
-static void set_option(int fd, int level, int name, int value)
-{
-    util_syscall(SYS_setsockopt, fd, level, name, (long)&value, sizeof(value));
-}
-
-static int get_option(int fd, int level, int name)
-{
-    int value = 0;
-    socklen_t size = sizeof(value);
-
-    util_syscall(SYS_getsockopt, fd, level, name, (long)&value, (long)&size);
-    return value;
-}
-
 static void wait_in(struct iwarp_connection *connection, enum iwarp_state state, unsigned seconds)
 {
     connection->state = state;
@@ -62,23 +48,20 @@ static void wait_in(struct iwarp_connection *connection, enum iwarp_state state,
 static int take_up_socket(struct iwarp_connection *connection, bool active)
 {
     struct verbena_route *path = &connection->path;
-    struct sockaddr_storage local, remote;
-    socklen_t local_size = sizeof(local), remote_size = sizeof(remote);
     int fd = connection->watch.fd;
-    long error = util_syscall(SYS_getpeername, fd, (long)&remote, (long)&remote_size, 0, 0);
+    int error = util_peer_endpoint(fd, &path->destination, &path->destination_port)
+                    ?: util_local_endpoint(fd, &path->source, &path->source_port);
 
-    if (error || (error = util_syscall(SYS_getsockname, fd, (long)&local, (long)&local_size, 0, 0)))
-        return (int)error;
-    path->source = util_address_of((struct sockaddr *)&local, &path->source_port);
-    path->destination = util_address_of((struct sockaddr *)&remote, &path->destination_port);
+    if (error)
+        return error;
     path->traffic_class = util_address_is_ipv4(&path->destination)
-                              ? get_option(fd, IPPROTO_IP, IP_TOS)
-                              : get_option(fd, IPPROTO_IPV6, IPV6_TCLASS);
+                              ? util_get_option(fd, IPPROTO_IP, IP_TOS)
+                              : util_get_option(fd, IPPROTO_IPV6, IPV6_TCLASS);
     capture_stream_open(&connection->tap, path, active);
-    set_option(fd, IPPROTO_TCP, TCP_NODELAY, 1);
+    util_set_option(fd, IPPROTO_TCP, TCP_NODELAY, 1);
     /* Within a host nothing is lost: TCP waits only for a process that is stopped or starved. */
     if (!host_is_local(&path->destination))
-        set_option(fd, IPPROTO_TCP, TCP_USER_TIMEOUT, SILENCE_SECONDS * 1000);
+        util_set_option(fd, IPPROTO_TCP, TCP_USER_TIMEOUT, SILENCE_SECONDS * 1000);
     return 0;
 }
 
@@ -93,7 +76,8 @@ static uint32_t max_payload(const struct iwarp_connection *connection, bool mark
 {
     if (host_is_local(&connection->path.destination))
         return IWARP_MAX_PAYLOAD;
-    return iwarp_payload_for(get_option(connection->watch.fd, IPPROTO_TCP, TCP_MAXSEG), markers);
+    return iwarp_payload_for(util_get_option(connection->watch.fd, IPPROTO_TCP, TCP_MAXSEG),
+                             markers);
 }
 
 static bool start_stream(struct iwarp_connection *connection, const struct iwarp_terms *terms)
@@ -119,38 +103,27 @@ static void establish(struct iwarp_connection *connection, const struct iwarp_of
 
 /* The initiator */
 
-static bool may_retry(struct iwarp_connection *connection)
+/* Plans another connect, unless *first_failure, which it sets if need be, is `patience` ago. */
+static bool retry(struct iwarp_connection *connection, uint64_t *first_failure, uint64_t patience)
 {
-    if (!connection->first_refusal)
-        connection->first_refusal = engine_now(connection->engine);
+    uint64_t now = engine_now(connection->engine);
 
-    uint64_t waited = engine_now(connection->engine) - connection->first_refusal;
-
-    return waited < LISTENER_GRACE ||
-           (waited < KNOWN_LISTENER_GRACE && iwarp_has_sibling(connection));
-}
-
-static bool may_await_predecessor(struct iwarp_connection *connection)
-{
-    if (!connection->first_clash)
-        connection->first_clash = engine_now(connection->engine);
-    return engine_now(connection->engine) - connection->first_clash < PREDECESSOR_GRACE;
-}
-
-static void retry_later(struct iwarp_connection *connection, uint64_t first_try)
-{
+    *first_failure = *first_failure ?: now;
+    if (now - *first_failure >= patience)
+        return false;
     connection->state = IWARP_REFUSED;
-    connection->deadline =
-        connection->engine->time + FIRST_RETRY + (connection->engine->time - first_try) / 4;
+    connection->deadline = now + FIRST_RETRY + (now - *first_failure) / 4;
+    return true;
 }
 
 static void fail_to_connect(struct iwarp_connection *connection, int error)
 {
-    if (error == -ECONNREFUSED && may_retry(connection))
-        retry_later(connection, connection->first_refusal);
-    else if (error == -EADDRNOTAVAIL && may_await_predecessor(connection))
-        retry_later(connection, connection->first_clash);
-    else if (error == -EADDRNOTAVAIL)
+    if ((error == -ECONNREFUSED &&
+         retry(connection, &connection->first_refusal,
+               iwarp_has_sibling(connection) ? KNOWN_LISTENER_GRACE : LISTENER_GRACE)) ||
+        (error == -EADDRNOTAVAIL && retry(connection, &connection->first_clash, PREDECESSOR_GRACE)))
+        return;
+    if (error == -EADDRNOTAVAIL)
         iwarp_end(connection, error, "TCP still has a connection between these two ports");
     else if (error == -ECONNREFUSED)
         iwarp_end(connection, error,
@@ -181,11 +154,8 @@ static void dial(struct iwarp_connection *connection)
 
 bool iwarp_tcp_is_up(const struct iwarp_connection *connection)
 {
-    struct sockaddr_storage peer;
-    socklen_t size = sizeof(peer);
-
     return connection->device->port_active &&
-           !util_syscall(SYS_getpeername, connection->watch.fd, (long)&peer, (long)&size, 0, 0);
+           !util_peer_endpoint(connection->watch.fd, &(struct in6_addr){0}, NULL);
 }
 
 void iwarp_wait_longer(struct iwarp_connection *connection)
@@ -207,19 +177,15 @@ void iwarp_connect(struct iwarp_connection *connection, const struct sockaddr *p
     memcpy(&connection->peer, peer, peer_size);
     connection->stream.terms.initiator = true;
     connection->request = iwarp_make_request(&connection->iwarp->settings, offer);
-    connection->request.private_data = connection->private_data = malloc(offer->private_length + 1);
-    if (connection->private_data) {
+    connection->request.private_data =
         memcpy(connection->private_data, offer->private_data, offer->private_length);
-        dial(connection);
-    } else {
-        iwarp_end(connection, -ENOMEM, "memory is short");
-    }
+    dial(connection);
     iwarp_leave(connection);
 }
 
 void iwarp_tcp_connected(struct iwarp_connection *connection)
 {
-    int error = -get_option(connection->watch.fd, SOL_SOCKET, SO_ERROR);
+    int error = -util_get_option(connection->watch.fd, SOL_SOCKET, SO_ERROR);
 
     if (error || (error = take_up_socket(connection, true))) {
         fail_to_connect(connection, error);
@@ -230,8 +196,6 @@ void iwarp_tcp_connected(struct iwarp_connection *connection)
                           "the peer's listener came late, and the kernel would have given up");
     wait_in(connection, IWARP_AWAITING_REPLY, PROGRAM_SECONDS);
     iwarp_send_frame(connection, &connection->request);
-    free(connection->private_data);
-    connection->request.private_data = connection->private_data = NULL;
 }
 
 static void on_reply(struct iwarp_connection *connection, const struct verbena_mpa *reply)

@@ -5,6 +5,7 @@
 #include <string.h>
 
 #include "common/counters/counters.h"
+#include "common/util/sys.h"
 
 enum {
     /* A Terminate's layer and error type. */
@@ -17,7 +18,7 @@ enum {
 int iwarp_stream_start(struct iwarp_stream *stream, struct verbs_qp *qp,
                        const struct iwarp_terms *terms, uint32_t max_payload)
 {
-    int saved = errno;
+    UTIL_KEEP_ERRNO;
 
     *stream = (struct iwarp_stream){
         .device = qp->device,
@@ -31,7 +32,6 @@ int iwarp_stream_start(struct iwarp_stream *stream, struct verbs_qp *qp,
         .resources = malloc(UTIL_MAX(terms->ird, 1) * sizeof(*stream->resources)),
         .terminate.event = VERBS_NO_EVENT,
     };
-    errno = saved;
     return stream->resources ? 0 : -ENOMEM;
 }
 

@@ -14,6 +14,7 @@
 #include <sys/uio.h>
 #include <unistd.h>
 
+#include "common/util/sys.h"
 #include "device/preload/watch.h"
 
 /* glibc's own names, by which programs that replace malloc pass their calls on. */
@@ -229,7 +230,7 @@ static UTIL_COLD bool trim(void)
     size_t size = UTIL_MAX(threshold, (size_t)MIN_PIECE), count = 0;
     void *top = PRELOAD_NEXT(sbrk)(0), *pieces = NULL;
     bool discarded = false;
-    int saved = errno;
+    UTIL_KEEP_ERRNO;
 
     for (void *piece; count < MAX_PIECES && (piece = PRELOAD_NEXT(__libc_malloc)(size)); count++) {
         *(void **)piece = pieces;
@@ -242,7 +243,6 @@ static UTIL_COLD bool trim(void)
         pieces = *(void **)piece;
     /* The next look costs as much, so it waits the longer. */
     self.freed = -(ssize_t)(count * size / 16);
-    errno = saved;
     return discarded;
 }
 

@@ -183,7 +183,7 @@ static int await_event(int fd, const void *buffer, size_t size, uint64_t identit
 
 ssize_t preload_rdma_cm_write(int fd, const void *buffer, size_t size)
 {
-    int saved = errno;
+    UTIL_KEEP_ERRNO;
 
     cm_enter(&node.cm);
     int error = run_command(fd, buffer, size);
@@ -192,7 +192,6 @@ ssize_t preload_rdma_cm_write(int fd, const void *buffer, size_t size)
     cm_leave(&node.cm);
     if (waits)
         error = await_event(fd, buffer, size, identity);
-    errno = saved;
     return error ? error : (ssize_t)size;
 }
 
@@ -217,7 +216,7 @@ void preload_rdma_cm_closing(int fd)
         return;
     verbs_count_process_accommodation(VERBS_DEFERRED_CLOSE);
     while (!try_closing(fd))
-        util_syscall(SYS_nanosleep, (long)&(struct timespec){.tv_nsec = 100 * UTIL_US}, 0, 0, 0, 0);
+        util_sleep(100 * UTIL_US);
 }
 
 bool preload_rdma_cm_share_port(int fd, const struct sockaddr *address, socklen_t length)

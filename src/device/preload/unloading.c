@@ -123,6 +123,7 @@ static int begin_c11_thread(void *slot)
     return routine(argument);
 }
 
+/* In the child after fork. Threads start with no device, so the engine's hook cannot serve. */
 static void free_starts(void)
 {
     for (size_t i = 0; i < UTIL_COUNT(preload_watch.threads.starts); i++)
@@ -153,10 +154,9 @@ void preload_watch_stack(void)
 /* If that many threads have yet to begin, the caller waits for one of them. */
 static struct preload_thread_start *take_start(void *argument)
 {
-    const struct timespec pause = {.tv_nsec = 100 * UTIL_US};
     struct preload_thread_start *starts = preload_watch.threads.starts;
 
-    for (;; util_syscall(SYS_nanosleep, (long)&pause, 0, 0, 0, 0))
+    for (;; util_sleep(100 * UTIL_US))
         for (size_t i = 0; i < UTIL_COUNT(preload_watch.threads.starts); i++)
             if (!atomic_exchange(&starts[i].taken, true)) {
                 starts[i].argument = argument;

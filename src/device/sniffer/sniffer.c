@@ -95,14 +95,13 @@ static bool deliver_message(struct sniffer *sniffer)
 /* Without a receive the frames stay in the socket, and the writers drop what does not fit. */
 static void wait_for_receives(struct sniffer *sniffer)
 {
-    if (!sniffer->waiting_since)
-        sniffer->waiting_since = sniffer->qp->engine->time;
-    engine_unwatch(sniffer->qp->engine, &sniffer->frames);
+    struct engine *engine = sniffer->qp->engine;
+
+    sniffer->waiting_since = sniffer->waiting_since ?: engine->time;
+    engine_unwatch(engine, &sniffer->frames);
     engine_timer_set(
-        sniffer->qp->engine, &sniffer->retry,
-        sniffer->qp->engine->time +
-            UTIL_MIN(RECEIVE_CHECK + sniffer->qp->engine->time - sniffer->waiting_since,
-                     IDLE_CHECK));
+        engine, &sniffer->retry,
+        engine->time + UTIL_MIN(RECEIVE_CHECK + engine->time - sniffer->waiting_since, IDLE_CHECK));
 }
 
 static bool on_frames(struct engine_watch *watch, uint32_t events UTIL_UNUSED)
@@ -157,7 +156,7 @@ static void close_sniffer(struct sniffer *sniffer)
 static int open_sniffer(struct sniffer *sniffer, struct verbs_qp *qp)
 {
     uint32_t version = CAPTURE_TAP_VERSION;
-    int ends[2] = {-1, -1}, room = INT_MAX / 2;
+    int ends[2] = {-1, -1};
     int error = 0;
 
     qp->device->raw_transport_state = sniffer;
@@ -171,12 +170,10 @@ static int open_sniffer(struct sniffer *sniffer, struct verbs_qp *qp)
         (struct engine_watch){.ready = on_drops, .fd = eventfd(0, EFD_NONBLOCK | EFD_CLOEXEC)};
     if (error || sniffer->drops.fd < 0)
         return error ? error : -errno;
-    setsockopt(ends[1], SOL_SOCKET, SO_SNDBUF, &room, sizeof(room)); /* as much as is allowed */
+    util_set_option(ends[1], SOL_SOCKET, SO_SNDBUF, INT_MAX / 2); /* as much as is allowed */
     error = util_send_files(ends[0], &version, sizeof(version), &sniffer->drops.fd, 1);
-    if (!error)
-        error = engine_watch(sniffer->qp->engine, &sniffer->frames, EPOLLIN);
-    if (!error)
-        error = engine_watch(sniffer->qp->engine, &sniffer->drops, EPOLLIN);
+    error = error ?: engine_watch(qp->engine, &sniffer->frames, EPOLLIN);
+    error = error ?: engine_watch(qp->engine, &sniffer->drops, EPOLLIN);
     return error ? error : broker_offer_tap(qp->device->broker, ends[1]);
 }
 

@@ -7,8 +7,8 @@
 #include "common/util/sys.h"
 
 enum {
-    LENT_BUFFER = 8 << 20, /* the kernel lowers it to net.core.rmem_max */
-    MAX_STALE = 1 << 16,   /* more than such a buffer holds */
+    RECEIVE_BUFFER = 8 << 20, /* the kernel lowers it to net.core.rmem_max */
+    MAX_STALE = 1 << 16,      /* more than such a buffer holds */
     DEST_QP_OFFSET = 5,
 };
 
@@ -17,40 +17,34 @@ union control {
     char bytes[256];
 };
 
-static void set_option(int fd, int level, int name, int value)
-{
-    setsockopt(fd, level, name, &value, sizeof(value));
-}
-
 /* A dual-stack socket, or an IPv4 one where the kernel has no IPv6. */
 static int bound_socket(const struct in6_addr *scope, bool shared)
 {
-    const int type = SOCK_DGRAM | SOCK_NONBLOCK | SOCK_CLOEXEC;
     struct sockaddr_storage address = {0};
     struct sockaddr_in6 *ipv6 = (struct sockaddr_in6 *)&address;
-    int fd = socket(AF_INET6, type, 0);
+    int fd = util_socket(AF_INET6, SOCK_DGRAM);
 
     *ipv6 = (struct sockaddr_in6){
         .sin6_family = AF_INET6,
         .sin6_port = htons(VERBENA_ROCE_PORT),
         .sin6_addr = scope ? *scope : in6addr_any,
     };
-    if (fd < 0 && errno == EAFNOSUPPORT) {
+    if (fd == -EAFNOSUPPORT) {
         struct in6_addr any = util_address_from_ipv4(&(in_addr_t){INADDR_ANY});
 
         util_socket_address(&address, scope ? scope : &any, VERBENA_ROCE_PORT);
-        fd = socket(AF_INET, type, 0);
+        fd = util_socket(AF_INET, SOCK_DGRAM);
     }
     if (fd < 0)
-        return -errno;
-    set_option(fd, IPPROTO_IPV6, IPV6_V6ONLY, 0);
-    set_option(fd, SOL_SOCKET, SO_REUSEPORT, shared);
-    /* Until it is lent, whatever arrives is stale. */
-    set_option(fd, SOL_SOCKET, SO_RCVBUF, 0);
+        return fd;
+    util_set_option(fd, IPPROTO_IPV6, IPV6_V6ONLY, 0);
+    util_set_option(fd, SOL_SOCKET, SO_REUSEPORT, shared);
+    /* Until it is leased, whatever arrives is stale. */
+    util_set_option(fd, SOL_SOCKET, SO_RCVBUF, 0);
     /* rxe sends IPv6 with no UDP checksum, and multicast would go to every member. */
-    set_option(fd, IPPROTO_UDP, UDP_NO_CHECK6_RX, 1);
-    set_option(fd, IPPROTO_IP, IP_MULTICAST_ALL, 0);
-    set_option(fd, IPPROTO_IPV6, IPV6_MULTICAST_ALL, 0);
+    util_set_option(fd, IPPROTO_UDP, UDP_NO_CHECK6_RX, 1);
+    util_set_option(fd, IPPROTO_IP, IP_MULTICAST_ALL, 0);
+    util_set_option(fd, IPPROTO_IPV6, IPV6_MULTICAST_ALL, 0);
     if (!bind(fd, (struct sockaddr *)&address, sizeof(*ipv6)))
         return fd;
     int error = -errno;
@@ -77,7 +71,7 @@ static int steer_by_prefix(const struct broker_port *port)
     return 0;
 }
 
-/* Packets for processes that have gone must not crowd out the CM's. */
+/* Packets for processes that have gone must not fill the socket of QP 1. */
 static void keep_prefix_zero_only(int fd)
 {
     struct sock_filter code[] = {
@@ -94,37 +88,20 @@ static void keep_prefix_zero_only(int fd)
 static void prepare_own_socket(int fd)
 {
     keep_prefix_zero_only(fd);
-    set_option(fd, SOL_SOCKET, SO_RCVBUF, LENT_BUFFER);
-    set_option(fd, IPPROTO_IP, IP_PKTINFO, 1);
-    set_option(fd, IPPROTO_IP, IP_RECVTOS, 1);
-    set_option(fd, IPPROTO_IP, IP_RECVTTL, 1);
-    set_option(fd, IPPROTO_IPV6, IPV6_RECVPKTINFO, 1);
-    set_option(fd, IPPROTO_IPV6, IPV6_RECVTCLASS, 1);
-    set_option(fd, IPPROTO_IPV6, IPV6_RECVHOPLIMIT, 1);
+    util_set_option(fd, SOL_SOCKET, SO_RCVBUF, RECEIVE_BUFFER);
+    util_set_option(fd, IPPROTO_IP, IP_PKTINFO, 1);
+    util_set_option(fd, IPPROTO_IP, IP_RECVTOS, 1);
+    util_set_option(fd, IPPROTO_IP, IP_RECVTTL, 1);
+    util_set_option(fd, IPPROTO_IPV6, IPV6_RECVPKTINFO, 1);
+    util_set_option(fd, IPPROTO_IPV6, IPV6_RECVTCLASS, 1);
+    util_set_option(fd, IPPROTO_IPV6, IPV6_RECVHOPLIMIT, 1);
     /* The ICRC covers DF and the identification, which this makes 0. */
-    set_option(fd, IPPROTO_IP, IP_MTU_DISCOVER, IP_PMTUDISC_DO);
+    util_set_option(fd, IPPROTO_IP, IP_MTU_DISCOVER, IP_PMTUDISC_DO);
 }
 
 static bool discard_one(int fd)
 {
     return recv(fd, NULL, 0, MSG_DONTWAIT) >= 0;
-}
-
-/* A socket that is connected to itself: whoever holds it can replace the message, and nobody else.
- */
-static int parking_socket(void)
-{
-    struct sockaddr_un name = {.sun_family = AF_UNIX};
-    socklen_t length = sizeof(name);
-    int fd = socket(AF_UNIX, SOCK_DGRAM | SOCK_CLOEXEC, 0);
-
-    if (fd < 0 || bind(fd, (struct sockaddr *)&name, sizeof(name.sun_family)) ||
-        getsockname(fd, (struct sockaddr *)&name, &length) ||
-        connect(fd, (struct sockaddr *)&name, length))
-        util_close(&fd);
-    while (discard_one(fd))
-        continue;
-    return fd;
 }
 
 /* The new message goes in before the old one comes out, so that the broker may die at any time. */
@@ -168,7 +145,7 @@ int broker_port_open(struct broker_port *port)
         return error;
     }
     prepare_own_socket(port->sockets[0]);
-    port->parked = parking_socket();
+    port->parked = util_unix_loop(SOCK_CLOEXEC);
     park(port);
     port->open = true;
     return 0;
@@ -181,7 +158,7 @@ bool broker_port_adopt(struct broker_port *port, int parked)
     long count;
 
     /* With an offset, each peek shows the next message. The last is the newest. */
-    set_option(parked, SOL_SOCKET, SO_PEEK_OFF, 0);
+    util_set_option(parked, SOL_SOCKET, SO_PEEK_OFF, 0);
     while ((count = util_receive_files(parked, port->prefixes, sizeof(port->prefixes), sockets,
                                        BROKER_SOCKETS, MSG_PEEK)) > 0) {
         close_sockets(port);
@@ -189,7 +166,7 @@ bool broker_port_adopt(struct broker_port *port, int parked)
         port->count = (unsigned)count;
         messages++;
     }
-    set_option(parked, SOL_SOCKET, SO_PEEK_OFF, -1);
+    util_set_option(parked, SOL_SOCKET, SO_PEEK_OFF, -1);
     if (count != -EAGAIN || !messages) {
         close_sockets(port);
         return false;
@@ -240,7 +217,7 @@ int broker_port_lease(struct broker_port *port, uint8_t prefix, bool (*in_use)(u
     int fd = port->sockets[index];
     for (unsigned i = 0; i < MAX_STALE && discard_one(fd); i++)
         continue;
-    set_option(fd, SOL_SOCKET, SO_RCVBUF, LENT_BUFFER);
+    util_set_option(fd, SOL_SOCKET, SO_RCVBUF, RECEIVE_BUFFER);
     return fd;
 }
 

@@ -14,7 +14,8 @@ struct broker_port {
     unsigned count;
     int sockets[BROKER_SOCKETS];
     uint8_t prefixes[BROKER_SOCKETS]; /* whose packets each socket gets */
-    int parked; /* holds the sockets and prefixes in one unread message; -1 if the kernel refused */
+    int parked; /* holds the sockets and prefixes in one unread message; negative if the kernel
+                   refused */
     struct ipv4_ids ids;
 };
 

@@ -31,12 +31,8 @@ void broker_router_init(struct broker_router *router)
 /* Stores a copy under the key, in place of what was there. */
 static bool keep(struct util_table *table, uint32_t key, const void *value, size_t size)
 {
-    free(util_table_remove(table, key));
-    void *copy = table->count < MAX_CLAIMS ? malloc(size) : NULL;
-    if (copy && !util_table_put(table, key, memcpy(copy, value, size)))
-        return true;
-    free(copy);
-    return false;
+    return (table->count < MAX_CLAIMS || util_table_get(table, key)) &&
+           util_table_put_copy(table, key, value, size);
 }
 
 static bool keep_exit_message(struct broker_claims *claims, const struct broker_message *message)
@@ -88,8 +84,6 @@ void broker_router_disconnect(struct broker_router *router, uint8_t prefix)
 {
     struct broker_claims *claims = &router->claims[prefix];
 
-    util_table_for_each (slot, &claims->services)
-        free(slot->value);
     util_table_for_each (slot, &claims->exit_messages) {
         struct exit_message *exit_message = slot->value;
 
@@ -100,7 +94,7 @@ void broker_router_disconnect(struct broker_router *router, uint8_t prefix)
         else
             util_list_append(router->exit_messages.next, &exit_message->node);
     }
-    util_table_clear(&claims->services);
+    util_table_free_all(&claims->services);
     util_table_clear(&claims->exit_messages);
     claims->present = false;
 }

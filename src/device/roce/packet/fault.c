@@ -57,9 +57,7 @@ static void send_due(struct packet_stage *stage, uint64_t now)
     uint64_t next = stage->overtaken ? stage->overtaken->due + REORDER_LIMIT : UTIL_NEVER;
     if (!util_list_empty(&stage->delayed))
         next = UTIL_MIN(next, util_list_first(&stage->delayed, struct held_packet, node)->due);
-    if (next == UTIL_NEVER)
-        engine_timer_cancel(stage->roce->engine, &stage->delay_timer);
-    else if (!stage->delay_timer.armed || next != stage->delay_timer.deadline)
+    if (!stage->delay_timer.armed || next != stage->delay_timer.deadline)
         engine_timer_set(stage->roce->engine, &stage->delay_timer, next);
 }
 

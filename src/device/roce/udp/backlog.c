@@ -29,11 +29,10 @@ struct waiting {
 void roce_udp_backlog_add(struct udp_link *udp, const struct packet_batch *batch)
 {
     struct udp_source *source = roce_udp_source_of(batch);
-    int saved = errno;
+    UTIL_KEEP_ERRNO;
     struct waiting *waiting =
         source->backlog_bytes < MAX_BACKLOG ? malloc(sizeof(*waiting) + batch->length) : NULL;
 
-    errno = saved;
     if (!waiting) {
         roce_port_counters(udp->roce)->send_errors += batch->segments;
         return;

@@ -21,61 +21,52 @@ enum {
 /* After this long, a peer without QPs gives its sockets up to other processes at its address. */
 #define IDLE_AFTER (50 * UTIL_MS)
 
-static int set_option(int fd, int level, int name, int value)
+/* Returns the port: `wanted`, or any if that is 0; or else a negative errno. */
+static int bind_port(int fd, const struct in6_addr *any, uint16_t wanted)
 {
-    return setsockopt(fd, level, name, &value, sizeof(value));
-}
-
-/* Returns the port: `wanted`, or any if that is 0; or else 0. */
-static uint16_t bind_port(int fd, const struct in6_addr *any, uint16_t wanted)
-{
-    struct sockaddr_storage address;
+    int error = 0;
 
     for (int tries = 0; tries < 64; tries++) {
         uint16_t port = wanted ?: (uint16_t)(util_random() | FIRST_SOURCE_PORT);
-        socklen_t length = util_socket_address(&address, any, port);
 
-        if (bind(fd, (struct sockaddr *)&address, length) == 0)
+        if (!(error = util_bind(fd, any, port)))
             return port;
     }
-    return 0;
+    return error;
 }
 
 /* Never connected, and with DF set: then the kernel sends the IPv4 ids that the ICRC assumes. */
+static void prepare_sender(int fd)
+{
+    util_set_option(fd, IPPROTO_IP, IP_MTU_DISCOVER, IP_PMTUDISC_DO);
+    util_set_option(fd, IPPROTO_IPV6, IPV6_MTU_DISCOVER, IPV6_PMTUDISC_DO);
+    util_set_option(fd, SOL_SOCKET, SO_SNDBUF, SEND_BUFFER);
+}
+
 static void open_source(struct udp_link *udp, struct udp_source *source)
 {
     bool ipv4 = util_address_is_ipv4(&source->local);
     struct in6_addr any = ipv4 ? util_address_from_ipv4("\0\0\0") : in6addr_any;
-    int saved = errno,
-        fd = socket(ipv4 ? AF_INET : AF_INET6, SOCK_DGRAM | SOCK_NONBLOCK | SOCK_CLOEXEC, 0);
+    int fd = util_socket(ipv4 ? AF_INET : AF_INET6, SOCK_DGRAM);
 
-    if (fd >= 0) {
-        if (ipv4) {
-            set_option(fd, IPPROTO_IP, IP_MTU_DISCOVER, IP_PMTUDISC_DO);
-        } else {
-            set_option(fd, IPPROTO_IPV6, IPV6_V6ONLY, 1);
-            set_option(fd, IPPROTO_IPV6, IPV6_MTU_DISCOVER, IPV6_PMTUDISC_DO);
-        }
-        set_option(fd, SOL_SOCKET, SO_SNDBUF, SEND_BUFFER);
-        set_option(fd, SOL_SOCKET, SO_RCVBUF, 0);
-        if (!source->packets.port)
-            source->packets.batches =
-                !udp->unbatched && set_option(fd, SOL_UDP, UDP_SEGMENT, 0) == 0;
-    }
-    source->packets.port = fd < 0 ? 0 : bind_port(fd, &any, source->packets.port);
-    if (!source->packets.port) {
-
+    prepare_sender(fd);
+    util_set_option(fd, IPPROTO_IPV6, IPV6_V6ONLY, 1);
+    util_set_option(fd, SOL_SOCKET, SO_RCVBUF, 0);
+    if (!source->packets.port)
+        source->packets.batches = !udp->unbatched && !util_set_option(fd, SOL_UDP, UDP_SEGMENT, 0);
+    int port = fd < 0 ? fd : bind_port(fd, &any, source->packets.port);
+    if (port < 0) {
         if (!udp->told_of_failure && udp->last_resort.packets.port)
             util_explain("packets leave one by one from port 4791, which is slower: cannot open "
                          "another UDP socket: %s",
-                         strerror(errno));
+                         strerror(-port));
         else if (!udp->told_of_failure)
-            util_log("cannot open a UDP socket to send from: %s", strerror(errno));
+            util_log("cannot open a UDP socket to send from: %s", strerror(-port));
         udp->told_of_failure = true;
         util_close(&fd);
     }
+    source->packets.port = (uint16_t)UTIL_MAX(port, 0);
     source->fd = fd;
-    errno = saved;
 }
 
 /* It serves any number of processes, since what is not sent in batches is not merged on the way. */
@@ -83,11 +74,8 @@ void roce_udp_set_last_resort(struct udp_link *udp, int fd)
 {
     udp->last_resort.fd = fd;
     udp->last_resort.packets.port = fd < 0 ? 0 : VERBENA_ROCE_PORT;
-    if (fd < 0)
-        return;
-    set_option(fd, IPPROTO_IP, IP_MTU_DISCOVER, IP_PMTUDISC_DO);
-    set_option(fd, IPPROTO_IPV6, IPV6_MTU_DISCOVER, IPV6_PMTUDISC_DO);
-    set_option(fd, SOL_SOCKET, SO_SNDBUF, SEND_BUFFER);
+    if (fd >= 0)
+        prepare_sender(fd);
 }
 
 bool roce_udp_source_renew(struct udp_link *udp, struct udp_source *source)
