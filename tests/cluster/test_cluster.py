@@ -138,6 +138,7 @@ def test_on_takes_words_unchanged_and_command_lines_as_ssh_does(lo_host, workdir
     ("cluster --rails -1 true", 2, "from 1 to 8"),
     ("cluster --hosts 4", 2, "name a command"),
     ("cluster --address 127.0.0.2 true", 2, "each have their own"),
+    ("cluster --device numa=0 --device address=10.0.1.1 true", 2, "each have their own"),
     ("cluster --capture /dev/shm/a.pcap true", 1, "--capture is in /dev/shm"),
     ("on", 2, "name a host"),
     ("on host2", 2, "name a program"),

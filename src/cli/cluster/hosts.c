@@ -16,11 +16,19 @@
 
 #define STEP "prepare the cluster's files"
 
+enum {
+    FIRST_HELD_FD = 32, /* leaves the command some to start with, however low its limit */
+};
+
 /* The descriptor stays open, and keeps the namespace alive. */
 static int hold_namespace(const char *kind)
 {
-    return cluster_must(open(cluster_text("/proc/self/ns/%s", kind).text, O_RDONLY | O_CLOEXEC),
-                        "hold a namespace open");
+    static const char step[] = "hold a namespace open";
+    int fd = cluster_must(open(cluster_text("/proc/self/ns/%s", kind).text, O_RDONLY), step);
+    int held = cluster_must(fcntl(fd, F_DUPFD_CLOEXEC, FIRST_HELD_FD), step);
+
+    close(fd);
+    return held;
 }
 
 /* Mounts proc or sysfs afresh. The kernel refuses flags that are looser than the old mount's. */

@@ -55,8 +55,14 @@ static void limit_capabilities(void)
 
 static pid_t start_command(const struct cluster_plan *plan, const struct inheritance *inheritance)
 {
+    sigset_t early;
+
+    sigpending(&early);
     pid_t pid = cluster_must(fork(), "start the command");
 
+    /* The terminal's, while the hosts were being made. */
+    if (pid && sigismember(&early, SIGINT))
+        kill(pid, SIGINT);
     if (pid)
         return pid;
     setrlimit(RLIMIT_NOFILE, &inheritance->files);
