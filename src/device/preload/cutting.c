@@ -77,7 +77,7 @@ static void before_cut(struct verbs_loss *loss, int fd, off_t start, uint64_t en
     size_t page = (size_t)getpagesize();
     struct stat file;
     struct statfs system;
-    int saved = errno;
+    UTIL_KEEP_ERRNO;
 
     if (start >= 0 && !fstat(fd, &file) && start < file.st_size && !fstatfs(fd, &system)) {
         struct cut cut = {
@@ -90,7 +90,6 @@ static void before_cut(struct verbs_loss *loss, int fd, off_t start, uint64_t en
         };
         host_visit_mappings(0, suspend_if_cut, &cut);
     }
-    errno = saved;
 }
 
 /* With O_PATH, since closing any other descriptor of a file drops the program's locks on it. */

@@ -40,48 +40,36 @@ static int open_ours(const char *path, int flags)
         mode;                                                               \
     })
 
-/* Passes a call on with these arguments. O_TRUNC takes the file's pages from regions. */
-#define OPEN(function, directory, ...)                                        \
-    PRELOAD_WATCHED(preload_before_open(&loss, directory, place.path, flags), \
-                    PRELOAD_NEXT(function)(__VA_ARGS__), -1)
+/* The arguments are for libc. O_TRUNC takes the file's pages from regions. */
+#define OPEN(function, directory, ...)                                                        \
+    PRELOAD_BY_PATH(directory, path, !(flags & O_NOFOLLOW), open_ours(place.path, flags),     \
+                    PRELOAD_WATCHED(preload_before_open(&loss, directory, place.path, flags), \
+                                    PRELOAD_NEXT(function)(__VA_ARGS__), -1))
 
 /* Each comes twice: the two names differ only where off_t has 32 bits. */
-#define OPENERS(suffix)                                                               \
-    PRELOAD_EXPORT int open##suffix(const char *path, int flags, ...)                 \
-    {                                                                                 \
-        struct preload_tree_place place;                                              \
-        if (preload_tree_locate(&place, AT_FDCWD, path, !(flags & O_NOFOLLOW)))       \
-            return open_ours(place.path, flags);                                      \
-        return OPEN(open##suffix, AT_FDCWD, place.path, flags, MODE_ARGUMENT(flags)); \
-    }                                                                                 \
-    PRELOAD_EXPORT int openat##suffix(int at, const char *path, int flags, ...)       \
-    {                                                                                 \
-        struct preload_tree_place place;                                              \
-        if (preload_tree_locate(&place, at, path, !(flags & O_NOFOLLOW)))             \
-            return open_ours(place.path, flags);                                      \
-        return OPEN(openat##suffix, at, at, place.path, flags, MODE_ARGUMENT(flags)); \
-    }                                                                                 \
-    PRELOAD_EXPORT int __open##suffix##_2(const char *path, int flags)                \
-    {                                                                                 \
-        struct preload_tree_place place;                                              \
-        if (preload_tree_locate(&place, AT_FDCWD, path, !(flags & O_NOFOLLOW)))       \
-            return open_ours(place.path, flags);                                      \
-        return OPEN(__open##suffix##_2, AT_FDCWD, place.path, flags);                 \
-    }                                                                                 \
-    PRELOAD_EXPORT int __openat##suffix##_2(int at, const char *path, int flags)      \
-    {                                                                                 \
-        struct preload_tree_place place;                                              \
-        if (preload_tree_locate(&place, at, path, !(flags & O_NOFOLLOW)))             \
-            return open_ours(place.path, flags);                                      \
-        return OPEN(__openat##suffix##_2, at, at, place.path, flags);                 \
-    }                                                                                 \
-    PRELOAD_EXPORT FILE *fopen##suffix(const char *path, const char *mode)            \
-    {                                                                                 \
-        struct preload_tree_place place;                                              \
-        if (preload_tree_claims(&place, AT_FDCWD, path))                              \
-            return open_stream(place.path, mode);                                     \
-        return PRELOAD_WATCHED(preload_before_fopen(&loss, place.path, mode),         \
-                               PRELOAD_NEXT(fopen##suffix)(place.path, mode), NULL);  \
+#define OPENERS(suffix)                                                                       \
+    PRELOAD_EXPORT int open##suffix(const char *path, int flags, ...)                         \
+    {                                                                                         \
+        return OPEN(open##suffix, AT_FDCWD, place.path, flags, MODE_ARGUMENT(flags));         \
+    }                                                                                         \
+    PRELOAD_EXPORT int openat##suffix(int at, const char *path, int flags, ...)               \
+    {                                                                                         \
+        return OPEN(openat##suffix, at, at, place.path, flags, MODE_ARGUMENT(flags));         \
+    }                                                                                         \
+    PRELOAD_EXPORT int __open##suffix##_2(const char *path, int flags)                        \
+    {                                                                                         \
+        return OPEN(__open##suffix##_2, AT_FDCWD, place.path, flags);                         \
+    }                                                                                         \
+    PRELOAD_EXPORT int __openat##suffix##_2(int at, const char *path, int flags)              \
+    {                                                                                         \
+        return OPEN(__openat##suffix##_2, at, at, place.path, flags);                         \
+    }                                                                                         \
+    PRELOAD_EXPORT FILE *fopen##suffix(const char *path, const char *mode)                    \
+    {                                                                                         \
+        return PRELOAD_BY_PATH(AT_FDCWD, path, true, open_stream(place.path, mode),           \
+                               PRELOAD_WATCHED(preload_before_fopen(&loss, place.path, mode), \
+                                               PRELOAD_NEXT(fopen##suffix)(place.path, mode), \
+                                               NULL));                                        \
     }
 
 static FILE *open_stream(const char *path, const char *mode)
@@ -115,13 +103,12 @@ FILE *preload_tree_reopen(const char *path, const char *mode, FILE *stream)
 OPENERS()
 OPENERS(64)
 
-#define ACCESS(name)                                                              \
-    PRELOAD_EXPORT int name(const char *path, int mode)                           \
-    {                                                                             \
-        struct preload_tree_place place;                                          \
-        if (preload_tree_claims(&place, AT_FDCWD, path))                          \
-            return (int)preload_minus_one(preload_tree_access(place.path, mode)); \
-        return PRELOAD_NEXT(name)(place.path, mode);                              \
+#define ACCESS(name)                                                                          \
+    PRELOAD_EXPORT int name(const char *path, int mode)                                       \
+    {                                                                                         \
+        return PRELOAD_BY_PATH(AT_FDCWD, path, true,                                          \
+                               (int)preload_minus_one(preload_tree_access(place.path, mode)), \
+                               PRELOAD_NEXT(name)(place.path, mode));                         \
     }
 
 ACCESS(access)
@@ -130,11 +117,9 @@ ACCESS(euidaccess)
 
 PRELOAD_EXPORT int faccessat(int at, const char *path, int mode, int flags)
 {
-    struct preload_tree_place place;
-
-    if (preload_tree_locate(&place, at, path, !(flags & AT_SYMLINK_NOFOLLOW)))
-        return (int)preload_minus_one(preload_tree_access(place.path, mode));
-    return PRELOAD_NEXT(faccessat)(at, place.path, mode, flags);
+    return PRELOAD_BY_PATH(at, path, !(flags & AT_SYMLINK_NOFOLLOW),
+                           (int)preload_minus_one(preload_tree_access(place.path, mode)),
+                           PRELOAD_NEXT(faccessat)(at, place.path, mode, flags));
 }
 
 static char *resolve(const char *path, char *out)
@@ -146,11 +131,8 @@ static char *resolve(const char *path, char *out)
 
 PRELOAD_EXPORT char *realpath(const char *path, char *out)
 {
-    struct preload_tree_place place;
-
-    if (preload_tree_claims(&place, AT_FDCWD, path))
-        return resolve(place.path, out);
-    return PRELOAD_NEXT(realpath)(place.path, out);
+    return PRELOAD_BY_PATH(AT_FDCWD, path, true, resolve(place.path, out),
+                           PRELOAD_NEXT(realpath)(place.path, out));
 }
 
 PRELOAD_EXPORT char *__realpath_chk(const char *path, char *out, size_t size)
@@ -175,11 +157,9 @@ static ssize_t answer(const char *path, long result)
 
 PRELOAD_EXPORT ssize_t readlink(const char *path, char *out, size_t size)
 {
-    struct preload_tree_place place;
-
-    if (preload_tree_locate(&place, AT_FDCWD, path, false))
-        return preload_minus_one(preload_tree_read_link(place.path, out, size));
-    return PRELOAD_NEXT(readlink)(place.path, out, size);
+    return PRELOAD_BY_PATH(AT_FDCWD, path, false,
+                           preload_minus_one(preload_tree_read_link(place.path, out, size)),
+                           PRELOAD_NEXT(readlink)(place.path, out, size));
 }
 
 /* With an empty path it reads the link that `at` was opened on. */
@@ -213,21 +193,17 @@ PRELOAD_EXPORT ssize_t __readlinkat_chk(int at, const char *path, char *out, siz
 }
 
 /* `ls -l` asks for security labels and ACLs. */
-#define ATTRIBUTES(prefix)                                                                   \
-    PRELOAD_EXPORT ssize_t prefix##getxattr(const char *path, const char *name, void *value, \
-                                            size_t size)                                     \
-    {                                                                                        \
-        struct preload_tree_place place;                                                     \
-        if (preload_tree_claims(&place, AT_FDCWD, path))                                     \
-            return answer(place.path, -ENODATA);                                             \
-        return PRELOAD_NEXT(prefix##getxattr)(place.path, name, value, size);                \
-    }                                                                                        \
-    PRELOAD_EXPORT ssize_t prefix##listxattr(const char *path, char *list, size_t size)      \
-    {                                                                                        \
-        struct preload_tree_place place;                                                     \
-        if (preload_tree_claims(&place, AT_FDCWD, path))                                     \
-            return answer(place.path, 0);                                                    \
-        return PRELOAD_NEXT(prefix##listxattr)(place.path, list, size);                      \
+#define ATTRIBUTES(prefix)                                                                     \
+    PRELOAD_EXPORT ssize_t prefix##getxattr(const char *path, const char *name, void *value,   \
+                                            size_t size)                                       \
+    {                                                                                          \
+        return PRELOAD_BY_PATH(AT_FDCWD, path, true, answer(place.path, -ENODATA),             \
+                               PRELOAD_NEXT(prefix##getxattr)(place.path, name, value, size)); \
+    }                                                                                          \
+    PRELOAD_EXPORT ssize_t prefix##listxattr(const char *path, char *list, size_t size)        \
+    {                                                                                          \
+        return PRELOAD_BY_PATH(AT_FDCWD, path, true, answer(place.path, 0),                    \
+                               PRELOAD_NEXT(prefix##listxattr)(place.path, list, size));       \
     }
 
 ATTRIBUTES()

@@ -125,20 +125,18 @@ static int scan_ours(const char *path, struct dirent ***out, filter *keep, order
     PRELOAD_EXPORT int scandir##suffix(const char *path, struct dirent##suffix ***out,             \
                                        filter_for##suffix *keep, order_for##suffix *compare)       \
     {                                                                                              \
-        struct preload_tree_place place;                                                           \
-        if (preload_tree_claims(&place, AT_FDCWD, path))                                           \
-            return scan_ours(place.path, (struct dirent ***)out, (filter *)keep,                   \
-                             (order *)compare);                                                    \
-        return PRELOAD_NEXT(scandir##suffix)(place.path, out, keep, compare);                      \
+        return PRELOAD_BY_PATH(                                                                    \
+            AT_FDCWD, path, true,                                                                  \
+            scan_ours(place.path, (struct dirent ***)out, (filter *)keep, (order *)compare),       \
+            PRELOAD_NEXT(scandir##suffix)(place.path, out, keep, compare));                        \
     }                                                                                              \
     PRELOAD_EXPORT int scandirat##suffix(int at, const char *path, struct dirent##suffix ***out,   \
                                          filter_for##suffix *keep, order_for##suffix *compare)     \
     {                                                                                              \
-        struct preload_tree_place place;                                                           \
-        if (preload_tree_claims(&place, at, path))                                                 \
-            return scan_ours(place.path, (struct dirent ***)out, (filter *)keep,                   \
-                             (order *)compare);                                                    \
-        return PRELOAD_NEXT(scandirat##suffix)(at, place.path, out, keep, compare);                \
+        return PRELOAD_BY_PATH(                                                                    \
+            at, path, true,                                                                        \
+            scan_ours(place.path, (struct dirent ***)out, (filter *)keep, (order *)compare),       \
+            PRELOAD_NEXT(scandirat##suffix)(at, place.path, out, keep, compare));                  \
     }
 
 SCANNERS()

@@ -73,6 +73,13 @@ static inline void *preload_object(int result, void *object)
     return preload_errno(result) ? NULL : object;
 }
 
+/* The same for a call that stores a new `struct type` in `made`. */
+#define PRELOAD_MAKE(type, call)           \
+    ({                                     \
+        struct type *made = NULL;          \
+        preload_errno(call) ? NULL : made; \
+    })
+
 /* Refuses a verb that the device lacks. */
 static inline int preload_lacks(const char *verb, const char *feature)
 {

@@ -46,17 +46,13 @@ static bool is_empty(const char *path)
 #define FAMILY(type, stat, lstat, fstat, fstatat, VERSION, PASS)                                 \
     PRELOAD_EXPORT int stat(VERSION const char *path, struct type *status)                       \
     {                                                                                            \
-        struct preload_tree_place place;                                                         \
-        if (preload_tree_claims(&place, AT_FDCWD, path))                                         \
-            return stat_ours(place.path, status);                                                \
-        return PRELOAD_NEXT(stat)(PASS place.path, status);                                      \
+        return PRELOAD_BY_PATH(AT_FDCWD, path, true, stat_ours(place.path, status),              \
+                               PRELOAD_NEXT(stat)(PASS place.path, status));                     \
     }                                                                                            \
     PRELOAD_EXPORT int lstat(VERSION const char *path, struct type *status)                      \
     {                                                                                            \
-        struct preload_tree_place place;                                                         \
-        if (preload_tree_locate(&place, AT_FDCWD, path, false))                                  \
-            return stat_ours(place.path, status);                                                \
-        return PRELOAD_NEXT(lstat)(PASS place.path, status);                                     \
+        return PRELOAD_BY_PATH(AT_FDCWD, path, false, stat_ours(place.path, status),             \
+                               PRELOAD_NEXT(lstat)(PASS place.path, status));                    \
     }                                                                                            \
     PRELOAD_EXPORT int fstat(VERSION int fd, struct type *status)                                \
     {                                                                                            \

@@ -59,6 +59,13 @@ static inline bool preload_tree_claims(struct preload_tree_place *place, int dir
     return preload_tree_locate(place, directory, path, true);
 }
 
+/* Evaluates `ours` if the path lies in the tree, and otherwise `other`. Both use `place.path`. */
+#define PRELOAD_BY_PATH(directory, path, follow, ours, other)                    \
+    ({                                                                           \
+        struct preload_tree_place place;                                         \
+        preload_tree_locate(&place, directory, path, follow) ? (ours) : (other); \
+    })
+
 /* Whether the descriptor came from preload_tree_open. */
 bool preload_tree_claims_descriptor(struct preload_tree_place *place, int fd);
 
