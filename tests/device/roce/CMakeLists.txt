@@ -1,5 +1,6 @@
 verbena_unit_test(roce_simulation SOURCES test_simulation.c simulation.c endpoint.c USES roce)
 verbena_unit_test(roce_protocol SOURCES test_protocol.c simulation.c endpoint.c USES roce)
+verbena_unit_test(roce_scheduling SOURCES test_scheduling.c simulation.c endpoint.c USES roce)
 verbena_unit_test(roce_ring SOURCES test_ring.c simulation.c endpoint.c USES roce)
 verbena_unit_test(roce_trains SOURCES test_trains.c simulation.c USES roce)
 

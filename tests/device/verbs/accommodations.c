@@ -1,10 +1,14 @@
 /*
- * usage: verbs_accommodations NAME
+ * usage: verbs_accommodations NAME [without-cause]
  *
- * Makes one mistake that the device forgives. It prints "forgiven" or "refused", having checked
- * that either happened as documented, and stays for its counters to be read.
+ * Makes one mistake that the device forgives, or meets one difference that it hides. It prints
+ * "forgiven" or "refused", having checked that either happened as documented, and stays for its
+ * counters to be read.
  */
+#include <linux/netlink.h>
+#include <poll.h>
 #include <sys/mman.h>
+#include <sys/socket.h>
 #include <unistd.h>
 
 #include "rig/rig.h"
@@ -141,20 +145,44 @@ static bool inaccessible_pages(void)
     return small;
 }
 
+static bool with_cause;
+
+static bool event_on_arming(void)
+{
+    struct ibv_comp_channel *channel = ibv_create_comp_channel(rig.context);
+    struct ibv_cq *cq = ibv_create_cq(rig.context, 4, NULL, channel, 0);
+    struct end *end = rig_end(SETUP(.send_cq = cq, .recv_cq = cq));
+
+    /* A flush completes within the call. */
+    rig_raise(end, IBV_QPS_INIT);
+    if (with_cause)
+        RECEIVE(end, .length = 8);
+    OK(ibv_modify_qp(end->qp, &(struct ibv_qp_attr){.qp_state = IBV_QPS_ERR}, IBV_QP_STATE));
+    OK(ibv_req_notify_cq(cq, 0));
+    return poll(&(struct pollfd){channel->fd, POLLIN, 0}, 1, 0) == 1;
+}
+
+static bool rdma_netlink(void)
+{
+    return socket(AF_NETLINK, SOCK_RAW, with_cause ? NETLINK_RDMA : NETLINK_ROUTE) < 0;
+}
+
 int main(int argc, char **argv)
 {
     static const struct {
         const char *name;
         bool (*is_forgiven)(void);
     } mistakes[] = {
-        {"late-receive", late_receive}, {"read-depth", read_depth},
-        {"lid-address", lid_address},   {"path-mtu", path_mtu},
-        {"inline-read", inline_read},   {"flush-read", flush_read},
-        {"read-scatter", read_scatter}, {"read-sink-access", read_sink_access},
-        {"iova-offset", iova_offset},   {"inaccessible-pages", inaccessible_pages},
+        {"late-receive", late_receive},       {"read-depth", read_depth},
+        {"lid-address", lid_address},         {"path-mtu", path_mtu},
+        {"inline-read", inline_read},         {"flush-read", flush_read},
+        {"read-scatter", read_scatter},       {"read-sink-access", read_sink_access},
+        {"iova-offset", iova_offset},         {"inaccessible-pages", inaccessible_pages},
+        {"event-on-arming", event_on_arming}, {"rdma-netlink", rdma_netlink},
     };
 
-    CHECK(argc == 2);
+    CHECK(argc >= 2);
+    with_cause = argc == 2;
     rig_open(NULL);
     for (size_t i = 0; i < UTIL_COUNT(mistakes); i++) {
         if (strcmp(argv[1], mistakes[i].name) == 0) {

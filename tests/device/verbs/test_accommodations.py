@@ -40,3 +40,13 @@ def test_a_mistake_is_forgiven_counted_and_explained_unless_strict(veth_host, bu
     assert (counters(veth_host)[FORGIVING[name]] > 0) != strict
     assert (f"({name}, which --strict turns off)" in program.stderr) != strict, program
     assert program.stderr, "a refusal is explained too"
+
+
+@pytest.mark.parametrize("options", ["", "--strict"])
+@pytest.mark.parametrize("cause", [True, False], ids=["with its cause", "without"])
+@pytest.mark.parametrize("name", ["event-on-arming", "rdma-netlink"])
+def test_a_difference_is_hidden_and_counted_even_if_strict(veth_host, build, name, cause, options):
+    command = [build.program("verbs_accommodations"), name] + ["without-cause"] * (not cause)
+    program = veth_host.start(veth_host.rdma(command, options))
+    assert (program.wait_for(r"(?m)^(forgiven|refused)$")[1] == "forgiven") == cause, program
+    assert counters(veth_host)["differences_hidden"] == cause
