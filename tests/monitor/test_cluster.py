@@ -131,7 +131,7 @@ def test_loss_on_the_way_to_one_host_puts_it_first(network):
 
 
 @pytest.mark.ci
-def test_a_throttled_port_accuses_nobody_of_loss(network):
+def test_a_throttled_port_is_not_reported_as_loss(network):
     need("tc")
     look = all_to_all(network)
     network.switch.admin("tc qdisc add dev port3 root tbf rate 20mbit burst 128k limit 500m")

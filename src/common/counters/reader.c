@@ -89,7 +89,8 @@ static void hear(struct callers *callers, const struct counters_finder *finder)
 }
 
 /* A stopped process cannot answer, but /proc gives its memfd to whoever could trace it. */
-static bool borrow(const struct ucred *peer, long number, const struct counters_finder *finder)
+static bool copy_descriptor(const struct ucred *peer, long number,
+                            const struct counters_finder *finder)
 {
     static const char expected[] = "/memfd:verbena-counters";
     char path[64], target[sizeof(expected) - 1];
@@ -113,7 +114,7 @@ static void call(const char *name, struct callers *callers, const struct counter
     int connection = util_unix_connect(SOCK_SEQPACKET, &address);
     if (connection >= 0) {
         struct ucred peer = peer_of(connection);
-        if (may_read(connection) && !borrow(&peer, strtol(end + 1, NULL, 10), finder)) {
+        if (may_read(connection) && !copy_descriptor(&peer, strtol(end + 1, NULL, 10), finder)) {
             callers->waiting[callers->count++] = (struct pollfd){connection, POLLIN, 0};
             return;
         }

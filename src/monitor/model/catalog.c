@@ -25,7 +25,7 @@ const struct monitor_counter_info monitor_counters[MONITOR_COUNTERS] = {
     SAME(timeouts, ERROR, "Times that no acknowledgement came in time."),
     COUNTER(duplicates, "duplicate_packets", DETAIL, "Requests received a second time."),
     COUNTER(out_of_sequence, "out_of_sequence_packets", ERROR,
-            "Packets that arrived ahead of their turn."),
+            "Packets that arrived ahead of the expected PSN."),
     SAME(icrc_errors, ERROR, "Packets with a bad ICRC or MPA CRC."),
     SAME(malformed_packets, ERROR, "Packets that could not be parsed."),
     COUNTER(wrong_source, "wrong_source_packets", ERROR, "Packets not from their QP's peer."),

@@ -72,7 +72,7 @@ static void find_fuller(const struct monitor_snapshot *snapshot, struct kind *ki
     }
 }
 
-static void accuse(struct monitor_judge *judge, struct monitor_host *host,
+static void report(struct monitor_judge *judge, struct monitor_host *host,
                    const struct kind *fuller)
 {
     for (size_t i = 0; i < fuller->port_count; i++) {
@@ -80,7 +80,7 @@ static void accuse(struct monitor_judge *judge, struct monitor_host *host,
 
         if (peer->source == MONITOR_ADAPTER &&
             !monitor_port_find(judge->snapshot, host, peer->device, peer->number))
-            monitor_accuse_of_lacking(
+            monitor_report_missing_port(
                 judge, host, peer, 89,
                 monitor_format("adapter missing: %zu hosts that are otherwise alike have %s",
                                fuller->hosts, peer->device));
@@ -129,11 +129,11 @@ void monitor_judge_inventory(struct monitor_judge *judge)
         const struct kind *kind = util_table_get(&inventory.by_host, host->row.key);
 
         if (kind && kind->fuller)
-            accuse(judge, host, kind->fuller);
+            report(judge, host, kind->fuller);
     }
     monitor_each (struct monitor_port, port, &snapshot->vanished)
         if (!*port->row.host->problem)
-            monitor_accuse_of_lacking(
+            monitor_report_missing_port(
                 judge, port->row.host, port, 89,
                 monitor_format("adapter missing: an earlier reading had %s", port->device));
     util_table_clear(&inventory.by_signature);

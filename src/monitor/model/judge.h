@@ -52,12 +52,12 @@ struct monitor_judge {
 void monitor_suspects_find(struct monitor_snapshot *snapshot);
 
 /* Takes over `text`. */
-void monitor_accuse(struct monitor_judge *judge, struct monitor_port *port,
+void monitor_report(struct monitor_judge *judge, struct monitor_port *port,
                     enum monitor_fault fault, double score, double size, char *text);
 
-/* Accuses `host` of lacking the port that another host has as `peer`. Takes over `text`. */
-void monitor_accuse_of_lacking(struct monitor_judge *judge, struct monitor_host *host,
-                               const struct monitor_port *peer, double score, char *text);
+/* Reports that `host` lacks the port that another host has as `peer`. Takes over `text`. */
+void monitor_report_missing_port(struct monitor_judge *judge, struct monitor_host *host,
+                                 const struct monitor_port *peer, double score, char *text);
 
 /* The same for the ports of one name on all hosts. */
 uint64_t monitor_rail_key(const struct monitor_port *port);

@@ -131,7 +131,7 @@ void monitor_judge_pairs(struct monitor_judge *judge, enum monitor_source source
     /* With one lossy pair, both its ends have all of the loss. */
     if (first.port && first.events >= NEARLY_ALL * tally.events && second < 0.98 * first.events &&
         is_enough(judge, tally.events, past))
-        monitor_accuse(
+        monitor_report(
             judge, first.port, MONITOR_FAULT_SINGLE, 75 * (past ? MONITOR_PAST_WEIGHT : 1),
             first.events,
             monitor_format("the lossy pairs end here: %.0f%% of the loss among %zu hosts",
@@ -145,7 +145,7 @@ struct port_drops {
     double rate;
 };
 
-static void accuse_switch(struct monitor_judge *judge, const struct port_drops *drops)
+static void report_switch(struct monitor_judge *judge, const struct port_drops *drops)
 {
     const struct monitor_drop *worst = drops->worst;
     const struct monitor_flow *flow = &worst->flow;
@@ -155,7 +155,7 @@ static void accuse_switch(struct monitor_judge *judge, const struct port_drops *
 
     if (!*port->row.host->name)
         MONITOR_SET(port->row.host->name, flow->device);
-    monitor_accuse(judge, port, MONITOR_FAULT_SINGLE, 76 + 16 * decades / (decades + 2),
+    monitor_report(judge, port, MONITOR_FAULT_SINGLE, 76 + 16 * decades / (decades + 2),
                    drops->rate,
                    monitor_format("drops RoCE packets: %s/s, most for %s from %s to %s",
                                   monitor_quantity(drops->rate, "").text, worst->reason,
@@ -186,7 +186,7 @@ void monitor_judge_drops(struct monitor_judge *judge)
         const struct port_drops *drops = slot->value;
 
         if (drops->rate * judge->snapshot->seconds >= 3)
-            accuse_switch(judge, drops);
+            report_switch(judge, drops);
         free(slot->value);
     }
     util_table_clear(&ports);

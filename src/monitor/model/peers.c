@@ -22,7 +22,7 @@ struct setting {
     bool by_model;      /* ports of different models may differ in it */
     size_t least_model; /* ports of one model that make a group, where a rail has just one */
     void (*judge)(const struct monitor_judge *judge, struct member *group, size_t size, bool rail);
-    void (*accuse)(struct monitor_judge *judge, const struct member *member);
+    void (*report)(struct monitor_judge *judge, const struct member *member);
 };
 
 static int compare_members(const void *left, const void *right)
@@ -115,7 +115,7 @@ static bool all_are_down(const struct monitor_judge *judge)
     return true;
 }
 
-static void accuse_of_down(struct monitor_judge *judge, const struct member *member)
+static void report_down(struct monitor_judge *judge, const struct member *member)
 {
     double state = member->port->fact[MONITOR_STATE];
     const char *text = state == 2 || state == 3 ? "link not active: no subnet manager has set it up"
@@ -127,7 +127,7 @@ static void accuse_of_down(struct monitor_judge *judge, const struct member *mem
     if (member->value)
         return;
     if (text)
-        monitor_accuse(judge, member->port, MONITOR_FAULT_DOWN, 88, 1, monitor_format("%s", text));
+        monitor_report(judge, member->port, MONITOR_FAULT_DOWN, 88, 1, monitor_format("%s", text));
     member->port->uncabled = !text;
 }
 
@@ -151,10 +151,10 @@ static void judge_rate(const struct monitor_judge *judge, struct member *group, 
     mark_rare(judge, group, size, rail, rate_of);
 }
 
-static void accuse_of_rate(struct monitor_judge *judge, const struct member *member)
+static void report_rate(struct monitor_judge *judge, const struct member *member)
 {
     if (member->value < member->usual)
-        monitor_accuse(judge, member->port, MONITOR_FAULT_SINGLE,
+        monitor_report(judge, member->port, MONITOR_FAULT_SINGLE,
                        75 + 10 * (1 - member->value / member->usual), 1,
                        monitor_format("slow link: %g Gb/s where its peers have %g",
                                       member->value * 8e-9, member->usual * 8e-9));
@@ -176,7 +176,7 @@ static void judge_mtu(const struct monitor_judge *judge, struct member *group, s
     mark_rare(judge, group, size, rail, mtu_of);
 }
 
-static void accuse_of_mtu(struct monitor_judge *judge, const struct member *member)
+static void report_mtu(struct monitor_judge *judge, const struct member *member)
 {
     char interface[48] = "";
 
@@ -185,7 +185,7 @@ static void accuse_of_mtu(struct monitor_judge *judge, const struct member *memb
     if (!isnan(member->port->fact[MONITOR_MTU]))
         snprintf(interface, sizeof(interface), " (its interface has %.0f)",
                  member->port->fact[MONITOR_MTU]);
-    monitor_accuse(judge, member->port, MONITOR_FAULT_SINGLE, 76, 1,
+    monitor_report(judge, member->port, MONITOR_FAULT_SINGLE, 76, 1,
                    monitor_format("wrong MTU: %.0f for RDMA where its peers have %.0f%s",
                                   member->value, member->usual, interface));
 }
@@ -208,7 +208,7 @@ static void judge_pcie(const struct monitor_judge *judge, struct member *group, 
 
 /* An adapter in a lesser slot is no fault while the slot can carry the link, and its peers are
  * alike. */
-static void accuse_of_pcie(struct monitor_judge *judge, const struct member *member)
+static void report_pcie(struct monitor_judge *judge, const struct member *member)
 {
     const double *fact = member->port->fact;
     double lanes = fact[MONITOR_PCIE_LANES], speed = fact[MONITOR_PCIE_RATE];
@@ -220,7 +220,7 @@ static void accuse_of_pcie(struct monitor_judge *judge, const struct member *mem
     if (!odd && (!(narrow || slow) || bytes >= fact[MONITOR_LINK_RATE]))
         return;
     if (!narrow && !slow) {
-        monitor_accuse(judge, member->port, MONITOR_FAULT_SINGLE, 75, 1,
+        monitor_report(judge, member->port, MONITOR_FAULT_SINGLE, 75, 1,
                        monitor_format("slow or narrow PCIe link: %.0f%% of what its peers have",
                                       100 * member->value / member->usual));
         return;
@@ -233,7 +233,7 @@ static void accuse_of_pcie(struct monitor_judge *judge, const struct member *mem
     if (slow)
         snprintf(rate, sizeof(rate), "%g of %g GT/s", speed / 1e9,
                  fact[MONITOR_PCIE_MAX_RATE] / 1e9);
-    monitor_accuse(judge, member->port, odd ? MONITOR_FAULT_SINGLE : MONITOR_FAULT_PCIE_LINK,
+    monitor_report(judge, member->port, odd ? MONITOR_FAULT_SINGLE : MONITOR_FAULT_PCIE_LINK,
                    75 + 10 * (1 - part), 1 / part,
                    monitor_format("%s PCIe link: %s%s", narrow ? "narrow" : "slow", width, rate));
 }
@@ -320,10 +320,10 @@ static void judge_load(const struct monitor_judge *judge, struct member *group, 
             group[i].usual = bytes_of(median);
 }
 
-static void accuse_of_load(struct monitor_judge *judge, const struct member *member)
+static void report_load(struct monitor_judge *judge, const struct member *member)
 {
     if (!isnan(member->usual))
-        monitor_accuse(judge, member->port, MONITOR_FAULT_SINGLE,
+        monitor_report(judge, member->port, MONITOR_FAULT_SINGLE,
                        40 - 4 * bytes_of(member) / member->usual, 1,
                        monitor_format("straggler: carries %.0f Gb/s where its peers carry %.0f",
                                       bytes_of(member) * 8e-9, member->usual * 8e-9));
@@ -371,18 +371,16 @@ static void judge_setting(struct monitor_judge *judge, const struct setting *set
     if (any_alone && setting->least_model)
         judge_groups(judge, setting, members, count, false);
     for (size_t i = 0; i < count; i++)
-        setting->accuse(judge, &members[i]);
+        setting->report(judge, &members[i]);
     free(members);
 }
 
 void monitor_judge_links(struct monitor_judge *judge)
 {
     static const struct setting settings[] = {
-        {up_of, true, 4, judge_up, accuse_of_down},
-        {rate_of, true, 2, judge_rate, accuse_of_rate},
-        {mtu_of, false, 3, judge_mtu, accuse_of_mtu},
-        {pcie_of, true, 2, judge_pcie, accuse_of_pcie},
-        {load_of, false, 0, judge_load, accuse_of_load},
+        {up_of, true, 4, judge_up, report_down},      {rate_of, true, 2, judge_rate, report_rate},
+        {mtu_of, false, 3, judge_mtu, report_mtu},    {pcie_of, true, 2, judge_pcie, report_pcie},
+        {load_of, false, 0, judge_load, report_load},
     };
 
     judge->all_down = all_are_down(judge);
@@ -392,7 +390,7 @@ void monitor_judge_links(struct monitor_judge *judge)
         struct monitor_port *port = judge->ports[i];
 
         if (lacks_a_leg(port) && up_of(port) != 0)
-            monitor_accuse(judge, port, MONITOR_FAULT_LEG_DOWN, 82, 1,
+            monitor_report(judge, port, MONITOR_FAULT_LEG_DOWN, 82, 1,
                            monitor_format("a leg of its bond is down: %.0f of %.0f are up",
                                           port->fact[MONITOR_BOND_LEGS_UP],
                                           port->fact[MONITOR_BOND_LEGS]));

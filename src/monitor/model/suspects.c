@@ -38,7 +38,7 @@ double monitor_median(double *values, size_t count)
     return values[(count - 1) / 2];
 }
 
-void monitor_accuse(struct monitor_judge *judge, struct monitor_port *port,
+void monitor_report(struct monitor_judge *judge, struct monitor_port *port,
                     enum monitor_fault fault, double score, double size, char *text)
 {
     if (judge->finding_count % GROWTH == 0)
@@ -79,8 +79,8 @@ static struct monitor_suspect *charge(struct monitor_snapshot *snapshot, uint64_
     return suspect;
 }
 
-void monitor_accuse_of_lacking(struct monitor_judge *judge, struct monitor_host *host,
-                               const struct monitor_port *peer, double score, char *text)
+void monitor_report_missing_port(struct monitor_judge *judge, struct monitor_host *host,
+                                 const struct monitor_port *peer, double score, char *text)
 {
     charge(judge->snapshot, monitor_key_number(host->row.key, monitor_rail_key(peer)), host, score,
            text)
@@ -141,14 +141,14 @@ static size_t count_of(const struct util_table *table, uint64_t key)
 }
 
 static size_t count_peers(const struct census *census, uint64_t key, enum monitor_fault fault,
-                          size_t accused)
+                          size_t reported)
 {
     size_t busy = count_of(&census->busy, key), outlined = count_of(&census->outlined, key);
 
     if (fault >= MONITOR_FAULT_DOWN)
         return count_of(&census->all, key);
     /* Where most outlined ports have errors too, the others are a fair sample of them. */
-    if (fault != MONITOR_FAULT_ERRORS && accused <= busy - outlined &&
+    if (fault != MONITOR_FAULT_ERRORS && reported <= busy - outlined &&
         (double)count_of(&census->erring, key) >= MOST * (double)outlined)
         return busy - outlined;
     return fault == MONITOR_FAULT_ERRORS ? outlined : busy;

@@ -121,8 +121,8 @@ static const struct symptom symptoms[] = {
 /* A timeout stalls its QP for a long time, so a few of them are bad however busy the port is. */
 #define BAD_TIMEOUTS 2
 
-/* A look at the ports of one source: at their rates, or at their totals. */
-struct inquiry {
+/* The ports of one source, to be compared by their rates or by their totals. */
+struct sample {
     struct monitor_judge *judge;
     bool past;
     struct monitor_port **ports;
@@ -132,37 +132,37 @@ struct inquiry {
     bool timeouts_are_loss, resends_are_loss;
 };
 
-static double raw_count(const struct inquiry *inquiry, const struct monitor_port *port, int counter)
+static double raw_count(const struct sample *sample, const struct monitor_port *port, int counter)
 {
     uint64_t total = port->row.total[counter];
 
-    if (!inquiry->past)
+    if (!sample->past)
         return port->row.rate[counter];
     return total == MONITOR_UNKNOWN ? NAN : (double)total;
 }
 
 /* 0 where it is unknown, or no sign of this symptom. */
-static double count_of(const struct inquiry *inquiry, const struct monitor_port *port,
+static double count_of(const struct sample *sample, const struct monitor_port *port,
                        const struct symptom *symptom, int counter)
 {
-    double value = raw_count(inquiry, port, counter);
+    double value = raw_count(sample, port, counter);
     bool of_loss = symptom->fault == MONITOR_FAULT_LOSES;
 
     if (!(value > 0))
         return 0;
     switch (counter) {
     case MONITOR_timeouts:
-        return inquiry->timeouts_are_loss == of_loss ? value : 0;
+        return sample->timeouts_are_loss == of_loss ? value : 0;
     case MONITOR_adaptive_timeouts:
-        return inquiry->resends_are_loss == of_loss ? value : 0;
+        return sample->resends_are_loss == of_loss ? value : 0;
     case MONITOR_retransmitted_packets: /* one loss resends many, so NAKs are the better count */
-        return inquiry->resends_are_loss == of_loss && port->source != MONITOR_VERBENA &&
-                       !(raw_count(inquiry, port, MONITOR_sequence_naks_received) * 1000 > value)
+        return sample->resends_are_loss == of_loss && port->source != MONITOR_VERBENA &&
+                       !(raw_count(sample, port, MONITOR_sequence_naks_received) * 1000 > value)
                    ? value
                    : 0;
     case MONITOR_out_of_sequence:
         return port->source == MONITOR_VERBENA ||
-                       raw_count(inquiry, port, MONITOR_sequence_naks_sent) > 0
+                       raw_count(sample, port, MONITOR_sequence_naks_sent) > 0
                    ? 0
                    : value;
     case MONITOR_tx_discards: /* a port that is down discards what it is given */
@@ -188,56 +188,56 @@ static double scale_of(const struct monitor_port *port, enum measure measure)
     }
 }
 
-static double value_of(const struct inquiry *inquiry, const struct monitor_port *port,
+static double value_of(const struct sample *sample, const struct monitor_port *port,
                        const struct symptom *symptom)
 {
     double most = 0;
 
     for (const struct term *term = symptom->terms; term->name; term++)
-        most = fmax(most, count_of(inquiry, port, symptom, term->counter));
+        most = fmax(most, count_of(sample, port, symptom, term->counter));
     if (!most || (symptom->unless && port->row.rate[symptom->unless] > 0))
         return 0;
     return most * scale_of(port, symptom->measure);
 }
 
-static double packets_of(const struct inquiry *inquiry, const struct monitor_port *port)
+static double packets_of(const struct sample *sample, const struct monitor_port *port)
 {
-    return inquiry->past ? fmax(raw_count(inquiry, port, MONITOR_tx_packets),
-                                raw_count(inquiry, port, MONITOR_rx_packets))
-                         : monitor_packet_rate(&port->row);
+    return sample->past ? fmax(raw_count(sample, port, MONITOR_tx_packets),
+                               raw_count(sample, port, MONITOR_rx_packets))
+                        : monitor_packet_rate(&port->row);
 }
 
 /* A few events on a port that carries next to nothing, or an unknown amount, are no large share. */
-static double base_of(const struct inquiry *inquiry, const struct monitor_port *port)
+static double base_of(const struct sample *sample, const struct monitor_port *port)
 {
-    double packets = packets_of(inquiry, port);
+    double packets = packets_of(sample, port);
     double capacity = fmax(port->fact[MONITOR_LINK_RATE], 0) / FULL_PACKET;
 
     if (isnan(packets))
-        return fmax(fmax(inquiry->usual_packets, capacity / 2), 100);
-    return fmax(fmax(packets, 100), fmax(inquiry->usual_packets / 10, capacity / 100));
+        return fmax(fmax(sample->usual_packets, capacity / 2), 100);
+    return fmax(fmax(packets, 100), fmax(sample->usual_packets / 10, capacity / 100));
 }
 
 /* The median over the ports that carry traffic, or may: of a symptom, or else of their packets. */
-static double usual_of(const struct inquiry *inquiry, const struct symptom *symptom)
+static double usual_of(const struct sample *sample, const struct symptom *symptom)
 {
     size_t count = 0;
 
-    for (size_t i = 0; i < inquiry->count; i++) {
-        const struct monitor_port *port = inquiry->ports[i];
-        double packets = packets_of(inquiry, port);
+    for (size_t i = 0; i < sample->count; i++) {
+        const struct monitor_port *port = sample->ports[i];
+        double packets = packets_of(sample, port);
 
         if (!symptom && packets > 0)
-            inquiry->scratch[count++] = packets;
-        if (!symptom || packets <= inquiry->usual_packets / 1000 || port->fact[MONITOR_UP] == 0)
+            sample->scratch[count++] = packets;
+        if (!symptom || packets <= sample->usual_packets / 1000 || port->fact[MONITOR_UP] == 0)
             continue;
-        double value = value_of(inquiry, port, symptom);
+        double value = value_of(sample, port, symptom);
         /* Of an outlined port's errors only the sum is known. */
         if (port->outlined && symptom->bad_share)
             value = fmax(value, port->row.rate[MONITOR_errors]);
-        inquiry->scratch[count++] = value;
+        sample->scratch[count++] = value;
     }
-    return monitor_median(inquiry->scratch, count);
+    return monitor_median(sample->scratch, count);
 }
 
 /* Rare events are counted: as a rate, one in a short interval would look like many. */
@@ -250,12 +250,12 @@ static int write_count(char *at, size_t room, const char *separator, double rate
                     count == 1 ? term->one : term->name, fmax(seconds, 1));
 }
 
-static char *describe(const struct inquiry *inquiry, const struct monitor_port *port,
+static char *describe(const struct sample *sample, const struct monitor_port *port,
                       const struct symptom *symptom, double usual)
 {
-    double scale = scale_of(port, symptom->measure), packets = packets_of(inquiry, port);
-    double seconds = inquiry->judge->snapshot->seconds;
-    const char *each = inquiry->past ? "" : "/s";
+    double scale = scale_of(port, symptom->measure), packets = packets_of(sample, port);
+    double seconds = sample->judge->snapshot->seconds;
+    const char *each = sample->past ? "" : "/s";
     const char *separator = ":";
     char text[512];
     int length = snprintf(text, sizeof(text), "%s", symptom->name);
@@ -263,7 +263,7 @@ static char *describe(const struct inquiry *inquiry, const struct monitor_port *
     for (const struct term *term = symptom->terms; term->name; term++) {
         char *at = text + length;
         size_t room = sizeof(text) - length;
-        double value = raw_count(inquiry, port, term->counter) * scale;
+        double value = raw_count(sample, port, term->counter) * scale;
 
         if (!(value > 0))
             continue;
@@ -282,45 +282,45 @@ static char *describe(const struct inquiry *inquiry, const struct monitor_port *
         length += snprintf(text + length, sizeof(text) - length, ", as the mean of its legs");
     if (symptom->bad_share && packets > 0)
         length += snprintf(text + length, sizeof(text) - length, " in %s packets%s",
-                           monitor_quantity(packets, "").text, inquiry->past ? " so far" : "/s");
-    if (usual > 0 && value_of(inquiry, port, symptom) > OUTLIER * usual)
+                           monitor_quantity(packets, "").text, sample->past ? " so far" : "/s");
+    if (usual > 0 && value_of(sample, port, symptom) > OUTLIER * usual)
         snprintf(text + length, sizeof(text) - length, " (its peers: %s)",
                  monitor_quantity(usual, "").text);
     return monitor_format("%s", text);
 }
 
 /* Rises from the symptom's low score towards its high one, so that worse always ranks higher. */
-static double score_of(const struct inquiry *inquiry, const struct symptom *symptom, double value)
+static double score_of(const struct sample *sample, const struct symptom *symptom, double value)
 {
     /* By its own share, a busy culprit would rank below a victim that talks only to it. */
-    double unit = symptom->bad_share ? symptom->bad_share * fmax(inquiry->usual_packets, 100)
+    double unit = symptom->bad_share ? symptom->bad_share * fmax(sample->usual_packets, 100)
                   : symptom->odd     ? symptom->odd
                                      : fmax(symptom->bad, symptom->measure == A_MINUTE);
     double decades = log10(1 + value / unit);
 
     return (symptom->low + (symptom->high - symptom->low) * decades / (decades + 1)) *
-           (inquiry->past ? MONITOR_PAST_WEIGHT : 1);
+           (sample->past ? MONITOR_PAST_WEIGHT : 1);
 }
 
-static bool is_bad(const struct inquiry *inquiry, const struct monitor_port *port,
+static bool is_bad(const struct sample *sample, const struct monitor_port *port,
                    const struct symptom *symptom, double value)
 {
-    double timeouts = count_of(inquiry, port, symptom, MONITOR_timeouts);
+    double timeouts = count_of(sample, port, symptom, MONITOR_timeouts);
 
-    if (symptom->bad_share && value >= symptom->bad_share * base_of(inquiry, port))
+    if (symptom->bad_share && value >= symptom->bad_share * base_of(sample, port))
         return true;
-    if (inquiry->past)
+    if (sample->past)
         return false;
     return (symptom->bad && value >= symptom->bad) ||
            (symptom->fault == MONITOR_FAULT_LOSES && timeouts >= BAD_TIMEOUTS);
 }
 
-static bool has_evidence(const struct inquiry *inquiry, const struct monitor_port *port,
+static bool has_evidence(const struct sample *sample, const struct monitor_port *port,
                          const struct symptom *symptom, double value)
 {
-    double seconds = inquiry->judge->snapshot->seconds;
+    double seconds = sample->judge->snapshot->seconds;
 
-    if (!inquiry->past)
+    if (!sample->past)
         return value > 0 && value * seconds >= symptom->events;
     /* A run that ended before its port's second scrape has totals, but no rate. */
     double packets = monitor_packet_rate(&port->row);
@@ -330,25 +330,25 @@ static bool has_evidence(const struct inquiry *inquiry, const struct monitor_por
                            : packets * seconds < QUIET_PACKETS);
 }
 
-static void judge_symptom(const struct inquiry *inquiry, const struct symptom *symptom)
+static void judge_symptom(const struct sample *sample, const struct symptom *symptom)
 {
     double usual = NAN;
 
-    for (size_t i = 0; i < inquiry->count; i++) {
-        struct monitor_port *port = inquiry->ports[i];
-        double value = value_of(inquiry, port, symptom);
+    for (size_t i = 0; i < sample->count; i++) {
+        struct monitor_port *port = sample->ports[i];
+        double value = value_of(sample, port, symptom);
 
-        if (!has_evidence(inquiry, port, symptom, value))
+        if (!has_evidence(sample, port, symptom, value))
             continue;
-        bool bad = is_bad(inquiry, port, symptom, value);
-        if (!bad && (inquiry->past || !symptom->odd || value < symptom->odd))
+        bool bad = is_bad(sample, port, symptom, value);
+        if (!bad && (sample->past || !symptom->odd || value < symptom->odd))
             continue;
         if (isnan(usual))
-            usual = symptom->odd ? usual_of(inquiry, symptom) : 0;
+            usual = symptom->odd ? usual_of(sample, symptom) : 0;
         if (bad || value > OUTLIER * usual)
-            monitor_accuse(
-                inquiry->judge, port, inquiry->past ? MONITOR_FAULT_SINGLE : symptom->fault,
-                score_of(inquiry, symptom, value), value, describe(inquiry, port, symptom, usual));
+            monitor_report(
+                sample->judge, port, sample->past ? MONITOR_FAULT_SINGLE : symptom->fault,
+                score_of(sample, symptom, value), value, describe(sample, port, symptom, usual));
     }
 }
 
@@ -365,18 +365,18 @@ static double sum_from(const struct monitor_judge *judge, size_t first, size_t e
  * A lost packet shows at both ends, which count it differently. With the receivers' counts scaled
  * to the senders', the end that has the larger part of all loss comes first; of two, the sender.
  */
-static void judge_receivers(const struct inquiry *inquiry, const struct symptom *symptom,
+static void judge_receivers(const struct sample *sample, const struct symptom *symptom,
                             size_t senders)
 {
-    struct monitor_judge *judge = inquiry->judge;
+    struct monitor_judge *judge = sample->judge;
     size_t receivers = judge->finding_count;
 
-    judge_symptom(inquiry, symptom);
+    judge_symptom(sample, symptom);
     double sent = sum_from(judge, senders, receivers);
     double missed = sum_from(judge, receivers, judge->finding_count);
     for (size_t i = receivers; sent > 0 && i < judge->finding_count; i++)
         judge->findings[i].score =
-            score_of(inquiry, symptom, judge->findings[i].size * 0.95 * fmin(sent / missed, 2));
+            score_of(sample, symptom, judge->findings[i].size * 0.95 * fmin(sent / missed, 2));
 }
 
 /* A counter's sum over all ports, and the part of it that stands out from their noise. */
@@ -384,22 +384,22 @@ struct amount {
     double all, odd;
 };
 
-static struct amount amount_of(const struct inquiry *inquiry, int counter, int twin)
+static struct amount amount_of(const struct sample *sample, int counter, int twin)
 {
     struct amount amount = {0};
     size_t count = 0;
 
-    for (size_t i = 0; i < inquiry->count; i++) {
-        const struct monitor_port *port = inquiry->ports[i];
-        double value = fmax(raw_count(inquiry, port, counter), raw_count(inquiry, port, twin));
+    for (size_t i = 0; i < sample->count; i++) {
+        const struct monitor_port *port = sample->ports[i];
+        double value = fmax(raw_count(sample, port, counter), raw_count(sample, port, twin));
 
-        if (value > 0 || packets_of(inquiry, port) > 0)
-            inquiry->scratch[count++] = fmax(value, 0);
+        if (value > 0 || packets_of(sample, port) > 0)
+            sample->scratch[count++] = fmax(value, 0);
     }
-    double usual = monitor_median(inquiry->scratch, count);
+    double usual = monitor_median(sample->scratch, count);
     for (size_t i = 0; i < count; i++) {
-        amount.all += inquiry->scratch[i];
-        amount.odd += fmax(inquiry->scratch[i] - OUTLIER * usual, 0);
+        amount.all += sample->scratch[i];
+        amount.odd += fmax(sample->scratch[i] - OUTLIER * usual, 0);
     }
     return amount;
 }
@@ -414,56 +414,56 @@ static bool is_loss(struct amount resends, struct amount duplicates, size_t port
            (duplicates.odd + duplicates.all * fmin(FEW_PEERS / (double)ports, 1) < resends.odd / 2);
 }
 
-static void weigh_duplicates(struct inquiry *inquiry)
+static void weigh_duplicates(struct sample *sample)
 {
-    struct amount duplicates = amount_of(inquiry, MONITOR_duplicates, MONITOR_duplicates);
+    struct amount duplicates = amount_of(sample, MONITOR_duplicates, MONITOR_duplicates);
 
-    inquiry->timeouts_are_loss =
-        is_loss(amount_of(inquiry, MONITOR_timeouts, MONITOR_timeouts), duplicates, inquiry->count);
-    inquiry->resends_are_loss =
-        is_loss(amount_of(inquiry, MONITOR_retransmitted_packets, MONITOR_adaptive_timeouts),
-                duplicates, inquiry->count);
+    sample->timeouts_are_loss =
+        is_loss(amount_of(sample, MONITOR_timeouts, MONITOR_timeouts), duplicates, sample->count);
+    sample->resends_are_loss =
+        is_loss(amount_of(sample, MONITOR_retransmitted_packets, MONITOR_adaptive_timeouts),
+                duplicates, sample->count);
 }
 
-static void inquire(struct monitor_judge *judge, enum monitor_source source, bool past)
+static void judge_source(struct monitor_judge *judge, enum monitor_source source, bool past)
 {
-    struct inquiry inquiry = {
+    struct sample sample = {
         .judge = judge,
         .past = past,
-        .ports = util_resize(NULL, judge->port_count, sizeof(*inquiry.ports)),
+        .ports = util_resize(NULL, judge->port_count, sizeof(*sample.ports)),
         .scratch = util_resize(NULL, judge->port_count, sizeof(double)),
     };
     size_t previous = 0;
 
     for (size_t i = 0; i < judge->port_count; i++)
         if (judge->ports[i]->source == source)
-            inquiry.ports[inquiry.count++] = judge->ports[i];
-    inquiry.usual_packets = usual_of(&inquiry, NULL);
-    if (inquiry.count)
-        weigh_duplicates(&inquiry);
+            sample.ports[sample.count++] = judge->ports[i];
+    sample.usual_packets = usual_of(&sample, NULL);
+    if (sample.count)
+        weigh_duplicates(&sample);
     for (const struct symptom *symptom = symptoms; symptom < symptoms + UTIL_COUNT(symptoms);
          symptom++) {
         size_t first = judge->finding_count;
 
         if (symptom->fault == MONITOR_FAULT_MISSES) /* follows the senders' symptom */
-            judge_receivers(&inquiry, symptom, previous);
+            judge_receivers(&sample, symptom, previous);
         else
-            judge_symptom(&inquiry, symptom);
+            judge_symptom(&sample, symptom);
         previous = first;
     }
-    monitor_judge_pairs(judge, source, past, inquiry.timeouts_are_loss);
-    free(inquiry.ports);
-    free(inquiry.scratch);
+    monitor_judge_pairs(judge, source, past, sample.timeouts_are_loss);
+    free(sample.ports);
+    free(sample.scratch);
 }
 
 void monitor_judge_symptoms(struct monitor_judge *judge)
 {
-    inquire(judge, MONITOR_ADAPTER, false);
-    inquire(judge, MONITOR_SFLOW, false);
+    judge_source(judge, MONITOR_ADAPTER, false);
+    judge_source(judge, MONITOR_SFLOW, false);
 
     /* An adapter's totals may be years old, but Verbena's are those of its runs. */
     size_t count = judge->finding_count;
-    inquire(judge, MONITOR_VERBENA, false);
+    judge_source(judge, MONITOR_VERBENA, false);
     if (judge->finding_count == count)
-        inquire(judge, MONITOR_VERBENA, true);
+        judge_source(judge, MONITOR_VERBENA, true);
 }

@@ -61,7 +61,7 @@ def test_processes_that_start_together_share_one(lo_host):
 
 
 @pytest.mark.parametrize("options", ["", "--wire"])
-def test_a_successor_learns_the_listeners_and_the_wills(lo_host, options):
+def test_a_successor_learns_the_listeners_and_the_exit_messages(lo_host, options):
     server, client = Shell(lo_host, options), Shell(lo_host, options)
     port = server.listener(HERE)[1]
     passive, active = connect(server, client, HERE, port)

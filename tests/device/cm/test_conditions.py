@@ -51,7 +51,7 @@ def test_an_iwarp_id_holds_its_port_while_its_peer_has_yet_to_close(lo_host):
 
 
 @pytest.mark.ci
-def test_a_handshake_outlasts_a_stopped_peer(lo_host):
+def test_a_handshake_waits_for_a_stopped_peer(lo_host):
     """Each transport, stopped at each end, all within one wait."""
     pairs = []
     for transport in TRANSPORTS:

@@ -282,7 +282,7 @@ static void both_sides_agree_on_the_qp(void **state)
     assert_int_equal(passive->remote_qp, 0x111111);
     assert_int_equal(active->send_psn, passive->receive_psn);
     assert_int_equal(passive->send_psn, active->receive_psn);
-    /* The REP has the last word on depths, and each side sets the other's RNR retries. */
+    /* The REP decides the depths, and each side sets the other's RNR retries. */
     assert_int_equal(active->initiator_depth, 4);
     assert_int_equal(active->responder_resources, 2);
     assert_int_equal(passive->initiator_depth, 2);

@@ -137,7 +137,7 @@ static void purge(void)
     NO_EVENT(CQ_ERR, cq);
 }
 
-/* So many that searching the CQ or the events for each QP would outlast the test's time limit. */
+/* So many that searching the CQ or the events for each QP would exceed the test's time limit. */
 static void destroy_many(void)
 {
     enum {
