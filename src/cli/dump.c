@@ -250,11 +250,10 @@ static int reach_own_device(struct request *request, char **argv)
 
     if (!config_from_environment(&config))
         return cli_fail("%s", config.problem);
-
-    const char *own = config_device_name(&config);
-
-    request->capture.own_device = strlen(own) == length && !strncmp(own, request->live, length);
-    if (request->capture.own_device && !config_relaunch(&config, argv))
+    request->capture.own_device = config_include_device(&config, request->live, length);
+    /* Where the library is loaded already, it has yet to read its settings. */
+    if (request->capture.own_device &&
+        !(config_preloaded() ? config_export(&config) : config_relaunch(&config, argv)))
         return cli_fail("%s", config.problem);
     return CLI_DONE;
 }

@@ -59,9 +59,9 @@ struct config {
     struct config_device specs[CONFIG_MAX_DEVICES];
     char spec_text[CONFIG_MAX_DEVICES * CONFIG_SPEC_SIZE]; /* joined by semicolons */
     bool devices_by_option;                                /* which replaces both variables */
-    char fault[CONFIG_FAULT_SIZE];         /* src/device/fault parses it */
-    char capture[PATH_MAX], log[PATH_MAX]; /* absolute, and still with %p and %h */
-    char outer_capture[PATH_MAX];          /* that of the run which this process is part of */
+    char fault[CONFIG_FAULT_SIZE];                         /* src/device/fault parses it */
+    char capture[PATH_MAX], log[PATH_MAX];                 /* absolute, and still with %p and %h */
+    char outer_capture[PATH_MAX]; /* that of the run which this process is part of */
     char problem[PATH_MAX + 512];
 };
 
@@ -81,6 +81,15 @@ unsigned config_device_count(const struct config *config);
 
 /* A device's SPEC, with the defaults and the other options filled in. */
 struct config_device config_device(const struct config *config, unsigned index);
+
+/* Writes each device's address, all zero where it has none, and returns their number. */
+unsigned config_addresses(const struct config *config, struct in6_addr out[CONFIG_MAX_DEVICES]);
+
+/*
+ * Whether a device has the name of that length. It adds devices if that makes it so: verbena3 is
+ * the same device in every run that has it.
+ */
+bool config_include_device(struct config *config, const char *name, size_t length);
 
 /* The first device's name, and its address or NULL. */
 const char *config_device_name(const struct config *config);

@@ -152,6 +152,29 @@ struct config_device config_device(const struct config *config, unsigned index)
     return device;
 }
 
+unsigned config_addresses(const struct config *config, struct in6_addr out[CONFIG_MAX_DEVICES])
+{
+    unsigned count = config_device_count(config);
+
+    for (unsigned i = 0; i < count; i++)
+        out[i] = config_device(config, i).address;
+    return count;
+}
+
+bool config_include_device(struct config *config, const char *name, size_t length)
+{
+    for (unsigned i = 0; i < CONFIG_MAX_DEVICES; i++) {
+        struct config_device device = config_device(config, i);
+
+        if (strlen(device.name) != length || strncmp(device.name, name, length) != 0)
+            continue;
+        if (i >= config_device_count(config))
+            config->devices = i + 1;
+        return true;
+    }
+    return false;
+}
+
 static bool check_pair(struct config *config, unsigned first, unsigned second)
 {
     struct config_device a = config_device(config, first), b = config_device(config, second);

@@ -16,21 +16,13 @@ enum {
     FORMER_MAINS = 8,
 };
 
-enum share {
-    WHOLE_HOST,
-    ONE_INTERFACE,
-    ONE_ADDRESS,
-};
-
 struct entry {
     struct host_address address;
     struct entry *next;
 };
 
 struct host_list {
-    enum share share;
-    struct host_address home; /* the main address at the start */
-    bool has_loopback;        /* it has those of loopback's addresses that no other list has */
+    struct host_share share;
     const struct host_address *_Atomic slots[HOST_MAX_ADDRESSES], *_Atomic main;
     const struct host_address *gone[HOST_MAX_ADDRESSES]; /* what a hole last held */
     atomic_uint count, changes;
@@ -104,8 +96,9 @@ static void put(struct host_list *list, unsigned index, const struct host_addres
 static int place_for(const struct host_list *list, const struct in6_addr *address)
 {
     /* Index 0 is not for loopback's addresses, nor for a family that its peers cannot answer. */
-    bool may_lead = !host_is_loopback(address) &&
-                    util_address_is_ipv4(address) == util_address_is_ipv4(&list->home.address);
+    bool may_lead =
+        !host_is_loopback(address) &&
+        util_address_is_ipv4(address) == util_address_is_ipv4(&list->share.home.address);
     int place = -1;
 
     for (unsigned i = !may_lead; i < HOST_MAX_ADDRESSES && i <= list->count; i++) {
@@ -130,28 +123,28 @@ static void add(struct host_list *list, struct host_address entry)
 static bool is_taken_alone(const struct in6_addr *address)
 {
     for (unsigned i = 0; i < host.share_count; i++)
-        if (host.shares[i].share == ONE_ADDRESS &&
-            util_address_equal(&host.shares[i].home.address, address))
+        if (host.shares[i].share.kind == HOST_ONE_ADDRESS &&
+            util_address_equal(&host.shares[i].share.home.address, address))
             return true;
     return false;
 }
 
 static bool belongs(const struct host_list *list, const struct host_address *entry)
 {
-    if (list->share == WHOLE_HOST)
+    if (list->share.kind == HOST_WHOLE)
         return true;
-    if (list->share == ONE_ADDRESS)
-        return util_address_equal(&entry->address, &list->home.address);
+    if (list->share.kind == HOST_ONE_ADDRESS)
+        return util_address_equal(&entry->address, &list->share.home.address);
     if (is_taken_alone(&entry->address))
         return false;
     if (host_is_loopback(&entry->address))
-        return list->has_loopback;
-    return !strcmp(entry->interface, list->home.interface);
+        return list->share.has_loopback;
+    return !strcmp(entry->interface, list->share.home.interface);
 }
 
 static void drop_what_has_gone(struct host_list *list, const struct host_survey *survey)
 {
-    for (unsigned i = list->share == WHOLE_HOST; i < list->count; i++) {
+    for (unsigned i = list->share.kind == HOST_WHOLE; i < list->count; i++) {
         const struct host_address *slot = list->slots[i];
 
         if (!slot || in_loopback_network(&slot->address))
@@ -167,12 +160,12 @@ static void choose_main(struct host_list *list, const struct host_survey *survey
 {
     const struct host_address *old = list->main;
     const struct host_assigned *now = host_survey_find(survey, &old->address);
-    const struct host_assigned *home = host_survey_find(survey, &list->home.address);
+    const struct host_assigned *home = host_survey_find(survey, &list->share.home.address);
 
-    if (in_loopback_network(&list->home.address))
+    if (in_loopback_network(&list->share.home.address))
         return;
     struct host_address best = home ? host_fit_to_route(home)
-                               : now && !strcmp(old->interface, list->home.interface)
+                               : now && !strcmp(old->interface, list->share.home.interface)
                                    ? *old
                                    : host_survey_main(survey);
     const struct host_address *entry = same_entry(old, &best) ? NULL : keep(best);
@@ -188,12 +181,12 @@ static void update(struct host_list *list, const struct host_survey *survey)
     const struct host_assigned *end = survey->addresses + survey->count;
 
     drop_what_has_gone(list, survey);
-    if (list->share == WHOLE_HOST)
+    if (list->share.kind == HOST_WHOLE)
         choose_main(list, survey);
     for (enum host_rank rank = 0; rank < HOST_RANKS; rank++)
         for (const struct host_assigned *each = survey->addresses; each < end; each++)
             if (each->rank == rank && belongs(list, &each->entry) &&
-                (each->up || (list->share != WHOLE_HOST && rank != HOST_RANK_LOOPBACK)))
+                (each->up || (list->share.kind != HOST_WHOLE && rank != HOST_RANK_LOOPBACK)))
                 add(list, each->entry);
     list->has_link = in_loopback_network(&list->main->address) ||
                      host_survey_has_link(survey, list->main->interface);
@@ -202,9 +195,9 @@ static void update(struct host_list *list, const struct host_survey *survey)
 static void begin(struct host_list *list, struct host_address home)
 {
     home.mtu = host_link_mtu(&home);
-    list->home = home;
+    list->share.home = home;
     list->has_link = true;
-    put(list, 0, &list->home);
+    put(list, 0, &list->share.home);
 }
 
 /* It goes at the end and counts as no change, since the program's own look-up is the cause. */
@@ -255,91 +248,22 @@ static struct host_list *scanned(struct host_list *list)
     return list;
 }
 
-/* Sharing the host out */
-
-static bool serves(const char *interface, const struct host_list *list)
-{
-    return list->count && !host_is_loopback(&list->home.address) &&
-           !strcmp(list->home.interface, interface);
-}
-
-static bool is_free(const struct host_address *entry)
-{
-    for (unsigned i = 0; i < host.share_count; i++)
-        if (serves(entry->interface, &host.shares[i]))
-            return false;
-    return !host_is_loopback(&entry->address);
-}
-
-/* The main address of the next interface that has no device. */
-static bool next_interface(const struct host_survey *survey, struct host_address *entry)
-{
-    const struct host_assigned *best = NULL;
-
-    *entry = host_survey_main(survey);
-    if (is_free(entry))
-        return true;
-    for (const struct host_assigned *each = survey->addresses;
-         each < survey->addresses + survey->count; each++)
-        if (each->has_link && each->rank != HOST_RANK_LOOPBACK && is_free(&each->entry) &&
-            (!best || each->entry.ifindex < best->entry.ifindex))
-            best = each;
-    if (best)
-        *entry = best->entry;
-    return best;
-}
-
-/* 127.N.0.1 for device N, or the next after it that is free. */
-static struct host_address next_loopback(unsigned index)
-{
-    struct in6_addr address = util_address_from_ipv4((uint8_t[]){127, (uint8_t)index, 0, 1});
-
-    while (is_taken_alone(&address) || util_address_equal(&address, &host.shares[0].home.address))
-        address.s6_addr[13]++;
-    return host_loopback_entry(&address);
-}
-
-static void give_address(struct host_list *list, const struct host_survey *survey,
-                         const struct in6_addr *address)
-{
-    const struct host_assigned *assigned = host_survey_find(survey, address);
-
-    list->share = ONE_ADDRESS;
-    begin(list, assigned ? host_fit_to_route(assigned) : host_loopback_entry(address));
-}
-
-static void give_next(struct host_list *list, const struct host_survey *survey, unsigned index)
-{
-    struct host_address entry;
-    bool found = next_interface(survey, &entry);
-
-    begin(list, found ? entry : next_loopback(index));
-    list->share = found || !index ? ONE_INTERFACE : ONE_ADDRESS;
-    list->has_loopback = !index;
-}
-
 int host_share_out(unsigned count, const struct in6_addr wanted[], struct host_list *lists[])
 {
     lists[0] = &host.whole;
     if (count == 1 && IN6_IS_ADDR_UNSPECIFIED(wanted))
         return 0;
-    struct host_caller caller = host_enter();
-    struct host_survey survey;
+    struct host_share *plan = host_plan_shares(count, wanted);
 
-    host_survey_take(&survey);
-    host.shares = calloc(count, sizeof(*host.shares));
+    host.shares = plan ? calloc(count, sizeof(*host.shares)) : NULL;
     host.share_count = host.shares ? count : 0;
     for (unsigned i = 0; i < host.share_count; i++) {
         lists[i] = &host.shares[i];
-        if (!IN6_IS_ADDR_UNSPECIFIED(&wanted[i]))
-            give_address(lists[i], &survey, &wanted[i]);
+        lists[i]->share = plan[i];
+        begin(lists[i], plan[i].home);
     }
-    for (unsigned i = 0; i < host.share_count; i++)
-        if (!lists[i]->count)
-            give_next(lists[i], &survey, i);
-    host_survey_free(&survey);
+    free(plan);
     host.scanned = 0;
-    host_leave(caller);
     return host.shares ? 0 : -ENOMEM;
 }
 
@@ -369,7 +293,7 @@ int host_list_index(struct host_list *list, const struct in6_addr *address)
 {
     int index = index_of(scanned(list), address);
 
-    if (index >= 0 || list->share == ONE_ADDRESS || list->count == HOST_MAX_ADDRESSES)
+    if (index >= 0 || list->share.kind == HOST_ONE_ADDRESS || list->count == HOST_MAX_ADDRESSES)
         return index;
     struct host_address loopback = host_loopback_entry(address);
     if (in_loopback_network(address) ? belongs(list, &loopback)
@@ -380,12 +304,12 @@ int host_list_index(struct host_list *list, const struct in6_addr *address)
 
 const struct in6_addr *host_list_only(const struct host_list *list)
 {
-    return list->share == ONE_ADDRESS ? &list->home.address : NULL;
+    return list->share.kind == HOST_ONE_ADDRESS ? &list->share.home.address : NULL;
 }
 
 const struct in6_addr *host_list_mark(const struct host_list *list)
 {
-    return list->share == WHOLE_HOST || list->has_loopback ? NULL : &list->home.address;
+    return host.share_count < 2 || list->share.has_loopback ? NULL : &list->share.home.address;
 }
 
 bool host_list_has_link(struct host_list *list)
@@ -403,6 +327,11 @@ unsigned host_list_changes(struct host_list *list)
 const struct in6_addr *host_confined(void)
 {
     return host.share_count == 1 ? host_list_only(host.shares) : NULL;
+}
+
+bool host_first_list_has(const struct in6_addr *address)
+{
+    return host.share_count < 2 || index_of(host.shares, address) >= 0;
 }
 
 const struct host_address *host_find(const struct in6_addr *address)

@@ -20,6 +20,7 @@ struct host_address {
     unsigned mtu; /* when the address was first seen, that of the interface, or of `way_out` */
     char interface[IF_NAMESIZE];
     unsigned way_out; /* for a main address that is routed to lo, the default route's interface */
+    bool is_bond;
 };
 
 static inline bool host_is_loopback(const struct in6_addr *address)
@@ -48,6 +49,12 @@ struct host_list *host_whole(void);
  */
 int host_share_out(unsigned count, const struct in6_addr wanted[], struct host_list *lists[]);
 
+/*
+ * Notes in the environment which interfaces host_share_out would choose now, so that it chooses the
+ * same in every process that descends from this one. Returns 0 or -ENOMEM. It may change errno.
+ */
+int host_export_shares(unsigned count, const struct in6_addr wanted[]);
+
 /* One more than the highest index that has been in use. */
 unsigned host_list_count(struct host_list *list);
 
@@ -74,6 +81,10 @@ void host_rescan(void);
 
 /* The address of a process that has one device with one address (--address), or NULL. */
 const struct in6_addr *host_confined(void);
+
+/* Whether the first of several devices has the address; with one device, true. It asks no kernel.
+ */
+bool host_first_list_has(const struct in6_addr *address);
 
 /* Whether an interface has the address now, be it up or down. */
 bool host_has_address(const struct in6_addr *address);
@@ -112,6 +123,9 @@ bool host_neighbor_is_known(const struct in6_addr *peer);
 /* Has the kernel ask for it, by an empty UDP datagram to the discard port. */
 void host_neighbor_solicit(const struct in6_addr *peer);
 
+/* The interface's MAC address as a number, or 0. */
+uint64_t host_link_address(unsigned ifindex);
+
 /* The MTU that the address's interface has now. */
 unsigned host_link_mtu(const struct host_address *address);
 
@@ -123,6 +137,6 @@ unsigned host_path_mtu_to(const struct host_address *address, const struct in6_a
 
 /*
  * The node GUID of the device with this list, in host order: not 0, the same in every process of a
- * host, and unlike that of another host or another address.
+ * host, and unlike that of another host or of another device of the run.
  */
 uint64_t host_guid(struct host_list *list);

@@ -82,6 +82,7 @@ bool host_survey_take(struct host_survey *survey)
             continue;
         if (strcmp(label, item->ifa_name) != 0)
             entry = describe(&entry.address, owner_of(&entry.address, label = item->ifa_name));
+        entry.is_bond = item->ifa_flags & IFF_MASTER;
         if (entry.ifindex)
             survey->addresses[survey->count++] =
                 (struct host_assigned){entry, rank_of(item, &entry.address),
@@ -119,6 +120,18 @@ bool host_survey_has_link(const struct host_survey *survey, const char *interfac
 struct host_address host_loopback_entry(const struct in6_addr *address)
 {
     return (struct host_address){.address = *address, .ifindex = 1, .interface = "lo"};
+}
+
+uint64_t host_link_address(unsigned ifindex)
+{
+    struct host_caller caller = host_enter();
+    struct ifreq request = {.ifr_ifindex = (int)ifindex};
+    uint64_t mac = 0;
+
+    if (ask_interface(SIOCGIFNAME, &request) && ask_interface(SIOCGIFHWADDR, &request))
+        memcpy(&mac, request.ifr_hwaddr.sa_data, IFHWADDRLEN);
+    host_leave(caller);
+    return mac;
 }
 
 /* The main address */

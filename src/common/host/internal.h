@@ -62,6 +62,22 @@ struct host_address host_survey_main(const struct host_survey *survey);
 struct host_address host_fit_to_route(const struct host_assigned *assigned);
 struct host_address host_loopback_entry(const struct in6_addr *address);
 
+/* shares.c */
+
+/* Which of the host's addresses a list has. */
+struct host_share {
+    enum {
+        HOST_WHOLE,
+        HOST_ONE_INTERFACE,
+        HOST_ONE_ADDRESS,
+    } kind;
+    struct host_address home; /* the main address at the start */
+    bool has_loopback;        /* also those of loopback's addresses that no other list has */
+};
+
+/* One for each device, to be freed; or NULL. */
+struct host_share *host_plan_shares(unsigned count, const struct in6_addr wanted[]);
+
 /* addresses.c */
 
 /* What tells the list's device from the host's first, or NULL if it is that one. */

@@ -26,7 +26,7 @@ static void record(const struct verbena_route *route, uint16_t ipv4_id, const vo
     if (to_file)
         capture_file_add(headers, size, data, length);
     if (to_taps)
-        capture_taps_add(headers, size, data, length);
+        capture_taps_add(route, headers, size, data, length);
 }
 
 void capture_sent(const struct verbena_route *route, uint16_t ipv4_id, const void *data,

@@ -52,13 +52,20 @@ void capture_flush(void);
 /* Sniffers */
 
 enum {
-    CAPTURE_TAP_VERSION = 1,
+    CAPTURE_TAP_VERSION = 2,
     CAPTURE_TAP_MESSAGE = 68 * 1024, /* holds the largest datagram */
+};
+
+/* What stands before each frame in a tap's message. */
+struct capture_tap_frame {
+    uint32_t length;
+    uint32_t later_device; /* its process has several devices, and the first has no part in it */
+    struct in6_addr source, destination;
 };
 
 /*
  * From now on RoCE's frames also go to `socket`, until a send there fails. A message holds whole
- * frames, each after its length as a uint32_t. The number of frames that find no room is added to
+ * frames, each after a capture_tap_frame. The number of frames that find no room is added to
  * the eventfd `drops`. It takes over both descriptors, and ignores a socket that it has already.
  */
 void capture_add_tap(int socket, int drops);

@@ -71,7 +71,8 @@ bool capture_is_inside(uint64_t flow, const void *evidence, size_t length);
 /* taps.c */
 
 void capture_taps_close(void);
-void capture_taps_add(const void *headers, size_t header_length, const void *data, size_t length);
+void capture_taps_add(const struct verbena_route *route, const void *headers, size_t header_length,
+                      const void *data, size_t length);
 void capture_taps_flush(void);
 
 /* capture.c */

@@ -2,6 +2,7 @@
 #include <string.h>
 #include <sys/stat.h>
 
+#include "common/host/host.h"
 #include "common/util/sys.h"
 #include "device/capture/internal.h"
 
@@ -53,16 +54,24 @@ void capture_taps_flush(void)
     capture.message.used = capture.message.frames = 0;
 }
 
-void capture_taps_add(const void *headers, size_t header_length, const void *data, size_t length)
+void capture_taps_add(const struct verbena_route *route, const void *headers, size_t header_length,
+                      const void *data, size_t length)
 {
-    uint32_t size = (uint32_t)(header_length + length);
+    struct capture_tap_frame frame = {
+        .length = (uint32_t)(header_length + length),
+        .later_device =
+            !host_first_list_has(&route->source) && !host_first_list_has(&route->destination),
+        .source = route->source,
+        .destination = route->destination,
+    };
+    size_t size = sizeof(frame) + frame.length;
 
-    if (capture.message.used + sizeof(size) + size > sizeof(capture.message.bytes))
+    if (capture.message.used + size > sizeof(capture.message.bytes))
         capture_taps_flush();
 
-    uint8_t *at = mempcpy(capture.message.bytes + capture.message.used, &size, sizeof(size));
+    uint8_t *at = mempcpy(capture.message.bytes + capture.message.used, &frame, sizeof(frame));
 
     memcpy(mempcpy(at, headers, header_length), data, length);
-    capture.message.used += sizeof(size) + size;
+    capture.message.used += size;
     capture.message.frames++;
 }

@@ -210,8 +210,10 @@ static const struct in6_addr *choose_source(const struct in6_addr *peer,
 {
     bool local = host_is_local(peer);
 
-    if (local && verbs_devices->next && owner_of(peer))
-        return peer;
+    /* From any address of loopback the kernel sends as 127.0.0.1, which is the first device's. */
+    for (struct verbs_device *device = verbs_devices->next; local && device; device = device->next)
+        if (verbs_gid_index(device, peer) >= 0)
+            return peer;
     if (owner_of(&routed->address))
         return &routed->address;
     for (struct verbs_device *device = verbs_devices; device; device = device->next) {

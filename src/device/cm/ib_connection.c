@@ -41,7 +41,7 @@ static void transmit(struct cm_ib *ib, const struct verbena_route *route, const 
     struct broker_packet packet = {.route = *route};
     struct verbena_cm message;
 
-    if (ib->lease->udp_fd >= 0) {
+    if (ib->lease->udp_fd >= 0 && !host_has_lost(&route->destination)) {
         roce_send_mad(ib->device, route, mad, VERBENA_MAD_SIZE);
     } else if (ib->device->port_active && !verbena_cm_parse(&message, mad, VERBENA_MAD_SIZE)) {
         broker_packet_build(&packet, &message);

@@ -152,6 +152,10 @@ static void admit(struct mpa *listener, int fd, const struct sockaddr_storage *p
         util_close(&fd);
     else
         pending->local = endpoint_of(&local);
+    /* A wildcard's socket also hears addresses that none of the run's devices has. */
+    if (fd >= 0 && verbs_devices->shares_host &&
+        verbs_gid_index(cm_device_at(&pending->local.address), &pending->local.address) < 0)
+        util_close(&fd);
     if (fd < 0 || !(pending->connection = iwarp_adopt(cm_device_at(&pending->local.address), fd,
                                                       on_event, pending))) {
         free(pending);

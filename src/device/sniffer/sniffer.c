@@ -68,24 +68,33 @@ static void deliver(struct verbs_qp *qp, const uint8_t *frame, uint32_t length)
         verbs_rq_done(qp, &(struct verbs_arrival){.opcode = IBV_WC_RECV, .length = length});
 }
 
+/* A device that has all the host's addresses stands for the first device of every program. */
+static bool passes(const struct verbs_device *device, const struct capture_tap_frame *frame)
+{
+    if (!device->shares_host)
+        return !frame->later_device;
+    return verbs_gid_index(device, &frame->source) >= 0 ||
+           verbs_gid_index(device, &frame->destination) >= 0;
+}
+
 /* Returns false if a frame has to wait for a receive. */
 static bool deliver_message(struct sniffer *sniffer)
 {
     struct verbs_qp *qp = sniffer->qp;
-    uint32_t length;
+    struct capture_tap_frame frame;
 
-    while (sniffer->end - sniffer->at >= sizeof(length)) {
-        const uint8_t *frame = sniffer->message + sniffer->at + sizeof(length);
+    while (sniffer->end - sniffer->at >= sizeof(frame)) {
+        const uint8_t *bytes = sniffer->message + sniffer->at + sizeof(frame);
 
-        memcpy(&length, frame - sizeof(length), sizeof(length));
-        if (length > sniffer->end - sniffer->at - sizeof(length))
+        memcpy(&frame, bytes - sizeof(frame), sizeof(frame));
+        if (frame.length > sniffer->end - sniffer->at - sizeof(frame))
             break;
-        if (qp->state >= IBV_QPS_RTR && qp->state != IBV_QPS_ERR) {
+        if (qp->state >= IBV_QPS_RTR && qp->state != IBV_QPS_ERR && passes(qp->device, &frame)) {
             if (!verbs_rq_claim(qp))
                 return false;
-            deliver(qp, frame, length);
+            deliver(qp, bytes, frame.length);
         }
-        sniffer->at += sizeof(length) + length;
+        sniffer->at += sizeof(frame) + frame.length;
         sniffer->waiting_since = 0;
     }
     sniffer->at = sniffer->end = 0;

@@ -4,14 +4,17 @@
 #include <dirent.h>
 #include <errno.h>
 #include <fcntl.h>
+#include <ftw.h>
 #include <glob.h>
+#include <limits.h>
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
 #include <sys/stat.h>
 #include <unistd.h>
 
-#define PORT "/sys/class/infiniband/verbena0/ports/1"
+#define DEVICE "/sys/class/infiniband/verbena0"
+#define PORT DEVICE "/ports/1"
 
 static int is_visible(const struct dirent *entry)
 {
@@ -62,6 +65,63 @@ static void read_below_a_descriptor(void)
     assert(!close(file) && !close(folder) && !fclose(stream));
 }
 
+static void follow_links(void)
+{
+    char text[PATH_MAX] = "", path[PATH_MAX];
+    struct stat link, target;
+    int class = open("/sys/class/infiniband", O_RDONLY | O_DIRECTORY);
+    int handle = open(DEVICE, O_PATH | O_NOFOLLOW);
+    ssize_t length = readlink(DEVICE, text, sizeof(text));
+
+    assert(!strcmp(text, "../../devices/pci7662:10/7662:10:00.0/7662:11:00.0/infiniband/verbena0"));
+    assert(readlinkat(class, "verbena0", path, 5) == 5 && !memcmp(path, "../..", 5));
+    assert(readlinkat(handle, "", path, sizeof(path)) == length);
+    assert(!lstat(DEVICE, &link) && S_ISLNK(link.st_mode) && link.st_size == length);
+    assert(!fstatat(class, "verbena0/device", &link, AT_SYMLINK_NOFOLLOW) && S_ISLNK(link.st_mode));
+    assert(!lstat(DEVICE "/", &link) && !stat(DEVICE, &target) && link.st_ino == target.st_ino);
+    assert(open(DEVICE, O_RDONLY | O_NOFOLLOW) == -1 && errno == ELOOP);
+    assert(readlink(PORT, path, sizeof(path)) == -1 && errno == EINVAL);
+    assert(realpath(DEVICE "/device/../../..", path) && !strcmp(path, "/sys/devices"));
+    assert(!realpath(DEVICE "/absent/..", path) && errno == ENOENT);
+    assert(!close(class) && !close(handle));
+}
+
+static void scan_and_reopen(void)
+{
+    struct dirent64 **names;
+    char text[32];
+    int folder = open(DEVICE, O_RDONLY | O_DIRECTORY);
+    FILE *stream = fopen("/dev/null", "r");
+
+    assert(scandirat64(folder, "device/infiniband_verbs", &names, NULL, alphasort64) == 3);
+    assert(!strcmp(names[2]->d_name, "uverbs0"));
+    free(names[0]), free(names[1]), free(names[2]), free(names);
+    assert(freopen(DEVICE "/device/numa_node", "r", stream) == stream);
+    assert(fgets(text, sizeof(text), stream) && !strcmp(text, "-1\n"));
+    assert(!freopen64(DEVICE "/absent", "r", stream) && errno == ENOENT);
+    assert(!close(folder));
+}
+
+static unsigned met[FTW_SLN + 1], states;
+
+static int meet(const char *path, const struct stat *status, int type, struct FTW *where)
+{
+    met[type]++;
+    states += !strcmp(path + where->base, "state") && S_ISREG(status->st_mode);
+    return strcmp(path + where->base, "gid_attrs") ? FTW_CONTINUE : FTW_SKIP_SUBTREE;
+}
+
+static void walk(void)
+{
+    assert(!nftw("/sys/class/infiniband", meet, 8, FTW_PHYS));
+    assert(met[FTW_D] == 1 && met[FTW_SL] == 1 && !states);
+    /* The links lead in a circle, and yet each folder comes once. */
+    assert(!nftw("/sys/class/infiniband/", meet, 8, FTW_ACTIONRETVAL));
+    assert(states == 1 && !met[FTW_NS] && !met[FTW_DP]);
+    assert(nftw(PORT, meet, 8, FTW_DEPTH) == FTW_SKIP_SUBTREE && met[FTW_DP] == 4);
+    assert(nftw(PORT "/absent", meet, 8, 0) == -1 && errno == ENOENT);
+}
+
 static void be_refused(void)
 {
     const char *volatile nothing = NULL;
@@ -100,6 +160,9 @@ int main(void)
     list_by_library();
     list_twice();
     read_below_a_descriptor();
+    follow_links();
+    scan_and_reopen();
+    walk();
     be_refused();
     reach_other_files();
     return 0;

@@ -43,6 +43,16 @@ static void reset_message(struct udp_link *udp, unsigned i)
                         .msg_controllen = sizeof(envelope->control)};
 }
 
+static void UTIL_COLD end_detour(struct verbena_route *route)
+{
+    struct in6_addr address = route->source;
+
+    address.s6_addr[12] = route->destination.s6_addr[15];
+    if (host_is_loopback(&route->source) && util_address_is_ipv4(&route->destination) &&
+        host_has_lost(&address))
+        route->source = route->destination = address;
+}
+
 /* Fills in the route, and returns the size of the datagram's segments, or 0 if it is one packet. */
 static size_t read_envelope(struct msghdr *message, struct verbena_route *route)
 {
@@ -71,6 +81,8 @@ static size_t read_envelope(struct msghdr *message, struct verbena_route *route)
                  (level == IPPROTO_IPV6 && type == IPV6_HOPLIMIT))
             route->hop_limit = (uint8_t)number;
     }
+    if (UTIL_UNLIKELY(!memcmp(&route->destination.s6_addr[12], UDP_DETOUR_NETWORK, 3)))
+        end_detour(route);
     return segment_size;
 }
 

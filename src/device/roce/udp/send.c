@@ -26,9 +26,9 @@ static unsigned interface_for(const struct verbs_device *device, const struct ve
 }
 
 static void address_message(const struct udp_link *udp, struct msghdr *message,
-                            struct udp_envelope *envelope, const struct packet_batch *batch)
+                            struct udp_envelope *envelope, const struct packet_batch *batch,
+                            const struct verbena_route *path)
 {
-    const struct verbena_route *path = &batch->target.path;
     bool ipv4 = util_address_is_ipv4(&path->destination);
     int level = ipv4 ? IPPROTO_IP : IPPROTO_IPV6;
     int traffic_class = path->traffic_class, hop_limit = path->hop_limit;
@@ -59,7 +59,8 @@ static void address_message(const struct udp_link *udp, struct msghdr *message,
 }
 
 /* Returns 0, or the first error. */
-static long UTIL_COLD send_one_by_one(const struct udp_link *udp, const struct packet_batch *batch)
+static long UTIL_COLD send_one_by_one(const struct udp_link *udp, const struct packet_batch *batch,
+                                      const struct verbena_route *path)
 {
     long error = 0;
 
@@ -68,17 +69,37 @@ static long UTIL_COLD send_one_by_one(const struct udp_link *udp, const struct p
         struct udp_envelope envelope;
         struct msghdr message;
 
-        address_message(udp, &message, &envelope, &single);
+        address_message(udp, &message, &envelope, &single, path);
         error = util_sendmsg(roce_udp_source_of(batch)->fd, &message, 0);
     }
     return UTIL_MIN(error, 0);
 }
 
+static bool UTIL_COLD send_by_detour(const struct udp_link *udp, const struct packet_batch *batch)
+{
+    struct verbena_route path = batch->target.path;
+
+    if (!util_address_is_ipv4(&path.source) ||
+        !util_address_equal(&path.source, &path.destination) || !host_has_lost(&path.source))
+        return false;
+    memcpy(&path.destination.s6_addr[12], UDP_DETOUR_NETWORK, 3);
+    path.destination.s6_addr[15] = path.source.s6_addr[12];
+    path.source.s6_addr[12] = IN_LOOPBACKNET;
+    struct udp_envelope envelope;
+    struct msghdr message;
+
+    address_message(udp, &message, &envelope, batch, &path);
+    return util_sendmsg(roce_udp_source_of(batch)->fd, &message, 0) >= 0 ||
+           !send_one_by_one(udp, batch, &path);
+}
+
 static void UTIL_COLD take_refusal(struct udp_link *udp, const struct packet_batch *batch,
                                    long error)
 {
+    if (send_by_detour(udp, batch))
+        return;
     if (batch->segments > 1 && (error == -EIO || error == -EINVAL || error == -EOPNOTSUPP)) {
-        error = send_one_by_one(udp, batch);
+        error = send_one_by_one(udp, batch, &batch->target.path);
         if (!error)
             batch->target.source->batches = false;
     }
@@ -105,7 +126,8 @@ uint32_t roce_udp_send(struct udp_link *udp, const struct packet_batch *batches,
     for (; used < UTIL_MIN(count, UDP_MESSAGES) &&
            batches[used].target.source == batches->target.source;
          used++)
-        address_message(udp, &messages[used].msg_hdr, &envelopes[used], &batches[used]);
+        address_message(udp, &messages[used].msg_hdr, &envelopes[used], &batches[used],
+                        &batches[used].target.path);
     long sent = util_sendmmsg(roce_udp_source_of(batches)->fd, messages, used, 0);
 
     if (sent >= 0 || sent == -EAGAIN)

@@ -110,6 +110,12 @@ static inline struct udp_source *roce_udp_source_of(const struct packet_batch *b
     return UTIL_CONTAINER(batch->target.source, struct udp_source, packets);
 }
 
+/*
+ * When the host has lost its main address, packets from that address to itself travel over loopback
+ * under two that spell it: A.B.C.D sends as 127.B.C.D to 127.255.254.A.
+ */
+#define UDP_DETOUR_NETWORK "\177\377\376"
+
 /* send.c */
 
 /*
