@@ -22,6 +22,8 @@
     "  --device-name NAME      The device's name (default verbena0).\n"                            \
     "  --devices N             Give N devices, up to 16: one for each interface, then loopback.\n" \
     "  --device SPEC           Describe the next device: name=mlx5_0,address=10.0.0.1,numa=1.\n"   \
+    "  --like PROFILE          Have an adapter's limits, features and GID table: connectx-6,\n"    \
+    "                          bnxt, e810 or rxe.\n"                                               \
     "  --no-batching           RoCE: hand the kernel one packet at a time.\n"                      \
     "  --no-crc                iWARP: do not ask for MPA's CRC.\n"                                 \
     "  --mpa 1|2|2-rtr         iWARP: the MPA revision to offer (default 2-rtr: 2, with the\n"     \

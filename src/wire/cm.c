@@ -195,6 +195,14 @@ static void write_field(uint8_t *data, const struct field *field, const struct v
         data[--i] |= (uint8_t)value;
 }
 
+/* Where the three bytes of ECE's vendor ID lie, from the highest; NULL if the type has none. */
+static const uint8_t *vendor_id_places(uint16_t type)
+{
+    static const uint8_t in_req[] = {5, 6, 7}, in_rep[] = {15, 19, 23};
+
+    return type == VERBENA_CM_REQ ? in_req : type == VERBENA_CM_REP ? in_rep : NULL;
+}
+
 int verbena_cm_parse(struct verbena_cm *message, const void *bytes, size_t count)
 {
     *message = (struct verbena_cm){0};
@@ -209,6 +217,10 @@ int verbena_cm_parse(struct verbena_cm *message, const void *bytes, size_t count
         return VERBENA_UNKNOWN;
     for (size_t i = 0; i < layout->count && end_of(&layout->fields[i]) <= present; i++)
         read_field(message, &layout->fields[i], data);
+    const uint8_t *places = vendor_id_places(message->mad.attribute);
+
+    for (size_t i = 0; places && places[2] < present && i < 3; i++)
+        message->vendor_id = message->vendor_id << 8 | data[places[i]];
     message->info_length = (uint8_t)wire_min(message->info_length, VERBENA_CM_INFO_MAX);
     if (present >= layout->private_data) {
         message->info = layout->info ? data + layout->info : NULL;
@@ -235,6 +247,10 @@ size_t verbena_cm_build(void *out, const struct verbena_cm *message)
     memset(data, 0, DATA_SIZE);
     for (size_t i = 0; i < layout->count; i++)
         write_field(data, &layout->fields[i], message);
+    const uint8_t *places = vendor_id_places(mad.attribute);
+
+    for (size_t i = 0; places && i < 3; i++)
+        data[places[i]] = (uint8_t)(message->vendor_id >> (16 - 8 * i));
     if (layout->info && message->info)
         wire_put_bytes(data + layout->info, message->info, message->info_length);
     if (message->private_data)

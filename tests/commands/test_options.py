@@ -100,6 +100,7 @@ PROBES = {
     "--devices 3": devinfo_says(r"(?s)hca_id:\s+verbena2.*GID\[ +0\]:\s+::ffff:127\.2\.0\.1,"),
     "--device name=mlx5_0,address=127.0.0.9": devinfo_says(
         r"(?s)hca_id:\s+mlx5_0.*GID\[ +0\]:\s+::ffff:127\.0\.0\.9,"),
+    "--like bnxt": devinfo_says(r"max_sge:\s+6\n"),
     "--no-batching": no_batch_arrives,
     "--no-crc": mpa_request(lambda request: not request[0] & 0x40),
     "--mpa 1": mpa_request(lambda request: request[1] == 1),

@@ -147,7 +147,8 @@ struct verbena_cm {
     uint16_t reason;          /* REJ: enum verbena_cm_reason */
     uint8_t status;           /* SIDR_REP: enum verbena_sidr_status */
 
-    uint8_t info_length; /* REJ, SIDR_REP: at most VERBENA_CM_INFO_MAX */
+    uint8_t info_length; /* REJ, SIDR_REP: of `info`, at most VERBENA_CM_INFO_MAX */
+    uint32_t vendor_id;  /* REQ, REP: whose ECE options mad.attribute_modifier holds; or 0 */
     const uint8_t *info;
 
     /* The wire has no length: parsing gives the type's whole room, and building pads with zeros. */

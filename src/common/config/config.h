@@ -9,6 +9,7 @@
 #include <limits.h>
 #include <netinet/in.h>
 
+#include "common/profile/profile.h"
 #include "common/util/base.h"
 
 #define CONFIG_LIBRARY "libverbena-preload.so"
@@ -31,7 +32,7 @@ enum config_mpa {
 };
 
 enum {
-    CONFIG_SETTINGS = 15,
+    CONFIG_SETTINGS = 16,
     CONFIG_OPTION = 0x1000, /* getopt_long returns this plus the setting's number */
     CONFIG_NAME_SIZE = 64,
     CONFIG_FAULT_SIZE = 1024,
@@ -42,8 +43,9 @@ enum {
 /* One device, as a SPEC of --device describes it. */
 struct config_device {
     char name[CONFIG_NAME_SIZE];
-    struct in6_addr address; /* all zero: the host chooses */
-    int numa;                /* or -1 */
+    struct in6_addr address;    /* all zero: the host chooses */
+    int numa;                   /* or -1 */
+    const struct profile *like; /* or NULL */
 };
 
 /* A zeroed one holds the defaults. Empty text means that the setting is not given. */
@@ -54,6 +56,7 @@ struct config {
     bool wire, strict, explain, no_crc, no_batching;
     struct in6_addr address; /* all zero: any */
     char device_name[CONFIG_NAME_SIZE];
+    const struct profile *like; /* for the devices whose SPEC names none; or NULL */
     /* --devices or 0, and the SPECs. Read them through config_device_count and config_device. */
     unsigned devices, spec_count;
     struct config_device specs[CONFIG_MAX_DEVICES];

@@ -38,16 +38,29 @@ static const char *take_numa(char *text, struct config_device *device)
     return NULL;
 }
 
+const char *config_parse_profile(const char *text, const struct profile **profile)
+{
+    *profile = profile_find(text);
+    return *profile ? NULL : "there is no such profile; use " PROFILE_NAMES;
+}
+
+static const char *take_like(char *text, struct config_device *device)
+{
+    return config_parse_profile(text, &device->like);
+}
+
 static const struct key {
     const char *name;
     const char *(*take)(char *text, struct config_device *device);
 } keys[] = {
     {"name", take_name},
     {"address", take_address},
+    {"like", take_like},
     {"numa", take_numa},
 };
 
-#define SPEC_FORM "a SPEC is any of name=NAME, address=ADDR and numa=NODE, joined by commas"
+#define SPEC_FORM \
+    "a SPEC is any of name=NAME, address=ADDR, like=PROFILE and numa=NODE, joined by commas"
 
 static char *trim(char *text)
 {
@@ -149,6 +162,7 @@ struct config_device config_device(const struct config *config, unsigned index)
         snprintf(device.name, sizeof(device.name), "verbena%u", index);
     if (!index && config_address(config))
         device.address = *config_address(config);
+    device.like = device.like ?: config->like;
     return device;
 }
 
@@ -202,6 +216,14 @@ bool config_check_devices(struct config *config)
         return config_fail(config, "--address gives the first device %s, and --device %s",
                            util_address_text(&config->address).text,
                            util_address_text(config_address(config)).text);
+    for (unsigned i = 0; config->transport == CONFIG_IWARP && i < count; i++) {
+        const struct profile *like = config_device(config, i).like;
+
+        if (profile_lacks(like, PROFILE_IWARP))
+            return config_fail(config,
+                               "--transport iwarp: %s has no iWARP; of the profiles, e810 has",
+                               like->adapter);
+    }
     for (unsigned second = 1; second < count; second++)
         for (unsigned first = 0; first < second; first++)
             if (!check_pair(config, first, second))

@@ -11,6 +11,7 @@ const char *config_parse_path(const char *text, char out[PATH_MAX]);
 
 /* Likewise. */
 const char *config_parse_address(char *text, struct in6_addr *address);
+const char *config_parse_profile(const char *text, const struct profile **profile);
 const char *config_parse_name(const char *text, char name[CONFIG_NAME_SIZE]);
 const char *config_parse_device_count(const char *text, unsigned *count);
 const char *config_add_specs(struct config *config, const char *list);

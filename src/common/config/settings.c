@@ -15,6 +15,7 @@ enum kind {
     NAME,
     COUNT,
     SPECS,
+    PROFILE,
     FAULT,
     PATH,
 };
@@ -52,6 +53,7 @@ static const struct setting settings[] = {
     {"device-name", "VERBENA_DEVICE_NAME", NAME, AT(device_name)},
     {"devices", "VERBENA_DEVICES", COUNT, AT(devices)},
     {"device", "VERBENA_DEVICE", SPECS, AT(spec_text)},
+    {"like", "VERBENA_LIKE", PROFILE, AT(like)},
     {"mpa", "VERBENA_MPA", CHOICE, AT(mpa), {"2-rtr", "2", "1"}, "use 1, 2 or 2-rtr"},
     {"no-crc", "VERBENA_NO_CRC", FLAG, AT(no_crc)},
     {"no-batching", "VERBENA_NO_BATCHING", FLAG, AT(no_batching)},
@@ -149,6 +151,8 @@ static const char *parse(struct config *config, const struct setting *setting, c
         return parse_choice(setting, text, field);
     case ADDRESS:
         return config_parse_address(text, field);
+    case PROFILE:
+        return config_parse_profile(text, field);
     case NAME:
         return config_parse_name(text, field);
     case COUNT:
@@ -238,6 +242,8 @@ void config_visit_settings(const struct config *config,
             value = *(const bool *)field ? "1" : "";
         else if (s->kind == CHOICE)
             value = *(const unsigned *)field ? s->choices[*(const unsigned *)field] : "";
+        else if (s->kind == PROFILE)
+            value = config->like ? config->like->name : "";
         else if (s->kind == ADDRESS)
             value = IN6_IS_ADDR_UNSPECIFIED(&config->address) ? "" : address.text;
         else if (s->kind == COUNT)

@@ -114,6 +114,9 @@ bool host_changes_read(int fd, void (*failed_over)(unsigned ifindex, void *conte
 int host_route(const struct in6_addr *from, const struct in6_addr *remote,
                struct host_address *source);
 
+/* Whether the route to a peer leads there with no router on the way. */
+bool host_is_on_link(const struct in6_addr *peer);
+
 /*
  * False while a peer on our own link has not answered ARP or neighbour discovery. One behind a
  * router, or about which the kernel will not say, counts as known: connecting finds out.

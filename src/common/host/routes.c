@@ -233,6 +233,17 @@ static void take_link(const void *body, size_t length, void *context)
         *(int *)context = *ifindex;
 }
 
+bool host_is_on_link(const struct in6_addr *peer)
+{
+    struct host_caller caller = host_enter();
+    struct request route = request_about(RTM_GETROUTE, peer);
+    int ifindex = 0;
+
+    ask(&route, take_link, &ifindex);
+    host_leave(caller);
+    return ifindex;
+}
+
 static void take_state(const void *body, size_t length UTIL_UNUSED, void *context)
 {
     *(uint16_t *)context = ((const struct ndmsg *)body)->ndm_state;

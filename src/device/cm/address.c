@@ -6,6 +6,7 @@
 #include "device/broker/client.h"
 #include "device/cm/internal.h"
 #include "device/cm/port.h"
+#include "device/verbs/gids.h"
 
 #define LONGEST_PAUSE (50 * UTIL_MS)
 #define SOLICIT_PAUSE UTIL_SECOND
@@ -339,7 +340,8 @@ struct ibv_ah_attr cm_address_vector(const struct verbs_device *device,
 {
     struct ibv_ah_attr vector = {
         .grh.flow_label = path->route.flow_label,
-        .grh.sgid_index = UTIL_MAX(verbs_gid_index(device, &path->route.source), 0),
+        .grh.sgid_index =
+            UTIL_MAX(verbs_sgid_index(device, &path->route.source, VERBS_GID_ROUTABLE), 0),
         .grh.hop_limit = path->route.hop_limit,
         .grh.traffic_class = path->route.traffic_class,
         .is_global = 1,

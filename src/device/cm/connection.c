@@ -23,11 +23,13 @@ static int check_service(const struct cm_id *id, const char *call)
 
 static int check_depths(const struct cm_id *id, const char *call, const struct cm_parameters *offer)
 {
-    if (!cm_is_datagram(id) &&
-        UTIL_MAX(offer->responder_resources, offer->initiator_depth) > VERBS_MAX_RD_ATOMIC)
-        return cm_refuse(
-            id, EINVAL, "%s: responder_resources is %u and initiator_depth %u; the limit is %d",
-            call, offer->responder_resources, offer->initiator_depth, VERBS_MAX_RD_ATOMIC);
+    unsigned most = (unsigned)verbs_limit(id->device, PROFILE_MAX_RD_ATOM);
+
+    if (!cm_is_datagram(id) && UTIL_MAX(offer->responder_resources, offer->initiator_depth) > most)
+        return cm_refuse(id, EINVAL,
+                         "%s: responder_resources is %u and initiator_depth %u; %s allows %u", call,
+                         offer->responder_resources, offer->initiator_depth,
+                         verbs_limit_owner(id->device, PROFILE_MAX_RD_ATOM).text, most);
     return 0;
 }
 

@@ -2,6 +2,8 @@
 
 #include <endian.h>
 
+#include "device/verbs/capabilities.h"
+
 /* A message is repeated early at first, since a loss is likelier than a slow peer. */
 #define FIRST_PAUSE (100 * UTIL_MS)
 #define LONGEST_PAUSE UTIL_SECOND
@@ -40,6 +42,8 @@ struct cm_parameters cm_exchange_offer(const struct verbena_cm *message)
         .rnr_retry_count = message->rnr_retry_count,
         .flow_control = message->flow_control,
         .srq = message->srq,
+        .ece.vendor_id = message->vendor_id,
+        .ece.options = message->vendor_id ? message->mad.attribute_modifier : 0,
         .private_length = length,
     };
 
@@ -71,6 +75,21 @@ static void put_offer(struct cm_exchange *exchange, struct verbena_cm *message,
     exchange->peer_rnr_retry_count = message->rnr_retry_count;
     message->flow_control = offer->flow_control;
     message->srq = offer->srq;
+}
+
+static void put_ece(struct verbena_cm *message, const struct ibv_ece *ece)
+{
+    message->vendor_id = ece->vendor_id;
+    message->mad.attribute_modifier = ece->options;
+}
+
+/*
+ * librdmacm fails a connection whose REP names another vendor than its REQ did. So between the
+ * device and an adapter the REP counts as having no ECE. What programs set themselves passes.
+ */
+static bool is_foreign(uint32_t our_vendor, uint32_t their_vendor)
+{
+    return our_vendor != their_vendor && (!our_vendor || our_vendor == VERBS_VENDOR_ID);
 }
 
 static void take_offer(struct cm_exchange *exchange, const struct verbena_cm *message)
@@ -236,6 +255,9 @@ void cm_exchange_connect(struct cm_exchange *exchange, const struct verbena_cm *
     exchange->service_id = request->service_id;
     exchange->path_mtu = request->path_mtu;
     put_offer(exchange, &message, offer);
+    exchange->vendor_id = offer->ece.vendor_id;
+    if (!exchange->datagram)
+        put_ece(&message, &offer->ece);
     message.mad.transaction_id = exchange->transaction;
     message.local_id = exchange->local_id;
     message.pkey = VERBENA_PKEY_DEFAULT;
@@ -261,6 +283,7 @@ void cm_exchange_requested(struct cm_exchange *exchange, const struct verbena_cm
     exchange->transaction = request->mad.transaction_id;
     exchange->service_id = request->service_id;
     exchange->path_mtu = request->path_mtu;
+    exchange->vendor_id = request->vendor_id;
     exchange->retry_count = request->retry_count;
     exchange->peer_rnr_retry_count = request->rnr_retry_count;
     if (!exchange->datagram) {
@@ -282,6 +305,8 @@ void cm_exchange_accept(struct cm_exchange *exchange, const struct cm_parameters
         return;
     }
     put_offer(exchange, &message, offer);
+    if (!is_foreign(offer->ece.vendor_id, exchange->vendor_id))
+        put_ece(&message, &offer->ece);
     message.target_ack_delay = TARGET_ACK_DELAY;
     message.private_data = offer->private_data;
     message.private_length = offer->private_length;
@@ -381,6 +406,8 @@ static void on_rep(struct cm_exchange *exchange, const struct verbena_cm *messag
     case CM_EXCHANGE_REQ_SENT:
         enter(exchange, CM_EXCHANGE_REP_RCVD);
         take_offer(exchange, message);
+        if (is_foreign(exchange->vendor_id, offer.ece.vendor_id))
+            offer.ece = (struct ibv_ece){0};
         exchange->calls->report(exchange, CM_EVENT_CONNECT_RESPONSE, 0, &offer);
         break;
     case CM_EXCHANGE_REP_RCVD:

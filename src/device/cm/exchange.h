@@ -54,6 +54,8 @@ struct cm_exchange {
     uint32_t remote_id;
     uint64_t transaction, service_id;
 
+    uint32_t vendor_id; /* of the ECE options in the REQ */
+
     /* What has been agreed for the QP. */
     uint32_t local_qp, remote_qp;
     uint32_t send_psn;

@@ -74,6 +74,7 @@ struct cm_parameters {
     uint8_t initiator_depth;     /* ORD */
     uint8_t retry_count, rnr_retry_count;
     bool flow_control, srq;
+    struct ibv_ece ece; /* InfiniBand's REQ and REP */
     uint8_t private_length;
     uint8_t private_data[CM_MAX_PRIVATE_DATA];
 };

@@ -166,7 +166,8 @@ static int attributes_for_init(const struct cm_id *id, struct ibv_qp_attr *attr)
     if (connection)
         attr->qp_access_flags = IBV_ACCESS_REMOTE_WRITE;
     if (connection && connection->exchange.responder_resources)
-        attr->qp_access_flags |= IBV_ACCESS_REMOTE_READ | IBV_ACCESS_REMOTE_ATOMIC;
+        attr->qp_access_flags |= IBV_ACCESS_REMOTE_READ | IBV_ACCESS_REMOTE_ATOMIC |
+                                 (verbs_has_flush(id->device) ? VERBS_FLUSH_RIGHTS : 0);
     return mask | IBV_QP_ACCESS_FLAGS;
 }
 
@@ -182,7 +183,8 @@ static int attributes_for_rtr(const struct cm_ib_connection *connection, struct 
     attr->rq_psn = exchange->receive_psn;
     if (type != IBV_QPT_RC && type != IBV_QPT_XRC_RECV)
         return mask;
-    attr->max_dest_rd_atomic = UTIL_MIN(exchange->responder_resources, VERBS_MAX_RD_ATOMIC);
+    attr->max_dest_rd_atomic = UTIL_MIN(exchange->responder_resources,
+                                        verbs_limit(connection->id->device, PROFILE_MAX_RD_ATOM));
     /* A peer that counts its retries relies on the long wait; for the others it is only slow. */
     attr->min_rnr_timer =
         exchange->peer_rnr_retry_count % RNR_RETRY_ENDLESS ? RNR_TIMER_LONGEST : RNR_TIMER_SHORT;
@@ -203,7 +205,8 @@ static int attributes_for_rts(const struct cm_ib_connection *connection, struct 
         return mask | IBV_QP_TIMEOUT;
     attr->retry_cnt = exchange->retry_count;
     attr->rnr_retry = exchange->rnr_retry_count;
-    attr->max_rd_atomic = UTIL_MIN(exchange->initiator_depth, VERBS_MAX_RD_ATOMIC);
+    attr->max_rd_atomic =
+        UTIL_MIN(exchange->initiator_depth, verbs_limit(id->device, PROFILE_MAX_RD_ATOM));
     return mask | IBV_QP_TIMEOUT | IBV_QP_RETRY_CNT | IBV_QP_RNR_RETRY | IBV_QP_MAX_QP_RD_ATOMIC;
 }
 

@@ -10,7 +10,6 @@
 
 #define SHARING "objects that processes share"
 #define DEVICE_MEMORY "memory of its own"
-#define ECE "enhanced connection establishment"
 #define RSS "receive work queues or RSS"
 
 static void *no_object(const char *verb, const char *feature)
@@ -65,18 +64,6 @@ PRELOAD_EXPORT struct ibv_mr *ibv_reg_dmabuf_mr(struct ibv_pd *pd, uint64_t offs
     return no_object(__func__, "access to dma-buf memory");
 }
 
-/* librdmacm tries these two on every connection and does without, so they explain nothing. */
-
-PRELOAD_EXPORT int ibv_query_ece(struct ibv_qp *qp, struct ibv_ece *ece)
-{
-    return EOPNOTSUPP;
-}
-
-PRELOAD_EXPORT int ibv_set_ece(struct ibv_qp *qp, struct ibv_ece *ece)
-{
-    return ece->vendor_id || ece->options ? no_service(__func__, ECE) : EOPNOTSUPP;
-}
-
 PRELOAD_EXPORT int ibv_resolve_eth_l2_from_gid(struct ibv_context *context,
                                                struct ibv_ah_attr *attr,
                                                uint8_t mac[ETHERNET_LL_SIZE], uint16_t *vlan)
@@ -111,11 +98,6 @@ static int modify_qp_rate_limit(struct ibv_qp *qp, struct ibv_qp_rate_limit_attr
     return no_service("ibv_modify_qp_rate_limit", "packet pacing");
 }
 
-static int modify_cq(struct ibv_cq *cq, struct ibv_modify_cq_attr *attr)
-{
-    return no_service("ibv_modify_cq", "moderation of completion events");
-}
-
 static int post_srq_ops(struct ibv_srq *srq, struct ibv_ops_wr *op, struct ibv_ops_wr **bad)
 {
     *bad = op;
@@ -140,7 +122,6 @@ void preload_lacking_operations(struct verbs_context *context)
     context->alloc_dm = alloc_dm;
     context->create_flow_action_esp = create_flow_action_esp;
     context->modify_qp_rate_limit = modify_qp_rate_limit;
-    context->modify_cq = modify_cq;
     context->post_srq_ops = post_srq_ops;
     context->create_wq = create_wq;
     context->create_rwq_ind_table = create_rwq_ind_table;

@@ -3,6 +3,8 @@
 
 #include "device/preload/context.h"
 #include "device/preload/preload.h"
+#include "device/verbs/capabilities.h"
+#include "device/verbs/gids.h"
 #include "device/verbs/verbs.h"
 
 #undef ibv_query_port
@@ -145,7 +147,7 @@ PRELOAD_EXPORT ssize_t _ibv_query_gid_table(struct ibv_context *context,
     size_t count = 0;
 
     verbs_refresh_port(device);
-    for (unsigned i = 0; !error && i < verbs_gid_count(device); i++) {
+    for (unsigned i = 0; !error && i < verbs_gid_table_length(device); i++) {
         struct ibv_gid_entry entry;
 
         if (!verbs_query_gid(device, 1, i, &entry) && count++ < room)
@@ -176,9 +178,11 @@ PRELOAD_EXPORT int ibv_get_pkey_index(struct ibv_context *context UTIL_UNUSED, u
     return (int)preload_minus_one(error);
 }
 
-static int query_rt_values(struct ibv_context *context UTIL_UNUSED, struct ibv_values_ex *values)
+static int query_rt_values(struct ibv_context *context, struct ibv_values_ex *values)
 {
-    return preload_errno(verbs_query_rt_values(values));
+    return preload_errno(
+        verbs_check_feature(verbs_device(context), "ibv_query_rt_values_ex", PROFILE_TIMESTAMPS)
+            ?: verbs_query_rt_values(values));
 }
 
 void preload_query_operations(struct verbs_context *context)

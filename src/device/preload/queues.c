@@ -59,6 +59,11 @@ PRELOAD_EXPORT int ibv_resize_cq(struct ibv_cq *cq, int entries)
     return preload_errno(PRELOAD_FAULT(cq->context, ibv_resize_cq) ?: verbs_resize_cq(cq, entries));
 }
 
+static int modify_cq(struct ibv_cq *cq, struct ibv_modify_cq_attr *attr)
+{
+    return preload_errno(verbs_modify_cq(cq, attr));
+}
+
 PRELOAD_EXPORT int ibv_destroy_cq(struct ibv_cq *cq)
 {
     return preload_errno(PRELOAD_FAULT(cq->context, ibv_destroy_cq) ?: verbs_destroy_cq(cq));
@@ -173,6 +178,16 @@ PRELOAD_EXPORT int ibv_query_qp(struct ibv_qp *qp, struct ibv_qp_attr *attr, int
     return preload_errno(error);
 }
 
+PRELOAD_EXPORT int ibv_query_ece(struct ibv_qp *qp, struct ibv_ece *ece)
+{
+    return preload_errno(verbs_query_ece(qp, ece));
+}
+
+PRELOAD_EXPORT int ibv_set_ece(struct ibv_qp *qp, struct ibv_ece *ece)
+{
+    return preload_errno(verbs_set_ece(qp, ece));
+}
+
 /* A write's last byte lands last, but the bytes before it land in any order. */
 PRELOAD_EXPORT int ibv_query_qp_data_in_order(struct ibv_qp *qp UTIL_UNUSED,
                                               enum ibv_wr_opcode opcode UTIL_UNUSED,
@@ -217,6 +232,7 @@ static int destroy_flow(struct ibv_flow *flow)
 void preload_queue_operations(struct verbs_context *context)
 {
     context->create_cq_ex = create_cq_ex;
+    context->modify_cq = modify_cq;
     context->create_srq_ex = create_srq_ex;
     context->get_srq_num = get_srq_num;
     context->create_qp_ex = create_qp_ex;

@@ -62,7 +62,8 @@ struct call {
 
 /* Conversions */
 
-static struct cm_parameters parameters_from(const struct rdma_ucm_conn_param *wire)
+static struct cm_parameters parameters_from(const struct rdma_ucm_conn_param *wire,
+                                            const struct rdma_ucm_ece *ece)
 {
     struct cm_parameters parameters = {
         .qp_number = wire->qp_num & 0xffffff,
@@ -72,6 +73,7 @@ static struct cm_parameters parameters_from(const struct rdma_ucm_conn_param *wi
         .rnr_retry_count = wire->rnr_retry_count,
         .flow_control = wire->flow_control,
         .srq = wire->srq,
+        .ece = {.vendor_id = ece->vendor_id & 0xffffff, .options = ece->attr_mod},
         .private_length = wire->private_data_len,
     };
 
@@ -200,7 +202,8 @@ static int query_route(struct call *call)
 
 static int connect_id(struct call *call)
 {
-    struct cm_parameters parameters = parameters_from(&call->in.connect.conn_param);
+    struct cm_parameters parameters =
+        parameters_from(&call->in.connect.conn_param, &call->in.connect.ece);
 
     if (!call->in.connect.conn_param.valid)
         return cm_refuse(call->id, EINVAL, "rdma_connect: the parameters are missing");
@@ -216,7 +219,7 @@ static int listen_id(struct call *call)
 static int accept_id(struct call *call)
 {
     const struct rdma_ucm_accept *in = &call->in.accept;
-    struct cm_parameters parameters = parameters_from(&in->conn_param);
+    struct cm_parameters parameters = parameters_from(&in->conn_param, &in->ece);
 
     return in->conn_param.valid ? cm_accept(call->id, in->uid, &parameters) : cm_confirm(call->id);
 }
@@ -272,6 +275,7 @@ static int get_event(struct call *call)
     out->id = event.handle;
     out->event = event.type;
     out->status = event.status;
+    out->ece = (struct rdma_ucm_ece){event.parameters.ece.vendor_id, event.parameters.ece.options};
     if (event.type == CM_EVENT_USER || event.type == CM_EVENT_INTERNAL)
         memcpy(&out->param, &event.argument, sizeof(event.argument));
     else if (event.datagram)

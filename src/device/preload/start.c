@@ -133,6 +133,7 @@ static bool add_device(unsigned index, struct host_list *addresses, const struct
         .addresses = addresses,
         .keeps_local =
             config_device_count(&config) == 1 && util_address_equal(&spec.address, &config.address),
+        .profile = spec.like,
         .faults = faults,
         .strict = config.strict,
     };

@@ -13,6 +13,7 @@
 #include "device/preload/preload.h"
 #include "device/preload/rdma_cm.h"
 #include "device/preload/tree.h"
+#include "device/verbs/gids.h"
 #include "device/verbs/verbs.h"
 
 enum {
@@ -140,18 +141,22 @@ static void walk_gids(struct walk *walk, struct verbs_device *device, enum gid_f
     if (!is_here(walk) || verbs_query_port(device, 1, &port))
         return;
     for (int i = 0; i < port.gid_tbl_len; i++) {
-        struct ibv_gid_entry entry;
+        struct verbs_gid_entry entry;
         char name[16];
 
         snprintf(name, sizeof(name), "%d", i);
         if (!wants(walk, name))
             continue;
         const struct host_address *address =
-            verbs_query_gid(device, 1, (uint32_t)i, &entry) ? NULL : verbs_gid(device, (unsigned)i);
+            verbs_gid_entry(device, (unsigned)i, &entry) ? entry.address : NULL;
+
         if (file == GID)
             identifier(walk, name, &entry.gid, sizeof(entry.gid));
         else if (address && file == GID_TYPE)
-            TEXT(walk, name, entry.gid_type == IBV_GID_TYPE_ROCE_V2 ? "RoCE v2" : "IB/RoCE v1");
+            TEXT(walk, name,
+                 device->ibv.transport_type == IBV_TRANSPORT_IB && !verbs_gid_is_v1(entry.kind)
+                     ? "RoCE v2"
+                     : "IB/RoCE v1");
         else if (address)
             TEXT(walk, name, "%s", address->interface);
     }

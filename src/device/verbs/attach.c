@@ -62,10 +62,27 @@ void verbs_detach_all(struct verbs_qp *qp, bool forked)
         detach(attachment, forked);
 }
 
+static int check_group_size(const struct verbs_device *device, const struct in6_addr *group)
+{
+    uint64_t most = verbs_limit(device, PROFILE_MAX_MCAST_QP_ATTACH), members = 0;
+
+    if (device->qps.count <= most)
+        return 0;
+    util_table_for_each (slot, &device->qps)
+        members += find_group(slot->value, group) != NULL;
+    if (members < most)
+        return 0;
+    return util_refuse(ENOMEM, "ibv_attach_mcast: %s allows %" PRIu64 " QPs in the group %s",
+                       verbs_limit_owner(device, PROFILE_MAX_MCAST_QP_ATTACH).text, most,
+                       util_address_text(group).text);
+}
+
 static int attach_mcast(struct verbs_qp *qp, const union ibv_gid *gid)
 {
     struct in6_addr group;
 
+    if (verbs_check_feature(qp->device, "ibv_attach_mcast", PROFILE_MULTICAST))
+        return -EOPNOTSUPP;
     if (qp->ibv.qp_type != IBV_QPT_UD || !qp->transport->attach)
         return util_refuse(
             EINVAL, "QP 0x%06x: ibv_attach_mcast: only a UD QP can join a group, and this is %s",
@@ -73,7 +90,9 @@ static int attach_mcast(struct verbs_qp *qp, const union ibv_gid *gid)
     if (!verbs_group_of(gid, &group))
         return util_refuse(EINVAL, "QP 0x%06x: ibv_attach_mcast: %s is not a multicast address",
                            qp->ibv.qp_num, util_address_text(&group).text);
-    return find_group(qp, &group) ? 0 : attach(qp, &group, NULL);
+    if (find_group(qp, &group))
+        return 0;
+    return check_group_size(qp->device, &group) ?: attach(qp, &group, NULL);
 }
 
 int verbs_attach_mcast(struct ibv_qp *qp, const union ibv_gid *gid)

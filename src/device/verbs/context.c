@@ -4,18 +4,13 @@
 
 static const struct {
     const char *name;
-    uint32_t limit;
+    enum profile_limit limit; /* PROFILE_LIMITS if adapters state none */
 } kinds[VERBS_KINDS] = {
-    [VERBS_QP] = {"QP", VERBS_MAX_QP},
-    [VERBS_SRQ] = {"SRQ", VERBS_MAX_OBJECTS},
-    [VERBS_CQ] = {"CQ", VERBS_MAX_OBJECTS},
-    [VERBS_CHANNEL] = {"completion channel", VERBS_MAX_OBJECTS},
-    [VERBS_MW] = {"MW", VERBS_MAX_KEYS / 2},
-    [VERBS_MR] = {"MR", VERBS_MAX_KEYS / 2},
-    [VERBS_AH] = {"AH", VERBS_MAX_OBJECTS},
-    [VERBS_XRCD] = {"XRC domain", VERBS_MAX_OBJECTS},
-    [VERBS_PD] = {"PD", VERBS_MAX_OBJECTS},
-    [VERBS_TD] = {"thread domain", VERBS_MAX_OBJECTS},
+    [VERBS_QP] = {"QP", PROFILE_MAX_QP}, [VERBS_SRQ] = {"SRQ", PROFILE_MAX_SRQ},
+    [VERBS_CQ] = {"CQ", PROFILE_MAX_CQ}, [VERBS_CHANNEL] = {"completion channel", PROFILE_LIMITS},
+    [VERBS_MW] = {"MW", PROFILE_MAX_MW}, [VERBS_MR] = {"MR", PROFILE_MAX_MR},
+    [VERBS_AH] = {"AH", PROFILE_MAX_AH}, [VERBS_XRCD] = {"XRC domain", PROFILE_LIMITS},
+    [VERBS_PD] = {"PD", PROFILE_MAX_PD}, [VERBS_TD] = {"thread domain", PROFILE_LIMITS},
 };
 
 static bool on_counters_reader(struct engine_watch *watch, uint32_t events UTIL_UNUSED)
@@ -47,9 +42,15 @@ void verbs_show_counters(struct verbs_device *device)
 
 int verbs_check_quota(struct ibv_context *context, enum verbs_kind kind)
 {
-    if (verbs_device(context)->counts[kind] >= kinds[kind].limit)
-        return util_refuse(ENOMEM, "cannot create another %s: a process may have %u",
-                           kinds[kind].name, kinds[kind].limit);
+    const struct verbs_device *device = verbs_device(context);
+    enum profile_limit limit = kinds[kind].limit;
+    bool stated = limit != PROFILE_LIMITS;
+    uint32_t most = stated ? (uint32_t)verbs_limit(device, limit) : VERBS_MAX_OBJECTS;
+
+    if (device->counts[kind] >= most)
+        return util_refuse(ENOMEM, "cannot create another %s: %s allows a process %u",
+                           kinds[kind].name,
+                           stated ? verbs_limit_owner(device, limit).text : "the device", most);
     return 0;
 }
 
@@ -70,6 +71,7 @@ void verbs_disown(struct verbs_object *object)
 {
     util_list_remove(&object->node);
     object->device->counts[object->kind]--;
+    verbs_set_locked(object, 0);
 }
 
 void verbs_mark_library_pd(struct ibv_pd *pd)
@@ -123,6 +125,14 @@ static void on_exit_of_process(struct engine_hooks *hooks)
     util_log_repeats();
 }
 
+static void unlock_memory_of(struct verbs_ucontext *ucontext)
+{
+    for (int kind = 0; kind < VERBS_KINDS; kind++)
+        util_list_for_each (object, &ucontext->objects[kind], struct verbs_object, node)
+            if (object->locked_bytes)
+                verbs_set_locked(object, 0);
+}
+
 /* The parent keeps its QPs and its events. The child's copies can only be destroyed. */
 static void on_fork(struct engine_hooks *hooks)
 {
@@ -136,6 +146,7 @@ static void on_fork(struct engine_hooks *hooks)
     device->inherited = !util_list_empty(&device->contexts);
     util_list_for_each (ucontext, &device->contexts, struct verbs_ucontext, node) {
         verbs_async_renew(ucontext);
+        unlock_memory_of(ucontext);
         util_list_for_each (channel, &ucontext->objects[VERBS_CHANNEL], struct verbs_channel,
                             object.node)
             verbs_channel_renew(channel);
@@ -173,7 +184,7 @@ static int open_device(struct verbs_device *device, struct verbs_context **conte
         .device = &device->ibv,
         .cmd_fd = -1,
         .async_fd = ucontext->async.fd,
-        .num_comp_vectors = 1,
+        .num_comp_vectors = (int)verbs_limit(device, PROFILE_NUM_COMP_VECTORS),
         .mutex = PTHREAD_MUTEX_INITIALIZER,
         .abi_compat = __VERBS_ABI_IS_EXTENDED,
     };
@@ -204,6 +215,7 @@ void verbs_close_device(struct ibv_context *context)
     util_list_for_each (qp, &ucontext->objects[VERBS_QP], struct verbs_qp, object.node)
         verbs_qp_orphan(qp, false);
     verbs_async_close(ucontext);
+    unlock_memory_of(ucontext);
     if (leaked)
         util_list_append(&device->abandoned, &ucontext->node);
     else

@@ -8,16 +8,25 @@ enum {
     NEWEST_ENTRIES = 1024 /* bounds a search */
 };
 
-static int check_size(const char *verb, int64_t entries)
+static int check_size(const struct verbs_device *device, const char *verb, int64_t entries)
 {
-    if (entries < 1 || entries >= VERBS_MAX_CQE)
-        return util_refuse(EINVAL, "%s: cqe is %" PRId64 ", and must be from 1 to %d", verb,
-                           entries, VERBS_MAX_CQE - 1);
-    return 0;
+    if (entries < 1)
+        return util_refuse(EINVAL, "%s: cqe is %" PRId64 ", and must be from 1 to %" PRIu64, verb,
+                           entries, verbs_limit(device, PROFILE_MAX_CQE));
+    return verbs_check_limit(device, verb, "cqe", (uint64_t)entries, PROFILE_MAX_CQE);
+}
+
+/* An adapter writes completions into the program's memory, which the kernel locks. */
+static uint64_t bytes_to_lock(const struct verbs_device *device, uint32_t entries)
+{
+    uint64_t slots = util_power_of_two(entries + 1);
+
+    return device->profile ? verbs_bytes_to_lock(device, 0, slots * device->profile->cqe_size) : 0;
 }
 
 /* Gives the CQ room for `entries`, and keeps what it holds. */
-static int size_cq(struct verbs_cq *cq, uint32_t entries, bool stamped)
+static int size_cq(const struct verbs_device *device, struct verbs_cq *cq, uint32_t entries,
+                   bool stamped)
 {
     uint32_t slots = util_power_of_two(entries + 1), count = cq->tail - cq->head;
     struct verbs_cqe *fresh = malloc(slots * sizeof(*fresh));
@@ -41,18 +50,21 @@ static int size_cq(struct verbs_cq *cq, uint32_t entries, bool stamped)
     cq->solicited_end -= cq->head;
     cq->head = 0;
     cq->tail = count;
-    cq->ibv.cqe = (int)cq->mask;
+    cq->ibv.cqe = (int)UTIL_MIN(cq->mask, verbs_limit(device, PROFILE_MAX_CQE));
     return 0;
 }
 
-static int check_attributes(const struct ibv_cq_init_attr_ex *attr, uint32_t flags)
+static int check_attributes(const struct ibv_context *context,
+                            const struct ibv_cq_init_attr_ex *attr, uint32_t flags)
 {
+    const struct verbs_device *device = verbs_device(context);
     uint64_t unknown = attr->wc_flags & ~(uint64_t)(IBV_WC_STANDARD_FLAGS | STAMP_FLAGS);
 
-    if (attr->comp_vector != 0)
-        return util_refuse(EINVAL,
-                           "ibv_create_cq: comp_vector is %d, and the device has vector 0 alone",
-                           (int)attr->comp_vector);
+    if (attr->comp_vector >= (uint32_t)context->num_comp_vectors)
+        return util_refuse(EINVAL, "ibv_create_cq: comp_vector is %d, and %s has vectors 0 to %d",
+                           (int)attr->comp_vector,
+                           verbs_limit_owner(device, PROFILE_NUM_COMP_VECTORS).text,
+                           context->num_comp_vectors - 1);
     if (attr->comp_mask & ~(IBV_CQ_INIT_ATTR_MASK_FLAGS | IBV_CQ_INIT_ATTR_MASK_PD))
         return util_refuse(EINVAL, "ibv_create_cq_ex: unknown comp_mask 0x%x", attr->comp_mask);
     if (flags & ~(IBV_CREATE_CQ_ATTR_SINGLE_THREADED | IBV_CREATE_CQ_ATTR_IGNORE_OVERRUN))
@@ -60,19 +72,26 @@ static int check_attributes(const struct ibv_cq_init_attr_ex *attr, uint32_t fla
     if (unknown)
         return util_refuse(
             EOPNOTSUPP, "ibv_create_cq_ex: the wc_flags 0x%" PRIx64 " are not supported", unknown);
-    return check_size("ibv_create_cq", (int32_t)attr->cqe);
+    if ((attr->wc_flags & STAMP_FLAGS) &&
+        verbs_check_feature(device, "ibv_create_cq_ex", PROFILE_TIMESTAMPS))
+        return -EOPNOTSUPP;
+    return check_size(device, "ibv_create_cq", (int32_t)attr->cqe)
+               ?: verbs_check_memlock(device, "ibv_create_cq", bytes_to_lock(device, attr->cqe), 0);
 }
+
+static void on_period(struct engine_timer *timer);
 
 static int create_cq(struct ibv_context *context, const struct ibv_cq_init_attr_ex *attr,
                      struct ibv_cq_ex **out)
 {
     uint32_t flags = attr->comp_mask & IBV_CQ_INIT_ATTR_MASK_FLAGS ? attr->flags : 0;
-    int error = check_attributes(attr, flags);
+    const struct verbs_device *device = verbs_device(context);
+    int error = check_attributes(context, attr, flags);
 
     if (error)
         return error;
     struct verbs_cq *cq = verbs_check_quota(context, VERBS_CQ) ? NULL : calloc(1, sizeof(*cq));
-    if (!cq || size_cq(cq, attr->cqe, attr->wc_flags & STAMP_FLAGS)) {
+    if (!cq || size_cq(device, cq, attr->cqe, attr->wc_flags & STAMP_FLAGS)) {
         free(cq);
         return -ENOMEM;
     }
@@ -81,6 +100,8 @@ static int create_cq(struct ibv_context *context, const struct ibv_cq_init_attr_
     cq->ibv.channel = attr->channel;
     cq->ibv.cq_context = attr->cq_context;
     cq->ibv.handle = verbs_adopt(context, &cq->object, VERBS_CQ);
+    verbs_set_locked(&cq->object, bytes_to_lock(device, attr->cqe));
+    cq->moderation.timer.expired = on_period;
     pthread_mutex_init(&cq->ibv.mutex, NULL);
     pthread_cond_init(&cq->ibv.cond, NULL);
     pthread_mutex_init(&cq->poll_lock, NULL);
@@ -101,14 +122,22 @@ int verbs_create_cq(struct ibv_context *context, const struct ibv_cq_init_attr_e
 
 static int resize_cq(struct verbs_cq *cq, int entries)
 {
-    if (check_size("ibv_resize_cq", entries))
+    const struct verbs_device *device = cq->object.device;
+
+    if (check_size(device, "ibv_resize_cq", entries))
         return -EINVAL;
     verbs_cq_compact(cq);
     if ((uint32_t)entries < cq->tail - cq->head)
         return util_refuse(EINVAL,
                            "ibv_resize_cq: the CQ holds %u completions, more than the %d asked for",
                            cq->tail - cq->head, entries);
-    return size_cq(cq, (uint32_t)entries, cq->stamps);
+    uint64_t bytes = bytes_to_lock(device, (uint32_t)entries);
+    int error = verbs_check_memlock(device, "ibv_resize_cq", bytes, cq->object.locked_bytes)
+                    ?: size_cq(device, cq, (uint32_t)entries, cq->stamps);
+
+    if (!error)
+        verbs_set_locked(&cq->object, bytes);
+    return error;
 }
 
 int verbs_resize_cq(struct ibv_cq *cq, int entries)
@@ -121,6 +150,9 @@ static void disarm(struct verbs_cq *cq)
     if (cq->arming)
         engine_count_armed(cq->engine, -1);
     cq->arming = VERBS_UNARMED;
+    if (cq->moderation.held)
+        engine_timer_cancel(cq->engine, &cq->moderation.timer);
+    cq->moderation.held = 0;
 }
 
 static int retire_cq(struct verbs_cq *cq)
@@ -184,20 +216,71 @@ int verbs_req_notify_cq(struct ibv_cq *handle, int solicited_only)
         engine_count_armed(cq->engine, 1);
     cq->arming = UTIL_MAX(cq->arming, solicited_only ? VERBS_ARMED_SOLICITED : VERBS_ARMED);
     /* The specification leaves this open. NVIDIA's adapters do it, and UCX relies on that. */
-    if (holds_awaited(cq)) {
+    if (holds_awaited(cq) && !cq->moderation.held) {
         verbs_count_accommodation(cq->object.device, NULL, VERBS_EVENT_ON_ARMING);
+        if (cq->moderation.period && cq->arming == VERBS_ARMED)
+            cq->moderation.held = cq->tail - cq->head - 1;
         verbs_cq_fire(cq);
     }
     engine_unlock(cq->engine);
     return 0;
 }
 
-void verbs_cq_fire(struct verbs_cq *cq)
+static void raise_event(struct verbs_cq *cq)
 {
     cq->unreported = false;
     cq->solicited_end = cq->head;
     disarm(cq);
     verbs_notify_channel(cq);
+}
+
+static void on_period(struct engine_timer *timer)
+{
+    raise_event(UTIL_CONTAINER(timer, struct verbs_cq, moderation.timer));
+}
+
+static bool is_due(const struct verbs_cq *cq)
+{
+    return !cq->moderation.period ||
+           (cq->moderation.count && cq->moderation.held >= cq->moderation.count);
+}
+
+void verbs_cq_fire(struct verbs_cq *cq)
+{
+    cq->moderation.held += cq->moderation.period != 0;
+    if (is_due(cq))
+        raise_event(cq);
+    else if (!cq->moderation.timer.armed)
+        engine_timer_set(cq->engine, &cq->moderation.timer,
+                         engine_now(cq->engine) + cq->moderation.period * UTIL_US);
+}
+
+static int modify_cq(struct verbs_cq *cq, const struct ibv_modify_cq_attr *attr)
+{
+    const struct verbs_device *device = cq->object.device;
+    const struct ibv_moderate_cq *asked = &attr->moderate;
+
+    if (verbs_check_feature(device, "ibv_modify_cq", PROFILE_CQ_MODERATION))
+        return -EOPNOTSUPP;
+    if (attr->attr_mask != IBV_CQ_ATTR_MODERATE)
+        return util_refuse(attr->attr_mask ? EOPNOTSUPP : EINVAL,
+                           "ibv_modify_cq: attr_mask is 0x%x, and must be IBV_CQ_ATTR_MODERATE",
+                           attr->attr_mask);
+    if (verbs_check_limit(device, "ibv_modify_cq", "cq_count", asked->cq_count,
+                          PROFILE_MAX_CQ_COUNT) ||
+        verbs_check_limit(device, "ibv_modify_cq", "cq_period", asked->cq_period,
+                          PROFILE_MAX_CQ_PERIOD))
+        return -EINVAL;
+    cq->moderation.count = asked->cq_count;
+    cq->moderation.period = asked->cq_period;
+    if (cq->moderation.held && is_due(cq))
+        raise_event(cq);
+    return 0;
+}
+
+int verbs_modify_cq(struct ibv_cq *cq, const struct ibv_modify_cq_attr *attr)
+{
+    return VERBS_LOCKED(cq->context, modify_cq(verbs_cq(cq), attr));
 }
 
 bool verbs_cq_has_entries(struct ibv_cq *cq)

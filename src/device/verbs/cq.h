@@ -33,6 +33,11 @@ struct verbs_cq {
     bool unreported; /* the newest entry came after the last event */
     struct util_list channel_node;
     uint32_t events_queued, events_read;
+    struct { /* an event waits for `count` completions, but no longer than `period` µs */
+        uint16_t count, period;
+        uint32_t held; /* completions that are waiting for the event */
+        struct engine_timer timer;
+    } moderation;
     /* The extended interface: the entry between ibv_start_poll and ibv_end_poll. */
     pthread_mutex_t poll_lock;
     struct ibv_wc current;
@@ -44,6 +49,7 @@ VERBS_FROM_HANDLE(cq, ibv_cq)
 /* cq.c */
 
 void verbs_cq_overrun(struct verbs_cq *cq, struct verbs_qp *qp) UTIL_COLD;
+/* A completion that the CQ is armed for has come: raises the event, when moderation lets it. */
 void verbs_cq_fire(struct verbs_cq *cq);
 
 /* The entry for the next completion of `qp`, to fill in and then push; NULL after an overrun. */

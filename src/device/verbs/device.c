@@ -4,23 +4,12 @@
 
 #include "device/verbs/internal.h"
 
-/* A locally administered OUI, so that no program takes us for a vendor's adapter. */
-enum {
-    VENDOR_ID = 0x025642,
-    PART_ID = 1
-};
-
 /* The codes of the InfiniBand PortInfo attribute. */
 enum {
     WIDTH_4X = 2,
     SPEED_EDR = 32,
     PHYSICAL_DISABLED = 3,
     PHYSICAL_LINK_UP = 5
-};
-
-/* Programs and scripts that were written for adapters name any of the first four indexes. */
-enum {
-    MAIN_GIDS = 4
 };
 
 struct verbs_device *verbs_devices;
@@ -44,6 +33,7 @@ struct verbs_device *verbs_add_device(const struct verbs_setup *setup)
     device->engine = setup->engine;
     device->transport = setup->transport;
     device->raw_transport = setup->raw_transport;
+    device->profile = setup->profile;
     device->strict = setup->strict;
     device->port_active = device->link.up = true;
     device->link.keeps_local = setup->keeps_local;
@@ -74,13 +64,15 @@ const struct host_address *verbs_main_address(const struct verbs_device *device)
 
 unsigned verbs_gid_count(const struct verbs_device *device)
 {
-    return device->gids ? device->gid_count : host_list_count(device->addresses) + MAIN_GIDS - 1;
+    return device->gids ? device->gid_count
+                        : host_list_count(device->addresses) + VERBS_MAIN_GIDS - 1;
 }
 
 const struct host_address *verbs_gid(const struct verbs_device *device, unsigned index)
 {
     if (!device->gids)
-        return host_list_at(device->addresses, index < MAIN_GIDS ? 0 : index - MAIN_GIDS + 1);
+        return host_list_at(device->addresses,
+                            index < VERBS_MAIN_GIDS ? 0 : index - VERBS_MAIN_GIDS + 1);
     return index < device->gid_count ? &device->gids[index] : NULL;
 }
 
@@ -89,7 +81,7 @@ int verbs_gid_index(const struct verbs_device *device, const struct in6_addr *ad
     if (!device->gids) {
         int index = host_list_index(device->addresses, address);
 
-        return index > 0 ? index + MAIN_GIDS - 1 : index;
+        return index > 0 ? index + VERBS_MAIN_GIDS - 1 : index;
     }
     for (unsigned i = 0; i < device->gid_count; i++)
         if (util_address_equal(&device->gids[i].address, address))
@@ -105,90 +97,9 @@ bool verbs_may_receive_at(const struct verbs_device *device, const struct in6_ad
            verbs_gid_index(device, address) >= 0;
 }
 
-/* There is always an empty slot, for a new address of the host to take. */
-static unsigned gid_slots(const struct verbs_device *device)
-{
-    return (unsigned)util_align(verbs_gid_count(device) + 1, 8);
-}
-
 uint32_t verbs_port_mtu(const struct verbs_device *device)
 {
     return host_path_mtu(verbs_main_address(device));
-}
-
-static bool has_qp_type(const struct verbs_device *device, enum ibv_qp_type type)
-{
-    return device->transport->qp_types & VERBS_BIT(type);
-}
-
-static void query_limits(const struct verbs_device *device, struct ibv_device_attr *attr)
-{
-    attr->max_mr_size = UINT64_MAX;
-    attr->page_size_cap = ~(uint64_t)0xfff;
-    attr->max_qp = VERBS_MAX_QP;
-    attr->max_qp_wr = attr->max_srq_wr = VERBS_MAX_WR;
-    attr->max_sge = attr->max_sge_rd = attr->max_srq_sge = VERBS_MAX_SGE;
-    if (device->transport->type == IBV_TRANSPORT_IWARP &&
-        !verbs_accommodates(device, VERBS_READ_SCATTER))
-        attr->max_sge_rd = 1;
-    attr->max_cq = attr->max_pd = attr->max_srq = VERBS_MAX_OBJECTS;
-    attr->max_cqe = VERBS_MAX_CQE - 1;
-    attr->max_mr = attr->max_mw = VERBS_MAX_KEYS / 2;
-    attr->max_qp_rd_atom = attr->max_qp_init_rd_atom = VERBS_MAX_RD_ATOMIC;
-    attr->max_res_rd_atom = VERBS_MAX_QP * VERBS_MAX_RD_ATOMIC;
-    attr->max_pkeys = 1;
-    attr->phys_port_cnt = 1;
-    if (has_qp_type(device, IBV_QPT_UD)) {
-        attr->max_ah = VERBS_MAX_OBJECTS;
-        attr->max_mcast_grp = VERBS_MAX_GROUPS;
-        attr->max_mcast_qp_attach = VERBS_MAX_QP;
-        attr->max_total_mcast_qp_attach = VERBS_MAX_GROUPS * VERBS_MAX_QP;
-    }
-}
-
-/* Registration pins nothing, so every region already behaves as one that is paged on demand. */
-static void query_paging(const struct verbs_device *device, struct ibv_device_attr_ex *attr)
-{
-    uint32_t datagram = IBV_ODP_SUPPORT_SEND | IBV_ODP_SUPPORT_RECV | IBV_ODP_SUPPORT_SRQ_RECV;
-    uint32_t reliable =
-        datagram | IBV_ODP_SUPPORT_WRITE | IBV_ODP_SUPPORT_READ | IBV_ODP_SUPPORT_ATOMIC;
-
-    attr->odp_caps.general_caps = IBV_ODP_SUPPORT | IBV_ODP_SUPPORT_IMPLICIT;
-    attr->odp_caps.per_transport_caps.rc_odp_caps = reliable;
-    if (has_qp_type(device, IBV_QPT_UC))
-        attr->odp_caps.per_transport_caps.uc_odp_caps = datagram | IBV_ODP_SUPPORT_WRITE;
-    if (has_qp_type(device, IBV_QPT_UD))
-        attr->odp_caps.per_transport_caps.ud_odp_caps = datagram;
-    if (has_qp_type(device, IBV_QPT_XRC_SEND))
-        attr->xrc_odp_caps = reliable & ~IBV_ODP_SUPPORT_RECV;
-}
-
-void verbs_query_device(const struct verbs_device *device, struct ibv_device_attr_ex *attr)
-{
-    struct ibv_device_attr *base = &attr->orig_attr;
-
-    memset(attr, 0, sizeof(*attr));
-    snprintf(base->fw_ver, sizeof(base->fw_ver), "%s", VERBENA_VERSION);
-    base->node_guid = base->sys_image_guid = verbs_device_guid(device);
-    base->vendor_id = VENDOR_ID;
-    base->vendor_part_id = PART_ID;
-    base->device_cap_flags = IBV_DEVICE_CURR_QP_STATE_MOD | IBV_DEVICE_PORT_ACTIVE_EVENT |
-                             IBV_DEVICE_SYS_IMAGE_GUID | IBV_DEVICE_SRQ_RESIZE |
-                             IBV_DEVICE_MEM_WINDOW | IBV_DEVICE_MEM_WINDOW_TYPE_2B |
-                             IBV_DEVICE_MEM_MGT_EXTENSIONS;
-    if (device->transport->type == IBV_TRANSPORT_IB)
-        base->device_cap_flags |=
-            IBV_DEVICE_RC_RNR_NAK_GEN | IBV_DEVICE_BAD_PKEY_CNTR | IBV_DEVICE_BAD_QKEY_CNTR;
-    if (has_qp_type(device, IBV_QPT_XRC_SEND))
-        base->device_cap_flags |= IBV_DEVICE_XRC;
-    base->atomic_cap = IBV_ATOMIC_HCA;
-    base->local_ca_ack_delay = 12; /* 17 ms */
-    query_limits(device, base);
-    query_paging(device, attr);
-    attr->completion_timestamp_mask = UINT64_MAX;
-    attr->hca_core_clock = 1000000; /* in kHz: timestamps count nanoseconds */
-    attr->device_cap_flags_ex = base->device_cap_flags;
-    attr->phys_port_cnt_ex = 1;
 }
 
 int verbs_check_port(const char *verb, uint32_t port)
@@ -204,7 +115,8 @@ int verbs_query_port(struct verbs_device *device, uint32_t port, struct ibv_port
     if (verbs_check_port("ibv_query_port", port))
         return -EINVAL;
     verbs_refresh_port(device);
-    uint32_t mtu = verbs_port_mtu(device), gids = gid_slots(device); /* these ask the kernel */
+    uint32_t mtu = verbs_port_mtu(device),
+             gids = verbs_gid_table_length(device); /* these ask the kernel */
 
     engine_enter(device->engine);
     *attr = (struct ibv_port_attr){
@@ -214,42 +126,20 @@ int verbs_query_port(struct verbs_device *device, uint32_t port, struct ibv_port
         .active_mtu = (enum ibv_mtu)(__builtin_ctz(mtu) - 7),
         .gid_tbl_len = (int)gids,
         .port_cap_flags = IBV_PORT_CM_SUP | IBV_PORT_IP_BASED_GIDS,
-        .max_msg_sz = VERBS_MAX_MESSAGE,
+        .max_msg_sz = (uint32_t)verbs_limit(device, PROFILE_MAX_MSG_SZ),
         .bad_pkey_cntr = (uint32_t)device->counters.port->wrong_pkey,
         .qkey_viol_cntr = (uint32_t)device->counters.port->wrong_qkey,
         .pkey_tbl_len = 1,
-        .lid = verbs_lid_of(&verbs_main_address(device)->address),
+        .lid = device->profile ? 0 : verbs_lid_of(&verbs_main_address(device)->address),
         .max_vl_num = 1,
         .active_width = WIDTH_4X,
         .active_speed = SPEED_EDR,
         .link_layer = IBV_LINK_LAYER_ETHERNET,
-        .flags = verbs_accommodates(device, VERBS_LID_ADDRESS) ? 0 : IBV_QPF_GRH_REQUIRED,
+        .flags = !device->profile && verbs_accommodates(device, VERBS_LID_ADDRESS)
+                     ? 0
+                     : IBV_QPF_GRH_REQUIRED,
     };
     engine_leave(device->engine);
-    return 0;
-}
-
-int verbs_query_gid(const struct verbs_device *device, uint32_t port, uint32_t index,
-                    struct ibv_gid_entry *entry)
-{
-    const struct host_address *address = verbs_gid(device, index);
-
-    *entry = (struct ibv_gid_entry){0};
-    if (verbs_check_port("ibv_query_gid", port))
-        return -EINVAL;
-    if (index >= gid_slots(device))
-        return util_refuse(EINVAL, "ibv_query_gid: there is no index %u; the table has %u", index,
-                           gid_slots(device));
-    if (!address)
-        return -ENODATA;
-    *entry = (struct ibv_gid_entry){
-        .gid_index = index,
-        .port_num = port,
-        .gid_type =
-            device->transport->type == IBV_TRANSPORT_IB ? IBV_GID_TYPE_ROCE_V2 : IBV_GID_TYPE_IB,
-        .ndev_ifindex = address->ifindex,
-    };
-    memcpy(&entry->gid, &address->address, sizeof(entry->gid));
     return 0;
 }
 

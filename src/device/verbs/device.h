@@ -8,8 +8,14 @@
 
 #include "common/counters/counters.h"
 #include "common/host/host.h"
+#include "common/profile/profile.h"
 #include "device/engine/pause.h"
 #include "device/fault/fault.h"
+
+/* Programs and scripts that were written for adapters name any of the first four indexes. */
+enum {
+    VERBS_MAIN_GIDS = 4
+};
 
 /* In the order in which a program should destroy them. */
 enum verbs_kind {
@@ -35,7 +41,8 @@ struct verbs_setup {
     struct host_list *addresses;                 /* or NULL for all the host's */
     const struct host_address *gids;             /* in a simulation, a fixed GID table instead */
     unsigned gid_count;
-    bool keeps_local; /* traffic within the host goes on while its interface is down */
+    bool keeps_local;              /* traffic within the host goes on while its interface is down */
+    const struct profile *profile; /* or NULL */
     const struct fault_spec *faults; /* or NULL */
     bool strict;
 };
@@ -47,6 +54,7 @@ struct verbs_device {
     struct engine *engine;
     const struct verbs_transport *transport, *raw_transport;
     void *transport_state, *raw_transport_state; /* theirs to set, after verbs_add_device */
+    const struct profile *profile;               /* the adapter that it is like, or NULL */
     struct broker_client *broker;                /* on RoCE */
     bool strict;                                 /* for accommodation.c alone */
     bool port_active; /* while it is not, nothing may be sent or received */
@@ -84,8 +92,9 @@ struct verbs_device {
     struct util_list contexts;
     struct util_list abandoned; /* closed with objects left, to which the program has handles */
     uint32_t counts[VERBS_KINDS], last_handle;
-    bool shown;     /* to readers of the counters */
-    bool inherited; /* it had open contexts at fork */
+    uint64_t locked_bytes; /* of all its objects */
+    bool shown;            /* to readers of the counters */
+    bool inherited;        /* it had open contexts at fork */
     struct engine_listener counters_listener;
     struct engine_hooks hooks;
     struct {
@@ -115,7 +124,10 @@ __be64 verbs_device_guid(const struct verbs_device *device);
 /* The address that GID index 0 has, or last had. */
 const struct host_address *verbs_main_address(const struct verbs_device *device);
 
-/* The GID table: the main address four times, then the list's others. A hole is NULL. */
+/*
+ * The main address four times, then the list's others. A hole is NULL. That is the GID table unless
+ * the device has a profile: see gids.h.
+ */
 unsigned verbs_gid_count(const struct verbs_device *device);
 const struct host_address *verbs_gid(const struct verbs_device *device, unsigned index);
 int verbs_gid_index(const struct verbs_device *device, const struct in6_addr *address);

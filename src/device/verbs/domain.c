@@ -180,6 +180,8 @@ static int open_xrcd(struct ibv_context *context, const struct ibv_xrcd_init_att
 int verbs_open_xrcd(struct ibv_context *context, const struct ibv_xrcd_init_attr *attr,
                     struct ibv_xrcd **xrcd)
 {
+    if (verbs_check_feature(verbs_device(context), "ibv_open_xrcd", PROFILE_XRC))
+        return -EOPNOTSUPP;
     if (!(verbs_device(context)->transport->qp_types & VERBS_BIT(IBV_QPT_XRC_RECV)))
         return util_refuse(EOPNOTSUPP, "ibv_open_xrcd: iWARP has no XRC; use --transport roce");
     if (attr->comp_mask != (IBV_XRCD_INIT_ATTR_FD | IBV_XRCD_INIT_ATTR_OFLAGS))

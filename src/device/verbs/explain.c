@@ -105,6 +105,7 @@ const char *verbs_opcode_name(unsigned opcode)
         [IBV_WR_BIND_MW] = "window bind",
         [IBV_WR_SEND_WITH_INV] = "send with invalidate",
         [IBV_WR_TSO] = "TSO",
+        [VERBS_WR_FLUSH] = "Flush",
         [IBV_WR_ATOMIC_WRITE] = "Atomic Write",
     };
 
@@ -143,9 +144,9 @@ static struct verbs_text bits_text(unsigned bits, const char *prefix, const char
 
 struct verbs_text verbs_access_text(unsigned access)
 {
-    static const char *const names[] = {"LOCAL_WRITE",   "REMOTE_WRITE", "REMOTE_READ",
-                                        "REMOTE_ATOMIC", "MW_BIND",      "ZERO_BASED",
-                                        "ON_DEMAND",     "HUGETLB"};
+    static const char *const names[] = {
+        "LOCAL_WRITE", "REMOTE_WRITE", "REMOTE_READ", "REMOTE_ATOMIC", "MW_BIND",
+        "ZERO_BASED",  "ON_DEMAND",    "HUGETLB",     "FLUSH_GLOBAL",  "FLUSH_PERSISTENT"};
 
     return bits_text(access, "IBV_ACCESS_", names, UTIL_COUNT(names));
 }

@@ -7,6 +7,7 @@
 #include <string.h>
 
 #include "device/verbs/cq.h"
+#include "device/verbs/gids.h"
 #include "device/verbs/transport.h"
 #include "device/verbs/verbs.h"
 
@@ -67,6 +68,15 @@ void verbs_leave_channel(struct verbs_cq *cq);
 /* Without the lock: waits until the program has acknowledged the events that it has read. */
 void verbs_await_acks(const char *verb, pthread_mutex_t *mutex, pthread_cond_t *cond,
                       const uint32_t *acknowledged, uint32_t read);
+
+/* memlock.c */
+
+/* What an adapter would lock for this memory; 0 on a device without a profile. */
+uint64_t verbs_bytes_to_lock(const struct verbs_device *device, uintptr_t start, uint64_t length);
+/* Refuses if the process may not lock `bytes` more, once it has unlocked `released`. */
+int verbs_check_memlock(const struct verbs_device *device, const char *verb, uint64_t bytes,
+                        uint64_t released);
+void verbs_set_locked(struct verbs_object *object, uint64_t bytes);
 
 /* keys.c */
 
@@ -150,8 +160,6 @@ int verbs_rq_post(struct verbs_rq *rq, const char *verb, struct ibv_recv_wr *wr,
                   struct ibv_recv_wr **bad);
 void verbs_rq_flush(struct verbs_qp *qp);
 
-/* sq->c */
-
 /* sq.c */
 
 /* Indexes run freely: freed <= done <= started <= posted. */
@@ -186,6 +194,14 @@ int verbs_sq_set_address(const struct verbs_qp *qp, struct verbs_wqe *wqe, struc
                          uint32_t remote_qp, uint32_t qkey);
 int verbs_sq_set_bind(const struct verbs_qp *qp, struct verbs_wqe *wqe, const struct ibv_mw *mw,
                       enum ibv_mw_type type, uint32_t new_key, const struct ibv_mw_bind_info *info);
+/* Makes a Flush of what was added as a Read: like one, it waits for its response. */
+int verbs_sq_set_flush(const struct verbs_qp *qp, struct verbs_wqe *wqe, size_t length,
+                       uint8_t placement, uint8_t selectivity);
+
+static inline bool verbs_qp_can_flush(const struct verbs_qp *qp)
+{
+    return qp->ibv.qp_type == IBV_QPT_RC && verbs_has_flush(qp->device);
+}
 
 /* Refuses unless the QP takes requests. If it does, the next call hands over `count` slots. */
 int verbs_sq_check_state(const struct verbs_qp *qp);

@@ -85,14 +85,19 @@ static const struct number {
     NUMBER(IBV_QP_RNR_RETRY, rnr_retry, 0, 7, false),
     NUMBER(IBV_QP_RQ_PSN, rq_psn, 0, 0xffffff, true),
     NUMBER(IBV_QP_SQ_PSN, sq_psn, 0, 0xffffff, true),
-    NUMBER(IBV_QP_MAX_QP_RD_ATOMIC, max_rd_atomic, 0, VERBS_MAX_RD_ATOMIC, false),
-    NUMBER(IBV_QP_MAX_DEST_RD_ATOMIC, max_dest_rd_atomic, 0, VERBS_MAX_RD_ATOMIC, false),
+    NUMBER(IBV_QP_MAX_QP_RD_ATOMIC, max_rd_atomic, 0, UINT8_MAX, false),
+    NUMBER(IBV_QP_MAX_DEST_RD_ATOMIC, max_dest_rd_atomic, 0, UINT8_MAX, false),
     NUMBER(IBV_QP_MIN_RNR_TIMER, min_rnr_timer, 0, 31, false),
     NUMBER(IBV_QP_PATH_MIG_STATE, path_mig_state, IBV_MIG_MIGRATED, IBV_MIG_MIGRATED, false),
     NUMBER(IBV_QP_DEST_QPN, dest_qp_num, 0, 0xffffff, false),
 };
 
 #define REFUSED "QP 0x%06x: ibv_modify_qp: "
+
+static struct verbs_text verb_of(const struct verbs_qp *qp)
+{
+    return verbs_text("QP 0x%06x: ibv_modify_qp", qp->ibv.qp_num);
+}
 
 static int service_of(enum ibv_qp_type type)
 {
@@ -176,6 +181,10 @@ static int copy_attributes(const struct verbs_qp *qp, struct ibv_qp_attr *to,
                 number->least == number->limit
                     ? verbs_text("%u", number->limit).text
                     : verbs_text("from %u to %u", number->least, number->limit).text);
+        if ((number->bit & (IBV_QP_MAX_QP_RD_ATOMIC | IBV_QP_MAX_DEST_RD_ATOMIC)) &&
+            verbs_check_limit(qp->device, verb_of(qp).text, number->name, value,
+                              PROFILE_MAX_RD_ATOM))
+            return -EINVAL;
         memcpy((char *)to + number->offset, (const char *)from + number->offset, number->size);
     }
     to->rq_psn &= 0xffffff;
@@ -244,9 +253,7 @@ static int modify_qp(struct verbs_qp *qp, const struct ibv_qp_attr *attr, int ma
     if (!error)
         error = copy_attributes(qp, &new_attr, attr, mask);
     if (!error && (mask & IBV_QP_AV))
-        error = verbs_resolve_path(qp->device,
-                                   verbs_text("QP 0x%06x: ibv_modify_qp", qp->ibv.qp_num).text,
-                                   &attr->ah_attr, &new_path);
+        error = verbs_resolve_path(qp->device, verb_of(qp).text, &attr->ah_attr, &new_path);
     if (!error && (mask & IBV_QP_PATH_MTU))
         error = check_path_mtu(qp, attr->path_mtu, &new_path);
     if (error)

@@ -8,17 +8,22 @@
 
 #define KNOWN_ACCESS                                                                             \
     (IBV_ACCESS_LOCAL_WRITE | VERBS_REMOTE_RIGHTS | IBV_ACCESS_MW_BIND | IBV_ACCESS_ZERO_BASED | \
-     IBV_ACCESS_ON_DEMAND | IBV_ACCESS_HUGETLB)
+     IBV_ACCESS_ON_DEMAND | IBV_ACCESS_HUGETLB | VERBS_FLUSH_RIGHTS)
 
 /* Flags that a device is free to ignore, such as relaxed ordering. */
 #define OPTIONAL_ACCESS (((1U << 30) - 1) & ~(IBV_ACCESS_OPTIONAL_FIRST - 1U))
 
-static int check_access(const char *verb, unsigned access)
+static int check_access(const struct verbs_device *device, const char *verb, unsigned access)
 {
     unsigned writes = access & (IBV_ACCESS_REMOTE_WRITE | IBV_ACCESS_REMOTE_ATOMIC);
 
     if (access & ~KNOWN_ACCESS)
         return util_refuse(EINVAL, "%s: unknown access flags 0x%x", verb, access & ~KNOWN_ACCESS);
+    if (((access & IBV_ACCESS_ON_DEMAND) && verbs_check_feature(device, verb, PROFILE_ON_DEMAND)) ||
+        ((access & VERBS_FLUSH_RIGHTS) && verbs_check_feature(device, verb, PROFILE_FLUSH)))
+        return -EOPNOTSUPP;
+    if ((access & VERBS_FLUSH_RIGHTS) && !verbs_has_flush(device))
+        return util_refuse(EOPNOTSUPP, "%s: iWARP has no Flush; use --transport roce", verb);
     if (writes && !(access & IBV_ACCESS_LOCAL_WRITE))
         return util_refuse(EINVAL, "%s: %s needs IBV_ACCESS_LOCAL_WRITE too", verb,
                            verbs_access_text(writes).text);
@@ -123,8 +128,11 @@ static int prepare(struct ibv_pd *pd, const char *verb, void *address, size_t le
                    unsigned access, bool *in_heap)
 {
     int saved = errno;
-    int error = check_access(verb, access)
-                    ?: check_memory(verbs_device(pd->context), verb, address, length, access);
+    struct verbs_device *device = verbs_device(pd->context);
+    int error = check_access(device, verb, access)
+                    ?: verbs_check_limit(device, verb, "length", length, PROFILE_MAX_MR_SIZE);
+
+    error = error ?: check_memory(device, verb, address, length, access);
 
     *in_heap = !error && length && !(access & IBV_ACCESS_ON_DEMAND) && verbs_pages_hold_heap &&
                verbs_pages_hold_heap(address, length);
@@ -151,6 +159,13 @@ static void describe(struct verbs_mr *mr, struct ibv_pd *pd, void *address, size
     mr->key.valid = true;
 }
 
+static uint64_t bytes_to_lock(struct ibv_pd *pd, void *address, size_t length, unsigned access)
+{
+    return access & IBV_ACCESS_ON_DEMAND
+               ? 0
+               : verbs_bytes_to_lock(verbs_device(pd->context), (uintptr_t)address, length);
+}
+
 static int reg_mr(struct ibv_pd *pd, void *address, size_t length, uint64_t iova, unsigned access,
                   bool in_heap, struct ibv_mr **out)
 {
@@ -163,6 +178,11 @@ static int reg_mr(struct ibv_pd *pd, void *address, size_t length, uint64_t iova
                            " and address %p differ in their page offset, which the kernel refuses",
                            iova, address))
         return -EINVAL;
+    uint64_t bytes = bytes_to_lock(pd, address, length, access);
+    int error = verbs_check_memlock(verbs_device(pd->context), "ibv_reg_mr", bytes, 0);
+
+    if (error)
+        return error;
     struct verbs_mr *mr = verbs_check_quota(pd->context, VERBS_MR) ? NULL : calloc(1, sizeof(*mr));
     if (!mr || verbs_key_add(&verbs_device(pd->context)->keys, &mr->key)) {
         free(mr);
@@ -171,6 +191,7 @@ static int reg_mr(struct ibv_pd *pd, void *address, size_t length, uint64_t iova
     take_pages(mr, address, length, access, in_heap);
     describe(mr, pd, address, length, iova, access);
     mr->ibv.handle = verbs_adopt(pd->context, &mr->object, VERBS_MR);
+    verbs_set_locked(&mr->object, bytes);
     *out = &mr->ibv;
     return 0;
 }
@@ -191,10 +212,14 @@ int verbs_reg_mr(struct ibv_pd *pd, void *address, size_t length, uint64_t iova,
 static int rereg_mr(struct verbs_mr *mr, bool moves, struct ibv_pd *pd, void *address,
                     size_t length, unsigned access, bool in_heap)
 {
-    int error = verbs_check_unused(&mr->object, "ibv_rereg_mr", "bound memory windows");
+    uint64_t bytes = bytes_to_lock(pd, address, length, access);
+    int error = verbs_check_unused(&mr->object, "ibv_rereg_mr", "bound memory windows")
+                    ?: verbs_check_memlock(mr->object.device, "ibv_rereg_mr", bytes,
+                                           mr->object.locked_bytes);
 
     if (error)
         return error;
+    verbs_set_locked(&mr->object, bytes);
     if (moves || (access ^ mr->key.access) & IBV_ACCESS_ON_DEMAND)
         take_pages(mr, address, length, access, in_heap);
     describe(mr, pd, address, length, moves ? (uintptr_t)address : mr->key.iova, access);

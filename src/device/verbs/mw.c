@@ -20,6 +20,8 @@ static int alloc_mw(struct ibv_pd *pd, enum ibv_mw_type type, struct ibv_mw **ou
 
 int verbs_alloc_mw(struct ibv_pd *pd, enum ibv_mw_type type, struct ibv_mw **mw)
 {
+    if (verbs_check_feature(verbs_device(pd->context), "ibv_alloc_mw", PROFILE_WINDOWS))
+        return -EOPNOTSUPP;
     if (type != IBV_MW_TYPE_1 && type != IBV_MW_TYPE_2)
         return util_refuse(EINVAL, "ibv_alloc_mw: the type is %d, and must be 1 or 2", type);
     return VERBS_LOCKED(pd->context, alloc_mw(pd, type, mw));

@@ -3,10 +3,10 @@
 
 #include <verbena/wire/route.h>
 
-#include "device/verbs/device.h"
+#include "device/verbs/capabilities.h"
 #include "device/verbs/pages.h"
 
-/* The device's limits. */
+/* The device's own limits. A profile may lower them: see verbs_limit. */
 enum {
     VERBS_MAX_QP = 65000,
     VERBS_MAX_WR = 32768,
@@ -33,6 +33,7 @@ struct verbs_object {
     uint32_t events;    /* asynchronous events that the program has read about it */
     bool library_owned; /* so it is not the program's leak */
     struct util_list unread_events;
+    uint64_t locked_bytes; /* that an adapter would pin for it: see memlock.c */
 };
 
 /* A descriptor that is readable while a queue of events is not empty. */
@@ -166,6 +167,10 @@ struct verbs_wqe {
             uint64_t addr, length;
             uint32_t window_key, new_key, region_key, access;
         } bind;
+        struct {
+            uint32_t length; /* of the remote range; the request itself has no data */
+            uint8_t placement, selectivity;
+        } flush;
     };
     struct ibv_sge sge[]; /* or `length` bytes of inline data */
 };
@@ -183,6 +188,11 @@ struct verbs_qp {
     union {
         struct ibv_qp ibv;
         struct ibv_qp_ex ex;
+        struct { /* what ibv_qp_ex has gained since rdma-core 44 */
+            char older[offsetof(struct ibv_qp_ex, wr_atomic_write) + sizeof(void (*)(void))];
+            void (*wr_flush)(struct ibv_qp_ex *qp, uint32_t rkey, uint64_t remote_addr,
+                             size_t length, uint8_t placement, uint8_t selectivity);
+        } newer;
     };
     enum ibv_qp_state state; /* ibv.state is only what the program last set or saw */
     struct verbs_device *device;
@@ -194,7 +204,7 @@ struct verbs_qp {
     struct verbs_sq *sq;
     struct verbs_rq *rq;     /* NULL if it cannot receive */
     struct verbs_recv *recv; /* the claimed receive, or NULL */
-    uint32_t opcodes;        /* the bit 1 << opcode for each request that it accepts */
+    uint32_t opcodes;        /* the bit 1 << opcode for each request that ibv_post_send takes */
     bool signal_all, extended;
     bool draining, drain_event; /* in SQD */
     bool failed;                /* an error, not a request or a disconnect, ended its service */

@@ -10,10 +10,12 @@
      VERBS_BIT(IBV_WR_ATOMIC_FETCH_AND_ADD) | VERBS_BIT(IBV_WR_SEND_WITH_INV) |       \
      VERBS_BIT(IBV_WR_ATOMIC_WRITE))
 
-static const uint32_t opcodes_of_type[IBV_QPT_XRC_RECV + 1] = {[IBV_QPT_RC] = RELIABLE,
-                                                               [IBV_QPT_UC] = CONNECTED,
-                                                               [IBV_QPT_UD] = SENDS,
-                                                               [IBV_QPT_XRC_SEND] = RELIABLE};
+static const uint32_t opcodes_of_type[IBV_QPT_XRC_RECV + 1] = {
+    [IBV_QPT_RC] = RELIABLE | VERBS_BIT(VERBS_WR_FLUSH),
+    [IBV_QPT_UC] = CONNECTED,
+    [IBV_QPT_UD] = SENDS,
+    [IBV_QPT_XRC_SEND] = RELIABLE,
+};
 
 static int orphan_modify(struct verbs_qp *qp, enum ibv_qp_state from UTIL_UNUSED,
                          int mask UTIL_UNUSED)
@@ -68,18 +70,11 @@ static bool has_recv_cq(enum ibv_qp_type type)
     return type != IBV_QPT_XRC_RECV && type != IBV_QPT_XRC_SEND;
 }
 
-static int check_capacity(const char *name, uint32_t value, uint32_t limit)
-{
-    if (value > limit)
-        return util_refuse(EINVAL, "ibv_create_qp: %s is %u, and the device allows %u", name, value,
-                           limit);
-    return 0;
-}
+#define CHECK_CAPACITY(member, limit) \
+    verbs_check_limit(device, "ibv_create_qp", #member, attr->cap.member, limit)
 
-static int check_queues(const struct ibv_qp_init_attr_ex *attr)
+static int check_queues(const struct verbs_device *device, const struct ibv_qp_init_attr_ex *attr)
 {
-    const struct ibv_qp_cap *cap = &attr->cap;
-
     if (!sends(attr->qp_type))
         return (attr->comp_mask & IBV_QP_INIT_ATTR_XRCD) && attr->xrcd
                    ? 0
@@ -93,9 +88,9 @@ static int check_queues(const struct ibv_qp_init_attr_ex *attr)
         (has_recv_cq(attr->qp_type) && attr->recv_cq->context != attr->pd->context))
         return util_refuse(EINVAL,
                            "ibv_create_qp: the PD and the CQs come from different contexts");
-    if (check_capacity("max_send_wr", cap->max_send_wr, VERBS_MAX_WR) ||
-        check_capacity("max_send_sge", cap->max_send_sge, VERBS_MAX_SGE) ||
-        check_capacity("max_inline_data", cap->max_inline_data, VERBS_MAX_INLINE))
+    if (CHECK_CAPACITY(max_send_wr, PROFILE_MAX_QP_WR) ||
+        CHECK_CAPACITY(max_send_sge, PROFILE_MAX_SGE) ||
+        CHECK_CAPACITY(max_inline_data, PROFILE_MAX_INLINE_DATA))
         return -EINVAL;
     if (!has_recv_cq(attr->qp_type))
         return 0;
@@ -103,17 +98,48 @@ static int check_queues(const struct ibv_qp_init_attr_ex *attr)
         return verbs_srq(attr->srq)->xrcd
                    ? util_refuse(EINVAL, "ibv_create_qp: an XRC SRQ serves XRC receive QPs alone")
                    : 0;
-    return check_capacity("max_recv_wr", cap->max_recv_wr, VERBS_MAX_WR)
-               ? -EINVAL
-               : check_capacity("max_recv_sge", cap->max_recv_sge, VERBS_MAX_SGE);
+    return CHECK_CAPACITY(max_recv_wr, PROFILE_MAX_QP_WR)
+               ?: CHECK_CAPACITY(max_recv_sge, PROFILE_MAX_SGE);
 }
 
-/* The IBV_QP_EX_WITH_ flags have the bits of their opcodes, but for Atomic Write. */
-static uint64_t send_ops_of(uint32_t opcodes)
+/* The IBV_QP_EX_WITH_ flag that stands for an opcode. */
+static uint64_t send_op_of(unsigned opcode)
 {
-    uint32_t atomic_write = VERBS_BIT(IBV_WR_ATOMIC_WRITE);
+    return opcode == IBV_WR_ATOMIC_WRITE ? IBV_QP_EX_WITH_ATOMIC_WRITE
+           : opcode == VERBS_WR_FLUSH    ? VERBS_QP_EX_WITH_FLUSH
+                                         : VERBS_BIT(opcode);
+}
 
-    return (opcodes & ~atomic_write) | (opcodes & atomic_write ? IBV_QP_EX_WITH_ATOMIC_WRITE : 0);
+static uint32_t opcodes_of(const struct verbs_device *device,
+                           const struct verbs_transport *transport, enum ibv_qp_type type)
+{
+    uint32_t opcodes = opcodes_of_type[type] & transport->opcodes;
+
+    for (unsigned opcode = 0; opcode < 32; opcode++)
+        if (profile_lacks(device->profile, verbs_opcode_needs(opcode)))
+            opcodes &= ~VERBS_BIT(opcode);
+    return opcodes;
+}
+
+static int check_send_ops(const struct verbs_device *device,
+                          const struct verbs_transport *transport,
+                          const struct ibv_qp_init_attr_ex *attr)
+{
+    uint32_t opcodes = opcodes_of_type[attr->qp_type] & transport->opcodes;
+    uint64_t left = attr->send_ops_flags;
+
+    for (unsigned opcode = 0; opcode < 32; opcode++) {
+        if (!(opcodes & VERBS_BIT(opcode)) || !(left & send_op_of(opcode)))
+            continue;
+        if (verbs_check_feature(device, "ibv_create_qp_ex", verbs_opcode_needs(opcode)))
+            return -EOPNOTSUPP;
+        left &= ~send_op_of(opcode);
+    }
+    if (left)
+        return util_refuse(EOPNOTSUPP,
+                           "ibv_create_qp_ex: this %s QP cannot do the send_ops_flags 0x%" PRIx64,
+                           verbs_qp_type_name(attr->qp_type), left);
+    return 0;
 }
 
 static int check_attributes(const struct verbs_device *device,
@@ -123,6 +149,8 @@ static int check_attributes(const struct verbs_device *device,
     const uint32_t known = IBV_QP_INIT_ATTR_PD | IBV_QP_INIT_ATTR_XRCD |
                            IBV_QP_INIT_ATTR_CREATE_FLAGS | IBV_QP_INIT_ATTR_SEND_OPS_FLAGS;
 
+    if (verbs_check_feature(device, "ibv_create_qp", verbs_qp_type_needs(attr->qp_type)))
+        return -EOPNOTSUPP;
     if (!transport)
         return util_refuse(EOPNOTSUPP, "ibv_create_qp: %s has no %s QPs (qp_type %d)",
                            device->transport->type == IBV_TRANSPORT_IWARP ? "iWARP" : "the device",
@@ -133,12 +161,10 @@ static int check_attributes(const struct verbs_device *device,
     if ((attr->comp_mask & IBV_QP_INIT_ATTR_CREATE_FLAGS) && attr->create_flags)
         return util_refuse(EOPNOTSUPP, "ibv_create_qp_ex: create_flags 0x%x are not supported",
                            attr->create_flags);
-    uint64_t offered = send_ops_of(opcodes_of_type[attr->qp_type] & transport->opcodes);
-    if ((attr->comp_mask & IBV_QP_INIT_ATTR_SEND_OPS_FLAGS) && (attr->send_ops_flags & ~offered))
-        return util_refuse(EOPNOTSUPP,
-                           "ibv_create_qp_ex: this %s QP cannot do the send_ops_flags 0x%" PRIx64,
-                           verbs_qp_type_name(attr->qp_type), attr->send_ops_flags & ~offered);
-    return check_queues(attr);
+    if ((attr->comp_mask & IBV_QP_INIT_ATTR_SEND_OPS_FLAGS) &&
+        check_send_ops(device, transport, attr))
+        return -EOPNOTSUPP;
+    return check_queues(device, attr);
 }
 
 static int size_send_queue(struct verbs_qp *qp, const struct ibv_qp_cap *asked)
@@ -153,10 +179,13 @@ static int size_send_queue(struct verbs_qp *qp, const struct ibv_qp_cap *asked)
         return -ENOMEM;
     *qp->sq = (struct verbs_sq){.stride = (uint32_t)stride, .mask = slots - 1};
     if (sends(qp->ibv.qp_type)) {
-        cap->max_send_wr = asked->max_send_wr ? slots : 0;
+        cap->max_send_wr =
+            asked->max_send_wr
+                ? (uint32_t)UTIL_MIN(slots, verbs_limit(qp->device, PROFILE_MAX_QP_WR))
+                : 0;
         cap->max_send_sge = UTIL_MAX(asked->max_send_sge, 1);
-        cap->max_inline_data =
-            (uint32_t)UTIL_MIN(stride - sizeof(struct verbs_wqe), VERBS_MAX_INLINE);
+        cap->max_inline_data = (uint32_t)UTIL_MIN(stride - sizeof(struct verbs_wqe),
+                                                  verbs_limit(qp->device, PROFILE_MAX_INLINE_DATA));
     }
     return 0;
 }
@@ -176,6 +205,7 @@ static int make_queues(struct verbs_qp *qp, const struct ibv_qp_cap *asked)
     qp->own_rq.cq = verbs_cq(qp->ibv.recv_cq);
     if (verbs_rq_size(qp->rq, asked->max_recv_wr, asked->max_recv_sge))
         return -ENOMEM;
+    qp->rq->max_wr = (uint32_t)UTIL_MIN(qp->rq->max_wr, verbs_limit(qp->device, PROFILE_MAX_QP_WR));
     qp->attr.cap.max_recv_wr = qp->rq->max_wr;
     qp->attr.cap.max_recv_sge = qp->rq->max_sge;
     return 0;
@@ -198,11 +228,11 @@ static struct verbs_qp *new_handle(struct ibv_context *context, enum ibv_qp_type
                               .qp_type = type,
                               .mutex = PTHREAD_MUTEX_INITIALIZER,
                               .cond = PTHREAD_COND_INITIALIZER};
+    qp->device = verbs_device(context);
     if (size_send_queue(qp, sends(type) ? cap : &(struct ibv_qp_cap){0})) {
         free(qp);
         return NULL;
     }
-    qp->device = verbs_device(context);
     qp->engine = qp->device->engine;
     pthread_mutex_init(&qp->batch.lock, NULL);
     util_list_init(&qp->groups);
@@ -277,7 +307,8 @@ static int create_qp(struct ibv_context *context, struct ibv_qp_init_attr_ex *at
         return -ENOMEM;
     take_attributes(qp, attr);
     qp->transport = transport;
-    qp->opcodes = opcodes_of_type[attr->qp_type] & transport->opcodes;
+    /* An ibv_send_wr has no fields for a Flush, so only ibv_wr_flush posts one. */
+    qp->opcodes = opcodes_of(device, transport, attr->qp_type) & ~VERBS_BIT(VERBS_WR_FLUSH);
     error = make_queues(qp, &attr->cap);
     if (!error)
         error = transport->create(qp);

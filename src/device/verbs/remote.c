@@ -1,10 +1,16 @@
 /* A peer's access to our memory. */
+#include <limits.h>
+#include <sys/mman.h>
+#include <unistd.h>
+
+#include "common/util/sys.h"
 #include "device/verbs/internal.h"
 
 static const char *operation_name(unsigned access)
 {
     return access == IBV_ACCESS_REMOTE_WRITE  ? "RDMA Write"
            : access == IBV_ACCESS_REMOTE_READ ? "RDMA Read"
+           : access & VERBS_FLUSH_RIGHTS      ? "Flush"
                                               : "atomic operation";
 }
 
@@ -67,6 +73,64 @@ enum verbs_refusal verbs_remote_write(struct verbs_qp *qp, uint32_t rkey, uint64
     return memory_gone(qp, IBV_ACCESS_REMOTE_WRITE, memory);
 }
 
+bool verbs_serves(struct verbs_qp *qp, enum profile_feature feature)
+{
+    if (!profile_lacks(qp->device->profile, feature))
+        return true;
+    verbs_qp_explain(qp, "refused the peer's request: %s has no %s", verbs_adapter(qp->device).text,
+                     profile_feature_name(feature));
+    return false;
+}
+
+/* Writes the pages of a shared mapping to their file. Other memory has nowhere to persist. */
+static enum verbs_refusal persist(struct verbs_qp *qp, const struct verbs_key *key, void *memory,
+                                  uint64_t length)
+{
+    size_t slack = (uintptr_t)memory % (size_t)getpagesize();
+    long error = util_syscall(SYS_msync, (long)((uintptr_t)memory - slack),
+                              (long)UTIL_MIN(length, (uint64_t)LONG_MAX - slack) + (long)slack,
+                              MS_SYNC, 0, 0);
+
+    /* A region that is paged on demand may have holes, and msync has written all around them. */
+    if (!error || (error == -ENOMEM && key->pages->on_demand))
+        return VERBS_ALLOWED;
+    return refuse(qp, VERBS_ACCESS_FLUSH_PERSISTENT, VERBS_MEMORY_GONE,
+                  verbs_text("msync of %" PRIu64 " bytes at %p failed: %s", length, memory,
+                             strerror((int)-error))
+                      .text);
+}
+
+enum verbs_refusal verbs_remote_flush(struct verbs_qp *qp, uint32_t rkey, uint64_t address,
+                                      uint64_t length, uint8_t placement, uint8_t selectivity)
+{
+    const struct verbs_key *key = verbs_key_find(qp->device, rkey);
+    unsigned access = (placement & VERBS_FLUSH_GLOBAL ? VERBS_ACCESS_FLUSH_GLOBAL : 0) |
+                      (placement & VERBS_FLUSH_PERSISTENT ? VERBS_ACCESS_FLUSH_PERSISTENT : 0);
+    void *memory = NULL;
+
+    if (!verbs_serves(qp, PROFILE_FLUSH))
+        return VERBS_QP_LACKS_RIGHT;
+    if (!placement || placement > (VERBS_FLUSH_GLOBAL | VERBS_FLUSH_PERSISTENT) ||
+        selectivity > VERBS_FLUSH_REGION)
+        return refuse(qp, VERBS_FLUSH_RIGHTS, VERBS_QP_LACKS_RIGHT,
+                      verbs_text("placement type 0x%x with selectivity level %u is not defined",
+                                 placement, selectivity)
+                          .text);
+    if (access & ~qp->attr.qp_access_flags)
+        return qp_lacks_right(qp, access & ~qp->attr.qp_access_flags);
+    if (selectivity == VERBS_FLUSH_REGION) {
+        address = key ? key->iova : 0;
+        length = key ? key->length : 1; /* not 0, which needs no valid key */
+    }
+    enum verbs_refusal refusal = verbs_map_remote(qp, rkey, address, length, access, &memory);
+
+    if (refusal || !key || !length)
+        return refusal;
+    /* Earlier Writes are in memory already, and this makes them visible to every CPU. */
+    __atomic_thread_fence(__ATOMIC_SEQ_CST);
+    return placement & VERBS_FLUSH_PERSISTENT ? persist(qp, key, memory, length) : VERBS_ALLOWED;
+}
+
 struct atomic_work {
     uint64_t *word;
     const struct verbs_atomic *atomic;
@@ -101,6 +165,9 @@ enum verbs_refusal verbs_remote_atomic(struct verbs_qp *qp, uint32_t rkey, uint6
 {
     const unsigned access = IBV_ACCESS_REMOTE_ATOMIC;
     void *memory = NULL;
+
+    if (!verbs_serves(qp, PROFILE_ATOMICS))
+        return VERBS_QP_LACKS_RIGHT;
     enum verbs_refusal refusal =
         address % 8 ? VERBS_ALLOWED : verbs_map_remote(qp, rkey, address, 8, access, &memory);
 

@@ -10,6 +10,9 @@
                  wr_id, ##__VA_ARGS__),                                                          \
      -(error))
 
+/* No profile has a smaller max_msg_sz, so shorter messages need not look it up. */
+#define LEAST_MAX_MESSAGE (UINT32_C(1) << 30)
+
 #define KNOWN_FLAGS (IBV_SEND_FENCE | IBV_SEND_SIGNALED | IBV_SEND_SOLICITED | IBV_SEND_INLINE)
 
 uint32_t verbs_sq_head(const struct verbs_qp *qp)
@@ -51,16 +54,31 @@ int verbs_sq_check_state(const struct verbs_qp *qp)
     return 0;
 }
 
+static void UTIL_COLD explain_opcode(const struct verbs_qp *qp, uint64_t wr_id, unsigned opcode)
+{
+    enum profile_feature feature = verbs_opcode_needs(opcode);
+
+    if (profile_lacks(qp->device->profile, feature))
+        (void)REFUSE(EINVAL, qp, wr_id, "%s has no %s", verbs_adapter(qp->device).text,
+                     profile_feature_name(feature));
+    else if (opcode == VERBS_WR_FLUSH && verbs_qp_can_flush(qp))
+        (void)REFUSE(EINVAL, qp, wr_id, "a Flush is posted with ibv_wr_flush");
+    else
+        (void)REFUSE(EINVAL, qp, wr_id, "%s (opcode %u) is not an operation of %s QPs%s",
+                     verbs_opcode_name(opcode), opcode, verbs_qp_type_name(qp->ibv.qp_type),
+                     qp->transport->type == IBV_TRANSPORT_IWARP ? " on iWARP" : "");
+}
+
 int verbs_sq_add(const struct verbs_qp *qp, uint32_t ahead, const struct verbs_request *request,
                  struct verbs_wqe **out)
 {
     uint32_t index = qp->sq->posted + ahead;
     unsigned opcode = request->opcode, flags = request->flags;
 
-    if (UTIL_UNLIKELY(opcode >= 32 || !(qp->opcodes & VERBS_BIT(opcode))))
-        return REFUSE(EINVAL, qp, request->wr_id, "%s (opcode %u) is not an operation of %s QPs%s",
-                      verbs_opcode_name(opcode), opcode, verbs_qp_type_name(qp->ibv.qp_type),
-                      qp->transport->type == IBV_TRANSPORT_IWARP ? " on iWARP" : "");
+    if (UTIL_UNLIKELY(opcode >= 32 || !(qp->opcodes & VERBS_BIT(opcode)))) {
+        explain_opcode(qp, request->wr_id, opcode);
+        return -EINVAL;
+    }
     if (UTIL_UNLIKELY(flags & ~KNOWN_FLAGS))
         return REFUSE(EINVAL, qp, request->wr_id, "the send_flags 0x%x are not supported",
                       flags & ~KNOWN_FLAGS);
@@ -149,6 +167,28 @@ int verbs_sq_set_bind(const struct verbs_qp *qp, struct verbs_wqe *wqe, const st
     wqe->bind.new_key = new_key;
     wqe->bind.region_key = info->mr ? info->mr->lkey : 0;
     wqe->bind.access = info->mw_access_flags;
+    return 0;
+}
+
+int verbs_sq_set_flush(const struct verbs_qp *qp, struct verbs_wqe *wqe, size_t length,
+                       uint8_t placement, uint8_t selectivity)
+{
+    if (!placement || (placement & ~(VERBS_FLUSH_GLOBAL | VERBS_FLUSH_PERSISTENT)))
+        return REFUSE(EINVAL, qp, wqe->wr_id,
+                      "a Flush's type is IBV_FLUSH_GLOBAL, IBV_FLUSH_PERSISTENT or both, not 0x%x",
+                      placement);
+    if (selectivity > VERBS_FLUSH_REGION)
+        return REFUSE(EINVAL, qp, wqe->wr_id,
+                      "a Flush's level is IBV_FLUSH_RANGE or IBV_FLUSH_MR, not %u", selectivity);
+    if (selectivity == VERBS_FLUSH_RANGE && length > UINT32_MAX)
+        return REFUSE(EINVAL, qp, wqe->wr_id,
+                      "a Flush's range of %zu bytes does not fit 32 bits; use IBV_FLUSH_MR",
+                      length);
+    wqe->opcode = VERBS_WR_FLUSH;
+    wqe->flags |= IBV_SEND_INLINE; /* it has all its data, which is none */
+    wqe->flush.length = (uint32_t)length;
+    wqe->flush.placement = placement;
+    wqe->flush.selectivity = selectivity;
     return 0;
 }
 
@@ -335,6 +375,17 @@ static UTIL_OUT_OF_LINE enum ibv_wc_status begin_read(struct verbs_qp *qp, struc
     return IBV_WC_SUCCESS;
 }
 
+static enum ibv_wc_status UTIL_COLD check_length(struct verbs_qp *qp, const struct verbs_wqe *wqe)
+{
+    uint64_t most = verbs_limit(qp->device, PROFILE_MAX_MSG_SZ);
+
+    if (wqe->length <= most)
+        return IBV_WC_SUCCESS;
+    return verbs_send_failed(qp, wqe, IBV_WC_LOC_LEN_ERR,
+                             "it is longer than the %" PRIu64 " bytes that %s allows a message",
+                             most, verbs_limit_owner(qp->device, PROFILE_MAX_MSG_SZ).text);
+}
+
 enum ibv_wc_status verbs_sq_begin(struct verbs_qp *qp, struct verbs_wqe *wqe)
 {
     struct verbs_iov iov;
@@ -345,10 +396,8 @@ enum ibv_wc_status verbs_sq_begin(struct verbs_qp *qp, struct verbs_wqe *wqe)
         wqe->opcode == IBV_WR_RDMA_READ ? begin_read(qp, wqe) : IBV_WC_SUCCESS;
     if (status)
         return status;
-    if (UTIL_UNLIKELY(wqe->length > VERBS_MAX_MESSAGE))
-        return verbs_send_failed(qp, wqe, IBV_WC_LOC_LEN_ERR,
-                                 "it is longer than the %u bytes that a message can be",
-                                 VERBS_MAX_MESSAGE);
+    if (UTIL_UNLIKELY(wqe->length > LEAST_MAX_MESSAGE) && check_length(qp, wqe))
+        return IBV_WC_LOC_LEN_ERR;
     if (qp->ibv.qp_type == IBV_QPT_UD && wqe->length > 128U << qp->attr.path_mtu)
         return verbs_send_failed(qp, wqe, IBV_WC_LOC_LEN_ERR,
                                  "it has %u bytes, and a datagram must fit the port's MTU of %u",
@@ -375,6 +424,7 @@ static inline void complete(struct verbs_qp *qp, enum ibv_wc_status status)
         [IBV_WR_ATOMIC_FETCH_AND_ADD] = IBV_WC_FETCH_ADD,
         [IBV_WR_LOCAL_INV] = IBV_WC_LOCAL_INV,
         [IBV_WR_BIND_MW] = IBV_WC_BIND_MW,
+        [VERBS_WR_FLUSH] = VERBS_WC_FLUSH,
         [IBV_WR_ATOMIC_WRITE] = IBV_WC_ATOMIC_WRITE,
     };
     const struct verbs_wqe *wqe = verbs_sq_at(qp, qp->sq->done++);

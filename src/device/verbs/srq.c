@@ -6,21 +6,32 @@ enum {
     MAX_XRC_SRQS = 65000 /* of 65,536 numbers */
 };
 
-static int check_limits(const char *verb, uint32_t max_wr, uint32_t max_sge)
+static int check_limits(const struct verbs_device *device, const char *verb, uint32_t max_wr,
+                        uint32_t max_sge)
 {
-    if (max_wr < 1 || max_wr > VERBS_MAX_WR)
-        return util_refuse(EINVAL, "%s: max_wr is %u, and must be from 1 to %d", verb, max_wr,
-                           VERBS_MAX_WR);
-    if (max_sge > VERBS_MAX_SGE)
-        return util_refuse(EINVAL, "%s: max_sge is %u, and the device allows %d", verb, max_sge,
-                           VERBS_MAX_SGE);
-    return 0;
+    if (max_wr < 1)
+        return util_refuse(EINVAL, "%s: max_wr is 0, and must be from 1 to %" PRIu64, verb,
+                           verbs_limit(device, PROFILE_MAX_SRQ_WR));
+    return verbs_check_limit(device, verb, "max_wr", max_wr, PROFILE_MAX_SRQ_WR)
+               ?: verbs_check_limit(device, verb, "max_sge", max_sge, PROFILE_MAX_SRQ_SGE);
 }
 
-static int check_attributes(const struct ibv_srq_init_attr_ex *attr, enum ibv_srq_type type)
+static int size_srq(const struct verbs_device *device, struct verbs_rq *rq, uint32_t max_wr,
+                    uint32_t max_sge)
+{
+    int error = verbs_rq_size(rq, max_wr, max_sge);
+
+    rq->max_wr = (uint32_t)UTIL_MIN(rq->max_wr, verbs_limit(device, PROFILE_MAX_SRQ_WR));
+    return error;
+}
+
+static int check_attributes(const struct verbs_device *device,
+                            const struct ibv_srq_init_attr_ex *attr, enum ibv_srq_type type)
 {
     const uint32_t xrc_needs = IBV_SRQ_INIT_ATTR_XRCD | IBV_SRQ_INIT_ATTR_CQ;
 
+    if (verbs_check_feature(device, "ibv_create_srq", PROFILE_SRQ))
+        return -EOPNOTSUPP;
     if (type != IBV_SRQT_BASIC && type != IBV_SRQT_XRC)
         return util_refuse(EOPNOTSUPP, "ibv_create_srq_ex: srq_type %d is not supported", type);
     if (attr->comp_mask >= IBV_SRQ_INIT_ATTR_RESERVED)
@@ -30,7 +41,7 @@ static int check_attributes(const struct ibv_srq_init_attr_ex *attr, enum ibv_sr
     if (type == IBV_SRQT_XRC &&
         ((attr->comp_mask & xrc_needs) != xrc_needs || !attr->xrcd || !attr->cq))
         return util_refuse(EINVAL, "ibv_create_srq_ex: an XRC SRQ needs an XRC domain and a CQ");
-    return check_limits("ibv_create_srq", attr->attr.max_wr, attr->attr.max_sge);
+    return check_limits(device, "ibv_create_srq", attr->attr.max_wr, attr->attr.max_sge);
 }
 
 /*
@@ -76,14 +87,14 @@ static int create_srq(struct ibv_context *context, struct ibv_srq_init_attr_ex *
 {
     enum ibv_srq_type type =
         attr->comp_mask & IBV_SRQ_INIT_ATTR_TYPE ? attr->srq_type : IBV_SRQT_BASIC;
-    int error = check_attributes(attr, type);
+    int error = check_attributes(verbs_device(context), attr, type);
 
     if (error)
         return error;
     struct verbs_srq *srq = verbs_check_quota(context, VERBS_SRQ) ? NULL : calloc(1, sizeof(*srq));
     if (!srq)
         return -ENOMEM;
-    error = verbs_rq_size(&srq->rq, attr->attr.max_wr, attr->attr.max_sge);
+    error = size_srq(verbs_device(context), &srq->rq, attr->attr.max_wr, attr->attr.max_sge);
     if (!error && type == IBV_SRQT_XRC)
         error = join_xrcd(verbs_device(context), srq, attr);
     if (error) {
@@ -120,7 +131,11 @@ static int modify_srq(struct verbs_srq *srq, struct ibv_srq_attr *attr, int mask
 
     if (mask & ~(IBV_SRQ_MAX_WR | IBV_SRQ_LIMIT))
         return util_refuse(EINVAL, "ibv_modify_srq: unknown mask 0x%x", mask);
-    if (check_limits("ibv_modify_srq", max_wr, rq->max_sge))
+    /* Drivers that cannot resize give EINVAL. */
+    if ((mask & IBV_SRQ_MAX_WR) &&
+        verbs_check_feature(srq->object.device, "ibv_modify_srq", PROFILE_SRQ_RESIZE))
+        return -EINVAL;
+    if (check_limits(srq->object.device, "ibv_modify_srq", max_wr, rq->max_sge))
         return -EINVAL;
     if (max_wr < rq->tail - rq->head)
         return util_refuse(EINVAL,
@@ -130,7 +145,7 @@ static int modify_srq(struct verbs_srq *srq, struct ibv_srq_attr *attr, int mask
         return util_refuse(EINVAL, "ibv_modify_srq: srq_limit %u is above the max_wr of %u", limit,
                            max_wr);
     if (mask & IBV_SRQ_MAX_WR) {
-        if (verbs_rq_size(rq, max_wr, rq->max_sge))
+        if (size_srq(srq->object.device, rq, max_wr, rq->max_sge))
             return -ENOMEM;
         attr->max_wr = rq->max_wr;
     }

@@ -116,10 +116,13 @@ static inline bool verbs_wqe_is_atomic(const struct verbs_wqe *wqe)
     return wqe->opcode == IBV_WR_ATOMIC_CMP_AND_SWP || wqe->opcode == IBV_WR_ATOMIC_FETCH_AND_ADD;
 }
 
-/* Whether it counts against max_rd_atomic: a Read or an atomic. */
+/* Whether it counts against max_rd_atomic: a Read, an atomic or a Flush. */
 static inline bool verbs_wqe_is_rd_atomic(const struct verbs_wqe *wqe)
 {
-    return wqe->opcode == IBV_WR_RDMA_READ || verbs_wqe_is_atomic(wqe);
+    const uint32_t opcodes = 1U << IBV_WR_RDMA_READ | 1U << IBV_WR_ATOMIC_CMP_AND_SWP |
+                             1U << IBV_WR_ATOMIC_FETCH_AND_ADD | 1U << VERBS_WR_FLUSH;
+
+    return opcodes >> wqe->opcode & 1;
 }
 
 /*
@@ -205,6 +208,13 @@ struct verbs_atomic {
 
 enum verbs_refusal verbs_remote_atomic(struct verbs_qp *qp, uint32_t rkey, uint64_t address,
                                        const struct verbs_atomic *atomic, uint64_t *original);
+
+/* A Flush, with the fields of its FETH. A persistent one waits for the disk. */
+enum verbs_refusal verbs_remote_flush(struct verbs_qp *qp, uint32_t rkey, uint64_t address,
+                                      uint64_t length, uint8_t placement, uint8_t selectivity);
+
+/* Whether the device's profile has what a peer's request needs. If not, it tells --explain. */
+bool verbs_serves(struct verbs_qp *qp, enum profile_feature feature);
 
 /* For a Send with Invalidate. */
 enum verbs_refusal verbs_remote_invalidate(struct verbs_qp *qp, uint32_t rkey);

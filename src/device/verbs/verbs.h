@@ -87,6 +87,7 @@ int verbs_destroy_ah(struct ibv_ah *ah);
 int verbs_create_cq(struct ibv_context *context, const struct ibv_cq_init_attr_ex *attr,
                     struct ibv_cq_ex **cq);
 int verbs_resize_cq(struct ibv_cq *cq, int entries);
+int verbs_modify_cq(struct ibv_cq *cq, const struct ibv_modify_cq_attr *attr);
 int verbs_destroy_cq(struct ibv_cq *cq);
 int verbs_req_notify_cq(struct ibv_cq *cq, int solicited_only);
 /* Returns the number of completions, or a negative errno: it can be the context's poll_cq. */
@@ -112,6 +113,8 @@ int verbs_open_qp(struct ibv_context *context, const struct ibv_qp_open_attr *at
                   struct ibv_qp **qp);
 int verbs_modify_qp(struct ibv_qp *qp, const struct ibv_qp_attr *attr, int mask);
 void verbs_query_qp(struct ibv_qp *qp, struct ibv_qp_attr *attr, struct ibv_qp_init_attr *init);
+int verbs_query_ece(struct ibv_qp *qp, struct ibv_ece *ece);
+int verbs_set_ece(struct ibv_qp *qp, struct ibv_ece *ece);
 int verbs_destroy_qp(struct ibv_qp *qp);
 /* NULL unless the QP was created with send_ops_flags. */
 struct ibv_qp_ex *verbs_qp_to_qp_ex(struct ibv_qp *qp);

@@ -143,6 +143,18 @@ static void wr_atomic_write(struct ibv_qp_ex *handle, uint32_t rkey, uint64_t re
         whole(handle)->batch.error = verbs_sq_add_inline(whole(handle), wqe, value, 8);
 }
 
+static void wr_flush(struct ibv_qp_ex *handle, uint32_t rkey, uint64_t remote_addr, size_t length,
+                     uint8_t placement, uint8_t selectivity)
+{
+    struct verbs_qp *qp = whole(handle);
+    /* Where the QP has no Flush, its own opcode gets the refusal. */
+    unsigned opcode = verbs_qp_can_flush(qp) ? IBV_WR_RDMA_READ : VERBS_WR_FLUSH;
+    struct verbs_wqe *wqe = begin(handle, opcode, rkey, remote_addr, 0);
+
+    if (wqe)
+        qp->batch.error = verbs_sq_set_flush(qp, wqe, length, placement, selectivity);
+}
+
 static void wr_bind_mw(struct ibv_qp_ex *handle, struct ibv_mw *mw, uint32_t rkey,
                        const struct ibv_mw_bind_info *info)
 {
@@ -201,7 +213,7 @@ static void wr_set_sge_list(struct ibv_qp_ex *handle, size_t count, const struct
     struct verbs_qp *qp = whole(handle);
     struct verbs_wqe *wqe = current(qp);
 
-    /* An Atomic Write has its data already. */
+    /* An Atomic Write has its data already, and a Flush has none. */
     if (wqe && !(wqe->flags & IBV_SEND_INLINE))
         qp->batch.error = verbs_sq_set_sges(qp, wqe, list, count);
 }
@@ -227,6 +239,7 @@ void verbs_wr_init(struct ibv_qp_ex *qp)
     qp->wr_atomic_cmp_swp = wr_atomic_cmp_swp;
     qp->wr_atomic_fetch_add = wr_atomic_fetch_add;
     qp->wr_atomic_write = wr_atomic_write;
+    whole(qp)->newer.wr_flush = wr_flush;
     qp->wr_bind_mw = wr_bind_mw;
     qp->wr_set_ud_addr = wr_set_ud_addr;
     qp->wr_set_xrc_srqn = wr_set_xrc_srqn;

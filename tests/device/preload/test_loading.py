@@ -134,12 +134,12 @@ for name in sys.argv[1:]:
 
 
 def test_a_verb_that_is_not_built_fails_and_says_why(lo_host, build):
-    pattern = r"import|dmabuf|dmah|comp_cntr|eth_l2|set_ece"
+    pattern = r"import|dmabuf|dmah|comp_cntr|eth_l2"
     names = sorted(name.split("@")[0] for name in public(build.dir / LIBRARY)
                    if re.search(pattern, name))
     run = lo_host.run(lo_host.rdma(["/usr/bin/python3", "-c", LACKING, *names], "--explain"))
     said = re.findall(r"^verbena: (\w+): not supported: the device has no ", run.stderr, re.M)
-    assert len(names) == 24 and said == [name.lstrip("_") for name in names]
+    assert len(names) == 23 and said == [name.lstrip("_") for name in names]
 
 
 def test_its_system_calls_pass_through_no_other_library(build):

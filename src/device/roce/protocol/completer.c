@@ -93,6 +93,7 @@ static void UTIL_COLD fail_remotely(struct roce_qp *qp, uint8_t syndrome)
     const struct verbs_wqe *wqe = oldest(qp);
     bool is_send = wqe->opcode == IBV_WR_SEND || wqe->opcode == IBV_WR_SEND_WITH_IMM ||
                    wqe->opcode == IBV_WR_SEND_WITH_INV;
+    uint32_t length = wqe->opcode == VERBS_WR_FLUSH ? wqe->flush.length : wqe->length;
     struct util_endpoint_text peer = util_address_text(&qp->peer->address);
     struct verbs_qp *verbs = qp->verbs;
     enum ibv_wc_status status;
@@ -106,20 +107,20 @@ static void UTIL_COLD fail_remotely(struct roce_qp *qp, uint8_t syndrome)
         status = verbs_send_failed(verbs, wqe, IBV_WC_REM_ACCESS_ERR,
                                    PEER "refused %u bytes at 0x%llx with rkey 0x%08x; check the "
                                         "key, the range and the region's access flags there",
-                                   verbs->attr.dest_qp_num, peer.text, wqe->length,
+                                   verbs->attr.dest_qp_num, peer.text, length,
                                    (unsigned long long)wqe->remote_addr, wqe->rkey);
     else if (syndrome == VERBENA_NAK_INVALID_REQUEST && is_send)
         status = verbs_send_failed(
             verbs, wqe, IBV_WC_REM_INV_REQ_ERR,
             PEER "refused its %u bytes; its receive may be smaller, or its path MTU not %u",
-            verbs->attr.dest_qp_num, peer.text, wqe->length, qp->mtu);
+            verbs->attr.dest_qp_num, peer.text, length, qp->mtu);
     else if (syndrome == VERBENA_NAK_INVALID_REQUEST)
         status = verbs_send_failed(
             verbs, wqe, IBV_WC_REM_INV_REQ_ERR,
             PEER "refused %u bytes at 0x%llx as invalid; check its qp_access_flags, its "
                  "max_dest_rd_atomic, its path MTU against %u, and that an atomic's address is "
                  "aligned to 8",
-            verbs->attr.dest_qp_num, peer.text, wqe->length, (unsigned long long)wqe->remote_addr,
+            verbs->attr.dest_qp_num, peer.text, length, (unsigned long long)wqe->remote_addr,
             qp->mtu);
     else if (syndrome == VERBENA_NAK_REMOTE_OPERATION)
         status = verbs_send_failed(
@@ -172,7 +173,8 @@ static bool response_fits(const struct roce_qp *qp, const struct verbs_wqe *wqe,
 
     if (opcode->kind == VERBENA_KIND_ATOMIC_ACK)
         return verbs_wqe_is_atomic(wqe) && length == 0;
-    return wqe->opcode == IBV_WR_RDMA_READ && roce_length_fits(arrival, qp->mtu) &&
+    return (wqe->opcode == IBV_WR_RDMA_READ || wqe->opcode == VERBS_WR_FLUSH) &&
+           roce_length_fits(arrival, qp->mtu) &&
            (opcode->flags & VERBENA_LAST ? length == rest : length < rest);
 }
 

@@ -1,11 +1,14 @@
 /* Receiving on a UD QP. */
 #include <netinet/ip.h>
+#include <netinet/ip6.h>
 
 #include "device/roce/protocol/protocol.h"
+#include "device/verbs/gids.h"
 
 enum {
     ETHERNET_HEADER_SIZE = 14,
     /* On RoCE, adapters report the kind of header in wc.sl, and UCX relies on it. */
+    LEVEL_GRH = 0,
     LEVEL_IPV6 = 1,
     LEVEL_IPV4 = 2,
 };
@@ -23,6 +26,35 @@ static void make_grh(uint8_t *grh, const struct roce_arrival *arrival)
                                 verbena_ib_pad(packet->payload_length) + VERBENA_ICRC_SIZE);
     memset(grh, 0, VERBS_GRH_SIZE - size);
     memcpy(grh + VERBS_GRH_SIZE - size, frame + ETHERNET_HEADER_SIZE, size);
+}
+
+static bool is_group(const struct in6_addr *address)
+{
+    return util_address_is_ipv4(address) ? IN_MULTICAST(ntohl(address->s6_addr32[3]))
+                                         : IN6_IS_ADDR_MULTICAST(address);
+}
+
+/* The same for a sender whose GID is RoCE v1 or link-local: see gids.h. Returns the wc.sl. */
+static uint8_t UTIL_COLD make_grh_of_kind(uint8_t *grh, const struct roce_arrival *arrival,
+                                          enum verbs_gid_kind kind)
+{
+    const struct verbena_ib *packet = &arrival->packet;
+    const struct verbena_route *route = arrival->route;
+    bool v1 = verbs_gid_is_v1(kind), link_local = verbs_gid_is_link_local(kind);
+    size_t length = (v1 ? 0 : UTIL_UDP_HEADER_SIZE) +
+                    verbena_opcodes[packet->opcode].header_length + packet->payload_length +
+                    verbena_ib_pad(packet->payload_length) + VERBENA_ICRC_SIZE;
+    struct ip6_hdr header = {
+        .ip6_src = link_local ? verbs_link_local_gid(&route->source) : route->source,
+        .ip6_dst = link_local ? verbs_link_local_gid(&route->destination) : route->destination,
+    };
+
+    header.ip6_flow = htonl(6U << 28 | (uint32_t)route->traffic_class << 20 | route->flow_label);
+    header.ip6_plen = htons((uint16_t)length);
+    header.ip6_nxt = v1 ? VERBS_NEXT_HEADER_BTH : IPPROTO_UDP;
+    header.ip6_hlim = route->hop_limit;
+    memcpy(grh, &header, VERBS_GRH_SIZE);
+    return v1 ? LEVEL_GRH : LEVEL_IPV6;
 }
 
 static enum ibv_wc_status place(struct verbs_qp *verbs, uint32_t offset, const void *data,
@@ -72,7 +104,13 @@ void roce_take_datagram(struct roce_qp *qp, const struct roce_arrival *arrival)
 
     if (!admit(verbs, arrival))
         return;
-    make_grh(grh, arrival);
+    enum verbs_gid_kind kind = verbs_gid_kind(verbs->device, arrival->route);
+    uint8_t level = util_address_is_ipv4(source) ? LEVEL_IPV4 : LEVEL_IPV6;
+
+    if (UTIL_UNLIKELY(kind) && !is_group(&arrival->route->destination))
+        level = make_grh_of_kind(grh, arrival, kind);
+    else
+        make_grh(grh, arrival);
     if (verbs->recv->length < VERBS_GRH_SIZE + length)
         status = verbs_recv_failed(
             verbs, IBV_WC_LOC_LEN_ERR,
@@ -93,15 +131,14 @@ void roce_take_datagram(struct roce_qp *qp, const struct roce_arrival *arrival)
     totals->rx_payload_bytes += length;
     VERBS_COUNT(verbs, rx_payload_bytes, length);
     bool immediate = verbena_opcodes[packet->opcode].headers & VERBENA_IMMDT;
-    verbs_rq_done(verbs,
-                  &(struct verbs_arrival){
-                      .opcode = IBV_WC_RECV,
-                      .length = VERBS_GRH_SIZE + length,
-                      .flags = IBV_WC_GRH | (immediate ? IBV_WC_WITH_IMM : 0),
-                      .immediate = packet->immediate,
-                      .source_qp = packet->source_qp,
-                      .source_lid = verbs_lid_of(source),
-                      .service_level = util_address_is_ipv4(source) ? LEVEL_IPV4 : LEVEL_IPV6,
-                      .solicited = packet->solicited,
-                  });
+    verbs_rq_done(verbs, &(struct verbs_arrival){
+                             .opcode = IBV_WC_RECV,
+                             .length = VERBS_GRH_SIZE + length,
+                             .flags = IBV_WC_GRH | (immediate ? IBV_WC_WITH_IMM : 0),
+                             .immediate = packet->immediate,
+                             .source_qp = packet->source_qp,
+                             .source_lid = verbs_lid_of(source),
+                             .service_level = level,
+                             .solicited = packet->solicited,
+                         });
 }

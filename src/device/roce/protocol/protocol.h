@@ -53,7 +53,10 @@ struct roce_requester {
     struct engine_timer timer;
 };
 
-/* A responder resource: a Read or an atomic, kept so that a duplicate gets the same response. */
+/*
+ * A responder resource: a Read or an atomic, kept so that a duplicate gets the same response. A
+ * Flush is answered as an empty Read is.
+ */
 struct roce_resource {
     uint32_t first_psn, psns;
     uint32_t from_psn, next_psn; /* the response starts at the first, and has come to the second */
@@ -97,6 +100,8 @@ struct roce_qp {
     uint8_t service;        /* enum verbena_service */
     uint32_t mtu;
     uint32_t final_ack; /* the handle of its record: see record_final_ack */
+    /* The peer's address if that is all there is to check of a packet's origin; else all zero. */
+    struct in6_addr plain_source;
     struct roce_requester requester;
     struct roce_responder responder;
     struct engine_task coalesced; /* sends the requests that were delayed to share a batch */
@@ -118,6 +123,11 @@ static inline bool roce_service_is_reliable(uint8_t service)
 static inline bool roce_is_reliable(const struct roce_qp *qp)
 {
     return roce_service_is_reliable(qp->service);
+}
+
+static inline bool roce_kind_is_atomic(enum verbena_kind kind)
+{
+    return kind == VERBENA_KIND_COMPARE_SWAP || kind == VERBENA_KIND_FETCH_ADD;
 }
 
 static inline bool roce_may_receive(const struct roce_qp *qp)

@@ -1,6 +1,7 @@
 /* The checks that every arrival passes before a QP acts on it. What fails them gets silence. */
 #include "device/roce/protocol/protocol.h"
 #include "device/roce/roce.h"
+#include "device/verbs/gids.h"
 #include "wire/ib_codec.h"
 
 enum {
@@ -41,12 +42,24 @@ static bool UTIL_COLD drop_in_state(struct roce_qp *qp, const struct in6_addr *s
     return false;
 }
 
-static bool UTIL_COLD drop_from(struct roce_qp *qp, const struct in6_addr *source)
+static bool UTIL_COLD is_from_peer(struct roce_qp *qp, const struct verbena_route *route)
 {
-    VERBS_COUNT(qp->verbs, wrong_source, 1);
-    verbs_qp_explain(qp->verbs, "dropped a packet from %s: the QP's peer is %s",
-                     util_address_text(source).text,
-                     util_address_text(&qp->verbs->path.destination).text);
+    struct verbs_qp *verbs = qp->verbs;
+    bool v1 = verbs_gid_is_v1(verbs_gid_kind(verbs->device, route));
+
+    if (!util_address_equal(&route->source, &verbs->path.destination))
+        verbs_qp_explain(verbs, "dropped a packet from %s: the QP's peer is %s",
+                         util_address_text(&route->source).text,
+                         util_address_text(&verbs->path.destination).text);
+    else if (v1 != verbs_gid_is_v1(verbs_gid_kind(verbs->device, &verbs->path)))
+        verbs_qp_explain(verbs,
+                         "dropped a packet from %s: it is RoCE v%d, and sgid_index %u is RoCE v%d; "
+                         "both ends must choose alike",
+                         util_address_text(&route->source).text, v1 ? 1 : 2,
+                         verbs->attr.ah_attr.grh.sgid_index, v1 ? 2 : 1);
+    else
+        return true;
+    VERBS_COUNT(verbs, wrong_source, 1);
     return false;
 }
 
@@ -69,9 +82,9 @@ static bool admit(struct roce_qp *qp, const struct roce_arrival *arrival)
 
     if (UTIL_UNLIKELY(!roce_may_receive(qp)))
         return drop_in_state(qp, &arrival->route->source);
-    if (UTIL_UNLIKELY(!util_address_equal(&arrival->route->source, &verbs->path.destination)) &&
-        qp->service != VERBENA_UD)
-        return drop_from(qp, &arrival->route->source);
+    if (UTIL_UNLIKELY(!util_address_equal(&arrival->route->source, &qp->plain_source)) &&
+        qp->service != VERBENA_UD && !is_from_peer(qp, arrival->route))
+        return false;
     if (UTIL_UNLIKELY(verbs->device->shares_host) &&
         !util_address_equal(&arrival->route->destination, &verbs->path.source) &&
         is_for_another_device(qp, &arrival->route->destination))
@@ -227,6 +240,9 @@ static bool ack_would_outlive_process(struct roce_device *roce, struct roce_qp *
     if (UTIL_UNLIKELY(!qp->final_ack)) {
         if (!network->add_final_ack)
             return true;
+        /* The network would send it as RoCE v2. */
+        if (verbs_gid_is_v1(verbs_gid_kind(roce->device, &qp->verbs->path)))
+            return false;
         if (!qp->responder.has_heard || qp->verbs->state == IBV_QPS_ERR ||
             !network->add_final_ack(roce, &qp->final_ack, qp->verbs, qp->service | VERBENA_OP_ACK))
             return false;

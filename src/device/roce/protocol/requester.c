@@ -10,6 +10,7 @@ static const uint8_t whole_operation[] = {
     [IBV_WR_RDMA_READ] = VERBENA_OP_READ_REQUEST,
     [IBV_WR_ATOMIC_CMP_AND_SWP] = VERBENA_OP_COMPARE_SWAP,
     [IBV_WR_ATOMIC_FETCH_AND_ADD] = VERBENA_OP_FETCH_ADD,
+    [VERBS_WR_FLUSH] = VERBENA_OP_FLUSH,
     [IBV_WR_ATOMIC_WRITE] = VERBENA_OP_ATOMIC_WRITE,
 };
 
@@ -114,6 +115,10 @@ static enum step send_rd_atomic(struct roce_sender sender, struct roce_qp *qp,
         burst.packet.swap_add = wqe->atomic.swap;
     } else if (wqe->opcode == IBV_WR_ATOMIC_FETCH_AND_ADD) {
         burst.packet.swap_add = wqe->atomic.compare_add;
+    } else if (wqe->opcode == VERBS_WR_FLUSH) {
+        burst.packet.dma_length = wqe->flush.length;
+        burst.packet.flush_placement = wqe->flush.placement;
+        burst.packet.flush_selectivity = wqe->flush.selectivity;
     }
     roce_emit(sender, qp, &burst);
     requester->rd_atomics++;

@@ -198,6 +198,8 @@ static enum outcome execute_write(struct roce_qp *qp, const struct verbena_ib *p
 static enum outcome execute_atomic_write(struct roce_qp *qp, const struct verbena_ib *packet,
                                          const struct verbena_opcode *opcode)
 {
+    if (!verbs_serves(qp->verbs, PROFILE_ATOMIC_WRITE))
+        return refuse(qp, true);
     if (packet->dma_length == 8 && packet->address % 8 == 0)
         return execute_write(qp, packet, opcode); /* which stores its last 8 bytes at once */
     verbs_qp_explain(qp->verbs,
@@ -218,6 +220,9 @@ static enum verbs_refusal run_rd_atomic(struct roce_qp *qp, const struct verbena
     if (kind == VERBENA_KIND_READ)
         return verbs_map_remote(qp->verbs, packet->rkey, packet->address, packet->dma_length,
                                 IBV_ACCESS_REMOTE_READ, &memory);
+    if (kind == VERBENA_KIND_FLUSH)
+        return verbs_remote_flush(qp->verbs, packet->rkey, packet->address, packet->dma_length,
+                                  packet->flush_placement, packet->flush_selectivity);
     engine_note_write(qp->engine, false);
     return verbs_remote_atomic(qp->verbs, packet->rkey, packet->address, &atomic, value);
 }
@@ -236,7 +241,9 @@ static enum outcome execute_rd_atomic(struct roce_qp *qp, struct roce_arrival *a
 {
     struct roce_responder *responder = &qp->responder;
     const struct verbena_ib *packet = &arrival->packet;
-    uint32_t length = kind == VERBENA_KIND_READ ? packet->dma_length : 8;
+    uint32_t length = kind == VERBENA_KIND_READ   ? packet->dma_length
+                      : roce_kind_is_atomic(kind) ? 8
+                                                  : 0;
     uint64_t value;
 
     if (length > VERBS_MAX_MESSAGE) {
@@ -273,7 +280,7 @@ static enum outcome execute_rd_atomic(struct roce_qp *qp, struct roce_arrival *a
                                        .msn = responder->msn + 1,
                                        .srq_number = packet->xrc_srq,
                                        .value = value,
-                                       .atomic = kind != VERBENA_KIND_READ,
+                                       .atomic = roce_kind_is_atomic(kind),
                                        .pending = true,
                                        .continues = continues};
     responder->resource_count++;
@@ -283,8 +290,7 @@ static enum outcome execute_rd_atomic(struct roce_qp *qp, struct roce_arrival *a
 
 static bool is_rd_atomic(enum verbena_kind kind)
 {
-    return kind == VERBENA_KIND_READ || kind == VERBENA_KIND_COMPARE_SWAP ||
-           kind == VERBENA_KIND_FETCH_ADD;
+    return kind == VERBENA_KIND_READ || kind == VERBENA_KIND_FLUSH || roce_kind_is_atomic(kind);
 }
 
 static enum outcome execute(struct roce_qp *qp, struct roce_arrival *arrival)
@@ -293,8 +299,7 @@ static enum outcome execute(struct roce_qp *qp, struct roce_arrival *arrival)
     const struct verbena_opcode *opcode = &verbena_opcodes[packet->opcode];
     bool first = opcode->flags & VERBENA_FIRST;
 
-    if (UTIL_UNLIKELY(!opcode->name || opcode->kind == VERBENA_KIND_FLUSH ||
-                      opcode->kind == VERBENA_KIND_RESYNC)) {
+    if (UTIL_UNLIKELY(!opcode->name || opcode->kind == VERBENA_KIND_RESYNC)) {
         verbs_qp_explain(qp->verbs, "refused the peer's request: opcode 0x%02x is not supported",
                          packet->opcode);
         return refuse(qp, true);

@@ -93,7 +93,7 @@ bool roce_last_resource_is_atomic(const struct roce_qp *qp)
 void roce_respond_again(struct roce_qp *qp, enum verbena_kind kind, uint32_t psn)
 {
     struct roce_responder *responder = &qp->responder;
-    bool atomic = kind != VERBENA_KIND_READ;
+    bool atomic = roce_kind_is_atomic(kind);
 
     for (uint32_t age = 1; age <= responder->resource_slots; age++) {
         uint32_t index = responder->resource_count - age;

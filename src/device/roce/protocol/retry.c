@@ -6,6 +6,7 @@
 #include <stdio.h>
 
 #include "device/roce/protocol/protocol.h"
+#include "device/verbs/gids.h"
 
 /* The peer shares its CPU with others, so no try is shorter than this, whatever the QP asks. */
 #define LEAST_TIMEOUT (16 * UTIL_MS)
@@ -223,6 +224,13 @@ static void UTIL_COLD give_up(struct roce_qp *qp, enum roce_silence silence)
     else if (requester->answered)
         snprintf(cause, sizeof(cause),
                  "it answered earlier requests, so it has gone or failed, or packets are lost");
+    else if (!requester->psn_differs &&
+             verbs_gid_is_v1(verbs_gid_kind(verbs->device, &verbs->path)))
+        snprintf(cause, sizeof(cause),
+                 "sgid_index %u is RoCE v1, which crosses no router and reaches only a peer that "
+                 "uses RoCE v1 too; use sgid_index %d at both ends",
+                 verbs->attr.ah_attr.grh.sgid_index,
+                 verbs_sgid_index(verbs->device, &verbs->path.source, VERBS_GID_ROUTABLE));
     else if (requester->psn_differs)
         snprintf(cause, sizeof(cause), "it expects PSN %u; its rq_psn must be our sq_psn",
                  requester->peer_epsn);

@@ -4,6 +4,7 @@
 #include "common/util/random.h"
 #include "device/roce/protocol/protocol.h"
 #include "device/roce/roce.h"
+#include "device/verbs/gids.h"
 
 /* Programs make and destroy QPs in bursts, so the network stays open a little beyond the last. */
 #define LINGER UTIL_SECOND
@@ -145,6 +146,7 @@ static int take_attributes(struct roce_qp *qp, int mask)
         if (!peer)
             return -ENOMEM;
         roce_set_peer(qp, peer);
+        qp->plain_source = verbs_has_roce_v1(verbs->device) ? in6addr_any : verbs->path.destination;
         if (qp->roce->network->renew_peer)
             qp->roce->network->renew_peer(peer);
         counters_qp_connect(&verbs->device->counters, verbs->counters, &verbs->path.destination,

@@ -99,6 +99,87 @@ TEST(arming_for_solicited_does_not_narrow_an_earlier_request)
     expect_notice(p.b->recv_cq);
 }
 
+static void moderate(struct ibv_cq *cq, uint16_t count, uint16_t period)
+{
+    OK(ibv_modify_cq(cq, &(struct ibv_modify_cq_attr){IBV_CQ_ATTR_MODERATE, {count, period}}));
+}
+
+static uint16_t longest_period(void)
+{
+    struct ibv_device_attr_ex attr;
+
+    OK(ibv_query_device_ex(rig.context, NULL, &attr));
+    CHECK(attr.cq_mod_caps.max_cq_count >= 100);
+    return attr.cq_mod_caps.max_cq_period;
+}
+
+/* In the Error state a receive completes as it is posted, so the count alone decides. */
+TEST(moderation_holds_a_notice_back_until_the_count_is_reached)
+{
+    struct pair p = notifying_pair(IBV_QPT_RC);
+    uint16_t period = longest_period();
+
+    moderate(p.b->recv_cq, 4, period);
+    OK(rig_move(p.b, IBV_QPS_ERR));
+    for (int round = 0; round < 3; round++) {
+        uint64_t began = util_now();
+
+        OK(ibv_req_notify_cq(p.b->recv_cq, 0));
+        for (uint64_t id = 0; id < 4; id++) {
+            CHECK(!rig_readable(channel->fd, 0) || util_now() - began >= period * UTIL_US);
+            RECEIVE(p.b, .id = id);
+        }
+        CHECK(rig_readable(channel->fd, 0));
+        expect_notice(p.b->recv_cq);
+        for (uint64_t id = 0; id < 4; id++)
+            RECEIVED(p.b, id, WR_FLUSH_ERR);
+    }
+}
+
+TEST(moderation_holds_a_notice_back_for_the_period_and_no_completion_at_all)
+{
+    struct pair p = notifying_pair(IBV_QPT_RC);
+    uint16_t period = longest_period();
+    uint64_t began = util_now();
+
+    moderate(p.b->recv_cq, 100, period);
+    OK(ibv_req_notify_cq(p.b->recv_cq, 0));
+    rig_exchange(p.a, p.b, 8);
+    expect_notice(p.b->recv_cq);
+    CHECK(util_now() - began >= period * UTIL_US);
+}
+
+TEST(moderation_ends_when_it_is_turned_off_and_with_its_cq)
+{
+    struct pair p = notifying_pair(IBV_QPT_RC);
+    struct ibv_cq *cq = p.b->recv_cq;
+
+    moderate(cq, 100, longest_period());
+    OK(ibv_req_notify_cq(cq, 0));
+    rig_exchange(p.a, p.b, 8);
+    moderate(cq, 0, 0);
+    CHECK(rig_readable(channel->fd, 0));
+    expect_notice(cq);
+    CHECK(ibv_modify_cq(cq, &(struct ibv_modify_cq_attr){.attr_mask = 2}) != 0);
+    moderate(cq, 100, longest_period());
+    OK(ibv_req_notify_cq(cq, 0));
+    rig_exchange(p.a, p.b, 8);
+}
+
+TEST(every_completion_vector_gives_notices)
+{
+    channel = rig_channel();
+    for (int vector = 0; vector < rig.context->num_comp_vectors; vector += 1 + vector) {
+        struct ibv_cq *cq =
+            KEEP(ibv_create_cq(rig.context, 8, &rig, channel, vector), ibv_destroy_cq);
+        struct pair p = rig_pair(SETUP(), SETUP(.recv_cq = cq));
+
+        OK(ibv_req_notify_cq(cq, 0));
+        rig_exchange(p.a, p.b, 8);
+        expect_notice(cq);
+    }
+}
+
 TEST(one_channel_serves_several_cqs)
 {
     struct pair first = notifying_pair(IBV_QPT_RC);

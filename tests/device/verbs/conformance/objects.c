@@ -182,7 +182,6 @@ TEST(what_the_device_lacks_is_refused)
     REFUSED(ibv_create_counters(rig.context, &(struct ibv_counters_init_attr){0}), EOPNOTSUPP);
     REFUSED(ibv_create_wq(rig.context, &wq), EOPNOTSUPP);
     REFUSED(ibv_reg_dmabuf_mr(rig.pd, 0, 4096, 0, -1, 0), EOPNOTSUPP);
-    EQUAL(ibv_query_ece(rig_end(SETUP())->qp, &(struct ibv_ece){0}), EOPNOTSUPP);
 }
 
 TEST(a_second_context_is_a_peer_like_any_other)

@@ -18,6 +18,8 @@ enum property {
     SEND_WITH_IMM = 1 << 4,
     ATOMIC_WRITE = 1 << 5,
     TERMINATES = 1 << 6, /* iWARP: a QP that fails or stops ends its peer's too */
+    FLUSH = 1 << 7,
+    ECE = 1 << 8,
 };
 
 bool suite_has(unsigned properties);

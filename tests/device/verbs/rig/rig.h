@@ -8,6 +8,7 @@
 
 #include <errno.h>
 #include <infiniband/verbs.h>
+#include <rdma/rdma_cma.h>
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
@@ -158,6 +159,10 @@ void rig_connect(struct end *end, struct card peer);
 /* Connects two ends of this process: by hand, or on iWARP through the CM, with `a` as initiator. */
 void rig_join(struct end *a, struct end *b);
 void rig_join_by_cm(struct end *a, struct end *b);
+/* Makes a listener on loopback, and returns an id whose route to it is resolved. */
+struct rdma_cm_id *rig_cm_resolve(struct rdma_cm_id **listener);
+/* Returns the id that the event is about. */
+struct rdma_cm_id *rig_cm_expect(struct rdma_event_channel *channel, enum rdma_cm_event_type type);
 
 struct pair {
     struct end *a, *b;

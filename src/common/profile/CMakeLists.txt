@@ -1,0 +1,1 @@
+verbena_folder(profile SOURCES adapters.c profile.c IN_COMMAND)
