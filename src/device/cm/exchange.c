@@ -133,7 +133,7 @@ static struct verbena_cm dreq_of(const struct cm_exchange *exchange)
     return message;
 }
 
-static void will_dreq(struct cm_exchange *exchange)
+static void send_dreq_on_exit(struct cm_exchange *exchange)
 {
     struct verbena_cm message = dreq_of(exchange);
 
@@ -177,7 +177,7 @@ static void send_until_answered(struct cm_exchange *exchange, const struct verbe
     exchange->give_up = now + CM_EXCHANGE_PATIENCE;
 }
 
-static void send_last_word(struct cm_exchange *exchange, const struct verbena_cm *message)
+static void send_final(struct cm_exchange *exchange, const struct verbena_cm *message)
 {
     send_and_keep(exchange, message, CM_EXCHANGE_ANSWERED);
     exchange->calls->exit_message(exchange, NULL);
@@ -206,7 +206,7 @@ static void send_sidr_rep(struct cm_exchange *exchange, const struct cm_paramete
     }
     message.private_data = offer->private_data;
     message.private_length = offer->private_length;
-    send_last_word(exchange, &message);
+    send_final(exchange, &message);
 }
 
 /* Endings */
@@ -236,7 +236,7 @@ static void give_up(struct cm_exchange *exchange)
     if (exchange->datagram)
         enter(exchange, CM_EXCHANGE_CLOSED);
     else
-        send_last_word(exchange, &message);
+        send_final(exchange, &message);
 }
 
 /* What the program does */
@@ -310,7 +310,7 @@ void cm_exchange_accept(struct cm_exchange *exchange, const struct cm_parameters
     message.target_ack_delay = TARGET_ACK_DELAY;
     message.private_data = offer->private_data;
     message.private_length = offer->private_length;
-    will_dreq(exchange);
+    send_dreq_on_exit(exchange);
     send_until_answered(exchange, &message, CM_EXCHANGE_REP_SENT, now);
 }
 
@@ -326,7 +326,7 @@ void cm_exchange_reject(struct cm_exchange *exchange, const struct cm_parameters
     if (exchange->datagram)
         send_sidr_rep(exchange, offer, VERBENA_SIDR_REJECT);
     else
-        send_last_word(exchange, &message);
+        send_final(exchange, &message);
 }
 
 void cm_exchange_confirm(struct cm_exchange *exchange)
@@ -335,7 +335,7 @@ void cm_exchange_confirm(struct cm_exchange *exchange)
 
     if (exchange->state != CM_EXCHANGE_REP_RCVD)
         return;
-    will_dreq(exchange);
+    send_dreq_on_exit(exchange);
     send_and_keep(exchange, &message, CM_EXCHANGE_ESTABLISHED);
 }
 

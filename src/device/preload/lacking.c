@@ -71,27 +71,20 @@ PRELOAD_EXPORT int ibv_resolve_eth_l2_from_gid(struct ibv_context *context,
     return -no_service(__func__, "view of the link layer");
 }
 
-static struct ibv_mr *alloc_null_mr(struct ibv_pd *pd)
-{
-    return no_object("ibv_alloc_null_mr", "null regions");
-}
+/* Operations of a context, which bear their verbs' names without the prefix. */
+#define NO_OBJECT(type, name, feature, ...)      \
+    static struct type *name(__VA_ARGS__)        \
+    {                                            \
+        return no_object("ibv_" #name, feature); \
+    }
 
-static struct ibv_counters *create_counters(struct ibv_context *context,
-                                            struct ibv_counters_init_attr *attr)
-{
-    return no_object("ibv_create_counters", "flow counters");
-}
-
-static struct ibv_dm *alloc_dm(struct ibv_context *context, struct ibv_alloc_dm_attr *attr)
-{
-    return no_object("ibv_alloc_dm", DEVICE_MEMORY);
-}
-
-static struct ibv_flow_action *create_flow_action_esp(struct ibv_context *context,
-                                                      struct ibv_flow_action_esp_attr *attr)
-{
-    return no_object("ibv_create_flow_action_esp", "IPsec offload");
-}
+NO_OBJECT(ibv_mr, alloc_null_mr, "null regions", struct ibv_pd *pd)
+NO_OBJECT(ibv_counters, create_counters, "flow counters", struct ibv_context *context,
+          struct ibv_counters_init_attr *attr)
+NO_OBJECT(ibv_dm, alloc_dm, DEVICE_MEMORY, struct ibv_context *context,
+          struct ibv_alloc_dm_attr *attr)
+NO_OBJECT(ibv_flow_action, create_flow_action_esp, "IPsec offload", struct ibv_context *context,
+          struct ibv_flow_action_esp_attr *attr)
 
 static int modify_qp_rate_limit(struct ibv_qp *qp, struct ibv_qp_rate_limit_attr *attr)
 {
@@ -104,16 +97,9 @@ static int post_srq_ops(struct ibv_srq *srq, struct ibv_ops_wr *op, struct ibv_o
     return no_service("ibv_post_srq_ops", "tag matching");
 }
 
-static struct ibv_wq *create_wq(struct ibv_context *context, struct ibv_wq_init_attr *attr)
-{
-    return no_object("ibv_create_wq", RSS);
-}
-
-static struct ibv_rwq_ind_table *create_rwq_ind_table(struct ibv_context *context,
-                                                      struct ibv_rwq_ind_table_init_attr *attr)
-{
-    return no_object("ibv_create_rwq_ind_table", RSS);
-}
+NO_OBJECT(ibv_wq, create_wq, RSS, struct ibv_context *context, struct ibv_wq_init_attr *attr)
+NO_OBJECT(ibv_rwq_ind_table, create_rwq_ind_table, RSS, struct ibv_context *context,
+          struct ibv_rwq_ind_table_init_attr *attr)
 
 void preload_lacking_operations(struct verbs_context *context)
 {

@@ -2,6 +2,7 @@
 #include <dlfcn.h>
 #include <string.h>
 
+#include "common/util/sys.h"
 #include "device/preload/preload.h"
 
 #if !__GLIBC_PREREQ(2, 36)
@@ -14,14 +15,13 @@ extern struct preload_next __stop_preload_next[] __attribute__((visibility("hidd
 
 void *preload_resolve(struct preload_next *next)
 {
-    int saved = errno;
+    UTIL_KEEP_ERRNO;
     void *function = dlsym(RTLD_NEXT, next->name);
 
     /* This libc may lack it, and then its programs never call it. Leave them no stale error. */
     if (!function)
         dlerror();
     atomic_store_explicit(&next->function, function, memory_order_relaxed);
-    errno = saved;
     return function;
 }
 

@@ -332,10 +332,9 @@ void verbs_pages_lose_older(uintptr_t address, size_t length, uint64_t serial)
     if (!verbs_pages_in_use(address, length))
         return;
     struct verbs_page_range range = range_of(address, length, serial);
-    int saved = errno;
+    UTIL_KEEP_ERRNO;
 
     engine_stop_all(LOCK_PATIENCE, lose, &range);
-    errno = saved;
 }
 
 void verbs_pages_lose(uintptr_t address, size_t length)
@@ -373,10 +372,9 @@ void verbs_pages_suspend(struct verbs_loss *loss, uintptr_t address, size_t leng
     if (!verbs_pages_in_use(address, length))
         return;
     struct suspension suspension = {loss, range_of(address, length, map->last_serial)};
-    int saved = errno;
+    UTIL_KEEP_ERRNO;
 
     engine_stop_all(LOCK_PATIENCE, suspend, &suspension);
-    errno = saved;
 }
 
 struct settlement {
@@ -408,9 +406,8 @@ static void settle(void *argument, bool stopped)
 
 void verbs_pages_settle(struct verbs_loss *loss, bool failed)
 {
-    int saved = errno;
+    UTIL_KEEP_ERRNO;
 
     engine_stop_all(LOCK_PATIENCE, settle,
                     &(struct settlement){loss->slots, failed && !loss->in_steps});
-    errno = saved;
 }

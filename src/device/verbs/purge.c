@@ -23,13 +23,6 @@ static bool survives(struct verbs_cqe *entry, uint32_t index, const struct purge
     return !is_before(index, purge->all_end) && entry->wc.status == IBV_WC_SUCCESS;
 }
 
-static void forget_purges(struct verbs_cq *cq)
-{
-    util_table_for_each (slot, &cq->purges)
-        free(slot->value);
-    util_table_clear(&cq->purges);
-}
-
 void verbs_cq_skip_purged(struct verbs_cq *cq)
 {
     for (; is_before(cq->head, cq->purged_end); cq->head++) {
@@ -38,7 +31,7 @@ void verbs_cq_skip_purged(struct verbs_cq *cq)
         if (survives(entry, cq->head, util_table_get(&cq->purges, entry->wc.qp_num)))
             return;
     }
-    forget_purges(cq);
+    util_table_free_all(&cq->purges);
 }
 
 /* Carries out the noted purges, and `extra` for the QP of that number unless it is NULL. */
@@ -60,7 +53,7 @@ static void compact(struct verbs_cq *cq, uint32_t number, const struct purge *ex
     }
     cq->tail = kept;
     cq->solicited_end = solicited_end;
-    forget_purges(cq);
+    util_table_free_all(&cq->purges);
 }
 
 void verbs_cq_compact(struct verbs_cq *cq)
@@ -78,15 +71,10 @@ void verbs_cq_purge(struct verbs_cq *cq, const struct verbs_qp *qp, bool only_fa
 
     if (only_failed)
         purge.all_end = noted ? noted->all_end : cq->head;
-    if (!noted) {
-        noted = malloc(sizeof(*noted));
-        if (!noted || util_table_put(&cq->purges, qp->ibv.qp_num, noted)) {
-            free(noted);
-            compact(cq, qp->ibv.qp_num, &purge);
-            return;
-        }
+    if (!util_table_put_copy(&cq->purges, qp->ibv.qp_num, &purge, sizeof(purge))) {
+        compact(cq, qp->ibv.qp_num, &purge);
+        return;
     }
-    *noted = purge;
     cq->purged_end = cq->tail;
     /* QPs may come and go for ever on a CQ that nobody polls. */
     if (cq->purges.count > cq->tail - cq->head)

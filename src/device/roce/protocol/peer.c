@@ -4,6 +4,7 @@
  */
 #include <stdlib.h>
 
+#include "common/util/sys.h"
 #include "device/roce/protocol/protocol.h"
 
 enum {
@@ -50,12 +51,10 @@ UTIL_OUT_OF_LINE struct roce_peer *roce_peer_get(struct roce_device *roce,
     if (roce->peer_count >= roce->prune_at)
         roce_peers_prune(roce);
 
-    int saved = errno;
+    UTIL_KEEP_ERRNO;
     struct roce_peer *next = util_table_get(table, hash);
     struct roce_peer *peer = calloc(1, roce->network->peer_size);
-    bool failed = !peer || util_table_put(table, hash, peer);
-    errno = saved;
-    if (failed) {
+    if (!peer || util_table_put(table, hash, peer)) {
         free(peer);
         return NULL;
     }

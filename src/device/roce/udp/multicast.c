@@ -75,20 +75,19 @@ static int open_socket(struct group *group)
 {
     struct sockaddr_storage address;
     socklen_t length = util_socket_address(&address, &group->address, VERBENA_ROCE_PORT);
-    int fd = socket(address.ss_family, SOCK_DGRAM | SOCK_NONBLOCK | SOCK_CLOEXEC, 0);
-    const int on = 1, size = RECEIVE_BUFFER;
+    int fd = util_socket(address.ss_family, SOCK_DGRAM);
 
     group->watch = (struct engine_watch){.ready = on_readable, .fd = fd, .data = true};
     if (fd < 0)
-        return -errno;
+        return fd;
     if (address.ss_family == AF_INET6)
         ((struct sockaddr_in6 *)&address)->sin6_scope_id =
             verbs_main_address(group->udp->roce->device)->ifindex;
     /* The broker's sockets, and other members, hold the same port. */
-    setsockopt(fd, SOL_SOCKET, SO_REUSEPORT, &on, sizeof(on));
-    setsockopt(fd, SOL_SOCKET, SO_REUSEADDR, &on, sizeof(on));
-    setsockopt(fd, SOL_SOCKET, SO_RCVBUF, &size, sizeof(size));
-    setsockopt(fd, SOL_UDP, UDP_NO_CHECK6_RX, &on, sizeof(on));
+    util_set_option(fd, SOL_SOCKET, SO_REUSEPORT, 1);
+    util_set_option(fd, SOL_SOCKET, SO_REUSEADDR, 1);
+    util_set_option(fd, SOL_SOCKET, SO_RCVBUF, RECEIVE_BUFFER);
+    util_set_option(fd, SOL_UDP, UDP_NO_CHECK6_RX, 1);
     roce_udp_prepare_receiver(group->udp, fd);
     if (bind(fd, (struct sockaddr *)&address, length))
         return -errno;

@@ -110,7 +110,7 @@ struct setup {
     uint8_t timeout, retries, rnr_retries, rnr_timer, reads;
 };
 
-/* The defaults outlast a stall of eight seconds, so that a busy machine breaks no connection. */
+/* The defaults allow for a stall of eight seconds, so that a busy machine breaks no connection. */
 #define SETUP(...)                        \
     ((struct setup){.type = IBV_QPT_RC,   \
                     .depth = 32,          \
