@@ -118,3 +118,40 @@ def test_all_to_all_on_two_cores_loses_no_qp(lo_host, hosts, rounds):
         done
         wait""", f"--hosts {hosts}")
     assert run.stdout.count(f"verified {hosts - 1} peers") == hosts, run
+
+
+def ports(listing):
+    return re.findall(r"hca_id:\s+(\S+).*?state:\s+PORT_(\w+).*?port_lid:\s+(\d+)", listing, re.S)
+
+
+@pytest.mark.parametrize("options, expected", [
+    ("", [("verbena0", "DOWN", "258")]),
+    ("--rails 2", [("verbena0", "DOWN", "258"), ("verbena1", "ACTIVE", "514")]),
+    ("--device name=a --device name=b", [("a", "DOWN", "258"), ("b", "ACTIVE", "514")]),
+    ("--rails 2 --device name=a", [("a", "DOWN", "258"), ("verbena1", "ACTIVE", "514")]),
+])
+def test_each_device_keeps_to_its_rail(lo_host, options, expected):
+    need("ibv_devinfo")
+    run = in_cluster(lo_host, "on host2 'ip link set eth0 down; ibv_devinfo'", options)
+    assert ports(run.stdout) == expected
+
+
+def test_the_second_rail_works_without_the_first(lo_host):
+    need("ibv_rc_pingpong")
+    run = in_cluster(lo_host, """
+        on host2 ibv_rc_pingpong -n 50 -d verbena1 > server &
+        await listens host2 18515
+        on host2 ip link set eth0 down
+        ibv_rc_pingpong -n 50 -d verbena1 host2-eth1
+        wait $!""", "--rails 2")
+    assert re.findall(r"LID (\w+)", run.stdout) == ["0x0201", "0x0202"]
+
+
+@pytest.mark.parametrize("addressing", ["", "-g 1"])
+def test_a_device_does_not_reach_another_rail(lo_host, addressing):
+    need("ibv_rc_pingpong")
+    run = in_cluster(lo_host, f"""
+        on host2 ibv_rc_pingpong {addressing} -d verbena1 > server &
+        await listens host2 18515
+        ibv_rc_pingpong {addressing} -d verbena0 host2""", "--rails 2", status=1)
+    assert "retry counter exceeded" in run.stderr

@@ -6,6 +6,7 @@
 #include <stdlib.h>
 #include <unistd.h>
 
+#include "common/host/cluster.h"
 #include "common/host/internal.h"
 #include "common/util/clock.h"
 
@@ -251,7 +252,7 @@ static struct host_list *scanned(struct host_list *list)
 int host_share_out(unsigned count, const struct in6_addr wanted[], struct host_list *lists[])
 {
     lists[0] = &host.whole;
-    if (count == 1 && IN6_IS_ADDR_UNSPECIFIED(wanted))
+    if (count == 1 && IN6_IS_ADDR_UNSPECIFIED(wanted) && !host_cluster_self())
         return 0;
     struct host_share *plan = host_plan_shares(count, wanted);
 

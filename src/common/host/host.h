@@ -45,7 +45,8 @@ struct host_list *host_whole(void);
 /*
  * Makes the lists of the process's devices, once and before any other thread uses this folder.
  * Each has its `wanted` address alone, or if that is all zero the next interface, or else an
- * address on loopback. A single device that wants none gets the whole host. Returns 0 or -ENOMEM.
+ * address on loopback. A single device that wants none gets the whole host, except in a cluster.
+ * Returns 0 or -ENOMEM.
  */
 int host_share_out(unsigned count, const struct in6_addr wanted[], struct host_list *lists[]);
 
