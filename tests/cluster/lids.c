@@ -2,7 +2,7 @@
  * usage: cluster_lids [SERVER]
  *
  * The client sends a datagram to the server's LID. The server answers to the LID in its completion.
- * Without a second process, `cluster_lids self` sends one to LID 1.
+ * Without a second process, `cluster_lids to LID` sends one to its own QP number at that LID.
  */
 #include "device/verbs/rig/rig.h"
 
@@ -21,10 +21,10 @@ int main(int argc, char **argv)
     struct end *end = rig_end(SETUP(.type = IBV_QPT_UD));
     uint16_t lid = rig.port.lid;
 
-    if (argc > 1 && !strcmp(argv[1], "self")) {
+    if (argc > 2) {
         rig_connect(end, rig_card(end));
         RECEIVE(end, .local = 1024, .length = 1024);
-        lid = 1;
+        lid = (uint16_t)strtoul(argv[2], NULL, 0);
     } else {
         int control = argc > 1 ? rig_dial(argv[1], PORT) : rig_accept(rig_listen("0.0.0.0", PORT));
 

@@ -33,16 +33,24 @@ def test_a_datagram_names_its_senders_lid_and_lid_1_is_this_host(lo_host):
         {0} 10.0.0.3
         wait $!
         tail -n 1 server
-        on host2 {0} self""".format(lo_host.build.program("cluster_lids")), "--hosts 3")
+        on host2 {0} to 1""".format(lo_host.build.program("cluster_lids")), "--hosts 3")
     assert run.stdout == "0x101 heard 0x103\n0x103 heard 0x101\n0x102 heard 0x102\n"
 
 
-def test_strict_refuses_both_kinds_of_lid(lo_host):
+@pytest.mark.parametrize("options", ["--strict", "--like connectx-6"])
+def test_adapters_refuse_both_kinds_of_lid(lo_host, options):
+    program = lo_host.build.program("cluster_lids")
+    run = in_cluster(lo_host, f"! {program} to 1; ! {program} to 0x102", f"{options} --explain")
+    assert run.stderr.count("is_global") >= 2 and "GRH" in run.stderr
+    assert run.stderr.count("failed: Invalid argument") == 2
+
+
+@pytest.mark.parametrize("index", [0, 3])
+def test_a_connectx_works_within_a_rail_with_any_gid(lo_host, index):
     need("ibv_rc_pingpong")
-    script = f"{lo_host.build.program('cluster_lids')} self || true"
-    run = in_cluster(lo_host, script + PINGPONG.format("ibv_rc_pingpong") + "cat server",
-                     "--strict --explain", status=1)
-    assert re.findall(r"dlid (\d+) and no GRH", run.stderr) == ["1", "257"]
+    run = in_cluster(lo_host, PINGPONG.format(f"ibv_rc_pingpong -n 50 -d verbena1 -g {index}"),
+                     "--rails 2 --like connectx-6")
+    assert "50 iters" in run.stdout
 
 
 def test_the_same_addresses_have_no_lids_outside_a_cluster(lo_host):
