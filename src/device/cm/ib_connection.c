@@ -151,10 +151,7 @@ void cm_ib_update(struct cm_ib_connection *connection)
     const struct cm_exchange *exchange = &connection->exchange;
     bool wanted = connection->id || exchange->state == CM_EXCHANGE_DREQ_SENT;
 
-    if (wanted && exchange->deadline != UTIL_NEVER)
-        engine_timer_set(ib->engine, &connection->timer, exchange->deadline);
-    else
-        engine_timer_cancel(ib->engine, &connection->timer);
+    engine_timer_set(ib->engine, &connection->timer, wanted ? exchange->deadline : UTIL_NEVER);
     if (wanted)
         return;
     /* A query that comes again has lost its answer, and only the program can give another. */
@@ -397,9 +394,7 @@ static void on_fork(struct engine_hooks *hooks)
 {
     struct cm_ib *ib = UTIL_CONTAINER(hooks, struct cm_ib, hooks);
 
-    util_table_for_each (slot, &ib->connections)
-        free(slot->value);
-    util_table_clear(&ib->connections);
+    util_table_free_all(&ib->connections);
     util_table_clear(&ib->requests);
     cm_presence_hide(&ib->presence);
     ib->lease = NULL;

@@ -168,6 +168,16 @@ void engine_unlock(struct engine *engine);
 void engine_enter(struct engine *engine);
 void engine_leave(struct engine *engine);
 
+static inline void engine_leave_block(struct engine *const *held)
+{
+    engine_leave(*held);
+}
+
+/* A declaration that enters the engine, and leaves it when the block ends. */
+#define ENGINE_HOLD(engine_)                                                             \
+    __attribute__((cleanup(engine_leave_block))) struct engine *held_engine = (engine_); \
+    engine_enter(held_engine)
+
 /* For a wait in the middle of a call: lets go of the lock, and keeps what engine_leave restores. */
 static inline struct engine_lock engine_suspend(struct engine *engine)
 {

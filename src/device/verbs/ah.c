@@ -157,21 +157,7 @@ int verbs_resolve_path(struct verbs_device *device, const char *verb,
                : keep_to_subnet(device, verb, attr, &source, path);
 }
 
-static int create_ah(struct ibv_pd *pd, const struct verbena_route *path, struct ibv_ah **out)
-{
-    struct verbs_ah *ah = verbs_check_quota(pd->context, VERBS_AH) ? NULL : calloc(1, sizeof(*ah));
-
-    if (!ah)
-        return -ENOMEM;
-    ah->ibv = (struct ibv_ah){.context = pd->context, .pd = pd};
-    ah->ibv.handle = verbs_adopt(pd->context, &ah->object, VERBS_AH);
-    ah->path = *path;
-    verbs_pd(pd)->object.users++;
-    *out = &ah->ibv;
-    return 0;
-}
-
-int verbs_create_ah(struct ibv_pd *pd, const struct ibv_ah_attr *attr, struct ibv_ah **ah)
+int verbs_create_ah(struct ibv_pd *pd, const struct ibv_ah_attr *attr, struct ibv_ah **out)
 {
     struct verbs_device *device = verbs_device(pd->context);
     struct verbena_route path;
@@ -180,18 +166,27 @@ int verbs_create_ah(struct ibv_pd *pd, const struct ibv_ah_attr *attr, struct ib
         return util_refuse(EOPNOTSUPP,
                            "ibv_create_ah: iWARP has no datagrams; use --transport roce");
     int error = verbs_resolve_path(device, "ibv_create_ah", attr, &path);
-    return error ? error : VERBS_LOCKED(pd->context, create_ah(pd, &path, ah));
+    if (error)
+        return error;
+    ENGINE_HOLD(verbs_engine(pd->context));
+    struct verbs_ah *ah = verbs_check_quota(pd->context, VERBS_AH) ? NULL : calloc(1, sizeof(*ah));
+
+    if (!ah)
+        return -ENOMEM;
+    ah->ibv = (struct ibv_ah){.context = pd->context, .pd = pd};
+    ah->ibv.handle = verbs_adopt(pd->context, &ah->object, VERBS_AH);
+    ah->path = path;
+    verbs_pd(pd)->object.users++;
+    *out = &ah->ibv;
+    return 0;
 }
 
 int verbs_destroy_ah(struct ibv_ah *ah)
 {
-    struct engine *engine = verbs_engine(ah->context);
-
-    engine_enter(engine);
+    ENGINE_HOLD(verbs_engine(ah->context));
     verbs_pd(ah->pd)->object.users--;
     verbs_disown(&verbs_ah(ah)->object);
     free(ah);
-    engine_leave(engine);
     return 0;
 }
 

@@ -77,8 +77,10 @@ static int check_group_size(const struct verbs_device *device, const struct in6_
                        util_address_text(group).text);
 }
 
-static int attach_mcast(struct verbs_qp *qp, const union ibv_gid *gid)
+int verbs_attach_mcast(struct ibv_qp *handle, const union ibv_gid *gid)
 {
+    ENGINE_HOLD(verbs_engine(handle->context));
+    struct verbs_qp *qp = verbs_qp(handle);
     struct in6_addr group;
 
     if (verbs_check_feature(qp->device, "ibv_attach_mcast", PROFILE_MULTICAST))
@@ -95,13 +97,10 @@ static int attach_mcast(struct verbs_qp *qp, const union ibv_gid *gid)
     return check_group_size(qp->device, &group) ?: attach(qp, &group, NULL);
 }
 
-int verbs_attach_mcast(struct ibv_qp *qp, const union ibv_gid *gid)
+int verbs_detach_mcast(struct ibv_qp *handle, const union ibv_gid *gid)
 {
-    return VERBS_LOCKED(qp->context, attach_mcast(verbs_qp(qp), gid));
-}
-
-static int detach_mcast(struct verbs_qp *qp, const union ibv_gid *gid)
-{
+    ENGINE_HOLD(verbs_engine(handle->context));
+    struct verbs_qp *qp = verbs_qp(handle);
     struct in6_addr group;
     struct attachment *attachment = verbs_group_of(gid, &group) ? find_group(qp, &group) : NULL;
 
@@ -112,14 +111,11 @@ static int detach_mcast(struct verbs_qp *qp, const union ibv_gid *gid)
     return 0;
 }
 
-int verbs_detach_mcast(struct ibv_qp *qp, const union ibv_gid *gid)
+int verbs_create_flow(struct ibv_qp *handle, const struct ibv_flow_attr *attr,
+                      struct ibv_flow **flow)
 {
-    return VERBS_LOCKED(qp->context, detach_mcast(verbs_qp(qp), gid));
-}
-
-static int create_flow(struct verbs_qp *qp, const struct ibv_flow_attr *attr,
-                       struct ibv_flow **flow)
-{
+    ENGINE_HOLD(verbs_engine(handle->context));
+    struct verbs_qp *qp = verbs_qp(handle);
     if (!qp->transport->sniff || attr->type != IBV_FLOW_ATTR_SNIFFER || attr->num_of_specs)
         return util_refuse(EOPNOTSUPP,
                            "QP 0x%06x: ibv_create_flow: the only flow is "
@@ -129,11 +125,6 @@ static int create_flow(struct verbs_qp *qp, const struct ibv_flow_attr *attr,
         return util_refuse(EEXIST, "QP 0x%06x: ibv_create_flow: it has a sniffer flow already",
                            qp->ibv.qp_num);
     return verbs_check_port("ibv_create_flow", attr->port) ? -EINVAL : attach(qp, NULL, flow);
-}
-
-int verbs_create_flow(struct ibv_qp *qp, const struct ibv_flow_attr *attr, struct ibv_flow **flow)
-{
-    return VERBS_LOCKED(qp->context, create_flow(verbs_qp(qp), attr, flow));
 }
 
 int verbs_destroy_flow(struct ibv_flow *flow)

@@ -288,7 +288,7 @@ void verbs_query_qp(struct ibv_qp *handle, struct ibv_qp_attr *attr, struct ibv_
 {
     struct verbs_qp *qp = real_qp(handle);
 
-    engine_enter(qp->engine);
+    ENGINE_HOLD(qp->engine);
     *attr = qp->attr;
     attr->qp_state = attr->cur_qp_state = handle->state = qp->state;
     attr->sq_draining = qp->draining;
@@ -301,5 +301,4 @@ void verbs_query_qp(struct ibv_qp *handle, struct ibv_qp_attr *attr, struct ibv_
                                       .cap = qp->attr.cap,
                                       .qp_type = handle->qp_type,
                                       .sq_sig_all = qp->signal_all};
-    engine_leave(qp->engine);
 }

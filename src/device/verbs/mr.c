@@ -127,7 +127,7 @@ static void take_pages(struct verbs_mr *mr, void *address, size_t length, unsign
 static int prepare(struct ibv_pd *pd, const char *verb, void *address, size_t length,
                    unsigned access, bool *in_heap)
 {
-    int saved = errno;
+    UTIL_KEEP_ERRNO;
     struct verbs_device *device = verbs_device(pd->context);
     int error = check_access(device, verb, access)
                     ?: verbs_check_limit(device, verb, "length", length, PROFILE_MAX_MR_SIZE);
@@ -136,7 +136,6 @@ static int prepare(struct ibv_pd *pd, const char *verb, void *address, size_t le
 
     *in_heap = !error && length && !(access & IBV_ACCESS_ON_DEMAND) && verbs_pages_hold_heap &&
                verbs_pages_hold_heap(address, length);
-    errno = saved;
     return error;
 }
 
@@ -166,9 +165,16 @@ static uint64_t bytes_to_lock(struct ibv_pd *pd, void *address, size_t length, u
                : verbs_bytes_to_lock(verbs_device(pd->context), (uintptr_t)address, length);
 }
 
-static int reg_mr(struct ibv_pd *pd, void *address, size_t length, uint64_t iova, unsigned access,
-                  bool in_heap, struct ibv_mr **out)
+int verbs_reg_mr(struct ibv_pd *pd, void *address, size_t length, uint64_t iova, unsigned access,
+                 struct ibv_mr **out)
 {
+    bool in_heap;
+
+    access &= ~OPTIONAL_ACCESS;
+    int error = prepare(pd, "ibv_reg_mr", address, length, access, &in_heap);
+    if (error)
+        return error;
+    ENGINE_HOLD(verbs_engine(pd->context));
     if (length && iova + (length - 1) < iova)
         return util_refuse(EINVAL, "ibv_reg_mr: %zu bytes at iova 0x%" PRIx64 " wrap around",
                            length, iova);
@@ -179,7 +185,7 @@ static int reg_mr(struct ibv_pd *pd, void *address, size_t length, uint64_t iova
                            iova, address))
         return -EINVAL;
     uint64_t bytes = bytes_to_lock(pd, address, length, access);
-    int error = verbs_check_memlock(verbs_device(pd->context), "ibv_reg_mr", bytes, 0);
+    error = verbs_check_memlock(verbs_device(pd->context), "ibv_reg_mr", bytes, 0);
 
     if (error)
         return error;
@@ -196,36 +202,7 @@ static int reg_mr(struct ibv_pd *pd, void *address, size_t length, uint64_t iova
     return 0;
 }
 
-int verbs_reg_mr(struct ibv_pd *pd, void *address, size_t length, uint64_t iova, unsigned access,
-                 struct ibv_mr **mr)
-{
-    bool in_heap;
-
-    access &= ~OPTIONAL_ACCESS;
-    int error = prepare(pd, "ibv_reg_mr", address, length, access, &in_heap);
-    return error
-               ? error
-               : VERBS_LOCKED(pd->context, reg_mr(pd, address, length, iova, access, in_heap, mr));
-}
-
 /* A region that does not move keeps its pages, so those that it has lost stay lost. */
-static int rereg_mr(struct verbs_mr *mr, bool moves, struct ibv_pd *pd, void *address,
-                    size_t length, unsigned access, bool in_heap)
-{
-    uint64_t bytes = bytes_to_lock(pd, address, length, access);
-    int error = verbs_check_unused(&mr->object, "ibv_rereg_mr", "bound memory windows")
-                    ?: verbs_check_memlock(mr->object.device, "ibv_rereg_mr", bytes,
-                                           mr->object.locked_bytes);
-
-    if (error)
-        return error;
-    verbs_set_locked(&mr->object, bytes);
-    if (moves || (access ^ mr->key.access) & IBV_ACCESS_ON_DEMAND)
-        take_pages(mr, address, length, access, in_heap);
-    describe(mr, pd, address, length, moves ? (uintptr_t)address : mr->key.iova, access);
-    return 0;
-}
-
 int verbs_rereg_mr(struct ibv_mr *handle, int flags, struct ibv_pd *pd, void *address,
                    size_t length, unsigned access)
 {
@@ -249,13 +226,27 @@ int verbs_rereg_mr(struct ibv_mr *handle, int flags, struct ibv_pd *pd, void *ad
     }
     access &= ~OPTIONAL_ACCESS;
     int error = prepare(pd, "ibv_rereg_mr", address, length, access, &in_heap);
-    return error ? error
-                 : VERBS_LOCKED(pd->context,
-                                rereg_mr(mr, moves, pd, address, length, access, in_heap));
+    if (error)
+        return error;
+    ENGINE_HOLD(verbs_engine(pd->context));
+    uint64_t bytes = bytes_to_lock(pd, address, length, access);
+    error = verbs_check_unused(&mr->object, "ibv_rereg_mr", "bound memory windows")
+                ?: verbs_check_memlock(mr->object.device, "ibv_rereg_mr", bytes,
+                                       mr->object.locked_bytes);
+
+    if (error)
+        return error;
+    verbs_set_locked(&mr->object, bytes);
+    if (moves || (access ^ mr->key.access) & IBV_ACCESS_ON_DEMAND)
+        take_pages(mr, address, length, access, in_heap);
+    describe(mr, pd, address, length, moves ? (uintptr_t)address : mr->key.iova, access);
+    return 0;
 }
 
-static int dereg_mr(struct verbs_mr *mr)
+int verbs_dereg_mr(struct ibv_mr *handle)
 {
+    ENGINE_HOLD(verbs_engine(handle->context));
+    struct verbs_mr *mr = verbs_mr(handle);
     int error = verbs_check_unused(&mr->object, "ibv_dereg_mr", "bound memory windows");
 
     if (error)
@@ -266,11 +257,6 @@ static int dereg_mr(struct verbs_mr *mr)
     verbs_disown(&mr->object);
     free(mr);
     return 0;
-}
-
-int verbs_dereg_mr(struct ibv_mr *mr)
-{
-    return VERBS_LOCKED(mr->context, dereg_mr(verbs_mr(mr)));
 }
 
 static int map_advised(struct verbs_pd *pd, unsigned access, const struct ibv_sge *sge,

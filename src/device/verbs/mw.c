@@ -1,8 +1,13 @@
 /* Memory windows. Type 1 belongs to a PD; type 2, once bound, to one QP of it as well (type 2B). */
 #include "device/verbs/internal.h"
 
-static int alloc_mw(struct ibv_pd *pd, enum ibv_mw_type type, struct ibv_mw **out)
+int verbs_alloc_mw(struct ibv_pd *pd, enum ibv_mw_type type, struct ibv_mw **out)
 {
+    if (verbs_check_feature(verbs_device(pd->context), "ibv_alloc_mw", PROFILE_WINDOWS))
+        return -EOPNOTSUPP;
+    if (type != IBV_MW_TYPE_1 && type != IBV_MW_TYPE_2)
+        return util_refuse(EINVAL, "ibv_alloc_mw: the type is %d, and must be 1 or 2", type);
+    ENGINE_HOLD(verbs_engine(pd->context));
     struct verbs_mw *mw = verbs_check_quota(pd->context, VERBS_MW) ? NULL : calloc(1, sizeof(*mw));
 
     if (!mw || verbs_key_add(&verbs_device(pd->context)->keys, &mw->key)) {
@@ -16,15 +21,6 @@ static int alloc_mw(struct ibv_pd *pd, enum ibv_mw_type type, struct ibv_mw **ou
     verbs_pd(pd)->object.users++;
     *out = &mw->ibv;
     return 0;
-}
-
-int verbs_alloc_mw(struct ibv_pd *pd, enum ibv_mw_type type, struct ibv_mw **mw)
-{
-    if (verbs_check_feature(verbs_device(pd->context), "ibv_alloc_mw", PROFILE_WINDOWS))
-        return -EOPNOTSUPP;
-    if (type != IBV_MW_TYPE_1 && type != IBV_MW_TYPE_2)
-        return util_refuse(EINVAL, "ibv_alloc_mw: the type is %d, and must be 1 or 2", type);
-    return VERBS_LOCKED(pd->context, alloc_mw(pd, type, mw));
 }
 
 static void unbind(struct verbs_mw *mw)
@@ -43,13 +39,12 @@ int verbs_dealloc_mw(struct ibv_mw *handle)
     struct verbs_mw *mw = verbs_mw(handle);
     struct verbs_device *device = mw->object.device;
 
-    engine_enter(device->engine);
+    ENGINE_HOLD(device->engine);
     unbind(mw);
     verbs_key_remove(&device->keys, &mw->key);
     verbs_pd(handle->pd)->object.users--;
     verbs_disown(&mw->object);
     free(mw);
-    engine_leave(device->engine);
     return 0;
 }
 
