@@ -17,16 +17,19 @@ enum {
 };
 
 static struct {
-    bool busy;
+    pid_t holder;  /* 0 if free; one that fork has left behind does not count */
     pid_t process; /* a child starts afresh */
     size_t count;  /* of all that were entered: the oldest makes way */
     struct recent_line {
         uint64_t repeats;
         char text[COUNTED_LINE_SIZE];
     } lines[RECENT_LINES];
+    /* For the line in hand, since the caller may be deep in a stack of 16 KiB. */
+    char text[LINE_SIZE], line[LINE_SIZE];
 } recent;
 
 bool util_explaining;
+_Thread_local bool util_probing;
 static int log_fd = STDERR_FILENO;
 
 void util_log_to(int fd)
@@ -56,44 +59,46 @@ long util_write_without_signals(int fd, const void *bytes, size_t length)
     return result;
 }
 
-static UTIL_OUT_OF_LINE void print(const char *text, const char *suffix)
+static void print(char line[LINE_SIZE], const char *text, const char *suffix)
 {
-    char line[LINE_SIZE] = "verbena: ";
-    size_t length = strlen(line);
+    size_t length = (size_t)(stpcpy(line, "verbena: ") - line);
 
-    util_text_printable(line + length, sizeof(line) - length - strlen(suffix), text, strlen(text));
+    util_text_printable(line + length, LINE_SIZE - length - strlen(suffix), text, strlen(text));
     char *end = stpcpy(line + strlen(line), suffix);
     *end++ = '\n';
     util_write_without_signals(log_fd, line, (size_t)(end - line));
 }
 
-void util_vlog(const char *format, va_list arguments)
+/* For when somebody else has the buffers of `recent`. */
+static UTIL_OUT_OF_LINE void UTIL_PRINTF(1, 0)
+    print_from_stack(const char *format, va_list arguments)
 {
-    char text[LINE_SIZE];
-    int saved = errno;
+    char text[COUNTED_LINE_SIZE], line[LINE_SIZE];
 
     vsnprintf(text, sizeof(text), format, arguments);
-    print(text, "");
-    errno = saved;
+    print(line, text, "");
 }
 
-/* It does not wait, since the holder may be the code that a signal or a fork interrupted. */
+/* It does not wait, since the holder may be the code that a signal interrupted. */
 static bool take_recent(void)
 {
-    for (int tries = 0; __atomic_exchange_n(&recent.busy, true, __ATOMIC_ACQUIRE); tries++) {
+    pid_t self = getpid();
+
+    for (int tries = 0; __atomic_exchange_n(&recent.holder, self, __ATOMIC_ACQUIRE) == self;
+         tries++) {
         if (tries == TRIES_FOR_RECENT)
             return false;
         sched_yield();
     }
-    if (recent.process != getpid())
+    if (recent.process != self)
         recent.count = 0;
-    recent.process = getpid();
+    recent.process = self;
     return true;
 }
 
 static void release_recent(void)
 {
-    __atomic_store_n(&recent.busy, false, __ATOMIC_RELEASE);
+    __atomic_store_n(&recent.holder, 0, __ATOMIC_RELEASE);
 }
 
 static void print_repeats(struct recent_line *line)
@@ -104,7 +109,7 @@ static void print_repeats(struct recent_line *line)
         return;
     snprintf(suffix, sizeof(suffix), " (%" PRIu64 " more time%s)", line->repeats,
              line->repeats == 1 ? "" : "s");
-    print(line->text, suffix);
+    print(recent.line, line->text, suffix);
     line->repeats = 0;
 }
 
@@ -126,21 +131,28 @@ static bool is_repeat(const char *text)
     return false;
 }
 
-static bool UTIL_PRINTF(1, 0) vlog_counted(const char *format, va_list arguments)
+/* Returns whether the line was printed. */
+static bool UTIL_PRINTF(2, 0) vlog(bool counted, const char *format, va_list arguments)
 {
-    char text[COUNTED_LINE_SIZE];
     int saved = errno;
     bool repeat = false;
 
-    vsnprintf(text, sizeof(text), format, arguments);
     if (take_recent()) {
-        repeat = is_repeat(text);
+        vsnprintf(recent.text, counted ? COUNTED_LINE_SIZE : LINE_SIZE, format, arguments);
+        repeat = counted && is_repeat(recent.text);
+        if (!repeat)
+            print(recent.line, recent.text, "");
         release_recent();
+    } else {
+        print_from_stack(format, arguments);
     }
-    if (!repeat)
-        print(text, "");
     errno = saved;
     return !repeat;
+}
+
+void util_vlog(const char *format, va_list arguments)
+{
+    vlog(false, format, arguments);
 }
 
 bool util_log_counted(const char *format, ...)
@@ -148,7 +160,7 @@ bool util_log_counted(const char *format, ...)
     va_list arguments;
 
     va_start(arguments, format);
-    bool printed = vlog_counted(format, arguments);
+    bool printed = vlog(true, format, arguments);
     va_end(arguments);
     return printed;
 }
@@ -173,11 +185,11 @@ void util_log(const char *format, ...)
 
 int util_refuse(int error, const char *format, ...)
 {
-    if (util_explaining || error == EMFILE) {
+    if ((util_explaining && !util_probing) || error == EMFILE) {
         va_list arguments;
 
         va_start(arguments, format);
-        vlog_counted(format, arguments);
+        vlog(true, format, arguments);
         va_end(arguments);
     }
     return -error;

@@ -29,6 +29,9 @@ long util_write_without_signals(int fd, const void *bytes, size_t length);
 /* Whether --explain is on. */
 extern bool util_explaining;
 
+/* A library is trying what the device takes, so this thread's refusals are nobody's mistake. */
+extern _Thread_local bool util_probing;
+
 /*
  * The one way to refuse a call: returns -error, and under --explain prints the reason. It always
  * does for EMFILE, since an adapter needs fewer descriptors, and libraries hide that error. The

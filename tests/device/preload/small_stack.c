@@ -25,8 +25,21 @@ static struct rdma_cm_id *await_event(struct rdma_event_channel *channel,
 static struct ibv_mr *equip(struct rdma_cm_id *id, void *buffer)
 {
     OK(rdma_create_qp(id, NULL,
-                      &(struct ibv_qp_init_attr){.cap = {1, 1, 1, 1}, .qp_type = IBV_QPT_RC}));
+                      &(struct ibv_qp_init_attr){.cap = {2, 1, 1, 1}, .qp_type = IBV_QPT_RC}));
     return MADE(rdma_reg_msgs(id, buffer, sizeof(sent)));
+}
+
+/* Has a request fail, which --explain tells from deep in the data path. */
+static UTIL_OUT_OF_LINE void fail_beneath_a_large_frame(struct rdma_cm_id *id)
+{
+    char frame[3072];
+    struct ibv_wc wc;
+
+    OK(rdma_post_read(id, NULL, frame, sizeof(frame), &(struct ibv_mr){.lkey = 1},
+                      IBV_SEND_SIGNALED, 0, 0));
+    do
+        EQUAL(rdma_get_send_comp(id, &wc), 1);
+    while (wc.status == IBV_WC_SUCCESS);
 }
 
 static void *converse(void *unused UTIL_UNUSED)
@@ -56,7 +69,8 @@ static void *converse(void *unused UTIL_UNUSED)
     OK(rdma_post_send(active, NULL, sent, sizeof(sent), source, 0));
     EQUAL(rdma_get_recv_comp(passive, &wc), 1);
     SAME(received, sent, sizeof(sent));
-    OK(rdma_disconnect(active));
+    fail_beneath_a_large_frame(active);
+    rdma_disconnect(active);
     return NULL;
 }
 
