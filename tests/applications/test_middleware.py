@@ -71,6 +71,7 @@ def fi_pingpong(server, client, endpoint, options=""):
                 client, client.rdma([*command, "-P", port, server.address], options), port=port)
     for process in both:
         assert len(re.findall(r"^\w+ +10 +=10 ", process.stdout, re.M)) >= 3, process
+        assert "verbena:" not in process.stderr
 
 
 @pytest.mark.parametrize("endpoint", ["msg", "rdm", "dgram"])
@@ -84,7 +85,7 @@ def test_libfabric_with_only_loopback(lo_host, endpoint):
 
 
 def test_libfabric_over_iwarp(two_hosts):
-    fi_pingpong(*two_hosts, "msg", "--transport iwarp")
+    fi_pingpong(*two_hosts, "msg", "--transport iwarp --explain")
 
 
 MPI_LAYERS = {

@@ -192,8 +192,7 @@ void iwarp_tcp_connected(struct iwarp_connection *connection)
         return;
     }
     if (connection->first_refusal)
-        verbs_accommodate(connection->device, connection->qp, VERBS_LATE_LISTENER,
-                          "the peer's listener came late, and the kernel would have given up");
+        verbs_count_accommodation(connection->device, connection->qp, VERBS_LATE_LISTENER);
     wait_in(connection, IWARP_AWAITING_REPLY, PROGRAM_SECONDS);
     iwarp_send_frame(connection, &connection->request);
 }

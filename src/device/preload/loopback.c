@@ -41,10 +41,15 @@ static void make_alias(void)
     };
 }
 
+static bool is_ours(const char *code)
+{
+    return code >= __ehdr_start && code < __etext;
+}
+
 static bool is_libfabric(const char *code)
 {
     /* We call getifaddrs ourselves, holding locks under which dladdr's must not be taken. */
-    if (code >= __ehdr_start && code < __etext)
+    if (is_ours(code))
         return false;
     return preload_code_is_in(code, "libfabric") || preload_code_is_in(code, "libverbs-fi");
 }
@@ -56,6 +61,8 @@ PRELOAD_EXPORT int getifaddrs(struct ifaddrs **list)
 
     if (result || !*list || !preload_started() || !is_libfabric(__builtin_return_address(0)))
         return result;
+    /* Until it frees the list, it binds to each address to see which have a device. */
+    util_probing = true;
     pthread_once(&once, make_alias);
     while (*list)
         list = &(*list)->ifa_next;
@@ -64,4 +71,11 @@ PRELOAD_EXPORT int getifaddrs(struct ifaddrs **list)
         verbs_count_process_accommodation(VERBS_LOOPBACK_ALIAS);
     }
     return 0;
+}
+
+PRELOAD_EXPORT void freeifaddrs(struct ifaddrs *list)
+{
+    if (!is_ours(__builtin_return_address(0)))
+        util_probing = false;
+    PRELOAD_NEXT(freeifaddrs)(list);
 }
