@@ -75,18 +75,28 @@ static long get_option(int socket, int name, void *value, socklen_t size)
     return util_syscall(SYS_getsockopt, socket, SOL_SOCKET, name, (long)value, (long)&size);
 }
 
-/*
- * The right to signal compares the kernel's own uids, and signal 0 only asks for that right. Before
- * Linux 6.5 a socket names its peer by pid alone.
- */
-static bool may_signal_peer(int socket, pid_t pid)
+/* Before Linux 6.5 a socket names its peer by pid alone, which is 0 from another PID namespace. */
+int host_peer_process(int socket)
 {
+    struct ucred peer = {0};
     int pidfd = -1;
     long error = get_option(socket, SO_PEERPIDFD, &pidfd, sizeof(pidfd));
 
-    if (!error)
+    if (error != -ENOPROTOOPT)
+        return error == -EINVAL ? -ESRCH : (int)error ?: pidfd;
+    get_option(socket, SO_PEERCRED, &peer, sizeof(peer));
+    return (int)util_syscall(SYS_pidfd_open, peer.pid, 0, 0, 0, 0);
+}
+
+/* The right to signal compares the kernel's own uids, and signal 0 only asks for that right. */
+static bool may_signal_peer(int socket, pid_t pid)
+{
+    int pidfd = host_peer_process(socket);
+    long error = pidfd;
+
+    if (pidfd >= 0)
         error = util_syscall(SYS_pidfd_send_signal, pidfd, 0, 0, 0, 0);
-    else if ((error == -ENOPROTOOPT || error == -EMFILE) && pid > 0)
+    else if (pidfd != -ESRCH && pid > 0)
         error = util_syscall(SYS_kill, pid, 0, 0, 0, 0);
     util_close(&pidfd);
     return !error;

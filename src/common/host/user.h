@@ -25,6 +25,12 @@ bool host_peer_is_own_user(int socket);
 bool host_peer_is_trusted(int socket);
 
 /*
+ * A pidfd for the process that made the other end, whoever else has inherited that. Returns -ESRCH
+ * if it has ended and been waited for, or another negative errno if it cannot be named.
+ */
+int host_peer_process(int socket);
+
+/*
  * Takes an output file that is open as `fd` away from group and others, if `path` names a regular
  * file. Returns NULL, or why nothing private may be written to it. Unlike the rest, it sets errno.
  */

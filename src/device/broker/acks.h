@@ -1,6 +1,7 @@
 /*
  * The final ACKs of a process: for each reliable QP, the ACK for all that it has executed. They lie
- * in memory that is shared with the broker, which sends them when the process ends.
+ * in memory that is shared with the broker, which sends them when the process ends, and with the
+ * peers for which ACKs are delayed (roce/handover.h).
  */
 #pragma once
 

@@ -41,7 +41,7 @@ struct broker_client {
     struct broker_lease lease;
     int port_error; /* why the lease has no UDP socket */
     int parked;     /* keeps all the UDP sockets open, should the broker die */
-    int tap, acks_fd;
+    int tap;
     uint32_t broker_file_limit; /* if that was why it refused us */
     struct util_list unsent;
     struct engine_watch connection;
@@ -51,6 +51,7 @@ struct broker_client {
     struct broker_receiver *receiver;
     void (*tap_arrived)(int fd);
     bool complained;
+    struct broker_holders *holders; /* under --address */
 };
 
 /* Returns false once the deadline has passed. With no descriptor it only pauses. It lets go of the
@@ -78,7 +79,6 @@ static void drop_unsent(struct broker_client *client)
 
 static void disconnect(struct broker_client *client)
 {
-    client->lease.acks_are_safe = false;
     drop_unsent(client);
     engine_unwatch(client->engine, &client->connection);
     util_close(&client->connection.fd);
@@ -100,7 +100,7 @@ static int file_for(struct broker_client *client, enum broker_type type)
 {
     return type == BROKER_REJOIN ? client->parked
            : type == BROKER_TAP  ? client->tap
-           : type == BROKER_ACKS ? client->acks_fd
+           : type == BROKER_ACKS ? client->lease.acks_fd
                                  : -1;
 }
 
@@ -111,9 +111,6 @@ static bool try_to_send(struct broker_client *client, struct broker_message *mes
     int error =
         broker_send(fd, message, (struct broker_files){{file_for(client, message->type), -1}});
 
-    /* The broker cannot outlive the first process of its PID namespace. */
-    if (!error && message->type == BROKER_ACKS)
-        client->lease.acks_are_safe = getpid() != 1;
     /* To hang up over the limit on descriptors in flight would disconnect every peer. */
     if (error == -ETOOMANYREFS)
         error = broker_send(fd, message, BROKER_NO_FILES);
@@ -364,8 +361,8 @@ static int join(struct broker_client *client)
         client->lease.label = label;
         error = join_under_label(client, deadline);
     }
-    if (!error && client->lease.udp_fd >= 0) {
-        client->lease.acks = broker_acks_create(&client->acks_fd);
+    if (!error) {
+        client->lease.acks = broker_acks_create(&client->lease.acks_fd);
         share_acks(client);
     }
     return error;
@@ -380,10 +377,9 @@ static void leave(struct broker_client *client)
     util_close(&client->parked);
     util_close(&client->connection.fd);
     util_close(&client->lease.prefix_fd);
-    util_close(&client->acks_fd);
+    util_close(&client->lease.acks_fd);
     broker_acks_unmap(client->lease.acks);
     client->lease.acks = NULL;
-    client->lease.acks_are_safe = false;
     drop_unsent(client);
     util_table_for_each (slot, &client->standing)
         free(slot->value);
@@ -407,13 +403,15 @@ int broker_attach(struct verbs_device *device, const struct in6_addr *scope)
     *client = (struct broker_client){
         .engine = device->engine,
         .hooks = {.forked = on_fork, .exiting = on_exit_of_process},
-        .lease = {.scope = scope, .udp_fd = -1, .prefix_fd = -1},
+        .lease = {.scope = scope, .udp_fd = -1, .prefix_fd = -1, .acks_fd = -1},
         .parked = -1,
         .tap = -1,
-        .acks_fd = -1,
         .connection = {.ready = on_ready, .fd = -1},
         .rejoin.expired = rejoin,
     };
+    client->holders = scope ? calloc(1, sizeof(*client->holders)) : NULL;
+    if (scope && !client->holders)
+        return -ENOMEM;
     util_list_init(&client->unsent);
     engine_add_hooks(client->engine, &client->hooks);
     return 0;
@@ -533,15 +531,16 @@ bool broker_prefix_is_vacant(struct broker_client *client, const struct in6_addr
     return ours && !util_unix_name_is_held(&name);
 }
 
-bool broker_may_send(struct broker_client *client, struct broker_holder *holder,
-                     const struct in6_addr *address)
+int broker_check_destination(struct broker_client *client, struct broker_holder *holder,
+                             const struct in6_addr *address, bool local)
 {
     const struct in6_addr *own = client->lease.scope;
 
     if (client->lease.udp_fd < 0)
-        return false;
-    return !own || util_address_equal(own, address) ||
-           broker_holder_allows(holder, address, engine_now(client->engine));
+        return -EACCES;
+    if (!own || util_address_equal(own, address))
+        return 0;
+    return broker_holder_check(client->holders, holder, address, local, engine_now(client->engine));
 }
 
 int broker_offer_tap(struct broker_client *client, int fd)

@@ -24,9 +24,9 @@ struct broker_lease {
     int udp_fd;
     /* The abstract SOCK_SEQPACKET socket that holds the prefix: bound, and not listening. */
     int prefix_fd;
-    /* The final ACKs, or NULL; and whether a broker would send them if the process ended now. */
+    /* The final ACKs and their file; or NULL and -1. */
     struct broker_acks *acks;
-    bool acks_are_safe;
+    int acks_fd;
 };
 
 /*
@@ -53,11 +53,11 @@ int broker_connect_prefix(struct broker_client *client, const struct in6_addr *a
 int broker_accept_prefix(struct broker_client *client);
 
 /*
- * Whether packets may go to port 4791 of this local address: see holder.h. A process whose lease
- * has no UDP socket sends none, since whoever holds the port would get them.
+ * Whether packets may go to port 4791 of this address, as broker_holder_check tells it. A process
+ * whose lease has no UDP socket sends none at all, since whoever holds the port might get them.
  */
-bool broker_may_send(struct broker_client *client, struct broker_holder *holder,
-                     const struct in6_addr *address);
+int broker_check_destination(struct broker_client *client, struct broker_holder *holder,
+                             const struct in6_addr *address, bool local);
 
 /* Taps: a sniffer's way into the other processes of its user and host. */
 

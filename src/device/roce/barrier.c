@@ -1,13 +1,20 @@
-/* Barriers travel between Unix datagram sockets, one for each process, as hints alone. */
+/*
+ * Barriers travel between Unix datagram sockets, one for each process, as hints alone. Anybody can
+ * bind a name, and a child can keep it after its process has died. So beside that socket stands a
+ * listener, through which the kernel tells the user and the process.
+ */
 #include "device/roce/barrier.h"
 
 #include <fcntl.h>
 #include <inttypes.h>
 #include <linux/sock_diag.h>
+#include <poll.h>
 #include <stdio.h>
 
 #include "common/host/cluster.h"
+#include "common/host/user.h"
 #include "common/util/hash.h"
+#include "common/util/random.h"
 #include "common/util/sys.h"
 #include "device/broker/protocol.h"
 
@@ -25,24 +32,36 @@ enum {
     SEND_BUFFER = 1024 * 1024,
 };
 
+/* The names that a peer may have, in the order in which they are tried. */
+enum {
+    HAS_PORT = 1,
+    HOST_SCOPE = 2,
+    CHOICES = 4,
+};
+
+#define BARRIER "barrier"
+#define LISTENER "process"
+
 /* A reply is its request, with the type and `drops` changed. */
 struct message {
     uint16_t type, prefix;
     uint32_t drops; /* the datagrams that the replier's UDP socket has had no room for */
-    uint64_t time;
+    uint64_t time, token;
     struct in6_addr address;
+    struct util_unix_name requester; /* for a request that comes from a socket with no name */
 };
 
 /* The holder of port 4791 hears from every user. Anyone else hears only from its own, by ring. */
 static struct util_unix_name name_of(const struct roce_barriers *barriers,
-                                     const struct in6_addr *scope, uint8_t prefix, bool has_port)
+                                     const struct in6_addr *scope, uint8_t prefix, bool has_port,
+                                     const char *role)
 {
     if (has_port)
-        return util_unix_name("verbena-port-holder-%02x-%s-barrier", prefix,
-                              scope ? util_address_text(scope).text : "host");
+        return util_unix_name("verbena-port-holder-%02x-%s-%s", prefix,
+                              scope ? util_address_text(scope).text : "host", role);
     return util_unix_name(
-        "%s-barrier",
-        broker_prefix_name(barriers->lease->label, scope, prefix).address.sun_path + 1);
+        "%s-%s", broker_prefix_name(barriers->lease->label, scope, prefix).address.sun_path + 1,
+        role);
 }
 
 /* An abstract name is known on one host only, so in a cluster a file stands for it. */
@@ -56,6 +75,22 @@ static struct util_unix_name on_host(unsigned cluster_host, struct util_unix_nam
              cluster_host, util_hash(UTIL_HASH_START, &name.address, name.length));
     name.length = sizeof(name.address);
     return name;
+}
+
+static struct util_unix_name peer_name(const struct roce_barriers *barriers,
+                                       const struct roce_peer *peer, int choice, const char *role)
+{
+    return on_host(peer->local ? barriers->cluster_host : peer->cluster_host,
+                   name_of(barriers, choice & HOST_SCOPE ? NULL : &peer->address, peer->prefix,
+                           choice & HAS_PORT, role));
+}
+
+static struct util_unix_name own_name(const struct roce_barriers *barriers, const char *role)
+{
+    const struct broker_lease *lease = barriers->lease;
+
+    return on_host(barriers->cluster_host,
+                   name_of(barriers, lease->scope, lease->prefix, lease->udp_fd >= 0, role));
 }
 
 /* The lease makes the name ours, so a file that has it is left over from an earlier process. */
@@ -72,10 +107,9 @@ static long take_name(int fd, const struct util_unix_name *name)
     return error;
 }
 
-static int open_socket(void)
+static int open_socket(int type)
 {
-    return (int)util_syscall(SYS_socket, AF_UNIX, SOCK_DGRAM | SOCK_NONBLOCK | SOCK_CLOEXEC, 0, 0,
-                             0);
+    return (int)util_syscall(SYS_socket, AF_UNIX, type | SOCK_NONBLOCK | SOCK_CLOEXEC, 0, 0, 0);
 }
 
 static long send_to(const struct roce_barriers *barriers, struct util_unix_name *name,
@@ -86,8 +120,14 @@ static long send_to(const struct roce_barriers *barriers, struct util_unix_name 
                             .msg_namelen = name->length,
                             .msg_iov = &piece,
                             .msg_iovlen = 1};
+    long result = util_sendmsg(barriers->watch.fd, &header, MSG_DONTWAIT | MSG_NOSIGNAL);
+    /* What stopped peers leave unread may fill our socket's buffer. A new socket has its own. */
+    int spare = result == -EAGAIN ? open_socket(SOCK_DGRAM) : -1;
 
-    return util_sendmsg(barriers->watch.fd, &header, MSG_DONTWAIT | MSG_NOSIGNAL);
+    if (spare >= 0)
+        result = util_sendmsg(spare, &header, MSG_DONTWAIT | MSG_NOSIGNAL);
+    util_close(&spare);
+    return result;
 }
 
 static uint32_t own_drops(const struct roce_barriers *barriers)
@@ -110,6 +150,12 @@ static void on_catch_up(struct engine_timer *timer)
     catch_up(UTIL_CONTAINER(timer, struct roce_barriers, catch_up_timer));
 }
 
+void roce_barrier_forget_process(struct roce_barrier *barrier)
+{
+    barrier->verified = 0;
+    util_close(&barrier->process);
+}
+
 static void take_reply(struct roce_barriers *barriers, const struct message *reply,
                        uint32_t drops_here)
 {
@@ -117,8 +163,10 @@ static void take_reply(struct roce_barriers *barriers, const struct message *rep
         struct roce_barrier *barrier = barriers->of_peer(peer);
 
         if (peer->prefix != reply->prefix || !util_address_equal(&peer->address, &reply->address) ||
-            reply->time > barrier->request_time || reply->time <= barrier->passed_time)
+            reply->token != barrier->token || reply->time > barrier->request_time ||
+            reply->time <= barrier->passed_time)
             continue;
+        roce_barrier_forget_process(barrier);
         barrier->passed_time = reply->time;
         barrier->repeat_after = FIRST_REPEAT;
         /* Either the packet or its answer may have met a full socket. */
@@ -128,25 +176,37 @@ static void take_reply(struct roce_barriers *barriers, const struct message *rep
     }
 }
 
+/* A name in a message is only a claim, so no reply goes to any but a barrier's socket. */
+static bool names_a_barrier(const struct util_unix_name *name)
+{
+    return name->length <= sizeof(name->address) &&
+           memmem(&name->address, name->length, BARRIER, strlen(BARRIER));
+}
+
 static bool on_messages(struct engine_watch *watch, uint32_t events UTIL_UNUSED)
 {
     struct roce_barriers *barriers = UTIL_CONTAINER(watch, struct roce_barriers, watch);
     struct message messages[MESSAGES_PER_ROUND];
-    struct util_unix_name senders[MESSAGES_PER_ROUND];
     unsigned count = 0;
 
     for (int round = 0; round < MESSAGES_PER_ROUND; round++) {
-        struct iovec piece = {&messages[count], sizeof(*messages)};
-        struct msghdr header = {.msg_name = &senders[count].address,
-                                .msg_namelen = sizeof(senders->address),
+        struct message *message = &messages[count];
+        struct util_unix_name sender = {0};
+        struct iovec piece = {message, sizeof(*message)};
+        struct msghdr header = {.msg_name = &sender.address,
+                                .msg_namelen = sizeof(sender.address),
                                 .msg_iov = &piece,
                                 .msg_iovlen = 1};
         long length = util_recvmsg(watch->fd, &header, MSG_DONTWAIT);
 
         if (length < 0)
             break;
-        if (length == sizeof(*messages))
-            senders[count++].length = header.msg_namelen;
+        sender.length = header.msg_namelen;
+        if (sender.length > sizeof(sa_family_t))
+            message->requester = sender;
+        count += length == sizeof(*message) &&
+                 (sender.length > sizeof(sa_family_t) || message->type == REPLY ||
+                  names_a_barrier(&message->requester));
     }
     if (!count)
         return false;
@@ -160,30 +220,102 @@ static bool on_messages(struct engine_watch *watch, uint32_t events UTIL_UNUSED)
         } else if (messages[i].type == REQUEST) {
             messages[i].type = REPLY;
             messages[i].drops = drops;
-            send_to(barriers, &senders[i], &messages[i]);
+            send_to(barriers, &messages[i].requester, &messages[i]);
         }
     }
     return true;
 }
 
-/*
- * Sends a request; or connects `probe`, if that is not -1, which leaves nothing in a queue. Returns
- * -ECONNREFUSED if no process has any of the names that the peer could have.
- */
-static long reach(const struct roce_barriers *barriers, const struct roce_peer *peer, int probe)
+static bool has_ended(int process)
 {
-    struct message request = {REQUEST, peer->prefix, 0, barriers->roce->engine->time,
-                              peer->address};
+    return process == -ESRCH || util_syscall(SYS_ppoll, (long)&(struct pollfd){process, POLLIN, 0},
+                                             1, (long)&(struct timespec){0}, 0, 0) > 0;
+}
+
+/*
+ * Returns a connection to the listener under one of the peer's names, and sets *process. Gives
+ * -ECONNREFUSED unless that belongs to a live process of a user who may be the peer.
+ */
+static int connect_as(const struct roce_barriers *barriers, struct roce_peer *peer, int choice,
+                      int *process)
+{
+    struct util_unix_name name = peer_name(barriers, peer, choice, LISTENER);
+    int fd = util_unix_connect(SOCK_SEQPACKET, &name);
+
+    if (fd < 0)
+        return fd == -ENOENT || fd == -EAGAIN ? -ECONNREFUSED : fd;
+    bool allowed = peer->cluster_host || (choice == HAS_PORT && barriers->is_another_users(peer)) ||
+                   host_peer_is_trusted(fd);
+
+    *process = host_peer_process(fd);
+    if (allowed && !has_ended(*process))
+        return fd;
+    util_close(process);
+    util_close(&fd);
+    return -ECONNREFUSED;
+}
+
+int roce_barrier_connect(struct roce_barriers *barriers, struct roce_peer *peer)
+{
+    int fd = -ECONNREFUSED, process = -1;
+
+    for (int choice = 0; choice < CHOICES && fd == -ECONNREFUSED; choice++)
+        fd = connect_as(barriers, peer, choice, &process);
+    util_close(&process);
+    return fd;
+}
+
+/* Whether the name is the peer's. With no descriptor to find out, it is taken on trust. */
+static bool is_peers(const struct roce_barriers *barriers, struct roce_peer *peer, int choice)
+{
+    struct roce_barrier *barrier = barriers->of_peer(peer);
+
+    if (barrier->verified)
+        return barrier->verified == 1 + choice && !has_ended(barrier->process);
+    int fd = connect_as(barriers, peer, choice, &barrier->process);
+    bool refused = fd == -ECONNREFUSED;
+
+    if (fd >= 0)
+        barrier->verified = (uint8_t)(1 + choice);
+    util_close(&fd);
+    return !refused;
+}
+
+/* Connecting a socket leaves nothing in a queue. Returns -EAGAIN if the name is still held. */
+static long probe(const struct util_unix_name *name)
+{
+    int fd = open_socket(SOCK_DGRAM);
+    long error =
+        fd < 0 ? 0 : util_syscall(SYS_connect, fd, (long)&name->address, name->length, 0, 0);
+
+    util_close(&fd);
+    return error ?: -EAGAIN;
+}
+
+/*
+ * Sends a request if one is `due`. Returns -EAGAIN if none has left, or -ECONNREFUSED if the peer
+ * has no process.
+ */
+static long reach(const struct roce_barriers *barriers, struct roce_peer *peer, bool due)
+{
+    struct roce_barrier *barrier = barriers->of_peer(peer);
+    struct message request;
     long result = -ECONNREFUSED;
 
-    for (int choice = 0; choice < 4 && result == -ECONNREFUSED; choice++) {
-        struct util_unix_name name = on_host(
-            peer->local ? barriers->cluster_host : peer->cluster_host,
-            name_of(barriers, choice < 2 ? &peer->address : NULL, peer->prefix, choice % 2));
+    barrier->token = barrier->token ?: util_random();
+    memset(&request, 0, sizeof(request));
+    request.type = REQUEST;
+    request.prefix = peer->prefix;
+    request.time = barriers->roce->engine->time;
+    request.token = barrier->token;
+    request.address = peer->address;
+    request.requester = barriers->name;
+    for (int choice = 0; choice < CHOICES && result == -ECONNREFUSED; choice++) {
+        if (!is_peers(barriers, peer, choice))
+            continue;
+        struct util_unix_name name = peer_name(barriers, peer, choice, BARRIER);
 
-        result = probe < 0
-                     ? send_to(barriers, &name, &request)
-                     : util_syscall(SYS_connect, probe, (long)&name.address, name.length, 0, 0);
+        result = due ? send_to(barriers, &name, &request) : probe(&name);
         if (result == -ENOENT)
             result = -ECONNREFUSED;
     }
@@ -200,20 +332,15 @@ static void ask(struct roce_barriers *barriers, struct roce_peer *peer)
     if (barriers->roce->engine->time - barrier->check_time < LEAST_INTERVAL)
         return;
     barrier->check_time = barriers->roce->engine->time;
-    long result = due ? reach(barriers, peer, -1) : -EAGAIN;
+    long result = reach(barriers, peer, due);
 
     if (result >= 0) {
         barrier->request_time = barriers->roce->engine->time;
         barrier->repeat_after = awaited ? 2 * barrier->repeat_after : FIRST_REPEAT;
-    } else if (result == -EAGAIN) {
-        int probe = open_socket();
-
-        if (probe >= 0)
-            result = reach(barriers, peer, probe);
-        util_close(&probe);
     }
     /* Any other failure, such as a sandbox's refusal, must not make us wait for ever. */
     if (result < 0 && result != -EAGAIN && result != -ENOBUFS && result != -ENOMEM) {
+        roce_barrier_forget_process(barrier);
         barrier->absent_time = barriers->roce->engine->time;
         barrier->vacant = result == -ECONNREFUSED;
         engine_timer_set(barriers->roce->engine, &barriers->catch_up_timer,
@@ -241,26 +368,40 @@ enum roce_silence roce_barrier_judge(struct roce_barriers *barriers, struct roce
     return barrier->vacant ? ROCE_PEER_GONE : ROCE_UNANSWERED;
 }
 
+/* Leaves it at -1 if another has the name, and then our peers find no process. */
+static int open_listener(struct roce_barriers *barriers)
+{
+    struct util_unix_name name = own_name(barriers, LISTENER);
+
+    barriers->listener = open_socket(SOCK_SEQPACKET);
+    if (barriers->listener < 0)
+        return barriers->listener;
+    if (take_name(barriers->listener, &name) ||
+        util_syscall(SYS_listen, barriers->listener, SOMAXCONN, 0, 0, 0))
+        util_close(&barriers->listener);
+    return 0;
+}
+
 int roce_barriers_open(struct roce_barriers *barriers, const struct broker_lease *lease)
 {
-    int fd = open_socket();
+    int fd = open_socket(SOCK_DGRAM);
 
     if (fd < 0)
         return fd;
     barriers->lease = lease;
+    barriers->listener = -1;
     barriers->watch = (struct engine_watch){.ready = on_messages, .fd = fd};
     barriers->catch_up_timer.expired = on_catch_up;
     barriers->inherited_drops += own_drops(barriers);
     barriers->cluster_host = host_cluster_self();
-    struct util_unix_name name = on_host(
-        barriers->cluster_host, name_of(barriers, lease->scope, lease->prefix, lease->udp_fd >= 0));
-
+    barriers->name = own_name(barriers, BARRIER);
     util_syscall(SYS_setsockopt, fd, SOL_SOCKET, SO_SNDBUF, (long)&(int){SEND_BUFFER}, sizeof(int));
-    long error = take_name(fd, &name);
-
     /* Without the name we can still ask, under one that the kernel chooses. */
-    if (error)
-        error = util_syscall(SYS_bind, fd, (long)&name.address, sizeof(sa_family_t), 0, 0);
+    long error =
+        take_name(fd, &barriers->name)
+            ? util_syscall(SYS_bind, fd, (long)&barriers->name.address, sizeof(sa_family_t), 0, 0)
+            : open_listener(barriers);
+
     return error ? (int)error : engine_watch(barriers->roce->engine, &barriers->watch, EPOLLIN);
 }
 
@@ -269,6 +410,9 @@ void roce_barriers_close(struct roce_barriers *barriers)
     if (!barriers->lease)
         return;
     barriers->lease = NULL;
+    util_list_for_each (peer, &barriers->roce->peers, struct roce_peer, node)
+        roce_barrier_forget_process(barriers->of_peer(peer));
+    util_close(&barriers->listener);
     engine_timer_cancel(barriers->roce->engine, &barriers->catch_up_timer);
     engine_unwatch(barriers->roce->engine, &barriers->watch);
     util_close(&barriers->watch.fd);

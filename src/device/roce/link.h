@@ -102,6 +102,9 @@ struct roce_peer {
     uint8_t cluster_host; /* if it is on another host of our cluster, which shares our CPUs */
     uint32_t users;       /* QPs */
     struct util_list node;
+    /* The network sets these two. */
+    bool has_final_acks;  /* it gets them however this process ends, so an ACK may be delayed */
+    const char *obstacle; /* NULL, or what keeps this process from sending to it */
 
     const struct roce_link *link; /* the one that was last chosen */
     uint32_t outer_bytes;         /* roce_outer_bytes of the address */
@@ -144,12 +147,14 @@ struct roce_network {
     /*
      * A QP's final ACK covers all that it has executed, and is sent for it when the process ends.
      * The first sets `*handle` to a new record, or returns false. The second brings that up to
-     * date, and returns whether the ACK will surely be sent.
+     * date, and returns whether it could. The last sets about making peer->has_final_acks true,
+     * where it can be.
      */
     bool (*add_final_ack)(struct roce_device *roce, uint32_t *handle, const struct verbs_qp *qp,
                           uint8_t opcode);
     bool (*record_final_ack)(struct roce_device *roce, uint32_t handle, uint32_t psn, uint32_t msn);
     void (*erase_final_ack)(struct roce_device *roce, uint32_t handle);
+    void (*share_final_acks)(struct roce_peer *peer);
     int (*join)(struct roce_device *roce, struct verbs_qp *qp, const struct in6_addr *group);
     void (*leave)(struct roce_device *roce, struct verbs_qp *qp, const struct in6_addr *group);
 };
@@ -223,10 +228,17 @@ void roce_receive_raw(struct roce_device *roce, const struct verbena_route *rout
                       uint32_t mtu);
 
 /*
- * For an arrival that may be damaged: has it sent again and returns true, or returns false if its
- * QP is one for which nothing is resent.
+ * For an arrival that may be damaged: has it sent again and returns true, or returns false if it
+ * is to be taken, since it would not come again.
  */
 bool roce_ask_again(struct roce_device *roce, const struct roce_arrival *arrival);
+
+/*
+ * Hands in the final ACK, for `psn`, that the process with `prefix` has left for a QP of ours. It
+ * was no packet, so nothing counts it.
+ */
+void roce_receive_final_ack(struct roce_device *roce, const struct verbena_route *route,
+                            uint8_t prefix, uint32_t qp_number, uint32_t psn);
 
 /* Ends a round of arrivals: sends the responses, and whatever the ACKs have made room for. */
 void roce_receive_done(struct roce_device *roce);

@@ -4,7 +4,7 @@
 #include "common/host/cluster.h"
 #include "common/host/host.h"
 #include "device/capture/capture.h"
-#include "device/roce/barrier.h"
+#include "device/roce/handover.h"
 #include "device/roce/ring/link.h"
 #include "device/roce/roce.h"
 #include "device/roce/udp/udp.h"
@@ -14,6 +14,10 @@ enum {
 };
 #define MANAGEMENT_QKEY 0x80010000U
 
+#define NO_LINK                                                                                   \
+    "UDP port 4791 is taken, and this process or the peer's lacks the descriptors or the memory " \
+    "for a ring; see `ulimit -a`"
+
 struct network {
     struct roce_device roce;
     bool wire_only;
@@ -21,6 +25,7 @@ struct network {
     uint32_t management_psn;
     struct engine_hooks hooks;
     struct roce_barriers barriers;
+    struct roce_handovers handovers;
     struct ring_link rings;
     struct udp_link udp;
 };
@@ -30,6 +35,7 @@ struct network_peer {
     struct ring_peer ring;
     struct udp_peer udp;
     struct roce_barrier barrier;
+    struct roce_handover handover;
 };
 
 static struct network *network_of(struct roce_device *roce)
@@ -46,6 +52,7 @@ static void close_network(struct roce_device *roce)
 {
     struct network *network = network_of(roce);
 
+    roce_handovers_close(&network->handovers);
     roce_barriers_close(&network->barriers);
     roce_rings_close(&network->rings);
     roce_udp_close(&network->udp);
@@ -68,7 +75,8 @@ static int open_network(struct roce_device *roce, uint8_t *prefix)
         return 0;
     }
     error = roce_udp_open(&network->udp, network->lease->udp_fd)
-                ?: roce_barriers_open(&network->barriers, network->lease);
+                ?: roce_barriers_open(&network->barriers, network->lease)
+ ?: roce_handovers_open(&network->handovers);
     if (!error && !network->wire_only)
         error = roce_rings_listen(&network->rings, network->lease->prefix_fd);
     if (error)
@@ -80,6 +88,7 @@ static void on_fork(struct engine_hooks *hooks)
 {
     struct network *network = UTIL_CONTAINER(hooks, struct network, hooks);
 
+    roce_handovers_close(&network->handovers);
     roce_barriers_close(&network->barriers);
     roce_rings_close(&network->rings);
     roce_udp_forget(&network->udp);
@@ -100,6 +109,8 @@ static void add_peer(struct roce_peer *peer)
     struct network_peer *own = peer_of(peer);
 
     own->ring = (struct ring_peer){.rings = &network->rings, .peer = peer};
+    own->barrier.process = -1;
+    own->handover.peer = peer;
     roce_udp_add_peer(&network->udp, &own->udp, peer);
     peer->local = host_is_local(&peer->address);
     peer->cluster_host = peer->local ? 0 : (uint8_t)host_cluster_port_at(&peer->address).host;
@@ -109,12 +120,15 @@ static void add_peer(struct roce_peer *peer)
 static void drop_peer(struct roce_peer *peer)
 {
     roce_ring_disconnect(&peer_of(peer)->ring);
+    roce_handover_end(&peer_of(peer)->handover);
+    roce_barrier_forget_process(&peer_of(peer)->barrier);
     roce_udp_drop_peer(&peer_of(peer)->udp);
 }
 
 static void renew_peer(struct roce_peer *peer)
 {
-    peer_of(peer)->ring.retry_time = 0;
+    peer_of(peer)->ring.retry_time = peer_of(peer)->handover.retry_time = 0;
+    roce_handover_check(&peer_of(peer)->handover);
 }
 
 static UTIL_OUT_OF_LINE struct roce_channel *choose_afresh(struct network_peer *own)
@@ -127,6 +141,8 @@ static UTIL_OUT_OF_LINE struct roce_channel *choose_afresh(struct network_peer *
     if (!own->ring.channel) {
         roce_ring_connect(&own->ring);
         own->udp.holder.was_own |= own->ring.channel != NULL;
+        if (network->udp.watch.fd < 0)
+            own->peer.obstacle = own->ring.shortage ? NO_LINK : NULL;
     }
     return own->ring.channel ?: &own->udp.channel;
 }
@@ -148,6 +164,9 @@ static void catch_up(struct roce_device *roce)
 {
     roce_udp_catch_up(&network_of(roce)->udp);
     roce_rings_catch_up(&network_of(roce)->rings);
+    util_list_for_each (peer, &roce->peers, struct roce_peer, node)
+        if (roce_barrier_found_gone(&peer_of(peer)->barrier))
+            roce_handovers_take_from(&network_of(roce)->handovers, peer->prefix);
     engine_run_idle_tasks(roce->engine);
     roce_receive_done(roce);
 }
@@ -155,6 +174,13 @@ static void catch_up(struct roce_device *roce)
 static struct roce_barrier *barrier_of(struct roce_peer *peer)
 {
     return &peer_of(peer)->barrier;
+}
+
+static bool is_another_users(struct roce_peer *peer)
+{
+    const struct broker_holder *holder = &peer_of(peer)->udp.holder;
+
+    return holder->foreign && !holder->verdict;
 }
 
 static enum roce_silence judge_silence(struct roce_peer *peer, uint64_t began, uint64_t ended)
@@ -179,16 +205,21 @@ static bool UTIL_COLD add_final_ack(struct roce_device *roce, uint32_t *handle,
     return *handle;
 }
 
-/* The broker sends it: see broker/acks.h. */
+/* The broker sends it, and a peer that has the table takes it: see broker/acks.h. */
 static bool record_final_ack(struct roce_device *roce, uint32_t handle, uint32_t psn, uint32_t msn)
 {
-    const struct broker_lease *lease = network_of(roce)->lease;
+    struct broker_acks *acks = network_of(roce)->lease->acks;
 
-    if (UTIL_UNLIKELY(!lease->acks))
+    if (UTIL_UNLIKELY(!acks))
         return false;
-    __atomic_store_n(&lease->acks->entries[handle - 1].state, broker_ack_state(psn, msn),
+    __atomic_store_n(&acks->entries[handle - 1].state, broker_ack_state(psn, msn),
                      __ATOMIC_RELEASE);
-    return lease->acks_are_safe;
+    return true;
+}
+
+static void share_final_acks(struct roce_peer *peer)
+{
+    roce_handover_begin(&network_of(peer->roce)->handovers, &peer_of(peer)->handover);
 }
 
 static void erase_final_ack(struct roce_device *roce, uint32_t handle)
@@ -222,6 +253,7 @@ int roce_attach(struct verbs_device *device, const struct roce_settings *setting
         .add_final_ack = add_final_ack,
         .record_final_ack = record_final_ack,
         .erase_final_ack = erase_final_ack,
+        .share_final_acks = share_final_acks,
         .join = join,
         .leave = leave,
     };
@@ -235,8 +267,11 @@ int roce_attach(struct verbs_device *device, const struct roce_settings *setting
     roce_device_init(&network->roce, device, &table);
     network->wire_only = settings->wire;
     network->hooks = (struct engine_hooks){.forked = on_fork, .exiting = on_exit_of_process};
-    network->barriers =
-        (struct roce_barriers){.roce = &network->roce, .catch_up = catch_up, .of_peer = barrier_of};
+    network->barriers = (struct roce_barriers){.roce = &network->roce,
+                                               .catch_up = catch_up,
+                                               .of_peer = barrier_of,
+                                               .is_another_users = is_another_users};
+    roce_handovers_init(&network->handovers, &network->barriers);
     roce_rings_init(&network->rings, &network->roce);
     roce_udp_init(&network->udp, &network->roce, settings->unbatched);
     return 0;

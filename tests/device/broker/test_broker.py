@@ -44,7 +44,7 @@ def test_it_comes_with_the_first_listener_and_leaves_after_the_last(lo_host):
     assert lo_host.listens(4791, "udp")
     assert os.getsid(broker) == broker and os.readlink(f"/proc/{broker}/cwd") == "/"
     files = {os.readlink(path).split(":")[0] for path in Path(f"/proc/{broker}/fd").iterdir()}
-    assert files == {"/dev/null", "socket"}
+    assert files == {"/dev/null", "socket", "anon_inode"}  # the last is a pidfd
     shell.destroy(made)
     wait_until(lambda: not brokers(lo_host), "the broker to leave")
     assert not lo_host.listens(4791, "udp")

@@ -78,13 +78,13 @@ def test_brokers_leave_room_for_other_descriptors_in_flight(lo_host):
 
 
 def test_a_broker_at_its_limit_says_so_and_serves_on(lo_host):
-    server = Shell(Account(lo_host, 54324, "prlimit", "--nofile=24"), "--wire")
+    server = Shell(Account(lo_host, 54324, "prlimit", "--nofile=30"), "--wire")
     port = server.listener(HERE)[1]
     user = Account(lo_host, 54324)
     shells = [Shell(user, "--wire") for _ in range(6)]
     errors = [shell.error("listen", shell.new(), 1) for shell in shells]
     assert errors == [None] * 5 + ["EMFILE"]
-    assert "limit of 24 open files" in shells[-1].process.stderr
+    assert "limit of 30 open files" in shells[-1].process.stderr
     connect(server, shells[0], HERE, port)
 
 

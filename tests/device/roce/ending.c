@@ -4,13 +4,16 @@
  * every Send to succeed, even while long Writes to the SILENT addresses wait to time out.
  */
 #include <signal.h>
+#include <sys/resource.h>
+#include <sys/socket.h>
 #include <sys/syscall.h>
+#include <sys/un.h>
 #include <unistd.h>
 
 #include "../verbs/rig/rig.h"
 
 enum {
-    ROUNDS = 30,
+    ROUNDS = 300,
     LONG_WRITE = 256 * 1024,
 };
 
@@ -25,9 +28,48 @@ static void receive(const struct end *end)
     EQUAL(wc.status, IBV_WC_SUCCESS);
 }
 
+/* The one that this process is connected to. */
+static void pause_broker(void)
+{
+    for (int fd = 0; fd < 100; fd++) {
+        struct sockaddr_un name = {0};
+        socklen_t length = sizeof(name) - 1;
+        struct ucred peer;
+
+        if (getpeername(fd, (struct sockaddr *)&name, &length) ||
+            strncmp(name.sun_path + 1, "verbena-broker-", strlen("verbena-broker-")) != 0)
+            continue;
+        /* An early connection names the process that started the broker. */
+        int fresh = socket(AF_UNIX, SOCK_SEQPACKET | SOCK_CLOEXEC, 0);
+
+        OK(connect(fresh, (struct sockaddr *)&name, length));
+        OK(getsockopt(fresh, SOL_SOCKET, SO_PEERCRED, &peer, &(socklen_t){sizeof(peer)}));
+        CHECK(peer.pid > 0);
+        OK(kill(peer.pid, SIGSTOP));
+        return;
+    }
+    HERE(rig_fail("found no broker"));
+}
+
+static void prepare(const char *how, int control)
+{
+    if (!strcmp(how, "kill-unbrokered"))
+        pause_broker();
+    if (strcmp(how, "no-descriptors") != 0)
+        return;
+    OK(setrlimit(RLIMIT_NOFILE, &(struct rlimit){100, 100}));
+    while (dup(control) >= 0)
+        continue;
+}
+
 static void end_by(const char *how)
 {
-    if (!strcmp(how, "kill"))
+    /* As while it dumps core: it answers nothing, and its descriptors stay open. */
+    if (!strcmp(how, "stop"))
+        raise(SIGSTOP);
+    if (!strcmp(how, "no-descriptors"))
+        _exit(0); /* a sanitizer's work at exit needs some */
+    if (!strncmp(how, "kill", strlen("kill")))
         raise(SIGKILL);
     if (!strcmp(how, "exec"))
         execlp("true", "true", NULL);
@@ -57,6 +99,9 @@ int main(int argc, char **argv)
     for (int i = 0; i <= ROUNDS; i++)
         RECEIVE(end, .length = 8);
     struct ibv_cq *silent_cq = rig_cq(argc, NULL);
+    rig_meet(control);
+    if (how)
+        prepare(how, control);
     rig_meet(control);
     for (int i = 5; i < argc; i++)
         write_to_silent(argv[i], silent_cq);

@@ -160,6 +160,7 @@ static void add_peer(struct roce_peer *peer)
                                              .send = send_burst};
     struct simulated_peer *own = (struct simulated_peer *)peer;
 
+    peer->has_final_acks = true; /* no process ends here */
     own->packets.link = peer->link = &packets;
     own->ring = (struct ring_peer){.rings = &host_of(peer->roce)->rings, .peer = peer};
 }

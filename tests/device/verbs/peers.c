@@ -9,6 +9,8 @@
 #include <sys/mman.h>
 #include <sys/resource.h>
 #include <sys/socket.h>
+#include <sys/syscall.h>
+#include <sys/un.h>
 #include <sys/wait.h>
 #include <unistd.h>
 
@@ -171,6 +173,60 @@ static void killed_while_stopped(void)
     SENT(end, 1, RETRY_EXC_ERR);
 }
 
+/* A child that is made without fork's handlers keeps all the dead process's sockets open. */
+static void killed_with_helper(void)
+{
+    bool responder = split();
+    struct end *end = connected(SETUP(.timeout = 12, .retries = 1));
+
+    if (responder) {
+        if (!syscall(SYS_clone, SIGCHLD, 0, 0, 0, 0))
+            _exit(read(control, &(char){0}, 1) != 0);
+        raise(SIGKILL);
+    }
+    EQUAL(waitpid(child, NULL, 0), child);
+    POST(end, RDMA_WRITE, .id = 1, .length = 8);
+    SENT(end, 1, RETRY_EXC_ERR);
+}
+
+static void shrink_barrier_socket(void)
+{
+    unsigned found = 0;
+
+    for (int fd = 0; fd < 100; fd++) {
+        struct sockaddr_un name = {0};
+
+        if (!getsockname(fd, (struct sockaddr *)&name, &(socklen_t){sizeof(name) - 1}) &&
+            strstr(name.sun_path + 1, "-barrier"))
+            found += !setsockopt(fd, SOL_SOCKET, SO_SNDBUF, &(int){0}, sizeof(int));
+    }
+    EQUAL(found, 1);
+}
+
+/* With the smallest buffer, one stopped peer does what some fifty do with the usual one. */
+static void beside_stopped(void)
+{
+    bool responder = split();
+    struct end *end = connected(SETUP(.timeout = 12, .retries = 1));
+
+    if (responder) {
+        raise(SIGSTOP);
+    } else {
+        struct pair p = PAIR(.timeout = 12, .retries = 1);
+
+        shrink_barrier_socket();
+        await_stop();
+        POST(end, RDMA_WRITE, .id = 1, .length = 8);
+        usleep(2 * STOP_MICROSECONDS);
+        OK(rig_move(p.b, IBV_QPS_ERR));
+        POST(p.a, RDMA_WRITE, .id = 2, .length = 8);
+        SENT(p.a, 2, RETRY_EXC_ERR);
+        OK(kill(child, SIGCONT));
+        SENT(end, 1, SUCCESS);
+    }
+    finish();
+}
+
 static void qp_gone(void)
 {
     bool responder = split();
@@ -329,6 +385,20 @@ static void forbid_mappings(void)
 static void few_descriptors(void)
 {
     talk_under(leave_descriptors);
+}
+
+/* For a process that lacks port 4791. */
+static void no_link(void)
+{
+    rig_open(NULL);
+
+    struct pair p = PAIR(.timeout = 12, .retries = 1);
+
+    control = STDERR_FILENO;
+    leave_descriptors();
+    POST(p.a, RDMA_WRITE, .id = 1, .length = 8);
+    SENT(p.a, 1, GENERAL_ERR);
+    _exit(0);
 }
 
 static void small_files(void)
@@ -525,13 +595,23 @@ int main(int argc, char **argv)
     static const struct {
         const char *name;
         void (*run)(void);
-    } cases[] = {CASE(stopped_responder), CASE(breakpoint),
-                 CASE(stopped_requester), CASE(killed_while_stopped),
-                 CASE(qp_gone),           CASE(stopped_unreliable),
-                 CASE(few_descriptors),   CASE(small_files),
-                 CASE(little_memory),     CASE(no_thread),
-                 CASE(small_stack),       CASE(idle_ring),
-                 CASE(ended_unreliable),  CASE(many_in_flight),
+    } cases[] = {CASE(stopped_responder),
+                 CASE(breakpoint),
+                 CASE(stopped_requester),
+                 CASE(killed_while_stopped),
+                 CASE(qp_gone),
+                 CASE(stopped_unreliable),
+                 CASE(few_descriptors),
+                 CASE(small_files),
+                 CASE(little_memory),
+                 CASE(no_thread),
+                 CASE(small_stack),
+                 CASE(idle_ring),
+                 CASE(ended_unreliable),
+                 CASE(many_in_flight),
+                 CASE(killed_with_helper),
+                 CASE(beside_stopped),
+                 CASE(no_link),
                  CASE(all_to_all)};
 
     number = argc > 2 ? strtoul(argv[2], NULL, 0) : 0;

@@ -41,7 +41,8 @@ def test_nor_at_another_address(lo_host, build):
     server.wait()
 
 
-@pytest.mark.parametrize("case", ["killed_while_stopped", "qp_gone"])
+@pytest.mark.parametrize("case", ["killed_while_stopped", "killed_with_helper", "qp_gone",
+                                  "beside_stopped"])
 def test_a_peer_that_turns_out_to_be_gone_gives_an_error(host, link, case):
     host.run(peers(host, link, case))
 

@@ -10,6 +10,7 @@
 #include <sys/resource.h>
 
 #include "common/host/host.h"
+#include "common/host/user.h"
 #include "common/util/clock.h"
 #include "common/util/endpoint.h"
 #include "common/util/sys.h"
@@ -26,7 +27,7 @@
 
 enum {
     MAX_CLIENTS = 2 * BROKER_SOCKETS,
-    FILES_PER_CLIENT = 2, /* its connection and its UDP socket */
+    FILES_PER_CLIENT = 3, /* its connection, its pidfd and its UDP socket */
     SPARE_FILES = 12,
     PACKETS_PER_ROUND = 64,
     MESSAGES_PER_ROUND = 1024, /* more than a connection holds */
@@ -35,6 +36,7 @@ enum {
 
 struct client {
     int fd;         /* -1 in a free seat */
+    int process;    /* a pidfd, since a child that it made with clone may keep `fd` open */
     uint8_t prefix; /* 0 until it has said hello */
     bool waiting;   /* for its welcome */
     bool reading;
@@ -51,8 +53,7 @@ static struct {
     int port_error;
     struct broker_router router;
     struct broker_final_acks final_acks;
-    struct in6_addr destination; /* the last local one beside our scope */
-    struct broker_holder holder; /* of its port */
+    struct broker_holders holders;
     uint32_t file_limit;
     uint64_t admit_time; /* after a failed accept */
     struct client clients[MAX_CLIENTS];
@@ -80,6 +81,7 @@ static void drop(struct client *client)
         broker_router_disconnect(&broker.router, client->prefix);
     }
     util_close(&client->fd);
+    util_close(&client->process);
     util_close(&client->tap);
     client->prefix = 0;
 }
@@ -143,15 +145,12 @@ static void route(const struct broker_packet *packet)
         broker_router_refuse(&broker.router, packet);
 }
 
+/* It speaks to whichever broker serves the address. */
 static bool may_send_to(const struct in6_addr *address)
 {
-    if (!broker.scope || util_address_equal(address, broker.scope) || !host_is_local(address))
-        return true;
-    if (!util_address_equal(address, &broker.destination))
-        broker.holder = (struct broker_holder){0};
-    broker.destination = *address;
-    broker.holder.was_own = false; /* it speaks to whichever broker serves the address */
-    return broker_holder_allows(&broker.holder, address, util_now());
+    return !broker.scope || util_address_equal(address, broker.scope) ||
+           !broker_holder_check(&broker.holders, &(struct broker_holder){0}, address,
+                                host_is_local(address), util_now());
 }
 
 static void send_packet(const struct verbena_route *route, const uint8_t *packet, size_t length)
@@ -280,7 +279,7 @@ static void admit(void)
         return;
     }
     setsockopt(fd, SOL_SOCKET, SO_SNDBUF, &(int){CONNECTION_BUFFER}, sizeof(int));
-    broker.clients[free] = (struct client){.fd = fd, .tap = -1};
+    broker.clients[free] = (struct client){.fd = fd, .process = host_peer_process(fd), .tap = -1};
     broker.seats = UTIL_MAX(broker.seats, free + 1);
 }
 
@@ -353,24 +352,29 @@ static void serve(uint64_t now, uint64_t deadline)
         PORT,
         FIRST_CLIENT
     };
-    struct pollfd watched[FIRST_CLIENT + MAX_CLIENTS] = {
+    struct pollfd watched[FIRST_CLIENT + 2 * MAX_CLIENTS] = {
         [LOCK] = {now < broker.admit_time ? -1 : BROKER_LOCK_FD, POLLIN, 0},
         [PORT] = {broker.port.open ? broker.port.sockets[0] : -1, POLLIN, 0},
     };
     unsigned seats = broker.seats;
+    struct pollfd *processes = &watched[FIRST_CLIENT + seats];
 
     for (unsigned i = 0; i < seats; i++) {
         const struct client *client = &broker.clients[i];
         bool owed = client->prefix && client->taps_sent != broker.tap_serial;
 
         watched[FIRST_CLIENT + i] = (struct pollfd){client->fd, POLLIN | (owed ? POLLOUT : 0), 0};
+        processes[i] = (struct pollfd){client->process, POLLIN, 0};
     }
     int timeout = deadline == UTIL_NEVER ? -1 : (int)((deadline - now + UTIL_MS - 1) / UTIL_MS);
-    if (poll(watched, FIRST_CLIENT + seats, timeout) <= 0)
+    if (poll(watched, FIRST_CLIENT + 2 * seats, timeout) <= 0)
         return;
-    for (unsigned i = 0; i < seats; i++)
-        if (watched[FIRST_CLIENT + i].revents)
+    for (unsigned i = 0; i < seats; i++) {
+        if (watched[FIRST_CLIENT + i].revents || processes[i].revents)
             read_client(&broker.clients[i]);
+        if (processes[i].revents)
+            drop(&broker.clients[i]);
+    }
     if (watched[PORT].revents)
         read_port();
     if (watched[LOCK].revents)

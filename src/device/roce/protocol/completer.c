@@ -1,5 +1,6 @@
 /* The requester's receiving half: acknowledgements and responses complete the send queue. */
 #include "device/roce/protocol/protocol.h"
+#include "device/roce/roce.h"
 
 /* Notes that everything before `psn` is done with, which resets every count of retries. */
 static void make_progress(struct roce_qp *qp, uint32_t psn)
@@ -270,4 +271,22 @@ void roce_take_response(struct roce_qp *qp, struct roce_arrival *arrival)
         reach(qp, psn + 1);
     else if (psn == requester->unacked_psn || reach(qp, psn))
         take_data(qp, arrival);
+}
+
+void UTIL_COLD roce_receive_final_ack(struct roce_device *roce, const struct verbena_route *route,
+                                      uint8_t prefix, uint32_t qp_number, uint32_t psn)
+{
+    struct verbs_qp *verbs = verbs_qp_find(roce->device, qp_number);
+    struct roce_qp *qp = verbs && verbs->transport == &roce_transport ? roce_qp(verbs) : NULL;
+
+    if (!qp || !roce_is_reliable(qp) || !roce->device->port_active)
+        return;
+    uint32_t end = roce_widen(psn & VERBENA_PSN_MASK, qp->requester.unacked_psn) + 1;
+
+    if (is_outstanding(qp, end) && qp->peer->prefix == prefix &&
+        util_address_equal(&route->source, &verbs->path.destination) &&
+        util_address_equal(&route->destination, &verbs->path.source)) {
+        reach(qp, end);
+        roce_transmit(qp, false);
+    }
 }

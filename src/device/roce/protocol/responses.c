@@ -256,6 +256,10 @@ bool roce_defer_ack(struct roce_qp *qp)
     if (!responder->owes_ack || !responder->may_defer || responder->unacked_messages != 1 ||
         responder->nak_sent || roce_responses_pending(qp))
         return false;
+    if (UTIL_UNLIKELY(!qp->peer->has_final_acks)) {
+        qp->roce->network->share_final_acks(qp->peer);
+        return false;
+    }
     if (responder->prompt_acks) {
         responder->prompt_acks--;
         return false;

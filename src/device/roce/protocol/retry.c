@@ -217,6 +217,13 @@ static void UTIL_COLD give_up(struct roce_qp *qp, enum roce_silence silence)
     struct verbs_qp *verbs = qp->verbs;
     char cause[256];
 
+    if (qp->peer->obstacle && silence != ROCE_PEER_GONE) {
+        verbs_sq_done(verbs, verbs_send_failed(verbs, verbs_sq_at(verbs, verbs_sq_head(verbs)),
+                                               IBV_WC_GENERAL_ERR, "nothing can go to %s: %s",
+                                               util_address_text(&qp->peer->address).text,
+                                               qp->peer->obstacle));
+        return;
+    }
     if (silence == ROCE_PEER_GONE && (requester->answered || qp->responder.has_heard))
         snprintf(cause, sizeof(cause), "its process has ended, or has destroyed its QPs");
     else if (silence == ROCE_PEER_GONE)

@@ -18,6 +18,7 @@ struct ring_peer {
     struct ring_link *rings;
     struct roce_peer *peer;
     uint64_t retry_time; /* no ring is tried before this */
+    bool shortage;       /* the last try failed for want of descriptors or memory, at either end */
     uint8_t refusals;    /* in a row */
 };
 

@@ -212,6 +212,7 @@ static bool withdraw(struct ring_writer *writer)
         return false;
     own->channel = NULL;
     own->retry_time = UTIL_NEVER;
+    own->shortage = true;
     for (int round = 0; round < RING_READS_PER_LAP && roce_ring_readable(&contents); round++)
         if (!roce_ring_read(&contents))
             break;
@@ -314,6 +315,7 @@ static void offer(struct ring_peer *own)
     else
         roce_ring_close_end(own->rings, &(struct engine_watch){.fd = fd}, memory);
     util_close(&file);
+    own->shortage = !own->channel && fd != -ECONNREFUSED && fd != -EACCES;
 }
 
 void roce_ring_connect(struct ring_peer *own)

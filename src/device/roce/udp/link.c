@@ -19,13 +19,19 @@ static int32_t room(struct roce_channel *channel)
 
 static bool may_send_to(struct udp_peer *own)
 {
-    const struct roce_peer *peer = own->peer;
+    struct roce_peer *peer = own->peer;
+    int error = broker_check_destination(peer->roce->device->broker, &own->holder, &peer->address,
+                                         peer->local);
 
-    if (UTIL_LIKELY(!peer->local ||
-                    broker_may_send(peer->roce->device->broker, &own->holder, &peer->address)))
+    if (UTIL_LIKELY(!error)) {
+        peer->obstacle = NULL;
         return true;
-    util_explain("sent nothing to %s: another user may hold UDP port %d there",
-                 util_address_text(&peer->address).text, VERBENA_ROCE_PORT);
+    }
+    if (error != -EACCES)
+        peer->obstacle = "this process cannot read in /proc who holds UDP port 4791 there, for "
+                         "want of /proc, or of both descriptors and processes";
+    util_explain("sent nothing to %s: %s", util_address_text(&peer->address).text,
+                 peer->obstacle ?: "another user may hold UDP port 4791 there");
     return false;
 }
 
@@ -33,10 +39,10 @@ static UTIL_OUT_OF_LINE bool send_burst(struct roce_channel *channel,
                                         const struct roce_burst *burst)
 {
     struct udp_peer *own = UTIL_CONTAINER(channel, struct udp_peer, channel);
-    struct udp_source *source = roce_udp_source_for(own, &burst->path->source, burst->flow);
+    struct udp_source *source =
+        may_send_to(own) ? roce_udp_source_for(own, &burst->path->source, burst->flow) : NULL;
 
-    return roce_packets_send(&own->udp->stage, source && may_send_to(own) ? &source->packets : NULL,
-                             burst);
+    return roce_packets_send(&own->udp->stage, source ? &source->packets : NULL, burst);
 }
 
 /* A full socket has a timer of its own, so nothing awaits room. */
