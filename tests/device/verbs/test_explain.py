@@ -94,7 +94,7 @@ def test_nothing_is_said_unasked(host, name):
 
 def test_equal_lines_are_counted(host):
     first, last = make(host, "lid_for_an_address", "--explain").stderr.splitlines()
-    assert "dlid 1" in first and "this host" in first
+    assert "dlid 1" in first and "lid-address" in first
     assert last == f"{first} (999 more times)"
 
 

@@ -2,6 +2,7 @@
 
 import pytest
 
+from harness import pair
 from harness.device import Ends, counters
 from harness.effects import Arrivals, expect_faults
 
@@ -57,3 +58,13 @@ def test_rc_through_every_fault(host, build, seed):
     fault = f"loss=2%,dup=2%,reorder=2%,corrupt=1%,seed={seed}"
     with expect_faults(host):
         Ends(host, host, f"--fault {fault}").transfer(build, "rc", seed)
+
+
+def test_a_flush_between_hosts_through_faults(two_hosts, build):
+    a, b = two_hosts
+    program, port = build.program("verbs_flusher"), a.free_port()
+    options = "--fault dup=30%,reorder=10%,seed=1"
+    for process in pair(a, a.rdma([program, a.address, port], options),
+                        b, b.rdma([program, b.address, port, a.address], options),
+                        ready="listening"):
+        assert "flushed" in process.stdout, process
