@@ -232,30 +232,27 @@ void verbs_query_device(const struct verbs_device *device, struct ibv_device_att
  * so it offers none and accepts none of those that it is asked for.
  */
 
-static int check_ece(const struct verbs_device *device, const char *verb, const struct ibv_ece *ece)
+/* librdmacm tries on every connection and does without, so that refusal explains nothing. */
+static bool has_ece(const struct verbs_device *device)
 {
-    /* librdmacm tries on every connection and does without, so that refusal explains nothing. */
-    if (device->transport->type != IBV_TRANSPORT_IB || !has(device, PROFILE_ECE))
-        return -EOPNOTSUPP;
-    if (ece->comp_mask)
-        return util_refuse(EINVAL, "%s: unknown comp_mask 0x%x", verb, ece->comp_mask);
-    return 0;
+    return device->transport->type == IBV_TRANSPORT_IB && has(device, PROFILE_ECE);
 }
 
+/* All of `ece` is output: UCX passes it uninitialised. */
 int verbs_query_ece(struct ibv_qp *qp, struct ibv_ece *ece)
 {
-    int error = check_ece(verbs_qp(qp)->device, "ibv_query_ece", ece);
-
-    if (!error)
-        *ece = (struct ibv_ece){.vendor_id = VERBS_VENDOR_ID};
-    return error;
+    if (!has_ece(verbs_qp(qp)->device))
+        return -EOPNOTSUPP;
+    *ece = (struct ibv_ece){.vendor_id = VERBS_VENDOR_ID};
+    return 0;
 }
 
 int verbs_set_ece(struct ibv_qp *qp, struct ibv_ece *ece)
 {
-    int error = check_ece(verbs_qp(qp)->device, "ibv_set_ece", ece);
-
-    if (!error)
-        ece->options = 0;
-    return error;
+    if (!has_ece(verbs_qp(qp)->device))
+        return -EOPNOTSUPP;
+    if (ece->comp_mask)
+        return util_refuse(EINVAL, "ibv_set_ece: unknown comp_mask 0x%x", ece->comp_mask);
+    ece->options = 0;
+    return 0;
 }

@@ -31,8 +31,8 @@ int main(int argc, char **argv)
 
     CHECK(argc == 3 || client);
     rig_open(argv[1]);
-    struct end *end = rig_end(SETUP(.send_ops = client ? RIG_WITH_FLUSH : 0,
-                                    .access = RIG_REMOTE | RIG_FLUSH_RIGHTS));
+    struct end *end = rig_end(
+        SETUP(.send_ops = client ? RIG_WITH_FLUSH : 0, .access = RIG_REMOTE | RIG_FLUSH_RIGHTS));
 
     end->mr = rig_mr(rig.pd, end->data, LENGTH, RIG_ACCESS | RIG_ACCESS_GLOBAL);
     int control = client ? rig_dial(argv[3], argv[2]) : rig_accept(rig_listen(argv[1], argv[2]));

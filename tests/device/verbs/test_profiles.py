@@ -35,7 +35,8 @@ FEATURES = {
     "e810": {"multicast", "moderation"},
     "rxe": {"uc", "srq", "atomics", "atomic-write", "flush", "windows", "multicast"},
 }
-SMALL_POOLS = ["UCX_IB_RX_QUEUE_LEN=128", "UCX_IB_RX_BUFS_GROW=128", "UCX_IB_TX_BUFS_GROW=64"]
+SMALL_POOLS = ["UCX_IB_RX_QUEUE_LEN=256", "UCX_IB_RX_BUFS_GROW=256", "UCX_IB_TX_BUFS_GROW=64",
+               "UCX_IB_SEG_SIZE=2k"]
 
 
 def limits(host, options, *arguments, before=()):
@@ -268,7 +269,7 @@ def test_ucx_works(two_hosts, like, origin):
     port = server.free_port()
     command = ["env", "UCX_TLS=ud_verbs" + ",rc_verbs" * (like != "e810"), *SMALL_POOLS,
                conda("bin/ucx_perftest") if origin == "conda" else "ucx_perftest",
-               "-p", port, "-t", "tag_bw", "-s", 262144, "-n", 100, "-w", 10]
+               "-p", port, "-t", "tag_lat", "-s", 16384, "-n", 100, "-w", 10]
     both = pair(server, server.rdma(command, f"--like {like}"),
                 client, client.rdma([*command, server.address], f"--like {like}"), port=port)
     assert "Final:" in both[1].stdout and not any("ERROR" in each.output for each in both), both

@@ -6,10 +6,11 @@
 TEST(a_qp_names_its_vendor_and_accepts_only_options_that_it_has, ECE)
 {
     struct end *end = rig_end(SETUP());
-    struct ibv_ece offered = {0};
+    struct ibv_ece offered = {1, 2, 3}; /* UCX leaves it uninitialised */
 
     OK(ibv_query_ece(end->qp, &offered));
     EQUAL(offered.vendor_id, rig.device.vendor_id);
+    EQUAL(offered.comp_mask, 0);
 
     struct ibv_ece asked = {.vendor_id = offered.vendor_id, .options = UINT32_MAX};
 

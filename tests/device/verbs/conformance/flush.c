@@ -27,7 +27,7 @@ TEST(a_flush_completes_after_the_writes_before_it, FLUSH)
     struct pair p = flushing_pair(RIG_FLUSH_RIGHTS);
     struct ibv_mr *mr = target(p, RIG_FLUSH_RIGHTS);
 
-    for (uint8_t type = RIG_GLOBAL; type <= (RIG_GLOBAL | RIG_PERSISTENT); type++) {
+    for (int type = RIG_GLOBAL; type <= (RIG_GLOBAL | RIG_PERSISTENT); type++) {
         rig_fill(p.a->data, 8192, type);
         POST(p.a, RDMA_WRITE, .length = 8192, .unsignalled = true);
         OK(rig_flush(p.a, all_of(mr, type, type)));
@@ -78,7 +78,7 @@ TEST(a_range_must_lie_within_the_region, FLUSH)
 
 TEST(each_placement_type_needs_its_right_on_the_region_and_on_the_qp, FLUSH)
 {
-    for (uint8_t type = RIG_GLOBAL; type <= RIG_PERSISTENT; type++) {
+    for (int type = RIG_GLOBAL; type <= RIG_PERSISTENT; type++) {
         unsigned other = type == RIG_GLOBAL ? RIG_ACCESS_PERSISTENT : RIG_ACCESS_GLOBAL;
         struct pair p = flushing_pair(RIG_FLUSH_RIGHTS), q = flushing_pair(other);
 
