@@ -1,6 +1,5 @@
 #include "device/broker/holder.h"
 
-#include <fcntl.h>
 #include <stdio.h>
 #include <stdlib.h>
 
@@ -8,6 +7,7 @@
 #include "common/util/apart.h"
 #include "common/util/clock.h"
 #include "common/util/endpoint.h"
+#include "common/util/lines.h"
 #include "common/util/sys.h"
 #include "device/broker/protocol.h"
 
@@ -15,49 +15,15 @@
 #define RECHECK (80 * UTIL_MS)
 #define RECHECK_VACANT (5 * UTIL_MS)
 
-struct lines {
-    int fd;
-    size_t start, end;
-    char text[1024];
-};
-
-static void open_lines(struct lines *lines, const char *path)
-{
-    lines->fd = (int)util_syscall(SYS_openat, AT_FDCWD, (long)path, O_RDONLY | O_CLOEXEC, 0, 0);
-    lines->start = lines->end = 0;
-}
-
-static char *next_line(struct lines *lines)
-{
-    for (;;) {
-        char *line = lines->text + lines->start;
-        size_t left = lines->end - lines->start;
-        char *end = memchr(line, '\n', left);
-
-        if (end) {
-            *end = '\0';
-            lines->start += (size_t)(end + 1 - line);
-            return line;
-        }
-        memmove(lines->text, line, left);
-        long got = util_read(lines->fd, lines->text + left, sizeof(lines->text) - left);
-        if (got <= 0)
-            return NULL;
-        lines->start = 0;
-        lines->end = left + (size_t)got;
-    }
-}
-
 struct broker_survey broker_survey(const struct in6_addr *scope)
 {
     static const char start[] = " @verbena-broker-";
     struct broker_survey survey = {0};
-    struct lines lines;
-    int saved = errno;
+    struct util_lines lines;
+    UTIL_KEEP_ERRNO;
 
-    open_lines(&lines, "/proc/thread-self/net/unix");
-    survey.error = UTIL_MIN(lines.fd, 0);
-    for (char *line; !survey.own && (line = next_line(&lines));) {
+    survey.error = util_lines_open(&lines, "/proc/thread-self/net/unix");
+    for (char *line; !survey.own && (line = util_lines_next(&lines));) {
         const char *found = strstr(line, start);
 
         /* Connections bear their listener's name, but not its flag. */
@@ -75,7 +41,6 @@ struct broker_survey broker_survey(const struct in6_addr *scope)
         util_close(&fd);
     }
     util_close(&lines.fd);
-    errno = saved;
     return survey;
 }
 
@@ -128,11 +93,10 @@ static int read_table(struct broker_holders *holders, const char *path)
         UID = 7
     };
     uid_t own = geteuid();
-    struct lines lines;
+    struct util_lines lines;
 
-    open_lines(&lines, path);
-    int error = UTIL_MIN(lines.fd, 0);
-    for (const char *line; !error && (line = next_line(&lines));) {
+    int error = util_lines_open(&lines, path);
+    for (const char *line; !error && (line = util_lines_next(&lines));) {
         const char *local = field(line, LOCAL_ADDRESS);
         size_t digits = strcspn(local, ":");
 

@@ -107,11 +107,6 @@ static long take_name(int fd, const struct util_unix_name *name)
     return error;
 }
 
-static int open_socket(int type)
-{
-    return (int)util_syscall(SYS_socket, AF_UNIX, type | SOCK_NONBLOCK | SOCK_CLOEXEC, 0, 0, 0);
-}
-
 static long send_to(const struct roce_barriers *barriers, struct util_unix_name *name,
                     struct message *message)
 {
@@ -122,7 +117,7 @@ static long send_to(const struct roce_barriers *barriers, struct util_unix_name 
                             .msg_iovlen = 1};
     long result = util_sendmsg(barriers->watch.fd, &header, MSG_DONTWAIT | MSG_NOSIGNAL);
     /* What stopped peers leave unread may fill our socket's buffer. A new socket has its own. */
-    int spare = result == -EAGAIN ? open_socket(SOCK_DGRAM) : -1;
+    int spare = result == -EAGAIN ? util_socket(AF_UNIX, SOCK_DGRAM) : -1;
 
     if (spare >= 0)
         result = util_sendmsg(spare, &header, MSG_DONTWAIT | MSG_NOSIGNAL);
@@ -284,7 +279,7 @@ static bool is_peers(const struct roce_barriers *barriers, struct roce_peer *pee
 /* Connecting a socket leaves nothing in a queue. Returns -EAGAIN if the name is still held. */
 static long probe(const struct util_unix_name *name)
 {
-    int fd = open_socket(SOCK_DGRAM);
+    int fd = util_socket(AF_UNIX, SOCK_DGRAM);
     long error =
         fd < 0 ? 0 : util_syscall(SYS_connect, fd, (long)&name->address, name->length, 0, 0);
 
@@ -373,7 +368,7 @@ static int open_listener(struct roce_barriers *barriers)
 {
     struct util_unix_name name = own_name(barriers, LISTENER);
 
-    barriers->listener = open_socket(SOCK_SEQPACKET);
+    barriers->listener = util_socket(AF_UNIX, SOCK_SEQPACKET);
     if (barriers->listener < 0)
         return barriers->listener;
     if (take_name(barriers->listener, &name) ||
@@ -384,7 +379,7 @@ static int open_listener(struct roce_barriers *barriers)
 
 int roce_barriers_open(struct roce_barriers *barriers, const struct broker_lease *lease)
 {
-    int fd = open_socket(SOCK_DGRAM);
+    int fd = util_socket(AF_UNIX, SOCK_DGRAM);
 
     if (fd < 0)
         return fd;
@@ -395,7 +390,7 @@ int roce_barriers_open(struct roce_barriers *barriers, const struct broker_lease
     barriers->inherited_drops += own_drops(barriers);
     barriers->cluster_host = host_cluster_self();
     barriers->name = own_name(barriers, BARRIER);
-    util_syscall(SYS_setsockopt, fd, SOL_SOCKET, SO_SNDBUF, (long)&(int){SEND_BUFFER}, sizeof(int));
+    util_set_option(fd, SOL_SOCKET, SO_SNDBUF, SEND_BUFFER);
     /* Without the name we can still ask, under one that the kernel chooses. */
     long error =
         take_name(fd, &barriers->name)

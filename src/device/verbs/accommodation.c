@@ -1,7 +1,6 @@
 #include "device/verbs/accommodation.h"
 
-#include <stdio.h>
-
+#include "common/util/text.h"
 #include "device/verbs/transport.h"
 
 enum class {
@@ -72,9 +71,8 @@ void verbs_count_accommodation(struct verbs_device *device, struct verbs_qp *qp,
 
 void verbs_count_process_accommodation(enum verbs_accommodation which)
 {
-    engine_enter(verbs_devices->engine);
+    ENGINE_HOLD(verbs_devices->engine);
     verbs_count_accommodation(verbs_devices, NULL, which);
-    engine_leave(verbs_devices->engine);
 }
 
 bool verbs_accommodate(struct verbs_device *device, struct verbs_qp *qp,
@@ -83,15 +81,12 @@ bool verbs_accommodate(struct verbs_device *device, struct verbs_qp *qp,
     const struct accommodation *row = &table[which];
     bool on = verbs_accommodates(device, which);
     char line[512];
-    va_list arguments;
 
     if (on)
         verbs_count_accommodation(device, qp, which);
     if (!util_explaining)
         return on;
-    va_start(arguments, format);
-    vsnprintf(line, sizeof(line), format, arguments);
-    va_end(arguments);
+    UTIL_FORMAT(line, format);
     size_t used = strlen(line);
 
     snprintf(line + used, sizeof(line) - used, "; %s (%s%s)",

@@ -1,6 +1,7 @@
 /* Names, and the lines that --explain prints about QPs and their requests. */
 #include <stdio.h>
 
+#include "common/util/text.h"
 #include "device/verbs/internal.h"
 
 enum {
@@ -115,11 +116,8 @@ const char *verbs_opcode_name(unsigned opcode)
 struct verbs_text verbs_text(const char *format, ...)
 {
     struct verbs_text out;
-    va_list arguments;
 
-    va_start(arguments, format);
-    vsnprintf(out.text, sizeof(out.text), format, arguments);
-    va_end(arguments);
+    UTIL_FORMAT(out.text, format);
     return out;
 }
 
@@ -228,13 +226,10 @@ enum ibv_wc_status verbs_recv_memory_gone(const struct verbs_qp *qp)
 void verbs_qp_explain(struct verbs_qp *qp, const char *format, ...)
 {
     char reason[1024];
-    va_list arguments;
 
     if (!util_explaining || qp->explained >= LINES_PER_QP)
         return;
-    va_start(arguments, format);
-    vsnprintf(reason, sizeof(reason), format, arguments);
-    va_end(arguments);
+    UTIL_FORMAT(reason, format);
     if (util_log_counted("QP 0x%06x: %s", qp->ibv.qp_num, reason) &&
         ++qp->explained == LINES_PER_QP)
         util_log("QP 0x%06x: further such lines about this QP are left out", qp->ibv.qp_num);

@@ -42,13 +42,13 @@ class Account:
 @pytest.mark.parametrize("container", CONTAINERS.values(), ids=CONTAINERS)
 def test_two_users_in_containers_are_two_users(lo_host, container):
     first, second = (Account(lo_host, uid, *container) for uid in (54321, 54322))
-    server, stranger = Shell(first), Shell(second)
+    server, other_user = Shell(first), Shell(second)
     port = server.listener(HERE)[1]
-    stranger.connect(stranger.routed(HERE, port))
-    stranger.expect("REJECTED", 8)
+    other_user.connect(other_user.routed(HERE, port))
+    other_user.expect("REJECTED", 8)
     assert len(brokers(lo_host)) == 2
     assert first.sees(server) and not second.sees(server)
-    connect(stranger, Shell(second), HERE, stranger.listener(HERE)[1])
+    connect(other_user, Shell(second), HERE, other_user.listener(HERE)[1])
 
 
 @pytest.mark.parametrize("container", CONTAINERS.values(), ids=CONTAINERS)

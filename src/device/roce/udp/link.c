@@ -1,4 +1,5 @@
 /* The UDP link's table, and its life. */
+#include "common/util/sys.h"
 #include "device/broker/client.h"
 #include "device/roce/udp/udp.h"
 
@@ -108,7 +109,6 @@ void roce_udp_init(struct udp_link *udp, struct roce_device *roce, bool unbatche
 
 int roce_udp_open(struct udp_link *udp, int fd)
 {
-    int size = INT32_MAX;
 
     udp->watch.fd = fd;
     roce_udp_set_last_resort(udp, fd);
@@ -116,8 +116,7 @@ int roce_udp_open(struct udp_link *udp, int fd)
         return 0;
     roce_udp_prepare_receiver(udp, fd);
     /* The kernel frees what was read a quarter at a time, and counts its own overhead too. */
-    getsockopt(fd, SOL_SOCKET, SO_RCVBUF, &size, &(socklen_t){sizeof(size)});
-    udp->roce->local_capacity = (uint32_t)size / 3 * 2;
+    udp->roce->local_capacity = (uint32_t)util_get_option(fd, SOL_SOCKET, SO_RCVBUF) / 3 * 2;
     return engine_watch(udp->roce->engine, &udp->watch, EPOLLIN);
 }
 
