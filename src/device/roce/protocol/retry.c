@@ -132,7 +132,8 @@ void roce_retry_after_loss(struct roce_qp *qp)
 /* The time since `expected` does not count against a late receive if either side lacked a CPU. */
 static void extend_grace(struct roce_qp *qp, uint64_t expected)
 {
-    if (qp->requester.grace_since && qp->peer->local && qp->engine->time > expected + DESCHEDULED)
+    if (qp->requester.grace_since && (qp->peer->local || qp->peer->cluster_host) &&
+        qp->engine->time > expected + DESCHEDULED)
         qp->requester.grace_since =
             UTIL_MIN(qp->requester.grace_since + (qp->engine->time - expected), qp->engine->time);
 }
@@ -227,7 +228,8 @@ static void UTIL_COLD give_up(struct roce_qp *qp, enum roce_silence silence)
     if (silence == ROCE_PEER_GONE && (requester->answered || qp->responder.has_heard))
         snprintf(cause, sizeof(cause), "its process has ended, or has destroyed its QPs");
     else if (silence == ROCE_PEER_GONE)
-        snprintf(cause, sizeof(cause), "no process on this host has a QP of that number");
+        snprintf(cause, sizeof(cause), "no process on %s host has a QP of that number",
+                 qp->peer->local ? "this" : "that");
     else if (requester->answered)
         snprintf(cause, sizeof(cause),
                  "it answered earlier requests, so it has gone or failed, or packets are lost");
