@@ -52,12 +52,16 @@ def test_sanitizers(lo_host, workdir, compiler, sanitizer):
          *(ROOT / "tests/device/verbs/rig").glob("*.c"), "-libverbs", "-lrdmacm",
          "-o", workdir / "guest")
 
-    def run(case, status=0):
+    def run(case, status=0, options=""):
         # The sanitizer's shadow memory clashes with the address randomisation of newer kernels.
-        return lo_host.run(lo_host.rdma(f"setarch -R ./guest {case}"), status=status).output
+        return lo_host.run(lo_host.rdma(f"setarch -R ./guest {case}", options),
+                           status=status).output
 
     for case in "exchange", "lose_a_region", "handler_set_after":
         assert run(case) == "passed\n"
+    # LeakSanitizer must find a pointer to all that the device keeps, whichever link has run.
+    for options in "--wire", "--fault delay=1ms", "--transport iwarp":
+        assert run("exchange", options=options) == "passed\n"
     report = run("crash", 1 if sanitizer == "address" else 66)
     assert "Sanitizer: SEGV on unknown address 0x000000000000" in report
 

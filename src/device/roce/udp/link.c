@@ -96,8 +96,18 @@ void roce_udp_catch_up(struct udp_link *udp)
             break;
 }
 
+/* LeakSanitizer's, in a program that has it. */
+void __lsan_register_root_region(const void *start, size_t size) /* NOLINT(*-reserved-*,cert-*) */
+    __attribute__((weak, visibility("default")));
+
 void roce_udp_init(struct udp_link *udp, struct roce_device *roce, bool unbatched)
 {
+    /*
+     * For the sake of our buffers the network's state, from `roce` on, has a mapping of its own.
+     * LeakSanitizer looks for pointers in such memory only if it is told to.
+     */
+    if (__lsan_register_root_region)
+        __lsan_register_root_region(roce, (uintptr_t)udp->buffers - (uintptr_t)roce);
     udp->roce = roce;
     udp->unbatched = unbatched;
     udp->watch = (struct engine_watch){.ready = on_readable, .fd = -1, .data = true};
