@@ -1,4 +1,4 @@
-verbena_folder(broker_protocol SOURCES acks.c holder.c packet.c protocol.c USES host util wire)
+verbena_folder(broker_protocol SOURCES acks.c holder.c packet.c protocol.c scope.c USES host util wire)
 verbena_folder(broker SOURCES client.c launch.c USES broker_protocol engine host verbs)
 target_link_libraries(vb_broker PUBLIC ${CMAKE_DL_LIBS})
 

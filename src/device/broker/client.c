@@ -12,6 +12,7 @@
 #include "common/util/table.h"
 #include "device/broker/launch.h"
 #include "device/broker/protocol.h"
+#include "device/broker/scope.h"
 #include "device/engine/engine.h"
 #include "device/engine/pause.h"
 
@@ -36,6 +37,8 @@ struct unsent {
 struct broker_client {
     struct engine *engine;
     struct engine_hooks hooks;
+    const struct in6_addr *address; /* the device's main one, unless it has all the host's */
+    bool confined;
     unsigned holds;
     bool joining; /* a thread is taking the first hold, and has let go of the lock */
     struct broker_lease lease;
@@ -51,7 +54,7 @@ struct broker_client {
     struct broker_receiver *receiver;
     void (*tap_arrived)(int fd);
     bool complained;
-    struct broker_holders *holders; /* under --address */
+    struct broker_holders *holders; /* if it has an address */
 };
 
 /* Returns false once the deadline has passed. With no descriptor it only pauses. It lets go of the
@@ -356,8 +359,10 @@ static int join(struct broker_client *client)
     for (unsigned clashes = 0; error == -EACCES && clashes < MAX_CLASHES; clashes++) {
         util_close(&client->lease.prefix_fd);
         struct engine_lock entry = engine_suspend(client->engine);
-        uint64_t label = broker_choose_label(client->lease.scope);
+        const struct in6_addr *scope = broker_choose_scope(client->address, client->confined);
+        uint64_t label = broker_choose_label(scope);
         engine_resume(client->engine, entry);
+        client->lease.scope = scope;
         client->lease.label = label;
         error = join_under_label(client, deadline);
     }
@@ -394,7 +399,7 @@ static void on_fork(struct engine_hooks *hooks)
     leave(UTIL_CONTAINER(hooks, struct broker_client, hooks));
 }
 
-int broker_attach(struct verbs_device *device, const struct in6_addr *scope)
+int broker_attach(struct verbs_device *device, bool confined)
 {
     struct broker_client *client = device->broker = malloc(sizeof(*client));
 
@@ -403,14 +408,16 @@ int broker_attach(struct verbs_device *device, const struct in6_addr *scope)
     *client = (struct broker_client){
         .engine = device->engine,
         .hooks = {.forked = on_fork, .exiting = on_exit_of_process},
-        .lease = {.scope = scope, .udp_fd = -1, .prefix_fd = -1, .acks_fd = -1},
+        .address = device->shares_host ? &verbs_main_address(device)->address : NULL,
+        .confined = confined,
+        .lease = {.udp_fd = -1, .prefix_fd = -1, .acks_fd = -1},
         .parked = -1,
         .tap = -1,
         .connection = {.ready = on_ready, .fd = -1},
         .rejoin.expired = rejoin,
     };
-    client->holders = scope ? calloc(1, sizeof(*client->holders)) : NULL;
-    if (scope && !client->holders)
+    client->holders = client->address ? calloc(1, sizeof(*client->holders)) : NULL;
+    if (client->address && !client->holders)
         return -ENOMEM;
     util_list_init(&client->unsent);
     engine_add_hooks(client->engine, &client->hooks);
@@ -565,7 +572,8 @@ void broker_set_receiver(struct broker_client *client, struct broker_receiver *r
 int broker_mark_bound(struct broker_client *client, uint64_t service_id)
 {
     uint64_t label = client->holds ? client->lease.label : host_outer_uid(geteuid());
-    struct util_unix_name name = broker_bound_name(label, client->lease.scope, service_id);
+    struct util_unix_name name =
+        broker_bound_name(label, client->confined ? client->address : NULL, service_id);
 
     return util_unix_bind(SOCK_SEQPACKET, &name);
 }

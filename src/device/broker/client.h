@@ -9,8 +9,8 @@
 #include "device/broker/packet.h"
 #include "device/verbs/device.h"
 
-/* Sets device->broker, and opens nothing. The scope is as in protocol.h, and must last. */
-int broker_attach(struct verbs_device *device, const struct in6_addr *scope);
+/* Sets device->broker, and opens nothing. `confined` is as for broker_choose_scope. */
+int broker_attach(struct verbs_device *device, bool confined);
 
 /* What the broker gives a device. The descriptors are non-blocking and stay the client's. */
 struct broker_lease {

@@ -147,6 +147,12 @@ static int read_tables(void *argument)
     return holders->error;
 }
 
+int broker_holders_read(struct broker_holders *holders)
+{
+    look_with_room((struct look){read_tables, holders});
+    return holders->error;
+}
+
 static int survey_binding(void *argument)
 {
     struct broker_binding *binding = argument;
@@ -217,7 +223,7 @@ int broker_holder_check(struct broker_holders *holders, struct broker_holder *ho
         (local && age >= RECHECK_VACANT &&
          (!judge(holders, &(struct broker_holder){0}, address, local)))) {
         holders->read_time = now;
-        look_with_room((struct look){read_tables, holders});
+        broker_holders_read(holders);
     }
     bool held = judge(holders, holder, address, local);
 

@@ -33,6 +33,9 @@ struct broker_holders {
     } bindings[BROKER_MAX_HOLDERS];
 };
 
+/* Reads them afresh. Returns 0 or a negative errno. */
+int broker_holders_read(struct broker_holders *holders);
+
 /* What is known of one destination. Start with a zeroed one. */
 struct broker_holder {
     uint64_t check_time; /* when to look again */

@@ -46,10 +46,9 @@ static bool read_settings(struct fault_spec *faults)
 static bool share_host(struct host_list *lists[])
 {
     struct in6_addr wanted[CONFIG_MAX_DEVICES];
-    unsigned count = config_device_count(&config);
+    unsigned count = config_addresses(&config, wanted);
 
     for (unsigned i = 0; i < count; i++) {
-        wanted[i] = config_device(&config, i).address;
         if (!IN6_IS_ADDR_UNSPECIFIED(&wanted[i]) && !host_has_address(&wanted[i])) {
             util_log("%s: no interface that is up has the address %s",
                      util_address_equal(&wanted[i], &config.address) ? "VERBENA_ADDRESS"
@@ -83,9 +82,7 @@ static int attach_transport(struct verbs_device *device)
                                         .rtr = config.mpa == CONFIG_MPA_2_RTR,
                                     });
     int error =
-        broker_attach(device, IN6_IS_ADDR_UNSPECIFIED(&config.address)
-                                  ? NULL
-                                  : &verbs_main_address(device)->address)
+        broker_attach(device, !IN6_IS_ADDR_UNSPECIFIED(&config.address))
             ?: roce_attach(device, &(struct roce_settings){
                                        .wire = config.wire || config.capture[0] || config.fault[0],
                                        .unbatched = config.no_batching,

@@ -130,8 +130,10 @@ static bool listener_is_coming(const struct broker_packet *packet)
 
     if (!broker_packet_parse(packet, &request) || !request.service_id)
         return false;
-    struct util_unix_name name = broker_bound_name(broker.label, broker.scope, request.service_id);
-    return util_unix_name_is_held(&name);
+    struct util_unix_name anywhere = broker_bound_name(broker.label, NULL, request.service_id);
+    struct util_unix_name confined =
+        broker_bound_name(broker.label, &packet->route.destination, request.service_id);
+    return util_unix_name_is_held(&anywhere) || util_unix_name_is_held(&confined);
 }
 
 /* Silence makes the peer ask again. */
@@ -161,7 +163,10 @@ static void send_packet(const struct verbena_route *route, const uint8_t *packet
 
 static void transmit(const struct broker_packet *packet)
 {
-    if (broker.port.open)
+    /* The kernel does not route to an address that the host has lost, whose programs go on. */
+    if (broker.port.open &&
+        !(util_address_equal(&packet->route.source, &packet->route.destination) &&
+          !host_has_address(&packet->route.source)))
         send_packet(&packet->route, packet->bytes, sizeof(packet->bytes));
     else
         route(packet);

@@ -5,6 +5,7 @@
 
 #include "common/util/endpoint.h"
 #include "common/util/sys.h"
+#include "device/broker/scope.h"
 
 enum {
     RECEIVE_BUFFER = 8 << 20, /* the kernel lowers it to net.core.rmem_max */
@@ -133,9 +134,13 @@ static int add_socket(struct broker_port *port)
 
 int broker_port_open(struct broker_port *port)
 {
-    /* A sharing socket would join another group of this user's, so first ask for the port alone. */
+    /*
+     * A sharing socket would join another group of this user's, so first ask for the port alone.
+     * Groups on other scopes are no hindrance: the kernel prefers the specific one.
+     */
     int probe = bound_socket(port->scope, false);
-    int error = probe < 0 ? probe : 0;
+    int error =
+        probe >= 0 || (probe == -EADDRINUSE && !broker_scope_is_bound(port->scope)) ? 0 : probe;
 
     util_close(&probe);
     error = error ?: add_socket(port);
