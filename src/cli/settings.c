@@ -11,9 +11,17 @@
 #include "device/capture/capture.h"
 #include "device/fault/fault.h"
 
+static bool has_device_for(const struct config *config, const struct fault_rule *rule)
+{
+    for (unsigned i = 0; i < config_device_count(config); i++)
+        if (fault_is_for_device(rule, config_device(config, i).name))
+            return true;
+    return false;
+}
+
 int cli_check_settings(struct config *config)
 {
-    struct fault_spec spec;
+    struct fault_spec spec = {0};
     struct fault_problem problem;
 
     if (!config_check(config))
@@ -24,6 +32,11 @@ int cli_check_settings(struct config *config)
     if (config->fault[0] &&
         !fault_parse(config->fault, config->transport == CONFIG_IWARP, &spec, &problem))
         return cli_usage("--fault: %s", problem.text);
+    for (const struct fault_rule *rule = spec.rules; rule < spec.rules + spec.count; rule++)
+        if (!has_device_for(config, rule))
+            return cli_usage("--fault: the run has no device %.*s; its first is %s",
+                             (int)rule->device.length, rule->device.text,
+                             config_device_name(config));
     return CLI_GO_ON;
 }
 

@@ -10,8 +10,10 @@
     "  --wire                  Send real packets even between processes of one host.\n"            \
     "  --capture FILE          Record what the run sends and receives. Implies --wire.\n"          \
     "  --fault SPEC            Spoil the run. Implies --wire. Any of loss=1%, dup=1%,\n"           \
-    "                          reorder=1%, corrupt=1%, delay=2ms, seed=7, down=5s+2s and\n"        \
-    "                          fail=ibv_reg_mr:3, joined by commas.\n"                             \
+    "                          reorder=1%, corrupt=1%, ecn=1%, delay=2ms, seed=7, drop=5,\n"       \
+    "                          drop=ack:2, fail=ibv_reg_mr:3:EFAULT, down=5s+2s, qp-error=5s,\n"   \
+    "                          gid-change=5s, fatal=5s and remove=5s, joined by commas.\n"         \
+    "                          After one, @DEVICE or @qp:2 (the second QP) limits it.\n"           \
     "  --strict                Forgive no mistake that adapters fail.\n"                           \
     "  --explain               Say why each call or work request failed.\n"                        \
     "  --log FILE              Add Verbena's own lines to FILE instead of standard error.\n"       \

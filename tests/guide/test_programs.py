@@ -17,6 +17,7 @@ PROGRAMS = {
     "datagrams": ('"ping" from', '"pong" from'),
     "errors": ("listening", "1: success\nrequest 2: remote access error\n"
                             "request 3: Work Request Flushed Error"),
+    "recovery": ("received 10000 bytes", "every byte came back"),
     "transports": ('"portable" with tag 1234', "the transport is"),
 }
 # --strict forgives nothing that an adapter would not.

@@ -2,6 +2,7 @@
 
 import re
 import signal
+from collections import Counter
 from dataclasses import dataclass, field
 
 from harness import ROOT
@@ -48,18 +49,36 @@ def render(steps):
     return text.rstrip("\n") + "\n"
 
 
+def is_dump(step):
+    return step.command.startswith("verbena dump")
+
+
+def is_injection(step):
+    return step.command.startswith("verbena inject")
+
+
 def play(host, steps):
     """Runs the commands in a shell each, and returns the steps as they really went."""
     port = PORT if host.namespace else str(host.free_port())
-    started = []
+    started, client, injections = [], None, 0
+    if any(map(is_injection, steps)):
+        host.need_namespace()  # it reaches all of a user's programs
     for step in steps:
+        if is_injection(step):  # the reader gives each after one more line of the client's
+            injections += 1
+            client.wait_for(rf"(^(?!verbena:).*\n(verbena:.*\n)*){{{injections}}}")
         script = "exec 2>&1; " + ("exec " if step.prompt else "") + step.command.replace(PORT, port)
-        process = host.start(["sh", "-c", script], env={"VERBENA_ADDRESS": ADDRESSES[step.prompt]})
+        address = "" if "--device address=" in script else ADDRESSES[step.prompt]
+        process = host.start(["sh", "-c", script], env={"VERBENA_ADDRESS": address})
         started.append(process)
         if step.prompt == "server":
             process.wait_for("listening")
+        elif step.prompt and any(map(is_injection, steps)):
+            client = process
         else:
             process.wait(status=None if step.prompt or "verbena run" in step.command else 0)
+    if client:
+        client.wait(status=None)
 
     played = []
     for step, process in zip(steps, started):
@@ -68,7 +87,10 @@ def play(host, steps):
             process.signal(signal.SIGINT)
         text = process.wait(status=None).stdout
         lines = re.sub(rf"(:|port ){port}\b", rf"\g<1>{PORT}", text).splitlines()
-        if "..." in step.output:
+        if "..." in step.output and is_dump(step):  # early resends may stand between its lines
+            found = not Counter(map(packet, step.output[:-1])) - Counter(map(packet, lines))
+            lines = step.output if found else lines
+        elif "..." in step.output:
             lines[step.output.index("..."):] = ["..."]
         played.append(Step(step.prompt, step.command, lines + ["^C"] * interrupted,
                            0 if interrupted else process.returncode))
@@ -79,6 +101,10 @@ def mask(line):
     for pattern, replacement in VARIABLE:
         line = re.sub(pattern, replacement, line)
     return line
+
+
+def packet(line):
+    return mask(re.sub(r"^\d+ | ackreq| msn \d+", "", line))
 
 
 def packets(lines):
@@ -97,7 +123,7 @@ def packets(lines):
 
 def essence(step):
     """What must be the same in the guide and in every run."""
-    if step.command.startswith("verbena dump"):
+    if is_dump(step) and "..." not in step.output:
         return packets(step.output)
     return [mask(line) for line in step.output]
 

@@ -11,8 +11,8 @@
 #include "common/counters/internal.h"
 #include "common/host/user.h"
 #include "common/util/clock.h"
+#include "common/util/listeners.h"
 #include "common/util/sys.h"
-#include "common/util/unix.h"
 
 #define BATCH 512
 #define PATIENCE UTIL_SECOND
@@ -127,23 +127,17 @@ static void call(const char *name, struct callers *callers, const struct counter
 int counters_find(const struct counters_finder *finder)
 {
     struct callers callers = {0};
-    FILE *sockets = fopen("/proc/net/unix", "re");
-    char line[512];
+    struct util_unix_name *names;
+    int count = util_unix_listeners(COUNTERS_PROCESS_PREFIX, &names);
 
-    if (!sockets)
-        return -errno;
-    while (fgets(line, sizeof(line), sockets)) {
-        char *name = strstr(line, " @" COUNTERS_PROCESS_PREFIX);
-
-        /* Connections bear their listener's name, but not its flag. */
-        if (!name || !strstr(line, " 00010000 "))
-            continue;
-        name[strcspn(name, "\n")] = '\0';
-        call(name + 2, &callers, finder);
+    if (count < 0)
+        return count;
+    for (int i = 0; i < count; i++) {
+        call(names[i].address.sun_path + 1, &callers, finder);
         if (callers.count == BATCH)
             hear(&callers, finder);
     }
-    fclose(sockets);
+    free(names);
     hear(&callers, finder);
     return callers.unread;
 }

@@ -23,7 +23,7 @@ static struct verbs_device *owner_of(const struct in6_addr *address)
 {
     for (struct verbs_device *device = verbs_devices; device && !cm_is_wildcard(address);
          device = device->next)
-        if (verbs_gid_index(device, address) >= 0)
+        if (verbs_gid_index(device, address) >= 0 && device->faults.health != FAULT_REMOVED)
             return device;
     return NULL;
 }
@@ -220,7 +220,8 @@ static const struct in6_addr *choose_source(const struct in6_addr *peer,
     for (struct verbs_device *device = verbs_devices; device; device = device->next) {
         const struct host_address *main = verbs_main_address(device);
 
-        if (util_address_is_ipv4(&main->address) == util_address_is_ipv4(peer) &&
+        if (device->faults.health != FAULT_REMOVED &&
+            util_address_is_ipv4(&main->address) == util_address_is_ipv4(peer) &&
             (local || main->ifindex == routed->ifindex || main->way_out == routed->ifindex))
             return &main->address;
     }

@@ -85,6 +85,13 @@ int cm_create(struct cm_channel *channel, uint64_t cookie, unsigned space, unsig
               struct cm_id **id);
 void cm_destroy(struct cm_id *id);
 
+/* Gives DEVICE_REMOVAL to the ids on the device, and ends them. Call it outside cm_enter, with
+ * the lock, while the CM is not busy. */
+void cm_remove_device(struct cm *cm, const struct verbs_device *device);
+
+/* Whether that has happened to the id, which can then only be destroyed. */
+bool cm_is_removed(const struct cm_id *id);
+
 /* The id with this handle, or NULL. */
 struct cm_id *cm_find(const struct cm *cm, uint32_t handle);
 

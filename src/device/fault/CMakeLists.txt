@@ -1,1 +1,1 @@
-verbena_folder(fault SOURCES fault.c parse.c USES util IN_COMMAND)
+verbena_folder(fault SOURCES fault.c message.c parse.c values.c USES util IN_COMMAND)

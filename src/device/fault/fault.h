@@ -1,67 +1,70 @@
-/* Seeded spoiling of what a run sends, of its port and of its calls. */
+/* The faults in force on one device. Everything here needs the lock of that device's engine. */
 #pragma once
 
-#include "common/util/base.h"
-#include "device/fault/verbs.h"
+#include "device/fault/spec.h"
 
-/* The text of --fault */
-
-enum {
-    FAULT_MAX_OUTAGES = 16,
-    FAULT_MAX_FAILURES = 16,
-};
-
-/* Nanoseconds from the process's first opening of the device. `up` may be UTIL_NEVER. */
-struct fault_outage {
-    uint64_t down, up;
-};
-
-/* The calls of a verb, counted from 1 in each process, that fail. */
-struct fault_failure {
-    enum fault_verb verb;
-    uint64_t first, last;
+enum fault_health {
+    FAULT_SOUND,
+    FAULT_FAILED,
+    FAULT_REMOVED,
 };
 
 /* A zeroed one spoils nothing. */
-struct fault_spec {
-    uint32_t loss, duplicate, reorder, corrupt; /* of FAULT_CERTAIN packets */
-    uint64_t delay;                             /* in nanoseconds */
-    uint64_t seed;
-    bool seeded;
-    unsigned outage_count, failure_count;
-    struct fault_outage outages[FAULT_MAX_OUTAGES]; /* in order of time, and apart */
-    struct fault_failure failures[FAULT_MAX_FAILURES];
+struct fault_state {
+    bool spoils_packets;
+    bool fails_calls;     /* it may be read atomically without the lock */
+    uint8_t health;       /* enum fault_health; likewise */
+    unsigned gid_changes; /* how often the GID table has moved; likewise */
+
+    /* The rest is fault.c's. */
+    bool seeded, by_chance;
+    bool has_sequence; /* a child starts its own at its first packet: most only exec */
+    uint64_t seed, sequence;
+    uint64_t qps_created;
+    unsigned count;
+    struct fault_entry {
+        struct fault_rule rule;
+        uint64_t seen;              /* packets or calls */
+        uint64_t due;               /* of an event; UTIL_NEVER until its clock starts */
+    } entries[2 * FAULT_MAX_RULES]; /* a spec may add its rules before it ends the old ones */
 };
 
-#define FAULT_CERTAIN 1000000000U
-
-struct fault_problem {
-    char text[320]; /* printable, with no "verbena:" or "--fault:" before it */
-};
+/* Whether fault_add has room for all that the spec has for the device of this name. */
+bool fault_has_room(const struct fault_state *faults, const struct fault_spec *spec,
+                    const char *device);
 
 /*
- * Parses the whole text, whatever the locale. `over_tcp` refuses what makes no sense on iWARP.
- * Returns false and says why in `problem`. It keeps no state and needs no lock.
+ * Puts those rules in force, which count from here on. The times of events count from `now`, or if
+ * that is UTIL_NEVER from fault_start_clock.
  */
-bool fault_parse(const char *text, bool over_tcp, struct fault_spec *spec,
-                 struct fault_problem *problem);
+void fault_add(struct fault_state *faults, const struct fault_spec *spec, const char *device,
+               uint64_t now);
 
-/* The faults in force on one device. A zeroed one spoils nothing. */
-struct fault_state {
-    bool spoils_packets, fails_calls;
-    bool has_sequence; /* a child starts its own at its first packet: most only exec */
-    uint64_t sequence;
-    uint64_t calls[FAULT_VERB_COUNT];
-    struct fault_spec spec;
-};
-
-/* Puts a spec in force, with the counts of calls at zero. Call it before the device starts. */
-void fault_configure(struct fault_state *faults, const struct fault_spec *spec);
-
-/* In the child of a fork, which counts its own calls and packets, and draws its own seed. */
+/* In the child of a fork, which counts its own calls, packets and QPs, and draws its own seed. */
 void fault_restart(struct fault_state *faults);
 
+/* A QP has been created, which may be the one that an @qp:N waits for. */
+void fault_note_qp(struct fault_state *faults, uint32_t number);
+
+/* Events */
+
+void fault_start_clock(struct fault_state *faults, uint64_t now);
+
+/* When the next event is due, or UTIL_NEVER. */
+uint64_t fault_next_time(const struct fault_state *faults);
+
+/* Takes the earliest event, which must exist. The end of an outage comes as a FAULT_UP. */
+struct fault_rule fault_take_event(struct fault_state *faults);
+
+void fault_set_health(struct fault_state *faults, enum fault_health health);
+
 /* Packets */
+
+struct fault_packet {
+    enum fault_packets kind; /* FAULT_ANY_PACKET for an FPDU */
+    uint32_t qp;             /* that sends it, or 0 */
+    bool uncounted;          /* as a resend is */
+};
 
 /* What is to happen to one packet. */
 struct fault_verdict {
@@ -69,21 +72,17 @@ struct fault_verdict {
     bool duplicate;
     bool reorder; /* send it after the next packet */
     bool corrupt;
+    bool mark;       /* as having met congestion */
     uint32_t random; /* for a corrupt packet: picks the one bit to flip */
     uint64_t delay;  /* in nanoseconds */
 };
 
-/* Draws the verdict for the next packet. The caller holds the engine's lock. */
-struct fault_verdict fault_judge_packet(struct fault_state *faults);
+struct fault_verdict fault_judge_packet(struct fault_state *faults, struct fault_packet packet);
 
 /* Calls */
 
-int fault_count_call(struct fault_state *faults, enum fault_verb verb);
-
 /*
- * Counts a call: FAULT_CHECK(faults, ibv_reg_mr). Gives 0, or the negative errno that the call is
- * to fail with before it has any effect, having told --explain. It needs no lock and leaves errno
- * alone.
+ * Counts a call on the QP with this number, or with 0 on none. Returns 0, or the negative errno
+ * that the call is to fail with before it has any effect, having told --explain.
  */
-#define FAULT_CHECK(faults, verb) \
-    (UTIL_UNLIKELY((faults)->fails_calls) ? fault_count_call(faults, FAULT_##verb) : 0)
+int fault_count_call(struct fault_state *faults, enum fault_verb verb, uint32_t qp);

@@ -1,326 +1,378 @@
-/* The grammar of --fault. */
-#include <stdarg.h>
+/* The grammar of --fault and of inject. */
 #include <stdio.h>
 #include <string.h>
 #include <strings.h>
 
 #include "common/util/clock.h"
-#include "common/util/text.h"
-#include "common/util/units.h"
-#include "device/fault/fault.h"
+#include "device/fault/parser.h"
 
-#define BLANKS " \t\r\n"
-#define SEPARATORS ",;" BLANKS
-#define DIGITS "0123456789"
-#define LETTERS "abcdefghijklmnopqrstuvwxyzABCDEFGHIJKLMNOPQRSTUVWXYZ"
 #define MAX_DELAY (10 * UTIL_SECOND)
-#define MAX_TIME (UTIL_SECOND * 3600 * 24 * 365)
 
-struct parser {
-    const char *item; /* the start of the current KEY=VALUE */
-    const char *at;
-    struct fault_spec *spec;
-    struct fault_problem *problem;
+enum {
+    MAX_ERRNO = 255,
+    MAX_ORDINAL = 65000, /* as many QPs as a process can have, and below any RoCE QP's number */
 };
 
-/* Blames the current item. Returns false. */
-UTIL_PRINTF(2, 3) static bool refuse(struct parser *parser, const char *format, ...)
+static char next_character(const char *from)
 {
-    size_t length = (size_t)(parser->at - parser->item) + strcspn(parser->at, ",;");
-    char *text = parser->problem->text;
-    char item[64];
-    va_list arguments;
-    int used = snprintf(text, sizeof(parser->problem->text),
-                        "'%s': ", util_text_printable(item, sizeof(item), parser->item, length));
-
-    va_start(arguments, format);
-    vsnprintf(text + used, sizeof(parser->problem->text) - (size_t)used, format, arguments);
-    va_end(arguments);
-    return false;
+    return from[strspn(from, BLANKS)];
 }
 
-static void skip_blanks(struct parser *parser)
+static bool is_among(char character, const char *set)
 {
-    parser->at += strspn(parser->at, BLANKS);
+    return character && strchr(set, character);
 }
 
-/* Steps over the character, and blanks before it, if it comes next. */
-static bool take(struct parser *parser, char character)
+/* Takes N or N+. */
+static bool take_range(struct fault_parser *parser, struct fault_rule *rule)
 {
-    const char *at = parser->at + strspn(parser->at, BLANKS);
-
-    if (*at != character)
+    if (!fault_take_integer(parser, &rule->first))
         return false;
-    parser->at = at + 1;
+    rule->last = fault_take(parser, '+') ? UINT64_MAX : rule->first;
     return true;
 }
 
-static bool is_word(const char *text, size_t length, const char *word)
+/* Packets */
+
+static const char *const packet_names[] = {
+    [FAULT_ANY_PACKET] = "packet", [FAULT_SEND] = "send",
+    [FAULT_WRITE] = "write",       [FAULT_READ] = "read",
+    [FAULT_ATOMIC] = "atomic",     [FAULT_RESPONSE] = "response",
+    [FAULT_ACK] = "ack",           [FAULT_NAK] = "nak",
+    [FAULT_CNP] = "cnp",           [FAULT_CM] = "cm",
+};
+
+static bool take_packet_kind(struct fault_parser *parser, struct fault_rule *rule)
 {
-    return strlen(word) == length && strncasecmp(text, word, length) == 0;
+    struct fault_word word = fault_take_word(parser);
+
+    for (rule->packets = 0; rule->packets < UTIL_COUNT(packet_names); rule->packets++)
+        if (fault_is_word(word, packet_names[rule->packets]))
+            return fault_take(parser, ':') ||
+                   fault_refuse(parser,
+                                "say which: %s:2 is the second, and %s:1%% one in a hundred",
+                                packet_names[rule->packets], packet_names[rule->packets]);
+    return fault_refuse(parser,
+                        "no such kind of packet; there are send, write, read, atomic, response, "
+                        "ack, nak, cnp and cm, and packet for any");
 }
 
-/* strtod would follow the locale of the program that we are loaded into. */
-static bool take_decimal(struct parser *parser, double *value)
+/* Whether the number that comes next is a count: whole, not 0, and with no percent sign. */
+static bool count_follows(const struct fault_parser *parser)
 {
-    double scale = 1;
-    bool any = false, fraction = false;
+    const char *number = parser->at + strspn(parser->at, BLANKS);
+    const char *end = number + strspn(number, DIGITS);
 
-    skip_blanks(parser);
-    for (*value = 0;; parser->at++) {
-        if (*parser->at >= '0' && *parser->at <= '9') {
-            any = true;
-            if (fraction)
-                *value += (*parser->at - '0') * (scale /= 10);
-            else
-                *value = *value * 10 + (*parser->at - '0');
-        } else if (*parser->at == '.' && !fraction) {
-            fraction = true;
-        } else {
-            return any;
-        }
-    }
+    return end > number + strspn(number, "0") && *end != '.' && next_character(end) != '%' &&
+           !(*end == ',' && is_among(end[1], DIGITS));
 }
 
-static bool has_decimal_comma(const struct parser *parser)
+static bool take_packets(struct fault_parser *parser, struct fault_rule *rule, bool bare_count)
 {
-    return parser->at[0] == ',' && strspn(parser->at + 1, DIGITS) > 0;
-}
+    bool has_kind = is_among(next_character(parser->at), LETTERS);
 
-static bool refuse_decimal_comma(struct parser *parser)
-{
-    parser->at++;
-    return refuse(parser, "a comma separates faults; write fractions with a point, as in 0.5");
-}
-
-static bool take_integer(struct parser *parser, uint64_t *value)
-{
-    char digits[32];
-
-    skip_blanks(parser);
-    size_t length = strspn(parser->at, DIGITS LETTERS);
-    if (length >= sizeof(digits))
+    if (has_kind && !take_packet_kind(parser, rule))
         return false;
-    memcpy(digits, parser->at, length);
-    digits[length] = '\0';
-    parser->at += length;
-    return util_text_number(digits, UINT64_MAX, value);
-}
-
-static bool take_chance(struct parser *parser, uint32_t *chance)
-{
-    double percent;
-
-    if (!take_decimal(parser, &percent))
-        return refuse(parser, "expected a percentage from 0%% to 100%%, such as 1%% or 0.05%%");
-    if (has_decimal_comma(parser))
-        return refuse_decimal_comma(parser);
-    if (!take(parser, '%') && percent != 0)
-        return refuse(parser, "the number needs a percent sign: one packet in a hundred is 1%%");
-    if (percent > 100)
-        return refuse(parser, "a share of the packets is at most 100%%");
-    *chance = (uint32_t)(percent * (FAULT_CERTAIN / 100.0) + 0.5);
-    if (percent != 0 && *chance == 0)
-        return refuse(parser, "the smallest share is 0.0000001%%");
-    return true;
-}
-
-static bool take_time(struct parser *parser, uint64_t *time)
-{
-    double value;
-
-    if (!take_decimal(parser, &value))
-        return refuse(parser, "expected a time, such as 500us, 2ms or 1.5s");
-    if (has_decimal_comma(parser))
-        return refuse_decimal_comma(parser);
-
-    const char *unit = parser->at + strspn(parser->at, BLANKS);
-    size_t length = strcspn(unit, "+" SEPARATORS);
-    uint64_t size = util_time_unit(unit, length);
-
-    *time = 0;
-    if (!size)
-        return value == 0 ||
-               refuse(parser, "a time needs one of the units ns, us, ms, s, min, h and d");
-    parser->at = unit + length;
-    value = value * (double)size + 0.5;
-    if (value > (double)MAX_TIME)
-        return refuse(parser, "a time is at most a year");
-    *time = (uint64_t)value;
-    return true;
-}
-
-static bool parse_loss(struct parser *parser)
-{
-    return take_chance(parser, &parser->spec->loss);
-}
-
-static bool parse_duplicate(struct parser *parser)
-{
-    return take_chance(parser, &parser->spec->duplicate);
-}
-
-static bool parse_reorder(struct parser *parser)
-{
-    return take_chance(parser, &parser->spec->reorder);
-}
-
-static bool parse_corrupt(struct parser *parser)
-{
-    return take_chance(parser, &parser->spec->corrupt);
-}
-
-static bool parse_delay(struct parser *parser)
-{
-    if (!take_time(parser, &parser->spec->delay))
+    if ((has_kind || bare_count) && count_follows(parser))
+        return take_range(parser, rule) ||
+               fault_refuse(parser, "the number of a packet is a whole number of at most 64 bits");
+    if (!fault_take_chance(parser, &rule->chance))
         return false;
-    return parser->spec->delay <= MAX_DELAY || refuse(parser, "a delay is at most 10s");
+    return !has_kind || rule->chance || parser->at[-1] == '%' ||
+           fault_refuse(parser, "packets are counted from 1");
 }
 
-static bool parse_seed(struct parser *parser)
+/* A bare number here is more likely a share that lacks its sign. */
+static bool parse_share(struct fault_parser *parser, struct fault_rule *rule)
 {
-    parser->spec->seeded = true;
-    return take_integer(parser, &parser->spec->seed) ||
-           refuse(parser, "a seed is a whole number of at most 64 bits");
+    return take_packets(parser, rule, false);
 }
 
-static bool parse_down(struct parser *parser)
+static bool parse_drop(struct fault_parser *parser, struct fault_rule *rule)
 {
-    struct fault_spec *spec = parser->spec;
-    struct fault_outage outage = {.up = UTIL_NEVER};
-    uint64_t length = 0;
+    return take_packets(parser, rule, true);
+}
 
-    if (!take_time(parser, &outage.down))
+static bool parse_delay(struct fault_parser *parser, struct fault_rule *rule)
+{
+    return fault_take_time(parser, &rule->time) &&
+           (rule->time <= MAX_DELAY || fault_refuse(parser, "a delay is at most 10s"));
+}
+
+static bool parse_seed(struct fault_parser *parser, struct fault_rule *rule)
+{
+    return fault_take_integer(parser, &rule->seed) ||
+           fault_refuse(parser, "a seed is a whole number of at most 64 bits");
+}
+
+/* Events */
+
+static bool parse_time(struct fault_parser *parser, struct fault_rule *rule)
+{
+    return fault_take_time(parser, &rule->time);
+}
+
+static bool parse_down(struct fault_parser *parser, struct fault_rule *rule)
+{
+    if (!fault_take_time(parser, &rule->time))
         return false;
-    if (take(parser, '+')) {
-        if (!take_time(parser, &length))
-            return false;
-        if (length == 0)
-            return refuse(parser, "the time after + is how long the port stays down, so not 0");
-        outage.up = outage.down + length;
-    }
-    if (spec->outage_count == FAULT_MAX_OUTAGES)
-        return refuse(parser, "the port can go down at most %d times", FAULT_MAX_OUTAGES);
-    for (unsigned i = 0; i < spec->outage_count; i++)
-        if (outage.down <= spec->outages[i].up && spec->outages[i].down <= outage.up)
-            return refuse(parser, "another down= has the port down in that time");
-
-    unsigned place = spec->outage_count++;
-
-    for (; place > 0 && spec->outages[place - 1].down > outage.down; place--)
-        spec->outages[place] = spec->outages[place - 1];
-    spec->outages[place] = outage;
-    return true;
+    if (!fault_take(parser, '+'))
+        return true;
+    return fault_take_time(parser, &rule->length) &&
+           (rule->length ||
+            fault_refuse(parser, "the time after + is how long the port stays down, so not 0"));
 }
 
-/* Takes a verb's name, with or without "ibv_". */
-static bool take_verb(struct parser *parser, enum fault_verb *verb)
+/* Calls */
+
+/* Takes a call's name, with or without "ibv_". */
+static bool take_verb(struct fault_parser *parser, uint8_t *verb)
 {
-    skip_blanks(parser);
+    struct fault_word word = fault_take_word(parser);
 
-    const char *name = parser->at;
-    size_t length = strspn(name, LETTERS DIGITS "_");
-
-    parser->at += length;
-    if (length == 0)
-        return refuse(parser, "expected a verb and the number of its call, as in ibv_reg_mr:3");
+    if (word.length == 0)
+        return fault_refuse(parser,
+                            "expected a verb and the number of its call, as in ibv_reg_mr:3");
     for (*verb = 0; *verb < FAULT_VERB_COUNT; ++*verb) {
-        const char *known = fault_verb_name(*verb);
+        const char *known = fault_verb_info(*verb)->name;
 
-        if (is_word(name, length, known) || is_word(name, length, known + strlen("ibv_")))
+        if (fault_is_word(word, known) || fault_is_word(word, known + strlen("ibv_")))
             return true;
     }
+    if (fault_is_word(word, "rdma_create_qp"))
+        return fault_refuse(parser,
+                            "that call fails when ibv_create_qp does, so name ibv_create_qp");
     for (*verb = 0; *verb < FAULT_VERB_COUNT; ++*verb) {
-        const char *known = fault_verb_name(*verb);
+        const char *known = fault_verb_info(*verb)->name;
 
-        if (length > strlen("ibv_") &&
-            strncasecmp(name, known, UTIL_MIN(length, strlen(known))) == 0)
-            return refuse(parser, "no such verb; did you mean %s, which counts its variants too?",
-                          known);
+        if (word.length > strlen("rdma_") &&
+            strncasecmp(word.text, known, UTIL_MIN(word.length, strlen(known))) == 0)
+            return fault_refuse(
+                parser, "no such verb; did you mean %s, which counts its variants too?", known);
     }
-    return refuse(parser, "that is not a verb that can be made to fail, as ibv_reg_mr, "
-                          "ibv_create_qp and ibv_post_send are; docs/faults.md lists them all");
+    return fault_refuse(parser,
+                        "that is not a verb that can be made to fail, as ibv_reg_mr, "
+                        "ibv_post_send and rdma_connect are; docs/faults.md lists them all");
 }
 
-static bool parse_fail(struct parser *parser)
+static int errno_named(struct fault_word word)
 {
-    struct fault_spec *spec = parser->spec;
-    struct fault_failure failure = {0};
+    if (fault_is_word(word, "ENOTSUP"))
+        return ENOTSUP;
+    if (fault_is_word(word, "EWOULDBLOCK"))
+        return EWOULDBLOCK;
+    for (int error = 1; error <= MAX_ERRNO; error++)
+        if (strerrorname_np(error) && fault_is_word(word, strerrorname_np(error)))
+            return error;
+    return 0;
+}
 
-    if (!take_verb(parser, &failure.verb))
+static bool parse_fail(struct fault_parser *parser, struct fault_rule *rule)
+{
+    if (!take_verb(parser, &rule->verb))
         return false;
 
-    const char *name = fault_verb_name(failure.verb);
+    const char *name = fault_verb_info(rule->verb)->name;
 
-    if (!take(parser, ':') || !take_integer(parser, &failure.first))
-        return refuse(parser, "say which call fails: %s:3 is the third, %s:3+ all from the third",
-                      name, name);
-    if (failure.first == 0)
-        return refuse(parser, "calls are counted from 1");
-    failure.last = take(parser, '+') ? UINT64_MAX : failure.first;
-    if (spec->failure_count == FAULT_MAX_FAILURES)
-        return refuse(parser, "there can be at most %d fail= items", FAULT_MAX_FAILURES);
-    spec->failures[spec->failure_count++] = failure;
+    if (!fault_take(parser, ':') || !take_range(parser, rule))
+        return fault_refuse(parser,
+                            "say which call fails: %s:3 is the third, %s:3+ all from the third",
+                            name, name);
+    if (rule->first == 0)
+        return fault_refuse(parser, "calls are counted from 1");
+    rule->error = (uint8_t)(fault_take(parser, ':') ? errno_named(fault_take_word(parser))
+                                                    : fault_verb_info(rule->verb)->error);
+    if (!rule->error)
+        return fault_refuse(parser, "expected the name of an errno, as in %s:3:EFAULT", name);
+    /* On the CM's descriptor these two mean "wait" and "not ours". */
+    if (name[0] == 'r' && (rule->error == EAGAIN || rule->error == ENOTTY))
+        return fault_refuse(parser, "the CM's calls cannot be made to fail with EAGAIN or ENOTTY");
     return true;
 }
+
+/* Items */
 
 static const struct key {
-    const char *name, *other_name, *example;
-    bool (*parse)(struct parser *parser);
-    bool repeats;
+    const char *name, *example;
+    enum fault_kind kind;
+    bool (*parse)(struct fault_parser *parser,
+                  struct fault_rule *rule); /* NULL if it has no value */
 } keys[] = {
-    {"loss", "drop", "1%", parse_loss, false},   {"dup", "duplicate", "1%", parse_duplicate, false},
-    {"reorder", "", "1%", parse_reorder, false}, {"corrupt", "", "1%", parse_corrupt, false},
-    {"delay", "", "2ms", parse_delay, false},    {"seed", "", "7", parse_seed, false},
-    {"down", "", "5s+2s", parse_down, true},     {"fail", "", "ibv_reg_mr:3", parse_fail, true},
+    {"loss", "1%", FAULT_DROP, parse_share},
+    {"drop", "5", FAULT_DROP, parse_drop},
+    {"dup", "1%", FAULT_DUPLICATE, parse_share},
+    {"duplicate", "1%", FAULT_DUPLICATE, parse_share},
+    {"reorder", "1%", FAULT_REORDER, parse_share},
+    {"corrupt", "1%", FAULT_CORRUPT, parse_share},
+    {"ecn", "1%", FAULT_ECN, parse_share},
+    {"delay", "2ms", FAULT_DELAY, parse_delay},
+    {"seed", "7", FAULT_SEED, parse_seed},
+    {"fail", "ibv_reg_mr:3", FAULT_FAIL, parse_fail},
+    {"down", "5s+2s", FAULT_DOWN, parse_down},
+    {"qp-error", "5s", FAULT_QP_ERROR, parse_time},
+    {"gid-change", "5s", FAULT_GID_CHANGE, parse_time},
+    {"fatal", "5s", FAULT_FATAL, parse_time},
+    {"remove", "5s", FAULT_REMOVE, parse_time},
+    {"up", "", FAULT_UP, NULL},
+    {"clear", "", FAULT_CLEAR, NULL},
 };
 
-/* `seen` has a bit for each key. */
-static bool parse_item(struct parser *parser, unsigned *seen)
+static bool take_value(struct fault_parser *parser, const struct key *key, struct fault_rule *rule)
 {
-    size_t length = strspn(parser->at, LETTERS DIGITS "_-");
-    const struct key *key = NULL;
+    bool has_value = fault_take(parser, '=');
 
-    parser->item = parser->at;
-    for (size_t i = 0; length && i < UTIL_COUNT(keys); i++)
-        if (is_word(parser->at, length, keys[i].name) ||
-            is_word(parser->at, length, keys[i].other_name))
-            key = &keys[i];
-    parser->at += length;
-    if (!key)
-        return refuse(parser, "no such fault; there are loss, dup, reorder, corrupt, delay, seed, "
-                              "down and fail");
-    if (!take(parser, '='))
-        return refuse(parser, "expected = and a value, as in %s=%s", key->name, key->example);
-    if (*seen & 1U << (key - keys) && !key->repeats)
-        return refuse(parser, "%s is given twice", key->name);
-    *seen |= 1U << (key - keys);
-    if (!key->parse(parser))
-        return false;
-    if (*parser->at && !strchr(SEPARATORS, *parser->at))
-        return refuse(parser,
-                      "unexpected text after the value; write it as in %s=%s, with a "
-                      "comma before the next fault",
-                      key->name, key->example);
+    if (!key->parse && !parser->use->injected)
+        return fault_refuse(parser, "%s is for 'verbena inject', which changes a running program",
+                            key->name);
+    if (!key->parse)
+        return !has_value || fault_refuse(parser, "%s takes no value", key->name);
+    if (has_value)
+        return key->parse(parser, rule);
+    return (parser->use->injected && fault_is_event(rule)) ||
+           fault_refuse(parser, "expected = and a value, as in %s=%s", key->name, key->example);
+}
+
+/* Takes @DEVICE and @qp:N, in either order. */
+static bool take_limits(struct fault_parser *parser, struct fault_rule *rule)
+{
+    while (fault_take(parser, '@')) {
+        const char *text = parser->at + strspn(parser->at, BLANKS);
+        struct fault_word word = {text, strcspn(text, "@:" SEPARATORS)};
+        uint64_t ordinal;
+
+        parser->at = text + word.length;
+        bool is_qp = fault_is_word(word, "qp") && fault_take(parser, ':');
+
+        if (!word.length || (is_qp ? rule->ordinal : rule->device.length))
+            return fault_refuse(parser,
+                                "after @ comes one device or one QP, as in @verbena1 and @qp:2");
+        if (!is_qp)
+            rule->device = word;
+        else if (parser->use->injected)
+            return fault_refuse(parser, "name a running program's QP by its number, with --qp");
+        else if (fault_take_integer(parser, &ordinal) && ordinal >= 1 && ordinal <= MAX_ORDINAL)
+            rule->ordinal = (uint16_t)ordinal;
+        else
+            return fault_refuse(parser,
+                                "QP numbers differ in every run, so @qp:2 is the second QP that "
+                                "the process creates; count from 1 to %d",
+                                MAX_ORDINAL);
+    }
     return true;
 }
 
-bool fault_parse(const char *text, bool over_tcp, struct fault_spec *spec,
-                 struct fault_problem *problem)
+static enum fault_scope scope_of(const struct fault_rule *rule)
 {
-    struct parser parser = {.at = text, .spec = spec, .problem = problem};
-    unsigned seen = 0;
+    if (rule->kind == FAULT_FAIL)
+        return fault_verb_info(rule->verb)->scope;
+    if (rule->packets == FAULT_CM)
+        return FAULT_OF_DEVICE;
+    return fault_is_of_packets(rule) || rule->kind == FAULT_QP_ERROR || rule->kind == FAULT_CLEAR ||
+                   (rule->kind == FAULT_SEED && !rule->ordinal)
+               ? FAULT_OF_QP
+               : FAULT_OF_DEVICE;
+}
 
-    *spec = (struct fault_spec){0};
-    while (*(parser.at += strspn(parser.at, SEPARATORS))) {
-        if (!parse_item(&parser, &seen))
+static bool check_limits(struct fault_parser *parser, const struct fault_rule *rule)
+{
+    enum fault_scope scope = scope_of(rule);
+
+    if (scope < FAULT_OF_QP && (rule->ordinal || rule->qp))
+        return fault_refuse(parser, "that belongs to no one QP, so it cannot be limited to one");
+    if (scope < FAULT_OF_DEVICE && (rule->device.length || parser->use->one_device))
+        return fault_refuse(parser,
+                            "that call belongs to no device, so it cannot be limited to one");
+    if (rule->device.length && parser->use->one_device)
+        return fault_refuse(parser, "name the device once: with --device or with @");
+    if (rule->kind == FAULT_ECN && (rule->packets == FAULT_CNP || rule->packets == FAULT_CM))
+        return fault_refuse(parser, "CNPs and the CM's messages take no part in ECN");
+    return true;
+}
+
+static bool check_for_tcp(struct fault_parser *parser, const struct fault_rule *rule)
+{
+    if (rule->kind == FAULT_GID_CHANGE)
+        return fault_refuse(parser, "iWARP programs choose no GID; use --transport roce");
+    if (!rule->chance && (!rule->first || rule->kind == FAULT_FAIL))
+        return true;
+    if (rule->kind == FAULT_ECN)
+        return fault_refuse(parser, "iWARP runs on TCP, which has no CNPs; use --transport roce");
+    if (rule->kind != FAULT_CORRUPT)
+        return fault_refuse(parser, "iWARP runs on TCP, which hides loss, duplication and "
+                                    "reordering; use corrupt, delay or down, or --transport roce");
+    return rule->packets == FAULT_ANY_PACKET ||
+           fault_refuse(parser, "on iWARP all FPDUs count alike, as in corrupt=packet:3");
+}
+
+static uint64_t end_of(const struct fault_rule *outage)
+{
+    return outage->length ? outage->time + outage->length : UTIL_NEVER;
+}
+
+static bool same_device(struct fault_word a, struct fault_word b)
+{
+    return a.length == b.length && (!a.length || !memcmp(a.text, b.text, a.length));
+}
+
+static bool check_against(struct fault_parser *parser, const struct key *key,
+                          const struct fault_rule *rule, const struct fault_rule *earlier)
+{
+    bool same = same_device(rule->device, earlier->device);
+
+    if (same && fault_replaces(rule, earlier))
+        return fault_refuse(parser, "%s is given twice", key->name);
+    if (rule->kind == FAULT_DOWN && earlier->kind == FAULT_DOWN &&
+        (same || !rule->device.length || !earlier->device.length) &&
+        rule->time <= end_of(earlier) && earlier->time <= end_of(rule))
+        return fault_refuse(parser, "another down= has the port down in that time");
+    return true;
+}
+
+static bool parse_item(struct fault_parser *parser)
+{
+    struct fault_spec *spec = parser->spec;
+    const struct key *key = keys;
+
+    parser->item = parser->at;
+    for (struct fault_word word = fault_take_word(parser); !fault_is_word(word, key->name);)
+        if (++key == keys + UTIL_COUNT(keys))
+            return fault_refuse(
+                parser,
+                "no such fault; there are loss, drop, dup, reorder, corrupt, ecn, delay, "
+                "seed, fail, down, qp-error, gid-change, fatal%s",
+                parser->use->injected ? ", remove, up and clear" : " and remove");
+
+    struct fault_rule rule = {.kind = key->kind, .qp = parser->use->qp};
+
+    if (!take_value(parser, key, &rule) || !take_limits(parser, &rule))
+        return false;
+    if (*parser->at && !strchr(SEPARATORS, *parser->at))
+        return fault_refuse(parser,
+                            "unexpected text after the value; write it as in %s%s%s, with a comma "
+                            "before the next fault",
+                            key->name, key->parse ? "=" : "", key->example);
+    if (!check_limits(parser, &rule) || (parser->use->over_tcp && !check_for_tcp(parser, &rule)))
+        return false;
+    for (unsigned i = 0; i < spec->count; i++)
+        if (!check_against(parser, key, &rule, &spec->rules[i]))
             return false;
-        if (over_tcp && (spec->loss || spec->duplicate || spec->reorder))
-            return refuse(&parser, "iWARP runs on TCP, which hides loss, duplication and "
-                                   "reordering; use corrupt, delay or down, or --transport roce");
-    }
-    if (!seen)
+    if (spec->count == FAULT_MAX_RULES)
+        return fault_refuse(parser, "there can be at most %d faults", FAULT_MAX_RULES);
+    spec->rules[spec->count++] = rule;
+    return true;
+}
+
+bool fault_parse_for(const char *text, const struct fault_use *use, struct fault_spec *spec,
+                     struct fault_problem *problem)
+{
+    struct fault_parser parser = {.at = text, .use = use, .spec = spec, .problem = problem};
+
+    spec->count = 0;
+    while (*(parser.at += strspn(parser.at, SEPARATORS)))
+        if (!parse_item(&parser))
+            return false;
+    if (!spec->count)
         snprintf(problem->text, sizeof(problem->text),
                  "no fault is named; an example is loss=1%%,delay=2ms");
-    return seen != 0;
+    return spec->count != 0;
 }

@@ -142,7 +142,9 @@ static void complete_sent_part(struct iwarp_connection *connection)
 /* Returns the time at which the batch, one FPDU or frame, may leave; 0 for at once. */
 static uint64_t spoil(struct iwarp_connection *connection, struct iwarp_batch *batch, bool fpdu)
 {
-    struct fault_verdict verdict = fault_judge_packet(&connection->device->faults);
+    struct fault_packet packet = {.qp = connection->qp ? connection->qp->ibv.qp_num : 0,
+                                  .uncounted = !fpdu};
+    struct fault_verdict verdict = fault_judge_packet(&connection->device->faults, packet);
     bool corrupt = verdict.corrupt && fpdu;
 
     /* A wrong length would only make the peer wait, so the bit is taken from what follows. */

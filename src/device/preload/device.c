@@ -6,25 +6,27 @@
 
 #include "common/util/sys.h"
 #include "device/preload/context.h"
+#include "device/preload/faults.h"
 #include "device/preload/preload.h"
 #include "device/preload/tree.h"
 #include "device/verbs/verbs.h"
 
 PRELOAD_EXPORT struct ibv_device **ibv_get_device_list(int *count)
 {
-    int error = preload_start() ?: FAULT_CHECK(&verbs_devices->faults, ibv_get_device_list);
+    int error = preload_start() ?: VERBS_FAULT(verbs_devices, ibv_get_device_list, 0);
     int devices = 0;
 
     for (struct verbs_device *each = error ? NULL : verbs_devices; each; each = each->next)
         devices++;
     struct ibv_device **list = error ? NULL : calloc((size_t)devices + 1, sizeof(*list));
+    int listed = 0;
+
+    for (struct verbs_device *each = list ? verbs_devices : NULL; each; each = each->next)
+        if (!verbs_is_removed(each))
+            list[listed++] = &each->ibv;
     if (count)
-        *count = list ? devices : 0;
-    if (!list)
-        return preload_object(error ?: -ENOMEM, NULL);
-    for (struct verbs_device *each = verbs_devices; each; each = each->next)
-        list[each->index] = &each->ibv;
-    return list;
+        *count = listed;
+    return list ?: preload_object(error ?: -ENOMEM, NULL);
 }
 
 PRELOAD_EXPORT void ibv_free_device_list(struct ibv_device **list)
@@ -55,7 +57,7 @@ PRELOAD_EXPORT struct ibv_context *ibv_open_device(struct ibv_device *handle)
 
     while (device && &device->ibv != handle)
         device = device->next;
-    int error = device ? preload_start() ?: FAULT_CHECK(&device->faults, ibv_open_device)
+    int error = device ? preload_start() ?: VERBS_FAULT(device, ibv_open_device, 0)
                        : util_refuse(ENODEV, "ibv_open_device: %p is not from ibv_get_device_list",
                                      (void *)handle);
 
@@ -79,7 +81,7 @@ PRELOAD_EXPORT struct ibv_context *ibv_open_device(struct ibv_device *handle)
     preload_queue_operations(context);
     preload_data_operations(context);
     preload_lacking_operations(context);
-    verbs_schedule_outages(device);
+    preload_faults_start(device);
     return &context->context;
 }
 

@@ -114,7 +114,7 @@ static struct ibv_mw *alloc_mw(struct ibv_pd *pd, enum ibv_mw_type type)
 
 static int bind_mw(struct ibv_qp *qp, struct ibv_mw *mw, struct ibv_mw_bind *bind)
 {
-    return preload_errno(PRELOAD_FAULT(qp->context, ibv_bind_mw) ?: verbs_bind_mw(qp, mw, bind));
+    return preload_errno(PRELOAD_QP_FAULT(qp, ibv_bind_mw) ?: verbs_bind_mw(qp, mw, bind));
 }
 
 static int dealloc_mw(struct ibv_mw *mw)

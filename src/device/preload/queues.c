@@ -1,5 +1,6 @@
 /* Completion channels and queues, shared receive queues, and queue pairs. */
 #include "device/preload/context.h"
+#include "device/preload/faults.h"
 #include "device/preload/preload.h"
 #include "device/verbs/verbs.h"
 
@@ -61,7 +62,7 @@ PRELOAD_EXPORT int ibv_resize_cq(struct ibv_cq *cq, int entries)
 
 static int modify_cq(struct ibv_cq *cq, struct ibv_modify_cq_attr *attr)
 {
-    return preload_errno(verbs_modify_cq(cq, attr));
+    return preload_errno(PRELOAD_FAULT(cq->context, ibv_modify_cq) ?: verbs_modify_cq(cq, attr));
 }
 
 PRELOAD_EXPORT int ibv_destroy_cq(struct ibv_cq *cq)
@@ -125,7 +126,7 @@ static struct ibv_qp *create_qp_ex(struct ibv_context *context, struct ibv_qp_in
     error = error ?: verbs_create_qp(context, attr, &qp);
     if (!error) {
         preload_count_batches(qp);
-        verbs_schedule_outages(verbs_device(context));
+        preload_faults_note_qp(qp);
     }
     return preload_object(error, qp);
 }
@@ -164,14 +165,13 @@ PRELOAD_EXPORT struct ibv_qp_ex *ibv_qp_to_qp_ex(struct ibv_qp *qp)
 
 PRELOAD_EXPORT int ibv_modify_qp(struct ibv_qp *qp, struct ibv_qp_attr *attr, int mask)
 {
-    return preload_errno(PRELOAD_FAULT(qp->context, ibv_modify_qp)
-                             ?: verbs_modify_qp(qp, attr, mask));
+    return preload_errno(PRELOAD_QP_FAULT(qp, ibv_modify_qp) ?: verbs_modify_qp(qp, attr, mask));
 }
 
 PRELOAD_EXPORT int ibv_query_qp(struct ibv_qp *qp, struct ibv_qp_attr *attr, int mask UTIL_UNUSED,
                                 struct ibv_qp_init_attr *init)
 {
-    int error = PRELOAD_FAULT(qp->context, ibv_query_qp);
+    int error = PRELOAD_QP_FAULT(qp, ibv_query_qp);
 
     if (!error)
         verbs_query_qp(qp, attr, init);
@@ -180,12 +180,12 @@ PRELOAD_EXPORT int ibv_query_qp(struct ibv_qp *qp, struct ibv_qp_attr *attr, int
 
 PRELOAD_EXPORT int ibv_query_ece(struct ibv_qp *qp, struct ibv_ece *ece)
 {
-    return preload_errno(verbs_query_ece(qp, ece));
+    return preload_errno(PRELOAD_QP_FAULT(qp, ibv_query_ece) ?: verbs_query_ece(qp, ece));
 }
 
 PRELOAD_EXPORT int ibv_set_ece(struct ibv_qp *qp, struct ibv_ece *ece)
 {
-    return preload_errno(verbs_set_ece(qp, ece));
+    return preload_errno(PRELOAD_QP_FAULT(qp, ibv_set_ece) ?: verbs_set_ece(qp, ece));
 }
 
 /* A write's last byte lands last, but the bytes before it land in any order. */
@@ -198,27 +198,25 @@ PRELOAD_EXPORT int ibv_query_qp_data_in_order(struct ibv_qp *qp UTIL_UNUSED,
 
 PRELOAD_EXPORT int ibv_destroy_qp(struct ibv_qp *qp)
 {
-    return preload_errno(PRELOAD_FAULT(qp->context, ibv_destroy_qp) ?: verbs_destroy_qp(qp));
+    return preload_errno(PRELOAD_QP_FAULT(qp, ibv_destroy_qp) ?: verbs_destroy_qp(qp));
 }
 
 PRELOAD_EXPORT int ibv_attach_mcast(struct ibv_qp *qp, const union ibv_gid *gid,
                                     uint16_t lid UTIL_UNUSED)
 {
-    return preload_errno(PRELOAD_FAULT(qp->context, ibv_attach_mcast)
-                             ?: verbs_attach_mcast(qp, gid));
+    return preload_errno(PRELOAD_QP_FAULT(qp, ibv_attach_mcast) ?: verbs_attach_mcast(qp, gid));
 }
 
 PRELOAD_EXPORT int ibv_detach_mcast(struct ibv_qp *qp, const union ibv_gid *gid,
                                     uint16_t lid UTIL_UNUSED)
 {
-    return preload_errno(PRELOAD_FAULT(qp->context, ibv_detach_mcast)
-                             ?: verbs_detach_mcast(qp, gid));
+    return preload_errno(PRELOAD_QP_FAULT(qp, ibv_detach_mcast) ?: verbs_detach_mcast(qp, gid));
 }
 
 static struct ibv_flow *create_flow(struct ibv_qp *qp, struct ibv_flow_attr *attr)
 {
     struct ibv_flow *flow = NULL;
-    int error = PRELOAD_FAULT(qp->context, ibv_create_flow) ?: verbs_create_flow(qp, attr, &flow);
+    int error = PRELOAD_QP_FAULT(qp, ibv_create_flow) ?: verbs_create_flow(qp, attr, &flow);
 
     return preload_object(error, flow);
 }

@@ -9,6 +9,7 @@
 #include "common/util/log.h"
 #include "common/util/sys.h"
 #include "common/util/table.h"
+#include "device/preload/faults.h"
 #include "device/preload/rdma_cm_commands.h"
 #include "device/verbs/accommodation.h"
 
@@ -113,6 +114,15 @@ static int add_device(struct device *device, int flags)
 
 int preload_rdma_cm_open(int flags)
 {
+    cm_enter(&node.cm);
+    /* The channel that comes before the first id is librdmacm's own: see call_of. */
+    int error = node.cm.last_id
+                    ? fault_count_call(&verbs_devices->faults, FAULT_rdma_create_event_channel, 0)
+                    : 0;
+    cm_leave(&node.cm);
+    if (error)
+        return error;
+    preload_faults_start(NULL);
     cm_enter(&node.cm);
     struct device *device = malloc(sizeof(*device));
     int fd = device ? add_device(device, flags) : -ENOMEM;
@@ -233,4 +243,14 @@ bool preload_rdma_cm_share_port(int fd, const struct sockaddr *address, socklen_
     bool shared = cm_port_share(&node.cm, fd, address);
     cm_leave(&node.cm);
     return shared;
+}
+
+bool preload_rdma_cm_is_busy(void)
+{
+    return node.cm.busy;
+}
+
+void preload_rdma_cm_remove_device(const struct verbs_device *device)
+{
+    cm_remove_device(&node.cm, device);
 }

@@ -53,3 +53,8 @@ void preload_rdma_cm_closing(int fd);
  * lock. It works before configuration.
  */
 bool preload_rdma_cm_share_port(int fd, const struct sockaddr *address, socklen_t length);
+
+/* These two need the engine's lock. No device may be removed while a thread is inside the CM. */
+struct verbs_device;
+bool preload_rdma_cm_is_busy(void);
+void preload_rdma_cm_remove_device(const struct verbs_device *device);

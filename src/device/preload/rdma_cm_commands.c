@@ -428,6 +428,59 @@ static int find_id(struct call *call, int offset)
     return util_refuse(call->id ? EINVAL : ENOENT, "CM id %u: its channel has no such id", handle);
 }
 
+/* The call that the program has made; or -1, as for what librdmacm does of its own accord. */
+static int call_of(const struct call *call, uint32_t command)
+{
+    switch (command) {
+    case RDMA_USER_CM_CMD_CREATE_ID: /* with the first, it finds out whether AF_IB works */
+        return call->channel->cm->last_id || call->in.create.ps != CM_SPACE_IB
+                   ? FAULT_rdma_create_id
+                   : -1;
+    case RDMA_USER_CM_CMD_BIND_IP:
+        return FAULT_rdma_bind_addr;
+    case RDMA_USER_CM_CMD_RESOLVE_IP:
+        return FAULT_rdma_resolve_addr;
+    case RDMA_USER_CM_CMD_RESOLVE_ROUTE:
+        return FAULT_rdma_resolve_route;
+    case RDMA_USER_CM_CMD_LISTEN:
+        return FAULT_rdma_listen;
+    case RDMA_USER_CM_CMD_CONNECT:
+        return FAULT_rdma_connect;
+    case RDMA_USER_CM_CMD_ACCEPT:
+        return call->in.accept.conn_param.valid ? FAULT_rdma_accept : -1;
+    case RDMA_USER_CM_CMD_REJECT:
+        return FAULT_rdma_reject;
+    case RDMA_USER_CM_CMD_DISCONNECT:
+        return FAULT_rdma_disconnect;
+    case RDMA_USER_CM_CMD_GET_EVENT: /* how often the channel is found empty depends on timing */
+        return util_list_empty(&call->channel->events) ? -1 : FAULT_rdma_get_cm_event;
+    case RDMA_USER_CM_CMD_SET_OPTION:
+        return FAULT_rdma_set_option;
+    case RDMA_USER_CM_CMD_NOTIFY:
+        return FAULT_rdma_notify;
+    case RDMA_USER_CM_CMD_JOIN_IP_MCAST:
+    case RDMA_USER_CM_CMD_JOIN_MCAST:
+        return FAULT_rdma_join_multicast;
+    case RDMA_USER_CM_CMD_MIGRATE_ID:
+        return FAULT_rdma_migrate_id;
+    default:
+        return -1;
+    }
+}
+
+static int check_faults(const struct call *call, uint32_t command)
+{
+    int verb = call_of(call, command);
+
+    if (call->id && cm_is_removed(call->id) && command != RDMA_USER_CM_CMD_DESTROY_ID)
+        return cm_refuse(call->id, ENXIO, "its device has been removed; it can only be destroyed");
+    if (verb < 0)
+        return 0;
+    bool of_device = call->id && fault_verb_info(verb)->scope != FAULT_OF_PROCESS;
+
+    return fault_count_call(&(of_device ? call->id->device : verbs_devices)->faults, verb, 0);
+}
+
 static int dispatch(struct call *call, const struct command *command, size_t room)
 {
     uint64_t response = 0;
@@ -439,7 +492,7 @@ static int dispatch(struct call *call, const struct command *command, size_t roo
     }
     int error = command->id_at == ABSENT ? 0 : find_id(call, command->id_at);
     if (!error)
-        error = command->run(call);
+        error = check_faults(call, (uint32_t)(command - commands)) ?: command->run(call);
     if (!error && response)
         memcpy((void *)(uintptr_t)response, &call->out, UTIL_MIN(room, command->response_size));
     /* To the caller that would mean a wait for an event. */

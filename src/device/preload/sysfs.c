@@ -13,6 +13,7 @@
 #include "device/preload/preload.h"
 #include "device/preload/rdma_cm.h"
 #include "device/preload/tree.h"
+#include "device/verbs/failure.h"
 #include "device/verbs/gids.h"
 #include "device/verbs/verbs.h"
 
@@ -385,7 +386,8 @@ static void for_each_device(struct walk *walk, void (*step)(struct walk *, const
          device = device->next) {
         struct slot slot = slot_of(device);
 
-        step(walk, &slot);
+        if (!verbs_is_removed(device))
+            step(walk, &slot);
     }
 }
 

@@ -139,6 +139,8 @@ struct roce_network {
     void (*flush)(struct roce_device *roce);
 
     /* The rest may be NULL. */
+    /* As in struct verbs_transport. It is called only while the network is open. */
+    void (*reconsider)(struct roce_device *roce);
     void (*drop_peer)(struct roce_peer *peer);
     /* A QP has been connected to the peer, which may be a new process. */
     void (*renew_peer)(struct roce_peer *peer);

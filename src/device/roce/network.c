@@ -131,12 +131,19 @@ static void renew_peer(struct roce_peer *peer)
     roce_handover_check(&peer_of(peer)->handover);
 }
 
+/* Only real packets pass the faults, and stop at a port that is down. */
+static bool needs_packets(const struct verbs_device *device)
+{
+    return device->faults.spoils_packets || !device->port_active;
+}
+
 static UTIL_OUT_OF_LINE struct roce_channel *choose_afresh(struct network_peer *own)
 {
     const struct network *network = network_of(own->peer.roce);
 
     /* A tap sees only real packets. Without the port there can be none, and the ring has to do. */
-    if (!own->peer.local || network->wire_only || (capture_active && network->udp.watch.fd >= 0))
+    if (!own->peer.local || network->wire_only || needs_packets(network->roce.device) ||
+        (capture_active && network->udp.watch.fd >= 0))
         return &own->udp.channel;
     if (!own->ring.channel) {
         roce_ring_connect(&own->ring);
@@ -158,6 +165,18 @@ static UTIL_FLAT void flush(struct roce_device *roce)
 {
     roce_packets_flush(&network_of(roce)->udp.stage);
     roce_rings_flush(&network_of(roce)->rings);
+}
+
+/* Closing the rings, and refusing new ones, spares their data path a check. */
+static void reconsider(struct roce_device *roce)
+{
+    if (!needs_packets(roce->device))
+        return;
+    flush(roce);
+    roce_ring_writers_close(&network_of(roce)->rings);
+    if (!roce->device->port_active)
+        roce_ring_readers_close(&network_of(roce)->rings);
+    engine_note_pending_work(roce->engine); /* QPs may be waiting for room in a ring */
 }
 
 static void catch_up(struct roce_device *roce)
@@ -247,6 +266,7 @@ int roce_attach(struct verbs_device *device, const struct roce_settings *setting
         .add_peer = add_peer,
         .choose = choose,
         .flush = flush,
+        .reconsider = reconsider,
         .drop_peer = drop_peer,
         .renew_peer = renew_peer,
         .judge_silence = judge_silence,
@@ -309,4 +329,11 @@ int roce_send_mad(struct verbs_device *device, const struct verbena_route *path,
     roce_port_counters(roce)->tx_packets++;
     roce_port_counters(roce)->tx_bytes += roce_wire_bytes(&burst.packet, 1, peer->outer_bytes);
     return 0;
+}
+
+bool roce_lacks_port(struct verbs_device *device)
+{
+    const struct network *network = network_of(device->transport_state);
+
+    return network->roce.open && network->udp.watch.fd < 0;
 }

@@ -22,3 +22,6 @@ int roce_attach(struct verbs_device *device, const struct roce_settings *setting
  */
 int roce_send_mad(struct verbs_device *device, const struct verbena_route *path, const void *mad,
                   size_t length);
+
+/* Whether the device is in use without UDP port 4791, so that it can reach peers only by rings. */
+bool roce_lacks_port(struct verbs_device *device);

@@ -14,8 +14,6 @@ enum {
 
 struct verbs_device *verbs_devices;
 
-static void change_port(struct engine_timer *timer);
-
 struct verbs_device *verbs_add_device(const struct verbs_setup *setup)
 {
     struct verbs_device *device = calloc(1, sizeof(*device)), **end = &verbs_devices;
@@ -42,9 +40,8 @@ struct verbs_device *verbs_add_device(const struct verbs_setup *setup)
     device->gids = setup->gids;
     device->gid_count = setup->gid_count;
     device->keys.slots = no_keys;
-    device->outages.timer.expired = change_port;
     if (setup->faults)
-        fault_configure(&device->faults, setup->faults);
+        fault_add(&device->faults, setup->faults, device->ibv.name, UTIL_NEVER);
     counters_init(&device->counters);
     verbs_contexts_init(device);
     for (; *end; end = &(*end)->next)
@@ -163,45 +160,4 @@ int verbs_query_rt_values(struct ibv_values_ex *values)
     if (values->comp_mask)
         values->raw_clock = (struct timespec){.tv_nsec = (long)util_now()};
     return 0;
-}
-
-/* --fault down= */
-
-static void plan_next_change(struct verbs_device *device)
-{
-    unsigned step = device->outages.step;
-
-    if (step / 2 == device->faults.spec.outage_count)
-        return;
-    const struct fault_outage *outage = &device->faults.spec.outages[step / 2];
-    uint64_t time = step % 2 ? outage->up : outage->down;
-    if (time != UTIL_NEVER)
-        engine_timer_set(device->engine, &device->outages.timer, device->outages.origin + time);
-}
-
-static void change_port(struct engine_timer *timer)
-{
-    struct verbs_device *device = UTIL_CONTAINER(timer, struct verbs_device, outages.timer);
-    bool up = device->outages.step++ % 2;
-
-    util_explain("the port %s, as --fault down= asks", up ? "comes up" : "goes down");
-    verbs_set_port_active(device, up);
-    plan_next_change(device);
-}
-
-/* A child keeps its parent's clock, and goes on when it uses the device. */
-void verbs_schedule_outages(struct verbs_device *device)
-{
-    if (!device->faults.spec.outage_count)
-        return;
-    engine_enter(device->engine);
-    if (!device->outages.timer.armed && !engine_start(device->engine)) {
-        device->outages.origin = device->outages.origin ?: engine_now(device->engine);
-        /* down=0s holds from the first query on. */
-        if (!device->outages.step && !device->faults.spec.outages[0].down)
-            change_port(&device->outages.timer);
-        else
-            plan_next_change(device);
-    }
-    engine_leave(device->engine);
 }

@@ -97,11 +97,6 @@ struct verbs_device {
     bool inherited;        /* it had open contexts at fork */
     struct engine_listener counters_listener;
     struct engine_hooks hooks;
-    struct {
-        struct engine_timer timer;
-        uint64_t origin;
-        unsigned step; /* the next change: down for an even one, up for an odd one */
-    } outages;
 };
 
 /* The first of the process's devices. The list only grows, and a device lasts for ever. */

@@ -76,6 +76,14 @@ static void give_count(const struct verbs_queue *queue)
     util_write(queue->fd, &one, sizeof(one));
 }
 
+void verbs_queue_hang_up(struct verbs_queue *queue)
+{
+    const uint64_t endless = UINT64_C(1) << 62;
+
+    queue->hung_up = true;
+    util_write(queue->fd, &endless, sizeof(endless));
+}
+
 /* If a reader has taken the count already, it finds the list empty and reads again. */
 static void take_back_count(const struct verbs_queue *queue)
 {
@@ -99,7 +107,10 @@ static int await_member(struct engine *engine, struct verbs_queue *queue)
         engine_enter(engine);
         if (!util_list_empty(&queue->events))
             return 0;
+        bool hung_up = queue->hung_up;
         engine_leave(engine);
+        if (hung_up)
+            return util_refuse(EIO, "there will be no more events: the device has been removed");
     }
 }
 
@@ -107,7 +118,10 @@ void verbs_raise(struct ibv_context *context, struct verbs_object *object,
                  struct ibv_async_event event)
 {
     struct verbs_queue *queue = &verbs_ucontext(context)->async;
-    struct async_event *member = queue->fd < 0 ? NULL : malloc(sizeof(*member));
+    struct async_event *member =
+        queue->fd < 0 || verbs_device(context)->faults.health == FAULT_REMOVED
+            ? NULL
+            : malloc(sizeof(*member));
 
     if (!member)
         return;

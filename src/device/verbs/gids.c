@@ -75,10 +75,27 @@ static bool fits(const struct verbs_device *device, unsigned index)
     return index < MOST_ENTRIES && index < verbs_limit(device, PROFILE_GID_TBL_LEN);
 }
 
+/*
+ * Each gid-change turns the table by four places, which leaves no entry of the main address where
+ * it was. Returns where the entry at `index` has gone or, if `back`, where it has come from.
+ */
+static unsigned turn(const struct verbs_device *device, unsigned index, bool back)
+{
+    unsigned changes = __atomic_load_n(&device->faults.gid_changes, __ATOMIC_RELAXED);
+    unsigned length = changes ? UTIL_MIN(verbs_gid_table_length(device), MOST_ENTRIES) : 0;
+
+    if (index >= length)
+        return index;
+    unsigned places = changes % length * VERBS_MAIN_GIDS % length;
+
+    return (index + (back ? length - places : places)) % length;
+}
+
 bool verbs_gid_entry(const struct verbs_device *device, unsigned index,
                      struct verbs_gid_entry *entry)
 {
     *entry = (struct verbs_gid_entry){0};
+    index = turn(device, index, true);
     if (!verbs_has_gid_kinds(device)) {
         entry->address = verbs_gid(device, index);
     } else if (fits(device, index)) {
@@ -103,11 +120,11 @@ int verbs_sgid_index(const struct verbs_device *device, const struct in6_addr *a
     int slot = verbs_gid_index(device, address);
 
     if (slot < 0 || !verbs_has_gid_kinds(device))
-        return slot;
+        return slot < 0 ? slot : (int)turn(device, (unsigned)slot, false);
     unsigned row = verbs_gid_is_link_local(kind) ? 0 : row_of((unsigned)slot);
     unsigned index = row * versions(device) + (versions(device) == 2 && !verbs_gid_is_v1(kind));
 
-    return fits(device, index) ? (int)index : -1;
+    return fits(device, index) ? (int)turn(device, index, false) : -1;
 }
 
 int verbs_query_gid(const struct verbs_device *device, uint32_t port, uint32_t index,

@@ -54,6 +54,8 @@ int verbs_check_unused(const struct verbs_object *object, const char *verb, cons
 /* events.c */
 
 int verbs_queue_open(struct verbs_queue *queue);
+/* Its device has been removed: it stays readable, and gives EIO once it is empty. */
+void verbs_queue_hang_up(struct verbs_queue *queue);
 /* In the child after fork: the events so far are the parent's. */
 void verbs_async_renew(struct verbs_ucontext *ucontext);
 void verbs_channel_renew(struct verbs_channel *channel);

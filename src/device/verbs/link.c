@@ -15,6 +15,8 @@ static void update_state(struct verbs_device *device)
     bool up = !device->link.disabled && !device->link.no_carrier;
 
     device->port_active = up || (device->link.keeps_local && !device->link.disabled);
+    if (device->transport->reconsider)
+        device->transport->reconsider(device);
     if (up == device->link.up)
         return;
     device->link.up = up;

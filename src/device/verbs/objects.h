@@ -40,6 +40,7 @@ struct verbs_object {
 struct verbs_queue {
     struct util_list events;
     int fd;
+    bool hung_up;
 };
 
 /* A context, by the kernel's name: rdma-core's inline functions have taken verbs_context. */

@@ -22,6 +22,9 @@ static int orphan_modify(struct verbs_qp *qp, enum ibv_qp_state from UTIL_UNUSED
 {
     if (qp->state == IBV_QPS_RESET || qp->state == IBV_QPS_ERR)
         return 0;
+    if (qp->device->faults.health != FAULT_SOUND)
+        return util_refuse(EIO, "QP 0x%06x: ibv_modify_qp: the device has had a fatal error",
+                           qp->ibv.qp_num);
     return util_refuse(EIO,
                        "QP 0x%06x: ibv_modify_qp: the QP belongs to the process that created it, "
                        "and to an open context; after fork, create a new one",

@@ -24,9 +24,6 @@ int verbs_query_gid(const struct verbs_device *device, uint32_t port, uint32_t i
 int verbs_query_pkey(uint32_t port, int index, __be16 *pkey);
 int verbs_query_rt_values(struct ibv_values_ex *values);
 
-/* The device is in use: starts the clock of --fault down=, if it is not running. */
-void verbs_schedule_outages(struct verbs_device *device);
-
 /* Events. The two that wait obey O_NONBLOCK, return -EINTR, and are cancellation points. */
 
 int verbs_get_async_event(struct ibv_context *context, struct ibv_async_event *event);

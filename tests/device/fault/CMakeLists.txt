@@ -1,1 +1,2 @@
 verbena_unit_test(fault SOURCES test_fault.c USES fault)
+verbena_test_program(fault_subject SOURCES subject.c PACKAGES librdmacm libibverbs)

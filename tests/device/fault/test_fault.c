@@ -15,7 +15,7 @@ static struct fault_spec parsed(const char *text)
     struct fault_spec spec;
     struct fault_problem problem;
 
-    if (!fault_parse(text, false, &spec, &problem))
+    if (!fault_parse_for(text, &(struct fault_use){0}, &spec, &problem))
         fail_msg("%s", problem.text);
     return spec;
 }
@@ -26,7 +26,27 @@ static void configure(const char *text)
 {
     struct fault_spec spec = parsed(text);
 
-    fault_configure(&faults, &spec);
+    faults = (struct fault_state){0};
+    fault_add(&faults, &spec, "verbena0", UTIL_NEVER);
+}
+
+/* Returns false if there is no room. */
+static bool inject(const char *text, uint32_t qp, uint64_t now)
+{
+    struct fault_spec spec;
+    struct fault_problem problem;
+
+    assert_true(
+        fault_parse_for(text, &(struct fault_use){.injected = true, .qp = qp}, &spec, &problem));
+    if (!fault_has_room(&faults, &spec, "verbena0"))
+        return false;
+    fault_add(&faults, &spec, "verbena0", now);
+    return true;
+}
+
+static bool drops(enum fault_packets kind, uint32_t qp, bool resent)
+{
+    return fault_judge_packet(&faults, (struct fault_packet){kind, qp, resent}).drop;
 }
 
 static void spellings_give_one_spec(void **state)
@@ -39,14 +59,17 @@ static void spellings_give_one_spec(void **state)
     };
 
     for (size_t i = 0; i < UTIL_COUNT(texts); i++) {
+        uint64_t values[FAULT_SEED + 1] = {0};
         struct fault_spec spec = parsed(texts[i]);
 
-        assert_int_equal(spec.loss, FAULT_CERTAIN / 100);
-        assert_int_equal(spec.duplicate, FAULT_CERTAIN / 200);
-        assert_int_equal(spec.reorder, FAULT_CERTAIN);
-        assert_int_equal(spec.corrupt, 0);
-        assert_int_equal(spec.delay, 2 * UTIL_MS);
-        assert_int_equal(spec.seed, 16);
+        for (unsigned n = 0; n < spec.count; n++)
+            values[spec.rules[n].kind] = spec.rules[n].chance ?: spec.rules[n].time;
+        assert_int_equal(values[FAULT_DROP], FAULT_CERTAIN / 100);
+        assert_int_equal(values[FAULT_DUPLICATE], FAULT_CERTAIN / 200);
+        assert_int_equal(values[FAULT_REORDER], FAULT_CERTAIN);
+        assert_int_equal(values[FAULT_CORRUPT], 0);
+        assert_int_equal(values[FAULT_DELAY], 2 * UTIL_MS);
+        assert_int_equal(values[FAULT_SEED], 16);
     }
 }
 
@@ -77,6 +100,25 @@ static void each_mistake_is_named(void **state)
         {"fail=ibv_reg_mr", "say which call"},
         {"fail=ibv_reg_mr:0", "counted from 1"},
         {"fail=ibv_create_qp_ex:1", "did you mean ibv_create_qp"},
+        {"loss=5", "needs a percent sign"},
+        {"drop=0.5", "needs a percent sign"},
+        {"drop=1,5%", "a comma separates"},
+        {"drop=ack", "say which"},
+        {"drop=ack:0", "counted from 1"},
+        {"drop=syn:1", "no such kind"},
+        {"drop=99999999999999999999", "64 bits"},
+        {"ecn=cnp:1", "no part in ECN"},
+        {"fatal", "as in fatal=5s"},
+        {"up", "is for 'verbena inject'"},
+        {"loss=1%@", "after @ comes"},
+        {"loss=1%@a@b", "after @ comes"},
+        {"loss=1%@qp:0x01002a", "differ in every run"},
+        {"down=1s@qp:1", "no one QP"},
+        {"fail=ibv_reg_mr:1@qp:1", "no one QP"},
+        {"fail=rdma_create_id:1@verbena0", "no device"},
+        {"fail=ibv_reg_mr:1:EWHAT", "name of an errno"},
+        {"fail=rdma_connect:1:EAGAIN", "cannot be made to fail with"},
+        {"fail=rdma_create_qp:1", "name ibv_create_qp"},
         {"fail=malloc:1", "not a verb"},
         {"\033[2J=1", "'\\x1b[2J=1'"},
     };
@@ -84,7 +126,7 @@ static void each_mistake_is_named(void **state)
     struct fault_problem problem;
 
     for (size_t i = 0; i < UTIL_COUNT(cases); i++) {
-        assert_false(fault_parse(cases[i][0], false, &spec, &problem));
+        assert_false(fault_parse_for(cases[i][0], &(struct fault_use){0}, &spec, &problem));
         if (!strstr(problem.text, cases[i][1]))
             fail_msg("%s gave: %s", cases[i][0], problem.text);
     }
@@ -95,20 +137,79 @@ static void tcp_refuses_what_it_would_hide(void **state)
     struct fault_spec spec;
     struct fault_problem problem;
 
-    assert_true(fault_parse("corrupt=1%,delay=1ms,down=1s,loss=0%", true, &spec, &problem));
-    assert_false(fault_parse("delay=1ms,reorder=1%", true, &spec, &problem));
+    assert_true(fault_parse_for("corrupt=1%,delay=1ms,down=1s,loss=0%",
+                                &(struct fault_use){.over_tcp = true}, &spec, &problem));
+    assert_false(fault_parse_for("delay=1ms,reorder=1%", &(struct fault_use){.over_tcp = true},
+                                 &spec, &problem));
     assert_non_null(strstr(problem.text, "'reorder=1%': iWARP runs on TCP"));
 }
 
-static void outages_come_in_order(void **state)
+static void expect_event(uint64_t seconds, enum fault_kind kind)
 {
-    struct fault_spec spec = parsed("down=1min,down=5s + 2s");
+    assert_int_equal(fault_next_time(&faults), seconds * UTIL_SECOND);
+    assert_int_equal(fault_take_event(&faults).kind, kind);
+}
 
-    assert_int_equal(spec.outage_count, 2);
-    assert_int_equal(spec.outages[0].down, 5 * UTIL_SECOND);
-    assert_int_equal(spec.outages[0].up, 7 * UTIL_SECOND);
-    assert_int_equal(spec.outages[1].down, 60 * UTIL_SECOND);
-    assert_true(spec.outages[1].up == UTIL_NEVER);
+static void events_come_in_order(void **state)
+{
+    configure("down=1min,down=5s + 2s,fatal=6s,remove=1s@verbena1");
+    assert_true(fault_next_time(&faults) == UTIL_NEVER);
+    fault_start_clock(&faults, 100 * UTIL_SECOND);
+    expect_event(105, FAULT_DOWN);
+    expect_event(106, FAULT_FATAL);
+    expect_event(107, FAULT_UP);
+    expect_event(160, FAULT_DOWN);
+    assert_true(fault_next_time(&faults) == UTIL_NEVER);
+}
+
+static void a_new_down_outlasts_the_outage_under_way(void **state)
+{
+    configure("down=0s+5s");
+    fault_start_clock(&faults, 0);
+    expect_event(0, FAULT_DOWN);
+    inject("down", 0, UTIL_SECOND);
+    expect_event(1, FAULT_DOWN);
+    assert_true(fault_next_time(&faults) == UTIL_NEVER);
+}
+
+static void only_first_transmissions_of_data_count(void **state)
+{
+    configure("drop=3");
+    assert_false(drops(FAULT_CM, 0, false) || drops(FAULT_SEND, 1, false));
+    assert_false(drops(FAULT_ACK, 1, false) || drops(FAULT_SEND, 1, true));
+    assert_false(drops(FAULT_RESPONSE, 1, false) || drops(FAULT_CNP, 1, false));
+    assert_true(drops(FAULT_WRITE, 2, false));
+    assert_false(drops(FAULT_WRITE, 2, true) || drops(FAULT_WRITE, 2, false));
+
+    configure("drop=ack:2+");
+    assert_false(drops(FAULT_ACK, 1, false) || drops(FAULT_ACK, 1, true));
+    assert_true(drops(FAULT_ACK, 1, false) && drops(FAULT_ACK, 1, true));
+    assert_false(drops(FAULT_SEND, 1, false));
+}
+
+static void a_fault_stays_on_its_qp(void **state)
+{
+    configure("loss=100%@qp:2");
+    fault_note_qp(&faults, 70);
+    assert_false(drops(FAULT_SEND, 70, false) || drops(FAULT_CM, 0, false));
+    fault_note_qp(&faults, 80);
+    assert_true(drops(FAULT_SEND, 80, false));
+    inject("loss=100%", 70, 0);
+    inject("clear", 80, 0);
+    assert_true(drops(FAULT_SEND, 70, false) && !drops(FAULT_SEND, 80, false));
+    inject("loss=0%", 70, 0);
+    assert_false(faults.spoils_packets);
+}
+
+static void spent_faults_make_room(void **state)
+{
+    configure("seed=1");
+    for (int i = 0; i < 10 * FAULT_MAX_RULES; i++)
+        assert_true(inject("drop=1", 0, 0) && drops(FAULT_SEND, 1, false));
+    for (int i = 0; i <= FAULT_MAX_RULES; i++)
+        assert_int_equal(inject("drop=9", 0, 0), i < FAULT_MAX_RULES);
+    assert_true(inject("clear", 0, 0));
+    assert_false(faults.spoils_packets);
 }
 
 /* Returns a digest of which packets were lost. */
@@ -119,7 +220,7 @@ static uint64_t losses(const char *text, unsigned *count)
     configure(text);
     *count = 0;
     for (unsigned i = 0; i < 100000; i++) {
-        if (fault_judge_packet(&faults).drop) {
+        if (drops(FAULT_SEND, 1, false)) {
             ++*count;
             digest = digest * 31 + i;
         }
@@ -133,18 +234,21 @@ static void a_seed_repeats_its_losses(void **state)
     uint64_t digest = losses("loss=2%,seed=7", &count);
 
     assert_in_range(count, 1800, 2200);
-    assert_true(losses("loss=2%,dup=5%,seed=7", &count) == digest);
+    assert_true(losses("loss=2%,dup=5%,ecn=9%,seed=7", &count) == digest);
     assert_true(losses("loss=2%,seed=8", &count) != digest);
 }
 
 static void only_the_named_calls_fail(void **state)
 {
-    configure("fail=ibv_reg_mr:3,fail=destroy_qp:2+");
+    configure("fail=ibv_reg_mr:3,fail=destroy_qp:2+,fail=rdma_connect:4+:etimedout");
     assert_false(faults.spoils_packets);
     for (int call = 1; call <= 5; call++) {
-        assert_int_equal(FAULT_CHECK(&faults, ibv_reg_mr), call == 3 ? -ENOMEM : 0);
-        assert_int_equal(FAULT_CHECK(&faults, ibv_destroy_qp), call >= 2 ? -EBUSY : 0);
-        assert_int_equal(FAULT_CHECK(&faults, ibv_alloc_pd), 0);
+        assert_int_equal(fault_count_call(&faults, FAULT_ibv_reg_mr, 0), call == 3 ? -ENOMEM : 0);
+        assert_int_equal(fault_count_call(&faults, FAULT_ibv_destroy_qp, 0),
+                         call >= 2 ? -EBUSY : 0);
+        assert_int_equal(fault_count_call(&faults, FAULT_ibv_alloc_pd, 0), 0);
+        assert_int_equal(fault_count_call(&faults, FAULT_rdma_connect, 0),
+                         call >= 4 ? -ETIMEDOUT : 0);
     }
 }
 
@@ -154,7 +258,11 @@ int main(void)
         cmocka_unit_test(spellings_give_one_spec),
         cmocka_unit_test(each_mistake_is_named),
         cmocka_unit_test(tcp_refuses_what_it_would_hide),
-        cmocka_unit_test(outages_come_in_order),
+        cmocka_unit_test(events_come_in_order),
+        cmocka_unit_test(a_new_down_outlasts_the_outage_under_way),
+        cmocka_unit_test(only_first_transmissions_of_data_count),
+        cmocka_unit_test(a_fault_stays_on_its_qp),
+        cmocka_unit_test(spent_faults_make_room),
         cmocka_unit_test(a_seed_repeats_its_losses),
         cmocka_unit_test(only_the_named_calls_fail),
     };

@@ -449,12 +449,13 @@ static void an_injected_loss_is_recovered_as_a_real_one_is(void **unused)
     struct fault_state *faults = &simulation_hosts[0].roce.device->faults;
 
     connect_both();
-    fault_configure(faults, &(struct fault_spec){.loss = FAULT_CERTAIN});
+    fault_add(faults, &(struct fault_spec){1, {{.kind = FAULT_DROP, .chance = FAULT_CERTAIN}}}, "",
+              0);
     post_from(&a, IBV_WR_RDMA_WRITE, 8);
     assert_int_equal(seen_count, 0);
-    fault_configure(faults, &(struct fault_spec){.loss = 1, .seeded = true});
+    fault_add(faults, &(struct fault_spec){1, {{.kind = FAULT_DROP, .chance = 1}}}, "", 0);
     uint64_t taken = await(&a, IBV_WC_SUCCESS);
-    fault_configure(faults, &(struct fault_spec){0});
+    *faults = (struct fault_state){0};
     assert_int_equal(taken, TIMEOUT_14 + 20 * UTIL_US);
 }
 

@@ -1,8 +1,9 @@
 /* --fault for packets. Packets that are delayed or reordered wait here. */
+#include <netinet/ip.h>
 #include <stdlib.h>
 #include <string.h>
 
-#include "device/fault/fault.h"
+#include "device/roce/classify.h"
 #include "device/roce/packet/internal.h"
 
 /* A reordered packet that no other follows goes out after this. */
@@ -83,19 +84,23 @@ static uint32_t choose_flip(uint32_t random, size_t length)
     return 1 + (bit / 8 >= MASKED_BYTE ? bit + 8 : bit);
 }
 
-void roce_faults_apply(struct packet_stage *stage, const struct packet_target *target,
-                       const uint8_t *packet, size_t length)
+void roce_faults_apply(struct packet_stage *stage, struct packet_target target, uint32_t sender,
+                       const struct verbena_ib *headers, size_t length)
 {
-    struct fault_verdict verdict = fault_judge_packet(&stage->roce->device->faults);
+    const uint8_t *packet = stage->unspoiled;
+    struct fault_verdict verdict = fault_judge_packet(&stage->roce->device->faults,
+                                                      roce_classify(stage->roce, sender, headers));
     uint32_t flip = verdict.corrupt ? choose_flip(verdict.random, length) : 0;
 
     roce_port_counters(stage->roce)->faults_injected +=
-        verdict.drop + verdict.duplicate + verdict.reorder + verdict.corrupt;
+        verdict.drop + verdict.duplicate + verdict.reorder + verdict.corrupt + verdict.mark;
     if (verdict.drop)
         return;
+    if (verdict.mark)
+        target.path.traffic_class |= IPTOS_ECN_CE;
     if (!verdict.delay && !verdict.reorder && !stage->held_bytes) {
         for (int copy = 0; copy <= verdict.duplicate; copy++)
-            send_packet(stage, target, packet, length, flip);
+            send_packet(stage, &target, packet, length, flip);
         return;
     }
     struct held_packet *held =
@@ -105,7 +110,7 @@ void roce_faults_apply(struct packet_stage *stage, const struct packet_target *t
         return;
     }
     *held = (struct held_packet){
-        {&held->node, &held->node}, *target, engine_now(stage->roce->engine) + verdict.delay, flip,
+        {&held->node, &held->node}, target, engine_now(stage->roce->engine) + verdict.delay, flip,
         1 + verdict.duplicate,      length};
     memcpy(held->packet, packet, length);
     stage->held_bytes += length;

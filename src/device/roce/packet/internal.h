@@ -26,9 +26,10 @@ void roce_batch_seal(struct packet_stage *stage, struct packet_batch *batch, siz
 
 void roce_faults_init(struct packet_stage *stage);
 
-/* Does what --fault says to a packet that lacks only its ICRC, and sends it now, later or never. */
-void roce_faults_apply(struct packet_stage *stage, const struct packet_target *target,
-                       const uint8_t *packet, size_t length);
+/* Does what the faults say to the packet in stage->unspoiled, which lacks only its ICRC: sends it
+ * now, later or never. `sender` is its burst's flow. */
+void roce_faults_apply(struct packet_stage *stage, struct packet_target target, uint32_t sender,
+                       const struct verbena_ib *headers, size_t length);
 
 /* icrc.c */
 

@@ -55,7 +55,7 @@ static void put_packet(struct slicing *slicing)
     if (batch)
         roce_batch_seal(stage, batch, length);
     else
-        roce_faults_apply(stage, &slicing->target, stage->unspoiled, length);
+        roce_faults_apply(stage, slicing->target, slicing->burst->flow, &part, length);
 }
 
 static bool has_bare_bth(const struct slicing *slicing, uint32_t index)

@@ -90,6 +90,11 @@ struct roce_responder {
     uint16_t unacked_messages, prompt_acks, penalty;
     uint64_t deferred_time;
     struct engine_task deferred_ack;
+
+    uint64_t cnp_time;
+    /* While there are faults: the highest PSN that an ACK or a response has named. */
+    uint32_t answered_psn;
+    bool has_answered;
 };
 
 struct roce_qp {
@@ -334,6 +339,11 @@ static inline bool roce_responses_pending(const struct roce_qp *qp)
 {
     return qp->responder.first_pending != qp->responder.resource_count;
 }
+
+/* congestion.c */
+
+/* Answers an arrival that is marked CE, unless the QP has just done so. */
+void roce_notify_congestion(struct roce_qp *qp, const struct roce_arrival *arrival) UTIL_COLD;
 
 /* datagram.c */
 

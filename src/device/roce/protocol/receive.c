@@ -110,6 +110,17 @@ static bool admit(struct roce_qp *qp, const struct roce_arrival *arrival)
     return true;
 }
 
+/* It comes before `admit`, so it makes sure itself that a stranger gets no answer. */
+static void UTIL_COLD take_mark(struct roce_qp *qp, const struct roce_arrival *arrival)
+{
+    VERBS_COUNT(qp->verbs, ecn_marks, arrival->psns);
+    if (roce_may_receive(qp) && (arrival->packet.opcode & VERBENA_SERVICE_MASK) == qp->service &&
+        (qp->service == VERBENA_UD
+             ? arrival->packet.qkey == qp->verbs->attr.qkey
+             : util_address_equal(&arrival->route->source, &qp->verbs->path.destination)))
+        roce_notify_congestion(qp, arrival);
+}
+
 void roce_receive_for(struct verbs_qp *verbs, struct roce_arrival *arrival)
 {
     struct roce_qp *qp = roce_qp(verbs);
@@ -121,7 +132,7 @@ void roce_receive_for(struct verbs_qp *verbs, struct roce_arrival *arrival)
                 roce_wire_bytes(&arrival->packet, arrival->psns,
                                 roce_outer_bytes(&arrival->route->source)));
     if (UTIL_UNLIKELY((arrival->route->traffic_class & ECN_CE) == ECN_CE))
-        VERBS_COUNT(qp->verbs, ecn_marks, arrival->psns);
+        take_mark(qp, arrival);
     if (!admit(qp, arrival))
         return;
     if (service == VERBENA_UD) {

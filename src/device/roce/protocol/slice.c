@@ -62,7 +62,8 @@ void roce_slice(const struct roce_burst *burst, uint32_t index, uint32_t psns,
     bool last = rest <= psns * burst->mtu;
 
     *part = burst->packet;
-    part->opcode = roce_part_opcode(part->opcode, index == 0, last);
+    if (index || !last) /* a CNP's opcode would be taken for a Send's */
+        part->opcode = roce_part_opcode(part->opcode, index == 0, last);
     part->psn = (part->psn + index) & VERBENA_PSN_MASK;
     part->payload_length = last ? rest : psns * burst->mtu;
     part->ack_request &= last;

@@ -340,6 +340,14 @@ static void detach(struct verbs_qp *verbs, const struct in6_addr *group)
     roce->network->leave(roce, verbs, group);
 }
 
+static void reconsider(struct verbs_device *device)
+{
+    struct roce_device *roce = device->transport_state;
+
+    if (roce->open && roce->network->reconsider)
+        roce->network->reconsider(roce);
+}
+
 const struct verbs_transport roce_transport = {
     .type = IBV_TRANSPORT_IB,
     .qp_types = BIT(IBV_QPT_RC) | BIT(IBV_QPT_UC) | BIT(IBV_QPT_UD) | BIT(IBV_QPT_XRC_SEND) |
@@ -354,5 +362,6 @@ const struct verbs_transport roce_transport = {
     .detach = detach,
     .hold_prefix = hold_prefix,
     .release_prefix = release_prefix,
+    .reconsider = reconsider,
     .forget = forget,
 };

@@ -33,6 +33,10 @@ void roce_rings_catch_up(struct ring_link *rings);
 /* Shows the readers what has been written. */
 void roce_rings_flush(struct ring_link *rings);
 
+/* Close the rings of one way. What has been written is still read by its reader, if that stays. */
+void roce_ring_writers_close(struct ring_link *rings);
+void roce_ring_readers_close(struct ring_link *rings);
+
 /* Closes every ring, both ways. It serves after fork too. */
 void roce_rings_close(struct ring_link *rings);
 
@@ -50,4 +54,3 @@ void roce_ring_disconnect(struct ring_peer *own);
 void roce_ring_doorbell(const struct engine_watch *watch);
 void roce_ring_close_end(struct ring_link *rings, struct engine_watch *watch,
                          struct ring_memory *memory);
-void roce_ring_writers_close(struct ring_link *rings);

@@ -92,7 +92,8 @@ static bool sleep_on_rings(struct engine_poller *poller, bool sleeping)
     return work;
 }
 
-/* Returns whether the reader has its memory. It is closed if the writer has sent something else. */
+/* Returns whether the reader has its memory. It is closed if the writer has sent something else, or
+ * our port is down. */
 static bool receive_memory(struct ring_reader *reader)
 {
     uint32_t version = 0;
@@ -102,7 +103,7 @@ static bool receive_memory(struct ring_reader *reader)
         return true;
     if (util_receive_files(reader->watch.fd, &version, sizeof(version), &fd, 1, 0) == -EAGAIN)
         return false;
-    if (version == RING_VERSION)
+    if (reader->ring.roce->device->port_active && version == RING_VERSION)
         reader->ring.memory =
             util_sealed_map(fd, sizeof(struct ring_memory), PROT_READ | PROT_WRITE);
     util_close(&fd);
@@ -218,6 +219,12 @@ int roce_rings_listen(struct ring_link *rings, int prefix_fd)
     return engine_watch(rings->roce->engine, &rings->listener, EPOLLIN);
 }
 
+void roce_ring_readers_close(struct ring_link *rings)
+{
+    util_list_for_each (reader, &rings->readers, struct ring_reader, node)
+        close_reader(reader);
+}
+
 void roce_rings_close(struct ring_link *rings)
 {
     struct engine *engine = rings->roce->engine;
@@ -226,7 +233,6 @@ void roce_rings_close(struct ring_link *rings)
     engine_unwatch(engine, &rings->listener);
     rings->listener.fd = -1;
     engine_remove_poller(engine, &rings->poller);
-    util_list_for_each (reader, &rings->readers, struct ring_reader, node)
-        close_reader(reader);
+    roce_ring_readers_close(rings);
     roce_ring_writers_close(rings);
 }
