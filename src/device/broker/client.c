@@ -1,7 +1,6 @@
 #include "device/broker/client.h"
 
 #include <poll.h>
-#include <pthread.h>
 #include <stdlib.h>
 
 #include "common/host/host.h"
@@ -165,10 +164,10 @@ static void on_exit_of_process(struct engine_hooks *hooks)
 
 static int reach_broker(struct broker_client *client)
 {
-    int fd = broker_reach(client->lease.label, client->lease.scope), size = CONNECTION_BUFFER;
+    int fd = broker_reach(client->lease.label, client->lease.scope);
 
     if (fd >= 0)
-        util_syscall(SYS_setsockopt, fd, SOL_SOCKET, SO_SNDBUF, (long)&size, sizeof(size));
+        util_set_option(fd, SOL_SOCKET, SO_SNDBUF, CONNECTION_BUFFER);
     return fd;
 }
 
@@ -183,19 +182,14 @@ static uint64_t standing_key(enum broker_type type, uint32_t key)
     return (uint64_t)type << 32 | key;
 }
 
-static int stand(struct broker_client *client, const struct broker_message *message)
+static int send_standing(struct broker_client *client, const struct broker_message *message)
 {
     uint64_t key = standing_key(message->type, message->key);
-    struct broker_message *copy = util_table_get(&client->standing, key);
+    struct broker_message *copy =
+        util_table_put_copy(&client->standing, key, message, sizeof(*message));
 
-    if (!copy) {
-        copy = malloc(sizeof(*copy));
-        if (!copy || util_table_put(&client->standing, key, copy)) {
-            free(copy);
-            return -ENOMEM;
-        }
-    }
-    *copy = *message;
+    if (!copy)
+        return -ENOMEM;
     tell_with(client, copy);
     return 0;
 }
@@ -214,12 +208,9 @@ static void withdraw(struct broker_client *client, enum broker_type type, enum b
 static void rejoin(struct engine_timer *timer)
 {
     struct broker_client *client = UTIL_CONTAINER(timer, struct broker_client, rejoin);
-    int saved = errno, cancellation;
-
-    pthread_setcancelstate(PTHREAD_CANCEL_DISABLE, &cancellation);
+    UTIL_KEEP_ERRNO;
+    UTIL_HOLD_CANCELLATION;
     int fd = reach_broker(client);
-    pthread_setcancelstate(cancellation, NULL);
-    errno = saved;
 
     client->last_rejoin = engine_now(client->engine);
     client->connection.fd = fd < 0 ? -1 : fd;
@@ -386,9 +377,7 @@ static void leave(struct broker_client *client)
     broker_acks_unmap(client->lease.acks);
     client->lease.acks = NULL;
     drop_unsent(client);
-    util_table_for_each (slot, &client->standing)
-        free(slot->value);
-    util_table_clear(&client->standing);
+    util_table_free_all(&client->standing);
     client->joining = false;
     client->holds = 0;
     client->tap = -1;
@@ -580,8 +569,8 @@ int broker_mark_bound(struct broker_client *client, uint64_t service_id)
 
 int broker_listen(struct broker_client *client, uint32_t key, const struct broker_service *service)
 {
-    return stand(client,
-                 &(struct broker_message){.type = BROKER_LISTEN, .key = key, .service = *service});
+    return send_standing(
+        client, &(struct broker_message){.type = BROKER_LISTEN, .key = key, .service = *service});
 }
 
 void broker_unlisten(struct broker_client *client, uint32_t key)
@@ -592,7 +581,8 @@ void broker_unlisten(struct broker_client *client, uint32_t key)
 void broker_send_on_exit(struct broker_client *client, uint32_t key,
                          const struct broker_packet *packet)
 {
-    stand(client, &(struct broker_message){.type = BROKER_ON_EXIT, .key = key, .packet = *packet});
+    send_standing(client,
+                  &(struct broker_message){.type = BROKER_ON_EXIT, .key = key, .packet = *packet});
 }
 
 void broker_cancel_on_exit(struct broker_client *client, uint32_t key)

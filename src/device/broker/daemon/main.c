@@ -35,7 +35,7 @@ enum {
 };
 
 struct client {
-    int fd;         /* -1 in a free seat */
+    int fd;         /* -1 in a free slot */
     int process;    /* a pidfd, since a child that it made with clone may keep `fd` open */
     uint8_t prefix; /* 0 until it has said hello */
     bool waiting;   /* for its welcome */
@@ -57,14 +57,14 @@ static struct {
     uint32_t file_limit;
     uint64_t admit_time; /* after a failed accept */
     struct client clients[MAX_CLIENTS];
-    unsigned seats; /* no client sits beyond */
+    unsigned slots; /* those beyond are free */
     struct client *by_prefix[BROKER_SOCKETS];
     bool awaited[BROKER_SOCKETS]; /* held by a process that may be an earlier broker's client */
     uint64_t tap_serial;
 } broker;
 
 #define for_each_client(each)                                                             \
-    for (struct client * (each) = broker.clients; (each) < broker.clients + broker.seats; \
+    for (struct client * (each) = broker.clients; (each) < broker.clients + broker.slots; \
          (each)++)                                                                        \
         if ((each)->fd >= 0)
 
@@ -136,7 +136,7 @@ static bool listener_is_coming(const struct broker_packet *packet)
     return util_unix_name_is_held(&anywhere) || util_unix_name_is_held(&confined);
 }
 
-/* Silence makes the peer ask again. */
+/* A packet that is neither routed nor refused is sent again by the peer. */
 static void route(const struct broker_packet *packet)
 {
     if (broker_router_route(&broker.router, packet) || listener_is_coming(packet))
@@ -186,7 +186,7 @@ static void read_port(void)
 
 /* Clients */
 
-static bool seat(struct client *client, uint32_t prefix)
+static bool assign_prefix(struct client *client, uint32_t prefix)
 {
     if (client->prefix || !prefix || prefix >= BROKER_SOCKETS)
         return false;
@@ -203,10 +203,10 @@ static bool seat(struct client *client, uint32_t prefix)
 }
 
 /* Takes the descriptor out of *file if it keeps it. Returns false for a breach of the protocol. */
-static bool obey(struct client *client, const struct broker_message *message, int *file)
+static bool handle(struct client *client, const struct broker_message *message, int *file)
 {
     if (message->type == BROKER_HELLO || message->type == BROKER_REJOIN) {
-        if (!seat(client, message->key))
+        if (!assign_prefix(client, message->key))
             return false;
     } else if (!client->prefix) {
         return false;
@@ -257,7 +257,7 @@ static void read_client(struct client *client)
         if (error == -EPROTO)
             broker_send(client->fd, &(struct broker_message){.type = BROKER_WELCOME},
                         BROKER_NO_FILES);
-        if ((error && error != -EMFILE) || !obey(client, &message, &files.fd[0]))
+        if ((error && error != -EMFILE) || !handle(client, &message, &files.fd[0]))
             drop(client);
         broker_close_files(&files);
     }
@@ -269,7 +269,7 @@ static void admit(void)
     int fd = broker_accept(BROKER_LOCK_FD);
     unsigned free = 0;
 
-    while (free < broker.seats && broker.clients[free].fd >= 0)
+    while (free < broker.slots && broker.clients[free].fd >= 0)
         free++;
     /* The connection that could not be accepted keeps the lock readable. */
     if (fd < 0 && fd != -EACCES && fd != -EAGAIN)
@@ -283,9 +283,9 @@ static void admit(void)
         util_close(&fd);
         return;
     }
-    setsockopt(fd, SOL_SOCKET, SO_SNDBUF, &(int){CONNECTION_BUFFER}, sizeof(int));
+    util_set_option(fd, SOL_SOCKET, SO_SNDBUF, CONNECTION_BUFFER);
     broker.clients[free] = (struct client){.fd = fd, .process = host_peer_process(fd), .tap = -1};
-    broker.seats = UTIL_MAX(broker.seats, free + 1);
+    broker.slots = UTIL_MAX(broker.slots, free + 1);
 }
 
 /* Returns false if the connection was full. The next try repeats some, which does no harm. */
@@ -331,8 +331,8 @@ static void welcome(struct client *client)
 
 /* The loop */
 
-/* Does what no descriptor announces. Returns when to come back. */
-static uint64_t tend(uint64_t now)
+/* Does the work that no descriptor signals. Returns its next deadline. */
+static uint64_t run_timers(uint64_t now)
 {
     uint64_t next = UTIL_NEVER;
 
@@ -361,10 +361,10 @@ static void serve(uint64_t now, uint64_t deadline)
         [LOCK] = {now < broker.admit_time ? -1 : BROKER_LOCK_FD, POLLIN, 0},
         [PORT] = {broker.port.open ? broker.port.sockets[0] : -1, POLLIN, 0},
     };
-    unsigned seats = broker.seats;
-    struct pollfd *processes = &watched[FIRST_CLIENT + seats];
+    unsigned slots = broker.slots;
+    struct pollfd *processes = &watched[FIRST_CLIENT + slots];
 
-    for (unsigned i = 0; i < seats; i++) {
+    for (unsigned i = 0; i < slots; i++) {
         const struct client *client = &broker.clients[i];
         bool owed = client->prefix && client->taps_sent != broker.tap_serial;
 
@@ -372,9 +372,9 @@ static void serve(uint64_t now, uint64_t deadline)
         processes[i] = (struct pollfd){client->process, POLLIN, 0};
     }
     int timeout = deadline == UTIL_NEVER ? -1 : (int)((deadline - now + UTIL_MS - 1) / UTIL_MS);
-    if (poll(watched, FIRST_CLIENT + 2 * seats, timeout) <= 0)
+    if (poll(watched, FIRST_CLIENT + 2 * slots, timeout) <= 0)
         return;
-    for (unsigned i = 0; i < seats; i++) {
+    for (unsigned i = 0; i < slots; i++) {
         if (watched[FIRST_CLIENT + i].revents || processes[i].revents)
             read_client(&broker.clients[i]);
         if (processes[i].revents)
@@ -388,9 +388,9 @@ static void serve(uint64_t now, uint64_t deadline)
 
 static bool has_clients(void)
 {
-    while (broker.seats && broker.clients[broker.seats - 1].fd < 0)
-        broker.seats--;
-    return broker.seats;
+    while (broker.slots && broker.clients[broker.slots - 1].fd < 0)
+        broker.slots--;
+    return broker.slots;
 }
 
 static void run(void)
@@ -398,7 +398,7 @@ static void run(void)
     uint64_t leave_at = UTIL_NEVER;
 
     for (;;) {
-        uint64_t now = util_now(), next = tend(now);
+        uint64_t now = util_now(), next = run_timers(now);
 
         if (has_clients() || next != UTIL_NEVER)
             leave_at = UTIL_NEVER;
@@ -447,10 +447,9 @@ static void take_over_lock(void)
 int main(int argc, char **argv)
 {
     static struct in6_addr scope;
-    int listening = 0;
 
-    getsockopt(BROKER_LOCK_FD, SOL_SOCKET, SO_ACCEPTCONN, &listening, &(socklen_t){sizeof(int)});
-    if (!listening || argc > 2 || (argc == 2 && !util_address_parse(argv[1], &scope))) {
+    if (util_get_option(BROKER_LOCK_FD, SOL_SOCKET, SO_ACCEPTCONN) <= 0 || argc > 2 ||
+        (argc == 2 && !util_address_parse(argv[1], &scope))) {
         fputs("verbena-broker: Verbena starts this program itself, when RoCE needs it\n", stderr);
         return 2;
     }

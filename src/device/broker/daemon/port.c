@@ -1,10 +1,10 @@
 #include "device/broker/daemon/port.h"
 
 #include <linux/filter.h>
-#include <netinet/udp.h>
 
 #include "common/util/endpoint.h"
 #include "common/util/sys.h"
+#include "device/broker/envelope.h"
 #include "device/broker/scope.h"
 
 enum {
@@ -90,12 +90,7 @@ static void prepare_own_socket(int fd)
 {
     keep_prefix_zero_only(fd);
     util_set_option(fd, SOL_SOCKET, SO_RCVBUF, RECEIVE_BUFFER);
-    util_set_option(fd, IPPROTO_IP, IP_PKTINFO, 1);
-    util_set_option(fd, IPPROTO_IP, IP_RECVTOS, 1);
-    util_set_option(fd, IPPROTO_IP, IP_RECVTTL, 1);
-    util_set_option(fd, IPPROTO_IPV6, IPV6_RECVPKTINFO, 1);
-    util_set_option(fd, IPPROTO_IPV6, IPV6_RECVTCLASS, 1);
-    util_set_option(fd, IPPROTO_IPV6, IPV6_RECVHOPLIMIT, 1);
+    broker_ask_for_routes(fd);
     /* The ICRC covers DF and the identification, which this makes 0. */
     util_set_option(fd, IPPROTO_IP, IP_MTU_DISCOVER, IP_PMTUDISC_DO);
 }
@@ -226,24 +221,6 @@ int broker_port_lease(struct broker_port *port, uint8_t prefix, bool (*in_use)(u
     return fd;
 }
 
-static void read_ancillary(const struct cmsghdr *item, struct verbena_route *route)
-{
-    const void *data = CMSG_DATA(item);
-    bool ipv4 = item->cmsg_level == IPPROTO_IP;
-    int type = item->cmsg_type;
-
-    if (ipv4 && type == IP_PKTINFO)
-        route->destination = util_address_from_ipv4(&((const struct in_pktinfo *)data)->ipi_addr);
-    else if (!ipv4 && type == IPV6_PKTINFO)
-        route->destination = ((const struct in6_pktinfo *)data)->ipi6_addr;
-    else if (ipv4 && type == IP_TOS)
-        route->traffic_class = *(const uint8_t *)data;
-    else if (!ipv4 && type == IPV6_TCLASS)
-        route->traffic_class = *(const int *)data;
-    else if (type == (ipv4 ? IP_TTL : IPV6_HOPLIMIT))
-        route->hop_limit = *(const int *)data;
-}
-
 int broker_port_receive(struct broker_port *port, struct broker_packet *packet)
 {
     union control control;
@@ -256,10 +233,7 @@ int broker_port_receive(struct broker_port *port, struct broker_packet *packet)
     ssize_t size = recvmsg(port->sockets[0], &header, MSG_DONTWAIT | MSG_TRUNC);
     if (size < 0)
         return -EAGAIN;
-    route->source = util_address_of((struct sockaddr *)&source, &route->source_port);
-    route->destination_port = VERBENA_ROCE_PORT;
-    for (struct cmsghdr *item = CMSG_FIRSTHDR(&header); item; item = CMSG_NXTHDR(&header, item))
-        read_ancillary(item, route);
+    broker_read_route(&header, route);
     if (size != BROKER_PACKET_SIZE || !broker_packet_verify(packet))
         return -EBADMSG;
     /* A CM resends only after seconds, so a message whose id is merely doubtful is taken. */
@@ -270,35 +244,14 @@ int broker_port_receive(struct broker_port *port, struct broker_packet *packet)
     return 0;
 }
 
-static void add_ancillary(struct msghdr *header, int level, int type, const void *data, size_t size)
-{
-    struct cmsghdr *item = (struct cmsghdr *)((char *)header->msg_control + header->msg_controllen);
-
-    *item = (struct cmsghdr){.cmsg_len = CMSG_LEN(size), .cmsg_level = level, .cmsg_type = type};
-    memcpy(CMSG_DATA(item), data, size);
-    header->msg_controllen += CMSG_SPACE(size);
-}
-
 void broker_port_send(const struct broker_port *port, const struct verbena_route *route,
                       const uint8_t *packet, size_t length)
 {
-    union control control = {0};
+    union control control;
     struct sockaddr_storage destination;
-    socklen_t size = util_socket_address(&destination, &route->destination, VERBENA_ROCE_PORT);
     struct iovec piece = {(void *)packet, length};
-    struct msghdr header = {&destination, size, &piece, 1, &control, 0, 0};
-    int traffic_class = route->traffic_class;
+    struct msghdr header = {&destination, 0, &piece, 1, &control, 0, 0};
 
-    if (util_address_is_ipv4(&route->source)) {
-        struct in_pktinfo source = {.ipi_spec_dst.s_addr = route->source.s6_addr32[3]};
-
-        add_ancillary(&header, IPPROTO_IP, IP_PKTINFO, &source, sizeof(source));
-        add_ancillary(&header, IPPROTO_IP, IP_TOS, &traffic_class, sizeof(traffic_class));
-    } else {
-        struct in6_pktinfo source = {.ipi6_addr = route->source};
-
-        add_ancillary(&header, IPPROTO_IPV6, IPV6_PKTINFO, &source, sizeof(source));
-        add_ancillary(&header, IPPROTO_IPV6, IPV6_TCLASS, &traffic_class, sizeof(traffic_class));
-    }
+    broker_write_route(&header, route, 0);
     sendmsg(port->sockets[0], &header, MSG_DONTWAIT);
 }

@@ -1,19 +1,8 @@
 /* Hands batches to the kernel. */
-#include <netinet/udp.h>
 
 #include "common/util/sys.h"
+#include "device/broker/envelope.h"
 #include "device/roce/udp/udp.h"
-
-static void add_control(struct msghdr *message, int level, int type, const void *value, size_t size)
-{
-    struct cmsghdr *header =
-        (struct cmsghdr *)((char *)message->msg_control + message->msg_controllen);
-
-    memset(header, 0, CMSG_SPACE(size));
-    *header = (struct cmsghdr){.cmsg_len = CMSG_LEN(size), .cmsg_level = level, .cmsg_type = type};
-    memcpy(CMSG_DATA(header), value, size);
-    message->msg_controllen += CMSG_SPACE(size);
-}
 
 /* A group or a link-local address does not say by itself which interface leads there. */
 static unsigned interface_for(const struct verbs_device *device, const struct verbena_route *path)
@@ -31,31 +20,21 @@ static void address_message(const struct udp_link *udp, struct msghdr *message,
 {
     bool ipv4 = util_address_is_ipv4(&path->destination);
     int level = ipv4 ? IPPROTO_IP : IPPROTO_IPV6;
-    int traffic_class = path->traffic_class, hop_limit = path->hop_limit;
+    int hop_limit = path->hop_limit;
     uint16_t segment_size = (uint16_t)batch->segment_size;
 
     envelope->piece = (struct iovec){batch->bytes, batch->length};
     *message = (struct msghdr){
         .msg_name = &envelope->address,
-        .msg_namelen =
-            util_socket_address(&envelope->address, &path->destination, VERBENA_ROCE_PORT),
         .msg_iov = &envelope->piece,
         .msg_iovlen = 1,
         .msg_control = envelope->control,
     };
-    if (ipv4) {
-        struct in_pktinfo from = {.ipi_spec_dst.s_addr = path->source.s6_addr32[3]};
-        add_control(message, level, IP_PKTINFO, &from, sizeof(from));
-    } else {
-        struct in6_pktinfo from = {path->source, interface_for(udp->roce->device, path)};
-        add_control(message, level, IPV6_PKTINFO, &from, sizeof(from));
-    }
-    if (traffic_class)
-        add_control(message, level, ipv4 ? IP_TOS : IPV6_TCLASS, &traffic_class, sizeof(int));
+    broker_write_route(message, path, ipv4 ? 0 : interface_for(udp->roce->device, path));
     if (hop_limit)
-        add_control(message, level, ipv4 ? IP_TTL : IPV6_HOPLIMIT, &hop_limit, sizeof(int));
+        broker_add_control(message, level, ipv4 ? IP_TTL : IPV6_HOPLIMIT, &hop_limit, sizeof(int));
     if (batch->segments > 1)
-        add_control(message, SOL_UDP, UDP_SEGMENT, &segment_size, sizeof(segment_size));
+        broker_add_control(message, SOL_UDP, UDP_SEGMENT, &segment_size, sizeof(segment_size));
 }
 
 /* Returns 0, or the first error. */
