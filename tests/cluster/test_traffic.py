@@ -163,3 +163,16 @@ def test_a_device_does_not_reach_another_rail(lo_host, addressing):
         await listens host2 18515
         ibv_rc_pingpong {addressing} -d verbena0 host2""", "--rails 2", status=1)
     assert "retry counter exceeded" in run.stderr
+
+
+def test_inject_reaches_its_own_hosts_programs_alone(lo_host):
+    holder = lo_host.build.program("hold_qps")
+    run = in_cluster(lo_host, f"""
+        for host in host1 host2; do
+            verbena on $host {holder} 1 > $host &
+            await grep -qs ready $host
+        done
+        on host2 verbena inject --pid $! --device verbena0 down >&2
+        for host in host1 host2; do on $host verbena stat --json | tr -d '\\n'; echo; done""")
+    states = [json.loads(line)["ports"][0]["up"] for line in run.stdout.splitlines()]
+    assert states == [True, False]
