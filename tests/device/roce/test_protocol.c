@@ -459,6 +459,85 @@ static void an_injected_loss_is_recovered_as_a_real_one_is(void **unused)
     assert_int_equal(taken, TIMEOUT_14 + 20 * UTIL_US);
 }
 
+/* A packet as an adapter sends it: with an IPv4 id that nothing has led its receiver to expect. */
+static void arrive_with_new_id(struct endpoint *to, struct verbena_ib packet)
+{
+    static uint16_t id = 1000;
+    struct simulation_host *host = &simulation_hosts[to->host];
+    struct verbena_route route = {.source = simulation_hosts[!to->host].address.address,
+                                  .destination = host->address.address,
+                                  .source_port = 60000,
+                                  .destination_port = VERBENA_ROCE_PORT};
+    uint8_t bytes[VERBENA_IB_HEADERS_MAX + 8 + VERBENA_ICRC_SIZE] = {0};
+
+    packet.pkey = VERBENA_PKEY_DEFAULT;
+    packet.dest_qp = to->qp->qp_num;
+    size_t covered = verbena_ib_build(bytes, &packet) + packet.payload_length;
+    size_t length = covered + VERBENA_ICRC_SIZE;
+
+    id += 1000;
+    verbena_icrc_finish(bytes + covered, verbena_icrc_begin(&route, id, length, bytes, covered), 0);
+    engine_enter(&host->engine);
+    roce_packets_receive(&host->stage, &route, bytes, length, 0, roce_packets_deliver);
+    roce_packets_receive_done(&host->stage);
+    engine_leave(&host->engine);
+}
+
+static void answer_once(uint8_t syndrome, uint32_t psn, enum ibv_wc_status status)
+{
+    loses = everything;
+    post_from(&a, IBV_WR_RDMA_WRITE, 8);
+    arrive_with_new_id(&a, (struct verbena_ib){.opcode = VERBENA_RC | VERBENA_OP_ACK,
+                                               .psn = psn,
+                                               .syndrome = syndrome});
+    await(&a, status);
+}
+
+static void an_ack_or_nak_with_a_new_id_need_not_come_twice(void **unused)
+{
+    connect_both();
+    answer_once(VERBENA_AETH_NO_CREDITS, FIRST_PSN, IBV_WC_SUCCESS);
+    answer_once(VERBENA_NAK_REMOTE_ACCESS, FIRST_PSN + 1, IBV_WC_REM_ACCESS_ERR);
+}
+
+static void but_one_with_an_unknown_syndrome_is_doubted(void **unused)
+{
+    connect_both();
+    answer_once(VERBENA_AETH_NAK | 9, FIRST_PSN, IBV_WC_RETRY_EXC_ERR);
+}
+
+static void with_no_retries_a_request_with_a_new_id_gets_an_rnr_nak(void **unused)
+{
+    struct verbena_ib send = {
+        .opcode = VERBENA_RC | VERBENA_OP_SEND_ONLY, .psn = FIRST_PSN, .payload_length = 8};
+    struct ibv_wc wc;
+
+    settings.retry_cnt = 0;
+    settings.rnr_retry = 7;
+    connect_both();
+    endpoint_receive(&b, 1, 0, 8);
+    arrive_with_new_id(&b, send);
+    assert_int_equal(verbs_poll_cq(b.recv_cq, 1, &wc), 0);
+    assert_int_equal(count(VERBENA_RC | VERBENA_OP_ACK, VERBENA_AETH_RNR | 1), 1);
+    arrive_with_new_id(&b, send);
+    assert_int_equal(verbs_poll_cq(b.recv_cq, 1, &wc), 1);
+}
+
+static void with_no_retries_a_response_with_a_new_id_is_asked_for_again(void **unused)
+{
+    settings.retry_cnt = 0;
+    connect_both();
+    memset(b.memory, 7, 8);
+    loses = everything;
+    post_from(&a, IBV_WR_RDMA_READ, 8);
+    loses = NULL;
+    arrive_with_new_id(&a, (struct verbena_ib){.opcode = VERBENA_RC | VERBENA_OP_READ_RESPONSE_ONLY,
+                                               .psn = FIRST_PSN,
+                                               .payload_length = 8});
+    await(&a, IBV_WC_SUCCESS);
+    assert_memory_equal(a.memory, b.memory, 8);
+}
+
 #define TEST(name) cmocka_unit_test_setup_teardown(name, set_up, tear_down)
 
 int main(void)
@@ -478,6 +557,10 @@ int main(void)
         TEST(strict_refuses_a_read_beyond_max_dest_rd_atomic),
         TEST(an_atomic_beyond_max_dest_rd_atomic_is_forgiven_and_counted),
         TEST(a_lost_first_packet_is_not_taken_for_a_wrong_psn),
+        TEST(an_ack_or_nak_with_a_new_id_need_not_come_twice),
+        TEST(but_one_with_an_unknown_syndrome_is_doubted),
+        TEST(with_no_retries_a_request_with_a_new_id_gets_an_rnr_nak),
+        TEST(with_no_retries_a_response_with_a_new_id_is_asked_for_again),
         TEST(acks_are_coalesced),
         TEST(the_window_holds_back_a_long_write),
         TEST(a_dead_qp_does_not_keep_the_window_from_its_neighbours),

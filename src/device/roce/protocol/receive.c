@@ -7,6 +7,7 @@
 enum {
     PKEY_NUMBER = 0x7fff,
     ECN_CE = 3,
+    SHORTEST_RNR_TIMER = 1,
 };
 
 /* In healthy programs a first request can beat the move to RTR, and is simply sent again. */
@@ -217,6 +218,46 @@ void roce_receive_raw(struct roce_device *roce, const struct verbena_route *rout
         receive_any(roce, route, headers, payload, length, mtu);
 }
 
+/*
+ * An ACK or NAK has no payload, and one with a known syndrome for a PSN that is outstanding has had
+ * the rest checked. It may not come again: its QP may have failed, or its program ended.
+ */
+static bool is_awaited_ack(const struct roce_qp *qp, const struct verbena_ib *packet)
+{
+    const struct roce_requester *requester = &qp->requester;
+    uint32_t psn = roce_widen(packet->psn, requester->unacked_psn);
+    uint8_t type = packet->syndrome & ~VERBENA_AETH_VALUE_MASK;
+    bool is_nak = type == VERBENA_AETH_NAK && packet->syndrome <= VERBENA_NAK_INVALID_RD_REQUEST;
+
+    if (packet->opcode != (qp->service | VERBENA_OP_ACK) || packet->payload_length ||
+        requester->unacked_psn == requester->next_psn || !roce_before(psn, requester->next_psn))
+        return false;
+    /* A Read that fails midway may be refused at its start. */
+    if (is_nak)
+        return !roce_before(psn, verbs_sq_at(qp->verbs, verbs_sq_head(qp->verbs))->first_psn);
+    return type == VERBENA_AETH_ACK && !roce_before(psn, requester->unacked_psn);
+}
+
+/* The two ends of a connection usually allow the same numbers of retries. */
+static bool ask_for_request(struct roce_qp *qp, const struct verbena_ib *packet)
+{
+    struct roce_responder *responder = &qp->responder;
+    bool expected = packet->psn == (responder->epsn & VERBENA_PSN_MASK);
+    bool no_retries = roce_may_send(qp) && !qp->verbs->attr.retry_cnt;
+
+    /* An RNR NAK uses up none of retry_cnt. A packet that is not the expected one is not executed.
+     */
+    if (no_retries && (!expected || !qp->verbs->attr.rnr_retry))
+        return false;
+    /* A gap gets one NAK, and another only if its resend is in doubt too. */
+    if (!responder->nak_sent || expected) {
+        responder->syndrome =
+            no_retries ? VERBENA_AETH_RNR | SHORTEST_RNR_TIMER : VERBENA_NAK_SEQUENCE;
+        responder->owes_ack = responder->nak_sent = true;
+    }
+    return true;
+}
+
 bool UTIL_COLD roce_ask_again(struct roce_device *roce, const struct roce_arrival *arrival)
 {
     const struct verbena_ib *packet = &arrival->packet;
@@ -227,24 +268,22 @@ bool UTIL_COLD roce_ask_again(struct roce_device *roce, const struct roce_arriva
         !util_address_equal(&arrival->route->source, &verbs->path.destination) ||
         packet->opcode == VERBENA_OPCODE_CNP)
         return false;
-    /* The two ends of a connection usually allow the same number of retries. */
-    if (roce_may_send(qp) && !verbs->attr.retry_cnt)
+    if (!(verbena_opcodes[packet->opcode].flags & VERBENA_RESPONSE)) {
+        if (!ask_for_request(qp, packet))
+            return false;
+    } else if (roce_may_send(qp) && is_awaited_ack(qp, packet)) {
         return false;
-    if (verbena_opcodes[packet->opcode].flags & VERBENA_RESPONSE) {
-        if (roce_may_send(qp) && qp->requester.unacked_psn != qp->requester.next_psn &&
-            !qp->requester.rewound)
-            roce_retry_after_loss(qp);
-    } else if (!qp->responder.nak_sent || packet->psn == (qp->responder.epsn & VERBENA_PSN_MASK)) {
-        /* A gap gets one NAK, and another only if its resend is in doubt too. */
-        qp->responder.syndrome = VERBENA_NAK_SEQUENCE;
-        qp->responder.owes_ack = qp->responder.nak_sent = true;
+    } else if (roce_may_send(qp) && qp->requester.unacked_psn != qp->requester.next_psn &&
+               !qp->requester.rewound) {
+        roce_retry_after_loss(qp);
     }
     touch(qp);
     return true;
 }
 
-/* The program sees this round's completions once the lock is free, and may then end at once. */
-static bool ack_would_outlive_process(struct roce_device *roce, struct roce_qp *qp)
+/* The program sees this round's completions once the lock is free, and may then end at once.
+ * Returns whether the QP's final ACK is on record. */
+static bool record_final_ack(struct roce_device *roce, struct roce_qp *qp)
 {
     const struct roce_network *network = roce->network;
 
@@ -268,7 +307,7 @@ UTIL_OUT_OF_LINE UTIL_FLAT void roce_receive_done(struct roce_device *roce)
         struct roce_qp *qp = util_list_first(&roce->touched, struct roce_qp, touched_node);
 
         util_list_remove(&qp->touched_node);
-        if (!ack_would_outlive_process(roce, qp))
+        if (!record_final_ack(roce, qp))
             qp->responder.may_defer = false;
         if (qp->requester.index != verbs_sq_tail(qp->verbs) ||
             ((qp->responder.owes_ack || roce_responses_pending(qp)) && !roce_defer_ack(qp)))
