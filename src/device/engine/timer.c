@@ -59,7 +59,8 @@ void engine_timer_cancel(struct engine *engine, struct engine_timer *timer)
     engine->timers = meld(engine->timers, meld_row(timer->child));
 }
 
-void engine_timer_set(struct engine *engine, struct engine_timer *timer, uint64_t deadline)
+UTIL_OUT_OF_LINE void engine_timer_set(struct engine *engine, struct engine_timer *timer,
+                                       uint64_t deadline)
 {
     engine_timer_cancel(engine, timer);
     if (deadline == UTIL_NEVER)

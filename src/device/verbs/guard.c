@@ -18,6 +18,7 @@ extern int __sigaction(int signal, const struct sigaction *action, struct sigact
 typedef void *jump[5];
 #define SET_JUMP(place) __builtin_setjmp(place)
 #define JUMP(place) __builtin_longjmp(place, 1)
+#define COPIES_WORDS
 #else
 typedef sigjmp_buf jump;
 #define SET_JUMP(place) sigsetjmp(place, 0)
@@ -75,8 +76,34 @@ static bool is_in_programs_memory(const siginfo_t *info)
     return verbs_pages_cover((uintptr_t)info->si_addr);
 }
 
+#ifdef COPIES_WORDS
+/*
+ * Flags, counters and the results of atomics are one word. Its copy has no stack frame and so needs
+ * no landing: after a fault in the first 8 bytes of its code, word_failed returns in its stead.
+ */
+static __attribute__((naked, noipa, no_profile_instrument_function, no_stack_protector)) bool
+copy_word(void *to UTIL_UNUSED, const void *from UTIL_UNUSED)
+{
+    __asm__("mov (%rsi), %rax; mov %rax, (%rdi); mov $1, %eax; ret");
+}
+
+static bool word_failed(void)
+{
+    return false;
+}
+#endif
+
 static void on_fault(int signal, siginfo_t *info, void *context)
 {
+#ifdef COPIES_WORDS
+    greg_t *next = &((ucontext_t *)context)->uc_mcontext.gregs[REG_RIP];
+
+    if (info->si_code > 0 && (uintptr_t)*next - (uintptr_t)copy_word < 8 &&
+        is_in_programs_memory(info)) {
+        *next = (greg_t)word_failed;
+        return;
+    }
+#endif
     if (self.landing && info->si_code > 0 && is_in_programs_memory(info))
         JUMP(*self.landing);
     pass_on(signal, info, context);
@@ -217,20 +244,13 @@ static UTIL_OUT_OF_LINE bool place_guarded(void *to, const void *from, size_t le
     GUARDED(place(to, from, length));
 }
 
-/* Flags, counters and the results of atomics are one word, which needs no call. */
-static UTIL_OUT_OF_LINE bool place_word_guarded(void *to, const void *from)
-{
-    GUARDED(memcpy(to, from, sizeof(uint64_t)));
-}
-
 bool verbs_place(void *to, const void *from, size_t length)
 {
-    if (length != sizeof(uint64_t))
-        return place_guarded(to, from, length);
-#ifndef __SANITIZE_THREAD__
-    __atomic_thread_fence(__ATOMIC_RELEASE);
+#ifdef COPIES_WORDS
+    if (length == sizeof(uint64_t) && UTIL_LIKELY(self.unblocked))
+        return copy_word(to, from); /* x86 keeps stores in order */
 #endif
-    return place_word_guarded(to, from);
+    return place_guarded(to, from, length);
 }
 
 static UTIL_OUT_OF_LINE void scatter(const struct verbs_iov *to, const char *from)

@@ -81,9 +81,10 @@ UTIL_FLAT int verbs_post_recv(struct ibv_qp *handle, struct ibv_recv_wr *wr,
                               struct ibv_recv_wr **bad)
 {
     struct verbs_qp *qp = verbs_qp(handle);
+    struct engine *engine = qp->engine;
     int error;
 
-    engine_lock(qp->engine);
+    engine_lock(engine);
     if (UTIL_UNLIKELY(qp->rq != &qp->own_rq || qp->state == IBV_QPS_RESET)) {
         *bad = wr;
         error = refuse_qp(qp);
@@ -92,7 +93,7 @@ UTIL_FLAT int verbs_post_recv(struct ibv_qp *handle, struct ibv_recv_wr *wr,
         if (UTIL_UNLIKELY(qp->state == IBV_QPS_ERR))
             verbs_rq_flush(qp);
     }
-    engine_unlock(qp->engine);
+    engine_unlock(engine);
     return error;
 }
 
@@ -189,7 +190,7 @@ void verbs_rq_fail(struct verbs_qp *qp, enum ibv_wc_status status)
     verbs_qp_fail(qp, VERBS_NO_EVENT);
 }
 
-void verbs_rq_flush(struct verbs_qp *qp)
+UTIL_OUT_OF_LINE void verbs_rq_flush(struct verbs_qp *qp)
 {
     while (qp->recv || (qp->rq == &qp->own_rq && verbs_rq_claim(qp))) {
         complete_in_error(qp, IBV_WC_WR_FLUSH_ERR);

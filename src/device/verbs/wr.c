@@ -38,7 +38,7 @@ static void finish_request(struct verbs_qp *qp)
     batch->wqe = NULL;
 }
 
-int verbs_wr_complete(struct ibv_qp_ex *handle)
+UTIL_FLAT int verbs_wr_complete(struct ibv_qp_ex *handle)
 {
     struct verbs_qp *qp = whole(handle);
 
@@ -53,8 +53,8 @@ int verbs_wr_complete(struct ibv_qp_ex *handle)
 }
 
 /* Starts the next request. Returns NULL once anything in the batch has gone wrong. */
-static struct verbs_wqe *begin(struct ibv_qp_ex *handle, enum ibv_wr_opcode opcode, uint32_t rkey,
-                               uint64_t remote_addr, uint32_t immediate)
+static UTIL_FLAT struct verbs_wqe *begin(struct ibv_qp_ex *handle, enum ibv_wr_opcode opcode,
+                                         uint32_t rkey, uint64_t remote_addr, uint32_t immediate)
 {
     struct verbs_qp *qp = whole(handle);
     struct verbs_batch *batch = &qp->batch;
@@ -203,7 +203,7 @@ static void wr_set_inline_data_list(struct ibv_qp_ex *handle, size_t count,
         qp->batch.error = verbs_sq_add_inline(qp, qp->batch.wqe, list[i].addr, list[i].length);
 }
 
-static void wr_set_inline_data(struct ibv_qp_ex *qp, void *address, size_t length)
+static UTIL_FLAT void wr_set_inline_data(struct ibv_qp_ex *qp, void *address, size_t length)
 {
     wr_set_inline_data_list(qp, 1, &(struct ibv_data_buf){address, length});
 }
@@ -218,7 +218,8 @@ static void wr_set_sge_list(struct ibv_qp_ex *handle, size_t count, const struct
         qp->batch.error = verbs_sq_set_sges(qp, wqe, list, count);
 }
 
-static void wr_set_sge(struct ibv_qp_ex *qp, uint32_t lkey, uint64_t address, uint32_t length)
+static UTIL_FLAT void wr_set_sge(struct ibv_qp_ex *qp, uint32_t lkey, uint64_t address,
+                                 uint32_t length)
 {
     wr_set_sge_list(qp, 1, &(struct ibv_sge){address, length, lkey});
 }

@@ -45,7 +45,7 @@ static uint32_t complete_requests(struct roce_qp *qp, uint32_t psn)
         if (UTIL_UNLIKELY(requester->failure && verbs_sq_head(verbs) == requester->failed_index))
             break;
         /* A Read or atomic is completed only by its own responses. */
-        if (verbs_wqe_is_rd_atomic(wqe) && roce_before(reached, end))
+        if (UTIL_UNLIKELY(verbs_wqe_is_rd_atomic(wqe)) && roce_before(reached, end))
             break;
         if (roce_before(psn, end))
             return psn;

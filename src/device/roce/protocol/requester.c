@@ -20,7 +20,8 @@ enum {
 
 /* What became of one attempt to send. */
 enum step {
-    SENT,
+    SENT,    /* and awaits its answer */
+    PASSED,  /* it needs no answer: it is unreliable or local */
     WAIT,    /* for an answer to this QP */
     BLOCKED, /* by what the QP shares with others */
     FAILED,
@@ -74,10 +75,13 @@ static UTIL_INLINE uint32_t advance(struct roce_sender sender, struct roce_qp *q
                                     uint32_t psns, bool last)
 {
     struct roce_requester *requester = &qp->requester;
-    uint32_t repeated = UTIL_MIN(requester->next_psn - requester->psn, psns);
+    uint32_t repeated = 0;
 
+    if (UTIL_UNLIKELY(requester->psn != requester->next_psn))
+        repeated = UTIL_MIN(requester->next_psn - requester->psn, psns);
     requester->psn += psns;
-    requester->next_psn += psns - repeated;
+    if (repeated < psns)
+        requester->next_psn = requester->psn;
     requester->index += last;
     if (!roce_service_is_reliable(opcode))
         return 0;
@@ -207,7 +211,7 @@ static UTIL_INLINE enum step send_burst(struct roce_sender sender, struct roce_q
     VERBS_COUNT(qp->verbs, tx_payload_bytes,
                 repeated ? length - UTIL_MIN(length, repeated * qp->mtu) : length);
     *budget -= UTIL_MIN(*budget, length);
-    return SENT;
+    return roce_service_is_reliable(opcode) ? SENT : PASSED;
 }
 
 /* The link has no room. A UC or UD message does not wait for long. */
@@ -227,7 +231,7 @@ static enum step UTIL_COLD send_to_full_link(struct roce_channel *channel, struc
     verbs_qp_explain(qp->verbs, "dropped a message to %s: the link to it has been full for long",
                      util_address_text(&qp->peer->address).text);
     advance(sender, qp, opcode, roce_psns(rest, qp->mtu), true);
-    return SENT;
+    return PASSED;
 }
 
 static UTIL_INLINE enum step send_data(struct roce_sender sender, struct roce_qp *qp,
@@ -279,7 +283,7 @@ send_any(struct roce_channel *channel, struct roce_qp *qp, struct verbs_wqe *wqe
         return FAILED;
     if (UTIL_UNLIKELY(verbs_wqe_is_local(wqe))) {
         requester->index++;
-        return SENT;
+        return PASSED;
     }
     if (qp->service == VERBENA_UD) {
         roce_set_peer(qp, roce_peer_get(qp->roce, &wqe->ud.path.destination, wqe->ud.qp));
@@ -332,16 +336,20 @@ enum roce_progress roce_send_requests(roce_room_op *room, roce_send_op *send,
 {
     struct roce_sender sender = {room, send, channel->link, channel};
     struct roce_requester *requester = &qp->requester;
-    uint32_t budget = ROCE_QUANTUM;
+    uint32_t budget = ROCE_QUANTUM, tail = verbs_sq_tail(qp->verbs);
     enum step last = SENT;
 
-    while (last == SENT && budget && requester->index != verbs_sq_tail(qp->verbs) &&
-           roce_may_send(qp) && !requester->paused_until) {
-        last = step(sender, qp, &budget);
+    while (last <= PASSED && budget && requester->index != tail && roce_may_send(qp) &&
+           !requester->paused_until) {
+        do
+            last = step(sender, qp, &budget);
+        while (last == SENT && budget && requester->index != tail);
+        if (UTIL_LIKELY(last == SENT))
+            break;
         /* What needs no answer is complete: datagrams, local requests and local failures. */
-        if (UTIL_UNLIKELY(!roce_is_reliable(qp) || last == FAILED ||
-                          (requester->psn == requester->unacked_psn &&
-                           requester->index != verbs_sq_head(qp->verbs))))
+        if (!roce_is_reliable(qp) || last == FAILED ||
+            (requester->psn == requester->unacked_psn &&
+             requester->index != verbs_sq_head(qp->verbs)))
             complete_unanswered(qp);
     }
     if (UTIL_UNLIKELY(requester->ack_skipped))

@@ -24,12 +24,14 @@ enum {
     PUBLISH_AT_ONCE = 1024, /* a payload that the reader should start on at once */
 };
 
-/* Where a payload starts: it is never split by the end of the area. */
-static uint32_t place_of(uint32_t position, uint32_t length)
+/* Returns the next payload, and moves past it. It is never split by the end of the area. */
+static uint8_t *take_data(struct ring_memory *memory, uint32_t *position, uint32_t length)
 {
-    uint32_t offset = position % RING_DATA_SIZE;
+    uint32_t offset = *position % RING_DATA_SIZE;
+    uint32_t start = *position + (offset + length <= RING_DATA_SIZE ? 0 : RING_DATA_SIZE - offset);
 
-    return offset + length <= RING_DATA_SIZE ? position : position - offset + RING_DATA_SIZE;
+    *position = start + (uint32_t)util_align(length, DATA_ALIGNMENT);
+    return &memory->data[start % RING_DATA_SIZE];
 }
 
 static bool has_cells(const struct ring_out *ring, uint32_t cells)
@@ -46,8 +48,9 @@ static bool has_room(const struct ring_out *ring)
 
 void roce_ring_prepare(struct ring_out *ring)
 {
-    if (!ring->prepared)
-        util_prefetch_to_write(&ring->memory->cells[ring->cells_written % RING_CELLS]);
+    if (ring->prepared)
+        return;
+    util_prefetch_to_write(&ring->memory->cells[ring->cells_written % RING_CELLS]);
     ring->prepared = true;
 }
 
@@ -68,40 +71,38 @@ int32_t roce_ring_room(struct ring_out *ring)
  */
 static inline void write_group(struct ring_out *ring)
 {
-    for (uint32_t i = ring->closed; i--;) {
-        uint32_t position = ring->cells_written + i;
-        struct ring_cell *cell = &ring->memory->cells[position % RING_CELLS];
-        uint32_t stamp = (position + 1) << RING_POSITION_SHIFT | ring->group[i].stamp |
-                         (i ? 0 : ring->closed - 1) << RING_FOLLOWING_SHIFT;
+    struct ring_cell *cells = ring->memory->cells;
+    uint32_t end = ring->cells_written += ring->closed;
 
-        memcpy(cell->bytes, ring->group[i].bytes, RING_CELL_BYTES);
-        __atomic_store_n(&cell->stamp, stamp, __ATOMIC_RELEASE);
-        ring->group[i].stamp = 0;
+    if (ring->closed)
+        ring->group[0].stamp |= (ring->closed - 1) << RING_FOLLOWING_SHIFT;
+    for (struct ring_cell *built = ring->group + ring->closed; built != ring->group; end--) {
+        struct ring_cell *cell = &cells[(end - 1) % RING_CELLS];
+
+        built--;
+        memcpy(cell->bytes, built->bytes, RING_CELL_BYTES);
+        __atomic_store_n(&cell->stamp, end << RING_POSITION_SHIFT | built->stamp, __ATOMIC_RELEASE);
+        built->stamp = 0;
     }
-    ring->cells_written += ring->closed;
     ring->closed = 0;
     ring->prepared = false;
 }
 
-/* Returns the cell that has room for an entry of `size` bytes after its word. */
-static inline struct ring_cell *cell_for(struct ring_out *ring, uint32_t size)
+/* Adds an entry to the open cell, or opens the next. Returns the `size` bytes after its word. */
+static inline uint8_t *add_entry(struct ring_out *ring, uint32_t word, uint32_t size)
 {
-    if (ring->group[ring->closed].stamp + WORD_SIZE + size > RING_CELL_BYTES &&
-        ++ring->closed == RING_GROUP)
-        write_group(ring);
-    return &ring->group[ring->closed];
-}
+    struct ring_cell *cell = ring->group + ring->closed;
 
-/* Adds the entry whose `size` bytes have been written at entry_body(cell). */
-static inline void add_entry(struct ring_cell *cell, uint32_t word, uint32_t size)
-{
-    memcpy(cell->bytes + cell->stamp, &word, WORD_SIZE);
+    if (cell->stamp + WORD_SIZE + size > RING_CELL_BYTES) {
+        if (UTIL_UNLIKELY(++ring->closed == RING_GROUP))
+            write_group(ring);
+        cell = ring->group + ring->closed;
+    }
+    uint8_t *entry = cell->bytes + cell->stamp;
+
     cell->stamp += WORD_SIZE + size;
-}
-
-static inline uint8_t *entry_body(struct ring_cell *cell)
-{
-    return cell->bytes + cell->stamp + WORD_SIZE;
+    memcpy(entry, &word, WORD_SIZE);
+    return entry + WORD_SIZE;
 }
 
 static inline void close_group(struct ring_out *ring)
@@ -112,11 +113,8 @@ static inline void close_group(struct ring_out *ring)
 
 static void UTIL_COLD write_path(struct ring_out *ring, const struct verbena_route *path)
 {
-    struct ring_cell *cell = cell_for(ring, sizeof(*path));
-
     ring->path = *path;
-    memcpy(entry_body(cell), path, sizeof(*path));
-    add_entry(cell, IS_PATH, sizeof(*path));
+    memcpy(add_entry(ring, IS_PATH, sizeof(*path)), path, sizeof(*path));
 }
 
 bool roce_ring_write(struct ring_out *ring, const struct roce_burst *burst)
@@ -125,27 +123,24 @@ bool roce_ring_write(struct ring_out *ring, const struct roce_burst *burst)
     uint32_t headers = verbena_opcodes[burst->packet.opcode].header_length;
     bool in_data = WORD_SIZE + headers + length > RING_CELL_BYTES;
     uint32_t size = headers + (in_data ? 0 : (uint32_t)util_align(length, 4));
-    uint32_t word = length | (in_data ? IN_DATA : 0), place = 0;
+    uint32_t word = length | (in_data ? IN_DATA : 0), data_written = ring->data_written;
 
     if (length > ROCE_MIN_MTU)
         word |= (uint32_t)__builtin_ctz(burst->mtu / ROCE_MIN_MTU) << MTU_SHIFT;
     if (UTIL_UNLIKELY(!roce_same_path(&ring->path, burst->path)))
         write_path(ring, burst->path);
-    struct ring_cell *cell = cell_for(ring, size);
-    uint8_t *payload = entry_body(cell) + headers;
+    uint8_t *body = add_entry(ring, word, size), *payload = body + headers;
 
-    wire_ib_write(entry_body(cell), &burst->packet);
-    if (in_data) {
-        place = place_of(ring->data_written, length);
-        payload = &ring->memory->data[place % RING_DATA_SIZE];
-    }
+    wire_ib_write(body, &burst->packet);
+    if (in_data)
+        payload = take_data(ring->memory, &ring->data_written, length);
     if (burst->is_inline)
         util_copy_short(payload, burst->data->iov[0].iov_base, length);
-    else if (length && !verbs_gather(payload, burst->data))
+    else if (length && UTIL_UNLIKELY(!verbs_gather(payload, burst->data))) {
+        ring->group[ring->closed].stamp -= WORD_SIZE + size;
+        ring->data_written = data_written;
         return false;
-    add_entry(cell, word, size);
-    if (in_data)
-        ring->data_written = place + (uint32_t)util_align(length, DATA_ALIGNMENT);
+    }
     if (length > PUBLISH_AT_ONCE)
         close_group(ring);
     return true;
@@ -203,13 +198,12 @@ static inline int read_entry(struct ring_in *ring, uint32_t word, const uint8_t 
     uint32_t size = headers + (word & IN_DATA ? 0 : (uint32_t)util_align(length, 4));
     const uint8_t *payload = bytes + headers;
 
-    if (UTIL_UNLIKELY(!headers || size > left || length > RING_MAX_BURST))
+    if (UTIL_UNLIKELY(!headers || size > left))
         return -1;
     if (word & IN_DATA) {
-        uint32_t place = place_of(ring->data_read, length);
-
-        payload = &ring->memory->data[place % RING_DATA_SIZE];
-        ring->data_read = place + (uint32_t)util_align(length, DATA_ALIGNMENT);
+        if (length > RING_MAX_BURST)
+            return -1;
+        payload = take_data(ring->memory, &ring->data_read, length);
     }
     uint32_t mtu = (uint32_t)ROCE_MIN_MTU << (word >> MTU_SHIFT & 7);
     if (UTIL_UNLIKELY(ring->divert != NULL))
@@ -223,37 +217,36 @@ static inline bool read_cell(struct ring_in *ring)
 {
     /* A private copy, which the writer cannot change between a check and its use. */
     struct {
-        struct ring_cell cell;
+        uint8_t bytes[RING_CELL_BYTES];
+        uint32_t stamp;
         uint8_t slack[8];
     } copy;
 
-    copy.cell = ring->memory->cells[ring->cells_read++ % RING_CELLS];
+    memcpy(&copy, &ring->memory->cells[ring->cells_read++ % RING_CELLS], sizeof(struct ring_cell));
     __atomic_signal_fence(__ATOMIC_SEQ_CST);
     const uint8_t *bytes = (const uint8_t *)&copy;
-    uint32_t used = copy.cell.stamp & RING_USED_MASK, word;
+    uint32_t used = copy.stamp & RING_USED_MASK, word;
 
     if (used > RING_CELL_BYTES)
         return false;
-    for (uint32_t i = 0; i < (copy.cell.stamp >> RING_FOLLOWING_SHIFT) % RING_GROUP; i++)
+    for (uint32_t i = 0; i < (copy.stamp >> RING_FOLLOWING_SHIFT) % RING_GROUP; i++)
         __builtin_prefetch(&ring->memory->cells[(ring->cells_read + i) % RING_CELLS]);
-    for (uint32_t at = 0; at + WORD_SIZE < used;) {
-        memcpy(&word, bytes + at, WORD_SIZE);
-        at += WORD_SIZE;
-        int size = read_entry(ring, word, bytes + at, used - at);
+    for (const uint8_t *end = bytes + used; (bytes += WORD_SIZE) < end;) {
+        memcpy(&word, bytes - WORD_SIZE, WORD_SIZE);
+        int size = read_entry(ring, word, bytes, (uint32_t)(end - bytes));
         if (size < 0)
             return false;
-        at += (uint32_t)size;
+        bytes += size;
     }
     return true;
 }
 
 UTIL_OUT_OF_LINE UTIL_FLAT bool roce_ring_read(struct ring_in *ring)
 {
-    uint32_t start = ring->data_read;
+    uint32_t start = ring->data_read, end = ring->cells_read + CELLS_PER_READ;
 
-    for (int cells = 0; cells < CELLS_PER_READ && ring->data_read - start < DATA_PER_READ &&
-                        roce_ring_readable(ring);
-         cells++) {
+    while (ring->cells_read != end && ring->data_read - start < DATA_PER_READ &&
+           roce_ring_readable(ring)) {
         if (!read_cell(ring))
             return false;
         __atomic_store_n(&ring->memory->data_read, ring->data_read, __ATOMIC_RELEASE);

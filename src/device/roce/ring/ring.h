@@ -83,13 +83,14 @@ bool roce_ring_publish(struct ring_out *ring);
 
 static inline bool roce_ring_readable(const struct ring_in *ring)
 {
+    uint32_t next = ring->cells_read + 1;
     const struct ring_cell *cell = &ring->memory->cells[ring->cells_read % RING_CELLS];
 
     /* The next cell is tested as soon as this one has been read, and must not miss the cache. */
-    __builtin_prefetch(&ring->memory->cells[(ring->cells_read + 1) % RING_CELLS]);
+    __builtin_prefetch(&ring->memory->cells[next % RING_CELLS]);
     /* Pairs with the writer's release of the stamp, which follows the cell and its payload. */
     return __atomic_load_n(&cell->stamp, __ATOMIC_ACQUIRE) >> RING_POSITION_SHIFT ==
-           (ring->cells_read + 1) << RING_POSITION_SHIFT >> RING_POSITION_SHIFT;
+           next << RING_POSITION_SHIFT >> RING_POSITION_SHIFT;
 }
 
 /* Hands a bounded number of bursts to the protocol. Returns false if the ring is malformed. */

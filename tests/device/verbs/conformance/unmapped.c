@@ -91,3 +91,22 @@ TEST(a_file_cut_short_under_a_region_fails_the_peers_request)
     OK(close(file));
     expect_remote_error(p, IBV_WR_RDMA_WRITE, 5000);
 }
+
+/* The device is not told of mprotect, so it is the copy that faults. */
+TEST(memory_that_is_protected_while_in_use_fails_the_request)
+{
+    for (size_t i = 0; i < UTIL_COUNT(lengths); i++) {
+        struct pair source = PAIR(), target = PAIR();
+
+        rig_exchange(source.a, source.b, lengths[i]);
+        OK(mprotect(source.a->data, source.a->setup.size, PROT_NONE));
+        RECEIVE(source.b, .length = lengths[i]);
+        POST(source.a, SEND, .id = 1, .length = lengths[i]);
+        SENT(source.a, 1, LOC_PROT_ERR);
+        rig_exchange(target.a, target.b, 1000); /* the link carries on */
+        suite_expect_no_message(source.b);
+
+        OK(mprotect(target.b->data, target.b->setup.size, PROT_READ));
+        expect_remote_error(target, IBV_WR_RDMA_WRITE, lengths[i]);
+    }
+}
