@@ -140,7 +140,7 @@ def test_a_removed_device_leaves_only_ids_to_destroy(host, options, env, destroy
 
 @transports
 def test_the_peer_of_a_removed_device_is_disconnected(host, options):
-    command = f"stdbuf -oL rping -a 127.0.0.1 -p {(port := host.free_port())} -v"
+    command = f"stdbuf -oL rping -a 127.0.0.1 -p {host.free_port()} -v"
     server = host.start(host.rdma(f"{command} -s", options))
     wait_until(lambda: any(end["state"].lower() == "listen" for end in stat(host)["endpoints"]),
                "the listener")
