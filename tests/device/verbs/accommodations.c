@@ -61,6 +61,20 @@ static bool read_depth(void)
     return true;
 }
 
+/* One Read too many, posted by itself. Forgiven if it passes even once. */
+static bool one_read_too_many(void)
+{
+    for (int round = 0; round < 20; round++) {
+        struct pair p = rig_pair(SETUP(.reads = 2), SETUP(.reads = 1));
+
+        POST(p.a, RDMA_READ, .length = 8);
+        POST(p.a, RDMA_READ, .length = 8);
+        if (succeeds(p.a, IBV_WC_REM_INV_REQ_ERR) && succeeds(p.a, IBV_WC_REM_INV_REQ_ERR))
+            return true;
+    }
+    return false;
+}
+
 static bool lid_address(void)
 {
     return made(ibv_create_ah(rig.pd, &(struct ibv_ah_attr){.dlid = 1, .port_num = 1}), EINVAL);
@@ -173,12 +187,19 @@ int main(int argc, char **argv)
         const char *name;
         bool (*is_forgiven)(void);
     } mistakes[] = {
-        {"late-receive", late_receive},       {"read-depth", read_depth},
-        {"lid-address", lid_address},         {"path-mtu", path_mtu},
-        {"inline-read", inline_read},         {"flush-read", flush_read},
-        {"read-scatter", read_scatter},       {"read-sink-access", read_sink_access},
-        {"iova-offset", iova_offset},         {"inaccessible-pages", inaccessible_pages},
-        {"event-on-arming", event_on_arming}, {"rdma-netlink", rdma_netlink},
+        {"late-receive", late_receive},
+        {"read-depth", read_depth},
+        {"one-read-too-many", one_read_too_many},
+        {"lid-address", lid_address},
+        {"path-mtu", path_mtu},
+        {"inline-read", inline_read},
+        {"flush-read", flush_read},
+        {"read-scatter", read_scatter},
+        {"read-sink-access", read_sink_access},
+        {"iova-offset", iova_offset},
+        {"inaccessible-pages", inaccessible_pages},
+        {"event-on-arming", event_on_arming},
+        {"rdma-netlink", rdma_netlink},
     };
 
     CHECK(argc >= 2);

@@ -42,6 +42,12 @@ def test_a_mistake_is_forgiven_counted_and_explained_unless_strict(veth_host, bu
     assert program.stderr, "a refusal is explained too"
 
 
+def test_strict_catches_a_single_read_too_many(lo_host, build, link):
+    command = [build.program("verbs_accommodations"), "one-read-too-many"]
+    program = lo_host.start(lo_host.rdma(command, f"--strict {link}"))
+    assert program.wait_for(r"(?m)^(forgiven|refused)$")[1] == "refused", program
+
+
 @pytest.mark.parametrize("options", ["", "--strict"])
 @pytest.mark.parametrize("cause", [True, False], ids=["with its cause", "without"])
 @pytest.mark.parametrize("name", ["event-on-arming", "rdma-netlink"])

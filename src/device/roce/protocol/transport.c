@@ -96,11 +96,22 @@ static bool may_coalesce(const struct roce_qp *qp)
            verbs_sq_at(qp->verbs, tail - 1)->length <= COALESCE_SIZE;
 }
 
+/*
+ * Reads that are posted back to back reach an adapter together. Here the first could be answered
+ * before the next is posted, and the peer would never see that they exceed its depth.
+ */
+static bool gathers_reads(const struct roce_qp *qp)
+{
+    return qp->verbs->attr.max_rd_atomic > 1 &&
+           !verbs_accommodates(qp->verbs->device, VERBS_READ_DEPTH);
+}
+
 static UTIL_FLAT void kick(struct verbs_qp *verbs)
 {
     struct roce_qp *qp = roce_qp(verbs);
 
-    if (may_coalesce(qp)) {
+    if (may_coalesce(qp) || (verbs_wqe_is_rd_atomic(verbs_sq_at(verbs, verbs_sq_tail(verbs) - 1)) &&
+                             gathers_reads(qp))) {
         engine_task_when_idle(qp->engine, &qp->coalesced);
         return;
     }
