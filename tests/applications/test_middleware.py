@@ -76,7 +76,7 @@ def fi_pingpong(server, client, endpoint, options=""):
 
 @pytest.mark.parametrize("endpoint", ["msg", "rdm", "dgram"])
 def test_libfabric(two_hosts, endpoint):
-    fi_pingpong(*two_hosts, endpoint)
+    fi_pingpong(*two_hosts, endpoint, "--explain")
 
 
 @pytest.mark.parametrize("endpoint", ["msg", "rdm", "dgram"])

@@ -46,7 +46,7 @@ static bool is_ours(const char *code)
     return code >= __ehdr_start && code < __etext;
 }
 
-static bool is_libfabric(const char *code)
+bool preload_code_is_libfabric(const char *code)
 {
     /* We call getifaddrs ourselves, holding locks under which dladdr's must not be taken. */
     if (is_ours(code))
@@ -59,7 +59,8 @@ PRELOAD_EXPORT int getifaddrs(struct ifaddrs **list)
     static pthread_once_t once = PTHREAD_ONCE_INIT;
     int result = PRELOAD_NEXT(getifaddrs)(list);
 
-    if (result || !*list || !preload_started() || !is_libfabric(__builtin_return_address(0)))
+    if (result || !*list || !preload_started() ||
+        !preload_code_is_libfabric(__builtin_return_address(0)))
         return result;
     /* Until it frees the list, it binds to each address to see which have a device. */
     util_probing = true;

@@ -28,6 +28,7 @@ bool preload_started(void);
  * lock, so the caller must not hold the device's.
  */
 bool preload_code_is_in(const void *code, const char *prefix);
+bool preload_code_is_libfabric(const char *code);
 
 /* The functions that we wrap */
 

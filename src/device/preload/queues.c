@@ -2,6 +2,7 @@
 #include "device/preload/context.h"
 #include "device/preload/faults.h"
 #include "device/preload/preload.h"
+#include "device/verbs/capabilities.h"
 #include "device/verbs/verbs.h"
 
 PRELOAD_EXPORT struct ibv_comp_channel *ibv_create_comp_channel(struct ibv_context *context)
@@ -144,8 +145,15 @@ PRELOAD_EXPORT struct ibv_qp *ibv_create_qp(struct ibv_pd *pd, struct ibv_qp_ini
         .comp_mask = IBV_QP_INIT_ATTR_PD,
         .pd = pd,
     };
+    bool was_probing = util_probing;
+
+    /* libfabric finds the largest inline size by trying. */
+    if (util_explaining &&
+        attr->cap.max_inline_data > verbs_limit(verbs_device(pd->context), PROFILE_MAX_INLINE_DATA))
+        util_probing |= preload_code_is_libfabric(__builtin_return_address(0));
     struct ibv_qp *qp = create_qp_ex(pd->context, &extended);
 
+    util_probing = was_probing;
     attr->cap = extended.cap;
     return qp;
 }
