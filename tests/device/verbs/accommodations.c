@@ -61,18 +61,20 @@ static bool read_depth(void)
     return true;
 }
 
-/* One Read too many, posted by itself. Forgiven if it passes even once. */
+/* One Read too many, posted by itself. A thread that loses the CPU between posts gets by. */
 static bool one_read_too_many(void)
 {
-    for (int round = 0; round < 20; round++) {
+    int passed = 0;
+
+    for (int round = 0; round < 40; round++) {
         struct pair p = rig_pair(SETUP(.reads = 2), SETUP(.reads = 1));
 
         POST(p.a, RDMA_READ, .length = 8);
         POST(p.a, RDMA_READ, .length = 8);
-        if (succeeds(p.a, IBV_WC_REM_INV_REQ_ERR) && succeeds(p.a, IBV_WC_REM_INV_REQ_ERR))
-            return true;
+        if (succeeds(p.a, IBV_WC_REM_INV_REQ_ERR))
+            passed += succeeds(p.a, IBV_WC_REM_INV_REQ_ERR);
     }
-    return false;
+    return passed > 6;
 }
 
 static bool lid_address(void)
