@@ -79,8 +79,8 @@ struct cm_id *cm_request(struct cm_id *listener, struct verbs_device *device,
     }
     listener->requests++;
     id->family = util_address_is_ipv4(&local->address) ? AF_INET : AF_INET6;
-    id->device = device;
     id->local = *local;
+    cm_set_device(id, device);
     id->peer = *peer;
     id->tos = listener->tos;
     id->ack_timeout = listener->ack_timeout;

@@ -35,6 +35,7 @@ enum cm_event_type {
     CM_EVENT_ESTABLISHED = 9,
     CM_EVENT_DISCONNECTED = 10,
     CM_EVENT_MULTICAST_JOIN = 12,
+    CM_EVENT_ADDR_CHANGE = 14,
     CM_EVENT_TIMEWAIT_EXIT = 15,
     CM_EVENT_USER = 18,
     CM_EVENT_INTERNAL = 19, /* librdmacm's own, as for rdma_resolve_addrinfo */
@@ -118,6 +119,10 @@ struct cm_id {
     uint64_t wait_start, wait_end, solicited;
     int bound_marker; /* or -1 */
     bool disconnect_deferred;
+    struct {
+        unsigned ifindex; /* 0 unless the local address is a bond's */
+        uint64_t mac;     /* when the id got that address */
+    } bond;
     struct counters_endpoint *slot;
 };
 

@@ -70,6 +70,8 @@ void cm_init(struct cm *cm, const struct cm_handshake *handshake, bool separate_
     util_list_init(&cm->ib_listeners);
     engine_enter(cm->engine);
     engine_add_hooks(cm->engine, &cm->hooks);
+    verbs_devices->links.failed_over = cm_on_failover;
+    verbs_devices->links.context = cm;
     engine_leave(cm->engine);
 }
 
@@ -169,6 +171,8 @@ void cm_set_device(struct cm_id *id, struct verbs_device *device)
         id->slot = NULL;
     }
     id->device = device;
+    if (device)
+        cm_note_interface(id);
 }
 
 void cm_start_wait(struct cm_id *id, void (*expired)(struct engine_timer *timer), uint64_t delay)

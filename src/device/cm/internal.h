@@ -15,7 +15,7 @@ static inline bool cm_is_datagram(const struct cm_id *id)
 /* A new id in no channel, or NULL. */
 struct cm_id *cm_allocate(struct cm *cm, enum cm_space space, enum ibv_qp_type qp_type);
 
-/* Call cm_set_state afterwards. */
+/* Set the local address first, and call cm_set_state afterwards. */
 void cm_set_device(struct cm_id *id, struct verbs_device *device);
 
 /* Starts the id's wait, which calls `expired` after `delay` unless the state changes first. */
@@ -60,6 +60,14 @@ int cm_bind_anywhere(struct cm_id *id);
 /* The path as verbs wants it. */
 struct ibv_ah_attr cm_address_vector(const struct verbs_device *device,
                                      const struct cm_path_record *path);
+
+/* failover.c */
+
+/* Call it once the id has its local address and its device. */
+void cm_note_interface(struct cm_id *id);
+
+/* For struct verbs_links; the context is the CM. */
+void cm_on_failover(void *context, unsigned ifindex);
 
 /* multicast.c */
 

@@ -142,43 +142,28 @@ static int scan_ours(const char *path, struct dirent ***out, filter *keep, order
 SCANNERS()
 SCANNERS(64)
 
-struct globbed {
-    DIR *stream;
-    struct dirent entry;
-};
-
 static void *open_folder(const char *path)
 {
-    struct globbed *folder = malloc(sizeof(*folder));
-
-    if (folder && (folder->stream = opendir(path)))
-        return folder;
-    free(folder);
-    return NULL;
+    return opendir(path);
 }
 
-/* glibc 2.36 asks the kernel, not gl_stat, where a link leads. All of ours lead to folders. */
-static void *read_folder(struct globbed *folder)
+static void close_folder(void *stream)
 {
-    struct dirent *entry = readdir(folder->stream);
-
-    if (!entry || entry->d_type != DT_LNK || !is_our_folder(dirfd(folder->stream)))
-        return entry;
-    folder->entry = *entry;
-    folder->entry.d_type = DT_DIR;
-    return &folder->entry;
-}
-
-static void close_folder(void *folder)
-{
-    closedir(((struct globbed *)folder)->stream);
-    free(folder);
+    closedir(stream);
 }
 
 #define GLOB(suffix)                                                                         \
-    static struct dirent##suffix *read_next##suffix(void *folder)                            \
+    static struct dirent##suffix *read_next##suffix(void *stream)                            \
     {                                                                                        \
-        return read_folder(folder);                                                          \
+        return readdir##suffix(stream);                                                      \
+    }                                                                                        \
+    static int follow##suffix(const char *path, struct stat##suffix *status)                 \
+    {                                                                                        \
+        return preload_stat_as_program(path, status, true);                                  \
+    }                                                                                        \
+    static int stay##suffix(const char *path, struct stat##suffix *status)                   \
+    {                                                                                        \
+        return preload_stat_as_program(path, status, false);                                 \
     }                                                                                        \
     PRELOAD_EXPORT int glob##suffix(const char *pattern, int flags,                          \
                                     int (*failed)(const char *, int), glob##suffix##_t *out) \
@@ -189,8 +174,8 @@ static void close_folder(void *folder)
             out->gl_opendir = open_folder;                                                   \
             out->gl_readdir = read_next##suffix;                                             \
             out->gl_closedir = close_folder;                                                 \
-            out->gl_stat = stat##suffix;                                                     \
-            out->gl_lstat = lstat##suffix;                                                   \
+            out->gl_stat = follow##suffix;                                                   \
+            out->gl_lstat = stay##suffix;                                                    \
         }                                                                                    \
         return PRELOAD_NEXT(glob##suffix)(pattern, flags, failed, out);                      \
     }

@@ -61,7 +61,7 @@ static int visit_path(struct tour *tour, struct FTW where)
     struct stat status;
     int result = 0;
 
-    if (tour->flags & FTW_PHYS ? lstat(tour->path, &status) : stat(tour->path, &status))
+    if (preload_stat_as_program(tour->path, &status, !(tour->flags & FTW_PHYS)))
         return where.level ? report(tour, &(struct stat){0}, FTW_NS, where) : -1;
     if (!S_ISDIR(status.st_mode)) {
         result = report(tour, &status, S_ISLNK(status.st_mode) ? FTW_SL : FTW_F, where);

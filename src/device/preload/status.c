@@ -13,6 +13,15 @@ static int stat_ours(const char *path, void *status)
     return (int)preload_minus_one(preload_tree_stat(path, status));
 }
 
+int preload_stat_as_program(const char *path, void *status, bool follow)
+{
+    struct preload_tree_place place;
+
+    if (preload_tree_locate(&place, AT_FDCWD, path, follow))
+        return stat_ours(place.path, status);
+    return PRELOAD_NEXT(fstatat)(AT_FDCWD, place.path, status, follow ? 0 : AT_SYMLINK_NOFOLLOW);
+}
+
 /* Which file of ours a descriptor stands for, given what the kernel says of it; or NULL. */
 static const char *path_of(struct preload_tree_place *place, int fd, mode_t mode, nlink_t links,
                            ino_t inode)

@@ -82,6 +82,9 @@ long preload_tree_read(const char *path, char *buffer, size_t size);
 /* Likewise for a link's target. */
 long preload_tree_read_link(const char *path, char *buffer, size_t size);
 
+/* stat or lstat with the tree in view, which the library's own calls bypass. It sets errno. */
+int preload_stat_as_program(const char *path, void *status, bool follow);
+
 /* Serves freopen. It sets errno, as that does. */
 FILE *preload_tree_reopen(const char *path, const char *mode, FILE *stream);
 

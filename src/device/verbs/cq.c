@@ -1,5 +1,6 @@
 /* Completion queues. */
 #include "device/verbs/internal.h"
+#include "device/verbs/mixing.h"
 
 #define STAMP_FLAGS \
     (IBV_WC_EX_WITH_COMPLETION_TIMESTAMP | IBV_WC_EX_WITH_COMPLETION_TIMESTAMP_WALLCLOCK)
@@ -86,7 +87,9 @@ static int create_cq(struct ibv_context *context, const struct ibv_cq_init_attr_
 {
     uint32_t flags = attr->comp_mask & IBV_CQ_INIT_ATTR_MASK_FLAGS ? attr->flags : 0;
     const struct verbs_device *device = verbs_device(context);
-    int error = check_attributes(context, attr, flags);
+    int error = check_attributes(context, attr, flags)
+                    ?: verbs_check_device("ibv_create_cq", context, "completion channel",
+                                          attr->channel ? attr->channel->context : NULL);
 
     if (error)
         return error;

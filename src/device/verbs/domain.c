@@ -4,6 +4,7 @@
 
 #include "common/util/sys.h"
 #include "device/verbs/internal.h"
+#include "device/verbs/mixing.h"
 
 static int alloc_pd(struct ibv_context *context, struct verbs_pd *base, struct verbs_td *td,
                     struct ibv_pd **out)
@@ -39,6 +40,10 @@ int verbs_alloc_parent_domain(struct ibv_context *context,
         ~(IBV_PARENT_DOMAIN_INIT_ATTR_ALLOCATORS | IBV_PARENT_DOMAIN_INIT_ATTR_PD_CONTEXT))
         return util_refuse(EINVAL, "ibv_alloc_parent_domain: unknown comp_mask 0x%x",
                            attr->comp_mask);
+    if (verbs_check_device("ibv_alloc_parent_domain", context, "PD", attr->pd->context) ||
+        verbs_check_device("ibv_alloc_parent_domain", context, "thread domain",
+                           attr->td ? attr->td->context : NULL))
+        return -EINVAL;
     return VERBS_LOCKED(context,
                         alloc_pd(context, verbs_pd(attr->pd)->base, verbs_td(attr->td), pd));
 }

@@ -1,5 +1,6 @@
 /* Creating and destroying queue pairs. */
 #include "device/verbs/internal.h"
+#include "device/verbs/mixing.h"
 
 #define SENDS (VERBS_BIT(IBV_WR_SEND) | VERBS_BIT(IBV_WR_SEND_WITH_IMM))
 #define CONNECTED                                                                   \
@@ -301,7 +302,7 @@ static int create_qp(struct ibv_context *context, struct ibv_qp_init_attr_ex *at
 {
     struct verbs_device *device = verbs_device(context);
     const struct verbs_transport *transport = transport_for(device, attr->qp_type);
-    int error = check_attributes(device, attr, transport);
+    int error = check_attributes(device, attr, transport) ?: verbs_check_qp_device(context, attr);
 
     if (error)
         return error;
@@ -349,6 +350,8 @@ static int open_qp(struct ibv_context *context, const struct ibv_qp_open_attr *a
         return util_refuse(
             EINVAL,
             "ibv_open_qp: it needs a QP number, an XRC domain and the type IBV_QPT_XRC_RECV");
+    if (verbs_check_device("ibv_open_qp", context, "XRC domain", attr->xrcd->context))
+        return -EINVAL;
     struct verbs_qp *real = verbs_qp_find(verbs_device(context), attr->qp_num);
     if (!real || !verbs_same_xrcd(real->xrcd, verbs_xrcd(attr->xrcd)))
         return util_refuse(EINVAL,

@@ -145,6 +145,9 @@ int verbs_sq_set_address(const struct verbs_qp *qp, struct verbs_wqe *wqe, struc
 {
     if (!ah)
         return REFUSE(EINVAL, qp, wqe->wr_id, "a UD send needs an address handle, and ah is NULL");
+    if (UTIL_UNLIKELY(verbs_ah(ah)->object.device != qp->device))
+        return REFUSE(EINVAL, qp, wqe->wr_id, "the address handle belongs to %s, not to %s",
+                      verbs_ah(ah)->object.device->ibv.name, qp->device->ibv.name);
     wqe->ud.path = verbs_ah(ah)->path;
     wqe->ud.qp = remote_qp & 0xffffff;
     /* A Q_Key with its top bit set stands for the QP's own. */

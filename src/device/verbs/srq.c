@@ -1,6 +1,7 @@
 /* Shared receive queues, plain and XRC. */
 #include "common/util/random.h"
 #include "device/verbs/internal.h"
+#include "device/verbs/mixing.h"
 
 enum {
     MAX_XRC_SRQS = 65000 /* of 65,536 numbers */
@@ -82,12 +83,25 @@ static int join_xrcd(struct verbs_device *device, struct verbs_srq *srq,
     return 0;
 }
 
+static int check_devices(const struct ibv_context *context, const struct ibv_srq_init_attr_ex *attr,
+                         enum ibv_srq_type type)
+{
+    const char *verb = "ibv_create_srq";
+    int error = verbs_check_device(verb, context, "PD", attr->pd->context);
+
+    if (error || type != IBV_SRQT_XRC)
+        return error;
+    return verbs_check_device(verb, context, "XRC domain", attr->xrcd->context)
+               ?: verbs_check_device(verb, context, "CQ", attr->cq->context);
+}
+
 static int create_srq(struct ibv_context *context, struct ibv_srq_init_attr_ex *attr,
                       struct ibv_srq **out)
 {
     enum ibv_srq_type type =
         attr->comp_mask & IBV_SRQ_INIT_ATTR_TYPE ? attr->srq_type : IBV_SRQT_BASIC;
-    int error = check_attributes(verbs_device(context), attr, type);
+    int error =
+        check_attributes(verbs_device(context), attr, type) ?: check_devices(context, attr, type);
 
     if (error)
         return error;
