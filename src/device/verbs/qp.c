@@ -310,7 +310,6 @@ static int create_qp(struct ibv_context *context, struct ibv_qp_init_attr_ex *at
     if (!qp)
         return -ENOMEM;
     take_attributes(qp, attr);
-    qp->transport = transport;
     /* An ibv_send_wr has no fields for a Flush, so only ibv_wr_flush posts one. */
     qp->opcodes = opcodes_of(device, transport, attr->qp_type) & ~VERBS_BIT(VERBS_WR_FLUSH);
     error = make_queues(qp, &attr->cap);
@@ -321,6 +320,8 @@ static int create_qp(struct ibv_context *context, struct ibv_qp_init_attr_ex *at
         free_qp(qp);
         return error;
     }
+    /* Not earlier: `create` may let go of the lock, and a fork must then pass the QP over. */
+    qp->transport = transport;
     qp->counters = counters_qp_acquire(&device->counters, qp->ibv.qp_num, attr->qp_type);
     count_as_user(qp, 1);
     *out = &qp->ibv;
@@ -341,9 +342,10 @@ int verbs_create_qp(struct ibv_context *context, struct ibv_qp_init_attr_ex *att
     return error;
 }
 
-static int open_qp(struct ibv_context *context, const struct ibv_qp_open_attr *attr,
-                   struct ibv_qp **out)
+int verbs_open_qp(struct ibv_context *context, const struct ibv_qp_open_attr *attr,
+                  struct ibv_qp **out)
 {
+    ENGINE_HOLD(verbs_engine(context));
     const uint32_t needs = IBV_QP_OPEN_ATTR_NUM | IBV_QP_OPEN_ATTR_XRCD | IBV_QP_OPEN_ATTR_TYPE;
 
     if ((attr->comp_mask & ~IBV_QP_OPEN_ATTR_CONTEXT) != needs || attr->qp_type != IBV_QPT_XRC_RECV)
@@ -369,12 +371,6 @@ static int open_qp(struct ibv_context *context, const struct ibv_qp_open_attr *a
     count_as_user(qp, 1);
     *out = &qp->ibv;
     return 0;
-}
-
-int verbs_open_qp(struct ibv_context *context, const struct ibv_qp_open_attr *attr,
-                  struct ibv_qp **qp)
-{
-    return VERBS_LOCKED(context, open_qp(context, attr, qp));
 }
 
 /* Ends a QP that no handle stands for any more. */
@@ -419,11 +415,9 @@ int verbs_destroy_qp(struct ibv_qp *handle)
         return error;
     verbs_await_acks("ibv_destroy_qp", &handle->mutex, &handle->cond, &handle->events_completed,
                      qp->object.events);
-    struct engine *engine = qp->engine;
-    engine_enter(engine);
+    ENGINE_HOLD(qp->engine);
     if (--qp->object.users == 0)
         end_qp(qp);
-    engine_leave(engine);
     return 0;
 }
 

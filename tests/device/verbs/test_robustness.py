@@ -163,3 +163,7 @@ def test_a_missing_program_gets_one_line(lo_host):
 def test_a_bad_fault_text_gets_one_line(lo_host):
     (line,) = lo_host.run(lo_host.rdma("true", "--fault loss=much"), status=2).stderr.splitlines()
     assert "much" in line
+
+
+def test_a_fork_while_the_first_qp_is_made_spares_the_child(lo_host, build):
+    lo_host.run(lo_host.rdma([build.program("verbs_forking")]))
