@@ -5,6 +5,7 @@
 #include "common/counters/counters.h"
 #include "common/util/log.h"
 #include "common/util/sys.h"
+#include "common/util/text.h"
 #include "device/cm/internal.h"
 #include "device/cm/port.h"
 #include "device/engine/pause.h"
@@ -227,46 +228,33 @@ int cm_set_option(struct cm_id *id, enum cm_option option, int value)
 
 /* Messages */
 
-struct line {
-    char text[512];
-};
-
-UTIL_PRINTF(2, 0)
-static struct line line_about(const struct cm_id *id, const char *format, va_list arguments)
+static int explain(const struct cm_id *id, int error, const char *reason)
 {
     struct util_endpoint_text local = util_endpoint_text(&id->local.address, id->local.port);
     struct util_endpoint_text peer = util_endpoint_text(&id->peer.address, id->peer.port);
-    struct line line;
-    int used;
 
     if (id->state == CM_IDLE)
-        used = snprintf(line.text, sizeof(line), "CM id %u: ", id->handle);
-    else if (IN6_IS_ADDR_UNSPECIFIED(&id->peer.address))
-        used = snprintf(line.text, sizeof(line), "CM id %u (%s): ", id->handle, local.text);
-    else
-        used = snprintf(line.text, sizeof(line), "CM id %u (%s, peer %s): ", id->handle, local.text,
-                        peer.text);
-    vsnprintf(line.text + used, sizeof(line) - used, format, arguments);
-    return line;
+        return util_refuse(error, "CM id %u: %s", id->handle, reason);
+    if (IN6_IS_ADDR_UNSPECIFIED(&id->peer.address))
+        return util_refuse(error, "CM id %u (%s): %s", id->handle, local.text, reason);
+    return util_refuse(error, "CM id %u (%s, peer %s): %s", id->handle, local.text, peer.text,
+                       reason);
 }
 
 void cm_explain(const struct cm_id *id, const char *format, ...)
 {
-    va_list arguments;
+    char reason[512];
 
-    va_start(arguments, format);
-    util_explain("%s", line_about(id, format, arguments).text);
-    va_end(arguments);
+    UTIL_FORMAT(reason, format);
+    explain(id, 0, reason);
 }
 
 int cm_refuse(const struct cm_id *id, int error, const char *format, ...)
 {
-    va_list arguments;
+    char reason[512];
 
-    va_start(arguments, format);
-    int result = util_refuse(error, "%s", line_about(id, format, arguments).text);
-    va_end(arguments);
-    return result;
+    UTIL_FORMAT(reason, format);
+    return explain(id, error, reason);
 }
 
 int cm_wrong_state(const struct cm_id *id, const char *call, const char *needs)

@@ -22,11 +22,8 @@ PRELOAD_EXPORT struct ibv_pd *ibv_alloc_pd(struct ibv_context *context)
 static struct ibv_pd *alloc_parent_domain(struct ibv_context *context,
                                           struct ibv_parent_domain_init_attr *attr)
 {
-    struct ibv_pd *pd = NULL;
-    int error = PRELOAD_FAULT(context, ibv_alloc_parent_domain)
-                    ?: verbs_alloc_parent_domain(context, attr, &pd);
-
-    return preload_object(error, pd);
+    return PRELOAD_MAKE(ibv_pd, PRELOAD_FAULT(context, ibv_alloc_parent_domain)
+                                    ?: verbs_alloc_parent_domain(context, attr, &made));
 }
 
 PRELOAD_EXPORT int ibv_dealloc_pd(struct ibv_pd *pd)
@@ -36,10 +33,8 @@ PRELOAD_EXPORT int ibv_dealloc_pd(struct ibv_pd *pd)
 
 static struct ibv_td *alloc_td(struct ibv_context *context, struct ibv_td_init_attr *attr)
 {
-    struct ibv_td *td = NULL;
-    int error = PRELOAD_FAULT(context, ibv_alloc_td) ?: verbs_alloc_td(context, attr, &td);
-
-    return preload_object(error, td);
+    return PRELOAD_MAKE(ibv_td, PRELOAD_FAULT(context, ibv_alloc_td)
+                                    ?: verbs_alloc_td(context, attr, &made));
 }
 
 static int dealloc_td(struct ibv_td *td)
@@ -49,10 +44,8 @@ static int dealloc_td(struct ibv_td *td)
 
 static struct ibv_xrcd *open_xrcd(struct ibv_context *context, struct ibv_xrcd_init_attr *attr)
 {
-    struct ibv_xrcd *xrcd = NULL;
-    int error = PRELOAD_FAULT(context, ibv_open_xrcd) ?: verbs_open_xrcd(context, attr, &xrcd);
-
-    return preload_object(error, xrcd);
+    return PRELOAD_MAKE(ibv_xrcd, PRELOAD_FAULT(context, ibv_open_xrcd)
+                                      ?: verbs_open_xrcd(context, attr, &made));
 }
 
 static int close_xrcd(struct ibv_xrcd *xrcd)
@@ -63,11 +56,8 @@ static int close_xrcd(struct ibv_xrcd *xrcd)
 PRELOAD_EXPORT struct ibv_mr *ibv_reg_mr_iova2(struct ibv_pd *pd, void *address, size_t length,
                                                uint64_t iova, unsigned access)
 {
-    struct ibv_mr *mr = NULL;
-    int error = PRELOAD_FAULT(pd->context, ibv_reg_mr)
-                    ?: verbs_reg_mr(pd, address, length, iova, access, &mr);
-
-    return preload_object(error, mr);
+    return PRELOAD_MAKE(ibv_mr, PRELOAD_FAULT(pd->context, ibv_reg_mr)
+                                    ?: verbs_reg_mr(pd, address, length, iova, access, &made));
 }
 
 PRELOAD_EXPORT struct ibv_mr *ibv_reg_mr_iova(struct ibv_pd *pd, void *address, size_t length,
@@ -106,10 +96,8 @@ static int advise_mr(struct ibv_pd *pd, enum ibv_advise_mr_advice advice, uint32
 
 static struct ibv_mw *alloc_mw(struct ibv_pd *pd, enum ibv_mw_type type)
 {
-    struct ibv_mw *mw = NULL;
-    int error = PRELOAD_FAULT(pd->context, ibv_alloc_mw) ?: verbs_alloc_mw(pd, type, &mw);
-
-    return preload_object(error, mw);
+    return PRELOAD_MAKE(ibv_mw, PRELOAD_FAULT(pd->context, ibv_alloc_mw)
+                                    ?: verbs_alloc_mw(pd, type, &made));
 }
 
 static int bind_mw(struct ibv_qp *qp, struct ibv_mw *mw, struct ibv_mw_bind *bind)
@@ -124,10 +112,8 @@ static int dealloc_mw(struct ibv_mw *mw)
 
 PRELOAD_EXPORT struct ibv_ah *ibv_create_ah(struct ibv_pd *pd, struct ibv_ah_attr *attr)
 {
-    struct ibv_ah *ah = NULL;
-    int error = PRELOAD_FAULT(pd->context, ibv_create_ah) ?: verbs_create_ah(pd, attr, &ah);
-
-    return preload_object(error, ah);
+    return PRELOAD_MAKE(ibv_ah, PRELOAD_FAULT(pd->context, ibv_create_ah)
+                                    ?: verbs_create_ah(pd, attr, &made));
 }
 
 PRELOAD_EXPORT int ibv_init_ah_from_wc(struct ibv_context *context, uint8_t port, struct ibv_wc *wc,

@@ -7,11 +7,8 @@
 
 PRELOAD_EXPORT struct ibv_comp_channel *ibv_create_comp_channel(struct ibv_context *context)
 {
-    struct ibv_comp_channel *channel = NULL;
-    int error = PRELOAD_FAULT(context, ibv_create_comp_channel)
-                    ?: verbs_create_comp_channel(context, &channel);
-
-    return preload_object(error, channel);
+    return PRELOAD_MAKE(ibv_comp_channel, PRELOAD_FAULT(context, ibv_create_comp_channel)
+                                              ?: verbs_create_comp_channel(context, &made));
 }
 
 PRELOAD_EXPORT int ibv_destroy_comp_channel(struct ibv_comp_channel *channel)
@@ -73,10 +70,8 @@ PRELOAD_EXPORT int ibv_destroy_cq(struct ibv_cq *cq)
 
 static struct ibv_srq *create_srq_ex(struct ibv_context *context, struct ibv_srq_init_attr_ex *attr)
 {
-    struct ibv_srq *srq = NULL;
-    int error = PRELOAD_FAULT(context, ibv_create_srq) ?: verbs_create_srq(context, attr, &srq);
-
-    return preload_object(error, srq);
+    return PRELOAD_MAKE(ibv_srq, PRELOAD_FAULT(context, ibv_create_srq)
+                                     ?: verbs_create_srq(context, attr, &made));
 }
 
 PRELOAD_EXPORT struct ibv_srq *ibv_create_srq(struct ibv_pd *pd, struct ibv_srq_init_attr *attr)
@@ -160,10 +155,8 @@ PRELOAD_EXPORT struct ibv_qp *ibv_create_qp(struct ibv_pd *pd, struct ibv_qp_ini
 
 static struct ibv_qp *open_qp(struct ibv_context *context, struct ibv_qp_open_attr *attr)
 {
-    struct ibv_qp *qp = NULL;
-    int error = PRELOAD_FAULT(context, ibv_open_qp) ?: verbs_open_qp(context, attr, &qp);
-
-    return preload_object(error, qp);
+    return PRELOAD_MAKE(ibv_qp,
+                        PRELOAD_FAULT(context, ibv_open_qp) ?: verbs_open_qp(context, attr, &made));
 }
 
 PRELOAD_EXPORT struct ibv_qp_ex *ibv_qp_to_qp_ex(struct ibv_qp *qp)

@@ -164,13 +164,13 @@ void verbs_contexts_init(struct verbs_device *device)
     util_list_init(&device->abandoned);
     device->counters_listener.watch.ready = on_counters_reader;
     device->hooks = (struct engine_hooks){.forked = on_fork, .exiting = on_exit_of_process};
-    engine_enter(device->engine);
+    ENGINE_HOLD(device->engine);
     engine_add_hooks(device->engine, &device->hooks);
-    engine_leave(device->engine);
 }
 
-static int open_device(struct verbs_device *device, struct verbs_context **context)
+int verbs_open_device(struct verbs_device *device, struct verbs_context **context)
 {
+    ENGINE_HOLD(device->engine);
     struct verbs_ucontext *ucontext = calloc(1, sizeof(*ucontext));
 
     if (!ucontext)
@@ -197,20 +197,12 @@ static int open_device(struct verbs_device *device, struct verbs_context **conte
     return 0;
 }
 
-int verbs_open_device(struct verbs_device *device, struct verbs_context **context)
-{
-    engine_enter(device->engine);
-    int error = open_device(device, context);
-    engine_leave(device->engine);
-    return error;
-}
-
 void verbs_close_device(struct ibv_context *context)
 {
     struct verbs_ucontext *ucontext = verbs_ucontext(context);
     struct verbs_device *device = verbs_device(context);
 
-    engine_enter(device->engine);
+    ENGINE_HOLD(device->engine);
     util_list_remove(&ucontext->node);
     bool leaked = report_leaks(ucontext, "at ibv_close_device");
 
@@ -223,7 +215,6 @@ void verbs_close_device(struct ibv_context *context)
         util_list_append(&device->abandoned, &ucontext->node);
     else
         free(ucontext);
-    engine_leave(device->engine);
 }
 
 /* Faults: see failure.h */
@@ -308,8 +299,7 @@ void verbs_visit(struct verbs_device *device, void (*context)(struct ibv_context
 
 int verbs_count_call(struct verbs_device *device, enum fault_verb verb, uint32_t qp)
 {
-    engine_enter(device->engine);
+    ENGINE_HOLD(device->engine);
     int error = fault_count_call(&device->faults, verb, qp);
-    engine_leave(device->engine);
     return error;
 }

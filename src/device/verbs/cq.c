@@ -82,9 +82,10 @@ static int check_attributes(const struct ibv_context *context,
 
 static void on_period(struct engine_timer *timer);
 
-static int create_cq(struct ibv_context *context, const struct ibv_cq_init_attr_ex *attr,
-                     struct ibv_cq_ex **out)
+int verbs_create_cq(struct ibv_context *context, const struct ibv_cq_init_attr_ex *attr,
+                    struct ibv_cq_ex **out)
 {
+    ENGINE_HOLD(verbs_engine(context));
     uint32_t flags = attr->comp_mask & IBV_CQ_INIT_ATTR_MASK_FLAGS ? attr->flags : 0;
     const struct verbs_device *device = verbs_device(context);
     int error = check_attributes(context, attr, flags)
@@ -117,14 +118,10 @@ static int create_cq(struct ibv_context *context, const struct ibv_cq_init_attr_
     return 0;
 }
 
-int verbs_create_cq(struct ibv_context *context, const struct ibv_cq_init_attr_ex *attr,
-                    struct ibv_cq_ex **cq)
+int verbs_resize_cq(struct ibv_cq *handle, int entries)
 {
-    return VERBS_LOCKED(context, create_cq(context, attr, cq));
-}
-
-static int resize_cq(struct verbs_cq *cq, int entries)
-{
+    ENGINE_HOLD(verbs_engine(handle->context));
+    struct verbs_cq *cq = verbs_cq(handle);
     const struct verbs_device *device = cq->object.device;
 
     if (check_size(device, "ibv_resize_cq", entries))
@@ -141,11 +138,6 @@ static int resize_cq(struct verbs_cq *cq, int entries)
     if (!error)
         verbs_set_locked(&cq->object, bytes);
     return error;
-}
-
-int verbs_resize_cq(struct ibv_cq *cq, int entries)
-{
-    return VERBS_LOCKED(cq->context, resize_cq(verbs_cq(cq), entries));
 }
 
 static void disarm(struct verbs_cq *cq)
@@ -258,8 +250,10 @@ void verbs_cq_fire(struct verbs_cq *cq)
                          engine_now(cq->engine) + cq->moderation.period * UTIL_US);
 }
 
-static int modify_cq(struct verbs_cq *cq, const struct ibv_modify_cq_attr *attr)
+int verbs_modify_cq(struct ibv_cq *handle, const struct ibv_modify_cq_attr *attr)
 {
+    ENGINE_HOLD(verbs_engine(handle->context));
+    struct verbs_cq *cq = verbs_cq(handle);
     const struct verbs_device *device = cq->object.device;
     const struct ibv_moderate_cq *asked = &attr->moderate;
 
@@ -279,11 +273,6 @@ static int modify_cq(struct verbs_cq *cq, const struct ibv_modify_cq_attr *attr)
     if (cq->moderation.held && is_due(cq))
         raise_event(cq);
     return 0;
-}
-
-int verbs_modify_cq(struct ibv_cq *cq, const struct ibv_modify_cq_attr *attr)
-{
-    return VERBS_LOCKED(cq->context, modify_cq(verbs_cq(cq), attr));
 }
 
 bool verbs_cq_has_entries(struct ibv_cq *cq)

@@ -115,7 +115,7 @@ int verbs_query_port(struct verbs_device *device, uint32_t port, struct ibv_port
     uint32_t mtu = verbs_port_mtu(device),
              gids = verbs_gid_table_length(device); /* these ask the kernel */
 
-    engine_enter(device->engine);
+    ENGINE_HOLD(device->engine);
     *attr = (struct ibv_port_attr){
         .state = device->link.up ? IBV_PORT_ACTIVE : IBV_PORT_DOWN,
         .phys_state = device->link.up ? PHYSICAL_LINK_UP : PHYSICAL_DISABLED,
@@ -136,7 +136,6 @@ int verbs_query_port(struct verbs_device *device, uint32_t port, struct ibv_port
                      ? 0
                      : IBV_QPF_GRH_REQUIRED,
     };
-    engine_leave(device->engine);
     return 0;
 }
 

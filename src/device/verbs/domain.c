@@ -48,8 +48,10 @@ int verbs_alloc_parent_domain(struct ibv_context *context,
                         alloc_pd(context, verbs_pd(attr->pd)->base, verbs_td(attr->td), pd));
 }
 
-static int dealloc_pd(struct verbs_pd *pd)
+int verbs_dealloc_pd(struct ibv_pd *handle)
 {
+    ENGINE_HOLD(verbs_engine(handle->context));
+    struct verbs_pd *pd = verbs_pd(handle);
     int error = verbs_check_unused(&pd->object, "ibv_dealloc_pd", "QPs, SRQs, MRs, MWs or AHs");
 
     if (error)
@@ -63,13 +65,12 @@ static int dealloc_pd(struct verbs_pd *pd)
     return 0;
 }
 
-int verbs_dealloc_pd(struct ibv_pd *pd)
+int verbs_alloc_td(struct ibv_context *context, const struct ibv_td_init_attr *attr,
+                   struct ibv_td **out)
 {
-    return VERBS_LOCKED(pd->context, dealloc_pd(verbs_pd(pd)));
-}
-
-static int alloc_td(struct ibv_context *context, struct ibv_td **out)
-{
+    if (attr->comp_mask)
+        return util_refuse(EINVAL, "ibv_alloc_td: unknown comp_mask 0x%x", attr->comp_mask);
+    ENGINE_HOLD(verbs_engine(context));
     struct verbs_td *td = verbs_check_quota(context, VERBS_TD) ? NULL : calloc(1, sizeof(*td));
 
     if (!td)
@@ -78,14 +79,6 @@ static int alloc_td(struct ibv_context *context, struct ibv_td **out)
     verbs_adopt(context, &td->object, VERBS_TD);
     *out = &td->ibv;
     return 0;
-}
-
-int verbs_alloc_td(struct ibv_context *context, const struct ibv_td_init_attr *attr,
-                   struct ibv_td **td)
-{
-    if (attr->comp_mask)
-        return util_refuse(EINVAL, "ibv_alloc_td: unknown comp_mask 0x%x", attr->comp_mask);
-    return VERBS_LOCKED(context, alloc_td(context, td));
 }
 
 /* Frees an object that holds nothing else, unless others depend on it. */
@@ -165,10 +158,10 @@ static int adopt_xrcd(struct ibv_context *context, struct verbs_xrcd *xrcd)
 static int open_xrcd(struct ibv_context *context, const struct ibv_xrcd_init_attr *attr,
                      struct ibv_xrcd **out)
 {
-    int cancel_state, saved = errno;
+    UTIL_KEEP_ERRNO;
+    UTIL_HOLD_CANCELLATION;
     struct verbs_xrcd *xrcd = calloc(1, sizeof(*xrcd));
 
-    pthread_setcancelstate(PTHREAD_CANCEL_DISABLE, &cancel_state);
     int error = xrcd ? identify_xrcd(attr, xrcd) : -ENOMEM;
     error = error ?: VERBS_LOCKED(context, adopt_xrcd(context, xrcd));
     if (!error) {
@@ -177,8 +170,6 @@ static int open_xrcd(struct ibv_context *context, const struct ibv_xrcd_init_att
         util_close(&xrcd->fd);
         free(xrcd);
     }
-    pthread_setcancelstate(cancel_state, NULL);
-    errno = saved;
     return error;
 }
 

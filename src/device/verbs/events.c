@@ -225,8 +225,9 @@ void verbs_await_acks(const char *verb, pthread_mutex_t *mutex, pthread_cond_t *
     pthread_mutex_unlock(mutex);
 }
 
-static int create_channel(struct ibv_context *context, struct ibv_comp_channel **out)
+int verbs_create_comp_channel(struct ibv_context *context, struct ibv_comp_channel **out)
 {
+    ENGINE_HOLD(verbs_engine(context));
     struct verbs_channel *channel = calloc(1, sizeof(*channel));
 
     if (!channel)
@@ -242,13 +243,10 @@ static int create_channel(struct ibv_context *context, struct ibv_comp_channel *
     return 0;
 }
 
-int verbs_create_comp_channel(struct ibv_context *context, struct ibv_comp_channel **channel)
+int verbs_destroy_comp_channel(struct ibv_comp_channel *handle)
 {
-    return VERBS_LOCKED(context, create_channel(context, channel));
-}
-
-static int destroy_channel(struct verbs_channel *channel)
-{
+    ENGINE_HOLD(verbs_engine(handle->context));
+    struct verbs_channel *channel = verbs_channel(handle);
     int error = verbs_check_unused(&channel->object, "ibv_destroy_comp_channel", "CQs");
 
     if (error)
@@ -257,11 +255,6 @@ static int destroy_channel(struct verbs_channel *channel)
     util_close(&channel->queue.fd);
     free(channel);
     return 0;
-}
-
-int verbs_destroy_comp_channel(struct ibv_comp_channel *channel)
-{
-    return VERBS_LOCKED(channel->context, destroy_channel(verbs_channel(channel)));
 }
 
 void verbs_notify_channel(struct verbs_cq *cq)

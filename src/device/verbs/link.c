@@ -104,12 +104,11 @@ void verbs_refresh_port(struct verbs_device *device)
 
     if (device->gids || device->engine->simulated)
         return;
-    engine_enter(device->engine);
+    ENGINE_HOLD(device->engine);
     if (links->open) {
         on_changes(&links->watch, EPOLLIN);
     } else {
         host_rescan();
         follow_all();
     }
-    engine_leave(device->engine);
 }

@@ -95,9 +95,10 @@ static int check_devices(const struct ibv_context *context, const struct ibv_srq
                ?: verbs_check_device(verb, context, "CQ", attr->cq->context);
 }
 
-static int create_srq(struct ibv_context *context, struct ibv_srq_init_attr_ex *attr,
-                      struct ibv_srq **out)
+int verbs_create_srq(struct ibv_context *context, struct ibv_srq_init_attr_ex *attr,
+                     struct ibv_srq **out)
 {
+    ENGINE_HOLD(verbs_engine(context));
     enum ibv_srq_type type =
         attr->comp_mask & IBV_SRQ_INIT_ATTR_TYPE ? attr->srq_type : IBV_SRQT_BASIC;
     int error =
@@ -131,14 +132,10 @@ static int create_srq(struct ibv_context *context, struct ibv_srq_init_attr_ex *
     return 0;
 }
 
-int verbs_create_srq(struct ibv_context *context, struct ibv_srq_init_attr_ex *attr,
-                     struct ibv_srq **srq)
+int verbs_modify_srq(struct ibv_srq *handle, struct ibv_srq_attr *attr, int mask)
 {
-    return VERBS_LOCKED(context, create_srq(context, attr, srq));
-}
-
-static int modify_srq(struct verbs_srq *srq, struct ibv_srq_attr *attr, int mask)
-{
+    ENGINE_HOLD(verbs_engine(handle->context));
+    struct verbs_srq *srq = verbs_srq(handle);
     struct verbs_rq *rq = &srq->rq;
     uint32_t max_wr = mask & IBV_SRQ_MAX_WR ? attr->max_wr : rq->max_wr;
     uint32_t limit = mask & IBV_SRQ_LIMIT ? attr->srq_limit : srq->limit;
@@ -167,18 +164,12 @@ static int modify_srq(struct verbs_srq *srq, struct ibv_srq_attr *attr, int mask
     return 0;
 }
 
-int verbs_modify_srq(struct ibv_srq *srq, struct ibv_srq_attr *attr, int mask)
-{
-    return VERBS_LOCKED(srq->context, modify_srq(verbs_srq(srq), attr, mask));
-}
-
 void verbs_query_srq(struct ibv_srq *handle, struct ibv_srq_attr *attr)
 {
     const struct verbs_srq *srq = verbs_srq(handle);
 
-    engine_enter(verbs_engine(handle->context));
+    ENGINE_HOLD(verbs_engine(handle->context));
     *attr = (struct ibv_srq_attr){srq->rq.max_wr, srq->rq.max_sge, srq->limit};
-    engine_leave(verbs_engine(handle->context));
 }
 
 int verbs_get_srq_num(struct ibv_srq *srq, uint32_t *number)
