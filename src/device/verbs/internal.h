@@ -111,9 +111,8 @@ static UTIL_INLINE enum verbs_refusal verbs_key_check(uint32_t number, const str
     if (UTIL_UNLIKELY((key->access & access) != access))
         return VERBS_KEY_LACKS_RIGHT;
 
-    uint64_t offset, room;
-    if (UTIL_UNLIKELY(__builtin_sub_overflow(address, key->iova, &offset) ||
-                      __builtin_sub_overflow(key->length, offset, &room) || length > room))
+    uint64_t offset = address - key->iova;
+    if (UTIL_UNLIKELY(address < key->iova || offset > key->length || length > key->length - offset))
         return length && address + (length - 1) < address ? VERBS_ADDRESS_WRAPS
                                                           : VERBS_OUT_OF_BOUNDS;
     *memory = (void *)(key->memory + (uintptr_t)offset);

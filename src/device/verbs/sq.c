@@ -462,7 +462,7 @@ void verbs_sq_done(struct verbs_qp *qp, enum ibv_wc_status status)
     }
 }
 
-void verbs_sq_flush(struct verbs_qp *qp)
+UTIL_OUT_OF_LINE void verbs_sq_flush(struct verbs_qp *qp)
 {
     for (; qp->sq->done != qp->sq->posted; qp->flushed_sends++)
         complete(qp, IBV_WC_WR_FLUSH_ERR);

@@ -9,23 +9,22 @@ enum {
     CNP_TRAFFIC_CLASS = 48 << 2
 };
 
-void roce_notify_congestion(struct roce_qp *qp, const struct roce_arrival *arrival)
+void roce_notify_congestion(struct roce_qp *qp, const struct verbena_route *route,
+                            uint32_t source_qp)
 {
     static const uint8_t reserved[VERBENA_CNP_PAYLOAD_SIZE];
-    const struct verbena_route *route = arrival->route;
     struct verbs_iov data = {1, {{(void *)reserved, sizeof(reserved)}}};
     struct verbena_route path = qp->verbs->path;
     struct roce_peer *peer = qp->peer;
     struct roce_burst burst;
 
-    if (engine_now(qp->engine) - qp->responder.cnp_time < CNP_INTERVAL ||
-        arrival->packet.dest_qp == VERBENA_QP_MULTICAST)
+    if (engine_now(qp->engine) - qp->responder.cnp_time < CNP_INTERVAL)
         return;
     roce_burst_init(&burst, qp, VERBENA_OPCODE_CNP, 0);
     if (qp->service == VERBENA_UD) {
         path = (struct verbena_route){
             .source = route->destination, .destination = route->source, .hop_limit = IPDEFTTL};
-        burst.packet.dest_qp = arrival->packet.source_qp;
+        burst.packet.dest_qp = source_qp;
         peer = roce_peer_get(qp->roce, &route->source, burst.packet.dest_qp);
     }
     if (!peer)

@@ -342,8 +342,9 @@ static inline bool roce_responses_pending(const struct roce_qp *qp)
 
 /* congestion.c */
 
-/* Answers an arrival that is marked CE, unless the QP has just done so. */
-void roce_notify_congestion(struct roce_qp *qp, const struct roce_arrival *arrival) UTIL_COLD;
+/* Answers an arrival that is marked CE, unless the QP has just done so. `source_qp` is UD's. */
+void roce_notify_congestion(struct roce_qp *qp, const struct verbena_route *route,
+                            uint32_t source_qp) UTIL_COLD;
 
 /* datagram.c */
 

@@ -112,14 +112,15 @@ static bool admit(struct roce_qp *qp, const struct roce_arrival *arrival)
 }
 
 /* It comes before `admit`, so it makes sure itself that a stranger gets no answer. */
-static void UTIL_COLD take_mark(struct roce_qp *qp, const struct roce_arrival *arrival)
+static void take_mark(struct roce_qp *qp, const struct roce_arrival *arrival)
 {
     VERBS_COUNT(qp->verbs, ecn_marks, arrival->psns);
     if (roce_may_receive(qp) && (arrival->packet.opcode & VERBENA_SERVICE_MASK) == qp->service &&
+        arrival->packet.dest_qp != VERBENA_QP_MULTICAST &&
         (qp->service == VERBENA_UD
              ? arrival->packet.qkey == qp->verbs->attr.qkey
              : util_address_equal(&arrival->route->source, &qp->verbs->path.destination)))
-        roce_notify_congestion(qp, arrival);
+        roce_notify_congestion(qp, arrival->route, arrival->packet.source_qp);
 }
 
 void roce_receive_for(struct verbs_qp *verbs, struct roce_arrival *arrival)
@@ -207,7 +208,10 @@ void roce_receive_raw(struct roce_device *roce, const struct verbena_route *rout
         ACK = VERBENA_RC | VERBENA_OP_ACK,
     };
 
-    /* These three do what receive_any does, with constants that let the compiler leave most out. */
+    /*
+     * These three do what receive_any does, with constants that let the compiler leave most out.
+     * It cannot if a function that is out of line, even a cold one, gets a pointer to the arrival.
+     */
     if (headers[0] == SEND && length <= ROCE_MIN_MTU)
         parse_and_receive(roce, route, SEND, headers, payload, length, 1);
     else if (headers[0] == ACK && length == 0)

@@ -21,7 +21,7 @@ struct ring_reader {
     struct ring_backlog backlog;
 };
 
-void roce_ring_doorbell(const struct engine_watch *watch)
+UTIL_OUT_OF_LINE void roce_ring_doorbell(const struct engine_watch *watch)
 {
     util_send(watch->fd, "", 1, MSG_DONTWAIT | MSG_NOSIGNAL);
 }
