@@ -158,6 +158,19 @@ def test_mistakes_inside(lo_host, script, text):
     assert text in one_line(in_cluster(lo_host, script, status=1))
 
 
+@pytest.mark.parametrize("make", ["mkdir", "mkdir elsewhere; ln -s $PWD/elsewhere"])
+def test_a_folder_that_any_user_can_make_is_no_cluster(lo_host, make):
+    """The /dev/shm is the test's own."""
+    need_cluster(lo_host)
+    script = f"""
+        mount -t tmpfs tmpfs /dev/shm
+        {make} /dev/shm/.verbena-cluster
+        ln -s 1 /dev/shm/.verbena-cluster/net-$(stat -Lc %i /proc/self/ns/net)
+        verbena on localhost true"""
+    run = lo_host.run(["unshare", "-Urm", "sh", "-ec", script], status=1)
+    assert "only inside a cluster" in one_line(run)
+
+
 def test_where_user_namespaces_are_denied(lo_host):
     """The limit is that of a user namespace made here, and binds only what is inside it."""
     need("unshare")

@@ -6,7 +6,7 @@
 
 #include "common/host/cluster.h"
 
-#define CLUSTER_PRIVATE_FOLDER "/dev/shm" /* each host has its own */
+#define CLUSTER_PRIVATE_FOLDER HOST_CLUSTER_PARENT /* each host has its own */
 #define CLUSTER_HOST_NAME "host%u"
 
 struct cluster_plan {

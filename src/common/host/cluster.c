@@ -6,6 +6,15 @@
 #include <sys/stat.h>
 #include <unistd.h>
 
+/* Outside a cluster any user can make a folder of that name, but cannot mount anything on it. */
+static bool folder_is_mounted(void)
+{
+    struct stat folder, parent;
+
+    return !lstat(HOST_CLUSTER_FOLDER, &folder) && S_ISDIR(folder.st_mode) &&
+           !stat(HOST_CLUSTER_PARENT, &parent) && folder.st_dev != parent.st_dev;
+}
+
 /* By the namespace, since launchers copy one host's environment to the others. */
 unsigned host_cluster_self(void)
 {
@@ -13,7 +22,7 @@ unsigned host_cluster_self(void)
     struct stat network;
     int saved = errno;
 
-    if (!stat("/proc/self/ns/net", &network)) {
+    if (folder_is_mounted() && !stat("/proc/self/ns/net", &network)) {
         snprintf(path, sizeof(path), HOST_CLUSTER_MEMBER, (uintmax_t)network.st_ino);
         if (readlink(path, number, sizeof(number) - 1) < 0)
             number[0] = '\0';

@@ -6,8 +6,9 @@
 
 #include "common/util/endpoint.h"
 
-/* A folder that all hosts of a cluster share, and that exists nowhere else. */
-#define HOST_CLUSTER_FOLDER "/dev/shm/.verbena-cluster"
+#define HOST_CLUSTER_PARENT "/dev/shm"
+/* A folder that all hosts of a cluster share. It is a mount point on each, and nowhere else. */
+#define HOST_CLUSTER_FOLDER HOST_CLUSTER_PARENT "/.verbena-cluster"
 /* In it, for the inode of each host's network namespace, a symbolic link to the host's number. */
 #define HOST_CLUSTER_MEMBER HOST_CLUSTER_FOLDER "/net-%ju"
 

@@ -102,7 +102,7 @@ static long take_name(int fd, const struct util_unix_name *name)
         util_syscall(SYS_unlinkat, AT_FDCWD, (long)path, 0, 0, 0);
     long error = util_syscall(SYS_bind, fd, (long)&name->address, name->length, 0, 0);
 
-    if (path[0])
+    if (path[0] && !error)
         util_syscall(SYS_fchmodat, AT_FDCWD, (long)path, 0666, 0, 0);
     return error;
 }
