@@ -6,6 +6,7 @@
 #include "device/cm/presence.h"
 #include "device/engine/pause.h"
 #include "device/iwarp/iwarp.h"
+#include "device/verbs/failure.h"
 
 /* How long connections wait for a descriptor before they are refused. */
 #define DESCRIPTOR_PATIENCE (2 * UTIL_SECOND)
@@ -142,6 +143,15 @@ static struct cm_endpoint endpoint_of(const struct sockaddr_storage *address)
     return endpoint;
 }
 
+/* A wildcard's socket also hears addresses that none of the run's devices has, or has any more. */
+static bool has_device(const struct in6_addr *address)
+{
+    const struct verbs_device *device = cm_device_at(address);
+
+    return !verbs_is_removed(device) &&
+           (!verbs_devices->shares_host || verbs_gid_index(device, address) >= 0);
+}
+
 static void admit(struct mpa *listener, int fd, const struct sockaddr_storage *peer)
 {
     struct mpa *pending = calloc(1, sizeof(*pending));
@@ -152,9 +162,7 @@ static void admit(struct mpa *listener, int fd, const struct sockaddr_storage *p
         util_close(&fd);
     else
         pending->local = endpoint_of(&local);
-    /* A wildcard's socket also hears addresses that none of the run's devices has. */
-    if (fd >= 0 && verbs_devices->shares_host &&
-        verbs_gid_index(cm_device_at(&pending->local.address), &pending->local.address) < 0)
+    if (fd >= 0 && !has_device(&pending->local.address))
         util_close(&fd);
     if (fd < 0 || !(pending->connection = iwarp_adopt(cm_device_at(&pending->local.address), fd,
                                                       on_event, pending))) {

@@ -56,6 +56,11 @@ static int resolve_lid(struct verbs_device *device, const char *verb,
 
 static int refuse_index(const struct verbs_device *device, const char *verb, unsigned index)
 {
+    if (device->faults.gid_changes && index < verbs_gid_table_length(device))
+        return util_refuse(ENODATA,
+                           "%s: sgid_index %u is empty; the fault gid-change has moved the GIDs, "
+                           "and the main address has index %d",
+                           verb, index, routable_index(device, verbs_main_address(device)));
     if (verbs_has_gid_kinds(device) && index < verbs_gid_table_length(device))
         return util_refuse(
             ENODATA, "%s: sgid_index %u is empty; on %s the main address has index %d", verb, index,

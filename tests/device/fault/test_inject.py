@@ -7,7 +7,7 @@ from pathlib import Path
 
 import pytest
 
-from harness import need_root, wait_until
+from harness import need, need_root, wait_until
 from harness.device import Stream, counters, endless_pingpong, sent, stat
 
 TRANSPORTS = {"roce": "", "iwarp": "--transport iwarp"}
@@ -102,6 +102,15 @@ def test_gids_move_and_connections_go_on(host, options):
     wait_until(lambda: subject.process.stdout.count(": success") == 4, "the Writes")
 
 
+def test_an_index_that_the_move_has_emptied_is_explained(host):
+    need("ibv_rc_pingpong")
+    command = f"ibv_rc_pingpong -g 0 -p {(port := host.free_port())}"
+    server = host.start(host.rdma(command, "--address 127.0.0.1 --fault gid-change=0s --explain"))
+    host.wait_port(port, server)
+    host.run(host.rdma(f"{command} 127.0.0.1", "--address 127.0.0.2"), status=1)
+    assert "has moved the GIDs, and the main address has index 4" in server.wait(status=1).stderr
+
+
 def test_the_cm_finds_a_gid_that_has_moved(host):
     subject = Subject(host, "--fault gid-change=0s")
     subject.try_calls()
@@ -149,6 +158,17 @@ def test_the_peer_of_a_removed_device_is_disconnected(host, options):
     inject(host, f"--pid {client.pid} remove")
     client.wait_for("device removal")
     server.wait_for("DISCONNECT EVENT")
+
+
+def test_a_wildcard_listener_turns_away_those_who_ask_for_a_removed_device(host):
+    options, port = f"--transport iwarp {TWO_DEVICES}", host.free_port()
+    server = host.start(host.rdma(f"rping -s -a 0.0.0.0 -p {port}", options))
+    host.wait_port(port, server)
+    inject(host, "--device verbena0 remove")
+    client = f"rping -c -C 1 -p {port} -a"
+    refused = host.run(host.rdma(f"{client} 127.0.0.1", options), status=None)
+    assert "RDMA_CM_EVENT_REJECTED" in refused.output
+    host.run(host.rdma(f"{client} 127.0.1.1", options))
 
 
 def test_a_fault_stays_on_its_device(host):
