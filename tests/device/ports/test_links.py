@@ -1,11 +1,12 @@
 """A port follows its interface."""
 
+import json
 import signal
 import time
 
 import pytest
 
-from harness import Unavailable, need, wait_until
+from harness import wait_until
 from harness.cm import Shell, connect, converse
 from harness.device import Stream, cpu_nanoseconds, sent, stat
 
@@ -120,19 +121,33 @@ def test_one_of_several_devices_stops_with_its_interface(veth_host):
     assert "retry counter exceeded" in client.wait(status=3).output
 
 
-def test_a_bond_that_fails_over_to_another_mac_gives_addr_change(lo_host):
-    need("ip")
-    lo_host.need_namespace()
-    if lo_host.run("ip link add bond0 type bond mode active-backup fail_over_mac active",
-                   root=True, status=None).returncode:
-        raise Unavailable("needs the kernel's bonding driver")
-    lo_host.admin("""for n in 0 1; do
-                         ip link add leg$n master bond0 type veth peer name far$n
-                         ip link set far$n up
-                     done
-                     ip link set bond0 up
-                     ip addr add 192.0.2.1/24 dev bond0""")
-    shell = Shell(lo_host)
-    listener = shell.listener("192.0.2.1")[0]
-    lo_host.admin("ip link set bond0 type bond active_slave leg1")
-    assert shell.expect("ADDR_CHANGE")["id"] == listener
+BOND_FAILS_OVER = """
+modprobe -a bonding veth
+ip link set lo up
+ip link add bond0 type bond mode active-backup fail_over_mac active
+for n in 0 1; do
+    ip link add leg$n master bond0 type veth peer name far$n
+    ip link set far$n up
+    ip link set leg$n up
+done
+ip link set bond0 up
+ip addr add 192.0.2.1/24 dev bond0
+answers=$(mktemp -p /run)
+{
+    printf '%s\\n' channel 'id 0 0x106' 'bind 0 192.0.2.1 0' 'listen 0 1'
+    for _ in $(seq 600); do [ "$(wc -l <"$answers")" = 4 ] && break; sleep .1; done
+    ip link set bond0 type bond active_slave leg1
+    echo event 0 60000
+} | "$@" >"$answers"
+cat "$answers"
+"""
+
+
+@pytest.mark.ci
+def test_a_bond_that_fails_over_to_another_mac_gives_addr_change(rxe_lab, build):
+    """In a guest, whose kernel is sure to have the bonding driver."""
+    shell = [build.tree / "bin/verbena", "run", "--", build.tree / "programs/cm_shell"]
+    output = rxe_lab.guest.run(["unshare", "-n", "sh", "-ec", BOND_FAILS_OVER, "sh", *shell],
+                               timeout=150).output
+    event = json.loads(output.splitlines()[-1])
+    assert (event["event"], event["id"]) == ("ADDR_CHANGE", 0), output
