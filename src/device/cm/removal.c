@@ -2,8 +2,6 @@
 #include "device/cm/internal.h"
 #include "device/cm/port.h"
 
-#define CM_EVENT_DEVICE_REMOVAL ((enum cm_event_type)11) /* as in librdmacm */
-
 /* As the kernel does: the event, and then all that rdma_destroy_id would do for the peer. */
 static void remove_id(struct cm_id *id)
 {
