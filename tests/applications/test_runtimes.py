@@ -82,3 +82,9 @@ def test_gdb_stops_in_a_verb_and_the_program_goes_on(lo_host, build):
     output = lo_host.run(lo_host.rdma(command)).output
     assert re.search(r"^#0 .*ibv_create_qp", output, re.M)
     assert "passed\n" in output and "exited normally" in output
+
+
+def test_a_copy_that_faults_is_caught_under_valgrind(lo_host, build):
+    need("valgrind")
+    lo_host.run(lo_host.rdma(["valgrind", "--tool=none", build.program("verbs_conformance"),
+                              "unmapped.memory_that_is_protected*"]), timeout=120)

@@ -247,8 +247,13 @@ static UTIL_OUT_OF_LINE bool place_guarded(void *to, const void *from, size_t le
 bool verbs_place(void *to, const void *from, size_t length)
 {
 #ifdef COPIES_WORDS
-    if (length == sizeof(uint64_t) && UTIL_LIKELY(self.unblocked))
-        return copy_word(to, from); /* x86 keeps stores in order */
+    if (length == sizeof(uint64_t) && UTIL_LIKELY(self.unblocked)) {
+        bool (*copy)(void *, const void *) = copy_word;
+
+        /* Valgrind would report a fault after a direct call at the caller's address. */
+        __asm__("" : "+r"(copy));
+        return copy(to, from); /* x86 keeps stores in order */
+    }
 #endif
     return place_guarded(to, from, length);
 }
