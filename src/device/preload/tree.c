@@ -16,7 +16,7 @@
 #define MEMFD_LINK "/memfd:" MEMFD_NAME
 #define MEMFD_MODE (S_ISVTX | 0444)
 
-/* Until a folder of ours has been opened, no relative path needs a look. */
+/* Until a folder of ours has been opened, only a path with one of our names needs a look. */
 static atomic_bool folder_opened;
 
 /* What follows `folder` in `path`: "" or "/...". NULL if the path is not in or at the folder. */
@@ -146,6 +146,27 @@ static bool resolve(char buffer[PRELOAD_TREE_PATH_SIZE], const char *path, bool 
     return touched;
 }
 
+static bool has_our_name(const char *path)
+{
+    return strstr(path, "infiniband") || strstr(path, "rdma_cm") ||
+           strstr(path, PRELOAD_TREE_DOMAIN);
+}
+
+/* Puts the path of a folder of the machine, such as /sys/class, in `buffer`, if it fits. */
+static UTIL_OUT_OF_LINE bool start_at(char buffer[PRELOAD_TREE_PATH_SIZE], int directory)
+{
+    char link[32] = "/proc/self/cwd";
+
+    if (directory != AT_FDCWD)
+        snprintf(link, sizeof(link), "/proc/self/fd/%d", directory);
+    long length =
+        util_syscall(SYS_readlinkat, AT_FDCWD, (long)link, (long)buffer, PRELOAD_TREE_PATH_SIZE, 0);
+    if (length <= 0 || length == PRELOAD_TREE_PATH_SIZE || *buffer != '/')
+        return false;
+    buffer[length == 1 ? 0 : length] = '\0';
+    return true;
+}
+
 bool preload_tree_locate(struct preload_tree_place *place, int directory, const char *path,
                          bool follow)
 {
@@ -153,10 +174,11 @@ bool preload_tree_locate(struct preload_tree_place *place, int directory, const 
 
     if (path && *path == '/') {
         place->buffer[0] = '\0';
-        near = strstr(path, "/infiniband") || strstr(path, "/rdma_cm") ||
-               strstr(path, PRELOAD_TREE_DOMAIN);
-    } else if (path && *path && directory >= 0 && folder_opened) {
-        near = preload_tree_claims_descriptor(place, directory);
+        near = has_our_name(path);
+    } else if (path && *path) {
+        near =
+            (directory >= 0 && folder_opened && preload_tree_claims_descriptor(place, directory)) ||
+            (has_our_name(path) && start_at(place->buffer, directory));
     }
     near = near && resolve(place->buffer, path, follow);
     place->path = near ? place->buffer : path;

@@ -102,6 +102,20 @@ static void scan_and_reopen(void)
     assert(!close(folder));
 }
 
+static void enter_from_real_folders(void)
+{
+    struct dirent **names;
+    int here = open(".", O_PATH), class = open("/sys/class", O_RDONLY | O_DIRECTORY);
+
+    assert(scandirat(class, "infiniband", &names, NULL, alphasort) == 3);
+    assert(!strcmp(names[2]->d_name, "verbena0"));
+    free(names[0]), free(names[1]), free(names[2]), free(names);
+    assert(!faccessat(class, "../class/misc/rdma_cm/abi_version", R_OK, 0));
+    assert(!chdir("/") && !access("dev/infiniband/uverbs0", W_OK));
+    assert(!chdir("/proc") && access("infiniband", F_OK) == -1 && errno == ENOENT);
+    assert(!fchdir(here) && !close(here) && !close(class));
+}
+
 static unsigned met[FTW_SLN + 1], states;
 
 static int meet(const char *path, const struct stat *status, int type, struct FTW *where)
@@ -162,6 +176,7 @@ int main(void)
     read_below_a_descriptor();
     follow_links();
     scan_and_reopen();
+    enter_from_real_folders();
     walk();
     be_refused();
     reach_other_files();
