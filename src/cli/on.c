@@ -57,13 +57,24 @@ static int read_request(int argc, char **argv, struct request *request)
     return status;
 }
 
-/* Launchers quote for the shell that ssh would start. Their first word is then no program's name.
- */
+static bool is_shell_word(const char *word)
+{
+    static const char *const words[] = {
+        "!",   ".",  ":",   "case", "cd",   "command", "eval",  "exec",  "exit",  "export",
+        "for", "if", "set", "trap", "type", "ulimit",  "umask", "unset", "until", "while"};
+
+    for (size_t i = 0; i < UTIL_COUNT(words); i++)
+        if (!strcmp(word, words[i]))
+            return true;
+    return strpbrk(word, SHELL_CHARACTERS);
+}
+
+/* Launchers write for the shell that ssh would start. Their first word is then no program's. */
 static bool needs_shell(const struct request *request)
 {
     char path[PATH_MAX];
 
-    return request->shell || (!request->plain && strpbrk(request->words[0], SHELL_CHARACTERS) &&
+    return request->shell || (!request->plain && is_shell_word(request->words[0]) &&
                               !config_find_program(request->words[0], path));
 }
 

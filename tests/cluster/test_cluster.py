@@ -125,9 +125,11 @@ def test_on_takes_words_unchanged_and_command_lines_as_ssh_does(lo_host, workdir
         mkdir below; cd below; A=1 on host2 on_=1 'sh -c "echo \$A \${PWD##*/}"'
         on host2 verbena on localhost hostname
         env -i "$(command -v verbena)" on host2 printenv VERBENA_STRICT
+        on host2 cd /proc '&&' pwd
+        on host2 exit 3 || echo $?
         on host2 -- 'echo i' 2>/dev/null || echo $?""", "--strict")
     assert run.stdout.splitlines() == ['<a b><"c"><$HOME><><-n><|>', "$d", "HOST2", "e  f host2",
-                                       "h", "1 below", "host2", "1", "127"]
+                                       "h", "1 below", "host2", "1", "/proc", "3", "127"]
 
 
 @pytest.mark.parametrize("command, status, text", [
