@@ -185,6 +185,15 @@ def test_devices_get_the_port_beside_another_users_address(lo_host):
     connect(server, client, "127.1.0.1", server.listener("0.0.0.0")[1])
 
 
+@pytest.mark.parametrize("program", ["ibv_rc_pingpong", "ibv_uc_pingpong"])
+def test_lid_1_connects_two_devices(lo_host, link, program):
+    need(program)
+    port = lo_host.free_port()
+    command, options = f"{program} -e -n 5 -p {port}", f"--devices 2 {link}"
+    pair(lo_host, lo_host.rdma(f"{command} -d verbena0", options),
+         lo_host, lo_host.rdma(f"{command} -d verbena1 127.0.0.1", options), port=port)
+
+
 def pingpong(host, device):
     need("ibv_rc_pingpong")
     port = host.free_port()

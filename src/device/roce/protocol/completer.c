@@ -284,8 +284,9 @@ void UTIL_COLD roce_receive_final_ack(struct roce_device *roce, const struct ver
     uint32_t end = roce_widen(psn & VERBENA_PSN_MASK, qp->requester.unacked_psn) + 1;
 
     if (is_outstanding(qp, end) && qp->peer->prefix == prefix &&
-        util_address_equal(&route->source, &verbs->path.destination) &&
-        util_address_equal(&route->destination, &verbs->path.source)) {
+        (roce_is_by_own_lid(verbs, route) ||
+         (util_address_equal(&route->source, &verbs->path.destination) &&
+          util_address_equal(&route->destination, &verbs->path.source)))) {
         reach(qp, end);
         roce_transmit(qp, false);
     }

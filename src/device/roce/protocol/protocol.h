@@ -130,6 +130,20 @@ static inline bool roce_is_reliable(const struct roce_qp *qp)
     return roce_service_is_reliable(qp->service);
 }
 
+/* LID 1 names the host and no device, so each end of such a connection sends to its own address. */
+static inline bool roce_is_by_own_lid(const struct verbs_qp *qp, const struct verbena_route *route)
+{
+    return !qp->attr.ah_attr.is_global && qp->attr.ah_attr.dlid == VERBS_LID &&
+           util_address_equal(&route->source, &route->destination);
+}
+
+static inline bool roce_has_peers_address(const struct verbs_qp *qp,
+                                          const struct verbena_route *route)
+{
+    return util_address_equal(&route->source, &qp->path.destination) ||
+           roce_is_by_own_lid(qp, route);
+}
+
 static inline bool roce_kind_is_atomic(enum verbena_kind kind)
 {
     return kind == VERBENA_KIND_COMPARE_SWAP || kind == VERBENA_KIND_FETCH_ADD;

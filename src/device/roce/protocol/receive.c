@@ -48,7 +48,7 @@ static bool UTIL_COLD is_from_peer(struct roce_qp *qp, const struct verbena_rout
     struct verbs_qp *verbs = qp->verbs;
     bool v1 = verbs_gid_is_v1(verbs_gid_kind(verbs->device, route));
 
-    if (!util_address_equal(&route->source, &verbs->path.destination))
+    if (!roce_has_peers_address(verbs, route))
         verbs_qp_explain(verbs, "dropped a packet from %s: the QP's peer is %s",
                          util_address_text(&route->source).text,
                          util_address_text(&verbs->path.destination).text);
@@ -66,9 +66,12 @@ static bool UTIL_COLD is_from_peer(struct roce_qp *qp, const struct verbena_rout
 
 /* A broker steers by QP number alone, and may serve several devices. */
 static UTIL_OUT_OF_LINE bool is_for_another_device(struct roce_qp *qp,
-                                                   const struct in6_addr *destination)
+                                                   const struct verbena_route *route)
 {
-    if (verbs_may_receive_at(qp->verbs->device, destination))
+    const struct in6_addr *destination = &route->destination;
+
+    if (verbs_may_receive_at(qp->verbs->device, destination) ||
+        roce_is_by_own_lid(qp->verbs, route))
         return false;
     VERBS_COUNT(qp->verbs, wrong_source, 1);
     verbs_qp_explain(qp->verbs, "dropped a packet to %s: that is not an address of %s",
@@ -88,7 +91,7 @@ static bool admit(struct roce_qp *qp, const struct roce_arrival *arrival)
         return false;
     if (UTIL_UNLIKELY(verbs->device->shares_host) &&
         !util_address_equal(&arrival->route->destination, &verbs->path.source) &&
-        is_for_another_device(qp, &arrival->route->destination))
+        is_for_another_device(qp, arrival->route))
         return false;
     if (UTIL_UNLIKELY((packet->pkey & PKEY_NUMBER) != (VERBS_PKEY & PKEY_NUMBER))) {
         VERBS_COUNT(qp->verbs, wrong_pkey, 1);
@@ -117,9 +120,8 @@ static void take_mark(struct roce_qp *qp, const struct roce_arrival *arrival)
     VERBS_COUNT(qp->verbs, ecn_marks, arrival->psns);
     if (roce_may_receive(qp) && (arrival->packet.opcode & VERBENA_SERVICE_MASK) == qp->service &&
         arrival->packet.dest_qp != VERBENA_QP_MULTICAST &&
-        (qp->service == VERBENA_UD
-             ? arrival->packet.qkey == qp->verbs->attr.qkey
-             : util_address_equal(&arrival->route->source, &qp->verbs->path.destination)))
+        (qp->service == VERBENA_UD ? arrival->packet.qkey == qp->verbs->attr.qkey
+                                   : roce_has_peers_address(qp->verbs, arrival->route)))
         roce_notify_congestion(qp, arrival->route, arrival->packet.source_qp);
 }
 
@@ -269,8 +271,7 @@ bool UTIL_COLD roce_ask_again(struct roce_device *roce, const struct roce_arriva
     struct roce_qp *qp = verbs ? roce_qp(verbs) : NULL;
 
     if (!qp || !roce_is_reliable(qp) || !roce_may_receive(qp) ||
-        !util_address_equal(&arrival->route->source, &verbs->path.destination) ||
-        packet->opcode == VERBENA_OPCODE_CNP)
+        !roce_has_peers_address(verbs, arrival->route) || packet->opcode == VERBENA_OPCODE_CNP)
         return false;
     if (!(verbena_opcodes[packet->opcode].flags & VERBENA_RESPONSE)) {
         if (!ask_for_request(qp, packet))
