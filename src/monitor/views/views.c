@@ -47,6 +47,17 @@ static void add_id(struct builder *b, const char *title, int expendable, uint32_
     add_integer(b, title, expendable, id ? (double)id : NAN);
 }
 
+/* As --explain, dump and the stock tools write it. */
+static void add_qp_number(struct builder *b, const char *title, int expendable, uint32_t number,
+                          bool known)
+{
+    char text[16] = "";
+
+    if (known)
+        snprintf(text, sizeof(text), "0x%06x", number);
+    monitor_table_number(b->table, title, expendable, known ? (double)number : NAN, text);
+}
+
 static void add_host(struct builder *b, const struct monitor_row *row)
 {
     if (!b->scope->host && *row->host->instance)
@@ -206,12 +217,12 @@ static void qp_line(struct builder *b, const void *item)
     const struct monitor_qp *qp = item;
 
     monitor_table_text(b->table, "DEVICE", 6, qp->owner.device);
-    add_integer(b, "QP", 0, qp->number);
+    add_qp_number(b, "QP", 0, qp->number, true);
     monitor_table_text(b->table, "TYPE", 2, qp->type);
     monitor_table_text(b->table, "STATE", 1, qp->state)->alarm = !strcmp(qp->state, "ERR");
     add_owner(b, &qp->owner, 3);
     monitor_table_text(b->table, "PEER", 0, qp->peer);
-    add_id(b, "PEER-QP", 6, qp->peer_qp);
+    add_qp_number(b, "PEER-QP", 6, qp->peer_qp, qp->peer_qp);
     monitor_table_text(b->table, "LINK", 6, qp->link);
     add_traffic(b, &qp->row, false);
     add_recovery(b, &qp->row);
@@ -227,7 +238,7 @@ static void endpoint_line(struct builder *b, const void *item)
     monitor_table_text(b->table, "LOCAL", 0, endpoint->local);
     monitor_table_text(b->table, "PEER", 0, endpoint->peer);
     monitor_table_text(b->table, "STATE", 0, endpoint->state);
-    add_id(b, "QP", 2, endpoint->qp);
+    add_qp_number(b, "QP", 2, endpoint->qp, endpoint->qp);
     add_owner(b, &endpoint->owner, 1);
 }
 

@@ -227,6 +227,16 @@ def test_stat_top_and_export_show_each_device_apart(lo_host):
     assert set(re.findall(r'device="(verbena\d)"', metrics)) == {"verbena0", "verbena1"}
 
 
+def test_stat_writes_qp_numbers_as_inject_takes_them(lo_host):
+    lo_host.need_namespace()
+    server, client = Shell(lo_host, "--devices 2"), Shell(lo_host, "--devices 2")
+    connect(server, client, "127.1.0.1", server.listener("0.0.0.0")[1])
+    numbers = re.findall(r"\b0x[0-9a-f]{6}\b", lo_host.run("verbena stat").stdout)
+    assert len(numbers) == 6 and len(set(numbers)) == 2  # as QP, as peer, and at its endpoint
+    lo_host.run(f"verbena inject --qp {numbers[0]} qp-error")
+    assert sorted(qp["state"] for qp in stat(lo_host)["qps"]) == ["ERR", "RTS"]
+
+
 @pytest.mark.ci
 def test_ucx_stripes_one_transfer_over_two_devices(lo_host):
     need("ucx_perftest")
