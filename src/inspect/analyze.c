@@ -7,6 +7,7 @@
 #include <unistd.h>
 
 #include "common/util/log.h"
+#include "common/util/text.h"
 #include "inspect/report/report.h"
 #include "inspect/save/output.h"
 
@@ -148,13 +149,9 @@ bool inspect_may_be_capture(const char *path)
         return false;
 
     ssize_t count = read(fd, start, sizeof(start));
-    bool binary = false;
 
     close(fd);
-    /* Text has no control character below the tab. */
-    for (ssize_t i = 0; i < count; i++)
-        binary |= (uint8_t)start[i] < '\t';
-    return binary;
+    return count > 0 && !util_is_text(start, (size_t)count);
 }
 
 /* The page shows what the captures hold, so those who cannot read them cannot read it. */

@@ -58,3 +58,11 @@ bool util_text_number(const char *text, uint64_t limit, uint64_t *value)
     *value = strtoull(text, &end, text[0] == '0' && (text[1] | 0x20) == 'x' ? 16 : 10);
     return !errno && !end[strspn(end, " \t\r\n")] && *value <= limit;
 }
+
+bool util_is_text(const void *start, size_t length)
+{
+    for (size_t i = 0; i < length; i++)
+        if (((const uint8_t *)start)[i] < '\t')
+            return false;
+    return true;
+}

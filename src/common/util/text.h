@@ -12,6 +12,9 @@
  */
 char *util_text_printable(char *out, size_t size, const char *text, size_t length);
 
+/* Whether the start of a file is text, which has no control character below the tab. */
+bool util_is_text(const void *start, size_t length);
+
 /* Parses a whole decimal or 0x number of at most `limit`; blanks around it are allowed. */
 bool util_text_number(const char *text, uint64_t limit, uint64_t *value);
 

@@ -11,6 +11,7 @@
 #include "common/util/clock.h"
 #include "common/util/log.h"
 #include "common/util/sys.h"
+#include "common/util/text.h"
 #include "device/capture/internal.h"
 
 enum {
@@ -236,6 +237,14 @@ static const char *check_header(int fd)
     return result < 0 ? strerror((int)-result) : NULL;
 }
 
+static bool holds_text(int fd)
+{
+    char start[256];
+    long count = read_at(fd, start, sizeof(start), 0);
+
+    return count > 0 && util_is_text(start, (size_t)count);
+}
+
 /* Opens the file and sees to its header. After a failure *fd is still to be closed. */
 static const char *open_file(const char *path, bool afresh, int *fd)
 {
@@ -247,7 +256,9 @@ static const char *open_file(const char *path, bool afresh, int *fd)
     if (!S_ISREG(status.st_mode))
         return "it is not a regular file; to watch live, use `verbena dump -i verbena0`";
 
-    /* Only a capture is ever emptied, and only while nobody is using it. */
+    /* Text is replaced, and so is our own capture while nobody is using it. Nothing else is. */
+    if (afresh && holds_text(*fd) && !host_make_private(*fd, path))
+        cut_at(*fd, 0);
     const char *problem = check_header(*fd) ?: host_make_private(*fd, path);
 
     if (!problem && afresh && !lock_byte(*fd, IN_USE_LOCK, F_WRLCK))

@@ -1,8 +1,10 @@
 """The files of --capture and --log: private, never an input, and harmless when they fill up."""
 
+from pathlib import Path
+
 import pytest
 
-from harness import need_root, pair
+from harness import ROOT, need_root, pair
 
 OPTIONS = ["--capture", "--log"]
 
@@ -39,11 +41,20 @@ def test_an_input_is_refused_as_output(lo_host, workdir, option, command):
     assert "also an input" in process.stderr and (workdir / "old").read_bytes() == before
 
 
-def test_a_capture_replaces_no_other_kind_of_file(lo_host, workdir):
-    lo_host.run(["sh", "-c", "echo 'int main;' >program.c"])
-    process = lo_host.run(lo_host.rdma("true", "--capture program.c"), status=1)
+@pytest.mark.parametrize("source", [ROOT / "tests/captures/roce4-rping.pcap", Path("/bin/true")])
+def test_a_capture_replaces_no_other_capture_or_program(lo_host, workdir, source):
+    lo_host.run(["touch", "old"])
+    (workdir / "old").write_bytes(source.read_bytes())
+    process = lo_host.run(lo_host.rdma("true", "--capture old"), status=1)
     assert "other than a capture" in process.stderr
-    assert (workdir / "program.c").read_text() == "int main;\n"
+    assert (workdir / "old").read_bytes() == source.read_bytes()
+
+
+def test_a_capture_replaces_text(lo_host, workdir):
+    lo_host.run(["sh", "-c", "echo stale >old"])
+    lo_host.run(lo_host.rdma("true", "--capture old"))
+    lo_host.run(lo_host.rdma("true", "--capture new"))
+    assert (workdir / "old").read_bytes() == (workdir / "new").read_bytes()
 
 
 def test_a_dangling_link_does_not_hide_that_both_are_one_file(lo_host, workdir):
