@@ -88,7 +88,7 @@ def test_export_keeps_what_ended_between_scrapes(two_hosts):
 @pytest.mark.ci
 def test_totals_only_rise_while_programs_come_and_go(veth_host):
     need("ibv_ud_pingpong", "ibv_rc_pingpong")
-    host, exporter = veth_host, Exporter(veth_host)
+    host, exporter = veth_host, Exporter(veth_host, "--details")
     names = [f"{name}_transmit_payload_bytes_total" for name in ("port", "peer", "command")]
     seen = [[0] * 3]
 
