@@ -90,13 +90,21 @@ def test_xrc_pingpong(two_hosts):
         assert "success" in process.stdout, process
 
 
-def test_xrc_pingpong_with_clients_that_share_a_domain_file(host):
+def test_xrc_pingpong_with_clients_that_share_a_domain_file(veth_host, link):
+    """The program's file is /tmp/xrc_domain, and one that it cannot open means a private domain.
+
+    So the host's mount namespace gets a file of its own there, whoever has made the machine's.
+    """
     need("ibv_xsrq_pingpong")
+    host = veth_host
+    host.run("touch xrc_domain")
+    host.admin("[ -e /tmp/xrc_domain ] || touch /tmp/xrc_domain; "
+               "mount --bind xrc_domain /tmp/xrc_domain")
     port = host.free_port()
     command = f"ibv_xsrq_pingpong -g 1 -n 200 -p {port}"
-    server = host.start(host.rdma(f"{command} -c 2"))
+    server = host.start(host.rdma(f"{command} -c 2", link))
     host.wait_port(port, server)
-    clients = [host.start(host.rdma(f"{command} {host.address}")) for _ in range(2)]
+    clients = [host.start(host.rdma(f"{command} {host.address}", link)) for _ in range(2)]
     for process in server, *clients:
         assert "success" in process.wait().stdout, process
 

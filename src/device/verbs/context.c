@@ -1,5 +1,6 @@
 /* Contexts, the objects that they own, and what becomes of those at close, fork and exit. */
 #include "common/util/sys.h"
+#include "device/verbs/forward.h"
 #include "device/verbs/internal.h"
 
 static const struct {
@@ -144,6 +145,7 @@ static void on_fork(struct engine_hooks *hooks)
     counters_close(&device->counters);
     device->shown = false;
     util_table_clear(&device->xrc_srqs); /* their numbers are the parent's */
+    verbs_forward_forked(device);
     device->inherited = !util_list_empty(&device->contexts);
     util_list_for_each (ucontext, &device->contexts, struct verbs_ucontext, node) {
         verbs_async_renew(ucontext);
@@ -160,6 +162,7 @@ void verbs_contexts_init(struct verbs_device *device)
 {
     util_list_init(&device->contexts);
     util_list_init(&device->abandoned);
+    util_list_init(&device->xrc_inboxes);
     device->counters_listener.watch.ready = on_counters_reader;
     device->hooks = (struct engine_hooks){.forked = on_fork, .exiting = on_exit_of_process};
     ENGINE_HOLD(device->engine);

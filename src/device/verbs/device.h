@@ -92,9 +92,10 @@ struct verbs_device {
     struct util_list contexts;
     struct util_list abandoned; /* closed with objects left, to which the program has handles */
     uint32_t counts[VERBS_KINDS], last_handle;
-    uint64_t locked_bytes; /* of all its objects */
-    bool shown;            /* to readers of the counters */
-    bool inherited;        /* it had open contexts at fork */
+    uint64_t locked_bytes;        /* of all its objects */
+    bool shown;                   /* to readers of the counters */
+    bool inherited;               /* it had open contexts at fork */
+    struct util_list xrc_inboxes; /* see forward.c */
     struct engine_listener counters_listener;
     struct engine_hooks hooks;
 };

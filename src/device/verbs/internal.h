@@ -159,6 +159,8 @@ void verbs_wr_init(struct ibv_qp_ex *qp);
 int verbs_rq_size(struct verbs_rq *rq, uint32_t max_wr, uint32_t max_sge);
 int verbs_rq_post(struct verbs_rq *rq, const char *verb, struct ibv_recv_wr *wr,
                   struct ibv_recv_wr **bad);
+/* Completes the claimed receive, and leaves the QP as it is. */
+void verbs_rq_complete_in_error(struct verbs_qp *qp, enum ibv_wc_status status);
 void verbs_rq_flush(struct verbs_qp *qp);
 
 /* sq.c */

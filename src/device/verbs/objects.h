@@ -135,7 +135,8 @@ struct verbs_srq {
     uint32_t limit;
     struct verbs_xrcd *xrcd; /* an XRC SRQ has a domain and a number */
     uint32_t number;
-    struct util_list xrc_qps; /* those whose last request named it */
+    struct util_list xrc_qps;  /* those whose last request named it */
+    struct verbs_inbox *inbox; /* through which other processes reach it, or NULL */
 };
 
 /* A send request, however it was posted. */
@@ -224,7 +225,8 @@ struct verbs_qp {
     uint32_t explained;        /* lines that verbs_qp_explain has printed */
     uint32_t flushed_sends, flushed_recvs; /* not yet summed up for --explain */
     struct util_list groups;
-    struct engine_timer overrun; /* fails it after one of its completions was lost */
+    struct verbs_forward *forward; /* a Send on its way to another process's SRQ, or NULL */
+    struct engine_timer overrun;   /* fails it after one of its completions was lost */
 };
 
 static inline struct verbs_ucontext *verbs_ucontext(struct ibv_context *context)

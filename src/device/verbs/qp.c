@@ -1,4 +1,5 @@
 /* Creating and destroying queue pairs. */
+#include "device/verbs/forward.h"
 #include "device/verbs/internal.h"
 #include "device/verbs/mixing.h"
 
@@ -40,6 +41,7 @@ void verbs_qp_orphan(struct verbs_qp *qp, bool forked)
     if (qp->transport == &orphaned || qp->opened)
         return;
     verbs_detach_all(qp, forked);
+    verbs_forward_cancel(qp);
     if (!forked)
         qp->transport->destroy(qp);
     else if (qp->transport->forget)

@@ -169,7 +169,7 @@ void verbs_rq_done(struct verbs_qp *qp, const struct verbs_arrival *arrival)
     verbs_cq_push(cq, arrival->solicited);
 }
 
-static void complete_in_error(struct verbs_qp *qp, enum ibv_wc_status status)
+void verbs_rq_complete_in_error(struct verbs_qp *qp, enum ibv_wc_status status)
 {
     struct verbs_cq *cq = receive_cq(qp);
     struct ibv_wc *wc = retire(qp, cq);
@@ -183,7 +183,7 @@ static void complete_in_error(struct verbs_qp *qp, enum ibv_wc_status status)
 void verbs_rq_fail(struct verbs_qp *qp, enum ibv_wc_status status)
 {
     VERBS_COUNT(qp, completion_errors, 1);
-    complete_in_error(qp, status);
+    verbs_rq_complete_in_error(qp, status);
     if (qp->ibv.qp_type == IBV_QPT_UD && status == IBV_WC_LOC_LEN_ERR)
         return;
     qp->failed = true;
@@ -193,7 +193,7 @@ void verbs_rq_fail(struct verbs_qp *qp, enum ibv_wc_status status)
 UTIL_OUT_OF_LINE void verbs_rq_flush(struct verbs_qp *qp)
 {
     while (qp->recv || (qp->rq == &qp->own_rq && verbs_rq_claim(qp))) {
-        complete_in_error(qp, IBV_WC_WR_FLUSH_ERR);
+        verbs_rq_complete_in_error(qp, IBV_WC_WR_FLUSH_ERR);
         qp->flushed_recvs++;
     }
 }

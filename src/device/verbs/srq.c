@@ -1,5 +1,6 @@
 /* Shared receive queues, plain and XRC. */
 #include "common/util/random.h"
+#include "device/verbs/forward.h"
 #include "device/verbs/internal.h"
 #include "device/verbs/mixing.h"
 
@@ -68,6 +69,12 @@ static int take_number(struct verbs_device *device, struct verbs_srq *srq)
     return error;
 }
 
+static void release_number(struct verbs_device *device, const struct verbs_srq *srq)
+{
+    util_table_remove(&device->xrc_srqs, srq->number);
+    device->transport->release_prefix(device);
+}
+
 static int join_xrcd(struct verbs_device *device, struct verbs_srq *srq,
                      const struct ibv_srq_init_attr_ex *attr)
 {
@@ -77,6 +84,11 @@ static int join_xrcd(struct verbs_device *device, struct verbs_srq *srq,
         return error;
     util_list_init(&srq->xrc_qps);
     srq->xrcd = verbs_xrcd(attr->xrcd);
+    error = verbs_forward_offer(device, srq);
+    if (error) {
+        release_number(device, srq);
+        return error;
+    }
     srq->xrcd->object.users++;
     srq->rq.cq = verbs_cq(attr->cq);
     srq->rq.cq->object.users++;
@@ -196,7 +208,7 @@ static struct verbs_srq *find_xrc_srq(struct verbs_qp *qp, uint32_t number)
         return srq;
     verbs_qp_explain(qp,
                      "refused the peer's request: this process has no SRQ 0x%06x in the QP's XRC "
-                     "domain, and the QP cannot reach another process's",
+                     "domain, and only a Send without Invalidate can reach another process's",
                      number);
     return NULL;
 }
@@ -249,8 +261,8 @@ static void leave_xrcd(struct verbs_srq *srq)
     }
     /* One that came through fork has lost its number already. */
     if (util_table_get(&device->xrc_srqs, srq->number) == srq) {
-        util_table_remove(&device->xrc_srqs, srq->number);
-        device->transport->release_prefix(device);
+        verbs_forward_withdraw(srq);
+        release_number(device, srq);
     }
     srq->xrcd->object.users--;
     srq->rq.cq->object.users--;

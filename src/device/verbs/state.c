@@ -1,4 +1,5 @@
 /* What entering each state does to a QP, whether the program or an error led there. */
+#include "device/verbs/forward.h"
 #include "device/verbs/internal.h"
 
 void verbs_qp_sum_up_flushes(struct verbs_qp *qp)
@@ -57,6 +58,8 @@ int verbs_qp_enter(struct verbs_qp *qp, enum ibv_qp_state state, int mask)
     if (state == from)
         return 0;
     qp->draining = state == IBV_QPS_SQD;
+    if (state == IBV_QPS_RESET || state == IBV_QPS_ERR)
+        verbs_forward_cancel(qp);
     if (state == IBV_QPS_RESET)
         reset(qp);
     if (state == IBV_QPS_SQD)

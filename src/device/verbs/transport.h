@@ -45,6 +45,8 @@ struct verbs_transport {
      */
     int (*hold_prefix)(struct verbs_device *device, uint8_t *prefix);
     void (*release_prefix)(struct verbs_device *device);
+    /* With XRC: verbs_forward has the result that was pending. */
+    void (*resume)(struct verbs_qp *qp);
     /* The device's port_active or its faults have changed. */
     void (*reconsider)(struct verbs_device *device);
     /* In the child after fork: free qp->transport_state and close its descriptors, in silence. */

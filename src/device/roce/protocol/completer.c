@@ -1,4 +1,6 @@
 /* The requester's receiving half: acknowledgements and responses complete the send queue. */
+#include <stdio.h>
+
 #include "device/roce/protocol/protocol.h"
 #include "device/roce/roce.h"
 
@@ -98,6 +100,12 @@ static void UTIL_COLD fail_remotely(struct roce_qp *qp, uint8_t syndrome)
     struct util_endpoint_text peer = util_address_text(&qp->peer->address);
     struct verbs_qp *verbs = qp->verbs;
     enum ibv_wc_status status;
+    char srq[96] = "";
+
+    if (qp->service == VERBENA_XRC)
+        snprintf(srq, sizeof(srq), "SRQ 0x%06x may not be in its XRC domain%s, or ",
+                 wqe->srq_number,
+                 is_send && wqe->opcode != IBV_WR_SEND_WITH_INV ? "" : " and its process");
 
 #define PEER "QP 0x%06x at %s "
     if (syndrome == VERBENA_NAK_REMOTE_ACCESS && is_send)
@@ -113,15 +121,15 @@ static void UTIL_COLD fail_remotely(struct roce_qp *qp, uint8_t syndrome)
     else if (syndrome == VERBENA_NAK_INVALID_REQUEST && is_send)
         status = verbs_send_failed(
             verbs, wqe, IBV_WC_REM_INV_REQ_ERR,
-            PEER "refused its %u bytes; its receive may be smaller, or its path MTU not %u",
-            verbs->attr.dest_qp_num, peer.text, length, qp->mtu);
+            PEER "refused its %u bytes; %sits receive may be smaller, or its path MTU not %u",
+            verbs->attr.dest_qp_num, peer.text, length, srq, qp->mtu);
     else if (syndrome == VERBENA_NAK_INVALID_REQUEST)
         status = verbs_send_failed(
             verbs, wqe, IBV_WC_REM_INV_REQ_ERR,
-            PEER "refused %u bytes at 0x%llx as invalid; check its qp_access_flags, its "
+            PEER "refused %u bytes at 0x%llx as invalid; %scheck its qp_access_flags, its "
                  "max_dest_rd_atomic, its path MTU against %u, and that an atomic's address is "
                  "aligned to 8",
-            verbs->attr.dest_qp_num, peer.text, length, (unsigned long long)wqe->remote_addr,
+            verbs->attr.dest_qp_num, peer.text, length, (unsigned long long)wqe->remote_addr, srq,
             qp->mtu);
     else if (syndrome == VERBENA_NAK_REMOTE_OPERATION)
         status = verbs_send_failed(

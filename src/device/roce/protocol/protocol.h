@@ -66,6 +66,14 @@ struct roce_resource {
     bool continues; /* it is a further part of the Read before it */
 };
 
+/* The requests that wait for another process's answer: see stall.c. */
+struct roce_stall {
+    struct roce_waiting *first, *last;
+    size_t bytes;
+    uint64_t since;
+    bool waits, overflowed;
+};
+
 struct roce_responder {
     uint32_t epsn, msn;
     enum verbena_kind message; /* the kind of the message under way, or none */
@@ -95,6 +103,7 @@ struct roce_responder {
     /* While there are faults: the highest PSN that an ACK or a response has named. */
     uint32_t answered_psn;
     bool has_answered;
+    struct roce_stall stall;
 };
 
 struct roce_qp {
@@ -322,8 +331,22 @@ void roce_retry_after_rnr(struct roce_qp *qp, uint8_t timer_code);
 /* responder.c */
 
 void roce_take_request(struct roce_qp *qp, struct roce_arrival *arrival);
+/* The next acknowledgement is this RNR or sequence NAK. */
+void roce_owe_nak(struct roce_qp *qp, uint8_t syndrome);
 /* Answers with a fatal NAK for the request at `psn`, and fails the QP. */
 void roce_refuse(struct roce_qp *qp, enum verbs_refusal refusal, uint32_t psn);
+
+/* stall.c. Arrivals come by value, so that the data path's own can stay in registers. */
+
+/* The request at the ePSN waits, ahead of all others. Returns false for want of memory. */
+bool roce_stall_begin(struct roce_qp *qp, struct roce_arrival arrival);
+/* Takes a request that arrives during the wait. */
+void roce_stall_add(struct roce_qp *qp, struct roce_arrival arrival);
+/* Ends the wait, and runs requests until one has to wait again. */
+void roce_stall_run(struct roce_qp *qp);
+void roce_stall_clear(struct roce_qp *qp);
+/* The transport's `resume`, in receive.c. */
+void roce_resume(struct verbs_qp *verbs);
 
 /* responses.c */
 

@@ -154,7 +154,19 @@ void roce_receive_for(struct verbs_qp *verbs, struct roce_arrival *arrival)
         return;
     }
     verbs_qp_note_request(verbs);
-    roce_take_request(qp, arrival);
+    if (service == VERBENA_XRC && qp->responder.stall.waits)
+        roce_stall_add(qp, *arrival);
+    else
+        roce_take_request(qp, arrival);
+}
+
+void roce_resume(struct verbs_qp *verbs)
+{
+    struct roce_qp *qp = roce_qp(verbs);
+
+    touch(qp);
+    roce_stall_run(qp);
+    roce_receive_done(qp->roce);
 }
 
 static struct verbs_qp *find_qp(const struct roce_device *roce, uint32_t number)

@@ -1,6 +1,7 @@
 /* The responder of connected QPs: checks each request, in the specification's order, and runs it.
  */
 #include "device/roce/protocol/protocol.h"
+#include "device/verbs/forward.h"
 
 enum {
     TRIES_THAT_SHOW_A_START = 4 /* a NAK and a duplicate can each bring a later packet again */
@@ -10,6 +11,7 @@ enum {
 enum outcome {
     EXECUTED,
     NOT_READY, /* no receive is posted */
+    WAITING,   /* see stall.c */
     REFUSED,   /* and dealt with */
 };
 
@@ -52,7 +54,7 @@ void roce_refuse(struct roce_qp *qp, enum verbs_refusal refusal, uint32_t psn)
     fail_with_nak(qp, is_invalid_request(refusal), psn);
 }
 
-static void owe(struct roce_qp *qp, uint8_t syndrome)
+void roce_owe_nak(struct roce_qp *qp, uint8_t syndrome)
 {
     qp->responder.syndrome = syndrome;
     qp->responder.owes_ack = true;
@@ -68,7 +70,7 @@ static bool must_answer_reads_first(struct roce_qp *qp)
     if (roce_responses_pending(qp))
         roce_send_responses(qp);
     if (roce_responses_pending(qp))
-        owe(qp, VERBENA_NAK_SEQUENCE);
+        roce_owe_nak(qp, VERBENA_NAK_SEQUENCE);
     return roce_responses_pending(qp) || qp->verbs->state == IBV_QPS_ERR;
 }
 
@@ -97,8 +99,9 @@ static enum outcome UTIL_COLD fail_receive(struct roce_qp *qp, enum ibv_wc_statu
     return REFUSED;
 }
 
-static void complete_receive(struct roce_qp *qp, const struct verbena_ib *packet,
-                             enum ibv_wc_opcode opcode, uint32_t length)
+static UTIL_INLINE struct verbs_arrival describe(const struct roce_qp *qp,
+                                                 const struct verbena_ib *packet,
+                                                 enum ibv_wc_opcode opcode, uint32_t length)
 {
     unsigned headers = verbena_opcodes[packet->opcode].headers;
     struct verbs_arrival arrival = {.opcode = opcode,
@@ -113,7 +116,50 @@ static void complete_receive(struct roce_qp *qp, const struct verbena_ib *packet
         arrival.flags = IBV_WC_WITH_INV;
         arrival.immediate = packet->invalidate_rkey;
     }
+    return arrival;
+}
+
+static void complete_receive(struct roce_qp *qp, const struct verbena_ib *packet,
+                             enum ibv_wc_opcode opcode, uint32_t length)
+{
+    struct verbs_arrival arrival = describe(qp, packet, opcode, length);
+
     verbs_rq_done(qp->verbs, &arrival);
+}
+
+/* A Send for another process's XRC SRQ. Its last packet is accepted once it has been received. */
+static UTIL_OUT_OF_LINE enum outcome forward_send(struct roce_qp *qp, struct roce_arrival arrival)
+{
+    const struct verbena_ib *packet = &arrival.packet;
+    unsigned flags = verbena_opcodes[packet->opcode].flags;
+
+    if (flags & VERBENA_FIRST)
+        qp->responder.offset = 0;
+    uint32_t offset = qp->responder.offset, length = packet->payload_length;
+    struct verbs_arrival whole = describe(qp, packet, IBV_WC_RECV, offset + length);
+
+    switch (verbs_forward(qp->verbs, packet->xrc_srq, offset, packet->payload, length,
+                          flags & VERBENA_LAST ? &whole : NULL)) {
+    case VERBS_FORWARD_TAKEN:
+        return EXECUTED;
+    case VERBS_FORWARD_NOT_READY:
+        return NOT_READY;
+    case VERBS_FORWARD_NO_SRQ:
+    case VERBS_FORWARD_TOO_LONG:
+        return refuse(qp, true);
+    case VERBS_FORWARD_PENDING:
+        if (roce_stall_begin(qp, arrival))
+            return WAITING;
+        verbs_forward_cancel(qp->verbs);
+        break;
+    case VERBS_FORWARD_FAILED:
+        break;
+    }
+    if (!must_answer_reads_first(qp)) {
+        send_fatal_nak(qp, VERBENA_NAK_REMOTE_OPERATION, qp->responder.epsn);
+        verbs_qp_fail(qp->verbs, IBV_EVENT_QP_FATAL);
+    }
+    return REFUSED;
 }
 
 static enum outcome execute_send(struct roce_qp *qp, const struct verbena_ib *packet,
@@ -264,7 +310,7 @@ static enum outcome execute_rd_atomic(struct roce_qp *qp, struct roce_arrival *a
     /* The parts of one long Read can fill every slot, so this one is asked for again afterwards. */
     if (!resource) {
         if (qp->verbs->state != IBV_QPS_ERR)
-            owe(qp, VERBENA_NAK_SEQUENCE);
+            roce_owe_nak(qp, VERBENA_NAK_SEQUENCE);
         return REFUSED;
     }
     enum verbs_refusal refusal = run_rd_atomic(qp, packet, kind, &value);
@@ -324,8 +370,13 @@ static enum outcome execute(struct roce_qp *qp, struct roce_arrival *arrival)
         if (qp->verbs->state == IBV_QPS_ERR)
             return REFUSED;
     }
-    if (opcode->service == VERBENA_XRC && !verbs_xrc_select(qp->verbs, packet->xrc_srq))
-        return refuse(qp, true);
+    if (opcode->service == VERBENA_XRC) {
+        if (opcode->kind == VERBENA_KIND_SEND && !(opcode->headers & VERBENA_IETH) &&
+            verbs_xrc_is_foreign(qp->verbs, packet->xrc_srq))
+            return forward_send(qp, *arrival);
+        if (!verbs_xrc_select(qp->verbs, packet->xrc_srq))
+            return refuse(qp, true);
+    }
     if (first)
         qp->responder.offset = 0;
     switch (opcode->kind) {
@@ -400,7 +451,7 @@ static void UTIL_COLD take_out_of_sequence(struct roce_qp *qp, uint32_t psn, uin
         note_gap_at_start(qp, psn);
     qp->peer->loss_time = qp->engine->time;
     if (!responder->nak_sent)
-        owe(qp, VERBENA_NAK_SEQUENCE);
+        roce_owe_nak(qp, VERBENA_NAK_SEQUENCE);
 }
 
 /* `psns` PSNs have come again. If `more`, the rest of their burst is new, and is answered instead.
@@ -486,5 +537,5 @@ void roce_take_request(struct roce_qp *qp, struct roce_arrival *arrival)
     if (UTIL_LIKELY(outcome == EXECUTED))
         accept_request(qp, arrival);
     else if (outcome == NOT_READY)
-        owe(qp, VERBENA_AETH_RNR | qp->verbs->attr.min_rnr_timer);
+        roce_owe_nak(qp, VERBENA_AETH_RNR | qp->verbs->attr.min_rnr_timer);
 }

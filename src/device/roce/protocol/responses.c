@@ -296,6 +296,7 @@ void roce_responder_reset(struct roce_qp *qp)
     struct roce_responder *responder = &qp->responder;
 
     engine_task_cancel(qp->engine, &responder->deferred_ack);
+    roce_stall_clear(qp);
     free(responder->resources);
     *responder =
         (struct roce_responder){.syndrome = ROCE_PLAIN_ACK, .deferred_ack.run = on_deferred_ack};

@@ -134,6 +134,7 @@ static void stop(struct roce_qp *qp, enum ibv_qp_state from)
     roce_requester_reset(qp, qp->requester.next_psn);
     engine_task_cancel(qp->engine, &qp->responder.deferred_ack);
     engine_task_cancel(qp->engine, &qp->coalesced);
+    roce_stall_clear(qp);
     qp->responder.owes_ack = false;
     qp->responder.first_pending = qp->responder.resource_count;
     util_list_remove(&qp->requester_node);
@@ -324,6 +325,7 @@ static void forget(struct verbs_qp *verbs)
     util_list_remove(&qp->touched_node);
     util_list_remove(&qp->node);
     roce_set_peer(qp, NULL);
+    roce_stall_clear(qp);
     free(qp->responder.resources);
     free(qp);
 }
@@ -368,6 +370,7 @@ const struct verbs_transport roce_transport = {
     .modify = modify,
     .destroy = destroy,
     .kick = kick,
+    .resume = roce_resume,
     .query = query,
     .attach = attach,
     .detach = detach,
