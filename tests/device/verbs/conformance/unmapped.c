@@ -92,9 +92,19 @@ TEST(a_file_cut_short_under_a_region_fails_the_peers_request)
     expect_remote_error(p, IBV_WR_RDMA_WRITE, 5000);
 }
 
+/* Valgrind does not grow the stack for a handler with SA_ONSTACK, as the device's is. */
+static __attribute__((noinline)) void grow_stack(void)
+{
+    volatile char room[65536];
+
+    for (size_t i = sizeof(room); i > 0; i -= 1024)
+        room[i - 1] = 0;
+}
+
 /* The device is not told of mprotect, so it is the copy that faults. */
 TEST(memory_that_is_protected_while_in_use_fails_the_request)
 {
+    grow_stack();
     for (size_t i = 0; i < UTIL_COUNT(lengths); i++) {
         struct pair source = PAIR(), target = PAIR();
 
