@@ -227,7 +227,8 @@ static void judge(struct transfer *transfer, CURL *easy, CURLcode result, double
         MONITOR_SET(request->problem, "its certificate has expired, is for another name, or is "
                                       "from a CA that --ca-file does not hold");
     else if (result == CURLE_SSL_CACERT_BADFILE)
-        MONITOR_SET(request->problem, "the CA file holds no certificate in PEM form");
+        MONITOR_SET(request->problem,
+                    "--ca-file, or else the system's CA file, holds no certificate in PEM form");
     else if (result)
         MONITOR_SET(request->problem, curl_easy_strerror(result));
     else if (request->status != 200)
