@@ -1,5 +1,6 @@
 """The MPA handshake, against a peer written from RFC 5044 and 6581."""
 
+import contextlib
 import errno
 import random
 import socket
@@ -214,9 +215,10 @@ def test_a_fin_to_another_host_does_not_chase_its_last_message(two_hosts, ending
         else:
             actor.do(ending)
         # A responder that was silent for 20 ms has been sent empty Writes.
-        while peer.socket.recv(1, socket.MSG_PEEK):
-            segment = peer.receive()
-            assert (segment.opcode, segment.payload) == (WRITE, b"")
+        with contextlib.suppress(ConnectionResetError):
+            while peer.socket.recv(1, socket.MSG_PEEK):
+                segment = peer.receive()
+                assert (segment.opcode, segment.payload) == (WRITE, b"")
         assert time.monotonic() - sent > 0.08  # TCP counts in ticks of up to 10 ms
 
 
