@@ -84,6 +84,10 @@ def test_libfabric_with_only_loopback(lo_host, endpoint):
     fi_pingpong(lo_host, lo_host, endpoint)
 
 
+def test_libfabric_with_only_loopback_under_strict(lo_host):
+    fi_pingpong(lo_host, lo_host, "msg", "--strict")
+
+
 def test_libfabric_over_iwarp(two_hosts):
     fi_pingpong(*two_hosts, "msg", "--transport iwarp --explain")
 

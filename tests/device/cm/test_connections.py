@@ -7,6 +7,7 @@ import pytest
 
 from harness.cm import (ACK_TIMEOUT, SYNCHRONOUS, TOS, TRANSPORTS, UDP, Shell, connect, converse,
                         pattern)
+from harness.device import counters
 
 RTR, RTS = 2, 3
 NO_SERVICE, CONSUMER, TIMEOUT = 8, 28, 4
@@ -411,3 +412,23 @@ def test_iwarp_refuses_datagrams(client):
 def test_signals_threads_and_fork(lo_host, build, transport, case):
     lo_host.run(lo_host.rdma([build.program("cm_blocking"), case, "127.0.0.1"],
                              f"--transport {transport}"))
+
+
+@pytest.mark.parametrize("case", ["closed_after_disconnect", "closed_and_signalled"])
+def test_strict_closes_a_channel_in_the_same_way(lo_host, build, case):
+    lo_host.run(lo_host.rdma([build.program("cm_blocking"), case, "127.0.0.1"], "--strict"))
+
+
+@pytest.mark.parametrize("options", ["", "--strict"])
+@pytest.mark.parametrize("polled", [True, False])
+def test_only_an_unpolled_completion_defers_a_disconnect(lo_host, transport, options, polled):
+    server, client = (Shell(lo_host, f"--transport {transport} {options}") for _ in range(2))
+    passive, active = connect(server, client, "127.0.0.1", server.listener("127.0.0.1")[1])
+    client.send(active, "last")
+    if polled:
+        server.receive(passive)
+    before = counters(lo_host)["differences_hidden"]
+    client.disconnect(active)
+    client.expect("DISCONNECTED")
+    server.expect("DISCONNECTED")
+    assert (counters(lo_host)["differences_hidden"] > before) != polled

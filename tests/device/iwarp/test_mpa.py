@@ -81,8 +81,9 @@ def test_the_responder_is_silent_until_the_rtr(stage, mode):
     assert actor.poll().length == 5
 
 
-def test_revision_1_is_answered_in_kind_and_the_responder_may_start(stage):
-    actor = stage.actor("--no-crc")
+@pytest.mark.parametrize("options", ["", "--strict"])
+def test_revision_1_is_answered_in_kind_and_the_responder_may_start(stage, options):
+    actor = stage.actor(f"--no-crc {options}")
     peer = stage.dial(actor.listen())
     for byte in mpa_frame(REQUEST, 0, revision=1, private=b"old"):
         peer.socket.sendall(bytes([byte]))
@@ -220,6 +221,15 @@ def test_a_fin_to_another_host_does_not_chase_its_last_message(two_hosts, ending
                 segment = peer.receive()
                 assert (segment.opcode, segment.payload) == (WRITE, b"")
         assert time.monotonic() - sent > 0.08  # TCP counts in ticks of up to 10 ms
+
+
+@pytest.mark.parametrize("options", ["", "--strict"])
+def test_a_silent_responder_on_another_host_gets_empty_writes(two_hosts, options):
+    stage = Stage(two_hosts[0])
+    with stage.cleanup:
+        _, peer = stage.connected(options, machine=two_hosts[1])
+        for segment in peer.receive(), peer.receive():
+            assert (segment.opcode, segment.payload) == (WRITE, b"")
 
 
 def test_garbage_and_cut_or_stalled_requests_harm_nobody_else(stage):

@@ -71,9 +71,10 @@ def with_an_id(host, script, options=""):
     return host.run(host.rdma(["/usr/bin/python3", "-c", WITH_AN_ID + script], options))
 
 
-def test_the_pd_that_librdmacm_keeps_is_not_the_programs_leak(lo_host):
-    assert with_an_id(lo_host, "", "--explain").stderr == ""
-    assert with_an_id(lo_host, "libc.ibv_alloc_pd(context)", "--explain").stderr \
+@pytest.mark.parametrize("options", ["--explain", "--explain --strict"])
+def test_the_pd_that_librdmacm_keeps_is_not_the_programs_leak(lo_host, options):
+    assert with_an_id(lo_host, "", options).stderr == ""
+    assert with_an_id(lo_host, "libc.ibv_alloc_pd(context)", options).stderr \
         == "verbena: at exit, the program leaked 1 PD\n"
 
 

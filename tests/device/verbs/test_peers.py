@@ -20,8 +20,8 @@ def test_a_stopped_process_uses_up_no_retry(host, link, case):
     host.run(peers(host, link, case))
 
 
-@pytest.mark.parametrize("options", ["--capture stopped.pcap", "--fault dup=1%"])
-def test_nor_under_a_capture_or_faults(host, options):
+@pytest.mark.parametrize("options", ["--capture stopped.pcap", "--fault dup=1%", "--strict"])
+def test_nor_under_a_capture_faults_or_strict(host, options):
     host.run(peers(host, options, "breakpoint"))
 
 
