@@ -8,9 +8,6 @@
 #include "common/util/unix.h"
 #include "device/preload/faults.h"
 
-/* A connection that cannot be accepted keeps the listener readable. */
-#define ACCEPT_PAUSE (100 * UTIL_MS)
-
 struct caller {
     struct util_list node;
     struct engine_watch watch;
@@ -43,24 +40,15 @@ static bool on_request(struct engine_watch *watch, uint32_t events)
     return true;
 }
 
-static void on_listen_again(struct engine_timer *timer)
-{
-    struct preload_control *control = UTIL_CONTAINER(timer, struct preload_control, listen_again);
-
-    engine_watch(verbs_devices->engine, &control->listener, EPOLLIN);
-}
-
 static bool on_connection(struct engine_watch *watch, uint32_t events UTIL_UNUSED)
 {
-    struct preload_control *control = UTIL_CONTAINER(watch, struct preload_control, listener);
+    struct preload_control *control = UTIL_CONTAINER(watch, struct preload_control, listener.watch);
     struct engine *engine = verbs_devices->engine;
-    int fd = (int)util_syscall(SYS_accept4, watch->fd, 0, 0, SOCK_CLOEXEC | SOCK_NONBLOCK, 0);
+    int fd = util_accept(watch->fd);
     struct caller *caller = fd >= 0 && host_peer_is_trusted(fd) ? malloc(sizeof(*caller)) : NULL;
 
-    if (fd < 0 && fd != -EAGAIN) {
-        engine_unwatch(engine, watch);
-        engine_timer_set(engine, &control->listen_again, engine_now(engine) + ACCEPT_PAUSE);
-    }
+    if (fd < 0 && fd != -EAGAIN)
+        engine_listener_back_off(engine, &control->listener);
     if (!caller) {
         util_close(&fd);
         return false;
@@ -79,13 +67,12 @@ void preload_control_open(struct preload_control *control)
     struct util_unix_name name = util_unix_name(FAULT_SOCKET_PREFIX "%016" PRIx64, util_random());
     int fd = util_unix_bind(SOCK_SEQPACKET, &name);
 
-    *control = (struct preload_control){.listener = {.ready = on_connection, .fd = fd},
-                                        .listen_again.expired = on_listen_again};
+    *control = (struct preload_control){.listener.watch = {.ready = on_connection, .fd = fd}};
     util_list_init(&control->callers);
     control->open = fd >= 0 && !util_syscall(SYS_listen, fd, SOMAXCONN, 0, 0, 0) &&
-                    !engine_watch(verbs_devices->engine, &control->listener, EPOLLIN);
+                    !engine_watch(verbs_devices->engine, &control->listener.watch, EPOLLIN);
     if (!control->open)
-        util_close(&control->listener.fd);
+        util_close(&control->listener.watch.fd);
 }
 
 void preload_control_forget(struct preload_control *control)
@@ -94,6 +81,6 @@ void preload_control_forget(struct preload_control *control)
         return;
     util_list_for_each (caller, &control->callers, struct caller, node)
         drop(caller);
-    util_close(&control->listener.fd);
+    util_close(&control->listener.watch.fd);
     control->open = false;
 }

@@ -21,8 +21,7 @@ struct fault_reply preload_inject(const struct fault_request *request, size_t si
 /* control.c: the socket on which requests come. These need the lock. */
 
 struct preload_control {
-    struct engine_watch listener;
-    struct engine_timer listen_again;
+    struct engine_listener listener;
     struct util_list callers;
     bool open;
 };

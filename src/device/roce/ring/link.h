@@ -9,8 +9,8 @@ struct ring_link {
     struct util_list readers, writers;
     struct util_list unpublished; /* writers */
     struct engine_poller poller;
-    struct engine_watch listener;
-    struct engine_timer listen_again, room_recheck;
+    struct engine_listener listener;
+    struct engine_timer room_recheck;
 };
 
 struct ring_peer {

@@ -9,10 +9,6 @@
 #include "device/roce/ring/backlog.h"
 #include "device/roce/ring/link.h"
 
-/* A connection that cannot be accepted keeps the listener readable, so that is left alone a while.
- */
-#define ACCEPT_PAUSE (100 * UTIL_MS)
-
 struct ring_reader {
     struct ring_in ring; /* its memory is NULL until the writer's first message has come */
     struct ring_link *rings;
@@ -149,24 +145,15 @@ static bool on_socket(struct engine_watch *watch, uint32_t events UTIL_UNUSED)
     return true;
 }
 
-static void on_listen_again(struct engine_timer *timer)
-{
-    struct ring_link *rings = UTIL_CONTAINER(timer, struct ring_link, listen_again);
-
-    engine_watch(rings->roce->engine, &rings->listener, EPOLLIN);
-}
-
 static bool on_connection(struct engine_watch *watch, uint32_t events UTIL_UNUSED)
 {
-    struct ring_link *rings = UTIL_CONTAINER(watch, struct ring_link, listener);
+    struct ring_link *rings = UTIL_CONTAINER(watch, struct ring_link, listener.watch);
     struct engine *engine = rings->roce->engine;
     int fd = broker_accept_prefix(rings->roce->device->broker);
     struct ring_reader *reader = fd < 0 ? NULL : malloc(sizeof(*reader));
 
-    if (fd == -EMFILE || fd == -ENFILE || fd == -ENOMEM || fd == -ENOBUFS) {
-        engine_unwatch(engine, watch);
-        engine_timer_set(engine, &rings->listen_again, engine->time + ACCEPT_PAUSE);
-    }
+    if (fd == -EMFILE || fd == -ENFILE || fd == -ENOMEM || fd == -ENOBUFS)
+        engine_listener_back_off(engine, &rings->listener);
     if (!reader) {
         util_close(&fd);
         return false;
@@ -183,8 +170,8 @@ static bool on_connection(struct engine_watch *watch, uint32_t events UTIL_UNUSE
 
 void roce_rings_catch_up(struct ring_link *rings)
 {
-    for (int round = 0; round < SOMAXCONN && rings->listener.fd >= 0; round++)
-        if (!on_connection(&rings->listener, EPOLLIN))
+    for (int round = 0; round < SOMAXCONN && rings->listener.watch.fd >= 0; round++)
+        if (!on_connection(&rings->listener.watch, EPOLLIN))
             break;
     util_list_for_each (reader, &rings->readers, struct ring_reader, node)
         receive_memory(reader);
@@ -201,8 +188,7 @@ void roce_rings_init(struct ring_link *rings, struct roce_device *roce)
 {
     *rings = (struct ring_link){.roce = roce,
                                 .poller = {.poll = poll_rings, .sleep = sleep_on_rings},
-                                .listener = {.ready = on_connection, .fd = -1},
-                                .listen_again.expired = on_listen_again,
+                                .listener.watch = {.ready = on_connection, .fd = -1},
                                 .room_recheck.expired = on_room_recheck};
     util_list_init(&rings->readers);
     util_list_init(&rings->writers);
@@ -212,11 +198,11 @@ void roce_rings_init(struct ring_link *rings, struct roce_device *roce)
 
 int roce_rings_listen(struct ring_link *rings, int prefix_fd)
 {
-    rings->listener.fd = prefix_fd;
+    rings->listener.watch.fd = prefix_fd;
     if (listen(prefix_fd, SOMAXCONN))
         return -errno;
     engine_add_poller(rings->roce->engine, &rings->poller);
-    return engine_watch(rings->roce->engine, &rings->listener, EPOLLIN);
+    return engine_watch(rings->roce->engine, &rings->listener.watch, EPOLLIN);
 }
 
 void roce_ring_readers_close(struct ring_link *rings)
@@ -229,9 +215,8 @@ void roce_rings_close(struct ring_link *rings)
 {
     struct engine *engine = rings->roce->engine;
 
-    engine_timer_cancel(engine, &rings->listen_again);
-    engine_unwatch(engine, &rings->listener);
-    rings->listener.fd = -1;
+    engine_listener_stop(engine, &rings->listener);
+    rings->listener.watch.fd = -1;
     engine_remove_poller(engine, &rings->poller);
     roce_ring_readers_close(rings);
     roce_ring_writers_close(rings);
