@@ -46,6 +46,11 @@ void broker_release(struct broker_client *client)
         abort();
 }
 
+bool broker_is_held(const struct broker_client *client)
+{
+    return holds > 0;
+}
+
 void broker_set_receiver(struct broker_client *client, struct broker_receiver *given)
 {
     receiver = given;
