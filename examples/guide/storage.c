@@ -70,8 +70,11 @@ static const uint8_t *exchange(struct session *session, size_t data_length)
     put(memory.out.bhs + 5, 3, data_length);
     post_receive(&session->end, 1, piece(session->mr, &memory.in, sizeof(memory.in)));
     post(&session->end, wr, piece(session->mr, &memory.out, length));
-    next_success(&session->end);
-    next_success(&session->end);
+    /* After an answer the Send has arrived, even if a target that hangs up has it flushed. */
+    if (next_success(&session->end).opcode == IBV_WC_RECV)
+        next_completion(&session->end);
+    else
+        next_success(&session->end);
     session->status_sn = get32(memory.in.bhs + 24) + 1;
     session->command_sn = get32(memory.in.bhs + 28);
     return memory.in.bhs;
