@@ -85,9 +85,9 @@ struct engine {
     uint64_t (*clock)(void);
     bool simulated;
 
-    struct engine_lock { /* lock.c */
-        uint32_t state;  /* a futex */
-        uint32_t waiters, deferring;
+    struct engine_lock {                       /* lock.c */
+        uint32_t state;                        /* a futex */
+        uint32_t waiters, sleepers, deferring; /* sleepers are waiters too */
         void *holder;
         int cancel_state, saved_errno; /* what engine_leave restores */
     } lock;

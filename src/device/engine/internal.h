@@ -22,6 +22,7 @@ enum {
 
 /* Takes the lock behind every thread that is waiting for it. */
 void engine_lock_last(struct engine *engine);
+void engine_lock_init(void);
 bool engine_try_lock(struct engine *engine);
 /* For exit, fork and munmap, which may come from a signal handler that interrupted the holder. */
 bool engine_lock_is_mine(const struct engine *engine);

@@ -50,7 +50,7 @@ static void in_child(void)
     for_each_engine (engine) {
         engine->pid = getpid();
         engine->exited = false;
-        engine->lock.waiters = engine->lock.deferring = 0;
+        engine->lock.waiters = engine->lock.sleepers = engine->lock.deferring = 0;
         engine_sources_forget(engine);
         while (engine->timers)
             engine_timer_cancel(engine, engine->timers);
@@ -73,6 +73,7 @@ void engine_init(struct engine *engine, uint64_t (*clock)(void))
                               .sources.epoll_fd = -1,
                               .polling.wake_fd = -1,
                               .thread = {.alarm.fd = -1, .wake_up.fd = -1}};
+    engine_lock_init();
     util_list_init(&engine->sources.pollers);
     util_list_init(&engine->sources.idle_tasks);
     while (*end)

@@ -1,9 +1,10 @@
 /*
- * An engine's lock: the futex mutex of three states. Threads that poll take it in a tight loop, and
- * would starve one that has to wake first; so they defer to any thread that is waiting. Nobody
+ * An engine's lock: a futex mutex. Threads that poll take it in a tight loop, and would
+ * starve one that has to wake first; so they defer to any thread that is waiting. Nobody
  * yields for it: on a busy machine a yield costs a whole time slice, and sleeping does not.
  */
 #include <linux/futex.h>
+#include <linux/membarrier.h>
 #include <pthread.h>
 
 #include "common/util/sys.h"
@@ -11,8 +12,7 @@
 
 enum {
     FREE,
-    HELD,
-    CONTENDED, /* held, and a thread may be asleep on it */
+    HELD
 };
 enum {
     SPINS = 100
@@ -71,18 +71,34 @@ static bool spin_for_lock(struct engine *engine)
     return false;
 }
 
-/* A thread that gives up has marked the lock first, so a wake-up that it took is not lost. */
-static bool sleep_for_lock(struct engine_lock *lock, uint64_t deadline)
+void engine_lock_init(void)
 {
-    while (__atomic_exchange_n(&lock->state, CONTENDED, __ATOMIC_ACQUIRE) != FREE) {
+    util_syscall(SYS_membarrier, MEMBARRIER_CMD_REGISTER_PRIVATE_EXPEDITED, 0, 0, 0, 0);
+}
+
+/*
+ * Unlocking is a store and then a load of `sleepers`, with no fence: one there would wait for the
+ * stores into a ring, and cost a fifth of the message rate. membarrier stands in for it, so either
+ * the holder sees us or we see the lock free. Where a sandbox denies that call, we look each tick.
+ */
+static bool sleep_for_lock(struct engine *engine, uint64_t deadline)
+{
+    struct engine_lock *lock = &engine->lock;
+    bool taken;
+
+    __atomic_fetch_add(&lock->sleepers, 1, __ATOMIC_SEQ_CST);
+    bool fenced = !util_syscall(SYS_membarrier, MEMBARRIER_CMD_PRIVATE_EXPEDITED, 0, 0, 0, 0);
+
+    while (!(taken = engine_try_lock(engine))) {
         uint64_t now = deadline == UTIL_NEVER ? 0 : util_now();
 
         if (now >= deadline)
-            return false;
-        engine_futex_wait(&lock->state, CONTENDED, deadline - now);
+            break;
+        engine_futex_wait(&lock->state, HELD,
+                          UTIL_MIN(deadline - now, fenced ? UTIL_NEVER : ENGINE_TICK));
     }
-    note_taken(lock);
-    return true;
+    __atomic_fetch_sub(&lock->sleepers, 1, __ATOMIC_RELAXED);
+    return taken;
 }
 
 UTIL_OUT_OF_LINE bool engine_lock_until(struct engine *engine, uint64_t deadline)
@@ -90,7 +106,7 @@ UTIL_OUT_OF_LINE bool engine_lock_until(struct engine *engine, uint64_t deadline
     struct engine_lock *lock = &engine->lock;
 
     __atomic_fetch_add(&lock->waiters, 1, __ATOMIC_SEQ_CST);
-    bool taken = spin_for_lock(engine) || sleep_for_lock(lock, deadline);
+    bool taken = spin_for_lock(engine) || sleep_for_lock(engine, deadline);
     __atomic_fetch_sub(&lock->waiters, 1, __ATOMIC_SEQ_CST);
     if (__atomic_load_n(&lock->deferring, __ATOMIC_SEQ_CST))
         engine_futex_wake(&lock->waiters, INT32_MAX);
@@ -114,7 +130,9 @@ void engine_unlock(struct engine *engine)
     if (UTIL_UNLIKELY(__tsan_release))
         __tsan_release(&engine->lock);
     ENGINE_SET(engine->lock.holder, NULL);
-    if (UTIL_UNLIKELY(__atomic_exchange_n(&engine->lock.state, FREE, __ATOMIC_RELEASE) != HELD))
+    __atomic_store_n(&engine->lock.state, FREE, __ATOMIC_RELEASE);
+    __atomic_signal_fence(__ATOMIC_SEQ_CST);
+    if (UTIL_UNLIKELY(ENGINE_GET(engine->lock.sleepers)))
         engine_futex_wake(&engine->lock.state, 1);
 }
 
