@@ -1,0 +1,15 @@
+# The programs of docs/rules: NAME has the mistake, and NAME-mended has not.
+file(GLOB sources CONFIGURE_DEPENDS *.c)
+foreach(source IN LISTS sources)
+  get_filename_component(name ${source} NAME_WE)
+  foreach(program ${name} ${name}-mended)
+    add_executable(rule_${program} ${source})
+    verbena_strict(rule_${program})
+    verbena_uses(rule_${program} PACKAGES librdmacm libibverbs)
+    target_link_libraries(rule_${program} PUBLIC Threads::Threads)
+    # As the pages build them. Their mistakes are for `verbena check` to find.
+    target_compile_options(rule_${program} PRIVATE -g -O0 -fno-sanitize=all)
+    set_target_properties(rule_${program} PROPERTIES OUTPUT_NAME ${program})
+  endforeach()
+  target_compile_definitions(rule_${name}-mended PRIVATE MENDED)
+endforeach()

@@ -1,0 +1,65 @@
+"""A rule's page quotes its example, and what `verbena check` really says of it.
+
+With VERBENA_TEST_UPDATE=1, the report is written into the page's `console` block instead. That
+block needs only its command: `$ verbena check [OPTIONS] -- ./NAME`.
+"""
+
+import os
+import re
+import shutil
+import signal
+
+import pytest
+
+from harness import ROOT
+from subjects import EXAMPLES, examples
+
+PAGES = ROOT / "docs/rules"
+FENCE = re.compile(r"^```(\w+)\n(.*?)^```$", re.M | re.S)
+VARIABLE = [(r"0x[0-9a-f]{4,}", "0xN"), (r"\b(pid|process|thread|seed|PSN) \d+", r"\1 N"),
+            (r"(\.h):\d+", r"\1:N"), (r"\s+", " ")]
+
+broken = pytest.mark.parametrize("subject", [each for each in examples() if each.broken],
+                                 ids=lambda subject: subject.name)
+
+
+def mask(text):
+    for pattern, replacement in VARIABLE:
+        text = re.sub(pattern, replacement, text)
+    return text
+
+
+def blocks(subject, kind):
+    return [body for found, body in FENCE.findall((PAGES / f"{subject.name}.md").read_text())
+            if found == kind]
+
+
+@broken
+def test_the_quoted_code_is_the_example(subject):
+    def unindented(text):
+        return re.sub(r"^ +", "", text, flags=re.M)
+
+    assert blocks(subject, "c")
+    for quote in blocks(subject, "c"):
+        assert unindented(quote) in unindented(subject.source.read_text()), quote
+
+
+@broken
+def test_the_quoted_report_is_real(lo_host, subject):
+    quoted = blocks(subject, "console")[0]
+    command = quoted.splitlines()[0]
+    assert command.startswith("$ verbena check ") and command.endswith(f" ./{subject.name}")
+    shutil.copy(subject.argv(lo_host.build)[0], lo_host.dir)
+    process = lo_host.start(command[2:], env={"VERBENA_ADDRESS": "127.0.0.1"})
+    heading = rf"^verbena: (error|warning): {subject.name}\b"
+    if "hangs" in subject.tags:
+        process.wait_for(heading)
+        process.signal(signal.SIGTERM)
+    report = re.search(heading + r".*\n(( .*)?\n)*", process.wait(status=None).stderr, re.M)
+    assert report, process
+    real = f"{command}\n{report[0].replace(f'{EXAMPLES}/', '').rstrip()}\n"
+    page = PAGES / f"{subject.name}.md"
+    if os.environ.get("VERBENA_TEST_UPDATE") and mask(real) != mask(quoted):
+        page.write_text(page.read_text().replace(quoted, real))
+    else:
+        assert mask(quoted) == mask(real), real
