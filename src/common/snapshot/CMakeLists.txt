@@ -1,0 +1,1 @@
+verbena_folder(snapshot SOURCES writer.c USES host util)
