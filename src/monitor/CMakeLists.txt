@@ -1,7 +1,7 @@
 file(GLOB sources CONFIGURE_DEPENDS */*.c)
 verbena_folder(monitor
   SOURCES ${sources}
-  USES counters wire util
+  USES counters record wire util
   PACKAGES jansson libcurl libmicrohttpd libmnl ncursesw
   IN_COMMAND)
 target_link_libraries(vb_monitor PUBLIC m)

@@ -1,1 +1,1 @@
-verbena_folder(counters SOURCES reader.c share.c writer.c USES host util)
+verbena_folder(counters SOURCES reader.c share.c traced.c writer.c USES record host util)

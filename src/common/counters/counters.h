@@ -1,24 +1,25 @@
 /*
- * The writer of one device's counters in one process. Callers hold the engine's lock, so an update
- * is a plain add.
+ * The writer of one device's counters in one process. An update is a plain add, to a QP's slot or
+ * to a shard, each of which its user guards. Any thread may take, connect and release slots.
  *
  * No function here returns NULL. Until counters_open, or if it fails, the counters live in private
  * memory; past the limits of layout.h an object gets a slot that no reader sees.
  */
 #pragma once
 
+#include <pthread.h>
+
 #include "common/counters/layout.h"
 
 struct counters {
-    struct counters_set *port; /* this process's share; the pointer changes, so keep no copy */
-    int listener;              /* or -1; when it is readable, call counters_serve */
+    struct counters_set *port;   /* shard 0; the pointer changes, so keep no copy */
+    struct record_writer record; /* when its listener is readable, call record_serve */
 
     /* The rest is the writer's own. */
-    int memfd;
+    pthread_mutex_t lock;
     struct counters_layout *memory;
     uint32_t free_qp, free_endpoint; /* an index plus one, or 0 */
     uint32_t held;                   /* slots of `memory` that callers point to */
-    uint16_t peer_index[2 * COUNTERS_MAX_PEERS];
     struct counters_set early_port, unseen_peer;
     struct counters_qp unseen_qp;
     struct counters_endpoint unseen_endpoint;
@@ -27,13 +28,14 @@ struct counters {
 /* It maps and opens nothing. The structure must not move afterwards. */
 void counters_init(struct counters *counters);
 
-/* Counts for a QP's slot and for the port alike. */
-#define COUNTERS_ADD(counters, slot, field, amount) \
-    do {                                            \
-        uint64_t counters_amount = (amount);        \
-        (slot)->count.field += counters_amount;     \
-        (counters)->port->field += counters_amount; \
-    } while (0)
+/* Counts for a QP. Readers add that to its peer and its port. */
+#define COUNTERS_ADD(slot, field, amount) ((void)((slot)->count.field += (amount)))
+
+/* For what belongs to no QP. Threads that share no lock use different shards. Keep no copy. */
+static inline struct counters_set *counters_port(struct counters *counters, unsigned shard)
+{
+    return counters->memory ? &counters->memory->ports[shard] : &counters->early_port;
+}
 
 /*
  * Shows the counters, with what they already hold, to `stat`, `top` and `export`. `address` is the
@@ -49,12 +51,6 @@ int counters_open(struct counters *counters, const char *device_name, const char
  */
 void counters_close(struct counters *counters);
 
-/*
- * Never blocks. If it returns false the process is out of descriptors or memory, and the listener
- * stays readable.
- */
-bool counters_serve(struct counters *counters);
-
 void counters_set_port_down(struct counters *counters, bool down);
 void counters_set_address(struct counters *counters, const struct in6_addr *address, uint32_t mtu);
 
@@ -63,7 +59,7 @@ struct counters_qp *counters_qp_acquire(struct counters *counters, uint32_t numb
 
 /*
  * Names a connected QP's peer; `peer_qp` is 0 if unknown. If the QP had another address before, its
- * counts stay with that peer and start afresh.
+ * counts stay with that peer and start afresh. No other thread may count for it meanwhile.
  */
 void counters_qp_connect(struct counters *counters, struct counters_qp *qp,
                          const struct in6_addr *peer, uint32_t peer_qp);
@@ -73,9 +69,10 @@ void counters_qp_release(struct counters *counters, struct counters_qp *qp);
 
 /*
  * The totals of a peer, for a QP that has no single one (UD): add each datagram's bytes, packets
- * and payload here too. Valid while the lock is held.
+ * and payload here too. It takes a lock only for a new peer.
  */
-struct counters_set *counters_peer(struct counters *counters, const struct in6_addr *address);
+struct counters_set *counters_peer(struct counters *counters, unsigned shard,
+                                   const struct in6_addr *address);
 
 /* A zeroed slot for a CM id. Write every field from `local` on directly. */
 struct counters_endpoint *counters_endpoint_acquire(struct counters *counters);

@@ -6,8 +6,8 @@
 /* The writer's memory, which is mapped on first use. NULL if there is none to be had. */
 struct counters_layout *counters_memory(struct counters *counters);
 
-/* Copies the writer's memory into `fd`, and maps `fd` in its place. */
-int counters_move_to(struct counters *counters, int fd);
+/* Makes the record, with what the writer's memory holds, and in its place. */
+int counters_move_to_record(struct counters *counters);
 
-/* Starts from zero, in private memory. */
-void counters_reset(struct counters *counters);
+/* Names the device, and hands the record to the readers. The writer has memory. */
+int counters_show(struct counters *counters, const char *device_name);

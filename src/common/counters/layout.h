@@ -1,22 +1,26 @@
 /*
  * The shared counters of one process, as they lie in its memfd. Writer and reader may come from
  * different releases: a new counter takes a spare place, and any other change needs a new version.
+ *
+ * Each thing is counted in one place, so that threads share no cache line. The process's total is
+ * the sum of `ports`, `retired`, `surplus` and the QPs in use; a peer's is the sum of its entries
+ * in `peers` and its QPs.
  */
 #pragma once
 
 #include <netinet/in.h>
 
-#include "common/util/base.h"
+#include "common/record/record.h"
 
 #define COUNTERS_MAGIC 0x56424e43U
-#define COUNTERS_VERSION 1
+#define COUNTERS_VERSION 2
 #define COUNTERS_MAX_QPS 65536
 #define COUNTERS_MAX_ENDPOINTS 65536
-#define COUNTERS_MAX_PEERS 4096
+#define COUNTERS_MAX_PEERS 16384
+#define COUNTERS_SHARDS 32
 #define COUNTERS_PLACES 40
 
-/* Abstract socket names: a process's (its id, its memfd's number) and an exporter's (uid, seat). */
-#define COUNTERS_PROCESS_PREFIX "verbena-counters-"
+/* An exporter's abstract socket: its uid and its seat. */
 #define COUNTERS_EXPORT_NAME "verbena-export-%u-%u"
 #define COUNTERS_EXPORT_SEATS 4
 
@@ -60,9 +64,32 @@
     X(differences_hidden)                                                                    \
     X(peer_workarounds)
 
+/* The operations that the watch layer counts. */
+enum counters_operation {
+    COUNTERS_SEND,
+    COUNTERS_WRITE,
+    COUNTERS_READ,
+    COUNTERS_ATOMIC,
+    COUNTERS_RECEIVE,
+    COUNTERS_OPERATIONS,
+};
+
+/* Bucket i ends below COUNTERS_LATENCY_FIRST << i nanoseconds. The last has no end. */
+#define COUNTERS_LATENCY_BUCKETS 26
+#define COUNTERS_LATENCY_FIRST 512
+
+/* What the watch layer can know: a program's own requests and their completions. */
+struct counters_work {
+    uint64_t sent_bytes, read_bytes, received_bytes;
+    uint64_t operations[COUNTERS_OPERATIONS];
+    uint64_t latency_sum, latency[COUNTERS_LATENCY_BUCKETS];
+    uint64_t completion_errors, retries_exceeded, naks_received;
+};
+
 /* One set of counters. A port, a QP and a peer have the same. */
 struct counters_set {
     union {
+        struct counters_work work; /* unless the origin is COUNTERS_FROM_DEVICE */
         struct {
 #define COUNTERS_MEMBER(name) uint64_t name;
             COUNTERS_FIELDS(COUNTERS_MEMBER)
@@ -88,7 +115,9 @@ struct counters_qp {
     uint8_t type;         /* enum ibv_qp_type */
     uint8_t state;        /* enum ibv_qp_state */
     uint8_t link;         /* enum counters_link */
-    uint8_t spare[29];
+    uint8_t port;         /* 0 if unknown; a device's QPs are on port 1 */
+    uint8_t unseen;       /* the program may post to it in ways that the layer cannot see */
+    uint8_t spare[27];
     struct counters_set count;
 };
 
@@ -116,15 +145,32 @@ struct counters_endpoint {
     uint8_t spare[12];
 };
 
-/* What is not in a live QP: destroyed QPs' totals, and datagrams. Entry 0 takes the overflow. */
+/*
+ * What is not in a live QP: destroyed QPs' totals, and datagrams. An address has an entry for each
+ * shard that counted for it. The address of all zeros takes the overflow.
+ */
 struct counters_peer {
     struct in6_addr address;
+    uint32_t shard;
+    uint8_t spare[44];
     struct counters_set count;
 };
 
+/* A peer that InfiniBand addresses by LID alone stands as 100::LID, in RFC 6666's discard prefix.
+ */
+static inline struct in6_addr counters_lid_address(uint16_t lid)
+{
+    return (struct in6_addr){.s6_addr = {1, [14] = (uint8_t)(lid >> 8), (uint8_t)lid}};
+}
+
+enum counters_origin {
+    COUNTERS_FROM_DEVICE,
+    COUNTERS_FROM_LAYER,           /* above an adapter */
+    COUNTERS_FROM_LAYER_ON_DEVICE, /* above Verbena's device, which has a record of its own */
+};
+
 struct counters_header {
-    uint32_t magic, version;
-    uint64_t id; /* random; also in the name of the process's socket */
+    struct record_header record;
     char device[64];
     char transport[16]; /* "roce" or "iwarp" */
     char command[16];
@@ -132,17 +178,30 @@ struct counters_header {
     uint32_t mtu;            /* the port's active RDMA MTU in bytes, or 0 */
     uint32_t down;
     uint32_t qps_used, endpoints_used, peers_used; /* slots from here on were never touched */
-    uint32_t spare[27];
-    struct counters_set port;
+    uint32_t origin;                               /* enum counters_origin */
+    uint32_t retirements; /* odd while a QP's counts move to `retired` and to its peer */
+    uint32_t spare[25];
 };
 
 struct counters_layout {
     struct counters_header header;
+    struct counters_set retired;                /* the counts of destroyed QPs */
+    struct counters_qp surplus;                 /* all QPs past the limit, in one slot */
+    struct counters_set ports[COUNTERS_SHARDS]; /* what belongs to no QP */
+    uint8_t spare[64];
     struct counters_qp qps[COUNTERS_MAX_QPS];
     struct counters_endpoint endpoints[COUNTERS_MAX_ENDPOINTS];
     struct counters_peer peers[COUNTERS_MAX_PEERS];
+    uint16_t peer_index[2 * COUNTERS_MAX_PEERS]; /* the writer's hash table: an index plus one */
 };
 
-_Static_assert(sizeof(struct counters_header) == 576 && sizeof(struct counters_qp) == 384 &&
-                   sizeof(struct counters_endpoint) == 64 && sizeof(struct counters_peer) == 336,
+_Static_assert(sizeof(struct counters_header) == 256 && sizeof(struct counters_qp) == 384 &&
+                   sizeof(struct counters_endpoint) == 64 && sizeof(struct counters_peer) == 384,
                "a change of size needs a new COUNTERS_VERSION");
+_Static_assert(offsetof(struct counters_layout, qps) % 128 == 0,
+               "QPs share no cache line, nor a pair of lines that is fetched together");
+
+#define COUNTERS_KIND                                                                       \
+    {                                                                                       \
+        "counters", COUNTERS_MAGIC, COUNTERS_VERSION, sizeof(struct counters_layout), false \
+    }

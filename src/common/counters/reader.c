@@ -1,145 +1,15 @@
 #include "common/counters/reader.h"
 
-#include <fcntl.h>
-#include <poll.h>
-#include <stdio.h>
-#include <stdlib.h>
-#include <string.h>
-#include <sys/mman.h>
-#include <sys/stat.h>
-
-#include "common/counters/internal.h"
 #include "common/host/user.h"
-#include "common/util/clock.h"
-#include "common/util/listeners.h"
 #include "common/util/sys.h"
 
-#define BATCH 512
-#define PATIENCE UTIL_SECOND
+#define TRIES 3
 
-/* Connections whose processes have yet to send their memfd. */
-struct callers {
-    struct pollfd waiting[BATCH];
-    size_t count;
-    int unread;
-};
+static const struct record_kind kind = COUNTERS_KIND;
 
-static struct ucred peer_of(int connection)
+int counters_find(const struct record_finder *finder)
 {
-    struct ucred peer = {.uid = (uid_t)-1};
-    socklen_t size = sizeof(peer);
-
-    getsockopt(connection, SOL_SOCKET, SO_PEERCRED, &peer, &size);
-    return peer;
-}
-
-static bool may_read(int connection)
-{
-    return host_peer_is_own_user(connection) ||
-           (geteuid() == 0 && host_uid_is_mapped(peer_of(connection).uid));
-}
-
-/* Maps `fd` and passes it on, or closes it. The seal rules out SIGBUS. */
-static bool adopt(int fd, const struct ucred *peer, const struct counters_finder *finder)
-{
-    struct counters_view view = {.fd = fd, .pid = peer->pid, .uid = peer->uid};
-    int seals = fcntl(fd, F_GET_SEALS);
-    struct stat file;
-    void *pages = MAP_FAILED;
-
-    if (seals >= 0 && (seals & F_SEAL_SHRINK) && !fstat(fd, &file) &&
-        file.st_size == sizeof(*view.memory))
-        pages = mmap(NULL, sizeof(*view.memory), PROT_READ, MAP_SHARED, fd, 0);
-    if (pages == MAP_FAILED) {
-        util_close(&fd);
-        return false;
-    }
-    view.memory = pages;
-    view.id = view.memory->header.id;
-    bool usable = view.memory->header.magic == COUNTERS_MAGIC &&
-                  view.memory->header.version == COUNTERS_VERSION;
-    if (usable && !finder->known(finder->context, view.id))
-        finder->found(finder->context, &view);
-    else
-        counters_view_close(&view);
-    return usable;
-}
-
-static void hear(struct callers *callers, const struct counters_finder *finder)
-{
-    uint64_t deadline = util_now() + PATIENCE;
-
-    for (uint64_t now; callers->count && (now = util_now()) < deadline;) {
-        poll(callers->waiting, callers->count, (int)((deadline - now) / UTIL_MS) + 1);
-        for (size_t i = callers->count; i-- > 0;) {
-            struct pollfd *caller = &callers->waiting[i];
-            if (!caller->revents)
-                continue;
-            struct ucred peer = peer_of(caller->fd);
-            int fd;
-            util_receive_files(caller->fd, &(char){0}, 1, &fd, 1, 0);
-            if (fd >= 0 && !adopt(fd, &peer, finder))
-                callers->unread++;
-            util_close(&caller->fd);
-            *caller = callers->waiting[--callers->count];
-        }
-    }
-    for (; callers->count; callers->unread++)
-        util_close(&callers->waiting[--callers->count].fd);
-}
-
-/* A stopped process cannot answer, but /proc gives its memfd to whoever could trace it. */
-static bool copy_descriptor(const struct ucred *peer, long number,
-                            const struct counters_finder *finder)
-{
-    static const char expected[] = "/memfd:verbena-counters";
-    char path[64], target[sizeof(expected) - 1];
-
-    snprintf(path, sizeof(path), "/proc/%d/fd/%ld", peer->pid, number);
-    if (readlink(path, target, sizeof(target)) != sizeof(target) ||
-        memcmp(target, expected, sizeof(target)) != 0)
-        return false;
-    int fd = open(path, O_RDONLY | O_CLOEXEC | O_NONBLOCK | O_NOCTTY);
-    return fd >= 0 && adopt(fd, peer, finder);
-}
-
-static void call(const char *name, struct callers *callers, const struct counters_finder *finder)
-{
-    char *end;
-    uint64_t id = strtoull(name + strlen(COUNTERS_PROCESS_PREFIX), &end, 16);
-
-    if (*end != '-' || finder->known(finder->context, id))
-        return;
-    struct util_unix_name address = util_unix_name("%s", name);
-    int connection = util_unix_connect(SOCK_SEQPACKET, &address);
-    if (connection >= 0) {
-        struct ucred peer = peer_of(connection);
-        if (may_read(connection) && !copy_descriptor(&peer, strtol(end + 1, NULL, 10), finder)) {
-            callers->waiting[callers->count++] = (struct pollfd){connection, POLLIN, 0};
-            return;
-        }
-    } else if (connection != -ECONNREFUSED) {
-        callers->unread++;
-    }
-    util_close(&connection);
-}
-
-int counters_find(const struct counters_finder *finder)
-{
-    struct callers callers = {0};
-    struct util_unix_name *names;
-    int count = util_unix_listeners(COUNTERS_PROCESS_PREFIX, &names);
-
-    if (count < 0)
-        return count;
-    for (int i = 0; i < count; i++) {
-        call(names[i].address.sun_path + 1, &callers, finder);
-        if (callers.count == BATCH)
-            hear(&callers, finder);
-    }
-    free(names);
-    hear(&callers, finder);
-    return callers.unread;
+    return record_find(&kind, finder);
 }
 
 int counters_seat_open(void)
@@ -158,80 +28,71 @@ int counters_seat_open(void)
     return -errno;
 }
 
-void counters_seat_receive(int seat, const struct counters_finder *finder)
+void counters_seat_receive(int seat, const struct record_finder *finder)
 {
-    struct callers callers = {0};
-
-    for (int i = 0; i < BATCH; i++) {
-        int connection = accept4(seat, NULL, NULL, SOCK_CLOEXEC);
-        if (connection < 0)
-            break;
-        if (may_read(connection))
-            callers.waiting[callers.count++] = (struct pollfd){connection, POLLIN, 0};
-        else
-            util_close(&connection);
-    }
-    hear(&callers, finder);
+    record_receive(&kind, seat, finder);
 }
 
-void counters_view_close(struct counters_view *view)
+static const struct counters_layout *layout(const struct record_view *view)
 {
-    munmap((void *)view->memory, sizeof(*view->memory));
-    util_close(&view->fd);
+    return view->memory;
 }
 
-bool counters_view_alive(const struct counters_view *view)
+bool counters_view_header(const struct record_view *view, struct counters_header *header)
 {
-    struct flock lock = {.l_type = F_RDLCK, .l_len = 1};
-
-    return !fcntl(view->fd, F_OFD_GETLK, &lock) && lock.l_type != F_UNLCK;
-}
-
-/* Unlike memcpy, it never sees half of an update. */
-static void copy_words(void *to, const void *from, size_t size)
-{
-    for (size_t i = 0; i < size; i += sizeof(uint64_t)) {
-        uint64_t word =
-            __atomic_load_n((const uint64_t *)((const char *)from + i), __ATOMIC_ACQUIRE);
-        memcpy((char *)to + i, &word, sizeof(word));
-    }
-}
-
-/* A slot starts with its serial. */
-static bool copy_slot(void *to, const uint32_t *serial, size_t size)
-{
-    uint32_t before = __atomic_load_n(serial, __ATOMIC_ACQUIRE);
-
-    if (!(before & 1))
-        return false;
-    copy_words(to, serial, size);
-    return __atomic_load_n(serial, __ATOMIC_ACQUIRE) == before;
-}
-
-void counters_view_header(const struct counters_view *view, struct counters_header *header)
-{
-    copy_words(header, &view->memory->header, sizeof(*header));
+    record_copy(header, &layout(view)->header, sizeof(*header));
     header->device[sizeof(header->device) - 1] = '\0';
     header->transport[sizeof(header->transport) - 1] = '\0';
     header->command[sizeof(header->command) - 1] = '\0';
-    header->qps_used = UTIL_MIN(header->qps_used, COUNTERS_MAX_QPS);
-    header->endpoints_used = UTIL_MIN(header->endpoints_used, COUNTERS_MAX_ENDPOINTS);
-    header->peers_used = UTIL_MIN(header->peers_used, COUNTERS_MAX_PEERS);
+    return header->record.magic == COUNTERS_MAGIC && header->record.id == view->id &&
+           *header->device && header->origin <= COUNTERS_FROM_LAYER_ON_DEVICE &&
+           header->qps_used <= COUNTERS_MAX_QPS &&
+           header->endpoints_used <= COUNTERS_MAX_ENDPOINTS &&
+           header->peers_used <= COUNTERS_MAX_PEERS;
 }
 
-void counters_view_peer(const struct counters_view *view, uint32_t index,
-                        struct counters_peer *peer)
+static void add_shared(struct counters_set *sum, const struct counters_set *shared)
 {
-    copy_words(peer, &view->memory->peers[index], sizeof(*peer));
+    struct counters_set copy;
+
+    record_copy(&copy, shared, sizeof(copy));
+    counters_add(sum, &copy);
 }
 
-bool counters_view_qp(const struct counters_view *view, uint32_t index, struct counters_qp *qp)
+void counters_view_total(const struct record_view *view, struct counters_set *total)
 {
-    return copy_slot(qp, &view->memory->qps[index].serial, sizeof(*qp));
+    const struct counters_layout *memory = layout(view);
+    const uint32_t *retirements = &memory->header.retirements;
+
+    for (int i = 0; i < TRIES; i++) {
+        uint32_t before = __atomic_load_n(retirements, __ATOMIC_ACQUIRE);
+        uint32_t used = __atomic_load_n(&memory->header.qps_used, __ATOMIC_ACQUIRE);
+        struct counters_qp qp;
+
+        record_copy(total, &memory->retired, sizeof(*total));
+        add_shared(total, &memory->surplus.count);
+        for (unsigned shard = 0; shard < COUNTERS_SHARDS; shard++)
+            add_shared(total, &memory->ports[shard]);
+        for (uint32_t index = 0; index < UTIL_MIN(used, COUNTERS_MAX_QPS); index++)
+            if (counters_view_qp(view, index, &qp))
+                counters_add(total, &qp.count);
+        if (!(before & 1) && __atomic_load_n(retirements, __ATOMIC_ACQUIRE) == before)
+            return;
+    }
 }
 
-bool counters_view_endpoint(const struct counters_view *view, uint32_t index,
+void counters_view_peer(const struct record_view *view, uint32_t index, struct counters_peer *peer)
+{
+    record_copy(peer, &layout(view)->peers[index], sizeof(*peer));
+}
+
+bool counters_view_qp(const struct record_view *view, uint32_t index, struct counters_qp *qp)
+{
+    return record_copy_slot(qp, &layout(view)->qps[index].serial, sizeof(*qp));
+}
+
+bool counters_view_endpoint(const struct record_view *view, uint32_t index,
                             struct counters_endpoint *endpoint)
 {
-    return copy_slot(endpoint, &view->memory->endpoints[index].serial, sizeof(*endpoint));
+    return record_copy_slot(endpoint, &layout(view)->endpoints[index].serial, sizeof(*endpoint));
 }

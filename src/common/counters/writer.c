@@ -1,5 +1,4 @@
 /* Slots and peer totals. Readers take no lock, so the order of stores matters where it is noted. */
-#include <errno.h>
 #include <sys/mman.h>
 
 #include "common/counters/counters.h"
@@ -9,60 +8,66 @@
 #include "common/util/sys.h"
 
 #define PRIVATE_PAGES (MAP_PRIVATE | MAP_ANONYMOUS | MAP_NORESERVE)
+#define RETIRED_SHARD COUNTERS_SHARDS
+
+/* Room is kept for each shard's overflow. */
+#define NAMED_PEERS (COUNTERS_MAX_PEERS - COUNTERS_SHARDS - 1)
+
+static void unlock(pthread_mutex_t **lock)
+{
+    pthread_mutex_unlock(*lock);
+}
+
+#define HOLD(counters)                                                          \
+    __attribute__((cleanup(unlock))) pthread_mutex_t *held = &(counters)->lock; \
+    pthread_mutex_lock(held)
 
 void counters_init(struct counters *counters)
 {
-    *counters = (struct counters){.port = &counters->early_port, .listener = -1, .memfd = -1};
+    *counters = (struct counters){.port = &counters->early_port, .lock = PTHREAD_MUTEX_INITIALIZER};
+    record_init(&counters->record);
 }
 
 struct counters_layout *counters_memory(struct counters *counters)
 {
+    struct counters_layout *memory = __atomic_load_n(&counters->memory, __ATOMIC_ACQUIRE);
+
+    if (memory)
+        return memory;
+    HOLD(counters);
     if (counters->memory)
         return counters->memory;
-    void *pages =
-        mmap(NULL, sizeof(*counters->memory), PROT_READ | PROT_WRITE, PRIVATE_PAGES, -1, 0);
-    if (pages == MAP_FAILED)
+    memory = mmap(NULL, sizeof(*memory), PROT_READ | PROT_WRITE, PRIVATE_PAGES, -1, 0);
+    if (memory == MAP_FAILED)
         return NULL;
-    counters->memory = pages;
-    counters->memory->header.peers_used = 1;
-    counters->memory->header.port = counters->early_port;
-    counters->port = &counters->memory->header.port;
-    return counters->memory;
+    memory->ports[0] = counters->early_port;
+    counters->port = &memory->ports[0];
+    __atomic_store_n(&counters->memory, memory, __ATOMIC_RELEASE);
+    return memory;
 }
 
-static int copy_part(struct counters *counters, int fd, const void *part, size_t size)
+int counters_move_to_record(struct counters *counters)
 {
-    off_t offset = (const char *)part - (const char *)counters->memory;
-
-    if (lseek(fd, offset, SEEK_SET) < 0)
-        return -errno;
-    return util_write(fd, part, size) == (long)size ? 0 : -ENOMEM;
-}
-
-int counters_move_to(struct counters *counters, int fd)
-{
+    static const struct record_kind kind = COUNTERS_KIND;
+    HOLD(counters);
     struct counters_layout *memory = counters->memory;
     const struct counters_header *header = &memory->header;
+    const struct iovec parts[] = {
+        {memory, offsetof(struct counters_layout, qps)},
+        {memory->qps, header->qps_used * sizeof(*memory->qps)},
+        {memory->endpoints, header->endpoints_used * sizeof(*memory->endpoints)},
+        {memory->peers, header->peers_used * sizeof(*memory->peers)},
+        {memory->peer_index, header->peers_used ? sizeof(memory->peer_index) : 0},
+    };
 
-    if (copy_part(counters, fd, header, sizeof(*header)) ||
-        copy_part(counters, fd, memory->qps, header->qps_used * sizeof(*memory->qps)) ||
-        copy_part(counters, fd, memory->endpoints,
-                  header->endpoints_used * sizeof(*memory->endpoints)) ||
-        copy_part(counters, fd, memory->peers, header->peers_used * sizeof(*memory->peers)))
-        return -ENOMEM;
-    if (mmap(memory, sizeof(*memory), PROT_READ | PROT_WRITE, MAP_SHARED | MAP_FIXED, fd, 0) ==
-        MAP_FAILED)
-        return -errno;
-    return 0;
+    return record_create_from(&counters->record, &kind, memory, parts, UTIL_COUNT(parts));
 }
 
-void counters_reset(struct counters *counters)
+void counters_close(struct counters *counters)
 {
-    /* Slots that are still held must stay writable, but no longer in the shared file. */
-    if (counters->held)
-        (void)mmap(counters->memory, sizeof(*counters->memory), PROT_READ | PROT_WRITE,
-                   PRIVATE_PAGES | MAP_FIXED, -1, 0);
-    else if (counters->memory)
+    /* Slots that are still held must stay writable, but not in the shared file. */
+    record_close(&counters->record, true);
+    if (counters->memory && !counters->held)
         munmap(counters->memory, sizeof(*counters->memory));
     counters_init(counters);
 }
@@ -93,28 +98,60 @@ static bool is_current(struct counters *counters, const void *slot)
            (uintptr_t)slot - (uintptr_t)counters->memory < sizeof(*counters->memory);
 }
 
-struct counters_set *counters_peer(struct counters *counters, const struct in6_addr *address)
+/* Returns NULL, and the free place in the index, if there is no such entry. It needs no lock. */
+static struct counters_set *find_peer(struct counters_layout *memory, unsigned shard,
+                                      const struct in6_addr *address, uint16_t **place)
+{
+    uint64_t halves[2];
+
+    memcpy(halves, address, sizeof(halves));
+    halves[0] += shard;
+    uint64_t seed = util_seeded(&halves[0]) ^ halves[1];
+    for (uint64_t bucket = util_seeded(&seed);; bucket++) {
+        *place = &memory->peer_index[bucket % UTIL_COUNT(memory->peer_index)];
+        uint16_t number = __atomic_load_n(*place, __ATOMIC_ACQUIRE);
+        if (!number)
+            return NULL;
+        struct counters_peer *peer = &memory->peers[number - 1];
+        if (peer->shard == shard && util_address_equal(&peer->address, address))
+            return &peer->count;
+    }
+}
+
+/* The caller holds the lock. */
+static struct counters_set *add_peer(struct counters_layout *memory, unsigned shard,
+                                     const struct in6_addr *address)
+{
+    uint32_t index = memory->header.peers_used;
+    uint16_t *place;
+    struct counters_set *found = find_peer(memory, shard, address, &place);
+
+    if (!found && index >= NAMED_PEERS) {
+        address = &in6addr_any;
+        found = find_peer(memory, shard, address, &place);
+    }
+    if (found)
+        return found;
+    memory->peers[index].address = *address;
+    memory->peers[index].shard = shard;
+    publish_increment(&memory->header.peers_used);
+    __atomic_store_n(place, (uint16_t)(index + 1), __ATOMIC_RELEASE);
+    return &memory->peers[index].count;
+}
+
+struct counters_set *counters_peer(struct counters *counters, unsigned shard,
+                                   const struct in6_addr *address)
 {
     struct counters_layout *memory = counters_memory(counters);
-    uint64_t halves[2];
+    uint16_t *place;
 
     if (!memory)
         return &counters->unseen_peer;
-    memcpy(halves, address, sizeof(halves));
-    uint64_t seed = util_seeded(&halves[0]) ^ halves[1];
-    uint32_t bucket = util_seeded(&seed) % UTIL_COUNT(counters->peer_index);
-    for (; counters->peer_index[bucket]; bucket = (bucket + 1) % UTIL_COUNT(counters->peer_index)) {
-        struct counters_peer *peer = &memory->peers[counters->peer_index[bucket]];
-        if (util_address_equal(&peer->address, address))
-            return &peer->count;
-    }
-    uint32_t index = memory->header.peers_used;
-    if (index == COUNTERS_MAX_PEERS)
-        return &memory->peers[0].count;
-    counters->peer_index[bucket] = (uint16_t)index;
-    memory->peers[index].address = *address;
-    publish_increment(&memory->header.peers_used);
-    return &memory->peers[index].count;
+    struct counters_set *found = find_peer(memory, shard, address, &place);
+    if (found)
+        return found;
+    HOLD(counters);
+    return add_peer(memory, shard, address);
 }
 
 struct counters_qp *counters_qp_acquire(struct counters *counters, uint32_t number, unsigned type)
@@ -122,54 +159,71 @@ struct counters_qp *counters_qp_acquire(struct counters *counters, uint32_t numb
     struct counters_layout *memory = counters_memory(counters);
     struct counters_qp *qp;
 
+    if (!memory)
+        return &counters->unseen_qp;
+    HOLD(counters);
+    counters->held++;
     if (counters->free_qp) {
         qp = &memory->qps[counters->free_qp - 1];
         counters->free_qp = qp->next_free;
-    } else if (memory && memory->header.qps_used < COUNTERS_MAX_QPS) {
+    } else if (memory->header.qps_used < COUNTERS_MAX_QPS) {
         qp = &memory->qps[memory->header.qps_used];
         publish_increment(&memory->header.qps_used);
     } else {
-        return &counters->unseen_qp;
+        return &memory->surplus;
     }
     memset(&qp->next_free, 0, sizeof(*qp) - sizeof(qp->serial));
     qp->number = number;
     qp->type = (uint8_t)type;
     publish_increment(&qp->serial);
-    counters->held++;
     return qp;
 }
 
-/* Hides the slot before its peer gains the counts; readers go the other way, so none sees both. */
-static void retire(struct counters *counters, struct counters_qp *qp)
+static void add_set(struct counters_set *sum, const struct counters_set *set)
 {
-    publish_increment(&qp->serial);
-    if (IN6_IS_ADDR_UNSPECIFIED(&qp->peer))
-        return;
-    struct counters_set *total = counters_peer(counters, &qp->peer);
     for (size_t i = 0; i < COUNTERS_PLACES; i++)
-        total->values[i] += qp->count.values[i];
+        __atomic_store_n(&sum->values[i], sum->values[i] + set->values[i], __ATOMIC_RELAXED);
+}
+
+/* Hides the slot before the totals gain its counts; readers go the other way, so none sees both. */
+static void retire(struct counters_layout *memory, struct counters_qp *qp)
+{
+    publish_increment(&memory->header.retirements);
+    publish_increment(&qp->serial);
+    add_set(&memory->retired, &qp->count);
+    if (!IN6_IS_ADDR_UNSPECIFIED(&qp->peer))
+        add_set(add_peer(memory, RETIRED_SHARD, &qp->peer), &qp->count);
     memset(&qp->count, 0, sizeof(qp->count));
+    publish_increment(&memory->header.retirements);
 }
 
 void counters_qp_connect(struct counters *counters, struct counters_qp *qp,
                          const struct in6_addr *peer, uint32_t peer_qp)
 {
+    HOLD(counters);
     qp->peer_qp = peer_qp;
-    if (!is_current(counters, qp) || util_address_equal(&qp->peer, peer))
+    if (!is_current(counters, qp) || qp == &counters->memory->surplus ||
+        util_address_equal(&qp->peer, peer))
         return;
-    retire(counters, qp);
+    if (IN6_IS_ADDR_UNSPECIFIED(&qp->peer))
+        publish_increment(&qp->serial);
+    else
+        retire(counters->memory, qp);
     qp->peer = *peer;
     publish_increment(&qp->serial);
 }
 
 void counters_qp_release(struct counters *counters, struct counters_qp *qp)
 {
+    HOLD(counters);
     if (!is_current(counters, qp))
         return;
-    retire(counters, qp);
+    counters->held--;
+    if (qp == &counters->memory->surplus)
+        return;
+    retire(counters->memory, qp);
     qp->next_free = counters->free_qp;
     counters->free_qp = (uint32_t)(qp - counters->memory->qps) + 1;
-    counters->held--;
 }
 
 struct counters_endpoint *counters_endpoint_acquire(struct counters *counters)
@@ -177,6 +231,7 @@ struct counters_endpoint *counters_endpoint_acquire(struct counters *counters)
     struct counters_layout *memory = counters_memory(counters);
     struct counters_endpoint *endpoint;
 
+    HOLD(counters);
     if (counters->free_endpoint) {
         endpoint = &memory->endpoints[counters->free_endpoint - 1];
         counters->free_endpoint = endpoint->next_free;
@@ -194,6 +249,7 @@ struct counters_endpoint *counters_endpoint_acquire(struct counters *counters)
 
 void counters_endpoint_release(struct counters *counters, struct counters_endpoint *endpoint)
 {
+    HOLD(counters);
     if (!is_current(counters, endpoint))
         return;
     publish_increment(&endpoint->serial);

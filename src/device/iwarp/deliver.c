@@ -369,7 +369,7 @@ size_t iwarp_stream_deliver(struct iwarp_stream *stream, const uint8_t *bytes, s
                        : fpdu.crc;
 
     if (UTIL_UNLIKELY(sum != fpdu.crc)) {
-        COUNTERS_ADD(&stream->device->counters, counters, icrc_errors, 1);
+        COUNTERS_ADD(counters, icrc_errors, 1);
         verbs_qp_explain(stream->qp,
                          "a CRC error ends the connection: an FPDU of %zu bytes carries 0x%08x, "
                          "and its bytes give 0x%08x",
@@ -381,8 +381,8 @@ size_t iwarp_stream_deliver(struct iwarp_stream *stream, const uint8_t *bytes, s
     if (stream->in.needs_receive)
         return 0;
     stream->in.heard = true;
-    COUNTERS_ADD(&stream->device->counters, counters, rx_packets, 1);
-    COUNTERS_ADD(&stream->device->counters, counters, rx_bytes, fpdu.size + stream->outer_headers);
+    COUNTERS_ADD(counters, rx_packets, 1);
+    COUNTERS_ADD(counters, rx_bytes, fpdu.size + stream->outer_headers);
     return fpdu.size;
 }
 

@@ -64,9 +64,9 @@ bool verbs_accommodates(const struct verbs_device *device, enum verbs_accommodat
 void verbs_count_accommodation(struct verbs_device *device, struct verbs_qp *qp,
                                enum verbs_accommodation which)
 {
-    __atomic_fetch_add(&device->counters.port->values[table[which].counter], 1, __ATOMIC_RELAXED);
-    if (qp)
-        __atomic_fetch_add(&qp->counters->count.values[table[which].counter], 1, __ATOMIC_RELAXED);
+    struct counters_set *set = qp ? &qp->counters->count : device->counters.port;
+
+    __atomic_fetch_add(&set->values[table[which].counter], 1, __ATOMIC_RELAXED);
 }
 
 void verbs_count_process_accommodation(enum verbs_accommodation which)

@@ -19,7 +19,7 @@ static bool on_counters_reader(struct engine_watch *watch, uint32_t events UTIL_
     struct verbs_device *device =
         UTIL_CONTAINER(watch, struct verbs_device, counters_listener.watch);
 
-    if (!counters_serve(&device->counters))
+    if (!record_serve(&device->counters.record))
         engine_listener_back_off(device->engine, &device->counters_listener);
     return false;
 }
@@ -37,7 +37,7 @@ void verbs_show_counters(struct verbs_device *device)
                       &verbs_main_address(device)->address, verbs_port_mtu(device)))
         return;
     counters_set_port_down(&device->counters, !device->link.up);
-    device->counters_listener.watch.fd = device->counters.listener;
+    device->counters_listener.watch.fd = device->counters.record.listener;
     engine_watch(device->engine, &device->counters_listener.watch, EPOLLIN);
 }
 

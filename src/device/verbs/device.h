@@ -63,6 +63,7 @@ struct verbs_device {
     struct verbs_device *next;
     struct fault_state faults;
     struct counters counters;
+    uint32_t wrong_pkeys, wrong_qkeys; /* for ibv_query_port; atomic */
 
     struct host_list *addresses;
 

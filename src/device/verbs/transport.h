@@ -53,9 +53,8 @@ struct verbs_transport {
     void (*forget)(struct verbs_qp *qp);
 };
 
-/* Counts for a QP and for its port alike: VERBS_COUNT(qp, timeouts, 1). */
-#define VERBS_COUNT(qp, field, amount) \
-    COUNTERS_ADD(&(qp)->device->counters, (qp)->counters, field, amount)
+/* Counts for a QP, and so for its peer and port: VERBS_COUNT(qp, timeouts, 1). */
+#define VERBS_COUNT(qp, field, amount) COUNTERS_ADD((qp)->counters, field, amount)
 
 /* Memory */
 

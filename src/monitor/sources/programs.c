@@ -83,8 +83,9 @@ static void credit(struct account *account, const struct counters_set *amount, b
 /* One process while it is being read. */
 struct visit {
     struct monitor_programs *programs;
-    const struct counters_view *view;
+    const struct record_view *view;
     struct counters_header header;
+    struct counters_set total;
     struct account *device;
     bool ended;
     struct monitor_process *process; /* NULL unless details are wanted */
@@ -118,7 +119,7 @@ static void add_process(struct visit *visit, const struct monitor_reading *readi
     struct monitor_owner *owner = &process->owner;
     char path[32];
 
-    set_totals(&process->row, &visit->header.port);
+    set_totals(&process->row, &visit->total);
     process->uid = visit->view->uid;
     owner->pid = visit->view->pid;
     MONITOR_SET(owner->device, visit->header.device);
@@ -174,7 +175,7 @@ static void read_slots(struct visit *visit)
         struct counters_peer peer;
 
         counters_view_peer(visit->view, i, &peer);
-        if (i > 0 || peer.count.tx_bytes || peer.count.rx_bytes)
+        if (peer.count.tx_bytes || peer.count.rx_bytes)
             credit(peer_account(visit, &peer.address), &peer.count, visit->ended);
     }
     for (uint32_t i = 0; i < visit->header.qps_used; i++) {
@@ -193,20 +194,21 @@ static void read_slots(struct visit *visit)
 }
 
 /* Adds a process to the accounts: for this reading or, with none, for good. */
-static void read_process(struct monitor_programs *programs, const struct counters_view *view,
+static void read_process(struct monitor_programs *programs, const struct record_view *view,
                          const struct monitor_reading *reading)
 {
     struct visit visit = {.programs = programs, .view = view, .ended = !reading};
     const struct counters_header *header = &visit.header;
 
-    counters_view_header(view, &visit.header);
-    if (!*header->device || !monitor_device_wanted(programs->options, header->device))
+    counters_view_total(view, &visit.total);
+    if (!counters_view_header(view, &visit.header) || header->origin ||
+        !monitor_device_wanted(programs->options, header->device))
         return;
     visit.device = account_get(programs, DEVICE, NULL, header->device);
     visit.device->address = header->address;
     visit.device->mtu = header->mtu;
-    credit(visit.device, &header->port, visit.ended);
-    credit(account_get(programs, COMMAND, visit.device, header->command), &header->port,
+    credit(visit.device, &visit.total, visit.ended);
+    credit(account_get(programs, COMMAND, visit.device, header->command), &visit.total,
            visit.ended);
     if (reading) {
         visit.device->processes++;
@@ -217,29 +219,29 @@ static void read_process(struct monitor_programs *programs, const struct counter
     read_slots(&visit);
 }
 
-static void forget(struct monitor_programs *programs, struct counters_view *view)
+static void forget(struct monitor_programs *programs, struct record_view *view)
 {
     util_table_remove(&programs->views, view->id);
-    counters_view_close(view);
+    record_view_close(view);
     free(view);
 }
 
 static int by_pid(const void *a, const void *b)
 {
-    return (*(struct counters_view *const *)a)->pid - (*(struct counters_view *const *)b)->pid;
+    return (*(struct record_view *const *)a)->pid - (*(struct record_view *const *)b)->pid;
 }
 
 /* Closes the accounts of ended processes, and reads the others if there is a reading. */
 static void sweep(struct monitor_programs *programs, const struct monitor_reading *reading)
 {
-    struct counters_view **views = util_resize(NULL, programs->views.count, sizeof(*views));
+    struct record_view **views = util_resize(NULL, programs->views.count, sizeof(*views));
     size_t count = 0;
 
     util_table_for_each (slot, &programs->views)
         views[count++] = slot->value;
     qsort(views, count, sizeof(*views), by_pid);
     for (size_t i = 0; i < count; i++) {
-        if (!counters_view_alive(views[i])) {
+        if (!record_view_alive(views[i])) {
             read_process(programs, views[i], NULL);
             programs
                 ->recently_ended[programs->ended_count++ % UTIL_COUNT(programs->recently_ended)] =
@@ -272,10 +274,10 @@ static bool is_known(void *context, uint64_t id)
     return known;
 }
 
-static void keep(void *context, const struct counters_view *found)
+static void keep(void *context, const struct record_view *found)
 {
     struct monitor_programs *programs = context;
-    struct counters_view *view = util_allocate(sizeof(*view));
+    struct record_view *view = util_allocate(sizeof(*view));
 
     *view = *found;
     pthread_mutex_lock(&programs->lock);
@@ -283,11 +285,20 @@ static void keep(void *context, const struct counters_view *found)
     bool full = programs->views.count >= (size_t)UTIL_MIN(MAX_PROCESSES, sysconf(_SC_OPEN_MAX) / 2);
     programs->turned_away += full;
     if (full || has_seen(programs, view->id)) {
-        counters_view_close(view);
+        record_view_close(view);
         free(view);
     } else {
         util_put(&programs->views, view->id, view);
     }
+    pthread_mutex_unlock(&programs->lock);
+}
+
+static void miss(void *context, pid_t pid UTIL_UNUSED, enum record_problem problem)
+{
+    struct monitor_programs *programs = context;
+
+    pthread_mutex_lock(&programs->lock);
+    programs->turned_away += problem != RECORD_FORBIDDEN;
     pthread_mutex_unlock(&programs->lock);
 }
 
@@ -328,11 +339,11 @@ static void show(const struct monitor_reading *reading, struct account *account)
 
 void monitor_programs_read(struct monitor_programs *programs, const struct monitor_reading *reading)
 {
-    struct counters_finder finder = {is_known, keep, programs};
+    struct record_finder finder = {is_known, keep, miss, programs, 0};
 
-    int unread = counters_find(&finder);
+    counters_find(&finder);
     pthread_mutex_lock(&programs->lock);
-    reading->snapshot->unread_processes = UTIL_MAX(unread, 0) + programs->turned_away;
+    reading->snapshot->unread_processes = programs->turned_away;
     programs->turned_away = 0;
     for (size_t i = 0; i < programs->account_count; i++) {
         struct account *account = programs->accounts[i];
@@ -349,7 +360,7 @@ void monitor_programs_read(struct monitor_programs *programs, const struct monit
 
 void monitor_programs_admit(struct monitor_programs *programs, int seat)
 {
-    struct counters_finder finder = {is_known, keep, programs};
+    struct record_finder finder = {is_known, keep, miss, programs, 0};
 
     counters_seat_receive(seat, &finder);
     pthread_mutex_lock(&programs->lock);
@@ -369,7 +380,7 @@ struct monitor_programs *monitor_programs_new(const struct monitor_local_options
 void monitor_programs_free(struct monitor_programs *programs)
 {
     util_table_for_each (slot, &programs->views) {
-        counters_view_close(slot->value);
+        record_view_close(slot->value);
         free(slot->value);
     }
     for (size_t i = 0; i < programs->account_count; i++)

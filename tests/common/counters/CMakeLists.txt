@@ -1,1 +1,1 @@
-verbena_unit_test(counters SOURCES test_counters.c USES counters)
+verbena_unit_test(counters SOURCES test_counters.c USES counters record)

@@ -24,6 +24,41 @@ static struct in6_addr address(uint32_t number)
     return util_address_from_ipv4(&bytes);
 }
 
+static struct record_view own_view(void)
+{
+    return (struct record_view){.memory = counters.memory};
+}
+
+static struct counters_set total(const struct record_view *view)
+{
+    struct counters_set sum;
+
+    counters_view_total(view, &sum);
+    return sum;
+}
+
+static struct counters_set own_total(void)
+{
+    struct record_view view = own_view();
+
+    return total(&view);
+}
+
+/* Over all of the address's entries. */
+static struct counters_set peer_total(const struct in6_addr *wanted)
+{
+    struct record_view view = own_view();
+    struct counters_set sum = {0};
+    struct counters_peer peer;
+
+    for (uint32_t i = 0; i < counters.memory->header.peers_used; i++) {
+        counters_view_peer(&view, i, &peer);
+        if (util_address_equal(&peer.address, wanted))
+            counters_add(&sum, &peer.count);
+    }
+    return sum;
+}
+
 static int start_afresh(void **state UTIL_UNUSED)
 {
     counters_close(&counters);
@@ -36,32 +71,30 @@ static void destroyed_qps_leave_their_counts_with_their_peers(void **state UTIL_
     struct counters_qp *qp = counters_qp_acquire(&counters, 7, 2);
 
     counters_qp_connect(&counters, qp, &first, 8);
-    COUNTERS_ADD(&counters, qp, tx_bytes, 100);
+    COUNTERS_ADD(qp, tx_bytes, 100);
     counters_qp_connect(&counters, qp, &second, 9);
-    COUNTERS_ADD(&counters, qp, tx_bytes, 30);
+    COUNTERS_ADD(qp, tx_bytes, 30);
     counters_qp_release(&counters, qp);
-    assert_int_equal(counters_peer(&counters, &first)->tx_bytes, 100);
-    assert_int_equal(counters_peer(&counters, &second)->tx_bytes, 30);
-    assert_int_equal(counters.port->tx_bytes, 130);
+    assert_int_equal(peer_total(&first).tx_bytes, 100);
+    assert_int_equal(peer_total(&second).tx_bytes, 30);
+    assert_int_equal(own_total().tx_bytes, 130);
     assert_ptr_equal(counters_qp_acquire(&counters, 10, 2), qp);
     assert_int_equal(qp->count.tx_bytes, 0);
 }
 
 static void past_the_limits_counting_stays_safe(void **state UTIL_UNUSED)
 {
-    struct in6_addr late = address(COUNTERS_MAX_PEERS + 5);
-
     for (uint32_t i = 0; i < COUNTERS_MAX_PEERS + 9; i++) {
         struct in6_addr peer = address(i);
-        counters_peer(&counters, &peer)->tx_packets++;
+        counters_peer(&counters, i % COUNTERS_SHARDS, &peer)->tx_packets++;
     }
-    assert_int_equal(counters_peer(&counters, &late)->tx_packets, 10);
+    assert_int_equal(peer_total(&in6addr_any).tx_packets, 9 + COUNTERS_SHARDS + 1);
     for (uint32_t i = 0; i < COUNTERS_MAX_QPS; i++)
         counters_qp_acquire(&counters, i, 2);
     struct counters_qp *extra = counters_qp_acquire(&counters, 0, 2);
-    COUNTERS_ADD(&counters, extra, rx_packets, 1);
+    COUNTERS_ADD(extra, rx_packets, 1);
     counters_qp_release(&counters, extra);
-    assert_int_equal(counters.port->rx_packets, 1);
+    assert_int_equal(own_total().rx_packets, 1);
 }
 
 static void a_file_size_limit_is_refused_and_not_fatal(void **state UTIL_UNUSED)
@@ -73,7 +106,7 @@ static void a_file_size_limit_is_refused_and_not_fatal(void **state UTIL_UNUSED)
     int error = counters_open(&counters, "test0", "roce", &in6addr_loopback, 1024);
     setrlimit(RLIMIT_FSIZE, &usual);
     assert_true(error < 0);
-    assert_int_equal(counters.listener, -1);
+    assert_int_equal(counters.record.listener, -1);
 }
 
 /* Counts before and after it opens, lets a child of its own count too, and stops. */
@@ -81,13 +114,13 @@ static void count_and_stop(void)
 {
     struct counters_qp *qp = counters_qp_acquire(&counters, 42, 2);
 
-    COUNTERS_ADD(&counters, qp, tx_bytes, 5);
+    COUNTERS_ADD(qp, tx_bytes, 5);
     if (counters_open(&counters, "test0", "roce", &in6addr_loopback, 1024))
         _exit(1);
-    COUNTERS_ADD(&counters, qp, tx_bytes, 6);
+    COUNTERS_ADD(qp, tx_bytes, 6);
     if (fork() == 0) {
         counters_close(&counters);
-        COUNTERS_ADD(&counters, qp, tx_bytes, 1000);
+        COUNTERS_ADD(qp, tx_bytes, 1000);
         counters_qp_release(&counters, qp);
         _exit(0);
     }
@@ -96,24 +129,14 @@ static void count_and_stop(void)
     _exit(0);
 }
 
-static bool never_known(void *context UTIL_UNUSED, uint64_t id UTIL_UNUSED)
+static void keep(void *context, const struct record_view *view)
 {
-    return false;
-}
-
-static void keep_if_wanted(void *context, const struct counters_view *view)
-{
-    struct counters_view *wanted = context, other = *view;
-
-    if (view->pid == wanted->pid)
-        *wanted = *view;
-    else
-        counters_view_close(&other);
+    *(struct record_view *)context = *view;
 }
 
 static void a_reader_sees_a_stopped_process_and_its_end(void **state UTIL_UNUSED)
 {
-    struct counters_view view = {.pid = fork()};
+    struct record_view view = {.pid = fork()};
     struct counters_header header;
     struct counters_qp qp;
     struct stat file;
@@ -121,23 +144,23 @@ static void a_reader_sees_a_stopped_process_and_its_end(void **state UTIL_UNUSED
     if (view.pid == 0)
         count_and_stop();
     waitpid(view.pid, NULL, WUNTRACED);
-    counters_find(&(struct counters_finder){never_known, keep_if_wanted, &view});
-    bool was_alive = view.memory && counters_view_alive(&view);
+    counters_find(&(struct record_finder){.found = keep, .context = &view, .pid = view.pid});
+    bool was_alive = view.memory && record_view_alive(&view);
     kill(view.pid, SIGKILL);
     waitpid(view.pid, NULL, 0);
 
     assert_true(was_alive);
-    assert_false(counters_view_alive(&view));
+    assert_false(record_view_alive(&view));
     counters_view_header(&view, &header);
     assert_string_equal(header.device, "test0");
-    assert_int_equal(header.port.tx_bytes, 11);
+    assert_int_equal(total(&view).tx_bytes, 11);
     assert_true(counters_view_qp(&view, 0, &qp));
     assert_int_equal(qp.number, 42);
     assert_int_equal(qp.count.tx_bytes, 11);
     assert_int_not_equal(mprotect((void *)view.memory, 4096, PROT_WRITE), 0);
     fstat(view.fd, &file);
     assert_true(file.st_blocks * 512 < file.st_size / 4);
-    counters_view_close(&view);
+    record_view_close(&view);
 }
 
 int main(void)

@@ -77,6 +77,7 @@ static bool admit(struct verbs_qp *verbs, const struct roce_arrival *arrival)
     }
     if (packet->qkey != verbs->attr.qkey) {
         VERBS_COUNT(verbs, wrong_qkey, 1);
+        __atomic_fetch_add(&verbs->device->wrong_qkeys, 1, __ATOMIC_RELAXED);
         verbs_qp_explain(
             verbs,
             "dropped a datagram from QP 0x%06x at %s: its Q_Key is 0x%08x, and this QP's is 0x%08x",
@@ -125,7 +126,7 @@ void roce_take_datagram(struct roce_qp *qp, const struct roce_arrival *arrival)
         return;
     }
 
-    struct counters_set *totals = counters_peer(&qp->verbs->device->counters, source);
+    struct counters_set *totals = counters_peer(&qp->verbs->device->counters, 0, source);
     totals->rx_packets++;
     totals->rx_bytes += roce_wire_bytes(packet, 1, roce_outer_bytes(source));
     totals->rx_payload_bytes += length;

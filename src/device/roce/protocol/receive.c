@@ -95,6 +95,7 @@ static bool admit(struct roce_qp *qp, const struct roce_arrival *arrival)
         return false;
     if (UTIL_UNLIKELY((packet->pkey & PKEY_NUMBER) != (VERBS_PKEY & PKEY_NUMBER))) {
         VERBS_COUNT(qp->verbs, wrong_pkey, 1);
+        __atomic_fetch_add(&qp->verbs->device->wrong_pkeys, 1, __ATOMIC_RELAXED);
         return false;
     }
     if (UTIL_UNLIKELY(packet->opcode == VERBENA_OPCODE_CNP)) {

@@ -1,0 +1,1 @@
+verbena_folder(record SOURCES finder.c record.c USES host util)

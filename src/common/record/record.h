@@ -1,0 +1,72 @@
+/*
+ * A record is what a process shows of itself to readers: a sealed memfd with a fixed layout, which
+ * only the process's own user and root can get. This is the writer's side; finder.h has the
+ * reader's.
+ *
+ * The calls never block. They may change errno, and only record_create is a cancellation point.
+ */
+#pragma once
+
+#include <sys/uio.h>
+
+#include "common/util/unix.h"
+
+/* A listening process's abstract socket: the kind's name, the id and the memfd's number. */
+#define RECORD_SOCKET_PREFIX "verbena-%s-"
+
+struct record_kind {
+    const char *name; /* one word, such as "counters" */
+    uint32_t magic, version;
+    size_t size;
+    bool reader_writes; /* otherwise nobody else can change the writer's memory */
+};
+
+/* Every layout of every release starts with this. */
+struct record_header {
+    uint32_t magic, version;
+    uint64_t id; /* random */
+};
+
+struct record_writer {
+    const struct record_kind *kind;
+    void *memory; /* or NULL */
+    int memfd;
+    int listener; /* or -1; when it is readable, call record_serve */
+};
+
+void record_init(struct record_writer *record);
+
+/*
+ * Makes the file and maps it as `memory`: sparse, and zeroed but for the header. Nobody sees it
+ * until it is offered or listens. Returns 0 or a negative errno.
+ */
+int record_create(struct record_writer *record, const struct record_kind *kind);
+
+/*
+ * The same for a layout that already lies in private pages at `memory`, which the file replaces.
+ * Only the `parts` of it are kept. After a failure they are still there.
+ */
+int record_create_from(struct record_writer *record, const struct record_kind *kind, void *memory,
+                       const struct iovec *parts, size_t count);
+
+/* Lets record_find find it. Returns 0 or a negative errno. */
+int record_listen(struct record_writer *record);
+
+/* If it returns false the process is out of descriptors or memory; the listener stays readable. */
+bool record_serve(const struct record_writer *record);
+
+/* Sends the file over a connected Unix socket, if the other end is root or our own user. */
+int record_send(const struct record_writer *record, int connection);
+
+/* Brings it to a SOCK_SEQPACKET listener, whose owner calls record_receive. */
+int record_offer(const struct record_writer *record, const struct util_unix_name *name);
+
+/*
+ * Ends the record; readers keep what it held. A child after fork must call it, so as not to write
+ * into its parent's. With `keep_pages`, `memory` stays mapped for those who still point into it,
+ * private and zeroed, and is the caller's to unmap.
+ */
+void record_close(struct record_writer *record, bool keep_pages);
+
+/* The process's name, which the calling thread's need not be. */
+void record_read_command(char *command, size_t size);
