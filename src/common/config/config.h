@@ -1,7 +1,7 @@
 /*
- * A run's settings. Each is an option of `verbena run` and an environment variable, which is how it
- * reaches the preloaded library. A function that returns false has left the reason, a line for a
- * person, in `problem`.
+ * A run's settings. Each is an environment variable, which is how it reaches the preloaded library,
+ * and all but the worst device's are options of `verbena run`. A function that returns false has
+ * left the reason, a line for a person, in `problem`.
  */
 #pragma once
 
@@ -32,7 +32,7 @@ enum config_mpa {
 };
 
 enum {
-    CONFIG_SETTINGS = 16,
+    CONFIG_SETTINGS = 16,   /* that are options */
     CONFIG_OPTION = 0x1000, /* getopt_long returns this plus the setting's number */
     CONFIG_NAME_SIZE = 64,
     CONFIG_FAULT_SIZE = 1024,
@@ -54,6 +54,8 @@ struct config {
     enum config_port_space port_space;
     enum config_mpa mpa;
     bool wire, strict, explain, no_crc, no_batching;
+    bool worst, scramble;    /* the worst legal device, and whether it scrambles Writes */
+    char seed[24];           /* with which it varies the order between QPs, in decimal */
     struct in6_addr address; /* all zero: any */
     char device_name[CONFIG_NAME_SIZE];
     const struct profile *like; /* for the devices whose SPEC names none; or NULL */
@@ -76,6 +78,9 @@ void config_options(struct option *options);
 
 /* Sets what getopt_long returned, a `code` from CONFIG_OPTION up. */
 bool config_set_option(struct config *config, int code, const char *value);
+
+/* Sets `seed` from the value of --seed. */
+bool config_set_seed(struct config *config, const char *value);
 
 /* Refuses settings that make no sense together. */
 bool config_check(struct config *config);

@@ -1,5 +1,6 @@
 /* The table of settings, and their text in both directions. */
 #include <ctype.h>
+#include <errno.h>
 #include <stdarg.h>
 #include <stdio.h>
 #include <stdlib.h>
@@ -18,6 +19,7 @@ enum kind {
     PROFILE,
     FAULT,
     PATH,
+    SEED,
 };
 
 struct setting {
@@ -57,8 +59,12 @@ static const struct setting settings[] = {
     {"mpa", "VERBENA_MPA", CHOICE, AT(mpa), {"2-rtr", "2", "1"}, "use 1, 2 or 2-rtr"},
     {"no-crc", "VERBENA_NO_CRC", FLAG, AT(no_crc)},
     {"no-batching", "VERBENA_NO_BATCHING", FLAG, AT(no_batching)},
+    /* `check` sets these. */
+    {"seed", "VERBENA_SEED", SEED, AT(seed)},
+    {"worst", "VERBENA_WORST", FLAG, AT(worst)},
+    {"scramble", "VERBENA_SCRAMBLE", FLAG, AT(scramble)},
 };
-_Static_assert(UTIL_COUNT(settings) == CONFIG_SETTINGS, "CONFIG_SETTINGS counts the table");
+_Static_assert(UTIL_COUNT(settings) == CONFIG_SETTINGS + 3, "CONFIG_SETTINGS counts the options");
 
 bool config_fail(struct config *config, const char *format, ...)
 {
@@ -128,6 +134,18 @@ const char *config_parse_name(const char *text, char name[CONFIG_NAME_SIZE])
     return NULL;
 }
 
+static const char *parse_seed(struct config *config, const char *text)
+{
+    char *end;
+
+    errno = 0;
+    unsigned long long seed = strtoull(text, &end, strncasecmp(text, "0x", 2) ? 10 : 16);
+    if (!isdigit((unsigned char)text[0]) || *end || errno)
+        return "give a whole number from 0 to 18446744073709551615";
+    snprintf(config->seed, sizeof(config->seed), "%llu", seed);
+    return NULL;
+}
+
 static const char *parse(struct config *config, const struct setting *setting, const char *value)
 {
     void *field = (char *)config + setting->offset;
@@ -157,6 +175,8 @@ static const char *parse(struct config *config, const struct setting *setting, c
         return config_parse_name(text, field);
     case COUNT:
         return config_parse_device_count(text, field);
+    case SEED:
+        return parse_seed(config, text);
     default:
         memcpy(field, text, length + 1);
         return NULL;
@@ -173,7 +193,7 @@ bool config_preloaded(void)
 bool config_from_environment(struct config *config)
 {
     memset(config, 0, sizeof(*config));
-    for (const struct setting *s = settings; s < settings + CONFIG_SETTINGS; s++) {
+    for (const struct setting *s = settings; s < settings + UTIL_COUNT(settings); s++) {
         const char *value = getenv(s->variable);
         bool given = value && value[strspn(value, " \t\r\n")];
         const char *wrong = given ? parse(config, s, value) : NULL;
@@ -207,6 +227,11 @@ bool config_set_option(struct config *config, int code, const char *value)
     return !wrong || config_fail(config, "--%s '%.200s': %s", setting->option, value, wrong);
 }
 
+bool config_set_seed(struct config *config, const char *value)
+{
+    return config_set_option(config, CONFIG_OPTION + CONFIG_SETTINGS, value);
+}
+
 bool config_check(struct config *config)
 {
     bool iwarp = config->transport == CONFIG_IWARP;
@@ -234,7 +259,7 @@ void config_visit_settings(const struct config *config,
 
     if (config->devices)
         snprintf(count, sizeof(count), "%u", config->devices);
-    for (const struct setting *s = settings; s < settings + CONFIG_SETTINGS; s++) {
+    for (const struct setting *s = settings; s < settings + UTIL_COUNT(settings); s++) {
         const void *field = (const char *)config + s->offset;
         const char *value = field;
 

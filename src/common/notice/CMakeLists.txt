@@ -1,0 +1,1 @@
+verbena_folder(notice SOURCES find.c)
