@@ -30,6 +30,7 @@ UTIL = "common/util"
 FORBIDDEN = {
     "device/roce/protocol": ["device/roce/udp", "device/roce/ring", "device/roce/packet",
                              "device/fault", "device/capture", "device/broker"],
+    "watch/layer": ["watch/rules", "watch/report", "watch/collector", "watch/trace", "watch/why"],
     "device/roce/packet": ["device/roce/protocol", "device/roce/udp", "device/roce/ring"],
     "device/roce/ring": ["device/roce/protocol", "device/roce/udp"],
     "device/roce/udp": ["device/roce/protocol", "device/roce/ring", "device/fault",

@@ -13,6 +13,8 @@
 #include "common/util/base.h"
 
 #define CONFIG_LIBRARY "libverbena-preload.so"
+#define CONFIG_WATCH_LIBRARY "libverbena-watch.so"
+#define CONFIG_CHECK_LIBRARY "libverbena-check.so"
 
 enum config_transport {
     CONFIG_ROCE,
@@ -128,6 +130,27 @@ bool config_variables(struct config *config,
 
 /* Puts those variables in our own environment, for the programs that we execute. */
 bool config_export(struct config *config);
+
+/* Each has all that the one before it has. */
+enum config_layer {
+    CONFIG_NO_LAYER,
+    CONFIG_WATCH,
+    CONFIG_CHECK,
+};
+
+/* The layer that LD_PRELOAD holds. */
+enum config_layer config_preloaded_layer(void);
+
+/*
+ * config_variables with a watch layer in front of the device; a greater one that is there stays.
+ * Unless `on_device`, it leaves the device as it is, there or not, and visits no setting.
+ */
+bool config_layer_variables(struct config *config, enum config_layer layer, bool on_device,
+                            void (*visit)(const char *name, const char *value, void *context),
+                            void *context);
+
+/* Puts the layer in our own environment. It may come before or after config_export. */
+bool config_export_layer(struct config *config, enum config_layer layer);
 
 /* Finds the file that execvp would run, or failing that one of the name that it cannot run. */
 bool config_find_program(const char *name, char path[PATH_MAX]);

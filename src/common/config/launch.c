@@ -1,4 +1,4 @@
-/* The environment that puts a program on the device. */
+/* The environment that puts a program on the device, and under a watch layer. */
 #include <errno.h>
 #include <inttypes.h>
 #include <libgen.h>
@@ -40,28 +40,56 @@ static bool link_folder(struct config *config, char folder[PATH_MAX])
     return true;
 }
 
-bool config_find_library(struct config *config, char library[PATH_MAX])
+static bool find_library(struct config *config, const char *name, char library[PATH_MAX])
 {
     char command[PATH_MAX], folder[PATH_MAX];
 
     if (!realpath("/proc/self/exe", command))
         return config_fail(config, "cannot find the command's own file through /proc/self/exe: %s",
                            strerror(errno));
-    snprintf(library, PATH_MAX, "%.4000s/" VERBENA_PRIVATE_DIR "/" CONFIG_LIBRARY,
-             dirname(dirname(command)));
+    snprintf(library, PATH_MAX, "%.4000s/" VERBENA_PRIVATE_DIR "/%s", dirname(dirname(command)),
+             name);
     if (access(library, R_OK) || !realpath(dirname(strcpy(command, library)), folder))
         return config_fail(config, "cannot read %s: %s; it comes with 'make install'", library,
                            strerror(errno));
     if (strpbrk(folder, LOADER_CHARACTERS) && !link_folder(config, folder))
         return false;
-    snprintf(library, PATH_MAX, "%.4000s/" CONFIG_LIBRARY, folder);
+    snprintf(library, PATH_MAX, "%.4000s/%s", folder, name);
     return true;
 }
 
-/* The libraries that are preloaded already, but for any copy of ours, and then `library`. */
-static char *preload_list(const char *library)
+bool config_find_library(struct config *config, char library[PATH_MAX])
+{
+    return find_library(config, CONFIG_LIBRARY, library);
+}
+
+static bool holds(const char *text, size_t length, const char *name)
+{
+    return memmem(text, length, name, strlen(name));
+}
+
+static enum config_layer layer_in(const char *text, size_t length)
+{
+    if (holds(text, length, CONFIG_CHECK_LIBRARY))
+        return CONFIG_CHECK;
+    return holds(text, length, CONFIG_WATCH_LIBRARY) ? CONFIG_WATCH : CONFIG_NO_LAYER;
+}
+
+enum config_layer config_preloaded_layer(void)
+{
+    const char *list = getenv("LD_PRELOAD") ?: "";
+
+    return layer_in(list, strlen(list));
+}
+
+/*
+ * The libraries that are preloaded already, with these two in place of any copy of them. Either may
+ * be empty, and then what is there stays. A layer goes straight before the device, or else last.
+ */
+static char *preload_list(const char *layer, const char *device)
 {
     const char *old = getenv("LD_PRELOAD");
+    int layer_length = (int)strlen(layer), device_length = (int)strlen(device);
     char *list = NULL;
     size_t size;
     FILE *out = open_memstream(&list, &size);
@@ -71,11 +99,19 @@ static char *preload_list(const char *library)
     while (old && *(old += strspn(old, " :"))) {
         size_t length = strcspn(old, " :");
 
-        if (!memmem(old, length, CONFIG_LIBRARY, strlen(CONFIG_LIBRARY)))
+        if (layer_in(old, length)) {
+            layer = layer_length ? layer : old;
+            layer_length = layer_length ?: (int)length;
+        } else if (holds(old, length, CONFIG_LIBRARY)) {
+            device = device_length ? device : old;
+            device_length = device_length ?: (int)length;
+        } else {
             fprintf(out, "%.*s:", (int)length, old);
+        }
         old += length;
     }
-    fputs(library, out);
+    fprintf(out, "%.*s%s%.*s", layer_length, layer, layer_length && device_length ? ":" : "",
+            device_length, device);
     fclose(out);
     return list;
 }
@@ -90,24 +126,35 @@ static char *asan_options(void)
     return asprintf(&options, ASAN_SETTING ":%s", old) < 0 ? NULL : options;
 }
 
-bool config_variables(struct config *config,
-                      void (*visit)(const char *name, const char *value, void *context),
-                      void *context)
+bool config_layer_variables(struct config *config, enum config_layer layer, bool on_device,
+                            void (*visit)(const char *name, const char *value, void *context),
+                            void *context)
 {
-    char library[PATH_MAX];
+    char front[PATH_MAX] = "", device[PATH_MAX] = "";
+    const char *name = layer == CONFIG_CHECK ? CONFIG_CHECK_LIBRARY : CONFIG_WATCH_LIBRARY;
 
-    if (!config_find_library(config, library))
+    if (layer && layer >= config_preloaded_layer() && !find_library(config, name, front))
         return false;
-    char *preload = preload_list(library), *asan = asan_options();
+    if (on_device && !config_find_library(config, device))
+        return false;
+    char *preload = preload_list(front, device), *asan = asan_options();
     bool made = preload && asan;
     if (made) {
         visit("LD_PRELOAD", preload, context);
         visit("ASAN_OPTIONS", asan, context);
-        config_visit_settings(config, visit, context);
     }
+    if (made && on_device)
+        config_visit_settings(config, visit, context);
     free(preload);
     free(asan);
     return made || config_fail(config, "out of memory");
+}
+
+bool config_variables(struct config *config,
+                      void (*visit)(const char *name, const char *value, void *context),
+                      void *context)
+{
+    return config_layer_variables(config, CONFIG_NO_LAYER, true, visit, context);
 }
 
 static void export_variable(const char *name, const char *value, void *failed)
@@ -116,13 +163,23 @@ static void export_variable(const char *name, const char *value, void *failed)
         *(bool *)failed = true;
 }
 
-bool config_export(struct config *config)
+static bool export_variables(struct config *config, enum config_layer layer, bool on_device)
 {
     bool failed = false;
 
-    if (!config_variables(config, export_variable, &failed))
+    if (!config_layer_variables(config, layer, on_device, export_variable, &failed))
         return false;
     return !failed || config_fail(config, "out of memory");
+}
+
+bool config_export(struct config *config)
+{
+    return export_variables(config, CONFIG_NO_LAYER, true);
+}
+
+bool config_export_layer(struct config *config, enum config_layer layer)
+{
+    return export_variables(config, layer, false);
 }
 
 bool config_relaunch(struct config *config, char **argv)

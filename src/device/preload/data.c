@@ -1,4 +1,8 @@
-/* Posting and polling. The versions that count calls are in place only while a fail= is. */
+/*
+ * Posting and polling. The versions that count calls are in place only while a fail= is, or under
+ * the watch layer, which keeps the functions that it first finds.
+ */
+#include "common/util/interpose.h"
 #include "device/preload/context.h"
 #include "device/preload/preload.h"
 #include "device/verbs/objects.h"
@@ -81,12 +85,12 @@ static int counted_start_poll(struct ibv_cq_ex *cq, struct ibv_poll_cq_attr *att
  * Puts the plain or the counting version of a function in its place, from which other threads are
  * calling it. What a layer above us has put there stays.
  */
-#define CHOOSE(context, place, plain, counting)                                          \
-    do {                                                                                 \
-        bool count = verbs_fails_calls(verbs_device(context));                           \
-        __typeof__(place) old = count ? (plain) : (counting);                            \
-        __atomic_compare_exchange_n(&(place), &old, count ? (counting) : (plain), false, \
-                                    __ATOMIC_RELAXED, __ATOMIC_RELAXED);                 \
+#define CHOOSE(context, place, plain, counting)                                           \
+    do {                                                                                  \
+        bool count = verbena_layer_is_asking || verbs_fails_calls(verbs_device(context)); \
+        __typeof__(place) old = count ? (plain) : (counting);                             \
+        __atomic_compare_exchange_n(&(place), &old, count ? (counting) : (plain), false,  \
+                                    __ATOMIC_RELAXED, __ATOMIC_RELAXED);                  \
     } while (0)
 
 static void choose_for_context(struct ibv_context *context)

@@ -1,5 +1,6 @@
 #include "device/verbs/failure.h"
 
+#include "common/util/interpose.h"
 #include "device/verbs/internal.h"
 
 static void raise_everywhere(struct verbs_device *device, struct ibv_async_event event)
@@ -82,6 +83,8 @@ void verbs_visit(struct verbs_device *device, void (*context)(struct ibv_context
 
 int verbs_count_call(struct verbs_device *device, enum fault_verb verb, uint32_t qp)
 {
+    if (verbena_layer_is_asking && verbena_layer_is_asking())
+        return 0;
     ENGINE_HOLD(device->engine);
     return fault_count_call(&device->faults, verb, qp);
 }

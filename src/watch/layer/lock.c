@@ -1,0 +1,42 @@
+#include "watch/layer/lock.h"
+
+#include "common/util/sys.h"
+
+enum {
+    SPINS = 200,
+    YIELDS = 20,
+};
+
+WATCH_THREAD_LOCAL uint32_t watch_thread_id;
+
+uint32_t watch_learn_thread(void)
+{
+    return watch_thread_id = (uint32_t)gettid();
+}
+
+static void free_if_abandoned(struct watch_lock *lock)
+{
+    uint32_t holder = lock->holder;
+
+    if (holder && util_syscall(SYS_tgkill, getpid(), holder, 0, 0, 0) == -ESRCH &&
+        atomic_compare_exchange_strong(&lock->holder, &holder, watch_thread())) {
+        lock->depth = 0;
+        watch_unlock(lock);
+    }
+}
+
+void watch_lock_wait(struct watch_lock *lock)
+{
+    for (uint64_t turn = 0;; turn++) {
+        if (!atomic_load_explicit(&lock->holder, memory_order_relaxed) && watch_try_lock(lock))
+            return;
+        if (turn < SPINS) {
+            util_pause();
+        } else if (turn < SPINS + YIELDS) {
+            util_syscall(SYS_sched_yield, 0, 0, 0, 0, 0);
+        } else {
+            free_if_abandoned(lock);
+            util_sleep(UTIL_MIN(turn - SPINS, 1000) * UTIL_US);
+        }
+    }
+}
