@@ -1,9 +1,6 @@
 /* verbena cluster: runs a command on the first of several hosts that it makes. */
-#include <signal.h>
 #include <stdlib.h>
 #include <string.h>
-#include <sys/prctl.h>
-#include <sys/wait.h>
 #include <unistd.h>
 
 #include "cli/cluster/cluster.h"
@@ -123,22 +120,6 @@ static void finish_capture(const struct config *config)
         capture_finish();
 }
 
-/* Ends as the command did, but leaves the core file to it. */
-static int end_as(int status)
-{
-    sigset_t fatal;
-
-    if (WIFEXITED(status))
-        return WEXITSTATUS(status);
-    prctl(PR_SET_DUMPABLE, 0);
-    signal(WTERMSIG(status), SIG_DFL);
-    sigemptyset(&fatal);
-    sigaddset(&fatal, WTERMSIG(status));
-    sigprocmask(SIG_UNBLOCK, &fatal, NULL);
-    raise(WTERMSIG(status));
-    return 128 + WTERMSIG(status);
-}
-
 static int cluster_main(int argc, char **argv)
 {
     static struct job job;
@@ -163,7 +144,7 @@ static int cluster_main(int argc, char **argv)
     if (status < 0)
         return CLI_FAILED;
     finish_capture(&job.config);
-    return end_as(status);
+    return cli_end_as(status);
 }
 
 CLI_COMMAND(.name = "cluster", .summary = "Run a command among several hosts, with no privilege",

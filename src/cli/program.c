@@ -1,9 +1,12 @@
 #include "cli/program.h"
 
 #include <errno.h>
+#include <signal.h>
 #include <stdlib.h>
 #include <string.h>
+#include <sys/prctl.h>
 #include <sys/stat.h>
+#include <sys/wait.h>
 #include <unistd.h>
 
 #include "cli/settings.h"
@@ -40,13 +43,12 @@ static bool is_file(const char *path, const struct stat *file)
     return !stat(path, &status) && status.st_dev == file->st_dev && status.st_ino == file->st_ino;
 }
 
-/* Refuses an output that holds something, and is the program, its input or one of its arguments. */
-static int check_output(const char *option, const char *pattern, const char *program, char **words)
+int cli_check_output(const char *option, const char *path, char **words)
 {
-    char path[PATH_MAX];
+    char program[PATH_MAX];
     struct stat file;
 
-    if (!config_expand_path(pattern, path) || stat(path, &file) || !S_ISREG(file.st_mode) ||
+    if (!config_find_program(words[0], program) || stat(path, &file) || !S_ISREG(file.st_mode) ||
         !file.st_size)
         return CLI_GO_ON;
     bool is_input = is_file(program, &file) || is_file("/dev/stdin", &file);
@@ -62,6 +64,13 @@ static int check_output(const char *option, const char *pattern, const char *pro
     return CLI_GO_ON;
 }
 
+static int check_output(const char *option, const char *pattern, char **words)
+{
+    char path[PATH_MAX];
+
+    return config_expand_path(pattern, path) ? cli_check_output(option, path, words) : CLI_GO_ON;
+}
+
 int cli_prepare_program(const struct config *config, char **words)
 {
     char program[PATH_MAX];
@@ -69,11 +78,11 @@ int cli_prepare_program(const struct config *config, char **words)
     /* A mistyped program must not cost the previous capture. */
     if (!config_find_program(words[0], program) || access(program, X_OK))
         return CLI_GO_ON;
-    int status = check_output("--log", config->log, program, words);
+    int status = check_output("--log", config->log, words);
 
     /* The capture of a run around this one is left as it is. */
     if (status == CLI_GO_ON && strcmp(config->capture, config->outer_capture) != 0)
-        status = check_output("--capture", config->capture, program, words);
+        status = check_output("--capture", config->capture, words);
     return status == CLI_GO_ON ? cli_prepare_run(config) : status;
 }
 
@@ -81,4 +90,19 @@ int cli_become_program(char **words)
 {
     execvp(words[0], words);
     return cannot_run(words[0], errno);
+}
+
+int cli_end_as(int status)
+{
+    sigset_t fatal;
+
+    if (WIFEXITED(status))
+        return WEXITSTATUS(status);
+    prctl(PR_SET_DUMPABLE, 0);
+    signal(WTERMSIG(status), SIG_DFL);
+    sigemptyset(&fatal);
+    sigaddset(&fatal, WTERMSIG(status));
+    sigprocmask(SIG_UNBLOCK, &fatal, NULL);
+    raise(WTERMSIG(status));
+    return 128 + WTERMSIG(status);
 }

@@ -15,21 +15,30 @@ static void *map(int fd, size_t size, int protection)
     return memory == MAP_FAILED ? NULL : memory;
 }
 
-void *util_sealed_create(const char *name, size_t size, int *fd)
+int util_sealed_file(const char *name, size_t size)
 {
     struct rlimit limit;
-    void *memory = NULL;
 
-    *fd = -1;
     /* Growing the file past the limit would kill the program with SIGXFSZ. */
-    if (!getrlimit(RLIMIT_FSIZE, &limit) && limit.rlim_cur < size) {
-        errno = EFBIG;
-        return NULL;
-    }
-    *fd = memfd_create(name, MFD_CLOEXEC | MFD_ALLOW_SEALING);
-    if (*fd >= 0 && !ftruncate(*fd, (off_t)size) &&
-        !util_syscall(SYS_fcntl, *fd, F_ADD_SEALS, SEALS, 0, 0))
-        memory = map(*fd, size, PROT_READ | PROT_WRITE);
+    if (!getrlimit(RLIMIT_FSIZE, &limit) && limit.rlim_cur < size)
+        return -EFBIG;
+    int fd = memfd_create(name, MFD_CLOEXEC | MFD_ALLOW_SEALING);
+    int error = fd < 0 || ftruncate(fd, (off_t)size)
+                    ? -errno
+                    : (int)util_syscall(SYS_fcntl, fd, F_ADD_SEALS, SEALS, 0, 0);
+
+    if (error)
+        util_close(&fd);
+    return error ?: fd;
+}
+
+void *util_sealed_create(const char *name, size_t size, int *fd)
+{
+    *fd = util_sealed_file(name, size);
+    void *memory = *fd < 0 ? NULL : map(*fd, size, PROT_READ | PROT_WRITE);
+
+    if (*fd < 0)
+        errno = -*fd;
     if (!memory)
         util_close(fd);
     return memory;

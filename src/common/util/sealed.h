@@ -6,6 +6,9 @@
 
 #include <stddef.h>
 
+/* Returns a file of zeros, or a negative errno. */
+int util_sealed_file(const char *name, size_t size);
+
 /* Returns zeroed memory, and its file in *fd; or NULL with errno set, and -1. */
 void *util_sealed_create(const char *name, size_t size, int *fd);
 

@@ -1,0 +1,137 @@
+/* Finds the collector, and hands it the journal. */
+#include <fcntl.h>
+#include <stdio.h>
+#include <stdlib.h>
+#include <string.h>
+#include <sys/stat.h>
+#include <sys/utsname.h>
+
+#include "common/host/user.h"
+#include "common/util/log.h"
+#include "common/util/sys.h"
+#include "common/util/unix.h"
+#include "watch/journal/internal.h"
+
+enum {
+    MAX_ANCESTORS = 64,
+};
+
+static bool parse_address(const char *text, uint64_t address[JOURNAL_ADDRESS_PARTS])
+{
+    for (int i = 0; i < JOURNAL_ADDRESS_PARTS; i++) {
+        char *end;
+
+        address[i] = strtoull(text, &end, 16);
+        if (end == text || (*end != ':' && i + 1 < JOURNAL_ADDRESS_PARTS))
+            return false;
+        text = end + 1;
+    }
+    return true;
+}
+
+/* Leaves the text empty if the file cannot be read. */
+static void read_proc(const char *process, const char *file, char *text, size_t size)
+{
+    snprintf(text, size, "/proc/%s/%s", process, file);
+    int fd = (int)util_syscall(SYS_openat, AT_FDCWD, (long)text, O_RDONLY | O_CLOEXEC, 0, 0);
+    long length = util_read(fd, text, size - 1);
+
+    text[UTIL_MAX(length, 0)] = '\0';
+    util_close(&fd);
+}
+
+/*
+ * An abstract name holds within one network namespace. The socket's file has no name, but the
+ * program inherited a descriptor of it, which some ancestor still has if a launcher has closed
+ * ours.
+ */
+static int connect_by_descriptor(const uint64_t *address)
+{
+    char process[16] = "self", status[128];
+
+    for (int i = 0; i < MAX_ANCESTORS; i++) {
+        struct util_unix_name name = {{.sun_family = AF_UNIX}, sizeof(name.address)};
+        struct stat file;
+
+        snprintf(name.address.sun_path, sizeof(name.address.sun_path), "/proc/%s/fd/%" PRIu64,
+                 process, address[JOURNAL_DESCRIPTOR]);
+        if (!stat(name.address.sun_path, &file) && S_ISSOCK(file.st_mode) && !file.st_nlink &&
+            file.st_ino == address[JOURNAL_INODE])
+            return util_unix_connect(SOCK_SEQPACKET, &name);
+        read_proc(process, "stat", status, sizeof(status));
+        const char *name_end = strrchr(status, ')');
+
+        if (!name_end || sscanf(name_end, ") %*c %15[0-9]", process) != 1)
+            break;
+    }
+    return -ECONNREFUSED;
+}
+
+static int connect_to_collector(const uint64_t *address)
+{
+    struct util_unix_name name = util_unix_name(JOURNAL_SOCKET_NAME, address[JOURNAL_NAME]);
+    int connection = util_unix_connect(SOCK_SEQPACKET, &name);
+
+    return connection == -ECONNREFUSED ? connect_by_descriptor(address) : connection;
+}
+
+static void introduce(struct journal_hello *hello)
+{
+    char command[32];
+    struct utsname host;
+
+    read_proc("self", "comm", command, sizeof(command));
+    if (command[0])
+        command[strlen(command) - 1] = '\0';
+    snprintf(hello->command, sizeof(hello->command), "%.15s",
+             command[0] ? command : program_invocation_short_name);
+    uname(&host);
+    snprintf(hello->host, sizeof(hello->host), "%s", host.nodename);
+}
+
+/* If there can be no journal, the collector is told why. */
+static int hand_over(struct journal *journal, const uint64_t *address, struct journal_hello *hello)
+{
+    int connection = connect_to_collector(address);
+
+    if (connection < 0)
+        return connection;
+    int file = host_peer_is_trusted(connection)
+                   ? journal_create(journal, (unsigned)address[JOURNAL_WISHES])
+                   : -EPERM;
+
+    hello->secret = address[JOURNAL_SECRET];
+    hello->error = file < 0 ? -file : 0;
+    int error = util_send_files(connection, hello, sizeof(*hello), &file, file >= 0);
+
+    util_close(&file);
+    util_close(&connection);
+    return error;
+}
+
+bool journal_open(struct journal *journal)
+{
+    UTIL_KEEP_ERRNO;
+    UTIL_HOLD_CANCELLATION;
+    const char *text = getenv(JOURNAL_VARIABLE);
+    uint64_t address[JOURNAL_ADDRESS_PARTS];
+
+    if (journal->tried || !text || !*text)
+        return journal->memory;
+    struct journal_hello hello = {.version = JOURNAL_VERSION, .pid = (uint32_t)getpid()};
+
+    introduce(&hello);
+    int error = parse_address(text, address) ? hand_over(journal, address, &hello) : -EINVAL;
+
+    if (error) {
+        util_log("%s (pid %u) will be missing from the report, as it cannot reach the command that "
+                 "started it: %s",
+                 hello.command, hello.pid,
+                 error == -ECONNREFUSED ? "that has ended, or is on another host"
+                 : error == -EINVAL     ? JOURNAL_VARIABLE " has been changed"
+                                        : strerror(-error));
+        journal_forget(journal);
+    }
+    journal->tried = true;
+    return journal->memory;
+}

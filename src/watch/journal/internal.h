@@ -1,0 +1,9 @@
+#pragma once
+
+#include "watch/journal/journal.h"
+
+/* Makes the journal's memory. Returns its descriptor, or a negative errno. */
+int journal_create(struct journal *journal, unsigned wishes);
+
+/* Makes a page-aligned part of it usable. */
+bool journal_make_ready(void *start, size_t size);
