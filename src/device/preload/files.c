@@ -41,9 +41,9 @@ static int open_ours(const char *path, int flags)
     })
 
 /* The arguments are for libc. O_TRUNC takes the file's pages from regions. */
-#define OPEN(function, directory, ...)                                                        \
-    PRELOAD_BY_PATH(directory, path, !(flags & O_NOFOLLOW), open_ours(place.path, flags),     \
-                    PRELOAD_WATCHED(preload_before_open(&loss, directory, place.path, flags), \
+#define OPEN(function, directory, ...)                                                    \
+    PRELOAD_BY_PATH(directory, path, !(flags & O_NOFOLLOW), open_ours(place.path, flags), \
+                    PRELOAD_WATCHED(unmapping_open(&loss, directory, place.path, flags),  \
                                     PRELOAD_NEXT(function)(__VA_ARGS__), -1))
 
 /* Each comes twice: the two names differ only where off_t has 32 bits. */

@@ -14,6 +14,7 @@
 #include <sys/uio.h>
 #include <unistd.h>
 
+#include "common/unmapping/chunk.h"
 #include "common/util/sys.h"
 #include "device/preload/watch.h"
 
@@ -23,10 +24,6 @@ void *__libc_realloc(void *block, size_t size);
 void __libc_free(void *block);
 
 enum {
-    CHUNK_HEADER = 2 * sizeof(size_t),
-    /* In the word before a block, which holds the size of its chunk. */
-    CHUNK_IS_MAPPED = 2,
-    CHUNK_FLAGS = 7,
     /* The size and alignment of the heaps in a thread's arena. */
     HEAP_SIZE = 64 << 20,
     MIN_MMAP_THRESHOLD = 128 << 10,
@@ -77,25 +74,6 @@ static bool is_glibc_block(const void *block)
     return atomic_load_explicit(&heap->is_glibc, memory_order_relaxed) && block;
 }
 
-static bool is_mapped(const void *block)
-{
-    return ((const size_t *)block)[-1] & CHUNK_IS_MAPPED;
-}
-
-static size_t chunk_size(const void *block)
-{
-    return ((const size_t *)block)[-1] & ~(size_t)CHUNK_FLAGS;
-}
-
-/* A mapped chunk's first word is its offset in the mapping. */
-static uintptr_t mapping_of(const void *block, size_t *length)
-{
-    size_t offset = ((const size_t *)block)[-2];
-
-    *length = offset + chunk_size(block);
-    return (uintptr_t)block - CHUNK_HEADER - offset;
-}
-
 /* Whose malloc it is */
 
 /*
@@ -110,8 +88,9 @@ static bool next_deals_in_chunks(void)
         return true;
     /* volatile, or the compiler objects to a look before the block */
     void *volatile block = PRELOAD_NEXT(malloc)(HEAP_SIZE);
-    bool is_chunk = (uintptr_t)block % page == CHUNK_HEADER && is_mapped(block) &&
-                    chunk_size(block) == HEAP_SIZE + page;
+    bool is_chunk = (uintptr_t)block % page == UNMAPPING_CHUNK_HEADER &&
+                    unmapping_chunk_is_mapped(block) &&
+                    unmapping_chunk_size(block) == HEAP_SIZE + page;
     next_free()(block);
     return is_chunk;
 }
@@ -235,7 +214,7 @@ static UTIL_COLD bool trim(void)
     for (void *piece; count < MAX_PIECES && (piece = PRELOAD_NEXT(__libc_malloc)(size)); count++) {
         *(void **)piece = pieces;
         pieces = piece;
-        if (is_mapped(piece) || PRELOAD_NEXT(sbrk)(0) != top)
+        if (unmapping_chunk_is_mapped(piece) || PRELOAD_NEXT(sbrk)(0) != top)
             break;
         discarded |= count >= SPARED_PIECES && discard(piece, size);
     }
@@ -270,7 +249,7 @@ PRELOAD_EXPORT int malloc_trim(size_t room)
 static UTIL_OUT_OF_LINE void before_unmapping(const void *block)
 {
     size_t length;
-    uintptr_t start = mapping_of(block, &length);
+    uintptr_t start = unmapping_chunk_mapping(block, &length);
 
     verbs_pages_lose(start, length);
     if (length > heap->mmap_threshold && length <= MAX_MMAP_THRESHOLD)
@@ -282,10 +261,10 @@ static inline void free_with(void (*next)(void *), void *block)
     bool trims = false;
 
     if (is_glibc_block(block)) {
-        if (UTIL_UNLIKELY(is_mapped(block)))
+        if (UTIL_UNLIKELY(unmapping_chunk_is_mapped(block)))
             before_unmapping(block);
         else
-            trims = (self.freed += (ssize_t)chunk_size(block)) >= TRIM_INTERVAL;
+            trims = (self.freed += (ssize_t)unmapping_chunk_size(block)) >= TRIM_INTERVAL;
     }
     if (UTIL_LIKELY(next))
         next(block);
@@ -310,9 +289,9 @@ static bool is_registered_mapping(const void *block)
 {
     size_t length;
 
-    if (UTIL_LIKELY(!is_glibc_block(block) || !is_mapped(block)))
+    if (UTIL_LIKELY(!is_glibc_block(block) || !unmapping_chunk_is_mapped(block)))
         return false;
-    uintptr_t start = mapping_of(block, &length);
+    uintptr_t start = unmapping_chunk_mapping(block, &length);
     return verbs_pages_in_use(start, length);
 }
 
@@ -323,7 +302,7 @@ static bool is_registered_mapping(const void *block)
 static UTIL_OUT_OF_LINE void *resize_mapped(void *block, size_t size, void *(*allocate)(size_t),
                                             void (*release)(void *))
 {
-    size_t usable = chunk_size(block) - CHUNK_HEADER;
+    size_t usable = unmapping_chunk_size(block) - UNMAPPING_CHUNK_HEADER;
 
     if (size && size <= usable)
         return block;

@@ -2,7 +2,6 @@
  */
 #include <dlfcn.h>
 #include <limits.h>
-#include <link.h>
 #include <pthread.h>
 #include <stdlib.h>
 #include <threads.h>
@@ -14,67 +13,18 @@
 
 /* Libraries */
 
-struct object {
-    struct object *next;
-    uintptr_t start, end;
-    bool stays;
-};
-
-static struct object extent_of(const struct dl_phdr_info *info)
+static void lose_older(void *serial, uintptr_t address, size_t length)
 {
-    struct object object = {.start = UINTPTR_MAX};
-
-    for (const ElfW(Phdr) *part = info->dlpi_phdr; part < info->dlpi_phdr + info->dlpi_phnum;
-         part++)
-        if (part->p_type == PT_LOAD) {
-            object.start = UTIL_MIN(object.start, info->dlpi_addr + part->p_vaddr);
-            object.end = UTIL_MAX(object.end, info->dlpi_addr + part->p_vaddr + part->p_memsz);
-        }
-    return object;
+    verbs_pages_lose_older(address, length, *(uint64_t *)serial);
 }
 
-static int list_if_registered(struct dl_phdr_info *info, size_t size UTIL_UNUSED, void *context)
-{
-    struct object **list = context, object = extent_of(info), *copy;
-
-    if (object.end && verbs_pages_in_use(object.start, object.end - object.start) &&
-        (copy = malloc(sizeof(*copy)))) {
-        object.next = *list;
-        *copy = object;
-        *list = copy;
-    }
-    return 0;
-}
-
-static int note_staying(struct dl_phdr_info *info, size_t size UTIL_UNUSED, void *list)
-{
-    struct object loaded = extent_of(info);
-
-    for (struct object *object = list; object; object = object->next)
-        object->stays |= object->start == loaded.start && object->end == loaded.end;
-    return 0;
-}
-
-/* Which libraries go, with those that they needed, shows only afterwards. */
 PRELOAD_EXPORT int dlclose(void *handle)
 {
-    struct object *list = NULL;
     uint64_t serial = verbs_pages_serial();
+    struct unmapping loss = {.matters = verbs_pages_in_use, .take = lose_older, .context = &serial};
 
-    if (verbs_page_map.count)
-        dl_iterate_phdr(list_if_registered, &list);
-    int result = PRELOAD_NEXT(dlclose)(handle);
-    if (list)
-        dl_iterate_phdr(note_staying, list);
-    while (list) {
-        struct object *object = list;
-
-        if (!object->stays)
-            verbs_pages_lose_older(object->start, object->end - object->start, serial);
-        list = object->next;
-        free(object);
-    }
-    return result;
+    return verbs_page_map.count ? unmapping_dlclose(&loss, PRELOAD_NEXT(dlclose), handle)
+                                : PRELOAD_NEXT(dlclose)(handle);
 }
 
 /* Stacks */

@@ -12,3 +12,8 @@ void preload_watch_regions(void)
 {
     verbs_pages_hold_heap = watch_region;
 }
+
+void preload_suspend(void *suspended, uintptr_t address, size_t length)
+{
+    verbs_pages_suspend(suspended, address, length);
+}

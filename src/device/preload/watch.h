@@ -4,6 +4,7 @@
 #include <pthread.h>
 #include <sys/types.h>
 
+#include "common/unmapping/unmapping.h"
 #include "device/preload/preload.h"
 #include "device/verbs/pages.h"
 
@@ -49,31 +50,28 @@ bool preload_hold_heap(const void *address, size_t length);
 void preload_watch_stack(void);
 
 /*
- * The value of `call`, which is `failure` if it fails. Before it, `prepare` suspends the pages that
- * it may take in the variable `loss`. No lock is held during the call, since UCX and libfabric have
- * hooks inside it.
+ * The value of `call`, which is `failure` if it fails. Before it, `prepare` names the pages that it
+ * may take to the variable `loss`, which suspends them. No lock is held during the call, since UCX
+ * and libfabric have hooks inside it.
  */
-#define PRELOAD_WATCHED(prepare, call, failure)              \
-    ({                                                       \
-        struct verbs_loss loss = {0};                        \
-        if (verbs_page_map.count)                            \
-            (prepare);                                       \
-        __auto_type outcome = call;                          \
-        if (UTIL_UNLIKELY(loss.slots))                       \
-            verbs_pages_settle(&loss, outcome == (failure)); \
-        outcome;                                             \
+#define PRELOAD_WATCHED(prepare, call, failure)                                             \
+    ({                                                                                      \
+        struct verbs_loss suspended = {0};                                                  \
+        struct unmapping loss = {                                                           \
+            .matters = verbs_pages_in_use, .take = preload_suspend, .context = &suspended}; \
+        if (verbs_page_map.count)                                                           \
+            (prepare);                                                                      \
+        suspended.in_steps = loss.in_steps;                                                 \
+        __auto_type outcome = call;                                                         \
+        if (UTIL_UNLIKELY(suspended.slots))                                                 \
+            verbs_pages_settle(&suspended, outcome == (failure));                           \
+        outcome;                                                                            \
     })
 
-/* Each of these is such a `prepare`, and leaves errno alone. */
+void preload_suspend(void *suspended, uintptr_t address, size_t length);
 
-void preload_before_open(struct verbs_loss *loss, int directory, const char *path, int flags);
-void preload_before_fopen(struct verbs_loss *loss, const char *path, const char *mode);
-
-/* For MADV_REMOVE, which punches a hole in whatever is mapped in the range. */
-void preload_before_removing(struct verbs_loss *loss, uintptr_t address, size_t length);
-
-/* For a system call by number. It ignores those that cut no file. */
-void preload_before_cutting(struct verbs_loss *loss, long number, const long word[6]);
+/* Such a `prepare`, as are the functions of unmapping.h. */
+void preload_before_fopen(struct unmapping *loss, const char *path, const char *mode);
 
 /* Makes a system call by number, and tells regions of the pages that it takes. */
 long preload_watched_syscall(long number, const long word[6]);
