@@ -124,10 +124,10 @@ static int cluster_main(int argc, char **argv)
 {
     static struct job job;
     struct cluster_plan plan = {.hosts = 2, .command = run_command, .context = &job};
-    struct cli_own_options own = {
-        {{"hosts", required_argument, NULL, 'n'}, {"rails", required_argument, NULL, 'r'}},
-        take_count,
-        &plan};
+    struct cli_own_options own = {.options = {{"hosts", required_argument, NULL, 'n'},
+                                              {"rails", required_argument, NULL, 'r'}},
+                                  .take = take_count,
+                                  .context = &plan};
     int status = cli_read_settings(argc, argv, &own, &job.config);
 
     if (status != CLI_GO_ON)

@@ -9,3 +9,6 @@
  * any RDMA call, output or input. Returns CLI_DONE, or the status to exit with.
  */
 int cli_choose_device(struct config *config, bool ours, char **argv);
+
+/* The same choice, for a command that makes no verbs calls itself. It says if the host has none. */
+bool cli_needs_our_device(const struct config *config, bool ours);

@@ -1,13 +1,13 @@
 /* verbena dump */
 #include "inspect/dump.h"
 
-#include <ctype.h>
 #include <getopt.h>
 #include <unistd.h>
 
 #include "cli/cli.h"
 #include "common/config/config.h"
 #include "common/util/text.h"
+#include "common/util/units.h"
 
 static const char help[] =
     "Usage: verbena dump (-r FILE | -i SOURCE) [OPTIONS] [FILTER]\n"
@@ -85,20 +85,6 @@ static bool wants_colour(void)
            !(terminal && !strcmp(terminal, "dumb"));
 }
 
-/* As tcpdump: millions of bytes, or with a suffix KiB, MiB or GiB. Returns 0 for anything else. */
-static uint64_t parse_size(const char *text)
-{
-    static const char suffixes[] = "kmg";
-    char *end;
-    double size = strtod(text, &end);
-    const char *suffix = *end ? strchr(suffixes, tolower((unsigned char)*end)) : NULL;
-
-    if (suffix)
-        end += 1 + (!strcasecmp(end + 1, "b") || !strcasecmp(end + 1, "ib") ? strlen(end + 1) : 0);
-    size *= suffix ? 1 << 10 * (suffix - suffixes + 1) : 1e6;
-    return !end[strspn(end, " ")] && size >= 1 && size < 1e18 ? (uint64_t)size : 0;
-}
-
 static int take_count(const char *option, const char *what, uint32_t *count)
 {
     uint64_t number;
@@ -132,7 +118,7 @@ static int take_value(struct request *request, int option)
         request->capture.snap = number ? (uint32_t)number : INSPECT_SNAP_MAX;
         return CLI_DONE;
     case 'C':
-        if (!(dump->save.file_size = parse_size(optarg)))
+        if (!(dump->save.file_size = util_parse_size(optarg)))
             return cli_usage("-C takes millions of bytes, or a size such as 512k or 2g, not '%s'",
                              optarg);
         return CLI_DONE;

@@ -3,6 +3,7 @@
 #include <errno.h>
 #include <fcntl.h>
 #include <libgen.h>
+#include <stdio.h>
 #include <sys/stat.h>
 #include <unistd.h>
 
@@ -45,14 +46,18 @@ int cli_read_settings(int argc, char **argv, const struct cli_own_options *own,
 {
     struct option options[CONFIG_SETTINGS + CLI_OWN_OPTIONS + 2] = {{"help", no_argument, 0, 'h'}};
     int status = CLI_GO_ON;
+    char letters[32];
 
+    snprintf(letters, sizeof(letters), "+:h%s", own && own->letters ? own->letters : "");
     config_options(options + 1);
     if (own)
         memcpy(options + 1 + CONFIG_SETTINGS, own->options, sizeof(own->options));
     if (!config_from_environment(config))
         return cli_usage("%s", config->problem);
     for (int code;
-         status == CLI_GO_ON && (code = getopt_long(argc, argv, "+:h", options, NULL)) != -1;) {
+         status == CLI_GO_ON && (code = getopt_long(argc, argv, letters, options, NULL)) != -1;) {
+        if (code >= CONFIG_OPTION && own && own->has_setting)
+            *own->has_setting = true;
         if (code == 'h')
             status = cli_help();
         else if (code >= CONFIG_OPTION && !config_set_option(config, code, optarg))

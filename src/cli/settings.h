@@ -33,7 +33,7 @@
 
 enum {
     CLI_GO_ON = -1,
-    CLI_OWN_OPTIONS = 4,
+    CLI_OWN_OPTIONS = 8,
 };
 
 /* A command's own options, beside the settings and --help. */
@@ -42,6 +42,8 @@ struct cli_own_options {
     /* Gets an option's `val` and its argument. Returns CLI_GO_ON or an exit status. */
     int (*take)(int code, const char *value, void *context);
     void *context;
+    const char *letters; /* short options as getopt has them, such as "o:"; or NULL */
+    bool *has_setting;   /* set if a setting is among the options; or NULL */
 };
 
 /*

@@ -1,6 +1,8 @@
 #include "common/util/units.h"
 
+#include <ctype.h>
 #include <stdio.h>
+#include <stdlib.h>
 #include <string.h>
 
 #include "common/util/clock.h"
@@ -62,4 +64,24 @@ struct util_quantity util_size_text(double bytes)
     static const char *const units[] = {" B", " KiB", " MiB", " GiB", " TiB", " PiB", " EiB"};
 
     return util_scaled_text(bytes, 1024, units, UTIL_COUNT(units));
+}
+
+struct util_quantity util_duration_text(uint64_t nanoseconds)
+{
+    static const char *const units[] = {" ns", " us", " ms", " s"};
+
+    return util_scaled_text((double)nanoseconds, 1000, units, UTIL_COUNT(units));
+}
+
+uint64_t util_parse_size(const char *text)
+{
+    static const char suffixes[] = "kmg";
+    char *end;
+    double size = strtod(text, &end);
+    const char *suffix = *end ? strchr(suffixes, tolower((unsigned char)*end)) : NULL;
+
+    if (suffix)
+        end += 1 + (!strcasecmp(end + 1, "b") || !strcasecmp(end + 1, "ib") ? strlen(end + 1) : 0);
+    size *= suffix ? 1 << 10 * (suffix - suffixes + 1) : 1e6;
+    return !end[strspn(end, " ")] && size >= 1 && size < 1e18 ? (uint64_t)size : 0;
 }

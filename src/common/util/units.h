@@ -19,3 +19,9 @@ struct util_quantity util_scaled_text(double value, double step, const char *con
 
 /* "512 B" or "1.5 MiB" */
 struct util_quantity util_size_text(double bytes);
+
+/* "250 ns" or "1.5 ms" */
+struct util_quantity util_duration_text(uint64_t nanoseconds);
+
+/* As tcpdump: millions of bytes, or with a suffix KiB, MiB or GiB. Returns 0 for anything else. */
+uint64_t util_parse_size(const char *text);

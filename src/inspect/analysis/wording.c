@@ -36,9 +36,7 @@ static struct inspect_phrase phrase_of(struct util_quantity quantity)
 
 struct inspect_phrase inspect_duration_text(uint64_t nanoseconds)
 {
-    static const char *const units[] = {" ns", " us", " ms", " s"};
-
-    return phrase_of(util_scaled_text((double)nanoseconds, 1000, units, UTIL_COUNT(units)));
+    return phrase_of(util_duration_text(nanoseconds));
 }
 
 struct inspect_phrase inspect_size_text(uint64_t bytes)
