@@ -39,17 +39,10 @@ void journal_add(struct journal *journal, enum journal_total total, uint64_t amo
 
 /*
  * Copies a record, of at most JOURNAL_MAX_RECORD bytes, into a lane. Returns NULL if it was
- * dropped. Only in JOURNAL_FINDINGS does the result stay valid, for journal_raise.
+ * dropped.
  */
 struct journal_record *journal_write(struct journal *journal, enum journal_lane lane, uint32_t kind,
                                      const void *data, size_t size);
-
-/* Counts a finding again. It may be NULL. */
-static inline void journal_raise(struct journal_record *finding)
-{
-    if (finding)
-        __atomic_fetch_add(&finding->count, 1, __ATOMIC_RELAXED);
-}
 
 static inline bool journal_wants(const struct journal *journal, enum journal_wish wish)
 {

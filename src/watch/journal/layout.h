@@ -41,6 +41,7 @@ struct journal_hello {
 enum {
     JOURNAL_MAX_QPS = 65536, /* at one time */
     JOURNAL_LANE_SIZE = 4 << 20,
+    JOURNAL_FINDINGS_SIZE = 8 << 20,
     JOURNAL_BLOCKS = 16384,
     JOURNAL_BLOCK_REQUESTS = 63,
     JOURNAL_PAGE = 65536, /* the largest on any host */
@@ -75,6 +76,7 @@ struct journal_layout {
     struct journal_header header;
     uint32_t closed[JOURNAL_MAX_QPS]; /* slots of destroyed QPs, free again once they are read */
     uint64_t lanes[JOURNAL_LANES][JOURNAL_LANE_SIZE / sizeof(uint64_t)];
+    uint64_t findings[JOURNAL_FINDINGS_SIZE / sizeof(uint64_t)]; /* see watch/findings */
     _Alignas(JOURNAL_PAGE) struct journal_block blocks[JOURNAL_BLOCKS];
     _Alignas(JOURNAL_PAGE) struct journal_statistics slots[JOURNAL_MAX_QPS];
 };

@@ -40,8 +40,6 @@ static bool is_sound(enum journal_lane lane, struct journal_record *record)
     if (lane == JOURNAL_CALLS)
         return record->size > offsetof(struct journal_call, text) &&
                !((const char *)record->data)[record->size - 1];
-    if (lane != JOURNAL_FAILURES)
-        return true;
     if (record->size != sizeof(*failure))
         return false;
     terminate(&failure->qp);
@@ -66,9 +64,9 @@ static size_t visit_record(struct journal_reader *reader, enum journal_lane lane
         return 0;
     struct journal_record *record = util_allocate(sizeof(*record) + size);
 
-    *record = (struct journal_record){size, shared->kind, shared->time, LOAD(shared->count)};
+    *record = (struct journal_record){size, shared->kind, shared->time};
     memcpy(record->data, shared->data, size);
-    if (!record->count || !is_sound(lane, record))
+    if (!is_sound(lane, record))
         room = 0;
     else if (visitor->record)
         visitor->record(visitor->context, lane, record);
@@ -98,8 +96,7 @@ static bool read_lane(struct journal_reader *reader, enum journal_lane lane,
 
     if (end == start)
         return false;
-    if (end % sizeof(uint64_t) || end < start ||
-        end - (lane == JOURNAL_FINDINGS ? 0 : start) > JOURNAL_LANE_SIZE)
+    if (end % sizeof(uint64_t) || end < start || end - start > JOURNAL_LANE_SIZE)
         return damaged(reader, "the end of its records is out of range");
     visit_records(reader, lane, start, end, visitor);
     reader->read[lane] = end;
@@ -198,11 +195,6 @@ void journal_read_rest(struct journal_reader *reader, const struct journal_visit
         visit_slot(&memory->slots[i], visitor);
     for (uint32_t i = 0; i < blocks && visitor->block; i++)
         visit_block(reader, &memory->blocks[i], visitor);
-}
-
-void journal_reread_findings(struct journal_reader *reader, const struct journal_visitor *visitor)
-{
-    visit_records(reader, JOURNAL_FINDINGS, 0, reader->read[JOURNAL_FINDINGS], visitor);
 }
 
 uint64_t journal_total(const struct journal_reader *reader, enum journal_total total)

@@ -1,7 +1,7 @@
 /*
  * The reader of a journal, whose memory may hold anything and change at any time. What it hands out
  * is a copy, valid during the call, whose sizes and counts are within their bounds and whose
- * strings are terminated; the `data` of the rules' own kinds is theirs to check. Text may hold any
+ * strings are terminated. Text may hold any
  * bytes.
  */
 #pragma once
@@ -32,9 +32,6 @@ bool journal_read(struct journal_reader *reader, const struct journal_visitor *v
 
 /* The last read: as journal_read, and then the QPs that are left and the timeline's blocks. */
 void journal_read_rest(struct journal_reader *reader, const struct journal_visitor *visitor);
-
-/* Visits again, in the same order, the findings that have been read, with their present counts. */
-void journal_reread_findings(struct journal_reader *reader, const struct journal_visitor *visitor);
 
 uint64_t journal_total(const struct journal_reader *reader, enum journal_total total);
 

@@ -16,8 +16,6 @@ enum journal_wish {
 enum journal_lane {
     JOURNAL_CALLS,    /* struct journal_call */
     JOURNAL_FAILURES, /* struct journal_failure */
-    JOURNAL_NOTES,    /* the rules' own kinds, for what comes and goes, such as connections */
-    JOURNAL_FINDINGS, /* the rules' own kinds. Its room is never used again, so counts can rise. */
     JOURNAL_LANES,
 };
 
@@ -33,7 +31,6 @@ struct journal_record {
     uint32_t size; /* of `data` */
     uint32_t kind;
     uint64_t time;
-    uint64_t count; /* starts at 1 */
     uint64_t data[];
 };
 

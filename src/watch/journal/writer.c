@@ -72,9 +72,7 @@ static struct journal_record *reserve(struct journal_layout *memory, enum journa
                                       size_t room, uint64_t *end)
 {
     uint64_t position = memory->header.written[lane] & ~UINT64_C(7);
-    uint64_t read = lane == JOURNAL_FINDINGS
-                        ? 0
-                        : __atomic_load_n(&memory->header.read[lane], __ATOMIC_ACQUIRE);
+    uint64_t read = __atomic_load_n(&memory->header.read[lane], __ATOMIC_ACQUIRE);
     size_t offset = position % JOURNAL_LANE_SIZE;
     size_t skipped = offset + room > JOURNAL_LANE_SIZE ? JOURNAL_LANE_SIZE - offset : 0;
     char *start = (char *)memory->lanes[lane];
@@ -100,7 +98,7 @@ struct journal_record *journal_write(struct journal *journal, enum journal_lane 
     if (size <= JOURNAL_MAX_RECORD)
         record = reserve(memory, lane, journal_record_room(size), &end);
     if (record) {
-        *record = (struct journal_record){(uint32_t)size, kind, util_now(), 1};
+        *record = (struct journal_record){(uint32_t)size, kind, util_now()};
         memcpy(record->data, data, size);
         __atomic_store_n(&memory->header.written[lane], end, __ATOMIC_RELEASE);
     } else {
