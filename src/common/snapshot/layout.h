@@ -1,7 +1,7 @@
 /*
  * The snapshot of one process, as it lies in its memfd: a header, and then one block for each live
  * object. The device and the watch layer keep it up to date as they go, so it is right even when
- * the process is stopped. It holds no payload, no key and no address of the process's memory.
+ * the process is stopped. It holds no payload and no key.
  *
  * Times are CLOCK_MONOTONIC in nanoseconds, and 0 is "never". Counts and indexes run freely. Blocks
  * name each other by id, and 0 is "none". Only the device can know a field marked (D); the layer
@@ -46,6 +46,7 @@ enum snapshot_kind {
     SNAPSHOT_SRQ,
     SNAPSHOT_QP,
     SNAPSHOT_CM_ID,
+    SNAPSHOT_VERDICT,
     SNAPSHOT_KINDS,
 };
 
@@ -78,8 +79,9 @@ struct snapshot_port {
     uint8_t number;
     uint8_t transport; /* enum snapshot_transport */
     uint8_t down;
-    uint8_t fatal; /* the device has failed, or was removed */
-    uint8_t lossy; /* (D) an injected fault drops or damages its packets */
+    uint8_t fatal;       /* the device has failed, or was removed */
+    uint8_t lossy;       /* (D) faults are injected into its packets */
+    uint8_t keeps_local; /* (D) though it is down, packets within the host get through */
 };
 
 enum snapshot_channel_type {
@@ -93,10 +95,16 @@ struct snapshot_channel {
     int32_t fd;
     uint32_t port;    /* any of its device's; none for the CM's */
     uint32_t waiters; /* threads inside the call that reads an event: see snapshot_wait_begin */
+    uint32_t calls;   /* of that call */
     uint32_t read;    /* events */
-    uint32_t unread;  /* (D) */
+    uint32_t unread;  /* (D) for a completion channel, see its CQs */
     uint16_t oldest;  /* (D) the type of the oldest unread asynchronous or CM event */
     uint8_t type;     /* enum snapshot_channel_type */
+    /*
+     * (D) librdmacm's address for the id that the last command on a CM channel destroyed, or 0.
+     * It may be waiting there for its events to be acknowledged.
+     */
+    uint64_t destroyed_address;
 };
 
 enum snapshot_arming {
@@ -115,6 +123,7 @@ struct snapshot_cq {
     uint8_t destroying; /* a thread is inside ibv_destroy_cq */
     uint8_t ever_armed;
     uint32_t unread_events; /* (D) */
+    uint32_t purged_end;    /* (D) `added` when one of its QPs was last reset or destroyed */
     struct snapshot_events events, async_events;
     uint32_t handle; /* ibv_cq.handle, which names it in text */
     uint32_t size;   /* ibv_cq.cqe */
@@ -177,6 +186,39 @@ struct snapshot_path {
     uint8_t timeout, retry_cnt, rnr_retry;
     uint8_t max_rd_atomic, max_dest_rd_atomic;
     uint8_t sgid_index;
+    uint8_t roce_v1; /* (D) */
+};
+
+/* (D) How a reliable QP's requests fare. */
+struct snapshot_delivery {
+    uint64_t rnr_time;     /* of the last RNR NAK */
+    uint64_t timeout_time; /* when it last sent again for want of an answer */
+    uint32_t rnr_index;    /* the request that got that NAK */
+    uint32_t verdict;      /* why its retries ran out */
+    uint8_t early_posts;   /* a post was refused since it was not yet in RTS */
+};
+
+enum snapshot_drop_reason {
+    SNAPSHOT_DROP_NONE,
+    SNAPSHOT_DROP_NOT_READY, /* the QP was not yet in RTR */
+    SNAPSHOT_DROP_NO_RECEIVE,
+    SNAPSHOT_DROP_QKEY,
+    SNAPSHOT_DROP_STRANGER, /* it came from another address than the peer's */
+    SNAPSHOT_DROP_DUPLICATE,
+};
+
+/* (D) The last of a peer's packets that reached the QP and was not taken. */
+struct snapshot_drop {
+    uint64_t time;
+    uint32_t received; /* `done` of its receive queue then */
+    uint8_t reason;    /* enum snapshot_drop_reason */
+};
+
+/* (D) The peer may have changed or gone by when somebody asks, so this is kept as it was found. */
+struct snapshot_verdict {
+    struct snapshot_block block;
+    uint8_t cause; /* enum snapshot_cause */
+    char text[367];
 };
 
 struct snapshot_qp {
@@ -196,6 +238,8 @@ struct snapshot_qp {
     uint64_t ready_time; /* when it entered RTR */
     struct snapshot_path path;
     struct snapshot_failure failure;
+    struct snapshot_delivery delivery;
+    struct snapshot_drop drop;
 
     /* The send request with index i is at i & mask, from `freed` up to `posted`. */
     _Alignas(SNAPSHOT_LINE) struct snapshot_request requests[];

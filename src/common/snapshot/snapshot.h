@@ -75,6 +75,11 @@ void snapshot_set_state(struct snapshot_qp *qp, enum ibv_qp_state state, uint64_
 /* Copies what `mask` names of an ibv_modify_qp, but for the state and path.local. */
 void snapshot_set_attributes(struct snapshot_qp *qp, const struct ibv_qp_attr *attr, int mask);
 
+/* Gives the QP a block with these, which must be removed before the QP is. */
+void snapshot_add_verdict(struct snapshot *snapshot, struct snapshot_qp *qp, unsigned cause,
+                          const char *text);
+void snapshot_remove_verdict(struct snapshot *snapshot, struct snapshot_qp *qp);
+
 /* Notes the QP's failure, unless it has one. */
 void snapshot_set_failure(struct snapshot_qp *qp, struct snapshot_failure failure);
 
@@ -83,6 +88,7 @@ void snapshot_set_port_down(struct snapshot_port *port, bool down, uint64_t now)
 /* Around ibv_get_cq_event, ibv_get_async_event and rdma_get_cm_event. They need no lock. */
 static inline void snapshot_wait_begin(struct snapshot_channel *channel)
 {
+    __atomic_fetch_add(&channel->calls, 1, __ATOMIC_RELAXED);
     __atomic_fetch_add(&channel->waiters, 1, __ATOMIC_RELAXED);
 }
 

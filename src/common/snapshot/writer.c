@@ -1,5 +1,6 @@
 /* The snapshot's file and its blocks. The file grows by chunks, so that blocks never move. */
 #include <fcntl.h>
+#include <stdio.h>
 #include <string.h>
 #include <sys/mman.h>
 #include <sys/resource.h>
@@ -238,6 +239,28 @@ void snapshot_remove(struct snapshot *snapshot, struct snapshot_block *block)
     util_table_put(&snapshot->free_blocks, block->lines, block);
     pthread_mutex_unlock(&snapshot->lock);
     errno = saved;
+}
+
+void snapshot_add_verdict(struct snapshot *snapshot, struct snapshot_qp *qp, unsigned cause,
+                          const char *text)
+{
+    struct snapshot_verdict *verdict =
+        qp->delivery.verdict ? NULL : add(snapshot, SNAPSHOT_VERDICT, sizeof(*verdict), 0);
+
+    if (!verdict)
+        return;
+    verdict->cause = (uint8_t)cause;
+    snprintf(verdict->text, sizeof(verdict->text), "%s", text);
+    __atomic_store_n(&qp->delivery.verdict, verdict->block.id, __ATOMIC_RELEASE);
+}
+
+void snapshot_remove_verdict(struct snapshot *snapshot, struct snapshot_qp *qp)
+{
+    pthread_mutex_lock(&snapshot->lock);
+    struct snapshot_block *block = line_at(snapshot, qp->delivery.verdict);
+    pthread_mutex_unlock(&snapshot->lock);
+    qp->delivery.verdict = 0;
+    snapshot_remove(snapshot, block);
 }
 
 void snapshot_forked(struct snapshot *snapshot)

@@ -9,6 +9,7 @@
 #include "common/util/sys.h"
 #include "common/util/unix.h"
 #include "device/cm/internal.h"
+#include "device/verbs/publish.h"
 
 #define READER_GRACE (100 * UTIL_MS)
 
@@ -27,6 +28,9 @@ static void update_signal(struct cm_channel *channel)
 
     if (channel->fd < 0)
         return;
+    if (!util_list_empty(&channel->events))
+        channel->shown->oldest =
+            (uint16_t)util_list_first(&channel->events, struct queued, channel_node)->event.type;
     channel->signalled =
         !util_list_empty(&channel->events) && util_send(channel->fd, &byte, 1, MSG_DONTWAIT) == 1;
     if (was)
@@ -40,6 +44,7 @@ int cm_channel_open(struct cm *cm, struct cm_channel *channel, int flags)
     if (fd < 0)
         return fd;
     *channel = (struct cm_channel){.cm = cm, .fd = fd};
+    channel->shown = snapshot_add_channel(verbs_snapshot(), SNAPSHOT_CM_EVENTS, fd);
     util_list_init(&channel->events);
     util_list_init(&channel->ids);
     return 0;
@@ -50,6 +55,7 @@ void cm_channel_close(struct cm_channel *channel)
     channel->fd = -1;
     while (!util_list_empty(&channel->ids))
         cm_destroy(util_list_first(&channel->ids, struct cm_id, channel_node));
+    verbs_unpublish(&channel->shown->block);
 }
 
 int cm_queue(struct cm_id *id, const struct cm_event *event, struct cm_id *child,
@@ -63,6 +69,7 @@ int cm_queue(struct cm_id *id, const struct cm_event *event, struct cm_id *child
     queued->event.datagram = cm_is_datagram(id);
     util_list_append(&id->events, &queued->id_node);
     util_list_append(&id->channel->events, &queued->channel_node);
+    id->channel->shown->unread++;
     update_signal(id->channel);
     return 0;
 }
@@ -85,6 +92,7 @@ int cm_write_event(struct cm_id *id, unsigned type, int status, uint64_t argumen
 
 static void discard(struct queued *queued)
 {
+    queued->id->channel->shown->unread--;
     util_list_remove(&queued->channel_node);
     util_list_remove(&queued->id_node);
     free(queued);
@@ -121,7 +129,8 @@ bool cm_channel_read(struct cm_channel *channel, struct cm_event *event)
         channel->disconnect_reader = gettid();
         channel->disconnect_time = engine_now(channel->cm->engine);
     }
-    id->events_read++;
+    id->shown->events.read = ++id->events_read;
+    channel->shown->read++;
     if (queued->group)
         queued->group->events_read++;
     discard(queued);
@@ -161,11 +170,14 @@ void cm_migrate(struct cm_id *id, struct cm_channel *to)
     util_list_remove(&id->channel_node);
     util_list_append(&to->ids, &id->channel_node);
     id->channel = to;
+    id->shown->channel = to->shown->block.id;
     if (util_list_empty(&id->events))
         return;
     util_list_for_each (queued, &id->events, struct queued, id_node) {
         util_list_remove(&queued->channel_node);
         util_list_append(&to->events, &queued->channel_node);
+        from->shown->unread--;
+        to->shown->unread++;
     }
     update_signal(from);
     update_signal(to);

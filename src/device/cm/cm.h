@@ -45,6 +45,7 @@ struct cm_channel {
     struct util_list ids;
     pid_t disconnect_reader; /* the thread that read a DISCONNECTED, until the next read; or 0 */
     uint64_t disconnect_time;
+    struct snapshot_channel *shown;
 };
 
 bool cm_channel_blocks(const struct cm_channel *channel);

@@ -125,6 +125,7 @@ struct cm_id {
         uint64_t mac;     /* when the id got that address */
     } bond;
     struct counters_endpoint *slot;
+    struct snapshot_cm_id *shown;
 };
 
 /* What the generic side calls. Errors are negative errnos, given through cm_refuse. */

@@ -9,6 +9,7 @@
 #include "device/cm/internal.h"
 #include "device/cm/port.h"
 #include "device/engine/pause.h"
+#include "device/verbs/publish.h"
 #include "device/verbs/transport.h"
 
 enum {
@@ -19,20 +20,26 @@ enum {
 static const struct {
     const char *phrase;
     enum counters_endpoint_state shown;
+    enum snapshot_cm_state published;
 } states[] = {
-    [CM_IDLE] = {"has no address", COUNTERS_ENDPOINT_IDLE},
-    [CM_BOUND] = {"is bound", COUNTERS_ENDPOINT_BOUND},
-    [CM_LISTENING] = {"is listening", COUNTERS_ENDPOINT_LISTEN},
-    [CM_RESOLVING] = {"is still resolving its address", COUNTERS_ENDPOINT_BOUND},
-    [CM_ADDRESS_RESOLVED] = {"has a resolved address and no route", COUNTERS_ENDPOINT_RESOLVED},
-    [CM_ROUTE_RESOLVED] = {"has a resolved route", COUNTERS_ENDPOINT_RESOLVED},
-    [CM_CONNECTING] = {"is connecting", COUNTERS_ENDPOINT_CONNECTING},
-    [CM_RESPONDED] = {"is waiting for rdma_establish", COUNTERS_ENDPOINT_CONNECTING},
-    [CM_REQUESTED] = {"is waiting for rdma_accept", COUNTERS_ENDPOINT_CONNECTING},
-    [CM_ACCEPTED] = {"has been accepted", COUNTERS_ENDPOINT_CONNECTING},
-    [CM_CONNECTED] = {"is connected", COUNTERS_ENDPOINT_ESTABLISHED},
-    [CM_DISCONNECTING] = {"is disconnecting", COUNTERS_ENDPOINT_DISCONNECTING},
-    [CM_CLOSED] = {"has lost or ended its connection", COUNTERS_ENDPOINT_CLOSED},
+    [CM_IDLE] = {"has no address", COUNTERS_ENDPOINT_IDLE, SNAPSHOT_CM_IDLE},
+    [CM_BOUND] = {"is bound", COUNTERS_ENDPOINT_BOUND, SNAPSHOT_CM_IDLE},
+    [CM_LISTENING] = {"is listening", COUNTERS_ENDPOINT_LISTEN, SNAPSHOT_CM_LISTENING},
+    [CM_RESOLVING] = {"is still resolving its address", COUNTERS_ENDPOINT_BOUND, SNAPSHOT_CM_IDLE},
+    [CM_ADDRESS_RESOLVED] = {"has a resolved address and no route", COUNTERS_ENDPOINT_RESOLVED,
+                             SNAPSHOT_CM_RESOLVED},
+    [CM_ROUTE_RESOLVED] = {"has a resolved route", COUNTERS_ENDPOINT_RESOLVED,
+                           SNAPSHOT_CM_RESOLVED},
+    [CM_CONNECTING] = {"is connecting", COUNTERS_ENDPOINT_CONNECTING, SNAPSHOT_CM_CONNECTING},
+    [CM_RESPONDED] = {"is waiting for rdma_establish", COUNTERS_ENDPOINT_CONNECTING,
+                      SNAPSHOT_CM_ACCEPTED},
+    [CM_REQUESTED] = {"is waiting for rdma_accept", COUNTERS_ENDPOINT_CONNECTING,
+                      SNAPSHOT_CM_REQUESTED},
+    [CM_ACCEPTED] = {"has been accepted", COUNTERS_ENDPOINT_CONNECTING, SNAPSHOT_CM_ACCEPTED},
+    [CM_CONNECTED] = {"is connected", COUNTERS_ENDPOINT_ESTABLISHED, SNAPSHOT_CM_CONNECTED},
+    [CM_DISCONNECTING] = {"is disconnecting", COUNTERS_ENDPOINT_DISCONNECTING, SNAPSHOT_CM_CLOSED},
+    [CM_CLOSED] = {"has lost or ended its connection", COUNTERS_ENDPOINT_CLOSED,
+                   SNAPSHOT_CM_CLOSED},
 };
 
 static void end_wait(struct cm_id *id)
@@ -109,10 +116,12 @@ struct cm_id *cm_allocate(struct cm *cm, enum cm_space space, enum ibv_qp_type q
     util_list_init(&id->channel_node);
     util_list_init(&id->events);
     util_list_init(&id->groups);
-    if (!util_table_put(&cm->ids, id->handle, id))
-        return id;
-    free(id);
-    return NULL;
+    if (util_table_put(&cm->ids, id->handle, id)) {
+        free(id);
+        return NULL;
+    }
+    id->shown = snapshot_add_cm_id(verbs_snapshot());
+    return id;
 }
 
 static int qp_type_for(unsigned space, unsigned wanted)
@@ -157,6 +166,7 @@ void cm_destroy(struct cm_id *id)
     cm_set_device(id, NULL);
     util_list_remove(&id->channel_node);
     util_table_remove(&id->cm->ids, id->handle);
+    verbs_unpublish(&id->shown->block);
     free(id);
 }
 
@@ -183,6 +193,20 @@ void cm_start_wait(struct cm_id *id, void (*expired)(struct engine_timer *timer)
     engine_timer_set(id->engine, &id->timer, id->wait_start + delay);
 }
 
+static void publish(const struct cm_id *id)
+{
+    struct snapshot_cm_id *shown = id->shown;
+
+    shown->local = id->local.address;
+    shown->local_port = id->local.port;
+    shown->peer = id->peer.address;
+    shown->peer_port = id->peer.port;
+    shown->port = id->device->shown_port->block.id;
+    shown->qp_number = id->qp_number;
+    shown->state_time = engine_now(id->engine);
+    shown->state = states[id->state].published;
+}
+
 void cm_set_state(struct cm_id *id, enum cm_state state)
 {
     id->state = state;
@@ -198,6 +222,7 @@ void cm_set_state(struct cm_id *id, enum cm_state state)
     id->slot->port_space = id->space;
     id->slot->qp = id->qp_number;
     id->slot->state = states[state].shown;
+    publish(id);
 }
 
 int cm_set_option(struct cm_id *id, enum cm_option option, int value)

@@ -212,6 +212,12 @@ static inline uint64_t engine_now(struct engine *engine)
     return engine->time = engine->clock();
 }
 
+/* The time to within about a millisecond. It reads the clock only if the thread is asleep. */
+static inline uint64_t engine_recent(struct engine *engine)
+{
+    return UTIL_UNLIKELY(engine->thread.sleeping) ? engine_now(engine) : engine->time;
+}
+
 /* Arms the timer, or moves it, to fire once at `deadline`; UTIL_NEVER cancels. It cannot fail. */
 void engine_timer_set(struct engine *engine, struct engine_timer *timer, uint64_t deadline);
 void engine_timer_cancel(struct engine *engine, struct engine_timer *timer);

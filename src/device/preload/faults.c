@@ -7,6 +7,7 @@
 #include "device/preload/context.h"
 #include "device/preload/rdma_cm.h"
 #include "device/roce/roce.h"
+#include "device/verbs/publish.h"
 
 static void on_timer(struct engine_timer *timer);
 static void on_fork(struct engine_hooks *hooks);
@@ -208,6 +209,7 @@ static enum fault_outcome inject(const struct fault_request *request, size_t siz
             continue;
         fault_add(&device->faults, spec, device->ibv.name, engine_now(device->engine));
         preload_count_data_calls(device);
+        verbs_publish_port(device);
         if (device->transport->reconsider)
             device->transport->reconsider(device);
     }

@@ -106,6 +106,7 @@ static int add_device(struct device *device, int flags)
         remove_device(fd);
     error = remember(fd, device);
     if (error) {
+        cm_channel_close(&device->channel);
         util_close(&fd);
         return error;
     }
@@ -154,6 +155,7 @@ static int run_command(int fd, const void *buffer, size_t size)
                            "this event channel belongs to process %d: after fork, a child "
                            "must create its own",
                            device->opener);
+    device->channel.shown->destroyed_address = 0;
     return preload_rdma_cm_command(&device->channel, buffer, size);
 }
 
@@ -199,9 +201,14 @@ ssize_t preload_rdma_cm_write(int fd, const void *buffer, size_t size)
     int error = run_command(fd, buffer, size);
     bool waits = error == -EAGAIN && cm_channel_blocks(preload_rdma_cm_channel(fd));
     uint64_t identity = known_identity(fd);
+    struct snapshot_channel *shown = waits ? preload_rdma_cm_channel(fd)->shown : NULL;
     cm_leave(&node.cm);
-    if (waits)
+    if (waits) {
+        snapshot_wait_begin(shown);
         error = await_event(fd, buffer, size, identity);
+        if (known_identity(fd) == identity) /* else the block has gone with its channel */
+            snapshot_wait_end(shown);
+    }
     return error ? error : (ssize_t)size;
 }
 

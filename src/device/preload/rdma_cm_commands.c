@@ -159,6 +159,8 @@ static int create_id(struct call *call)
 static int destroy_id(struct call *call)
 {
     call->out.destroyed.events_reported = call->id->events_read;
+    if (call->id->events_read)
+        call->channel->shown->destroyed_address = call->id->cookie;
     cm_destroy(call->id);
     return 0;
 }

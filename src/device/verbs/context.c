@@ -27,6 +27,8 @@ static bool on_counters_reader(struct engine_watch *watch, uint32_t events UTIL_
 /* The device works without its counters being shown, so a failure is not an error. */
 void verbs_show_counters(struct verbs_device *device)
 {
+    if (!device->shown_port)
+        verbs_publish_device(device);
     if (device->shown || !device->ibv.name[0])
         return;
     bool roce = device->transport->type == IBV_TRANSPORT_IB;
@@ -140,6 +142,8 @@ static void on_fork(struct engine_hooks *hooks)
 {
     struct verbs_device *device = UTIL_CONTAINER(hooks, struct verbs_device, hooks);
 
+    snapshot_forked(verbs_snapshot());
+    device->shown_port = NULL;
     verbs_pages_forked();
     fault_restart(&device->faults);
     counters_close(&device->counters);
@@ -192,8 +196,9 @@ int verbs_open_device(struct verbs_device *device, struct verbs_context **contex
         .mutex = PTHREAD_MUTEX_INITIALIZER,
         .abi_compat = __VERBS_ABI_IS_EXTENDED,
     };
-    util_list_append(&device->contexts, &ucontext->node);
     verbs_show_counters(device);
+    verbs_publish_context(ucontext);
+    util_list_append(&device->contexts, &ucontext->node);
     *context = &ucontext->ibv;
     return 0;
 }

@@ -114,6 +114,7 @@ int verbs_create_cq(struct ibv_context *context, const struct ibv_cq_init_attr_e
     util_list_init(&cq->channel_node);
     if (attr->channel)
         attr->channel->refcnt = (int)++verbs_channel(attr->channel)->object.users;
+    verbs_publish_cq(cq);
     *out = &cq->ex;
     return 0;
 }
@@ -137,6 +138,7 @@ int verbs_resize_cq(struct ibv_cq *handle, int entries)
 
     if (!error)
         verbs_set_locked(&cq->object, bytes);
+    cq->shown->size = (uint32_t)handle->cqe;
     return error;
 }
 
@@ -144,7 +146,7 @@ static void disarm(struct verbs_cq *cq)
 {
     if (cq->arming)
         engine_count_armed(cq->engine, -1);
-    cq->arming = VERBS_UNARMED;
+    cq->shown->arming = cq->arming = VERBS_UNARMED;
     if (cq->moderation.held)
         engine_timer_cancel(cq->engine, &cq->moderation.timer);
     cq->moderation.held = 0;
@@ -162,6 +164,7 @@ static int retire_cq(struct verbs_cq *cq)
         verbs_leave_channel(cq);
     verbs_withdraw_events(cq->ibv.context, &cq->object);
     verbs_disown(&cq->object);
+    cq->shown->destroying = true;
     return 0;
 }
 
@@ -176,6 +179,7 @@ int verbs_destroy_cq(struct ibv_cq *handle)
                      &handle->comp_events_completed, cq->events_read);
     verbs_await_acks("ibv_destroy_cq", &handle->mutex, &handle->cond,
                      &handle->async_events_completed, cq->object.events);
+    verbs_unpublish(&cq->shown->block);
     free(cq->entries);
     free(cq->stamps);
     free(cq);
@@ -210,6 +214,8 @@ int verbs_req_notify_cq(struct ibv_cq *handle, int solicited_only)
     if (!cq->arming)
         engine_count_armed(cq->engine, 1);
     cq->arming = UTIL_MAX(cq->arming, solicited_only ? VERBS_ARMED_SOLICITED : VERBS_ARMED);
+    cq->shown->arming = (uint8_t)cq->arming;
+    cq->shown->ever_armed = true;
     /* The specification leaves this open. NVIDIA's adapters do it, and UCX relies on that. */
     if (holds_awaited(cq) && !cq->moderation.held) {
         verbs_count_accommodation(cq->object.device, NULL, VERBS_EVENT_ON_ARMING);
@@ -307,8 +313,13 @@ bool verbs_qp_has_unpolled_success(const struct verbs_qp *qp)
 /* The program has seen a completion, so the send slots up to it are free again. */
 static inline void free_send_slots(const struct verbs_cqe *entry)
 {
-    if (entry->sq)
-        __atomic_store_n(&entry->sq->freed, entry->sq_end, __ATOMIC_RELEASE);
+    struct verbs_sq *sq = entry->sq;
+    uint32_t end = entry->sq_end;
+
+    if (!sq)
+        return;
+    sq->shown->sq.freed = end;
+    __atomic_store_n(&sq->freed, end, __ATOMIC_RELEASE);
 }
 
 void verbs_cq_overrun(struct verbs_cq *cq, struct verbs_qp *qp)
@@ -318,10 +329,11 @@ void verbs_cq_overrun(struct verbs_cq *cq, struct verbs_qp *qp)
         return;
     if (cq->ignore_overrun) {
         free_send_slots(&cq->entries[cq->head++ & cq->mask]);
+        cq->shown->taken++;
         return;
     }
     if (!cq->overrun) {
-        cq->overrun = true;
+        cq->shown->overrun = cq->overrun = true;
         util_explain("CQ %u overran: it holds %u completions, and QP 0x%06x had one more; poll it "
                      "sooner, or create it larger",
                      cq->ibv.handle, cq->mask, qp->ibv.qp_num);
@@ -346,6 +358,8 @@ static inline int take(struct verbs_cq *cq, int count, struct ibv_wc *wc, uint64
         if (stamp && cq->stamps)
             *stamp = cq->stamps[cq->head & cq->mask];
     }
+    cq->shown->polls++;
+    cq->shown->taken += (uint32_t)taken;
     /* Starting over keeps a large CQ that is polled in time within a few cache lines and pages. */
     if (cq->head == cq->tail)
         cq->head = cq->tail = cq->solicited_end = 0;

@@ -10,9 +10,9 @@ struct verbs_cqe {
 };
 
 enum verbs_arming {
-    VERBS_UNARMED,
-    VERBS_ARMED_SOLICITED,
-    VERBS_ARMED,
+    VERBS_UNARMED = SNAPSHOT_UNARMED,
+    VERBS_ARMED_SOLICITED = SNAPSHOT_ARMED_SOLICITED,
+    VERBS_ARMED = SNAPSHOT_ARMED,
 };
 
 struct verbs_cq {
@@ -22,6 +22,7 @@ struct verbs_cq {
     };
     struct verbs_object object;
     struct engine *engine;
+    struct snapshot_cq *shown;
     struct verbs_cqe *entries;
     uint64_t *stamps; /* beside the entries, if the program asked for timestamps */
     uint32_t mask, head, tail;
@@ -68,6 +69,7 @@ static UTIL_INLINE void verbs_cq_push(struct verbs_cq *cq, bool solicited)
     if (UTIL_UNLIKELY(cq->stamps != NULL))
         cq->stamps[cq->tail & cq->mask] = engine_now(cq->engine);
     cq->tail++;
+    cq->shown->added++;
     cq->unreported = true;
     if (solicited)
         cq->solicited_end = cq->tail;

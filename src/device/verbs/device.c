@@ -43,6 +43,7 @@ struct verbs_device *verbs_add_device(const struct verbs_setup *setup)
     if (setup->faults)
         fault_add(&device->faults, setup->faults, device->ibv.name, UTIL_NEVER);
     counters_init(&device->counters);
+    device->snapshot = (struct snapshot)SNAPSHOT_INITIALIZER(SNAPSHOT_BY_DEVICE);
     verbs_contexts_init(device);
     for (; *end; end = &(*end)->next)
         device->index++;

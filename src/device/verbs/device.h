@@ -9,6 +9,7 @@
 #include "common/counters/counters.h"
 #include "common/host/host.h"
 #include "common/profile/profile.h"
+#include "common/snapshot/snapshot.h"
 #include "device/engine/pause.h"
 #include "device/fault/fault.h"
 
@@ -67,7 +68,10 @@ struct verbs_device {
 
     struct host_list *addresses;
 
-    /* The first device's serves them all. */
+    struct snapshot_port *shown_port; /* NULL until the device is used */
+
+    /* Of these two, the first device's serve them all. */
+    struct snapshot snapshot;
     struct verbs_links {
         /* The CM's to set: a bond has changed its active interface. */
         void (*failed_over)(void *context, unsigned ifindex);

@@ -48,6 +48,23 @@ static void free_event(struct async_event *member)
     free(member);
 }
 
+static void count_async_events(struct verbs_queue *queue, int change)
+{
+    queue->shown->unread += (uint32_t)change;
+    if (!util_list_empty(&queue->events))
+        queue->shown->oldest =
+            (uint16_t)util_list_first(&queue->events, struct async_event, node)->event.event_type;
+}
+
+static struct snapshot_events *shown_events_of(struct verbs_object *object)
+{
+    if (object->kind == VERBS_CQ)
+        return &UTIL_CONTAINER(object, struct verbs_cq, object)->shown->async_events;
+    if (object->kind == VERBS_SRQ)
+        return &UTIL_CONTAINER(object, struct verbs_srq, object)->shown->async_events;
+    return &UTIL_CONTAINER(object, struct verbs_qp, object)->shown->async_events;
+}
+
 static void drop_async_events(struct verbs_ucontext *ucontext)
 {
     util_list_for_each (member, &ucontext->async.events, struct async_event, node)
@@ -96,10 +113,15 @@ static void take_back_count(const struct verbs_queue *queue)
 /* Returns 0 with the lock held and the list not empty. */
 static int await_member(struct engine *engine, struct verbs_queue *queue)
 {
+    struct snapshot_channel *shown = queue->shown;
+
     for (int saved = errno;;) {
         uint64_t count;
 
-        if (read(queue->fd, &count, sizeof(count)) < 0) {
+        snapshot_wait_begin(shown);
+        ssize_t size = read(queue->fd, &count, sizeof(count));
+        snapshot_wait_end(shown);
+        if (size < 0) {
             int error = -errno;
             errno = saved;
             return error;
@@ -131,6 +153,7 @@ void verbs_raise(struct ibv_context *context, struct verbs_object *object,
     util_list_init(&member->object_node);
     if (object)
         util_list_append(&object->unread_events, &member->object_node);
+    count_async_events(queue, 1);
     give_count(queue);
 }
 
@@ -145,6 +168,7 @@ void verbs_withdraw_events(struct ibv_context *context, struct verbs_object *obj
 {
     util_list_for_each (member, &object->unread_events, struct async_event, object_node) {
         free_event(member);
+        count_async_events(&verbs_ucontext(context)->async, -1);
         take_back_count(&verbs_ucontext(context)->async);
     }
 }
@@ -152,6 +176,7 @@ void verbs_withdraw_events(struct ibv_context *context, struct verbs_object *obj
 void verbs_async_close(struct verbs_ucontext *ucontext)
 {
     drop_async_events(ucontext);
+    verbs_unpublish(&ucontext->async.shown->block);
     util_close(&ucontext->async.fd);
 }
 
@@ -164,18 +189,20 @@ int verbs_get_async_event(struct ibv_context *context, struct ibv_async_event *e
         return error;
     struct async_event *member = util_list_first(&queue->events, struct async_event, node);
     if (member->object)
-        member->object->events++;
+        shown_events_of(member->object)->read = ++member->object->events;
     *event = member->event;
     free_event(member);
+    count_async_events(queue, -1);
+    queue->shown->read++;
     engine_leave(verbs_engine(context));
     return 0;
 }
 
 static void acknowledge(pthread_mutex_t *mutex, pthread_cond_t *cond, uint32_t *acknowledged,
-                        unsigned count)
+                        struct snapshot_events *shown, unsigned count)
 {
     pthread_mutex_lock(mutex);
-    *acknowledged += count;
+    shown->acknowledged = *acknowledged += count;
     pthread_cond_signal(cond);
     pthread_mutex_unlock(mutex);
 }
@@ -188,7 +215,8 @@ void verbs_ack_async_event(struct ibv_async_event *event)
 
     switch (event->event_type) {
     case IBV_EVENT_CQ_ERR:
-        acknowledge(&cq->mutex, &cq->cond, &cq->async_events_completed, 1);
+        acknowledge(&cq->mutex, &cq->cond, &cq->async_events_completed,
+                    &verbs_cq(cq)->shown->async_events, 1);
         break;
     case IBV_EVENT_QP_FATAL:
     case IBV_EVENT_QP_REQ_ERR:
@@ -196,10 +224,12 @@ void verbs_ack_async_event(struct ibv_async_event *event)
     case IBV_EVENT_COMM_EST:
     case IBV_EVENT_SQ_DRAINED:
     case IBV_EVENT_QP_LAST_WQE_REACHED:
-        acknowledge(&qp->mutex, &qp->cond, &qp->events_completed, 1);
+        acknowledge(&qp->mutex, &qp->cond, &qp->events_completed,
+                    &verbs_qp(qp)->shown->async_events, 1);
         break;
     case IBV_EVENT_SRQ_LIMIT_REACHED:
-        acknowledge(&srq->mutex, &srq->cond, &srq->events_completed, 1);
+        acknowledge(&srq->mutex, &srq->cond, &srq->events_completed,
+                    &verbs_srq(srq)->shown->async_events, 1);
         break;
     default:
         break;
@@ -208,7 +238,8 @@ void verbs_ack_async_event(struct ibv_async_event *event)
 
 void verbs_ack_cq_events(struct ibv_cq *cq, unsigned count)
 {
-    acknowledge(&cq->mutex, &cq->cond, &cq->comp_events_completed, count);
+    acknowledge(&cq->mutex, &cq->cond, &cq->comp_events_completed, &verbs_cq(cq)->shown->events,
+                count);
 }
 
 void verbs_await_acks(const char *verb, pthread_mutex_t *mutex, pthread_cond_t *cond,
@@ -239,6 +270,7 @@ int verbs_create_comp_channel(struct ibv_context *context, struct ibv_comp_chann
     }
     channel->ibv = (struct ibv_comp_channel){.context = context, .fd = channel->queue.fd};
     verbs_adopt(context, &channel->object, VERBS_CHANNEL);
+    verbs_publish_channel(channel);
     *out = &channel->ibv;
     return 0;
 }
@@ -252,6 +284,7 @@ int verbs_destroy_comp_channel(struct ibv_comp_channel *handle)
     if (error)
         return error;
     verbs_disown(&channel->object);
+    verbs_unpublish(&channel->queue.shown->block);
     util_close(&channel->queue.fd);
     free(channel);
     return 0;
@@ -263,6 +296,7 @@ void verbs_notify_channel(struct verbs_cq *cq)
 
     if (cq->events_queued++ == 0)
         util_list_append(&queue->events, &cq->channel_node);
+    cq->shown->unread_events = cq->events_queued;
     give_count(queue);
 }
 
@@ -272,6 +306,7 @@ void verbs_leave_channel(struct verbs_cq *cq)
 
     for (; cq->events_queued; cq->events_queued--)
         take_back_count(&channel->queue);
+    cq->shown->unread_events = 0;
     util_list_remove(&cq->channel_node);
     channel->ibv.refcnt = (int)--channel->object.users;
 }
@@ -287,7 +322,8 @@ int verbs_get_cq_event(struct ibv_comp_channel *channel, struct ibv_cq **out, vo
     util_list_remove(&cq->channel_node);
     if (--cq->events_queued)
         util_list_append(&queue->events, &cq->channel_node);
-    cq->events_read++;
+    cq->shown->unread_events = cq->events_queued;
+    cq->shown->events.read = ++cq->events_read;
     *out = &cq->ibv;
     *cq_context = cq->ibv.cq_context;
     engine_leave(verbs_engine(channel->context));

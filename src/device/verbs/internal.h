@@ -8,6 +8,7 @@
 
 #include "device/verbs/cq.h"
 #include "device/verbs/gids.h"
+#include "device/verbs/publish.h"
 #include "device/verbs/transport.h"
 #include "device/verbs/verbs.h"
 
@@ -172,6 +173,7 @@ struct verbs_sq {
     uint32_t started; /* the transport has been given the requests before this one */
     uint32_t done;
     uint32_t freed;
+    struct snapshot_qp *shown; /* the QP's */
     _Alignas(64) char slots[];
 };
 

@@ -17,9 +17,12 @@ static void update_state(struct verbs_device *device)
     device->port_active = up || (device->link.keeps_local && !device->link.disabled);
     if (device->transport->reconsider)
         device->transport->reconsider(device);
-    if (up == device->link.up)
-        return;
+    bool changed = up != device->link.up;
+
     device->link.up = up;
+    verbs_publish_port(device);
+    if (!changed)
+        return;
     counters_set_port_down(&device->counters, !up);
     raise_on_port(device, up ? IBV_EVENT_PORT_ACTIVE : IBV_EVENT_PORT_ERR);
 }
@@ -46,6 +49,7 @@ static void follow(struct verbs_device *device)
     if (device->link.changes && changes != device->link.changes)
         raise_on_port(device, IBV_EVENT_GID_CHANGE);
     device->link.changes = changes;
+    verbs_publish_port(device);
     if (device->shown)
         counters_set_address(&device->counters, &main->address, verbs_port_mtu(device));
 }

@@ -41,6 +41,7 @@ struct verbs_queue {
     struct util_list events;
     int fd;
     bool hung_up;
+    struct snapshot_channel *shown;
 };
 
 /* A context, by the kernel's name: rdma-core's inline functions have taken verbs_context. */
@@ -123,6 +124,7 @@ struct verbs_rq {
     uint32_t stride, mask;
     uint32_t max_wr, max_sge;
     uint32_t head, tail;
+    struct snapshot_rq *shown;
     struct verbs_pd *pd;
     struct verbs_cq *cq;   /* NULL in a plain SRQ, whose QPs name the CQ */
     struct verbs_srq *srq; /* the SRQ that this is part of, or NULL */
@@ -132,6 +134,7 @@ struct verbs_srq {
     struct ibv_srq ibv;
     struct verbs_object object;
     struct verbs_rq rq;
+    struct snapshot_srq *shown;
     uint32_t limit;
     struct verbs_xrcd *xrcd; /* an XRC SRQ has a domain and a number */
     uint32_t number;
@@ -145,6 +148,7 @@ struct verbs_wqe {
     uint8_t opcode; /* enum ibv_wr_opcode */
     uint8_t flags;  /* enum ibv_send_flags; IBV_SEND_SIGNALED includes the QP's sq_sig_all */
     uint8_t num_sge;
+    uint8_t zero; /* instead of padding, which would reach the snapshot */
     uint32_t length;
     uint32_t immediate; /* in host order; or the key to invalidate */
     union {
@@ -202,6 +206,7 @@ struct verbs_qp {
     const struct verbs_transport *transport;
     void *transport_state;
     struct counters_qp *counters;
+    struct snapshot_qp *shown;
     struct verbs_pd *pd; /* for XRC, that of the SRQ which the current request names */
     struct verbs_sq *sq;
     struct verbs_rq *rq;     /* NULL if it cannot receive */

@@ -25,7 +25,7 @@ static bool survives(struct verbs_cqe *entry, uint32_t index, const struct purge
 
 void verbs_cq_skip_purged(struct verbs_cq *cq)
 {
-    for (; is_before(cq->head, cq->purged_end); cq->head++) {
+    for (; is_before(cq->head, cq->purged_end); cq->head++, cq->shown->taken++) {
         struct verbs_cqe *entry = &cq->entries[cq->head & cq->mask];
 
         if (survives(entry, cq->head, util_table_get(&cq->purges, entry->wc.qp_num)))
@@ -51,6 +51,7 @@ static void compact(struct verbs_cq *cq, uint32_t number, const struct purge *ex
         if (i + 1 == cq->solicited_end)
             solicited_end = kept;
     }
+    cq->shown->taken += cq->tail - kept;
     cq->tail = kept;
     cq->solicited_end = solicited_end;
     util_table_free_all(&cq->purges);
@@ -69,6 +70,7 @@ void verbs_cq_purge(struct verbs_cq *cq, const struct verbs_qp *qp, bool only_fa
     struct purge *noted = util_table_get(&cq->purges, qp->ibv.qp_num);
     struct purge purge = {.all_end = cq->tail, .end = cq->tail};
 
+    cq->shown->purged_end = cq->shown->added;
     if (only_failed)
         purge.all_end = noted ? noted->all_end : cq->head;
     if (!util_table_put_copy(&cq->purges, qp->ibv.qp_num, &purge, sizeof(purge))) {

@@ -50,6 +50,7 @@ void verbs_qp_orphan(struct verbs_qp *qp, bool forked)
     qp->transport_state = NULL;
     qp->state = IBV_QPS_ERR;
     qp->counters->state = IBV_QPS_ERR;
+    verbs_publish_state(qp, 0);
     engine_timer_cancel(qp->engine, &qp->overrun);
     util_table_remove(&qp->device->qps, qp->ibv.qp_num);
 }
@@ -181,9 +182,12 @@ static int size_send_queue(struct verbs_qp *qp, const struct ibv_qp_cap *asked)
     uint32_t slots = util_power_of_two(asked->max_send_wr);
 
     qp->sq = aligned_alloc(64, sizeof(*qp->sq) + slots * stride);
-    if (!qp->sq)
+    qp->shown = qp->sq ? snapshot_add_qp(verbs_snapshot(), slots) : NULL;
+    if (!qp->shown) {
+        free(qp->sq);
         return -ENOMEM;
-    *qp->sq = (struct verbs_sq){.stride = (uint32_t)stride, .mask = slots - 1};
+    }
+    *qp->sq = (struct verbs_sq){.stride = (uint32_t)stride, .mask = slots - 1, .shown = qp->shown};
     if (sends(qp->ibv.qp_type)) {
         cap->max_send_wr =
             asked->max_send_wr
@@ -207,6 +211,7 @@ static int make_queues(struct verbs_qp *qp, const struct ibv_qp_cap *asked)
     if (!qp->ibv.recv_cq)
         return 0;
     qp->rq = &qp->own_rq;
+    qp->own_rq.shown = &qp->shown->rq;
     qp->own_rq.pd = qp->pd;
     qp->own_rq.cq = verbs_cq(qp->ibv.recv_cq);
     if (verbs_rq_size(qp->rq, asked->max_recv_wr, asked->max_recv_sge))
@@ -270,6 +275,7 @@ static void count_as_user(struct verbs_qp *qp, int change)
 
 static void free_qp(struct verbs_qp *qp)
 {
+    verbs_unpublish(&qp->shown->block);
     free(qp->sq);
     free(qp->own_rq.slots);
     free(qp->shared_recv);
@@ -325,6 +331,7 @@ static int create_qp(struct ibv_context *context, struct ibv_qp_init_attr_ex *at
     /* Not earlier: `create` may let go of the lock, and a fork must then pass the QP over. */
     qp->transport = transport;
     qp->counters = counters_qp_acquire(&device->counters, qp->ibv.qp_num, attr->qp_type);
+    verbs_publish_qp(qp);
     count_as_user(qp, 1);
     *out = &qp->ibv;
     attr->cap = qp->attr.cap;
@@ -402,7 +409,7 @@ static int close_qp(struct verbs_qp *qp)
             EBUSY,
             "QP 0x%06x: ibv_destroy_qp: it still has a multicast group or a flow; detach it first",
             qp->ibv.qp_num);
-    qp->closed = true;
+    qp->shown->destroying = qp->closed = true;
     qp->object.users++; /* so that it outlives the wait for its events */
     verbs_withdraw_events(qp->ibv.context, &qp->object);
     return 0;

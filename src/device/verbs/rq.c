@@ -58,6 +58,7 @@ int verbs_rq_post(struct verbs_rq *rq, const char *verb, struct ibv_recv_wr *wr,
         }
         struct verbs_recv *recv = slot_at(rq, rq->tail++);
 
+        rq->shown->posted = rq->tail;
         recv->wr_id = wr->wr_id;
         recv->num_sge = (uint32_t)wr->num_sge;
         recv->length = verbs_copy_sges(recv->sge, wr->sg_list, recv->num_sge);
@@ -109,7 +110,8 @@ bool verbs_rq_claim(struct verbs_qp *qp)
     if (rq->srq) {
         /* Other QPs go on past it, so it cannot stay in the shared queue. */
         qp->recv = memcpy(qp->shared_recv, qp->recv, rq->stride);
-        if (UTIL_UNLIKELY(rq->tail - ++rq->head < rq->srq->limit))
+        rq->shown->done = ++rq->head;
+        if (UTIL_UNLIKELY(rq->tail - rq->head < rq->srq->limit))
             verbs_srq_limit_reached(rq->srq);
     }
     return true;
@@ -138,7 +140,7 @@ static inline struct ibv_wc *retire(struct verbs_qp *qp, struct verbs_cq *cq)
 
     qp->recv = NULL;
     if (!qp->rq->srq)
-        qp->rq->head++;
+        qp->shown->rq.done = ++qp->rq->head;
     if (!entry)
         return NULL;
     entry->sq = NULL;
@@ -182,10 +184,16 @@ void verbs_rq_complete_in_error(struct verbs_qp *qp, enum ibv_wc_status status)
 
 void verbs_rq_fail(struct verbs_qp *qp, enum ibv_wc_status status)
 {
+    struct snapshot_failure failure = {.wr_id = qp->recv->wr_id,
+                                       .length = qp->recv->length,
+                                       .status = (uint8_t)status,
+                                       .receive = true};
+
     VERBS_COUNT(qp, completion_errors, 1);
     verbs_rq_complete_in_error(qp, status);
     if (qp->ibv.qp_type == IBV_QPT_UD && status == IBV_WC_LOC_LEN_ERR)
         return;
+    verbs_publish_failure(qp, failure);
     qp->failed = true;
     verbs_qp_fail(qp, VERBS_NO_EVENT);
 }

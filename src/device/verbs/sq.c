@@ -47,11 +47,12 @@ struct verbs_wqe *verbs_sq_next(struct verbs_qp *qp, uint32_t index)
 
 int verbs_sq_check_state(const struct verbs_qp *qp)
 {
-    if (UTIL_UNLIKELY(qp->state < IBV_QPS_RTS))
-        return util_refuse(
-            EINVAL, "QP 0x%06x: cannot post a send request in state %s; move the QP to RTS first",
-            qp->ibv.qp_num, verbs_state_name(qp->state));
-    return 0;
+    if (UTIL_LIKELY(qp->state >= IBV_QPS_RTS))
+        return 0;
+    qp->shown->delivery.early_posts = true;
+    return util_refuse(
+        EINVAL, "QP 0x%06x: cannot post a send request in state %s; move the QP to RTS first",
+        qp->ibv.qp_num, verbs_state_name(qp->state));
 }
 
 static void UTIL_COLD explain_opcode(const struct verbs_qp *qp, uint64_t wr_id, unsigned opcode)
@@ -83,17 +84,19 @@ int verbs_sq_add(const struct verbs_qp *qp, uint32_t ahead, const struct verbs_r
         return REFUSE(EINVAL, qp, request->wr_id, "the send_flags 0x%x are not supported",
                       flags & ~KNOWN_FLAGS);
     if (UTIL_UNLIKELY(index - __atomic_load_n(&qp->sq->freed, __ATOMIC_ACQUIRE) >=
-                      qp->attr.cap.max_send_wr))
+                      qp->attr.cap.max_send_wr)) {
+        qp->shown->sq.refused++;
         return REFUSE(ENOMEM, qp, request->wr_id,
                       "the send queue is full with %u requests (max_send_wr); a slot is freed "
                       "when the completion of its request, or of a later signalled one, is polled",
                       qp->attr.cap.max_send_wr);
+    }
 
     struct verbs_wqe *wqe = *out = verbs_sq_at(qp, index);
     wqe->flags = (uint8_t)((flags & ~IBV_SEND_INLINE) | (qp->signal_all ? IBV_SEND_SIGNALED : 0));
     wqe->wr_id = request->wr_id;
     wqe->opcode = (uint8_t)opcode;
-    wqe->num_sge = 0;
+    wqe->num_sge = wqe->zero = 0;
     wqe->length = 0;
     wqe->immediate = request->immediate;
     wqe->rkey = request->rkey;
@@ -247,7 +250,14 @@ static int add_wr(struct verbs_qp *qp, uint32_t ahead, const struct ibv_send_wr 
 
 void verbs_sq_publish(struct verbs_qp *qp, uint32_t count)
 {
-    qp->sq->posted += count;
+    struct verbs_sq *sq = qp->sq;
+    struct snapshot_qp *shown = sq->shown;
+    uint64_t now = engine_recent(qp->engine);
+    uint32_t index = sq->posted;
+
+    for (uint32_t i = 0; i < count; i++, index++)
+        verbs_publish_request(&shown->requests[index & sq->mask], verbs_sq_at(qp, index), now);
+    shown->sq.posted = sq->posted = index;
     if (UTIL_UNLIKELY(qp->state >= IBV_QPS_SQE))
         verbs_sq_flush(qp);
     else if (count)
@@ -433,6 +443,7 @@ static inline void complete(struct verbs_qp *qp, enum ibv_wc_status status)
     const struct verbs_wqe *wqe = verbs_sq_at(qp, qp->sq->done++);
     struct verbs_cq *cq = verbs_cq(qp->ibv.send_cq);
 
+    qp->shown->sq.done = qp->sq->done;
     if (status == IBV_WC_SUCCESS && !(wqe->flags & IBV_SEND_SIGNALED))
         return;
     struct verbs_cqe *entry = verbs_cq_reserve(cq, qp);
@@ -453,7 +464,12 @@ void verbs_sq_done(struct verbs_qp *qp, enum ibv_wc_status status)
     complete(qp, status);
     if (UTIL_UNLIKELY(status != IBV_WC_SUCCESS)) {
         bool unreliable = qp->ibv.qp_type == IBV_QPT_UC || qp->ibv.qp_type == IBV_QPT_UD;
+        const struct verbs_wqe *wqe = verbs_sq_at(qp, qp->sq->done - 1);
 
+        verbs_publish_failure(qp, (struct snapshot_failure){.wr_id = wqe->wr_id,
+                                                            .length = wqe->length,
+                                                            .status = (uint8_t)status,
+                                                            .opcode = wqe->opcode});
         VERBS_COUNT(qp, completion_errors, 1);
         qp->failed = true;
         verbs_qp_enter(qp, unreliable ? IBV_QPS_SQE : IBV_QPS_ERR, 0);

@@ -140,6 +140,7 @@ int verbs_create_srq(struct ibv_context *context, struct ibv_srq_init_attr_ex *a
     verbs_pd(attr->pd)->object.users++;
     attr->attr.max_wr = srq->rq.max_wr;
     attr->attr.max_sge = srq->rq.max_sge;
+    verbs_publish_srq(srq);
     *out = &srq->ibv;
     return 0;
 }
@@ -170,7 +171,7 @@ int verbs_modify_srq(struct ibv_srq *handle, struct ibv_srq_attr *attr, int mask
     if (mask & IBV_SRQ_MAX_WR) {
         if (size_srq(srq->object.device, rq, max_wr, rq->max_sge))
             return -ENOMEM;
-        attr->max_wr = rq->max_wr;
+        rq->shown->size = attr->max_wr = rq->max_wr;
     }
     srq->limit = limit;
     return 0;
@@ -279,6 +280,7 @@ static int retire_srq(struct verbs_srq *srq)
     verbs_pd(srq->ibv.pd)->object.users--;
     verbs_withdraw_events(srq->ibv.context, &srq->object);
     verbs_disown(&srq->object);
+    srq->shown->destroying = true;
     return 0;
 }
 
@@ -291,6 +293,7 @@ int verbs_destroy_srq(struct ibv_srq *handle)
         return error;
     verbs_await_acks("ibv_destroy_srq", &handle->mutex, &handle->cond, &handle->events_completed,
                      srq->object.events);
+    verbs_unpublish(&srq->shown->block);
     free(srq->rq.slots);
     free(srq);
     return 0;

@@ -55,6 +55,7 @@ int verbs_qp_enter(struct verbs_qp *qp, enum ibv_qp_state state, int mask)
     if (qp->state != state) /* the transport has failed it meanwhile */
         return 0;
     qp->counters->state = (uint8_t)state;
+    verbs_publish_state(qp, mask);
     if (state == from)
         return 0;
     qp->draining = state == IBV_QPS_SQD;
@@ -82,6 +83,7 @@ void verbs_qp_fail(struct verbs_qp *qp, enum ibv_event_type event)
     if (qp->state == IBV_QPS_ERR)
         return;
     if (event != VERBS_NO_EVENT) {
+        verbs_publish_failure(qp, (struct snapshot_failure){.event = (uint8_t)event});
         qp->failed = true;
         verbs_qp_event(qp, event);
     }
@@ -106,4 +108,5 @@ void verbs_qp_connected(struct verbs_qp *qp, const struct verbena_route *path,
     qp->attr.qp_access_flags |= VERBS_REMOTE_RIGHTS;
     qp->state = IBV_QPS_RTS;
     qp->counters->state = IBV_QPS_RTS;
+    verbs_publish_state(qp, IBV_QP_AV | IBV_QP_MAX_QP_RD_ATOMIC | IBV_QP_MAX_DEST_RD_ATOMIC);
 }
