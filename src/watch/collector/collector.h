@@ -40,7 +40,7 @@ struct collector {
     /* After the process's last QP. */
     void (*block)(void *context, struct collector_process *process,
                   const struct journal_block *block);
-    /* For each process after each round of reading, which is at least every 50 ms. */
+    /* For each process at least every 50 ms, and once more when it has ended. */
     void (*tick)(void *context, struct collector_process *process);
     /* The last call for a process, which is then freed. Its totals and findings can still be read.
      */

@@ -7,6 +7,7 @@
 #include <sys/utsname.h>
 
 #include "common/host/user.h"
+#include "common/record/record.h"
 #include "common/util/log.h"
 #include "common/util/sys.h"
 #include "common/util/unix.h"
@@ -77,14 +78,9 @@ static int connect_to_collector(const uint64_t *address)
 
 static void introduce(struct journal_hello *hello)
 {
-    char command[32];
     struct utsname host;
 
-    read_proc("self", "comm", command, sizeof(command));
-    if (command[0])
-        command[strlen(command) - 1] = '\0';
-    snprintf(hello->command, sizeof(hello->command), "%.15s",
-             command[0] ? command : program_invocation_short_name);
+    record_read_command(hello->command, sizeof(hello->command));
     uname(&host);
     snprintf(hello->host, sizeof(hello->host), "%s", host.nodename);
 }

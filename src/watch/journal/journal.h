@@ -37,13 +37,6 @@ void journal_forget(struct journal *journal);
 /* An atomic add, so not for each request. */
 void journal_add(struct journal *journal, enum journal_total total, uint64_t amount);
 
-/*
- * Copies a record, of at most JOURNAL_MAX_RECORD bytes, into a lane. Returns NULL if it was
- * dropped.
- */
-struct journal_record *journal_write(struct journal *journal, enum journal_lane lane, uint32_t kind,
-                                     const void *data, size_t size);
-
 static inline bool journal_wants(const struct journal *journal, enum journal_wish wish)
 {
     return journal->wishes & wish;
@@ -58,6 +51,7 @@ struct journal_qp {
     struct journal_statistics *statistics; /* or NULL */
     struct journal *journal;
     struct journal_layout *memory; /* the journal's, unless the QP is inherited */
+    uint32_t receive_header;       /* bytes of each receive that are not the message's */
     struct journal_cursor {
         struct journal_block *block;
         bool wanted;

@@ -40,9 +40,11 @@ void journal_qp_open(struct journal *journal, struct journal_qp *qp,
 {
     bool timeline = journal_wants(journal, JOURNAL_WANT_TIMELINE);
 
-    *qp = (struct journal_qp){.journal = journal,
-                              .memory = journal->memory,
-                              .timeline = {{.wanted = timeline}, {.wanted = timeline}}};
+    *qp =
+        (struct journal_qp){.journal = journal,
+                            .memory = journal->memory,
+                            .receive_header = info->type == IBV_QPT_UD ? sizeof(struct ibv_grh) : 0,
+                            .timeline = {{.wanted = timeline}, {.wanted = timeline}}};
     if (!journal->memory)
         return;
     pthread_mutex_lock(&journal->lock);
@@ -101,7 +103,7 @@ static void tell(struct journal_qp *qp, struct journal_failure *failure, enum to
     failure->qp = statistics->info;
     pthread_mutex_unlock(&qp->journal->lock);
     if (is_new)
-        journal_write(qp->journal, JOURNAL_FAILURES, 0, failure, sizeof(*failure));
+        journal_write(qp->journal, JOURNAL_FAILURES, failure, sizeof(*failure));
 }
 
 void journal_qp_event(struct journal_qp *qp, enum ibv_event_type event)
@@ -131,8 +133,6 @@ void journal_request_failed(struct journal_qp *qp, bool receive,
     struct journal_endings *endings =
         receive ? &statistics->received.endings : &statistics->sent.endings;
 
-    if (request->status == JOURNAL_UNFINISHED)
-        return;
     endings->errors[UTIL_MIN(request->status, JOURNAL_STATUSES - 1)]++;
     if (!receive) {
         enum journal_operation operation = journal_send_operation(request->opcode);

@@ -64,7 +64,7 @@ static size_t visit_record(struct journal_reader *reader, enum journal_lane lane
         return 0;
     struct journal_record *record = util_allocate(sizeof(*record) + size);
 
-    *record = (struct journal_record){size, shared->kind, shared->time};
+    *record = (struct journal_record){.size = size, .time = shared->time};
     memcpy(record->data, shared->data, size);
     if (!is_sound(lane, record))
         room = 0;
@@ -204,19 +204,21 @@ uint64_t journal_total(const struct journal_reader *reader, enum journal_total t
     return LOAD(header->magic) == JOURNAL_MAGIC ? LOAD(header->totals[total]) : 0;
 }
 
+void journal_add_bytes(const struct journal_statistics *qp, uint64_t *sent, uint64_t *received)
+{
+    for (unsigned i = 0; i < JOURNAL_SEND_OPERATIONS; i++)
+        *(i == JOURNAL_READ ? received : sent) += LOAD(qp->posted.traffic[i].bytes);
+    for (size_t i = 0; i < UTIL_COUNT(qp->received.traffic); i++)
+        *received += LOAD(qp->received.traffic[i].bytes);
+}
+
 void journal_sample(const struct journal_reader *reader, uint64_t *sent, uint64_t *received)
 {
-    const struct journal_statistics *slots = reader->memory->slots,
-                                    *end = slots + slots_used(reader);
+    const struct journal_statistics *slots = reader->memory->slots;
 
-    for (const struct journal_statistics *qp = slots; qp < end; qp++) {
-        if (!LOAD(qp->id))
-            continue;
-        for (unsigned i = 0; i < JOURNAL_SEND_OPERATIONS; i++)
-            *(i == JOURNAL_READ ? received : sent) += LOAD(qp->posted.traffic[i].bytes);
-        for (size_t i = 0; i < UTIL_COUNT(qp->received.traffic); i++)
-            *received += LOAD(qp->received.traffic[i].bytes);
-    }
+    for (uint32_t i = 0, used = slots_used(reader); i < used; i++)
+        if (LOAD(slots[i].id))
+            journal_add_bytes(&slots[i], sent, received);
 }
 
 void journal_limit_timeline(struct journal_reader *reader, uint64_t requests)

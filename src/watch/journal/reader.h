@@ -1,8 +1,7 @@
 /*
  * The reader of a journal, whose memory may hold anything and change at any time. What it hands out
  * is a copy, valid during the call, whose sizes and counts are within their bounds and whose
- * strings are terminated. Text may hold any
- * bytes.
+ * strings are terminated. Text may hold any bytes.
  */
 #pragma once
 
@@ -35,7 +34,10 @@ void journal_read_rest(struct journal_reader *reader, const struct journal_visit
 
 uint64_t journal_total(const struct journal_reader *reader, enum journal_total total);
 
-/* Adds the bytes that the QPs which have not been visited have so far sent and received. */
+/* Adds the bytes that a QP has sent, and those that it has received or Read. */
+void journal_add_bytes(const struct journal_statistics *qp, uint64_t *sent, uint64_t *received);
+
+/* The same for the QPs that have yet to be visited, as they stand now. */
 void journal_sample(const struct journal_reader *reader, uint64_t *sent, uint64_t *received);
 
 /* Asks the writer to keep its timeline to about so many requests. */

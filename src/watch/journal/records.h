@@ -20,7 +20,7 @@ enum journal_lane {
 };
 
 enum {
-    JOURNAL_MAX_RECORD = 60 * 1024, /* bytes after the header */
+    JOURNAL_MAX_RECORD = 2048, /* bytes after the header */
     JOURNAL_RECENT = 16,
     JOURNAL_SIZE_BUCKETS = 33,
     JOURNAL_LATENCY_BUCKETS = 256,
@@ -29,7 +29,7 @@ enum {
 
 struct journal_record {
     uint32_t size; /* of `data` */
-    uint32_t kind;
+    uint32_t spare;
     uint64_t time;
     uint64_t data[];
 };
@@ -102,7 +102,7 @@ struct journal_traffic {
 
 /* How the requests of one queue ended. */
 struct journal_endings {
-    uint64_t count;
+    uint64_t count;                    /* which leaves out unfinished requests */
     uint64_t errors[JOURNAL_STATUSES]; /* by enum ibv_wc_status; the last takes all above */
     uint64_t recent_count;             /* which leaves out flushed requests */
     struct journal_request recent[JOURNAL_RECENT];

@@ -25,10 +25,10 @@ static inline void journal_count(struct journal_traffic *traffic, uint64_t *size
 static inline void journal_end(struct journal_qp *qp, struct journal_endings *endings, bool receive,
                                const struct journal_request *request, uint32_t outstanding)
 {
-    endings->count++;
+    endings->count += request->status != JOURNAL_UNFINISHED;
     if (UTIL_LIKELY(request->status != IBV_WC_WR_FLUSH_ERR))
         endings->recent[endings->recent_count++ % JOURNAL_RECENT] = *request;
-    if (UTIL_UNLIKELY(request->status != IBV_WC_SUCCESS))
+    if (UTIL_UNLIKELY(request->status && request->status != JOURNAL_UNFINISHED))
         journal_request_failed(qp, receive, request, outstanding);
     if (qp->timeline[receive].wanted)
         journal_timeline_add(qp, receive, request);
@@ -76,13 +76,14 @@ static inline void journal_received(struct journal_qp *qp, const struct journal_
 {
     struct journal_statistics *statistics = qp->statistics;
 
-    if (!statistics)
+    if (!statistics || request->status == JOURNAL_UNFINISHED)
         return;
     if (!request->status) {
         unsigned index = journal_receive_operation(request->opcode) - JOURNAL_RECEIVE;
+        uint32_t header = UTIL_MIN(request->length, qp->receive_header);
 
         journal_count(&statistics->received.traffic[index], statistics->received.sizes,
-                      request->length);
+                      request->length - header);
         statistics->received.left_least_inverted =
             UTIL_MAX(statistics->received.left_least_inverted, ~(uint64_t)outstanding);
     }

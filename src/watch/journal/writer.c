@@ -85,27 +85,22 @@ static struct journal_record *reserve(struct journal_layout *memory, enum journa
     return (struct journal_record *)(start + (skipped ? 0 : offset));
 }
 
-struct journal_record *journal_write(struct journal *journal, enum journal_lane lane, uint32_t kind,
-                                     const void *data, size_t size)
+void journal_write(struct journal *journal, enum journal_lane lane, const void *data, size_t size)
 {
     struct journal_layout *memory = journal->memory;
-    struct journal_record *record = NULL;
     uint64_t end;
 
-    if (!memory)
-        return NULL;
     pthread_mutex_lock(&journal->lock);
-    if (size <= JOURNAL_MAX_RECORD)
-        record = reserve(memory, lane, journal_record_room(size), &end);
+    struct journal_record *record = reserve(memory, lane, journal_record_room(size), &end);
+
     if (record) {
-        *record = (struct journal_record){(uint32_t)size, kind, util_now()};
+        *record = (struct journal_record){.size = (uint32_t)size, .time = util_now()};
         memcpy(record->data, data, size);
         __atomic_store_n(&memory->header.written[lane], end, __ATOMIC_RELEASE);
     } else {
         journal_add(journal, JOURNAL_DROPPED + lane, 1);
     }
     pthread_mutex_unlock(&journal->lock);
-    return record;
 }
 
 void journal_call(struct journal *journal, uint64_t start, const char *format, ...)
@@ -127,6 +122,6 @@ void journal_call(struct journal *journal, uint64_t start, const char *format, .
     va_start(arguments, format);
     vsnprintf(text, CALL_TEXT_SIZE, format, arguments);
     va_end(arguments);
-    journal_write(journal, JOURNAL_CALLS, 0, &buffer,
+    journal_write(journal, JOURNAL_CALLS, &buffer,
                   offsetof(struct journal_call, text) + strlen(text) + 1);
 }

@@ -1,0 +1,3 @@
+file(GLOB sources CONFIGURE_DEPENDS *.c)
+verbena_folder(trace SOURCES ${sources} USES collector journal util PACKAGES jansson libibverbs
+               IN_COMMAND)
