@@ -13,6 +13,8 @@
 enum notice_kind {
     /* The peer of `qp` has more Reads and atomics under way than its max_dest_rd_atomic. */
     NOTICE_READ_DEPTH,
+    /* On iWARP, the peer says the same of `qp`. */
+    NOTICE_TOO_MANY_READS,
     /* The ends of the connection of `qp` disagree on MTU, PSN or GID. */
     NOTICE_PATH_MISMATCH,
     /* The program sets a path_mtu above the port's. */
@@ -23,7 +25,8 @@ enum notice_kind {
     NOTICE_NO_RECEIVE,
     /* On UC or UD, a message for `qp` was dropped for want of a receive. */
     NOTICE_DROPPED,
-    /* The peer of `qp` used `address` and `length` of `mr`, whose memory has gone. */
+    /* The peer of `qp` used `length` bytes of `mr` at our `address`, which have gone. `text`: how.
+     */
     NOTICE_STALE_REGION,
     /* The lkey of `mr` was used as an rkey by the peer of `qp`, or its rkey as an lkey by `qp`. */
     NOTICE_SWAPPED_KEY,
@@ -31,6 +34,7 @@ enum notice_kind {
     NOTICE_CQ_OVERRUN,
     /* Any other mistake of those that docs/accommodations.md lists as forgiven. */
     NOTICE_FORGIVEN,
+    NOTICE_KINDS
 };
 
 struct notice {
@@ -43,6 +47,7 @@ struct notice {
     bool has_request;
     uint32_t request;
     uint64_t address, length;
+    uint32_t rkey;    /* that the peer used */
     bool in_call;     /* the mistake is in the verb that the calling thread is in */
     const char *text; /* what happened, with the values; valid during the call */
 };
@@ -90,8 +95,6 @@ struct notice_device {
      * grows with the number of regions.
      */
     bool (*peer_wrote)(const void *address, size_t length);
-    /* The QP of this process to which `qp` is connected, or NULL. */
-    struct ibv_qp *(*local_peer)(struct ibv_qp *qp);
 };
 
 /* Verbena's device, or NULL if it is not preloaded. */

@@ -196,6 +196,10 @@ static bool admit_atomic(struct iwarp_stream *stream, const struct arrival *arri
 static void on_request(struct iwarp_stream *stream, const struct arrival *arrival)
 {
     if (stream->resource_count == stream->terms.ird) {
+        verbs_notice(stream->qp, NULL, NOTICE_READ_DEPTH,
+                     "the peer has more Reads and atomics under way than this end's "
+                     "responder_resources of %u",
+                     stream->terms.ird);
         refuse(stream, arrival, VERBENA_TERM_DDP_NO_BUFFER,
                "it has more Reads and atomics outstanding than our responder_resources, %u",
                stream->terms.ird);

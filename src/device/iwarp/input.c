@@ -63,6 +63,8 @@ static void stop_awaiting_receive(struct iwarp_connection *connection)
 
 static void await_receive(struct iwarp_connection *connection, const uint8_t *fpdu)
 {
+    verbs_notice(connection->qp, NULL, NOTICE_NO_RECEIVE,
+                 "a message from the peer found no receive posted, and iWARP does not retry");
     if (!verbs_accommodates(connection->device, VERBS_LATE_RECEIVE)) {
         iwarp_stream_give_up(&connection->stream, fpdu);
         return;

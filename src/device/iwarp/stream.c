@@ -181,6 +181,31 @@ static const char *hint_for(uint16_t error)
     }
 }
 
+/* The peer's Terminate quotes a message that found no buffer. */
+static void notice_no_buffer(const struct iwarp_stream *stream, const uint8_t *header)
+{
+    struct verbs_qp *qp = stream->qp;
+    struct verbena_ddp quoted;
+
+    verbena_ddp_parse(&quoted, header, VERBENA_DDP_TAGGED_SIZE, UINT16_MAX);
+    if (quoted.tagged)
+        return;
+    verbena_ddp_parse(&quoted, header, VERBENA_DDP_UNTAGGED_SIZE, UINT16_MAX);
+
+    const struct verbs_wqe *wqe =
+        blames_oldest(stream, header) ? verbs_sq_at(qp, verbs_sq_head(qp)) : NULL;
+
+    if (quoted.queue == VERBENA_DDP_QUEUE_SEND)
+        verbs_notice(qp, wqe, NOTICE_PEER_HAS_NO_RECEIVE,
+                     "message %u found no receive posted, so the peer has ended the connection",
+                     quoted.msn);
+    else if (quoted.queue == VERBENA_DDP_QUEUE_REQUEST)
+        verbs_notice(qp, wqe, NOTICE_TOO_MANY_READS,
+                     "%u Reads and atomics were under way, and the peer has ended the connection "
+                     "for want of responder_resources",
+                     stream->out.rd_atomics);
+}
+
 void iwarp_stream_terminated(struct iwarp_stream *stream, const uint8_t *ulpdu, size_t length)
 {
     struct verbs_qp *qp = stream->qp;
@@ -195,6 +220,8 @@ void iwarp_stream_terminated(struct iwarp_stream *stream, const uint8_t *ulpdu, 
     stream->state = IWARP_ENDED;
     stream->terminate.event = event_for(error);
     VERBS_COUNT(qp, naks_received, 1);
+    if (error == VERBENA_TERM_DDP_NO_BUFFER && segment.terminate.ddp_header)
+        notice_no_buffer(stream, segment.terminate.ddp_header);
     if (!blames_oldest(stream, segment.terminate.ddp_header)) {
         verbs_qp_explain(qp, "the peer terminated the connection with error 0x%04x (%s)%s", error,
                          name, hint_for(error));

@@ -9,6 +9,7 @@
 
 #include "common/util/endpoint.h"
 #include "device/iwarp/negotiate.h"
+#include "device/verbs/notice.h"
 
 enum {
     IWARP_MAX_PAYLOAD = 32 * 1024,

@@ -6,7 +6,7 @@ set_source_files_properties(dlopen.c heap.c next.c syscall.c unmapping.c PROPERT
 add_library(verbena-preload SHARED ${sources})
 verbena_strict(verbena-preload)
 verbena_small_frames(verbena-preload)
-verbena_uses(verbena-preload USES broker capture config engine fault host unmapping verbs cm roce iwarp sniffer)
+verbena_uses(verbena-preload USES broker capture config engine fault host unmapping notice verbs cm roce iwarp sniffer)
 target_link_libraries(verbena-preload PUBLIC ${CMAKE_DL_LIBS})
 
 # The wrappers define libc's functions by their plain names, and get null paths whatever libc's

@@ -133,6 +133,7 @@ static bool add_device(unsigned index, struct host_list *addresses, const struct
         .profile = spec.like,
         .faults = faults,
         .strict = config.strict,
+        .worst = {config.worst, config.scramble, config.seed[0], strtoull(config.seed, NULL, 10)},
     };
 
     choose_transport(&setup);

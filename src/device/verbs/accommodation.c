@@ -1,6 +1,7 @@
 #include "device/verbs/accommodation.h"
 
 #include "common/util/text.h"
+#include "device/verbs/notice.h"
 #include "device/verbs/transport.h"
 
 enum class {
@@ -36,6 +37,8 @@ static const struct accommodation {
                            "the region is registered"},
     [VERBS_INACCESSIBLE_PAGES] = {"inaccessible-pages", FORGIVES, COUNTER(mistakes_forgiven),
                                   "only an access to those pages fails"},
+    [VERBS_SWAPPED_KEY] = {"swapped-key", FORGIVES, COUNTER(mistakes_forgiven),
+                           "it serves as the other"},
 
     [VERBS_STOPPED_PEER] = {"stopped-peer", HIDES, COUNTER(differences_hidden), "it is waited for"},
     [VERBS_STARVED_RECEIVER] = {"starved-receiver", HIDES, COUNTER(differences_hidden), NULL},
@@ -75,26 +78,80 @@ void verbs_count_process_accommodation(enum verbs_accommodation which)
     verbs_count_accommodation(verbs_devices, NULL, which);
 }
 
-bool verbs_accommodate(struct verbs_device *device, struct verbs_qp *qp,
-                       enum verbs_accommodation which, const char *format, ...)
+static void tell_rules(struct verbs_device *device, struct verbs_qp *qp,
+                       const struct verbs_wqe *wqe, struct verbs_mr *mr,
+                       enum verbs_accommodation which, const char *text)
 {
-    const struct accommodation *row = &table[which];
+    /* A late receive is told of as it is met, whatever comes of it. */
+    if (table[which].class != FORGIVES || which == VERBS_LATE_RECEIVE)
+        return;
+    struct notice notice = {.mr = mr ? &mr->ibv : NULL, .text = text};
+
+    notice.kind = which == VERBS_READ_DEPTH    ? NOTICE_READ_DEPTH
+                  : which == VERBS_PATH_MTU    ? NOTICE_MTU_ABOVE_PORT
+                  : which == VERBS_SWAPPED_KEY ? NOTICE_SWAPPED_KEY
+                                               : NOTICE_FORGIVEN;
+    notice.in_call = !wqe && !mr && which != VERBS_READ_DEPTH;
+    verbs_tell(device, qp, wqe, &notice);
+}
+
+static bool count_if_on(struct verbs_device *device, struct verbs_qp *qp,
+                        enum verbs_accommodation which)
+{
     bool on = verbs_accommodates(device, which);
-    char line[512];
 
     if (on)
         verbs_count_accommodation(device, qp, which);
-    if (!util_explaining)
-        return on;
-    UTIL_FORMAT(line, format);
-    size_t used = strlen(line);
+    return on;
+}
 
-    snprintf(line + used, sizeof(line) - used, "; %s (%s%s)",
+static bool is_heard(const struct verbs_device *device)
+{
+    return util_explaining || verbs_listener(device);
+}
+
+static void explain(struct verbs_qp *qp, enum verbs_accommodation which, bool on,
+                    const char *situation)
+{
+    const struct accommodation *row = &table[which];
+    char line[512];
+
+    if (!util_explaining)
+        return;
+    snprintf(line, sizeof(line), "%s; %s (%s%s)", situation,
              on ? row->outcome : "--strict does not forgive that", row->name,
              on && row->class == FORGIVES ? ", which --strict turns off" : "");
     if (qp)
         verbs_qp_explain(qp, "%s", line);
     else
         util_explain("%s", line);
+}
+
+bool verbs_accommodate(struct verbs_device *device, struct verbs_qp *qp,
+                       enum verbs_accommodation which, const char *format, ...)
+{
+    bool on = count_if_on(device, qp, which);
+    char situation[384];
+
+    if (is_heard(device)) {
+        UTIL_FORMAT(situation, format);
+        tell_rules(device, qp, NULL, NULL, which, situation);
+        explain(qp, which, on, situation);
+    }
+    return on;
+}
+
+bool verbs_forgive(struct verbs_qp *qp, const struct verbs_wqe *wqe, struct verbs_mr *mr,
+                   enum verbs_accommodation which, const char *format, ...)
+{
+    struct verbs_qp *counted = qp->counters ? qp : NULL; /* see forward.c */
+    bool on = count_if_on(qp->device, counted, which);
+    char situation[384];
+
+    if (is_heard(qp->device)) {
+        UTIL_FORMAT(situation, format);
+        tell_rules(qp->device, qp, wqe, mr, which, situation);
+        explain(counted, which, on, situation);
+    }
     return on;
 }

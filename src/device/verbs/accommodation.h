@@ -19,6 +19,7 @@ enum verbs_accommodation {
     VERBS_READ_SINK_ACCESS,
     VERBS_IOVA_OFFSET,
     VERBS_INACCESSIBLE_PAGES,
+    VERBS_SWAPPED_KEY,
 
     VERBS_STOPPED_PEER,
     VERBS_STARVED_RECEIVER,
@@ -37,7 +38,9 @@ enum verbs_accommodation {
     VERBS_DELAYED_FIN,
 };
 
+struct verbs_mr;
 struct verbs_qp;
+struct verbs_wqe;
 
 /* Whether the accommodation is on. It needs no lock. */
 bool verbs_accommodates(const struct verbs_device *device, enum verbs_accommodation which);
@@ -51,8 +54,14 @@ void verbs_count_process_accommodation(enum verbs_accommodation which);
 
 /*
  * Returns whether the accommodation is on, and if so counts its use. Either way --explain gets the
- * situation, which the format describes, and what comes of it. `qp` may be NULL.
+ * situation, which the format describes, and what comes of it, and so do the rules of `check` if it
+ * is a mistake. `qp` may be NULL.
  */
 bool verbs_accommodate(struct verbs_device *device, struct verbs_qp *qp,
                        enum verbs_accommodation which, const char *format, ...) UTIL_COLD
     UTIL_PRINTF(4, 5);
+
+/* The same for a mistake in a request or with a region. Either may be NULL. */
+bool verbs_forgive(struct verbs_qp *qp, const struct verbs_wqe *wqe, struct verbs_mr *mr,
+                   enum verbs_accommodation which, const char *format, ...) UTIL_COLD
+    UTIL_PRINTF(5, 6);

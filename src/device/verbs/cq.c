@@ -51,7 +51,8 @@ static int size_cq(const struct verbs_device *device, struct verbs_cq *cq, uint3
     cq->solicited_end -= cq->head;
     cq->head = 0;
     cq->tail = count;
-    cq->ibv.cqe = (int)UTIL_MIN(cq->mask, verbs_limit(device, PROFILE_MAX_CQE));
+    cq->capacity = device->worst.on ? entries : cq->mask;
+    cq->ibv.cqe = (int)UTIL_MIN(cq->capacity, verbs_limit(device, PROFILE_MAX_CQE));
     return 0;
 }
 
@@ -95,7 +96,9 @@ int verbs_create_cq(struct ibv_context *context, const struct ibv_cq_init_attr_e
     if (error)
         return error;
     struct verbs_cq *cq = verbs_check_quota(context, VERBS_CQ) ? NULL : calloc(1, sizeof(*cq));
-    if (!cq || size_cq(device, cq, attr->cqe, attr->wc_flags & STAMP_FLAGS)) {
+    if (!cq || (device->worst.on && worst_create_cq(cq, device)) ||
+        size_cq(device, cq, attr->cqe, (attr->wc_flags & STAMP_FLAGS) || cq->worst)) {
+        free(cq ? cq->worst : NULL);
         free(cq);
         return -ENOMEM;
     }
@@ -158,6 +161,8 @@ static int retire_cq(struct verbs_cq *cq)
 
     if (error)
         return error;
+    if (cq->worst)
+        worst_free_cq(cq);
     disarm(cq);
     verbs_cq_compact(cq);
     if (cq->ibv.channel)
@@ -210,6 +215,8 @@ int verbs_req_notify_cq(struct ibv_cq *handle, int solicited_only)
 
     if (!handle->channel)
         return 0;
+    if (UTIL_UNLIKELY(cq->worst != NULL))
+        worst_before_arming(cq);
     engine_lock(cq->engine);
     if (!cq->arming)
         engine_count_armed(cq->engine, 1);
@@ -222,6 +229,7 @@ int verbs_req_notify_cq(struct ibv_cq *handle, int solicited_only)
         if (cq->moderation.period && cq->arming == VERBS_ARMED)
             cq->moderation.held = cq->tail - cq->head - 1;
         verbs_cq_fire(cq);
+        cq->late_event = !cq->arming;
     }
     engine_unlock(cq->engine);
     return 0;
@@ -229,7 +237,7 @@ int verbs_req_notify_cq(struct ibv_cq *handle, int solicited_only)
 
 static void raise_event(struct verbs_cq *cq)
 {
-    cq->unreported = false;
+    cq->unreported = cq->late_event = false;
     cq->solicited_end = cq->head;
     disarm(cq);
     verbs_notify_channel(cq);
@@ -281,6 +289,18 @@ int verbs_modify_cq(struct ibv_cq *handle, const struct ibv_modify_cq_attr *attr
     return 0;
 }
 
+struct notice_cq verbs_cq_state(struct ibv_cq *handle)
+{
+    ENGINE_HOLD(verbs_engine(handle->context));
+    struct verbs_cq *cq = verbs_cq(handle);
+
+    verbs_cq_compact(cq);
+    return (struct notice_cq){.completions = cq->tail - cq->head,
+                              .armed = cq->arming,
+                              .solicited_only = cq->arming == VERBS_ARMED_SOLICITED,
+                              .late_event = cq->late_event};
+}
+
 bool verbs_cq_has_entries(struct ibv_cq *cq)
 {
     return cq && verbs_cq(cq)->head != verbs_cq(cq)->tail;
@@ -325,7 +345,7 @@ static inline void free_send_slots(const struct verbs_cqe *entry)
 void verbs_cq_overrun(struct verbs_cq *cq, struct verbs_qp *qp)
 {
     verbs_cq_compact(cq);
-    if (!cq->overrun && cq->tail - cq->head < cq->mask)
+    if (!cq->overrun && cq->tail - cq->head < cq->capacity)
         return;
     if (cq->ignore_overrun) {
         free_send_slots(&cq->entries[cq->head++ & cq->mask]);
@@ -336,7 +356,11 @@ void verbs_cq_overrun(struct verbs_cq *cq, struct verbs_qp *qp)
         cq->shown->overrun = cq->overrun = true;
         util_explain("CQ %u overran: it holds %u completions, and QP 0x%06x had one more; poll it "
                      "sooner, or create it larger",
-                     cq->ibv.handle, cq->mask, qp->ibv.qp_num);
+                     cq->ibv.handle, cq->capacity, qp->ibv.qp_num);
+        verbs_tell(
+            qp->device, qp, NULL,
+            &(struct notice){
+                .kind = NOTICE_CQ_OVERRUN, .cq = &cq->ibv, .length = cq->capacity, .text = ""});
         verbs_raise(
             cq->ibv.context, &cq->object,
             (struct ibv_async_event){.element.cq = &cq->ibv, .event_type = IBV_EVENT_CQ_ERR});
@@ -368,8 +392,20 @@ static inline int take(struct verbs_cq *cq, int count, struct ibv_wc *wc, uint64
     return UTIL_UNLIKELY(cq->overrun) && taken == 0 ? -EOVERFLOW : taken;
 }
 
+bool verbs_cq_is_empty(struct verbs_cq *cq)
+{
+    return is_empty(cq);
+}
+
+int verbs_cq_take(struct verbs_cq *cq, int count, struct ibv_wc *wc, uint64_t *stamp)
+{
+    return take(cq, count, wc, stamp);
+}
+
 int verbs_cq_poll(struct verbs_cq *cq, int count, struct ibv_wc *wc, uint64_t *stamp)
 {
+    if (UTIL_UNLIKELY(cq->worst != NULL))
+        return worst_poll(cq, count, wc, stamp);
     struct engine *engine = cq->engine;
 
     engine_lock_to_poll(engine);

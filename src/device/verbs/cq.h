@@ -23,15 +23,18 @@ struct verbs_cq {
     struct verbs_object object;
     struct engine *engine;
     struct snapshot_cq *shown;
+    struct worst_cq *worst; /* NULL except on the worst device */
     struct verbs_cqe *entries;
-    uint64_t *stamps; /* beside the entries, if the program asked for timestamps */
+    uint64_t *stamps; /* beside the entries, if the program or the worst device needs timestamps */
     uint32_t mask, head, tail;
+    uint32_t capacity;
     uint32_t solicited_end;   /* the index after the last solicited entry */
     uint32_t purged_end;      /* while there are purges: none concerns an entry from here on */
     struct util_table purges; /* by QP number: see purge.c */
     enum verbs_arming arming;
     bool overrun, ignore_overrun;
     bool unreported; /* the newest entry came after the last event */
+    bool late_event; /* the last event came on arming */
     struct util_list channel_node;
     uint32_t events_queued, events_read;
     struct { /* an event waits for `count` completions, but no longer than `period` µs */
@@ -56,7 +59,7 @@ void verbs_cq_fire(struct verbs_cq *cq);
 /* The entry for the next completion of `qp`, to fill in and then push; NULL after an overrun. */
 static UTIL_INLINE struct verbs_cqe *verbs_cq_reserve(struct verbs_cq *cq, struct verbs_qp *qp)
 {
-    if (UTIL_UNLIKELY(cq->tail - cq->head == cq->mask || cq->overrun)) {
+    if (UTIL_UNLIKELY(cq->tail - cq->head == cq->capacity || cq->overrun)) {
         verbs_cq_overrun(cq, qp);
         if (cq->overrun)
             return NULL;
@@ -80,6 +83,10 @@ static UTIL_INLINE void verbs_cq_push(struct verbs_cq *cq, bool solicited)
 
 /* Without the lock: verbs_poll_cq, and the timestamp of the last completion. */
 int verbs_cq_poll(struct verbs_cq *cq, int count, struct ibv_wc *wc, uint64_t *stamp);
+
+/* Its two steps, for the worst device. */
+bool verbs_cq_is_empty(struct verbs_cq *cq);
+int verbs_cq_take(struct verbs_cq *cq, int count, struct ibv_wc *wc, uint64_t *stamp);
 
 /* purge.c */
 

@@ -33,6 +33,8 @@ struct verbs_device *verbs_add_device(const struct verbs_setup *setup)
     device->raw_transport = setup->raw_transport;
     device->profile = setup->profile;
     device->strict = setup->strict;
+    device->worst = setup->worst;
+    util_list_init(&device->worst_state.waiting);
     device->port_active = device->link.up = true;
     device->link.keeps_local = setup->keeps_local;
     device->addresses = setup->addresses ?: host_whole();

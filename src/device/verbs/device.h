@@ -33,6 +33,12 @@ enum verbs_kind {
     VERBS_KINDS,
 };
 
+/* Whether it is the worst legal device: see worst/worst.h. */
+struct verbs_worst {
+    bool on, scramble, seeded;
+    uint64_t seed;
+};
+
 /* What a device is made from. The name and the faults are copied; the rest must last. */
 struct verbs_setup {
     const char *name; /* without one, `stat` does not show the device */
@@ -46,6 +52,7 @@ struct verbs_setup {
     const struct profile *profile; /* or NULL */
     const struct fault_spec *faults; /* or NULL */
     bool strict;
+    struct verbs_worst worst;
 };
 
 struct verbs_device {
@@ -67,6 +74,7 @@ struct verbs_device {
     uint32_t wrong_pkeys, wrong_qkeys; /* for ibv_query_port; atomic */
 
     struct host_list *addresses;
+    struct verbs_worst worst;
 
     struct snapshot_port *shown_port; /* NULL until the device is used */
 
@@ -103,6 +111,11 @@ struct verbs_device {
     struct util_list xrc_inboxes; /* see forward.c */
     struct engine_listener counters_listener;
     struct engine_hooks hooks;
+    const struct notice_listener *listener; /* see notice.h */
+    struct {                                /* see worst/doorbell.c */
+        struct util_list waiting;
+        struct engine_hooks hooks;
+    } worst_state;
 };
 
 /* The first of the process's devices. The list only grows, and a device lasts for ever. */

@@ -294,6 +294,9 @@ static enum verbs_forwarding deliver(const struct delivery *delivery)
     proxy->engine = device->engine;
     proxy->rq = &srq->rq;
     proxy->shared_recv = (struct verbs_recv *)(proxy + 1);
+    struct worst_qp worst = {.qp = proxy};
+
+    proxy->worst = device->worst.on ? &worst : NULL;
     enum verbs_forwarding result = receive(proxy, &delivery->transfer);
 
     free(proxy);

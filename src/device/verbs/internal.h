@@ -8,9 +8,11 @@
 
 #include "device/verbs/cq.h"
 #include "device/verbs/gids.h"
+#include "device/verbs/notice.h"
 #include "device/verbs/publish.h"
 #include "device/verbs/transport.h"
 #include "device/verbs/verbs.h"
+#include "device/verbs/worst/worst.h"
 
 #define VERBS_BIT(number) (UINT32_C(1) << (number))
 #define VERBS_REMOTE_RIGHTS \
@@ -90,6 +92,13 @@ void verbs_key_remove(struct verbs_keys *keys, struct verbs_key *key);
 /* The entry that has the index of this key, whatever its tag; or NULL. */
 struct verbs_key *verbs_key_find(const struct verbs_device *device, uint32_t number);
 
+/* The region of a key that is valid: its own, or the one to which its window is bound. */
+static inline struct verbs_mr *verbs_key_region(struct verbs_key *key)
+{
+    return key->window ? UTIL_CONTAINER(key, struct verbs_mw, key)->mr
+                       : UTIL_CONTAINER(key, struct verbs_mr, key);
+}
+
 /* Checks an access through a key, and explains nothing. `qp` is NULL for a local access. */
 static UTIL_INLINE enum verbs_refusal verbs_key_check(uint32_t number, const struct verbs_pd *pd,
                                                       const struct verbs_qp *qp, uint64_t address,
@@ -99,7 +108,8 @@ static UTIL_INLINE enum verbs_refusal verbs_key_check(uint32_t number, const str
     const struct verbs_keys *keys = &pd->object.device->keys;
     const struct verbs_key *key = keys->slots[number >> 8 & keys->mask];
 
-    if (UTIL_UNLIKELY(!key || key->key != number))
+    /* Either of a region's keys will do here. The worst device reports the wrong one. */
+    if (UTIL_UNLIKELY(!key || key->key != number) && (!key || key->window || key->lkey != number))
         return VERBS_NO_SUCH_KEY;
     if (UTIL_UNLIKELY(key->window)) {
         if (!key->valid || !qp)
@@ -166,10 +176,11 @@ void verbs_rq_flush(struct verbs_qp *qp);
 
 /* sq.c */
 
-/* Indexes run freely: freed <= done <= started <= posted. */
+/* Indexes run freely: freed <= done <= started <= rung <= posted. */
 struct verbs_sq {
     uint32_t stride, mask;
     uint32_t posted;
+    uint32_t rung;    /* the doorbell: the transport knows of the requests before this one */
     uint32_t started; /* the transport has been given the requests before this one */
     uint32_t done;
     uint32_t freed;

@@ -61,7 +61,7 @@ static struct verbs_text why_no_key(const char *name, uint32_t number, const str
         return verbs_text("rkey 0x%08x names a memory window that is not bound", number);
     if (key)
         return verbs_text("%s 0x%08x is not a valid key; the nearest is 0x%08x", name, number,
-                          key->key);
+                          name[0] == 'l' ? key->lkey : key->key);
     return verbs_text("%s 0x%08x names no memory region: it is wrong, or was deregistered", name,
                       number);
 }

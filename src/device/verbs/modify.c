@@ -230,6 +230,8 @@ static int check_path_mtu(struct verbs_qp *qp, enum ibv_mtu mtu, const struct ve
 
 static int modify_qp(struct verbs_qp *qp, const struct ibv_qp_attr *attr, int mask)
 {
+    if (qp->worst)
+        worst_ring(qp);
     /* What has already arrived would have been acknowledged by an adapter long ago. */
     if ((mask & IBV_QP_STATE) && qp->state >= IBV_QPS_RTR &&
         (attr->qp_state == IBV_QPS_ERR ||

@@ -102,7 +102,8 @@ static int check_memory(struct verbs_device *device, const char *verb, void *add
         return util_refuse(EFAULT, "%s: the %zu bytes at %p cannot be %s", verb, length, address,
                            writes ? "written, and IBV_ACCESS_LOCAL_WRITE is set" : "read");
     /* The search is slow, so it is made only where it can change the outcome or be told. */
-    bool search = util_explaining || !verbs_accommodates(device, VERBS_INACCESSIBLE_PAGES);
+    bool search = util_explaining || verbs_listener(device) ||
+                  !verbs_accommodates(device, VERBS_INACCESSIBLE_PAGES);
     uintptr_t bad = search ? find_inaccessible((uintptr_t)address, length, writes) : 0;
 
     if (bad && !verbs_accommodate(device, NULL, VERBS_INACCESSIBLE_PAGES,
@@ -149,7 +150,9 @@ static void describe(struct verbs_mr *mr, struct ibv_pd *pd, void *address, size
     mr->ibv.pd = pd;
     mr->ibv.addr = address;
     mr->ibv.length = length;
-    mr->ibv.lkey = mr->ibv.rkey = mr->key.key;
+    mr->ibv.rkey = mr->key.key;
+    mr->ibv.lkey = mr->key.lkey =
+        mr->key.key ^ (verbs_device(pd->context)->worst.on ? WORST_LKEY_BITS : 0);
     mr->key.access = access;
     mr->key.iova = access & IBV_ACCESS_ZERO_BASED ? 0 : iova;
     mr->key.length = length;
@@ -236,6 +239,7 @@ int verbs_rereg_mr(struct ibv_mr *handle, int flags, struct ibv_pd *pd, void *ad
 
     if (error)
         return error;
+    worst_release_mr(mr);
     verbs_set_locked(&mr->object, bytes);
     if (moves || (access ^ mr->key.access) & IBV_ACCESS_ON_DEMAND)
         take_pages(mr, address, length, access, in_heap);
@@ -251,6 +255,7 @@ int verbs_dereg_mr(struct ibv_mr *handle)
 
     if (error)
         return error;
+    worst_release_mr(mr);
     verbs_key_remove(&mr->object.device->keys, &mr->key);
     verbs_pages_remove(&mr->pages);
     verbs_pd(mr->ibv.pd)->object.users--;

@@ -3,6 +3,7 @@
 
 #include <verbena/wire/route.h>
 
+#include "common/notice/notice.h"
 #include "device/verbs/capabilities.h"
 #include "device/verbs/pages.h"
 
@@ -73,6 +74,7 @@ struct verbs_key {
     struct verbs_pd *pd;
     const struct verbs_pages *pages; /* of the region */
     struct verbs_qp *qp;             /* a bound window of type 2 serves this QP alone */
+    uint32_t lkey;                   /* a region's; it is `key` except on the worst device */
     bool window;
     bool valid;
 };
@@ -82,6 +84,9 @@ struct verbs_mr {
     struct verbs_object object;
     struct verbs_key key;
     struct verbs_pages pages;
+    /* On the worst device: the pieces of data that wait for it, and where peers have written. */
+    uint32_t withheld;
+    uint64_t *written;
 };
 
 struct verbs_mw {
@@ -205,6 +210,7 @@ struct verbs_qp {
     struct engine *engine;
     const struct verbs_transport *transport;
     void *transport_state;
+    struct worst_qp *worst; /* NULL except on the worst device */
     struct counters_qp *counters;
     struct snapshot_qp *shown;
     struct verbs_pd *pd; /* for XRC, that of the SRQ which the current request names */
@@ -216,6 +222,7 @@ struct verbs_qp {
     bool draining, drain_event; /* in SQD */
     bool failed;                /* an error, not a request or a disconnect, ended its service */
     bool established;           /* it has told of its first packet in RTR */
+    bool was_reset;
     struct ibv_qp_attr attr;
     struct verbena_route path;
     struct verbs_rq own_rq;
@@ -223,11 +230,12 @@ struct verbs_qp {
     struct verbs_object object;
     struct verbs_batch batch;
     struct verbs_xrcd *xrcd;
-    struct util_list xrc_node; /* in the xrc_qps of the SRQ that `rq` is part of */
-    struct verbs_qp *opened;   /* a handle from ibv_open_qp stands for this QP */
-    bool closed;               /* its creator has destroyed it, and other handles remain */
-    struct util_list windows;  /* bound to it */
-    uint32_t explained;        /* lines that verbs_qp_explain has printed */
+    struct util_list xrc_node;     /* in the xrc_qps of the SRQ that `rq` is part of */
+    struct verbs_qp *opened;       /* a handle from ibv_open_qp stands for this QP */
+    bool closed;                   /* its creator has destroyed it, and other handles remain */
+    struct util_list windows;      /* bound to it */
+    uint32_t explained;            /* lines that verbs_qp_explain has printed */
+    uint8_t notices[NOTICE_KINDS]; /* that it has given */
     uint32_t flushed_sends, flushed_recvs; /* not yet summed up for --explain */
     struct util_list groups;
     struct verbs_forward *forward; /* a Send on its way to another process's SRQ, or NULL */

@@ -40,6 +40,8 @@ void verbs_qp_orphan(struct verbs_qp *qp, bool forked)
 {
     if (qp->transport == &orphaned || qp->opened)
         return;
+    if (qp->worst)
+        worst_orphan(qp, forked);
     verbs_detach_all(qp, forked);
     verbs_forward_cancel(qp);
     if (!forked)
@@ -277,6 +279,8 @@ static void free_qp(struct verbs_qp *qp)
 {
     verbs_unpublish(&qp->shown->block);
     free(qp->sq);
+    if (qp->worst)
+        worst_free_qp(qp);
     free(qp->own_rq.slots);
     free(qp->shared_recv);
     free(qp);
@@ -321,6 +325,8 @@ static int create_qp(struct ibv_context *context, struct ibv_qp_init_attr_ex *at
     /* An ibv_send_wr has no fields for a Flush, so only ibv_wr_flush posts one. */
     qp->opcodes = opcodes_of(device, transport, attr->qp_type) & ~VERBS_BIT(VERBS_WR_FLUSH);
     error = make_queues(qp, &attr->cap);
+    if (!error && device->worst.on)
+        error = worst_create_qp(qp);
     if (!error)
         error = transport->create(qp);
     if (error) {

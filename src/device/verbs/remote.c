@@ -43,6 +43,17 @@ static enum verbs_refusal UTIL_COLD qp_lacks_right(struct verbs_qp *qp, unsigned
 static void UTIL_COLD explain_key(struct verbs_qp *qp, enum verbs_refusal refusal, uint32_t rkey,
                                   uint64_t address, uint64_t length, unsigned access)
 {
+    if (refusal == VERBS_MEMORY_GONE) {
+        struct verbs_key *key = verbs_key_find(qp->device, rkey);
+
+        verbs_tell(qp->device, qp, NULL,
+                   &(struct notice){.kind = NOTICE_STALE_REGION,
+                                    .mr = &verbs_key_region(key)->ibv,
+                                    .address = key->memory + (address - key->iova),
+                                    .length = length,
+                                    .rkey = rkey,
+                                    .text = operation_name(access)});
+    }
     refuse(qp, access, refusal,
            verbs_key_reason(refusal, "rkey", rkey, qp->pd, address, length, access).text);
 }
@@ -58,6 +69,8 @@ enum verbs_refusal verbs_map_remote(struct verbs_qp *qp, uint32_t rkey, uint64_t
     enum verbs_refusal refusal = verbs_key_check(rkey, qp->pd, qp, address, length, access, memory);
     if (UTIL_UNLIKELY(refusal))
         explain_key(qp, refusal, rkey, address, length, access);
+    else if (UTIL_UNLIKELY(qp->worst != NULL))
+        return worst_map_remote(qp, rkey, *memory, length, access);
     return refusal;
 }
 
@@ -68,7 +81,9 @@ enum verbs_refusal verbs_remote_write(struct verbs_qp *qp, uint32_t rkey, uint64
     enum verbs_refusal refusal =
         verbs_map_remote(qp, rkey, address, length, IBV_ACCESS_REMOTE_WRITE, &memory);
 
-    if (refusal || length == 0 || verbs_place(memory, data, length))
+    if (refusal || length == 0 ||
+        (UTIL_UNLIKELY(qp->worst != NULL) ? worst_place_write(qp, memory, data, length)
+                                          : verbs_place(memory, data, length)))
         return refusal;
     return memory_gone(qp, IBV_ACCESS_REMOTE_WRITE, memory);
 }

@@ -128,13 +128,16 @@ enum ibv_wc_status verbs_map_recv(struct verbs_qp *qp, uint32_t offset, uint32_t
                                  "it holds %u bytes, and the peer sent %s%" PRIu64, recv->length,
                                  last ? "" : "more than ", (uint64_t)offset + length);
     if (verbs_map_sges(recv->sge, qp->rq->pd, IBV_ACCESS_LOCAL_WRITE, offset, length, iov, &fault))
-        return IBV_WC_SUCCESS;
+        return UTIL_UNLIKELY(qp->worst != NULL) ? worst_map_recv(qp, offset, length, iov)
+                                                : IBV_WC_SUCCESS;
     return verbs_recv_failed(qp, IBV_WC_LOC_PROT_ERR, "%s", verbs_sge_reason(&fault).text);
 }
 
 /* Takes the claimed receive off the QP. Returns its completion, or NULL after an overrun. */
-static inline struct ibv_wc *retire(struct verbs_qp *qp, struct verbs_cq *cq)
+static inline struct ibv_wc *retire(struct verbs_qp *qp, struct verbs_cq *cq, bool has_data)
 {
+    if (UTIL_UNLIKELY(qp->worst != NULL))
+        worst_recv_done(qp, has_data);
     struct verbs_cqe *entry = verbs_cq_reserve(cq, qp);
     uint64_t wr_id = qp->recv->wr_id;
 
@@ -156,7 +159,7 @@ static inline struct verbs_cq *receive_cq(const struct verbs_qp *qp)
 void verbs_rq_done(struct verbs_qp *qp, const struct verbs_arrival *arrival)
 {
     struct verbs_cq *cq = receive_cq(qp);
-    struct ibv_wc *wc = retire(qp, cq);
+    struct ibv_wc *wc = retire(qp, cq, arrival->opcode == IBV_WC_RECV);
 
     if (!wc)
         return;
@@ -174,7 +177,7 @@ void verbs_rq_done(struct verbs_qp *qp, const struct verbs_arrival *arrival)
 void verbs_rq_complete_in_error(struct verbs_qp *qp, enum ibv_wc_status status)
 {
     struct verbs_cq *cq = receive_cq(qp);
-    struct ibv_wc *wc = retire(qp, cq);
+    struct ibv_wc *wc = retire(qp, cq, false);
 
     if (wc) {
         wc->status = status;

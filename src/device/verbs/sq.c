@@ -27,7 +27,7 @@ uint32_t verbs_sq_started(const struct verbs_qp *qp)
 
 uint32_t verbs_sq_tail(const struct verbs_qp *qp)
 {
-    return qp->sq->posted;
+    return qp->sq->rung;
 }
 
 struct verbs_wqe *verbs_sq_at(const struct verbs_qp *qp, uint32_t index)
@@ -38,7 +38,7 @@ struct verbs_wqe *verbs_sq_at(const struct verbs_qp *qp, uint32_t index)
 struct verbs_wqe *verbs_sq_next(struct verbs_qp *qp, uint32_t index)
 {
     if (index == qp->sq->started) {
-        if (index == qp->sq->posted || qp->state != IBV_QPS_RTS)
+        if (index == qp->sq->rung || qp->state != IBV_QPS_RTS)
             return NULL;
         qp->sq->started++;
     }
@@ -258,10 +258,14 @@ void verbs_sq_publish(struct verbs_qp *qp, uint32_t count)
     for (uint32_t i = 0; i < count; i++, index++)
         verbs_publish_request(&shown->requests[index & sq->mask], verbs_sq_at(qp, index), now);
     shown->sq.posted = sq->posted = index;
-    if (UTIL_UNLIKELY(qp->state >= IBV_QPS_SQE))
+    if (UTIL_UNLIKELY(qp->state >= IBV_QPS_SQE)) {
         verbs_sq_flush(qp);
-    else if (count)
+    } else if (count && UTIL_UNLIKELY(qp->worst != NULL)) {
+        worst_posted(qp);
+    } else if (count) {
+        sq->rung = index;
         qp->transport->kick(qp);
+    }
 }
 
 static UTIL_OUT_OF_LINE UTIL_FLAT int add_list(struct verbs_qp *qp, struct ibv_send_wr **wr,
@@ -334,8 +338,8 @@ int verbs_bind_mw(struct ibv_qp *qp, struct ibv_mw *mw, const struct ibv_mw_bind
     return error;
 }
 
-enum ibv_wc_status verbs_map_send(struct verbs_qp *qp, struct verbs_wqe *wqe, uint32_t offset,
-                                  uint32_t length, struct verbs_iov *iov)
+static inline enum ibv_wc_status map(struct verbs_qp *qp, struct verbs_wqe *wqe, uint32_t offset,
+                                     uint32_t length, struct verbs_iov *iov)
 {
     unsigned access = verbs_wqe_is_rd_atomic(wqe) ? IBV_ACCESS_LOCAL_WRITE : 0;
     struct verbs_sge_fault fault;
@@ -348,6 +352,16 @@ enum ibv_wc_status verbs_map_send(struct verbs_qp *qp, struct verbs_wqe *wqe, ui
     if (verbs_map_sges(wqe->sge, qp->pd, access, offset, length, iov, &fault))
         return IBV_WC_SUCCESS;
     return verbs_send_failed(qp, wqe, IBV_WC_LOC_PROT_ERR, "%s", verbs_sge_reason(&fault).text);
+}
+
+enum ibv_wc_status verbs_map_send(struct verbs_qp *qp, struct verbs_wqe *wqe, uint32_t offset,
+                                  uint32_t length, struct verbs_iov *iov)
+{
+    enum ibv_wc_status status = map(qp, wqe, offset, length, iov);
+
+    return !status && UTIL_UNLIKELY(qp->worst != NULL)
+               ? worst_map_send(qp, wqe, offset, length, iov)
+               : status;
 }
 
 static enum ibv_wc_status run_local(struct verbs_qp *qp, const struct verbs_wqe *wqe)
@@ -370,9 +384,8 @@ static UTIL_OUT_OF_LINE enum ibv_wc_status begin_read(struct verbs_qp *qp, struc
      * have, and that it sets to 0xff on any other. An empty Read flushes as well.
      */
     if (wqe->rkey == 0xff && !wqe->remote_addr &&
-        verbs_accommodate(
-            qp->device, qp, VERBS_FLUSH_READ,
-            "an RDMA Read has address 0 and rkey 0xff, which an adapter would refuse"))
+        verbs_forgive(qp, wqe, NULL, VERBS_FLUSH_READ,
+                      "an RDMA Read has address 0 and rkey 0xff, which an adapter would refuse"))
         wqe->length = 0;
     /* A Read Response is placed as a Write is, through the sink's STag (RFC 5040, section 5.2). */
     if (wqe->length && is_iwarp_read(qp, wqe) &&
@@ -380,8 +393,8 @@ static UTIL_OUT_OF_LINE enum ibv_wc_status begin_read(struct verbs_qp *qp, struc
                          IBV_ACCESS_LOCAL_WRITE, &memory) &&
         verbs_key_check(wqe->sge->lkey, qp->pd, NULL, wqe->sge->addr, wqe->sge->length,
                         IBV_ACCESS_REMOTE_WRITE, &memory) &&
-        !verbs_accommodate(
-            qp->device, qp, VERBS_READ_SINK_ACCESS,
+        !verbs_forgive(
+            qp, wqe, NULL, VERBS_READ_SINK_ACCESS,
             "an RDMA Read's buffer lacks IBV_ACCESS_REMOTE_WRITE, which iWARP adapters need"))
         return verbs_send_failed(qp, wqe, IBV_WC_LOC_PROT_ERR,
                                  "lkey 0x%08x lacks IBV_ACCESS_REMOTE_WRITE", wqe->sge->lkey);
@@ -421,7 +434,7 @@ enum ibv_wc_status verbs_sq_begin(struct verbs_qp *qp, struct verbs_wqe *wqe)
     /* What fits the smallest MTU is mapped in one call, which checks it before any is sent. */
     if (wqe->length <= 256 && !verbs_wqe_is_rd_atomic(wqe))
         return IBV_WC_SUCCESS;
-    return verbs_map_send(qp, wqe, 0, wqe->length, &iov);
+    return map(qp, wqe, 0, wqe->length, &iov);
 }
 
 static inline void complete(struct verbs_qp *qp, enum ibv_wc_status status)
@@ -444,6 +457,8 @@ static inline void complete(struct verbs_qp *qp, enum ibv_wc_status status)
     struct verbs_cq *cq = verbs_cq(qp->ibv.send_cq);
 
     qp->shown->sq.done = qp->sq->done;
+    if (UTIL_UNLIKELY(qp->worst != NULL))
+        worst_send_done(qp, wqe, status == IBV_WC_SUCCESS);
     if (status == IBV_WC_SUCCESS && !(wqe->flags & IBV_SEND_SIGNALED))
         return;
     struct verbs_cqe *entry = verbs_cq_reserve(cq, qp);
@@ -482,5 +497,5 @@ UTIL_OUT_OF_LINE void verbs_sq_flush(struct verbs_qp *qp)
 {
     for (; qp->sq->done != qp->sq->posted; qp->flushed_sends++)
         complete(qp, IBV_WC_WR_FLUSH_ERR);
-    qp->sq->started = qp->sq->posted;
+    qp->sq->started = qp->sq->rung = qp->sq->posted;
 }

@@ -275,6 +275,8 @@ static int retire_srq(struct verbs_srq *srq)
 
     if (error)
         return error;
+    if (srq->object.device->worst.on)
+        worst_show_all(srq->rq.cq);
     if (srq->xrcd)
         leave_xrcd(srq);
     verbs_pd(srq->ibv.pd)->object.users--;

@@ -37,6 +37,7 @@ static void reset(struct verbs_qp *qp)
     qp->own_rq.head = qp->own_rq.tail;
     qp->recv = NULL;
     qp->established = qp->failed = false;
+    qp->was_reset = true;
     engine_timer_cancel(qp->engine, &qp->overrun);
 }
 
@@ -46,6 +47,8 @@ int verbs_qp_enter(struct verbs_qp *qp, enum ibv_qp_state state, int mask)
 
     if (state != from)
         verbs_qp_sum_up_flushes(qp);
+    if (qp->worst)
+        worst_enter(qp, state);
     qp->state = state;
     int error = qp->transport->modify(qp, from, mask);
     if (error) {
@@ -65,7 +68,7 @@ int verbs_qp_enter(struct verbs_qp *qp, enum ibv_qp_state state, int mask)
         reset(qp);
     if (state == IBV_QPS_SQD)
         verbs_qp_check_drained(qp);
-    if (state == IBV_QPS_RTS && qp->sq->started != qp->sq->posted)
+    if (state == IBV_QPS_RTS && qp->sq->started != qp->sq->rung)
         qp->transport->kick(qp);
     if (state == IBV_QPS_SQE || state == IBV_QPS_ERR)
         verbs_sq_flush(qp);

@@ -161,6 +161,18 @@ static bool inaccessible_pages(void)
     return small;
 }
 
+static bool swapped_key(void)
+{
+    struct pair remote = PAIR(), local = PAIR();
+    struct ibv_sge sge = {(uintptr_t)local.a->data, 8, local.a->mr->rkey};
+
+    POST(remote.a, RDMA_WRITE, .length = 8, .rkey = remote.b->mr->lkey);
+    POST(local.a, RDMA_WRITE, .list = &sge, .count = 1);
+    bool served = rig_next(remote.a->send_cq).status == IBV_WC_SUCCESS;
+    EQUAL(rig_next(local.a->send_cq).status, served ? IBV_WC_SUCCESS : IBV_WC_LOC_PROT_ERR);
+    return served;
+}
+
 static bool with_cause;
 
 static bool event_on_arming(void)
@@ -200,6 +212,7 @@ int main(int argc, char **argv)
         {"read-sink-access", read_sink_access},
         {"iova-offset", iova_offset},
         {"inaccessible-pages", inaccessible_pages},
+        {"swapped-key", swapped_key},
         {"event-on-arming", event_on_arming},
         {"rdma-netlink", rdma_netlink},
     };

@@ -34,7 +34,8 @@ def test_each_row_is_used_and_only_the_table_reads_strict():
 def test_a_mistake_is_forgiven_counted_and_explained_unless_strict(veth_host, build, name, strict):
     options = "--explain" + " --strict" * strict + " --transport iwarp" * (name in ON_IWARP)
     program = veth_host.start(
-        veth_host.rdma([build.program("verbs_accommodations"), name], options))
+        veth_host.rdma([build.program("verbs_accommodations"), name], options),
+        env={"VERBENA_WORST": str(int(name == "swapped-key"))})
     outcome = program.wait_for(r"(?m)^(forgiven|refused)$")[1]
     assert outcome == ("refused" if strict else "forgiven"), program
     assert (counters(veth_host)[FORGIVING[name]] > 0) != strict

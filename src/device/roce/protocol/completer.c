@@ -3,6 +3,7 @@
 
 #include "device/roce/protocol/protocol.h"
 #include "device/roce/roce.h"
+#include "device/verbs/notice.h"
 
 /* Notes that everything before `psn` is done with, which resets every count of retries. */
 static void make_progress(struct roce_qp *qp, uint32_t psn)
@@ -204,13 +205,18 @@ static void take_data(struct roce_qp *qp, const struct roce_arrival *arrival)
         roce_acknowledge(qp, requester->unacked_psn + 1);
         return;
     }
-    if (UTIL_UNLIKELY(!response_fits(qp, wqe, arrival, offset)))
+    if (UTIL_UNLIKELY(!response_fits(qp, wqe, arrival, offset))) {
+        if (wqe->opcode == IBV_WR_RDMA_READ && length && !roce_length_fits(arrival, qp->mtu))
+            verbs_notice(qp->verbs, wqe, NOTICE_PATH_MISMATCH,
+                         "the peer answers in packets of %u bytes, and this QP's path_mtu is %u",
+                         length / arrival->psns, qp->mtu);
         status = verbs_send_failed(
             qp->verbs, wqe, IBV_WC_BAD_RESP_ERR,
             "the peer answered with %s of %u bytes at offset %u; its path MTU may not be %u",
             verbena_opcodes[packet->opcode].name, packet->payload_length, offset, qp->mtu);
-    else
+    } else {
         status = verbs_map_send(qp->verbs, wqe, offset, length, &iov);
+    }
     if (!status && !verbs_scatter(&iov, atomic ? (const void *)&(uint64_t){packet->original}
                                                : packet->payload))
         status = verbs_send_memory_gone(qp->verbs, wqe);

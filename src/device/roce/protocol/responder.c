@@ -2,6 +2,7 @@
  */
 #include "device/roce/protocol/protocol.h"
 #include "device/verbs/forward.h"
+#include "device/verbs/notice.h"
 
 enum {
     TRIES_THAT_SHOW_A_START = 4 /* a NAK and a duplicate can each bring a later packet again */
@@ -300,6 +301,8 @@ static enum outcome execute_rd_atomic(struct roce_qp *qp, struct roce_arrival *a
     }
     if (!qp->verbs->attr.max_dest_rd_atomic) {
         verbs_qp_explain(qp->verbs, "refused the peer's Read or atomic: max_dest_rd_atomic is 0");
+        verbs_notice(qp->verbs, NULL, NOTICE_READ_DEPTH,
+                     "the peer sent a Read or atomic, and this QP's max_dest_rd_atomic is 0");
         return refuse(qp, true);
     }
     if (UTIL_UNLIKELY(roce_exceeds_depth(qp, packet)) && !forgive_depth(qp))
@@ -361,6 +364,9 @@ static enum outcome execute(struct roce_qp *qp, struct roce_arrival *arrival)
             qp->verbs,
             "refused the peer's %s: %u bytes in %u packets do not fit this QP's path MTU of %u",
             opcode->name, packet->payload_length, arrival->psns, qp->mtu);
+        verbs_notice(qp->verbs, NULL, NOTICE_PATH_MISMATCH,
+                     "the peer sends packets of %u bytes, and this QP's path_mtu is %u",
+                     packet->payload_length / arrival->psns, qp->mtu);
         return refuse(qp, true);
     }
     /* A request may overtake an unfenced Read, but few devices let it, so few programs fence. */
@@ -417,6 +423,15 @@ static void accept_request(struct roce_qp *qp, const struct roce_arrival *arriva
         responder->owes_ack = true;
 }
 
+/* After a reset, what comes may still belong to the connection before. */
+static void notice_first_psn(struct roce_qp *qp, uint32_t psn)
+{
+    if (!qp->verbs->was_reset)
+        verbs_notice(qp->verbs, NULL, NOTICE_PATH_MISMATCH,
+                     "the peer's first PSN is %u, and this QP's rq_psn is %u",
+                     psn & VERBENA_PSN_MASK, qp->responder.epsn & VERBENA_PSN_MASK);
+}
+
 /*
  * The first request to arrive lies beyond rq_psn. Those before it may merely have been lost, but
  * then the peer's retries go back to them.
@@ -432,10 +447,14 @@ static void note_gap_at_start(struct roce_qp *qp, uint32_t psn)
     } else if (psn == responder->gap_psn && responder->gap_tries < TRIES_THAT_SHOW_A_START &&
                qp->engine->time - responder->gap_time >= UTIL_MS) {
         responder->gap_time = qp->engine->time;
-        if (++responder->gap_tries == TRIES_THAT_SHOW_A_START)
-            verbs_qp_explain(qp->verbs, "the peer's first PSN is %u in %d tries, and rq_psn is %u",
-                             psn & VERBENA_PSN_MASK, TRIES_THAT_SHOW_A_START,
-                             responder->epsn & VERBENA_PSN_MASK);
+        if (++responder->gap_tries < TRIES_THAT_SHOW_A_START)
+            return;
+        /* Where packets get lost, so may the first in every try. */
+        if (qp->peer->link && qp->peer->link->lossless)
+            notice_first_psn(qp, psn);
+        verbs_qp_explain(qp->verbs, "the peer's first PSN is %u in %d tries, and rq_psn is %u",
+                         psn & VERBENA_PSN_MASK, TRIES_THAT_SHOW_A_START,
+                         responder->epsn & VERBENA_PSN_MASK);
     }
 }
 
@@ -464,11 +483,13 @@ static void UTIL_COLD take_duplicate(struct roce_qp *qp, enum verbena_kind kind,
     VERBS_COUNT(qp->verbs, duplicates, psns);
     /* Our answer may have been lost. */
     qp->peer->loss_time = qp->engine->time;
-    if (!responder->has_heard)
+    if (!responder->has_heard) {
+        notice_first_psn(qp, psn);
         verbs_qp_explain(qp->verbs,
                          "the peer's first PSN is %u and rq_psn is %u, so its requests count as "
                          "duplicates and are not run",
                          psn & VERBENA_PSN_MASK, responder->epsn & VERBENA_PSN_MASK);
+    }
     if (is_rd_atomic(kind)) {
         roce_respond_again(qp, kind, psn);
     } else if (!more) {
@@ -518,6 +539,8 @@ static void take_unreliable(struct roce_qp *qp, struct roce_arrival *arrival, ui
     if (outcome == NOT_READY) {
         VERBS_COUNT(qp->verbs, no_receive_drops, 1);
         verbs_qp_explain(qp->verbs, "dropped a message from the peer: no receive is posted");
+        verbs_notice(qp->verbs, NULL, NOTICE_DROPPED,
+                     "a message from the peer found no receive posted, and UC drops it");
     }
     responder->message = VERBENA_KIND_NONE;
     responder->epsn += arrival->psns;

@@ -3,6 +3,7 @@
 #include <stdlib.h>
 
 #include "device/roce/protocol/protocol.h"
+#include "device/verbs/worst/worst.h"
 
 /*
  * An ACK that was delayed this long, and then went without a reply, has held the peer up. Each time
@@ -253,8 +254,10 @@ bool roce_defer_ack(struct roce_qp *qp)
 {
     struct roce_responder *responder = &qp->responder;
 
+    if (roce_responses_pending(qp))
+        return UTIL_UNLIKELY(qp->verbs->worst != NULL) && worst_delays_responses(qp->verbs);
     if (!responder->owes_ack || !responder->may_defer || responder->unacked_messages != 1 ||
-        responder->nak_sent || roce_responses_pending(qp))
+        responder->nak_sent)
         return false;
     if (UTIL_UNLIKELY(!qp->peer->has_final_acks)) {
         qp->roce->network->share_final_acks(qp->peer);

@@ -7,6 +7,7 @@
 
 #include "device/roce/protocol/protocol.h"
 #include "device/verbs/gids.h"
+#include "device/verbs/notice.h"
 
 /* The peer shares its CPU with others, so no try is shorter than this, whatever the QP asks. */
 #define LEAST_TIMEOUT (16 * UTIL_MS)
@@ -171,6 +172,10 @@ static uint64_t rnr_wait(struct roce_qp *qp, uint8_t timer_code)
         requester->rnr_naks++;
         return asked;
     }
+    if (!requester->grace_since)
+        verbs_notice(verbs, verbs_sq_at(verbs, verbs_sq_head(verbs)), NOTICE_PEER_HAS_NO_RECEIVE,
+                     "a message found no receive posted at QP 0x%06x, and rnr_retry %u is used up",
+                     verbs->attr.dest_qp_num, verbs->attr.rnr_retry);
     if (!verbs_accommodates(verbs->device, VERBS_LATE_RECEIVE))
         return 0;
     if (!requester->grace_since) {
@@ -225,6 +230,10 @@ static void UTIL_COLD give_up(struct roce_qp *qp, enum roce_silence silence)
                                                qp->peer->obstacle));
         return;
     }
+    if (requester->psn_differs && !requester->answered)
+        verbs_notice(verbs, verbs_sq_at(verbs, verbs_sq_head(verbs)), NOTICE_PATH_MISMATCH,
+                     "this QP's sq_psn is %u, and the peer expects PSN %u",
+                     requester->unacked_psn & VERBENA_PSN_MASK, requester->peer_epsn);
     if (silence == ROCE_PEER_GONE && (requester->answered || qp->responder.has_heard))
         snprintf(cause, sizeof(cause), "its process has ended, or has destroyed its QPs");
     else if (silence == ROCE_PEER_GONE)

@@ -1,0 +1,11 @@
+/* The one private export, by which the rules of `check` find the device. */
+#include "device/verbs/notice.h"
+#include "device/preload/preload.h"
+
+PRELOAD_EXPORT const struct notice_device NOTICE_DEVICE = {
+    .listen = verbs_listen,
+    .is_worst = verbs_is_worst,
+    .send_queue = verbs_sq_state,
+    .cq = verbs_cq_state,
+    .peer_wrote = verbs_peer_wrote,
+};
