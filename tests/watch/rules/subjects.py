@@ -127,7 +127,9 @@ def judge(subject, status, findings, shown):
     errors = {finding["rule"] for finding in findings if finding["severity"] == "error"}
     if not subject.broken:
         assert not errors and status == 0, shown
-        assert not (findings and "clean" in subject.tags), shown
+        # An example may need a feature that some adapter lacks.
+        others = set() if subject.rule in (None, "not-portable") else {"not-portable"}
+        assert "clean" not in subject.tags or {each["rule"] for each in findings} <= others, shown
         return
     severity = "warning" if "warning" in subject.tags else "error"
     assert errors == ({subject.rule} if severity == "error" else set()), shown

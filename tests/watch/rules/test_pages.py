@@ -63,3 +63,26 @@ def test_the_quoted_report_is_real(lo_host, subject):
         page.write_text(page.read_text().replace(quoted, real))
     else:
         assert mask(quoted) == mask(real), real
+
+
+def listed_rules(host):
+    """(name, severity, where, mistake), from the table that the command holds."""
+    text = host.run("verbena check --rules").stdout
+    return [(*head, " ".join(mistake.split()))
+            for *head, mistake in re.findall(r"^(\S+): (\w+), (.*)\n((?: .*\n)+)", text, re.M)]
+
+
+def test_the_index_is_the_table_of_rules(lo_host):
+    page = PAGES / "README.md"
+    rows = "".join(f"| [`{name}`]({name}.md) | {mistake} | {severity} | {where} |\n"
+                   for name, severity, where, mistake in listed_rules(lo_host))
+    real = re.sub(r"(?<=---\|\n)(\|.*\n)*", lambda _: rows, page.read_text(), 1)
+    if os.environ.get("VERBENA_TEST_UPDATE"):
+        page.write_text(real)
+    assert rows and page.read_text() == real
+
+
+def test_every_rule_has_an_example_and_a_page(lo_host):
+    names = {name for name, *_ in listed_rules(lo_host)}
+    assert {path.stem for path in EXAMPLES.glob("*.c")} == names
+    assert {path.stem for path in PAGES.glob("*.md")} == names | {"README"}
