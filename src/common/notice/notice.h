@@ -43,13 +43,20 @@ struct notice {
     struct ibv_qp *qp;
     struct ibv_cq *cq;
     struct ibv_mr *mr;
-    /* A send request of `qp`, numbered as in notice_send_queue. */
+    /* A send request of `qp`, numbered from 0 as they are accepted, through resets too. */
     bool has_request;
     uint32_t request;
     uint64_t address, length;
     uint32_t rkey;    /* that the peer used */
     bool in_call;     /* the mistake is in the verb that the calling thread is in */
     const char *text; /* what happened, with the values; valid during the call */
+};
+
+enum notice_touch {
+    NOTICE_READS,  /* a send's buffer */
+    NOTICE_PLACES, /* the data of a receive, a Read or an atomic */
+    NOTICE_PEER_READS,
+    NOTICE_PEER_WRITES, /* by a Write or an atomic */
 };
 
 /*
@@ -61,17 +68,12 @@ struct notice_listener {
     /* A peer can cause a notice again and again. A QP gives each kind only a few times. */
     void (*notice)(const struct notice *notice);
     /*
-     * May be NULL. The worst device is about to read or write these bytes of the program. For a
-     * receive or a Read that is, with rare exceptions, inside the poll that gives its completion.
+     * The worst device is about to use these bytes of the program. It places data, with rare
+     * exceptions, inside the poll that gives its completion, and `qp` is then NULL.
      */
-    void (*touching)(const void *address, size_t length);
-};
-
-/* A QP's send requests are numbered from 0 as they are accepted, through resets too. It wraps. */
-struct notice_send_queue {
-    uint32_t posted;
-    uint32_t started; /* the device has begun to read the buffers of those before this one */
-    uint32_t done;    /* and has finished with those before this one */
+    void (*touching)(struct ibv_qp *qp, const void *address, size_t length, enum notice_touch how);
+    /* Valgrind would report the device's tries of whether a buffer can be written. */
+    bool under_valgrind;
 };
 
 struct notice_cq {
@@ -81,20 +83,13 @@ struct notice_cq {
     bool late_event;
 };
 
-/* Call these only once a context is open. They take the device's lock, and change nothing. */
+/* Call these only once a context is open. They change nothing that a program sees. */
 struct notice_device {
     /* The listener must last as long as the process. */
     void (*listen)(const struct notice_listener *listener);
-    /* Whether it is the worst legal device. If not, there is no `touching` and no `peer_wrote`. */
+    /* Whether it is the worst legal device. If not, there is no `touching`. */
     bool (*is_worst)(void);
-    struct notice_send_queue (*send_queue)(struct ibv_qp *qp);
-    struct notice_cq (*cq)(struct ibv_cq *cq);
-    /*
-     * Whether a peer's Write or atomic has touched these bytes through a region that still exists.
-     * A region is tracked in 32768 parts, so in a larger one their neighbours count too. The cost
-     * grows with the number of regions.
-     */
-    bool (*peer_wrote)(const void *address, size_t length);
+    struct notice_cq (*cq)(struct ibv_cq *cq); /* It takes the device's lock. */
 };
 
 /* Verbena's device, or NULL if it is not preloaded. */

@@ -5,7 +5,5 @@
 PRELOAD_EXPORT const struct notice_device NOTICE_DEVICE = {
     .listen = verbs_listen,
     .is_worst = verbs_is_worst,
-    .send_queue = verbs_sq_state,
     .cq = verbs_cq_state,
-    .peer_wrote = verbs_peer_wrote,
 };

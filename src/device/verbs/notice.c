@@ -3,7 +3,6 @@
 #include "common/util/sys.h"
 #include "common/util/text.h"
 #include "device/verbs/internal.h"
-#include "device/verbs/worst/worst.h"
 
 enum {
     MOST_OF_A_KIND = 16
@@ -54,31 +53,4 @@ void verbs_listen(const struct notice_listener *listener)
 bool verbs_is_worst(void)
 {
     return verbs_devices && verbs_devices->worst.on;
-}
-
-struct notice_send_queue verbs_sq_state(struct ibv_qp *handle)
-{
-    const struct verbs_qp *qp = verbs_qp(handle);
-    ENGINE_HOLD(qp->device->engine);
-
-    return (struct notice_send_queue){qp->sq->posted, qp->sq->started, qp->sq->done};
-}
-
-static bool has_written_region(struct verbs_device *device, uintptr_t address, size_t length)
-{
-    ENGINE_HOLD(device->engine);
-
-    util_list_for_each (ucontext, &device->contexts, struct verbs_ucontext, node)
-        util_list_for_each (mr, &ucontext->objects[VERBS_MR], struct verbs_mr, object.node)
-            if (worst_peer_wrote(mr, address, length))
-                return true;
-    return false;
-}
-
-bool verbs_peer_wrote(const void *address, size_t length)
-{
-    for (struct verbs_device *device = verbs_devices; device; device = device->next)
-        if (has_written_region(device, (uintptr_t)address, length))
-            return true;
-    return false;
 }

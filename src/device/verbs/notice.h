@@ -18,9 +18,7 @@ void verbs_tell(const struct verbs_device *device, struct verbs_qp *qp, const st
 void verbs_notice(struct verbs_qp *qp, const struct verbs_wqe *wqe, enum notice_kind kind,
                   const char *format, ...) UTIL_COLD UTIL_PRINTF(4, 5);
 
-/* The answers of struct notice_device. They take the lock. */
+/* The answers of struct notice_device. */
 void verbs_listen(const struct notice_listener *listener);
 bool verbs_is_worst(void);
-struct notice_send_queue verbs_sq_state(struct ibv_qp *qp);
 struct notice_cq verbs_cq_state(struct ibv_cq *cq);
-bool verbs_peer_wrote(const void *address, size_t length);

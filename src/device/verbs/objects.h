@@ -84,9 +84,7 @@ struct verbs_mr {
     struct verbs_object object;
     struct verbs_key key;
     struct verbs_pages pages;
-    /* On the worst device: the pieces of data that wait for it, and where peers have written. */
-    uint32_t withheld;
-    uint64_t *written;
+    uint32_t withheld; /* on the worst device: the pieces of data that wait for it */
 };
 
 struct verbs_mw {

@@ -40,13 +40,14 @@ static inline struct verbs_cq *worst_recv_cq(const struct verbs_qp *qp)
     return qp->rq && qp->rq->cq ? qp->rq->cq : verbs_cq(qp->ibv.recv_cq);
 }
 
-/* Tells the sanitizers, through the rules, that the device is about to use the program's bytes. */
-static inline void worst_touch(const struct verbs_device *device, const void *memory, size_t length)
+/* Tells the rules that the device is about to use the program's bytes. `qp` may be NULL. */
+static inline void worst_touch(const struct verbs_device *device, struct verbs_qp *qp,
+                               const void *memory, size_t length, enum notice_touch how)
 {
     const struct notice_listener *listener = verbs_listener(device);
 
-    if (listener && listener->touching)
-        listener->touching(memory, length);
+    if (listener)
+        listener->touching(qp ? &qp->ibv : NULL, memory, length, how);
 }
 
 /* doorbell.c */

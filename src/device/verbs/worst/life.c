@@ -83,10 +83,8 @@ static void show_all_of(struct util_list *contexts, const struct verbs_mr *mr)
 
 void worst_release_mr(struct verbs_mr *mr)
 {
-    if (mr->withheld) {
-        show_all_of(&mr->object.device->contexts, mr);
-        show_all_of(&mr->object.device->abandoned, mr);
-    }
-    free(mr->written);
-    mr->written = NULL;
+    if (!mr->withheld)
+        return;
+    show_all_of(&mr->object.device->contexts, mr);
+    show_all_of(&mr->object.device->abandoned, mr);
 }

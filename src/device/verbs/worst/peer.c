@@ -13,61 +13,9 @@ enum {
 #define WRITE_PAUSE (50 * UTIL_US)
 
 enum {
-    PARTS = 32768, /* in which a region's writes are noted */
-    WORD_BITS = 64,
     LAST_WORD = 8,
     CACHE_LINE = 64,
 };
-
-/* The region's parts have 1 << this many bytes. */
-static unsigned part_shift(const struct verbs_mr *mr)
-{
-    uint64_t size = (mr->key.length - 1) / PARTS;
-
-    return size ? WORD_BITS - (unsigned)__builtin_clzll(size) : 0;
-}
-
-/* Sets the bits of the parts in a range of the region, or only looks. Returns whether any was set.
- */
-static bool visit_parts(const struct verbs_mr *mr, uint64_t offset, uint64_t length, bool set)
-{
-    uint64_t first = offset >> part_shift(mr), last = (offset + length - 1) >> part_shift(mr);
-    bool found = false;
-
-    for (uint64_t word = first / WORD_BITS; word <= last / WORD_BITS; word++) {
-        uint64_t bits = UINT64_MAX;
-
-        if (word == first / WORD_BITS)
-            bits &= UINT64_MAX << first % WORD_BITS;
-        if (word == last / WORD_BITS)
-            bits &= UINT64_MAX >> (WORD_BITS - 1 - last % WORD_BITS);
-        found |= (mr->written[word] & bits) != 0;
-        if (set)
-            mr->written[word] |= bits;
-    }
-    return found;
-}
-
-static void note_write(struct verbs_mr *mr, uintptr_t address, uint64_t length)
-{
-    if (!mr->written) {
-        UTIL_KEEP_ERRNO;
-        size_t words = ((mr->key.length - 1) >> part_shift(mr)) / WORD_BITS + 1;
-
-        mr->written = calloc(words, sizeof(*mr->written));
-    }
-    if (mr->written)
-        visit_parts(mr, address - mr->key.memory, length, true);
-}
-
-bool worst_peer_wrote(const struct verbs_mr *mr, uintptr_t address, size_t length)
-{
-    uintptr_t start = UTIL_MAX(address, mr->key.memory);
-    uintptr_t end = UTIL_MIN(address + length, mr->key.memory + mr->key.length);
-
-    return mr->written && start < end &&
-           visit_parts(mr, start - mr->key.memory, end - start, false);
-}
 
 UTIL_OUT_OF_LINE enum verbs_refusal worst_map_remote(struct verbs_qp *qp, uint32_t rkey,
                                                      void *memory, uint64_t length, unsigned access)
@@ -83,9 +31,9 @@ UTIL_OUT_OF_LINE enum verbs_refusal worst_map_remote(struct verbs_qp *qp, uint32
     worst_show_range(worst_recv_cq(qp), (uintptr_t)memory, length);
     if (verbs_cq(qp->ibv.send_cq) != worst_recv_cq(qp))
         worst_show_range(verbs_cq(qp->ibv.send_cq), (uintptr_t)memory, length);
-    if (access & (IBV_ACCESS_REMOTE_WRITE | IBV_ACCESS_REMOTE_ATOMIC))
-        note_write(mr, (uintptr_t)memory, length);
-    worst_touch(qp->device, memory, length);
+    worst_touch(qp->device, qp, memory, length,
+                access & (IBV_ACCESS_REMOTE_WRITE | IBV_ACCESS_REMOTE_ATOMIC) ? NOTICE_PEER_WRITES
+                                                                              : NOTICE_PEER_READS);
     return VERBS_ALLOWED;
 }
 

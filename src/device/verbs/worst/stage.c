@@ -66,7 +66,7 @@ static void place(const struct worst_piece *piece, const char *bytes)
     const struct verbs_pages *pages = &piece->mr->pages;
 
     if (!pages->lost_end || !verbs_pages_lost(pages, (uintptr_t)piece->memory, piece->length)) {
-        worst_touch(piece->mr->object.device, piece->memory, piece->length);
+        worst_touch(piece->mr->object.device, NULL, piece->memory, piece->length, NOTICE_PLACES);
         verbs_place(piece->memory, bytes, piece->length);
     }
     piece->mr->withheld--;

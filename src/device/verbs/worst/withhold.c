@@ -97,7 +97,7 @@ static bool is_writable(const struct verbs_device *device, const struct verbs_io
     const struct notice_listener *listener = verbs_listener(device);
     uintptr_t page = (uintptr_t)getpagesize();
 
-    if (listener && listener->touching) /* Valgrind would report each try */
+    if (listener && listener->under_valgrind)
         return true;
     for (const struct iovec *part = iov->iov; part < iov->iov + iov->count; part++) {
         uintptr_t at = (uintptr_t)part->iov_base, end = at + part->iov_len;
@@ -109,10 +109,11 @@ static bool is_writable(const struct verbs_device *device, const struct verbs_io
     return true;
 }
 
-static void touch_all(const struct verbs_device *device, const struct verbs_iov *iov)
+static void touch_all(struct verbs_qp *qp, const struct verbs_iov *iov, enum notice_touch how)
 {
     for (uint32_t i = 0; i < iov->count; i++)
-        worst_touch(device, iov->iov[i].iov_base, iov->iov[i].iov_len);
+        worst_touch(qp->device, how == NOTICE_PLACES ? NULL : qp, iov->iov[i].iov_base,
+                    iov->iov[i].iov_len, how);
 }
 
 static void show_now(const struct sink *sink)
@@ -141,7 +142,7 @@ static void divert(const struct sink *sink, uint32_t offset, uint32_t length, st
         iov->iov[0] = (struct iovec){room, length};
     } else {
         show_now(sink);
-        touch_all(sink->qp->device, iov);
+        touch_all(sink->qp, iov, NOTICE_PLACES);
     }
 }
 
@@ -176,7 +177,7 @@ UTIL_OUT_OF_LINE enum ibv_wc_status worst_map_send(struct verbs_qp *qp, struct v
     if (verbs_wqe_is_rd_atomic(wqe))
         divert(&sink, offset, length, iov);
     else
-        touch_all(qp->device, iov);
+        touch_all(qp, iov, NOTICE_READS);
     return IBV_WC_SUCCESS;
 }
 

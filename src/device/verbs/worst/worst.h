@@ -85,4 +85,3 @@ enum verbs_refusal worst_map_remote(struct verbs_qp *qp, uint32_t rkey, void *me
 bool worst_place_write(struct verbs_qp *qp, char *to, const char *from, uint32_t length);
 /* Whether Reads are to be answered later, when the transport's `resume` is called. */
 bool worst_delays_responses(struct verbs_qp *qp);
-bool worst_peer_wrote(const struct verbs_mr *mr, uintptr_t address, size_t length);
