@@ -4,6 +4,7 @@
  */
 #pragma once
 
+#include "common/counters/reader.h"
 #include "device/roce/packet/packet.h"
 #include "device/roce/ring/link.h"
 
@@ -50,3 +51,13 @@ bool simulation_step(void);
 
 /* Steps until `duration` has passed. */
 void simulation_run_for(uint64_t duration);
+
+/* All that a device has counted, as `stat` would show it. */
+static inline struct counters_set simulation_counters(const struct verbs_device *device)
+{
+    struct counters_set total = device->counters.early_port;
+
+    if (device->counters.memory)
+        counters_view_total(&(struct record_view){.memory = device->counters.memory}, &total);
+    return total;
+}

@@ -424,22 +424,22 @@ static void a_lost_first_packet_is_not_taken_for_a_wrong_psn(void **unused)
 
 static void two_devices_move_data_and_count_apart(void **unused)
 {
-    struct counters_set *ports[2], before[2];
+    struct counters_set after[2], before[2];
 
-    for (int i = 0; i < 2; i++) {
-        ports[i] = roce_port_counters(&simulation_hosts[i].roce);
-        before[i] = *ports[i];
-    }
+    for (int i = 0; i < 2; i++)
+        before[i] = simulation_counters(simulation_hosts[i].roce.device);
     assert_ptr_not_equal(a.context->device, b.context->device);
     connect_both();
     memset(a.memory, 3, 5000);
     post_from(&a, IBV_WR_RDMA_WRITE, 5000);
     await(&a, IBV_WC_SUCCESS);
     assert_memory_equal(a.memory, b.memory, 5001);
-    assert_int_equal(ports[0]->tx_payload_bytes - before[0].tx_payload_bytes, 5000);
-    assert_int_equal(ports[0]->rx_payload_bytes, before[0].rx_payload_bytes);
-    assert_int_equal(ports[1]->rx_payload_bytes - before[1].rx_payload_bytes, 5000);
-    assert_int_equal(ports[1]->tx_payload_bytes, before[1].tx_payload_bytes);
+    for (int i = 0; i < 2; i++)
+        after[i] = simulation_counters(simulation_hosts[i].roce.device);
+    assert_int_equal(after[0].tx_payload_bytes - before[0].tx_payload_bytes, 5000);
+    assert_int_equal(after[0].rx_payload_bytes, before[0].rx_payload_bytes);
+    assert_int_equal(after[1].rx_payload_bytes - before[1].rx_payload_bytes, 5000);
+    assert_int_equal(after[1].tx_payload_bytes, before[1].tx_payload_bytes);
 }
 
 /* The protocol cannot tell --fault from the network, so a first loss at the tail costs a timeout.

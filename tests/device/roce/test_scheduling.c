@@ -63,17 +63,15 @@ static struct outcome fail_a_send(struct conditions conditions)
     struct roce_qp *requester = verbs_qp(a.qp)->transport_state;
     requester->peer->local = conditions.same_host;
 
-    const struct counters_set *own = &verbs_qp(a.qp)->counters->count;
-    uint64_t start = simulation_time, hidden = device->counters.port->differences_hidden;
+    uint64_t start = simulation_time, hidden = simulation_counters(device).differences_hidden;
     sends = 0;
     endpoint_post(&a, (struct ibv_send_wr){.opcode = IBV_WR_SEND}, 0, 8);
     while (verbs_poll_cq(a.send_cq, 1, &wc) == 0)
         assert_true(simulation_step());
     assert_int_equal(wc.status,
                      conditions.latency ? IBV_WC_RNR_RETRY_EXC_ERR : IBV_WC_RETRY_EXC_ERR);
-    struct outcome outcome = {
-        simulation_time - start,
-        own->differences_hidden + device->counters.port->differences_hidden - hidden, sends};
+    struct outcome outcome = {simulation_time - start,
+                              simulation_counters(device).differences_hidden - hidden, sends};
     endpoint_close(&a);
     endpoint_close(&b);
     return outcome;

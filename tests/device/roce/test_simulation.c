@@ -291,12 +291,12 @@ static void every_message_arrives_once_in_order_and_intact(void **unused)
                 totals->lost && totals->duplicated && totals->reordered && totals->corrupted);
     assert_true(wraps > schedules / 2);
     for (int i = 0; i < 2; i++) {
-        const struct counters_set *port = roce_port_counters(&simulation_hosts[i].roce);
+        struct counters_set port = simulation_counters(simulation_hosts[i].roce.device);
 
-        assert_true(port->sequence_naks_sent && port->rnr_naks_sent && port->timeouts &&
-                    port->duplicates && port->icrc_errors);
-        assert_int_equal(port->tx_payload_bytes,
-                         roce_port_counters(&simulation_hosts[!i].roce)->rx_payload_bytes);
+        assert_true(port.sequence_naks_sent && port.rnr_naks_sent && port.timeouts &&
+                    port.duplicates && port.icrc_errors);
+        assert_int_equal(port.tx_payload_bytes,
+                         simulation_counters(simulation_hosts[!i].roce.device).rx_payload_bytes);
     }
 }
 
