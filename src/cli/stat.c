@@ -16,14 +16,16 @@ struct settings {
     bool json;
 };
 
-static void print(const struct monitor_snapshot *snapshot, bool json)
+static void print(struct monitor_snapshot *snapshot, bool json)
 {
+    monitor_jobs_find(snapshot);
     if (json) {
         monitor_json_write_host(snapshot, stdout);
         return;
     }
     if (!monitor_view_print(MONITOR_VIEW_PORTS, snapshot, stdout))
         puts("No RDMA device: there is no adapter, and no program of yours runs on Verbena.");
+    monitor_view_print(MONITOR_VIEW_JOBS, snapshot, stdout);
     monitor_view_print(MONITOR_VIEW_PROCESSES, snapshot, stdout);
     monitor_view_print(MONITOR_VIEW_QPS, snapshot, stdout);
     monitor_view_print(MONITOR_VIEW_ENDPOINTS, snapshot, stdout);
@@ -103,8 +105,9 @@ CLI_COMMAND(.name = "stat", .summary = "Show this host's RDMA ports, processes, 
             .help =
                 "Usage: verbena stat [OPTIONS]\n"
                 "\n"
-                "Show the ports, processes, queue pairs and CM endpoints of adapters and of\n"
-                "Verbena's devices. Root sees every user's programs. '-' means unknown.\n"
+                "Show the ports, jobs, processes, queue pairs and CM endpoints of adapters and\n"
+                "of Verbena's devices. On an adapter, a program's traffic shows if it runs under\n"
+                "'verbena trace'. Root sees every user's programs. '-' means unknown.\n"
                 "\n"
                 "Options:\n"
                 "  -i, --interval TIME     Show rates over TIME instead of totals.\n"

@@ -216,8 +216,9 @@ static void print(const struct settings *settings, const struct monitor_snapshot
     char *summary = monitor_watch_summary(&settings->watch, snapshot);
     printf("%s\n\n", summary);
     free(summary);
-    for (int view = 0; view < MONITOR_VIEW_ENDPOINTS; view++)
-        if (view != MONITOR_VIEW_HOSTS || !settings->watch.local)
+    for (int view = 0; view < MONITOR_VIEWS; view++)
+        if (view != MONITOR_VIEW_ENDPOINTS &&
+            (view != MONITOR_VIEW_HOSTS || !settings->watch.local))
             monitor_view_print(view, snapshot, stdout);
 }
 

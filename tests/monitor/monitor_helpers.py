@@ -10,6 +10,7 @@ from harness import Build, Host, Machine, Process, need, wait_until
 from harness.sysfs import mlx5_tree
 
 HERE = Path(__file__).parent
+TRACED_METRICS = "verbena_(traced|job|peer_read)_"
 
 
 class Metrics:
@@ -111,6 +112,12 @@ def simulated_history(host: Host, hosts: int, fault: str, end: int) -> Prometheu
     host.run("promtool tsdb create-blocks-from openmetrics history.txt data", timeout=900)
     (host.dir / "history.txt").unlink()
     return Prometheus(host)
+
+
+def dashboard_queries() -> list[str]:
+    panels = json.loads((HERE.parents[1] / "monitoring/dashboard.json").read_text())["panels"]
+    return [target["expr"].replace("$instance", ".*").replace("$__rate_interval", "5m")
+            for panel in panels for target in panel["targets"]]
 
 
 def hold_qps(host: Host, build: Build, count: int, root: bool = False) -> Process:

@@ -1,7 +1,6 @@
 """The cluster view: simulated hosts, real exporters, and Debian's Prometheus."""
 
 import itertools
-import json
 import re
 import signal
 import time
@@ -10,8 +9,8 @@ import pytest
 
 from harness import ROOT, need, pair, wait_until
 from harness.sysfs import mlx5_tree, write_files
-from monitor_helpers import (HERE, Exporter, Prometheus, simulated_exporters, simulated_history,
-                             verbena_json)
+from monitor_helpers import (HERE, TRACED_METRICS, Exporter, Prometheus, dashboard_queries,
+                             simulated_exporters, simulated_history, verbena_json)
 from sflow_helpers import counter_sample, datagram, flow_sample, send
 
 MONITORING = ROOT / "monitoring"
@@ -142,10 +141,9 @@ def test_a_throttled_port_is_not_reported_as_loss(network):
 
 
 def check_dashboard(prometheus):
-    """Every query runs, and finds something."""
-    for panel in json.loads((MONITORING / "dashboard.json").read_text())["panels"]:
-        for target in panel["targets"]:
-            query = target["expr"].replace("$instance", ".*").replace("$__rate_interval", "5m")
+    """Every query runs, and finds something. Those of traced programs have their own test."""
+    for query in dashboard_queries():
+        if not re.search(TRACED_METRICS, query):
             # These need ethtool, an alert, a bond, load, or more than the made-up switch sends.
             if re.search(r"pause|fcs|fec|priority|pcie_[sem]|ALERTS|bond|> 0\.01|dropped"
                          "|switch_port_(transmit|receive_[de])|retries|receive_discards", query):

@@ -176,12 +176,61 @@ static void times_are_read_as_people_type_them(void **state UTIL_UNUSED)
             fail_msg("'%s' was taken", refused[i]);
 }
 
+static void jobs_and_pods_are_found_in_cgroups(void **state UTIL_UNUSED)
+{
+#define UID "2c4b2241-5c01-11e9-8e4e-42010a800002"
+#define ESCAPED "2c4b2241_5c01_11e9_8e4e_42010a800002"
+#define STATIC "0123456789abcdef0123456789abcdef"
+#define CONTAINER STATIC STATIC
+    static const struct {
+        const char *text, *job, *pod;
+    } cases[] = {
+        {"9:name=systemd:/system.slice/slurmd.service\n4:memory:/slurm/uid_1000/job_77/"
+         "step_0\n0::/",
+         "77", ""},
+        {"3:cpuset:/slurm_node1/uid_1000/job_77", "77", ""},
+        {"0::/system.slice/slurmstepd.scope/job_42/step_batch/user/task_0\n", "42", ""},
+        {"0::/system.slice/gpu-01_slurmstepd.scope/job_6/step_extern/user/task_special", "6", ""},
+        {"0::/system.slice/slurmstepd.scope/sEKNKTV3WPV500/step_1+2/user/task_3", "sEKNKTV3WPV500",
+         ""},
+        {"0::/../../job_9/step_0/user/task_0", "9", ""},
+        {"5:cpu,cpuacct:/kubepods/burstable/pod" UID "/" CONTAINER, "", UID},
+        {"0::/kubepods/pod" STATIC "/crio-" CONTAINER, "", STATIC},
+        {"0::/kubepods.slice/kubepods-pod" ESCAPED ".slice/crio-" CONTAINER ".scope/container", "",
+         UID},
+        {"0::/kubelet.slice/kubelet-kubepods.slice/kubelet-kubepods-besteffort.slice/"
+         "kubelet-kubepods-besteffort-pod" ESCAPED ".slice/cri-containerd-" CONTAINER ".scope",
+         "", UID},
+        {"2:cpu:/system.slice/containerd.service/kubepods-burstable-pod" ESCAPED
+         ".slice:cri-containerd:" CONTAINER,
+         "", UID},
+        {"0::/../../pod" UID "/" CONTAINER, "", UID},
+        {"0::/kubepods/pod" UID "/" CONTAINER "/slurmstepd.scope/job_5/step_0/user", "5", UID},
+        {"0::/system.slice/slurmstepd.scope/system", "", ""},
+        {"0::/user.slice/job_456", "", ""},
+        {"0::/machine.slice/libpod-" CONTAINER ".scope", "", ""},
+        {"0::/kubepods.slice/kubepods-burstable.slice", "", ""},
+        {"", "", ""},
+    };
+
+    for (size_t i = 0; i < UTIL_COUNT(cases); i++) {
+        char *text = monitor_format("%s", cases[i].text);
+        struct monitor_workload found = monitor_workload_parse(text);
+
+        free(text);
+        if (strcmp(found.job, cases[i].job) != 0 || strcmp(found.pod, cases[i].pod) != 0)
+            fail_msg("'%s' gave the job '%s' and the pod '%s'", cases[i].text, found.job,
+                     found.pod);
+    }
+}
+
 int main(void)
 {
     const struct CMUnitTest tests[] = {
         cmocka_unit_test(ethtool_gives_pause_in_seconds_by_priority),
         cmocka_unit_test(only_a_counter_that_rose_has_a_rate),
         cmocka_unit_test(a_query_answer_is_read_in_any_order_and_spacing),
+        cmocka_unit_test(jobs_and_pods_are_found_in_cgroups),
         cmocka_unit_test(times_are_read_as_people_type_them),
     };
 

@@ -55,6 +55,21 @@ def test_from_cluster_to_host_to_process_to_qp(veth_host, build, workdir):
     terminal.press("q").shows("status 0")
 
 
+@pytest.mark.ci
+def test_from_a_remote_job_to_its_traced_qps(veth_host, build, workdir):
+    for job, peer in (4242, "10.0.0.2"), (77, "10.0.0.3"):
+        veth_host.start([build.program("count_as_layer"), "mlx5_0", f"qp:{job}:{peer}",
+                         f"cgroup:/slurm/uid_1/job_{job}", f"hold:{job}"]).wait_for("ready")
+    exporter = Exporter(veth_host, "--host-name", "alpha", "--details", "--sysfs",
+                        mlx5_tree(workdir / "sys", 1))
+    terminal = Terminal(veth_host, f"verbena top -i 0.2 --exporter {exporter.instance}")
+    terminal.shows("8 Jobs", "10.0.0.2", "3 us", "trace")
+    terminal.press("Enter").shows("top alpha")
+    terminal.press("8", "/", "4242", "Enter").shows("PROCESSES", "1/1")
+    terminal.press("Enter").shows("count_as_layer", "OPS/s", "1/1")
+    terminal.press("Enter").shows("10.0.0.2", "0x001092", without="10.0.0.3")
+
+
 def test_a_long_reason_is_shown_whole(lo_host, workdir):
     odd = {"gbps": 100, "mtu": 1500, "speed": 2.5, "lanes": 4}
     instances = []

@@ -64,7 +64,7 @@ def test_the_inspectors_json_keys(build, command):
 
 @pytest.mark.parametrize("command", ["stat", "top"])
 def test_the_monitors_json_keys(build, lo_host, command):
-    """On a host with a slow adapter, a listener and a QP, and with nothing else."""
+    """On a host with a slow adapter, a listener, a QP and a traced job, and nothing else."""
     lo_host.need_namespace()
     sysfs = mlx5_tree(lo_host.dir / "sys", 4)
     write_files(sysfs, {"class/infiniband/mlx5_1/ports/1/rate": "100 Gb/sec (4X EDR)"})
@@ -72,6 +72,8 @@ def test_the_monitors_json_keys(build, lo_host, command):
     (lo_host.dir / "disk").write_bytes(bytes(4096))
     lo_host.start(lo_host.rdma(serve)).wait_for("listening")
     lo_host.start(lo_host.rdma([build.program("hold_qps"), 1])).wait_for("ready")
+    lo_host.start([build.program("count_as_layer"), "mlx5_0", "cgroup:/slurm/uid_1/job_2",
+                   "qp:3:10.0.0.2", "write:1:4", "hold"]).wait_for("ready")
 
     def report():
         once = ["--once", "--interval", "0.1"] if command == "top" else []

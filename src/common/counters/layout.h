@@ -19,6 +19,7 @@
 #define COUNTERS_MAX_PEERS 16384
 #define COUNTERS_SHARDS 32
 #define COUNTERS_PLACES 40
+#define COUNTERS_CGROUP_SIZE 4096
 
 /* An exporter's abstract socket: its uid and its seat. */
 #define COUNTERS_EXPORT_NAME "verbena-export-%u-%u"
@@ -163,10 +164,20 @@ static inline struct in6_addr counters_lid_address(uint16_t lid)
     return (struct in6_addr){.s6_addr = {1, [14] = (uint8_t)(lid >> 8), (uint8_t)lid}};
 }
 
+/* The LID of such an address, or else 0. */
+static inline uint16_t counters_address_lid(const struct in6_addr *address)
+{
+    uint16_t lid = (uint16_t)(address->s6_addr[14] << 8 | address->s6_addr[15]);
+    struct in6_addr expected = counters_lid_address(lid);
+
+    return IN6_ARE_ADDR_EQUAL(address, &expected) ? lid : 0;
+}
+
 enum counters_origin {
     COUNTERS_FROM_DEVICE,
     COUNTERS_FROM_LAYER,           /* above an adapter */
     COUNTERS_FROM_LAYER_ON_DEVICE, /* above Verbena's device, which has a record of its own */
+    COUNTERS_ORIGINS,
 };
 
 struct counters_header {
@@ -180,7 +191,9 @@ struct counters_header {
     uint32_t qps_used, endpoints_used, peers_used; /* slots from here on were never touched */
     uint32_t origin;                               /* enum counters_origin */
     uint32_t retirements; /* odd while a QP's counts move to `retired` and to its peer */
-    uint32_t spare[25];
+    uint32_t pid,
+        pid_namespace; /* as it sees them, to pair its records where a reader sees no pid */
+    uint32_t spare[23];
 };
 
 struct counters_layout {
@@ -189,6 +202,8 @@ struct counters_layout {
     struct counters_qp surplus;                 /* all QPs past the limit, in one slot */
     struct counters_set ports[COUNTERS_SHARDS]; /* what belongs to no QP */
     uint8_t spare[64];
+    char cgroup[COUNTERS_CGROUP_SIZE]; /* its /proc/self/cgroup, which readers may come too late for
+                                        */
     struct counters_qp qps[COUNTERS_MAX_QPS];
     struct counters_endpoint endpoints[COUNTERS_MAX_ENDPOINTS];
     struct counters_peer peers[COUNTERS_MAX_PEERS];

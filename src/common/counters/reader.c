@@ -4,6 +4,7 @@
 #include "common/util/sys.h"
 
 #define TRIES 3
+#define IMPOSSIBLE (UINT64_C(1) << 62) /* in bytes, a year at a terabit a second */
 
 static const struct record_kind kind = COUNTERS_KIND;
 
@@ -45,50 +46,81 @@ bool counters_view_header(const struct record_view *view, struct counters_header
     header->transport[sizeof(header->transport) - 1] = '\0';
     header->command[sizeof(header->command) - 1] = '\0';
     return header->record.magic == COUNTERS_MAGIC && header->record.id == view->id &&
-           *header->device && header->origin <= COUNTERS_FROM_LAYER_ON_DEVICE &&
+           *header->device && header->origin < COUNTERS_ORIGINS &&
            header->qps_used <= COUNTERS_MAX_QPS &&
            header->endpoints_used <= COUNTERS_MAX_ENDPOINTS &&
            header->peers_used <= COUNTERS_MAX_PEERS;
 }
 
-static void add_shared(struct counters_set *sum, const struct counters_set *shared)
+void counters_view_cgroup(const struct record_view *view, char text[COUNTERS_CGROUP_SIZE])
+{
+    record_copy(text, layout(view)->cgroup, COUNTERS_CGROUP_SIZE);
+    text[COUNTERS_CGROUP_SIZE - 1] = '\0';
+}
+
+/* The bits that are set in any count. */
+static uint64_t bits_of(const struct counters_set *set)
+{
+    uint64_t bits = 0;
+
+    for (size_t i = 0; i < COUNTERS_PLACES; i++)
+        bits |= set->values[i];
+    return bits;
+}
+
+static uint64_t add_shared(struct counters_set *sum, const struct counters_set *shared)
 {
     struct counters_set copy;
 
     record_copy(&copy, shared, sizeof(copy));
     counters_add(sum, &copy);
+    return bits_of(&copy);
 }
 
-void counters_view_total(const struct record_view *view, struct counters_set *total)
+static bool sum_once(const struct counters_layout *memory, struct counters_set *total)
 {
-    const struct counters_layout *memory = layout(view);
-    const uint32_t *retirements = &memory->header.retirements;
+    uint32_t used = __atomic_load_n(&memory->header.qps_used, __ATOMIC_ACQUIRE);
+    struct counters_qp qp;
+
+    *total = (struct counters_set){0};
+    uint64_t bits = add_shared(total, &memory->retired);
+    bits |= add_shared(total, &memory->surplus.count);
+    for (unsigned shard = 0; shard < COUNTERS_SHARDS; shard++)
+        bits |= add_shared(total, &memory->ports[shard]);
+    for (uint32_t i = 0; i < UTIL_MIN(used, COUNTERS_MAX_QPS); i++) {
+        if (record_copy_slot(&qp, &memory->qps[i].serial, sizeof(qp))) {
+            counters_add(total, &qp.count);
+            bits |= bits_of(&qp.count);
+        }
+    }
+    return bits < IMPOSSIBLE;
+}
+
+bool counters_view_total(const struct record_view *view, struct counters_set *total)
+{
+    const uint32_t *retirements = &layout(view)->header.retirements;
 
     for (int i = 0; i < TRIES; i++) {
         uint32_t before = __atomic_load_n(retirements, __ATOMIC_ACQUIRE);
-        uint32_t used = __atomic_load_n(&memory->header.qps_used, __ATOMIC_ACQUIRE);
-        struct counters_qp qp;
 
-        record_copy(total, &memory->retired, sizeof(*total));
-        add_shared(total, &memory->surplus.count);
-        for (unsigned shard = 0; shard < COUNTERS_SHARDS; shard++)
-            add_shared(total, &memory->ports[shard]);
-        for (uint32_t index = 0; index < UTIL_MIN(used, COUNTERS_MAX_QPS); index++)
-            if (counters_view_qp(view, index, &qp))
-                counters_add(total, &qp.count);
+        if (!sum_once(layout(view), total))
+            return false;
         if (!(before & 1) && __atomic_load_n(retirements, __ATOMIC_ACQUIRE) == before)
-            return;
+            break;
     }
+    return true;
 }
 
-void counters_view_peer(const struct record_view *view, uint32_t index, struct counters_peer *peer)
+bool counters_view_peer(const struct record_view *view, uint32_t index, struct counters_peer *peer)
 {
     record_copy(peer, &layout(view)->peers[index], sizeof(*peer));
+    return bits_of(&peer->count) < IMPOSSIBLE;
 }
 
 bool counters_view_qp(const struct record_view *view, uint32_t index, struct counters_qp *qp)
 {
-    return record_copy_slot(qp, &layout(view)->qps[index].serial, sizeof(*qp));
+    return record_copy_slot(qp, &layout(view)->qps[index].serial, sizeof(*qp)) &&
+           bits_of(&qp->count) < IMPOSSIBLE;
 }
 
 bool counters_view_endpoint(const struct record_view *view, uint32_t index,

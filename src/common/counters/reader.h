@@ -19,17 +19,19 @@ void counters_seat_receive(int seat, const struct record_finder *finder);
  */
 bool counters_view_header(const struct record_view *view, struct counters_header *header);
 
-/*
- * All that the process has counted. It is never too high, and is too low only if QPs were destroyed
- * during each of several tries.
- */
-void counters_view_total(const struct record_view *view, struct counters_set *total);
+void counters_view_cgroup(const struct record_view *view, char text[COUNTERS_CGROUP_SIZE]);
 
 /*
- * Copies of slots; false for one that is free or changed hands meanwhile. To count nothing twice,
- * read the peers before the QPs.
+ * All that the process has counted. It is never too high, and is too low only if QPs were destroyed
+ * during each of several tries. False if a count is damaged: beyond what any program can reach.
  */
-void counters_view_peer(const struct record_view *view, uint32_t index, struct counters_peer *peer);
+bool counters_view_total(const struct record_view *view, struct counters_set *total);
+
+/*
+ * Copies of slots; false for one that is free, damaged or changed hands meanwhile. To count nothing
+ * twice, read the peers before the QPs.
+ */
+bool counters_view_peer(const struct record_view *view, uint32_t index, struct counters_peer *peer);
 bool counters_view_qp(const struct record_view *view, uint32_t index, struct counters_qp *qp);
 bool counters_view_endpoint(const struct record_view *view, uint32_t index,
                             struct counters_endpoint *endpoint);

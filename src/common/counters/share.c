@@ -1,11 +1,12 @@
 /* Hands the process's record to readers: to those who call, and to the exporters that run. */
-#include <errno.h>
+#include <fcntl.h>
 #include <stdio.h>
-#include <unistd.h>
+#include <sys/stat.h>
 
 #include "common/counters/counters.h"
 #include "common/counters/internal.h"
 #include "common/host/user.h"
+#include "common/util/sys.h"
 
 static void offer_to_exporters(struct counters *counters, uid_t user)
 {
@@ -16,12 +17,25 @@ static void offer_to_exporters(struct counters *counters, uid_t user)
     }
 }
 
+static void describe_process(struct counters_layout *memory)
+{
+    int fd = (int)util_syscall(SYS_openat, AT_FDCWD, (long)"/proc/self/cgroup",
+                               O_RDONLY | O_CLOEXEC, 0, 0);
+    struct stat file;
+
+    util_read(fd, memory->cgroup, sizeof(memory->cgroup) - 1);
+    util_close(&fd);
+    record_read_command(memory->header.command, sizeof(memory->header.command));
+    memory->header.pid = (uint32_t)getpid();
+    memory->header.pid_namespace = stat("/proc/self/ns/pid", &file) ? 0 : (uint32_t)file.st_ino;
+}
+
 int counters_show(struct counters *counters, const char *device_name)
 {
     struct counters_header *header = &counters->memory->header;
 
     snprintf(header->device, sizeof(header->device), "%s", device_name);
-    record_read_command(header->command, sizeof(header->command));
+    describe_process(counters->memory);
 
     int error = counters->record.memory ? 0 : counters_move_to_record(counters);
     if (!error)

@@ -97,5 +97,7 @@ const struct monitor_fact_info monitor_facts[MONITOR_FACTS] = {
     [MONITOR_WAS_UP] = {"was_up", "1 if the port is down, and has been seen active."},
 };
 
-const char *const monitor_source_names[] = {
-    [MONITOR_ADAPTER] = "adapter", [MONITOR_VERBENA] = "verbena", [MONITOR_SFLOW] = "sflow"};
+const char *const monitor_source_names[] = {[MONITOR_ADAPTER] = "adapter",
+                                            [MONITOR_VERBENA] = "verbena",
+                                            [MONITOR_SFLOW] = "sflow",
+                                            [MONITOR_TRACE] = "trace"};

@@ -91,17 +91,25 @@ static int compare_suspects(const void *left, const void *right)
     return order ? order : compare_ports(&a->port, &b->port);
 }
 
+static double byte_rate(const struct monitor_row *row)
+{
+    return fmax(row->rate[monitor_bytes_counter(row, MONITOR_tx_bytes)], 0) +
+           fmax(row->rate[monitor_bytes_counter(row, MONITOR_rx_bytes)], 0);
+}
+
+/* Adding one puts an unknown total last. */
+static double bytes_sent(const struct monitor_row *row)
+{
+    return (double)(row->total[monitor_bytes_counter(row, MONITOR_tx_bytes)] + 1);
+}
+
 /* The busiest first. */
 static int compare_traffic(const void *left, const void *right)
 {
     const struct monitor_row *a = *(void *const *)left, *b = *(void *const *)right;
-    int order = descending(fmax(a->rate[MONITOR_tx_bytes], 0) + fmax(a->rate[MONITOR_rx_bytes], 0),
-                           fmax(b->rate[MONITOR_tx_bytes], 0) + fmax(b->rate[MONITOR_rx_bytes], 0));
+    int order = descending(byte_rate(a), byte_rate(b));
 
-    /* Adding one puts an unknown total last. */
-    return order ? order
-                 : descending((double)(a->total[MONITOR_tx_bytes] + 1),
-                              (double)(b->total[MONITOR_tx_bytes] + 1));
+    return order ? order : descending(bytes_sent(a), bytes_sent(b));
 }
 
 static void sort(struct monitor_rows *rows, int (*compare)(const void *, const void *))
@@ -117,6 +125,7 @@ void monitor_cluster_finish(struct monitor_snapshot *snapshot, const struct moni
     if (hosts->given)
         choose_hosts(snapshot, hosts);
     monitor_pairs_find(snapshot, hosts);
+    monitor_jobs_find(snapshot);
     monitor_suspects_find(snapshot);
     monitor_unseen_find(snapshot);
     monitor_each (struct monitor_port, port, &snapshot->ports)
@@ -126,5 +135,6 @@ void monitor_cluster_finish(struct monitor_snapshot *snapshot, const struct moni
     sort(&snapshot->ports, compare_ports);
     sort(&snapshot->pairs, compare_traffic);
     sort(&snapshot->processes, compare_traffic);
+    sort(&snapshot->jobs, compare_traffic);
     sort(&snapshot->qps, compare_traffic);
 }

@@ -6,6 +6,7 @@
 
 #include "common/util/endpoint.h"
 #include "common/util/text.h"
+#include "monitor/model/work.h"
 
 #define DUMP_FLAGS (JSON_COMPACT | JSON_ENSURE_ASCII | JSON_ENCODE_ANY | JSON_REAL_PRECISION(15))
 
@@ -53,6 +54,43 @@ static void set_traffic(json_t *object, const struct monitor_row *row)
         set(object, monitor_counters[i].key, total_value(row->total[i]));
 }
 
+static json_t *operations_value(const struct monitor_row *row, bool rates)
+{
+    if (!row->work)
+        return json_null();
+    json_t *object = json_object();
+
+    for (int i = 0; i < COUNTERS_OPERATIONS; i++)
+        set(object, monitor_operation_names[i],
+            rates ? real_value(row->work->rate[i]) : total_value(row->work->total[i]));
+    return object;
+}
+
+static json_t *latency_summary(const struct monitor_row *row, bool interval)
+{
+    json_t *object = json_object();
+
+    set(object, "mean_seconds", real_value(monitor_latency_mean(row, interval)));
+    set(object, "p50_seconds", real_value(monitor_latency_quantile(row, 0.5, interval)));
+    set(object, "p99_seconds", real_value(monitor_latency_quantile(row, 0.99, interval)));
+    return object;
+}
+
+static json_t *latency_value(const struct monitor_row *row)
+{
+    if (!row->work)
+        return json_null();
+    json_t *object = latency_summary(row, false), *buckets = json_array();
+
+    set(object, "count", total_value(row->work->total[MONITOR_LATENCY_COUNT]));
+    set(object, "sum_seconds",
+        real_value(monitor_work_value(row, MONITOR_LATENCY_SUM, false) / 1e9));
+    for (int i = 0; i < COUNTERS_LATENCY_BUCKETS; i++)
+        json_array_append_new(buckets, total_value(row->work->total[MONITOR_LATENCY_BUCKET + i]));
+    set(object, "buckets", buckets);
+    return object;
+}
+
 static void set_rates(json_t *object, const struct monitor_row *row)
 {
     json_t *rates = json_object();
@@ -61,11 +99,14 @@ static void set_rates(json_t *object, const struct monitor_row *row)
     for (int i = 0; i < MONITOR_COUNTERS; i++)
         if (monitor_counters[i].kind == MONITOR_TRAFFIC || row->rate[i] > 0)
             set(rates, monitor_counters[i].key, real_value(row->rate[i]));
+    if (row->work)
+        set(rates, "operations", operations_value(row, true));
     set(object, "per_second", rates);
 }
 
-static void set_counts(json_t *object, const struct monitor_snapshot *snapshot,
-                       const struct monitor_row *row, int count)
+/* Returns the object `counters`, with the first `count` of them. */
+static json_t *set_counts(json_t *object, const struct monitor_snapshot *snapshot,
+                          const struct monitor_row *row, int count)
 {
     json_t *counters = json_object();
 
@@ -75,6 +116,26 @@ static void set_counts(json_t *object, const struct monitor_snapshot *snapshot,
     set(object, "counters", counters);
     if (snapshot->seconds)
         set_rates(object, row);
+    return counters;
+}
+
+/* Of a process, a job or a QP. */
+static void set_program_counts(json_t *object, const struct monitor_snapshot *snapshot,
+                               const struct monitor_row *row)
+{
+    json_t *counters = set_counts(object, snapshot, row, MONITOR_retries_exceeded + 1);
+
+    set(counters, "errors", total_value(monitor_error_total(row)));
+    set(object, "operations", operations_value(row, false));
+    set(object, "latency", latency_value(row));
+    if (snapshot->seconds)
+        set(object, "interval_latency", row->work ? latency_summary(row, true) : json_null());
+}
+
+static void set_workload(json_t *object, const struct monitor_workload *workload)
+{
+    set(object, "job", text_value(workload->job));
+    set(object, "pod", text_value(workload->pod));
 }
 
 static json_t *owned_object(const struct monitor_owner *owner)
@@ -84,6 +145,7 @@ static json_t *owned_object(const struct monitor_owner *owner)
     set(object, "device", text_value(owner->device));
     set(object, "pid", id_value(owner->pid));
     set(object, "command", text_value(owner->command));
+    set_workload(object, &owner->workload);
     return object;
 }
 
@@ -143,6 +205,9 @@ static json_t *port_object(const struct monitor_snapshot *snapshot, const void *
     for (unsigned i = 0; i < port->address_count; i++)
         json_array_append_new(addresses, json_string(util_address_text(&port->addresses[i]).text));
     set(object, "addresses", addresses);
+    set(object, "gid",
+        text_value(IN6_IS_ADDR_UNSPECIFIED(&port->gid) ? "" : util_address_text(&port->gid).text));
+    set(object, "lid", id_value(port->lid));
     set_counts(object, snapshot, &port->row, MONITOR_COUNTERS);
     set(object, "by_priority", by_priority(port));
     for (size_t i = 0; i < port->driver_counter_count; i++)
@@ -159,7 +224,23 @@ static json_t *process_object(const struct monitor_snapshot *snapshot, const voi
 
     set(object, "uid", process->uid < 0 ? json_null() : json_integer(process->uid));
     set(object, "qps", json_integer(process->qps));
-    set_counts(object, snapshot, &process->row, MONITOR_OWN_COUNTERS);
+    set(object, "traced", json_boolean(process->traced));
+    set_program_counts(object, snapshot, &process->row);
+    return object;
+}
+
+static json_t *job_object(const struct monitor_snapshot *snapshot, const void *item)
+{
+    const struct monitor_job *job = item;
+    json_t *object = json_object();
+
+    set(object, "device", text_value(job->owner.device));
+    set_workload(object, &job->owner.workload);
+    set(object, "uid", job->uid < 0 ? json_null() : json_integer(job->uid));
+    set(object, "processes", json_integer(job->processes));
+    set(object, "counted_processes", json_integer(job->counted));
+    set(object, "qps", json_integer(job->qps));
+    set_program_counts(object, snapshot, &job->row);
     return object;
 }
 
@@ -175,7 +256,9 @@ static json_t *qp_object(const struct monitor_snapshot *snapshot, const void *it
     set(object, "link", text_value(qp->link));
     set(object, "peer", text_value(qp->peer));
     set(object, "peer_qp", id_value(qp->peer_qp));
-    set_counts(object, snapshot, &qp->row, MONITOR_OWN_COUNTERS);
+    set(object, "traced", json_boolean(qp->traced));
+    set(object, "posts_seen", qp->traced ? json_boolean(!qp->unseen) : json_null());
+    set_program_counts(object, snapshot, &qp->row);
     return object;
 }
 
@@ -228,6 +311,7 @@ static json_t *pair_object(const struct monitor_snapshot *snapshot UTIL_UNUSED, 
         {MONITOR_sequence_naks_received, "sequence_naks", "sequence_naks_per_second"},
         {MONITOR_cnps_received, "cnps", "cnps_per_second"},
         {MONITOR_tx_discards, "dropped_packets", "dropped_packets_per_second"},
+        {MONITOR_completion_errors, "completion_errors", "completion_errors_per_second"},
     };
     const struct monitor_flow *pair = item;
     json_t *object = json_object();
@@ -238,6 +322,12 @@ static json_t *pair_object(const struct monitor_snapshot *snapshot UTIL_UNUSED, 
     set(object, "bytes", total_value(pair->row.total[MONITOR_tx_bytes]));
     set(object, "payload_bytes", total_value(pair->row.total[MONITOR_tx_payload_bytes]));
     set(object, "bytes_per_second", real_value(pair->row.rate[MONITOR_tx_bytes]));
+    set(object, "payload_bytes_per_second", real_value(pair->row.rate[MONITOR_tx_payload_bytes]));
+    set(object, "requests",
+        real_value(monitor_work_operations(&pair->row, COUNTERS_RECEIVE, false)));
+    set(object, "requests_per_second",
+        real_value(monitor_work_operations(&pair->row, COUNTERS_RECEIVE, true)));
+    set(object, "latency_seconds", real_value(monitor_latency_mean(&pair->row, true)));
     for (size_t i = 0; i < UTIL_COUNT(counts); i++) {
         set(object, counts[i].total, total_value(pair->row.total[counts[i].counter]));
         set(object, counts[i].rate, real_value(pair->row.rate[counts[i].counter]));
@@ -325,6 +415,7 @@ void monitor_json_write_host(const struct monitor_snapshot *snapshot, FILE *out)
 {
     write_opening(snapshot, out);
     write_rows(snapshot, "ports", &snapshot->ports, port_object, out);
+    write_rows(snapshot, "jobs", &snapshot->jobs, job_object, out);
     write_rows(snapshot, "processes", &snapshot->processes, process_object, out);
     write_rows(snapshot, "qps", &snapshot->qps, qp_object, out);
     write_rows(snapshot, "endpoints", &snapshot->endpoints, endpoint_object, out);
@@ -339,72 +430,8 @@ void monitor_json_write_cluster(const struct monitor_snapshot *snapshot, FILE *o
     write_rows(snapshot, "ports", &snapshot->ports, cluster_port_object, out);
     write_rows(snapshot, "pairs", &snapshot->pairs, pair_object, out);
     write_rows(snapshot, "drops", &snapshot->drops, drop_object, out);
+    write_rows(snapshot, "jobs", &snapshot->jobs, job_object, out);
     write_rows(snapshot, "processes", &snapshot->processes, process_object, out);
     write_rows(snapshot, "qps", &snapshot->qps, qp_object, out);
     fputs("}\n", out);
-}
-
-static const char *text_of(const json_t *object, const char *key)
-{
-    const char *text = json_string_value(json_object_get(object, key));
-
-    return text ? text : "";
-}
-
-static uint32_t number_of(const json_t *object, const char *key)
-{
-    return (uint32_t)json_integer_value(json_object_get(object, key));
-}
-
-/* Reads what processes and QPs have in common. `size` is that of the row's type. */
-static void *read_row(struct monitor_rows *rows, struct monitor_host *host, const json_t *object,
-                      size_t size, size_t owner_offset)
-{
-    struct monitor_owner owner = {.pid = (int)number_of(object, "pid")};
-    const json_t *counters = json_object_get(object, "counters");
-
-    MONITOR_SET(owner.device, text_of(object, "device"));
-    MONITOR_SET(owner.command, text_of(object, "command"));
-    uint64_t key = monitor_key_bytes(host->row.key, &owner, sizeof(owner));
-    key = monitor_key_number(monitor_key_number(key, number_of(object, "port")),
-                             number_of(object, "qp"));
-    struct monitor_row *row = monitor_row_get(rows, key, host, size);
-    memcpy((char *)row + owner_offset, &owner, sizeof(owner));
-    for (int i = 0; i < MONITOR_OWN_COUNTERS; i++) {
-        const json_t *value = json_object_get(counters, monitor_counters[i].key);
-        if (json_is_integer(value))
-            row->total[i] = (uint64_t)json_integer_value(value);
-    }
-    return row;
-}
-
-bool monitor_json_read_details(struct monitor_snapshot *snapshot, struct monitor_host *host,
-                               const char *text, size_t length)
-{
-    json_t *root = json_loadb(text, length, 0, NULL), *object;
-    bool valid = json_is_array(json_object_get(root, "qps"));
-    size_t i;
-
-    json_array_foreach (json_object_get(root, "processes"), i, object) {
-        struct monitor_process *process =
-            read_row(&snapshot->processes, host, object, sizeof(*process),
-                     offsetof(struct monitor_process, owner));
-        process->qps = number_of(object, "qps");
-        process->uid = json_is_integer(json_object_get(object, "uid"))
-                           ? (int64_t)number_of(object, "uid")
-                           : -1;
-    }
-    json_array_foreach (json_object_get(root, "qps"), i, object) {
-        struct monitor_qp *qp =
-            read_row(&snapshot->qps, host, object, sizeof(*qp), offsetof(struct monitor_qp, owner));
-        qp->port = number_of(object, "port");
-        qp->number = number_of(object, "qp");
-        qp->peer_qp = number_of(object, "peer_qp");
-        MONITOR_SET(qp->type, text_of(object, "type"));
-        MONITOR_SET(qp->state, text_of(object, "state"));
-        MONITOR_SET(qp->link, text_of(object, "link"));
-        MONITOR_SET(qp->peer, text_of(object, "peer"));
-    }
-    json_decref(root);
-    return valid;
 }

@@ -1,10 +1,12 @@
 /* Writes the text format. */
 #include "monitor/model/metrics.h"
 
+#include <inttypes.h>
 #include <stdlib.h>
 
 #include "common/util/endpoint.h"
 #include "common/util/text.h"
+#include "monitor/model/work.h"
 
 #define LABELS_SIZE 4096 /* eight labels of MONITOR_NAME bytes, each of which may become five */
 
@@ -30,6 +32,8 @@ const struct monitor_flow_counter monitor_peer_counters[] = {
     {.counter = MONITOR_sequence_naks_received},
     {.counter = MONITOR_timeouts},
     {.counter = MONITOR_cnps_received},
+    {.counter = MONITOR_completion_errors},
+    {.counter = MONITOR_retries_exceeded},
 };
 
 const struct monitor_flow_counter monitor_sampled_counters[] = {
@@ -66,7 +70,8 @@ static void add_number_label(struct labels *labels, const char *name, uint32_t v
     add_label(labels, name, text);
 }
 
-static void start_sample(struct family *family, const char *labels)
+/* `part` follows the name in a sample of a histogram or summary, such as "_sum". */
+static void start_part(struct family *family, const char *part, const char *labels)
 {
     const char *suffix = strcmp(family->type, "counter") ? "" : "_total";
 
@@ -75,10 +80,15 @@ static void start_sample(struct family *family, const char *labels)
                 suffix, family->help, family->prefix, family->name, suffix, family->type);
     family->started = true;
     /* By pieces, as printf would take a tenth of a scrape. */
-    const char *pieces[] = {family->prefix,     family->name, suffix,
+    const char *pieces[] = {family->prefix,     family->name, *part ? part : suffix,
                             *labels ? "{" : "", labels,       *labels ? "} " : " "};
     for (size_t i = 0; i < UTIL_COUNT(pieces); i++)
         fputs_unlocked(pieces[i], family->out);
+}
+
+static void start_sample(struct family *family, const char *labels)
+{
+    start_part(family, "", labels);
 }
 
 static void write_total(struct family *family, const char *labels, uint64_t total)
@@ -182,6 +192,20 @@ static void write_addresses(struct family *family, const struct labelled_port *i
                        1);
 }
 
+static void write_gid(struct family *family, const struct labelled_port *item)
+{
+    const struct monitor_port *port = item->port;
+    struct labels labels;
+
+    start_labels(&labels, item->labels);
+    if (!IN6_IS_ADDR_UNSPECIFIED(&port->gid))
+        add_label(&labels, "gid", util_address_text(&port->gid).text);
+    if (port->lid)
+        add_number_label(&labels, "lid", port->lid);
+    if (labels.length > strlen(item->labels))
+        write_total(family, labels.text, 1);
+}
+
 static void write_stuck(struct family *family, const struct labelled_port *item)
 {
     for (int i = 0; i < MONITOR_COUNTERS; i++)
@@ -224,6 +248,7 @@ static void write_port_families(const struct port_list *list)
         {"info", "gauge", "What the port is.", write_info},
         {"link_info", "gauge", "The gauges of the port's link, as labels.", write_link_info},
         {"address_info", "gauge", "An IP address of the port.", write_addresses},
+        {"gid_info", "gauge", "The port's first GID, and its LID.", write_gid},
         {"stuck", "gauge", "The counter has stopped at its maximum.", write_stuck},
         {"driver_value", "untyped", "A driver's figure that has no common name, in its own unit.",
          write_driver_counters},
@@ -284,7 +309,7 @@ static bool label_peer(struct labels *labels, const void *item)
 
     add_label(labels, "device", flow->device);
     add_label(labels, "peer", flow->dst);
-    return flow->source == MONITOR_VERBENA;
+    return flow->source != MONITOR_SFLOW;
 }
 
 static bool label_flow(struct labels *labels, const void *item)
@@ -321,6 +346,17 @@ static bool label_command(struct labels *labels, const void *item)
     return true;
 }
 
+/* `job` and `pod` are the names of labels that Prometheus adds. */
+static bool label_job(struct labels *labels, const void *item)
+{
+    const struct monitor_owner *owner = &((const struct monitor_job *)item)->owner;
+
+    add_label(labels, "device", owner->device);
+    add_label(labels, "slurm_job", owner->workload.job);
+    add_label(labels, "pod_uid", owner->workload.pod);
+    return true;
+}
+
 static bool label_operation(struct labels *labels, const void *item)
 {
     const struct monitor_group *group = item;
@@ -350,6 +386,80 @@ static void write_rows(const struct monitor_rows *rows, const char *prefix,
             start_labels(&labels, "");
             if (label(&labels, row))
                 write_total(&family, labels.text, row->total[c->counter]);
+        }
+    }
+}
+
+static void write_operations(struct family *family, const char *labels, const uint64_t *total)
+{
+    for (int i = 0; i < COUNTERS_OPERATIONS; i++) {
+        struct labels all;
+
+        start_labels(&all, labels);
+        add_label(&all, "operation", monitor_operation_names[i]);
+        write_total(family, all.text, total[i]);
+    }
+}
+
+static void write_read_bytes(struct family *family, const char *labels, const uint64_t *total)
+{
+    write_total(family, labels, total[MONITOR_READ_BYTES]);
+}
+
+static void write_summary(struct family *family, const char *labels, const uint64_t *total)
+{
+    start_part(family, "_sum", labels);
+    fprintf(family->out, "%.9f\n", (double)total[MONITOR_LATENCY_SUM] / 1e9);
+    start_part(family, "_count", labels);
+    fprintf(family->out, "%" PRIu64 "\n", total[MONITOR_LATENCY_COUNT]);
+}
+
+static void write_histogram(struct family *family, const char *labels, const uint64_t *total)
+{
+    uint64_t count = 0;
+
+    for (int i = 0; i < COUNTERS_LATENCY_BUCKETS; i++) {
+        char end[32] = "+Inf";
+        struct labels all;
+
+        if (i + 1 < COUNTERS_LATENCY_BUCKETS)
+            snprintf(end, sizeof(end), "%.15g", monitor_latency_bucket_end(i));
+        start_labels(&all, labels);
+        add_label(&all, "le", end);
+        start_part(family, "_bucket", all.text);
+        fprintf(family->out, "%" PRIu64 "\n", count += total[MONITOR_LATENCY_BUCKET + i]);
+    }
+    write_summary(family, labels, total);
+}
+
+/* Totals of programs. Buckets are for rows that are few, as each is a series. */
+static void write_programs(const struct monitor_rows *rows, const char *prefix, bool buckets,
+                           bool (*label)(struct labels *, const void *), FILE *out)
+{
+    const struct {
+        const char *name, *type, *help;
+        void (*write)(struct family *, const char *labels, const uint64_t *total);
+    } families[] = {
+        {MONITOR_OPERATIONS, "counter", "Traced programs' requests posted, and receives completed.",
+         write_operations},
+        {MONITOR_READ_PAYLOAD, "counter", "Data that traced programs fetched with Reads.",
+         write_read_bytes},
+        {MONITOR_LATENCY, buckets ? "histogram" : "summary",
+         "Time from a traced program's post of a signalled request to the poll of its completion.",
+         buckets ? write_histogram : write_summary},
+    };
+
+    write_rows(rows, prefix, monitor_peer_counters, UTIL_COUNT(monitor_peer_counters), label, out);
+    for (size_t i = 0; i < UTIL_COUNT(families); i++) {
+        struct family family = {out,  prefix, families[i].name, families[i].type, families[i].help,
+                                false};
+
+        monitor_each (struct monitor_row, row, rows) {
+            struct labels labels;
+
+            start_labels(&labels, "");
+            if (row->work && label(&labels, row))
+                families[i].write(&family, labels.text, row->work->total);
         }
     }
 }
@@ -394,8 +504,6 @@ static void write_sampled(const struct monitor_snapshot *snapshot, FILE *out)
 
 void monitor_metrics_write(const struct monitor_snapshot *snapshot, FILE *out)
 {
-    const struct monitor_flow_counter *own = monitor_peer_counters;
-    size_t count = UTIL_COUNT(monitor_peer_counters);
     const struct monitor_host *host = (const void *)snapshot->hosts.items[0];
     struct labels labels;
 
@@ -405,11 +513,16 @@ void monitor_metrics_write(const struct monitor_snapshot *snapshot, FILE *out)
     write_total(&(struct family){out, MONITOR_HOST_INFO, "", "gauge", "The host's name.", false},
                 labels.text, 1);
     write_total(&(struct family){out, "verbena_host_", "unread_processes", "gauge",
-                                 "Processes on Verbena whose counters could not be read.", false},
+                                 "Processes whose counters could not be read.", false},
                 "", snapshot->unread_processes);
+    write_total(&(struct family){out, "verbena_host_", "unseen_queue_pairs", "gauge",
+                                 "Traced QPs whose posts cannot be seen.", false},
+                "", snapshot->unseen_qps);
     write_ports(snapshot, false, out);
-    write_rows(&snapshot->flows, MONITOR_PEER_PREFIX, own, count, label_peer, out);
-    write_rows(&snapshot->commands, "verbena_command_", own, count, label_command, out);
+    write_programs(&snapshot->traced, "verbena_traced_", true, label_command, out);
+    write_programs(&snapshot->flows, MONITOR_PEER_PREFIX, false, label_peer, out);
+    write_programs(&snapshot->commands, "verbena_command_", false, label_command, out);
+    write_programs(&snapshot->job_totals, "verbena_job_", false, label_job, out);
     write_ports(snapshot, true, out);
     write_sampled(snapshot, out);
 }

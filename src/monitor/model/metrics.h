@@ -11,6 +11,11 @@
 #define MONITOR_SFLOW_PREFIX "verbena_sflow_"
 #define MONITOR_DROPPED "dropped_packets"
 
+/* After a prefix, for traced programs. */
+#define MONITOR_OPERATIONS "operations"
+#define MONITOR_READ_PAYLOAD "read_payload_bytes"
+#define MONITOR_LATENCY "latency_seconds"
+
 /* The facts that link_info repeats, and their labels. */
 #define MONITOR_LINK_INFO_FACTS                                                                 \
     {                                                                                           \
@@ -29,8 +34,8 @@ struct monitor_flow_counter {
     const char *name, *help;
 };
 
-/* What is kept by peer on Verbena, and by sampled flow. Traffic comes first. */
-extern const struct monitor_flow_counter monitor_peer_counters[8], monitor_sampled_counters[6];
+/* What is kept by peer, and by sampled flow. Traffic comes first. */
+extern const struct monitor_flow_counter monitor_peer_counters[10], monitor_sampled_counters[6];
 
 /* Writes a snapshot of this host in the text format. Unknown values are left out. */
 void monitor_metrics_write(const struct monitor_snapshot *snapshot, FILE *out);
@@ -59,6 +64,9 @@ enum monitor_label {
     MONITOR_LABEL_LACKS,
     MONITOR_LABEL_INPUT,
     MONITOR_LABEL_REASON,
+    MONITOR_LABEL_OPERATION,
+    MONITOR_LABEL_GID,
+    MONITOR_LABEL_LID,
     MONITOR_LABEL_LINK_INFO, /* the first of them */
     MONITOR_LABELS = MONITOR_LABEL_LINK_INFO + MONITOR_LINK_INFO_COUNT,
 };

@@ -8,6 +8,7 @@
 #include "common/util/clock.h"
 #include "common/util/endpoint.h"
 #include "common/util/hash.h"
+#include "monitor/model/work.h"
 
 /* What the kernel sets aside: GRH, UDP, BTH, the XRC and atomic headers, and the ICRC. */
 #define ROCE_HEADERS (40 + 8 + 12 + 4 + 28 + 4)
@@ -91,6 +92,13 @@ void *monitor_row_get(struct monitor_rows *rows, uint64_t key, struct monitor_ho
     return row;
 }
 
+void monitor_row_rekey(struct monitor_rows *rows, struct monitor_row *row, uint64_t key)
+{
+    util_table_remove(&rows->index, row->key);
+    row->key = key;
+    util_put(&rows->index, key, row);
+}
+
 void monitor_add_total(uint64_t *total, uint64_t amount)
 {
     if (amount != MONITOR_UNKNOWN)
@@ -109,6 +117,15 @@ void monitor_row_add(struct monitor_row *sum, const struct monitor_row *row)
         monitor_add_total(&sum->total[i], row->total[i]);
         monitor_add_rate(&sum->rate[i], row->rate[i]);
     }
+    monitor_work_add(sum, row);
+}
+
+enum monitor_counter monitor_bytes_counter(const struct monitor_row *row,
+                                           enum monitor_counter counter)
+{
+    if (row->total[counter] != MONITOR_UNKNOWN || !isnan(row->rate[counter]))
+        return counter;
+    return counter == MONITOR_tx_bytes ? MONITOR_tx_payload_bytes : MONITOR_rx_payload_bytes;
 }
 
 uint64_t monitor_error_total(const struct monitor_row *row)
@@ -147,19 +164,21 @@ void monitor_snapshot_free(struct monitor_snapshot *snapshot)
 {
     if (!snapshot)
         return;
-    struct monitor_rows *all[] = {&snapshot->hosts,     &snapshot->ports,    &snapshot->processes,
-                                  &snapshot->qps,       &snapshot->flows,    &snapshot->pairs,
-                                  &snapshot->endpoints, &snapshot->commands, &snapshot->operations,
-                                  &snapshot->agents,    &snapshot->drops,    &snapshot->suspects,
-                                  &snapshot->vanished};
+    struct monitor_rows *all[] = {
+        &snapshot->hosts,      &snapshot->ports,  &snapshot->processes, &snapshot->qps,
+        &snapshot->flows,      &snapshot->pairs,  &snapshot->endpoints, &snapshot->commands,
+        &snapshot->operations, &snapshot->agents, &snapshot->drops,     &snapshot->suspects,
+        &snapshot->vanished,   &snapshot->traced, &snapshot->jobs,      &snapshot->job_totals};
 
     monitor_each (struct monitor_port, port, &snapshot->ports)
         free(port->driver_counters);
     monitor_each (struct monitor_suspect, suspect, &snapshot->suspects)
         free(suspect->reason);
     for (size_t i = 0; i < UTIL_COUNT(all); i++) {
-        monitor_each (struct monitor_row, row, all[i])
+        monitor_each (struct monitor_row, row, all[i]) {
+            free(row->work);
             free(row);
+        }
         free(all[i]->items);
         util_table_clear(&all[i]->index);
     }
@@ -300,6 +319,17 @@ struct monitor_group *monitor_group_get(struct monitor_rows *rows, struct monito
     return group;
 }
 
+struct util_endpoint_text monitor_peer_name(const struct in6_addr *address)
+{
+    struct util_endpoint_text name;
+    uint16_t lid = counters_address_lid(address);
+
+    if (!lid)
+        return util_address_text(address);
+    snprintf(name.text, sizeof(name.text), "lid:%u", lid);
+    return name;
+}
+
 void monitor_port_add_address(struct monitor_port *port, const struct in6_addr *address)
 {
     if (IN6_IS_ADDR_UNSPECIFIED(address) || IN6_IS_ADDR_LINKLOCAL(address) ||
@@ -331,14 +361,19 @@ double monitor_roce_mtu(double interface_mtu)
     return isnan(interface_mtu) ? NAN : (double)mtu;
 }
 
+static double rate_of(uint64_t total, uint64_t start, double seconds)
+{
+    return total != MONITOR_UNKNOWN && start <= total ? (double)(total - start) / seconds : NAN;
+}
+
 static void rate_row(struct monitor_row *row, const struct monitor_row *earlier, double seconds)
 {
-    for (int i = 0; i < MONITOR_COUNTERS; i++) {
-        uint64_t start = earlier ? earlier->total[i] : 0;
-        bool known = row->total[i] != MONITOR_UNKNOWN && start <= row->total[i];
+    const struct monitor_work *work = earlier ? earlier->work : NULL;
 
-        row->rate[i] = known ? (double)(row->total[i] - start) / seconds : NAN;
-    }
+    for (int i = 0; i < MONITOR_COUNTERS; i++)
+        row->rate[i] = rate_of(row->total[i], earlier ? earlier->total[i] : 0, seconds);
+    for (int i = 0; row->work && i < MONITOR_WORK_COUNTERS; i++)
+        row->work->rate[i] = rate_of(row->work->total[i], work ? work->total[i] : 0, seconds);
 }
 
 static void rate_rows(struct monitor_rows *rows, const struct monitor_rows *earlier_rows,

@@ -11,10 +11,12 @@
 #include <stdio.h>
 
 #include "common/counters/layout.h"
+#include "common/util/endpoint.h"
 #include "common/util/memory.h"
 
 #define MONITOR_UNKNOWN UINT64_MAX
-#define MONITOR_NAME 72 /* room for a device's name, or an address and a port */
+#define MONITOR_NAME 72       /* room for a device's name, or an address and a port */
+#define MONITOR_OTHER "other" /* what is summed past a limit */
 #define MONITOR_HOST_NAME 256
 #define MONITOR_ADDRESSES 8
 #define MONITOR_UNSEEN 32
@@ -113,9 +115,10 @@ enum monitor_source {
     MONITOR_ADAPTER,
     MONITOR_VERBENA,
     MONITOR_SFLOW,
+    MONITOR_TRACE, /* of a flow: traced programs on an adapter */
 };
 
-extern const char *const monitor_source_names[3];
+extern const char *const monitor_source_names[4];
 
 /* What everything in a snapshot starts with. */
 struct monitor_row {
@@ -124,6 +127,7 @@ struct monitor_row {
     bool starts_at_zero; /* if it is new, all its counts are new too */
     uint64_t total[MONITOR_COUNTERS];
     double rate[MONITOR_COUNTERS]; /* per second */
+    struct monitor_work *work;     /* NULL unless it has traced programs; see work.h */
 };
 
 struct monitor_rows {
@@ -164,6 +168,8 @@ struct monitor_port {
     char legs[MONITOR_LEGS][16]; /* a bond's interfaces; "" after the last */
     struct in6_addr addresses[MONITOR_ADDRESSES];
     unsigned address_count;
+    struct in6_addr gid; /* an adapter's first, or all zeros */
+    uint16_t lid;        /* on InfiniBand, or 0 */
     double fact[MONITOR_FACTS];
     uint64_t stuck; /* a bit for each counter that has stopped at its maximum */
     uint64_t by_priority[MONITOR_COUNTERS - MONITOR_FIRST_BY_PRIORITY][MONITOR_PRIORITIES];
@@ -191,11 +197,23 @@ struct monitor_suspect {
     char *reason;
 };
 
+/* What a process's cgroup says. */
+struct monitor_workload {
+    char job[24]; /* Slurm's job id or SLUID */
+    char pod[40]; /* a Kubernetes pod's UID */
+};
+
+static inline bool monitor_workload_known(const struct monitor_workload *workload)
+{
+    return *workload->job || *workload->pod;
+}
+
 /* Who holds a QP or an endpoint. */
 struct monitor_owner {
     char device[MONITOR_NAME];
     char command[MONITOR_NAME];
     int pid; /* 0 for the kernel, or if unknown */
+    struct monitor_workload workload;
 };
 
 struct monitor_process {
@@ -203,6 +221,16 @@ struct monitor_process {
     struct monitor_owner owner;
     int64_t uid; /* -1 if unknown */
     unsigned qps;
+    bool traced;
+};
+
+/* The processes of one Slurm job or pod on one device. Its owner has no pid and no command. */
+struct monitor_job {
+    struct monitor_row row;
+    struct monitor_owner owner;
+    int64_t uid; /* -1 if unknown, or if they differ */
+    unsigned processes, qps;
+    unsigned counted; /* the processes whose traffic is known */
 };
 
 struct monitor_qp {
@@ -210,6 +238,7 @@ struct monitor_qp {
     struct monitor_owner owner;
     uint32_t port, number, peer_qp; /* 0 for an unknown port or peer */
     char type[12], state[8], link[8], peer[INET6_ADDRSTRLEN];
+    bool traced, unseen; /* unseen: its program posts to it past the layer */
 };
 
 struct monitor_endpoint {
@@ -239,7 +268,7 @@ struct monitor_drop {
     char reason[32];
 };
 
-/* Totals by command, or by sFlow agent and operation. */
+/* Totals by command, of a device's traced programs, or by sFlow agent and operation. */
 struct monitor_group {
     struct monitor_row row;
     char device[MONITOR_NAME], name[MONITOR_NAME];
@@ -249,10 +278,12 @@ struct monitor_group {
 struct monitor_snapshot {
     struct monitor_rows hosts, ports, processes, qps, endpoints;
     struct monitor_rows flows, pairs, commands, operations, agents, drops, suspects;
+    struct monitor_rows traced;           /* groups, one for each device */
+    struct monitor_rows jobs, job_totals; /* of living processes; with ended ones, for metrics */
     struct monitor_rows vanished; /* adapters' ports that an earlier snapshot had, by name alone */
     double time;                  /* Unix time */
     double seconds;               /* what the rates cover; 0 without rates */
-    unsigned unread_processes;
+    unsigned unread_processes, unseen_qps;
     char note[256];               /* why a reading failed, or what the user should change */
     char *unseen[MONITOR_UNSEEN]; /* what the verdict does not cover */
     unsigned unseen_count;
@@ -292,11 +323,17 @@ uint64_t monitor_key_number(uint64_t key, uint64_t number);
 void *monitor_row_get(struct monitor_rows *rows, uint64_t key, struct monitor_host *host,
                       size_t size);
 void *monitor_row_find(const struct monitor_rows *rows, uint64_t key);
+void monitor_row_rekey(struct monitor_rows *rows, struct monitor_row *row, uint64_t key);
 
 /* Adds to a total or a rate that may be unknown; an unknown amount adds nothing. */
 void monitor_add_total(uint64_t *total, uint64_t amount);
 void monitor_add_rate(double *rate, double amount);
 void monitor_row_add(struct monitor_row *sum, const struct monitor_row *row);
+
+/* `counter` is MONITOR_tx_bytes or MONITOR_rx_bytes. Where only payload is known, that stands in.
+ */
+enum monitor_counter monitor_bytes_counter(const struct monitor_row *row,
+                                           enum monitor_counter counter);
 
 /* MONITOR_errors or, where that is unknown, the sum of the counters of kind MONITOR_ERROR. */
 uint64_t monitor_error_total(const struct monitor_row *row);
@@ -308,6 +345,7 @@ void monitor_snapshot_free(struct monitor_snapshot *snapshot); /* takes NULL */
 /* Records something that was not seen, such as a failed query. A repeated text is kept once. */
 void monitor_unseen_add(struct monitor_snapshot *snapshot, const char *format, ...)
     UTIL_PRINTF(2, 3);
+void monitor_unseen_add_qps(struct monitor_snapshot *snapshot); /* says `unseen_qps` */
 
 struct monitor_host *monitor_host_find(const struct monitor_snapshot *snapshot,
                                        const char *instance);
@@ -330,6 +368,14 @@ struct monitor_flow *monitor_flow_get(struct monitor_rows *rows, struct monitor_
                                       int dscp);
 struct monitor_group *monitor_group_get(struct monitor_rows *rows, struct monitor_host *host,
                                         const char *device, const char *name);
+struct monitor_job *monitor_job_get(struct monitor_rows *rows, struct monitor_host *host,
+                                    const char *device, const struct monitor_workload *workload);
+
+/* Fills in `jobs`. Call it once, after the rates. */
+void monitor_jobs_find(struct monitor_snapshot *snapshot);
+
+/* A traced QP's peer: its address, or "lid:12". */
+struct util_endpoint_text monitor_peer_name(const struct in6_addr *address);
 
 /* Ignores one that the port has, or that names no host: unspecified or link-local. */
 void monitor_port_add_address(struct monitor_port *port, const struct in6_addr *address);

@@ -3,6 +3,7 @@
 
 #include "common/util/endpoint.h"
 #include "monitor/model/judge.h"
+#include "monitor/model/work.h"
 
 /* Maps addresses to ports. One that several hosts have, such as a bridge's, names none. */
 struct directory {
@@ -12,17 +13,42 @@ struct directory {
     struct monitor_port several;
 };
 
+static void list(struct directory *directory, uint64_t rail, const struct in6_addr *address,
+                 struct monitor_port *port)
+{
+    uint64_t key = monitor_key_text(rail, monitor_peer_name(address).text);
+    const struct monitor_port *known = util_table_get(&directory->ports, key);
+
+    util_put(&directory->ports, key,
+             known && known->row.host != port->row.host ? &directory->several : port);
+}
+
 static void list_addresses(struct directory *directory)
 {
     monitor_each (struct monitor_port, port, &directory->snapshot->ports) {
-        for (unsigned i = 0; i < port->address_count; i++) {
-            uint64_t key = monitor_key_text(0, util_address_text(&port->addresses[i]).text);
-            const struct monitor_port *known = util_table_get(&directory->ports, key);
+        struct in6_addr lid = counters_lid_address(port->lid);
 
-            util_put(&directory->ports, key,
-                     known && known->row.host != port->row.host ? &directory->several : port);
+        for (unsigned i = 0; i < port->address_count; i++)
+            list(directory, 0, &port->addresses[i], port);
+        if (!IN6_IS_ADDR_UNSPECIFIED(&port->gid))
+            list(directory, 0, &port->gid, port);
+        /* Where each rail is a subnet of its own, a LID names a port only on its rail. */
+        if (port->lid) {
+            list(directory, 0, &lid, port);
+            list(directory, monitor_key_text(0, port->device), &lid, port);
         }
     }
+}
+
+static struct monitor_port *look_up(const struct directory *directory, const char *device,
+                                    const char *address)
+{
+    struct monitor_port *port = util_table_get(&directory->ports, monitor_key_text(0, address));
+
+    if (port == &directory->several)
+        port = util_table_get(&directory->ports,
+                              monitor_key_text(monitor_key_text(0, device), address));
+    return port == &directory->several ? NULL : port;
 }
 
 /* One end of a flow. */
@@ -36,10 +62,9 @@ static struct end end_of(const struct directory *directory, const struct monitor
 {
     bool loopback = !strncmp(address, "127.", 4) || !strcmp(address, "::1");
 
-    *port = util_table_get(&directory->ports, monitor_key_text(0, address));
-    *port = *port == &directory->several ? NULL : *port;
+    *port = look_up(directory, flow->device, address);
     const struct monitor_host *host = *port ? (*port)->row.host : NULL;
-    if (flow->source == MONITOR_VERBENA && (!*address || (loopback && !host))) {
+    if (flow->source != MONITOR_SFLOW && (!*address || (loopback && !host))) {
         host = flow->row.host;
         *port = monitor_port_find(directory->snapshot, host, flow->device, 1);
     }
@@ -59,7 +84,7 @@ struct testimony {
     const char *witness; /* NULL for the switch that sampled it */
     bool reversed;
     size_t count;
-    struct transfer transfers[5];
+    struct transfer transfers[6];
 };
 
 #define KEEP(counter)                        \
@@ -67,12 +92,12 @@ struct testimony {
         MONITOR_##counter, MONITOR_##counter \
     }
 
-static const struct testimony of_sender = {"sender",
-                                           false,
-                                           5,
-                                           {KEEP(tx_bytes), KEEP(tx_payload_bytes),
-                                            KEEP(retransmitted_packets),
-                                            KEEP(sequence_naks_received), KEEP(cnps_received)}};
+static const struct testimony of_sender = {
+    "sender",
+    false,
+    6,
+    {KEEP(tx_bytes), KEEP(tx_payload_bytes), KEEP(retransmitted_packets),
+     KEEP(sequence_naks_received), KEEP(cnps_received), KEEP(completion_errors)}};
 static const struct testimony of_receiver = {
     "receiver",
     true,
@@ -106,16 +131,91 @@ static void witness(struct monitor_rows *reports, const struct monitor_flow *flo
         monitor_add_total(&report->row.total[transfer->to], flow->row.total[transfer->from]);
         monitor_add_rate(&report->row.rate[transfer->to], flow->row.rate[transfer->from]);
     }
+    if (testimony == &of_sender)
+        monitor_work_add(&report->row, &flow->row);
 }
 
-static void take_flow(struct monitor_rows *reports, const struct directory *directory,
+/*
+ * A layer sees only its own program's requests. So a direction's data is what the sender posted or
+ * the receiver received, whichever is more, and what the receiver fetched with Reads. A report
+ * keeps these three as its tx_payload_bytes, its rx_payload_bytes and its rx_bytes.
+ */
+static void witness_traced(struct monitor_rows *reports, const struct monitor_flow *flow,
+                           const struct end ends[2])
+{
+    static const enum monitor_counter kept[] = {MONITOR_tx_payload_bytes, MONITOR_completion_errors,
+                                                MONITOR_retries_exceeded};
+    const struct monitor_row *row = &flow->row;
+
+    if (!ends[0].chosen && !ends[1].chosen)
+        return;
+    struct monitor_row *out =
+        &monitor_flow_get(reports, NULL, "", ends[0].name, ends[1].name, -1)->row;
+    struct monitor_row *in =
+        &monitor_flow_get(reports, NULL, "", ends[1].name, ends[0].name, -1)->row;
+    uint64_t all = row->total[MONITOR_rx_payload_bytes];
+    uint64_t read = row->work ? row->work->total[MONITOR_READ_BYTES] : MONITOR_UNKNOWN;
+    double read_rate = monitor_work_value(row, MONITOR_READ_BYTES, true);
+
+    for (size_t i = 0; i < UTIL_COUNT(kept); i++) {
+        monitor_add_total(&out->total[kept[i]], row->total[kept[i]]);
+        monitor_add_rate(&out->rate[kept[i]], row->rate[kept[i]]);
+    }
+    monitor_work_add(out, row);
+    monitor_add_total(&in->total[MONITOR_rx_payload_bytes],
+                      all != MONITOR_UNKNOWN && read <= all ? all - read : all);
+    monitor_add_rate(&in->rate[MONITOR_rx_payload_bytes],
+                     row->rate[MONITOR_rx_payload_bytes] - fmax(read_rate, 0));
+    monitor_add_total(&in->total[MONITOR_rx_bytes], read);
+    monitor_add_rate(&in->rate[MONITOR_rx_bytes], read_rate);
+}
+
+static void add_traced_pair(struct monitor_snapshot *snapshot, const struct monitor_flow *report)
+{
+    const struct monitor_row *row = &report->row;
+    uint64_t sent = row->total[MONITOR_tx_payload_bytes];
+    uint64_t received = row->total[MONITOR_rx_payload_bytes];
+    uint64_t total = sent + 1 > received + 1 ? sent : received; /* an unknown one is the least */
+    double rate = fmax(row->rate[MONITOR_tx_payload_bytes], row->rate[MONITOR_rx_payload_bytes]);
+
+    monitor_add_total(&total, row->total[MONITOR_rx_bytes]);
+    monitor_add_rate(&rate, row->rate[MONITOR_rx_bytes]);
+    if (total + 1 <= 1 && !(rate > 0) &&
+        !(monitor_work_operations(row, COUNTERS_RECEIVE, false) > 0))
+        return;
+    struct monitor_flow *pair = monitor_flow_get(
+        &snapshot->pairs, NULL, monitor_source_names[MONITOR_TRACE], report->src, report->dst, -1);
+
+    pair->source = MONITOR_TRACE;
+    monitor_row_add(&pair->row, row);
+    pair->row.total[MONITOR_tx_payload_bytes] = total;
+    pair->row.rate[MONITOR_tx_payload_bytes] = rate;
+    pair->row.total[MONITOR_rx_bytes] = pair->row.total[MONITOR_rx_payload_bytes] = MONITOR_UNKNOWN;
+    pair->row.rate[MONITOR_rx_bytes] = pair->row.rate[MONITOR_rx_payload_bytes] = NAN;
+}
+
+/* A peer's metrics do not name their source, but only Verbena's devices know bytes on the wire. */
+static bool is_traced(const struct monitor_snapshot *snapshot, const struct monitor_flow *flow)
+{
+    const struct monitor_port *port = monitor_port_find(snapshot, flow->row.host, flow->device, 1);
+
+    return flow->source == MONITOR_VERBENA && (!port || port->source != MONITOR_VERBENA) &&
+           monitor_bytes_counter(&flow->row, MONITOR_tx_bytes) != MONITOR_tx_bytes &&
+           monitor_bytes_counter(&flow->row, MONITOR_rx_bytes) != MONITOR_rx_bytes;
+}
+
+static void take_flow(struct monitor_snapshot *all, const struct directory *directory,
                       struct monitor_flow *flow, bool dropped)
 {
     const struct end ends[] = {end_of(directory, flow, flow->src, &flow->from),
                                end_of(directory, flow, flow->dst, &flow->to)};
+    struct monitor_rows *reports = &all->pairs;
 
     if (dropped) {
         witness(reports, flow, ends, &of_drops);
+    } else if (is_traced(directory->snapshot, flow)) {
+        flow->source = MONITOR_TRACE;
+        witness_traced(&all->flows, flow, ends);
     } else if (flow->source == MONITOR_VERBENA) {
         witness(reports, flow, ends, &of_sender);
         witness(reports, flow, ends, &of_receiver);
@@ -152,9 +252,9 @@ void monitor_pairs_find(struct monitor_snapshot *snapshot, const struct monitor_
     if (snapshot->flows.count || snapshot->drops.count)
         list_addresses(&directory);
     monitor_each (struct monitor_flow, flow, &snapshot->flows)
-        take_flow(&reports->pairs, &directory, flow, false);
+        take_flow(reports, &directory, flow, false);
     monitor_each (struct monitor_drop, drop, &snapshot->drops)
-        take_flow(&reports->pairs, &directory, &drop->flow, true);
+        take_flow(reports, &directory, &drop->flow, true);
     monitor_each (struct monitor_flow, report, &reports->pairs) {
         size_t known = snapshot->pairs.count;
         struct monitor_flow *pair =
@@ -167,8 +267,11 @@ void monitor_pairs_find(struct monitor_snapshot *snapshot, const struct monitor_
         } else if (snapshot->pairs.count > known || !strcmp(report->device, of_sender.witness)) {
             memcpy(pair->row.total, report->row.total, sizeof(pair->row.total));
             memcpy(pair->row.rate, report->row.rate, sizeof(pair->row.rate));
+            monitor_work_add(&pair->row, &report->row);
         }
     }
+    monitor_each (struct monitor_flow, report, &reports->flows)
+        add_traced_pair(snapshot, report);
     util_table_clear(&directory.ports);
     monitor_snapshot_free(reports);
 }

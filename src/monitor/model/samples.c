@@ -4,6 +4,7 @@
 
 #include "common/util/endpoint.h"
 #include "monitor/model/metrics.h"
+#include "monitor/model/work.h"
 
 enum subject {
     HOST,
@@ -19,14 +20,16 @@ enum aspect {
     INFO,
     LINK_INFO,
     ADDRESS,
-    STUCK
+    GID,
+    STUCK,
+    WORK,
 };
 
 struct place {
     uint8_t subject, aspect, index;
 };
 
-static struct place place_list[2 * (MONITOR_COUNTERS + MONITOR_FACTS) + 32];
+static struct place place_list[2 * (MONITOR_COUNTERS + MONITOR_FACTS) + 48];
 static struct util_table places; /* by the key of a metric's name */
 
 static void add_place(const char *prefix, const char *name, struct place place)
@@ -60,6 +63,15 @@ static void list_places(void)
         add_place(MONITOR_FLOW_PREFIX, monitor_sampled_counters[i].name,
                   (struct place){FLOW, COUNTER, monitor_sampled_counters[i].counter});
     add_place(MONITOR_PORT_PREFIX, "address_info", (struct place){PORT, ADDRESS, 0});
+    add_place(MONITOR_PORT_PREFIX, "gid_info", (struct place){PORT, GID, 0});
+    add_place(MONITOR_PEER_PREFIX, MONITOR_OPERATIONS "_total", (struct place){PEER, WORK, 0});
+    add_place(MONITOR_PEER_PREFIX, MONITOR_READ_PAYLOAD "_total",
+              (struct place){PEER, WORK, MONITOR_READ_BYTES});
+    add_place(MONITOR_PEER_PREFIX, MONITOR_LATENCY "_sum",
+              (struct place){PEER, WORK, MONITOR_LATENCY_SUM});
+    add_place(MONITOR_PEER_PREFIX, MONITOR_LATENCY "_count",
+              (struct place){PEER, WORK, MONITOR_LATENCY_COUNT});
+    add_place("verbena_host_", "unseen_queue_pairs", (struct place){HOST, FACT, 1});
     add_place(MONITOR_PORT_PREFIX, "stuck", (struct place){PORT, STUCK, 0});
     add_place(MONITOR_SFLOW_PREFIX, MONITOR_DROPPED,
               (struct place){DROP, COUNTER, MONITOR_tx_discards});
@@ -77,11 +89,29 @@ static const struct place *place_of(const char *name)
 
 void monitor_sample_label(struct monitor_sample *sample, const char *name, const char *value)
 {
-    static const char *const names[MONITOR_LABELS] = {
-        "device",  "port",     "instance",  "peer",   "agent",
-        "ifindex", "src",      "dst",       "dscp",   "address",
-        "counter", "nodename", "interface", "model",  "link_layer",
-        "driver",  "lacks",    "input",     "reason", MONITOR_LINK_INFO_LABELS};
+    static const char *const names[MONITOR_LABELS] = {"device",
+                                                      "port",
+                                                      "instance",
+                                                      "peer",
+                                                      "agent",
+                                                      "ifindex",
+                                                      "src",
+                                                      "dst",
+                                                      "dscp",
+                                                      "address",
+                                                      "counter",
+                                                      "nodename",
+                                                      "interface",
+                                                      "model",
+                                                      "link_layer",
+                                                      "driver",
+                                                      "lacks",
+                                                      "input",
+                                                      "reason",
+                                                      "operation",
+                                                      "gid",
+                                                      "lid",
+                                                      MONITOR_LINK_INFO_LABELS};
 
     for (int i = 0; i < MONITOR_LABELS; i++) {
         if (name[0] == names[i][0] && !strcmp(name, names[i])) {
@@ -116,6 +146,25 @@ static void take_count(struct monitor_row *row, int counter, const struct monito
         monitor_add_total(&row->total[counter], (uint64_t)round(value));
     else
         row->total[counter] = (uint64_t)value;
+}
+
+/* Counter 0 stands for that of the sample's operation. */
+static void take_work(struct monitor_row *row, int counter, const struct monitor_sample *sample)
+{
+    double value = sample->value * (counter == MONITOR_LATENCY_SUM ? 1e9 : 1);
+
+    if (!counter) {
+        while (strcmp(label(sample, MONITOR_LABEL_OPERATION), monitor_operation_names[counter]) !=
+               0)
+            if (++counter == COUNTERS_OPERATIONS)
+                return;
+    }
+    if (!(value >= 0 && value < 0x1p63))
+        return;
+    if (sample->is_rate)
+        monitor_work_of(row)->rate[counter] = value;
+    else
+        monitor_work_of(row)->total[counter] = (uint64_t)round(value);
 }
 
 static void take_address(struct monitor_port *port, const char *text)
@@ -196,6 +245,11 @@ static void take_for_port(struct monitor_port *port, const struct place *place,
     case ADDRESS:
         take_address(port, label(sample, MONITOR_LABEL_ADDRESS));
         break;
+    case GID:
+        if (!util_address_parse(label(sample, MONITOR_LABEL_GID), &port->gid))
+            port->gid = in6addr_any;
+        port->lid = (uint16_t)number_label(sample, MONITOR_LABEL_LID);
+        break;
     default:
         for (int i = 0; i < MONITOR_COUNTERS; i++)
             if (!strcmp(monitor_counters[i].metric, label(sample, MONITOR_LABEL_COUNTER)))
@@ -216,7 +270,8 @@ static void take(struct monitor_snapshot *snapshot, struct monitor_host *host,
         if (place->aspect == INFO)
             MONITOR_SET(host->name, label(sample, MONITOR_LABEL_NODENAME));
         else if (sample->value > 0 && sample->value < INT32_MAX)
-            snapshot->unread_processes += (unsigned)sample->value;
+            *(place->index ? &snapshot->unseen_qps : &snapshot->unread_processes) +=
+                (unsigned)sample->value;
         break;
     case PORT:
         take_for_port(
@@ -231,7 +286,7 @@ static void take(struct monitor_snapshot *snapshot, struct monitor_host *host,
     case PEER:
         flow = monitor_flow_get(&snapshot->flows, host, device, "",
                                 label(sample, MONITOR_LABEL_PEER), -1);
-        take_count(&flow->row, place->index, sample);
+        (place->aspect == WORK ? take_work : take_count)(&flow->row, place->index, sample);
         break;
     case DROP:
         flow = &monitor_drop_get(

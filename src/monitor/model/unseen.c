@@ -117,6 +117,15 @@ static void report_hosts(struct monitor_snapshot *snapshot, bool down, const cha
                            count == 1 ? "" : "such as ", example->name);
 }
 
+void monitor_unseen_add_qps(struct monitor_snapshot *snapshot)
+{
+    if (snapshot->unseen_qps)
+        monitor_unseen_add(snapshot,
+                           "the traffic of %u traced QP%s, to which programs post through a "
+                           "vendor's own interface",
+                           snapshot->unseen_qps, snapshot->unseen_qps == 1 ? "" : "s");
+}
+
 void monitor_unseen_find(struct monitor_snapshot *snapshot)
 {
     bool switches = false;
@@ -128,9 +137,11 @@ void monitor_unseen_find(struct monitor_snapshot *snapshot)
     for (size_t i = 0; i < UTIL_COUNT(gaps); i++)
         report_gap(snapshot, &gaps[i]);
     if (snapshot->unread_processes)
-        monitor_unseen_add(snapshot,
-                           "%u processes on Verbena, which are stopped or of another release",
-                           snapshot->unread_processes);
+        monitor_unseen_add(
+            snapshot,
+            "%u processes' counters, which are out of reach, damaged or of another release",
+            snapshot->unread_processes);
+    monitor_unseen_add_qps(snapshot);
     monitor_each (struct monitor_host, host, &snapshot->hosts)
         switches |= host->is_switch;
     if (!switches && snapshot->hosts.count)

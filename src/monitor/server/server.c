@@ -83,6 +83,7 @@ static void write_details(void *context, FILE *out)
     struct server *server = context;
     struct monitor_snapshot *snapshot = monitor_local_read(server->local, true);
 
+    monitor_jobs_find(snapshot);
     monitor_json_write_host(snapshot, out);
     monitor_snapshot_free(snapshot);
 }
@@ -234,8 +235,8 @@ int monitor_serve(struct monitor_local *local, const struct monitor_server_optio
     server.signals = signalfd(-1, &ending, SFD_CLOEXEC);
     server.seat = counters_seat_open();
     if (server.seat < 0)
-        util_log("%d exporters of this user run here already, so this one counts a program on "
-                 "Verbena only if a scrape finds it running",
+        util_log("%d exporters of this user run here already, so this one counts a "
+                 "program only if a scrape finds it running",
                  COUNTERS_EXPORT_SEATS);
 
     int listener = open_socket(&options->listen, SOCK_STREAM);

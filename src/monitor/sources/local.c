@@ -62,13 +62,6 @@ void monitor_local_admit(struct monitor_local *local, int seat)
     monitor_programs_admit(local->programs, seat);
 }
 
-static void drop_rows(struct monitor_rows *rows)
-{
-    while (rows->count)
-        free(rows->items[--rows->count]);
-    util_table_clear(&rows->index);
-}
-
 static struct monitor_snapshot *read_host(struct monitor_local *local, bool details)
 {
     struct monitor_reading reading = {
@@ -85,12 +78,7 @@ static struct monitor_snapshot *read_host(struct monitor_local *local, bool deta
                 local->options->host_name ? local->options->host_name : system.nodename);
     monitor_kernel_read_adapters(&local->kernel, &reading);
     monitor_programs_read(local->programs, &reading);
-    if (!local->options->by_command)
-        drop_rows(&snapshot->commands);
-    if (snapshot->unread_processes)
-        snprintf(snapshot->note, sizeof(snapshot->note),
-                 "%u processes that use Verbena are left out: stopped, or of another release",
-                 snapshot->unread_processes);
+    monitor_unseen_add_qps(snapshot);
     monitor_kernel_read_interfaces(&local->kernel, &reading);
     return snapshot;
 }

@@ -1,4 +1,5 @@
-/* Reads this host: adapters through the kernel, and Verbena's devices through their processes. */
+/* Reads this host: adapters through the kernel, and Verbena's devices and traced programs
+ * through their processes. */
 #pragma once
 
 #include "monitor/sources/pattern.h"
@@ -9,7 +10,7 @@ struct monitor_local_options {
     const char *sysfs;     /* NULL for /sys */
     const char *host_name; /* NULL for the kernel's */
     struct monitor_pattern include, exclude;
-    bool by_command; /* also give totals under programs' names */
+    bool by_command; /* also give totals by programs' names and by jobs */
 };
 
 struct monitor_local;

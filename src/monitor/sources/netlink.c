@@ -1,5 +1,4 @@
 /* What the kernel's RDMA netlink knows of adapters. It only ever asks. */
-#include <fcntl.h>
 #include <libmnl/libmnl.h>
 #include <rdma/rdma_netlink.h>
 #include <string.h>
@@ -23,6 +22,7 @@ struct session {
     struct device devices[MAX_DEVICES];
     size_t device_count;
     const struct device *device; /* the one being asked about */
+    struct util_table processes; /* pids, by thread */
 };
 
 struct attributes {
@@ -117,38 +117,48 @@ static uint64_t device_key(const struct session *session)
     return monitor_key_text(session->reading->host->row.key, session->device->name);
 }
 
-static struct monitor_process *owning_process(const struct session *session,
+/* The kernel names the thread that made the object. */
+static int owning_pid(struct session *session, const struct attributes *attributes)
+{
+    int thread = (int)number(attributes, RDMA_NLDEV_ATTR_RES_PID, 0);
+    uintptr_t pid = (uintptr_t)util_table_get(&session->processes, thread);
+
+    if (thread && !pid) {
+        pid = monitor_process_of_thread(thread);
+        util_put(&session->processes, thread, (void *)pid);
+    }
+    return (int)pid;
+}
+
+static struct monitor_process *owning_process(struct session *session,
                                               const struct attributes *attributes)
 {
+    const struct monitor_reading *reading = session->reading;
     const char *module = text(attributes, RDMA_NLDEV_ATTR_RES_KERN_NAME);
-    int pid = (int)number(attributes, RDMA_NLDEV_ATTR_RES_PID, 0);
-    uint64_t key = monitor_key_text(monitor_key_number(device_key(session), pid), module);
-    struct monitor_process *process = monitor_row_get(&session->reading->snapshot->processes, key,
-                                                      session->reading->host, sizeof(*process));
+    int pid = owning_pid(session, attributes);
+    uint64_t key = monitor_process_key(reading->host, session->device->name, pid, module);
+    struct monitor_process *process =
+        monitor_row_get(&reading->snapshot->processes, key, reading->host, sizeof(*process));
     struct monitor_owner *owner = &process->owner;
     struct stat file;
     char path[32];
 
     if (*owner->device)
         return process;
-    MONITOR_SET(owner->device, session->device->name);
-    owner->pid = pid;
-    snprintf(path, sizeof(path), "/proc/%d/comm", pid);
+    monitor_owner_read(owner, session->device->name, pid);
+    snprintf(path, sizeof(path), "/proc/%d", pid);
     process->uid = stat(path, &file) ? -1 : (int64_t)file.st_uid;
     if (*module)
         snprintf(owner->command, sizeof(owner->command), "[%s]", module);
-    else
-        monitor_read_text(AT_FDCWD, path, owner->command, sizeof(owner->command));
     return process;
 }
 
 static uint64_t qp_key(const struct session *session, uint32_t port, uint32_t qp)
 {
-    /* Only QPs 0 and 1 exist once on every port. */
-    return monitor_key_number(monitor_key_number(device_key(session), qp), qp <= 1 ? port : 0);
+    return monitor_qp_key(session->reading->host, session->device->name, port, qp);
 }
 
-static void take_qp(const struct session *session, const struct attributes *attributes)
+static void take_qp(struct session *session, const struct attributes *attributes)
 {
     uint32_t port = number(attributes, RDMA_NLDEV_ATTR_PORT_INDEX, 0);
     uint32_t qpn = number(attributes, RDMA_NLDEV_ATTR_RES_LQPN, 0);
@@ -181,7 +191,7 @@ static uint16_t socket_address(const struct nlattr *attribute, struct in6_addr *
     return port;
 }
 
-static void take_cm_id(const struct session *session, const struct attributes *attributes)
+static void take_cm_id(struct session *session, const struct attributes *attributes)
 {
     /* The kernel's enum rdma_cm_state, in the words that Verbena's own endpoints use. */
     static const char *const states[] = {"IDLE",     "RESOLVING",   "RESOLVED",      "RESOLVING",
@@ -247,5 +257,6 @@ void monitor_netlink_read(const struct monitor_reading *reading)
             dump(&session, RDMA_NLDEV_CMD_RES_CM_ID_GET, take_resources);
         }
     }
+    util_table_clear(&session.processes);
     mnl_socket_close(session.socket);
 }

@@ -10,7 +10,7 @@
 #include "monitor/model/metrics.h"
 #include "monitor/sources/watch.h"
 
-#define MAX_QUERIES (2 * MONITOR_COUNTERS + 32)
+#define MAX_QUERIES (2 * MONITOR_COUNTERS + 48)
 #define SMALL_CLUSTER 128 /* hosts */
 #define WORST_PORTS 32
 #define PARALLEL_QUERIES 4
@@ -271,6 +271,7 @@ static void ask_for_outline(struct round *round)
     ask_gauge(round, MONITOR_PORT_PREFIX, "stuck", "");
     ask_gauge(round, MONITOR_SWITCH_PREFIX, "info", "");
     ask_gauge(round, "verbena_host_", "unread_processes", " > 0");
+    ask_gauge(round, "verbena_host_", "unseen_queue_pairs", " > 0");
 }
 
 /* Errors for each byte; a port that carries nothing counts as carrying a little. */
@@ -354,9 +355,21 @@ static void ask_for_flows(struct round *round)
         ask_counter(round, use, MONITOR_SFLOW_PREFIX, MONITOR_DROPPED, &busiest);
         for (int i = MONITOR_tx_bytes; i <= MONITOR_rx_bytes; i++)
             ask_counter(round, use, MONITOR_PEER_PREFIX, monitor_counters[i].metric, &busiest);
+        for (int i = MONITOR_tx_payload_bytes; i <= MONITOR_rx_payload_bytes; i++)
+            ask_counter(round, use, MONITOR_PEER_PREFIX, monitor_counters[i].metric, &busiest);
     }
-    for (int i = MONITOR_tx_payload_bytes; i <= MONITOR_rx_payload_bytes; i++)
-        ask_counter(round, VALUE, MONITOR_PEER_PREFIX, monitor_counters[i].metric, &busiest);
+}
+
+/* The sums of the same peers as the counts, so that each mean has both. */
+static void ask_for_latency(struct round *round)
+{
+    static const char count[] = MONITOR_PEER_PREFIX MONITOR_LATENCY "_count";
+    static const char sum[] = MONITOR_PEER_PREFIX MONITOR_LATENCY "_sum";
+    double window = round->watch->window;
+    char *counts = monitor_format("topk(" MAX_FLOWS ", rate(%s[%.0fs]))", count, window);
+
+    ask(round, RATE, sum, monitor_format("rate(%s[%.0fs]) and %s", sum, window, counts));
+    ask(round, RATE, count, counts);
 }
 
 static void ask_for_trouble_of_flows(struct round *round)
@@ -375,11 +388,17 @@ static void ask_for_trouble_of_flows(struct round *round)
             if (info->kind != MONITOR_TRAFFIC)
                 ask_counter(round, use, MONITOR_PEER_PREFIX, info->metric, &busiest);
         }
+        if (own) {
+            ask_counter(round, use, MONITOR_PEER_PREFIX, MONITOR_OPERATIONS, &busiest);
+            ask_counter(round, use, MONITOR_PEER_PREFIX, MONITOR_READ_PAYLOAD, &busiest);
+        }
         if (sampled) {
             ask_counter(round, use, MONITOR_FLOW_PREFIX, "sequence_naks", &busiest);
             ask_counter(round, use, MONITOR_FLOW_PREFIX, "cnps", &busiest);
         }
     }
+    if (own)
+        ask_for_latency(round);
 }
 
 /* A short run on Verbena may be over by its port's first scrape, and leave totals but no rate. */
@@ -408,6 +427,15 @@ static void ask_for_verbena_totals(struct round *round)
     free(matcher);
 }
 
+/* Such flows are traced programs', whose peers may be GIDs or LIDs. */
+static bool any_without_wire_bytes(const struct monitor_snapshot *snapshot)
+{
+    monitor_each (struct monitor_flow, flow, &snapshot->flows)
+        if (monitor_bytes_counter(&flow->row, MONITOR_tx_bytes) != MONITOR_tx_bytes)
+            return true;
+    return false;
+}
+
 /* What is worth asking only in the light of the earlier rounds. */
 static void ask_for_the_rest(struct round *round)
 {
@@ -421,6 +449,8 @@ static void ask_for_the_rest(struct round *round)
                            ") unless on (instance) " MONITOR_HOST_INFO));
     if (any_flows)
         ask_gauge(round, MONITOR_PORT_PREFIX, "address_info", "");
+    if (any_without_wire_bytes(round->snapshot))
+        ask_gauge(round, MONITOR_PORT_PREFIX, "gid_info", "");
     if (any_flows && any_down)
         ask(round, VALUE, MONITOR_PORT_PREFIX "address_info",
             monitor_format("last_over_time(" MONITOR_PORT_PREFIX "address_info" MEMORY

@@ -105,7 +105,24 @@ void monitor_ethtool_read(struct monitor_port *port);
 /* netlink.c: the interfaces of the ports that the snapshot has, and their QPs and CM ids. */
 void monitor_netlink_read(const struct monitor_reading *reading);
 
-/* programs.c: the processes that use Verbena, and the totals of those that have ended. */
+/* owners.c. `module` is "" unless the kernel holds the QP. */
+uint64_t monitor_process_key(const struct monitor_host *host, const char *device, int pid,
+                             const char *module);
+uint64_t monitor_qp_key(const struct monitor_host *host, const char *device, uint32_t port,
+                        uint32_t number);
+
+/* Gives the thread's own id if /proc does not show it. */
+int monitor_process_of_thread(int thread);
+
+/* Fills in an owner, as far as /proc shows the process. */
+void monitor_owner_read(struct monitor_owner *owner, const char *device, int pid);
+
+/* cgroup.c. Parsing overwrites the text. */
+struct monitor_workload monitor_workload_parse(char *text);
+struct monitor_workload monitor_workload_read(int pid);
+
+/* programs.c: the processes that use Verbena or are traced, and the totals of those that have
+ * ended. */
 struct monitor_programs *monitor_programs_new(const struct monitor_local_options *options);
 void monitor_programs_free(struct monitor_programs *programs);
 void monitor_programs_admit(struct monitor_programs *programs, int seat);

@@ -12,6 +12,7 @@
 #include "monitor/sources/sources.h"
 
 #define MAX_GIDS 256
+#define FIRST_MULTICAST_LID 0xc000
 #define GID_GAP 4 /* a table is taken to end after this many empty entries */
 
 static int open_folder(int parent, const char *name)
@@ -79,6 +80,21 @@ static void read_addresses(struct monitor_files *files, int folder, struct monit
     }
 }
 
+/* What a traced program may name as its peer, besides an IP address. */
+static void read_identifiers(struct monitor_files *files, int folder, struct monitor_port *port)
+{
+    char text[64];
+    struct in6_addr gid;
+
+    monitor_files_text(files, folder, "gids/0", text, sizeof(text));
+    if (inet_pton(AF_INET6, text, &gid) == 1 && (gid.s6_addr32[2] | gid.s6_addr32[3]))
+        port->gid = gid;
+    if (strcmp(port->link_layer, "InfiniBand") != 0)
+        return;
+    double lid = monitor_files_number(files, folder, "lid");
+    port->lid = lid > 0 && lid < FIRST_MULTICAST_LID ? (uint16_t)lid : 0;
+}
+
 /* The PCI function's interface for this port; they count their ports from 0. */
 static void find_interface(int device, struct monitor_port *port)
 {
@@ -138,6 +154,7 @@ static void read_port(struct monitor_files *files, int device, struct monitor_po
         find_interface(device, port);
     if (!strcmp(port->link_layer, "Ethernet"))
         read_addresses(files, folder, port);
+    read_identifiers(files, folder, port);
     monitor_files_read_counters(files, port);
     util_close(&folder);
 }

@@ -12,7 +12,7 @@ static void record_rows(struct util_table *next, struct util_table *previous,
                         const struct monitor_rows *rows)
 {
     monitor_each (struct monitor_row, row, rows) {
-        double rate = row->rate[MONITOR_tx_bytes];
+        double rate = row->rate[monitor_bytes_counter(row, MONITOR_tx_bytes)];
 
         if (util_table_get(next, row->key))
             continue;
@@ -22,7 +22,7 @@ static void record_rows(struct util_table *next, struct util_table *previous,
             for (int i = 0; i < MONITOR_HISTORY_LENGTH; i++)
                 trace->rates[i] = NAN;
         }
-        monitor_add_rate(&rate, row->rate[MONITOR_rx_bytes]);
+        monitor_add_rate(&rate, row->rate[monitor_bytes_counter(row, MONITOR_rx_bytes)]);
         memmove(trace->rates, trace->rates + 1, sizeof(trace->rates) - sizeof(rate));
         trace->rates[MONITOR_HISTORY_LENGTH - 1] = rate;
         util_put(next, row->key, trace);
@@ -40,6 +40,7 @@ void monitor_history_record(struct monitor_history *history,
         record_rows(&next, &history->rows, &snapshot->pairs);
         record_rows(&next, &history->rows, &snapshot->processes);
         record_rows(&next, &history->rows, &snapshot->qps);
+        record_rows(&next, &history->rows, &snapshot->jobs);
     }
     util_table_for_each (slot, &history->rows)
         free(slot->value);

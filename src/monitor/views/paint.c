@@ -100,7 +100,9 @@ static const char *why_empty(const struct monitor_screen *screen)
     if (view >= MONITOR_VIEW_PROCESSES && !screen->watch->local && !screen->page.has_host)
         return "Choose a host first: 2, then Enter.";
     if (view == MONITOR_VIEW_PAIRS)
-        return "No traffic by peer. On adapters, that takes sFlow from the switches.";
+        return "No traffic by peer. On adapters, that takes 'verbena trace' or sFlow.";
+    if (view == MONITOR_VIEW_JOBS)
+        return "No process with an RDMA device is in a Slurm job or a pod.";
     return "None.";
 }
 
@@ -247,9 +249,9 @@ static void paint_keys(const struct monitor_screen *screen)
 static void paint_help(void)
 {
     static const char *const lines[] = {
-        "1 to 7, Tab        choose a view",
+        "1 to 8, Tab        choose a view",
         "Up, Down, k, j     move; PgUp, PgDn, Home and End too",
-        "Enter              open: a host's ports, their processes, a process's QPs",
+        "Enter              open: a host's ports, a port's or job's processes, their QPs",
         "Esc, Backspace     clear the filter, or go back",
         "s or >, <          sort by the next or the previous column",
         "r                  reverse the order",
@@ -258,7 +260,8 @@ static void paint_help(void)
         "q                  quit",
         "",
         "b/s is bits a second, headers included; '-' is unknown. HISTORY is the last",
-        "ten rates, against their highest. Errors are red. Any key closes this page.",
+        "ten rates, against their highest. Errors are red. Traced programs on adapters",
+        "show payload alone. P50 and P99 are latency. Any key closes this page.",
     };
 
     for (size_t i = 0; i < UTIL_COUNT(lines); i++)

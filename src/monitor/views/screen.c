@@ -73,7 +73,8 @@ static void rebuild(struct monitor_screen *screen)
         return;
     screen->scope = (struct monitor_scope){
         .host = page->has_host ? monitor_row_find(&screen->snapshot->hosts, page->host) : NULL,
-        .process = page->has_process ? &page->process : NULL,
+        .process = page->has_process ? &page->owner : NULL,
+        .job = page->has_job ? &page->owner : NULL,
         .history = screen->watch->at ? NULL : &screen->history,
     };
     if (screen->scope.host || !page->has_host)
@@ -120,7 +121,8 @@ static void open_selection(struct session *session)
     struct monitor_screen *screen = &session->screen;
     enum monitor_view view = screen->page.view;
 
-    if (!screen->table.count || view == MONITOR_VIEW_PAIRS || view > MONITOR_VIEW_PROCESSES)
+    if (!screen->table.count || view == MONITOR_VIEW_PAIRS || view == MONITOR_VIEW_QPS ||
+        view == MONITOR_VIEW_ENDPOINTS)
         return;
     const struct monitor_row *row = screen->table.lines[screen->cursor].row;
     struct monitor_page next = {.has_host = row->host, .host = row->host ? row->host->row.key : 0};
@@ -128,7 +130,11 @@ static void open_selection(struct session *session)
     if (view == MONITOR_VIEW_PROCESSES) {
         next.view = MONITOR_VIEW_QPS;
         next.has_process = true;
-        next.process = ((const struct monitor_process *)row)->owner;
+        next.owner = ((const struct monitor_process *)row)->owner;
+    } else if (view == MONITOR_VIEW_JOBS) {
+        next.view = MONITOR_VIEW_PROCESSES;
+        next.has_job = true;
+        next.owner = ((const struct monitor_job *)row)->owner;
     } else {
         next.view = view == MONITOR_VIEW_PORTS ? MONITOR_VIEW_PROCESSES : MONITOR_VIEW_PORTS;
     }

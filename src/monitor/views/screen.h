@@ -7,10 +7,10 @@
 /* A place that the user has gone to. It names rows by key, since snapshots come and go. */
 struct monitor_page {
     enum monitor_view view;
-    bool has_host, has_process, has_selection;
+    bool has_host, has_process, has_job, has_selection;
     uint64_t host, selection;
-    struct monitor_owner process;
-    const char *sort; /* a column's title, or NULL for the view's own order */
+    struct monitor_owner owner; /* the process or the job */
+    const char *sort;           /* a column's title, or NULL for the view's own order */
     bool reverse;
     char filter[64];
 };

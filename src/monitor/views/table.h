@@ -3,7 +3,7 @@
 
 #include "monitor/model/model.h"
 
-#define MONITOR_MAX_COLUMNS 16
+#define MONITOR_MAX_COLUMNS 20
 
 struct monitor_column {
     const char *title;

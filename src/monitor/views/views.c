@@ -4,14 +4,17 @@
 #include <string.h>
 
 #include "common/util/text.h"
+#include "common/util/units.h"
+#include "monitor/model/work.h"
 
-const char *const monitor_view_names[MONITOR_VIEWS] = {"Suspects",  "Hosts", "Ports",    "Pairs",
-                                                       "Processes", "QPs",   "Endpoints"};
+const char *const monitor_view_names[MONITOR_VIEWS] = {"Suspects",  "Hosts", "Ports",     "Pairs",
+                                                       "Processes", "QPs",   "Endpoints", "Jobs"};
 
 struct builder {
     struct monitor_table *table;
     const struct monitor_snapshot *snapshot;
     const struct monitor_scope *scope;
+    bool any_work, any_wire_bytes; /* among the view's rows */
 };
 
 static double total_of(uint64_t total)
@@ -82,9 +85,9 @@ static void add_traffic(struct builder *b, const struct monitor_row *row, bool p
     double errors = rates ? monitor_error_rate(row) : total_of(monitor_error_total(row));
 
     add_quantity(b, rates ? "TX b/s" : "TX-BYTES", 0,
-                 value_of(snapshot, row, MONITOR_tx_bytes) * unit);
+                 value_of(snapshot, row, monitor_bytes_counter(row, MONITOR_tx_bytes)) * unit);
     add_quantity(b, rates ? "RX b/s" : "RX-BYTES", 0,
-                 value_of(snapshot, row, MONITOR_rx_bytes) * unit);
+                 value_of(snapshot, row, monitor_bytes_counter(row, MONITOR_rx_bytes)) * unit);
     if (packets) {
         add_quantity(b, rates ? "TX p/s" : "TX-PKTS", 3,
                      value_of(snapshot, row, MONITOR_tx_packets));
@@ -94,8 +97,30 @@ static void add_traffic(struct builder *b, const struct monitor_row *row, bool p
     add_quantity(b, rates ? "ERR/s" : "ERRORS", 0, errors)->alarm = errors > 0;
 }
 
+static void add_time(struct builder *b, const char *title, int expendable, double seconds)
+{
+    monitor_table_number(
+        b->table, title, expendable, seconds,
+        isnan(seconds) ? "" : util_duration_text((uint64_t)fmin(seconds * 1e9, 1e18)).text);
+}
+
+static void add_work(struct builder *b, const struct monitor_row *row)
+{
+    bool rates = b->snapshot->seconds;
+
+    if (!b->any_work)
+        return;
+    add_quantity(b, rates ? "OPS/s" : "OPS", 2,
+                 monitor_work_operations(row, COUNTERS_OPERATIONS, rates));
+    add_time(b, "P50", 3, monitor_latency_quantile(row, 0.5, rates));
+    add_time(b, "P99", 3, monitor_latency_quantile(row, 0.99, rates));
+}
+
+/* Only Verbena's devices know these, so a table of traced programs does without. */
 static void add_recovery(struct builder *b, const struct monitor_row *row)
 {
+    if (b->any_work && !b->any_wire_bytes)
+        return;
     double resent = value_of(b->snapshot, row, MONITOR_retransmitted_packets);
     double naks = value_of(b->snapshot, row, MONITOR_naks_received) +
                   value_of(b->snapshot, row, MONITOR_sequence_naks_received);
@@ -184,11 +209,19 @@ static void pair_line(struct builder *b, const void *item)
                    {"CNP/s", MONITOR_cnps_received, 2},
                    {"DROP/s", MONITOR_tx_discards, 3}};
     const struct monitor_flow *pair = item;
+    enum monitor_counter bytes = monitor_bytes_counter(&pair->row, MONITOR_tx_bytes);
 
     monitor_table_text(b->table, "FROM", 0, pair->src);
     monitor_table_text(b->table, "TO", 0, pair->dst);
-    add_quantity(b, "TX b/s", 0, pair->row.rate[MONITOR_tx_bytes] * 8);
-    add_quantity(b, "BYTES", 0, total_of(pair->row.total[MONITOR_tx_bytes]));
+    add_quantity(b, "TX b/s", 0, pair->row.rate[bytes] * 8);
+    add_quantity(b, "BYTES", 0, total_of(pair->row.total[bytes]));
+    if (b->any_work) {
+        double failed = pair->row.rate[MONITOR_completion_errors];
+
+        add_quantity(b, "REQ/s", 1, monitor_work_operations(&pair->row, COUNTERS_RECEIVE, true));
+        add_time(b, "LATENCY", 1, monitor_latency_mean(&pair->row, true));
+        add_quantity(b, "FAILED/s", 1, failed)->alarm = failed > 0;
+    }
     for (size_t i = 0; i < UTIL_COUNT(columns); i++) {
         double rate = pair->row.rate[columns[i].counter];
 
@@ -199,15 +232,44 @@ static void pair_line(struct builder *b, const void *item)
     monitor_table_text(b->table, "SOURCE", 2, monitor_source_names[pair->source]);
 }
 
+/* A pod's UID is long, and its start tells it from the others of a host. */
+static void add_short_workload(struct builder *b, const struct monitor_workload *workload)
+{
+    char pod[16] = "";
+
+    if (*workload->pod)
+        snprintf(pod, sizeof(pod), "pod:%.8s", workload->pod);
+    if (b->snapshot->jobs.count)
+        monitor_table_text(b->table, "JOB", 3, *workload->job ? workload->job : pod);
+}
+
+static void job_line(struct builder *b, const void *item)
+{
+    const struct monitor_job *job = item;
+
+    monitor_table_text(b->table, "JOB", 0, job->owner.workload.job);
+    monitor_table_text(b->table, "POD", 0, job->owner.workload.pod);
+    add_integer(b, "UID", 6, job->uid < 0 ? NAN : (double)job->uid);
+    monitor_table_text(b->table, "DEVICE", 1, job->owner.device);
+    add_integer(b, "PROCESSES", 2, job->processes);
+    add_integer(b, "COUNTED", 4, job->counted);
+    add_integer(b, "QPS", 2, job->qps);
+    add_traffic(b, &job->row, false);
+    add_work(b, &job->row);
+    add_history(b, &job->row, 4);
+}
+
 static void process_line(struct builder *b, const void *item)
 {
     const struct monitor_process *process = item;
 
     add_owner(b, &process->owner, 0);
     add_integer(b, "UID", 6, process->uid < 0 ? NAN : (double)process->uid);
+    add_short_workload(b, &process->owner.workload);
     monitor_table_text(b->table, "DEVICE", 2, process->owner.device);
     add_integer(b, "QPS", 1, process->qps);
     add_traffic(b, &process->row, false);
+    add_work(b, &process->row);
     add_recovery(b, &process->row);
     add_history(b, &process->row, 1);
 }
@@ -223,8 +285,12 @@ static void qp_line(struct builder *b, const void *item)
     add_owner(b, &qp->owner, 3);
     monitor_table_text(b->table, "PEER", 0, qp->peer);
     add_qp_number(b, "PEER-QP", 6, qp->peer_qp, qp->peer_qp);
-    monitor_table_text(b->table, "LINK", 6, qp->link);
+    monitor_table_text(b->table, "LINK", 6,
+                       *qp->link || !qp->traced ? qp->link
+                       : qp->unseen             ? "unseen"
+                                                : "traced");
     add_traffic(b, &qp->row, false);
+    add_work(b, &qp->row);
     add_recovery(b, &qp->row);
     add_history(b, &qp->row, 2);
 }
@@ -248,6 +314,12 @@ static bool same_owner(const struct monitor_owner *a, const struct monitor_owner
            (a->pid || !strcmp(a->command, b->command));
 }
 
+static bool same_job(const struct monitor_owner *a, const struct monitor_owner *b)
+{
+    return !strcmp(a->device, b->device) && !strcmp(a->workload.job, b->workload.job) &&
+           !strcmp(a->workload.pod, b->workload.pod);
+}
+
 static bool in_scope(const void *item, enum monitor_view view, const struct monitor_scope *scope)
 {
     const struct monitor_row *row = item;
@@ -259,6 +331,8 @@ static bool in_scope(const void *item, enum monitor_view view, const struct moni
     }
     if (!monitor_row_shown(row) || (scope->host && row->host && row->host != scope->host))
         return false;
+    if (view == MONITOR_VIEW_PROCESSES && scope->job)
+        return same_job(&((const struct monitor_process *)item)->owner, scope->job);
     return view != MONITOR_VIEW_QPS || !scope->process ||
            same_owner(&((const struct monitor_qp *)item)->owner, scope->process);
 }
@@ -273,10 +347,14 @@ void monitor_view_build(struct monitor_table *table, enum monitor_view view,
         {&snapshot->suspects, suspect_line},   {&snapshot->hosts, host_line},
         {&snapshot->ports, port_line},         {&snapshot->pairs, pair_line},
         {&snapshot->processes, process_line},  {&snapshot->qps, qp_line},
-        {&snapshot->endpoints, endpoint_line},
+        {&snapshot->endpoints, endpoint_line}, {&snapshot->jobs, job_line},
     };
-    struct builder builder = {table, snapshot, scope};
+    struct builder builder = {table, snapshot, scope, false, false};
 
+    monitor_each (struct monitor_row, row, views[view].rows) {
+        builder.any_work |= row->work != NULL;
+        builder.any_wire_bytes |= row->total[MONITOR_tx_bytes] != MONITOR_UNKNOWN;
+    }
     monitor_each (struct monitor_row, row, views[view].rows) {
         if (in_scope(row, view, scope)) {
             monitor_table_add_line(table, row);
@@ -325,6 +403,15 @@ static void print_port_notes(const struct monitor_table *table,
     }
 }
 
+static bool shows_payload(const struct monitor_table *table)
+{
+    for (size_t i = 0; i < table->count; i++)
+        if (table->lines[i].row->work &&
+            table->lines[i].row->total[MONITOR_tx_bytes] == MONITOR_UNKNOWN)
+            return true;
+    return false;
+}
+
 static void print_unseen(const struct monitor_snapshot *snapshot, FILE *out)
 {
     char printable[2048];
@@ -350,6 +437,10 @@ bool monitor_view_print(enum monitor_view view, const struct monitor_snapshot *s
         monitor_table_print(&table, out);
         if (view == MONITOR_VIEW_PORTS)
             print_port_notes(&table, snapshot, out);
+        else if (view == MONITOR_VIEW_QPS && shows_payload(&table))
+            fputs(
+                "  Traced programs on adapters: payload bytes, without peers' Writes and Reads.\n",
+                out);
         fputc('\n', out);
     }
     if (view == MONITOR_VIEW_SUSPECTS)

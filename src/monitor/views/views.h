@@ -11,6 +11,7 @@ enum monitor_view {
     MONITOR_VIEW_PROCESSES,
     MONITOR_VIEW_QPS,
     MONITOR_VIEW_ENDPOINTS,
+    MONITOR_VIEW_JOBS,
     MONITOR_VIEWS,
 };
 
@@ -34,6 +35,7 @@ double monitor_history_draw(const struct monitor_history *history, uint64_t key,
 struct monitor_scope {
     const struct monitor_host *host;
     const struct monitor_owner *process;
+    const struct monitor_owner *job;
     const struct monitor_history *history;
 };
 

@@ -4,6 +4,7 @@
 #include <stdint.h>
 
 #include <cmocka.h>
+#include <infiniband/verbs.h>
 #include <signal.h>
 #include <sys/mman.h>
 #include <sys/resource.h>
@@ -11,8 +12,8 @@
 #include <sys/wait.h>
 #include <unistd.h>
 
-#include "common/counters/counters.h"
 #include "common/counters/reader.h"
+#include "common/counters/traced.h"
 #include "common/util/endpoint.h"
 
 static struct counters counters;
@@ -163,11 +164,88 @@ static void a_reader_sees_a_stopped_process_and_its_end(void **state UTIL_UNUSED
     record_view_close(&view);
 }
 
+#define THREADS 4
+#define ROUNDS 20000
+
+static void *churn(void *finished)
+{
+    struct in6_addr peer = address(1), group = address(2);
+
+    for (int i = 0; i < ROUNDS; i++) {
+        struct counters_qp *qp = counters_qp_acquire(&counters, i, IBV_QPT_RC);
+
+        if (i % 2)
+            counters_qp_connect(&counters, qp, &peer, 0);
+        else
+            counters_datagram(&counters, qp, &group, COUNTERS_SEND, 10);
+        counters_posted(qp, COUNTERS_SEND, 10);
+        counters_qp_release(&counters, qp);
+    }
+    __atomic_fetch_add((int *)finished, 1, __ATOMIC_RELEASE);
+    return NULL;
+}
+
+static void threads_that_destroy_qps_lose_nothing_and_count_nothing_twice(void **state UTIL_UNUSED)
+{
+    const uint64_t all = UINT64_C(10) * THREADS * ROUNDS;
+    struct in6_addr peer = address(1), group = address(2);
+    struct record_view view = {0};
+    pthread_t threads[THREADS];
+    int finished = 0;
+
+    assert_int_equal(counters_open_traced(&counters, "test0", false), 0);
+    counters_find(&(struct record_finder){.found = keep, .context = &view, .pid = getpid()});
+    assert_non_null(view.memory);
+    for (int i = 0; i < THREADS; i++)
+        assert_int_equal(pthread_create(&threads[i], NULL, churn, &finished), 0);
+    while (__atomic_load_n(&finished, __ATOMIC_ACQUIRE) < THREADS)
+        assert_true(total(&view).work.sent_bytes <= all);
+    for (int i = 0; i < THREADS; i++)
+        pthread_join(threads[i], NULL);
+    assert_int_equal(total(&view).work.sent_bytes, all);
+    assert_int_equal(peer_total(&peer).work.sent_bytes, all / 2);
+    assert_int_equal(peer_total(&group).work.sent_bytes, all / 2);
+    record_view_close(&view);
+}
+
+static enum record_problem open_file(const struct record_kind *written, bool sealed)
+{
+    static const struct record_kind kind = COUNTERS_KIND;
+    struct record_writer record;
+    struct record_view view;
+
+    record_init(&record);
+    assert_int_equal(record_create(&record, written), 0);
+    enum record_problem problem =
+        record_view_open(&view, &kind, sealed ? dup(record.memfd) : memfd_create("plain", 0));
+    record_view_close(&view);
+    record_close(&record, false);
+    return problem;
+}
+
+static void a_file_that_is_no_record_of_this_release_is_told_apart(void **state UTIL_UNUSED)
+{
+    const struct record_kind good = COUNTERS_KIND;
+    struct record_kind older = good, cut = good, foreign = good;
+
+    older.version--;
+    older.size = cut.size = 4096;
+    foreign.magic++;
+    assert_int_equal(open_file(&good, true), RECORD_FINE);
+    assert_int_equal(open_file(&older, true), RECORD_OTHER_RELEASE);
+    assert_int_equal(open_file(&cut, true), RECORD_DAMAGED);
+    assert_int_equal(open_file(&foreign, true), RECORD_DAMAGED);
+    assert_int_equal(open_file(&good, false), RECORD_DAMAGED);
+}
+
 int main(void)
 {
     const struct CMUnitTest tests[] = {
         cmocka_unit_test_setup(destroyed_qps_leave_their_counts_with_their_peers, start_afresh),
         cmocka_unit_test_setup(past_the_limits_counting_stays_safe, start_afresh),
+        cmocka_unit_test_setup(threads_that_destroy_qps_lose_nothing_and_count_nothing_twice,
+                               start_afresh),
+        cmocka_unit_test(a_file_that_is_no_record_of_this_release_is_told_apart),
         cmocka_unit_test_setup(a_file_size_limit_is_refused_and_not_fatal, start_afresh),
         cmocka_unit_test_setup(a_reader_sees_a_stopped_process_and_its_end, start_afresh),
     };
