@@ -8,7 +8,6 @@
 #include <sys/mman.h>
 #include <unistd.h>
 
-#include "common/util/random.h"
 #include "common/util/sys.h"
 #include "device/verbs/internal.h"
 
@@ -53,70 +52,12 @@ static struct verbs_page_range range_of(uintptr_t address, size_t length, uint64
                                      serial};
 }
 
-/* The treap. Its depth, and so that of the recursion, is logarithmic. */
-/* NOLINTBEGIN(misc-no-recursion) */
-
-static uint64_t priority(const struct verbs_pages *node)
-{
-    uint64_t state = node->serial;
-
-    return util_seeded(&state);
-}
-
-static bool follows(const struct verbs_pages *a, const struct verbs_pages *b)
-{
-    return a->start != b->start ? a->start > b->start : a->serial > b->serial;
-}
-
-static struct verbs_pages *refresh(struct verbs_pages *node)
-{
-    node->highest_end = node->end;
-    for (int side = 0; side < 2; side++)
-        if (node->child[side])
-            node->highest_end = UTIL_MAX(node->highest_end, node->child[side]->highest_end);
-    return node;
-}
-
-static struct verbs_pages *insert(struct verbs_pages *root, struct verbs_pages *node)
-{
-    if (!root)
-        return refresh(node);
-    bool side = follows(node, root);
-    struct verbs_pages *child = root->child[side] = insert(root->child[side], node);
-
-    if (priority(child) <= priority(root))
-        return refresh(root);
-    root->child[side] = child->child[!side];
-    child->child[!side] = refresh(root);
-    return refresh(child);
-}
-
-static struct verbs_pages *join(struct verbs_pages *low, struct verbs_pages *high)
-{
-    if (!low || !high)
-        return low ? low : high;
-    if (priority(low) > priority(high)) {
-        low->child[1] = join(low->child[1], high);
-        return refresh(low);
-    }
-    high->child[0] = join(low, high->child[0]);
-    return refresh(high);
-}
-
-static struct verbs_pages *erase(struct verbs_pages *root, const struct verbs_pages *node)
-{
-    if (root == node)
-        return join(root->child[0], root->child[1]);
-    bool side = follows(node, root);
-    root->child[side] = erase(root->child[side], node);
-    return refresh(root);
-}
-
 /* Whether any page of the range, as far as it lies in the region, is lost (or else, is not). */
 static bool has_page(const struct verbs_pages *pages, struct verbs_page_range range, bool lost)
 {
     size_t page = (size_t)getpagesize();
-    uintptr_t start = UTIL_MAX(range.start, pages->start), end = UTIL_MIN(range.end, pages->end);
+    uintptr_t start = UTIL_MAX(range.start, pages->range.start),
+              end = UTIL_MIN(range.end, pages->range.end);
 
     if (start >= end)
         return false;
@@ -127,7 +68,7 @@ static bool has_page(const struct verbs_pages *pages, struct verbs_page_range ra
     if (!pages->lost)
         return lost && start < end;
     for (; start < end; start += page) {
-        size_t index = (start - pages->start) / page;
+        size_t index = (start - pages->range.start) / page;
 
         if ((pages->lost[index / 8] >> index % 8 & 1) == lost)
             return true;
@@ -135,32 +76,31 @@ static bool has_page(const struct verbs_pages *pages, struct verbs_page_range ra
     return false;
 }
 
-/* A region that still has a page in the range, or NULL. */
-static struct verbs_pages *find(struct verbs_pages *node, const struct verbs_page_range *range)
+/* Whether a region still has a page in the range. */
+static bool find(struct util_interval *set, const struct verbs_page_range *range)
 {
-    for (; node && node->highest_end > range->start; node = node->child[1]) {
-        struct verbs_pages *found = find(node->child[0], range);
+    for (struct util_interval *node = NULL;
+         (node = util_intervals_next(set, range->start, range->end, node));) {
+        const struct verbs_pages *pages = UTIL_CONTAINER(node, struct verbs_pages, range);
 
-        if (found || node->start >= range->end)
-            return found;
-        if (node->serial <= range->serial && has_page(node, *range, false))
-            return node;
+        if (pages->serial <= range->serial && has_page(pages, *range, false))
+            return true;
     }
-    return NULL;
+    return false;
 }
 
 /* Lost pages */
 
 static size_t bitmap_size(const struct verbs_pages *pages)
 {
-    return (pages->end - pages->start) / (size_t)getpagesize() / 8 + 1;
+    return (pages->range.end - pages->range.start) / (size_t)getpagesize() / 8 + 1;
 }
 
 static void set_bits(struct verbs_pages *pages, uintptr_t start, uintptr_t end)
 {
     size_t page = (size_t)getpagesize();
 
-    for (size_t i = (start - pages->start) / page; i < (end - pages->start) / page; i++)
+    for (size_t i = (start - pages->range.start) / page; i < (end - pages->range.start) / page; i++)
         pages->lost[i / 8] |= 1U << i % 8;
 }
 
@@ -202,60 +142,51 @@ static void uncount(struct verbs_pages *pages)
     map->in_heaps -= pages->in_heap;
 }
 
-/* Returns the subtree. With `prune`, regions that have lost everything leave it. */
-static struct verbs_pages *mark_all(struct verbs_pages *node, const struct verbs_page_range *range,
-                                    bool prune)
+/* With `prune`, regions that have lost everything leave the set. */
+static void mark_all(const struct verbs_page_range *range, bool prune)
 {
-    if (!node || node->highest_end <= range->start)
-        return node;
-    node->child[0] = mark_all(node->child[0], range, prune);
-    if (node->start < range->end)
-        node->child[1] = mark_all(node->child[1], range, prune);
-    if (node->serial <= range->serial && has_page(node, *range, false)) {
-        mark(node, UTIL_MAX(range->start, node->start), UTIL_MIN(range->end, node->end));
-        if (prune && !node->lost && node->lost_start == node->start &&
-            node->lost_end == node->end) {
+    util_intervals_for_each(node, map->pinned, range->start, range->end, struct verbs_pages, range)
+    {
+        if (node->serial > range->serial || !has_page(node, *range, false))
+            continue;
+        mark(node, UTIL_MAX(range->start, node->range.start),
+             UTIL_MIN(range->end, node->range.end));
+        if (prune && !node->lost && node->lost_start == node->range.start &&
+            node->lost_end == node->range.end) {
             uncount(node);
-            return join(node->child[0], node->child[1]);
+            util_intervals_remove(&map->pinned, &node->range);
         }
     }
-    return refresh(node);
 }
 
 /*
  * Makes the key check ask verbs_pages_lost about the regions in the range. A bitmap is mapped
  * beforehand, or it would fill the very hole that the program has made.
  */
-static void doubt_all(struct verbs_pages *node, const struct verbs_page_range *range)
+static void doubt_all(const struct verbs_page_range *range)
 {
-    for (; node && node->highest_end > range->start; node = node->child[1]) {
-        doubt_all(node->child[0], range);
-        if (node->start >= range->end)
-            return;
-        if (node->end <= range->start)
-            continue;
+    util_intervals_for_each(node, map->pinned, range->start, range->end, struct verbs_pages, range)
+    {
         if (!node->lost_end)
-            node->lost_start = node->lost_end = UTIL_MAX(range->start, node->start);
+            node->lost_start = node->lost_end = UTIL_MAX(range->start, node->range.start);
         else if (is_apart(node, range->start, range->end))
             make_bitmap(node);
     }
 }
 
-/* NOLINTEND(misc-no-recursion) */
-
 void verbs_pages_add(struct verbs_pages *pages, const void *address, size_t length)
 {
-    struct verbs_pages **tree = pages->on_demand ? &map->on_demand : &map->pinned;
+    struct util_interval **tree = pages->on_demand ? &map->on_demand : &map->pinned;
     struct verbs_page_range range = range_of((uintptr_t)address, length, 0);
 
     if (!length)
         return;
-    pages->start = range.start;
-    pages->end = range.end;
+    pages->range.start = range.start;
+    pages->range.end = range.end;
     pages->serial = ++map->last_serial;
     pages->listed = true;
     lock_tree();
-    *tree = insert(*tree, pages);
+    util_intervals_add(tree, &pages->range);
     map->count += !pages->on_demand;
     map->in_heaps += pages->in_heap;
     unlock_tree();
@@ -263,11 +194,11 @@ void verbs_pages_add(struct verbs_pages *pages, const void *address, size_t leng
 
 void verbs_pages_remove(struct verbs_pages *pages)
 {
-    struct verbs_pages **tree = pages->on_demand ? &map->on_demand : &map->pinned;
+    struct util_interval **tree = pages->on_demand ? &map->on_demand : &map->pinned;
 
     lock_tree();
     if (pages->listed) {
-        *tree = erase(*tree, pages);
+        util_intervals_remove(tree, &pages->range);
         uncount(pages);
     }
     unlock_tree();
@@ -323,7 +254,7 @@ uint64_t verbs_pages_serial(void)
 static void lose(void *range, bool stopped)
 {
     lock_tree();
-    map->pinned = mark_all(map->pinned, range, stopped);
+    mark_all(range, stopped);
     unlock_tree();
 }
 
@@ -360,9 +291,9 @@ static void suspend(void *argument, bool stopped)
         map->suspended[slot] = suspension->range;
         map->slots |= UINT64_C(1) << slot;
         suspension->loss->slots |= UINT64_C(1) << slot;
-        doubt_all(map->pinned, &suspension->range);
+        doubt_all(&suspension->range);
     } else {
-        map->pinned = mark_all(map->pinned, &suspension->range, stopped);
+        mark_all(&suspension->range, stopped);
     }
     unlock_tree();
 }
@@ -398,7 +329,7 @@ static void settle(void *argument, bool stopped)
         const struct verbs_page_range *range = &map->suspended[__builtin_ctzll(slots)];
 
         if (!settlement->failed || !is_mapped(range))
-            map->pinned = mark_all(map->pinned, range, stopped);
+            mark_all(range, stopped);
     }
     map->slots &= ~settlement->slots;
     unlock_tree();

@@ -7,21 +7,17 @@
 
 #include <pthread.h>
 
-#include "common/util/base.h"
+#include "common/util/intervals.h"
 
 /* One region's pages. Addresses are multiples of the page size, and ends are exclusive. */
 struct verbs_pages {
-    uintptr_t start, end;
+    struct util_interval range;
     /* All that are lost lie between these. lost_end is 0 until one is lost or suspended. */
     uintptr_t lost_start, lost_end;
     uint8_t *lost;   /* a bit for each page, if some between those are not lost */
     uint64_t serial; /* the order of registration */
     bool on_demand;  /* it follows new mappings, and so loses nothing */
     bool in_heap;    /* they are part of an arena of glibc's malloc */
-
-    /* A treap by `start`, in which a node knows the highest end of its subtree. */
-    struct verbs_pages *child[2];
-    uintptr_t highest_end;
     bool listed;
 };
 
@@ -37,7 +33,7 @@ struct verbs_page_map {
 
     /* Private to pages.c */
     pthread_mutex_t lock;
-    struct verbs_pages *pinned, *on_demand;
+    struct util_interval *pinned, *on_demand;
     _Atomic uint64_t last_serial;
     uint64_t slots; /* a bit for each of `suspended` that is in use */
     struct verbs_page_range suspended[64];
