@@ -1,5 +1,7 @@
 #include "cli/watched.h"
 
+#include <stdlib.h>
+#include <string.h>
 #include <unistd.h>
 
 #include "cli/device.h"
@@ -9,6 +11,12 @@
 #include "common/host/host.h"
 #include "common/util/log.h"
 
+static bool brings_our_device(char **words)
+{
+    return !strcmp(basename(words[0]), "verbena") && words[1] &&
+           (!strcmp(words[1], "run") || !strcmp(words[1], "cluster"));
+}
+
 int cli_prepare_watching(struct config *config, bool ours, enum config_layer layer, char **words)
 {
     char program[PATH_MAX];
@@ -16,8 +24,10 @@ int cli_prepare_watching(struct config *config, bool ours, enum config_layer lay
     /* The attempt fails, and says why. */
     if (!config_find_program(words[0], program) || access(program, X_OK))
         return cli_become_program(words);
-    bool on_device = cli_needs_our_device(config, ours);
+    bool on_device = cli_needs_our_device(config, ours || brings_our_device(words));
 
+    if (getenv(JOURNAL_VARIABLE))
+        util_log("this runs inside another trace or check, which will not see %s", words[0]);
     if (!config_export_layer(config, layer) || (on_device && !config_export(config)))
         return cli_fail("%s", config->problem);
     if (!on_device)

@@ -18,6 +18,7 @@
 #define BEFORE_SAYING_WHY UTIL_SECOND
 #define FOR_OTHERS (2 * UTIL_SECOND) /* to end, or to begin to use RDMA */
 #define AFTER_A_SIGNAL UTIL_SECOND
+#define LAST_ROUNDS 16 /* for journals that wait for room when the run is cut short */
 #define SPARE_DESCRIPTORS 24
 
 struct run {
@@ -208,14 +209,14 @@ static void say_why(struct run *run)
 }
 
 /* For when the program has ended, and has left `others` running. */
-static bool is_over(struct run *run, unsigned others)
+static bool is_over(struct run *run, bool had_journals, unsigned others)
 {
     uint64_t now = util_now();
 
     if (now >= run->give_up)
         return true;
     if (!run->journals.count)
-        return !others || now >= run->last_alive + FOR_OTHERS;
+        return !had_journals && (!others || now >= run->last_alive + FOR_OTHERS);
     run->last_alive = now;
     if (!run->said_why && !run->last_signal && now >= run->ended + BEFORE_SAYING_WHY)
         say_why(run);
@@ -233,13 +234,12 @@ static void follow(struct run *run)
         /* Counted first, since a process hands its journal over before it ends. */
         if (!run->program)
             others = collector_count_children(&run->earlier_children, example, sizeof(example));
-        unsigned before = run->collector->processes;
-
         collector_receive(&run->sockets, &run->journals, run->room);
-        busy = collector_read_journals(&run->journals, false);
-        bool more_may_wait = run->collector->processes != before && util_now() < run->give_up;
+        /* Then more may be waiting for room. */
+        bool had_any = run->journals.count;
 
-        if (!run->program && !more_may_wait && is_over(run, others))
+        busy = collector_read_journals(&run->journals, false);
+        if (!run->program && is_over(run, had_any, others))
             break;
     }
     run->collector->abandoned = UTIL_MAX(others, run->journals.count);
@@ -250,7 +250,11 @@ static void follow(struct run *run)
     else if (others)
         util_log("%s%s still running, with no use of RDMA so far; the report does not wait",
                  example, others == 1 ? " is" : " and others are");
-    collector_read_journals(&run->journals, true);
+    for (int round = 0; round < LAST_ROUNDS && run->journals.count; round++) {
+        collector_read_journals(&run->journals, true);
+        if (round + 1 < LAST_ROUNDS)
+            collector_receive(&run->sockets, &run->journals, run->room);
+    }
 }
 
 int collector_run(struct collector *collector)

@@ -74,12 +74,17 @@ struct journal_header {
 /* The file is sparse: only what is used takes memory. */
 struct journal_layout {
     struct journal_header header;
+    char padding[JOURNAL_PAGE - sizeof(struct journal_header)];
     uint32_t closed[JOURNAL_MAX_QPS]; /* slots of destroyed QPs, free again once they are read */
     uint64_t lanes[JOURNAL_LANES][JOURNAL_LANE_SIZE / sizeof(uint64_t)];
     uint64_t findings[JOURNAL_FINDINGS_SIZE / sizeof(uint64_t)]; /* see watch/findings */
-    _Alignas(JOURNAL_PAGE) struct journal_block blocks[JOURNAL_BLOCKS];
-    _Alignas(JOURNAL_PAGE) struct journal_statistics slots[JOURNAL_MAX_QPS];
+    struct journal_block blocks[JOURNAL_BLOCKS];
+    struct journal_statistics slots[JOURNAL_MAX_QPS];
 };
+
+_Static_assert(offsetof(struct journal_layout, blocks) % JOURNAL_PAGE == 0 &&
+                   offsetof(struct journal_layout, slots) % JOURNAL_PAGE == 0,
+               "these parts are made accessible by the page");
 
 static inline size_t journal_record_room(size_t size)
 {

@@ -115,18 +115,19 @@ static void write_processes(struct writer *writer, uint64_t room)
     uint64_t samples = 0;
 
     writer->room = writer->used + room / 2;
-    for (const struct trace_process *process = trace->processes; process; process = process->next) {
-        emit_name(writer, "process_name", process->shown_pid, process->shown_pid,
-                  trace->other_hosts
-                      ? trace_format("%s on %s", process->command, process->host).text
-                      : process->command);
+    for (struct trace_process *process = trace->processes; process; process = process->next) {
+        process->shown = emit_name(
+            writer, "process_name", process->shown_pid, process->shown_pid,
+            trace->other_hosts ? trace_format("%s on %s", process->command, process->host).text
+                               : process->command);
         samples += process->sample_count;
     }
     writer->room += room / 2;
     uint32_t step = (uint32_t)(samples * 128 / (writer->room - writer->used)) + 1;
 
     for (const struct trace_process *process = trace->processes; process; process = process->next)
-        write_rates(writer, process, step);
+        if (process->shown)
+            write_rates(writer, process, step);
 }
 
 /* Returns how many were written. */
@@ -137,6 +138,8 @@ static uint64_t write_calls(struct writer *writer, uint64_t room)
 
     writer->room = writer->used + room;
     for (const struct trace_call *call = writer->trace->timeline.calls; call; call = call->next) {
+        if (!call->process->shown)
+            continue;
         uint32_t pid = call->process->shown_pid, thread = call->thread % FIRST_QP_THREAD;
         uint64_t start = since_start(writer, call->start), key = (uint64_t)pid << 32 | thread;
         uint64_t took = UTIL_MAX(since_start(writer, call->end), start) - start;
@@ -145,7 +148,8 @@ static uint64_t write_calls(struct writer *writer, uint64_t room)
 
         if (!util_table_get(&named, key) && emit_name(writer, "thread_name", pid, thread, "calls"))
             util_put(&named, key, writer);
-        count += emit(writer,
+        count += util_table_get(&named, key) &&
+                 emit(writer,
                       "{\"ph\":\"X\",\"cat\":\"call\",\"name\":%s,\"ts\":" TIME ",\"dur\":" TIME
                       "," WHERE ",\"args\":{\"call\":%s}}",
                       name, TIME_OF(start), TIME_OF(took), pid, thread, text);
@@ -309,9 +313,9 @@ static void write_tracks(struct writer *writer, uint64_t limit)
                             .pid = track->process->shown_pid,
                             .thread = FIRST_QP_THREAD + (uint32_t)i};
 
-        if (!emit_name(writer, "thread_name", lane.pid, lane.thread,
-                       trace_qp_text(&track->info).text))
-            break;
+        if (!track->process->shown || !emit_name(writer, "thread_name", lane.pid, lane.thread,
+                                                 trace_qp_text(&track->info).text))
+            continue;
         write_moment(writer, &lane, "created", track->created);
         write_moment(writer, &lane, "destroyed", track->destroyed);
         lanes[count++] = lane;

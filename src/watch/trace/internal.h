@@ -15,6 +15,7 @@ struct trace_process {
 
     /* For the timeline. */
     uint32_t shown_pid;       /* unlike any other process's */
+    bool shown;               /* the file had room for its name */
     struct util_table tracks; /* by QP id, until the process ends */
     uint64_t sent, received;  /* bytes of the QPs that are destroyed */
     struct trace_sample {

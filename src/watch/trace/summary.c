@@ -271,8 +271,8 @@ void trace_print_summary(struct trace *trace)
     if (!processes)
         return;
     fprintf(out, "verbena: trace of %s: %u process%s, %" PRIu64 " QP%s, %s\n",
-            trace_printable(trace->collector->words[0]).text, processes, processes == 1 ? "" : "es",
-            trace->all.qps, trace_plural(trace->all.qps),
+            trace_printable(basename(trace->collector->words[0])).text, processes,
+            processes == 1 ? "" : "es", trace->all.qps, trace_plural(trace->all.qps),
             util_duration_text(trace->end - trace->start).text);
     bool said_all = print_connections(trace);
 
