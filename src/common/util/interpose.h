@@ -12,6 +12,13 @@
  */
 bool verbena_layer_is_asking(void) __attribute__((weak, visibility("default")));
 
+/* Whence the layer was called, if it is passing on a call whose caller matters; or NULL. */
+const void *verbena_layer_caller(void) __attribute__((weak, visibility("default")));
+
+/* The return address of a call that may have come through the layer. */
+#define UTIL_CALLER() \
+    ((verbena_layer_caller ? verbena_layer_caller() : NULL) ?: __builtin_return_address(0))
+
 /* Whether a path names LIBRARY.so..., or a copy that a wheel bundles as LIBRARY-HASH.so... */
 static inline bool util_names_library(const char *path, const char *library)
 {

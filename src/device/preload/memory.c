@@ -1,4 +1,5 @@
 /* PDs, regions, windows and address handles. */
+#include "common/util/interpose.h"
 #include "device/preload/context.h"
 #include "device/preload/preload.h"
 #include "device/verbs/accommodation.h"
@@ -12,7 +13,7 @@ PRELOAD_EXPORT struct ibv_pd *ibv_alloc_pd(struct ibv_context *context)
     struct ibv_pd *pd = NULL;
     int error = PRELOAD_FAULT(context, ibv_alloc_pd) ?: verbs_alloc_pd(context, &pd);
 
-    if (!error && preload_code_is_in(__builtin_return_address(0), "librdmacm")) {
+    if (!error && preload_code_is_in(UTIL_CALLER(), "librdmacm")) {
         verbs_count_accommodation(verbs_device(context), NULL, VERBS_LIBRDMACM_PD);
         verbs_mark_library_pd(pd);
     }

@@ -1,4 +1,5 @@
 /* Completion channels and queues, shared receive queues, and queue pairs. */
+#include "common/util/interpose.h"
 #include "device/preload/context.h"
 #include "device/preload/faults.h"
 #include "device/preload/preload.h"
@@ -145,7 +146,7 @@ PRELOAD_EXPORT struct ibv_qp *ibv_create_qp(struct ibv_pd *pd, struct ibv_qp_ini
     /* libfabric finds the largest inline size by trying. */
     if (util_explaining &&
         attr->cap.max_inline_data > verbs_limit(verbs_device(pd->context), PROFILE_MAX_INLINE_DATA))
-        util_probing |= preload_code_is_libfabric(__builtin_return_address(0));
+        util_probing |= preload_code_is_libfabric(UTIL_CALLER());
     struct ibv_qp *qp = create_qp_ex(pd->context, &extended);
 
     util_probing = was_probing;

@@ -5,7 +5,7 @@ set_source_files_properties(next.c PROPERTIES COMPILE_OPTIONS -fno-sanitize=addr
 add_library(vb_layer OBJECT ${sources})
 verbena_strict(vb_layer)
 verbena_small_frames(vb_layer)
-verbena_uses(vb_layer USES util)
+verbena_uses(vb_layer USES counters journal snapshot util)
 set_target_properties(vb_layer PROPERTIES C_VISIBILITY_PRESET hidden)
 
 set(map ${CMAKE_CURRENT_SOURCE_DIR}/layer.map)

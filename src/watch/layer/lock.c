@@ -5,7 +5,10 @@
 enum {
     SPINS = 200,
     YIELDS = 20,
+    SLEEPS_FOR_OTHERS = 20,
 };
+
+#define SLEEP (50 * UTIL_US)
 
 WATCH_THREAD_LOCAL uint32_t watch_thread_id;
 
@@ -27,16 +30,27 @@ static void free_if_abandoned(struct watch_lock *lock)
 
 void watch_lock_wait(struct watch_lock *lock)
 {
+    if (lock->holder == watch_thread() && watch_try_lock(lock))
+        return;
+    for (int i = 0; lock->starved; i++) {
+        if (i == SLEEPS_FOR_OTHERS)
+            lock->starved = false;
+        util_sleep(SLEEP);
+    }
     for (uint64_t turn = 0;; turn++) {
-        if (!atomic_load_explicit(&lock->holder, memory_order_relaxed) && watch_try_lock(lock))
+        if (!atomic_load_explicit(&lock->holder, memory_order_relaxed) && watch_try_lock(lock)) {
+            if (turn > SPINS + YIELDS)
+                lock->starved = false;
             return;
+        }
         if (turn < SPINS) {
             util_pause();
         } else if (turn < SPINS + YIELDS) {
             util_syscall(SYS_sched_yield, 0, 0, 0, 0, 0);
         } else {
+            lock->starved = true;
             free_if_abandoned(lock);
-            util_sleep(UTIL_MIN(turn - SPINS, 1000) * UTIL_US);
+            util_sleep(SLEEP);
         }
     }
 }

@@ -15,6 +15,7 @@
 struct watch_lock {
     _Atomic uint32_t holder; /* a thread's id, or 0 */
     uint32_t depth;          /* how often it has taken the lock again */
+    atomic_bool starved;     /* a thread has waited long, so others let it go first */
 };
 
 extern WATCH_HIDDEN WATCH_THREAD_LOCAL uint32_t watch_thread_id;
@@ -48,7 +49,8 @@ static inline bool watch_try_lock(struct watch_lock *lock)
 
 static inline void watch_lock(struct watch_lock *lock)
 {
-    if (UTIL_UNLIKELY(!watch_try_lock(lock)))
+    if (UTIL_UNLIKELY(atomic_load_explicit(&lock->starved, memory_order_relaxed) ||
+                      !watch_try_lock(lock)))
         watch_lock_wait(lock);
 }
 

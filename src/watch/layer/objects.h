@@ -4,7 +4,8 @@
  * Locks, in the order in which they are taken:
  *
  *   cq->lock, queue->post_lock   held across the real poll or post, and from ibv_start_poll or
- *                                ibv_wr_start to its end. Observers never take them.
+ *                                ibv_wr_start to its end; the first only if there are observers,
+ *                                who never take either.
  *   watch.lock                   the lists of objects, and every field with no other lock named.
  *   queue->lock                  a queue's outstanding requests. Take one at a time.
  *
@@ -19,7 +20,6 @@
 #include <rdma/rdma_cma.h>
 
 #include "common/util/list.h"
-#include "common/util/table.h"
 #include "watch/layer/map.h"
 
 enum watch_kind {
@@ -60,12 +60,21 @@ struct watch_object {
     void *counters, *snapshot, *journal;
 };
 
+/* As it was when the program last opened the device, or used the port, or read its event. */
+struct watch_port {
+    struct ibv_port_attr attr;
+    struct in6_addr gid; /* the first */
+    void *snapshot;
+};
+
 /* An adapter or one of Verbena's devices. It stays until the process ends. */
 struct watch_device {
     struct watch_device *next;
     char name[IBV_SYSFS_NAME_MAX];
     bool is_verbena, is_iwarp;
     struct ibv_device_attr attr;
+    struct watch_port *ports; /* attr.phys_port_cnt of them, from port 1 */
+    bool failed;
     struct watch_map qps; /* by number */
     void *counters;
 };
@@ -116,6 +125,7 @@ struct watch_ah {
 struct watch_channel {
     struct watch_object object;
     int fd;
+    _Atomic uint32_t waiters;
 };
 
 enum watch_arming {
@@ -135,15 +145,18 @@ struct watch_cq {
     _Atomic(enum watch_arming) arming;
     _Atomic uint64_t arms, events_got, events_acked;
 
-    /* Under `lock`. */
+    atomic_bool
+        armed_again; /* perhaps after its event was raised, so that one does not disarm it */
+
     struct watch_lock lock;
     _Atomic uint64_t polls, completions; /* calls, and what they returned */
-    struct util_table qps;               /* those that complete here, by number */
-    struct watch_qp *last_qp;
-    struct util_table srqs; /* those whose receives can complete here, by serial */
-    bool may_be_stale;      /* a QP was reset or destroyed since it was last found empty */
-    bool has_guesses;       /* see watch_queue.guessed */
-    struct watch_held *held;
+    struct watch_srq *_Atomic last_srq;  /* for a receive whose QP is not known */
+    atomic_bool may_be_stale; /* a QP was reset or destroyed since it was last found empty */
+    _Atomic uint32_t drains;  /* how often that has been cleared */
+    atomic_bool has_guesses;  /* see watch_queue.guessed */
+    bool overrun;
+    bool has_extras;         /* its completions have more than a struct ibv_wc holds */
+    struct watch_held *held; /* see watch_cq_look */
     int (*real_poll)(struct ibv_cq *cq, int count, struct ibv_wc *wc);
     struct ibv_cq_ex real_ex; /* only its functions */
 };
@@ -165,7 +178,8 @@ struct watch_request {
     uint64_t length;   /* of its data */
     uint8_t opcode;    /* enum ibv_wr_opcode, or one of the above */
     uint8_t flags;     /* enum ibv_send_flags. Signalled on a receive, and under sq_sig_all. */
-    uint16_t sge_count;
+    uint8_t sge_count;
+    bool outstanding;
     uint32_t rkey; /* the peer's key; or the one to invalidate or bind; or on UD the Q_Key */
     uint64_t remote_address;
     struct watch_ah *ah; /* on UD, or NULL */
@@ -189,27 +203,32 @@ struct watch_queue {
     struct watch_cq *cq;   /* NULL in an SRQ other than XRC's, and in a queue that the QP lacks */
     uint32_t asked, depth; /* requests: what the program asked for, and what it got */
     uint32_t max_sge;
-    bool unordered; /* its requests may complete in any order */
-    bool blind;     /* a vendor's interface is in use: each request ends as lost once posted */
-    void *snapshot;
+    bool unordered;    /* its requests may complete in any order */
+    atomic_bool blind; /* a vendor's interface is in use: each request ends as lost once posted */
+    uint32_t slack;    /* in an SRQ, how many completions its CQs can hold */
 
-    /* Under `post_lock`. The requests lie on a circle: outstanding ones, then free ones. */
-    struct watch_lock post_lock;
+    /* For the holder of `post_lock`. The requests lie on a circle: outstanding, then free ones. */
     struct watch_request *_Atomic free; /* the first after the outstanding ones */
     _Atomic uint64_t posted;
     struct watch_request *first_in_call, *last_in_call;
     uint32_t in_call, missed_in_call;
     uint32_t capacity, request_size, kept_sges;
-    uint64_t call_time;
+    uint8_t flags_in_call; /* those that any of its requests has */
+    uint64_t last_post;
     struct watch_chunk *chunks;
 
     /* Under `lock`. */
-    struct watch_lock lock;
     struct watch_request *_Atomic oldest;
     _Atomic uint64_t ended;
+    bool open;    /* it is followed: its object is whole, and neither destroyed nor inherited */
     bool guessed; /* equal wr_ids left open which request failed */
-    struct watch_bucket *buckets;
+    _Atomic uint32_t
+        stale_until; /* completions may be from before a reset until cq->drains is this */
+    struct watch_bucket *buckets; /* an SRQ's requests by wr_id */
     uint32_t bucket_mask;
+
+    /* Last, since they outlast the object: a poll may take them while it is destroyed. */
+    struct watch_lock post_lock, lock;
 };
 
 struct watch_srq {
@@ -265,8 +284,11 @@ struct watch_qp {
 
     int (*real_post_send)(struct ibv_qp *qp, struct ibv_send_wr *wr, struct ibv_send_wr **bad);
     int (*real_post_recv)(struct ibv_qp *qp, struct ibv_recv_wr *wr, struct ibv_recv_wr **bad);
-    struct watch_queue send, receive;
     struct watch_qp_ex real_ex; /* only its functions */
+    struct watch_lock
+        query_lock; /* held while the layer queries it, which delays its destruction */
+    _Alignas(64) struct watch_queue send;
+    _Alignas(64) struct watch_queue receive;
 };
 
 struct watch_cm_channel {
@@ -304,6 +326,7 @@ struct watch_cm_id {
 
 struct watch {
     struct watch_map handles; /* every object, by the program's pointer */
+    bool on_verbena;          /* Verbena's device stands behind the layer, and so no adapter does */
     bool observed;            /* the library has observers */
 
     _Alignas(64) struct watch_map keys; /* regions: see watch_find_mr */

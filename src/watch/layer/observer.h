@@ -82,6 +82,7 @@ struct watch_call {
     const char *name; /* of the very function, such as "ibv_create_qp_ex" */
     /* What it acts on or waits for; for a call that creates, the context or PD. May be NULL. */
     struct watch_object *object;
+    const void *caller; /* the return address */
     uint64_t began;
 
     /* The arguments, by verb. Those of creation are as the program gave them. */
@@ -109,7 +110,8 @@ struct watch_call {
 
     /* Afterwards. */
     uint64_t ended;
-    int error;                   /* 0, or a positive errno */
+    int error; /* 0, or a positive errno */
+    int kept_errno;
     struct watch_object *result; /* what it made, or what its event is about; or NULL */
 };
 
@@ -214,10 +216,10 @@ static inline void *watch_request_room(const struct watch_observer *observer,
 
 /*
  * How many completions wait in a CQ, on any device; or -1 if that cannot be told now, as while
- * another thread polls it. The first `most` are copied to `first`. The layer takes them out of the
- * CQ and hands them to the program's next polls, in order. A device that raises an event when a CQ
- * is armed while not empty cannot do so for these, so look only where the program would otherwise
- * hang. Call it with watch.lock, and no queue's lock.
+ * another thread polls it, or if it has time stamps or the like. The first `most` are copied to
+ * `first`. The layer takes them out of the CQ and hands them to the program's next polls, in order.
+ * A device that raises an event when a CQ is armed while not empty cannot do so for these, so look
+ * only where the program would otherwise hang. Call it with watch.lock, and no queue's lock.
  */
 int watch_cq_look(struct watch_cq *cq, struct ibv_wc *first, int most);
 
@@ -225,7 +227,7 @@ int watch_cq_look(struct watch_cq *cq, struct ibv_wc *first, int most);
 struct watch_wait {
     struct util_list node;
     uint32_t thread;
-    const struct watch_call *call;
+    const struct watch_call *call; /* without its arguments */
 };
 
 /*
