@@ -20,7 +20,10 @@
 /* Blocks are whole cache lines, so that threads with their own objects share none. */
 #define SNAPSHOT_LINE 64
 
-/* The writer locks the byte at this offset plus its descriptor, so /proc/locks lists them all. */
+/*
+ * The writer holds a lock on the file, so that /proc/locks lists every snapshot. It starts at this
+ * offset plus the descriptor, and ends the inode of the network namespace further on.
+ */
 #define SNAPSHOT_LOCK_BASE ((int64_t)SNAPSHOT_MAGIC << 32)
 
 enum snapshot_writer {
@@ -186,7 +189,7 @@ struct snapshot_path {
     uint8_t timeout, retry_cnt, rnr_retry;
     uint8_t max_rd_atomic, max_dest_rd_atomic;
     uint8_t sgid_index;
-    uint8_t roce_v1; /* (D) */
+    uint8_t roce_v1, peer_is_local; /* (D) */
 };
 
 /* (D) How a reliable QP's requests fare. */
@@ -194,6 +197,7 @@ struct snapshot_delivery {
     uint64_t rnr_time;     /* of the last RNR NAK */
     uint64_t timeout_time; /* when it last sent again for want of an answer */
     uint32_t rnr_index;    /* the request that got that NAK */
+    uint32_t timeout_psn;  /* the oldest that was not acknowledged at that timeout */
     uint32_t verdict;      /* why its retries ran out */
     uint8_t early_posts;   /* a post was refused since it was not yet in RTS */
 };

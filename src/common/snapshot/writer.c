@@ -47,8 +47,9 @@ static void open_file(struct snapshot *snapshot)
     snapshot->inode = file.st_ino;
     fchmod(snapshot->fd, S_IRUSR);
     fcntl(snapshot->fd, F_SETLK,
-          &(struct flock){
-              .l_type = F_WRLCK, .l_start = SNAPSHOT_LOCK_BASE + snapshot->fd, .l_len = 1});
+          &(struct flock){.l_type = F_WRLCK,
+                          .l_start = SNAPSHOT_LOCK_BASE + snapshot->fd,
+                          .l_len = (off_t)inode_of("/proc/self/ns/net") + 1});
 }
 
 /* The program may have closed the descriptor, and opened a file of its own under that number. */

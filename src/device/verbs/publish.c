@@ -116,6 +116,7 @@ void verbs_publish_state(struct verbs_qp *qp, int mask)
     if (mask & IBV_QP_AV) {
         shown->path.local = qp->path.source;
         shown->path.peer = qp->path.destination;
+        shown->path.peer_is_local = !qp->engine->simulated && host_is_local(&qp->path.destination);
         shown->path.roce_v1 = verbs_gid_is_v1(verbs_gid_kind(qp->device, &qp->path));
     }
     snapshot_set_state(shown, qp->state, engine_now(qp->engine));

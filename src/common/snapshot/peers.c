@@ -1,0 +1,415 @@
+#include "common/snapshot/peers.h"
+
+#include <fcntl.h>
+#include <stdio.h>
+#include <stdlib.h>
+
+#include "common/host/cluster.h"
+#include "common/host/host.h"
+#include "common/util/lines.h"
+#include "common/util/listeners.h"
+#include "common/util/sys.h"
+
+/* The inode of the first pid namespace, from which every process can be seen. */
+#define FIRST_PID_NAMESPACE 0xeffffffcU
+
+struct snapshot_process {
+    struct snapshot_view view;
+    pid_t pid;
+    bool stopped;
+};
+
+enum key_kind {
+    QP_BY_NUMBER,
+    ID_BY_QP,
+    ID_BY_PORTS,
+};
+
+struct snapshot_entry {
+    uint64_t key;
+    uint32_t process, id;
+};
+
+static uint64_t key_of(enum key_kind kind, uint32_t value)
+{
+    return (uint64_t)kind << 32 | value;
+}
+
+static uint64_t key_of_ports(uint16_t local, uint16_t peer)
+{
+    return key_of(ID_BY_PORTS, (uint32_t)local << 16 | peer);
+}
+
+char snapshot_process_state(pid_t pid, pid_t *parent)
+{
+    char text[128];
+
+    snprintf(text, sizeof(text), "/proc/%d/stat", pid);
+    int fd = open(text, O_RDONLY | O_CLOEXEC);
+    long length = util_read(fd, text, sizeof(text) - 1);
+
+    util_close(&fd);
+    text[UTIL_MAX(length, 0)] = '\0';
+    const char *end_of_name = strrchr(text, ')');
+    if (!end_of_name || strlen(end_of_name) < sizeof(") S"))
+        return 0;
+    if (parent)
+        *parent = (pid_t)strtol(end_of_name + strlen(") S"), NULL, 10);
+    return end_of_name[2];
+}
+
+int snapshot_open(pid_t pid, int fd)
+{
+    static const char expected[] = "/memfd:" SNAPSHOT_FILE_NAME " ";
+    char path[64], target[sizeof(expected) - 1];
+
+    snprintf(path, sizeof(path), "/proc/%d/fd/%d", pid, fd);
+    long length =
+        util_syscall(SYS_readlinkat, AT_FDCWD, (long)path, (long)target, sizeof(target), 0);
+    if (length < 0)
+        return (int)length;
+    if (length != sizeof(target) || memcmp(target, expected, sizeof(target)) != 0)
+        return -ENOENT;
+    return (int)util_syscall(SYS_openat, AT_FDCWD, (long)path,
+                             O_RDONLY | O_CLOEXEC | O_NONBLOCK | O_NOCTTY, 0, 0);
+}
+
+/* Makes room for one more in an array that doubles, or returns NULL. */
+static void *grown(void *array, size_t count, size_t size)
+{
+    return count & (count - 1) ? array : reallocarray(array, 2 * count + 1, size);
+}
+
+static void add_entry(struct snapshot_peers *peers, uint64_t key, uint32_t id)
+{
+    struct snapshot_entry *entries = grown(peers->entries, peers->entry_count, sizeof(*entries));
+
+    peers->partial |= !entries;
+    if (!entries)
+        return;
+    peers->entries = entries;
+    entries[peers->entry_count++] =
+        (struct snapshot_entry){key, (uint32_t)peers->process_count - 1, id};
+}
+
+static void add_block(struct snapshot_peers *peers, const struct snapshot_view *view,
+                      const struct snapshot_block *block)
+{
+    struct snapshot_cm_id id;
+    struct snapshot_qp qp;
+
+    if (block->kind == SNAPSHOT_QP && snapshot_read(view, block->id, SNAPSHOT_QP, &qp))
+        add_entry(peers, key_of(QP_BY_NUMBER, qp.number), block->id);
+    if (block->kind != SNAPSHOT_CM_ID || !snapshot_read(view, block->id, SNAPSHOT_CM_ID, &id))
+        return;
+    if (id.local_port)
+        add_entry(peers, key_of_ports(id.local_port, id.peer_port), block->id);
+    if (id.qp_number && peers->process_count == 1)
+        add_entry(peers, key_of(ID_BY_QP, id.qp_number), block->id);
+}
+
+static bool add_process(struct snapshot_peers *peers, const struct snapshot_view *view, pid_t pid)
+{
+    struct snapshot_process *processes =
+        grown(peers->processes, peers->process_count, sizeof(*processes));
+    struct snapshot_block block = {0};
+    int step;
+
+    peers->partial |= !processes;
+    if (!processes)
+        return false;
+    peers->processes = processes;
+    processes[peers->process_count++] = (struct snapshot_process){
+        *view, pid, snapshot_is_stopped(snapshot_process_state(pid, NULL))};
+    while ((step = snapshot_next(view, &block)) > 0)
+        add_block(peers, view, &block);
+    peers->partial |= step < 0 || view->header.incomplete;
+    return true;
+}
+
+static const struct snapshot_header *own_header(const struct snapshot_peers *peers)
+{
+    return &peers->processes->view.header;
+}
+
+static bool shares_cluster(const struct snapshot_header *own, const struct snapshot_header *other)
+{
+    return own->cluster_host && other->cluster_host && own->pid_namespace == other->pid_namespace;
+}
+
+static void add_other(struct snapshot_peers *peers, pid_t pid, int number, bool on_this_host)
+{
+    int fd = snapshot_open(pid, number);
+    struct snapshot_view view;
+
+    if (fd < 0 || snapshot_view_map(&view, fd))
+        peers->partial |= on_this_host && fd != -ENOENT;
+    else if (view.header.writer != own_header(peers)->writer ||
+             !(on_this_host || shares_cluster(own_header(peers), &view.header)) ||
+             !add_process(peers, &view, pid))
+        snapshot_view_close(&view);
+    util_close(&fd);
+}
+
+/* A line is like "1: POSIX  ADVISORY  WRITE 4321 00:01:77 START END". */
+static void add_others(struct snapshot_peers *peers)
+{
+    const struct snapshot_process own = *peers->processes;
+    struct util_lines locks;
+    bool listed = false;
+
+    util_lines_open(&locks, "/proc/locks");
+    for (char *line; (line = util_lines_next(&locks));) {
+        char *rest = strstr(line, " WRITE ");
+        pid_t pid = rest ? (pid_t)strtol(rest + strlen(" WRITE "), &rest, 10) : 0;
+
+        if (pid <= 0 || !*rest || !(rest = strchr(rest + 1, ' ')))
+            continue;
+        uint64_t start = strtoull(rest, &rest, 10), end = strtoull(rest, NULL, 10);
+        if (start >> 32 != SNAPSHOT_MAGIC)
+            continue;
+        bool on_this_host = end - start == own.view.header.net_namespace;
+
+        /* A process that opens and closes its own file loses the lock on it. */
+        listed |= pid == own.pid;
+        if (pid != own.pid && (on_this_host || own.view.header.cluster_host))
+            add_other(peers, pid, (int)(start & INT32_MAX), on_this_host);
+    }
+    util_close(&locks.fd);
+    peers->partial |= !listed;
+}
+
+static int compare_entries(const void *first, const void *second)
+{
+    const struct snapshot_entry *a = first, *b = second;
+
+    return (a->key > b->key) - (a->key < b->key);
+}
+
+void snapshot_peers_load(struct snapshot_peers *peers, const struct snapshot_view *own, pid_t pid,
+                         bool others)
+{
+    *peers = (struct snapshot_peers){.partial = !others};
+    if (add_process(peers, own, pid) && others)
+        add_others(peers);
+    if (peers->entries)
+        qsort(peers->entries, peers->entry_count, sizeof(*peers->entries), compare_entries);
+}
+
+void snapshot_peers_free(struct snapshot_peers *peers)
+{
+    for (size_t i = 1; i < peers->process_count; i++)
+        snapshot_view_close(&peers->processes[i].view);
+    free(peers->processes);
+    free(peers->entries);
+    *peers = (struct snapshot_peers){0};
+}
+
+static size_t first_with(const struct snapshot_peers *peers, uint64_t key)
+{
+    size_t low = 0, high = peers->entry_count;
+
+    while (low < high) {
+        size_t middle = low + (high - low) / 2;
+
+        if (peers->entries[middle].key < key)
+            low = middle + 1;
+        else
+            high = middle;
+    }
+    return low;
+}
+
+#define for_each_entry(i, peers, wanted)        \
+    for (size_t(i) = first_with(peers, wanted); \
+         (i) < (peers)->entry_count && (peers)->entries[i].key == (wanted); (i)++)
+
+static const struct snapshot_process *process_of(const struct snapshot_peers *peers, size_t entry)
+{
+    return &peers->processes[peers->entries[entry].process];
+}
+
+/* As in a pod, a process may share our network and not our pids. Its sockets still show. */
+static void look_for_hidden(struct snapshot_peers *peers)
+{
+    struct util_unix_name *names = NULL;
+    int count = own_header(peers)->pid_namespace == FIRST_PID_NAMESPACE
+                    ? 0
+                    : util_unix_listeners("verbena-counters-", &names);
+
+    peers->has_looked_for_hidden = true;
+    for (int i = 0; i < count && !peers->partial; i++) {
+        int fd = util_unix_connect(SOCK_SEQPACKET, &names[i]);
+        struct ucred peer;
+
+        peers->partial =
+            fd >= 0 &&
+            !getsockopt(fd, SOL_SOCKET, SO_PEERCRED, &peer, &(socklen_t){sizeof(peer)}) &&
+            !peer.pid;
+        util_close(&fd);
+    }
+    free(names);
+}
+
+/* The host of our cluster that has the address, or 0. */
+static unsigned cluster_host_at(const struct snapshot_peers *peers, const struct in6_addr *address)
+{
+    struct host_cluster_port port = {address->s6_addr[15], address->s6_addr[14]};
+    struct in6_addr expected = host_cluster_address(port);
+
+    return own_header(peers)->cluster_host && port.rail < HOST_CLUSTER_MAX_RAILS &&
+                   util_address_equal(address, &expected)
+               ? port.host
+               : 0;
+}
+
+static bool is_on_host(const struct snapshot_peers *peers, size_t entry, unsigned cluster_host)
+{
+    const struct snapshot_header *header = &process_of(peers, entry)->view.header;
+
+    return cluster_host ? header->cluster_host == cluster_host
+                        : header->net_namespace == own_header(peers)->net_namespace;
+}
+
+static bool read_peer(const struct snapshot_peers *peers, size_t entry, struct snapshot_peer *peer)
+{
+    const struct snapshot_process *process = process_of(peers, entry);
+    struct snapshot_srq srq;
+
+    if (!snapshot_read(&process->view, peers->entries[entry].id, SNAPSHOT_QP, &peer->qp) ||
+        key_of(QP_BY_NUMBER, peer->qp.number) != peers->entries[entry].key)
+        return false;
+    snapshot_read(&process->view, peer->qp.port, SNAPSHOT_PORT, &peer->port);
+    peer->rq =
+        snapshot_read(&process->view, peer->qp.srq, SNAPSHOT_SRQ, &srq) ? srq.rq : peer->qp.rq;
+    peer->pid = process->pid;
+    peer->stopped = process->stopped;
+    return true;
+}
+
+static bool is_address(const struct in6_addr *a, const struct in6_addr *b)
+{
+    return !IN6_IS_ADDR_UNSPECIFIED(a) && util_address_equal(a, b);
+}
+
+/* How sure it is that a QP with the right number is the peer: 0 if it is not. */
+static int likeness(const struct snapshot_peers *peers, size_t entry, const struct snapshot_qp *qp,
+                    const struct snapshot_port *port, const struct snapshot_peer *peer)
+{
+    const struct snapshot_path *ours = &qp->path, *theirs = &peer->qp.path;
+    bool on_its_host = is_on_host(peers, entry, cluster_host_at(peers, &ours->peer));
+    bool has_address =
+        is_address(&ours->peer, &theirs->local) || is_address(&ours->peer, &peer->port.address) ||
+        (port->transport == SNAPSHOT_INFINIBAND && ours->dlid && ours->dlid == peer->port.lid);
+
+    if (on_its_host && has_address)
+        return 3;
+    if (theirs->peer_qp == qp->number && is_address(&theirs->peer, &ours->local))
+        return 2;
+    /* Each adapter has its own numbers, but Verbena's devices share their host's. */
+    if (own_header(peers)->writer == SNAPSHOT_BY_LAYER)
+        return on_its_host && peer->local && !strcmp(port->device, peer->port.device);
+    return on_its_host && (peer->local || cluster_host_at(peers, &ours->peer));
+}
+
+static bool find_id(const struct snapshot_peers *peers, const struct snapshot_cm_id *id,
+                    uint16_t peer_port, struct snapshot_cm_peer *peer, size_t *entry)
+{
+    unsigned cluster_host = cluster_host_at(peers, &id->peer);
+    bool in_sight =
+        cluster_host || host_is_loopback(&id->peer) || is_address(&id->peer, &id->local);
+
+    for_each_entry(i, peers, key_of_ports(id->peer_port, peer_port))
+    {
+        const struct snapshot_process *process = process_of(peers, i);
+
+        if (!is_on_host(peers, i, cluster_host) ||
+            !snapshot_read(&process->view, peers->entries[i].id, SNAPSHOT_CM_ID, &peer->id) ||
+            (peer_port ? !is_address(&peer->id.peer, &id->local)
+                       : peer->id.state != SNAPSHOT_CM_LISTENING) ||
+            !(is_address(&peer->id.local, &id->peer) ||
+              (in_sight && util_address_covers(&peer->id.local, false, &id->peer))))
+            continue;
+        snapshot_read(&process->view, peer->id.channel, SNAPSHOT_CHANNEL, &peer->channel);
+        peer->pid = process->pid;
+        peer->stopped = process->stopped;
+        *entry = i;
+        return true;
+    }
+    return false;
+}
+
+void snapshot_find_cm_peer(const struct snapshot_peers *peers, const struct snapshot_cm_id *id,
+                           struct snapshot_cm_peer *peer)
+{
+    size_t entry;
+
+    if (!peers->process_count ||
+        !(find_id(peers, id, id->local_port, peer, &entry) || find_id(peers, id, 0, peer, &entry)))
+        *peer = (struct snapshot_cm_peer){0};
+}
+
+/* On iWARP no QP knows its peer's number, but their ids know each other's ports. */
+static bool find_by_ports(const struct snapshot_peers *peers, const struct snapshot_qp *qp,
+                          struct snapshot_peer *peer)
+{
+    struct snapshot_cm_peer other;
+    struct snapshot_cm_id id;
+    size_t entry;
+
+    for_each_entry(i, peers, key_of(ID_BY_QP, qp->number))
+    {
+        if (!snapshot_read(&peers->processes->view, peers->entries[i].id, SNAPSHOT_CM_ID, &id) ||
+            !find_id(peers, &id, id.local_port, &other, &entry))
+            continue;
+        for_each_entry(
+            j, peers,
+            key_of(QP_BY_NUMBER, other.id.qp_number)) if (process_of(peers, j) ==
+                                                              process_of(peers, entry) &&
+                                                          read_peer(peers, j, peer)) return true;
+    }
+    return false;
+}
+
+static bool find_by_number(const struct snapshot_peers *peers, const struct snapshot_qp *qp,
+                           const struct snapshot_port *port, struct snapshot_peer *peer)
+{
+    size_t best = 0;
+    int most = 0;
+
+    for_each_entry(i, peers, key_of(QP_BY_NUMBER, qp->path.peer_qp))
+    {
+        int score = read_peer(peers, i, peer) ? likeness(peers, i, qp, port, peer) : 0;
+
+        if (score > most) {
+            most = score;
+            best = i;
+        }
+    }
+    return most && read_peer(peers, best, peer);
+}
+
+void snapshot_find_peer(struct snapshot_peers *peers, const struct snapshot_qp *qp,
+                        const struct snapshot_port *port, struct snapshot_peer *peer)
+{
+    const struct snapshot_path *path = &qp->path;
+    bool local = path->peer_is_local || is_address(&path->peer, &path->local) ||
+                 is_address(&path->peer, &port->address) ||
+                 (port->transport == SNAPSHOT_INFINIBAND && path->dlid && path->dlid == port->lid);
+    bool iwarp = port->transport == SNAPSHOT_IWARP;
+    bool connected = peers->process_count && (iwarp || path->peer_qp);
+
+    *peer = (struct snapshot_peer){.local = local};
+    if (connected &&
+        (iwarp ? find_by_ports(peers, qp, peer) : find_by_number(peers, qp, port, peer))) {
+        peer->sight = SNAPSHOT_FOUND;
+        return;
+    }
+    *peer = (struct snapshot_peer){.local = local};
+    if (!connected || iwarp || !(local || cluster_host_at(peers, &path->peer)))
+        return;
+    if (!peers->partial && !peers->has_looked_for_hidden)
+        look_for_hidden(peers);
+    if (!peers->partial)
+        peer->sight = SNAPSHOT_ABSENT;
+}

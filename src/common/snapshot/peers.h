@@ -1,0 +1,67 @@
+/*
+ * The other end of a connection, in the snapshots of this host's processes or of its cluster's.
+ * Nothing here waits for a process, so a stopped one is read like any other. It may change errno.
+ */
+#pragma once
+
+#include "common/snapshot/reader.h"
+
+/* A zeroed one has no processes. Its fields are its own. */
+struct snapshot_peers {
+    struct snapshot_process *processes; /* the first is the one whose peers are looked for */
+    struct snapshot_entry *entries;     /* sorted */
+    size_t process_count, entry_count;
+    bool partial; /* some process of the host could not be read */
+    bool has_looked_for_hidden;
+};
+
+/*
+ * Takes the view of process `pid`, which stays the caller's and must last. With `others`, it also
+ * maps the snapshots that can be found and read.
+ */
+void snapshot_peers_load(struct snapshot_peers *peers, const struct snapshot_view *own, pid_t pid,
+                         bool others);
+void snapshot_peers_free(struct snapshot_peers *peers);
+
+enum snapshot_sight {
+    SNAPSHOT_OUT_OF_SIGHT,
+    SNAPSHOT_ABSENT, /* its host is in sight, and no snapshot there has it */
+    SNAPSHOT_FOUND,
+};
+
+struct snapshot_peer {
+    enum snapshot_sight sight;
+    bool local; /* its address is this host's */
+    /* The rest is for one that is found. */
+    pid_t pid;
+    bool stopped;
+    struct snapshot_port port;
+    struct snapshot_rq rq; /* its own, or its SRQ's */
+    struct snapshot_qp qp;
+};
+
+/* `qp` and `port` are the first process's. */
+void snapshot_find_peer(struct snapshot_peers *peers, const struct snapshot_qp *qp,
+                        const struct snapshot_port *port, struct snapshot_peer *peer);
+
+struct snapshot_cm_peer {
+    pid_t pid; /* 0 if it was not found */
+    bool stopped;
+    struct snapshot_cm_id id;
+    struct snapshot_channel channel;
+};
+
+/* The id at the other end, or else the listener there. */
+void snapshot_find_cm_peer(const struct snapshot_peers *peers, const struct snapshot_cm_id *id,
+                           struct snapshot_cm_peer *peer);
+
+/* The state's letter in /proc/PID/stat, or 0 if there is no such process. `parent` may be NULL. */
+char snapshot_process_state(pid_t pid, pid_t *parent);
+
+static inline bool snapshot_is_stopped(char state)
+{
+    return state == 'T' || state == 't';
+}
+
+/* Opens the process's descriptor `fd` if that is a snapshot. Returns -ENOENT if it is not. */
+int snapshot_open(pid_t pid, int fd);
