@@ -7,7 +7,7 @@ const struct rule rule_table[RULE_COUNT] = {
         {
             .name = "buffer-changed",
             .mistake = "The program changes bytes that a request, not inline, may still read.",
-            .effect = "An adapter reads the buffer at any time until the request completes, and "
+            .effect = "The buffer is read at any time until the request completes, and "
                       "again for a resend, so the peer may get the new bytes or a mixture.",
             .remedy = "Poll the request's completion first, or a later one of its queue if it is "
                       "unsignalled. Or use another buffer, or send the data inline.",
@@ -16,7 +16,7 @@ const struct rule rule_table[RULE_COUNT] = {
         {
             .name = "buffer-freed",
             .mistake = "The program frees or unmaps a buffer that a request of a live QP owns.",
-            .effect = "An adapter goes on using the pages: it sends what their next owner puts "
+            .effect = "The request goes on using the pages: it sends what their next owner puts "
                       "there, or writes over it.",
             .remedy = "Poll the request's completion first. To end early, destroy or reset the "
                       "QP, or move it to the error state.",
@@ -26,7 +26,7 @@ const struct rule rule_table[RULE_COUNT] = {
             .name = "stale-region",
             .mistake = "The program, or a peer, uses a region whose memory has been unmapped or "
                        "replaced.",
-            .effect = "An adapter uses the old pages, which it has pinned. The request succeeds, "
+            .effect = "The region still means the old pages, which are pinned. The request succeeds, "
                       "but sends old data, or puts data where the program cannot see it.",
             .remedy = "Deregister the region when its memory goes, and register the new memory. "
                       "A registration cache must hear of every unmapping.",
@@ -36,7 +36,7 @@ const struct rule rule_table[RULE_COUNT] = {
             .name = "missing-fence",
             .mistake = "A request reads bytes that an earlier Read or atomic of its QP has yet to "
                        "write.",
-            .effect = "An adapter starts the request without waiting for the response, and sends "
+            .effect = "The request starts without waiting for the response, and sends "
                       "what the buffer held before.",
             .remedy = "Post the request with IBV_SEND_FENCE and not inline, or poll the earlier "
                       "one's completion first.",
@@ -54,7 +54,7 @@ const struct rule rule_table[RULE_COUNT] = {
             .name = "cq-overflow",
             .mistake = "A CQ holds more completions than the program asked for. It is a warning "
                        "if it only could.",
-            .effect = "An adapter with no spare entries raises IBV_EVENT_CQ_ERR, and the CQ and "
+            .effect = "One with no spare entries raises IBV_EVENT_CQ_ERR, and the CQ and "
                       "its QPs stop working.",
             .remedy = "Make the CQ as large as all the queues that complete on it, or keep fewer "
                       "requests outstanding.",
@@ -120,7 +120,7 @@ const struct rule rule_table[RULE_COUNT] = {
             .name = "memlock",
             .severity = RULE_WARNING,
             .mistake = "The program pins more memory than `ulimit -l` allows.",
-            .effect = "On an adapter the registration fails with ENOMEM, unless the process has "
+            .effect = "The registration fails with ENOMEM, unless the process has "
                       "CAP_IPC_LOCK.",
             .remedy = "Raise the limit, or register less at a time.",
         },

@@ -64,4 +64,5 @@ bool rules_note(enum rule_id rule, const struct rules_stack *stack, const void *
 
 /* Zeroed memory that does not come from the program's malloc, or NULL. Freeing takes its size. */
 void *rules_allocate(size_t size);
+void *rules_allocate_raw(size_t size); /* not zeroed */
 void rules_free(void *memory, size_t size);
