@@ -13,8 +13,10 @@ enum {
     BROKER_MAX_ACKS = 1 << 16
 };
 
+/* Each has its own cache line, since threads write theirs for every message. */
 struct broker_ack {
-    struct in6_addr local, remote;
+    _Alignas(64) struct in6_addr local;
+    struct in6_addr remote;
     uint64_t state; /* from broker_ack_state, or 0 for none. It is stored last. */
     uint32_t dest_qp, next_free;
     uint8_t opcode, traffic_class;

@@ -1,6 +1,7 @@
 #include "device/broker/client.h"
 
 #include <poll.h>
+#include <pthread.h>
 #include <stdlib.h>
 
 #include "common/host/host.h"
@@ -54,6 +55,12 @@ struct broker_client {
     void (*tap_arrived)(int fd);
     bool complained;
     struct broker_holders *holders; /* if it has an address */
+    pthread_mutex_t holders_lock;   /* a leaf */
+    struct {
+        struct broker_message request;
+        void (*done)(void *context, unsigned engine); /* NULL while there is no request */
+        void *context;
+    } steering;
 };
 
 /* Returns false once the deadline has passed. With no descriptor it only pauses. It lets go of the
@@ -225,13 +232,32 @@ static void rejoin(struct engine_timer *timer)
     if (client->tap >= 0)
         tell(client, BROKER_TAP, 0);
     tell(client, BROKER_READY, 0);
+    if (client->steering.done)
+        tell_with(client, &client->steering.request);
     if (client->receiver)
         client->receiver->replaced(client->receiver);
+}
+
+static void finish_steering(struct broker_client *client, int *fd)
+{
+    const struct broker_message *request = &client->steering.request;
+    void (*done)(void *context, unsigned engine) = client->steering.done;
+
+    if (request->key && client->lease.further_fds[request->key] < 0) {
+        client->lease.further_fds[request->key] = *fd;
+        *fd = -1;
+    }
+    verbs_for_each_lane (lane, request->lanes)
+        client->lease.steered[lane] = (uint8_t)request->key;
+    client->steering.done = NULL;
+    done(client->steering.context, request->key);
 }
 
 static void take(struct broker_client *client, const struct broker_message *message,
                  struct broker_files *files)
 {
+    if (message->type == BROKER_STEER && client->steering.done)
+        finish_steering(client, &files->fd[0]);
     if (message->type == BROKER_PACKET && client->receiver)
         client->receiver->packet(client->receiver, &message->packet);
     if (message->type == BROKER_TAP && client->tap_arrived && files->fd[0] >= 0) {
@@ -254,9 +280,9 @@ static bool on_ready(struct engine_watch *watch, uint32_t events)
 
         if (error == -EAGAIN)
             return i > 0;
-        if (!error)
+        if (!error || error == -EMFILE)
             take(client, &message, &files);
-        else if (error != -EMFILE)
+        else
             lose_broker(client);
     }
     return true;
@@ -370,6 +396,10 @@ static void leave(struct broker_client *client)
     engine_unwatch(client->engine, &client->connection);
     engine_timer_cancel(client->engine, &client->rejoin);
     util_close(&client->lease.udp_fd);
+    for (unsigned i = 0; i < ENGINE_MAX; i++)
+        util_close(&client->lease.further_fds[i]);
+    memset(client->lease.steered, 0, sizeof(client->lease.steered));
+    client->steering.done = NULL;
     util_close(&client->parked);
     util_close(&client->connection.fd);
     util_close(&client->lease.prefix_fd);
@@ -404,7 +434,9 @@ int broker_attach(struct verbs_device *device, bool confined)
         .tap = -1,
         .connection = {.ready = on_ready, .fd = -1},
         .rejoin.expired = rejoin,
+        .holders_lock = PTHREAD_MUTEX_INITIALIZER,
     };
+    memset(client->lease.further_fds, -1, sizeof(client->lease.further_fds));
     client->holders = client->address ? calloc(1, sizeof(*client->holders)) : NULL;
     if (client->address && !client->holders)
         return -ENOMEM;
@@ -492,6 +524,21 @@ bool broker_is_held(const struct broker_client *client)
     return client->holds;
 }
 
+bool broker_steer(struct broker_client *client, uint64_t lanes, unsigned engine,
+                  void (*done)(void *context, unsigned engine), void *context)
+{
+    _Static_assert(VERBS_LANES == 64 && VERBS_LANE_SHIFT == 10, "as the broker steers");
+
+    if (client->steering.done)
+        return false;
+    client->steering.request =
+        (struct broker_message){.type = BROKER_STEER, .key = engine, .lanes = lanes};
+    client->steering.done = done;
+    client->steering.context = context;
+    tell_with(client, &client->steering.request);
+    return true;
+}
+
 /* A broker that is confined to an address gets that address's packets; else the host's does. */
 static const struct in6_addr *scope_of(struct broker_client *client, const struct in6_addr *address)
 {
@@ -527,8 +574,9 @@ bool broker_prefix_is_vacant(struct broker_client *client, const struct in6_addr
     return ours && !util_unix_name_is_held(&name);
 }
 
-int broker_check_destination(struct broker_client *client, struct broker_holder *holder,
-                             const struct in6_addr *address, bool local)
+int broker_check_destination(struct broker_client *client, struct engine *engine,
+                             struct broker_holder *holder, const struct in6_addr *address,
+                             bool local)
 {
     const struct in6_addr *own = client->lease.scope;
 
@@ -536,7 +584,12 @@ int broker_check_destination(struct broker_client *client, struct broker_holder 
         return -EACCES;
     if (!own || util_address_equal(own, address))
         return 0;
-    return broker_holder_check(client->holders, holder, address, local, engine_now(client->engine));
+    if (engine_now(engine) < holder->check_time)
+        return holder->verdict;
+    pthread_mutex_lock(&client->holders_lock);
+    int verdict = broker_holder_check(client->holders, holder, address, local, engine_now(engine));
+    pthread_mutex_unlock(&client->holders_lock);
+    return verdict;
 }
 
 int broker_offer_tap(struct broker_client *client, int fd)

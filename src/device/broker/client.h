@@ -1,4 +1,4 @@
-/* A device's side of the broker. Everything here needs the engine's lock. */
+/* A device's side of the broker. Unless it says otherwise, a function needs every lock. */
 #pragma once
 
 #include <netinet/in.h>
@@ -22,6 +22,9 @@ struct broker_lease {
      * receive buffer sized, and with UDP_NO_CHECK6_RX set. It is -1 if the port could not be had.
      */
     int udp_fd;
+    /* More of them, or -1, by the index of a further engine; and the engine of each lane. */
+    int further_fds[ENGINE_MAX];
+    uint8_t steered[VERBS_LANES];
     /* The abstract SOCK_SEQPACKET socket that holds the prefix: bound, and not listening. */
     int prefix_fd;
     /* The final ACKs and their file; or NULL and -1. */
@@ -42,9 +45,17 @@ void broker_release(struct broker_client *client);
 bool broker_is_held(const struct broker_client *client);
 
 /*
+ * Asks that the packets for these lanes reach the socket of the engine with that index. They may do
+ * so at any time from now on, and surely do once `done` is called, unless the lease then has no
+ * such socket. Returns false, and does nothing, while an earlier request is not done.
+ */
+bool broker_steer(struct broker_client *client, uint64_t lanes, unsigned engine,
+                  void (*done)(void *context, unsigned engine), void *context);
+
+/*
  * Connects, without blocking, to the prefix socket of the process that would get packets sent to
  * this local address and prefix. Returns a non-blocking descriptor, or a negative errno if there is
- * no such process, it does not listen, or it is another user's.
+ * no such process, it does not listen, or it is another user's. One engine's lock will do.
  */
 int broker_connect_prefix(struct broker_client *client, const struct in6_addr *address,
                           uint8_t prefix);
@@ -55,9 +66,11 @@ int broker_accept_prefix(struct broker_client *client);
 /*
  * Whether packets may go to port 4791 of this address, as broker_holder_check tells it. A process
  * whose lease has no UDP socket sends none at all, since whoever holds the port might get them.
+ * The lock of `engine` will do.
  */
-int broker_check_destination(struct broker_client *client, struct broker_holder *holder,
-                             const struct in6_addr *address, bool local);
+int broker_check_destination(struct broker_client *client, struct engine *engine,
+                             struct broker_holder *holder, const struct in6_addr *address,
+                             bool local);
 
 /* Taps: a sniffer's way into the other processes of its user and host. */
 

@@ -9,7 +9,7 @@
 #include "device/broker/packet.h"
 
 enum {
-    BROKER_VERSION = 2,
+    BROKER_VERSION = 3,
     BROKER_SOCKETS = UTIL_MAX_FILES, /* one message parks them all. Socket 0 takes QP 1. */
     BROKER_LOCK_FD = 3,              /* a new broker finds its listening socket here */
 };
@@ -30,12 +30,19 @@ enum broker_type {
     /* Either way. */
     BROKER_PACKET,
     BROKER_TAP, /* with the descriptor; without, the offer is withdrawn */
+    /*
+     * key, lanes: the packets for those lanes are to reach the socket of the client's engine with
+     * that index. The answer is the same message, with the socket unless it is engine 0's or there
+     * is none to be had.
+     */
+    BROKER_STEER,
 };
 
 struct broker_message {
     uint32_t version; /* first in every version */
     uint32_t type;
     uint32_t key;
+    uint64_t lanes; /* a bit for each value of the six bits that follow a QP number's prefix */
     struct broker_service service;
     struct broker_packet packet;
 };

@@ -1,20 +1,38 @@
 /*
  * Who makes progress, and when.
  *
- * An engine's lock guards everything that runs on it: devices, their objects and transports, and
- * the CM. Every callback runs with it held, either in the engine's thread or in a thread of the
- * program that is polling a CQ. So a callback must not block, must leave errno alone on the data
- * path, and must not reach a cancellation point there: see util/sys.h.
+ * A process starts with one engine, the root. Threads of the program that would contend for it get
+ * further engines (verbs/lanes.h), so code runs in one of two ways:
  *
- * Unless it says otherwise, a function here needs the lock.
+ *  - With one engine's lock: posting, polling, pollers, tasks, and the watches and timers that are
+ *    marked for it. It may change what runs on that engine, and only read all else.
+ *  - With every engine's lock: whatever calls engine_enter, and all other watches and timers. It
+ *    may change anything. So keys, tables and settings are read with no lock of their own, and a
+ *    change to them is final once it is made.
+ *
+ * The order of locks is: a QP's batch or a CQ's poll lock; the root's; the other engines', as they
+ * were made; and last a leaf, which is a mutex around the little that two engines both change (a
+ * queue of events, say). A leaf is taken only under an engine's lock, so fork finds it free. The
+ * holder of one engine's lock never waits for another's: it lets go of its own first.
+ *
+ * Callbacks run in the engine's thread, or in a thread of the program that is polling a CQ. So a
+ * callback must not block, must leave errno alone on the data path, and must not reach a
+ * cancellation point there: see util/sys.h.
+ *
+ * Unless it says otherwise, a function here needs the engine's lock.
  */
 #pragma once
 
 #include <sys/epoll.h>
 
+#include "common/util/cache.h"
 #include "common/util/clock.h"
 #include "common/util/list.h"
 #include "common/util/table.h"
+
+enum {
+    ENGINE_MAX = 32 /* in a process */
+};
 
 /* A zeroed timer with `expired` filled in is ready for use. */
 struct engine_timer {
@@ -22,6 +40,7 @@ struct engine_timer {
     uint64_t deadline;
     struct engine_timer *child, *sibling, *back; /* the engine's */
     bool armed;
+    bool own_lock; /* `expired` needs no other engine's lock */
 };
 
 /* A descriptor. */
@@ -35,9 +54,10 @@ struct engine_watch {
     /*
      * A data socket. While it is the only busy one, polling threads save a system call by calling
      * `ready` with EPOLLIN on the chance that there is something. Data sockets are served before
-     * the others, and the others with cancellation held off and errno kept.
+     * the others and with one lock, and the others with cancellation held off and errno kept.
      */
     bool data;
+    bool own_lock;   /* `ready` needs no other engine's lock, though this is no data socket */
     uint32_t events; /* the engine's */
     bool watched;    /* the engine's */
 };
@@ -78,10 +98,14 @@ struct engine_hooks {
     bool added;                /* the engine's */
 };
 
-/* Other folders read `time`. The rest belongs to the file that is named beside it. */
+/* Other folders read the first group. The rest belongs to the file that is named beside it. */
 struct engine {
     /* As of the last engine_now. While there is work it is at most a millisecond old. */
-    uint64_t time;
+    _Alignas(UTIL_APART) uint64_t time;
+    struct engine *root, *sibling; /* the first of its process, and the next */
+    unsigned index;                /* the root's is 0 */
+    bool contended;                /* the program has had to wait for it; anyone may clear this */
+
     uint64_t (*clock)(void);
     bool simulated;
 
@@ -89,6 +113,7 @@ struct engine {
         uint32_t state;                        /* a futex */
         uint32_t waiters, sleepers, deferring; /* sleepers are waiters too */
         void *holder;
+        bool all;                      /* the holder has taken every engine's */
         int cancel_state, saved_errno; /* what engine_leave restores */
     } lock;
 
@@ -150,10 +175,17 @@ struct engine {
 };
 
 /*
- * Opens nothing. A process may have 64 engines, all made by one thread, and each must last as long
- * as the process. One with a `clock` of its own is a simulation's: it starts no thread.
+ * Makes a root, and opens nothing. It must last as long as the process. One with a `clock` of its
+ * own is a simulation's, which may have several: it starts no thread.
  */
 void engine_init(struct engine *engine, uint64_t (*clock)(void));
+
+/* With every lock: adds an engine, whose lock is then held too. Returns NULL if it cannot. */
+struct engine *engine_add(struct engine *root);
+
+/* Declares `each`, for the root and every engine that has been added to it. */
+#define engine_for_each(each, any) \
+    for (struct engine * (each) = (any)->root; each; (each) = (each)->sibling)
 
 /* Starts the thread if it is not running, as a user of timers alone must. Returns 0 or -errno. */
 int engine_start(struct engine *engine);
@@ -164,7 +196,7 @@ int engine_start(struct engine *engine);
 void engine_lock(struct engine *engine);
 void engine_unlock(struct engine *engine);
 
-/* For everything else: also holds off cancellation, and restores errno on leaving. */
+/* For everything else: takes every lock, holds off cancellation, and restores errno on leaving. */
 void engine_enter(struct engine *engine);
 void engine_leave(struct engine *engine);
 
@@ -178,21 +210,15 @@ static inline void engine_leave_block(struct engine *const *held)
     __attribute__((cleanup(engine_leave_block))) struct engine *held_engine = (engine_); \
     engine_enter(held_engine)
 
-/* For a wait in the middle of a call: lets go of the lock, and keeps what engine_leave restores. */
-static inline struct engine_lock engine_suspend(struct engine *engine)
-{
-    struct engine_lock entry = {.cancel_state = engine->lock.cancel_state,
-                                .saved_errno = engine->lock.saved_errno};
+/* For a wait in the middle of a call: lets go of the locks, and keeps what engine_leave restores.
+ */
+struct engine_lock engine_suspend(struct engine *engine);
+void engine_resume(struct engine *engine, struct engine_lock entry);
 
-    engine_unlock(engine);
-    return entry;
-}
-
-static inline void engine_resume(struct engine *engine, struct engine_lock entry)
+/* Whether the holder of this engine's lock has every engine's. */
+static inline bool engine_holds_all(const struct engine *engine)
 {
-    engine_lock(engine);
-    engine->lock.cancel_state = entry.cancel_state;
-    engine->lock.saved_errno = entry.saved_errno;
+    return engine->lock.all || !engine->root->sibling;
 }
 
 /* Takes the lock for a program that polls, behind every thread that has other business. */
@@ -222,6 +248,9 @@ static inline uint64_t engine_recent(struct engine *engine)
 void engine_timer_set(struct engine *engine, struct engine_timer *timer, uint64_t deadline);
 void engine_timer_cancel(struct engine *engine, struct engine_timer *timer);
 
+/* With every lock: the timer, if it is armed, fires on another engine. */
+void engine_timer_move(struct engine *from, struct engine *to, struct engine_timer *timer);
+
 /* The earliest deadline, or UTIL_NEVER. */
 uint64_t engine_timers_next(const struct engine *engine);
 
@@ -235,6 +264,9 @@ int engine_watch(struct engine *engine, struct engine_watch *watch, uint32_t eve
 
 /* Stops watching, if it was. Call it before closing the descriptor. */
 void engine_unwatch(struct engine *engine, struct engine_watch *watch);
+
+/* With every lock: another engine watches it, if it is watched. On failure none does. */
+int engine_watch_move(struct engine *from, struct engine *to, struct engine_watch *watch);
 
 void engine_add_poller(struct engine *engine, struct engine_poller *poller);
 void engine_remove_poller(struct engine *engine, struct engine_poller *poller);
@@ -256,11 +288,11 @@ void engine_run_idle_tasks(struct engine *engine);
 
 /*
  * One round of progress on behalf of a program that found its CQ empty. If nothing has happened for
- * a while, it lets go of the lock and of the CPU for a moment.
+ * a while, it lets go of the CPU for a moment. It may let go of the lock meanwhile.
  */
 void engine_poll(struct engine *engine);
 
-/* One round of input over every source, for a caller that is about to stop listening. */
+/* With every lock: reads every engine's sources, for a caller that is about to stop listening. */
 void engine_drain(struct engine *engine);
 
 void engine_wake_pollers(struct engine *engine);
@@ -283,7 +315,7 @@ void engine_note_write(struct engine *engine, bool polling);
 
 /* The life of the process */
 
-/* Adding the same hooks again does nothing. They stay, in children too. */
+/* They run with every lock. Adding the same again does nothing. They stay, in children too. */
 void engine_add_hooks(struct engine *engine, struct engine_hooks *hooks);
 
 /* Runs every engine's idle tasks and `exiting` hooks. exit() does so itself. It needs no lock. */

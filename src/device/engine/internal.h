@@ -29,6 +29,13 @@ bool engine_lock_is_mine(const struct engine *engine);
 /* `deadline` is util_now's time, whatever the engine's clock. */
 bool engine_lock_until(struct engine *engine, uint64_t deadline);
 
+/* Takes every lock, or none by `deadline`. */
+bool engine_lock_all(struct engine *engine, uint64_t deadline);
+void engine_unlock_all(struct engine *engine);
+/* From one lock to all, and back. On any but the root, the first lets go of the lock meanwhile. */
+void engine_lock_others(struct engine *engine);
+void engine_unlock_others(struct engine *engine);
+
 /* `nanoseconds` may be UTIL_NEVER. */
 void engine_futex_wait(uint32_t *word, uint32_t value, uint64_t nanoseconds);
 void engine_futex_wake(uint32_t *word, int threads);

@@ -113,10 +113,16 @@ UTIL_OUT_OF_LINE bool engine_lock_until(struct engine *engine, uint64_t deadline
     return taken;
 }
 
+static UTIL_OUT_OF_LINE void contend(struct engine *engine)
+{
+    engine_lock_until(engine, UTIL_NEVER);
+    engine->contended = true;
+}
+
 static inline void acquire(struct engine *engine)
 {
     if (UTIL_UNLIKELY(!engine_try_lock(engine)))
-        engine_lock_until(engine, UTIL_NEVER);
+        contend(engine);
 }
 
 void engine_lock(struct engine *engine)
@@ -164,20 +170,91 @@ void engine_lock_to_poll(struct engine *engine)
     engine_lock_last(engine);
 }
 
+/* Lets go of the engines before `end`, but for `kept`. The root's lock guards the list of them. */
+static void release(struct engine *root, const struct engine *end, const struct engine *kept)
+{
+    for (struct engine *each = root->sibling; each != end; each = each->sibling) {
+        each->lock.all = false;
+        if (each != kept)
+            engine_unlock(each);
+    }
+    root->lock.all = false;
+    if (root != kept)
+        engine_unlock(root);
+}
+
+static bool lock_siblings(struct engine *root, uint64_t deadline)
+{
+    engine_for_each (each, root) {
+        if (each != root && !engine_try_lock(each) && !engine_lock_until(each, deadline)) {
+            release(root, each, NULL);
+            return false;
+        }
+        each->lock.all = true;
+    }
+    return true;
+}
+
+bool engine_lock_all(struct engine *engine, uint64_t deadline)
+{
+    struct engine *root = engine->root;
+
+    return (engine_try_lock(root) || engine_lock_until(root, deadline)) &&
+           lock_siblings(root, deadline);
+}
+
+void engine_unlock_all(struct engine *engine)
+{
+    release(engine->root, NULL, NULL);
+}
+
+void engine_lock_others(struct engine *engine)
+{
+    bool serving = engine->thread.serving;
+
+    if (engine == engine->root) {
+        lock_siblings(engine, UTIL_NEVER);
+        return;
+    }
+    engine->thread.serving = false;
+    engine_unlock(engine);
+    engine_lock_all(engine, UTIL_NEVER);
+    engine->thread.serving = serving;
+}
+
+void engine_unlock_others(struct engine *engine)
+{
+    release(engine->root, NULL, engine);
+}
+
 void engine_enter(struct engine *engine)
 {
     int saved_errno = errno, cancel_state = util_hold_cancellation();
 
-    acquire(engine);
-    engine->lock.cancel_state = cancel_state;
-    engine->lock.saved_errno = saved_errno;
+    engine_resume(engine,
+                  (struct engine_lock){.cancel_state = cancel_state, .saved_errno = saved_errno});
 }
 
 void engine_leave(struct engine *engine)
 {
-    int cancel_state = engine->lock.cancel_state, saved_errno = engine->lock.saved_errno;
+    struct engine_lock entry = engine_suspend(engine);
 
-    engine_unlock(engine);
-    pthread_setcancelstate(cancel_state, NULL);
-    errno = saved_errno;
+    pthread_setcancelstate(entry.cancel_state, NULL);
+    errno = entry.saved_errno;
+}
+
+struct engine_lock engine_suspend(struct engine *engine)
+{
+    struct engine_lock entry = {.cancel_state = engine->root->lock.cancel_state,
+                                .saved_errno = engine->root->lock.saved_errno};
+
+    engine_unlock_all(engine);
+    return entry;
+}
+
+void engine_resume(struct engine *engine, struct engine_lock entry)
+{
+    engine_lock_all(engine, UTIL_NEVER);
+    engine->root->lock.cancel_state = entry.cancel_state;
+    engine->root->lock.saved_errno = entry.saved_errno;
 }

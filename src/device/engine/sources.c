@@ -51,6 +51,14 @@ void engine_unwatch(struct engine *engine, struct engine_watch *watch)
         sources->last_busy = sources->hot = NULL;
 }
 
+int engine_watch_move(struct engine *from, struct engine *to, struct engine_watch *watch)
+{
+    if (!watch->watched)
+        return 0;
+    engine_unwatch(from, watch);
+    return engine_watch(to, watch, watch->events);
+}
+
 int engine_wait(struct engine *engine, struct epoll_event *events, int milliseconds)
 {
     long count = util_syscall(SYS_epoll_pwait, engine->sources.epoll_fd, (long)events,
@@ -70,9 +78,21 @@ static void note_busy_socket(struct engine *engine, struct engine_watch *watch)
     sources->socket_time = engine->time;
 }
 
+static int fetch_events(struct engine *engine, struct epoll_event *events)
+{
+    engine_now(engine);
+    return engine->sources.epoll_fd < 0 ? 0 : engine_wait(engine, events, 0);
+}
+
+/* Begins a round, which ends when event_count is cleared, and serves the pollers and the data. */
 static bool serve_data(struct engine *engine, struct epoll_event *events, int count)
 {
-    bool work = false;
+    engine->sources.events = events;
+    engine->sources.event_count = count;
+    engine->sources.generation++;
+    if (count)
+        engine_thread_bypassed(engine, true);
+    bool work = engine_run_pollers(engine);
 
     for (int i = 0; i < count; i++) {
         struct engine_watch *watch = events[i].data.ptr;
@@ -85,20 +105,57 @@ static bool serve_data(struct engine *engine, struct epoll_event *events, int co
     return work;
 }
 
-/* The callbacks that are off the data path may use libc as they like. */
+static UTIL_OUT_OF_LINE void serve_data_of_others(struct engine *engine)
+{
+    struct epoll_event events[ENGINE_MAX_EVENTS];
+
+    engine_for_each (other, engine) {
+        if (other == engine)
+            continue;
+        serve_data(other, events, fetch_events(other, events));
+        other->sources.event_count = 0;
+    }
+}
+
+static bool has_event_for_all_locks(const struct engine_sources *sources)
+{
+    for (int i = 0; i < sources->event_count; i++) {
+        const struct engine_watch *watch = sources->events[i].data.ptr;
+
+        if (watch && !watch->data && !watch->own_lock)
+            return true;
+    }
+    return false;
+}
+
+/* Serves what the locks at hand allow. These callbacks may use libc as they like. */
 static bool serve_control(struct engine *engine, struct epoll_event *events, int count)
 {
     UTIL_KEEP_ERRNO;
     UTIL_HOLD_CANCELLATION;
     bool work = false;
 
+    if (engine->lock.all && engine->root->sibling && has_event_for_all_locks(&engine->sources))
+        serve_data_of_others(engine);
     for (int i = 0; i < count; i++) {
         struct engine_watch *watch = events[i].data.ptr;
 
-        if (watch && !watch->data)
+        if (watch && !watch->data && (watch->own_lock || engine->lock.all))
             work |= watch->ready(watch, events[i].events);
     }
     engine_timers_run(engine);
+    return work;
+}
+
+/* The events may go stale on the way to the other locks, so it is a new round. */
+static UTIL_OUT_OF_LINE bool sweep_with_all_locks(struct engine *engine)
+{
+    engine_lock_others(engine);
+    engine_for_each (each, engine)
+        engine_now(each);
+    bool work = engine_sweep(engine);
+
+    engine_unlock_others(engine);
     return work;
 }
 
@@ -108,33 +165,44 @@ static bool serve_control(struct engine *engine, struct epoll_event *events, int
  */
 bool engine_serve(struct engine *engine, struct epoll_event *events, int count)
 {
-    engine->sources.events = events;
-    engine->sources.event_count = count;
-    engine->sources.generation++;
-    if (count)
-        engine_thread_bypassed(engine, true);
-    bool work = engine_run_pollers(engine);
-    work |= serve_data(engine, events, count);
-    if (count || engine_timers_next(engine) <= engine->time)
+    bool work = serve_data(engine, events, count), needs_all = false;
+
+    if (count || engine_timers_next(engine) <= engine->time) {
+        bool alone = !engine->lock.all && engine_holds_all(engine);
+
+        /* A callback may add an engine, whose lock is then among the others. */
+        if (alone)
+            engine_lock_others(engine);
         work |= serve_control(engine, events, count);
+        needs_all = !engine->lock.all &&
+                    (has_event_for_all_locks(&engine->sources) ||
+                     (engine_timers_next(engine) <= engine->time && !engine->timers->own_lock));
+        if (alone)
+            engine_unlock_others(engine);
+    }
     engine->sources.event_count = 0;
-    return work;
+    return (needs_all && sweep_with_all_locks(engine)) || work;
 }
 
 bool engine_sweep(struct engine *engine)
 {
     struct epoll_event events[ENGINE_MAX_EVENTS];
 
-    engine_now(engine);
-    return engine_serve(engine, events,
-                        engine->sources.epoll_fd < 0 ? 0 : engine_wait(engine, events, 0));
+    return engine_serve(engine, events, fetch_events(engine, events));
 }
 
 void engine_drain(struct engine *engine)
 {
+    bool work = true;
+
+    engine_for_each (each, engine)
+        work &= !each->sources.event_count;
     /* Enough rounds for a full window from each peer, and no more, since peers may keep sending. */
-    for (int round = 0; round < 16 && !engine->sources.event_count && engine_sweep(engine); round++)
-        ;
+    for (int round = 0; round < 16 && work; round++) {
+        work = false;
+        engine_for_each (each, engine)
+            work |= engine_sweep(each);
+    }
 }
 
 void engine_add_poller(struct engine *engine, struct engine_poller *poller)

@@ -296,6 +296,7 @@ int engine_start(struct engine *engine)
     thread->alarm.ready = on_alarm;
     thread->wake_up.ready = on_wake_up;
     thread->idle_timer.expired = on_idle_timer;
+    thread->alarm.own_lock = thread->wake_up.own_lock = thread->idle_timer.own_lock = true;
 
     int error = keep(&engine->sources.epoll_fd, epoll_create1(EPOLL_CLOEXEC));
     error = error ?: keep(&engine->polling.wake_fd, eventfd(0, EFD_NONBLOCK | EFD_CLOEXEC));

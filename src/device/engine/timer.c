@@ -73,6 +73,14 @@ UTIL_OUT_OF_LINE void engine_timer_set(struct engine *engine, struct engine_time
         engine_thread_deadline(engine, deadline);
 }
 
+void engine_timer_move(struct engine *from, struct engine *to, struct engine_timer *timer)
+{
+    if (!timer->armed)
+        return;
+    engine_timer_cancel(from, timer);
+    engine_timer_set(to, timer, timer->deadline);
+}
+
 uint64_t engine_timers_next(const struct engine *engine)
 {
     return engine->timers ? engine->timers->deadline : UTIL_NEVER;
@@ -85,6 +93,8 @@ void engine_timers_run(struct engine *engine)
          fired++) {
         struct engine_timer *timer = engine->timers;
 
+        if (!timer->own_lock && !engine_holds_all(engine))
+            return;
         engine_timer_cancel(engine, timer);
         timer->expired(timer);
     }

@@ -4,6 +4,7 @@
 #include <linux/sockios.h>
 #include <netinet/tcp.h>
 #include <poll.h>
+#include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
 #include <sys/ioctl.h>
@@ -30,16 +31,21 @@ size_t iwarp_batch_size(const struct iwarp_device *iwarp)
     return iwarp->bytes_held < PLENTY_HELD ? IWARP_MAX_BATCH : SMALL_BATCH;
 }
 
+/* Declares `connection`, for those of a device on every engine. */
+#define for_each_connection(connection, iwarp) \
+    iwarp_for_each (each, iwarp)               \
+        util_list_for_each (connection, &each->connections, struct iwarp_connection, node)
+
 bool iwarp_has_sibling(const struct iwarp_connection *connection)
 {
-    util_list_for_each (other, &connection->iwarp->connections, struct iwarp_connection, node)
+    for_each_connection (other, connection->iwarp)
         if (other->state == IWARP_OPEN &&
             memcmp(&other->peer, &connection->peer, sizeof(other->peer)) == 0)
             return true;
     return false;
 }
 
-void iwarp_report(struct iwarp_connection *connection, const struct iwarp_event *event)
+static void call_owner(struct iwarp_connection *connection, const struct iwarp_event *event)
 {
     iwarp_callback *callback = connection->callback;
     UTIL_KEEP_ERRNO;
@@ -48,6 +54,64 @@ void iwarp_report(struct iwarp_connection *connection, const struct iwarp_event 
         connection->callback = NULL;
     if (callback)
         callback(connection->owner, event);
+}
+
+static bool has_unreported(const struct iwarp_connection *connection)
+{
+    return connection->unreported.established || connection->unreported.ended;
+}
+
+static void report_late(struct iwarp_connection *connection)
+{
+    if (connection->unreported.established) {
+        connection->unreported.established = false;
+        call_owner(connection, &(struct iwarp_event){.type = IWARP_ESTABLISHED});
+    }
+    if (connection->unreported.ended) {
+        connection->unreported.ended = false;
+        call_owner(connection, &connection->unreported.end);
+    }
+}
+
+/* MPA's frames are read with every lock, so an event that has to wait for them has no offer. */
+void iwarp_report(struct iwarp_connection *connection, const struct iwarp_event *event)
+{
+    if (engine_holds_all(connection->engine)) {
+        report_late(connection);
+        call_owner(connection, event);
+    } else if (event->type == IWARP_ESTABLISHED) {
+        connection->unreported.established = true;
+    } else {
+        connection->unreported.ended = true;
+        connection->unreported.end = *event;
+        connection->unreported.end.reason = connection->unreported.reason;
+        snprintf(connection->unreported.reason, IWARP_REASON_SIZE, "%s", event->reason);
+    }
+}
+
+void iwarp_follow_qp(struct iwarp_connection *connection)
+{
+    struct iwarp_device *to = connection->iwarp->root;
+    bool flush = connection->out.flush.queued;
+
+    while (to->engine != connection->qp->engine)
+        to = to->sibling;
+    if (to == connection->iwarp)
+        return;
+    /* iwarp_leave sets these two up again. */
+    engine_unwatch(connection->engine, &connection->watch);
+    engine_timer_cancel(connection->engine, &connection->timer);
+    engine_task_cancel(connection->engine, &connection->out.flush);
+    iwarp_move_input(connection, to);
+    connection->iwarp->bytes_held -= connection->out.held;
+    to->bytes_held += connection->out.held;
+    util_list_remove(&connection->node);
+    util_list_append(&to->connections, &connection->node);
+    connection->iwarp = to;
+    connection->engine = connection->stream.engine = to->engine;
+    engine_now(to->engine);
+    if (flush)
+        engine_task_when_idle(to->engine, &connection->out.flush);
 }
 
 void iwarp_drop_qp(struct iwarp_connection *connection)
@@ -120,7 +184,7 @@ static void end_stream(struct iwarp_connection *connection)
 void iwarp_end(struct iwarp_connection *connection, int error, const char *format, ...)
 {
     enum iwarp_state state = connection->state;
-    char reason[256];
+    char reason[IWARP_REASON_SIZE];
 
     if (state >= IWARP_CLOSING)
         return;
@@ -223,13 +287,15 @@ static void rearm_timer(struct iwarp_connection *connection)
 
         deadline = UTIL_MIN(deadline, UTIL_MIN(output, input));
     }
-    engine_timer_set(connection->engine, &connection->timer, deadline);
+    engine_timer_set(connection->engine, &connection->timer,
+                     UTIL_UNLIKELY(has_unreported(connection)) ? 0 : deadline);
 }
 
 static int rearm(struct iwarp_connection *connection)
 {
     uint32_t events = wanted_events(connection);
 
+    connection->watch.data = connection->state >= IWARP_AWAITING_RTR;
     rearm_timer(connection);
     /* epoll reports a hang-up even to those who ask for nothing. */
     if (!events) {
@@ -314,6 +380,7 @@ static void on_timer(struct engine_timer *timer)
     struct iwarp_connection *connection = UTIL_CONTAINER(timer, struct iwarp_connection, timer);
 
     iwarp_enter(connection);
+    report_late(connection);
     if (connection->engine->time >= connection->deadline && connection->device->port_active)
         catch_up(connection);
     if (connection->state < IWARP_CLOSING && connection->engine->time >= connection->deadline)
@@ -350,7 +417,7 @@ static void on_fork(struct engine_hooks *hooks)
 {
     struct iwarp_device *iwarp = UTIL_CONTAINER(hooks, struct iwarp_device, hooks);
 
-    util_list_for_each (connection, &iwarp->connections, struct iwarp_connection, node)
+    for_each_connection (connection, iwarp)
         destroy(connection);
     iwarp->exiting = false;
 }
@@ -366,12 +433,12 @@ static bool holds_up_exit(const struct iwarp_connection *connection)
         poll(&socket, 1, 0))
         return false;
     util_syscall(SYS_ioctl, socket.fd, question, (long)&bytes, 0, 0);
-    return bytes > 0 || connection->engine->time < connection->fin_time;
+    return bytes > 0 || engine_now(connection->engine) < connection->fin_time;
 }
 
 static const struct iwarp_connection *first_to_hold_up_exit(const struct iwarp_device *iwarp)
 {
-    util_list_for_each (connection, &iwarp->connections, struct iwarp_connection, node)
+    for_each_connection (connection, iwarp)
         if (holds_up_exit(connection))
             return connection;
     return NULL;
@@ -389,7 +456,7 @@ static void on_exit_of_process(struct engine_hooks *hooks)
     uint64_t tell_time = engine_now(engine) + EXIT_WORTH_TELLING;
 
     iwarp->exiting = true;
-    util_list_for_each (connection, &iwarp->connections, struct iwarp_connection, node)
+    for_each_connection (connection, iwarp)
         connection->fin_time = connection->fin_time ?: choose_fin_time(connection);
     for (const struct iwarp_connection *slow; (slow = first_to_hold_up_exit(iwarp));) {
         if (engine->time >= tell_time) {
@@ -401,7 +468,7 @@ static void on_exit_of_process(struct engine_hooks *hooks)
         engine_sleep(engine, UTIL_MS);
     }
     iwarp->exiting = false;
-    util_list_for_each (connection, &iwarp->connections, struct iwarp_connection, node) {
+    for_each_connection (connection, iwarp) {
         iwarp_clear_output(connection);
         iwarp_discard_input(connection);
         allow_reuse(connection->watch.fd, true);
@@ -409,21 +476,44 @@ static void on_exit_of_process(struct engine_hooks *hooks)
     }
 }
 
+static struct iwarp_device *new_state(struct verbs_device *device, struct engine *engine)
+{
+    struct iwarp_device *iwarp = util_malloc_apart(sizeof(*iwarp));
+
+    if (!iwarp)
+        return NULL;
+    memset(iwarp, 0, offsetof(struct iwarp_device, input));
+    iwarp->device = device;
+    iwarp->engine = engine;
+    iwarp->root = device->transport_state ?: iwarp;
+    util_list_init(&iwarp->connections);
+    iwarp_init_input(iwarp);
+    return iwarp;
+}
+
 int iwarp_attach(struct verbs_device *device, const struct iwarp_settings *settings)
 {
-    struct iwarp_device *iwarp = aligned_alloc(_Alignof(struct iwarp_device), sizeof(*iwarp));
+    struct iwarp_device *iwarp = new_state(device, device->engine);
 
     if (!iwarp)
         return -ENOMEM;
-    memset(iwarp, 0, offsetof(struct iwarp_device, input));
-    iwarp->device = device;
     iwarp->settings = *settings;
     iwarp->hooks = (struct engine_hooks){.forked = on_fork, .exiting = on_exit_of_process};
-    util_list_init(&iwarp->connections);
-    iwarp_init_input(iwarp);
     engine_add_hooks(device->engine, &iwarp->hooks);
     device->transport_state = iwarp;
     return 0;
+}
+
+int iwarp_serve(struct verbs_device *device, struct engine *engine)
+{
+    struct iwarp_device *last = device->transport_state;
+
+    while (last->engine != engine && last->sibling)
+        last = last->sibling;
+    if (last->engine == engine)
+        return 0;
+    last->sibling = new_state(device, engine);
+    return last->sibling ? 0 : -ENOMEM;
 }
 
 struct iwarp_connection *iwarp_adopt(struct verbs_device *device, int fd, iwarp_callback *callback,
@@ -436,7 +526,7 @@ struct iwarp_connection *iwarp_adopt(struct verbs_device *device, int fd, iwarp_
         return NULL;
     }
     *connection = (struct iwarp_connection){
-        .watch = {.ready = on_ready, .fd = fd, .data = true},
+        .watch = {.ready = on_ready, .fd = fd},
         .iwarp = device->transport_state,
         .device = device,
         .engine = device->engine,

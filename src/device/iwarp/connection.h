@@ -11,17 +11,22 @@
 
 enum {
     IWARP_MAX_BATCH = 1024 * 1024,
+    IWARP_REASON_SIZE = 256,
 };
 
-/* A device's transport_state. */
+/* A device's state on one engine. The root's is its transport_state. */
 struct iwarp_device {
     struct verbs_device *device;
-    struct iwarp_settings settings;
-    struct engine_hooks hooks;
+    struct engine *engine;
+    struct iwarp_device *root, *sibling; /* as the engines have them */
     struct util_list connections;
     struct util_list waiters;    /* the connections that wait for a receive */
     struct engine_poller poller; /* added while there are any */
     size_t bytes_held;           /* by all connections, in buffers of their own */
+
+    /* These count in the root alone. */
+    struct iwarp_settings settings;
+    struct engine_hooks hooks;
     uint32_t last_qp_number;
     bool exiting; /* nothing more is framed */
 
@@ -31,6 +36,10 @@ struct iwarp_device {
     uint8_t unmarked[IWARP_MAX_FRAMED];
     uint32_t ends[VERBS_MAX_WR];
 };
+
+/* Declares `each`, for the device's state on every engine. */
+#define iwarp_for_each(each, iwarp) \
+    for (struct iwarp_device * (each) = (iwarp)->root; each; (each) = (each)->sibling)
 
 enum iwarp_state {
     IWARP_IDLE,
@@ -101,6 +110,11 @@ struct iwarp_connection {
     struct capture_stream tap;
     iwarp_callback *callback; /* NULL once the owner needs no more events */
     void *owner;
+    struct { /* the events that came about under one engine's lock, since the owner needs all */
+        bool established, ended;
+        struct iwarp_event end;
+        char reason[IWARP_REASON_SIZE];
+    } unreported;
     bool released;
     int port_keeper; /* a socket that holds an initiator's port while it closes, or -1 */
     struct util_list node;
@@ -109,6 +123,11 @@ struct iwarp_connection {
 static inline bool iwarp_is_streaming(const struct iwarp_connection *connection)
 {
     return connection->state == IWARP_OPEN || connection->state == IWARP_AWAITING_RTR;
+}
+
+static inline struct counters_set *iwarp_port_counters(const struct iwarp_connection *connection)
+{
+    return verbs_port_counters(connection->device, connection->engine);
 }
 
 /* connection.c */
@@ -121,6 +140,12 @@ static inline void iwarp_enter(struct iwarp_connection *connection)
 void iwarp_leave(struct iwarp_connection *connection);
 
 void iwarp_report(struct iwarp_connection *connection, const struct iwarp_event *event);
+
+/* With every lock: puts the connection on its QP's engine. Call it after iwarp_enter. */
+void iwarp_follow_qp(struct iwarp_connection *connection);
+
+/* As in struct verbs_transport. */
+int iwarp_serve(struct verbs_device *device, struct engine *engine);
 
 /* Detaches the connection from its QP. */
 void iwarp_drop_qp(struct iwarp_connection *connection);
@@ -166,6 +191,8 @@ uint64_t iwarp_receive_deadline(const struct iwarp_connection *connection);
 void iwarp_discard_input(const struct iwarp_connection *connection);
 
 void iwarp_init_input(struct iwarp_device *iwarp);
+/* Call it before connection->iwarp changes to `to`. */
+void iwarp_move_input(struct iwarp_connection *connection, struct iwarp_device *to);
 void iwarp_clear_input(struct iwarp_connection *connection);
 
 /* output.c */

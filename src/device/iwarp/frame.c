@@ -128,8 +128,8 @@ static bool put(struct iwarp_stream *stream, struct iwarp_batch *batch,
         VERBS_COUNT(stream->qp, tx_bytes, bytes);
         VERBS_COUNT(stream->qp, tx_payload_bytes, segment->payload_length);
     } else {
-        stream->device->counters.port->tx_packets++;
-        stream->device->counters.port->tx_bytes += bytes;
+        verbs_port_counters(stream->device, stream->engine)->tx_packets++;
+        verbs_port_counters(stream->device, stream->engine)->tx_bytes += bytes;
     }
     return true;
 }

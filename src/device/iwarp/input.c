@@ -61,6 +61,15 @@ static void stop_awaiting_receive(struct iwarp_connection *connection)
         engine_remove_poller(connection->engine, &connection->iwarp->poller);
 }
 
+static void add_waiter(struct iwarp_device *iwarp, struct iwarp_connection *connection,
+                       uint64_t since)
+{
+    if (util_list_empty(&iwarp->waiters))
+        engine_add_poller(iwarp->engine, &iwarp->poller);
+    util_list_append(&iwarp->waiters, &connection->in.waiter);
+    connection->in.waiting_since = since;
+}
+
 static void await_receive(struct iwarp_connection *connection, const uint8_t *fpdu)
 {
     verbs_notice(connection->qp, NULL, NOTICE_NO_RECEIVE,
@@ -69,10 +78,7 @@ static void await_receive(struct iwarp_connection *connection, const uint8_t *fp
         iwarp_stream_give_up(&connection->stream, fpdu);
         return;
     }
-    if (util_list_empty(&connection->iwarp->waiters))
-        engine_add_poller(connection->engine, &connection->iwarp->poller);
-    util_list_append(&connection->iwarp->waiters, &connection->in.waiter);
-    connection->in.waiting_since = engine_now(connection->engine);
+    add_waiter(connection->iwarp, connection, engine_now(connection->engine));
 }
 
 static bool grace_is_over(const struct iwarp_connection *connection)
@@ -108,6 +114,17 @@ static bool poll_waiters(struct engine_poller *poller)
         iwarp_leave(connection);
     }
     return work;
+}
+
+void iwarp_move_input(struct iwarp_connection *connection, struct iwarp_device *to)
+{
+    uint64_t waiting_since = connection->in.waiting_since;
+
+    connection->iwarp->bytes_held -= connection->in.capacity;
+    to->bytes_held += connection->in.capacity;
+    stop_awaiting_receive(connection);
+    if (waiting_since)
+        add_waiter(to, connection, waiting_since);
 }
 
 void iwarp_init_input(struct iwarp_device *iwarp)

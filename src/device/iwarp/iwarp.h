@@ -15,7 +15,7 @@ struct iwarp_settings {
 /* Call once for each device of this transport. It opens nothing. Returns 0 or -ENOMEM. */
 int iwarp_attach(struct verbs_device *device, const struct iwarp_settings *settings);
 
-/* Connections, for the connection manager. All of this needs the engine's lock. */
+/* Connections, for the connection manager. All of this needs every engine's lock. */
 
 struct iwarp_connection;
 

@@ -59,7 +59,7 @@ static size_t send_iov(struct iwarp_connection *connection, struct iovec *iov, u
         return (size_t)result;
     if (result == -EAGAIN || result == -EINTR || result == -ENOBUFS || result == -ENOMEM)
         return 0;
-    connection->device->counters.port->send_errors++;
+    iwarp_port_counters(connection)->send_errors++;
     if (connection->qp && result != -EPIPE && result != -ECONNRESET)
         verbs_qp_explain(connection->qp, "TCP cannot send: %s", strerror((int)-result));
     break_output(connection);
@@ -232,7 +232,7 @@ static bool may_frame(const struct iwarp_connection *connection)
 {
     return iwarp_is_streaming(connection) && !connection->out.muted && !connection->out.stopped &&
            !connection->out.more && connection->out.held < MAX_DELAYED &&
-           !connection->iwarp->exiting;
+           !connection->iwarp->root->exiting;
 }
 
 void iwarp_transmit(struct iwarp_connection *connection)
@@ -308,8 +308,8 @@ void iwarp_send_frame(struct iwarp_connection *connection, const struct verbena_
     start_batch(connection, &batch);
     batch.length = verbena_mpa_build(batch.stage, frame);
     batch.iov[batch.count++] = (struct iovec){batch.stage, batch.length};
-    connection->device->counters.port->tx_packets++;
-    connection->device->counters.port->tx_bytes +=
+    iwarp_port_counters(connection)->tx_packets++;
+    iwarp_port_counters(connection)->tx_bytes +=
         batch.length + iwarp_outer_headers(&connection->path.destination);
     dispatch(connection, &batch, false);
 }

@@ -67,6 +67,23 @@ static void kick(struct verbs_qp *qp)
         iwarp_kick(connection);
 }
 
+static void move(struct verbs_qp *qp)
+{
+    struct iwarp_connection *connection = qp->transport_state;
+
+    if (!connection)
+        return;
+    iwarp_enter(connection);
+    iwarp_follow_qp(connection);
+    iwarp_leave(connection);
+}
+
+/* The capture has one buffer and one order. */
+static bool may_spread(struct verbs_device *device UTIL_UNUSED)
+{
+    return !capture_active;
+}
+
 /* The connections' own hook closes the sockets. */
 static void forget(struct verbs_qp *qp)
 {
@@ -102,4 +119,7 @@ const struct verbs_transport iwarp_transport = {
     .destroy = destroy,
     .kick = kick,
     .forget = forget,
+    .may_spread = may_spread,
+    .serve = iwarp_serve,
+    .move = move,
 };

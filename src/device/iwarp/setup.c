@@ -69,6 +69,7 @@ static void take_qp(struct iwarp_connection *connection, uint32_t number)
 {
     connection->qp = verbs_qp_find(connection->device, number);
     connection->qp->transport_state = connection;
+    iwarp_follow_qp(connection);
 }
 
 /* Adapters place an FPDU fastest if it fits in a segment. Within a host nothing is segmented. */
@@ -176,7 +177,7 @@ void iwarp_connect(struct iwarp_connection *connection, const struct sockaddr *p
     take_qp(connection, qp_number);
     memcpy(&connection->peer, peer, peer_size);
     connection->stream.terms.initiator = true;
-    connection->request = iwarp_make_request(&connection->iwarp->settings, offer);
+    connection->request = iwarp_make_request(&connection->iwarp->root->settings, offer);
     connection->request.private_data =
         memcpy(connection->private_data, offer->private_data, offer->private_length);
     dial(connection);
@@ -269,7 +270,7 @@ void iwarp_accept(struct iwarp_connection *connection, uint32_t qp_number,
 {
     struct iwarp_terms terms;
     struct verbena_mpa reply =
-        iwarp_make_reply(&connection->iwarp->settings, &connection->request, offer, &terms);
+        iwarp_make_reply(&connection->iwarp->root->settings, &connection->request, offer, &terms);
 
     iwarp_enter(connection);
     take_qp(connection, qp_number);
@@ -292,7 +293,7 @@ static void send_rejection(struct iwarp_connection *connection, const struct iwa
 {
     struct iwarp_terms terms;
     struct verbena_mpa reply =
-        iwarp_make_reply(&connection->iwarp->settings, &connection->request, offer, &terms);
+        iwarp_make_reply(&connection->iwarp->root->settings, &connection->request, offer, &terms);
 
     reply.rejected = true;
     iwarp_send_frame(connection, &reply);
@@ -349,11 +350,11 @@ size_t iwarp_read_frame(struct iwarp_connection *connection, const uint8_t *byte
     size_t size = valid ? frame.size : count;
 
     capture_stream_received(&connection->tap, bytes, size);
-    connection->device->counters.port->rx_packets++;
-    connection->device->counters.port->rx_bytes +=
+    iwarp_port_counters(connection)->rx_packets++;
+    iwarp_port_counters(connection)->rx_bytes +=
         size + iwarp_outer_headers(&connection->path.destination);
     if (!valid) {
-        connection->device->counters.port->malformed_packets++;
+        iwarp_port_counters(connection)->malformed_packets++;
         iwarp_end(connection, -EPROTO,
                   "what the peer sent is not an MPA %s; is it an iWARP program?",
                   reply ? "Reply" : "Request");

@@ -22,6 +22,7 @@ int iwarp_stream_start(struct iwarp_stream *stream, struct verbs_qp *qp,
 
     *stream = (struct iwarp_stream){
         .device = qp->device,
+        .engine = qp->engine,
         .qp = qp,
         .terms = *terms,
         .max_payload = max_payload,

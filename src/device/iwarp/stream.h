@@ -61,6 +61,7 @@ enum iwarp_stream_state {
 
 struct iwarp_stream {
     struct verbs_device *device;
+    struct engine *engine;
     struct verbs_qp *qp; /* NULL once detached */
     enum iwarp_stream_state state;
     struct iwarp_terms terms;

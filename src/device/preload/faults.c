@@ -210,6 +210,7 @@ static enum fault_outcome inject(const struct fault_request *request, size_t siz
         fault_add(&device->faults, spec, device->ibv.name, engine_now(device->engine));
         preload_count_data_calls(device);
         verbs_publish_port(device);
+        verbs_lanes_reconsider(device);
         if (device->transport->reconsider)
             device->transport->reconsider(device);
     }

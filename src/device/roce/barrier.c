@@ -125,13 +125,23 @@ static long send_to(const struct roce_barriers *barriers, struct util_unix_name 
     return result;
 }
 
-static uint32_t own_drops(const struct roce_barriers *barriers)
+static uint32_t drops_of(int fd)
 {
     uint32_t memory[SK_MEMINFO_VARS] = {0};
 
-    util_syscall(SYS_getsockopt, barriers->lease->udp_fd, SOL_SOCKET, SO_MEMINFO, (long)memory,
-                 (long)&(socklen_t){sizeof(memory)});
-    return memory[SK_MEMINFO_DROPS] - barriers->inherited_drops;
+    if (fd >= 0)
+        util_syscall(SYS_getsockopt, fd, SOL_SOCKET, SO_MEMINFO, (long)memory,
+                     (long)&(socklen_t){sizeof(memory)});
+    return memory[SK_MEMINFO_DROPS];
+}
+
+static uint32_t own_drops(const struct roce_barriers *barriers)
+{
+    uint32_t drops = drops_of(barriers->lease->udp_fd);
+
+    for (unsigned i = 0; i < ENGINE_MAX; i++)
+        drops += drops_of(barriers->lease->further_fds[i]);
+    return drops - barriers->inherited_drops;
 }
 
 static void catch_up(struct roce_barriers *barriers)
@@ -151,10 +161,10 @@ void roce_barrier_forget_process(struct roce_barrier *barrier)
     util_close(&barrier->process);
 }
 
-static void take_reply(struct roce_barriers *barriers, const struct message *reply,
-                       uint32_t drops_here)
+static void take_reply(struct roce_barriers *barriers, struct roce_device *roce,
+                       const struct message *reply, uint32_t drops_here)
 {
-    util_list_for_each (peer, &barriers->roce->peers, struct roce_peer, node) {
+    util_list_for_each (peer, &roce->peers, struct roce_peer, node) {
         struct roce_barrier *barrier = barriers->of_peer(peer);
 
         if (peer->prefix != reply->prefix || !util_address_equal(&peer->address, &reply->address) ||
@@ -211,7 +221,8 @@ static bool on_messages(struct engine_watch *watch, uint32_t events UTIL_UNUSED)
 
     for (unsigned i = 0; i < count; i++) {
         if (messages[i].type == REPLY) {
-            take_reply(barriers, &messages[i], drops);
+            roce_for_each (roce, barriers->roce)
+                take_reply(barriers, roce, &messages[i], drops);
         } else if (messages[i].type == REQUEST) {
             messages[i].type = REPLY;
             messages[i].drops = drops;
@@ -405,8 +416,9 @@ void roce_barriers_close(struct roce_barriers *barriers)
     if (!barriers->lease)
         return;
     barriers->lease = NULL;
-    util_list_for_each (peer, &barriers->roce->peers, struct roce_peer, node)
-        roce_barrier_forget_process(barriers->of_peer(peer));
+    roce_for_each (roce, barriers->roce)
+        util_list_for_each (peer, &roce->peers, struct roce_peer, node)
+            roce_barrier_forget_process(barriers->of_peer(peer));
     util_close(&barriers->listener);
     engine_timer_cancel(barriers->roce->engine, &barriers->catch_up_timer);
     engine_unwatch(barriers->roce->engine, &barriers->watch);

@@ -25,7 +25,8 @@ struct roce_barrier {
     int process;      /* a pidfd, or negative */
 };
 
-/* A device's end of them. */
+/* A device's end of them, for all its engines. But for roce_barrier_connect, it needs every lock.
+ */
 struct roce_barriers {
     struct roce_device *roce;
     /* Reads and answers what has arrived on every link. */

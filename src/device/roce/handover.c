@@ -137,7 +137,8 @@ static bool on_held(struct engine_watch *watch, uint32_t events UTIL_UNUSED)
         /* An ACK must not overtake the responses that went before it. */
         barriers->catch_up(barriers->roce);
         take_acks(held);
-        roce_receive_done(barriers->roce);
+        roce_for_each (roce, barriers->roce)
+            roce_receive_done(roce);
     }
     release(held);
     return true;

@@ -9,7 +9,7 @@
 #include "device/engine/pause.h"
 #include "device/roce/barrier.h"
 
-/* A device's end of it. */
+/* A device's end of it, on one engine. The root's alone is opened, and holds tables. */
 struct roce_handovers {
     struct roce_barriers *barriers; /* their listener takes the connections */
     struct engine_listener listener;

@@ -91,13 +91,14 @@ struct roce_queue {
 };
 
 /*
- * One destination: an address and, for Verbena's own QP numbers, a process there. The network
- * embeds it at the start of its own state, and may read the first group of fields.
+ * One destination: an address and, for Verbena's own QP numbers, a process there and one of its
+ * engines. The network embeds it at the start of its own state, and may read the first group.
  */
 struct roce_peer {
     struct roce_device *roce;
     struct in6_addr address;
     uint8_t prefix;       /* the top byte of its QP numbers */
+    uint8_t engine;       /* 0 unless the process has said otherwise */
     bool local;           /* it is on this host */
     uint8_t cluster_host; /* if it is on another host of our cluster, which shares our CPUs */
     uint32_t users;       /* QPs */
@@ -115,6 +116,7 @@ struct roce_peer {
     struct roce_queue requesters, responders;
     struct util_list busy_node;
     struct roce_peer *same_hash;
+    uint8_t engines[VERBS_LANES]; /* in the peer for engine 0: the engine of each lane */
 };
 
 /* Why a try has had no answer, as far as the network can tell. */
@@ -142,6 +144,18 @@ struct roce_network {
     /* As in struct verbs_transport. It is called only while the network is open. */
     void (*reconsider)(struct roce_device *roce);
     void (*drop_peer)(struct roce_peer *peer);
+    /* The next five serve further engines, ours or a peer's. */
+    /* As in struct verbs_transport. The first calls roce_device_add unless it has done so before.
+     */
+    int (*serve)(struct roce_device *root, struct engine *engine);
+    bool (*may_spread)(struct roce_device *root);
+    /* Whether there is a link for a peer to which one more ring cannot be made. */
+    bool (*has_fallback)(struct roce_device *root);
+    /* QPs are changing peers: what `to` sends from now on must not overtake what `from` has sent.
+     */
+    void (*reroute)(struct roce_device *from, struct roce_device *to);
+    /* With every lock: takes the arrivals that an engine has had to leave unread. */
+    void (*take_strays)(struct roce_device *root);
     /* A QP has been connected to the peer, which may be a new process. */
     void (*renew_peer)(struct roce_peer *peer);
     /* Judges a try that lasted from `began` to `ended`. Call it from a timer. */
@@ -161,30 +175,52 @@ struct roce_network {
     void (*leave)(struct roce_device *roce, struct verbs_qp *qp, const struct in6_addr *group);
 };
 
-/* The protocol's state for one device. The network embeds it, and may use the first group. */
+/*
+ * The protocol's state for one device on one engine. The network embeds it, and may use the first
+ * group.
+ */
 struct roce_device {
     struct verbs_device *device;
     struct engine *engine;
+    struct roce_device *root, *sibling; /* as the engines have them */
     const struct roce_network *network;
-    bool open; /* the network is */
     struct util_list peers;
     uint32_t local_capacity; /* what a process of this host takes before its socket overflows */
+    uint64_t foreign_lanes;  /* those of the other engines */
+    bool catching_up;        /* set in the root, with every lock, while any may hand in anything */
+    bool open;               /* set in the root while the network is */
 
-    struct util_list qps;
     struct util_list touched; /* QPs to which this round of arrivals may have given work */
     struct util_list busy;    /* peers for which QPs may be waiting */
     struct util_table peers_by_hash;
     uint32_t peer_count, prune_at;
     struct engine_poller poller;
+    struct engine_timer strays;
+
+    /* The rest counts in the root alone. */
+    struct util_list qps;
     struct engine_timer linger;
     uint8_t prefix;
-    uint16_t last_number;
+    uint16_t last_numbers[VERBS_LANES];
     uint32_t prefix_holds; /* besides those of the QPs */
 };
 
 static inline struct counters_set *roce_port_counters(const struct roce_device *roce)
 {
-    return roce->device->counters.port;
+    return verbs_port_counters(roce->device, roce->engine);
+}
+
+/* Declares `each`, for the device's state on every engine. */
+#define roce_for_each(each, roce) \
+    for (struct roce_device * (each) = (roce)->root; each; (each) = (each)->sibling)
+
+/* The device's state on the engine with this index, or NULL. */
+static inline struct roce_device *roce_on_engine(const struct roce_device *roce, unsigned index)
+{
+    roce_for_each (each, roce)
+        if (each->engine->index == index)
+            return each;
+    return NULL;
 }
 
 /* What a network calls */
@@ -192,6 +228,9 @@ static inline struct counters_set *roce_port_counters(const struct roce_device *
 /* Becomes the state of a device whose transport is roce_transport. */
 void roce_device_init(struct roce_device *roce, struct verbs_device *device,
                       const struct roce_network *network);
+
+/* Becomes the same device's state on a further engine. */
+void roce_device_add(struct roce_device *roce, struct roce_device *root, struct engine *engine);
 
 /* In the child after fork: forgets the peers, in silence, and takes the network for closed. */
 void roce_device_forget(struct roce_device *roce);
@@ -203,10 +242,19 @@ void roce_send_final_acks(struct roce_device *roce);
 struct roce_peer *roce_peer_get(struct roce_device *roce, const struct in6_addr *address,
                                 uint32_t qp_number);
 
+/* The peer's process has told the engine of each of its lanes. This may free any unused peer. */
+void roce_peer_redirect(struct roce_peer *peer, const uint8_t engines[VERBS_LANES]);
+
 /* Drops the peers that have no users. */
 void roce_peers_prune(struct roce_device *roce);
 
 /* What a link calls */
+
+/* The lane of a packet's destination QP. */
+static inline unsigned roce_lane_of(const uint8_t *bth)
+{
+    return verbs_lane_of((uint32_t)bth[6] << 8);
+}
 
 /*
  * Sends what the QP has to send. `scheduled` says that it has waited in its peer's queue. The
@@ -216,6 +264,21 @@ void roce_peers_prune(struct roce_device *roce);
 enum roce_progress roce_transmit_by(roce_room_op *room, roce_send_op *send,
                                     struct roce_channel *channel, struct roce_qp *qp,
                                     bool scheduled);
+
+/*
+ * A stray is an arrival for another engine's QP. The link must not hand it in, nor what has come
+ * after it; it calls roce_note_stray, and the network's `take_strays` follows.
+ */
+static inline bool roce_is_stray(const struct roce_device *roce, const uint8_t *bth)
+{
+    return UTIL_UNLIKELY(roce->foreign_lanes) && (roce->foreign_lanes >> roce_lane_of(bth) & 1) &&
+           !roce->root->catching_up;
+}
+
+static inline void roce_note_stray(struct roce_device *roce)
+{
+    engine_timer_set(roce->engine, &roce->strays, 0);
+}
 
 /* Hands in an arrival for its own QP, or for one that is attached to a group. It may change it. */
 void roce_receive(struct roce_device *roce, struct roce_arrival *arrival);

@@ -1,13 +1,12 @@
 /* The real network: a ring to each process of this host that takes one, and UDP for the rest. */
+#include "device/roce/network.h"
+
 #include <sys/mman.h>
 
 #include "common/host/cluster.h"
 #include "common/host/host.h"
 #include "device/capture/capture.h"
-#include "device/roce/handover.h"
-#include "device/roce/ring/link.h"
 #include "device/roce/roce.h"
-#include "device/roce/udp/udp.h"
 
 enum {
     MANAGEMENT_QP = 1,
@@ -18,81 +17,70 @@ enum {
     "UDP port 4791 is taken, and this process or the peer's lacks the descriptors or the memory " \
     "for a ring; see `ulimit -a`"
 
-struct network {
-    struct roce_device roce;
-    bool wire_only;
-    const struct broker_lease *lease;
-    uint32_t management_psn;
-    struct engine_hooks hooks;
-    struct roce_barriers barriers;
-    struct roce_handovers handovers;
-    struct ring_link rings;
-    struct udp_link udp;
-};
-
-struct network_peer {
-    struct roce_peer peer;
-    struct ring_peer ring;
-    struct udp_peer udp;
-    struct roce_barrier barrier;
-    struct roce_handover handover;
-};
-
-static struct network *network_of(struct roce_device *roce)
+static void close_links(struct network *network)
 {
-    return UTIL_CONTAINER(roce, struct network, roce);
-}
-
-static struct network_peer *peer_of(struct roce_peer *peer)
-{
-    return UTIL_CONTAINER(peer, struct network_peer, peer);
-}
-
-static void close_network(struct roce_device *roce)
-{
-    struct network *network = network_of(roce);
-
     roce_handovers_close(&network->handovers);
-    roce_barriers_close(&network->barriers);
     roce_rings_close(&network->rings);
-    roce_udp_close(&network->udp);
-    broker_release(roce->device->broker);
 }
 
-static int open_network(struct roce_device *roce, uint8_t *prefix)
+static void close_network(struct roce_device *root)
 {
-    struct network *network = network_of(roce);
-    int error = engine_start(roce->engine)
-                    ?: broker_hold(roce->device->broker, network->wire_only, &network->lease);
+    roce_for_each (roce, root) {
+        close_links(network_of(roce));
+        roce_udp_close(&network_of(roce)->udp);
+    }
+    roce_barriers_close(&network_of(root)->barriers);
+    network_of(root)->lacks_sockets = false;
+    broker_release(root->device->broker);
+}
+
+static int open_links(struct network *network, const struct broker_lease *lease)
+{
+    unsigned index = network->roce.engine->index;
+
+    network->lease = lease;
+    if (!network->wire_only)
+        roce_rings_open(&network->rings);
+    roce_udp_open(&network->udp, lease->udp_fd);
+    return roce_udp_listen(&network->udp, index ? lease->further_fds[index] : lease->udp_fd);
+}
+
+static int open_network(struct roce_device *root, uint8_t *prefix)
+{
+    struct network *network = network_of(root);
+    int error = engine_start(root->engine)
+                    ?: broker_hold(root->device->broker, network->wire_only, &network->lease);
 
     if (error)
         return error;
-    engine_add_hooks(roce->engine, &network->hooks);
+    engine_add_hooks(root->engine, &network->hooks);
     *prefix = network->lease->prefix;
     /* Another thread may have opened the network while broker_hold waited without the lock. */
-    if (roce->open) {
-        broker_release(roce->device->broker);
+    if (root->open) {
+        broker_release(root->device->broker);
         return 0;
     }
-    error = roce_udp_open(&network->udp, network->lease->udp_fd)
-                ?: roce_barriers_open(&network->barriers, network->lease)
- ?: roce_handovers_open(&network->handovers);
+    roce_for_each (roce, root)
+        error = error ?: open_links(network_of(roce), network->lease);
+    error = error ?: roce_barriers_open(&network->barriers, network->lease);
+    error = error ?: roce_handovers_open(&network->handovers);
     if (!error && !network->wire_only)
         error = roce_rings_listen(&network->rings, network->lease->prefix_fd);
     if (error)
-        close_network(roce);
+        close_network(root);
     return error;
 }
 
 static void on_fork(struct engine_hooks *hooks)
 {
-    struct network *network = UTIL_CONTAINER(hooks, struct network, hooks);
+    struct network *root = UTIL_CONTAINER(hooks, struct network, hooks);
 
-    roce_handovers_close(&network->handovers);
-    roce_barriers_close(&network->barriers);
-    roce_rings_close(&network->rings);
-    roce_udp_forget(&network->udp);
-    roce_device_forget(&network->roce);
+    roce_barriers_close(&root->barriers);
+    roce_for_each (roce, &root->roce) {
+        close_links(network_of(roce));
+        roce_udp_forget(&network_of(roce)->udp);
+        roce_device_forget(roce);
+    }
 }
 
 static void on_exit_of_process(struct engine_hooks *hooks)
@@ -106,7 +94,7 @@ static void on_exit_of_process(struct engine_hooks *hooks)
 static void add_peer(struct roce_peer *peer)
 {
     struct network *network = network_of(peer->roce);
-    struct network_peer *own = peer_of(peer);
+    struct network_peer *own = network_peer_of(peer);
 
     own->ring = (struct ring_peer){.rings = &network->rings, .peer = peer};
     own->barrier.process = -1;
@@ -119,16 +107,16 @@ static void add_peer(struct roce_peer *peer)
 
 static void drop_peer(struct roce_peer *peer)
 {
-    roce_ring_disconnect(&peer_of(peer)->ring);
-    roce_handover_end(&peer_of(peer)->handover);
-    roce_barrier_forget_process(&peer_of(peer)->barrier);
-    roce_udp_drop_peer(&peer_of(peer)->udp);
+    roce_ring_disconnect(&network_peer_of(peer)->ring);
+    roce_handover_end(&network_peer_of(peer)->handover);
+    roce_barrier_forget_process(&network_peer_of(peer)->barrier);
+    roce_udp_drop_peer(&network_peer_of(peer)->udp);
 }
 
 static void renew_peer(struct roce_peer *peer)
 {
-    peer_of(peer)->ring.retry_time = peer_of(peer)->handover.retry_time = 0;
-    roce_handover_check(&peer_of(peer)->handover);
+    network_peer_of(peer)->ring.retry_time = network_peer_of(peer)->handover.retry_time = 0;
+    roce_handover_check(&network_peer_of(peer)->handover);
 }
 
 /* Only real packets pass the faults, and stop at a port that is down. */
@@ -143,12 +131,12 @@ static UTIL_OUT_OF_LINE struct roce_channel *choose_afresh(struct network_peer *
 
     /* A tap sees only real packets. Without the port there can be none, and the ring has to do. */
     if (!own->peer.local || network->wire_only || needs_packets(network->roce.device) ||
-        (capture_active && network->udp.watch.fd >= 0))
+        (capture_active && network->lease->udp_fd >= 0))
         return &own->udp.channel;
     if (!own->ring.channel) {
         roce_ring_connect(&own->ring);
         own->udp.holder.was_own |= own->ring.channel != NULL;
-        if (network->udp.watch.fd < 0)
+        if (network->lease->udp_fd < 0)
             own->peer.obstacle = own->ring.shortage ? NO_LINK : NULL;
     }
     return own->ring.channel ?: &own->udp.channel;
@@ -156,7 +144,7 @@ static UTIL_OUT_OF_LINE struct roce_channel *choose_afresh(struct network_peer *
 
 static struct roce_channel *choose(struct roce_peer *peer)
 {
-    struct network_peer *own = peer_of(peer);
+    struct network_peer *own = network_peer_of(peer);
 
     return own->ring.channel && !capture_active ? own->ring.channel : choose_afresh(own);
 }
@@ -168,43 +156,34 @@ static UTIL_FLAT void flush(struct roce_device *roce)
 }
 
 /* Closing the rings, and refusing new ones, spares their data path a check. */
-static void reconsider(struct roce_device *roce)
+static void reconsider(struct roce_device *root)
 {
-    if (!needs_packets(roce->device))
+    if (!needs_packets(root->device))
         return;
-    flush(roce);
-    roce_ring_writers_close(&network_of(roce)->rings);
-    if (!roce->device->port_active)
-        roce_ring_readers_close(&network_of(roce)->rings);
-    engine_note_pending_work(roce->engine); /* QPs may be waiting for room in a ring */
-}
-
-static void catch_up(struct roce_device *roce)
-{
-    roce_udp_catch_up(&network_of(roce)->udp);
-    roce_rings_catch_up(&network_of(roce)->rings);
-    util_list_for_each (peer, &roce->peers, struct roce_peer, node)
-        if (roce_barrier_found_gone(&peer_of(peer)->barrier))
-            roce_handovers_take_from(&network_of(roce)->handovers, peer->prefix);
-    engine_run_idle_tasks(roce->engine);
-    roce_receive_done(roce);
+    roce_for_each (roce, root) {
+        flush(roce);
+        roce_ring_writers_close(&network_of(roce)->rings);
+        if (!roce->device->port_active)
+            roce_ring_readers_close(&network_of(roce)->rings);
+        engine_note_pending_work(roce->engine); /* QPs may be waiting for room in a ring */
+    }
 }
 
 static struct roce_barrier *barrier_of(struct roce_peer *peer)
 {
-    return &peer_of(peer)->barrier;
+    return &network_peer_of(peer)->barrier;
 }
 
 static bool is_another_users(struct roce_peer *peer)
 {
-    const struct broker_holder *holder = &peer_of(peer)->udp.holder;
+    const struct broker_holder *holder = &network_peer_of(peer)->udp.holder;
 
     return holder->foreign && !holder->verdict;
 }
 
 static enum roce_silence judge_silence(struct roce_peer *peer, uint64_t began, uint64_t ended)
 {
-    return roce_barrier_judge(&network_of(peer->roce)->barriers, peer, began, ended);
+    return roce_barrier_judge(&network_of(peer->roce->root)->barriers, peer, began, ended);
 }
 
 static bool UTIL_COLD add_final_ack(struct roce_device *roce, uint32_t *handle,
@@ -212,7 +191,9 @@ static bool UTIL_COLD add_final_ack(struct roce_device *roce, uint32_t *handle,
 {
     struct broker_acks *acks = network_of(roce)->lease->acks;
 
+    pthread_mutex_lock(&network_of(roce->root)->acks_lock);
     *handle = acks ? broker_acks_take(acks) : 0;
+    pthread_mutex_unlock(&network_of(roce->root)->acks_lock);
     if (*handle)
         acks->entries[*handle - 1] = (struct broker_ack){
             .local = qp->path.source,
@@ -238,13 +219,15 @@ static bool record_final_ack(struct roce_device *roce, uint32_t handle, uint32_t
 
 static void share_final_acks(struct roce_peer *peer)
 {
-    roce_handover_begin(&network_of(peer->roce)->handovers, &peer_of(peer)->handover);
+    roce_handover_begin(&network_of(peer->roce)->handovers, &network_peer_of(peer)->handover);
 }
 
 static void erase_final_ack(struct roce_device *roce, uint32_t handle)
 {
+    pthread_mutex_lock(&network_of(roce->root)->acks_lock);
     if (network_of(roce)->lease->acks)
         broker_acks_release(network_of(roce)->lease->acks, handle);
+    pthread_mutex_unlock(&network_of(roce->root)->acks_lock);
 }
 
 static int join(struct roce_device *roce, struct verbs_qp *qp, const struct in6_addr *group)
@@ -255,6 +238,65 @@ static int join(struct roce_device *roce, struct verbs_qp *qp, const struct in6_
 static void leave(struct roce_device *roce, struct verbs_qp *qp, const struct in6_addr *group)
 {
     roce_udp_leave(&network_of(roce)->udp, qp, group);
+}
+
+static bool has_fallback(struct roce_device *root)
+{
+    return !roce_lacks_port(root->device);
+}
+
+/* The capture has one buffer and one order. */
+static bool may_spread(struct roce_device *root)
+{
+    return !capture_active && has_fallback(root) && !network_of(root)->lacks_sockets;
+}
+
+/* UDP needs nothing: the packets of any two sockets are in order once the kernel has them. */
+static void reroute(struct roce_device *from, struct roce_device *to)
+{
+    flush(from);
+    roce_rings_fence(&network_of(to)->rings,
+                     __atomic_add_fetch(&network_of(to->root)->last_fence, 1, __ATOMIC_RELAXED));
+}
+
+static struct network *new_network(void)
+{
+    /* Most of it is UDP's buffers, which take no memory until they are used. */
+    struct network *network =
+        mmap(NULL, sizeof(*network), PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
+
+    if (network == MAP_FAILED)
+        return NULL;
+    madvise(network, sizeof(*network), MADV_NOHUGEPAGE);
+    return network;
+}
+
+static void set_up_links(struct network *network, const struct roce_settings *settings)
+{
+    network->wire_only = settings->wire;
+    roce_handovers_init(&network->handovers, &network_of(network->roce.root)->barriers);
+    roce_rings_init(&network->rings, &network->roce);
+    roce_udp_init(&network->udp, &network->roce, settings->unbatched);
+}
+
+static int serve(struct roce_device *root, struct engine *engine)
+{
+    struct network *first = network_of(root);
+
+    roce_for_each (roce, root)
+        if (roce_rings_are_backlogged(&network_of(roce)->rings))
+            return -EBUSY;
+    if (roce_on_engine(root, engine->index))
+        return 0;
+    struct network *network = new_network();
+
+    if (!network)
+        return -ENOMEM;
+    roce_device_add(&network->roce, root, engine);
+    set_up_links(network, &(struct roce_settings){first->wire_only, first->udp.unbatched});
+    network->rings.sibling = first->rings.sibling;
+    first->rings.sibling = &network->rings;
+    return root->open ? open_links(network, first->lease) : 0;
 }
 
 int roce_attach(struct verbs_device *device, const struct roce_settings *settings)
@@ -268,6 +310,11 @@ int roce_attach(struct verbs_device *device, const struct roce_settings *setting
         .flush = flush,
         .reconsider = reconsider,
         .drop_peer = drop_peer,
+        .serve = serve,
+        .may_spread = may_spread,
+        .has_fallback = has_fallback,
+        .reroute = reroute,
+        .take_strays = roce_take_strays,
         .renew_peer = renew_peer,
         .judge_silence = judge_silence,
         .add_final_ack = add_final_ack,
@@ -277,23 +324,18 @@ int roce_attach(struct verbs_device *device, const struct roce_settings *setting
         .join = join,
         .leave = leave,
     };
-    /* Most of it is UDP's buffers, which take no memory until they are used. */
-    struct network *network =
-        mmap(NULL, sizeof(*network), PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
+    struct network *network = new_network();
 
-    if (network == MAP_FAILED)
+    if (!network)
         return -ENOMEM;
-    madvise(network, sizeof(*network), MADV_NOHUGEPAGE);
     roce_device_init(&network->roce, device, &table);
-    network->wire_only = settings->wire;
+    pthread_mutex_init(&network->acks_lock, NULL);
     network->hooks = (struct engine_hooks){.forked = on_fork, .exiting = on_exit_of_process};
     network->barriers = (struct roce_barriers){.roce = &network->roce,
-                                               .catch_up = catch_up,
+                                               .catch_up = roce_catch_up,
                                                .of_peer = barrier_of,
                                                .is_another_users = is_another_users};
-    roce_handovers_init(&network->handovers, &network->barriers);
-    roce_rings_init(&network->rings, &network->roce);
-    roce_udp_init(&network->udp, &network->roce, settings->unbatched);
+    set_up_links(network, settings);
     return 0;
 }
 
@@ -320,7 +362,7 @@ int roce_send_mad(struct verbs_device *device, const struct verbena_route *path,
 
     if (!peer)
         return -ENOMEM;
-    struct udp_peer *udp = &peer_of(peer)->udp;
+    struct udp_peer *udp = &network_peer_of(peer)->udp;
 
     engine_add_hooks(roce->engine, &network->hooks);
     udp->holder.was_own = false; /* QP 1 belongs to whichever broker serves the address */

@@ -1,4 +1,4 @@
-/* RoCEv2, as the rest of the device sees it. Everything here needs the engine's lock. */
+/* RoCEv2, as the rest of the device sees it. Everything here needs every engine's lock. */
 #pragma once
 
 #include "device/verbs/transport.h"

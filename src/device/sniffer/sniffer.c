@@ -44,6 +44,7 @@ static void on_tap(int fd)
     util_receive_files(fd, &version, sizeof(version), &drops, 1, MSG_PEEK);
     if (version == CAPTURE_TAP_VERSION && drops >= 0) {
         capture_add_tap(fd, drops);
+        verbs_lanes_reconsider(verbs_devices);
     } else {
         util_close(&drops);
         util_close(&fd);

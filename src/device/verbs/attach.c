@@ -24,6 +24,7 @@ static int attach(struct verbs_qp *qp, const struct in6_addr *group, struct ibv_
 
     if (!attachment)
         return -ENOMEM;
+    verbs_lanes_pin(qp); /* a group has one socket, which the root reads */
     int error = group ? qp->transport->attach(qp, group) : qp->transport->sniff(qp, true);
     if (error) {
         free(attachment);

@@ -67,6 +67,8 @@ uint32_t verbs_adopt(struct ibv_context *context, struct verbs_object *object, e
     util_list_init(&object->unread_events);
     util_list_append(&verbs_ucontext(context)->objects[kind], &object->node);
     device->counts[kind]++;
+    if (kind == VERBS_MW || kind == VERBS_XRCD)
+        verbs_lanes_reconsider(device);
     return ++device->last_handle;
 }
 

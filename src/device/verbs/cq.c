@@ -30,8 +30,8 @@ static int size_cq(const struct verbs_device *device, struct verbs_cq *cq, uint3
                    bool stamped)
 {
     uint32_t slots = util_power_of_two(entries + 1), count = cq->tail - cq->head;
-    struct verbs_cqe *fresh = malloc(slots * sizeof(*fresh));
-    uint64_t *stamps = stamped ? malloc(slots * sizeof(*stamps)) : NULL;
+    struct verbs_cqe *fresh = util_malloc_apart(slots * sizeof(*fresh));
+    uint64_t *stamps = stamped ? util_malloc_apart(slots * sizeof(*stamps)) : NULL;
 
     if (!fresh || (stamped && !stamps)) {
         free(fresh);
@@ -95,20 +95,21 @@ int verbs_create_cq(struct ibv_context *context, const struct ibv_cq_init_attr_e
 
     if (error)
         return error;
-    struct verbs_cq *cq = verbs_check_quota(context, VERBS_CQ) ? NULL : calloc(1, sizeof(*cq));
+    struct verbs_cq *cq =
+        verbs_check_quota(context, VERBS_CQ) ? NULL : util_alloc_apart(sizeof(*cq));
     if (!cq || (device->worst.on && worst_create_cq(cq, device)) ||
         size_cq(device, cq, attr->cqe, (attr->wc_flags & STAMP_FLAGS) || cq->worst)) {
         free(cq ? cq->worst : NULL);
         free(cq);
         return -ENOMEM;
     }
-    cq->engine = verbs_engine(context);
+    verbs_lanes_add_cq(verbs_device(context), cq);
     cq->ibv.context = context;
     cq->ibv.channel = attr->channel;
     cq->ibv.cq_context = attr->cq_context;
     cq->ibv.handle = verbs_adopt(context, &cq->object, VERBS_CQ);
     verbs_set_locked(&cq->object, bytes_to_lock(device, attr->cqe));
-    cq->moderation.timer.expired = on_period;
+    cq->moderation.timer = (struct engine_timer){.expired = on_period, .own_lock = true};
     pthread_mutex_init(&cq->ibv.mutex, NULL);
     pthread_cond_init(&cq->ibv.cond, NULL);
     pthread_mutex_init(&cq->poll_lock, NULL);
@@ -168,6 +169,7 @@ static int retire_cq(struct verbs_cq *cq)
     if (cq->ibv.channel)
         verbs_leave_channel(cq);
     verbs_withdraw_events(cq->ibv.context, &cq->object);
+    verbs_lanes_remove_cq(cq);
     verbs_disown(&cq->object);
     cq->shown->destroying = true;
     return 0;
@@ -217,7 +219,7 @@ int verbs_req_notify_cq(struct ibv_cq *handle, int solicited_only)
         return 0;
     if (UTIL_UNLIKELY(cq->worst != NULL))
         worst_before_arming(cq);
-    engine_lock(cq->engine);
+    VERBS_LOCK(cq, engine_lock);
     if (!cq->arming)
         engine_count_armed(cq->engine, 1);
     cq->arming = UTIL_MAX(cq->arming, solicited_only ? VERBS_ARMED_SOLICITED : VERBS_ARMED);
@@ -406,11 +408,13 @@ int verbs_cq_poll(struct verbs_cq *cq, int count, struct ibv_wc *wc, uint64_t *s
 {
     if (UTIL_UNLIKELY(cq->worst != NULL))
         return worst_poll(cq, count, wc, stamp);
-    struct engine *engine = cq->engine;
+    struct engine *engine = VERBS_LOCK(cq, engine_lock_to_poll);
 
-    engine_lock_to_poll(engine);
-    if (is_empty(cq))
+    if (is_empty(cq)) {
         engine_poll(engine);
+        if (UTIL_UNLIKELY(cq->engine != engine))
+            engine = verbs_lane_enter(&cq->lane, engine);
+    }
     int taken = take(cq, count, wc, stamp);
     engine_unlock(engine);
     return taken;

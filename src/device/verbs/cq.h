@@ -22,6 +22,7 @@ struct verbs_cq {
     };
     struct verbs_object object;
     struct engine *engine;
+    struct verbs_lane *lane;
     struct snapshot_cq *shown;
     struct worst_cq *worst; /* NULL except on the worst device */
     struct verbs_cqe *entries;
@@ -35,7 +36,8 @@ struct verbs_cq {
     bool overrun, ignore_overrun;
     bool unreported; /* the newest entry came after the last event */
     bool late_event; /* the last event came on arming */
-    struct util_list channel_node;
+    struct util_list lane_node;
+    struct util_list channel_node; /* the channel's lock guards this and the next two */
     uint32_t events_queued, events_read;
     struct { /* an event waits for `count` completions, but no longer than `period` µs */
         uint16_t count, period;

@@ -19,7 +19,9 @@ struct verbs_device *verbs_add_device(const struct verbs_setup *setup)
     struct verbs_device *device = calloc(1, sizeof(*device)), **end = &verbs_devices;
     struct verbs_key **no_keys = calloc(1, sizeof(struct verbs_key *));
 
-    if (!device || !no_keys) {
+    if (device)
+        device->engine = setup->engine;
+    if (!device || !no_keys || verbs_lanes_attach(device)) {
         free(device);
         free(no_keys);
         return NULL;
@@ -28,7 +30,6 @@ struct verbs_device *verbs_add_device(const struct verbs_setup *setup)
     device->ibv.transport_type = setup->transport->type;
     device->ibv.node_type =
         setup->transport->type == IBV_TRANSPORT_IB ? IBV_NODE_CA : IBV_NODE_RNIC;
-    device->engine = setup->engine;
     device->transport = setup->transport;
     device->raw_transport = setup->raw_transport;
     device->profile = setup->profile;

@@ -1,6 +1,6 @@
 /*
- * A device: what a program finds in ibv_get_device_list. Its engine's lock guards it, its objects
- * and its transports' state.
+ * A device: what a program finds in ibv_get_device_list. Any engine's lock lets a thread read it,
+ * and changing it takes them all.
  */
 #pragma once
 
@@ -12,6 +12,7 @@
 #include "common/snapshot/snapshot.h"
 #include "device/engine/pause.h"
 #include "device/fault/fault.h"
+#include "device/verbs/lanes.h"
 
 /* Programs and scripts that were written for adapters name any of the first four indexes. */
 enum {
@@ -59,7 +60,8 @@ struct verbs_device {
     struct ibv_device ibv;
     char zeros[256]; /* vendors' libraries look behind a device to see whether it is theirs */
 
-    struct engine *engine;
+    struct engine *engine; /* the root */
+    struct verbs_lanes *lanes;
     const struct verbs_transport *transport, *raw_transport;
     void *transport_state, *raw_transport_state; /* theirs to set, after verbs_add_device */
     const struct profile *profile;               /* the adapter that it is like, or NULL */
@@ -105,6 +107,7 @@ struct verbs_device {
     struct util_list contexts;
     struct util_list abandoned; /* closed with objects left, to which the program has handles */
     uint32_t counts[VERBS_KINDS], last_handle;
+    uint16_t lane_qps[VERBS_LANES];
     uint64_t locked_bytes;        /* of all its objects */
     bool shown;                   /* to readers of the counters */
     bool inherited;               /* it had open contexts at fork */
@@ -155,7 +158,7 @@ uint32_t verbs_port_mtu(const struct verbs_device *device);
 /* Takes the lock, and brings the port's state and GIDs up to date with its interface. */
 void verbs_refresh_port(struct verbs_device *device);
 
-/* These need the lock. */
+/* These need every lock. */
 
 /* Has every port follow its interface from now on. verbs_show_counters does so itself. */
 void verbs_watch_links(struct verbs_device *device);
@@ -165,6 +168,16 @@ void verbs_set_port_active(struct verbs_device *device, bool active);
 
 /* Shows the device to `stat`, if it is not shown yet. The first verbs object does so itself. */
 void verbs_show_counters(struct verbs_device *device);
+
+/* These need one engine's. */
+
+/* The engine's share of the counts that belong to no QP. */
+static inline struct counters_set *verbs_port_counters(struct verbs_device *device,
+                                                       const struct engine *engine)
+{
+    _Static_assert((int)ENGINE_MAX <= (int)COUNTERS_SHARDS, "each engine has its own");
+    return counters_port(&device->counters, engine->index);
+}
 
 /* The live QP with this number, or NULL. */
 static inline struct verbs_qp *verbs_qp_find(const struct verbs_device *device, uint32_t number)

@@ -18,6 +18,7 @@ struct async_event {
 int verbs_queue_open(struct verbs_queue *queue)
 {
     util_list_init(&queue->events);
+    pthread_mutex_init(&queue->lock, NULL);
     queue->fd = eventfd(0, EFD_SEMAPHORE | EFD_CLOEXEC);
     if (queue->fd < 0) {
         int error = errno;
@@ -110,30 +111,26 @@ static void take_back_count(const struct verbs_queue *queue)
     (void)!preadv2(queue->fd, &part, 1, -1, RWF_NOWAIT);
 }
 
-/* Returns 0 with the lock held and the list not empty. */
-static int await_member(struct engine *engine, struct verbs_queue *queue)
+/* Waits for a count. It needs no lock. */
+static int take_count(struct verbs_queue *queue)
 {
-    struct snapshot_channel *shown = queue->shown;
+    UTIL_KEEP_ERRNO;
+    uint64_t count;
 
-    for (int saved = errno;;) {
-        uint64_t count;
+    snapshot_wait_begin(queue->shown);
+    ssize_t size = read(queue->fd, &count, sizeof(count));
+    snapshot_wait_end(queue->shown);
+    return size < 0 ? -errno : 0;
+}
 
-        snapshot_wait_begin(shown);
-        ssize_t size = read(queue->fd, &count, sizeof(count));
-        snapshot_wait_end(shown);
-        if (size < 0) {
-            int error = -errno;
-            errno = saved;
-            return error;
-        }
-        engine_enter(engine);
-        if (!util_list_empty(&queue->events))
-            return 0;
-        bool hung_up = queue->hung_up;
-        engine_leave(engine);
-        if (hung_up)
-            return util_refuse(EIO, "there will be no more events: the device has been removed");
-    }
+/* Returns 0 if the list has a member, and -EAGAIN if the count was taken back meanwhile. */
+static int check_member(const struct verbs_queue *queue)
+{
+    if (!util_list_empty(&queue->events))
+        return 0;
+    return queue->hung_up
+               ? util_refuse(EIO, "there will be no more events: the device has been removed")
+               : -EAGAIN;
 }
 
 void verbs_raise(struct ibv_context *context, struct verbs_object *object,
@@ -149,11 +146,13 @@ void verbs_raise(struct ibv_context *context, struct verbs_object *object,
         return;
     member->object = object;
     member->event = event;
+    pthread_mutex_lock(&queue->lock);
     util_list_append(&queue->events, &member->node);
     util_list_init(&member->object_node);
     if (object)
         util_list_append(&object->unread_events, &member->object_node);
     count_async_events(queue, 1);
+    pthread_mutex_unlock(&queue->lock);
     give_count(queue);
 }
 
@@ -180,10 +179,9 @@ void verbs_async_close(struct verbs_ucontext *ucontext)
     util_close(&ucontext->async.fd);
 }
 
-int verbs_get_async_event(struct ibv_context *context, struct ibv_async_event *event)
+static int take_async_event(struct verbs_queue *queue, struct ibv_async_event *event)
 {
-    struct verbs_queue *queue = &verbs_ucontext(context)->async;
-    int error = await_member(verbs_engine(context), queue);
+    int error = check_member(queue);
 
     if (error)
         return error;
@@ -194,8 +192,18 @@ int verbs_get_async_event(struct ibv_context *context, struct ibv_async_event *e
     free_event(member);
     count_async_events(queue, -1);
     queue->shown->read++;
-    engine_leave(verbs_engine(context));
     return 0;
+}
+
+int verbs_get_async_event(struct ibv_context *context, struct ibv_async_event *event)
+{
+    struct verbs_queue *queue = &verbs_ucontext(context)->async;
+    int error;
+
+    while (!(error = take_count(queue)) &&
+           (error = VERBS_LOCKED(context, take_async_event(queue, event))) == -EAGAIN)
+        continue;
+    return error;
 }
 
 static void acknowledge(pthread_mutex_t *mutex, pthread_cond_t *cond, uint32_t *acknowledged,
@@ -259,7 +267,7 @@ void verbs_await_acks(const char *verb, pthread_mutex_t *mutex, pthread_cond_t *
 int verbs_create_comp_channel(struct ibv_context *context, struct ibv_comp_channel **out)
 {
     ENGINE_HOLD(verbs_engine(context));
-    struct verbs_channel *channel = calloc(1, sizeof(*channel));
+    struct verbs_channel *channel = util_alloc_apart(sizeof(*channel));
 
     if (!channel)
         return -ENOMEM;
@@ -269,6 +277,7 @@ int verbs_create_comp_channel(struct ibv_context *context, struct ibv_comp_chann
         return error;
     }
     channel->ibv = (struct ibv_comp_channel){.context = context, .fd = channel->queue.fd};
+    channel->engine = verbs_engine(context);
     verbs_adopt(context, &channel->object, VERBS_CHANNEL);
     verbs_publish_channel(channel);
     *out = &channel->ibv;
@@ -292,11 +301,15 @@ int verbs_destroy_comp_channel(struct ibv_comp_channel *handle)
 
 void verbs_notify_channel(struct verbs_cq *cq)
 {
-    struct verbs_queue *queue = &verbs_channel(cq->ibv.channel)->queue;
+    struct verbs_channel *channel = verbs_channel(cq->ibv.channel);
+    struct verbs_queue *queue = &channel->queue;
 
+    __atomic_store_n(&channel->engine, cq->engine, __ATOMIC_RELEASE);
+    pthread_mutex_lock(&queue->lock);
     if (cq->events_queued++ == 0)
         util_list_append(&queue->events, &cq->channel_node);
     cq->shown->unread_events = cq->events_queued;
+    pthread_mutex_unlock(&queue->lock);
     give_count(queue);
 }
 
@@ -311,10 +324,9 @@ void verbs_leave_channel(struct verbs_cq *cq)
     channel->ibv.refcnt = (int)--channel->object.users;
 }
 
-int verbs_get_cq_event(struct ibv_comp_channel *channel, struct ibv_cq **out, void **cq_context)
+static int take_cq_event(struct verbs_queue *queue, struct ibv_cq **out, void **cq_context)
 {
-    struct verbs_queue *queue = &verbs_channel(channel)->queue;
-    int error = await_member(verbs_engine(channel->context), queue);
+    int error = check_member(queue);
 
     if (error)
         return error;
@@ -326,6 +338,25 @@ int verbs_get_cq_event(struct ibv_comp_channel *channel, struct ibv_cq **out, vo
     cq->shown->events.read = ++cq->events_read;
     *out = &cq->ibv;
     *cq_context = cq->ibv.cq_context;
-    engine_leave(verbs_engine(channel->context));
     return 0;
+}
+
+int verbs_get_cq_event(struct ibv_comp_channel *handle, struct ibv_cq **out, void **cq_context)
+{
+    struct verbs_channel *channel = verbs_channel(handle);
+    int error;
+
+    while (!(error = take_count(&channel->queue))) {
+        /* Any engine's lock would do, and this one is likely to be the thread's own. */
+        struct engine *engine = __atomic_load_n(&channel->engine, __ATOMIC_ACQUIRE);
+
+        engine_lock(engine);
+        pthread_mutex_lock(&channel->queue.lock);
+        error = take_cq_event(&channel->queue, out, cq_context);
+        pthread_mutex_unlock(&channel->queue.lock);
+        engine_unlock(engine);
+        if (error != -EAGAIN)
+            break;
+    }
+    return error;
 }

@@ -290,7 +290,7 @@ void verbs_query_qp(struct ibv_qp *handle, struct ibv_qp_attr *attr, struct ibv_
 {
     struct verbs_qp *qp = real_qp(handle);
 
-    ENGINE_HOLD(qp->engine);
+    ENGINE_HOLD(qp->device->engine);
     *attr = qp->attr;
     attr->qp_state = attr->cur_qp_state = handle->state = qp->state;
     attr->sq_draining = qp->draining;

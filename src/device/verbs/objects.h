@@ -1,4 +1,7 @@
-/* The objects behind the handles that programs hold. Their engine's lock guards them all. */
+/*
+ * The objects behind the handles that programs hold. The lock of its lane's engine guards a QP, CQ
+ * or SRQ. The others are read under any engine's, and changed under all.
+ */
 #pragma once
 
 #include <verbena/wire/route.h>
@@ -40,6 +43,7 @@ struct verbs_object {
 /* A descriptor that is readable while a queue of events is not empty. */
 struct verbs_queue {
     struct util_list events;
+    pthread_mutex_t lock; /* a leaf: for those who hold one engine's lock */
     int fd;
     bool hung_up;
     struct snapshot_channel *shown;
@@ -105,6 +109,7 @@ struct verbs_channel {
     struct ibv_comp_channel ibv;
     struct verbs_object object;
     struct verbs_queue queue; /* of CQs */
+    struct engine *engine;    /* that of the last CQ to raise an event; it is read with no lock */
 };
 
 struct verbs_xrcd {
@@ -138,6 +143,7 @@ struct verbs_srq {
     struct verbs_object object;
     struct verbs_rq rq;
     struct snapshot_srq *shown;
+    struct verbs_lane *lane;
     uint32_t limit;
     struct verbs_xrcd *xrcd; /* an XRC SRQ has a domain and a number */
     uint32_t number;
@@ -206,6 +212,7 @@ struct verbs_qp {
     enum ibv_qp_state state; /* ibv.state is only what the program last set or saw */
     struct verbs_device *device;
     struct engine *engine;
+    struct verbs_lane *lane;
     const struct verbs_transport *transport;
     void *transport_state;
     struct worst_qp *worst; /* NULL except on the worst device */
@@ -236,6 +243,8 @@ struct verbs_qp {
     uint8_t notices[NOTICE_KINDS]; /* that it has given */
     uint32_t flushed_sends, flushed_recvs; /* not yet summed up for --explain */
     struct util_list groups;
+    struct util_list lane_node;
+    bool pinned;                   /* to the root */
     struct verbs_forward *forward; /* a Send on its way to another process's SRQ, or NULL */
     struct engine_timer overrun;   /* fails it after one of its completions was lost */
 };

@@ -183,7 +183,7 @@ static int size_send_queue(struct verbs_qp *qp, const struct ibv_qp_cap *asked)
     size_t stride = util_align(sizeof(struct verbs_wqe) + UTIL_MAX(data, 1), 64);
     uint32_t slots = util_power_of_two(asked->max_send_wr);
 
-    qp->sq = aligned_alloc(64, sizeof(*qp->sq) + slots * stride);
+    qp->sq = util_malloc_apart(sizeof(*qp->sq) + slots * stride);
     qp->shown = qp->sq ? snapshot_add_qp(verbs_snapshot(), slots) : NULL;
     if (!qp->shown) {
         free(qp->sq);
@@ -207,7 +207,7 @@ static int make_queues(struct verbs_qp *qp, const struct ibv_qp_cap *asked)
     if (qp->ibv.srq || qp->xrcd) {
         qp->rq = qp->ibv.srq ? &verbs_srq(qp->ibv.srq)->rq : NULL;
         qp->shared_recv =
-            malloc(sizeof(struct verbs_recv) + VERBS_MAX_SGE * sizeof(struct ibv_sge));
+            util_malloc_apart(sizeof(struct verbs_recv) + VERBS_MAX_SGE * sizeof(struct ibv_sge));
         return qp->shared_recv ? 0 : -ENOMEM;
     }
     if (!qp->ibv.recv_cq)
@@ -232,7 +232,8 @@ static void on_overrun(struct engine_timer *timer)
 static struct verbs_qp *new_handle(struct ibv_context *context, enum ibv_qp_type type,
                                    void *qp_context, const struct ibv_qp_cap *cap)
 {
-    struct verbs_qp *qp = verbs_check_quota(context, VERBS_QP) ? NULL : calloc(1, sizeof(*qp));
+    struct verbs_qp *qp =
+        verbs_check_quota(context, VERBS_QP) ? NULL : util_alloc_apart(sizeof(*qp));
 
     if (!qp)
         return NULL;
@@ -246,7 +247,6 @@ static struct verbs_qp *new_handle(struct ibv_context *context, enum ibv_qp_type
         free(qp);
         return NULL;
     }
-    qp->engine = qp->device->engine;
     pthread_mutex_init(&qp->batch.lock, NULL);
     util_list_init(&qp->groups);
     util_list_init(&qp->windows);
@@ -277,6 +277,7 @@ static void count_as_user(struct verbs_qp *qp, int change)
 
 static void free_qp(struct verbs_qp *qp)
 {
+    verbs_lanes_remove_qp(qp);
     verbs_unpublish(&qp->shown->block);
     free(qp->sq);
     if (qp->worst)
@@ -322,6 +323,9 @@ static int create_qp(struct ibv_context *context, struct ibv_qp_init_attr_ex *at
     if (!qp)
         return -ENOMEM;
     take_attributes(qp, attr);
+    verbs_lanes_add_qp(qp);
+    if (!transport->move)
+        verbs_lanes_pin(qp);
     /* An ibv_send_wr has no fields for a Flush, so only ibv_wr_flush posts one. */
     qp->opcodes = opcodes_of(device, transport, attr->qp_type) & ~VERBS_BIT(VERBS_WR_FLUSH);
     error = make_queues(qp, &attr->cap);
@@ -383,6 +387,7 @@ int verbs_open_qp(struct ibv_context *context, const struct ibv_qp_open_attr *at
     qp->ibv.qp_num = attr->qp_num;
     qp->ibv.state = real->state;
     qp->opened = real;
+    verbs_lanes_add_qp(qp);
     count_as_user(qp, 1);
     *out = &qp->ibv;
     return 0;
@@ -430,7 +435,7 @@ int verbs_destroy_qp(struct ibv_qp *handle)
         return error;
     verbs_await_acks("ibv_destroy_qp", &handle->mutex, &handle->cond, &handle->events_completed,
                      qp->object.events);
-    ENGINE_HOLD(qp->engine);
+    ENGINE_HOLD(qp->device->engine);
     if (--qp->object.users == 0)
         end_qp(qp);
     return 0;

@@ -17,7 +17,7 @@ int verbs_rq_size(struct verbs_rq *rq, uint32_t max_wr, uint32_t max_sge)
     fresh.max_wr = max_wr ? fresh.mask + 1 : 0;
     fresh.max_sge = UTIL_MAX(max_sge, 1);
     fresh.stride = sizeof(struct verbs_recv) + fresh.max_sge * sizeof(struct ibv_sge);
-    fresh.slots = malloc((size_t)(fresh.mask + 1) * fresh.stride);
+    fresh.slots = util_malloc_apart((size_t)(fresh.mask + 1) * fresh.stride);
     if (!fresh.slots)
         return -ENOMEM;
     for (uint32_t i = rq->head; i != rq->tail; i++)
@@ -82,10 +82,9 @@ UTIL_FLAT int verbs_post_recv(struct ibv_qp *handle, struct ibv_recv_wr *wr,
                               struct ibv_recv_wr **bad)
 {
     struct verbs_qp *qp = verbs_qp(handle);
-    struct engine *engine = qp->engine;
+    struct engine *engine = VERBS_LOCK(qp, engine_lock);
     int error;
 
-    engine_lock(engine);
     if (UTIL_UNLIKELY(qp->rq != &qp->own_rq || qp->state == IBV_QPS_RESET)) {
         *bad = wr;
         error = refuse_qp(qp);

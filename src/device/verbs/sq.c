@@ -281,9 +281,7 @@ static UTIL_OUT_OF_LINE UTIL_FLAT int add_list(struct verbs_qp *qp, struct ibv_s
 static inline int post(struct verbs_qp *qp, struct ibv_send_wr *wr, struct ibv_send_wr **bad,
                        enum ibv_mw_type window_type)
 {
-    struct engine *engine = qp->engine;
-
-    engine_lock(engine);
+    struct engine *engine = VERBS_LOCK(qp, engine_lock);
     int error = verbs_sq_check_state(qp);
     if (!error && wr && !wr->next && wr->num_sge == 1 && wr->opcode <= IBV_WR_SEND_WITH_IMM) {
         /* The same steps, which the compiler here specialises for a lone Send or Write. */

@@ -118,7 +118,8 @@ int verbs_create_srq(struct ibv_context *context, struct ibv_srq_init_attr_ex *a
 
     if (error)
         return error;
-    struct verbs_srq *srq = verbs_check_quota(context, VERBS_SRQ) ? NULL : calloc(1, sizeof(*srq));
+    struct verbs_srq *srq =
+        verbs_check_quota(context, VERBS_SRQ) ? NULL : util_alloc_apart(sizeof(*srq));
     if (!srq)
         return -ENOMEM;
     error = size_srq(verbs_device(context), &srq->rq, attr->attr.max_wr, attr->attr.max_sge);
@@ -135,6 +136,7 @@ int verbs_create_srq(struct ibv_context *context, struct ibv_srq_init_attr_ex *a
                                 .mutex = PTHREAD_MUTEX_INITIALIZER,
                                 .cond = PTHREAD_COND_INITIALIZER};
     srq->ibv.handle = verbs_adopt(context, &srq->object, VERBS_SRQ);
+    verbs_lanes_add_srq(verbs_device(context), srq);
     srq->rq.srq = srq;
     srq->rq.pd = verbs_pd(attr->pd)->base;
     verbs_pd(attr->pd)->object.users++;
@@ -281,6 +283,7 @@ static int retire_srq(struct verbs_srq *srq)
         leave_xrcd(srq);
     verbs_pd(srq->ibv.pd)->object.users--;
     verbs_withdraw_events(srq->ibv.context, &srq->object);
+    verbs_lanes_remove_srq(srq);
     verbs_disown(&srq->object);
     srq->shown->destroying = true;
     return 0;
@@ -303,9 +306,12 @@ int verbs_destroy_srq(struct ibv_srq *handle)
 
 int verbs_post_srq_recv(struct ibv_srq *srq, struct ibv_recv_wr *wr, struct ibv_recv_wr **bad)
 {
-    struct engine *engine = verbs_engine(srq->context);
+    struct verbs_lane **lane = &verbs_srq(srq)->lane;
+    struct engine *engine =
+        __atomic_load_n(&__atomic_load_n(lane, __ATOMIC_ACQUIRE)->engine, __ATOMIC_ACQUIRE);
 
     engine_lock(engine);
+    engine = verbs_lane_confirm(lane, engine);
     int error = verbs_rq_post(&verbs_srq(srq)->rq, "ibv_post_srq_recv", wr, bad);
     engine_unlock(engine);
     return error;

@@ -1,7 +1,8 @@
 /*
  * The line between the verbs objects and a transport. Verbs checks and maps; a transport moves
- * bytes. All of it runs under the engine's lock, and mapped memory is valid only while that is
- * held.
+ * bytes. All of it runs under the lock of the QP's engine, and mapped memory is valid only while
+ * that is held. Verbs holds every lock for its calls, but for `kick` and for a `modify` that a
+ * failure brings about.
  */
 #pragma once
 
@@ -51,6 +52,15 @@ struct verbs_transport {
     void (*reconsider)(struct verbs_device *device);
     /* In the child after fork: free qp->transport_state and close its descriptors, in silence. */
     void (*forget)(struct verbs_qp *qp);
+
+    /* Whether QPs may run on further engines (lanes.h). Without it they never do. */
+    bool (*may_spread)(struct verbs_device *device);
+    /* Gets ready for QPs to move to the engine, which has been started. It may refuse. */
+    int (*serve)(struct verbs_device *device, struct engine *engine);
+    /* qp->engine has changed, to the root or to an engine that `serve` has agreed to. */
+    void (*move)(struct verbs_qp *qp);
+    /* Some lanes have changed their engine, and `move` has been called for their QPs. */
+    void (*lanes_moved)(struct verbs_device *device);
 };
 
 /* Counts for a QP, and so for its peer and port: VERBS_COUNT(qp, timeouts, 1). */

@@ -43,7 +43,7 @@ UTIL_FLAT int verbs_wr_complete(struct ibv_qp_ex *handle)
     struct verbs_qp *qp = whole(handle);
 
     finish_request(qp);
-    engine_lock(qp->engine);
+    VERBS_LOCK(qp, engine_lock);
     int error = qp->batch.error ? qp->batch.error : verbs_sq_check_state(qp);
     if (!error)
         verbs_sq_publish(qp, qp->batch.count);

@@ -41,6 +41,7 @@ static void timers_fire_once_in_order_however_they_are_moved(void **unused)
     uint64_t seed = SEED;
 
     print_message("seed %d\n", SEED);
+    engine_init(&engine, NULL);
     for (int i = 0; i < TIMERS; i++) {
         timers[i].expired = on_timer;
         expected[i] = UTIL_NEVER;

@@ -8,6 +8,9 @@ target_compile_options(vb_rig PUBLIC $<$<C_COMPILER_ID:Clang>:-Wno-initializer-o
 file(GLOB suite CONFIGURE_DEPENDS conformance/*.c)
 verbena_test_program(verbs_conformance SOURCES ${suite} USES rig PACKAGES cmocka)
 
-foreach(name accommodations forking events flusher limits mistakes peers scale stream stress target transfer)
+verbena_test_program(verbs_stress SOURCES stress.c stress_moving.c USES rig)
+
+foreach(name accommodations forking events flusher limits mistakes peers scale stream target transfer
+             writers)
   verbena_test_program(verbs_${name} SOURCES ${name}.c USES rig)
 endforeach()

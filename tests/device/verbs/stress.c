@@ -1,5 +1,7 @@
 /*
- * usage: verbs_stress ROUNDS SEED
+ * usage: verbs_stress sharing|moving ROUNDS SEED
+ *
+ * This is `sharing`; stress_moving.c has the other.
  *
  * Workers share one QP pair, one SRQ and one CQ, and check all their data. Meanwhile wreckers put
  * traffic on QPs of their own, on the same CQ, and destroy those QPs and their regions under it.
@@ -9,6 +11,7 @@
 #include <unistd.h>
 
 #include "rig/rig.h"
+#include "stress.h"
 
 #define WORKERS 3
 #define WRECKERS 2
@@ -148,14 +151,10 @@ static void *wreck(void *argument)
     return NULL;
 }
 
-int main(int argc, char **argv)
+static void stress_sharing(void)
 {
     pthread_t threads[WORKERS + WRECKERS];
 
-    CHECK(argc == 3);
-    rounds = strtoull(argv[1], NULL, 0);
-    seed = strtoull(argv[2], NULL, 0);
-    rig_open(NULL);
     cq = rig_cq(16384, NULL);
     pair = rig_pair(
         SETUP(.send_cq = cq, .size = sizeof(struct shared)),
@@ -175,6 +174,18 @@ int main(int argc, char **argv)
         dispatch();
     EQUAL(received, total);
     EQUAL(ticket_sum, total * (total - 1) / 2);
+}
+
+int main(int argc, char **argv)
+{
+    CHECK(argc == 4);
+    rounds = strtoull(argv[2], NULL, 0);
+    seed = strtoull(argv[3], NULL, 0);
+    rig_open(NULL);
+    if (strcmp(argv[1], "moving") == 0)
+        stress_moving(rounds, seed);
+    else
+        stress_sharing();
     rig_close();
     return 0;
 }

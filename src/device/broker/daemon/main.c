@@ -29,6 +29,7 @@ enum {
     MAX_CLIENTS = 2 * BROKER_SOCKETS,
     FILES_PER_CLIENT = 3, /* its connection, its pidfd and its UDP socket */
     SPARE_FILES = 12,
+    PLENTY_OF_FILES = 1024, /* for every socket and client at once */
     PACKETS_PER_ROUND = 64,
     MESSAGES_PER_ROUND = 1024, /* more than a connection holds */
     CONNECTION_BUFFER = 1 << 20,
@@ -40,6 +41,7 @@ struct client {
     uint8_t prefix; /* 0 until it has said hello */
     bool waiting;   /* for its welcome */
     bool reading;
+    struct broker_claim steering; /* its prefix is set while a BROKER_STEER awaits its answer */
     const struct broker_acks *acks;
     int tap;
     uint64_t tap_serial; /* of its offer */
@@ -229,6 +231,9 @@ static bool handle(struct client *client, const struct broker_message *message, 
     case BROKER_PACKET:
         route(&message->packet);
         return true;
+    case BROKER_STEER:
+        client->steering = (struct broker_claim){message->lanes, client->prefix, message->key};
+        return true;
     case BROKER_TAP:
         util_close(&client->tap);
         client->tap = *file;
@@ -329,6 +334,22 @@ static void welcome(struct client *client)
         drop(client);
 }
 
+/* A full connection has it tried again, which does no harm. */
+static void steer(struct client *client)
+{
+    struct broker_claim claim = client->steering;
+    struct broker_message answer = {
+        .type = BROKER_STEER, .key = claim.engine, .lanes = claim.lanes};
+    int fd = broker.port.open && (!claim.engine || broker.file_limit >= PLENTY_OF_FILES)
+                 ? broker_port_steer(&broker.port, claim, prefix_is_in_use)
+                 : -1;
+    bool with_socket = claim.engine && fd >= 0;
+
+    if ((with_socket && !broker_send(client->fd, &answer, (struct broker_files){{fd, -1}})) ||
+        broker_send(client->fd, &answer, BROKER_NO_FILES) != -EAGAIN)
+        client->steering.prefix = 0;
+}
+
 /* The loop */
 
 /* Does the work that no descriptor signals. Returns its next deadline. */
@@ -340,7 +361,9 @@ static uint64_t run_timers(uint64_t now)
     {
         if (client->prefix && send_taps(client) && client->waiting && port_is_settled())
             welcome(client);
-        if (client->prefix && client->waiting)
+        if (client->prefix && client->steering.prefix)
+            steer(client);
+        if (client->prefix && (client->waiting || client->steering.prefix))
             next = now + RETRY_PAUSE;
     }
     if (now < broker.admit_time)

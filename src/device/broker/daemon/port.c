@@ -11,6 +11,9 @@ enum {
     RECEIVE_BUFFER = 8 << 20, /* the kernel lowers it to net.core.rmem_max */
     MAX_STALE = 1 << 16,      /* more than such a buffer holds */
     DEST_QP_OFFSET = 5,
+    /* For further engines. They must leave room for processes, and for the filter in its limit. */
+    MAX_FURTHER = 64,
+    FURTHER_BELOW = BROKER_SOCKETS / 2,
 };
 
 union control {
@@ -53,17 +56,67 @@ static int bound_socket(const struct in6_addr *scope, bool shared)
     return error;
 }
 
+#define STEP(code, k) ((struct sock_filter)BPF_STMT(code, k))
+#define TEST(condition, k, skip) \
+    ((struct sock_filter)BPF_JUMP(BPF_JMP | (condition) | BPF_K, k, 0, skip))
+
+/* Tests the claims of further engines. The filter has 32 bits, so it takes the lanes in halves. */
+static struct sock_filter *steer_by_lane(const struct broker_port *port, struct sock_filter *at)
+{
+    enum {
+        PREFIX_AND_HALF,
+        LANE_BIT
+    };
+
+    *at++ = STEP(BPF_LD | BPF_H | BPF_ABS, DEST_QP_OFFSET);
+    *at++ = STEP(BPF_ALU | BPF_RSH | BPF_K, 7);
+    *at++ = STEP(BPF_ST, PREFIX_AND_HALF);
+    *at++ = STEP(BPF_LD | BPF_B | BPF_ABS, DEST_QP_OFFSET + 1);
+    *at++ = STEP(BPF_ALU | BPF_RSH | BPF_K, 2);
+    *at++ = STEP(BPF_ALU | BPF_AND | BPF_K, 31);
+    *at++ = STEP(BPF_MISC | BPF_TAX, 0);
+    *at++ = STEP(BPF_LD | BPF_IMM, 1);
+    *at++ = STEP(BPF_ALU | BPF_LSH | BPF_X, 0);
+    *at++ = STEP(BPF_ST, LANE_BIT);
+    for (unsigned i = 1; i < port->count; i++) {
+        for (unsigned half = 0; half < 2; half++) {
+            uint32_t lanes = (uint32_t)(port->claims[i].lanes >> 32 * half);
+
+            if (!lanes)
+                continue;
+            *at++ = STEP(BPF_LD | BPF_MEM, PREFIX_AND_HALF);
+            *at++ = TEST(BPF_JEQ, port->claims[i].prefix << 1 | half, 3);
+            *at++ = STEP(BPF_LD | BPF_MEM, LANE_BIT);
+            *at++ = TEST(BPF_JSET, lanes, 1);
+            *at++ = STEP(BPF_RET | BPF_K, i);
+        }
+    }
+    return at;
+}
+
+static unsigned count_further(const struct broker_port *port)
+{
+    unsigned count = 0;
+
+    for (unsigned i = 1; i < port->count; i++)
+        count += port->claims[i].engine != 0;
+    return count;
+}
+
 /* What no process holds the prefix for goes to socket 0. */
 static int steer_by_prefix(const struct broker_port *port)
 {
-    struct sock_filter code[2 * BROKER_SOCKETS], *at = code;
+    struct sock_filter code[10 * (BROKER_SOCKETS + 1)];
+    struct sock_filter *at = count_further(port) ? steer_by_lane(port, code) : code;
 
-    *at++ = (struct sock_filter)BPF_STMT(BPF_LD | BPF_B | BPF_ABS, DEST_QP_OFFSET);
+    *at++ = STEP(BPF_LD | BPF_B | BPF_ABS, DEST_QP_OFFSET);
     for (unsigned i = 1; i < port->count; i++) {
-        *at++ = (struct sock_filter)BPF_JUMP(BPF_JMP | BPF_JEQ | BPF_K, port->prefixes[i], 0, 1);
-        *at++ = (struct sock_filter)BPF_STMT(BPF_RET | BPF_K, i);
+        if (!port->claims[i].prefix || port->claims[i].engine)
+            continue;
+        *at++ = TEST(BPF_JEQ, port->claims[i].prefix, 1);
+        *at++ = STEP(BPF_RET | BPF_K, i);
     }
-    *at++ = (struct sock_filter)BPF_STMT(BPF_RET | BPF_K, 0);
+    *at++ = STEP(BPF_RET | BPF_K, 0);
     struct sock_fprog program = {(unsigned short)(at - code), code};
 
     if (setsockopt(port->sockets[0], SOL_SOCKET, SO_ATTACH_REUSEPORT_CBPF, &program,
@@ -105,7 +158,8 @@ static void park(const struct broker_port *port)
 {
     bool replaces = recv(port->parked, NULL, 0, MSG_DONTWAIT | MSG_PEEK) >= 0;
 
-    util_send_files(port->parked, port->prefixes, port->count, port->sockets, port->count);
+    util_send_files(port->parked, port->claims, port->count * sizeof(*port->claims), port->sockets,
+                    port->count);
     if (replaces)
         discard_one(port->parked);
 }
@@ -122,7 +176,7 @@ static int add_socket(struct broker_port *port)
 
     if (fd < 0)
         return fd;
-    port->prefixes[port->count] = 0;
+    port->claims[port->count] = (struct broker_claim){0};
     port->sockets[port->count++] = fd;
     return 0;
 }
@@ -159,11 +213,11 @@ bool broker_port_adopt(struct broker_port *port, int parked)
 
     /* With an offset, each peek shows the next message. The last is the newest. */
     util_set_option(parked, SOL_SOCKET, SO_PEEK_OFF, 0);
-    while ((count = util_receive_files(parked, port->prefixes, sizeof(port->prefixes), sockets,
+    while ((count = util_receive_files(parked, port->claims, sizeof(port->claims), sockets,
                                        BROKER_SOCKETS, MSG_PEEK)) > 0) {
         close_sockets(port);
         memcpy(port->sockets, sockets, sizeof(sockets));
-        port->count = (unsigned)count;
+        port->count = (unsigned)((size_t)count / sizeof(*port->claims));
         messages++;
     }
     util_set_option(parked, SOL_SOCKET, SO_PEEK_OFF, -1);
@@ -188,28 +242,33 @@ void broker_port_close(struct broker_port *port)
     port->open = false;
 }
 
-/* The index of the socket for a prefix; `count` if it needs a new one. */
-static unsigned choose_socket(const struct broker_port *port, uint8_t prefix,
-                              bool (*in_use)(unsigned prefix))
+/* The index of the socket that has the claim's prefix and engine, or 0. */
+static unsigned find_socket(const struct broker_port *port, struct broker_claim claim)
 {
-    const uint8_t *own = memchr(port->prefixes, prefix, port->count);
+    for (unsigned i = 1; i < port->count; i++)
+        if (port->claims[i].prefix == claim.prefix && port->claims[i].engine == claim.engine)
+            return i;
+    return 0;
+}
+
+/* The index of a socket that nobody uses; `count` if it takes a new one. */
+static unsigned find_vacant(const struct broker_port *port, bool (*in_use)(unsigned prefix))
+{
     unsigned index = 1;
 
-    if (own)
-        return (unsigned)(own - port->prefixes);
-    while (index < port->count && port->prefixes[index] && in_use(port->prefixes[index]))
+    while (index < port->count && port->claims[index].prefix && in_use(port->claims[index].prefix))
         index++;
     return index;
 }
 
-int broker_port_lease(struct broker_port *port, uint8_t prefix, bool (*in_use)(unsigned prefix))
+/* Gives the socket to the claim, empty, and with no lanes yet. Returns it or a negative errno. */
+static int assign(struct broker_port *port, unsigned index, struct broker_claim claim)
 {
-    unsigned index = choose_socket(port, prefix, in_use);
     int error = index == port->count ? add_socket(port) : 0;
 
     if (error)
         return error;
-    port->prefixes[index] = prefix;
+    port->claims[index] = (struct broker_claim){.prefix = claim.prefix, .engine = claim.engine};
     park(port);
     error = steer_by_prefix(port);
     if (error)
@@ -219,6 +278,46 @@ int broker_port_lease(struct broker_port *port, uint8_t prefix, bool (*in_use)(u
         continue;
     util_set_option(fd, SOL_SOCKET, SO_RCVBUF, RECEIVE_BUFFER);
     return fd;
+}
+
+int broker_port_lease(struct broker_port *port, uint8_t prefix, bool (*in_use)(unsigned prefix))
+{
+    struct broker_claim claim = {.prefix = prefix};
+
+    for (unsigned i = 1; i < port->count; i++)
+        if (port->claims[i].prefix == prefix && port->claims[i].engine)
+            port->claims[i] = (struct broker_claim){0};
+    return assign(port, find_socket(port, claim) ?: find_vacant(port, in_use), claim);
+}
+
+static int add_further(struct broker_port *port, struct broker_claim claim,
+                       bool (*in_use)(unsigned prefix))
+{
+    for (unsigned i = 1; i < port->count; i++)
+        if (port->claims[i].engine && !in_use(port->claims[i].prefix))
+            port->claims[i] = (struct broker_claim){0};
+    unsigned index = find_vacant(port, in_use);
+
+    return index < FURTHER_BELOW && count_further(port) < MAX_FURTHER ? assign(port, index, claim)
+                                                                      : -EUSERS;
+}
+
+int broker_port_steer(struct broker_port *port, struct broker_claim claim,
+                      bool (*in_use)(unsigned prefix))
+{
+    unsigned index = find_socket(port, claim);
+    int fd = index          ? port->sockets[index]
+             : claim.engine ? add_further(port, claim, in_use)
+                            : -ENOENT;
+
+    if (fd < 0)
+        return fd;
+    for (struct broker_claim *each = port->claims; each < port->claims + port->count; each++)
+        if (each->prefix == claim.prefix && each->engine)
+            each->lanes = each->engine == claim.engine ? each->lanes | claim.lanes
+                                                       : each->lanes & ~claim.lanes;
+    park(port);
+    return steer_by_prefix(port) ?: fd;
 }
 
 int broker_port_receive(struct broker_port *port, struct broker_packet *packet)

@@ -1,21 +1,27 @@
 /*
  * UDP port 4791: one SO_REUSEPORT group, in which the top byte of a packet's destination QP picks
- * the socket. It grows with the number of processes. Closing a member would renumber the others, so
- * none is closed before all are.
+ * the socket, and the next six bits may pick a further one of the same process. It grows with the
+ * number of processes. Closing a member would renumber the others, so none is closed before all
+ * are.
  */
 #pragma once
 
 #include "device/broker/protocol.h"
 #include "device/crc/ipv4_id.h"
 
+/* Whose packets a socket gets. */
+struct broker_claim {
+    uint64_t lanes; /* unless it is engine 0's, which gets all that the others do not */
+    uint32_t prefix, engine;
+};
+
 struct broker_port {
     bool open;
     const struct in6_addr *scope; /* the address to bind to, or NULL for all; the owner sets it */
     unsigned count;
     int sockets[BROKER_SOCKETS];
-    uint8_t prefixes[BROKER_SOCKETS]; /* whose packets each socket gets */
-    int parked; /* holds the sockets and prefixes in one unread message; negative if the kernel
-                   refused */
+    struct broker_claim claims[BROKER_SOCKETS];
+    int parked; /* holds the sockets and claims in one unread message; negative if refused */
     struct ipv4_ids ids;
 };
 
@@ -32,6 +38,10 @@ void broker_port_close(struct broker_port *port);
  * another prefix that is not `in_use`.
  */
 int broker_port_lease(struct broker_port *port, uint8_t prefix, bool (*in_use)(unsigned prefix));
+
+/* Does what BROKER_STEER asks. Returns the engine's socket, or a negative errno. */
+int broker_port_steer(struct broker_port *port, struct broker_claim claim,
+                      bool (*in_use)(unsigned prefix));
 
 /* Reads from socket 0. Returns 0, -EAGAIN, or -EBADMSG for what is not an intact CM packet. */
 int broker_port_receive(struct broker_port *port, struct broker_packet *packet);

@@ -80,7 +80,7 @@ static bool may_extend(const struct packet_batch *batch, const struct packet_tar
     return length <= batch->segment_size &&
            batch->length == batch->segments * batch->segment_size &&
            batch->segments < roce_batch_capacity(target, batch->segment_size) &&
-           batch->target.source == target->source &&
+           batch->target.source == target->source && batch->target.lane == target->lane &&
            roce_same_path(&batch->target.path, &target->path);
 }
 

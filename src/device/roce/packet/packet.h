@@ -24,6 +24,7 @@ struct packet_source {
 struct packet_target {
     struct packet_source *source;
     struct verbena_route path;
+    uint8_t lane; /* of the destination QP. A batch is steered as one, so it keeps to one lane. */
 };
 
 /* A datagram that is cut into packets of one size, bar the last. Packet i gets the IPv4 id i. */

@@ -133,12 +133,13 @@ bool roce_packets_send(struct packet_stage *stage, struct packet_source *source,
                        const struct roce_burst *burst)
 {
     uint32_t length = burst->packet.payload_length;
-    struct slicing slicing = {.stage = stage,
-                              .target = {source, *burst->path},
-                              .burst = burst,
-                              .has_faults = stage->roce->device->faults.spoils_packets,
-                              .psns = roce_psns(length, burst->mtu),
-                              .piece = length ? burst->data->iov : NULL};
+    struct slicing slicing = {
+        .stage = stage,
+        .target = {source, *burst->path, verbs_lane_of(burst->packet.dest_qp)},
+        .burst = burst,
+        .has_faults = stage->roce->device->faults.spoils_packets,
+        .psns = roce_psns(length, burst->mtu),
+        .piece = length ? burst->data->iov : NULL};
 
     if (UTIL_UNLIKELY(!source || !stage->roce->device->port_active)) {
         roce_port_counters(stage->roce)->send_errors++;

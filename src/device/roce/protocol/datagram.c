@@ -126,7 +126,8 @@ void roce_take_datagram(struct roce_qp *qp, const struct roce_arrival *arrival)
         return;
     }
 
-    struct counters_set *totals = counters_peer(&qp->verbs->device->counters, 0, source);
+    struct counters_set *totals =
+        counters_peer(&qp->verbs->device->counters, qp->engine->index, source);
     totals->rx_packets++;
     totals->rx_bytes += roce_wire_bytes(packet, 1, roce_outer_bytes(source));
     totals->rx_payload_bytes += length;

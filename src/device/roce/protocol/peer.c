@@ -23,12 +23,12 @@ enum {
 #define LOSS_MEMORY (10 * UTIL_SECOND)
 #define STALL (100 * UTIL_MS)
 
-static uint64_t hash_of(const struct in6_addr *address, uint8_t prefix)
+static uint64_t hash_of(const struct in6_addr *address, uint8_t prefix, uint8_t engine)
 {
     uint64_t halves[2];
 
     memcpy(halves, address, sizeof(halves));
-    return halves[0] * UINT64_C(0x9e3779b97f4a7c15) + halves[1] + prefix;
+    return halves[0] * UINT64_C(0x9e3779b97f4a7c15) + halves[1] + prefix + (engine << 8);
 }
 
 static uint32_t largest_window(const struct roce_peer *peer)
@@ -38,22 +38,22 @@ static uint32_t largest_window(const struct roce_peer *peer)
                : WINDOW_MOST;
 }
 
-UTIL_OUT_OF_LINE struct roce_peer *roce_peer_get(struct roce_device *roce,
-                                                 const struct in6_addr *address, uint32_t qp_number)
+struct roce_peer *roce_peer_find(struct roce_device *roce, const struct in6_addr *address,
+                                 uint8_t prefix, uint8_t engine)
 {
     struct util_table *table = &roce->peers_by_hash;
-    uint8_t prefix = (uint8_t)(qp_number >> 16);
-    uint64_t hash = hash_of(address, prefix);
+    uint64_t hash = hash_of(address, prefix, engine);
 
     for (struct roce_peer *peer = util_table_get(table, hash); peer; peer = peer->same_hash)
-        if (peer->prefix == prefix && util_address_equal(&peer->address, address))
+        if (peer->prefix == prefix && peer->engine == engine &&
+            util_address_equal(&peer->address, address))
             return peer;
     if (roce->peer_count >= roce->prune_at)
         roce_peers_prune(roce);
 
     UTIL_KEEP_ERRNO;
     struct roce_peer *next = util_table_get(table, hash);
-    struct roce_peer *peer = calloc(1, roce->network->peer_size);
+    struct roce_peer *peer = util_alloc_apart(roce->network->peer_size);
     if (!peer || util_table_put(table, hash, peer)) {
         free(peer);
         return NULL;
@@ -61,6 +61,7 @@ UTIL_OUT_OF_LINE struct roce_peer *roce_peer_get(struct roce_device *roce,
     *peer = (struct roce_peer){.roce = roce,
                                .address = *address,
                                .prefix = prefix,
+                               .engine = engine,
                                .outer_bytes = roce_outer_bytes(address),
                                .same_hash = next};
     roce->network->add_peer(peer);
@@ -73,9 +74,19 @@ UTIL_OUT_OF_LINE struct roce_peer *roce_peer_get(struct roce_device *roce,
     return peer;
 }
 
+UTIL_OUT_OF_LINE struct roce_peer *roce_peer_get(struct roce_device *roce,
+                                                 const struct in6_addr *address, uint32_t qp_number)
+{
+    uint8_t prefix = (uint8_t)(qp_number >> 16);
+    struct roce_peer *peer = roce_peer_find(roce, address, prefix, 0);
+    uint8_t engine = peer ? peer->engines[verbs_lane_of(qp_number)] : 0;
+
+    return engine ? roce_peer_find(roce, address, prefix, engine) : peer;
+}
+
 static void free_peer(struct roce_device *roce, struct roce_peer *peer)
 {
-    uint64_t hash = hash_of(&peer->address, peer->prefix);
+    uint64_t hash = hash_of(&peer->address, peer->prefix, peer->engine);
     struct roce_peer *first = util_table_remove(&roce->peers_by_hash, hash), **place = &first;
 
     while (*place != peer)

@@ -276,6 +276,9 @@ enum roce_progress roce_transmit(struct roce_qp *qp, bool scheduled);
 /* peer.c */
 
 void roce_peers_init(struct roce_device *roce);
+/* As roce_peer_get, for one of the process's engines. */
+struct roce_peer *roce_peer_find(struct roce_device *roce, const struct in6_addr *address,
+                                 uint8_t prefix, uint8_t engine);
 /* Lets the queued QPs of every peer send. Returns whether any of them did. */
 bool roce_peers_resume(struct roce_device *roce);
 void roce_set_peer(struct roce_qp *qp, struct roce_peer *peer);
@@ -300,6 +303,11 @@ static inline void roce_recharge(struct roce_qp *qp)
     qp->peer->in_flight += charge - requester->charged;
     requester->charged = charge;
 }
+
+/* move.c: as in struct verbs_transport */
+
+void roce_move(struct verbs_qp *verbs);
+void roce_lanes_moved(struct verbs_device *device);
 
 /* requester.c */
 

@@ -149,7 +149,7 @@ static UTIL_INLINE int32_t admit(struct roce_sender sender, struct roce_qp *qp, 
 static void count_datagram(const struct roce_qp *qp, const struct roce_burst *burst)
 {
     struct counters_set *totals =
-        counters_peer(&qp->verbs->device->counters, 0, &burst->path->destination);
+        counters_peer(&qp->verbs->device->counters, qp->engine->index, &burst->path->destination);
 
     totals->tx_packets++;
     totals->tx_bytes += roce_wire_bytes(&burst->packet, 1, qp->peer->outer_bytes);

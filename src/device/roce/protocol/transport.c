@@ -198,26 +198,53 @@ static void query(struct verbs_qp *verbs, struct ibv_qp_attr *attr)
 
 static void on_linger(struct engine_timer *timer)
 {
-    struct roce_device *roce = UTIL_CONTAINER(timer, struct roce_device, linger);
+    struct roce_device *root = UTIL_CONTAINER(timer, struct roce_device, linger);
 
-    roce_peers_resume(roce);
-    roce_peers_prune(roce);
-    roce->network->close(roce);
-    roce->open = false;
+    roce_for_each (roce, root) {
+        roce_peers_resume(roce);
+        roce_peers_prune(roce);
+    }
+    root->network->close(root);
+    root->open = false;
+}
+
+static void on_strays(struct engine_timer *timer)
+{
+    struct roce_device *root = UTIL_CONTAINER(timer, struct roce_device, strays)->root;
+
+    if (root->open)
+        root->network->take_strays(root);
+}
+
+static void set_up(struct roce_device *roce, struct verbs_device *device, struct engine *engine,
+                   const struct roce_network *network)
+{
+    *roce = (struct roce_device){.device = device,
+                                 .engine = engine,
+                                 .root = roce,
+                                 .network = network,
+                                 .local_capacity = UINT32_MAX,
+                                 .strays.expired = on_strays,
+                                 .linger.expired = on_linger};
+    util_list_init(&roce->qps);
+    util_list_init(&roce->touched);
+    roce_peers_init(roce);
 }
 
 void roce_device_init(struct roce_device *roce, struct verbs_device *device,
                       const struct roce_network *network)
 {
-    *roce = (struct roce_device){.device = device,
-                                 .engine = device->engine,
-                                 .network = network,
-                                 .local_capacity = UINT32_MAX,
-                                 .linger.expired = on_linger};
-    util_list_init(&roce->qps);
-    util_list_init(&roce->touched);
-    roce_peers_init(roce);
+    set_up(roce, device, device->engine, network);
     device->transport_state = roce;
+}
+
+void roce_device_add(struct roce_device *roce, struct roce_device *root, struct engine *engine)
+{
+    set_up(roce, root->device, engine, root->network);
+    roce->root = root;
+    roce->sibling = root->sibling;
+    root->sibling = roce;
+    roce_lanes_moved(root->device);
 }
 
 void roce_device_forget(struct roce_device *roce)
@@ -247,7 +274,10 @@ static int open_network(struct roce_device *roce)
 
     roce->open |= !error;
     /* Not where the prefix's last holder began, whose peers may still be sending. */
-    roce->last_number = (uint16_t)util_random();
+    uint16_t start = (uint16_t)util_random();
+
+    for (unsigned lane = 0; lane < VERBS_LANES; lane++)
+        roce->last_numbers[lane] = start;
     return error;
 }
 
@@ -275,14 +305,15 @@ static void release_prefix(struct verbs_device *device)
     linger_if_unused(roce);
 }
 
-/* Numbers are not used again until all the others have been. */
-static uint32_t next_number(struct roce_device *roce)
+/* Numbers are not used again until all the others of their lane have been. */
+static uint32_t next_number(struct roce_device *root, unsigned lane)
 {
     uint32_t number;
 
     do
-        number = (uint32_t)roce->prefix << 16 | ++roce->last_number;
-    while (roce->last_number < 2 || verbs_qp_find(roce->device, number));
+        number = (uint32_t)root->prefix << 16 | lane << VERBS_LANE_SHIFT |
+                 ++root->last_numbers[lane] % (1U << VERBS_LANE_SHIFT);
+    while ((uint16_t)number < 2 || verbs_qp_find(root->device, number));
     return number;
 }
 
@@ -290,7 +321,7 @@ static int create(struct verbs_qp *verbs)
 {
     enum ibv_qp_type type = verbs->ibv.qp_type;
     struct roce_device *roce = verbs->device->transport_state;
-    struct roce_qp *qp = calloc(1, sizeof(*qp));
+    struct roce_qp *qp = util_alloc_apart(sizeof(*qp));
     int error = qp ? open_network(roce) : -ENOMEM;
 
     if (error) {
@@ -298,8 +329,8 @@ static int create(struct verbs_qp *verbs)
         return error;
     }
     qp->verbs = verbs;
-    qp->roce = roce;
-    qp->engine = roce->engine;
+    qp->roce = roce_on_engine(roce, verbs->engine->index);
+    qp->engine = verbs->engine;
     qp->service = type == IBV_QPT_RC   ? VERBENA_RC
                   : type == IBV_QPT_UC ? VERBENA_UC
                   : type == IBV_QPT_UD ? VERBENA_UD
@@ -313,7 +344,7 @@ static int create(struct verbs_qp *verbs)
     roce_requester_reset(qp, 0);
     roce_responder_reset(qp);
     verbs->transport_state = qp;
-    verbs->ibv.qp_num = next_number(roce);
+    verbs->ibv.qp_num = next_number(roce, verbs->lane->index);
     return 0;
 }
 
@@ -332,7 +363,7 @@ static void forget(struct verbs_qp *verbs)
 
 static void destroy(struct verbs_qp *verbs)
 {
-    struct roce_device *roce = roce_qp(verbs)->roce;
+    struct roce_device *roce = verbs->device->transport_state;
 
     stop(roce_qp(verbs), verbs->state);
     forget(verbs);
@@ -361,6 +392,20 @@ static void reconsider(struct verbs_device *device)
         roce->network->reconsider(roce);
 }
 
+static int serve(struct verbs_device *device, struct engine *engine)
+{
+    struct roce_device *root = device->transport_state;
+
+    return root->network->serve(root, engine);
+}
+
+static bool may_spread(struct verbs_device *device)
+{
+    struct roce_device *root = device->transport_state;
+
+    return root->network->may_spread && root->network->may_spread(root);
+}
+
 const struct verbs_transport roce_transport = {
     .type = IBV_TRANSPORT_IB,
     .qp_types = BIT(IBV_QPT_RC) | BIT(IBV_QPT_UC) | BIT(IBV_QPT_UD) | BIT(IBV_QPT_XRC_SEND) |
@@ -378,4 +423,8 @@ const struct verbs_transport roce_transport = {
     .release_prefix = release_prefix,
     .reconsider = reconsider,
     .forget = forget,
+    .may_spread = may_spread,
+    .serve = serve,
+    .move = roce_move,
+    .lanes_moved = roce_lanes_moved,
 };

@@ -3,9 +3,11 @@
 
 #include "device/roce/ring/ring.h"
 
-/* A device's rings, both ways. */
+/* A device's rings on one engine, both ways. */
 struct ring_link {
     struct roce_device *roce;
+    struct ring_link *sibling; /* as in `roce` */
+    uint32_t fence;            /* the last, or 0; a new ring starts with it */
     struct util_list readers, writers;
     struct util_list unpublished; /* writers */
     struct engine_poller poller;
@@ -24,11 +26,21 @@ struct ring_peer {
 
 void roce_rings_init(struct ring_link *rings, struct roce_device *roce);
 
-/* Accepts rings on the process's prefix socket, until roce_rings_close. */
-int roce_rings_listen(struct ring_link *rings, int prefix_fd);
+/* Reads rings until roce_rings_close. The root's accepts them, on the process's prefix socket. */
+void roce_rings_open(struct ring_link *rings);
+int roce_rings_listen(struct ring_link *root, int prefix_fd);
 
-/* Accepts the rings that are on offer, and reads as much as each can hold. */
-void roce_rings_catch_up(struct ring_link *rings);
+/*
+ * While the network is catching up: accepts the rings that are on offer, reads as much as each can
+ * hold, on every engine, and tells the writers of strays where those belong.
+ */
+void roce_rings_catch_up(struct ring_link *root);
+
+/* roce_ring_fence for every ring, present and future. */
+void roce_rings_fence(struct ring_link *rings, uint32_t number);
+
+/* Whether bursts wait outside a ring, where no fence keeps them in order. */
+bool roce_rings_are_backlogged(struct ring_link *rings);
 
 /* Shows the readers what has been written. */
 void roce_rings_flush(struct ring_link *rings);

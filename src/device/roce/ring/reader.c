@@ -9,12 +9,18 @@
 #include "device/roce/ring/backlog.h"
 #include "device/roce/ring/link.h"
 
+enum {
+    MOST_FENCES = 256 /* in one catching up */
+};
+
 struct ring_reader {
     struct ring_in ring; /* its memory is NULL until the writer's first message has come */
     struct ring_link *rings;
     struct util_list node;
     struct engine_watch watch;
     struct ring_backlog backlog;
+    bool ended;      /* the writer has gone; what it sent before still counts */
+    bool fence_seen; /* before the other rings were last read */
 };
 
 UTIL_OUT_OF_LINE void roce_ring_doorbell(const struct engine_watch *watch)
@@ -42,18 +48,18 @@ static void UTIL_COLD close_reader(struct ring_reader *reader)
     free(reader);
 }
 
-/* Returns false if the ring had to be closed. */
-static inline bool read_some(struct ring_reader *reader)
+/* It may close the ring. */
+static inline void read_some(struct ring_reader *reader)
 {
-    bool sound = roce_ring_read(&reader->ring);
-
-    if (UTIL_UNLIKELY(!sound)) {
+    if (UTIL_UNLIKELY(!roce_ring_read(&reader->ring))) {
         roce_port_counters(reader->ring.roce)->malformed_packets++;
         close_reader(reader);
-    } else if (UTIL_UNLIKELY(roce_ring_take_flag(&reader->ring.memory->writer_waits))) {
-        roce_ring_doorbell(&reader->watch);
+        return;
     }
-    return sound;
+    if (UTIL_UNLIKELY(reader->ring.stopped))
+        roce_note_stray(reader->ring.roce);
+    if (UTIL_UNLIKELY(roce_ring_take_flag(&reader->ring.memory->writer_waits)))
+        roce_ring_doorbell(&reader->watch);
 }
 
 static bool poll_rings(struct engine_poller *poller)
@@ -62,7 +68,7 @@ static bool poll_rings(struct engine_poller *poller)
     bool work = false;
 
     util_list_for_each (reader, &rings->readers, struct ring_reader, node) {
-        if (reader->ring.memory && roce_ring_readable(&reader->ring)) {
+        if (reader->ring.memory && roce_ring_readable(&reader->ring) && !reader->ring.stopped) {
             read_some(reader);
             work = true;
         }
@@ -132,16 +138,9 @@ static bool on_socket(struct engine_watch *watch, uint32_t events UTIL_UNUSED)
         return false;
     if (take_doorbell(reader))
         return poll_rings(&rings->poller);
-    /* What the writer sent before it went still counts. */
-    bool open = true;
-    for (int round = 0; open && round < RING_READS_PER_LAP && roce_ring_readable(&reader->ring);
-         round++)
-        open = read_some(reader);
-    if (open) {
-        roce_backlog_receive(&reader->backlog, rings->roce);
-        close_reader(reader);
-    }
-    roce_receive_done(rings->roce);
+    reader->ended = true;
+    engine_unwatch(rings->roce->engine, watch);
+    roce_note_stray(rings->roce); /* its backlog may be for any engine */
     return true;
 }
 
@@ -150,7 +149,7 @@ static bool on_connection(struct engine_watch *watch, uint32_t events UTIL_UNUSE
     struct ring_link *rings = UTIL_CONTAINER(watch, struct ring_link, listener.watch);
     struct engine *engine = rings->roce->engine;
     int fd = broker_accept_prefix(rings->roce->device->broker);
-    struct ring_reader *reader = fd < 0 ? NULL : malloc(sizeof(*reader));
+    struct ring_reader *reader = fd < 0 ? NULL : util_malloc_apart(sizeof(*reader));
 
     if (fd == -EMFILE || fd == -ENFILE || fd == -ENOMEM || fd == -ENOBUFS)
         engine_listener_back_off(engine, &rings->listener);
@@ -158,8 +157,9 @@ static bool on_connection(struct engine_watch *watch, uint32_t events UTIL_UNUSE
         util_close(&fd);
         return false;
     }
-    *reader = (struct ring_reader){
-        .ring.roce = rings->roce, .rings = rings, .watch = {.ready = on_socket, .fd = fd}};
+    *reader = (struct ring_reader){.ring.roce = rings->roce,
+                                   .rings = rings,
+                                   .watch = {.ready = on_socket, .fd = fd, .own_lock = true}};
     util_list_append(&rings->readers, &reader->node);
     if (engine_watch(engine, &reader->watch, EPOLLIN))
         close_reader(reader);
@@ -168,15 +168,114 @@ static bool on_connection(struct engine_watch *watch, uint32_t events UTIL_UNUSE
     return true;
 }
 
-void roce_rings_catch_up(struct ring_link *rings)
+/* Catching up */
+
+/* Gives the ring to the engine that its writer means it for. */
+static void hand_over(struct ring_link *root, struct ring_reader *reader)
 {
-    for (int round = 0; round < SOMAXCONN && rings->listener.watch.fd >= 0; round++)
-        if (!on_connection(&rings->listener.watch, EPOLLIN))
+    uint32_t index = __atomic_load_n(&reader->ring.memory->engine, __ATOMIC_RELAXED);
+    struct ring_link *to = root;
+
+    while (to && to->roce->engine->index != index)
+        to = to->sibling;
+    if (!to || to == reader->rings || engine_start(to->roce->engine))
+        return;
+    if (engine_watch_move(reader->rings->roce->engine, to->roce->engine, &reader->watch)) {
+        to = reader->rings;
+        reader->ended |= engine_watch(to->roce->engine, &reader->watch, EPOLLIN) != 0;
+    }
+    util_list_remove(&reader->node);
+    util_list_append(&to->readers, &reader->node);
+    reader->rings = to;
+    reader->ring.roce = to->roce;
+    engine_note_pending_work(to->roce->engine);
+}
+
+static void redirect(struct ring_reader *reader)
+{
+    struct ring_memory *memory = reader->ring.memory;
+
+    roce_for_each (roce, reader->ring.roce)
+        verbs_for_each_lane (lane, ~roce->foreign_lanes)
+            __atomic_store_n(&memory->engines[lane], roce->engine->index, __ATOMIC_RELAXED);
+    if (!__atomic_exchange_n(&memory->redirects, 1, __ATOMIC_RELEASE))
+        roce_ring_doorbell(&reader->watch);
+}
+
+/* Lets every ring go on that has not stopped at a fence. */
+static void prepare_readers(struct ring_link *root)
+{
+    for (int round = 0; round < SOMAXCONN && root->listener.watch.fd >= 0; round++)
+        if (!on_connection(&root->listener.watch, EPOLLIN))
             break;
-    util_list_for_each (reader, &rings->readers, struct ring_reader, node)
-        receive_memory(reader);
-    for (int round = 0; round < RING_READS_PER_LAP && poll_rings(&rings->poller); round++)
-        continue;
+    for (struct ring_link *rings = root; rings; rings = rings->sibling) {
+        util_list_for_each (reader, &rings->readers, struct ring_reader, node) {
+            if (!receive_memory(reader))
+                continue;
+            if (reader->ring.stopped && !reader->ring.fence) {
+                reader->ring.stopped = false;
+                redirect(reader);
+            }
+            if (rings == root)
+                hand_over(root, reader);
+        }
+    }
+}
+
+static void note_fences(struct ring_link *root)
+{
+    for (struct ring_link *rings = root; rings; rings = rings->sibling)
+        util_list_for_each (reader, &rings->readers, struct ring_reader, node)
+            reader->fence_seen = reader->ring.fence;
+}
+
+static struct ring_reader *at_lowest_fence(struct ring_link *root)
+{
+    struct ring_reader *lowest = NULL;
+
+    for (struct ring_link *rings = root; rings; rings = rings->sibling)
+        util_list_for_each (reader, &rings->readers, struct ring_reader, node)
+            if (reader->ring.fence && (!lowest || reader->ring.fence < lowest->ring.fence))
+                lowest = reader;
+    return lowest;
+}
+
+static void close_ended(struct ring_link *root)
+{
+    for (struct ring_link *rings = root; rings; rings = rings->sibling) {
+        util_list_for_each (reader, &rings->readers, struct ring_reader, node) {
+            if (reader->ended && !reader->ring.stopped) {
+                roce_backlog_receive(&reader->backlog, rings->roce);
+                close_reader(reader);
+            }
+        }
+    }
+}
+
+/*
+ * What a fence waits for was published before it, and lies behind lower fences only. So it has been
+ * read once every ring has been read after the fence was seen, and no lower fence is left.
+ */
+void roce_rings_catch_up(struct ring_link *root)
+{
+    for (int fences = 0; fences < MOST_FENCES; fences++) {
+        note_fences(root);
+        prepare_readers(root);
+        for (struct ring_link *rings = root; rings; rings = rings->sibling)
+            for (int round = 0; round < RING_READS_PER_LAP && poll_rings(&rings->poller); round++)
+                continue;
+        close_ended(root);
+
+        struct ring_reader *lowest = at_lowest_fence(root);
+
+        if (!lowest)
+            return;
+        if (lowest->fence_seen) {
+            lowest->ring.fence = 0;
+            lowest->ring.stopped = false;
+        }
+    }
+    roce_note_stray(root->roce);
 }
 
 /* Waking the thread is all that it takes: the protocol then asks for room again. */
@@ -189,20 +288,24 @@ void roce_rings_init(struct ring_link *rings, struct roce_device *roce)
     *rings = (struct ring_link){.roce = roce,
                                 .poller = {.poll = poll_rings, .sleep = sleep_on_rings},
                                 .listener.watch = {.ready = on_connection, .fd = -1},
-                                .room_recheck.expired = on_room_recheck};
+                                .room_recheck = {.expired = on_room_recheck, .own_lock = true}};
     util_list_init(&rings->readers);
     util_list_init(&rings->writers);
     util_list_init(&rings->unpublished);
     util_list_init(&rings->poller.node);
 }
 
-int roce_rings_listen(struct ring_link *rings, int prefix_fd)
+void roce_rings_open(struct ring_link *rings)
 {
-    rings->listener.watch.fd = prefix_fd;
+    engine_add_poller(rings->roce->engine, &rings->poller);
+}
+
+int roce_rings_listen(struct ring_link *root, int prefix_fd)
+{
+    root->listener.watch.fd = prefix_fd;
     if (listen(prefix_fd, SOMAXCONN))
         return -errno;
-    engine_add_poller(rings->roce->engine, &rings->poller);
-    return engine_watch(rings->roce->engine, &rings->listener.watch, EPOLLIN);
+    return engine_watch(root->roce->engine, &root->listener.watch, EPOLLIN);
 }
 
 void roce_ring_readers_close(struct ring_link *rings)

@@ -12,6 +12,7 @@ enum {
     MTU_SHIFT = 16,
     IN_DATA = 1 << 20, /* the payload lies in the data area */
     IS_PATH = 1 << 21, /* a struct verbena_route for the entries that follow, and no packet */
+    FENCED = 1 << 22,  /* and then the number of a fence */
 };
 
 enum {
@@ -113,8 +114,20 @@ static inline void close_group(struct ring_out *ring)
 
 static void UTIL_COLD write_path(struct ring_out *ring, const struct verbena_route *path)
 {
+    uint32_t fence_size = ring->fence ? sizeof(ring->fence) : 0;
+    uint8_t *body =
+        add_entry(ring, IS_PATH | (ring->fence ? FENCED : 0), sizeof(*path) + fence_size);
+
+    memcpy(body, path, sizeof(*path));
+    memcpy(body + sizeof(*path), &ring->fence, fence_size);
     ring->path = *path;
-    memcpy(add_entry(ring, IS_PATH, sizeof(*path)), path, sizeof(*path));
+    ring->fence = 0;
+}
+
+void roce_ring_fence(struct ring_out *ring, uint32_t number)
+{
+    ring->fence = number;
+    memset(&ring->path, 0xff, sizeof(ring->path)); /* which no burst has */
 }
 
 bool roce_ring_write(struct ring_out *ring, const struct roce_burst *burst)
@@ -166,11 +179,28 @@ size_t roce_ring_vacate(struct ring_out *ring)
                : offsetof(struct ring_memory, data);
 }
 
-static void read_path(struct ring_in *ring, const uint8_t *bytes)
+/* Has the reading of this cell go on later, at `offset`. Returns -1. */
+static int UTIL_COLD stop(struct ring_in *ring, uint32_t offset)
 {
-    memcpy(&ring->route, bytes, sizeof(ring->route));
+    ring->cells_read--;
+    ring->resume = offset;
+    ring->stopped = true;
+    return -1;
+}
 
+static int UTIL_COLD read_path(struct ring_in *ring, uint32_t word, const uint8_t *bytes,
+                               uint32_t offset, uint32_t left)
+{
+    uint32_t size = sizeof(ring->route) + (word & FENCED ? sizeof(ring->fence) : 0);
+
+    if (left < size)
+        return -1;
+    memcpy(&ring->route, bytes, sizeof(ring->route));
     ring->route.source_port = ring->route.destination_port = VERBENA_ROCE_PORT;
+    if (!(word & FENCED) || ring->divert)
+        return (int)size;
+    memcpy(&ring->fence, bytes + sizeof(ring->route), sizeof(ring->fence));
+    return stop(ring, offset + size);
 }
 
 static void UTIL_COLD divert(struct ring_in *ring, const uint8_t *headers, const uint8_t *payload,
@@ -184,22 +214,23 @@ static void UTIL_COLD divert(struct ring_in *ring, const uint8_t *headers, const
         ring->divert(ring->context, &burst);
 }
 
-/* Takes the entry that has `left` bytes at most after its word. Returns their number, or -1. */
+/*
+ * Takes the entry that has `left` bytes at most after its word, from `offset` in its cell. Returns
+ * their number; or -1 if it is malformed, or the ring has stopped.
+ */
 static inline int read_entry(struct ring_in *ring, uint32_t word, const uint8_t *bytes,
-                             uint32_t left)
+                             uint32_t offset, uint32_t left)
 {
-    if (UTIL_UNLIKELY(word & IS_PATH)) {
-        if (left < sizeof(struct verbena_route))
-            return -1;
-        read_path(ring, bytes);
-        return sizeof(struct verbena_route);
-    }
+    if (UTIL_UNLIKELY(word & IS_PATH))
+        return read_path(ring, word, bytes, offset, left);
     uint32_t length = word & LENGTH_MASK, headers = verbena_opcodes[bytes[0]].header_length;
     uint32_t size = headers + (word & IN_DATA ? 0 : (uint32_t)util_align(length, 4));
     const uint8_t *payload = bytes + headers;
 
     if (UTIL_UNLIKELY(!headers || size > left))
         return -1;
+    if (!ring->divert && roce_is_stray(ring->roce, bytes))
+        return stop(ring, offset - WORD_SIZE);
     if (word & IN_DATA) {
         if (length > RING_MAX_BURST)
             return -1;
@@ -231,9 +262,16 @@ static inline bool read_cell(struct ring_in *ring)
         return false;
     for (uint32_t i = 0; i < (copy.stamp >> RING_FOLLOWING_SHIFT) % RING_GROUP; i++)
         __builtin_prefetch(&ring->memory->cells[(ring->cells_read + i) % RING_CELLS]);
-    for (const uint8_t *end = bytes + used; (bytes += WORD_SIZE) < end;) {
+    const uint8_t *end = bytes + used;
+
+    if (UTIL_UNLIKELY(ring->resume)) {
+        bytes += ring->resume;
+        ring->resume = 0;
+    }
+    while ((bytes += WORD_SIZE) < end) {
         memcpy(&word, bytes - WORD_SIZE, WORD_SIZE);
-        int size = read_entry(ring, word, bytes, (uint32_t)(end - bytes));
+        int size =
+            read_entry(ring, word, bytes, (uint32_t)(bytes - copy.bytes), (uint32_t)(end - bytes));
         if (size < 0)
             return false;
         bytes += size;
@@ -248,7 +286,7 @@ UTIL_OUT_OF_LINE UTIL_FLAT bool roce_ring_read(struct ring_in *ring)
     while (ring->cells_read != end && ring->data_read - start < DATA_PER_READ &&
            roce_ring_readable(ring)) {
         if (!read_cell(ring))
-            return false;
+            return ring->stopped;
         __atomic_store_n(&ring->memory->data_read, ring->data_read, __ATOMIC_RELEASE);
         __atomic_store_n(&ring->memory->cells_read, ring->cells_read, __ATOMIC_RELEASE);
     }

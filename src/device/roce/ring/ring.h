@@ -10,7 +10,7 @@
 #include "device/roce/link.h"
 
 enum {
-    RING_VERSION = 5,
+    RING_VERSION = 6,
     RING_CELLS = 1024,
     RING_CELL_BYTES = 60,
     RING_GROUP = 16, /* cells that are published together */
@@ -44,6 +44,10 @@ struct ring_memory {
     _Alignas(128) uint32_t reader_sleeps; /* so the writer must ring the doorbell */
     _Alignas(128) uint32_t writer_waits;  /* for room, so the reader must */
     _Alignas(128) uint32_t state;
+    uint32_t engine; /* the reader's, for whose QPs the writer means it */
+    /* The reader has met a stray, and names the engine of each of its lanes. */
+    uint32_t redirects;
+    uint8_t engines[VERBS_LANES];
     _Alignas(4096) struct ring_cell cells[RING_CELLS];
     uint8_t data[RING_DATA_SIZE];
 };
@@ -53,6 +57,7 @@ struct ring_out {
     uint32_t cells_written, data_written;
     uint32_t cells_read, data_read; /* as last seen */
     struct verbena_route path;      /* the one that the reader knows */
+    uint32_t fence;                 /* goes before the next burst, unless it is 0 */
     bool prepared;
     /* The next cells, built out of the reader's sight. Their stamps hold only the bytes used. */
     uint32_t closed;
@@ -62,6 +67,9 @@ struct ring_out {
 struct ring_in {
     struct ring_memory *memory;
     uint32_t cells_read, data_read;
+    uint32_t resume; /* the bytes of the next cell that have been read already */
+    uint32_t fence;  /* the one at which it has stopped, or 0 */
+    bool stopped;    /* at a stray or a fence: clear this to go on */
     struct verbena_route route;
     struct roce_device *roce; /* gets the bursts, unless `divert` is set */
     bool (*divert)(void *context, const struct roce_burst *burst);
@@ -77,6 +85,12 @@ void roce_ring_prepare(struct ring_out *ring);
 /* As in struct roce_link. */
 int32_t roce_ring_room(struct ring_out *ring);
 bool roce_ring_write(struct ring_out *ring, const struct roce_burst *burst);
+
+/*
+ * The next burst may continue what has gone into another ring. The reader stops before it, and
+ * first reads its other rings up to their end, or up to a fence with a number that is no lower.
+ */
+void roce_ring_fence(struct ring_out *ring, uint32_t number);
 
 /* Shows the reader all that has been written. Returns whether it must be woken. */
 bool roce_ring_publish(struct ring_out *ring);

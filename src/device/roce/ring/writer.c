@@ -188,6 +188,37 @@ void roce_ring_writers_close(struct ring_link *rings)
         close_writer(writer);
 }
 
+void roce_rings_fence(struct ring_link *rings, uint32_t number)
+{
+    rings->fence = number;
+    util_list_for_each (writer, &rings->writers, struct ring_writer, node)
+        roce_ring_fence(&writer->ring, number);
+}
+
+bool roce_rings_are_backlogged(struct ring_link *rings)
+{
+    util_list_for_each (writer, &rings->writers, struct ring_writer, node)
+        if (writer->backlogged)
+            return true;
+    return false;
+}
+
+/* It may close the ring. One that goes unheeded is repeated at the next stray. */
+static void take_redirection(struct ring_writer *writer)
+{
+    struct ring_memory *memory = writer->ring.memory;
+    struct roce_device *root = writer->rings->roce->root;
+    uint8_t engines[VERBS_LANES];
+
+    /* Pairs with the reader's release, which follows the engines. */
+    if (!__atomic_exchange_n(&memory->redirects, 0, __ATOMIC_ACQUIRE) ||
+        !root->network->has_fallback(root) || roce_rings_are_backlogged(writer->rings))
+        return;
+    for (unsigned lane = 0; lane < VERBS_LANES; lane++)
+        engines[lane] = __atomic_load_n(&memory->engines[lane], __ATOMIC_RELAXED) % ENGINE_MAX;
+    roce_peer_redirect(writer->own->peer, engines);
+}
+
 static bool reroute(void *context, const struct roce_burst *burst)
 {
     struct roce_peer *peer = context;
@@ -234,6 +265,7 @@ static bool on_socket(struct engine_watch *watch, uint32_t events)
     if ((result > 0 || result == -EAGAIN) && !(events & (EPOLLHUP | EPOLLERR))) {
         if (writer->backlogged)
             drain_backlog(writer);
+        take_redirection(writer);
     } else if (!withdraw(writer)) {
         writer->own->retry_time = 0; /* a new process may follow at once */
         close_writer(writer);
@@ -279,8 +311,8 @@ static void on_check(struct engine_timer *timer)
 void roce_ring_start(struct ring_peer *own, struct ring_memory *memory, int fd)
 {
     struct engine *engine = own->rings->roce->engine;
-    struct engine_watch watch = {.ready = on_socket, .fd = fd};
-    struct ring_writer *writer = aligned_alloc(_Alignof(struct ring_writer), sizeof(*writer));
+    struct engine_watch watch = {.ready = on_socket, .fd = fd, .own_lock = true};
+    struct ring_writer *writer = util_malloc_apart(sizeof(*writer));
 
     if (!writer) {
         roce_ring_close_end(own->rings, &watch, memory);
@@ -293,6 +325,8 @@ void roce_ring_start(struct ring_peer *own, struct ring_memory *memory, int fd)
                                    .check.expired = on_check,
                                    .offer_time = engine_now(engine),
                                    .ring.memory = memory};
+    if (own->rings->fence)
+        roce_ring_fence(&writer->ring, own->rings->fence);
     util_list_init(&writer->unpublished_node);
     util_list_append(&own->rings->writers, &writer->node);
     own->channel = &writer->channel;
@@ -310,6 +344,8 @@ static void offer(struct ring_peer *own)
     struct ring_memory *memory =
         fd < 0 ? NULL : util_sealed_create("verbena-ring", sizeof(*memory), &file);
 
+    if (memory)
+        memory->engine = own->peer->engine;
     if (memory && !util_send_files(fd, &version, sizeof(version), &file, 1))
         roce_ring_start(own, memory, fd);
     else

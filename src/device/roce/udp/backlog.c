@@ -118,5 +118,5 @@ void roce_udp_backlog_forget(struct udp_link *udp)
 void roce_udp_backlog_init(struct udp_link *udp)
 {
     util_list_init(&udp->backlogged);
-    udp->retry.expired = on_retry;
+    udp->retry = (struct engine_timer){.expired = on_retry, .own_lock = true};
 }

@@ -21,8 +21,8 @@ static int32_t room(struct roce_channel *channel)
 static bool may_send_to(struct udp_peer *own)
 {
     struct roce_peer *peer = own->peer;
-    int error = broker_check_destination(peer->roce->device->broker, &own->holder, &peer->address,
-                                         peer->local);
+    int error = broker_check_destination(peer->roce->device->broker, peer->roce->engine,
+                                         &own->holder, &peer->address, peer->local);
 
     if (UTIL_LIKELY(!error)) {
         peer->obstacle = NULL;
@@ -117,16 +117,20 @@ void roce_udp_init(struct udp_link *udp, struct roce_device *roce, bool unbatche
     roce_packets_init(&udp->stage, roce, send_batches);
 }
 
-int roce_udp_open(struct udp_link *udp, int fd)
+void roce_udp_open(struct udp_link *udp, int fd)
 {
-
-    udp->watch.fd = fd;
     roce_udp_set_last_resort(udp, fd);
+    /* The kernel frees what was read a quarter at a time, and counts its own overhead too. */
+    if (fd >= 0)
+        udp->roce->local_capacity = (uint32_t)util_get_option(fd, SOL_SOCKET, SO_RCVBUF) / 3 * 2;
+}
+
+int roce_udp_listen(struct udp_link *udp, int fd)
+{
+    udp->watch.fd = fd;
     if (fd < 0)
         return 0;
     roce_udp_prepare_receiver(udp, fd);
-    /* The kernel frees what was read a quarter at a time, and counts its own overhead too. */
-    udp->roce->local_capacity = (uint32_t)util_get_option(fd, SOL_SOCKET, SO_RCVBUF) / 3 * 2;
     return engine_watch(udp->roce->engine, &udp->watch, EPOLLIN);
 }
 
@@ -134,6 +138,8 @@ void roce_udp_close(struct udp_link *udp)
 {
     engine_unwatch(udp->roce->engine, &udp->watch);
     udp->watch.fd = -1;
+    udp->unread = 0;
+    udp->behind = NULL;
     roce_udp_set_last_resort(udp, -1);
     if (!udp->stage.held_bytes && util_list_empty(&udp->backlogged))
         roce_udp_sources_close(udp);

@@ -43,7 +43,8 @@ static void UTIL_COLD end_detour(struct verbena_route *route)
         route->source = route->destination = address;
 }
 
-static bool read_datagrams(struct udp_link *udp, int fd, packet_receiver *receiver)
+/* Fills the buffers, and returns with how many datagrams. */
+static unsigned fetch(struct udp_link *udp, int fd)
 {
     if (UTIL_UNLIKELY(!udp->datagrams_per_call))
         while (udp->datagrams_per_call < UDP_MESSAGES)
@@ -53,10 +54,60 @@ static bool read_datagrams(struct udp_link *udp, int fd, packet_receiver *receiv
         /* In a ping-pong, asking for one spares the kernel its search for a second. */
         if (udp->single_small)
             udp->datagrams_per_call = 1;
-        return false;
+        return 0;
     }
     udp->single_small = count == 1 && udp->receiving.messages[0].msg_len < LARGE;
     udp->datagrams_per_call = UDP_MESSAGES;
+    return (unsigned)count;
+}
+
+/* The lanes that a datagram's packets are for. */
+static uint64_t lanes_in(struct udp_link *udp, unsigned i)
+{
+    struct mmsghdr *message = &udp->receiving.messages[i];
+    size_t size = broker_read_route(&message->msg_hdr, &(struct verbena_route){0}) ?: SIZE_MAX / 2;
+    uint64_t lanes = 0;
+
+    for (size_t at = 0; at + VERBENA_BTH_SIZE <= message->msg_len; at += size)
+        lanes |= UINT64_C(1) << roce_lane_of(udp->buffers[i] + at);
+    return lanes;
+}
+
+/* Whether the datagrams that port 4791 has brought may be taken now, in a process with engines. */
+static UTIL_OUT_OF_LINE bool may_take(struct udp_link *udp, unsigned count)
+{
+    struct roce_device *roce = udp->roce;
+    uint64_t strays = 0;
+
+    for (unsigned i = 0; i < count; i++) {
+        uint64_t lanes = lanes_in(udp, i);
+
+        strays |= lanes & roce->foreign_lanes;
+        if ((lanes & roce->foreign_lanes) && (lanes & (lanes - 1)))
+            udp->mixed_lanes |= lanes;
+    }
+    if (!roce->root->catching_up)
+        return !strays && !udp->behind;
+    if (udp->behind)
+        roce_udp_catch_up(udp->behind);
+    return true;
+}
+
+static bool read_datagrams(struct udp_link *udp, int fd, packet_receiver *receiver)
+{
+    if (UTIL_UNLIKELY(udp->unread) && !udp->roce->root->catching_up)
+        return false;
+    unsigned count = udp->unread ?: fetch(udp, fd);
+
+    if (!count)
+        return false;
+    if (UTIL_UNLIKELY(udp->roce->foreign_lanes || udp->behind) && fd == udp->watch.fd &&
+        !may_take(udp, count)) {
+        udp->unread = count;
+        roce_note_stray(udp->roce);
+        return false;
+    }
+    udp->unread = 0;
     for (unsigned i = 0; i < count; i++) {
         struct mmsghdr *message = &udp->receiving.messages[i];
         struct verbena_route route;

@@ -64,6 +64,9 @@ struct udp_link {
     unsigned group_count;
 
     /* receive.c */
+    unsigned unread;         /* datagrams in the buffers, which wait since one holds a stray */
+    uint64_t mixed_lanes;    /* of several engines, that have come in one datagram */
+    struct udp_link *behind; /* while lanes are being steered here: where they came before */
     unsigned datagrams_per_call;
     bool single_small; /* the last call brought one small datagram */
     struct {
@@ -79,12 +82,14 @@ struct udp_link {
 /* link.c: what the network calls. The link and a peer must be zeroed at first. */
 
 void roce_udp_init(struct udp_link *udp, struct roce_device *roce, bool unbatched);
-/* `fd` is the socket on port 4791, or -1. It stays the caller's. Returns 0 or a negative errno. */
-int roce_udp_open(struct udp_link *udp, int fd);
+/* `fd` is the process's first socket on port 4791, or -1. It stays the caller's. */
+void roce_udp_open(struct udp_link *udp, int fd);
+/* Receives from this engine's socket, unless that is -1. Returns 0 or a negative errno. */
+int roce_udp_listen(struct udp_link *udp, int fd);
 void roce_udp_close(struct udp_link *udp);
 /* In the child after fork. */
 void roce_udp_forget(struct udp_link *udp);
-/* Reads all that the socket can hold. */
+/* While the network is catching up: reads all that the socket can hold. */
 void roce_udp_catch_up(struct udp_link *udp);
 void roce_udp_add_peer(struct udp_link *udp, struct udp_peer *own, struct roce_peer *peer);
 void roce_udp_drop_peer(struct udp_peer *own);
