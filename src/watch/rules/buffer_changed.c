@@ -1,4 +1,6 @@
 /* buffer-changed: a source must hold what it held at the post, but for what the device writes. */
+#include <stdio.h>
+
 #include "watch/layer/observer.h"
 #include "watch/rules/memory/owned.h"
 
@@ -49,26 +51,27 @@ static bool peer_may_have_written(const struct rules_hold *hold, uintptr_t start
     return open;
 }
 
-#define CHANGED "%s %zu to %zu of the %zu at %#jx changed while " RULES_REQUEST " owned them"
-
 static void report(const struct rules_hold *hold, size_t first, size_t last, const char *when)
 {
     const struct rules_owner *owner = hold->owner;
     const struct util_interval *range = &hold->span->range;
     const struct rules_site *sites =
         RULES_STACKS({"posted", owner->posted}, RULES_INCIDENTAL("noticed", rules_stack_here()));
-    const char *bytes = hold->span->hashed ? "some of bytes" : "bytes";
+    char bytes[64];
     const char *doubt = "";
 
+    if (first == last)
+        snprintf(bytes, sizeof(bytes), "byte %zu", first);
+    else
+        snprintf(bytes, sizeof(bytes), "%sbytes %zu to %zu", hold->span->hashed ? "some of " : "", first, last);
     if (owner->answered)
         doubt = ". It had been sent and the QP has received something since, so only a resend "
                 "would read them";
     else if (peer_may_have_written(hold, range->start + first, range->start + last + 1))
         doubt = ". A peer may write there, which on this device looks the same";
     rules_report(RULE_BUFFER_CHANGED, *doubt ? RULE_WARNING : RULE_ERROR, sites,
-                 CHANGED "%s, as was noticed %s%s", bytes, first, last, range->end - range->start,
-                 (uintmax_t)range->start, RULES_REQUEST_OF(owner->queue, owner->request),
-                 owner->request->flags & IBV_SEND_SIGNALED ? "" : " (it is unsignalled)", when,
+                 "%s of the %zu at %#jx changed while %s" RULES_REQUEST " owned the buffer; it was noticed %s%s", bytes, range->end - range->start,
+                 (uintmax_t)range->start, owner->request->flags & IBV_SEND_SIGNALED ? "" : "the unsignalled ", RULES_REQUEST_OF(owner->queue, owner->request), when,
                  doubt);
 }
 
@@ -131,7 +134,7 @@ void rules_watch(struct rules_hold *hold)
 {
     struct rules_span *span = hold->span;
 
-    compare(span, "when they were posted again", false);
+    compare(span, "when the buffer was posted again", false);
     if (util_list_empty(&span->watched) && !take_shadow(span, hold->region))
         return;
     util_list_remove(&hold->node);
@@ -157,7 +160,7 @@ static void tick(uint64_t now UTIL_UNUSED)
         struct rules_span *span = util_interval_owner(next, offsetof(struct rules_span, range));
 
         if (span && has_waited(span)) {
-            compare(span, "while it was outstanding", true);
+            compare(span, "while the request was outstanding", true);
             bytes += next->end - next->start;
         }
     }

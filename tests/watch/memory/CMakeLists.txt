@@ -11,7 +11,7 @@ set_target_properties(memory_stacks PROPERTIES BUILD_RPATH $ORIGIN/plugins)
 # Two libraries of the same shape, so that the second comes to lie where the first was.
 foreach(name first other)
   add_library(memory_${name} MODULE plugin.c)
-  target_compile_definitions(memory_${name} PRIVATE INNER=in_${name})
+  target_compile_definitions(memory_${name} PRIVATE IS_${name})
   target_compile_options(memory_${name} PRIVATE -g -O0 -fno-sanitize=all)
   set_target_properties(memory_${name} PROPERTIES
                         LIBRARY_OUTPUT_DIRECTORY ${PROJECT_BINARY_DIR}/programs/plugins)

@@ -1,8 +1,17 @@
-/* Calls back from a function whose name the build gives. */
-static void INNER(void (*function)(void *), void *argument)
+/* Two libraries whose code is the same, and whose lines differ. */
+#ifdef IS_first
+static void in_first(void (*function)(void *), void *argument)
 {
     function(argument);
 }
+#define INNER in_first
+#else
+static void in_other(void (*function)(void *), void *argument)
+{
+    function(argument);
+}
+#define INNER in_other
+#endif
 
 void call_back(void (*function)(void *), void *argument)
 {

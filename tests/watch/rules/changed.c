@@ -17,10 +17,10 @@ BROKEN(in_a_stream_from_one_buffer, "buffer-changed", "")
     struct pair pair = {0};
 
     connect_pair(&pair);
+    struct ibv_sge sge = bytes(pair.a.mr, 0, 4096);
     for (int i = 1; i <= 1024; i++) {
         pair.a.buffer[100] = (char)(i == 1020);
-        post(&pair.a, IBV_WR_RDMA_WRITE, bytes(pair.a.mr, 0, 4096),
-             i % 8 ? 0 : SIGNALED); /* reported */
+        post(&pair.a, IBV_WR_RDMA_WRITE, sge, i % 8 ? 0 : SIGNALED); /* reported */
         if (i % 8 == 0)
             next_success(&pair.a);
     }
@@ -79,8 +79,8 @@ BROKEN(through_an_iova, "buffer-changed", "")
     char *memory = map_at(NULL, PAGE);
     struct ibv_mr *mr = ibv_reg_mr_iova(pair.a.pd, memory, PAGE, PAGE, IBV_ACCESS_LOCAL_WRITE);
     check(mr, "ibv_reg_mr_iova");
-    post(&pair.a, IBV_WR_RDMA_WRITE, (struct ibv_sge){PAGE + 8, 8, mr->lkey},
-         SIGNALED); /* reported */
+    struct ibv_sge sge = {PAGE + 8, 8, mr->lkey};
+    post(&pair.a, IBV_WR_RDMA_WRITE, sge, SIGNALED); /* reported */
     memory[8]++;
     next_completion(&pair.a);
 }

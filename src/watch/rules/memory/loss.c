@@ -36,7 +36,7 @@ static bool matters(uintptr_t address, size_t length)
 
 static void let_go(struct rules_hold *hold, void *context UTIL_UNUSED)
 {
-    rules_compare(hold->span, "when they were given back");
+    rules_compare(hold->span, "when the buffer was given back");
     rules_unwatch(hold);
     rules_unpoison(hold->span);
 }

@@ -137,7 +137,7 @@ static void released(struct watch_queue *queue, struct watch_request *request, e
                      const struct watch_completion *by)
 {
     static const char *const when[WATCH_END_LOST + 1] = {
-        [WATCH_END_COMPLETED] = "at its completion",
+        [WATCH_END_COMPLETED] = "at the completion",
         [WATCH_END_IMPLIED] = "at a later request's completion",
         [WATCH_END_RESET] = "when the QP was reset",
         [WATCH_END_DESTROYED] = "when the QP was destroyed",
