@@ -63,16 +63,19 @@ static void report(const struct rules_hold *hold, size_t first, size_t last, con
     if (first == last)
         snprintf(bytes, sizeof(bytes), "byte %zu", first);
     else
-        snprintf(bytes, sizeof(bytes), "%sbytes %zu to %zu", hold->span->hashed ? "some of " : "", first, last);
+        snprintf(bytes, sizeof(bytes), "%sbytes %zu to %zu", hold->span->hashed ? "some of " : "",
+                 first, last);
     if (owner->answered)
         doubt = ". It had been sent and the QP has received something since, so only a resend "
                 "would read them";
     else if (peer_may_have_written(hold, range->start + first, range->start + last + 1))
         doubt = ". A peer may write there, which on this device looks the same";
     rules_report(RULE_BUFFER_CHANGED, *doubt ? RULE_WARNING : RULE_ERROR, sites,
-                 "%s of the %zu at %#jx changed while %s" RULES_REQUEST " owned the buffer; it was noticed %s%s", bytes, range->end - range->start,
-                 (uintmax_t)range->start, owner->request->flags & IBV_SEND_SIGNALED ? "" : "the unsignalled ", RULES_REQUEST_OF(owner->queue, owner->request), when,
-                 doubt);
+                 "%s of the %zu at %#jx changed while %s" RULES_REQUEST
+                 " owned the buffer; it was noticed %s%s",
+                 bytes, range->end - range->start, (uintmax_t)range->start,
+                 owner->request->flags & IBV_SEND_SIGNALED ? "" : "the unsignalled ",
+                 RULES_REQUEST_OF(owner->queue, owner->request), when, doubt);
 }
 
 /* Watching */
