@@ -31,7 +31,8 @@ WATCH_EXPORT int ibv_destroy_comp_channel(struct ibv_comp_channel *handle)
 void watch_cq_created(struct watch_call *call, struct ibv_cq *handle, bool extended)
 {
     watch_returned(call, watch_error_if_null(handle));
-    struct watch_cq *cq = handle ? watch_new(WATCH_CQ, handle, handle->context) : NULL;
+    bool is_new = handle && !watch_made_inside(call, handle, WATCH_CQ);
+    struct watch_cq *cq = is_new ? watch_new(WATCH_CQ, handle, handle->context) : NULL;
 
     if (cq) {
         WATCH_HOLD(&watch.lock);

@@ -98,7 +98,7 @@ struct watch_context *watch_adopt_context(struct watch_call *call, struct ibv_co
 struct ibv_context *watch_opened(struct watch_call *call, struct ibv_context *handle)
 {
     watch_returned(call, watch_error_if_null(handle));
-    if (handle)
+    if (handle && !watch_made_inside(call, handle, WATCH_CONTEXT))
         watch_adopt_context(call, handle);
     watch_after(call);
     return handle;

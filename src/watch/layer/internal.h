@@ -118,6 +118,9 @@ static inline int watch_error_if_null(const void *made)
 /* A zeroed object that nothing finds yet; or NULL, which is counted. Call it with no lock. */
 void *watch_new(enum watch_kind kind, void *handle, struct ibv_context *context);
 
+/* The object, if the real function has made it through another one that we replace; or NULL. */
+void *watch_made_inside(struct watch_call *call, const void *handle, enum watch_kind kind);
+
 /* Makes it known and shown, as the result of the call. Returns false if it had to be given up. */
 bool watch_add(struct watch_call *call, struct watch_object *object);
 

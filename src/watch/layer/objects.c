@@ -96,6 +96,15 @@ void *watch_new(enum watch_kind kind, void *handle, struct ibv_context *context_
     return object;
 }
 
+void *watch_made_inside(struct watch_call *call, const void *handle, enum watch_kind kind)
+{
+    struct watch_object *object = watch_find(handle, kind);
+
+    if (!object || object->dying || object->created <= call->began)
+        return NULL;
+    return call->result = object;
+}
+
 static void show(struct watch_object *object)
 {
     watch_counters_add(object);

@@ -32,7 +32,7 @@ static UTIL_INLINE void complete_all(struct watch_cq *cq, const struct ibv_wc *w
 
     for (int i = 0; i < got; i++)
         timed |= needs_time(&wc[i]);
-    uint64_t now = util_clock(timed ? CLOCK_MONOTONIC : CLOCK_MONOTONIC_COARSE);
+    uint64_t now = watch_now(timed);
 
     for (int i = 0; i < got; i++)
         watch_complete(cq, &wc[i], now);

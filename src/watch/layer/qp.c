@@ -95,6 +95,8 @@ struct watch_qp *watch_qp_created(struct watch_call *call, struct ibv_qp *handle
                                   const struct ibv_qp_cap *cap)
 {
     watch_returned(call, watch_error_if_null(handle));
+    if (watch_made_inside(call, handle, WATCH_QP))
+        return (struct watch_qp *)call->result;
     struct watch_qp *qp = handle ? watch_new(WATCH_QP, handle, handle->context) : NULL;
 
     if (!qp)

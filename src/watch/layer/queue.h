@@ -5,6 +5,7 @@
  */
 #pragma once
 
+#include "watch/layer/clock.h"
 #include "watch/layer/counters.h"
 #include "watch/layer/journal.h"
 #include "watch/layer/snapshot.h"
@@ -106,10 +107,10 @@ static UTIL_INLINE void watch_queue_publish(struct watch_queue *queue)
 {
     if (UTIL_UNLIKELY(!queue->in_call))
         return;
-    /* The precise clock costs as much as all the rest, so it is read only where it is of use. */
+    /* The precise time is for a latency, and for the timeline. */
     bool timed = watch_journal_has_timeline() ||
                  (queue->kind == WATCH_SEND_QUEUE && queue->flags_in_call & IBV_SEND_SIGNALED);
-    uint64_t now = util_clock(timed ? CLOCK_MONOTONIC : CLOCK_MONOTONIC_COARSE);
+    uint64_t now = watch_now(timed);
 
     queue->last_post = UTIL_MAX(now, queue->last_post);
     for (struct watch_request *each = queue->first_in_call; each; each = each->next_in_call)
