@@ -9,6 +9,7 @@
 #include "cli/program.h"
 #include "cli/settings.h"
 #include "cli/watched.h"
+#include "common/util/memory.h"
 #include "watch/report/print.h"
 #include "watch/report/session.h"
 
@@ -20,6 +21,8 @@ struct check {
     struct config config;
     struct report_session session;
     const char *json;
+    const char **suppression_files;
+    size_t suppression_file_count;
     bool has_setting, friendly, no_defaults;
 };
 
@@ -32,6 +35,7 @@ static int take_option(int code, const char *value, void *context)
         check->json = value;
         break;
     case 'p':
+        check->suppression_files[check->suppression_file_count++] = value;
         if (!report_suppressions_read(&check->session.suppressions, value))
             return cli_usage("--suppress: %s", check->session.suppressions.problem);
         break;
@@ -93,8 +97,8 @@ static int open_json(struct check *check, char **words)
         return CLI_GO_ON;
     if (config_same_file(path, check->config.log) || config_same_file(path, check->config.capture))
         return cli_usage("--json: %s is also the file of --log or --capture", path);
-    for (const struct report_suppression *at = check->session.suppressions.first; at; at = at->next)
-        if (at->file && config_same_file(path, at->file))
+    for (size_t i = 0; i < check->suppression_file_count; i++)
+        if (config_same_file(path, check->suppression_files[i]))
             return cli_usage("--json: %s is also the file of --suppress", path);
     int status = cli_check_output("--json", path, words);
     if (status != CLI_GO_ON)
@@ -176,11 +180,14 @@ static int run(struct check *check, char **words)
 static int check_main(int argc, char **argv)
 {
     static struct check check = {.session = {.out = STDERR_FILENO, .json.fd = -1}};
+
+    check.suppression_files = util_allocate((size_t)argc * sizeof(*check.suppression_files));
     int status = read_options(&check, argc, argv);
 
     if (status == CLI_GO_ON)
         status = run(&check, argv + optind);
     report_session_free(&check.session);
+    free(check.suppression_files);
     return status;
 }
 

@@ -96,14 +96,18 @@ static const char *keep_function(struct report_symbols *symbols, const char *nam
 
 static const char *keep_source(struct report_symbols *symbols, const struct report_place *place)
 {
-    char path[PATH_MAX];
+    char joined[PATH_MAX], real[PATH_MAX];
+    const char *path = place->file;
 
-    if (!place->file)
+    if (!path)
         return NULL;
-    if (place->file[0] == '/' || !place->directory || place->directory[0] != '/')
-        return keep_text(symbols, place->file, strlen(place->file));
-    snprintf(path, sizeof(path), "%s/%s", place->directory,
-             place->file + (strncmp(place->file, "./", 2) ? 0 : 2));
+    if (path[0] != '/' && place->directory && place->directory[0] == '/') {
+        snprintf(joined, sizeof(joined), "%s/%s", place->directory, path);
+        path = joined;
+    }
+    /* A build in a folder of its own names its sources as build/../src. */
+    if (path[0] == '/' && strstr(path, "./") && realpath(path, real))
+        path = real;
     return keep_text(symbols, path, strlen(path));
 }
 

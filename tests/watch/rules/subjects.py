@@ -7,6 +7,8 @@ An example has its tags in a comment, `/* tested as: TAG... */`, and a case as i
     no-iwarp       RoCE only
     iwarp          iWARP only
     no-rxe         it needs Verbena's device
+    rxe            only on the kernel's rxe
+    slow           only in the slow tier
     no-threads     not from several threads at once
     clean          a legal program gets no warning either
     --OPTION[=X]   an option for `verbena check`; implies no-rxe
@@ -23,7 +25,7 @@ import pytest
 from harness import ROOT
 
 EXAMPLES = ROOT / "examples/rules"
-TAGS = {"warning", "hangs", "no-iwarp", "iwarp", "no-rxe", "no-threads", "clean"}
+TAGS = {"warning", "hangs", "no-iwarp", "iwarp", "no-rxe", "rxe", "slow", "no-threads", "clean"}
 MARK = re.compile(r"/\* reported\b")
 CASE = re.compile(r'^(?:BROKEN\((\w+),\s+"([\w-]+)",|LEGAL\((\w+),)\s+"([^"]*)"\)\n\{\n.*?^\}$',
                   re.M | re.S)
@@ -55,7 +57,7 @@ class Subject:
 
     def suits(self, way):
         options, flags = WAYS[way]
-        return not (self.tags & {"no-iwarp" if "iwarp" in options else "iwarp"} or
+        return not (self.tags & {"rxe", "no-iwarp" if "iwarp" in options else "iwarp"} or
                     "--threads" in flags and "no-threads" in self.tags)
 
     def suits_rxe(self):
@@ -117,10 +119,8 @@ def run_check(host, subject, options=(), flags=()):
 
 
 def lines_named(finding, source):
-    """The innermost line of `source` in each stack."""
-    return {next((frame["line"] for frame in stack["frames"]
-                  if Path(frame["file"] or "").name == source.name), None)
-            for stack in finding["stacks"]}
+    return {frame["line"] for stack in finding["stacks"] for frame in stack["frames"]
+            if Path(frame["file"] or "").name == source.name}
 
 
 def judge(subject, status, findings, shown):

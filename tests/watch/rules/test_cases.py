@@ -6,7 +6,8 @@ from subjects import WAYS, cases, judge, matrix, run_check
 
 
 def tier_of(subject, way):
-    return None if way == next(filter(subject.suits, WAYS)) else "slow"
+    is_first = way == next(filter(subject.suits, WAYS))
+    return None if is_first and "slow" not in subject.tags else "slow"
 
 
 @pytest.mark.parametrize("subject, way", matrix(cases(), tier_of))

@@ -21,7 +21,8 @@ def parameters():
         yield pytest.param(subject, ["--wr", *threads], id=f"{subject.name}-wr",
                            marks=pytest.mark.ci if subject.broken else pytest.mark.slow)
     for subject in filter(lambda subject: subject.suits_rxe(), cases()):
-        yield pytest.param(subject, [], id=subject.name, marks=pytest.mark.slow)
+        yield pytest.param(subject, [], id=subject.name,
+                           marks=pytest.mark.ci if "rxe" in subject.tags else pytest.mark.slow)
 
 
 @pytest.mark.parametrize("subject, flags", list(parameters()))

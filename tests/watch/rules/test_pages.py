@@ -57,7 +57,7 @@ def test_the_quoted_report_is_real(lo_host, subject):
         process.signal(signal.SIGTERM)
     report = re.search(heading + r".*\n(( .*)?\n)*", process.wait(status=None).stderr, re.M)
     assert report, process
-    real = f"{command}\n{report[0].replace(f'{EXAMPLES}/', '').rstrip()}\n"
+    real = "\n".join([command, re.sub(r"(?<= at ).*examples/rules/", "", report[0]).rstrip(), ""])
     page = PAGES / f"{subject.name}.md"
     if os.environ.get("VERBENA_TEST_UPDATE") and mask(real) != mask(quoted):
         page.write_text(page.read_text().replace(quoted, real))

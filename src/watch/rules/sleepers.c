@@ -1,0 +1,364 @@
+#include "watch/rules/sleepers.h"
+
+#include <poll.h>
+#include <stdio.h>
+#include <stdlib.h>
+#include <string.h>
+#include <sys/epoll.h>
+#include <sys/select.h>
+
+#include "common/util/lines.h"
+#include "common/util/sys.h"
+#include "watch/layer/next.h"
+#include "watch/layer/observer.h"
+
+enum {
+    DEEPEST_SET = 2,
+    MOST_NESTED = 64, /* members of one epoll set that are tried as sets themselves */
+};
+
+/* One for each thread that has slept, and then for another. */
+struct sleeper {
+    struct sleeper *next;
+    _Atomic bool taken;
+    struct watch_lock lock;
+    struct rules_sleep sleep;
+};
+
+static struct {
+    struct sleeper *_Atomic all;
+    struct watch_map channels; /* by descriptor */
+    _Atomic unsigned channel_count;
+    pthread_key_t key;
+    bool has_key;
+} sleepers;
+
+static WATCH_THREAD_LOCAL struct sleeper *own;
+
+static struct watch_channel *channel_at(int descriptor)
+{
+    return watch_map_get(&sleepers.channels, (uint64_t)descriptor);
+}
+
+static void wake(struct sleeper *sleeper)
+{
+    WATCH_HOLD(&sleeper->lock);
+    sleeper->sleep.call = NULL;
+}
+
+/* A thread that is cancelled in its sleep comes only here. */
+static void thread_ended(void *sleeper)
+{
+    wake(sleeper);
+    own = NULL;
+    ((struct sleeper *)sleeper)->taken = false;
+}
+
+static struct sleeper *take_sleeper(void)
+{
+    struct sleeper *sleeper = sleepers.all;
+
+    while (sleeper && atomic_exchange(&sleeper->taken, true))
+        sleeper = sleeper->next;
+    if (!sleeper && (sleeper = rules_allocate(sizeof(*sleeper)))) {
+        sleeper->taken = true;
+        sleeper->next = sleepers.all;
+        while (!atomic_compare_exchange_weak(&sleepers.all, &sleeper->next, sleeper))
+            continue;
+    }
+    pthread_setspecific(sleepers.key, sleeper);
+    return sleeper;
+}
+
+/* Returns whether the sleep is to be followed, and then awaits its descriptors. */
+static bool prepare(struct rules_sleep *sleep, const char *call, bool may_sleep)
+{
+    sleep->call = NULL;
+    if (!may_sleep || !sleepers.channel_count)
+        return false;
+    sleep->stack = rules_stack_here();
+    sleep->count = 0;
+    sleep->call = sleep->stack ? call : NULL;
+    return sleep->call;
+}
+
+/* Channels displace others, which matter only if they are epoll sets. */
+static void add_descriptor(struct rules_sleep *sleep, int descriptor)
+{
+    if (sleep->count < RULES_SLEEP_DESCRIPTORS) {
+        sleep->descriptors[sleep->count++] = descriptor;
+    } else if (channel_at(descriptor)) {
+        unsigned i = 0;
+
+        while (i + 1 < sleep->count && channel_at(sleep->descriptors[i]))
+            i++;
+        sleep->descriptors[i] = descriptor;
+    }
+}
+
+static void fall_asleep(struct rules_sleep *sleep)
+{
+    UTIL_KEEP_ERRNO;
+
+    sleep->thread = watch_thread();
+    sleep->since = util_now();
+    if (own || (own = take_sleeper())) {
+        WATCH_HOLD(&own->lock);
+        own->sleep = *sleep;
+    }
+}
+
+static int wake_up(const struct rules_sleep *sleep, int ready)
+{
+    if (sleep->call && own) {
+        UTIL_KEEP_ERRNO;
+
+        wake(own);
+        rules_sleep_ended(sleep, ready);
+    }
+    return ready;
+}
+
+/* The kernel lists an epoll set's members as "tfd: 5 events: 19 data: ...". */
+/* NOLINTNEXTLINE(misc-no-recursion): bounded by DEEPEST_SET */
+static void visit_set(int set, unsigned depth, const struct rules_sleep *sleep,
+                      rules_sleep_visitor *visit)
+{
+    struct util_lines lines;
+    char path[48];
+    unsigned tried = 0;
+
+    snprintf(path, sizeof(path), "/proc/thread-self/fdinfo/%d", set);
+    util_lines_open(&lines, path);
+    for (char *line; (line = util_lines_next(&lines));) {
+        const char *events = strstr(line, "events:");
+
+        if (strncmp(line, "tfd:", 4) != 0 || !events || !(strtoul(events + 7, NULL, 16) & EPOLLIN))
+            continue;
+        int member = (int)strtol(line + 4, NULL, 10);
+        struct watch_channel *channel = channel_at(member);
+
+        if (channel)
+            visit(channel, sleep);
+        else if (depth < DEEPEST_SET && tried++ < MOST_NESTED)
+            visit_set(member, depth + 1, sleep, visit);
+    }
+    util_close(&lines.fd);
+}
+
+void rules_visit_channels(const struct rules_sleep *sleep, rules_sleep_visitor *visit)
+{
+    for (unsigned i = 0; i < sleep->count; i++) {
+        struct watch_channel *channel = channel_at(sleep->descriptors[i]);
+
+        if (channel)
+            visit(channel, sleep);
+        else
+            visit_set(sleep->descriptors[i], 1, sleep, visit);
+    }
+}
+
+void rules_visit_sleepers(rules_sleep_visitor *visit)
+{
+    for (struct sleeper *sleeper = sleepers.all; sleeper; sleeper = sleeper->next) {
+        watch_lock(&sleeper->lock);
+        struct rules_sleep sleep = sleeper->sleep;
+        watch_unlock(&sleeper->lock);
+
+        if (sleep.call)
+            rules_visit_channels(&sleep, visit);
+    }
+}
+
+/* The layer's side. */
+
+static void start(void)
+{
+    if (!sleepers.has_key)
+        sleepers.has_key = !pthread_key_create(&sleepers.key, thread_ended);
+}
+
+static void before(const struct watch_call *call)
+{
+    struct rules_sleep sleep;
+
+    if (call->verb == WATCH_ibv_get_cq_event && call->object && prepare(&sleep, call->name, true)) {
+        add_descriptor(&sleep, ((const struct watch_channel *)call->object)->fd);
+        fall_asleep(&sleep);
+    }
+}
+
+static void after(const struct watch_call *call)
+{
+    if (call->verb == WATCH_ibv_get_cq_event && own)
+        wake(own);
+}
+
+static void created(struct watch_object *object)
+{
+    struct watch_channel *channel = (struct watch_channel *)object;
+
+    if (object->kind == WATCH_CHANNEL && sleepers.has_key &&
+        !watch_map_put(&sleepers.channels, (uint64_t)channel->fd, channel))
+        sleepers.channel_count++;
+}
+
+static void destroyed(struct watch_object *object)
+{
+    struct watch_channel *channel = (struct watch_channel *)object;
+
+    if (object->kind != WATCH_CHANNEL)
+        return;
+    watch_map_remove(&sleepers.channels, (uint64_t)channel->fd, channel);
+    sleepers.channel_count = sleepers.channels.count;
+}
+
+static void after_fork(bool in_child)
+{
+    if (!in_child)
+        return;
+    for (struct sleeper *sleeper = sleepers.all; sleeper; sleeper = sleeper->next)
+        *sleeper = (struct sleeper){.next = sleeper->next, .taken = sleeper == own};
+    watch_for_each(channel, WATCH_CHANNEL, struct watch_channel) destroyed(&channel->object);
+}
+
+WATCH_OBSERVER(sleeping) = {
+    .start = start,
+    .before = before,
+    .after = after,
+    .created = created,
+    .destroyed = destroyed,
+    .after_fork = after_fork,
+};
+
+/* libc's side. */
+
+static bool is_some_time(const struct timespec *timeout)
+{
+    return !timeout || timeout->tv_sec || timeout->tv_nsec;
+}
+
+static void sleep_on_list(struct rules_sleep *sleep, const char *call, bool may_sleep,
+                          const struct pollfd *list, nfds_t count)
+{
+    if (!prepare(sleep, call, may_sleep && count))
+        return;
+    for (nfds_t i = 0; i < count; i++)
+        if (list[i].fd >= 0 && list[i].events & POLLIN)
+            add_descriptor(sleep, list[i].fd);
+    fall_asleep(sleep);
+}
+
+static void sleep_on_bits(struct rules_sleep *sleep, const char *call, bool may_sleep,
+                          const fd_set *readable, int count)
+{
+    if (!prepare(sleep, call, may_sleep && readable))
+        return;
+    for (int descriptor = 0; descriptor < UTIL_MIN(count, FD_SETSIZE); descriptor++)
+        if (FD_ISSET(descriptor, readable))
+            add_descriptor(sleep, descriptor);
+    fall_asleep(sleep);
+}
+
+static void sleep_on_set(struct rules_sleep *sleep, const char *call, bool may_sleep, int set)
+{
+    if (!prepare(sleep, call, may_sleep))
+        return;
+    add_descriptor(sleep, set);
+    fall_asleep(sleep);
+}
+
+/* glibc's header says that these only write their list, and the compiler believes it. */
+int plain_poll(struct pollfd *list, nfds_t count, int timeout) __asm__("poll");
+int plain_ppoll(struct pollfd *list, nfds_t count, const struct timespec *timeout,
+                const sigset_t *mask) __asm__("ppoll");
+/* What _FORTIFY_SOURCE makes of poll and ppoll. */
+int checked_poll(struct pollfd *list, nfds_t count, int timeout, size_t size) __asm__("__poll_chk");
+int checked_ppoll(struct pollfd *list, nfds_t count, const struct timespec *timeout,
+                  const sigset_t *mask, size_t size) __asm__("__ppoll_chk");
+
+/* NOLINTBEGIN(readability-inconsistent-declaration-parameter-name) */
+
+WATCH_EXPORT int plain_poll(struct pollfd *list, nfds_t count, int timeout)
+{
+    struct rules_sleep sleep;
+
+    sleep_on_list(&sleep, "poll", timeout, list, count);
+    return wake_up(&sleep, WATCH_NEXT(poll)(list, count, timeout));
+}
+
+WATCH_EXPORT int checked_poll(struct pollfd *list, nfds_t count, int timeout, size_t size)
+{
+    struct rules_sleep sleep;
+
+    sleep_on_list(&sleep, "poll", timeout, list, UTIL_MIN(count, size / sizeof(*list)));
+    return wake_up(
+        &sleep, WATCH_NEXT_AS(__typeof__(&checked_poll), "__poll_chk")(list, count, timeout, size));
+}
+
+WATCH_EXPORT int plain_ppoll(struct pollfd *list, nfds_t count, const struct timespec *timeout,
+                             const sigset_t *mask)
+{
+    struct rules_sleep sleep;
+
+    sleep_on_list(&sleep, "ppoll", is_some_time(timeout), list, count);
+    return wake_up(&sleep, WATCH_NEXT(ppoll)(list, count, timeout, mask));
+}
+
+WATCH_EXPORT int checked_ppoll(struct pollfd *list, nfds_t count, const struct timespec *timeout,
+                               const sigset_t *mask, size_t size)
+{
+    struct rules_sleep sleep;
+
+    sleep_on_list(&sleep, "ppoll", is_some_time(timeout), list,
+                  UTIL_MIN(count, size / sizeof(*list)));
+    return wake_up(&sleep, WATCH_NEXT_AS(__typeof__(&checked_ppoll),
+                                         "__ppoll_chk")(list, count, timeout, mask, size));
+}
+
+WATCH_EXPORT int select(int count, fd_set *readable, fd_set *writable, fd_set *urgent,
+                        struct timeval *timeout)
+{
+    struct rules_sleep sleep;
+
+    sleep_on_bits(&sleep, "select", !timeout || timeout->tv_sec || timeout->tv_usec, readable,
+                  count);
+    return wake_up(&sleep, WATCH_NEXT(select)(count, readable, writable, urgent, timeout));
+}
+
+WATCH_EXPORT int pselect(int count, fd_set *readable, fd_set *writable, fd_set *urgent,
+                         const struct timespec *timeout, const sigset_t *mask)
+{
+    struct rules_sleep sleep;
+
+    sleep_on_bits(&sleep, "pselect", is_some_time(timeout), readable, count);
+    return wake_up(&sleep, WATCH_NEXT(pselect)(count, readable, writable, urgent, timeout, mask));
+}
+
+WATCH_EXPORT int epoll_wait(int set, struct epoll_event *events, int most, int timeout)
+{
+    struct rules_sleep sleep;
+
+    sleep_on_set(&sleep, "epoll_wait", timeout, set);
+    return wake_up(&sleep, WATCH_NEXT(epoll_wait)(set, events, most, timeout));
+}
+
+WATCH_EXPORT int epoll_pwait(int set, struct epoll_event *events, int most, int timeout,
+                             const sigset_t *mask)
+{
+    struct rules_sleep sleep;
+
+    sleep_on_set(&sleep, "epoll_pwait", timeout, set);
+    return wake_up(&sleep, WATCH_NEXT(epoll_pwait)(set, events, most, timeout, mask));
+}
+
+WATCH_EXPORT int epoll_pwait2(int set, struct epoll_event *events, int most,
+                              const struct timespec *timeout, const sigset_t *mask)
+{
+    struct rules_sleep sleep;
+
+    sleep_on_set(&sleep, "epoll_pwait2", is_some_time(timeout), set);
+    return wake_up(&sleep, WATCH_NEXT(epoll_pwait2)(set, events, most, timeout, mask));
+}
+
+/* NOLINTEND(readability-inconsistent-declaration-parameter-name) */

@@ -1,0 +1,137 @@
+/* not-portable, memlock, fork and leak */
+#include <spawn.h>
+#include <sys/resource.h>
+#include <sys/wait.h>
+#include <unistd.h>
+
+#include "cases.h"
+
+BROKEN(too_many_reads, "not-portable", "warning")
+{
+    struct pair pair = {.a.reads = 16, .b.peer_reads = 16};
+
+    connect_pair(&pair); /* reported */
+    close_pair(&pair);
+}
+
+BROKEN(atomics, "not-portable", "warning no-iwarp")
+{
+    struct pair pair = {0};
+
+    connect_pair(&pair);
+    struct ibv_sge result = bytes(pair.a.mr, 0, 8);
+    post(&pair.a, IBV_WR_ATOMIC_FETCH_AND_ADD, result, IBV_SEND_SIGNALED); /* reported */
+    next_success(&pair.a);
+    close_pair(&pair);
+}
+
+BROKEN(unreliable_connection, "not-portable", "warning no-iwarp")
+{
+    struct pair pair = {.a.type = IBV_QPT_UC, .b.type = IBV_QPT_UC};
+
+    connect_pair(&pair); /* reported */
+    close_pair(&pair);
+}
+
+LEGAL(at_the_smallest_limits, "clean")
+{
+    struct pair pair = {.a = {.inline_size = 96, .reads = 8, .send_depth = 8127},
+                        .b.peer_reads = 8};
+
+    connect_pair(&pair);
+    if (ibv_create_cq(pair.a.context, 1 << 30, NULL, NULL, 0))
+        errx(1, "no device has such a CQ");
+    close_pair(&pair);
+}
+
+static void limit_locked_memory(rlim_t size)
+{
+    check(!setrlimit(RLIMIT_MEMLOCK, &(struct rlimit){size, size}), "setrlimit");
+}
+
+BROKEN(small_regions_add_up, "memlock", "warning no-threads")
+{
+    struct pair pair = {0};
+    struct ibv_mr *regions[20];
+
+    limit_locked_memory(16L * getpagesize());
+    connect_pair(&pair);
+    for (int i = 0; i < 20; i++)
+        regions[i] = register_memory(&pair.a, pair.a.buffer, 1); /* reported */
+    for (int i = 0; i < 20; i++)
+        ibv_dereg_mr(regions[i]);
+    close_pair(&pair);
+}
+
+LEGAL(regions_come_and_go, "clean no-threads")
+{
+    struct pair pair = {0};
+
+    limit_locked_memory(16L * getpagesize());
+    connect_pair(&pair);
+    for (int i = 0; i < 100; i++)
+        ibv_dereg_mr(register_memory(&pair.a, pair.a.buffer, 1));
+    close_pair(&pair);
+}
+
+static void fork_a_helper(void)
+{
+    pid_t child = fork();
+
+    if (!child)
+        exit(0);
+    check(waitpid(child, NULL, 0) == child, "fork");
+}
+
+BROKEN(prepared_too_late, "fork", "warning no-threads")
+{
+    struct pair pair = {0};
+
+    connect_pair(&pair);
+    ibv_fork_init();
+    fork_a_helper(); /* reported */
+    close_pair(&pair);
+}
+
+LEGAL(prepared_by_the_variable, "clean no-threads")
+{
+    struct pair pair = {0};
+
+    setenv("RDMAV_FORK_SAFE", "1", 1);
+    connect_pair(&pair);
+    fork_a_helper();
+    close_pair(&pair);
+}
+
+LEGAL(spawns_and_forks_with_no_region, "clean no-threads")
+{
+    struct pair pair = {0};
+    pid_t child;
+
+    connect_pair(&pair);
+    check_verb(posix_spawnp(&child, "true", NULL, NULL, (char *[]){"true", NULL}, environ),
+               "spawn");
+    waitpid(child, NULL, 0);
+    close_pair(&pair);
+    fork_a_helper();
+}
+
+BROKEN(nothing_is_destroyed, "leak", "warning")
+{
+    struct pair pair = {0};
+
+    connect_pair(&pair); /* reported */
+}
+
+static struct pair kept;
+
+static void close_kept(void)
+{
+    close_pair(&kept);
+}
+
+LEGAL(destroyed_by_an_exit_handler, "clean no-threads")
+{
+    atexit(close_kept);
+    connect_pair(&kept);
+}
