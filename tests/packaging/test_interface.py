@@ -82,3 +82,10 @@ def test_the_monitors_json_keys(build, lo_host, command):
         return view if view["qps"] else None
 
     compare(f"{command}-json", set(keys(wait_until(report, "the QP"))))
+
+
+def test_the_json_keys_of_trace(build, lo_host):
+    """Of a program that sends, receives and fails."""
+    script = "{0} mixed; {0} fails 1".format(build.program("trace_work"))
+    done = lo_host.run(lo_host.rdma(["verbena", "trace", "--json", "-", "sh", "-c", script]))
+    compare("trace-json", set(keys(json.loads(done.stdout))))

@@ -68,12 +68,32 @@ static int connect_by_descriptor(const uint64_t *address)
     return -ECONNREFUSED;
 }
 
-static int connect_to_collector(const uint64_t *address)
+/*
+ * A user namespace may show the collector's user as the overflow uid, which proves nothing. But
+ * nobody else can hold the inherited socket, and the collector's user has made that namespace.
+ */
+static bool is_unmapped(int connection)
+{
+    struct ucred peer = {0};
+
+    return !getsockopt(connection, SOL_SOCKET, SO_PEERCRED, &peer, &(socklen_t){sizeof(peer)}) &&
+           !host_uid_is_mapped(peer.uid);
+}
+
+/* `trusted` is whether the collector may read our record. */
+static int connect_to_collector(const uint64_t *address, bool *trusted)
 {
     struct util_unix_name name = util_unix_name(JOURNAL_SOCKET_NAME, address[JOURNAL_NAME]);
-    int connection = util_unix_connect(SOCK_SEQPACKET, &name);
+    int named = util_unix_connect(SOCK_SEQPACKET, &name);
 
-    return connection == -ECONNREFUSED ? connect_by_descriptor(address) : connection;
+    *trusted = named >= 0 && host_peer_is_trusted(named);
+    int inherited = *trusted ? -1 : connect_by_descriptor(address);
+
+    if (inherited < 0)
+        return named;
+    util_close(&named);
+    *trusted = host_peer_is_trusted(inherited) || is_unmapped(inherited);
+    return inherited;
 }
 
 static void introduce(struct journal_hello *hello)
@@ -88,13 +108,12 @@ static void introduce(struct journal_hello *hello)
 /* If there can be no journal, the collector is told why. */
 static int hand_over(struct journal *journal, const uint64_t *address, struct journal_hello *hello)
 {
-    int connection = connect_to_collector(address);
+    bool trusted;
+    int connection = connect_to_collector(address, &trusted);
 
     if (connection < 0)
         return connection;
-    int file = host_peer_is_trusted(connection)
-                   ? journal_create(journal, (unsigned)address[JOURNAL_WISHES])
-                   : -EPERM;
+    int file = trusted ? journal_create(journal, (unsigned)address[JOURNAL_WISHES]) : -EPERM;
 
     hello->secret = address[JOURNAL_SECRET];
     hello->error = file < 0 ? -file : 0;

@@ -179,15 +179,19 @@ static struct trace_text arguments_of(const struct journal_request *request, boo
 }
 
 /* The events that show a request from its posting, with a comma before each. */
-static struct trace_text whole_life(struct writer *writer, const struct lane *lane, uint64_t start,
+static struct trace_text whole_life(struct writer *writer, const struct lane *lane,
+                                    const struct journal_request *request, uint64_t start,
                                     uint64_t end)
 {
-    struct trace_text common = trace_format(
-        "\"cat\":\"queue\",\"name\":\"QP 0x%06x outstanding\",\"id\":%" PRIu64 "," WHERE,
-        lane->track->info.number, ++writer->last_id, lane->pid, lane->thread);
+    struct trace_text common =
+        trace_format("\"cat\":\"queue\",\"name\":\"%s, QP 0x%06x\",\"id\":%" PRIu64 "," WHERE,
+                     trace_operation_name(journal_send_operation(request->opcode)),
+                     lane->track->info.number, ++writer->last_id, lane->pid, lane->thread);
 
-    return trace_format(",\n{\"ph\":\"b\",%s,\"ts\":" TIME "},\n{\"ph\":\"e\",%s,\"ts\":" TIME "}",
-                        common.text, TIME_OF(start), common.text, TIME_OF(end));
+    return trace_format(",\n{\"ph\":\"b\",%s,\"ts\":" TIME ",\"args\":{\"wr_id\":\"0x%" PRIx64
+                        "\",\"bytes\":%u}},\n{\"ph\":\"e\",%s,\"ts\":" TIME "}",
+                        common.text, TIME_OF(start), request->wr_id, request->length, common.text,
+                        TIME_OF(end));
 }
 
 static bool write_request(struct writer *writer, struct lane *lane,
@@ -215,7 +219,8 @@ static bool write_request(struct writer *writer, struct lane *lane,
                 "," WHERE "%s,\"args\":{%s}}%s",
                 name.text, TIME_OF(start), TIME_OF(took), lane->pid, lane->thread,
                 failed ? ",\"cname\":\"terrible\"" : "", arguments_of(request, false).text,
-                lane->overlaps && posted < end ? whole_life(writer, lane, posted, end).text : "");
+                lane->overlaps && posted < end ? whole_life(writer, lane, request, posted, end).text
+                                               : "");
 }
 
 static bool any_overlap(const struct journal_request *requests, size_t count)
@@ -291,12 +296,24 @@ static int compare_lanes(const void *first, const void *second)
 static void write_moment(struct writer *writer, const struct lane *lane, const char *name,
                          uint64_t time)
 {
+    struct trace_text text = trace_qp_text(&lane->track->info);
+    char *quoted = quote(text.text, strlen(text.text));
     uint64_t at = since_start(writer, time);
 
     if (time)
         emit(writer,
-             "{\"ph\":\"i\",\"s\":\"t\",\"cat\":\"qp\",\"name\":\"%s\",\"ts\":" TIME "," WHERE "}",
-             name, TIME_OF(at), lane->pid, lane->thread);
+             "{\"ph\":\"i\",\"s\":\"t\",\"cat\":\"qp\",\"name\":\"%s\",\"ts\":" TIME "," WHERE
+             ",\"args\":{\"qp\":%s}}",
+             name, TIME_OF(at), lane->pid, lane->thread, quoted);
+    free(quoted);
+}
+
+/* Short enough for a viewer's margin. */
+static struct trace_text name_of(const struct trace_track *track)
+{
+    struct trace_text peer = trace_peer_host(&track->info);
+
+    return trace_format("QP 0x%06x%s%s", track->info.number, peer.text[0] ? " to " : "", peer.text);
 }
 
 /* Short queues go first, and leave to the long ones what they do not need of their share. */
@@ -313,8 +330,8 @@ static void write_tracks(struct writer *writer, uint64_t limit)
                             .pid = track->process->shown_pid,
                             .thread = FIRST_QP_THREAD + (uint32_t)i};
 
-        if (!track->process->shown || !emit_name(writer, "thread_name", lane.pid, lane.thread,
-                                                 trace_qp_text(&track->info).text))
+        if (!track->process->shown ||
+            !emit_name(writer, "thread_name", lane.pid, lane.thread, name_of(track).text))
             continue;
         write_moment(writer, &lane, "created", track->created);
         write_moment(writer, &lane, "destroyed", track->destroyed);

@@ -120,7 +120,7 @@ void trace_rows_free(struct trace_rows *rows);
 
 /* words.c. All text is printable. */
 struct trace_text {
-    char text[400];
+    char text[512];
 };
 
 struct trace_text trace_format(const char *format, ...) UTIL_PRINTF(1, 2);

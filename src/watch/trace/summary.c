@@ -3,6 +3,7 @@
 #include <stdlib.h>
 #include <string.h>
 
+#include "common/util/clock.h"
 #include "watch/journal/names.h"
 #include "watch/trace/internal.h"
 
@@ -270,10 +271,9 @@ void trace_print_summary(struct trace *trace)
 
     if (!processes)
         return;
-    fprintf(out, "verbena: trace of %s: %u process%s, %" PRIu64 " QP%s, %s\n",
-            trace_printable(basename(trace->collector->words[0])).text, processes,
+    fprintf(out, "verbena: traced %u process%s with %" PRIu64 " QP%s for %s\n", processes,
             processes == 1 ? "" : "es", trace->all.qps, trace_plural(trace->all.qps),
-            util_duration_text(trace->end - trace->start).text);
+            util_duration_text(util_now() - trace->start).text);
     bool said_all = print_connections(trace);
 
     fputs("total\n", out);

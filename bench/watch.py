@@ -1,0 +1,47 @@
+"""What `trace` and `check` cost, against plain `run`. Both ends are watched."""
+
+import re
+from functools import partial
+
+from device_peers import SECONDS
+from frame import Bench
+from harness import Host, need, pair
+from harness.device import perftest_rows
+
+COMMANDS = {"trace": 0.85, "trace -o /dev/null": None, "check": 0.1}
+
+
+def message_rate(host: Host, command: str, tool: str) -> float:
+    """Millions of 4 KiB messages a second."""
+    need(tool)
+    port = host.free_port()
+    line = f"verbena run -- verbena {command} -- {tool} -F -s 4096 -D {SECONDS} -p {port}"
+    _, client = pair(host, line, host, f"{line} {host.address}", port=port)
+    return perftest_rows(client)[0][4]
+
+
+def request_time(host: Host, command: str) -> float:
+    """Nanoseconds for each Send or receive, with both ends in one thread."""
+    done = host.run(["verbena", "run", "--", "verbena", *command.split(), "--",
+                     host.build.program("trace_work"), "streams", 1_000_000])
+    (time,) = re.findall(r"([\d.]+) ns a request", done.stdout)
+    return float(time)
+
+
+def added_time(bench: Bench, host: Host, command: str) -> float:
+    runs = [(request_time(host, command), request_time(host, "run")) for _ in range(bench.pairs)]
+    watched, plain = (min(side) for side in zip(*runs))
+    return float(watched - plain)
+
+
+def run(bench: Bench) -> None:
+    with bench.network() as network:
+        host = network.host()
+        for command, target in COMMANDS.items():
+            name = command.removesuffix(" /dev/null")
+            for tool in "ib_send_bw", "ib_write_bw":
+                bench.compare(f"{name}, {tool}, 4 KiB", partial(message_rate, host, command, tool),
+                              "run", partial(message_rate, host, "run", tool), "M/s",
+                              at_least=target)
+            bench.figure(f"{name}, time added to a request",
+                         partial(added_time, bench, host, command), "ns")
