@@ -6,6 +6,7 @@
 #include <stdlib.h>
 #include <string.h>
 
+#include "common/util/clock.h"
 #include "common/util/hash.h"
 #include "common/util/log.h"
 #include "common/util/memory.h"
@@ -194,10 +195,13 @@ static void take_suspicion(struct process *process, struct findings_entry *entry
     util_need(util_table_put_copy(&process->suspicions, note.number, entry, sizeof(*entry)));
 }
 
-static void take_note(struct collector_process *owner, struct findings_entry *entry)
+static void take_note(struct report_session *session, struct collector_process *owner,
+                      struct findings_entry *entry)
 {
     if (findings_notes_suspicions(entry->rule))
         take_suspicion(owner->own, entry);
+    else if (entry->rule == RULE_READ_DEPTH || entry->rule == RULE_PATH_MISMATCH)
+        report_connections_note(session, owner, entry);
 }
 
 static void read_entries(struct report_session *session, struct collector_process *owner)
@@ -212,8 +216,18 @@ static void read_entries(struct report_session *session, struct collector_proces
         else if (entry.kind == FINDINGS_NOT_APPLIED)
             report_session_gap(session, entry.rule, entry.text);
         else
-            take_note(owner, &entry);
+            take_note(session, owner, &entry);
     }
+}
+
+/* The other end of a connection may be in any process. */
+static void compare_ends(struct report_session *session)
+{
+    uint64_t now = util_now();
+
+    util_table_for_each (slot, &session->running)
+        read_entries(session, slot->value);
+    report_connections_judge(session, now);
 }
 
 static void recount(struct report_session *session, const struct process *process)
@@ -230,18 +244,24 @@ static void recount(struct report_session *session, const struct process *proces
     }
 }
 
-static void began(void *context UTIL_UNUSED, struct collector_process *owner)
+static void began(void *context, struct collector_process *owner)
 {
+    struct report_session *session = context;
     struct process *process = owner->own = util_allocate(sizeof(*process));
 
     process->reader.area = owner->reader.memory->findings;
     process->reader.size = sizeof(owner->reader.memory->findings);
+    util_put(&session->running, owner->number, owner);
 }
 
 static void tick(void *context, struct collector_process *owner)
 {
-    read_entries(context, owner);
-    recount(context, owner->own);
+    struct report_session *session = context;
+
+    read_entries(session, owner);
+    if (session->connections.count)
+        compare_ends(session);
+    recount(session, owner->own);
 }
 
 static void note_qp(void *context, struct collector_process *owner UTIL_UNUSED,
@@ -264,7 +284,9 @@ static void ended(void *context, struct collector_process *owner)
     struct report_session *session = context;
     struct process *process = owner->own;
 
-    read_entries(session, owner);
+    compare_ends(session);
+    report_connections_forget(session, owner);
+    util_table_remove(&session->running, owner->number);
     util_table_for_each (slot, &process->suspicions)
         if (!owner->running)
             report_session_add(session, slot->value, &owner);
@@ -307,6 +329,8 @@ void report_session_free(struct report_session *session)
         free(gap);
     }
     util_table_free_all(&session->kinds);
+    util_table_clear(&session->running);
+    report_connections_free(&session->connections);
     report_symbols_free(session->symbols);
     report_suppressions_free(&session->suppressions);
 }

@@ -4,6 +4,7 @@
 #include "common/util/table.h"
 #include "watch/collector/collector.h"
 #include "watch/findings/reader.h"
+#include "watch/report/connections.h"
 #include "watch/report/json.h"
 #include "watch/report/suppress.h"
 
@@ -32,6 +33,8 @@ struct report_session {
     struct report_symbols *symbols;
     struct util_table kinds; /* struct report_kind, by a hash of rule, text and stacks */
     struct report_gap *gaps;
+    struct util_table running; /* struct collector_process, by number */
+    struct report_connections connections;
     char devices[128]; /* their names, as many as fit */
     uint64_t qps;
     uint64_t dropped[2];                     /* by severity */

@@ -108,7 +108,7 @@ static void posting(struct watch_queue *queue, struct watch_request *request)
 
 /* The device also sees pages go in ways that we do not, so there may be no hole. */
 void rules_stale_region_used_by_peer(struct ibv_qp *qp, struct ibv_mr *handle, uint64_t address,
-                                     uint64_t length)
+                                     uint64_t length, const struct rules_stack *posted)
 {
     const struct watch_mr *mr = watch_find(handle, WATCH_MR);
 
@@ -118,13 +118,13 @@ void rules_stale_region_used_by_peer(struct ibv_qp *qp, struct ibv_mr *handle, u
     const struct rules_region *region = rules_region(mr);
     const struct hole *hole = find_hole(region, address, address + length);
 
-    rules_report(
-        RULE_STALE_REGION, RULE_ERROR,
-        RULES_STACKS({"unmapped", hole ? hole->stack : NULL}, {"registered", region->registered}),
-        "the peer of QP 0x%06x uses the %ju bytes at %#jx through rkey 0x%08x, but %s has "
-        "taken the region's pages there",
-        qp ? qp->qp_num : 0, (uintmax_t)length, (uintmax_t)address, mr->rkey,
-        hole ? hole->call : "the program");
+    rules_report(RULE_STALE_REGION, RULE_ERROR,
+                 RULES_STACKS({"posted", posted}, {"unmapped", hole ? hole->stack : NULL},
+                              {"registered", region->registered}),
+                 "the peer of QP 0x%06x uses the %ju bytes at %#jx through rkey 0x%08x, but %s has "
+                 "taken the region's pages there",
+                 qp ? qp->qp_num : 0, (uintmax_t)length, (uintmax_t)address, mr->rkey,
+                 hole ? hole->call : "the program");
 }
 
 WATCH_OBSERVER(stale_region) = {.posting = posting};

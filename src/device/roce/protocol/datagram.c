@@ -4,6 +4,7 @@
 
 #include "device/roce/protocol/protocol.h"
 #include "device/verbs/gids.h"
+#include "device/verbs/notice.h"
 
 enum {
     ETHERNET_HEADER_SIZE = 14,
@@ -89,6 +90,9 @@ static bool admit(struct verbs_qp *verbs, const struct roce_arrival *arrival)
         VERBS_COUNT(verbs, no_receive_drops, 1);
         verbs_qp_explain(verbs, "dropped a datagram from QP 0x%06x at %s: no receive is posted",
                          packet->source_qp, util_address_text(&arrival->route->source).text);
+        verbs_notice(verbs, NULL, NOTICE_DROPPED,
+                     "a datagram from QP 0x%06x found no receive posted, and UD drops it",
+                     packet->source_qp);
         return false;
     }
     return true;

@@ -2,6 +2,7 @@
 #include "device/roce/protocol/protocol.h"
 #include "device/roce/roce.h"
 #include "device/verbs/gids.h"
+#include "device/verbs/notice.h"
 #include "wire/ib_codec.h"
 
 enum {
@@ -60,6 +61,13 @@ static bool UTIL_COLD is_from_peer(struct roce_qp *qp, const struct verbena_rout
                          verbs->attr.ah_attr.grh.sgid_index, v1 ? 2 : 1);
     else
         return true;
+    /* Once the peer has been heard, this is somebody else. */
+    if (!qp->responder.has_heard && !qp->requester.answered && !verbs->was_reset)
+        verbs_notice(verbs, NULL, NOTICE_PATH_MISMATCH,
+                     "packets come from %s as RoCE v%d, and this QP's dgid is %s with RoCE v%d",
+                     util_address_text(&route->source).text, v1 ? 1 : 2,
+                     util_address_text(&verbs->path.destination).text,
+                     verbs_gid_is_v1(verbs_gid_kind(verbs->device, &verbs->path)) ? 1 : 2);
     VERBS_COUNT(verbs, wrong_source, 1);
     return false;
 }

@@ -54,16 +54,3 @@ struct watch_mr *rules_region_of(const struct watch_queue *queue, const struct i
         return NULL;
     return mr;
 }
-
-struct watch_qp *rules_local_peer(const struct watch_qp *qp)
-{
-    struct watch_qp *peer = watch_find_qp(qp->object.context->device, qp->peer_qp);
-
-    if (!qp->peer_qp || !peer || peer->peer_qp != qp->number)
-        return NULL;
-    bool by_gid = !IN6_IS_ADDR_UNSPECIFIED(&qp->peer);
-    return (by_gid ? !memcmp(&qp->peer, &peer->local, sizeof(qp->peer))
-                   : qp->attr.ah_attr.dlid == peer->lid)
-               ? peer
-               : NULL;
-}

@@ -2,6 +2,7 @@
 #pragma once
 
 #include "watch/layer/objects.h"
+#include "watch/rules/peers.h"
 
 enum rules_use {
     RULES_NO_USE,
@@ -23,9 +24,6 @@ static inline uintptr_t rules_host_address(const struct watch_mr *mr, uint64_t a
 {
     return mr->address + (address - mr->iova);
 }
-
-/* The QP of this process to which `qp` is connected, or NULL. */
-struct watch_qp *rules_local_peer(const struct watch_qp *qp);
 
 /* For reports: RULES_REQUEST goes in the format, and RULES_REQUEST_OF among its arguments. */
 #define RULES_REQUEST "%s %ju of %s%0*x"

@@ -5,6 +5,7 @@
 #include <stdlib.h>
 #include <string.h>
 
+#include "watch/rules/memory.h"
 #include "watch/rules/memory/owned.h"
 
 #define OPTIONAL __attribute__((weak, visibility("default")))
@@ -62,6 +63,11 @@ void rules_find_sanitizers(void)
     found.address = found.allocator && __asan_poison_memory_region;
     found.valgrind = ask_valgrind(VALGRIND_IS_RUNNING, 0, 0);
     free(block);
+}
+
+bool rules_under_valgrind(void)
+{
+    return ask_valgrind(VALGRIND_IS_RUNNING, 0, 0);
 }
 
 bool rules_is_sanitized(void)
