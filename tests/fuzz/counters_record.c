@@ -5,7 +5,6 @@
  * and that many bytes.
  */
 #include <stdlib.h>
-#include <sys/mman.h>
 
 #include "monitor/model/json.h"
 #include "monitor/model/metrics.h"
@@ -17,23 +16,31 @@
 
 int LLVMFuzzerTestOneInput(const uint8_t *data, size_t size);
 
+#define PART(member, size)                             \
+    {                                                  \
+        offsetof(struct counters_layout, member), size \
+    }
+
+static const struct part {
+    size_t offset, size;
+} parts[] = {
+    PART(header, sizeof(struct counters_header)),
+    PART(retired, sizeof(struct counters_set)),
+    PART(cgroup, COUNTERS_CGROUP_SIZE),
+    PART(qps, SLOTS * sizeof(struct counters_qp)),
+    PART(endpoints, SLOTS * sizeof(struct counters_endpoint)),
+    PART(peers, SLOTS * sizeof(struct counters_peer)),
+};
+
 static void patch(struct counters_layout *memory, const uint8_t *data, size_t size)
 {
-    const struct iovec parts[] = {
-        {&memory->header, sizeof(memory->header)},
-        {&memory->retired, sizeof(memory->retired)},
-        {memory->cgroup, sizeof(memory->cgroup)},
-        {memory->qps, SLOTS * sizeof(*memory->qps)},
-        {memory->endpoints, SLOTS * sizeof(*memory->endpoints)},
-        {memory->peers, SLOTS * sizeof(*memory->peers)},
-    };
-
     for (const uint8_t *end = data + size; end - data > 4;) {
-        const struct iovec *part = &parts[data[0] % UTIL_COUNT(parts)];
-        size_t offset = (size_t)(data[1] << 8 | data[2]) % part->iov_len;
+        const struct part *part = &parts[data[0] % UTIL_COUNT(parts)];
+        size_t offset = (size_t)(data[1] << 8 | data[2]) % part->size;
         size_t length = UTIL_MIN((size_t)data[3], (size_t)(end - data - 4));
 
-        memcpy((char *)part->iov_base + offset, data + 4, UTIL_MIN(length, part->iov_len - offset));
+        memcpy((char *)memory + part->offset + offset, data + 4,
+               UTIL_MIN(length, part->size - offset));
         data += 4 + length;
     }
 }
@@ -71,13 +78,14 @@ static void show(struct monitor_snapshot *snapshot)
 
 int LLVMFuzzerTestOneInput(const uint8_t *data, size_t size)
 {
-    struct counters_layout *memory =
-        mmap(NULL, sizeof(*memory), PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
+    static struct counters_layout *memory;
     struct monitor_accounts accounts = {0};
     struct monitor_program program;
 
-    if (memory == MAP_FAILED)
-        abort();
+    if (!memory)
+        memory = util_allocate(sizeof(*memory));
+    for (size_t i = 0; i < UTIL_COUNT(parts); i++)
+        memset((char *)memory + parts[i].offset, 0, parts[i].size);
     memory->header = (struct counters_header){.record = {COUNTERS_MAGIC, COUNTERS_VERSION, 0},
                                               .device = "mlx5_0",
                                               .origin = size % COUNTERS_ORIGINS,
@@ -97,6 +105,5 @@ int LLVMFuzzerTestOneInput(const uint8_t *data, size_t size)
     monitor_snapshot_free(before);
     monitor_snapshot_free(now);
     monitor_accounts_clear(&accounts);
-    munmap(memory, sizeof(*memory));
     return 0;
 }

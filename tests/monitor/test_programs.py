@@ -143,3 +143,31 @@ def test_a_process_name_stays_text(veth_host, build, workdir):
         assert 'a"b\\\\x1b[2J\\x0a}\u00e9' in veth_host.run(f"verbena {command}").stdout
     assert Exporter(veth_host, "--details").scrape().values(
         "command_transmit_bytes_total", command=r'a\"b\\\\x1b[2J\\x0a}' + "\u00e9") == [0]
+
+
+@pytest.mark.parametrize("program, peer_known", [("ibv_rc_pingpong", True),
+                                                 ("ibv_ud_pingpong", False)])
+def test_tracing_on_verbena_adds_operations_and_counts_no_byte_twice(two_hosts, program,
+                                                                     peer_known):
+    need(program)
+    a, b = two_hosts
+    exporter = Exporter(a, "--details")
+    pingpong = f"{program} -g 0 -e -s 500"
+    pair(b, b.rdma(f"{pingpong} -n 50"),
+         a, a.rdma(f"verbena trace -- {pingpong} -n 50 {b.address}"), port=18515)
+    got = wait_until(lambda: (scrape := exporter.scrape()).values("port_processes") == [0]
+                     and scrape.sum("traced_operations_total") == 100 and scrape, "the run's end")
+    for name in "port", "peer", "command":
+        for direction in "transmit", "receive":
+            assert got.values(f"{name}_{direction}_payload_bytes_total") == [50 * 500]
+    assert got.values("peer_operations_total", peer=b.address, operation="send") == [50]
+    assert got.values("traced_latency_seconds_count") == [50]
+
+    b.wait_port(18516, b.start(b.rdma(f"{pingpong} -n 10000000 -p 18516")))
+    a.start(a.rdma(f"verbena trace -- {pingpong} -n 10000000 -p 18516 {b.address}"))
+    shown = wait_until(lambda: (view := stat(a)) and any(
+        qp["latency"] and qp["latency"]["count"] for qp in view["qps"]) and view, "traffic")
+    (qp,), (process,), (port,) = shown["qps"], shown["processes"], shown["ports"]
+    assert (qp["traced"], qp["peer"]) == (True, b.address if peer_known else None)
+    assert (process["traced"], process["qps"], port["processes"]) == (True, 1, 1)
+    assert qp["tx_bytes"] > 0 and qp["operations"]["send"] > 0

@@ -50,10 +50,6 @@ static inline void counters_latency(struct counters_qp *qp, uint64_t nanoseconds
 /* A completion of either queue has this enum ibv_wc_status. A flushed request is no error. */
 void counters_failed(struct counters_qp *qp, unsigned status);
 
-/*
- * For a UD QP, besides the calls above: a datagram (COUNTERS_SEND or COUNTERS_RECEIVE) went to or
- * came from this peer.
- */
+/* For a UD QP, besides counters_posted: the datagram goes to this peer. */
 void counters_datagram(struct counters *counters, const struct counters_qp *qp,
-                       const struct in6_addr *peer, enum counters_operation operation,
-                       uint64_t bytes);
+                       const struct in6_addr *peer, uint64_t bytes);

@@ -68,5 +68,5 @@ void watch_counters_datagram(const struct watch_qp *qp, const struct watch_reque
     struct in6_addr peer = address_of(&request->ah->peer, request->ah->attr.dlid);
 
     counters_datagram(qp->object.context->device->counters, qp->object.counters, &peer,
-                      COUNTERS_SEND, request->length);
+                      request->length);
 }
