@@ -3,7 +3,7 @@
 
 #include "watch/rules/buffers.h"
 
-static volatile char sink;
+static _Thread_local volatile char sink;
 
 LEGAL(frees, "")
 {
