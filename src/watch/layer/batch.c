@@ -39,10 +39,10 @@ static int wr_complete(struct ibv_qp_ex *handle)
     latest = NULL;
     if (!in_batch(qp))
         return qp->real_ex.ex.wr_complete(handle);
-    watch_queue_publish(&qp->send);
+    watch_queue_publish(&qp->send, true);
     int result = qp->real_ex.ex.wr_complete(handle);
 
-    watch_queue_settle(&qp->send, watch_error(result), 0);
+    watch_queue_settle(&qp->send, true, watch_error(result), 0);
     watch_unlock(&qp->send.post_lock);
     return result;
 }

@@ -113,6 +113,11 @@ static inline int watch_error_if_null(const void *made)
     return errno = ENOSYS, (failure)
 #define WATCH_REAL(function, failure) WATCH_REAL_AS(function, #function, failure)
 
+/* Begins the wrapper of a function for which we have no header. */
+#define WATCH_UNDECLARED(type, name, ...) \
+    WATCH_EXPORT type name(__VA_ARGS__);  \
+    type name(__VA_ARGS__)
+
 /* objects.c */
 
 /* A zeroed object that nothing finds yet; or NULL, which is counted. Call it with no lock. */
@@ -262,6 +267,9 @@ void watch_note_cm_event(struct watch_cm_id *id, const struct rdma_cm_event *eve
 
 /* vendor.c: notes that a function gives the program a way round the layer. `object` may be NULL. */
 void watch_mark_unseen(struct watch_object *object, const char *function);
+
+/* devx.c, in the child of a fork. */
+void watch_forget_devx(void);
 
 /* pairing.c */
 

@@ -28,7 +28,7 @@ static void fill(struct watch_map_slot *slot, uint64_t key, void *value)
 static int grow(struct watch_map *map)
 {
     struct watch_map_slots *old = map->slots;
-    uint32_t size = old ? 2 * (old->mask + 1) : 64;
+    uint32_t size = old ? 2 * (old->mask + 1) : 1024;
     struct watch_map_slots *slots = calloc(1, sizeof(*slots) + size * sizeof(slots->slot[0]));
 
     if (!slots)

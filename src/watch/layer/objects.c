@@ -232,6 +232,7 @@ static void inherit_queue(struct watch_queue *queue)
 
 void watch_inherit_objects(void)
 {
+    watch_forget_devx();
     watch_counters_forget();
     watch_snapshot_forget();
     journal_forget(&watch_journal);

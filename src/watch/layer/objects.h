@@ -174,7 +174,7 @@ struct watch_request {
     struct watch_request *next_in_call, *next_in_bucket;
     uint64_t wr_id;
     uint64_t sequence; /* its place in its queue, from 0 */
-    uint64_t posted;   /* util_now; for a receive, up to 10 ms early */
+    uint64_t posted;   /* util_now, up to 10 ms early unless it is a signalled send */
     uint64_t length;   /* of its data */
     uint8_t opcode;    /* enum ibv_wr_opcode, or one of the above */
     uint8_t flags;     /* enum ibv_send_flags. Signalled on a receive, and under sq_sig_all. */

@@ -42,9 +42,9 @@ static UTIL_INLINE void end_send(struct watch_queue *queue, struct watch_request
     for (; each != request && !queue->unordered; each = next) {
         next = watch_next_request(each);
         if (!(each->flags & IBV_SEND_SIGNALED))
-            watch_queue_end(queue, each, WATCH_END_IMPLIED, by);
+            watch_queue_end(queue, true, each, WATCH_END_IMPLIED, by);
     }
-    watch_queue_end(queue, request, WATCH_END_COMPLETED, by);
+    watch_queue_end(queue, true, request, WATCH_END_COMPLETED, by);
 }
 
 /* With the lock of the QP's receive queue. */
@@ -84,8 +84,10 @@ static UTIL_INLINE struct watch_queue *complete_send(struct watch_completion *by
 
     end_send(queue, request, by);
     if (UTIL_UNLIKELY(unsure) && !queue->guessed && !by->qp->failed &&
-        search(queue, by->wc->wr_id, 0))
-        queue->guessed = by->cq->has_guesses = true;
+        search(queue, by->wc->wr_id, 0)) {
+        queue->guessed = true;
+        by->cq->has_guesses = true;
+    }
     return queue;
 }
 
@@ -111,7 +113,7 @@ static UTIL_INLINE struct watch_queue *complete_receive(struct watch_completion 
                   watch_outstanding(queue) - !!request);
     if (UTIL_UNLIKELY(!request))
         return NULL;
-    watch_queue_end(queue, request, WATCH_END_COMPLETED, by);
+    watch_queue_end(queue, false, request, WATCH_END_COMPLETED, by);
     return queue;
 }
 
@@ -133,7 +135,7 @@ static struct watch_queue *take_shared(struct watch_srq *srq, const struct watch
     if (!request)
         return NULL;
     *taken = (struct taken){request->posted, request->length, watch_outstanding(queue) - 1};
-    watch_queue_end(queue, request, WATCH_END_COMPLETED, by);
+    watch_queue_end(queue, false, request, WATCH_END_COMPLETED, by);
     return queue;
 }
 
@@ -156,7 +158,7 @@ static struct watch_queue *take_from_any(const struct watch_completion *by, stru
     return queue;
 }
 
-static struct watch_queue *complete_shared(struct watch_completion *by)
+static UTIL_OUT_OF_LINE struct watch_queue *complete_shared(struct watch_completion *by)
 {
     struct watch_qp *qp = by->qp;
     struct watch_srq *srq = qp && qp->receive.cq == by->cq ? qp->srq : NULL;

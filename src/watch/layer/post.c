@@ -74,12 +74,12 @@ static int post_send(struct ibv_qp *handle, struct ibv_send_wr *list, struct ibv
          wr && (request = watch_queue_add(queue, wr->wr_id, wr->opcode, wr->send_flags | always));
          wr = wr->next)
         describe_send(qp, request, wr);
-    watch_queue_publish(queue);
+    watch_queue_publish(queue, true);
     int result = qp->real_post_send(handle, list, bad);
 
     if (UTIL_UNLIKELY(wr && !result))
         COUNT_MISSED(queue, wr);
-    watch_queue_settle(queue, watch_error(result), result ? ACCEPTED(queue, list, bad) : 0);
+    watch_queue_settle(queue, true, watch_error(result), result ? ACCEPTED(queue, list, bad) : 0);
     watch_unlock(&queue->post_lock);
     return result;
 }
@@ -94,7 +94,7 @@ static UTIL_INLINE struct ibv_recv_wr *begin_receives(struct watch_queue *queue,
          wr && (request = watch_queue_add(queue, wr->wr_id, WATCH_WR_RECV, IBV_SEND_SIGNALED));
          wr = wr->next)
         watch_request_set_sges(queue, request, wr->sg_list, (size_t)wr->num_sge);
-    watch_queue_publish(queue);
+    watch_queue_publish(queue, false);
     return wr;
 }
 
@@ -103,7 +103,7 @@ static UTIL_INLINE int end_receives(struct watch_queue *queue, int result, struc
 {
     if (UTIL_UNLIKELY(rest && !result))
         COUNT_MISSED(queue, rest);
-    watch_queue_settle(queue, watch_error(result), result ? ACCEPTED(queue, list, bad) : 0);
+    watch_queue_settle(queue, false, watch_error(result), result ? ACCEPTED(queue, list, bad) : 0);
     watch_unlock(&queue->post_lock);
     return result;
 }
@@ -146,12 +146,12 @@ static int bind_mw(struct ibv_qp *handle, struct ibv_mw *mw, struct ibv_mw_bind 
 
     if (request)
         request->rkey = ibv_inc_rkey(mw->rkey);
-    watch_queue_publish(&qp->send);
+    watch_queue_publish(&qp->send, true);
     binding = true;
     int result = real(handle, mw, bind);
 
     binding = false;
-    watch_queue_settle(&qp->send, watch_error(result), 0);
+    watch_queue_settle(&qp->send, true, watch_error(result), 0);
     return result;
 }
 

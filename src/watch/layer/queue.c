@@ -43,7 +43,7 @@ void watch_queue_end_all(struct watch_queue *queue, enum watch_end end)
     WATCH_HOLD(&queue->lock);
 
     while (queue->oldest != queue->free)
-        watch_queue_end(queue, queue->oldest, end, NULL);
+        watch_queue_end(queue, queue->kind == WATCH_SEND_QUEUE, queue->oldest, end, NULL);
     queue->guessed = false;
 }
 
@@ -219,7 +219,8 @@ void watch_queue_trim(struct watch_queue *queue)
     if (watch_outstanding(queue) > limit) {
         WATCH_HOLD(&queue->lock);
         for (; watch_outstanding(queue) > limit; lost += !queue->blind)
-            watch_queue_end(queue, queue->oldest, WATCH_END_LOST, NULL);
+            watch_queue_end(queue, queue->kind == WATCH_SEND_QUEUE, queue->oldest, WATCH_END_LOST,
+                            NULL);
     }
     if (lost)
         watch_count_lost(&watch.lost_requests, lost);

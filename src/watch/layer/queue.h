@@ -2,6 +2,9 @@
  * The outstanding requests of a queue. A post, with post_lock, goes: watch_queue_add for each
  * request, watch_queue_publish, the real call, watch_queue_settle. The requests are outstanding
  * before the real call, since another thread can poll their completions before it returns.
+ *
+ * `sends` says whether it is a send queue, so that the compiler can leave out the other kind's
+ * part.
  */
 #pragma once
 
@@ -103,19 +106,19 @@ static inline void watch_request_set_sges(const struct watch_queue *queue,
         watch_request_add_data(queue, request, list[i]);
 }
 
-static UTIL_INLINE void watch_queue_publish(struct watch_queue *queue)
+static UTIL_INLINE void watch_queue_publish(struct watch_queue *queue, bool sends)
 {
     if (UTIL_UNLIKELY(!queue->in_call))
         return;
     /* The precise time is for a latency, and for the timeline. */
-    bool timed = watch_journal_has_timeline() ||
-                 (queue->kind == WATCH_SEND_QUEUE && queue->flags_in_call & IBV_SEND_SIGNALED);
-    uint64_t now = watch_now(timed);
+    bool timed =
+        watch_journal_has_timeline() || (sends && queue->flags_in_call & IBV_SEND_SIGNALED);
+    uint64_t now = timed || sends || watch.observed ? watch_now(timed) : 0;
 
     queue->last_post = UTIL_MAX(now, queue->last_post);
     for (struct watch_request *each = queue->first_in_call; each; each = each->next_in_call)
         each->posted = queue->last_post;
-    if (UTIL_UNLIKELY(watch.observed || queue->buckets)) {
+    if (UTIL_UNLIKELY(watch.observed || (!sends && queue->buckets))) {
         watch_queue_publish_locked(queue);
         return;
     }
@@ -125,13 +128,14 @@ static UTIL_INLINE void watch_queue_publish(struct watch_queue *queue)
 }
 
 /* The real call gave `error`; if that is not 0, it took only the first `accepted` requests. */
-static UTIL_INLINE void watch_queue_settle(struct watch_queue *queue, int error, uint32_t accepted)
+static UTIL_INLINE void watch_queue_settle(struct watch_queue *queue, bool sends, int error,
+                                           uint32_t accepted)
 {
     if (UTIL_UNLIKELY(error || watch.observed))
         watch_queue_take_back(queue, error, accepted);
     uint32_t depth = watch_outstanding(queue), behind = queue->in_call;
 
-    if (queue->kind == WATCH_SEND_QUEUE) {
+    if (sends) {
         for (struct watch_request *each = queue->first_in_call; behind; each = each->next_in_call) {
             behind--;
             watch_counters_posted(queue->qp, each);
@@ -139,27 +143,28 @@ static UTIL_INLINE void watch_queue_settle(struct watch_queue *queue, int error,
             watch_journal_posted(queue->qp, each, depth > behind ? depth - behind : 1);
         }
     }
-    watch_snapshot_posted(queue);
+    watch_snapshot_posted(queue, sends);
     if (UTIL_UNLIKELY(depth > queue->depth || queue->missed_in_call ||
                       atomic_load_explicit(&queue->blind, memory_order_relaxed)))
         watch_queue_trim(queue);
 }
 
 /* With the lock: ends an outstanding request. What is counted of a receive is the caller's job. */
-static UTIL_INLINE void watch_queue_end(struct watch_queue *queue, struct watch_request *request,
-                                        enum watch_end end, const struct watch_completion *by)
+static UTIL_INLINE void watch_queue_end(struct watch_queue *queue, bool sends,
+                                        struct watch_request *request, enum watch_end end,
+                                        const struct watch_completion *by)
 {
     uint64_t ended = atomic_load_explicit(&queue->ended, memory_order_relaxed) + 1;
 
     request->outstanding = false;
-    if (UTIL_LIKELY(!queue->buckets &&
+    if (UTIL_LIKELY((sends || !queue->buckets) &&
                     request == atomic_load_explicit(&queue->oldest, memory_order_relaxed)))
         atomic_store_explicit(&queue->oldest, watch_next_request(request), memory_order_release);
     else
         watch_queue_unlink(queue, request);
     atomic_store_explicit(&queue->ended, ended, memory_order_release);
-    watch_snapshot_ended(queue, ended);
-    if (queue->kind == WATCH_SEND_QUEUE) {
+    watch_snapshot_ended(queue, sends, ended);
+    if (sends) {
         watch_counters_sent(queue->qp, request, end, by);
         watch_journal_sent(queue->qp, request, end, by, watch_outstanding(queue));
     }

@@ -252,7 +252,7 @@ void watch_snapshot_failed(const struct watch_completion *by, const struct watch
 
 void watch_snapshot_refused(const struct watch_queue *queue, int error)
 {
-    struct snapshot_qp *block = watch_snapshot_sender(queue);
+    struct snapshot_qp *block = queue->kind == WATCH_SEND_QUEUE ? queue->qp->object.snapshot : NULL;
 
     /* Drivers differ in how they say that the queue is full. */
     if (block && (error == ENOMEM || error == ENOSPC))

@@ -41,11 +41,6 @@ static UTIL_INLINE struct snapshot_rq *watch_snapshot_rq(const struct watch_queu
                                       : NULL;
 }
 
-static UTIL_INLINE struct snapshot_qp *watch_snapshot_sender(const struct watch_queue *queue)
-{
-    return queue->kind == WATCH_SEND_QUEUE ? queue->qp->object.snapshot : NULL;
-}
-
 /* Only once it is accepted: in a full queue it would take the place of the oldest. */
 static UTIL_INLINE void watch_snapshot_request(const struct watch_qp *qp,
                                                const struct watch_request *request)
@@ -65,24 +60,22 @@ static UTIL_INLINE void watch_snapshot_request(const struct watch_qp *qp,
 }
 
 /* Until then another thread may have moved `freed` or `done` past it. */
-static UTIL_INLINE void watch_snapshot_posted(const struct watch_queue *queue)
+static UTIL_INLINE void watch_snapshot_posted(const struct watch_queue *queue, bool sends)
 {
     uint32_t posted = (uint32_t)atomic_load_explicit(&queue->posted, memory_order_relaxed);
-    struct snapshot_qp *block = watch_snapshot_sender(queue);
 
-    if (block)
-        block->sq.posted = posted;
-    else if (queue->kind != WATCH_SEND_QUEUE && watch_snapshot_rq(queue))
+    if (sends && queue->qp->object.snapshot)
+        ((struct snapshot_qp *)queue->qp->object.snapshot)->sq.posted = posted;
+    else if (!sends && watch_snapshot_rq(queue))
         watch_snapshot_rq(queue)->posted = posted;
 }
 
-static UTIL_INLINE void watch_snapshot_ended(const struct watch_queue *queue, uint64_t ended)
+static UTIL_INLINE void watch_snapshot_ended(const struct watch_queue *queue, bool sends,
+                                             uint64_t ended)
 {
-    struct snapshot_qp *block = watch_snapshot_sender(queue);
-
-    if (block)
-        block->sq.freed = (uint32_t)ended;
-    else if (queue->kind != WATCH_SEND_QUEUE && watch_snapshot_rq(queue))
+    if (sends && queue->qp->object.snapshot)
+        ((struct snapshot_qp *)queue->qp->object.snapshot)->sq.freed = (uint32_t)ended;
+    else if (!sends && watch_snapshot_rq(queue))
         watch_snapshot_rq(queue)->done = (uint32_t)ended;
 }
 

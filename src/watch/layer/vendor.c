@@ -7,16 +7,13 @@
 #include "common/util/sys.h"
 #include "watch/layer/queue.h"
 
-#define VENDOR(type, name, ...)          \
-    WATCH_EXPORT type name(__VA_ARGS__); \
-    type name(__VA_ARGS__)
-
 static void mark_qp(struct watch_qp *qp, const char *function)
 {
     if (qp->unseen)
         return;
     qp->unseen = function;
-    qp->send.blind = qp->receive.blind = true;
+    qp->send.blind = true;
+    qp->receive.blind = true;
     watch_queue_end_all(&qp->send, WATCH_END_LOST);
     watch_queue_end_all(&qp->receive, WATCH_END_LOST);
     watch_changed(&qp->object);
@@ -40,7 +37,7 @@ void watch_mark_unseen(struct watch_object *object, const char *function)
     WATCH_HOLD(&watch.lock);
     watch.unseen = watch.unseen ?: function;
     journal_add(&watch_journal, JOURNAL_VENDOR_CALLS, 1);
-    if (!object)
+    if (!object || object->inherited)
         return;
     if (object->kind == WATCH_QP) {
         struct watch_qp *qp = (struct watch_qp *)object;
@@ -69,7 +66,7 @@ void watch_mark_unseen(struct watch_object *object, const char *function)
     }
 }
 
-VENDOR(struct ibv_context *, mlx5dv_open_device, struct ibv_device *device, void *attr)
+WATCH_UNDECLARED(struct ibv_context *, mlx5dv_open_device, struct ibv_device *device, void *attr)
 {
     WATCH_REAL(mlx5dv_open_device, NULL);
     struct watch_call call = WATCH_CALL(ibv_open_device, NULL);
@@ -103,28 +100,28 @@ static struct ibv_qp *qp_made(struct watch_call *call, struct ibv_qp *handle,
         qp_made(&call, real_call, &attr->cap);                                                  \
     })
 
-#define QP_CREATOR(name)                                                                         \
-    VENDOR(struct ibv_qp *, name, struct ibv_context *context, struct ibv_qp_init_attr_ex *attr, \
-           void *more)                                                                           \
-    {                                                                                            \
-        WATCH_REAL(name, NULL);                                                                  \
-        return CREATE_QP(watch_qp_attributes_ex(attr), real(context, attr, more));               \
+#define QP_CREATOR(name)                                                           \
+    WATCH_UNDECLARED(struct ibv_qp *, name, struct ibv_context *context,           \
+                     struct ibv_qp_init_attr_ex *attr, void *more)                 \
+    {                                                                              \
+        WATCH_REAL(name, NULL);                                                    \
+        return CREATE_QP(watch_qp_attributes_ex(attr), real(context, attr, more)); \
     }
 
 QP_CREATOR(mlx5dv_create_qp)
 QP_CREATOR(mlx4dv_create_qp)
 QP_CREATOR(hnsdv_create_qp)
 
-VENDOR(struct ibv_qp *, efadv_create_qp_ex, struct ibv_context *context,
-       struct ibv_qp_init_attr_ex *attr, void *more, uint32_t size)
+WATCH_UNDECLARED(struct ibv_qp *, efadv_create_qp_ex, struct ibv_context *context,
+                 struct ibv_qp_init_attr_ex *attr, void *more, uint32_t size)
 {
     WATCH_REAL(efadv_create_qp_ex, NULL);
 
     return CREATE_QP(watch_qp_attributes_ex(attr), real(context, attr, more, size));
 }
 
-VENDOR(struct ibv_qp *, efadv_create_driver_qp, struct ibv_pd *pd, struct ibv_qp_init_attr *attr,
-       uint32_t type)
+WATCH_UNDECLARED(struct ibv_qp *, efadv_create_driver_qp, struct ibv_pd *pd,
+                 struct ibv_qp_init_attr *attr, uint32_t type)
 {
     WATCH_REAL(efadv_create_driver_qp, NULL);
     struct ibv_context *context = pd->context;
@@ -147,16 +144,16 @@ VENDOR(struct ibv_qp *, efadv_create_driver_qp, struct ibv_pd *pd, struct ibv_qp
         handle;                                                                               \
     })
 
-VENDOR(struct ibv_cq_ex *, mlx5dv_create_cq, struct ibv_context *context,
-       struct ibv_cq_init_attr_ex *attr, void *more)
+WATCH_UNDECLARED(struct ibv_cq_ex *, mlx5dv_create_cq, struct ibv_context *context,
+                 struct ibv_cq_init_attr_ex *attr, void *more)
 {
     WATCH_REAL(mlx5dv_create_cq, NULL);
 
     return CREATE_CQ(more);
 }
 
-VENDOR(struct ibv_cq_ex *, efadv_create_cq, struct ibv_context *context,
-       struct ibv_cq_init_attr_ex *attr, void *more, uint32_t size)
+WATCH_UNDECLARED(struct ibv_cq_ex *, efadv_create_cq, struct ibv_context *context,
+                 struct ibv_cq_init_attr_ex *attr, void *more, uint32_t size)
 {
     WATCH_REAL(efadv_create_cq, NULL);
 
@@ -187,18 +184,18 @@ static int exposed(int result, const struct exposed *objects, uint64_t which, co
     return result;
 }
 
-#define EXPOSER(name)                                                   \
-    VENDOR(int, name, struct exposed *objects, uint64_t which)          \
-    {                                                                   \
-        WATCH_REAL(name, ENOSYS);                                       \
-        return exposed(real(objects, which), objects, which, __func__); \
+#define EXPOSER(name)                                                    \
+    WATCH_UNDECLARED(int, name, struct exposed *objects, uint64_t which) \
+    {                                                                    \
+        WATCH_REAL(name, ENOSYS);                                        \
+        return exposed(real(objects, which), objects, which, __func__);  \
     }
 
 EXPOSER(mlx5dv_init_obj)
 EXPOSER(mlx4dv_init_obj)
 EXPOSER(manadv_init_obj)
 
-VENDOR(void *, mlx5dv_qp_ex_from_ibv_qp_ex, struct ibv_qp_ex *handle)
+WATCH_UNDECLARED(void *, mlx5dv_qp_ex_from_ibv_qp_ex, struct ibv_qp_ex *handle)
 {
     WATCH_REAL(mlx5dv_qp_ex_from_ibv_qp_ex, NULL);
     void *extension = real(handle);
@@ -210,7 +207,8 @@ VENDOR(void *, mlx5dv_qp_ex_from_ibv_qp_ex, struct ibv_qp_ex *handle)
     return extension;
 }
 
-VENDOR(int, efadv_query_qp_wqs, struct ibv_qp *handle, void *send, void *receive, uint32_t size)
+WATCH_UNDECLARED(int, efadv_query_qp_wqs, struct ibv_qp *handle, void *send, void *receive,
+                 uint32_t size)
 {
     WATCH_REAL(efadv_query_qp_wqs, ENOSYS);
     int result = real(handle, send, receive, size);
@@ -220,7 +218,7 @@ VENDOR(int, efadv_query_qp_wqs, struct ibv_qp *handle, void *send, void *receive
     return result;
 }
 
-VENDOR(int, efadv_query_cq, struct ibv_cq *handle, void *attr, uint32_t size)
+WATCH_UNDECLARED(int, efadv_query_cq, struct ibv_cq *handle, void *attr, uint32_t size)
 {
     WATCH_REAL(efadv_query_cq, ENOSYS);
     int result = real(handle, attr, size);
@@ -228,23 +226,4 @@ VENDOR(int, efadv_query_cq, struct ibv_cq *handle, void *attr, uint32_t size)
     if (!result)
         mark(handle, WATCH_CQ, __func__);
     return result;
-}
-
-/* The adapter's commands that make something to post to. */
-enum {
-    DEVX_CREATE_QP = 0x500,
-    DEVX_CREATE_DCT = 0x710,
-    DEVX_CREATE_SQ = 0x904,
-};
-
-VENDOR(void *, mlx5dv_devx_obj_create, struct ibv_context *context, const uint8_t *in,
-       size_t in_size, void *out, size_t out_size)
-{
-    WATCH_REAL(mlx5dv_devx_obj_create, NULL);
-    void *object = real(context, in, in_size, out, out_size);
-    unsigned command = object && in_size >= 2 ? (unsigned)in[0] << 8 | in[1] : 0;
-
-    if (command == DEVX_CREATE_QP || command == DEVX_CREATE_DCT || command == DEVX_CREATE_SQ)
-        watch_mark_unseen(NULL, __func__);
-    return object;
 }

@@ -3,6 +3,8 @@ add_library(watch_adapter SHARED adapter.c)
 add_library(watch_vendor SHARED vendor.c)
 set_target_properties(watch_adapter PROPERTIES OUTPUT_NAME ibverbs-ada)
 set_target_properties(watch_vendor PROPERTIES OUTPUT_NAME mlx5-ada)
+target_link_options(watch_adapter PRIVATE
+  "SHELL:-Xlinker \"--version-script=${CMAKE_CURRENT_SOURCE_DIR}/adapter.map\"")
 
 # The layer with one observer, which checks what it is told and keeps a log.
 add_library(watch_audit SHARED audit.c)

@@ -39,7 +39,7 @@ int main(int argc, char **argv)
         mlx5dv_init_obj(&(struct mlx5dv_obj){.qp.in = PAIR().a->qp}, MLX5DV_OBJ_QP);
     } else {
         CHECK(!strcmp(argv[1], "makes_a_devx_qp"));
-        mlx5dv_devx_obj_create(rig.context, "\x05\x00", 2, NULL, 0);
+        mlx5dv_devx_obj_create(rig.context, "\x05\x00", 2, (char[16]){0}, 16);
     }
     rig_release_all();
     rig_close();

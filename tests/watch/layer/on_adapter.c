@@ -140,6 +140,12 @@ static void exposes_its_qp(char **words)
     stay();
 }
 
+static void makes_a_devx_qp(char **words)
+{
+    mlx5dv_devx_obj_create(context, "\x05\x00", 2, (char[16]){0}, 16);
+    stay();
+}
+
 /* The child posts twice on a QP of its own with the CQ that it inherited, and once on the parent's.
  */
 static void forks(char **words)
@@ -181,8 +187,8 @@ int main(int argc, char **argv)
     static const struct {
         const char *name;
         void (*run)(char **words);
-    } cases[] = {CASE(cost),           CASE(growth), CASE(threads),        CASE(threads_and_stay),
-                 CASE(exposes_its_qp), CASE(forks),  CASE(main_ends_first)};
+    } cases[] = {CASE(cost),           CASE(growth),          CASE(threads), CASE(threads_and_stay),
+                 CASE(exposes_its_qp), CASE(makes_a_devx_qp), CASE(forks),   CASE(main_ends_first)};
 
     open_adapter();
     adapter.completes = true;
