@@ -14,7 +14,10 @@ struct util_endpoint_text {
 
 static inline bool util_address_is_ipv4(const struct in6_addr *address)
 {
-    return IN6_IS_ADDR_V4MAPPED(address);
+    uint64_t high;
+
+    memcpy(&high, address, sizeof(high));
+    return address->s6_addr32[2] == htonl(0xffff) && !high;
 }
 
 static inline bool util_address_equal(const struct in6_addr *a, const struct in6_addr *b)

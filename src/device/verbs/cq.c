@@ -372,18 +372,38 @@ void verbs_cq_overrun(struct verbs_cq *cq, struct verbs_qp *qp)
         engine_timer_set(cq->engine, &qp->overrun, 0);
 }
 
-static inline int take(struct verbs_cq *cq, int count, struct ibv_wc *wc, uint64_t *stamp)
+/* Takes entries from the head, none of which a purge concerns. */
+static inline void take_run(struct verbs_cq *cq, uint32_t count, struct ibv_wc *wc, uint64_t *stamp)
+{
+    const struct verbs_cqe *entries = cq->entries;
+    uint32_t head = cq->head, mask = cq->mask;
+
+    for (cq->head += count; count; count--, head++) {
+        *wc++ = entries[head & mask].wc;
+        free_send_slots(&entries[head & mask]);
+        if (stamp && cq->stamps)
+            *stamp = cq->stamps[head & mask];
+    }
+}
+
+static int UTIL_COLD take_among_purged(struct verbs_cq *cq, int count, struct ibv_wc *wc,
+                                       uint64_t *stamp)
 {
     int taken = 0;
 
-    for (; !is_empty(cq) && taken < count; taken++, cq->head++) {
-        const struct verbs_cqe *entry = &cq->entries[cq->head & cq->mask];
+    while (!is_empty(cq) && taken < count)
+        take_run(cq, 1, &wc[taken++], stamp);
+    return taken;
+}
 
-        wc[taken] = entry->wc;
-        free_send_slots(entry);
-        if (stamp && cq->stamps)
-            *stamp = cq->stamps[cq->head & cq->mask];
-    }
+static inline int take(struct verbs_cq *cq, int count, struct ibv_wc *wc, uint64_t *stamp)
+{
+    int taken = UTIL_MIN(count, (int)(cq->tail - cq->head));
+
+    if (UTIL_UNLIKELY(cq->purges.count || count < 0))
+        taken = take_among_purged(cq, count, wc, stamp);
+    else
+        take_run(cq, (uint32_t)taken, wc, stamp);
     cq->shown->polls++;
     cq->shown->taken += (uint32_t)taken;
     /* Starting over keeps a large CQ that is polled in time within a few cache lines and pages. */

@@ -119,6 +119,8 @@ struct verbs_device {
         struct util_list waiting;
         struct engine_hooks hooks;
     } worst_state;
+    /* Of `qps`, the newest with each low half of a number: on RoCE, all. Few pages are touched. */
+    struct verbs_qp *qps_at_hand[1 << 16];
 };
 
 /* The first of the process's devices. The list only grows, and a device lasts for ever. */
@@ -182,5 +184,10 @@ static inline struct counters_set *verbs_port_counters(struct verbs_device *devi
 /* The live QP with this number, or NULL. */
 static inline struct verbs_qp *verbs_qp_find(const struct verbs_device *device, uint32_t number)
 {
-    return util_table_get(&device->qps, number);
+    struct verbs_qp *qp = device->qps_at_hand[(uint16_t)number];
+
+    /* A QP starts with its handle. */
+    return UTIL_LIKELY(qp && ((const struct ibv_qp *)qp)->qp_num == number)
+               ? qp
+               : util_table_get(&device->qps, number);
 }

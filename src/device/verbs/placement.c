@@ -134,6 +134,21 @@ static bool is_abandoned(const struct plan *plan, const struct verbs_lane *lane)
     return !lane->used_time || plan->now - lane->used_time >= ABANDONED_AFTER;
 }
 
+/* Where the group's users have another, which they have not used since the last review; or NULL. */
+static struct engine *earlier_home(const struct plan *plan, uint64_t group)
+{
+    const struct verbs_lane *own = first_of(plan->lanes, group & plan->used);
+
+    verbs_for_each_lane (index, ~plan->used) {
+        const struct verbs_lane *lane = &plan->lanes->lane[index];
+
+        if (lane->last_users == own->last_users && !is_abandoned(plan, lane) &&
+            !(plan->taken >> lane->engine->index & 1))
+            return lane->engine;
+    }
+    return NULL;
+}
+
 /* An engine that no thread needs, which may be a new one; or NULL. */
 static struct engine *vacant_engine(const struct plan *plan)
 {
@@ -184,7 +199,7 @@ static void place_used(struct plan *plan, uint64_t group)
         plan->waiting = true;
         return;
     }
-    home = home ?: vacant_engine(plan);
+    home = home ?: earlier_home(plan, group) ?: vacant_engine(plan);
     if (home && move(plan, group, home))
         settle_users(plan, group, home);
 }

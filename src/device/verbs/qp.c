@@ -55,6 +55,8 @@ void verbs_qp_orphan(struct verbs_qp *qp, bool forked)
     verbs_publish_state(qp, 0);
     engine_timer_cancel(qp->engine, &qp->overrun);
     util_table_remove(&qp->device->qps, qp->ibv.qp_num);
+    if (qp->device->qps_at_hand[(uint16_t)qp->ibv.qp_num] == qp)
+        qp->device->qps_at_hand[(uint16_t)qp->ibv.qp_num] = NULL;
 }
 
 static const struct verbs_transport *transport_for(const struct verbs_device *device,
@@ -345,6 +347,7 @@ static int create_qp(struct ibv_context *context, struct ibv_qp_init_attr_ex *at
     count_as_user(qp, 1);
     *out = &qp->ibv;
     attr->cap = qp->attr.cap;
+    device->qps_at_hand[(uint16_t)qp->ibv.qp_num] = qp;
     return util_table_put(&qp->device->qps, qp->ibv.qp_num, qp);
 }
 

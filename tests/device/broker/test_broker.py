@@ -186,3 +186,17 @@ def test_a_broker_that_cannot_run_gets_one_line(lo_host, build, workdir, stand_i
 def test_started_by_hand_it_says_what_it_is(lo_host, build):
     process = lo_host.run([build.dir / "lib/verbena/verbena-broker"], status=2)
     assert "Verbena starts" in process.stderr
+
+
+def test_a_successor_keeps_steering_to_the_sockets_of_further_engines(lo_host, build):
+    """The program's UC and UD streams fail if a packet is lost or out of order."""
+    def sockets():
+        tables = Path(f"/proc/{lo_host.need_namespace().pid}/net").glob("udp*")
+        return sum(table.read_text().count(f":{4791:04X} ") for table in tables)
+
+    lo_host.need_namespace()
+    command = [build.program("verbs_stress"), "moving", 24, 2]
+    program = lo_host.start(lo_host.rdma(command, "--wire"))
+    wait_until(lambda: sockets() > 2, "a socket beside the broker's and the process's")
+    replace_broker(lo_host)
+    program.wait()
