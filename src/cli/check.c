@@ -134,7 +134,7 @@ static int export_worst(const struct config *config)
     return CLI_GO_ON;
 }
 
-static bool summarize(const struct check *check, const struct collector *collector)
+static bool summarize(const struct check *check)
 {
     const struct config *config = &check->config;
     char conditions[128] = "";
@@ -145,7 +145,7 @@ static bool summarize(const struct check *check, const struct collector *collect
                  config->scramble ? ", scrambling Writes" : "");
     else if (config->seed[0])
         snprintf(conditions, sizeof(conditions), " (seed %s, which adapters ignore)", config->seed);
-    return report_summarize(&check->session, collector, conditions);
+    return report_summarize(&check->session, conditions);
 }
 
 static int run(struct check *check, char **words)
@@ -162,7 +162,7 @@ static int run(struct check *check, char **words)
     status = cli_watch(&collector);
     if (status != CLI_GO_ON)
         return status;
-    bool found_error = summarize(check, &collector);
+    bool found_error = summarize(check);
     int error = report_json_close(&check->session.json);
 
     if (error)

@@ -89,3 +89,9 @@ def test_the_json_keys_of_trace(build, lo_host):
     script = "{0} mixed; {0} fails 1".format(build.program("trace_work"))
     done = lo_host.run(lo_host.rdma(["verbena", "trace", "--json", "-", "sh", "-c", script]))
     compare("trace-json", set(keys(json.loads(done.stdout))))
+
+
+def test_the_json_keys_of_check(build, lo_host):
+    program = build.dir / "examples/rules/leak"
+    done = lo_host.run(lo_host.rdma(["verbena", "check", "--json", "-", program]))
+    compare("check-json", set(keys(json.loads(done.stdout))))

@@ -18,6 +18,7 @@
 #define BEFORE_SAYING_WHY UTIL_SECOND
 #define FOR_OTHERS (2 * UTIL_SECOND) /* to end, or to begin to use RDMA */
 #define AFTER_A_SIGNAL UTIL_SECOND
+#define BEFORE_KILLING (2 * UTIL_SECOND)
 #define LAST_ROUNDS 16 /* for journals that wait for room when the run is cut short */
 #define SPARE_DESCRIPTORS 24
 
@@ -32,6 +33,7 @@ struct run {
     uint64_t ended;      /* when it did */
     uint64_t last_alive; /* when it, or a process with a journal, was last seen */
     uint64_t give_up;    /* after a signal */
+    uint64_t signalled;  /* when the first such came */
     int last_signal;     /* that asked the run to end */
     bool must_pass_on;   /* it did not come from the terminal */
     bool said_why;
@@ -169,11 +171,26 @@ static void take_signal(struct run *run, const struct signalfd_siginfo *info)
     if (!sigaction(number, NULL, &action) && action.sa_handler == SIG_IGN)
         return;
     run->last_signal = number;
+    run->signalled = UTIL_MIN(run->signalled, util_now());
     run->must_pass_on = pass_on;
     if (!run->program) {
         run->collector->interruption = number;
         interrupt(run);
     }
+}
+
+/* A handler that only sets a flag, or that tidies up, does not end a process that hangs. */
+static void kill_if_hung(struct run *run)
+{
+    if (!run->collector->hung || !run->journals.count || run->signalled == UTIL_NEVER ||
+        util_now() < UTIL_MIN(run->give_up, run->signalled + BEFORE_KILLING))
+        return;
+    util_log("the program hangs in spite of the signal, so it is killed");
+    run->signalled = UTIL_NEVER;
+    run->give_up = UTIL_MAX(run->give_up, util_now() + AFTER_A_SIGNAL);
+    pass_to_the_rest(run, SIGKILL);
+    if (run->program)
+        kill(run->program, SIGKILL);
 }
 
 static void wait_for_news(struct run *run, bool busy)
@@ -239,6 +256,7 @@ static void follow(struct run *run)
         bool had_any = run->journals.count;
 
         busy = collector_read_journals(&run->journals, false);
+        kill_if_hung(run);
         if (!run->program && is_over(run, had_any, others))
             break;
     }
@@ -264,7 +282,7 @@ int collector_run(struct collector *collector)
     run->collector = run->journals.collector = collector;
     run->journals.end = &run->journals.first;
     run->signals = -1;
-    run->give_up = UTIL_NEVER;
+    run->give_up = run->signalled = UTIL_NEVER;
     fill_standard_streams();
     int error = collector_listen(&run->sockets, collector->wishes);
 

@@ -46,6 +46,9 @@ struct collector {
      */
     void (*ended)(void *context, struct collector_process *process);
 
+    /* The caller may set it at any time: a signal that the processes outlast then kills them. */
+    bool hung;
+
     /* Results. */
     bool started;        /* whether the program was executed */
     int status;          /* the program's, as waitpid gives it */

@@ -11,7 +11,8 @@ struct findings_suspicion {
     char text[400];  /* left out or empty: the suspicion of that number is withdrawn */
 };
 
-static inline bool findings_notes_suspicions(enum rule_id rule)
+/* The notes of these rules are suspicions. */
+static inline bool rule_is_about_hanging(enum rule_id rule)
 {
     return rule == RULE_MISSED_WAKEUP || rule == RULE_UNACKED_EVENT;
 }

@@ -129,6 +129,8 @@ static struct occurrence *file_finding(struct report_session *session, struct pr
         return occurrence;
     /* Whoever has seen the report finds it in the file too. */
     report_json_add(&session->json, &occurrence->line, finding, 1);
+    if (kind->severity == RULE_ERROR && rule_is_about_hanging(kind->rule))
+        session->collector->hung = true;
     if (!kind->processes++)
         print(session, finding);
     return occurrence;
@@ -198,7 +200,7 @@ static void take_suspicion(struct process *process, struct findings_entry *entry
 static void take_note(struct report_session *session, struct collector_process *owner,
                       struct findings_entry *entry)
 {
-    if (findings_notes_suspicions(entry->rule))
+    if (rule_is_about_hanging(entry->rule))
         take_suspicion(owner->own, entry);
     else if (entry->rule == RULE_READ_DEPTH || entry->rule == RULE_PATH_MISMATCH)
         report_connections_note(session, owner, entry);
@@ -313,6 +315,7 @@ static void ended(void *context, struct collector_process *owner)
 void report_session_attach(struct report_session *session, struct collector *collector)
 {
     session->symbols = report_symbols_new();
+    session->collector = collector;
     collector->context = session;
     collector->began = began;
     collector->qp = note_qp;

@@ -30,6 +30,7 @@ struct report_session {
     struct report_json json;
     struct report_suppressions suppressions;
 
+    struct collector *collector;
     struct report_symbols *symbols;
     struct util_table kinds; /* struct report_kind, by a hash of rule, text and stacks */
     struct report_gap *gaps;
@@ -62,5 +63,4 @@ void report_session_free(struct report_session *session);
 /* summary.c */
 
 /* Prints the summary, and returns whether there was an error. `conditions` may be empty. */
-bool report_summarize(const struct report_session *session, const struct collector *collector,
-                      const char *conditions);
+bool report_summarize(const struct report_session *session, const char *conditions);

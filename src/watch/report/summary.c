@@ -104,9 +104,9 @@ static void print_verdict(FILE *out, const struct report_session *session, unsig
         plural(session->qps, "s"), session->devices[0] ? " on " : "", session->devices, conditions);
 }
 
-bool report_summarize(const struct report_session *session, const struct collector *collector,
-                      const char *conditions)
+bool report_summarize(const struct report_session *session, const char *conditions)
 {
+    const struct collector *collector = session->collector;
     struct tally tallies[2][RULE_COUNT] = {0};
     unsigned totals[2] = {0};
     char *text;

@@ -10,7 +10,7 @@
 #include "watch/rules/sleepers.h"
 #include "watch/rules/stall.h"
 
-/* How long another thread gets to poll or arm the CQ: if only the sleeper has done so, and else. */
+/* How long another thread gets to poll or arm the CQ: if only the sleeper polls it, and else. */
 #define SHORT_PATIENCE UTIL_SECOND
 #define LONG_PATIENCE (5 * UTIL_SECOND)
 /* A shorter timeout is a way of polling. */
@@ -133,7 +133,7 @@ static void follow(struct watch_cq *cq, const struct channel_state *channel, uin
     }
     bool excused = !miss.armed && channel->hopeful, shared = is_shared(state, sleep->thread);
     enum rules_stage stage = rules_stall_go_on(
-        &state->stall, sleep->thread, now, state->user && !shared ? SHORT_PATIENCE : LONG_PATIENCE);
+        &state->stall, sleep->thread, now, cq->polls && !shared ? SHORT_PATIENCE : LONG_PATIENCE);
 
     if (stage == RULES_SUSPECT && !excused && !shared)
         rules_stall_suspect(&state->stall, RULE_MISSED_WAKEUP, sleep->stack, miss.text);

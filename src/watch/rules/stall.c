@@ -13,6 +13,8 @@
 #include "watch/layer/observer.h"
 
 #define SUSPECT_AFTER (400 * UTIL_MS)
+/* After a longer one the process was stopped or starved, and its other threads with it. */
+#define LONGEST_TICK (150 * UTIL_MS)
 /* A call on a descriptor that does not block is over long before. */
 #define BLOCKED_AFTER (50 * UTIL_MS)
 
@@ -98,21 +100,22 @@ enum rules_stage rules_stall_go_on(struct rules_stall *stall, uint32_t thread, u
     if (stall->told)
         return RULES_UNDECIDED;
     /* One look proves nothing: the wait may be about to end. */
-    if (!stall->since) {
-        stall->since = now;
+    uint64_t last = stall->last;
+
+    stall->last = now;
+    if (!last)
         return RULES_UNDECIDED;
-    }
+    stall->lasted += UTIL_MIN(now - last, LONGEST_TICK);
     enum rules_company company = rules_company_of(thread);
 
     stall->hopeless = company == RULES_ACTIVE ? 0 : stall->hopeless + 1;
     stall->told = true;
     if (company == RULES_ALONE || stall->hopeless > 1)
         return RULES_HOPELESS;
-    if (now - stall->since >= patience)
+    if (stall->lasted >= patience)
         return RULES_OVERDUE;
     stall->told = false;
-    return !stall->suspicion && now - stall->since >= SUSPECT_AFTER ? RULES_SUSPECT
-                                                                    : RULES_UNDECIDED;
+    return !stall->suspicion && stall->lasted >= SUSPECT_AFTER ? RULES_SUSPECT : RULES_UNDECIDED;
 }
 
 void rules_stall_suspect(struct rules_stall *stall, enum rule_id rule,

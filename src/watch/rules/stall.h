@@ -5,7 +5,7 @@
 
 /* A zeroed one has not begun. */
 struct rules_stall {
-    uint64_t since;
+    uint64_t last, lasted;
     uint64_t suspicion; /* its number, while one is noted */
     unsigned hopeless;  /* ticks in a row on which no other thread could act */
     bool told;

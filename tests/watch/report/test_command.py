@@ -161,12 +161,17 @@ def test_a_crash_loses_nothing_and_keeps_its_status(flood):
     assert findings(flood)[0]["count"] == 100 and "1 error and 0 warnings" in process.stderr
 
 
-@pytest.mark.parametrize("words", ["{}", "sh -c '{}; true'"], ids=["program", "child"])
-def test_a_hang_ends_with_a_signal_and_the_summary(lo_host, words):
+@pytest.mark.parametrize("words, ending", [
+    ("{}", signal.SIGTERM),
+    ("sh -c '{}; true'", signal.SIGTERM),
+    ("env --block-signal=TERM {}", signal.SIGKILL),
+    ("sh -c 'env --block-signal=TERM {}; true'", signal.SIGTERM),
+], ids=["program", "child", "deaf-program", "deaf-child"])
+def test_a_hang_ends_with_a_signal_and_the_summary(lo_host, words, ending):
     process = check(lo_host, words.format(example(lo_host, "unacked-event")))
     pid = int(process.wait_for(r"error: unacked-event, in process (\d+)")[1])
     process.signal(signal.SIGTERM)
-    assert "1 error and 0 warnings in 1 process" in process.wait(status=-signal.SIGTERM).stderr
+    assert "1 error and 0 warnings in 1 process" in process.wait(status=-ending).stderr
     assert [each["pid"] for each in findings(lo_host)] == [pid]
     assert not os.path.exists(f"/proc/{pid}")
 
