@@ -170,8 +170,6 @@ void journal_timeline_add(struct journal_qp *qp, bool receive,
 {
     struct journal_cursor *cursor = &qp->timeline[receive];
 
-    if (request->status == IBV_WC_WR_FLUSH_ERR)
-        return;
     if (!cursor->block || cursor->block->count >= JOURNAL_BLOCK_REQUESTS) {
         cursor->block = take_block(qp, receive);
         cursor->wanted = cursor->block;

@@ -22,16 +22,25 @@ static inline void journal_count(struct journal_traffic *traffic, uint64_t *size
     sizes[journal_size_bucket(length)]++;
 }
 
-static inline void journal_end(struct journal_qp *qp, struct journal_endings *endings, bool receive,
-                               const struct journal_request *request, uint32_t outstanding)
+/* Only copies are passed on, so that the caller's request need not be put together in memory. */
+static UTIL_INLINE void journal_end(struct journal_qp *qp, struct journal_endings *endings,
+                                    bool receive, const struct journal_request *request,
+                                    uint32_t outstanding)
 {
     endings->count += request->status != JOURNAL_UNFINISHED;
-    if (UTIL_LIKELY(request->status != IBV_WC_WR_FLUSH_ERR))
-        endings->recent[endings->recent_count++ % JOURNAL_RECENT] = *request;
+    if (UTIL_UNLIKELY(request->status == IBV_WC_WR_FLUSH_ERR)) {
+        struct journal_request flushed = *request;
+
+        journal_request_failed(qp, receive, &flushed, outstanding);
+        return;
+    }
+    struct journal_request *kept = &endings->recent[endings->recent_count++ % JOURNAL_RECENT];
+
+    *kept = *request;
     if (UTIL_UNLIKELY(request->status && request->status != JOURNAL_UNFINISHED))
-        journal_request_failed(qp, receive, request, outstanding);
+        journal_request_failed(qp, receive, kept, outstanding);
     if (qp->timeline[receive].wanted)
-        journal_timeline_add(qp, receive, request);
+        journal_timeline_add(qp, receive, kept);
 }
 
 /* The send queue has accepted a request of an enum ibv_wr_opcode, and with it holds `depth`. */
@@ -50,7 +59,7 @@ static inline void journal_posted(struct journal_qp *qp, unsigned opcode, uint32
 }
 
 /* A request, signalled or not, has left the send queue, and `outstanding` are behind it. */
-static inline void journal_sent(struct journal_qp *qp, const struct journal_request *request,
+static UTIL_INLINE void journal_sent(struct journal_qp *qp, const struct journal_request *request,
                                 uint32_t outstanding)
 {
     struct journal_statistics *statistics = qp->statistics;
@@ -71,7 +80,7 @@ static inline void journal_sent(struct journal_qp *qp, const struct journal_requ
 }
 
 /* A receive has completed on the QP, and its queue or SRQ still has `outstanding`. */
-static inline void journal_received(struct journal_qp *qp, const struct journal_request *request,
+static UTIL_INLINE void journal_received(struct journal_qp *qp, const struct journal_request *request,
                                     uint32_t outstanding)
 {
     struct journal_statistics *statistics = qp->statistics;

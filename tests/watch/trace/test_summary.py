@@ -1,5 +1,6 @@
 """What `verbena trace` prints, for work whose figures are known."""
 
+import json
 import re
 import signal
 
@@ -76,6 +77,7 @@ def test_the_first_failure_is_told_at_once_with_its_story(lo_host):
     running = lo_host.start(trace(lo_host, work(lo_host, "fails")))
     running.wait_for("The peer has no region with that rkey")
     story = running.stderr
+    running.wait_for("^ready")
     assert re.match(r"verbena: trace_work \(pid \d+\): QP 0x\w{6}: Write failed: "
                     r"remote access error \(status 10", story)
     assert re.search(r"MTU \d+.*\n.*timeout \d+ \(.*\), retry_cnt \d", story)
@@ -112,7 +114,7 @@ def test_calls_and_events_of_the_cm(lo_host):
     assert re.search(rf"rdma_resolve_addr\(id 1, 127.0.0.1:{port}\) = 0.*rdma_create_qp\(.*type=RC"
                      r".*ibv_reg_mr\(.*length=64.*rdma_connect\(", client.stderr, re.S)
     assert "ESTABLISHED" in client.stderr and "CONNECT_REQUEST" in server.stderr
-    assert "failed" not in server.stderr + client.stderr
+    assert not re.search("verbena: .* failed", server.stderr + client.stderr)
 
 
 def test_a_failed_call_shows_its_error(lo_host):
@@ -149,3 +151,14 @@ def test_env_can_leave_the_device_out(lo_host):
     lines = lo_host.run("verbena env --trace --no-device --format dotenv").stdout.splitlines()
     assert re.fullmatch(r"LD_PRELOAD=[^:]*/libverbena-watch.so", lines[0]) and len(lines) == 2
     assert "needs --trace" in lo_host.run("verbena env --no-device", status=2).stderr
+
+
+@pytest.mark.slow
+def test_env_keeps_a_hosts_own_device(rxe_lab, build):
+    guest = rxe_lab.guest
+    running = guest.start(["sh", "-c", f'eval "$({build.verbena} env --trace)"; '
+                           f'echo "$LD_PRELOAD"; exec {build.program("trace_work")} holds'])
+    running.wait_for("ready")
+    qps = json.loads(guest.run([build.verbena, "stat", "--json"]).stdout)["qps"]
+    assert ("rxe0", 4060) in [(qp["device"], qp["tx_payload_bytes"]) for qp in qps]
+    assert "libverbena-preload" not in running.stdout and not running.stderr

@@ -159,7 +159,7 @@ def test_processes_beyond_the_commands_descriptors_wait_their_turn(lo_host):
 
 
 def test_it_waits_for_a_daemon_that_uses_rdma(lo_host):
-    script = f"setsid {line(mock(lo_host, 'stays'))} & exit 5"
+    script = f"{{ setsid {line(mock(lo_host, 'stays'))} & }} | head -1; exit 5"
     running = lo_host.start(trace(lo_host, ["sh", "-c", script], "--json summary.json"))
     pid = running.wait_for(r"sh has ended; waiting for trace_journals \(pid (\d+)\)")[1]
     os.kill(int(pid), signal.SIGKILL)
@@ -168,7 +168,7 @@ def test_it_waits_for_a_daemon_that_uses_rdma(lo_host):
 
 
 def test_a_signal_ends_the_wait_for_a_daemon(lo_host):
-    script = f"trap '' TERM; {line(mock(lo_host, 'stays'))} &"
+    script = f"trap '' TERM; {{ {line(mock(lo_host, 'stays'))} & }} | head -1"
     running = lo_host.start(trace(lo_host, ["sh", "-c", script], "--json summary.json"))
     running.wait_for("waiting for")
     running.signal(signal.SIGTERM)
