@@ -3,7 +3,6 @@
 import re
 from functools import partial
 
-from device_peers import SECONDS
 from frame import Bench
 from harness import Host, need, pair
 from harness.device import perftest_rows
@@ -15,7 +14,7 @@ def message_rate(host: Host, command: str, tool: str) -> float:
     """Millions of 4 KiB messages a second."""
     need(tool)
     port = host.free_port()
-    line = f"verbena run -- verbena {command} -- {tool} -F -s 4096 -D {SECONDS} -p {port}"
+    line = f"verbena run -- verbena {command} -- {tool} -F -s 4096 -n 1000000 -N -p {port}"
     _, client = pair(host, line, host, f"{line} {host.address}", port=port)
     return perftest_rows(client)[0][4]
 

@@ -60,7 +60,7 @@ static inline void journal_posted(struct journal_qp *qp, unsigned opcode, uint32
 
 /* A request, signalled or not, has left the send queue, and `outstanding` are behind it. */
 static UTIL_INLINE void journal_sent(struct journal_qp *qp, const struct journal_request *request,
-                                uint32_t outstanding)
+                                     uint32_t outstanding)
 {
     struct journal_statistics *statistics = qp->statistics;
 
@@ -80,8 +80,8 @@ static UTIL_INLINE void journal_sent(struct journal_qp *qp, const struct journal
 }
 
 /* A receive has completed on the QP, and its queue or SRQ still has `outstanding`. */
-static UTIL_INLINE void journal_received(struct journal_qp *qp, const struct journal_request *request,
-                                    uint32_t outstanding)
+static UTIL_INLINE void
+journal_received(struct journal_qp *qp, const struct journal_request *request, uint32_t outstanding)
 {
     struct journal_statistics *statistics = qp->statistics;
 
