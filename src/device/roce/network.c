@@ -149,10 +149,19 @@ static struct roce_channel *choose(struct roce_peer *peer)
     return own->ring.channel && !capture_active ? own->ring.channel : choose_afresh(own);
 }
 
-static UTIL_FLAT void flush(struct roce_device *roce)
+static UTIL_OUT_OF_LINE UTIL_FLAT void flush_links(struct network *network)
 {
-    roce_packets_flush(&network_of(roce)->udp.stage);
-    roce_rings_flush(&network_of(roce)->rings);
+    roce_packets_flush(&network->udp.stage);
+    roce_rings_flush(&network->rings);
+}
+
+/* A round of arrivals often sends nothing. */
+static void flush(struct roce_device *roce)
+{
+    struct network *network = network_of(roce);
+
+    if (!util_list_empty(&network->rings.unpublished) || network->udp.stage.batch_count)
+        flush_links(network);
 }
 
 /* Closing the rings, and refusing new ones, spares their data path a check. */

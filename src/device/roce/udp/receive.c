@@ -77,12 +77,13 @@ static uint64_t lanes_in(struct udp_link *udp, unsigned i)
 static UTIL_OUT_OF_LINE bool may_take(struct udp_link *udp, unsigned count)
 {
     struct roce_device *roce = udp->roce;
-    uint64_t strays = 0;
+    bool strays = false;
 
     for (unsigned i = 0; i < count; i++) {
         uint64_t lanes = lanes_in(udp, i);
 
-        strays |= lanes & roce->foreign_lanes;
+        /* One that is too short for a lane may still be captured, which only the root may do. */
+        strays |= !lanes || (lanes & roce->foreign_lanes);
         if ((lanes & roce->foreign_lanes) && (lanes & (lanes - 1)))
             udp->mixed_lanes |= lanes;
     }
