@@ -59,6 +59,31 @@ void watch_query_port(struct watch_context *context, unsigned number)
     watch_snapshot_port(context->device, number);
 }
 
+static void note_query(struct ibv_context *handle, const void *caller)
+{
+    struct watch_context *context = watch_find(handle, WATCH_CONTEXT);
+
+    if (context && !watch_code_is_in(caller, "librdmacm") &&
+        !watch_code_is_in(caller, "libibverbs"))
+        context->device->queried = true;
+}
+
+WATCH_EXPORT int ibv_query_device(struct ibv_context *context, struct ibv_device_attr *attr)
+{
+    WATCH_REAL(ibv_query_device, ENOSYS);
+
+    note_query(context, __builtin_return_address(0));
+    return real(context, attr);
+}
+
+static int query_device_ex(struct ibv_context *context,
+                           const struct ibv_query_device_ex_input *input,
+                           struct ibv_device_attr_ex *attr, size_t size)
+{
+    note_query(context, __builtin_return_address(0));
+    return watch_real_ex(context)->query_device_ex(context, input, attr, size);
+}
+
 struct watch_context *watch_adopt_context(struct watch_call *call, struct ibv_context *handle)
 {
     UTIL_HOLD_CANCELLATION;
@@ -85,6 +110,7 @@ struct watch_context *watch_adopt_context(struct watch_call *call, struct ibv_co
     }
     if (!watch_add(call, &context->object))
         return NULL;
+    WATCH_REPLACE_EX(context, query_device_ex, query_device_ex);
     watch_memory_operations(context);
     watch_cq_operations(context);
     watch_srq_operations(context);

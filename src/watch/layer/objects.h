@@ -75,6 +75,7 @@ struct watch_device {
     struct ibv_device_attr attr;
     struct watch_port *ports; /* attr.phys_port_cnt of them, from port 1 */
     bool failed;
+    _Atomic bool queried; /* the program has asked for `attr` */
     struct watch_map qps; /* by number */
     void *counters;
 };

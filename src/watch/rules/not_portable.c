@@ -32,11 +32,34 @@ static UTIL_PRINTF(2, 3) void add(struct complaint *complaint, const char *forma
     complaint->length += UTIL_MIN(length, room - 1);
 }
 
+/* A program that has read a device's limit, and asks for just that, will do so anywhere. With
+ * watch.lock. */
+static bool follows_device(enum profile_limit limit, uint64_t value)
+{
+    for (const struct watch_device *device = watch.devices; device; device = device->next) {
+        const int limits[PROFILE_LIMITS] = {
+            [PROFILE_MAX_QP_WR] = device->attr.max_qp_wr,
+            [PROFILE_MAX_SGE] = device->attr.max_sge,
+            [PROFILE_MAX_RD_ATOM] = device->attr.max_qp_rd_atom,
+            [PROFILE_MAX_CQE] = device->attr.max_cqe,
+            [PROFILE_MAX_SRQ_WR] = device->attr.max_srq_wr,
+            [PROFILE_MAX_SRQ_SGE] = device->attr.max_srq_sge,
+        };
+
+        if (device->queried && value == (uint64_t)limits[limit])
+            return true;
+    }
+    return false;
+}
+
 static void check_limit(struct complaint *complaint, const char *name, uint64_t value,
                         enum profile_limit limit)
 {
     bool first = true;
 
+    if (limit != PROFILE_MAX_MSG_SZ &&
+        follows_device(limit, value)) /* a post holds no watch.lock */
+        return;
     for (const struct profile *profile = profiles; profile < profiles + PROFILE_COUNT; profile++) {
         if (!profile->limits[limit] || value <= profile->limits[limit])
             continue;

@@ -44,6 +44,27 @@ LEGAL(at_the_smallest_limits, "clean")
     close_pair(&pair);
 }
 
+LEGAL(takes_the_devices_limits, "clean")
+{
+    struct pair first = {0}, second = {0};
+    struct ibv_device_attr_ex limits;
+
+    connect_pair(&first);
+    check_verb(ibv_query_device_ex(first.a.context, NULL, &limits), "ibv_query_device_ex");
+    second.a.reads = second.b.peer_reads = limits.orig_attr.max_qp_rd_atom;
+    connect_pair(&second);
+    close_pair(&second);
+    close_pair(&first);
+}
+
+BROKEN(assumes_the_devices_limit, "not-portable", "warning")
+{
+    struct pair pair = {.a.reads = 128, .b.peer_reads = 128};
+
+    connect_pair(&pair); /* reported */
+    close_pair(&pair);
+}
+
 static void limit_locked_memory(rlim_t size)
 {
     check(!setrlimit(RLIMIT_MEMLOCK, &(struct rlimit){size, size}), "setrlimit");
