@@ -32,7 +32,7 @@ enum snapshot_writer {
 };
 
 struct snapshot_header {
-    _Alignas(SNAPSHOT_LINE) uint32_t magic;
+    uint32_t magic;
     uint32_t version;
     uint32_t lines;     /* in use, this header included */
     uint8_t writer;     /* enum snapshot_writer */
@@ -246,7 +246,7 @@ struct snapshot_qp {
     struct snapshot_drop drop;
 
     /* The send request with index i is at i & mask, from `freed` up to `posted`. */
-    _Alignas(SNAPSHOT_LINE) struct snapshot_request requests[];
+    struct snapshot_request requests[];
 };
 
 enum snapshot_cm_state {

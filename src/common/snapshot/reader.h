@@ -24,7 +24,7 @@ struct snapshot_view {
 
 /* Maps the file, which stays the caller's. Only a readable view needs closing. */
 enum snapshot_problem snapshot_view_map(struct snapshot_view *view, int fd);
-/* The same for memory, aligned to a line, that stays the caller's. */
+/* The same for aligned memory that stays the caller's. */
 enum snapshot_problem snapshot_view_of(struct snapshot_view *view, const void *memory, size_t size);
 void snapshot_view_close(struct snapshot_view *view);
 

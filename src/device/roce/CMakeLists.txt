@@ -1,3 +1,3 @@
 file(GLOB sources CONFIGURE_DEPENDS *.c */*.c)
 verbena_folder(roce SOURCES ${sources}
-               USES broker capture counters crc engine fault host ipv4_id util verbs wire)
+               USES broker capture counters crc engine fault host ipv4_id snapshot util verbs wire)

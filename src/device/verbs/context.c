@@ -2,6 +2,7 @@
 #include "common/util/sys.h"
 #include "device/verbs/forward.h"
 #include "device/verbs/internal.h"
+#include "device/verbs/verdict.h"
 
 static const struct {
     const char *name;
@@ -146,6 +147,7 @@ static void on_fork(struct engine_hooks *hooks)
 
     snapshot_forked(verbs_snapshot());
     device->shown_port = NULL;
+    verbs_forget_peers(device);
     verbs_pages_forked();
     fault_restart(&device->faults);
     counters_close(&device->counters);

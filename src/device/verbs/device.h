@@ -111,6 +111,7 @@ struct verbs_device {
     uint64_t locked_bytes;        /* of all its objects */
     bool shown;                   /* to readers of the counters */
     bool inherited;               /* it had open contexts at fork */
+    struct verbs_peers *peers;    /* see verdict.c */
     struct util_list xrc_inboxes; /* see forward.c */
     struct engine_listener counters_listener;
     struct engine_hooks hooks;

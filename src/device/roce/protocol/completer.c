@@ -87,6 +87,7 @@ static bool reach(struct roce_qp *qp, uint32_t psn)
     /* An implied NAK: the responder is past a Read or atomic whose response we lack. */
     if (roce_may_send(qp) && !qp->requester.rewound) {
         VERBS_COUNT(qp->verbs, out_of_sequence, 1);
+        qp->requester.stale_answers++;
         roce_retry_after_loss(qp);
     }
     return false;
@@ -153,6 +154,7 @@ static bool is_fatal(uint8_t syndrome)
 
 static void UTIL_COLD take_nak(struct roce_qp *qp, uint8_t syndrome, uint32_t psn)
 {
+    qp->requester.stale_answers++;
     if (!reach(qp, psn) || (qp->requester.paused_until && !is_fatal(syndrome)))
         return;
     if (is_fatal(syndrome))
@@ -245,6 +247,7 @@ static void UTIL_COLD note_stray(struct roce_qp *qp, uint32_t epsn)
 {
     struct roce_requester *requester = &qp->requester;
 
+    requester->stale_answers++;
     if (requester->answered || !roce_may_send(qp) ||
         epsn - requester->unacked_psn <= requester->next_psn - requester->unacked_psn)
         return;

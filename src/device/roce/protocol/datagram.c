@@ -78,6 +78,7 @@ static bool admit(struct verbs_qp *verbs, const struct roce_arrival *arrival)
     }
     if (packet->qkey != verbs->attr.qkey) {
         VERBS_COUNT(verbs, wrong_qkey, 1);
+        verbs_publish_drop(verbs, SNAPSHOT_DROP_QKEY);
         __atomic_fetch_add(&verbs->device->wrong_qkeys, 1, __ATOMIC_RELAXED);
         verbs_qp_explain(
             verbs,
@@ -88,6 +89,7 @@ static bool admit(struct verbs_qp *verbs, const struct roce_arrival *arrival)
     }
     if (!verbs_rq_claim(verbs)) {
         VERBS_COUNT(verbs, no_receive_drops, 1);
+        verbs_publish_drop(verbs, SNAPSHOT_DROP_NO_RECEIVE);
         verbs_qp_explain(verbs, "dropped a datagram from QP 0x%06x at %s: no receive is posted",
                          packet->source_qp, util_address_text(&arrival->route->source).text);
         verbs_notice(verbs, NULL, NOTICE_DROPPED,

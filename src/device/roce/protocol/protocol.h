@@ -6,6 +6,7 @@
 
 #include "common/util/endpoint.h"
 #include "device/roce/link.h"
+#include "device/verbs/publish.h"
 
 /*
  * A long Read is asked for in parts of this size, so that the window covers its responses too. The
@@ -41,13 +42,16 @@ struct roce_requester {
     bool answered;    /* the peer has acknowledged something */
     bool psn_differs; /* before that, it asked for `peer_epsn`, which we never sent */
     uint8_t timeouts, overflows, rnr_naks, backoff;
-    uint8_t starved_naks; /* RNR NAKs that came late, and used up no retry */
-    bool found_unread;    /* a try has outlasted its timeout because the peer does not run */
+    uint8_t starved_naks;   /* RNR NAKs that came late, and used up no retry */
+    bool found_unread;      /* a try has outlasted its timeout because the peer does not run */
+    uint8_t size_probes;    /* see silence.c */
+    uint32_t stale_answers; /* ACKs and NAKs that completed nothing */
     uint32_t peer_epsn;
     uint32_t timed_psn;
     uint64_t timed_since;
     uint64_t waiting_since; /* 0 while nothing is outstanding */
     uint64_t resent_time;
+    uint64_t probe_time;   /* or 0: see silence.c */
     uint64_t paused_until; /* after an RNR NAK; else 0 */
     uint64_t grace_since;  /* or, if rnr_retry is 7, the time of the first RNR NAK */
     struct engine_timer timer;
@@ -335,6 +339,15 @@ void roce_retry_dequeued(struct roce_qp *qp, bool first_try);
 /* Packets were lost: goes back to the oldest that is not acknowledged. */
 void roce_retry_after_loss(struct roce_qp *qp);
 void roce_retry_after_rnr(struct roce_qp *qp, uint8_t timer_code);
+
+/* silence.c */
+
+/* A try has run out, and the next is about to begin. */
+void roce_plan_probe(struct roce_qp *qp, uint64_t try_lasts) UTIL_COLD;
+/* Call it once probe_time has come. */
+void roce_probe_size(struct roce_qp *qp) UTIL_COLD;
+/* Fails the oldest request, whose last try has run out. */
+void roce_give_up(struct roce_qp *qp, enum roce_silence silence) UTIL_COLD;
 
 /* responder.c */
 

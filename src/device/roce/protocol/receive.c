@@ -35,6 +35,8 @@ static bool UTIL_COLD drop_in_state(struct roce_qp *qp, const struct in6_addr *s
 {
     struct verbs_qp *verbs = qp->verbs;
 
+    if (verbs->state != IBV_QPS_ERR)
+        verbs_publish_drop(verbs, SNAPSHOT_DROP_NOT_READY);
     if (!qp->responder.early_time)
         qp->responder.early_time = qp->engine->time;
     if (verbs->state != IBV_QPS_ERR &&
@@ -69,6 +71,7 @@ static bool UTIL_COLD is_from_peer(struct roce_qp *qp, const struct verbena_rout
                      util_address_text(&verbs->path.destination).text,
                      verbs_gid_is_v1(verbs_gid_kind(verbs->device, &verbs->path)) ? 1 : 2);
     VERBS_COUNT(verbs, wrong_source, 1);
+    verbs_publish_drop(verbs, SNAPSHOT_DROP_STRANGER);
     return false;
 }
 

@@ -473,17 +473,21 @@ static void UTIL_COLD take_out_of_sequence(struct roce_qp *qp, uint32_t psn, uin
         roce_owe_nak(qp, VERBENA_NAK_SEQUENCE);
 }
 
-/* `psns` PSNs have come again. If `more`, the rest of their burst is new, and is answered instead.
+/*
+ * `psns` PSNs have come again. If `more`, the rest of their burst is new, and is answered instead.
+ * A `probe` is the peer's test of the path: see silence.c.
  */
 static void UTIL_COLD take_duplicate(struct roce_qp *qp, enum verbena_kind kind, uint32_t psn,
-                                     uint32_t psns, bool more)
+                                     uint32_t psns, bool more, bool probe)
 {
     struct roce_responder *responder = &qp->responder;
 
     VERBS_COUNT(qp->verbs, duplicates, psns);
     /* Our answer may have been lost. */
     qp->peer->loss_time = qp->engine->time;
-    if (!responder->has_heard) {
+    if (!probe)
+        verbs_publish_drop(qp->verbs, SNAPSHOT_DROP_DUPLICATE);
+    if (!probe && !responder->has_heard) {
         notice_first_psn(qp, psn);
         verbs_qp_explain(qp->verbs,
                          "the peer's first PSN is %u and rq_psn is %u, so its requests count as "
@@ -514,7 +518,8 @@ static bool take_unexpected(struct roce_qp *qp, struct roce_arrival *arrival, ui
     bool more = arrival->psns > 1 && behind < arrival->psns && !is_rd_atomic(kind) &&
                 roce_length_fits(arrival, qp->mtu);
 
-    take_duplicate(qp, kind, psn, UTIL_MIN(behind, arrival->psns), more);
+    take_duplicate(qp, kind, psn, UTIL_MIN(behind, arrival->psns), more,
+                   kind == VERBENA_KIND_WRITE && !arrival->packet.payload_length);
     if (more)
         roce_trim(arrival, behind, qp->mtu);
     return more;
@@ -538,12 +543,19 @@ static void take_unreliable(struct roce_qp *qp, struct roce_arrival *arrival, ui
     }
     if (outcome == NOT_READY) {
         VERBS_COUNT(qp->verbs, no_receive_drops, 1);
+        verbs_publish_drop(qp->verbs, SNAPSHOT_DROP_NO_RECEIVE);
         verbs_qp_explain(qp->verbs, "dropped a message from the peer: no receive is posted");
         verbs_notice(qp->verbs, NULL, NOTICE_DROPPED,
                      "a message from the peer found no receive posted, and UC drops it");
     }
     responder->message = VERBENA_KIND_NONE;
     responder->epsn += arrival->psns;
+}
+
+static void UTIL_COLD refuse_for_now(struct roce_qp *qp)
+{
+    verbs_publish_drop(qp->verbs, SNAPSHOT_DROP_NO_RECEIVE);
+    roce_owe_nak(qp, VERBENA_AETH_RNR | qp->verbs->attr.min_rnr_timer);
 }
 
 void roce_take_request(struct roce_qp *qp, struct roce_arrival *arrival)
@@ -560,5 +572,5 @@ void roce_take_request(struct roce_qp *qp, struct roce_arrival *arrival)
     if (UTIL_LIKELY(outcome == EXECUTED))
         accept_request(qp, arrival);
     else if (outcome == NOT_READY)
-        roce_owe_nak(qp, VERBENA_AETH_RNR | qp->verbs->attr.min_rnr_timer);
+        refuse_for_now(qp);
 }

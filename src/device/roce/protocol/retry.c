@@ -3,10 +3,7 @@
  * has had its chance to answer, where the network can tell. Where packets have been seen to
  * get lost, a much earlier timer, drawn from the round trip, resends without counting.
  */
-#include <stdio.h>
-
 #include "device/roce/protocol/protocol.h"
-#include "device/verbs/gids.h"
 #include "device/verbs/notice.h"
 
 /* The peer shares its CPU with others, so no try is shorter than this, whatever the QP asks. */
@@ -196,6 +193,8 @@ void roce_retry_after_rnr(struct roce_qp *qp, uint8_t timer_code)
     struct verbs_qp *verbs = qp->verbs;
 
     qp->peer->heard_time = engine_now(qp->engine);
+    verbs->shown->delivery.rnr_time = qp->engine->time;
+    verbs->shown->delivery.rnr_index = verbs_sq_head(verbs);
     extend_grace(qp, requester->resent_time);
     uint64_t wait = rnr_wait(qp, timer_code);
     if (!wait) {
@@ -215,55 +214,6 @@ void roce_retry_after_rnr(struct roce_qp *qp, uint8_t timer_code)
     requester->paused_until = qp->engine->time + wait;
     go_back(qp);
     arm(qp);
-}
-
-static void UTIL_COLD give_up(struct roce_qp *qp, enum roce_silence silence)
-{
-    const struct roce_requester *requester = &qp->requester;
-    struct verbs_qp *verbs = qp->verbs;
-    char cause[256];
-
-    if (qp->peer->obstacle && silence != ROCE_PEER_GONE) {
-        verbs_sq_done(verbs, verbs_send_failed(verbs, verbs_sq_at(verbs, verbs_sq_head(verbs)),
-                                               IBV_WC_GENERAL_ERR, "nothing can go to %s: %s",
-                                               util_address_text(&qp->peer->address).text,
-                                               qp->peer->obstacle));
-        return;
-    }
-    if (requester->psn_differs && !requester->answered)
-        verbs_notice(verbs, verbs_sq_at(verbs, verbs_sq_head(verbs)), NOTICE_PATH_MISMATCH,
-                     "this QP's sq_psn is %u, and the peer expects PSN %u",
-                     requester->unacked_psn & VERBENA_PSN_MASK, requester->peer_epsn);
-    if (silence == ROCE_PEER_GONE && (requester->answered || qp->responder.has_heard))
-        snprintf(cause, sizeof(cause), "its process has ended, or has destroyed its QPs");
-    else if (silence == ROCE_PEER_GONE)
-        snprintf(cause, sizeof(cause), "no process on %s host has a QP of that number",
-                 qp->peer->local ? "this" : "that");
-    else if (requester->answered)
-        snprintf(cause, sizeof(cause),
-                 "it answered earlier requests, so it has gone or failed, or packets are lost");
-    else if (!requester->psn_differs &&
-             verbs_gid_is_v1(verbs_gid_kind(verbs->device, &verbs->path)))
-        snprintf(cause, sizeof(cause),
-                 "sgid_index %u is RoCE v1, which crosses no router and reaches only a peer that "
-                 "uses RoCE v1 too; use sgid_index %d at both ends",
-                 verbs->attr.ah_attr.grh.sgid_index,
-                 verbs_sgid_index(verbs->device, &verbs->path.source, VERBS_GID_ROUTABLE));
-    else if (requester->psn_differs)
-        snprintf(cause, sizeof(cause), "it expects PSN %u; its rq_psn must be our sq_psn",
-                 requester->peer_epsn);
-    else
-        snprintf(cause, sizeof(cause),
-                 "check that it exists, is in RTR or RTS, names this QP and %s as its peer, and "
-                 "that packets get through",
-                 util_address_text(&verbs->path.source).text);
-    verbs_sq_done(verbs,
-                  verbs_send_failed(
-                      verbs, verbs_sq_at(verbs, verbs_sq_head(verbs)), IBV_WC_RETRY_EXC_ERR,
-                      "QP 0x%06x at %s never acknowledged PSN %u (timeout %u, retry_cnt %u); %s",
-                      verbs->attr.dest_qp_num, util_address_text(&qp->peer->address).text,
-                      requester->unacked_psn & VERBENA_PSN_MASK, verbs->attr.timeout,
-                      verbs->attr.retry_cnt, cause));
 }
 
 /* The try has run out. Returns whether the next is to begin. */
@@ -287,8 +237,10 @@ static bool end_try(struct roce_qp *qp)
     if (silence == ROCE_OVERFLOWED && requester->overflows < MOST_OVERFLOWS) {
         requester->overflows++;
     } else if (requester->timeouts++ >= qp->verbs->attr.retry_cnt) {
-        give_up(qp, silence);
+        roce_give_up(qp, silence);
         return false;
+    } else {
+        roce_plan_probe(qp, timeout_deadline(qp) - requester->waiting_since);
     }
     return true;
 }
@@ -298,6 +250,8 @@ static void probe(struct roce_qp *qp)
     struct roce_requester *requester = &qp->requester;
 
     VERBS_COUNT(qp->verbs, timeouts, 1);
+    qp->verbs->shown->delivery.timeout_time = qp->engine->time;
+    qp->verbs->shown->delivery.timeout_psn = requester->unacked_psn;
     /* One timeout may be one lost packet. A second, with the whole peer silent, cuts further. */
     if (qp->peer->link->needs_window && qp->peer->heard_time <= requester->resent_time)
         roce_window_cut(qp->peer, requester->backoff > 1 || requester->timeouts);
@@ -358,10 +312,14 @@ static void on_timer(struct engine_timer *timer)
         qp->requester.waiting_since = qp->requester.paused_until = 0;
     if (!qp->requester.waiting_since && !qp->requester.paused_until)
         return;
+    if (qp->requester.probe_time && qp->requester.probe_time <= qp->engine->time)
+        roce_probe_size(qp);
     if (check_time(qp))
         roce_transmit(qp, true);
     if (roce_may_send(qp) && qp->requester.waiting_since)
         arm(qp);
+    if (timer->armed && qp->requester.probe_time && qp->requester.probe_time < timer->deadline)
+        engine_timer_set(qp->engine, timer, qp->requester.probe_time);
     roce_peers_resume(qp->roce);
     roce_flush(qp->roce);
 }
