@@ -84,6 +84,19 @@ def test_the_monitors_json_keys(build, lo_host, command):
     compare(f"{command}-json", set(keys(wait_until(report, "the QP"))))
 
 
+def test_the_json_keys_of_why(build, lo_host):
+    """Of a program with a listener, and a request that has failed."""
+    steps = f"listen=127.0.0.1:{lo_host.free_port()} rts bad_write sleep"
+    program = lo_host.start(lo_host.rdma([build.program("why_stage"), "a", "a", *steps.split()]))
+    program.wait_for("staged")
+
+    def report():
+        view = json.loads(lo_host.run(["verbena", "why", program.pid, "--json"]).stdout)
+        return view if view["qps"][0]["failure"] else None
+
+    compare("why-json", set(keys(wait_until(report, "the failure"))))
+
+
 def test_the_json_keys_of_trace(build, lo_host):
     """Of a program that sends, receives and fails."""
     script = "{0} mixed; {0} fails 1".format(build.program("trace_work"))

@@ -1,0 +1,73 @@
+/* Watches the processes for long enough to tell a wait from a moment's delay. */
+#include <stdlib.h>
+
+#include "common/util/sys.h"
+#include "watch/why/internal.h"
+
+/* What was under way when we were asked has this long to settle. */
+#define SETTLING (150 * UTIL_MS)
+#define WINDOW (850 * UTIL_MS)
+
+static bool sample_all(struct why_report *report)
+{
+    for (size_t i = 0; i < report->count; i++) {
+        struct why_process *process = &report->processes[i];
+        struct why_sample oldest = process->before;
+        char state = snapshot_process_state(process->pid, NULL);
+
+        why_forget_model(process);
+        if (!state && report->count == 1)
+            return why_fail(report, "process %d has just ended", process->pid);
+        process->stopped = snapshot_is_stopped(state);
+        process->before = process->now;
+        process->now = oldest;
+        why_renew_view(process);
+        if (!state)
+            snapshot_view_close(&process->view);
+        if (!why_sample_take(&process->now, &process->view, util_now()))
+            return why_fail_as_unreadable(report, process->pid, SNAPSHOT_DAMAGED);
+        why_look_at_threads(process);
+    }
+    return true;
+}
+
+/* Whether a longer look would add nothing: no object has changed, and only failures are found. */
+static bool is_settled(struct why_process *process)
+{
+    if (!why_samples_equal(&process->before, &process->now))
+        return false;
+    why_judge(process, true);
+    why_for_each(finding, process,
+                 finding) if (!process->stopped &&
+                              !(finding->qp && finding->qp->now->failure.time)) return false;
+    return true;
+}
+
+bool why_examine(struct why_report *report, pid_t pid)
+{
+    bool settled = true;
+
+    *report = (struct why_report){.pid = pid};
+    if (!why_find_processes(report) || !sample_all(report))
+        return false;
+    util_sleep(SETTLING);
+    if (!sample_all(report))
+        return false;
+    for (size_t i = 0; i < report->count && settled; i++)
+        settled = is_settled(&report->processes[i]);
+    if (settled)
+        return true;
+    util_sleep(WINDOW);
+    if (!sample_all(report))
+        return false;
+    for (size_t i = 0; i < report->count; i++)
+        why_judge(&report->processes[i], true);
+    return true;
+}
+
+void why_report_free(struct why_report *report)
+{
+    for (size_t i = 0; i < report->count; i++)
+        why_process_free(&report->processes[i]);
+    free(report->processes);
+}

@@ -1,0 +1,208 @@
+/*
+ * What a program's threads sleep on. A wait in its own poll or epoll passes no verb, so only the
+ * kernel knows of it. Where that will not say, as under Yama, less is known.
+ */
+#include <dirent.h>
+#include <fcntl.h>
+#include <poll.h>
+#include <stdlib.h>
+#include <sys/select.h>
+
+#include "common/util/lines.h"
+#include "common/util/sys.h"
+#include "common/util/text.h"
+#include "watch/why/internal.h"
+
+enum {
+    MOST_POLLED = 65536,
+    MOST_NESTING = 4,  /* of epoll descriptors, as in the kernel */
+    CM_ID_SIZE = 2048, /* librdmacm's structure is smaller */
+};
+
+enum call {
+    RUNS,
+    SLEEPS,
+    POLL,
+    SELECT,
+    EPOLL,
+    FUTEX,
+};
+
+struct look {
+    struct why_process *process;
+    int memory;
+    struct util_table seen; /* descriptors */
+};
+
+static enum call kind_of(long number)
+{
+    switch (number) {
+#ifdef SYS_poll
+    case SYS_poll:
+#endif
+    case SYS_ppoll:
+    case SYS_restart_syscall: /* a poll with a timeout that was stopped; it keeps its arguments */
+        return POLL;
+#ifdef SYS_select
+    case SYS_select:
+#endif
+    case SYS_pselect6:
+        return SELECT;
+#ifdef SYS_epoll_wait
+    case SYS_epoll_wait:
+#endif
+    case SYS_epoll_pwait:
+    case SYS_epoll_pwait2:
+        return EPOLL;
+    case SYS_futex:
+        return FUTEX;
+#ifdef SYS_pause
+    case SYS_pause:
+#endif
+    case SYS_nanosleep:
+    case SYS_clock_nanosleep:
+    case SYS_rt_sigsuspend:
+    case SYS_rt_sigtimedwait:
+    case SYS_read:
+    case SYS_recvfrom:
+    case SYS_accept:
+    case SYS_accept4:
+    case SYS_wait4:
+    case SYS_waitid:
+    case SYS_kill:
+    case SYS_tgkill:
+        return SLEEPS;
+    default:
+        return RUNS;
+    }
+}
+
+static bool peek(const struct look *look, uint64_t address, void *to, size_t size)
+{
+    return pread(look->memory, to, size, (off_t)address) == (ssize_t)size;
+}
+
+/* Notes the descriptor and, if it is an epoll's, those that it watches. */
+static void note(struct look *look, int fd, int depth)
+{
+    struct util_lines lines;
+
+    if (fd < 0 || util_table_get(&look->seen, (uint32_t)fd))
+        return;
+    util_put(&look->seen, (uint32_t)fd, look);
+    util_put(&look->process->threads.fds, (uint32_t)fd, look->process);
+    if (depth == MOST_NESTING)
+        return;
+    util_lines_open(&lines, why_text("/proc/%d/fdinfo/%d", look->process->pid, fd).text);
+    for (const char *line; (line = util_lines_next(&lines));)
+        if (!strncmp(line, "tfd:", strlen("tfd:")))
+            note(look, (int)strtol(line + strlen("tfd:"), NULL, 10), depth + 1);
+    util_close(&lines.fd);
+}
+
+static void note_poll(struct look *look, uint64_t address, uint64_t count)
+{
+    struct pollfd entry;
+
+    for (uint64_t i = 0; count <= MOST_POLLED && i < count &&
+                         peek(look, address + i * sizeof(entry), &entry, sizeof(entry));
+         i++)
+        if (entry.events & POLLIN)
+            note(look, entry.fd, 0);
+}
+
+static void note_select(struct look *look, int count, uint64_t address)
+{
+    fd_set readable;
+
+    count = UTIL_MIN(count, FD_SETSIZE);
+    if (count > 0 && peek(look, address, &readable, util_align((size_t)count, 64) / 8))
+        for (int fd = 0; fd < count; fd++)
+            if (FD_ISSET(fd, &readable))
+                note(look, fd, 0);
+}
+
+/*
+ * rdma_destroy_id waits on a condition inside the id, after the device has forgotten it. Until the
+ * id is freed, its second word leads to its channel, which starts with the descriptor.
+ */
+static void note_futex(struct look *look, uint64_t address)
+{
+    why_for_each_block(channel, &look->process->now, SNAPSHOT_CHANNEL, snapshot_channel)
+    {
+        uint64_t id = channel->destroyed_address;
+        uintptr_t pointer;
+        int fd;
+
+        if (id && address - id < CM_ID_SIZE &&
+            peek(look, id + sizeof(pointer), &pointer, sizeof(pointer)) &&
+            peek(look, pointer, &fd, sizeof(fd)) && fd == channel->fd)
+            look->process->threads.destroying_fd = fd + 1;
+    }
+}
+
+/* The file's first line, which /proc may end without a newline; or "". */
+static struct why_text first_line(const char *task, const char *name)
+{
+    struct why_text line = {""};
+    int fd = open(why_text("%s/%s", task, name).text, O_RDONLY | O_CLOEXEC);
+
+    util_read(fd, line.text, sizeof(line.text) - 1);
+    util_close(&fd);
+    line.text[strcspn(line.text, "\n")] = '\0';
+    return line;
+}
+
+static enum call look_at_thread(struct look *look, const char *task)
+{
+    struct why_text line = first_line(task, "syscall");
+    char *rest;
+    long number = strtol(line.text, &rest, 10);
+    enum call call = rest == line.text ? RUNS : kind_of(number);
+    uint64_t first = strtoull(rest, &rest, 16), second = strtoull(rest, NULL, 16);
+
+    if (!line.text[0]) {
+        line = first_line(task, "wchan");
+        look->process->threads.polls_unknown |=
+            strstr(line.text, "poll") || strstr(line.text, "select");
+    } else if (call == POLL) {
+        note_poll(look, first, second);
+    } else if (call == SELECT) {
+        note_select(look, (int)first, second);
+    } else if (call == EPOLL) {
+        note(look, (int)first, 0);
+    } else if (call == FUTEX) {
+        note_futex(look, first);
+    }
+    return call;
+}
+
+void why_look_at_threads(struct why_process *process)
+{
+    struct why_threads *threads = &process->threads;
+    struct why_text folder = why_text("/proc/%d/task", process->pid);
+    DIR *tasks = opendir(folder.text);
+    struct look look = {
+        .process = process,
+        .memory = open(why_text("/proc/%d/mem", process->pid).text, O_RDONLY | O_CLOEXEC)};
+    uint64_t id;
+
+    threads->count = 0;
+    threads->all_asleep = true;
+    threads->destroying_fd = 0;
+    for (const struct dirent *entry; tasks && (entry = readdir(tasks));) {
+        struct why_text task = why_text("%s/%s", folder.text, entry->d_name);
+
+        /* The device's and the layer's own threads bear our name. */
+        if (!util_text_number(entry->d_name, INT32_MAX, &id) ||
+            ((pid_t)id != process->pid &&
+             !strncmp(first_line(task.text, "comm").text, "verbena", strlen("verbena"))))
+            continue;
+        threads->count++;
+        threads->all_asleep &= look_at_thread(&look, task.text) != RUNS;
+    }
+    if (tasks)
+        closedir(tasks);
+    util_close(&look.memory);
+    util_table_clear(&look.seen);
+}
