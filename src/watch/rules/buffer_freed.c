@@ -27,11 +27,13 @@ static void judge(struct rules_hold *hold, void *context)
         owner->freed = taking->stack;
         owner->freed_deregistered = !hold->region;
     }
+    /* One free of a pool is one mistake, from however many places its buffers were posted. */
     if (!harmless)
-        rules_report(RULE_BUFFER_FREED, *doubt ? RULE_WARNING : RULE_ERROR,
-                     RULES_STACKS({"freed", taking->stack}, {"posted", owner->posted}), FREED,
-                     taking->call, end - start, (uintmax_t)start,
-                     RULES_REQUEST_OF(owner->queue, owner->request), doubt);
+        rules_report(
+            RULE_BUFFER_FREED, *doubt ? RULE_WARNING : RULE_ERROR,
+            RULES_STACKS({"freed", taking->stack}, RULES_INCIDENTAL("posted", owner->posted)),
+            FREED, taking->call, end - start, (uintmax_t)start,
+            RULES_REQUEST_OF(owner->queue, owner->request), doubt);
     rules_drop(hold);
 }
 

@@ -76,3 +76,13 @@ def test_valgrind(lo_host, build):
     assert "free is hidden" in process.stderr
     process = check(lo_host, [*command, TOUCHES[0]], status=9)[0]
     assert re.search(rf"Invalid read.*\n.*tools.c:{line_of(TOUCHES[0])}\)", process.stderr), process
+
+
+def test_a_heap_that_would_shrink_keeps_its_pages_on_verbenas_device(lo_host, build):
+    check(lo_host, [build.program("memory_tools"), "shrinks_the_heap"], status=0)
+
+
+@pytest.mark.slow
+def test_a_heap_that_shrinks_on_rxe(rxe_lab, build):
+    command = [build.verbena, "check", "--", build.program("memory_tools"), "shrinks_the_heap"]
+    assert "free has taken the region's pages" in rxe_lab.guest.run(command, status=3).output

@@ -1,5 +1,6 @@
 /* Cases for other allocators, AddressSanitizer and Valgrind. */
 #include <dlfcn.h>
+#include <malloc.h>
 
 #include "watch/rules/buffers.h"
 
@@ -106,4 +107,23 @@ LEGAL(behaves, "")
     destroy_qp(a);
     touch(a->buffer, BUFFER_SIZE);
     close_pair(&pair);
+}
+
+/* Verbena's device keeps the heap from shrinking, so this is a mistake only on others. */
+LEGAL(shrinks_the_heap, "")
+{
+    enum {
+        SIZE = 4 << 20
+    };
+    struct pair pair = {0};
+
+    connect_pair(&pair);
+    mallopt(M_MMAP_THRESHOLD, 2 * SIZE);
+    /* What the registration allocates is to lie below the block. */
+    void *volatile room = malloc(SIZE / 4);
+    char *block = calloc(1, SIZE);
+    free(room);
+    struct ibv_sge sge = bytes(register_memory(&pair.a, block + SIZE / 2, 64), 0, 64);
+    free(block);
+    write_and_wait(&pair.a, sge);
 }
