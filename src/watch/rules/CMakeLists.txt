@@ -11,3 +11,5 @@ set_source_files_properties(memory/allocator.c memory/calls.c PROPERTIES
 # The library's own memory goes back to whichever allocator serves the program.
 target_link_options(vb_rules INTERFACE
   LINKER:--export-dynamic-symbol=free LINKER:--export-dynamic-symbol=realloc)
+# See memory/calls.c.
+target_link_options(vb_rules INTERFACE LINKER:--wrap=syscall)

@@ -268,6 +268,32 @@ BROKEN(a_file_that_was_cut, "stale-region", "")
     next_completion(&pair.a);
 }
 
+BROKEN(below_a_lowered_break, "stale-region", "no-threads")
+{
+    struct pair pair = {0};
+    void *volatile room = malloc(PAGE);
+
+    connect_pair(&pair);
+    char *old = sbrk(4 * PAGE);
+    check(syscall(SYS_brk, 0) == (long)(old + 4 * PAGE), "sbrk");
+    free(room); /* so that malloc need not raise the break meanwhile */
+    struct ibv_mr *mr = register_memory(&pair.a, old + 2 * PAGE, 64); /* reported */
+    sbrk(-4 * PAGE);                                                  /* reported */
+    post_receive(&pair.a, bytes(mr, 0, 64));                          /* reported */
+}
+
+BROKEN(under_a_segment, "stale-region", "")
+{
+    struct pair pair = {0};
+    int id = shmget(IPC_PRIVATE, PAGE, 0600);
+
+    connect_pair(&pair);
+    struct ibv_mr *mr = mapped_region(&pair.a, PAGE); /* reported */
+    void *segment = shmat(id, mr->addr, SHM_REMAP);   /* reported */
+    check(!shmctl(id, IPC_RMID, NULL) && segment == mr->addr, "shmat");
+    post_receive(&pair.a, bytes(mr, 0, 64)); /* reported */
+}
+
 BROKEN(used_by_the_peer, "stale-region", "")
 {
     struct pair pair = {0};

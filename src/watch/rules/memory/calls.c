@@ -163,19 +163,38 @@ static long failure_of(long number, const long word[6], long outcome)
     return stayed || (number == SYS_brk && outcome != word[0]) ? outcome : -1;
 }
 
-/* Like libc's, it reads six arguments however many there are. */
+static long pass_on(long number, const long word[6])
+{
+    return WATCH_NEXT(syscall)(number, word[0], word[1], word[2], word[3], word[4], word[5]);
+}
+
+/* Like libc's syscall, the two below read six arguments however many there are. */
+#define READ_WORDS(word, number)                      \
+    do {                                              \
+        va_list rest;                                 \
+        va_start(rest, number);                       \
+        for (size_t i = 0; i < UTIL_COUNT(word); i++) \
+            (word)[i] = va_arg(rest, long);           \
+        va_end(rest);                                 \
+    } while (0)
+
 WATCH_EXPORT long syscall(long number, ...)
 {
     long word[6];
-    va_list rest;
 
-    va_start(rest, number);
-    for (size_t i = 0; i < UTIL_COUNT(word); i++)
-        word[i] = va_arg(rest, long);
-    va_end(rest);
-    return WATCHED(
-        number == SYS_munmap ? "munmap" : "a system call", number == SYS_munmap,
-        before_syscall(loss, number, word),
-        WATCH_NEXT(syscall)(number, word[0], word[1], word[2], word[3], word[4], word[5]),
-        failure_of(number, word, outcome));
+    READ_WORDS(word, number);
+    return WATCHED(number == SYS_munmap ? "munmap" : "a system call", number == SYS_munmap,
+                   before_syscall(loss, number, word), pass_on(number, word),
+                   failure_of(number, word, outcome));
+}
+
+/* The linker sends this library's own calls here, since watching one makes others. */
+long __wrap_syscall(long number, ...);
+
+long __wrap_syscall(long number, ...)
+{
+    long word[6];
+
+    READ_WORDS(word, number);
+    return pass_on(number, word);
 }
