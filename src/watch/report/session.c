@@ -50,14 +50,38 @@ void report_session_write(const struct report_session *session, const char *text
     }
 }
 
+static bool is_in_libc(const struct findings_reader *reader, const struct findings_frame *frame)
+{
+    struct findings_module module;
+
+    return findings_module(reader, frame->module, &module) &&
+           !strncmp(basename(module.path), "libc.so", strlen("libc.so"));
+}
+
+/*
+ * Without libc's frames before main or a thread's function, and _start before those. They are cut
+ * unresolved, since to read libc's debugging information takes longer than all the rest.
+ */
+static uint32_t own_depth(const struct findings_reader *reader, const struct findings_stack *raw)
+{
+    uint32_t depth = raw->depth;
+
+    if (depth > 1 && depth < FINDINGS_MAX_FRAMES && is_in_libc(reader, &raw->frames[depth - 2]))
+        depth--;
+    while (depth > 1 && is_in_libc(reader, &raw->frames[depth - 1]))
+        depth--;
+    return depth;
+}
+
 static void resolve(struct report_session *session, const struct collector_process *owner,
                     const struct findings_stack *raw, struct report_stack *stack)
 {
     const struct process *process = owner->own;
+    const struct findings_frame *end = raw->frames + own_depth(&process->reader, raw);
     struct findings_module found;
 
     util_text_printable(stack->what, sizeof(stack->what), raw->what, strlen(raw->what));
-    for (const struct findings_frame *at = raw->frames; at < raw->frames + raw->depth; at++) {
+    for (const struct findings_frame *at = raw->frames; at < end; at++) {
         bool known = findings_module(&process->reader, at->module, &found);
         struct report_module module = {found.path, found.build_id, known ? found.build_id_size : 0,
                                        owner->local_pid};

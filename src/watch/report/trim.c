@@ -35,12 +35,9 @@ static unsigned end_of_program(const struct report_stack *stack)
 {
     unsigned end = stack->count;
 
-    for (unsigned i = 0; i < stack->count; i++) {
+    for (unsigned i = 0; i < stack->count; i++)
         if (matches("main", stack->frames[i].function))
             return i + 1;
-        if (matches("__libc_start_main*", stack->frames[i].function))
-            end = i;
-    }
     while (end && (is_in_libc(&stack->frames[end - 1]) || is_in_verb(&stack->frames[end - 1])))
         end--;
     return end ?: stack->count;

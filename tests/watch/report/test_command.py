@@ -135,6 +135,7 @@ def test_a_stripped_program_gets_library_and_offset_and_no_server_is_asked(lo_ho
     assert f"#0 in flood+{frame['offset']:#x}\n" in process.stderr
     assert "flood.c:6" in lo_host.run(f"addr2line -ie whole {frame['offset']:#x}").stdout
     assert suggestion(process) == "queue-full library flood"
+    assert "libc.so" not in process.stderr
 
 
 def test_a_rebuilt_program_gets_no_lines_of_the_new_one(lo_host, compile_):
