@@ -145,6 +145,8 @@ def test_env_lets_stat_see_operations_with_no_command_around_the_program(lo_host
     running.wait_for("ready")
     assert sorted(qp["tx_payload_bytes"] for qp in stat(lo_host)["qps"]) == [0, 4060]
     assert "libverbena-watch" in open(f"/proc/{running.pid}/maps").read() and not running.stderr
+    why = lo_host.run(["verbena", "why", running.pid, "--json"])
+    assert len(json.loads(why.stdout)["qps"]) == 2
 
 
 def test_env_can_leave_the_device_out(lo_host):
