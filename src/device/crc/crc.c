@@ -1,9 +1,10 @@
 /*
  * ISA-L 2.30 multiplies 128 bits at a time unless the CPU has AVX-512, and has no call that copies
- * too. Where 256-bit carry-less multiplication exists, folding here is twice as fast.
+ * too. On the CPUs between, which multiply 256 bits at a time, folding here is twice as fast.
  */
 #include "device/crc/crc.h"
 
+#include <pthread.h>
 #include <string.h>
 #include <verbena/wire.h>
 
@@ -23,11 +24,16 @@ enum {
     DISTANCES
 };
 
-static struct crc {
-    bool ready, folds;
+struct crc {
     uint64_t forward[DISTANCES][2]; /* to move 128 bits on by n bytes: x^(8n + 32), x^(8n - 32) */
     uint32_t table[8][256];         /* what a byte adds when so many others follow it */
-} crcs[2];
+};
+
+static struct {
+    pthread_once_t once;
+    bool ready, folds;
+    struct crc of[2];
+} crcs;
 
 static uint32_t by_library(enum crc_kind kind, uint32_t sum, uint8_t *to, const uint8_t *from,
                            size_t length)
@@ -105,7 +111,7 @@ static WIDE uint32_t by_folding(const struct crc *crc, uint32_t sum, uint8_t *to
 }
 #endif
 
-static bool can_fold(void)
+bool crc_can_fold(void)
 {
 #ifdef __x86_64__
     return __builtin_cpu_supports("vpclmulqdq") && __builtin_cpu_supports("avx2");
@@ -121,10 +127,9 @@ static uint32_t times_x(uint32_t polynomial, uint32_t value, unsigned power)
     return value;
 }
 
-static UTIL_COLD void prepare(struct crc *crc, enum crc_kind kind)
+static void tabulate(struct crc *crc, uint32_t polynomial)
 {
     static const unsigned distances[DISTANCES] = {16, 32, 64, 96, 128};
-    uint32_t polynomial = kind == CRC_32 ? 0xedb88320 : 0x82f63b78;
 
     for (unsigned byte = 0; byte < 256; byte++)
         crc->table[0][byte] = times_x(polynomial, byte, 8);
@@ -138,24 +143,39 @@ static UTIL_COLD void prepare(struct crc *crc, enum crc_kind kind)
         crc->forward[i][0] = (uint64_t)times_x(polynomial, lower, 64) << 1;
         crc->forward[i][1] = (uint64_t)lower << 1;
     }
-    crc->folds = can_fold();
-    crc->ready = true;
 }
 
-static inline struct crc *crc_for(enum crc_kind kind)
+static void prepare(void)
 {
-    if (UTIL_UNLIKELY(!crcs[kind].ready))
-        prepare(&crcs[kind], kind);
-    return &crcs[kind];
+    tabulate(&crcs.of[CRC_32], 0xedb88320);
+    tabulate(&crcs.of[CRC_32C], 0x82f63b78);
+#ifdef __x86_64__
+    crcs.folds = crc_can_fold() && !__builtin_cpu_supports("avx512f");
+#endif
+    __atomic_store_n(&crcs.ready, true, __ATOMIC_RELEASE);
+}
+
+static inline const struct crc *crc_for(enum crc_kind kind)
+{
+    if (UTIL_UNLIKELY(!__atomic_load_n(&crcs.ready, __ATOMIC_ACQUIRE)))
+        pthread_once(&crcs.once, prepare);
+    return &crcs.of[kind];
+}
+
+uint32_t crc_fold(enum crc_kind kind, uint32_t sum, void *to, const void *from, size_t length)
+{
+#ifdef __x86_64__
+    return by_folding(crc_for(kind), sum, to, from, length);
+#else
+    return by_library(kind, sum, to, from, length);
+#endif
 }
 
 uint32_t crc_blocks(enum crc_kind kind, uint32_t sum, void *to, const void *from, size_t length)
 {
-#ifdef __x86_64__
-    if (crc_for(kind)->folds)
-        return by_folding(&crcs[kind], sum, to, from, length);
-#endif
-    return by_library(kind, sum, to, from, length);
+    crc_for(kind);
+    return crcs.folds ? crc_fold(kind, sum, to, from, length)
+                      : by_library(kind, sum, to, from, length);
 }
 
 uint32_t crc_extend(enum crc_kind kind, uint32_t sum, void *to, const void *from, size_t length)

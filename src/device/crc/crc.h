@@ -1,6 +1,6 @@
 /*
  * The CRC over the bulk of a payload, with the copy of it in the same pass. A sum is in the form
- * that verbena_icrc_extend and verbena_crc32c use. Every function needs the device lock.
+ * that verbena_icrc_extend and verbena_crc32c use. No function needs a lock.
  */
 #pragma once
 
@@ -21,7 +21,11 @@ enum {
  */
 uint32_t crc_blocks(enum crc_kind kind, uint32_t sum, void *to, const void *from, size_t length);
 
-/* The same for any length. */
+/* The way that crc_blocks takes on some of the CPUs for which crc_can_fold holds. */
+bool crc_can_fold(void);
+uint32_t crc_fold(enum crc_kind kind, uint32_t sum, void *to, const void *from, size_t length);
+
+/* crc_blocks for any length. */
 uint32_t crc_extend(enum crc_kind kind, uint32_t sum, void *to, const void *from, size_t length);
 
 /* What it does to a sum if the last four bytes that went into it are XORed with `change`. */

@@ -33,11 +33,15 @@ static void check(enum crc_kind kind, const uint8_t *bytes, size_t length)
 {
     uint32_t start = (uint32_t)util_seeded(&seed), expected = reference(kind, start, bytes, length);
 
-    assert_int_equal(crc_blocks(kind, start, NULL, bytes, length), expected);
-    memset(to, 0, sizeof(to));
-    assert_int_equal(crc_blocks(kind, start, to + 13, bytes, length), expected);
-    assert_memory_equal(to + 13, bytes, length);
-    assert_int_equal(to[12] | to[13 + length], 0);
+    for (int folded = 0; folded <= crc_can_fold(); folded++) {
+        __typeof__(crc_blocks) *blocks = folded ? crc_fold : crc_blocks;
+
+        assert_int_equal(blocks(kind, start, NULL, bytes, length), expected);
+        memset(to, 0, sizeof(to));
+        assert_int_equal(blocks(kind, start, to + 13, bytes, length), expected);
+        assert_memory_equal(to + 13, bytes, length);
+        assert_int_equal(to[12] | to[13 + length], 0);
+    }
 
     length -= 1 + start % CRC_BLOCK;
     memset(to, 0, sizeof(to));
