@@ -7,6 +7,7 @@ enum {
     MAX_BATCH = 65535 - 40 - 8,
     MAX_SEGMENTS = IPV4_ID_OWN,
     SEND_AT = 60 * 1024, /* enough to be worth a system call while the rest is prepared */
+    SHORT_BATCH = 16 * 1024,
 };
 
 void roce_packets_init(struct packet_stage *stage, struct roce_device *roce,
@@ -63,10 +64,25 @@ void roce_packets_flush(struct packet_stage *stage)
         send_batches(stage);
 }
 
+/* A batch costs the kernel as much as 30 KiB in it do, so a short last one waits to be filled. */
+static UTIL_OUT_OF_LINE void send_all_but_short(struct packet_stage *stage)
+{
+    struct packet_batch last = stage->batches[stage->batch_count - 1];
+    bool stays = last.length <= SHORT_BATCH;
+
+    stage->batch_count -= stays;
+    send_batches(stage);
+    if (stays) {
+        last.bytes = memmove(stage->staged, last.bytes, last.length);
+        stage->batches[stage->batch_count++] = last;
+        stage->staged_bytes = last.length;
+    }
+}
+
 void roce_packets_flush_if_large(struct packet_stage *stage)
 {
     if (stage->staged_bytes >= SEND_AT)
-        send_batches(stage);
+        send_all_but_short(stage);
 }
 
 uint32_t roce_batch_capacity(const struct packet_target *target, size_t length)

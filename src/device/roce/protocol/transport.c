@@ -12,7 +12,7 @@
 enum {
     COALESCE_BEHIND = 8,
     COALESCE_COUNT = 32,
-    COALESCE_SIZE = 1024
+    COALESCE_BYTES = 60 * 1024 /* about one batch */
 };
 
 #define BIT(number) (1U << (number))
@@ -84,16 +84,16 @@ static void on_coalesced(struct engine_task *task)
 }
 
 /*
- * With many requests under way the peer is busy anyway, so a few small ones may be delayed, to
- * share a system call or a cache line. The next ACK sends them at the latest.
+ * With many requests under way the peer is busy anyway, so a few more may be delayed, to share a
+ * system call, or a cache line and a fence. The next ACK sends them at the latest.
  */
 static bool may_coalesce(const struct roce_qp *qp)
 {
-    uint32_t tail = verbs_sq_tail(qp->verbs);
+    uint32_t tail = verbs_sq_tail(qp->verbs), waiting = tail - qp->requester.index;
 
     return qp->requester.index - verbs_sq_head(qp->verbs) >= COALESCE_BEHIND &&
-           tail - qp->requester.index < COALESCE_COUNT &&
-           verbs_sq_at(qp->verbs, tail - 1)->length <= COALESCE_SIZE;
+           waiting < COALESCE_COUNT &&
+           (uint64_t)waiting * verbs_sq_at(qp->verbs, tail - 1)->length < COALESCE_BYTES;
 }
 
 /*

@@ -22,7 +22,7 @@ enum {
     CELLS_PER_READ = 64,
     DATA_PER_READ = 128 * 1024,
     DATA_ALIGNMENT = 64,
-    PUBLISH_AT_ONCE = 1024, /* a payload that the reader should start on at once */
+    PUBLISH_AFTER = 16 * 1024, /* so much payload that the reader should start on it at once */
 };
 
 /* Returns the next payload, and moves past it. It is never split by the end of the area. */
@@ -86,6 +86,7 @@ static inline void write_group(struct ring_out *ring)
         built->stamp = 0;
     }
     ring->closed = 0;
+    ring->data_shown = ring->data_written;
     ring->prepared = false;
 }
 
@@ -154,7 +155,7 @@ bool roce_ring_write(struct ring_out *ring, const struct roce_burst *burst)
         ring->data_written = data_written;
         return false;
     }
-    if (length > PUBLISH_AT_ONCE)
+    if (in_data && ring->data_written - ring->data_shown >= PUBLISH_AFTER)
         close_group(ring);
     return true;
 }

@@ -55,6 +55,7 @@ struct ring_memory {
 struct ring_out {
     struct ring_memory *memory;
     uint32_t cells_written, data_written;
+    uint32_t data_shown;            /* data_written when cells were last written */
     uint32_t cells_read, data_read; /* as last seen */
     struct verbena_route path;      /* the one that the reader knows */
     uint32_t fence;                 /* goes before the next burst, unless it is 0 */
