@@ -12,13 +12,16 @@ import device_sizes
 from device_peers import (SECONDS, UCX_SHARED_MEMORY, UCX_TCP, congestion_controls, iperf3,
                           sockperf, ucx)
 from frame import Bench
-from harness import Build, Guest, Host, Lab, Machine, Process, Unavailable
+from harness import Build, Guest, Host, Lab, Machine, Process, Unavailable, need
 from harness.device import Ends, cpu_nanoseconds, endless_pingpong, status_field
 from harness.host import Command, words
 
+MIDDLE = 4096
 LARGE = 65536
 IWARP = "--transport iwarp"
 LINKS = {"one host": "", "wire": "--wire"}
+LOSS = """table inet loss { chain input { type filter hook input priority 0;
+    udp dport 4791 numgen random mod 100 < 1 drop; }; }"""
 
 
 def latency(machine: Machine, options: str, tool: str, flags: str = "") -> float:
@@ -31,10 +34,15 @@ def message_rate(machine: Machine, options: str) -> float:
     return Ends(machine, machine, options).perftest("ib_send_bw", f"-s 8 -D {SECONDS}")[0][4]
 
 
-def bandwidth(machine: Machine, options: str, flags: str = "", tool: str = "ib_write_bw") -> float:
-    """GB/s with 64 KiB messages. perftest's own MB are MiB."""
-    row = Ends(machine, machine, options).perftest(tool, f"-s {LARGE} -D {SECONDS} {flags}")[0]
-    return row[3] * 2**20 / 1e9
+def bandwidth_between(ends: Ends, flags: str = "", tool: str = "ib_write_bw",
+                      size: int = LARGE) -> float:
+    """GB/s. perftest's own MB are MiB."""
+    return ends.perftest(tool, f"-s {size} -D {SECONDS} {flags}")[0][3] * 2**20 / 1e9
+
+
+def bandwidth(machine: Machine, options: str, flags: str = "", tool: str = "ib_write_bw",
+              size: int = LARGE) -> float:
+    return bandwidth_between(Ends(machine, machine, options), flags, tool, size)
 
 
 def one_host(bench: Bench, host: Host) -> None:
@@ -45,6 +53,10 @@ def one_host(bench: Bench, host: Host) -> None:
     bench.compare("one host, ib_send_bw, 8 B", partial(message_rate, host, ""),
                   "UCX tag_bw, shared memory",
                   lambda: shared_memory("tag_bw", 8, 5_000_000)[1] / 1e6, "M/s", at_least=1.0)
+    bench.compare("one host, ib_write_bw, 4 KiB", partial(bandwidth, host, "", size=MIDDLE),
+                  "UCX tag_bw, shared memory",
+                  lambda: shared_memory("tag_bw", MIDDLE, 3_000_000)[1] * MIDDLE / 1e9,
+                  "GB/s", at_least=1.2)
     bench.compare("one host, ib_write_bw, 64 KiB", partial(bandwidth, host, ""),
                   "UCX tag_bw, shared memory",
                   lambda: shared_memory("tag_bw", LARGE, 100_000)[1] * LARGE / 1e9,
@@ -74,6 +86,10 @@ def wire_bandwidth(bench: Bench, host: Host) -> None:
 def wires(bench: Bench, host: Host) -> None:
     bench.compare("wire, ib_send_lat, 8 B", partial(latency, host, "--wire", "ib_send_lat"),
                   "sockperf UDP", partial(sockperf, host, "udp"), "us", at_most=1.8)
+    bench.compare("wire, ib_send_bw, 4 KiB",
+                  partial(bandwidth, host, "--wire", tool="ib_send_bw", size=MIDDLE),
+                  "iperf3, cubic, -l 4K", lambda: iperf3(host, "cubic", "-l 4K") / 1e9, "GB/s",
+                  at_least=1.0)
     wire_bandwidth(bench, host)
     bench.compare("iWARP, ib_send_lat, 8 B", partial(latency, host, IWARP, "ib_send_lat", "-R"),
                   "sockperf TCP", partial(sockperf, host, "tcp"), "us", at_most=1.3)
@@ -83,6 +99,14 @@ def wires(bench: Bench, host: Host) -> None:
                   at_least=0.85)
 
 
+def sleeping(bench: Bench, host: Host) -> None:
+    for name, target in ("one host", 1.2), ("wire", 1.8):
+        bench.compare(f"{name}, ib_send_lat -e, 8 B",
+                      partial(latency, host, LINKS[name], "ib_send_lat", "-e"),
+                      "sockperf UDP, blocking", partial(sockperf, host, "udp", spins=False), "us",
+                      at_most=target)
+
+
 def against_itself(bench: Bench, host: Host) -> None:
     for name, options in LINKS.items():
         writes = partial(bandwidth, host, options)
@@ -90,8 +114,23 @@ def against_itself(bench: Bench, host: Host) -> None:
                       "its writes", writes, "GB/s", at_least=0.8)
         bench.compare(f"{name}, writes on 1,000 QPs", partial(writes, "-q 1000"),
                       "one QP", writes, "GB/s", at_least=0.7)
-    bench.compare("wire, writes with 1 % loss", partial(bandwidth, host, "--fault loss=1%"),
-                  "no loss", partial(bandwidth, host, "--wire"), "GB/s", at_least=0.2)
+
+
+def with_loss(bench: Bench) -> None:
+    """Between two hosts whose veths cut batches up, so that each packet is dropped by itself."""
+    work = "two hosts, writes with 1 % loss each way"
+    if not bench.wants(work):
+        return
+    with bench.attempt(work), bench.network() as network:
+        need("nft")
+        hosts = network.host(), network.host()
+
+        def rate(rules: str) -> float:
+            for host in hosts:
+                host.admin(f"ip link set eth0 gso_max_segs 1; nft 'flush ruleset; {rules}'")
+            return bandwidth_between(Ends(*hosts))
+
+        bench.compare(work, partial(rate, LOSS), "no loss", partial(rate, ""), "GB/s", at_least=0.2)
 
 
 def pingpong_memory(host: Host, options: str) -> float:
@@ -179,11 +218,12 @@ def in_guest(bench: Bench, work: str, driver: str, options: str, flags: str, tar
 def run(bench: Bench) -> None:
     with bench.network() as network:
         host = network.host()
-        for part in (one_host, wires, against_itself, costs):
+        for part in (one_host, wires, sleeping, against_itself, costs):
             part(bench, host)
         if bench.wants("plot over sizes"):
             with bench.attempt("plot over sizes"):
                 device_sizes.plot(host, bench.output)
+    with_loss(bench)
     in_guest(bench, "lab guest, wire, 64 KiB writes", "rxe", "--wire", "-x 1", 3)
     in_guest(bench, "lab guest, iWARP without CRC, 64 KiB writes", "siw", f"{IWARP} --no-crc",
              "-R", 1)

@@ -24,11 +24,12 @@ def ucx(host: Host, transports: str, test: str, size: int, count: int) -> tuple[
     return float(fields[1]), float(fields[7])
 
 
-def sockperf(host: Host, protocol: str) -> float:
-    """The median one-way latency, in microseconds, of its smallest message. Both sides spin."""
+def sockperf(host: Host, protocol: str, spins: bool = True) -> float:
+    """The median one-way latency, in microseconds, of its smallest message."""
     need("sockperf")
     port = host.free_port()
-    flags = f"-i {host.address} -p {port} --nonblocked {'--tcp' if protocol == 'tcp' else ''}"
+    flags = (f"-i {host.address} -p {port} {'--nonblocked' if spins else ''} "
+             f"{'--tcp' if protocol == 'tcp' else ''}")
     server = host.start(f"sockperf server {flags}")
     try:
         host.wait_port(port, server, protocol)
@@ -40,15 +41,15 @@ def sockperf(host: Host, protocol: str) -> float:
     return float(median[1])
 
 
-def iperf3(host: Host, congestion_control: str) -> float:
+def iperf3(host: Host, congestion_control: str, flags: str = "") -> float:
     """Bytes a second over one TCP connection."""
     need("iperf3")
     port = host.free_port()
     # Choosing a congestion control other than the default takes privilege in the namespace.
     server = host.start(f"iperf3 -s -1 -p {port}", root=True)
     host.wait_port(port, server)
-    client = host.run(f"iperf3 -c {host.address} -p {port} -t {SECONDS} -C {congestion_control} -J",
-                      root=True)
+    client = host.run(f"iperf3 -c {host.address} -p {port} -t {SECONDS} -C {congestion_control} "
+                      f"-J {flags}", root=True)
     server.wait()
     return float(json.loads(client.stdout)["end"]["sum_received"]["bits_per_second"]) / 8
 

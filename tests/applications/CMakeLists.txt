@@ -11,7 +11,7 @@ if(mpi_FOUND AND javac)
   file(REAL_PATH ${javac} jdk)
   get_filename_component(jdk ${jdk}/../../include ABSOLUTE)
   add_library(application_sources OBJECT EXCLUDE_FROM_ALL
-              programs/collectives.c programs/traffic_jni.c)
+              programs/collectives.c programs/collective_times.c programs/traffic_jni.c)
   target_include_directories(application_sources SYSTEM PRIVATE
                              ${mpi_INCLUDE_DIRS} ${jdk} ${jdk}/linux)
 endif()
