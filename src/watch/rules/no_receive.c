@@ -17,7 +17,8 @@ struct post {
 
 struct messages {
     /* Written with the send queue's lock. `posts` is a ring, made at the first message. */
-    uint64_t sent, judged; /* since the last reset; and the last that was reported */
+    uint64_t sent;           /* since the last reset */
+    _Atomic uint64_t judged; /* the last of those that was reported as it was posted, or 0 */
     struct post *_Atomic posts;
     const struct rules_stack *_Atomic latest;
 
@@ -142,7 +143,6 @@ static void released(struct watch_queue *queue, struct watch_request *request, e
                      const struct watch_completion *by)
 {
     struct watch_qp *qp = queue->qp;
-    char text[160];
 
     if (end == WATCH_END_REFUSED && queue->kind == WATCH_RECEIVE_QUEUE)
         count_receives(qp, -1);
@@ -151,14 +151,24 @@ static void released(struct watch_queue *queue, struct watch_request *request, e
         return;
     if (end == WATCH_END_REFUSED)
         messages_of(qp)->sent--;
+    if (end == WATCH_END_COMPLETED && by->wc->status == IBV_WC_RNR_RETRY_EXC_ERR)
+        messages_of(qp)->latest = post_of(qp, (uint32_t)request->sequence);
+}
+
+/* Not in `released`: where wr_ids are equal, the layer may take another request for the one. */
+static void completed(const struct watch_completion *completion, struct watch_queue *queue UTIL_UNUSED)
+{
+    const struct watch_qp *qp = completion->qp;
+    char text[160];
+
     /* Verbena's device has told of it already. */
-    if (end != WATCH_END_COMPLETED || by->wc->status != IBV_WC_RNR_RETRY_EXC_ERR ||
-        qp->object.context->device->is_verbena || counted_peer(qp))
+    if (completion->wc->status != IBV_WC_RNR_RETRY_EXC_ERR || !qp ||
+        qp->object.context->device->is_verbena || messages_of(qp)->judged)
         return;
     snprintf(text, sizeof(text),
              "a message found no receive posted at QP 0x%06x, and rnr_retry %u is used up",
              qp->peer_qp, qp->attr.rnr_retry);
-    report(qp, post_of(qp, (uint32_t)request->sequence), rules_local_peer(qp), text);
+    report(qp, messages_of(qp)->latest, rules_local_peer(qp), text);
 }
 
 void rules_no_receive_noticed(struct watch_qp *qp, const struct notice *notice)
@@ -185,7 +195,8 @@ static void changed(struct watch_object *object)
     if (object->kind != WATCH_QP || qp->state != IBV_QPS_RESET)
         return;
     WATCH_HOLD(&qp->send.lock);
-    messages_of(qp)->sent = messages_of(qp)->judged = 0;
+    messages_of(qp)->sent = 0;
+    messages_of(qp)->judged = 0;
     messages_of(qp)->receives = 0;
 }
 
@@ -204,4 +215,5 @@ WATCH_OBSERVER(no_receive) = {
     .posting = posting,
     .posted = posted,
     .released = released,
+    .completed = completed,
 };

@@ -61,6 +61,11 @@ def test_under_one_check_each_mistake_is_reported_once(lo_host, build, link, mis
     assert "other end was not checked" not in process.stderr
 
 
+def test_a_requester_that_is_not_checked_is_seen_to_exceed_the_depth(lo_host, build, link):
+    found, processes = run_apart(lo_host, commands(lo_host, build, "depth"), ["server"], link)
+    assert found == {"server": {"read-depth"}}, processes
+
+
 def test_two_correct_ends_get_no_finding(lo_host, build):
     process = lo_host.run(check(lo_host, "both.json", "", both(*commands(lo_host, build, "none"))))
     assert "success" in process.stdout and not read(lo_host.dir / "both.json"), process
@@ -71,13 +76,14 @@ def run_apart(host, lines, checked, options=""):
     ends = dict(zip(("server", "client"), lines))
     server, client = (["sh", "-c", shlex.join(check(host, f"{end}.json", options, line)
                                               if end in checked else host.rdma(line, options))
-                       + "; [ $? = 0 -o $? = 3 ]"] for end, line in ends.items())
+                       + " || [ $? = 3 ]"] for end, line in ends.items())
     processes = pair(host, server, host, client, ready="listening")
     return {end: {finding["rule"] for finding in read(host.dir / f"{end}.json")}
             for end in checked}, processes
 
 
-@pytest.mark.parametrize("checked", ["server client", "server", "client"])
+@pytest.mark.parametrize("checked", [
+    "server client", *(pytest.param(end, marks=pytest.mark.slow) for end in ("server", "client"))])
 @pytest.mark.parametrize("mistake", MISTAKES)
 def test_apart_the_end_that_meets_the_mistake_reports_it(lo_host, build, mistake, checked):
     rule, ends = MISTAKES[mistake]
@@ -107,8 +113,9 @@ def test_what_run_forgives_is_forgiven_and_reported(lo_host, build, mistake):
     process.wait_for(r"warning: not-portable(.|\n)*accommodations\.c:\d+")
 
 
-@pytest.mark.ci
-@pytest.mark.parametrize("mistake", ["depth", "mtu", "psn-ahead", "gid", "receive"])
+@pytest.mark.parametrize("mistake", [
+    *(pytest.param(name, marks=pytest.mark.ci) for name in ("psn-ahead", "receive")),
+    *(pytest.param(name, marks=pytest.mark.slow) for name in ("depth", "mtu", "gid"))])
 def test_on_rxe_the_command_compares_the_ends(rxe_lab, build, mistake):
     file = rxe_lab.share / f"peers-{mistake}.json"
     command = both(*commands(rxe_lab.guest, build, mistake))
