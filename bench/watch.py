@@ -10,11 +10,13 @@ from harness.device import perftest_rows
 COMMANDS = {"trace": 0.85, "trace -o /dev/null": None, "check": 0.1}
 
 
-def message_rate(host: Host, command: str, tool: str) -> float:
+def message_rate(host: Host, command: str, tool: str, worst: bool = False) -> float:
     """Millions of 4 KiB messages a second."""
     need(tool)
     port = host.free_port()
     line = f"verbena run -- verbena {command} -- {tool} -F -s 4096 -n 1000000 -N -p {port}"
+    if worst:
+        line = f"env VERBENA_WORST=1 {line}"
     _, client = pair(host, line, host, f"{line} {host.address}", port=port)
     return perftest_rows(client)[0][4]
 
@@ -33,6 +35,14 @@ def added_time(bench: Bench, host: Host, command: str) -> float:
     return float(watched - plain)
 
 
+def worst_devices_share(bench: Bench, host: Host, tool: str) -> float:
+    """Microseconds for each request, without the layer and the rules."""
+    runs = [[1 / message_rate(host, "run", tool, worst) for worst in (True, False)]
+            for _ in range(bench.pairs)]
+    worst, plain = (min(side) for side in zip(*runs))
+    return float(worst - plain)
+
+
 def run(bench: Bench) -> None:
     with bench.network() as network:
         host = network.host()
@@ -44,3 +54,6 @@ def run(bench: Bench) -> None:
                               at_least=target)
             bench.figure(f"{name}, time added to a request",
                          partial(added_time, bench, host, command), "ns")
+        for tool in "ib_send_bw", "ib_read_bw":
+            bench.figure(f"the worst device, time added to a request of {tool}, 4 KiB",
+                         partial(worst_devices_share, bench, host, tool), "us", at_most=0.8)

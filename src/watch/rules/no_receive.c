@@ -156,7 +156,8 @@ static void released(struct watch_queue *queue, struct watch_request *request, e
 }
 
 /* Not in `released`: where wr_ids are equal, the layer may take another request for the one. */
-static void completed(const struct watch_completion *completion, struct watch_queue *queue UTIL_UNUSED)
+static void completed(const struct watch_completion *completion,
+                      struct watch_queue *queue UTIL_UNUSED)
 {
     const struct watch_qp *qp = completion->qp;
     char text[160];
