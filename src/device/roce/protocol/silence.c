@@ -1,5 +1,6 @@
 /* When a request's retries run out: the evidence for the verdict, and the failure. */
 #include "device/roce/protocol/protocol.h"
+#include "device/verbs/notice.h"
 #include "device/verbs/verdict.h"
 
 /* The last tries of a large packet that a small one accompanies. */
@@ -74,8 +75,13 @@ void roce_give_up(struct roce_qp *qp, enum roce_silence silence)
                                         "nothing can go to %s: %s", peer.text, qp->peer->obstacle));
         return;
     }
-    struct snapshot_verdict verdict = verbs_judge_silence(verbs, evidence_of(qp, silence));
+    struct snapshot_evidence evidence = evidence_of(qp, silence);
+    struct snapshot_verdict verdict = verbs_judge_silence(verbs, evidence);
 
+    if (evidence.psn_differs)
+        verbs_notice(verbs, oldest(qp), NOTICE_PATH_MISMATCH,
+                     "this QP's sq_psn is %u, and the peer expects PSN %u",
+                     qp->requester.unacked_psn & VERBENA_PSN_MASK, qp->requester.peer_epsn);
     verbs_sq_done(
         verbs, verbs_send_failed(
                    verbs, oldest(qp), IBV_WC_RETRY_EXC_ERR,
