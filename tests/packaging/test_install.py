@@ -41,6 +41,12 @@ def test_the_demo_runs(prefix, lo_host):
     check_demo(lo_host, prefix)
 
 
+@pytest.mark.parametrize("command, layer", [("trace", "watch"), ("check", "check")])
+def test_the_watch_layers_are_found(prefix, lo_host, command, layer):
+    shown = lo_host.run([prefix / "bin/verbena", command, "--", "cat", "/proc/self/maps"])
+    assert f"{prefix}/lib/verbena/libverbena-{layer}.so" in shown.stdout
+
+
 def test_no_file_leads_back_to_the_build(prefix, build):
     for path in prefix.rglob("*"):
         if path.suffix in (".pc", ".cmake"):

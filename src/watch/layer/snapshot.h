@@ -89,8 +89,13 @@ static UTIL_INLINE void watch_snapshot_polled(const struct watch_cq *cq)
 {
     struct snapshot_cq *block = cq->object.snapshot;
 
+    /* Threads that poll one CQ at once may lose a count. Readers only look for a change. */
     if (block) {
-        block->polls = (uint32_t)atomic_load_explicit(&cq->polls, memory_order_relaxed);
-        block->taken = (uint32_t)atomic_load_explicit(&cq->completions, memory_order_relaxed);
+        __atomic_store_n(&block->polls,
+                         (uint32_t)atomic_load_explicit(&cq->polls, memory_order_relaxed),
+                         __ATOMIC_RELAXED);
+        __atomic_store_n(&block->taken,
+                         (uint32_t)atomic_load_explicit(&cq->completions, memory_order_relaxed),
+                         __ATOMIC_RELAXED);
     }
 }

@@ -1,5 +1,8 @@
 /* What the layer knows of objects and events. */
 #include <sched.h>
+#ifdef __SANITIZE_ADDRESS__
+#include <sanitizer/asan_interface.h>
+#endif
 
 #include "common/util/clock.h"
 #include "fixture.h"
@@ -85,9 +88,19 @@ static void an_event_disarms_unless_the_cq_was_armed_since(void **state)
     ibv_destroy_comp_channel(channel);
 }
 
+/* AddressSanitizer leaves the frames that a cancellation has unwound poisoned. */
+static void clean_stack(void *top)
+{
+#ifdef __SANITIZE_ADDRESS__
+    __asan_unpoison_memory_region((char *)top - 65536, 65536);
+#endif
+}
+
 static void *wait_for_event(void *channel)
 {
+    pthread_cleanup_push(clean_stack, __builtin_frame_address(0));
     take_event(channel);
+    pthread_cleanup_pop(0);
     return NULL;
 }
 

@@ -44,6 +44,7 @@ def test_every_command_says_what_it_cannot_see(lo_host, build, case, number):
     program = start(lo_host, case)
     program.wait_for("ready")
     assert [(qp["qp"], qp["posts_seen"]) for qp in stat_qps(lo_host)] == [(number, False)]
+    assert "vendor's own interface" in lo_host.run(f"verbena why {program.pid}").stdout
     for command in "trace", "check":
         run = lo_host.run(lo_host.rdma(["verbena", command, build.program("watch_guest"), case]))
         assert "vendor's own interface" in run.stderr
