@@ -127,8 +127,10 @@ static bool check_qp(struct snapshot_qp *qp)
     if (!qp->number || (slots & qp->mask) ||
         sizeof(*qp) + slots * sizeof(*qp->requests) > (uint64_t)qp->block.lines * SNAPSHOT_LINE)
         return false;
-    if (sq->posted - sq->freed > slots)
+    if ((int32_t)(sq->posted - sq->freed) < 0)
         sq->freed = sq->posted;
+    if (sq->posted - sq->freed > slots) /* Soft-RoCE frees a slot with no completion */
+        sq->freed = sq->posted - (uint32_t)slots;
     if (sq->done - sq->freed > sq->posted - sq->freed)
         sq->done = sq->freed;
     return true;

@@ -138,11 +138,12 @@ static inline struct ibv_wc *retire(struct verbs_qp *qp, struct verbs_cq *cq, bo
     if (UTIL_UNLIKELY(qp->worst != NULL))
         worst_recv_done(qp, has_data);
     struct verbs_cqe *entry = verbs_cq_reserve(cq, qp);
+    struct verbs_rq *rq = qp->rq;
     uint64_t wr_id = qp->recv->wr_id;
 
     qp->recv = NULL;
-    if (!qp->rq->srq)
-        qp->shown->rq.done = ++qp->rq->head;
+    if (!rq->srq)
+        rq->shown->done = ++rq->head;
     if (!entry)
         return NULL;
     entry->sq = NULL;

@@ -114,7 +114,7 @@ static void judge_signalling(struct why_process *process, struct why_qp *qp)
     if (!cq || !count || qp->signalled || qp->flagged || qp->now->state != IBV_QPS_RTS ||
         sq->posted != qp->before->sq.posted || qp->now->unseen_posts)
         return;
-    if (count >= sq->size || (sq->refused && !sq->freed)) {
+    if (count == sq->size || (sq->refused && !sq->freed)) {
         why_find(process, subject,
                  "QP 0x%06x: the send queue is full with %u requests, and none is signalled, so no "
                  "completion will ever free it; set IBV_SEND_SIGNALED at least once in every "

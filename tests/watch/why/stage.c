@@ -65,7 +65,7 @@ static void tell(const char *what)
 static void await(const char *what)
 {
     while (access(file_of(peer_name, what), F_OK))
-        usleep(2000);
+        usleep(20000);
 }
 
 static void staged(void)
@@ -158,7 +158,7 @@ static void to_rtr(const char *value)
                                   .dest_qp_num = peer.numbers[i] ^ (uint32_t)wrong_qp,
                                   .rq_psn = FIRST_PSN + (uint32_t)wrong_psn,
                                   .max_dest_rd_atomic = 1,
-                                  .min_rnr_timer = 20,
+                                  .min_rnr_timer = 26,
                                   .ah_attr = path_to_peer()},
             IBV_QP_STATE |
                 (ud ? 0 : IBV_QP_AV | IBV_QP_PATH_MTU | IBV_QP_DEST_QPN | IBV_QP_RQ_PSN) |
@@ -274,7 +274,7 @@ static void take_completion(const char *value)
     struct ibv_wc wc;
 
     while (!ibv_poll_cq(cq_named(value), 1, &wc))
-        usleep(1000);
+        usleep(10000);
     printf("%s\n", ibv_wc_status_str(wc.status));
 }
 
@@ -322,7 +322,7 @@ static void spin(const char *value)
 
     staged();
     while (ibv_poll_cq(cq_named(value), 1, &wc) >= 0)
-        usleep(2000);
+        usleep(20000);
     pause();
 }
 

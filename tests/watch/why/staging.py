@@ -34,7 +34,6 @@ HANGS = {
                                       SENDS),
     "wrong_cq": Hang("cq-not-polled", f"split {GO} recv send spin", says=r"polls CQ \d+ instead"),
     "nothing_signalled": Hang("nothing-signalled", f"{GO} unsignalled spin"),
-    "queue_full": Hang("nothing-signalled", f"{GO} recv unsignalled=40 sleep", says="is full"),
     "no_receive": Hang("no-receive", f"{GO} send spin", "rts spin", "rnr_retry 7"),
     "no_receive_in_the_srq": Hang("no-receive", f"{GO} send=2 take spin", "srq rts recv spin",
                                   "send 2"),
@@ -42,6 +41,8 @@ HANGS = {
                          "not yet in RTR"),
     "peer_in_error": Hang("peer-silent", f"timeout=0 channels {GO} arm write block",
                           "rts state=ERR sleep", r"\(ERR\)"),
+    "retries_ran_out": Hang("peer-silent", f"timeout=12 retry=1 {GO} send take sleep", "init sleep",
+                            "retry counter exceeded.*not yet in RTR"),
     "unacked_completion_event": Hang("unacked-event", f"channels {GO} arm send event destroy_cq",
                                      says="ibv_ack_cq_events"),
     "unacked_cm_event": Hang("unacked-event", "resolve={address}:7 cm_event=unacked cm_destroy",
@@ -56,8 +57,9 @@ HANGS = {
     "nothing_posted": Hang("nothing-posted", f"channels {GO} arm block"),
 }
 
-# What an adapter does not show.
+# What an adapter does not show, or Soft-RoCE does not do.
 HANGS_ON_THE_DEVICE = {
+    "queue_full": Hang("nothing-signalled", f"{GO} recv unsignalled=40 sleep", says="is full"),
     "stopped_after_the_post": Hang("no-receive", f"{GO} send stop", "rts spin"),
     "stopped_with_completions": Hang("cq-not-polled", f"{RECEIVES.format('')} stop", SENDS),
     "stopped_peer": Hang("peer-silent", f"{GO} await=stopped send spin", "rts recv stop",

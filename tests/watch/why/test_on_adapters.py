@@ -9,9 +9,7 @@ from staging import HANGS, HEALTHY, check_verdict, stage
 
 pytestmark = pytest.mark.ci
 
-QUICK = ["never_armed", "not_armed_under_epoll", "solicited_only", "wrong_cq", "nothing_signalled",
-         "no_receive", "peer_in_init", "unacked_completion_event", "unacked_cm_event",
-         "failed_write", "blocked_for_a_message", "spinning_for_a_message"]
+QUICK = ["never_armed", "no_receive", "retries_ran_out", "blocked_for_a_message"]
 ALL = {**HANGS, **HEALTHY}
 
 
@@ -20,31 +18,21 @@ def script(build, address, name, port):
         words = stage(build, end, steps.replace("7471", str(port)), address)
         return shlex.join(map(str, [build.verbena, "trace", "--", *words]))
 
-    return f"""(mkdir {name}; cd {name}
-        {traced("b", ALL[name].b)} >b.out 2>&1 & b=$!
-        {traced("a", ALL[name].a)} >a.out 2>&1 & a=$!
-        until test -e a.staged || ! kill -0 $a; do sleep 0.2; done
-        echo $a >pid; echo $a $b >>../pids) &"""
+    return f"""cd $(mktemp -d)
+        {traced("b", ALL[name].b)} & b=$!
+        {traced("a", ALL[name].a)} & a=$!
+        for try in $(seq 100); do test -e a.staged && break; sleep 0.2; done
+        {build.verbena} why $a --json >json
+        kill $a $b; wait; cat json"""
 
 
-@pytest.mark.parametrize("names", [QUICK, pytest.param(sorted(set(ALL) - set(QUICK)),
-                                                       marks=pytest.mark.slow)],
-                         ids=["quick", "the_rest"])
-def test_hangs_on_rxe(rxe_lab, build, names):
+@pytest.mark.parametrize("name", [
+    pytest.param(name, marks=() if name in QUICK else pytest.mark.slow) for name in ALL])
+def test_on_rxe(rxe_lab, build, name):
     guest = rxe_lab.guest
-    stages = "\n".join(script(build, guest.address, name, guest.free_port()) for name in names)
-    run = guest.run(["sh", "-c", f"""cd $(mktemp -d)
-        {stages}
-        wait
-        for name in {" ".join(names)}; do
-            {build.verbena} why $(cat $name/pid) --json >$name/json &
-        done
-        wait
-        for name in {" ".join(names)}; do cat $name/json; cat $name/*.out >&2; done
-        kill $(cat pids)"""])
-    reports = [json.loads(line) for line in run.stdout.splitlines() if line.startswith("{")]
-    assert len(reports) == len(names), run
-    for name, report in zip(names, reports):
-        assert report["processes"][0]["seen_by"] == "layer"
-        assert all(cq["completions"] is None for cq in report["cqs"])
-        check_verdict(name, report, ALL[name])
+    run = guest.run(["sh", "-c", script(build, guest.address, name, guest.free_port())])
+    assert "staged" in run.stdout, run
+    report = json.loads(run.stdout.splitlines()[-1])
+    assert report["processes"][0]["seen_by"] == "layer"
+    assert all(cq["completions"] is None for cq in report["cqs"])
+    check_verdict(name, report, ALL[name])
