@@ -48,7 +48,7 @@ def test_the_report_has_requests_cqs_and_events(lo_host):
     assert f"Verdict (no-receive): QP {number}: send 2" in text
 
 
-@pytest.mark.parametrize("qps", [1000, pytest.param(65000, marks=pytest.mark.ci)])
+@pytest.mark.parametrize("qps", [1000, pytest.param(65000, marks=pytest.mark.slow)])
 def test_many_qps_give_a_short_report(lo_host, qps):
     program = alone(lo_host, f"qps={qps} depth=1 cqe={qps} timeout=0 rtr send spin")
     lines = lo_host.run(["verbena", "why", program.pid]).stdout.splitlines()

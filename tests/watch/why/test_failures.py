@@ -98,14 +98,14 @@ def slow_but(names, quick):
     return [pytest.param(name, marks=() if name in quick else pytest.mark.slow) for name in names]
 
 
-@pytest.mark.parametrize("name", slow_but(ANYWHERE, ["ended", "in_init", "another_qp"]))
+@pytest.mark.parametrize("name", slow_but(ANYWHERE, ["in_init"]))
 def test_within_a_host(lo_host, link, name):
     steps = script(lo_host.build, CASES[name], "", link)
     check(in_cluster(lo_host, steps, "--hosts 1"), CASES[name])
 
 
 @pytest.mark.parametrize("name", slow_but(CASES, [
-    "destroyed", "in_error", "another_gid", "another_psn", "cable_there", "cable_here",
+    "ended", "another_qp", "in_error", "another_gid", "another_psn", "cable_there", "cable_here",
     "narrow_link_there", "narrow_hop", "firewall", "firewall_on_the_way_back"]))
 def test_across_a_cluster(lo_host, name):
     need("nft")

@@ -50,15 +50,13 @@ def judge_together(host, names, options="", wrapper=()):
         check_verdict(name, report, hangs[name])
 
 
-@pytest.mark.parametrize("names", [HANGS, HANGS_ON_THE_DEVICE, HEALTHY],
-                         ids=["hangs", "on_the_device", "healthy"])
-def test_under_run(lo_host, link, names):
-    judge_together(lo_host, names, link)
+def test_under_run(lo_host, link):
+    judge_together(lo_host, ALL, link)
 
 
 @pytest.mark.parametrize("command", ["trace", "check"])
 def test_under_the_layer_by_the_commands_pid(lo_host, command):
-    names = TEN if command == "trace" else ["no_receive", "peer_in_init", "blocked_for_a_message"]
+    names = [*TEN, "blocked_for_a_message"]
     judge_together(lo_host, names, wrapper=["verbena", command, "--"])
 
 
@@ -126,7 +124,9 @@ def test_idle_stock_servers_get_no_finding(host):
 
 
 @pytest.mark.ci
-@pytest.mark.parametrize("name", [name for name in SERVERS if SERVERS[name][1]])
+@pytest.mark.parametrize("name", [
+    pytest.param(name, marks=() if name == "ib_write_bw" else pytest.mark.slow)
+    for name in SERVERS if SERVERS[name][1]])
 def test_busy_stock_programs_get_no_finding(host, name):
     server, port = serve(host, name)
     client = host.start(host.rdma(SERVERS[name][1].format(address=host.address, port=port)))

@@ -9,7 +9,7 @@ from staging import HANGS, HEALTHY, check_verdict, stage
 
 pytestmark = pytest.mark.ci
 
-QUICK = ["never_armed", "no_receive", "retries_ran_out", "blocked_for_a_message"]
+QUICK = ["never_armed", "no_receive", "retries_ran_out"]
 ALL = {**HANGS, **HEALTHY}
 
 
