@@ -5,10 +5,7 @@
 static void example(void)
 {
     struct pair pair = {.a.inline_size = MENDED ? 64 : 220};
-    struct end *end = &pair.a;
 
     connect_pair(&pair); /* reported */
-    post(end, IBV_WR_RDMA_WRITE, bytes(end->mr, 0, 64), IBV_SEND_SIGNALED | IBV_SEND_INLINE);
-    next_success(end);
     close_pair(&pair);
 }

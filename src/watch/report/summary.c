@@ -80,7 +80,8 @@ static void print_blind_spots(FILE *out, const struct report_session *session,
         print_gap(out, gap);
     print_processes(out, session->bypassed,
                     "used a vendor's own interface, such as mlx5dv, where no rule sees requests");
-    print_processes(out, session->overwhelmed, "had no memory to follow every object and request");
+    print_processes(out, session->overwhelmed,
+                    "had objects or requests that could not be followed");
     print_processes(out, collector->unreadable + session->damaged, "could not be checked in full");
     print_processes(out, collector->abandoned, "had not ended");
     if (session->dropped[RULE_ERROR] || session->dropped[RULE_WARNING])

@@ -42,6 +42,16 @@ static void posting(struct watch_queue *queue, struct watch_request *request)
     state->signalled += !!(request->flags & IBV_SEND_SIGNALED);
 }
 
+static void report(struct watch_queue *queue, uint32_t held, const char *outcome)
+{
+    rules_report(RULE_QUEUE_FULL, RULE_ERROR,
+                 RULES_STACKS({"posted", rules_stack_here()},
+                              RULES_INCIDENTAL("QP created", rules_origin(&queue->qp->object))),
+                 "QP 0x%06x %s: its send queue of %u holds %u requests, and none is signalled",
+                 queue->qp->number, outcome, queue->depth, held);
+    state_of(queue)->filled = NULL;
+}
+
 static void posted(struct watch_queue *queue, int error, const struct watch_request *refused)
 {
     struct send_queue *state = state_of(queue);
@@ -53,6 +63,9 @@ static void posted(struct watch_queue *queue, int error, const struct watch_requ
     if (!error) {
         state->filled = !signalled && held >= queue->asked ? rules_stack_here() : NULL;
         state->polled_since = 0;
+        /* Soft-RoCE frees a request's place as soon as it is done. */
+        if (!signalled && held > queue->depth && is_judged(queue))
+            report(queue, held, "took a post that adapters refuse");
         return;
     }
     for (; refused; refused = refused->next_in_call, wanted++)
@@ -63,13 +76,7 @@ static void posted(struct watch_queue *queue, int error, const struct watch_requ
     if (!full || !held || signalled || queue->ended != state->ended_before_call ||
         !is_judged(queue))
         return;
-    rules_report(RULE_QUEUE_FULL, RULE_ERROR,
-                 RULES_STACKS({"posted", rules_stack_here()},
-                              RULES_INCIDENTAL("QP created", rules_origin(&queue->qp->object))),
-                 "QP 0x%06x refused a post: its send queue of %u holds %u requests, and none is "
-                 "signalled",
-                 queue->qp->number, queue->depth, held);
-    state->filled = NULL;
+    report(queue, held, "refused a post");
 }
 
 static void released(struct watch_queue *queue, struct watch_request *request, enum watch_end end,

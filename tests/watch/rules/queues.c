@@ -8,7 +8,8 @@ static int write_to_peer(struct end *end, unsigned flags)
     return try_post(end, IBV_WR_RDMA_WRITE, bytes(end->mr, 0, 8), flags);
 }
 
-LEGAL(full_queue_is_handled, "clean")
+/* rxe frees a place when its request is done, not when it is polled, so it seldom refuses. */
+LEGAL(full_queue_is_handled, "clean no-rxe")
 {
     struct pair pair = {0};
     int refusals = 0;
@@ -40,6 +41,18 @@ BROKEN(signal_comes_too_late, "queue-full", "")
     for (int i = 1; i <= 1000; i++)
         if (write_to_peer(&pair.a, i % 1000 ? 0 : IBV_SEND_SIGNALED)) /* reported */
             break;
+    close_pair(&pair);
+}
+
+BROKEN(slow_posts_that_rxe_takes, "queue-full", "")
+{
+    struct pair pair = {0};
+
+    connect_pair(&pair);
+    for (int i = 0; i < 40; i++) {
+        write_to_peer(&pair.a, 0); /* reported */
+        usleep(2000);
+    }
     close_pair(&pair);
 }
 

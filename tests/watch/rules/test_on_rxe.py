@@ -28,9 +28,12 @@ def argv(subject, build, way):
                                 if flag != "--threads" or "no-threads" not in subject.tags])
 
 
-@pytest.mark.ci
-@pytest.mark.parametrize("way", FLAGS)
-@pytest.mark.parametrize("broken", [True, False], ids=["broken", "mended"])
+@pytest.mark.parametrize("broken, way", [
+    pytest.param(True, "post_send", marks=pytest.mark.ci, id="broken"),
+    pytest.param(True, "wr-threads", marks=pytest.mark.ci, id="broken-wr-threads"),
+    pytest.param(False, "post_send", marks=pytest.mark.slow, id="mended"),
+    pytest.param(False, "wr-threads", marks=pytest.mark.ci, id="mended-wr-threads"),
+])
 def test_the_examples_that_end(rxe_lab, build, broken, way):
     """Under one `check`, since the guest is slow to start a command."""
     subjects = [each for each in ON_RXE if each.broken == broken and not hangs(each)]
