@@ -31,7 +31,7 @@ static void connect_end(int control, struct end *end, bool client)
     if (!client)
         card.psn += is("psn-ahead") ? -100U : is("psn-behind") ? 100 : 0;
     if (is("gid") && !client)
-        card.gid.raw[15] ^= 3; /* another loopback address, or the lab's other host */
+        card.gid.raw[15] = 254; /* another loopback address, or the lab's other host */
     rig_connect(end, card);
 }
 
