@@ -66,8 +66,8 @@ static bool show_speed(struct config *config, const char *link, uint64_t *verifi
 
     if (!run_pair(config, plan, &result))
         return false;
-    printf("  %-24s %10.2f Gb/s %11.1f us\n", link, result.write_rate * 8 / 1e9,
-           result.latency * 1e6);
+    printf("  %-16s %6.2f GB/s = %6.2f Gb/s %11.2f us\n", link, result.write_rate / 1e9,
+           result.write_rate * 8 / 1e9, result.latency * 1e6);
     *verified += result.verified;
     return true;
 }
@@ -81,7 +81,7 @@ static int show(struct config *config)
            roce ? "RoCEv2" : "iWARP", config_device_name(config));
     if (!show_packets(config))
         return CLI_FAILED;
-    printf("\n  %-24s %15s %14s\n", "Link", "64 KiB writes", "Send latency");
+    printf("\n  %-16s %25s %14s\n", "Link", "64 KiB writes", "Send latency");
     config->capture[0] = '\0';
     config->wire = true;
     if (!show_speed(config, roce ? "UDP packets" : "TCP", &verified))
@@ -90,6 +90,8 @@ static int show(struct config *config)
     if (roce && !wire_only && !show_speed(config, "shared memory", &verified))
         return CLI_FAILED;
     printf("\nData verified: every byte of %llu MiB arrived intact.\n"
+           "The README's rates are perftest's, which never pauses and keeps one buffer in the\n"
+           "cache. These are lower, since each round fills 4 MiB and waits for the peer.\n"
            "Next, any verbs program: verbena run -- ibv_devinfo\n",
            (unsigned long long)(verified >> 20));
     return CLI_DONE;

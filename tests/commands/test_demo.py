@@ -20,7 +20,7 @@ def demo(host, options="", **more):
 ])
 def test_it_shows_packets_rate_and_latency_on_loopback_alone(lo_host, workdir, options, links):
     run = demo(lo_host, options)
-    rows = re.findall(r"^  (\S.*?) +([\d.]+) Gb/s +([\d.]+) us$", run.stdout, re.M)
+    rows = re.findall(r"^  (\S.*?) +([\d.]+) GB/s = +[\d.]+ Gb/s +([\d.]+) us$", run.stdout, re.M)
     assert [link for link, _, _ in rows] == links
     assert int(re.search(r"every byte of (\d+) MiB", run.stdout)[1]) >= 8
     assert re.search(r"127\.0\.0\.1.*write", run.stdout, re.I)
