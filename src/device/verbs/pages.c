@@ -145,8 +145,8 @@ static void uncount(struct verbs_pages *pages)
 /* With `prune`, regions that have lost everything leave the set. */
 static void mark_all(const struct verbs_page_range *range, bool prune)
 {
-    util_intervals_for_each(node, map->pinned, range->start, range->end, struct verbs_pages, range)
-    {
+    util_intervals_for_each (node, map->pinned, range->start, range->end, struct verbs_pages,
+                             range) {
         if (node->serial > range->serial || !has_page(node, *range, false))
             continue;
         mark(node, UTIL_MAX(range->start, node->range.start),
@@ -165,8 +165,8 @@ static void mark_all(const struct verbs_page_range *range, bool prune)
  */
 static void doubt_all(const struct verbs_page_range *range)
 {
-    util_intervals_for_each(node, map->pinned, range->start, range->end, struct verbs_pages, range)
-    {
+    util_intervals_for_each (node, map->pinned, range->start, range->end, struct verbs_pages,
+                             range) {
         if (!node->lost_end)
             node->lost_start = node->lost_end = UTIL_MAX(range->start, node->range.start);
         else if (is_apart(node, range->start, range->end))

@@ -26,8 +26,9 @@ const struct rule rule_table[RULE_COUNT] = {
             .name = "stale-region",
             .mistake = "The program, or a peer, uses a region whose memory has been unmapped or "
                        "replaced.",
-            .effect = "The region still means the old pages, which are pinned. The request succeeds, "
-                      "but sends old data, or puts data where the program cannot see it.",
+            .effect =
+                "The region still means the old pages, which are pinned. The request succeeds, "
+                "but sends old data, or puts data where the program cannot see it.",
             .remedy = "Deregister the region when its memory goes, and register the new memory. "
                       "A registration cache must hear of every unmapping.",
         },

@@ -25,7 +25,8 @@ static void exempt(struct rules_span *span, uintptr_t start, uintptr_t end)
 
 void rules_exempt(uintptr_t start, uintptr_t end)
 {
-    rules_for_each_span(span, sources, start, end) exempt(span, start, end);
+    rules_for_each_span (span, sources, start, end)
+        exempt(span, start, end);
 }
 
 static bool is_all_exempt(const struct rules_span *span)
@@ -47,7 +48,9 @@ static bool peer_may_have_written(const struct rules_hold *hold, uintptr_t start
     if (rules_memory.told || !(rules_qp(peer ?: qp)->writes_remotely ||
                                (!peer && !(hold->owner->request->flags & IBV_SEND_SIGNALED))))
         return false;
-    rules_for_each_region(region, start, end) if (region->mr->access & PEER_ACCESS) return true;
+    rules_for_each_region (region, start, end)
+        if (region->mr->access & PEER_ACCESS)
+            return true;
     return open;
 }
 
@@ -118,8 +121,7 @@ void rules_compare(struct rules_span *span, const char *when)
 static bool take_shadow(struct rules_span *span, struct rules_region *region)
 {
     span->exempt_start = span->exempt_end = span->compared_in = 0;
-    rules_for_each_span(target, targets, span->range.start, span->range.end)
-    {
+    rules_for_each_span (target, targets, span->range.start, span->range.end) {
         if (!rules_memory.told || target->landing)
             exempt(span, target->range.start, target->range.end);
         if (is_all_exempt(span))
@@ -176,7 +178,8 @@ static void exiting(void)
 {
     WATCH_HOLD(&rules_memory.lock);
 
-    rules_for_each_span(span, sources, 0, UINTPTR_MAX) compare(span, "at exit", true);
+    rules_for_each_span (span, sources, 0, UINTPTR_MAX)
+        compare(span, "at exit", true);
 }
 
 WATCH_OBSERVER(buffer_changed) = {.tick = tick, .exiting = exiting};

@@ -71,8 +71,10 @@ static void fence(struct targets *targets)
 
 static const struct target *find(struct util_interval *set, const struct target *source)
 {
-    util_intervals_for_each(target, set, source->range.start, source->range.end, struct target,
-                            range) if (target->space == source->space) return target;
+    util_intervals_for_each (target, set, source->range.start, source->range.end, struct target,
+                             range)
+        if (target->space == source->space)
+            return target;
     return NULL;
 }
 

@@ -42,8 +42,7 @@ static void make_holes(struct rules_region *region, const struct rules_taking *t
 
 void rules_pages_lost(const struct rules_taking *taking)
 {
-    rules_for_each_region(region, taking->start, taking->end)
-    {
+    rules_for_each_region (region, taking->start, taking->end) {
         if (region->serial > taking->serial)
             continue;
         make_holes(region, taking);

@@ -41,8 +41,7 @@ static void a_set_agrees_with_an_array(void **unused)
             overlapping += each->present && each->range.start < end && start < each->range.end;
             equal += each->present && each->range.start == start && each->range.end == end;
         }
-        util_intervals_for_each(each, set, start, end, struct member, range)
-        {
+        util_intervals_for_each (each, set, start, end, struct member, range) {
             assert_true(each->present && each->range.start < end && start < each->range.end);
             overlapping--;
         }

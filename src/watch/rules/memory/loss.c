@@ -50,7 +50,8 @@ static void stop_reading(uintptr_t start, uintptr_t end)
 
 static void doubt(uintptr_t start, uintptr_t end)
 {
-    rules_for_each_region(region, start, end) region->doubtful = true;
+    rules_for_each_region (region, start, end)
+        region->doubtful = true;
 }
 
 static void judge(struct rules_loss *loss, uintptr_t start, uintptr_t end)

@@ -107,9 +107,9 @@ static inline uint64_t rules_next_serial(void)
 
 /* Both declare their first argument. The body may drop a span's holds. */
 #define rules_for_each_span(span, set, start, end) \
-    util_intervals_for_each(span, rules_memory.set, start, end, struct rules_span, range)
+    util_intervals_for_each (span, rules_memory.set, start, end, struct rules_span, range)
 #define rules_for_each_region(region, start, end) \
-    util_intervals_for_each(region, rules_memory.regions, start, end, struct rules_region, range)
+    util_intervals_for_each (region, rules_memory.regions, start, end, struct rules_region, range)
 
 /* regions.c */
 

@@ -115,5 +115,6 @@ void rules_unpoison_range(uintptr_t start, uintptr_t end)
 {
     if (UTIL_LIKELY(!found.address && !found.valgrind))
         return;
-    rules_for_each_span(span, targets, start, end) rules_unpoison(span);
+    rules_for_each_span (span, targets, start, end)
+        rules_unpoison(span);
 }

@@ -106,8 +106,10 @@ static void visit_span(struct rules_span *span,
 void rules_visit_holds(uintptr_t start, uintptr_t end,
                        void (*visit)(struct rules_hold *hold, void *context), void *context)
 {
-    rules_for_each_span(span, sources, start, end) visit_span(span, visit, context);
-    rules_for_each_span(span, targets, start, end) visit_span(span, visit, context);
+    rules_for_each_span (span, sources, start, end)
+        visit_span(span, visit, context);
+    rules_for_each_span (span, targets, start, end)
+        visit_span(span, visit, context);
 }
 
 void rules_forget_spans(void)
