@@ -12,6 +12,7 @@
 #include "cli/settings.h"
 #include "cli/watched.h"
 #include "common/util/log.h"
+#include "common/util/text.h"
 #include "common/util/units.h"
 #include "inspect/save/output.h"
 
@@ -34,8 +35,11 @@ static int take_option(int code, const char *value, void *context)
     if (code == 'c') {
         request->options.calls = true;
     } else if (code == 's') {
-        uint64_t size = request->options.timeline_size = util_parse_size(value);
+        uint64_t size;
 
+        if (!util_text_number(value, UINT64_MAX, &size))
+            size = util_parse_size(value);
+        request->options.timeline_size = size;
         if (size < TRACE_LEAST_SIZE || size > TRACE_MOST_SIZE)
             return cli_usage("--max-size takes a size from 64K to 1G, not '%s'", value);
     } else {
@@ -141,8 +145,9 @@ static bool write_timeline(struct trace *trace, struct request *request)
 
     if (!close_output(&request->timeline))
         return false;
-    util_log("wrote %s (%s, %" PRIu64 " requests), which ui.perfetto.dev opens",
-             request->timeline.path, util_size_text((double)result.bytes).text, result.requests);
+    util_log("wrote %s (%s, %" PRIu64 " request%s), which ui.perfetto.dev opens",
+             request->timeline.path, util_size_text((double)result.bytes).text, result.requests,
+             result.requests == 1 ? "" : "s");
     if (result.requests_left_out || result.calls_left_out)
         util_log("to stay within %s (--max-size), it leaves out %" PRIu64
                  " requests, from the middle of the longest tracks, and %" PRIu64 " calls",

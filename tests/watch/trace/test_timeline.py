@@ -47,7 +47,7 @@ def test_requests_that_overlap_are_shown_from_their_posting(lo_host):
 
 
 def test_a_long_run_keeps_its_start_and_its_end_within_the_size(lo_host):
-    found, done = timeline(lo_host, work(lo_host, "streams 20000"), "--max-size 256K")
+    found, done = timeline(lo_host, work(lo_host, "streams 20000"), "--max-size 262144")
     assert 0.9 < (lo_host.dir / "t.json").stat().st_size / (256 << 10) <= 1
     assert found.other["requests"] + found.other["requests_left_out"] == 40000
     assert f"leaves out {found.other['requests_left_out']} requests" in done.stderr
