@@ -1,6 +1,7 @@
 #include "common/snapshot/peers.h"
 
 #include <fcntl.h>
+#include <infiniband/verbs.h>
 #include <stdio.h>
 #include <stdlib.h>
 
@@ -21,6 +22,7 @@ struct snapshot_process {
 
 enum key_kind {
     QP_BY_NUMBER,
+    QP_BY_PEER,
     ID_BY_QP,
     ID_BY_PORTS,
 };
@@ -98,8 +100,11 @@ static void add_block(struct snapshot_peers *peers, const struct snapshot_view *
     struct snapshot_cm_id id;
     struct snapshot_qp qp;
 
-    if (block->kind == SNAPSHOT_QP && snapshot_read(view, block->id, SNAPSHOT_QP, &qp))
+    if (block->kind == SNAPSHOT_QP && snapshot_read(view, block->id, SNAPSHOT_QP, &qp)) {
         add_entry(peers, key_of(QP_BY_NUMBER, qp.number), block->id);
+        if (qp.path.peer_qp && qp.state != IBV_QPS_ERR)
+            add_entry(peers, key_of(QP_BY_PEER, qp.path.peer_qp), block->id);
+    }
     if (block->kind != SNAPSHOT_CM_ID || !snapshot_read(view, block->id, SNAPSHOT_CM_ID, &id))
         return;
     if (id.local_port)
@@ -142,8 +147,10 @@ static void add_other(struct snapshot_peers *peers, pid_t pid, int number, bool 
     int fd = snapshot_open(pid, number);
     struct snapshot_view view;
 
+    /* A process whose main thread has ended still has its QPs, but /proc/PID shows no files. */
     if (fd < 0 || snapshot_view_map(&view, fd))
-        peers->partial |= on_this_host && fd != -ENOENT;
+        peers->partial |=
+            on_this_host && (fd != -ENOENT || snapshot_process_state(pid, NULL) == 'Z');
     else if (view.header.writer != own_header(peers)->writer ||
              !(on_this_host || shares_cluster(own_header(peers), &view.header)) ||
              !add_process(peers, &view, pid))
@@ -389,6 +396,25 @@ static bool find_by_number(const struct snapshot_peers *peers, const struct snap
     return most && read_peer(peers, best, peer);
 }
 
+static void find_connected_to(const struct snapshot_peers *peers, const struct snapshot_qp *qp,
+                              struct snapshot_peer *peer)
+{
+    struct snapshot_qp other;
+
+    for_each_entry(i, peers, key_of(QP_BY_PEER, qp->number))
+    {
+        const struct snapshot_process *process = process_of(peers, i);
+
+        if (snapshot_read(&process->view, peers->entries[i].id, SNAPSHOT_QP, &other) &&
+            is_address(&other.path.peer, &qp->path.local) &&
+            is_address(&other.path.local, &qp->path.peer)) {
+            peer->connected_to_us.number = other.number;
+            peer->connected_to_us.pid = process->pid;
+            return;
+        }
+    }
+}
+
 void snapshot_find_peer(struct snapshot_peers *peers, const struct snapshot_qp *qp,
                         const struct snapshot_port *port, struct snapshot_peer *peer)
 {
@@ -408,6 +434,7 @@ void snapshot_find_peer(struct snapshot_peers *peers, const struct snapshot_qp *
     *peer = (struct snapshot_peer){.local = local};
     if (!connected || iwarp || !(local || cluster_host_at(peers, &path->peer)))
         return;
+    find_connected_to(peers, qp, peer);
     if (!peers->partial && !peers->has_looked_for_hidden)
         look_for_hidden(peers);
     if (!peers->partial)

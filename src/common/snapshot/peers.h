@@ -32,6 +32,10 @@ enum snapshot_sight {
 struct snapshot_peer {
     enum snapshot_sight sight;
     bool local; /* its address is this host's */
+    struct {
+        uint32_t number; /* or 0 */
+        pid_t pid;
+    } connected_to_us; /* where it is not found: another QP at its address that names ours */
     /* The rest is for one that is found. */
     pid_t pid;
     bool stopped;

@@ -76,12 +76,18 @@ static bool judge_ports(const struct snapshot_silence *silence, struct snapshot_
 
 static bool judge_absence(const struct snapshot_silence *silence, struct snapshot_verdict *verdict)
 {
-    const char *host = silence->peer->local ? "this" : "that";
+    const struct snapshot_peer *peer = silence->peer;
+    const char *host = peer->local ? "this" : "that";
 
     /* On an adapter, a peer that is not traced is absent too. */
     if (is_found(silence) || silence->writer != SNAPSHOT_BY_DEVICE ||
         !(silence->evidence.peer_gone || silence->peer->sight == SNAPSHOT_ABSENT))
         return false;
+    if (peer->connected_to_us.number)
+        return say(verdict, SNAPSHOT_CAUSE_PEER_GONE,
+                   "that QP is gone, or never was, and another QP, 0x%06x of process %d, is "
+                   "connected to ours; make that our dest_qp_num",
+                   peer->connected_to_us.number, peer->connected_to_us.pid);
     if (silence->evidence.answered)
         return say(verdict, SNAPSHOT_CAUSE_PEER_GONE,
                    "that QP is gone: its process has ended, or has destroyed it; look there for "

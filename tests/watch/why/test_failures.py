@@ -30,6 +30,8 @@ def drop(host, rule):
 ANYWHERE = {
     "destroyed": Failure("peer-gone", "is gone", "rts destroy_qp sleep"),
     "ended": Failure("peer-gone", "is gone", "rts tell=staged", then="wait $b"),
+    "our_number_is_wrong": Failure("peer-gone", "is connected to ours; make that our dest_qp_num",
+                                   a="wrong_qp=64"),
     "in_init": Failure("peer-not-ready", "in INIT, not yet in RTR", "init sleep"),
     "in_error": Failure("peer-in-error", "error state", "rts state=ERR sleep"),
     "another_qp": Failure("wrong-qp", "connected to another QP", "wrong_qp=64 rts recv sleep"),
@@ -105,6 +107,7 @@ def test_within_a_host(lo_host, link, name):
 
 
 @pytest.mark.parametrize("name", slow_but(CASES, [
+    "our_number_is_wrong",
     "ended", "another_qp", "in_error", "another_gid", "another_psn", "cable_there", "cable_here",
     "narrow_link_there", "narrow_hop", "firewall", "firewall_on_the_way_back"]))
 def test_across_a_cluster(lo_host, name):
