@@ -6,6 +6,7 @@
 #include "common/util/text.h"
 #include "device/crc/crc.h"
 #include "device/iwarp/stream.h"
+#include "device/verbs/publish.h"
 
 /* A segment, and the bytes that a Terminate would quote. */
 struct arrival {
@@ -400,6 +401,7 @@ void iwarp_stream_give_up(struct iwarp_stream *stream, const uint8_t *bytes)
     arrival.ulpdu = fpdu.ulpdu;
     arrival.length = fpdu.ulpdu_length;
     VERBS_COUNT(stream->qp, no_receive_drops, 1);
+    verbs_publish_drop(stream->qp, SNAPSHOT_DROP_NO_RECEIVE);
     refuse(stream, &arrival, VERBENA_TERM_DDP_NO_BUFFER,
            "no receive is posted for message %u, and iWARP does not retry", arrival.segment.msn);
 }

@@ -196,15 +196,17 @@ static void notice_no_buffer(const struct iwarp_stream *stream, const uint8_t *h
     const struct verbs_wqe *wqe =
         blames_oldest(stream, header) ? verbs_sq_at(qp, verbs_sq_head(qp)) : NULL;
 
-    if (quoted.queue == VERBENA_DDP_QUEUE_SEND)
+    if (quoted.queue == VERBENA_DDP_QUEUE_SEND) {
+        qp->shown->delivery.rnr_time = engine_now(qp->engine);
         verbs_notice(qp, wqe, NOTICE_PEER_HAS_NO_RECEIVE,
                      "message %u found no receive posted, so the peer has ended the connection",
                      quoted.msn);
-    else if (quoted.queue == VERBENA_DDP_QUEUE_REQUEST)
+    } else if (quoted.queue == VERBENA_DDP_QUEUE_REQUEST) {
         verbs_notice(qp, wqe, NOTICE_TOO_MANY_READS,
                      "%u Reads and atomics were under way, and the peer has ended the connection "
                      "for want of responder_resources",
                      stream->out.rd_atomics);
+    }
 }
 
 void iwarp_stream_terminated(struct iwarp_stream *stream, const uint8_t *ulpdu, size_t length)
