@@ -77,9 +77,12 @@ static void judge_cm_channel(struct why_process *process, const struct why_chann
                  now->fd);
     else
         why_find(process, ABOUT(WHY_UNREAD_CM_EVENT),
-                 "The CM's event %s is unread on the channel with descriptor %d; call "
+                 "The CM's event %s is unread on the channel with descriptor %d%s; call "
                  "rdma_get_cm_event there, and act on it.",
-                 why_cm_event_name(now->oldest), now->fd);
+                 why_cm_event_name(now->oldest), now->fd,
+                 now->oldest == RDMA_CM_EVENT_DISCONNECTED
+                     ? ": that connection is over, so no more messages will come on it"
+                     : "");
 }
 
 static struct why_text listeners_part(const struct why_process *process,

@@ -30,6 +30,7 @@ enum call {
 
 struct look {
     struct why_process *process;
+    const char *task; /* the thread's folder: the process's is empty once its main thread ends */
     int memory;
     struct util_table seen; /* descriptors */
 };
@@ -82,6 +83,15 @@ static bool peek(const struct look *look, uint64_t address, void *to, size_t siz
     return pread(look->memory, to, size, (off_t)address) == (ssize_t)size;
 }
 
+/* An epoll's line is like "tfd: 5 events: 19 data: ...". EPOLLONESHOT clears the events. */
+static bool watches_for_input(const char *line)
+{
+    const char *events = strstr(line, "events:");
+
+    return !strncmp(line, "tfd:", strlen("tfd:")) && events &&
+           (strtoul(events + strlen("events:"), NULL, 16) & POLLIN);
+}
+
 /* Notes the descriptor and, if it is an epoll's, those that it watches. */
 static void note(struct look *look, int fd, int depth)
 {
@@ -93,9 +103,9 @@ static void note(struct look *look, int fd, int depth)
     util_put(&look->process->threads.fds, (uint32_t)fd, look->process);
     if (depth == MOST_NESTING)
         return;
-    util_lines_open(&lines, why_text("/proc/%d/fdinfo/%d", look->process->pid, fd).text);
+    util_lines_open(&lines, why_text("%s/fdinfo/%d", look->task, fd).text);
     for (const char *line; (line = util_lines_next(&lines));)
-        if (!strncmp(line, "tfd:", strlen("tfd:")))
+        if (watches_for_input(line))
             note(look, (int)strtol(line + strlen("tfd:"), NULL, 10), depth + 1);
     util_close(&lines.fd);
 }
@@ -161,6 +171,9 @@ static enum call look_at_thread(struct look *look, const char *task)
     enum call call = rest == line.text ? RUNS : kind_of(number);
     uint64_t first = strtoull(rest, &rest, 16), second = strtoull(rest, NULL, 16);
 
+    look->task = task;
+    if (look->memory < 0)
+        look->memory = open(why_text("%s/mem", task).text, O_RDONLY | O_CLOEXEC);
     if (!line.text[0]) {
         line = first_line(task, "wchan");
         look->process->threads.polls_unknown |=
@@ -182,9 +195,7 @@ void why_look_at_threads(struct why_process *process)
     struct why_threads *threads = &process->threads;
     struct why_text folder = why_text("/proc/%d/task", process->pid);
     DIR *tasks = opendir(folder.text);
-    struct look look = {
-        .process = process,
-        .memory = open(why_text("/proc/%d/mem", process->pid).text, O_RDONLY | O_CLOEXEC)};
+    struct look look = {.process = process, .memory = -1};
     uint64_t id;
 
     threads->count = 0;
@@ -195,6 +206,7 @@ void why_look_at_threads(struct why_process *process)
 
         /* The device's and the layer's own threads bear our name. */
         if (!util_text_number(entry->d_name, INT32_MAX, &id) ||
+            snapshot_process_state((pid_t)id, NULL) == 'Z' ||
             ((pid_t)id != process->pid &&
              !strncmp(first_line(task.text, "comm").text, "verbena", strlen("verbena"))))
             continue;

@@ -24,7 +24,11 @@ struct why_text why_peer_text(const struct why_qp *qp)
 
 struct why_text why_request_text(unsigned opcode, uint64_t wr_id, uint32_t length)
 {
-    return why_text("%s %" PRIu64 " (%u byte%s)", snapshot_opcode_name(opcode), wr_id, length,
+    /* A large wr_id is mostly a pointer, which debuggers show in hexadecimal. */
+    struct why_text id =
+        wr_id > UINT32_MAX ? why_text("0x%" PRIx64, wr_id) : why_text("%" PRIu64, wr_id);
+
+    return why_text("%s %s (%u byte%s)", snapshot_opcode_name(opcode), id.text, length,
                     why_plural(length));
 }
 
@@ -119,6 +123,12 @@ static struct why_text activity_of(const struct why_process *process)
             return why_text("posts through a vendor's own interface, which cannot be seen");
         if (qp->oldest_signalled != qp->now->sq.posted)
             return why_text("has requests under way");
+    }
+    why_for_each(cq, process, cq)
+    {
+        if (why_is_device(process) && cq->held > cq->sends_held)
+            return why_text("has yet to poll %u completion%s of CQ %u", cq->held,
+                            why_plural(cq->held), cq->now->handle);
     }
     if (receiver)
         return waits_to_receive(receiver);
