@@ -7,7 +7,9 @@
 #include "watch/layer/observer.h"
 #include "watch/rules/origin.h"
 
-static uint64_t pinned; /* with watch.lock */
+/* With watch.lock. */
+static uint64_t pinned;
+static bool warned;
 
 WATCH_DECLARE_OBSERVER(memlock);
 
@@ -50,6 +52,10 @@ static void after(const struct watch_call *call)
     uint64_t bytes = bytes_pinned_by(call->reg_mr), total = pinned + (refused ? bytes : 0);
     if (!bytes || getrlimit(RLIMIT_MEMLOCK, &limit) || total <= limit.rlim_cur)
         return;
+    /* The region that passed the limit has been named, and an adapter would have stopped there. */
+    if (warned && !refused && total - bytes > limit.rlim_cur)
+        return;
+    warned = true;
     rules_report(RULE_MEMLOCK, RULE_WARNING, RULES_STACKS({"registered", rules_stack_here()}),
                  "with this region of %s the process pins %s, and `ulimit -l` allows %s%s",
                  util_size_text((double)call->reg_mr->length).text,
@@ -60,6 +66,7 @@ static void after(const struct watch_call *call)
 static void start(void)
 {
     pinned = 0;
+    warned = false;
 }
 
 WATCH_OBSERVER(memlock) = {

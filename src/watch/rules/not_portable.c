@@ -146,11 +146,21 @@ static void check_modification(struct complaint *complaint, const struct watch_c
         check_limit(complaint, "max_dest_rd_atomic", attr->max_dest_rd_atomic, PROFILE_MAX_RD_ATOM);
 }
 
-static void check_terms(struct complaint *complaint, const struct rdma_conn_param *terms)
+/* A server that grants what its client asked for leaves the choice to the client. */
+static void check_terms(struct complaint *complaint, const struct watch_call *call)
 {
-    if (terms && terms->initiator_depth != RDMA_MAX_INIT_DEPTH)
+    const struct watch_cm_id *id = (const struct watch_cm_id *)call->object;
+    const struct rdma_conn_param *terms = call->connect;
+    const struct rdma_conn_param asked =
+        id && id->passive && id->has_theirs ? id->theirs : (struct rdma_conn_param){0};
+
+    if (!terms)
+        return;
+    if (terms->initiator_depth != RDMA_MAX_INIT_DEPTH &&
+        terms->initiator_depth != asked.initiator_depth)
         check_limit(complaint, "initiator_depth", terms->initiator_depth, PROFILE_MAX_RD_ATOM);
-    if (terms && terms->responder_resources != RDMA_MAX_RESP_RES)
+    if (terms->responder_resources != RDMA_MAX_RESP_RES &&
+        terms->responder_resources != asked.responder_resources)
         check_limit(complaint, "responder_resources", terms->responder_resources,
                     PROFILE_MAX_RD_ATOM);
 }
@@ -208,7 +218,7 @@ static void after(const struct watch_call *call)
         break;
     case WATCH_rdma_connect:
     case WATCH_rdma_accept:
-        check_terms(&complaint, call->connect);
+        check_terms(&complaint, call);
         break;
     case WATCH_ibv_alloc_mw:
         check_feature(&complaint, true, PROFILE_WINDOWS);
