@@ -131,6 +131,9 @@ int verbs_resize_cq(struct ibv_cq *handle, int entries)
 
     if (check_size(device, "ibv_resize_cq", entries))
         return -EINVAL;
+    /* On an adapter this is a slow command, which the requests posted before it outrun. */
+    if (cq->worst)
+        worst_ring_device(cq->object.device);
     verbs_cq_compact(cq);
     if ((uint32_t)entries < cq->tail - cq->head)
         return util_refuse(EINVAL,

@@ -45,6 +45,20 @@ static void a_request_leaves_before_its_qp_is_destroyed(void)
     SAME(p.b->data, p.a->data, 64);
 }
 
+/* As rdma-core's test_resize_cq expects. */
+static void datagrams_complete_before_their_cq_is_resized(void)
+{
+    if (rig.iwarp)
+        return;
+    struct pair p = PAIR(.type = IBV_QPT_UD);
+
+    for (int i = 0; i < 3; i++) {
+        RECEIVE(p.b, .length = 128);
+        POST(p.a, SEND, .length = 64);
+    }
+    CHECK(ibv_resize_cq(p.a->qp->send_cq, 1) == EINVAL);
+}
+
 static void a_fenced_write_gets_what_a_read_brought(void)
 {
     struct pair p = PAIR();
@@ -198,6 +212,7 @@ int main(void)
         PROMISE(memory_is_bounded),
         PROMISE(a_request_leaves_though_nobody_polls),
         PROMISE(a_request_leaves_before_its_qp_is_destroyed),
+        PROMISE(datagrams_complete_before_their_cq_is_resized),
         PROMISE(a_fenced_write_gets_what_a_read_brought),
         PROMISE(the_peer_reads_what_it_has_sent),
         PROMISE(a_later_write_stays_on_top_of_two_receives),

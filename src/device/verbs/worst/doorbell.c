@@ -66,12 +66,15 @@ void worst_note_empty_poll(void)
     ring_all(&due);
 }
 
-static void on_exit_of_process(struct engine_hooks *hooks)
+void worst_ring_device(struct verbs_device *device)
 {
-    struct verbs_device *device = UTIL_CONTAINER(hooks, struct verbs_device, worst_state.hooks);
-
     ring_all(&device->worst_state.waiting);
     engine_run_idle_tasks(device->engine);
+}
+
+static void on_exit_of_process(struct engine_hooks *hooks)
+{
+    worst_ring_device(UTIL_CONTAINER(hooks, struct verbs_device, worst_state.hooks));
 }
 
 static void on_timer(struct engine_timer *timer)

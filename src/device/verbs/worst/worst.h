@@ -52,6 +52,8 @@ void worst_release_mr(struct verbs_mr *mr);
 void worst_posted(struct verbs_qp *qp);
 /* Hands the transport every request that has been posted. */
 void worst_ring(struct verbs_qp *qp);
+/* The same for each of its QPs, and sends what that has staged. */
+void worst_ring_device(struct verbs_device *device);
 
 /* withhold.c */
 
