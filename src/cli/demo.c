@@ -58,7 +58,7 @@ static bool show_packets(struct config *config)
 static bool show_speed(struct config *config, const char *link, uint64_t *verified)
 {
     const struct demo_plan plan = {.write_size = 64 << 10,
-                                   .writes = 64,
+                                   .writes = 60, /* two such regions fit a `ulimit -l` of 8 MiB */
                                    .rounds = 256,
                                    .pings = 5000,
                                    .time_each = 300 * UTIL_MS};

@@ -13,7 +13,6 @@
 #define SEND_DEPTH (2 * ISER_QUEUE_DEPTH + BATCH)
 #define SEND_SLOT 128                          /* both headers; data is sent from where it is */
 #define RECEIVE_SLOT (ISER_SEGMENT_RDMA + 384) /* with both headers and an AHS of 256 bytes */
-#define READ_DEPTH 16
 #define RESOLVE_MS 5000
 #define RETRIES 7
 
@@ -478,7 +477,7 @@ static void request_connection(struct rdma *rdma)
     struct rdma_conn_param request = {
         .private_data = data,
         .private_data_len = sizeof(data),
-        .responder_resources = (uint8_t)UTIL_MIN(rdma->device.max_qp_rd_atom, READ_DEPTH),
+        .responder_resources = (uint8_t)UTIL_MIN(rdma->device.max_qp_rd_atom, UINT8_MAX),
         .initiator_depth = 1,
         .retry_count = RETRIES,
         .rnr_retry_count = RETRIES,
