@@ -9,6 +9,7 @@ import pytest
 
 from harness import Build, Lab, Network, Unavailable
 from harness.device import LINKS
+from harness.watcher import Watcher
 
 LEFT_OUT = {"test": {"ci", "slow"}, "ci": {"slow"}, "all": set()}
 
@@ -29,6 +30,22 @@ def pytest_collect_file(file_path):
     """Lets a test import the helpers that lie beside it."""
     if file_path.name.startswith("test_") and str(file_path.parent) not in sys.path:
         sys.path.append(str(file_path.parent))
+
+
+def pytest_generate_tests(metafunc):
+    """A test marked `watched` also runs under check and under trace."""
+    if mark := metafunc.definition.get_closest_marker("watched"):
+        tier = pytest.mark.ci if mark.kwargs.get("ci") else pytest.mark.slow
+        metafunc.parametrize("watcher", [
+            pytest.param(None, id="run"), pytest.param("check", id="under_check", marks=tier),
+            pytest.param("trace", id="under_trace", marks=pytest.mark.slow)], indirect=True)
+
+
+@pytest.hookimpl(trylast=True)
+def pytest_runtest_call(item):
+    """Runs once the test itself has passed."""
+    if watcher := getattr(item, "funcargs", {}).get("watcher"):
+        watcher.judge(item.get_closest_marker("watched").kwargs.get("warnings"))
 
 
 def pytest_collection_modifyitems(config, items):
@@ -90,9 +107,24 @@ def build():
     staged.close()
 
 
+@pytest.fixture(autouse=True)
+def watcher(request):
+    """What stands in for `verbena run`, or None."""
+    if not getattr(request, "param", None):
+        yield None
+        return
+    finds = list(request.node.iter_markers("finds"))
+    made = Watcher(request.getfixturevalue("build"), request.param,
+                   [name for mark in finds for name in mark.args],
+                   [name for mark in finds for name in mark.kwargs.get("maybe", ())])
+    yield made
+    print(made.reports)
+    made.close()
+
+
 @pytest.fixture
-def network(build):
-    with Network(build) as made:
+def network(build, watcher):
+    with Network(build, watcher) as made:
         yield made
 
 

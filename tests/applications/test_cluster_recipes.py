@@ -11,6 +11,7 @@ import pytest
 from harness import ROOT, Unavailable, need
 from harness.cluster import in_cluster
 
+pytestmark = pytest.mark.watched
 PROGRAMS = Path(__file__).parent / "programs"
 HOSTS = "host1,host2,host3,host4"
 
@@ -42,6 +43,7 @@ OPEN_MPI = (f"mpirun.openmpi -H {HOSTS} --bind-to none --mca mpi_yield_when_idle
                  id="openmpi"),
     pytest.param("openmpi", OPEN_MPI, marks=pytest.mark.slow, id="openmpi-default-agent"),
 ])
+@pytest.mark.finds("uct_iface_mp_chunk_release")
 def test_four_ranks_on_four_hosts(lo_host, workdir, kind, launcher):
     compile_program(workdir, f"mpicc.{kind}", "collectives.c")
     in_cluster(lo_host, f"""

@@ -11,8 +11,9 @@ from harness import need, pair
 from harness.conda import conda
 from harness.device import stat
 
-pytestmark = pytest.mark.ci
+pytestmark = [pytest.mark.ci, pytest.mark.watched]
 UCX = {"UCX_TLS": "rc_verbs,ud_verbs", "UCX_WARN_UNUSED_ENV_VARS": "n"}
+OLD_UCX = pytest.mark.finds("uct_iface_mp_chunk_release")
 UCX_TESTS = """\
 tag_small -t tag_lat -s 8
 tag_large -t tag_bw -s 262144
@@ -34,7 +35,8 @@ def ends(request, network):
     return first, first if request.param == "one_host" else network.host()
 
 
-@pytest.mark.parametrize("origin", ["debian", "conda"])
+@pytest.mark.finds(maybe=["ucx_perftest"])
+@pytest.mark.parametrize("origin", [pytest.param("debian", marks=OLD_UCX), "conda"])
 def test_ucx(ends, workdir, origin):
     need("ucx_perftest")
     server, client = ends
@@ -49,6 +51,7 @@ def test_ucx(ends, workdir, origin):
     assert not any(re.search("ERROR|WARN", process.output) for process in both), both
 
 
+@pytest.mark.watched(ci=True)
 def test_newer_ucx_with_checked_data_through_the_cm(two_hosts):
     server, client = two_hosts
     port = server.free_port()
@@ -88,6 +91,7 @@ def test_libfabric_with_only_loopback_under_strict(lo_host):
     fi_pingpong(lo_host, lo_host, "msg", "--strict")
 
 
+@pytest.mark.watched(ci=True)
 def test_libfabric_over_iwarp(two_hosts):
     fi_pingpong(*two_hosts, "msg", "--transport iwarp --explain")
 
@@ -100,8 +104,8 @@ MPI_LAYERS = {
 }
 
 
-@pytest.mark.parametrize("layer", MPI_LAYERS)
-def test_open_mpi_across_two_hosts(two_hosts, build, workdir, layer):
+@pytest.mark.parametrize("layer", [pytest.param("ucx", marks=OLD_UCX), "libfabric"])
+def test_open_mpi_across_two_hosts(two_hosts, workdir, layer):
     need("mpirun", "mpicc")
     first, second = two_hosts
     subprocess.run(["mpicc", "-O1", "-o", workdir / "collectives",
@@ -116,7 +120,7 @@ def test_open_mpi_across_two_hosts(two_hosts, build, workdir, layer):
                 "mpi_yield_when_idle": 1, "rtc": "^hwloc"}
     job = first.start(["mpirun", "--bind-to", "none", "-H", f"{first.address}:2,{second.address}:2",
                        *(word for item in settings.items() for word in ("--mca", *item)),
-                       *with_env(UCX, build.verbena, "run", "./collectives", "counted")],
+                       *with_env(UCX, *first.rdma("./collectives counted"))],
                       env={"TMPDIR": str(workdir)})
     job.wait_for("4 ranks verified")
     for host, peer in (first, second), (second, first):

@@ -11,7 +11,7 @@ from harness import need, need_root, wait_until
 from harness.device import sent, stat
 from harness.host import NOBODY
 
-pytestmark = pytest.mark.ci
+pytestmark = [pytest.mark.ci, pytest.mark.watched]
 
 
 def container(host, command, options):

@@ -2,6 +2,7 @@
 
 import json
 import random
+import signal
 import socket
 
 import pytest
@@ -20,6 +21,7 @@ def open_file(path, data):
     return path
 
 
+@pytest.mark.watched
 def test_tgt_serves_iser_to_qemu_img(two_hosts, workdir):
     need("tgtd", "qemu-img")
     target, initiator = two_hosts
@@ -48,12 +50,12 @@ def test_tgt_serves_iser_to_qemu_img(two_hosts, workdir):
 
 
 class Machine:
-    """A paused virtual machine, and its QMP socket."""
+    """A virtual machine, and its QMP socket."""
 
     def __init__(self, host, name, more):
         path = str(host.dir / name)
         self.process = host.start(host.rdma(
-            "qemu-system-x86_64 -machine pc,accel=tcg -m 64 -S -nodefaults -display none "
+            "qemu-system-x86_64 -machine pc,accel=tcg -m 64 -nodefaults -display none "
             f"-qmp unix:{path},server=on,wait=off {more}"))
         self.socket = socket.socket(socket.AF_UNIX)
         wait_until(lambda: self.socket.connect_ex(path) == 0, "QEMU")
@@ -72,21 +74,26 @@ class Machine:
     def close(self):
         self.lines.close()
         self.socket.close()
-        self.process.stop()
+        self.process.signal(signal.SIGTERM)
+        self.process.wait()
 
     def migration_ended(self):
         status = self.ask("query-migrate").get("status")
         return status if status in ("completed", "failed") else None
 
 
-def migrate(here, there, workdir):
+def migrate(here, there, workdir, running=False):
     need("qemu-system-x86_64")
+    guest = "-bios bios" if running else ""
     data, address = random.Random(2).randbytes(SIZE), 16 << 20
     open_file(workdir / "memory", data)
     uri = f"rdma:{there.address}:{there.free_port()}"
-    destination = Machine(there, "destination", "-incoming defer")
+    destination = Machine(there, "destination", f"{guest} -S -incoming defer")
     destination.ask("migrate-incoming", uri=uri)
-    source = Machine(here, "source", f"-device loader,file=memory,addr={address},force-raw=on")
+    source = Machine(here, "source",
+                     f"{guest} -S -device loader,file=memory,addr={address},force-raw=on")
+    if running:
+        source.ask("cont")
     source.ask("migrate", uri=uri)
     for machine in source, destination:
         assert wait_until(machine.migration_ended, "the migration") == "completed", machine.process
@@ -97,8 +104,17 @@ def migrate(here, there, workdir):
     (workdir / "arrived").unlink()
 
 
+@pytest.mark.watched
 def test_qemu_migrates_over_rdma(two_hosts, workdir):
     migrate(*two_hosts, workdir)
+
+
+@pytest.mark.slow
+@pytest.mark.watched
+def test_qemu_migrates_a_guest_that_keeps_changing_its_memory(two_hosts, workdir):
+    # At the reset vector: inc byte [bx]; inc bx; and round again.
+    open_file(workdir / "bios", bytes(0xfff0) + b"\xfe\x07\x43\xeb\xfb".ljust(16, b"\0"))
+    migrate(*two_hosts, workdir, running=True)
 
 
 @pytest.mark.slow

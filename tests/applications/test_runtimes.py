@@ -10,7 +10,7 @@ import pytest
 
 from harness import ROOT, need
 
-pytestmark = pytest.mark.ci
+pytestmark = [pytest.mark.ci, pytest.mark.watched]
 PROGRAMS = Path(__file__).parent / "programs"
 VERDICT = "50 verified, 50 recovered, lost memory survived: true\n"
 

@@ -21,6 +21,7 @@ QPERF_CI = "rc_bw uc_lat ud_lat rc_rdma_read_bw ver_rc_compare_swap ver_rc_fetch
     pytest.param("", QPERF, marks=pytest.mark.slow),
     pytest.param("-cm1", [test for test in QPERF if "rc_" in test], marks=pytest.mark.slow),
 ], ids=["lid", "cm", "lid-all", "cm-all"])
+@pytest.mark.watched
 def test_qperf(network, flags, tests):
     need("qperf")
     host = network.host(mtu=9000)  # ud_bw sends datagrams of 2 KiB
@@ -54,7 +55,9 @@ def fio(server, client, verb, size, options=""):
     assert "err= 0" in sender.stdout and f"io={size}.0MiB" in sender.stdout, sender
 
 
-@pytest.mark.parametrize("verb", ["write", "read", "send"])
+@pytest.mark.parametrize("verb", [
+    "write", "read", pytest.param("send", marks=pytest.mark.finds(maybe=["td_io_commit"]))])
+@pytest.mark.watched
 def test_fio(two_hosts, verb):
     fio(*two_hosts, verb, 16)
 
@@ -80,6 +83,7 @@ def test_fio_allows_no_rnr_retry_and_passes_100_times(veth_host, link):
         fio(veth_host, veth_host, "send", 16, link)
 
 
+@pytest.mark.watched
 def test_xrc_pingpong(two_hosts):
     need("ibv_xsrq_pingpong")
     server, client = two_hosts
@@ -109,11 +113,13 @@ def test_xrc_pingpong_with_clients_that_share_a_domain_file(veth_host, link):
         assert "success" in process.wait().stdout, process
 
 
+@pytest.mark.watched
 def test_pingpong_with_the_new_interfaces_and_timestamps(host, link):
     Ends(host, host, link).pingpong("rc", "-g 1 -N -t")
 
 
 @pytest.mark.parametrize("kind", ["rc", "ud"])
+@pytest.mark.watched
 def test_newer_pingpongs(host, kind):
     port = host.free_port()
     command = [conda(f"bin/ibv_{kind}_pingpong"), "-c", "-g", 1, "-n", 100, "-p", port]
@@ -122,6 +128,7 @@ def test_newer_pingpongs(host, kind):
         assert "100 iters in" in process.stdout and "invalid" not in process.output, process
 
 
+@pytest.mark.watched
 def test_newer_librdmacm(two_hosts):
     """Release 65's rping client has a race of its own at exit, so rstream checks the data."""
     server, client = two_hosts
@@ -132,6 +139,7 @@ def test_newer_librdmacm(two_hosts):
         assert re.search(r"^custom ", process.stdout, re.M) and not process.stderr, process
 
 
+@pytest.mark.watched
 def test_mckey(two_hosts):
     need("mckey")
     receiver, sender = two_hosts

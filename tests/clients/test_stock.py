@@ -5,7 +5,7 @@ import re
 import pytest
 
 from harness import need
-from harness.device import LINKS, Ends
+from harness.device import LINKS, Ends, perftest_rows
 
 PINGPONGS = ["rc", "uc", "ud", "srq"]
 VARIANTS = ["", "-g 0", "-g 1", "-g 3", "-e"]
@@ -41,11 +41,13 @@ def test_devinfo_describes_one_active_port(request, name):
 
 @pytest.mark.parametrize("variant", VARIANTS)
 @pytest.mark.parametrize("kind", PINGPONGS)
+@pytest.mark.watched
 def test_pingpong(ends, kind, variant):
     ends.pingpong(kind, f"-n 50 {variant}")
 
 
 @pytest.mark.parametrize("tool", PERFTEST)
+@pytest.mark.watched
 def test_perftest(ends, tool):
     assert ends.perftest(tool, "-n 50")[0][1] == 50
 
@@ -69,6 +71,24 @@ def test_perftest_with_its_defaults(ends, tool):
     "ib_write_bw -b", "ib_write_bw -q 16 -l 8 -n 160", "ib_write_bw -c UC -n 100", "ib_send_bw -e",
     "ib_send_lat -c UD", "ib_send_lat -c UC", "ib_send_bw --use-srq", "ib_send_lat -I 64",
     "ib_read_lat -e", "ib_atomic_bw -A CMP_AND_SWAP", "ib_write_bw -c XRC", "ib_write_bw --odp",
+    "ib_send_bw -b", "ib_read_bw -b",
 ])
+@pytest.mark.watched
 def test_perftest_options(ends, command):
     ends.perftest(*command.split(" ", 1))
+
+
+@pytest.mark.slow
+@pytest.mark.watched
+@pytest.mark.parametrize("command", [
+    *(tool for tool in PERFTEST if "atomic" not in tool), "ib_send_bw -n 2000", "ib_send_bw -e",
+    "ib_send_bw -b", "ib_write_bw -b"])
+@pytest.mark.finds(maybe=["ib_send_bw"])
+def test_perftest_on_iwarp(host, command):
+    need("ib_send_bw")
+    port = host.free_port()
+    line = f"{command} -F -R -p {port}"
+    server = host.start(host.rdma(line, "--transport iwarp"))
+    host.wait_port(port, server)
+    perftest_rows(host.run(host.rdma(f"{line} {host.address}", "--transport iwarp")))
+    server.wait()

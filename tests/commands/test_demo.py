@@ -9,8 +9,8 @@ from harness import wait_until
 
 
 def demo(host, options="", **more):
-    command = host.rdma([], options)
-    return host.run([command[0], "demo", *command[2:-1]], **more)
+    address = "" if host.namespace else f"--address {host.address}"
+    return host.run(host.watched(f"verbena demo {options} {address}"), **more)
 
 
 @pytest.mark.parametrize("options, links", [
@@ -18,6 +18,7 @@ def demo(host, options="", **more):
     ("--transport iwarp", ["TCP"]),
     ("--fault loss=2%,seed=1", ["UDP packets"]),
 ])
+@pytest.mark.watched(warnings=[])
 def test_it_shows_packets_rate_and_latency_on_loopback_alone(lo_host, workdir, options, links):
     run = demo(lo_host, options)
     rows = re.findall(r"^  (\S.*?) +([\d.]+) GB/s = +[\d.]+ Gb/s +([\d.]+) us$", run.stdout, re.M)

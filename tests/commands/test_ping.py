@@ -14,13 +14,13 @@ HELLO, OPEN, ACCEPT, COUNT, HAIL = range(5)
 
 
 def serve(host, *options):
-    server = host.start(["verbena", "ping", "--serve", *options])
+    server = host.start(host.watched(["verbena", "ping", "--serve", *options]))
     server.wait_for("listening")
     return server
 
 
 def ping(host, target, *options, status=0):
-    return json.loads(host.run(["verbena", "ping", target, "--json", *options],
+    return json.loads(host.run(host.watched(["verbena", "ping", target, "--json", *options]),
                                status=status).stdout)
 
 
@@ -41,6 +41,7 @@ def add_rail(a, b, first, second):
     b.admin(f"ip addr add {second} dev rail; ip link set rail up")
 
 
+@pytest.mark.watched(warnings=[])
 def test_a_healthy_pair(two_hosts):
     a, b = two_hosts
     server = serve(b)
@@ -60,6 +61,7 @@ def test_a_healthy_pair(two_hosts):
 
 
 @pytest.mark.parametrize("transport, kind", [("roce", "RoCEv2"), ("iwarp", "iWARP")])
+@pytest.mark.watched(warnings=[])
 def test_within_one_host(lo_host, transport, kind):
     options = ["--transport", transport, "--address", "127.0.0.1"]
     target = f"127.0.0.1:{lo_host.free_port()}"

@@ -52,18 +52,21 @@ def run_pair(build, machine, name, options=""):
 
 @pytest.mark.parametrize("name, device", [(name, device) for name in PROGRAMS for device in DEVICES
                                           if (name, device) not in LACKS])
+@pytest.mark.watched(warnings=["has no atomic operations"])
 def test_a_pair_works_and_leaves_nothing_to_explain(build, lo_host, name, device):
     for process in run_pair(build, lo_host, name, f"--explain {DEVICES[device]}"):
         assert name == "errors" or not process.stderr, process
 
 
 @pytest.mark.parametrize("device", ["ring", "wire"])
+@pytest.mark.watched(warnings=[])
 def test_objects(build, lo_host, device):
     process = lo_host.run(lo_host.rdma([example(build, "objects")], f"--explain {DEVICES[device]}"))
     assert 'received "hello, verbs"' in process.stdout and not process.stderr
 
 
 @pytest.mark.parametrize("options", DEVICES.values(), ids=DEVICES)
+@pytest.mark.watched(warnings=[])
 def test_storage(build, lo_host, options):
     (lo_host.dir / "disk").write_bytes(b"hello, disk".ljust(4096, b"\0"))
     serve = f"verbena iser serve disk --read-only --iqn {TARGET} --listen 127.0.0.1:0"

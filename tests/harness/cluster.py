@@ -20,7 +20,9 @@ listens() { on "$1" ss -Hltn "sport = $2" | grep -q .; }
 def start_cluster(host: Host, script: str, options: Command = ()) -> Process:
     """The script stops at a failure, and has `on`, `await COMMAND` and `listens HOST PORT`."""
     need_cluster(host)
-    return host.start(["verbena", "cluster", *words(options), "--", "sh", "-ec", PRELUDE + script])
+    watcher = [*host.watcher.command(), "--"] if host.watcher else []
+    return host.start([*watcher, "verbena", "cluster", *words(options), "--",
+                       "sh", "-ec", PRELUDE + script])
 
 
 def in_cluster(host: Host, script: str, options: Command = (), status: int = 0) -> Process:

@@ -15,6 +15,7 @@ from .build import Build, open_directory
 from .namespaces import Namespace
 from .needs import PATH, Unavailable, need
 from .process import TIMEOUT, Process, wait_until
+from .watcher import Watcher
 
 # A string is split as a shell would split it, but no shell runs.
 Command = Union[str, Sequence[object]]
@@ -82,8 +83,10 @@ class Host(Machine):
     Programs run without privilege, in `dir`. `root=True` keeps the right to manage the namespace.
     """
 
-    def __init__(self, build: Build, directory: Path, namespace: Optional[Namespace]) -> None:
+    def __init__(self, build: Build, directory: Path, namespace: Optional[Namespace],
+                 watcher: Optional[Watcher] = None) -> None:
         super().__init__()
+        self.watcher = watcher
         self.build = build
         self.dir = directory
         self.namespace = namespace
@@ -107,13 +110,20 @@ class Host(Machine):
         settings = [f"{name}={value}" for name, value in (env or {}).items()]
         argv = settings + words(command)
         self.processes.append(Process(self.prefix(root) + argv, argv, base, stdin))
+        if self.watcher:
+            self.watcher.started(self.processes[-1])
         return self.processes[-1]
 
     def rdma(self, command: Command, options: Command = ()) -> list[str]:
         flags = words(options)
         if not self.namespace and "--address" not in flags:
             flags += ["--address", self.address]
-        return [str(self.build.verbena), "run", *flags, "--", *words(command)]
+        tool = self.watcher.command() if self.watcher else [str(self.build.verbena), "run"]
+        return [*tool, *flags, "--", *words(command)]
+
+    def watched(self, command: Command) -> list[str]:
+        """A command that brings its own device, under the test's `check` or `trace` if any."""
+        return self.rdma(command) if self.watcher else words(command)
 
     def admin(self, script: str) -> Process:
         """Runs a shell script that changes this host's network: ip, nft, sysctl."""
@@ -159,14 +169,15 @@ class Host(Machine):
 class Network:
     """Makes hosts that share one directory, and ends them and all their processes."""
 
-    def __init__(self, build: Build) -> None:
+    def __init__(self, build: Build, watcher: Optional[Watcher] = None) -> None:
         self.build = build
+        self.watcher = watcher
         self.dir = open_directory()
         self.hosts: list[Host] = []
         self._switch: Optional[Host] = None
 
     def add(self, namespace: Optional[Namespace]) -> Host:
-        self.hosts.append(Host(self.build, self.dir, namespace))
+        self.hosts.append(Host(self.build, self.dir, namespace, self.watcher))
         return self.hosts[-1]
 
     def loopback_host(self) -> Host:

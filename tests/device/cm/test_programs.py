@@ -16,6 +16,7 @@ CASES = [(name, transport) for name in BOTH for transport in TRANSPORTS] + [("ud
 @pytest.mark.parametrize("name, transport, place", [
     pytest.param(name, transport, place, marks=[pytest.mark.ci] * (name == "ib_write_bw"))
     for name, transport in CASES for place in PLACES if (name, place) != ("ib_write_bw", "::1")])
+@pytest.mark.watched
 def test_within_one_host(host, name, transport, place):
     if place == "::1":
         host.need_namespace()
@@ -26,6 +27,7 @@ def test_within_one_host(host, name, transport, place):
 
 @pytest.mark.parametrize("name", ["rping-own-qp", "ucmatose-migrate"])
 @pytest.mark.parametrize("transport", TRANSPORTS)
+@pytest.mark.watched
 def test_own_qps_options_and_migration(lo_host, name, transport):
     run_stock(name, lo_host, lo_host, "127.0.0.1", f"--transport {transport}")
 
@@ -38,6 +40,7 @@ def test_programs_that_win_their_races_on_adapters_pass_under_strict(lo_host, na
     assert not any("--strict" in each.stderr for each in ends), ends
 
 
+@pytest.mark.watched
 def test_xrc_in_the_infiniband_port_space(lo_host):
     run_stock("rdma_xserver", lo_host, lo_host, "127.0.0.1")
 

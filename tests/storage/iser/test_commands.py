@@ -46,6 +46,14 @@ def test_several_initiators_at_once(build, lo_host, workdir, device):
         load.wait()
 
 
+@pytest.mark.slow
+@pytest.mark.watched(warnings=["memlock"])
+@pytest.mark.parametrize("transport", ["roce", "iwarp"])
+def test_copies_and_then_several_initiators(build, lo_host, workdir, transport):
+    test_copies_go_both_ways_and_between_luns(lo_host, workdir, DEVICES[transport])
+    test_several_initiators_at_once(build, lo_host, workdir, DEVICES[transport])
+
+
 def test_ls_and_info_describe_the_luns(lo_host, workdir, device):
     images = [make_file(workdir, "a.img", size=MIB), make_file(workdir, "b.img", size=3 * MIB + 5)]
     target = Target(lo_host, device, "--read-only --block-size 4096", images)

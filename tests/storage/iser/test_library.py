@@ -12,6 +12,7 @@ def test_the_api_over_tcp(build, lo_host):
 
 
 @pytest.mark.parametrize("link", ["", "--wire", "--transport iwarp"], ids=["ring", "wire", "iwarp"])
+@pytest.mark.watched(warnings=["memlock"])
 def test_the_api_over_rdma(build, lo_host, link):
     lo_host.run(lo_host.rdma([build.program("iser_api"), "iser", lo_host.address], link))
 
@@ -23,6 +24,7 @@ def test_the_api_needs_no_forgiveness_from_the_device(build, two_hosts):
     host.run(host.rdma(command, "--strict --wire"))
 
 
+@pytest.mark.watched(ci=True, warnings=[])
 def test_the_examples(build, lo_host):
     examples = build.dir / "examples/iser"
     target = lo_host.start(lo_host.rdma([examples / "iser_ramdisk", f"{lo_host.address}:0"]))

@@ -76,6 +76,7 @@ def test_libiscsi_does_mutual_chap_and_header_digests(lo_host):
 
 @pytest.mark.ci
 @TRANSPORTS
+@pytest.mark.watched
 def test_qemu_img_converts_both_ways(two_hosts, workdir, device):
     need("qemu-img")
     data = noise(6 * MIB) + bytes(4 * MIB) + noise(2 * MIB, 2)
@@ -101,6 +102,7 @@ def verified_io(build, host, device, url):
 
 @pytest.mark.ci
 @TRANSPORTS
+@pytest.mark.watched
 def test_our_initiator_works_with_tgt(build, two_hosts, workdir, device):
     image = make_file(workdir, "tgt.img", size=8 * MIB)
     url = start_tgt(two_hosts[0], device, image)
