@@ -414,6 +414,8 @@ enum ibv_wc_status verbs_sq_begin(struct verbs_qp *qp, struct verbs_wqe *wqe)
 {
     struct verbs_iov iov;
 
+    if (UTIL_UNLIKELY(wqe->flags & IBV_SEND_FENCE && qp->worst))
+        worst_show_all(verbs_cq(qp->ibv.send_cq));
     if (UTIL_UNLIKELY(verbs_wqe_is_local(wqe)))
         return run_local(qp, wqe);
     enum ibv_wc_status status =

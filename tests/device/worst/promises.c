@@ -71,6 +71,21 @@ static void a_fenced_write_gets_what_a_read_brought(void)
     SAME(p.b->data + LENGTH, p.b->data, LENGTH);
 }
 
+/* The fenced request reads no buffer, and its own response comes after the Write has left. */
+static void a_fence_on_a_read_serves_the_write_behind_it(void)
+{
+    struct pair p = PAIR();
+
+    rig_fill(p.b->data, LENGTH, 5);
+    POST(p.a, RDMA_READ, .length = LENGTH, .unsignalled = true);
+    POST(p.a, RDMA_READ, .local = LENGTH, .length = 8, .unsignalled = true,
+         .flags = IBV_SEND_FENCE);
+    POST(p.a, RDMA_WRITE, .length = LENGTH, .remote = LENGTH);
+    SENT(p.a, 0, SUCCESS);
+    PLACED(p.a);
+    SAME(p.b->data + LENGTH, p.b->data, LENGTH);
+}
+
 static void the_peer_reads_what_it_has_sent(void)
 {
     struct pair p = PAIR();
@@ -214,6 +229,7 @@ int main(void)
         PROMISE(a_request_leaves_before_its_qp_is_destroyed),
         PROMISE(datagrams_complete_before_their_cq_is_resized),
         PROMISE(a_fenced_write_gets_what_a_read_brought),
+        PROMISE(a_fence_on_a_read_serves_the_write_behind_it),
         PROMISE(the_peer_reads_what_it_has_sent),
         PROMISE(a_later_write_stays_on_top_of_two_receives),
         PROMISE(an_atomic_adds_to_what_was_received),

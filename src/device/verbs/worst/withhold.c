@@ -168,8 +168,6 @@ UTIL_OUT_OF_LINE enum ibv_wc_status worst_map_send(struct verbs_qp *qp, struct v
 {
     struct sink sink = sink_of_request(qp, wqe);
 
-    if (wqe->flags & IBV_SEND_FENCE)
-        worst_show_all(sink.cq);
     if (wqe->flags & IBV_SEND_INLINE)
         return IBV_WC_SUCCESS;
     if (!offset && !check_lkeys(qp, wqe, wqe->sge, wqe->num_sge))
