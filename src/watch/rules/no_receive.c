@@ -19,6 +19,7 @@ struct messages {
     /* Written with the send queue's lock. `posts` is a ring, made at the first message. */
     uint64_t sent;           /* since the last reset */
     _Atomic uint64_t judged; /* the last of those that was reported as it was posted, or 0 */
+    atomic_bool uncounted;   /* one of those was posted before the peer was known */
     struct post *_Atomic posts;
     const struct rules_stack *_Atomic latest;
 
@@ -79,6 +80,12 @@ static const struct watch_qp *counted_peer(const struct watch_qp *qp)
     return peer && !peer->srq && peer->type == IBV_QPT_RC && !peer->unseen ? peer : NULL;
 }
 
+/* Whether each message that can meet no receive has been reported as it was posted. */
+static bool is_judged_by_posts(const struct watch_qp *qp)
+{
+    return counted_peer(qp) && !messages_of(qp)->uncounted;
+}
+
 static bool is_working(const struct watch_qp *qp)
 {
     return !qp->failed && qp->state != IBV_QPS_ERR && qp->state != IBV_QPS_SQD;
@@ -116,6 +123,8 @@ static void posting(struct watch_queue *queue, struct watch_request *request)
         retries_of(queue->qp) == RETRY_FOR_EVER)
         return;
     messages_of(queue->qp)->sent++;
+    if (!counted_peer(queue->qp))
+        atomic_store_explicit(&messages_of(queue->qp)->uncounted, true, memory_order_relaxed);
     remember(queue->qp, request);
 }
 
@@ -181,9 +190,9 @@ void rules_no_receive_noticed(struct watch_qp *qp, const struct notice *notice)
                      RULES_STACKS({"receiver created", rules_origin(&qp->object)}), "QP 0x%06x: %s",
                      qp->number, notice->text);
     } else if (notice->kind == NOTICE_NO_RECEIVE) {
-        if (!peer || !counted_peer(peer))
+        if (!peer || !is_judged_by_posts(peer))
             report(qp, peer ? messages_of(peer)->latest : NULL, qp, notice->text);
-    } else if (!counted_peer(qp) && !(peer && qp->object.context->device->is_iwarp)) {
+    } else if (!is_judged_by_posts(qp) && !(peer && qp->object.context->device->is_iwarp)) {
         report(qp, notice->has_request ? post_of(qp, notice->request) : messages_of(qp)->latest,
                peer, notice->text);
     }
@@ -198,6 +207,7 @@ static void changed(struct watch_object *object)
     WATCH_HOLD(&qp->send.lock);
     messages_of(qp)->sent = 0;
     messages_of(qp)->judged = 0;
+    messages_of(qp)->uncounted = false;
     messages_of(qp)->receives = 0;
 }
 

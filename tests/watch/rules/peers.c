@@ -128,6 +128,21 @@ LEGAL(the_ends_reconnect_one_after_the_other, "clean no-iwarp")
 
 /* no-receive */
 
+BROKEN(posted_before_the_peer_is_connected, "no-receive", "no-iwarp")
+{
+    struct pair pair = {.a.no_rnr_retry = true};
+    struct end *a = &pair.a, *b = &pair.b;
+
+    connect_pair(&pair);
+    check_verb(ibv_modify_qp(b->qp, &(struct ibv_qp_attr){.qp_state = IBV_QPS_RESET}, IBV_QP_STATE),
+               "ibv_modify_qp");
+    reconnect(a, b, 0, 0);
+    post(a, IBV_WR_SEND, bytes(a->mr, 0, 64), IBV_SEND_SIGNALED); /* reported */
+    connect_by_hand(b, a);
+    next_completion(a);
+    close_pair(&pair);
+}
+
 BROKEN(one_receive_too_few, "no-receive", "")
 {
     struct pair pair = {.a.no_rnr_retry = true};
