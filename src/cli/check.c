@@ -174,7 +174,7 @@ static int run(struct check *check, char **words)
     /* A run that was cut short has not passed. */
     if (collector.interruption)
         return cli_end_as(W_EXITCODE(0, collector.interruption));
-    return error ? CLI_FAILED : CLI_DONE;
+    return error || report_lost_processes(&check->session) ? CLI_FAILED : CLI_DONE;
 }
 
 static int check_main(int argc, char **argv)

@@ -62,5 +62,8 @@ void report_session_free(struct report_session *session);
 
 /* summary.c */
 
+/* The processes that used RDMA, and whose findings could not all be read. */
+unsigned report_lost_processes(const struct report_session *session);
+
 /* Prints the summary, and returns whether there was an error. `conditions` may be empty. */
 bool report_summarize(const struct report_session *session, const char *conditions);

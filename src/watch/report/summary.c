@@ -73,6 +73,11 @@ static void print_processes(FILE *out, unsigned count, const char *what)
         fprintf(out, "  INCOMPLETE: %u process%s %s\n", count, plural(count, "es"), what);
 }
 
+unsigned report_lost_processes(const struct report_session *session)
+{
+    return session->collector->unreadable + session->damaged;
+}
+
 static void print_blind_spots(FILE *out, const struct report_session *session,
                               const struct collector *collector)
 {
@@ -82,7 +87,7 @@ static void print_blind_spots(FILE *out, const struct report_session *session,
                     "used a vendor's own interface, such as mlx5dv, where no rule sees requests");
     print_processes(out, session->overwhelmed,
                     "had objects or requests that could not be followed");
-    print_processes(out, collector->unreadable + session->damaged, "could not be checked in full");
+    print_processes(out, report_lost_processes(session), "could not be checked in full");
     print_processes(out, collector->abandoned, "had not ended");
     if (session->dropped[RULE_ERROR] || session->dropped[RULE_WARNING])
         fprintf(out,
@@ -95,7 +100,8 @@ static void print_verdict(FILE *out, const struct report_session *session, unsig
                           const unsigned totals[2], const char *conditions)
 {
     if (!processes) {
-        fputs("verbena: NOTHING WAS CHECKED: no process was seen to use RDMA\n", out);
+        fprintf(out, "verbena: NOTHING WAS CHECKED%s\n",
+                report_lost_processes(session) ? "" : ": no process was seen to use RDMA");
         return;
     }
     fprintf(
