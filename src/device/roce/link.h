@@ -151,7 +151,9 @@ struct roce_network {
     bool (*may_spread)(struct roce_device *root);
     /* Whether there is a link for a peer to which one more ring cannot be made. */
     bool (*has_fallback)(struct roce_device *root);
-    /* QPs are changing peers: what `to` sends from now on must not overtake what `from` has sent.
+    /*
+     * QPs are changing peers: what `to` sends from now on must not overtake what `from` has sent.
+     * While `serve` refuses, all of `from`'s QPs must be going. This may free any unused peer.
      */
     void (*reroute)(struct roce_device *from, struct roce_device *to);
     /* With every lock: takes the arrivals that an engine has had to leave unread. */
@@ -201,7 +203,6 @@ struct roce_device {
     struct util_list qps;
     struct engine_timer linger;
     uint8_t prefix;
-    uint16_t last_numbers[VERBS_LANES];
     uint32_t prefix_holds; /* besides those of the QPs */
 };
 

@@ -266,6 +266,8 @@ static void reroute(struct roce_device *from, struct roce_device *to)
     flush(from);
     roce_rings_fence(&network_of(to)->rings,
                      __atomic_add_fetch(&network_of(to->root)->last_fence, 1, __ATOMIC_RELAXED));
+    if (from != to && roce_rings_are_backlogged(&network_of(from)->rings))
+        roce_rings_take_backlogs(&network_of(to)->rings, &network_of(from)->rings);
 }
 
 static struct network *new_network(void)

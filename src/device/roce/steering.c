@@ -48,19 +48,22 @@ static void on_steered(void *context, unsigned engine)
 /*
  * Has the broker move lanes from one socket to another. Until it answers, the second is read only
  * behind the first, which keeps each QP's packets in order; so there is one such move at a time.
+ * An engine asks for its socket with no lanes, since one that fails to arrive must get no packets.
  */
 static void steer(struct roce_device *root)
 {
-    const uint8_t *steered = network_of(root)->lease->steered;
+    const struct broker_lease *lease = network_of(root)->lease;
 
     roce_for_each (to, root) {
         roce_for_each (from, root) {
             uint64_t lanes = 0;
 
             verbs_for_each_lane (lane, from == to ? 0 : ~to->foreign_lanes)
-                lanes |= (uint64_t)(steered[lane] == from->engine->index) << lane;
+                lanes |= (uint64_t)(lease->steered[lane] == from->engine->index) << lane;
             if (!lanes)
                 continue;
+            if (to != root && lease->further_fds[to->engine->index] < 0)
+                lanes = 0;
             if (broker_steer(root->device->broker, lanes, to->engine->index, on_steered, root))
                 network_of(to)->udp.behind = &network_of(from)->udp;
             return;

@@ -13,6 +13,7 @@
 #include "device/engine/pause.h"
 #include "device/fault/fault.h"
 #include "device/verbs/lanes.h"
+#include "device/verbs/numbers.h"
 
 /* Programs and scripts that were written for adapters name any of the first four indexes. */
 enum {
@@ -107,7 +108,6 @@ struct verbs_device {
     struct util_list contexts;
     struct util_list abandoned; /* closed with objects left, to which the program has handles */
     uint32_t counts[VERBS_KINDS], last_handle;
-    uint16_t lane_qps[VERBS_LANES];
     uint64_t locked_bytes;        /* of all its objects */
     bool shown;                   /* to readers of the counters */
     bool inherited;               /* it had open contexts at fork */
@@ -122,6 +122,7 @@ struct verbs_device {
     } worst_state;
     /* Of `qps`, the newest with each low half of a number: on RoCE, all. Few pages are touched. */
     struct verbs_qp *qps_at_hand[1 << 16];
+    struct verbs_numbers numbers; /* the RoCE transport takes and releases them */
 };
 
 /* The first of the process's devices. The list only grows, and a device lasts for ever. */

@@ -2,12 +2,6 @@
 #include "common/util/random.h"
 #include "device/verbs/internal.h"
 
-enum {
-    /* A lane has 1,024 numbers. Keeping half of them free keeps one from being used again soon. */
-    ROOMY_BELOW = 512,
-    FULL = 1022,
-};
-
 #define BIT(index) (UINT64_C(1) << (index))
 
 static void set_engine(struct engine **place, struct engine *engine)
@@ -40,6 +34,15 @@ static void move_qp(struct verbs_qp *qp, struct engine *to)
     set_engine(&qp->engine, to);
     if (qp->transport->move)
         qp->transport->move(qp);
+}
+
+int verbs_lanes_serve(struct verbs_lanes *lanes, struct engine *engine)
+{
+    int error = 0;
+
+    verbs_for_each_device (device, lanes)
+        error = error ?: device->transport->serve(device, engine);
+    return error;
 }
 
 void verbs_lanes_move(struct verbs_lanes *lanes, uint64_t mask, struct engine *to)
@@ -125,12 +128,33 @@ static void tie(struct verbs_lanes *lanes, uint64_t mask, struct engine *engine)
     if (!lanes->root->sibling)
         return;
     uint64_t group = verbs_lanes_group(lanes, mask);
+    struct engine *to = verbs_lanes_are_pinned(lanes, group) ? lanes->root : engine;
+    bool moves_qps = false;
 
-    verbs_lanes_move(lanes, group, verbs_lanes_are_pinned(lanes, group) ? lanes->root : engine);
+    verbs_for_each_lane (index, group)
+        moves_qps |= lanes->lane[index].engine != to && !util_list_empty(&lanes->lane[index].qps);
+    if (moves_qps && verbs_lanes_serve(lanes, to))
+        verbs_lanes_move(lanes, UINT64_MAX, lanes->root);
+    else
+        verbs_lanes_move(lanes, group, to);
+}
+
+/* Keeps only the ties that a QP needs, or that are to last. */
+static void loosen(struct verbs_lanes *lanes, uint64_t mask)
+{
+    verbs_for_each_lane (index, mask) {
+        struct verbs_lane *lane = &lanes->lane[index];
+
+        verbs_for_each_lane (other, lane->ties & ~lane->lasting_ties & ~BIT(index))
+            if (!lane->needs[other] && !lanes->lane[other].needs[index])
+                lane->ties &= ~BIT(other);
+    }
 }
 
 void verbs_lanes_tie(struct verbs_device *device, uint64_t mask)
 {
+    verbs_for_each_lane (index, mask)
+        device->lanes->lane[index].lasting_ties |= mask;
     if (mask)
         tie(device->lanes, mask, device->lanes->lane[__builtin_ctzll(mask)].engine);
 }
@@ -150,9 +174,12 @@ static void leave(struct verbs_lane *lane)
 
     if (--lane->members || lane == &lanes->unused)
         return;
-    verbs_for_each_lane (index, lane->ties)
+    verbs_for_each_lane (index, lane->ties) {
         lanes->lane[index].ties &= ~BIT(lane->index);
+        lanes->lane[index].lasting_ties &= ~BIT(lane->index);
+    }
     lane->ties = BIT(lane->index);
+    lane->lasting_ties = 0;
     lane->user_count = 0;
     lane->last_users = lane->used_time = 0;
     forget_user(lane);
@@ -183,22 +210,30 @@ static uint64_t mask_of(struct verbs_lane *const *place)
     return place && *place != &(*place)->lanes->unused ? BIT((*place)->index) : 0;
 }
 
-/* One of the group's that has room; else the emptiest, in rotation. */
+/* The lanes of the QP's CQs and SRQ. */
+static uint64_t named_by(const struct verbs_qp *qp)
+{
+    return mask_of(qp->ibv.send_cq ? &verbs_cq(qp->ibv.send_cq)->lane : NULL) |
+           mask_of(qp->ibv.recv_cq ? &verbs_cq(qp->ibv.recv_cq)->lane : NULL) |
+           mask_of(qp->ibv.srq ? &verbs_srq(qp->ibv.srq)->lane : NULL);
+}
+
+/* Of those that have a rested number: one of the group's; else the emptiest, in rotation. */
 static struct verbs_lane *choose_lane(struct verbs_device *device, uint64_t group)
 {
     struct verbs_lanes *lanes = device->lanes;
     struct verbs_lane *best = NULL;
 
     verbs_for_each_lane (index, group)
-        if (device->lane_qps[index] < ROOMY_BELOW)
+        if (verbs_numbers_has_rested(&device->numbers, index))
             return &lanes->lane[index];
     for (unsigned step = 1; step <= VERBS_LANES; step++) {
         struct verbs_lane *lane = &lanes->lane[(lanes->last_given + step) % VERBS_LANES];
 
-        if (device->lane_qps[lane->index] < FULL && (!best || lane->members < best->members))
+        if (verbs_numbers_has_rested(&device->numbers, lane->index) &&
+            (!best || lane->members < best->members))
             best = lane;
     }
-    _Static_assert(VERBS_MAX_QP <= VERBS_LANES * FULL, "some lane has room");
     lanes->last_given = best->index; /* NOLINT(clang-analyzer-core.NullDereference) */
     return best;
 }
@@ -224,23 +259,21 @@ static void adopt_cq(struct verbs_cq *cq, struct verbs_lane *lane)
 void verbs_lanes_add_qp(struct verbs_qp *qp)
 {
     struct verbs_lanes *lanes = qp->device->lanes;
-    struct verbs_cq *send_cq = verbs_cq(qp->ibv.send_cq), *recv_cq = verbs_cq(qp->ibv.recv_cq);
-    struct verbs_lane **srq_lane = qp->ibv.srq ? &verbs_srq(qp->ibv.srq)->lane : NULL;
-    uint64_t named = mask_of(send_cq ? &send_cq->lane : NULL) |
-                     mask_of(recv_cq ? &recv_cq->lane : NULL) | mask_of(srq_lane);
+    uint64_t named = named_by(qp);
     struct verbs_lane *lane = choose_lane(qp->device, verbs_lanes_group(lanes, named));
 
     tie(lanes, named | BIT(lane->index),
         named           ? lanes->lane[__builtin_ctzll(named)].engine
         : lane->members ? lane->engine
                         : lanes->root);
-    adopt_cq(send_cq, lane);
-    adopt_cq(recv_cq, lane);
-    adopt(srq_lane, lane);
+    adopt_cq(verbs_cq(qp->ibv.send_cq), lane);
+    adopt_cq(verbs_cq(qp->ibv.recv_cq), lane);
+    adopt(qp->ibv.srq ? &verbs_srq(qp->ibv.srq)->lane : NULL, lane);
     join(&qp->lane, lane);
     qp->engine = lane->engine;
     util_list_append(&lane->qps, &qp->lane_node);
-    qp->device->lane_qps[lane->index]++;
+    verbs_for_each_lane (index, named_by(qp))
+        lane->needs[index]++;
 }
 
 void verbs_lanes_remove_cq(struct verbs_cq *cq)
@@ -256,7 +289,9 @@ void verbs_lanes_remove_srq(struct verbs_srq *srq)
 
 void verbs_lanes_remove_qp(struct verbs_qp *qp)
 {
-    qp->device->lane_qps[qp->lane->index]--;
+    verbs_for_each_lane (index, named_by(qp))
+        qp->lane->needs[index]--;
+    loosen(qp->lane->lanes, named_by(qp) | BIT(qp->lane->index));
     qp->lane->pins -= qp->pinned;
     util_list_remove(&qp->lane_node);
     leave(qp->lane);
@@ -269,6 +304,7 @@ static void on_fork(struct engine_hooks *hooks)
 
     verbs_lanes_move(lanes, UINT64_MAX, lanes->root);
     verbs_placement_init(lanes);
+    lanes->last_given = (unsigned)util_random() % VERBS_LANES;
 }
 
 static void init_lane(struct verbs_lanes *lanes, struct verbs_lane *lane, unsigned index)

@@ -44,7 +44,9 @@ struct verbs_lane {
     /* Changing the rest takes every lock. */
     struct verbs_lanes *lanes;
     unsigned index;
-    uint64_t ties; /* it has its own bit; they last until it is empty */
+    uint64_t ties;               /* it has its own bit */
+    uint64_t lasting_ties;       /* those of them that last until it is empty */
+    uint32_t needs[VERBS_LANES]; /* its QPs that have a CQ or an SRQ in each lane */
     uint32_t members;
     uint32_t pins; /* QPs that must run on the root */
     struct util_list qps, cqs;
@@ -119,7 +121,7 @@ void verbs_lanes_remove_qp(struct verbs_qp *qp);
 /* The QP's group stays on the root for as long as the QP lasts. */
 void verbs_lanes_pin(struct verbs_qp *qp);
 
-/* Makes one group of these lanes. */
+/* Makes one group of these lanes, until they are empty. */
 void verbs_lanes_tie(struct verbs_device *device, uint64_t mask);
 
 /* Whether groups may leave the root. Call the second, at once, when that may have changed. */
@@ -129,10 +131,18 @@ void verbs_lanes_reconsider(struct verbs_device *device);
 /* The mask of an engine's lanes. */
 uint64_t verbs_lanes_on(const struct verbs_device *device, const struct engine *engine);
 
+/*
+ * Whether the process has used less than half of its descriptors. Only then may it spend more for
+ * speed: a QP that found none for its new ring would lose the lossless link that it has.
+ */
+bool verbs_has_spare_descriptors(void);
+
 /* Between lanes.c and placement.c */
 
 uint64_t verbs_lanes_group(const struct verbs_lanes *lanes, uint64_t mask);
 bool verbs_lanes_are_pinned(const struct verbs_lanes *lanes, uint64_t mask);
-/* The transports must be serving the engine. */
+/* Has the transports serve the engine. Returns 0, or a negative errno if no group may go there. */
+int verbs_lanes_serve(struct verbs_lanes *lanes, struct engine *engine);
+/* Call that first, unless every lane goes to the root. */
 void verbs_lanes_move(struct verbs_lanes *lanes, uint64_t mask, struct engine *to);
 void verbs_placement_init(struct verbs_lanes *lanes);

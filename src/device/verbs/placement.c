@@ -5,9 +5,12 @@
  * placement is correct, so this is only about speed. A process with one thread has no reviews, nor
  * has one that is idle.
  */
+#include <fcntl.h>
+#include <sys/resource.h>
 #include <unistd.h>
 
 #include "common/util/endpoint.h"
+#include "common/util/sys.h"
 #include "device/verbs/internal.h"
 
 /* Reviews come quickly while a move waits for its confirmation, and ever more slowly otherwise. */
@@ -88,6 +91,15 @@ UTIL_OUT_OF_LINE struct engine *verbs_lane_enter(struct verbs_lane *const *place
 }
 
 /* Choosing engines */
+
+/* The kernel gives out the lowest free descriptor, so the one in the middle tells. */
+bool verbs_has_spare_descriptors(void)
+{
+    struct rlimit limit = {0};
+
+    util_syscall(SYS_prlimit64, 0, RLIMIT_NOFILE, 0, (long)&limit, 0);
+    return util_syscall(SYS_fcntl, (long)(limit.rlim_cur / 2), F_GETFD, 0, 0, 0) == -EBADF;
+}
 
 static struct engine *home_of(const struct plan *plan, const void *thread)
 {
@@ -172,11 +184,7 @@ static struct engine *vacant_engine(const struct plan *plan)
 /* A process that lacks the descriptors, memory or threads goes on as it is. */
 static bool move(struct plan *plan, uint64_t group, struct engine *to)
 {
-    int error = engine_start(to);
-
-    verbs_for_each_device (device, plan->lanes)
-        error = error ?: device->transport->serve(device, to);
-    if (error)
+    if (!verbs_has_spare_descriptors() || engine_start(to) || verbs_lanes_serve(plan->lanes, to))
         return false;
     verbs_lanes_move(plan->lanes, group, to);
     plan->moved |= group;

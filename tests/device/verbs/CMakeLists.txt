@@ -10,7 +10,7 @@ verbena_test_program(verbs_conformance SOURCES ${suite} USES rig PACKAGES cmocka
 
 verbena_test_program(verbs_stress SOURCES stress.c stress_moving.c USES rig)
 
-foreach(name accommodations forking events flusher limits mistakes peers scale stream target transfer
+foreach(name accommodations engines forking events flusher limits mistakes peers scale stream target transfer
              writers)
   verbena_test_program(verbs_${name} SOURCES ${name}.c USES rig)
 endforeach()

@@ -16,19 +16,27 @@ static void change_peer(struct roce_qp *qp, struct roce_peer *peer)
         engine_task_when_idle(qp->engine, &qp->coalesced);
 }
 
+/* A UC QP gets the peer to which its backlog goes: see roce_rings_take_backlogs. */
+static struct roce_peer *same_peer_on(struct roce_device *roce, const struct roce_qp *qp)
+{
+    return qp->service == VERBENA_UC
+               ? roce_peer_get(roce, &qp->peer->address, qp->verbs->attr.dest_qp_num)
+               : roce_peer_find(roce, &qp->peer->address, qp->peer->prefix, qp->peer->engine);
+}
+
 void roce_move(struct verbs_qp *verbs)
 {
     struct roce_qp *qp = roce_qp(verbs);
     struct roce_device *to = roce_on_engine(qp->roce, verbs->engine->index);
-    struct roce_peer *peer =
-        qp->peer ? roce_peer_find(to, &qp->peer->address, qp->peer->prefix, qp->peer->engine)
-                 : NULL;
+
+    to->network->reroute(qp->roce, to);
+    struct roce_peer *peer = qp->peer ? same_peer_on(to, qp) : NULL;
 
     if (qp->peer && !peer) {
         verbs_qp_explain(verbs, "failed: there is no memory to move it to another engine");
         verbs_qp_fail(verbs, IBV_EVENT_QP_FATAL);
+        roce_flush(qp->roce);
     }
-    to->network->reroute(qp->roce, to);
     engine_task_cancel(qp->engine, &qp->coalesced);
     engine_task_cancel(qp->engine, &qp->responder.deferred_ack);
     engine_timer_move(qp->engine, to->engine, &qp->requester.timer);

@@ -1,7 +1,6 @@
 /* The RoCE transport's table of operations: the life of a QP, and the order of what it sends. */
 #include <stdlib.h>
 
-#include "common/util/random.h"
 #include "device/roce/protocol/protocol.h"
 #include "device/roce/roce.h"
 #include "device/verbs/gids.h"
@@ -256,6 +255,7 @@ void roce_device_forget(struct roce_device *roce)
     roce_peers_init(roce);
     roce->open = false;
     roce->prefix_holds = 0;
+    roce->device->numbers.prefix = 0; /* so that no two children count alike */
 }
 
 void roce_send_final_acks(struct roce_device *roce)
@@ -273,11 +273,8 @@ static int open_network(struct roce_device *roce)
     int error = roce->network->open(roce, &roce->prefix);
 
     roce->open |= !error;
-    /* Not where the prefix's last holder began, whose peers may still be sending. */
-    uint16_t start = (uint16_t)util_random();
-
-    for (unsigned lane = 0; lane < VERBS_LANES; lane++)
-        roce->last_numbers[lane] = start;
+    if (!error)
+        verbs_numbers_set_prefix(&roce->device->numbers, roce->prefix);
     return error;
 }
 
@@ -303,18 +300,6 @@ static void release_prefix(struct verbs_device *device)
 
     roce->prefix_holds--;
     linger_if_unused(roce);
-}
-
-/* Numbers are not used again until all the others of their lane have been. */
-static uint32_t next_number(struct roce_device *root, unsigned lane)
-{
-    uint32_t number;
-
-    do
-        number = (uint32_t)root->prefix << 16 | lane << VERBS_LANE_SHIFT |
-                 ++root->last_numbers[lane] % (1U << VERBS_LANE_SHIFT);
-    while ((uint16_t)number < 2 || verbs_qp_find(root->device, number));
-    return number;
 }
 
 static int create(struct verbs_qp *verbs)
@@ -344,7 +329,7 @@ static int create(struct verbs_qp *verbs)
     roce_requester_reset(qp, 0);
     roce_responder_reset(qp);
     verbs->transport_state = qp;
-    verbs->ibv.qp_num = next_number(roce, verbs->lane->index);
+    verbs->ibv.qp_num = verbs_numbers_take(&verbs->device->numbers, verbs->lane->index);
     return 0;
 }
 
@@ -355,6 +340,7 @@ static void forget(struct verbs_qp *verbs)
     util_list_remove(&qp->responder_node);
     util_list_remove(&qp->touched_node);
     util_list_remove(&qp->node);
+    verbs_numbers_release(&verbs->device->numbers, verbs->ibv.qp_num);
     roce_set_peer(qp, NULL);
     roce_stall_clear(qp);
     free(qp->responder.resources);

@@ -42,6 +42,10 @@ void roce_rings_fence(struct ring_link *rings, uint32_t number);
 /* Whether bursts wait outside a ring, where no fence keeps them in order. */
 bool roce_rings_are_backlogged(struct ring_link *rings);
 
+/* With every lock, behind a fence: they wait on another engine, to which all their QPs are going.
+ */
+void roce_rings_take_backlogs(struct ring_link *to, struct ring_link *from);
+
 /* Shows the readers what has been written. */
 void roce_rings_flush(struct ring_link *rings);
 

@@ -195,6 +195,8 @@ static void redirect(struct ring_reader *reader)
 {
     struct ring_memory *memory = reader->ring.memory;
 
+    if (!verbs_has_spare_descriptors())
+        return;
     roce_for_each (roce, reader->ring.roce)
         verbs_for_each_lane (lane, ~roce->foreign_lanes)
             __atomic_store_n(&memory->engines[lane], roce->engine->index, __ATOMIC_RELAXED);

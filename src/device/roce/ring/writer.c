@@ -212,7 +212,8 @@ static void take_redirection(struct ring_writer *writer)
 
     /* Pairs with the reader's release, which follows the engines. */
     if (!__atomic_exchange_n(&memory->redirects, 0, __ATOMIC_ACQUIRE) ||
-        !root->network->has_fallback(root) || roce_rings_are_backlogged(writer->rings))
+        !root->network->has_fallback(root) || roce_rings_are_backlogged(writer->rings) ||
+        !verbs_has_spare_descriptors())
         return;
     for (unsigned lane = 0; lane < VERBS_LANES; lane++)
         engines[lane] = __atomic_load_n(&memory->engines[lane], __ATOMIC_RELAXED) % ENGINE_MAX;
@@ -229,6 +230,33 @@ static bool reroute(void *context, const struct roce_burst *burst)
     else
         other->link->send(other, burst);
     return true;
+}
+
+static bool add_to_backlog_on(void *context, const struct roce_burst *burst)
+{
+    struct roce_device *roce = context;
+    struct roce_peer *peer = roce_peer_get(roce, &burst->path->destination, burst->packet.dest_qp);
+    struct roce_channel *channel = peer ? roce->network->choose(peer) : NULL;
+
+    if (channel && channel->link != &table)
+        return reroute(peer, burst);
+    if (channel && backlog_room(channel) != ROCE_NO_ROOM)
+        return send_burst(channel, burst);
+    roce_port_counters(roce)->send_errors++;
+    return true;
+}
+
+void UTIL_COLD roce_rings_take_backlogs(struct ring_link *to, struct ring_link *from)
+{
+    util_list_for_each (writer, &from->writers, struct ring_writer, node) {
+        while (!roce_backlog_is_empty(&writer->backlog))
+            roce_backlog_take(&writer->backlog, add_to_backlog_on, to->roce);
+        writer->backlogged = false;
+    }
+    util_list_for_each (writer, &to->writers, struct ring_writer, node)
+        if (writer->backlogged)
+            drain_backlog(writer);
+    to->roce->network->flush(to->roce);
 }
 
 /* Closes a ring unless it has been accepted, and sends what it holds by the peer's other link. */
