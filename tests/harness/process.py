@@ -9,6 +9,7 @@ import signal
 import subprocess
 import tempfile
 import time
+from pathlib import Path
 from typing import IO, Callable, Mapping, Optional, Sequence, TypeVar
 
 TIMEOUT = 120.0
@@ -25,6 +26,15 @@ def wait_until(condition: Callable[[], Optional[T]], what: str, timeout: float =
         time.sleep(pause)
         pause = min(pause * 1.5, 0.1)
     return value
+
+
+def _is_stopped(pid: int) -> bool:
+    """One thread takes the signal, and the others run on until it has had a CPU."""
+    for stat in Path(f"/proc/{pid}/task").glob("*/stat"):
+        with contextlib.suppress(FileNotFoundError, ProcessLookupError):
+            if stat.read_bytes().rpartition(b")")[2].split()[0] not in b"TtZX":
+                return False
+    return True
 
 
 def _contents(file: IO[bytes]) -> bytes:
@@ -104,9 +114,11 @@ class Process:
         return wait_until(match, f"{pattern!r} from {self.label}", timeout)
 
     def signal(self, number: int) -> None:
-        """Signals the process itself, and none of its children."""
+        """Signals the process itself, and none of its children. Waits for SIGSTOP's effect."""
         if self._child.returncode is None:
             os.kill(self.pid, number)
+            if number == signal.SIGSTOP:
+                wait_until(lambda: _is_stopped(self.pid), f"{self.label} to stop")
 
     def stop(self) -> None:
         """Kills the whole group, if anything is left of it."""
