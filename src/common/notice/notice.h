@@ -78,7 +78,7 @@ struct notice_listener {
 
 struct notice_cq {
     uint32_t completions; /* that wait to be polled */
-    bool armed, solicited_only;
+    bool armed;
     /* Its last event came only because it was armed while not empty, as on NVIDIA's adapters. */
     bool late_event;
 };

@@ -300,10 +300,8 @@ struct notice_cq verbs_cq_state(struct ibv_cq *handle)
     struct verbs_cq *cq = verbs_cq(handle);
 
     verbs_cq_compact(cq);
-    return (struct notice_cq){.completions = cq->tail - cq->head,
-                              .armed = cq->arming,
-                              .solicited_only = cq->arming == VERBS_ARMED_SOLICITED,
-                              .late_event = cq->late_event};
+    return (struct notice_cq){
+        .completions = cq->tail - cq->head, .armed = cq->arming, .late_event = cq->late_event};
 }
 
 bool verbs_cq_has_entries(struct ibv_cq *cq)

@@ -1,7 +1,5 @@
 #include "watch/findings/table.h"
 
-#include <string.h>
-
 const struct rule rule_table[RULE_COUNT] = {
     [RULE_BUFFER_CHANGED] =
         {
@@ -144,15 +142,6 @@ const struct rule rule_table[RULE_COUNT] = {
             .remedy = "Destroy each object when it has served, in the reverse order of creation.",
         },
 };
-
-enum rule_id rule_find(const char *name)
-{
-    enum rule_id id = 0;
-
-    while (id < RULE_COUNT && strcmp(rule_table[id].name, name) != 0)
-        id++;
-    return id;
-}
 
 const char *rule_severity_name(enum rule_severity severity)
 {

@@ -46,7 +46,4 @@ struct rule {
 
 extern const struct rule rule_table[RULE_COUNT];
 
-/* Returns RULE_COUNT if no rule has that name. */
-enum rule_id rule_find(const char *name);
-
 const char *rule_severity_name(enum rule_severity severity);

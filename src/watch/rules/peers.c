@@ -22,7 +22,6 @@ struct end {
     struct watch_qp *_Atomic peer;
     uint64_t key; /* in `unpaired`, or 0 */
     struct findings_path path;
-    struct findings_sending sending;
     bool sends;
 
     /* Written with the send queue's lock. */
@@ -75,7 +74,9 @@ bool rules_note_end(const struct watch_qp *qp, enum rule_id rule, const struct r
     note->time = util_now();
     if (!note->id)
         return false;
-    if (rules_note(rule, stack, note, offsetof(struct findings_end, receives) + size))
+    size += offsetof(struct findings_end, receives);
+    if (note->kind == FINDINGS_END_CLOSED ? rules_closing_note(rule, note, size)
+                                          : rules_note(rule, stack, note, size))
         return true;
     for (enum rule_id each = RULE_READ_DEPTH; each <= RULE_PATH_MISMATCH; each++)
         rules_not_applied(each, "a process made too many connections for all to be compared");

@@ -175,14 +175,15 @@ void rules_not_applied(enum rule_id rule, const char *format, ...)
     publish(&record->record, &key, NULL);
 }
 
-bool rules_note(enum rule_id rule, const struct rules_stack *stack, const void *bytes, size_t size)
+static bool write_note(enum findings_priority priority, enum rule_id rule,
+                       const struct rules_stack *stack, const void *bytes, size_t size)
 {
     WATCH_HOLD(&rules_frame_lock);
-    uint32_t offset = write_stack(stack, FINDINGS_FOR_NOTE);
+    uint32_t offset = write_stack(stack, priority);
     struct findings_note_record *record =
         size > FINDINGS_MAX_NOTE
             ? NULL
-            : findings_begin(&out.writer, FINDINGS_FOR_NOTE, FINDINGS_NOTE, sizeof(*record) + size);
+            : findings_begin(&out.writer, priority, FINDINGS_NOTE, sizeof(*record) + size);
 
     if (!record)
         return false;
@@ -192,6 +193,16 @@ bool rules_note(enum rule_id rule, const struct rules_stack *stack, const void *
     memcpy(record->bytes, bytes, size);
     findings_commit(&out.writer, &record->record);
     return true;
+}
+
+bool rules_note(enum rule_id rule, const struct rules_stack *stack, const void *bytes, size_t size)
+{
+    return write_note(FINDINGS_FOR_NOTE, rule, stack, bytes, size);
+}
+
+bool rules_closing_note(enum rule_id rule, const void *bytes, size_t size)
+{
+    return write_note(FINDINGS_FOR_ERROR, rule, NULL, bytes, size);
 }
 
 static void start(void)

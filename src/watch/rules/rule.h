@@ -60,6 +60,10 @@ void rules_not_applied(enum rule_id rule, const char *format, ...) UTIL_PRINTF(2
  */
 bool rules_note(enum rule_id rule, const struct rules_stack *stack, const void *bytes, size_t size);
 
+/* A note that ends an earlier one. It has room when others have none, so that nothing stays open.
+ */
+bool rules_closing_note(enum rule_id rule, const void *bytes, size_t size);
+
 /* Memory */
 
 /* Zeroed memory that does not come from the program's malloc, or NULL. Freeing takes its size. */

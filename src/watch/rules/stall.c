@@ -90,7 +90,7 @@ bool rules_is_readable(int descriptor)
 void rules_stall_withdraw(struct rules_stall *stall, enum rule_id rule)
 {
     if (stall->suspicion)
-        rules_note(rule, NULL, &stall->suspicion, sizeof(stall->suspicion));
+        rules_closing_note(rule, &stall->suspicion, sizeof(stall->suspicion));
     stall->suspicion = 0;
 }
 
@@ -122,10 +122,11 @@ void rules_stall_suspect(struct rules_stall *stall, enum rule_id rule,
                          const struct rules_stack *stack, const char *text)
 {
     static uint64_t last;
-    struct findings_suspicion note = {.number = stall->suspicion = ++last};
+    struct findings_suspicion note = {.number = ++last};
 
     snprintf(note.text, sizeof(note.text), "%s", text);
-    rules_note(rule, stack, &note, sizeof(note));
+    if (rules_note(rule, stack, &note, sizeof(note)))
+        stall->suspicion = note.number;
 }
 
 void rules_stall_end(struct rules_stall *stall, enum rule_id rule)

@@ -126,6 +126,23 @@ LEGAL(the_ends_reconnect_one_after_the_other, "clean no-iwarp")
     close_pair(&pair);
 }
 
+/* The notes that describe connections run out of room, and an error must still find some. */
+BROKEN(after_more_connections_than_are_compared, "missing-fence", "no-iwarp no-rxe no-threads slow")
+{
+    struct pair pair = {0};
+    struct end *a = &pair.a, *b = &pair.b;
+
+    connect_pair(&pair);
+    for (uint32_t psn = 0; psn < 20000; psn++) {
+        reconnect(a, b, 0, psn);
+        reconnect(b, a, 0, psn);
+    }
+    post(a, IBV_WR_RDMA_READ, bytes(a->mr, 0, 64), 0);                  /* reported */
+    post(a, IBV_WR_RDMA_WRITE, bytes(a->mr, 0, 64), IBV_SEND_SIGNALED); /* reported */
+    next_success(a);
+    close_pair(&pair);
+}
+
 /* no-receive */
 
 BROKEN(posted_before_the_peer_is_connected, "no-receive", "no-iwarp")
