@@ -97,6 +97,7 @@ struct watch_context *watch_adopt_context(struct watch_call *call, struct ibv_co
     }
     struct watch_device *device = device_of(handle);
 
+    watch_lock_before_the_device();
     if (!device || !(context = watch_new(WATCH_CONTEXT, handle, NULL)))
         return NULL;
     context->device = device;

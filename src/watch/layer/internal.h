@@ -33,6 +33,12 @@ extern uint32_t watch_rooms[WATCH_KINDS + 1];
 /* The program has asked for RDMA. Call it with no lock. */
 void watch_start(void);
 
+/*
+ * Observers ask Verbena's device with watch.lock, so this has a fork take the two locks in that
+ * order too. Call it once a context is open, with no lock.
+ */
+void watch_lock_before_the_device(void);
+
 /* Set around a query that the layer makes for itself: see verbena_layer_is_asking. */
 extern WATCH_THREAD_LOCAL bool watch_asking;
 
@@ -272,6 +278,13 @@ void watch_mark_unseen(struct watch_object *object, const char *function);
 void watch_forget_devx(void);
 
 /* pairing.c */
+
+/* The opcodes from IBV_WC_TM_ADD on have the bit of IBV_WC_RECV, and few are receives'. */
+static inline bool watch_is_receive(enum ibv_wc_opcode opcode)
+{
+    return opcode & IBV_WC_RECV && (UTIL_LIKELY(opcode <= IBV_WC_RECV_RDMA_WITH_IMM) ||
+                                    opcode == IBV_WC_TM_RECV || opcode == IBV_WC_TM_NO_TAG);
+}
 
 /* Pairs a completion that the program is about to get. */
 void watch_complete(struct watch_cq *cq, const struct ibv_wc *wc, uint64_t now);

@@ -102,9 +102,33 @@ static void arrange_observers(void)
     watch.observed = count;
 }
 
+static void lock_first(void)
+{
+    watch_lock(&watch.lock);
+}
+
+static void unlock_last(void)
+{
+    watch_unlock(&watch.lock);
+}
+
+static void register_lock_first(void)
+{
+    pthread_atfork(lock_first, unlock_last, unlock_last);
+}
+
+/* The device has registered its own handlers by now, and later ones run earlier. */
+void watch_lock_before_the_device(void)
+{
+    static pthread_once_t once = PTHREAD_ONCE_INIT;
+
+    if (watch.on_verbena && watch.observed)
+        pthread_once(&once, register_lock_first);
+}
+
 /*
- * Handlers that are registered this early run last before a fork and at exit: after the device has
- * taken its lock, and after the libraries' destructors have destroyed their objects.
+ * Handlers that are registered this early run last before a fork and at exit: after other
+ * libraries have taken their locks, and after their destructors have destroyed their objects.
  */
 static void prepare(void)
 {

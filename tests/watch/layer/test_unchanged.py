@@ -32,6 +32,11 @@ def test_the_process_stays_the_programs(lo_host, build, case):
         == "passed\n"
 
 
+def test_a_fork_and_a_rule_take_their_locks_in_one_order(lo_host, build):
+    lo_host.run(lo_host.rdma(["verbena", "check", "--", build.program("watch_guest"),
+                              "fork_beside_a_sleeper"]), timeout=20)
+
+
 @pytest.mark.parametrize("command", ["trace --calls", "check"])
 def test_the_smallest_stack_is_enough(lo_host, build, command):
     program = ["verbena", *command.split(), "--", build.program("preload_small_stack"), 60]
