@@ -10,6 +10,7 @@
 #include "cli/settings.h"
 #include "common/host/host.h"
 #include "common/util/log.h"
+#include "watch/journal/journal.h"
 
 static bool brings_our_device(char **words)
 {
@@ -26,8 +27,7 @@ int cli_prepare_watching(struct config *config, bool ours, enum config_layer lay
         return cli_become_program(words);
     bool on_device = cli_needs_our_device(config, ours || brings_our_device(words));
 
-    if (getenv(JOURNAL_VARIABLE))
-        util_log("this runs inside another trace or check, which will not see %s", words[0]);
+    journal_decline(basename(words[0]));
     if (!config_export_layer(config, layer) || (on_device && !config_export(config)))
         return cli_fail("%s", config->problem);
     if (!on_device)

@@ -27,6 +27,7 @@ static void complain(struct collector *collector, const char *command, uint32_t 
 static const char *cause_of(int error)
 {
     return error == EPERM   ? "it has become another user, whose record only root may read"
+           : error == EBUSY ? "it runs under another trace or check"
            : error == EFBIG ? "the limit on the size of files is too low (ulimit -f)"
                             : strerror(error);
 }

@@ -150,3 +150,21 @@ bool journal_open(struct journal *journal)
     journal->tried = true;
     return journal->memory;
 }
+
+void journal_decline(const char *command)
+{
+    struct journal_hello hello = {
+        .version = JOURNAL_VERSION, .error = EBUSY, .pid = (uint32_t)getpid()};
+    uint64_t address[JOURNAL_ADDRESS_PARTS];
+    bool trusted;
+
+    if (!parse_address(getenv(JOURNAL_VARIABLE) ?: "", address))
+        return;
+    int connection = connect_to_collector(address, &trusted);
+
+    hello.secret = address[JOURNAL_SECRET];
+    snprintf(hello.command, sizeof(hello.command), "%s", command);
+    if (connection >= 0)
+        util_send_files(connection, &hello, sizeof(hello), NULL, 0);
+    util_close(&connection);
+}

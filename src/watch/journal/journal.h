@@ -30,6 +30,9 @@ struct journal {
  */
 bool journal_open(struct journal *journal);
 
+/* Tells the collector that the environment names, if any, that another will watch `command`. */
+void journal_decline(const char *command);
+
 /* For the child after fork. Inherited QPs and findings stay safe to use. It can be opened afresh.
  */
 void journal_forget(struct journal *journal);

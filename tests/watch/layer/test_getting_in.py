@@ -17,7 +17,9 @@ SHOW = "sh -c 'echo $LD_PRELOAD'"
     ("trace -- verbena trace", WATCH), ("trace -- verbena check", CHECK),
     ("check -- verbena run -- verbena trace", CHECK)])
 def test_one_layer_stands_before_the_device(lo_host, nesting, layer):
-    run = lo_host.run(f"verbena {nesting} -- {SHOW}", env={"LD_PRELOAD": "libm.so.6"})
+    hidden_from_check = nesting.startswith("check") and "trace" in nesting
+    run = lo_host.run(f"verbena {nesting} -- {SHOW}", env={"LD_PRELOAD": "libm.so.6"},
+                      status=int(hidden_from_check))
     assert [Path(path).name for path in run.stdout.strip().split(":")] \
         == ["libm.so.6", layer, DEVICE]
 

@@ -196,6 +196,12 @@ def test_around_a_cluster_whose_launcher_closes_descriptors(lo_host):
     assert moved(found["total"])["send"] == (10, 55) and " on host2): QP" in done.stderr
 
 
+def test_inside_check_the_program_counts_as_not_checked(lo_host):
+    done = lo_host.run(lo_host.rdma(["verbena", "check", "--", "verbena", "trace", "--",
+                                     *work(lo_host, "mixed")]), status=1)
+    assert "INCOMPLETE: 1 process could not be checked" in done.stderr
+
+
 def test_inside_a_cluster(lo_host):
     one = line(work(lo_host, "mixed"))
     script = f"{one}; verbena on host2 {one}"
