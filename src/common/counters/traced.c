@@ -37,11 +37,12 @@ void counters_failed(struct counters_qp *qp, unsigned status)
 
 /* Slots that are COUNTERS_SHARDS apart share their entries, so these adds are atomic. */
 void counters_datagram(struct counters *counters, const struct counters_qp *qp,
-                       const struct in6_addr *peer, uint64_t bytes)
+                       const struct in6_addr *peer, enum counters_operation operation,
+                       uint64_t bytes)
 {
     unsigned shard = (uintptr_t)qp / sizeof(*qp) % COUNTERS_SHARDS;
     struct counters_work *work = &counters_peer(counters, shard, peer)->work;
 
-    add(&work->operations[COUNTERS_SEND], 1);
-    add(&work->sent_bytes, bytes);
+    add(&work->operations[operation], 1);
+    add(operation == COUNTERS_READ ? &work->read_bytes : &work->sent_bytes, bytes);
 }

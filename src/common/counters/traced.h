@@ -50,6 +50,10 @@ static inline void counters_latency(struct counters_qp *qp, uint64_t nanoseconds
 /* A completion of either queue has this enum ibv_wc_status. A flushed request is no error. */
 void counters_failed(struct counters_qp *qp, unsigned status);
 
-/* For a UD QP, besides counters_posted: the datagram goes to this peer. */
+/*
+ * Besides the above, for a QP whose requests each name their peer (UD and SRD): a Send or Write was
+ * posted to this one, or a Read from it has succeeded.
+ */
 void counters_datagram(struct counters *counters, const struct counters_qp *qp,
-                       const struct in6_addr *peer, uint64_t bytes);
+                       const struct in6_addr *peer, enum counters_operation operation,
+                       uint64_t bytes);

@@ -82,9 +82,10 @@ struct snapshot_port {
     uint8_t number;
     uint8_t transport; /* enum snapshot_transport */
     uint8_t down;
-    uint8_t fatal;       /* the device has failed, or was removed */
-    uint8_t lossy;       /* (D) faults are injected into its packets */
-    uint8_t keeps_local; /* (D) though it is down, packets within the host get through */
+    uint8_t fatal;         /* the device has failed, or was removed */
+    uint8_t lossy;         /* (D) faults are injected into its packets */
+    uint8_t keeps_local;   /* (D) though it is down, packets within the host get through */
+    uint8_t endless_retry; /* retry_cnt 7 means for ever, as on Soft-RoCE */
 };
 
 enum snapshot_channel_type {
@@ -133,7 +134,7 @@ struct snapshot_cq {
     uint32_t port, channel;
 };
 
-/* A QP's own receive queue, or an SRQ's. */
+/* A QP's own receive queue, or an SRQ's. The layer counts a QP's from RESET. */
 struct snapshot_rq {
     uint32_t posted;
     uint32_t done; /* the device: taken by a message, or flushed. The layer: completion polled. */

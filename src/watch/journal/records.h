@@ -66,10 +66,10 @@ struct journal_request {
     uint32_t rkey;
     uint32_t length; /* for a successful receive, the completion's byte_len */
     uint32_t vendor_error;
-    uint8_t opcode; /* enum ibv_wr_opcode; for a receive, enum ibv_wc_opcode */
-    uint8_t flags;  /* enum ibv_send_flags, with IBV_SEND_SIGNALED also under sq_sig_all */
-    uint8_t status; /* enum ibv_wc_status, or JOURNAL_UNFINISHED */
-    uint8_t spare;
+    uint8_t opcode;   /* enum ibv_wr_opcode; for a receive, enum ibv_wc_opcode */
+    uint8_t flags;    /* enum ibv_send_flags, with IBV_SEND_SIGNALED also under sq_sig_all */
+    uint8_t status;   /* enum ibv_wc_status, or JOURNAL_UNFINISHED */
+    uint8_t in_doubt; /* the failure may be that of a later request with the same wr_id */
 };
 
 /* What is unknown is zero. */

@@ -136,6 +136,21 @@ static void set_dying(struct watch_object *object, bool dying)
     watch_snapshot_update(object);
 }
 
+/*
+ * A program may destroy a queue as soon as it has polled the last completion, while the thread that
+ * posted it is still in the layer. One that has left a batch open must not keep the destroy
+ * waiting.
+ */
+static void await_posts(struct watch_object *object)
+{
+    if (object->kind == WATCH_QP) {
+        watch_lock_pass(&((struct watch_qp *)object)->send.post_lock);
+        watch_lock_pass(&((struct watch_qp *)object)->receive.post_lock);
+    } else if (object->kind == WATCH_SRQ) {
+        watch_lock_pass(&((struct watch_srq *)object)->queue.post_lock);
+    }
+}
+
 void watch_before_destroying(struct watch_call *call)
 {
     struct watch_object *object = call->object;
@@ -145,8 +160,10 @@ void watch_before_destroying(struct watch_call *call)
         watch_before_waiting(call);
     else
         watch_before(call);
-    if (object)
-        set_dying(object, true);
+    if (!object)
+        return;
+    set_dying(object, true);
+    await_posts(object);
     if (kind == WATCH_QP) {
         watch_lock(&((struct watch_qp *)object)->query_lock);
         watch_unlock(&((struct watch_qp *)object)->query_lock);

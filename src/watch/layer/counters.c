@@ -63,10 +63,11 @@ void watch_counters_forget(void)
             counters_close(device->counters);
 }
 
-void watch_counters_datagram(const struct watch_qp *qp, const struct watch_request *request)
+void watch_counters_datagram(const struct watch_qp *qp, const struct watch_request *request,
+                             enum counters_operation operation)
 {
     struct in6_addr peer = address_of(&request->ah->peer, request->ah->attr.dlid);
 
-    counters_datagram(qp->object.context->device->counters, qp->object.counters, &peer,
+    counters_datagram(qp->object.context->device->counters, qp->object.counters, &peer, operation,
                       request->length);
 }

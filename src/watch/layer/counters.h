@@ -12,7 +12,8 @@ void watch_counters_update(struct watch_object *object);
 void watch_counters_remove(struct watch_object *object);
 void watch_counters_forget(void);
 
-void watch_counters_datagram(const struct watch_qp *qp, const struct watch_request *request);
+void watch_counters_datagram(const struct watch_qp *qp, const struct watch_request *request,
+                             enum counters_operation operation);
 
 #pragma GCC visibility pop
 
@@ -32,12 +33,14 @@ static UTIL_INLINE void watch_counters_posted(const struct watch_qp *qp,
     case IBV_WR_TSO:
         counters_posted(slot, COUNTERS_SEND, request->length);
         if (request->ah)
-            watch_counters_datagram(qp, request);
+            watch_counters_datagram(qp, request, COUNTERS_SEND);
         break;
     case IBV_WR_RDMA_WRITE:
     case IBV_WR_RDMA_WRITE_WITH_IMM:
     case WATCH_WR_ATOMIC_WRITE:
         counters_posted(slot, COUNTERS_WRITE, request->length);
+        if (UTIL_UNLIKELY(request->ah))
+            watch_counters_datagram(qp, request, COUNTERS_WRITE);
         break;
     case IBV_WR_RDMA_READ:
         counters_posted(slot, COUNTERS_READ, 0);
@@ -59,8 +62,11 @@ static UTIL_INLINE void watch_counters_sent(const struct watch_qp *qp,
 
     if (!slot || !by || (end == WATCH_END_COMPLETED && by->wc->status))
         return;
-    if (request->opcode == IBV_WR_RDMA_READ)
+    if (request->opcode == IBV_WR_RDMA_READ) {
         counters_read_completed(slot, request->length);
+        if (UTIL_UNLIKELY(request->ah))
+            watch_counters_datagram(qp, request, COUNTERS_READ);
+    }
     if (end == WATCH_END_COMPLETED)
         counters_latency(slot, by->time - UTIL_MIN(request->posted, by->time));
 }

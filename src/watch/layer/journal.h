@@ -51,6 +51,7 @@ static UTIL_INLINE void watch_journal_sent(const struct watch_qp *qp,
         .status = own  ? (uint8_t)by->wc->status
                   : by ? IBV_WC_SUCCESS
                        : JOURNAL_UNFINISHED,
+        .in_doubt = own && by->in_doubt,
     };
 
     journal_sent(qp->object.journal, &entry, outstanding);

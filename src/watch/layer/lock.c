@@ -9,6 +9,7 @@ enum {
 };
 
 #define SLEEP (50 * UTIL_US)
+#define LONGEST_PASS UTIL_SECOND
 
 WATCH_THREAD_LOCAL uint32_t watch_thread_id;
 
@@ -53,4 +54,15 @@ void watch_lock_wait(struct watch_lock *lock)
             util_sleep(SLEEP);
         }
     }
+}
+
+void watch_lock_pass(struct watch_lock *lock)
+{
+    for (uint64_t start = util_now(); !watch_try_lock(lock);) {
+        if (util_now() - start >= LONGEST_PASS)
+            return;
+        free_if_abandoned(lock);
+        util_sleep(SLEEP);
+    }
+    watch_unlock(lock);
 }

@@ -9,7 +9,8 @@
  *   watch.lock                   the lists of objects, and every field with no other lock named.
  *   queue->lock                  a queue's outstanding requests. Take one at a time.
  *
- * The last two are never held across a call into the device, except by watch_cq_look.
+ * The layer holds neither of the last two across a call into the device, but observers may hold
+ * watch.lock, as for watch_cq_look. So nothing that the device calls may take it.
  *
  * An object's memory is only ever reused for another of its kind. So a pointer that has outlived
  * its object is safe to read, and `serial` tells.
@@ -183,7 +184,7 @@ struct watch_request {
     bool outstanding;
     uint32_t rkey; /* the peer's key; or the one to invalidate or bind; or on UD the Q_Key */
     uint64_t remote_address;
-    struct watch_ah *ah; /* on UD, or NULL */
+    struct watch_ah *ah; /* on UD and SRD, or NULL */
     uint32_t remote_qp;  /* on UD; on XRC the SRQ's number */
     uint32_t room_at;
     /* Without observers only the first is kept. Those of inline data have no meaningful key. */
@@ -221,6 +222,7 @@ struct watch_queue {
     /* Under `lock`. */
     struct watch_request *_Atomic oldest;
     _Atomic uint64_t ended;
+    uint32_t ended_at_reset; /* the snapshot counts a QP's receives from there */
     bool open;    /* it is followed: its object is whole, and neither destroyed nor inherited */
     bool guessed; /* equal wr_ids left open which request failed */
     _Atomic uint32_t
@@ -265,7 +267,8 @@ struct watch_qp {
     uint32_t number;
     enum ibv_qp_type type;
     bool signals_all;
-    uint64_t send_ops;       /* its send_ops_flags, or 0 */
+    bool is_srd;       /* EFA's: each request names its peer, and one that fails stops no other */
+    uint64_t send_ops; /* its send_ops_flags, or 0 */
     struct ibv_qp_cap asked; /* attr.cap is what it got */
     const char *unseen;      /* the vendor's function through which it can post, or NULL */
 

@@ -135,6 +135,7 @@ struct watch_completion {
      */
     const struct ibv_wc *wc;
     uint64_t time;
+    bool in_doubt; /* it has failed, and may be that of a later send with the same wr_id */
 };
 
 struct watch_observer {

@@ -33,6 +33,34 @@ static UTIL_INLINE struct watch_request *search(struct watch_queue *queue, uint6
     return NULL;
 }
 
+/* Only a message can find no receive, and a plain Send names no memory of the peer's. */
+static bool can_fail_with(const struct watch_request *request, enum ibv_wc_status status)
+{
+    if (status == IBV_WC_RNR_RETRY_EXC_ERR)
+        return snapshot_needs_receive(request->opcode);
+    return status != IBV_WC_REM_ACCESS_ERR ||
+           (request->opcode != IBV_WR_SEND && request->opcode != IBV_WR_SEND_WITH_IMM);
+}
+
+/* A request that fails has a completion, signalled or not. It is none behind a signalled one. */
+static UTIL_COLD struct watch_request *search_failed(struct watch_queue *queue,
+                                                     struct watch_completion *by)
+{
+    struct watch_request *oldest = search(queue, by->wc->wr_id, 0), *found = NULL;
+
+    for (struct watch_request *each = oldest; each && each != queue->free;
+         each = watch_next_request(each)) {
+        if (each->wr_id == by->wc->wr_id && can_fail_with(each, by->wc->status)) {
+            by->in_doubt = found;
+            found = found ?: each;
+        }
+        /* After the first failure, each request is flushed in its turn. */
+        if (each->flags & IBV_SEND_SIGNALED || by->in_doubt || by->qp->failed)
+            break;
+    }
+    return found ?: oldest;
+}
+
 /* Ends a send, and the unsignalled ones before it. Signalled ones there are another thread's. */
 static UTIL_INLINE void end_send(struct watch_queue *queue, struct watch_request *request,
                                  const struct watch_completion *by)
@@ -66,8 +94,9 @@ static UTIL_INLINE struct watch_queue *complete_send(struct watch_completion *by
         by->qp = NULL;
         return NULL;
     }
-    /* A request that fails has a completion, signalled or not. */
-    struct watch_request *request = search(queue, by->wc->wr_id, failed ? 0 : IBV_SEND_SIGNALED);
+    struct watch_request *request = UTIL_UNLIKELY(failed)
+                                        ? search_failed(queue, by)
+                                        : search(queue, by->wc->wr_id, IBV_SEND_SIGNALED);
 
     if (UTIL_UNLIKELY(failed)) {
         watch_counters_failed(by->qp, by->wc);
@@ -80,11 +109,8 @@ static UTIL_INLINE struct watch_queue *complete_send(struct watch_completion *by
                 WATCH_END_COMPLETED, by, watch_outstanding(queue));
         return NULL;
     }
-    bool unsure = failed && !(request->flags & IBV_SEND_SIGNALED);
-
     end_send(queue, request, by);
-    if (UTIL_UNLIKELY(unsure) && !queue->guessed && !by->qp->failed &&
-        search(queue, by->wc->wr_id, 0)) {
+    if (UTIL_UNLIKELY(by->in_doubt)) {
         queue->guessed = true;
         by->cq->has_guesses = true;
     }
@@ -190,9 +216,10 @@ static UTIL_INLINE struct watch_queue *complete_in(struct watch_completion *by, 
     return qp && qp->receive.cq == by->cq && !qp->srq ? complete_receive(by) : complete_shared(by);
 }
 
-static bool has_request(struct watch_queue *queue, uint64_t wr_id, bool as_oldest)
+static bool has_request(struct watch_queue *queue, uint64_t wr_id)
 {
     WATCH_HOLD(&queue->lock);
+    bool as_oldest = queue->kind == WATCH_RECEIVE_QUEUE && !queue->unordered;
 
     if (!queue->open || queue->oldest == queue->free)
         return false;
@@ -217,9 +244,9 @@ static bool failure_is_of_receive(struct watch_qp *qp, const struct watch_comple
     default:
         break;
     }
-    bool received = has_request(srq ? &srq->queue : &qp->receive, wc->wr_id, !srq);
+    bool received = has_request(srq ? &srq->queue : &qp->receive, wc->wr_id);
 
-    if (!received || !has_request(&qp->send, wc->wr_id, false))
+    if (!received || !has_request(&qp->send, wc->wr_id))
         return received;
     /* Both have the wr_id. Every receive of a QP is flushed, while an SRQ keeps its own. */
     if (wc->status == IBV_WC_WR_FLUSH_ERR)
@@ -232,7 +259,7 @@ static bool failure_is_stale(struct watch_qp *qp, uint64_t serial)
 {
     struct ibv_qp_attr attr;
 
-    return !qp->failed && (may_be_stale(&qp->send) || may_be_stale(&qp->receive)) &&
+    return !qp->failed && !qp->is_srd && (may_be_stale(&qp->send) || may_be_stale(&qp->receive)) &&
            watch_query_qp(qp, serial, &attr, IBV_QP_STATE) && attr.qp_state != IBV_QPS_ERR &&
            attr.qp_state != IBV_QPS_SQE;
 }
@@ -245,7 +272,7 @@ static void note_failure(struct watch_qp *qp, uint64_t serial, const struct ibv_
                       (wc->status != IBV_WC_WR_FLUSH_ERR || qp->state == IBV_QPS_SQE);
     enum ibv_qp_state state = sends_only && qp->state != IBV_QPS_ERR ? IBV_QPS_SQE : IBV_QPS_ERR;
 
-    if (qp->failed && qp->state == state)
+    if (qp->is_srd || (qp->failed && qp->state == state))
         return;
     WATCH_HOLD(&watch.lock);
     if (!serial || qp->object.serial != serial)
@@ -283,10 +310,12 @@ static bool is_expected_alone(const struct watch_completion *by)
 
 void watch_complete(struct watch_cq *cq, const struct ibv_wc *wc, uint64_t now)
 {
-    struct watch_completion by = {cq, watch_find_qp(cq->object.context->device, wc->qp_num), wc,
-                                  now};
+    struct watch_completion by = {.cq = cq,
+                                  .qp = watch_find_qp(cq->object.context->device, wc->qp_num),
+                                  .wc = wc,
+                                  .time = now};
     struct watch_queue *queue = UTIL_LIKELY(wc->status == IBV_WC_SUCCESS)
-                                    ? complete_in(&by, wc->opcode & IBV_WC_RECV)
+                                    ? complete_in(&by, watch_is_receive(wc->opcode))
                                     : complete_failed(&by);
 
     if (UTIL_UNLIKELY(!queue) && !is_expected_alone(&by))

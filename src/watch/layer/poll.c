@@ -23,7 +23,7 @@ static UTIL_INLINE void polled(struct watch_cq *cq, int wanted, int got)
 /* The precise clock is for a send's latency, and for the timeline. */
 static UTIL_INLINE bool needs_time(const struct ibv_wc *wc)
 {
-    return wc->status || !(wc->opcode & IBV_WC_RECV) || watch_journal_has_timeline();
+    return wc->status || !watch_is_receive(wc->opcode) || watch_journal_has_timeline();
 }
 
 static UTIL_INLINE void complete_all(struct watch_cq *cq, const struct ibv_wc *wc, int got)
@@ -82,9 +82,11 @@ static int advanced(struct watch_cq *cq, struct ibv_cq_ex *handle, int result)
             wc.vendor_err = handle->read_vendor_err ? handle->read_vendor_err(handle) : 0;
         else
             wc.opcode = handle->read_opcode(handle);
-        if ((wc.opcode & IBV_WC_RECV || wc.opcode == IBV_WC_RDMA_READ) && handle->read_byte_len)
+        bool receive = watch_is_receive(wc.opcode);
+
+        if ((receive || wc.opcode == IBV_WC_RDMA_READ) && handle->read_byte_len)
             wc.byte_len = handle->read_byte_len(handle);
-        if (wc.opcode & IBV_WC_RECV && handle->read_wc_flags)
+        if (receive && handle->read_wc_flags)
             wc.wc_flags = handle->read_wc_flags(handle);
         complete_all(cq, &wc, 1);
     }

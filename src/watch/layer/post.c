@@ -48,7 +48,7 @@ static UTIL_INLINE void describe_send(const struct watch_qp *qp, struct watch_re
     default:
         break;
     }
-    if (qp->type == IBV_QPT_UD) {
+    if (qp->type == IBV_QPT_UD || qp->is_srd) {
         request->ah = watch_find(wr->wr.ud.ah, WATCH_AH);
         request->remote_qp = wr->wr.ud.remote_qpn;
         request->rkey = wr->wr.ud.remote_qkey;

@@ -100,6 +100,16 @@ WATCH_EXPORT struct ibv_mr *ibv_reg_dmabuf_mr(struct ibv_pd *pd, uint64_t offset
                     .access = (unsigned)access);
 }
 
+WATCH_UNDECLARED(struct ibv_mr *, mlx5dv_reg_dmabuf_mr, struct ibv_pd *pd, uint64_t offset,
+                 size_t length, uint64_t iova, int fd, int access, int more)
+{
+    WATCH_REAL(mlx5dv_reg_dmabuf_mr, NULL);
+
+    return REGISTER(ibv_reg_mr, __func__, real(pd, offset, length, iova, fd, access, more),
+                    .memory = WATCH_MEMORY_DMABUF, .length = length, .iova = iova,
+                    .access = (unsigned)access);
+}
+
 /* The headers that we are built with may or may not declare the next two. */
 
 WATCH_EXPORT struct ibv_mr *reg_buf_mr(struct ibv_pd *pd, void *buffer, void *address,

@@ -2,6 +2,10 @@
 
 #include <stdio.h>
 
+enum {
+    RXE_VENDOR_ID = 0xffffff /* on older kernels it has none */
+};
+
 static struct snapshot snapshot = SNAPSHOT_INITIALIZER(SNAPSHOT_BY_LAYER);
 
 static uint32_t id_of(const void *object)
@@ -31,6 +35,7 @@ void watch_snapshot_port(struct watch_device *device, unsigned number)
                        : ethernet       ? SNAPSHOT_ROCE
                                         : SNAPSHOT_INFINIBAND;
     block->fatal = device->failed;
+    block->endless_retry = !device->attr.vendor_id || device->attr.vendor_id == RXE_VENDOR_ID;
     snapshot_set_port_down(block, port->attr.state && port->attr.state != IBV_PORT_ACTIVE,
                            util_now());
 }
@@ -86,7 +91,7 @@ static void update_qp(const struct watch_qp *qp, struct snapshot_qp *block)
     snapshot_set_state(block, qp->state, util_now());
     snapshot_set_attributes(block, &qp->attr, qp->attr_mask);
     if (qp->state == IBV_QPS_RESET)
-        block->sq.messages = 0;
+        block->sq.messages = block->rq.posted = block->rq.done = 0;
     block->path.local = qp->local;
     block->path.peer = qp->peer;
     block->path.peer_qp = qp->peer_qp;

@@ -67,7 +67,7 @@ static UTIL_INLINE void watch_snapshot_posted(const struct watch_queue *queue, b
     if (sends && queue->qp->object.snapshot)
         ((struct snapshot_qp *)queue->qp->object.snapshot)->sq.posted = posted;
     else if (!sends && watch_snapshot_rq(queue))
-        watch_snapshot_rq(queue)->posted = posted;
+        watch_snapshot_rq(queue)->posted = posted - queue->ended_at_reset;
 }
 
 static UTIL_INLINE void watch_snapshot_ended(const struct watch_queue *queue, bool sends,
@@ -76,7 +76,7 @@ static UTIL_INLINE void watch_snapshot_ended(const struct watch_queue *queue, bo
     if (sends && queue->qp->object.snapshot)
         ((struct snapshot_qp *)queue->qp->object.snapshot)->sq.freed = (uint32_t)ended;
     else if (!sends && watch_snapshot_rq(queue))
-        watch_snapshot_rq(queue)->done = (uint32_t)ended;
+        watch_snapshot_rq(queue)->done = (uint32_t)ended - queue->ended_at_reset;
 }
 
 static UTIL_INLINE void watch_snapshot_received(const struct watch_qp *qp)

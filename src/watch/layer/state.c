@@ -37,6 +37,7 @@ static void reset(struct watch_qp *qp)
         watch_expect_stale(&qp->receive);
     watch_queue_end_all(&qp->send, WATCH_END_RESET);
     watch_queue_end_all(&qp->receive, WATCH_END_RESET);
+    qp->receive.ended_at_reset = (uint32_t)qp->receive.ended;
     qp->attr = (struct ibv_qp_attr){.cap = qp->attr.cap};
     qp->attr_mask = 0;
     qp->failed = false;

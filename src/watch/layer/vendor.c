@@ -85,7 +85,7 @@ static struct ibv_qp *qp_made(struct watch_call *call, struct ibv_qp *handle,
 
     /* EFA's SRD delivers in any order. */
     if (qp && qp->type == IBV_QPT_DRIVER && !strncmp(call->name, "efadv", strlen("efadv")))
-        qp->send.unordered = qp->receive.unordered = true;
+        qp->is_srd = qp->send.unordered = qp->receive.unordered = true;
     watch_after(call);
     return handle;
 }

@@ -100,6 +100,8 @@ static void print_requests(FILE *out, const struct journal_failure *failure)
         print_request(out, request, failure->receive, failed->completed);
     if (failure->outstanding)
         fprintf(out, "              and %u more behind it\n", failure->outstanding);
+    if (failed->in_doubt)
+        fputs("  A later request has the same wr_id, and may be the one that failed.\n", out);
     if (failed->status < UTIL_COUNT(meanings) && meanings[failed->status])
         fprintf(out, "  %s\n", meanings[failed->status]);
 }

@@ -177,7 +177,7 @@ static void *churn(void *finished)
         if (i % 2)
             counters_qp_connect(&counters, qp, &peer, 0);
         else
-            counters_datagram(&counters, qp, &group, 10);
+            counters_datagram(&counters, qp, &group, COUNTERS_SEND, 10);
         counters_posted(qp, COUNTERS_SEND, 10);
         counters_qp_release(&counters, qp);
     }

@@ -81,6 +81,8 @@ static int post_send(struct ibv_qp *qp, struct ibv_send_wr *wr, struct ibv_send_
             adapter_complete(qp->send_cq, qp,
                              (struct ibv_wc){.wr_id = wr->wr_id, .opcode = IBV_WC_RDMA_WRITE});
     }
+    if (adapter.posted)
+        adapter.posted(qp);
     return 0;
 }
 
@@ -189,6 +191,10 @@ static void wr_set_sge(struct ibv_qp_ex *qp, uint32_t lkey, uint64_t address, ui
 {
 }
 
+static void wr_set_ud_addr(struct ibv_qp_ex *qp, struct ibv_ah *ah, uint32_t number, uint32_t qkey)
+{
+}
+
 static int wr_complete(struct ibv_qp_ex *handle)
 {
     struct qp *qp = (struct qp *)handle;
@@ -213,7 +219,9 @@ static struct ibv_qp *make_qp(struct ibv_context *context, const struct ibv_qp_i
                     .qp_type = attr->qp_type},
         .wr_start = wr_start,
         .wr_rdma_write = wr_rdma_write,
+        .wr_rdma_read = wr_rdma_write,
         .wr_set_sge = wr_set_sge,
+        .wr_set_ud_addr = wr_set_ud_addr,
         .wr_complete = wr_complete,
         .wr_abort = wr_start,
     };
@@ -272,7 +280,7 @@ int ibv_close_device(struct ibv_context *context)
 
 int ibv_query_device(struct ibv_context *context, struct ibv_device_attr *attr)
 {
-    *attr = (struct ibv_device_attr){.phys_port_cnt = 1};
+    *attr = (struct ibv_device_attr){.vendor_id = 0x2c9, .phys_port_cnt = 1};
     return 0;
 }
 
@@ -298,6 +306,13 @@ struct ibv_pd *ibv_alloc_pd(struct ibv_context *context)
 
     pd->context = context;
     return pd;
+}
+
+struct ibv_ah *ibv_create_ah(struct ibv_pd *pd, struct ibv_ah_attr *attr)
+{
+    static struct ibv_ah only;
+
+    return &only;
 }
 
 struct ibv_mr *ibv_reg_mr_iova2(struct ibv_pd *pd, void *address, size_t length, uint64_t iova,

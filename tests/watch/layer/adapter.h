@@ -12,6 +12,7 @@ struct adapter {
     int accepts;       /* if not negative, posts fail with ENOMEM after so many more requests */
     bool completes;    /* each signalled request succeeds inside its post */
     uint64_t wc_flags; /* what the last extended CQ was asked for */
+    void (*posted)(struct ibv_qp *qp); /* if set, it is the last step of ibv_post_send */
 };
 
 extern struct adapter adapter;

@@ -5,6 +5,7 @@
 #endif
 
 #include "common/util/clock.h"
+#include "common/util/sys.h"
 #include "fixture.h"
 #include "vendor.h"
 
@@ -26,6 +27,15 @@ static void a_region_is_found_by_its_keys(void **state)
                 seen->access == IBV_ACCESS_LOCAL_WRITE);
     ibv_dereg_mr(mr);
     assert_null(audit_find_mr(context, lkey, false));
+}
+
+static void a_vendors_region_is_known_too(void **state)
+{
+    struct ibv_mr *mr = mlx5dv_reg_dmabuf_mr(pd, 0, LENGTH, 0x1000, -1, 0, 77);
+    const struct watch_mr *seen = audit_find_mr(context, 77, false);
+
+    assert_true(seen && seen->memory == WATCH_MEMORY_DMABUF && seen->iova == 0x1000);
+    ibv_dereg_mr(mr);
 }
 
 static void many_objects_come_and_go(void **state)
@@ -135,6 +145,40 @@ static void a_lock_does_not_end_with_its_thread(void **state)
     POLLED("2 done");
 }
 
+static bool outlived;
+
+/* A destroy that does not wait for the post is over within this time. */
+static void linger(struct ibv_qp *own)
+{
+    while (audit_find(own) && !audit_waits())
+        sched_yield();
+    util_sleep(20 * UTIL_MS);
+    outlived = !audit_find(own);
+}
+
+static void *post_the_last(void *own)
+{
+    post_writes(own, "1s");
+    return NULL;
+}
+
+/* On Soft-RoCE a post ends with a system call, during which another thread sees it complete. */
+static void a_destroy_waits_for_the_post_that_has_completed(void **state)
+{
+    struct ibv_qp *own = make_qp(cq, NULL);
+    pthread_t thread;
+
+    adapter.completes = true;
+    adapter.posted = linger;
+    pthread_create(&thread, NULL, post_the_last, own);
+    while (!drain(cq))
+        sched_yield();
+    ibv_destroy_qp(own);
+    pthread_join(thread, NULL);
+    adapter.posted = NULL;
+    assert_false(outlived);
+}
+
 static void an_asynchronous_error_moves_the_qp(void **state)
 {
     const struct watch_qp *seen = SEEN(qp, qp);
@@ -199,11 +243,13 @@ int main(void)
 {
     const struct CMUnitTest tests[] = {
         TEST(a_region_is_found_by_its_keys),
+        TEST(a_vendors_region_is_known_too),
         TEST(many_objects_come_and_go),
         TEST(closing_a_context_ends_all_that_it_has),
         TEST(an_event_disarms_unless_the_cq_was_armed_since),
         TEST(a_cancelled_thread_waits_no_more),
         TEST(a_lock_does_not_end_with_its_thread),
+        TEST(a_destroy_waits_for_the_post_that_has_completed),
         TEST(an_asynchronous_error_moves_the_qp),
         TEST(errno_is_left_alone),
         TEST(a_post_has_the_clocks_time),

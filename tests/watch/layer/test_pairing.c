@@ -90,6 +90,32 @@ static void nothing_stays_after_a_flush_of_equal_ids(void **state)
     UNPAIRED(0);
 }
 
+static void of_equal_ids_one_that_can_have_the_status_fails(void **state)
+{
+    struct ibv_send_wr send = {.opcode = IBV_WR_SEND, .send_flags = IBV_SEND_SIGNALED}, *bad;
+
+    post_writes(qp, "0");
+    ibv_post_send(qp, &send, &bad);
+    FAILED(qp, 0, RNR_RETRY_EXC_ERR);
+    POLLED("0 implied, 0 failed");
+
+    move(qp, IBV_QPS_RESET);
+    move(qp, IBV_QPS_RTS);
+    send.send_flags = 0;
+    ibv_post_send(qp, &send, &bad);
+    post_writes(qp, "0s");
+    FAILED(qp, 0, REM_ACCESS_ERR);
+    POLLED("0 implied, 0 failed");
+}
+
+/* mlx5's for a memory key, a raw WQE and a copy have the bit of IBV_WC_RECV. */
+static void a_drivers_opcode_is_no_receive(void **state)
+{
+    post_receives(qp, NULL, "1");
+    adapter_complete(cq, qp, (struct ibv_wc){.wr_id = 1, .opcode = IBV_WC_DRIVER1});
+    POLLED("");
+}
+
 static void a_completion_from_before_a_reset_ends_nothing(void **state)
 {
     post_writes(qp, "1s 2s");
@@ -264,6 +290,8 @@ int main(void)
         TEST(a_batch_is_all_or_nothing),
         TEST(an_unsignalled_request_can_fail),
         TEST(nothing_stays_after_a_flush_of_equal_ids),
+        TEST(of_equal_ids_one_that_can_have_the_status_fails),
+        TEST(a_drivers_opcode_is_no_receive),
         TEST(a_completion_from_before_a_reset_ends_nothing),
         TEST(a_new_qp_does_not_get_the_flushes_of_its_numbers_last),
         TEST(a_completion_of_no_request_is_counted),
