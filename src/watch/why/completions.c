@@ -10,6 +10,7 @@
 /* Where the program's attention is. Each is NULL if there is no such object. */
 struct attention {
     const struct why_cq *polled, *receiving;
+    const struct why_cq *serving; /* it is waited on, has receives, and has had completions */
     const struct why_channel *awaited;
 };
 
@@ -104,7 +105,14 @@ static void judge_empty_wait(struct why_process *process, const struct why_cq *c
                  cq->now->handle);
 }
 
-static void judge_signalling(struct why_process *process, struct why_qp *qp)
+/* Of a stopped program it is not known which CQ it was polling. */
+static bool may_be_awaited(const struct why_process *process, const struct why_cq *cq)
+{
+    return cq->awaited || (process->stopped && cq->now->polls);
+}
+
+static void judge_signalling(struct why_process *process, struct why_qp *qp,
+                             const struct attention *attention)
 {
     const struct snapshot_sq *sq = &qp->now->sq;
     const struct why_cq *cq = qp->send_cq;
@@ -122,10 +130,9 @@ static void judge_signalling(struct why_process *process, struct why_qp *qp)
                  qp->now->number, count);
         return;
     }
-    bool awaited = cq->awaited || (process->stopped && cq->now->polls);
-    bool nothing_else = !cq->sends && (!cq->receives || (!cq->now->taken && !cq->held));
-
-    if (awaited && cq->still && nothing_else && cq->held == 0 && !process->busy)
+    /* A program that waits for messages, as UCX does, looks at its send CQ on the way. */
+    if (may_be_awaited(process, cq) && cq->still && !cq->sends && !cq->held &&
+        !attention->serving && !process->busy)
         why_find(process, subject,
                  "QP 0x%06x: the program waits on CQ %u, but %s, so no completion will come%s; set "
                  "IBV_SEND_SIGNALED, or sq_sig_all.",
@@ -145,10 +152,12 @@ void why_judge_completions(struct why_process *process)
             attention.polled = cq;
         if (cq->awaited && cq->receives)
             attention.receiving = cq;
+        if (may_be_awaited(process, cq) && cq->receives && cq->now->taken)
+            attention.serving = cq;
         if (cq->channel && cq->channel->awaited)
             attention.awaited = cq->channel;
     }
-    why_for_each(qp, process, qp) judge_signalling(process, qp);
+    why_for_each(qp, process, qp) judge_signalling(process, qp, &attention);
     why_for_each(cq, process, cq)
     {
         if (cq->now->overrun)

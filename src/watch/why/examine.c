@@ -1,12 +1,32 @@
 /* Watches the processes for long enough to tell a wait from a moment's delay. */
 #include <stdlib.h>
 
+#include "common/util/lines.h"
 #include "common/util/sys.h"
 #include "watch/why/internal.h"
 
 /* What was under way when we were asked has this long to settle. */
 #define SETTLING (150 * UTIL_MS)
 #define WINDOW (850 * UTIL_MS)
+
+/* The layer hears of a port's state only when the program asks, or reads the event. */
+static void read_port_state(struct snapshot_port *port)
+{
+    struct util_lines lines;
+
+    if (strchr(port->device, '/'))
+        return;
+    util_lines_open(
+        &lines,
+        why_text("/sys/class/infiniband/%s/ports/%u/state", port->device, port->number).text);
+    const char *state = util_lines_next(&lines);
+
+    if (state)
+        port->down = strtol(state, NULL, 10) < IBV_PORT_ACTIVE;
+    if (port->down && port->down_time <= port->up_time)
+        port->down_time = port->up_time + 1; /* at the earliest */
+    util_close(&lines.fd);
+}
 
 static bool sample_all(struct why_report *report)
 {
@@ -26,6 +46,10 @@ static bool sample_all(struct why_report *report)
             snapshot_view_close(&process->view);
         if (!why_sample_take(&process->now, &process->view, util_now()))
             return why_fail_as_unreadable(report, process->pid, SNAPSHOT_DAMAGED);
+        struct snapshot_port *ports = process->now.blocks[SNAPSHOT_PORT];
+
+        for (size_t j = 0; !why_is_device(process) && j < process->now.counts[SNAPSHOT_PORT]; j++)
+            read_port_state(&ports[j]);
         why_look_at_threads(process);
     }
     return true;

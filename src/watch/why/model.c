@@ -129,7 +129,8 @@ static void join_cq(struct why_cq *cq, const struct why_qp *qp)
     const struct snapshot_qp *now = qp->now;
 
     cq->qps++;
-    cq->live_qps += now->state >= IBV_QPS_RTR && now->state != IBV_QPS_ERR && !qp->peer_is_dead;
+    cq->live_qps += now->unseen_posts ||
+                    (now->state >= IBV_QPS_RTR && now->state != IBV_QPS_ERR && !qp->peer_is_dead);
     cq->unseen_posts |= now->unseen_posts;
 }
 

@@ -9,6 +9,12 @@
 /* A sender that is told of no receive tries again within 655 ms. */
 #define RNR_IS_RECENT (2 * UTIL_SECOND)
 
+enum {
+    ENDLESS = 7,        /* as rnr_retry */
+    LEAST_TIMEOUT = 16, /* an adapter may raise a shorter one; 268 ms */
+    TIMER_SLACK = 4,    /* how many times its timeout a try may last */
+};
+
 #define ABOUT(rank_)              \
     (struct why_subject)          \
     {                             \
@@ -107,7 +113,7 @@ static void find_no_receive_at_peer(struct why_process *process, struct why_qp *
              "QP 0x%06x: %s has waited %s, since %s has no receive posted%s; post one there%s.",
              qp->now->number, why_request_text(request.opcode, request.wr_id, request.length).text,
              util_duration_text(why_age(process, request.time)).text, why_peer_text(qp).text,
-             qp->now->path.rnr_retry == 7 ? " and rnr_retry 7 retries for ever" : "",
+             qp->now->path.rnr_retry == ENDLESS ? " and rnr_retry 7 retries for ever" : "",
              qp->peer.pid ? why_text(", in process %d", qp->peer.pid).text : "");
 }
 
@@ -164,6 +170,41 @@ static bool is_overdue(const struct why_process *process, const struct why_qp *q
     return quick && cq && (cq->polled || (cq->awaited && cq->now->arming == SNAPSHOT_ARMED));
 }
 
+/*
+ * An adapter hides its RNR NAKs. This gives the oldest request, up to `last`, that it may be
+ * retrying for ever for want of a receive, where the peer's snapshot does not settle that; or else
+ * `posted`.
+ */
+static uint32_t may_wait_for_receive(struct why_process *process, const struct why_qp *qp,
+                                     uint32_t last)
+{
+    const struct snapshot_qp *now = qp->now;
+    struct snapshot_peer peer;
+
+    if (why_is_device(process) || qp->port->transport == SNAPSHOT_IWARP ||
+        now->path.rnr_retry != ENDLESS)
+        return now->sq.posted;
+    snapshot_find_peer(&process->peers, now, qp->port, &peer);
+    if (peer.sight == SNAPSHOT_FOUND && !peer.qp.unseen_posts && !peer.qp.srq)
+        return now->sq.posted;
+    for (uint32_t i = qp->oldest; i != last + 1; i++)
+        if (snapshot_needs_receive(why_request(process, qp, i).opcode))
+            return i;
+    return now->sq.posted;
+}
+
+/* Whether the request would have failed by now, had the peer been silent. */
+static bool has_outlasted_retries(const struct why_process *process, const struct why_qp *qp,
+                                  const struct snapshot_request *request)
+{
+    const struct snapshot_path *path = &qp->now->path;
+    uint64_t try_lasts = TIMER_SLACK * UINT64_C(4096)
+                         << UTIL_MAX(path->timeout & 31, LEAST_TIMEOUT);
+
+    return path->timeout && !(qp->port->endless_retry && path->retry_cnt == ENDLESS) &&
+           why_age(process, request->time) > try_lasts * (path->retry_cnt + 1U);
+}
+
 static void judge_outstanding(struct why_process *process, struct why_qp *qp)
 {
     const struct snapshot_sq *now = &qp->now->sq, *before = &qp->before->sq;
@@ -181,14 +222,24 @@ static void judge_outstanding(struct why_process *process, struct why_qp *qp)
 
     if (waiting != now->posted) {
         find_no_receive_at_peer(process, qp, waiting);
-    } else if (index != now->posted && (barred || is_overdue(process, qp, &request))) {
+        return;
+    }
+    if (index == now->posted || !(barred || is_overdue(process, qp, &request)))
+        return;
+    waiting = barred ? now->posted : may_wait_for_receive(process, qp, index);
+    if (waiting != now->posted && has_outlasted_retries(process, qp, &request)) {
+        find_no_receive_at_peer(process, qp, waiting);
+    } else {
         why_find(
             process, (struct why_subject){.rank = WHY_PEER_SILENT, .qp = qp, .verdict = &verdict},
-            "QP 0x%06x: %s has waited %s for an answer from %s%s: %s.", qp->now->number,
+            "QP 0x%06x: %s has waited %s for an answer from %s%s: %s.%s", qp->now->number,
             why_request_text(request.opcode, request.wr_id, request.length).text,
             util_duration_text(why_age(process, request.time)).text, why_peer_text(qp).text,
             qp->now->path.timeout || !qp->now->path.peer_qp ? "" : ", and timeout 0 waits for ever",
-            verdict.text);
+            verdict.text,
+            waiting == now->posted
+                ? ""
+                : " Or it has no receive posted, and rnr_retry 7 retries for ever.");
     }
 }
 

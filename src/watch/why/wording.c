@@ -80,15 +80,24 @@ char *why_finding_text(const struct why_finding *finding)
     return util_need(text);
 }
 
+/* MPI connects each process to itself too, which leads nowhere. */
+static int interest_of_peer(const struct why_process *process, const struct why_qp *qp)
+{
+    return qp->peer.pid == process->pid ? 0 : !qp->peer.pid ? 1 : qp->peer.stopped ? 3 : 2;
+}
+
 /* The QP that best shows what an idle process waits for, or NULL. */
 static const struct why_qp *receiver_of(const struct why_process *process)
 {
     const struct why_qp *found = NULL;
 
-    why_for_each(qp, process, qp) if (qp->now->state >= IBV_QPS_RTR &&
-                                      qp->now->state != IBV_QPS_ERR && snapshot_receives(qp->rq) &&
-                                      (!found || qp->peer.stopped ||
-                                       (qp->peer.pid && !found->peer.pid))) found = qp;
+    why_for_each(qp, process, qp)
+    {
+        if (qp->now->state >= IBV_QPS_RTR && qp->now->state != IBV_QPS_ERR &&
+            snapshot_receives(qp->rq) &&
+            (!found || interest_of_peer(process, qp) > interest_of_peer(process, found)))
+            found = qp;
+    }
     return found;
 }
 

@@ -146,6 +146,120 @@ static void makes_a_devx_qp(char **words)
     stay();
 }
 
+static void post_send(struct ibv_qp *qp, uint64_t id, unsigned flags, struct ibv_ah *ah)
+{
+    struct ibv_sge sge = {.length = LENGTH};
+    struct ibv_send_wr wr = {.wr_id = id,
+                             .sg_list = &sge,
+                             .num_sge = 1,
+                             .opcode = IBV_WR_SEND,
+                             .send_flags = flags,
+                             .wr.ud.ah = ah},
+                       *bad;
+
+    CHECK(!ibv_post_send(qp, &wr, &bad));
+}
+
+/* A Send that is turned away, as libfabric expects of EFA, and then a Write and a Read. */
+static void uses_srd(char **words)
+{
+    struct ibv_cq *cq = make_cq();
+    struct ibv_qp_init_attr_ex attr = {.send_cq = cq,
+                                       .recv_cq = cq,
+                                       .cap = {DEPTH, DEPTH, 1, 1},
+                                       .qp_type = IBV_QPT_DRIVER,
+                                       .comp_mask = IBV_QP_INIT_ATTR_SEND_OPS_FLAGS};
+    struct ibv_qp *qp = efadv_create_qp_ex(context, &attr, NULL, 0);
+    struct ibv_qp_ex *ex = ibv_qp_to_qp_ex(qp);
+    struct ibv_ah *ah = ibv_create_ah(
+        pd, &(struct ibv_ah_attr){.is_global = 1, .grh.dgid.raw = {0xfe, 0x80, [15] = 9}});
+
+    ibv_modify_qp(qp, &(struct ibv_qp_attr){.qp_state = IBV_QPS_RTS}, IBV_QP_STATE);
+    adapter.completes = false;
+    post_send(qp, 1, IBV_SEND_SIGNALED, ah);
+    adapter_complete(
+        cq, NULL,
+        (struct ibv_wc){.wr_id = 1, .status = IBV_WC_RNR_RETRY_EXC_ERR, .qp_num = qp->qp_num});
+    adapter.completes = true;
+    ibv_wr_start(ex);
+    ex->wr_flags = IBV_SEND_SIGNALED;
+    for (uint32_t i = 1; i <= 2; i++) {
+        (i == 1 ? ibv_wr_rdma_write : ibv_wr_rdma_read)(ex, 0, 0);
+        ibv_wr_set_sge(ex, 0, 0, i * 100);
+        ibv_wr_set_ud_addr(ex, ah, 1, 1);
+    }
+    CHECK(!ibv_wr_complete(ex) && drain(cq) == 3);
+    stay();
+}
+
+static void poll_and_stay(struct ibv_cq *cq)
+{
+    printf("ready %d\n", getpid());
+    fflush(stdout);
+    for (int i = 0; i < 30000; i++) {
+        drain(cq);
+        usleep(20000);
+    }
+}
+
+/* A Send to another host that never completes: TIMEOUT, with retry_cnt 0 and rnr_retry 7. */
+static void sends_far(char **words)
+{
+    struct ibv_qp *qp = make_qp(make_cq(), NULL);
+    struct ibv_qp_attr attr = {
+        .qp_state = IBV_QPS_RTS, .timeout = (uint8_t)strtol(words[0], NULL, 10), .rnr_retry = 7};
+
+    ibv_modify_qp(qp, &attr, IBV_QP_TIMEOUT | IBV_QP_RETRY_CNT | IBV_QP_RNR_RETRY);
+    adapter.completes = false;
+    post_send(qp, 1, IBV_SEND_SIGNALED, NULL);
+    poll_and_stay(qp->send_cq);
+}
+
+static void connect_to_itself(struct ibv_qp *qp)
+{
+    struct ibv_qp_attr attr = {
+        .qp_state = IBV_QPS_RTS,
+        .port_num = 1,
+        .dest_qp_num = qp->qp_num,
+        .ah_attr = {.is_global = 1, .grh.dgid.raw = {[10] = 0xff, 0xff, 127, 0, 0, 1}},
+    };
+
+    move(qp, IBV_QPS_RESET);
+    ibv_modify_qp(qp, &attr, IBV_QP_STATE | IBV_QP_PORT | IBV_QP_AV | IBV_QP_DEST_QPN);
+}
+
+/* It had receives before its reset, and has none afterwards. */
+static void reuses_its_qp(char **words)
+{
+    struct ibv_qp *qp = make_qp(make_cq(), NULL);
+
+    post_receives(qp, NULL, "1 2");
+    connect_to_itself(qp);
+    adapter.completes = false;
+    post_send(qp, 3, IBV_SEND_SIGNALED, NULL);
+    poll_and_stay(qp->send_cq);
+}
+
+/* As UCX does, it moves the QP on by the adapter's own commands. */
+static void connects_unseen(char **words)
+{
+    struct ibv_qp *qp = make_qp(make_cq(), NULL);
+
+    move(qp, IBV_QPS_INIT);
+    mlx5dv_init_obj(&(struct mlx5dv_obj){.qp.in = qp}, MLX5DV_OBJ_QP);
+    poll_and_stay(qp->send_cq);
+}
+
+static void fails_with_equal_ids(char **words)
+{
+    struct ibv_qp *qp = make_qp(make_cq(), NULL);
+
+    adapter.completes = false;
+    post_writes(qp, words[0]);
+    FAILED(qp, 0, REM_ACCESS_ERR);
+    drain(qp->send_cq);
+}
+
 /* The child posts twice on a QP of its own with the CQ that it inherited, and once on the parent's.
  */
 static void forks(char **words)
@@ -187,8 +301,19 @@ int main(int argc, char **argv)
     static const struct {
         const char *name;
         void (*run)(char **words);
-    } cases[] = {CASE(cost),           CASE(growth),          CASE(threads), CASE(threads_and_stay),
-                 CASE(exposes_its_qp), CASE(makes_a_devx_qp), CASE(forks),   CASE(main_ends_first)};
+    } cases[] = {CASE(cost),
+                 CASE(growth),
+                 CASE(threads),
+                 CASE(threads_and_stay),
+                 CASE(exposes_its_qp),
+                 CASE(makes_a_devx_qp),
+                 CASE(forks),
+                 CASE(main_ends_first),
+                 CASE(uses_srd),
+                 CASE(sends_far),
+                 CASE(reuses_its_qp),
+                 CASE(connects_unseen),
+                 CASE(fails_with_equal_ids)};
 
     open_adapter();
     adapter.completes = true;

@@ -321,7 +321,8 @@ static void spin(const char *value)
     struct ibv_wc wc;
 
     staged();
-    while (ibv_poll_cq(cq_named(value), 1, &wc) >= 0)
+    while (ibv_poll_cq(cq_named(value), 1, &wc) >= 0 &&
+           (strcmp(value, "both") != 0 || ibv_poll_cq(send_cq, 1, &wc) >= 0))
         usleep(20000);
     pause();
 }

@@ -34,6 +34,8 @@ HANGS = {
                                       SENDS),
     "wrong_cq": Hang("cq-not-polled", f"split {GO} recv send spin", says=r"polls CQ \d+ instead"),
     "nothing_signalled": Hang("nothing-signalled", f"{GO} unsignalled spin"),
+    "nothing_signalled_on_its_own_cq": Hang(
+        "nothing-signalled", f"split {RECEIVES.format('')} take unsignalled spin=send", SENDS),
     "no_receive": Hang("no-receive", f"{GO} send spin", "rts spin", "rnr_retry 7"),
     "no_receive_in_the_srq": Hang("no-receive", f"{GO} send=2 take spin", "srq rts recv spin",
                                   "send 2"),
@@ -95,6 +97,9 @@ HEALTHY = {
     "spinning_for_a_message": Hang("", f"{GO} recv send take unsignalled spin"),
     "waiting_for_its_peers_address": Hang("", "channels init recv arm sleep", "sleep"),
     "leaving_send_completions": Hang("", f"split {GO} recv send take=send send spin"),
+    # As UCX waits for a message.
+    "progressing_two_cqs": Hang("", f"split {RECEIVES.format('')} take unsignalled spin=both",
+                                SENDS),
     "streaming": Hang("", f"{GO} stream"),
     "listening": Hang("", "listen={address}:7471 sleep", "sleep"),
 }
