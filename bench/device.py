@@ -99,12 +99,23 @@ def wires(bench: Bench, host: Host) -> None:
                   at_least=0.85)
 
 
+def epoll_latency(host: Host, options: str) -> float:
+    command = [host.build.program("verbs_sleepers"), "latency", "epoll", "processes", "50000"]
+    return float(host.run(host.rdma(command, options)).stdout.split()[0])
+
+
 def sleeping(bench: Bench, host: Host) -> None:
     for name, target in ("one host", 1.2), ("wire", 1.8):
         bench.compare(f"{name}, ib_send_lat -e, 8 B",
                       partial(latency, host, LINKS[name], "ib_send_lat", "-e"),
                       "sockperf UDP, blocking", partial(sockperf, host, "udp", spins=False), "us",
                       at_most=target)
+        bench.compare(f"{name}, a ping-pong in its own epoll, 8 B",
+                      partial(epoll_latency, host, LINKS[name]),
+                      "sockperf UDP, blocking", partial(sockperf, host, "udp", spins=False), "us")
+    bench.compare("iWARP, ib_send_lat -e, 8 B",
+                  partial(latency, host, IWARP, "ib_send_lat", "-e -R"),
+                  "sockperf TCP, blocking", partial(sockperf, host, "tcp", spins=False), "us")
 
 
 def against_itself(bench: Bench, host: Host) -> None:

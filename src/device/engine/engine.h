@@ -15,7 +15,7 @@
  * queue of events, say). A leaf is taken only under an engine's lock, so fork finds it free. The
  * holder of one engine's lock never waits for another's: it lets go of its own first.
  *
- * Callbacks run in the engine's thread, or in a thread of the program that is polling a CQ. So a
+ * Callbacks run in the engine's thread, or in a thread of the program that polls or waits. So a
  * callback must not block, must leave errno alone on the data path, and must not reach a
  * cancellation point there: see util/sys.h.
  *
@@ -23,6 +23,8 @@
  */
 #pragma once
 
+#include <poll.h>
+#include <signal.h>
 #include <sys/epoll.h>
 
 #include "common/util/cache.h"
@@ -31,7 +33,8 @@
 #include "common/util/table.h"
 
 enum {
-    ENGINE_MAX = 32 /* in a process */
+    ENGINE_MAX = 32, /* in a process */
+    ENGINE_SLEEPER_FDS = 2
 };
 
 /* A zeroed timer with `expired` filled in is ready for use. */
@@ -83,6 +86,17 @@ struct engine_task {
     void (*run)(struct engine_task *task);
     struct util_list node; /* the engine's */
     bool queued;
+};
+
+/* One wait of a thread of the program, for something that the engine's work may bring about. */
+struct engine_sleeper {
+    struct pollfd *fds; /* what it waits for, and room for ENGINE_SLEEPER_FDS more */
+    unsigned count;
+    const sigset_t *mask; /* as for ppoll */
+    uint64_t deadline;
+    const void *queue;   /* it takes the first event for this; with NULL, any event ends the wait */
+    bool done;           /* that has happened */
+    uint64_t begin_time; /* the engine's */
 };
 
 /* An object's part in fork and exit. Either function may be NULL. The last added runs first. */
@@ -154,10 +168,25 @@ struct engine {
         bool woken;
     } polling;
 
+    struct engine_sleepers { /* sleeper.c */
+        bool trusted;        /* they serve the sources, and the thread stands by */
+        bool began;          /* one has begun to serve since the thread last cleared this */
+        bool recalled;
+        uint64_t server, tickets; /* the ticket of the one that is serving, or 0; the last given */
+        uint64_t end_time;        /* of the last wait */
+        uint64_t streak;
+        uint64_t debt;                /* the time between waits, beyond what is allowed for each */
+        struct engine_sleeper *awake; /* the server, while it runs callbacks */
+        unsigned penalty;
+        /* The descriptor that last woke one, and for how many rounds no other was ready. */
+        struct engine_watch *waker;
+        unsigned waker_rounds;
+    } sleepers;
+
     struct engine_thread { /* thread.c */
         bool running;
         uint32_t standby; /* a futex */
-        bool sleeping;    /* in epoll, so a new deadline needs the alarm */
+        bool sleeping;    /* it or a sleeper is, so a new deadline needs the alarm */
         bool serving;     /* the holder of the lock is this thread */
         bool placed;      /* this round, it placed a Write that the program may be spinning on */
         bool woken;
@@ -220,6 +249,9 @@ static inline bool engine_holds_all(const struct engine *engine)
 {
     return engine->lock.all || !engine->root->sibling;
 }
+
+/* Whether this thread holds any engine's lock, as it may in a signal handler. It needs none. */
+bool engine_holds_any_lock(void);
 
 /* Takes the lock for a program that polls, behind every thread that has other business. */
 void engine_lock_to_poll(struct engine *engine);
@@ -312,6 +344,26 @@ void engine_count_armed(struct engine *engine, int change);
  * says that another completion came with it, the program may be spinning on the memory instead.
  */
 void engine_note_write(struct engine *engine, bool polling);
+
+/* Sleeping */
+
+/* Begins a wait. If it returns true, call one of the next two before letting go of the lock. */
+bool engine_sleeper_begin(struct engine *engine, struct engine_sleeper *sleeper);
+
+/*
+ * Sleeps on the sleeper's descriptors and the engine's sources, and serves those, for about two
+ * ticks. It lets go of the lock meanwhile, and is no cancellation point. Returns how many of the
+ * descriptors are ready, or -errno: -EINTR if a signal handler has run. Unless one is ready or
+ * `done` is set, the engine's thread serves again, and the caller may block as it likes.
+ */
+int engine_sleeper_serve(struct engine *engine, struct engine_sleeper *sleeper);
+void engine_sleeper_decline(struct engine *engine);
+
+/* An event has been put into `queue`. Returns whether the sleeper that brought it takes it. */
+bool engine_sleeper_takes_event(struct engine *engine, const void *queue);
+
+/* The thread goes back to the program. */
+void engine_sleeper_end(struct engine *engine, const struct engine_sleeper *sleeper);
 
 /* The life of the process */
 

@@ -36,8 +36,8 @@ void engine_unlock_all(struct engine *engine);
 void engine_lock_others(struct engine *engine);
 void engine_unlock_others(struct engine *engine);
 
-/* `nanoseconds` may be UTIL_NEVER. */
-void engine_futex_wait(uint32_t *word, uint32_t value, uint64_t nanoseconds);
+/* `nanoseconds` may be UTIL_NEVER. Returns 0 or -errno. */
+int engine_futex_wait(uint32_t *word, uint32_t value, uint64_t nanoseconds);
 void engine_futex_wake(uint32_t *word, int threads);
 
 /* sources.c */
@@ -55,16 +55,26 @@ bool engine_pollers_sleep(struct engine *engine, bool sleeping);
 /* In the child after fork. */
 void engine_sources_forget(struct engine *engine);
 
+/* sleeper.c */
+
+/* The thread has stood by for a tick in which nothing was served. Returns whether it takes over. */
+bool engine_sleepers_recall(struct engine *engine);
+
 /* thread.c */
 
 enum engine_mode {
-    ENGINE_STAND_BY, /* the program polls, and so serves every source itself */
+    ENGINE_STAND_BY, /* the program polls or sleeps, and serves every source itself */
     ENGINE_BUSY_POLL,
     ENGINE_SLEEP, /* on every source at once */
 };
 
 /* What the thread does next, given whether its last round found work. */
 enum engine_mode engine_thread_choose(struct engine *engine, bool worked);
+
+/* The program needs the thread, which leaves its standby. */
+void engine_thread_alert(struct engine *engine);
+/* Waits a tick at most for the thread to stand by, and lets go of the lock. Returns 0 or -EINTR. */
+int engine_thread_await_standby(struct engine *engine);
 
 /* There is a new earliest deadline, or a new idle task. */
 void engine_thread_deadline(struct engine *engine, uint64_t deadline);

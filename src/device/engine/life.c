@@ -11,7 +11,7 @@ static struct engine *engine_list;
     for (struct engine * (each) = __atomic_load_n(&engine_list, __ATOMIC_ACQUIRE); each; \
          (each) = __atomic_load_n(&(each)->next, __ATOMIC_ACQUIRE))
 
-static bool holds_any_lock(void)
+bool engine_holds_any_lock(void)
 {
     for_each_engine (engine)
         if (engine_lock_is_mine(engine))
@@ -22,7 +22,7 @@ static bool holds_any_lock(void)
 /* A fork from under a lock leaves a device in mid-step. That child can only exec or exit. */
 static void before_fork(void)
 {
-    if (holds_any_lock())
+    if (engine_holds_any_lock())
         return;
     for_each_engine (engine)
         if (engine == engine->root)
@@ -151,7 +151,7 @@ __attribute__((destructor)) void engine_exit(void)
 {
     UTIL_HOLD_CANCELLATION;
 
-    if (holds_any_lock())
+    if (engine_holds_any_lock())
         return;
     for_each_engine (engine) {
         if (engine != engine->root || engine->pid != getpid() ||

@@ -18,12 +18,12 @@ enum {
     SPINS = 100
 };
 
-void engine_futex_wait(uint32_t *word, uint32_t value, uint64_t nanoseconds)
+int engine_futex_wait(uint32_t *word, uint32_t value, uint64_t nanoseconds)
 {
     struct timespec limit = util_timespec(nanoseconds);
 
-    util_syscall(SYS_futex, (long)word, FUTEX_WAIT_PRIVATE, value,
-                 nanoseconds == UTIL_NEVER ? 0 : (long)&limit, 0);
+    return (int)util_syscall(SYS_futex, (long)word, FUTEX_WAIT_PRIVATE, value,
+                             nanoseconds == UTIL_NEVER ? 0 : (long)&limit, 0);
 }
 
 UTIL_OUT_OF_LINE void engine_futex_wake(uint32_t *word, int threads)

@@ -49,6 +49,10 @@ void engine_unwatch(struct engine *engine, struct engine_watch *watch)
             sources->events[i].data.ptr = NULL;
     if (sources->last_busy == watch)
         sources->last_busy = sources->hot = NULL;
+    if (engine->sleepers.waker == watch) {
+        engine->sleepers.waker = NULL;
+        engine_note_pending_work(engine); /* a sleeper's ppoll keeps it open */
+    }
 }
 
 int engine_watch_move(struct engine *from, struct engine *to, struct engine_watch *watch)

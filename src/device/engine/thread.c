@@ -1,8 +1,8 @@
 /*
  * The thread that makes progress when the program does not.
  *
- * While the program polls, the thread stands by: it wakes once a tick, sees that the program is
- * still polling, and touches nothing. Otherwise it sleeps on every source at once.
+ * While the program serves the sources (poll.c, sleeper.c), the thread stands by: it wakes once a
+ * tick, sees that this is still so, and touches nothing. Otherwise it sleeps on all of them.
  */
 
 #include <pthread.h>
@@ -31,13 +31,13 @@ static bool on_alarm(struct engine_watch *watch, uint32_t events UTIL_UNUSED)
     return false;
 }
 
-/* Only the thread clears its wake-up: it would sleep on if a polling program did. */
+/* Whoever is asleep would sleep on if a polling program cleared the wake-up. */
 static bool on_wake_up(struct engine_watch *watch, uint32_t events UTIL_UNUSED)
 {
     struct engine_thread *thread = UTIL_CONTAINER(watch, struct engine_thread, wake_up);
     uint64_t count;
 
-    if (thread->serving) {
+    if (!thread->sleeping) {
         util_read(watch->fd, &count, sizeof(count));
         thread->woken = false;
     }
@@ -84,16 +84,34 @@ void engine_thread_idle_task(struct engine *engine)
         engine_timer_set(engine, &engine->thread.idle_timer, engine->time + ENGINE_TICK);
 }
 
-void engine_count_armed(struct engine *engine, int change)
+void engine_thread_alert(struct engine *engine)
 {
     struct engine_thread *thread = &engine->thread;
 
-    thread->armed_cqs += change;
     thread->alert_credit = ALERT_CREDIT;
     if (ENGINE_GET(thread->standby)) {
         ENGINE_SET(thread->standby, 0);
         engine_futex_wake(&thread->standby, 1);
     }
+}
+
+void engine_count_armed(struct engine *engine, int change)
+{
+    engine->thread.armed_cqs += change;
+    if (!engine->sleepers.trusted)
+        engine_thread_alert(engine);
+}
+
+int engine_thread_await_standby(struct engine *engine)
+{
+    if (engine->thread.standby)
+        return 0;
+    engine_note_pending_work(engine);
+    engine_unlock(engine);
+    int error = engine_futex_wait(&engine->thread.standby, 0, ENGINE_TICK);
+
+    engine_lock(engine);
+    return error == -EINTR ? error : 0;
 }
 
 void engine_note_write(struct engine *engine, bool polling)
@@ -123,24 +141,42 @@ static void lock(struct engine *engine)
     begin_round(engine);
 }
 
+/* Takes the lock if the program has not served the sources for a tick. */
+static bool take_over(struct engine *engine)
+{
+    bool served = ENGINE_GET(engine->sleepers.trusted) ? ENGINE_GET(engine->sleepers.began)
+                                                       : ENGINE_GET(engine->program.swept);
+
+    /* If the lock is held, the program is inside a verb, though it may be off its CPU. */
+    if (served || !engine_try_lock(engine))
+        return false;
+    if (engine_sleepers_recall(engine))
+        return true;
+    engine_unlock(engine);
+    return false;
+}
+
 /* Lasts for as long as the program keeps every source served. */
 static bool stand_by(struct engine *engine)
 {
     struct engine_thread *thread = &engine->thread;
+    bool awaited = engine->sleepers.server;
 
     engine_timer_cancel(engine, &thread->idle_timer);
     ENGINE_SET(thread->standby, 1);
     unlock(engine);
+    if (awaited)
+        engine_futex_wake(&thread->standby, 1);
     for (;;) {
         ENGINE_SET(engine->program.polled, false);
         ENGINE_SET(engine->program.swept, false);
+        ENGINE_SET(engine->sleepers.began, false);
         engine_futex_wait(&thread->standby, 1, ENGINE_TICK);
         if (!ENGINE_GET(thread->standby)) {
             engine_lock_last(engine);
             break;
         }
-        /* If the lock is held, the program is inside a verb, though it may be off its CPU. */
-        if (!ENGINE_GET(engine->program.swept) && engine_try_lock(engine))
+        if (take_over(engine))
             break;
     }
     begin_round(engine);
@@ -205,7 +241,7 @@ enum engine_mode engine_thread_choose(struct engine *engine, bool worked)
     if (polled && thread->alert_credit)
         thread->alert_credit--;
 
-    if (polled && !thread->armed_cqs && !thread->alert_credit)
+    if (engine->sleepers.trusted || (polled && !thread->armed_cqs && !thread->alert_credit))
         return ENGINE_STAND_BY;
     /* A program that makes no calls leaves its CPU free to wait for a peer's next request. */
     if (engine->time - thread->program_time > ENGINE_RECENT &&
@@ -326,4 +362,5 @@ void engine_thread_reset(struct engine *engine)
     util_close(&thread->wake_up.fd);
     thread->woken = thread->running = thread->sleeping = thread->serving = false;
     thread->standby = 0;
+    engine->sleepers = (struct engine_sleepers){.tickets = engine->sleepers.tickets};
 }

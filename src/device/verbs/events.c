@@ -1,7 +1,8 @@
 /*
  * Asynchronous events and completion channels. Each is a list, and an eventfd that counts its
  * members. A reader takes a count with read(), which gives it the kernel's own rules for blocking,
- * signals and cancellation, and then takes a member under the lock.
+ * signals and cancellation, and then takes a member under the lock. sleep.c has a quicker way to
+ * the count of a completion event.
  */
 #include <fcntl.h>
 #include <sys/eventfd.h>
@@ -84,6 +85,7 @@ void verbs_channel_renew(struct verbs_channel *channel)
         util_list_remove(&cq->channel_node);
         cq->events_queued = 0;
     }
+    channel->events = 0;
     renew_descriptor(&channel->queue);
 }
 
@@ -111,8 +113,7 @@ static void take_back_count(const struct verbs_queue *queue)
     (void)!preadv2(queue->fd, &part, 1, -1, RWF_NOWAIT);
 }
 
-/* Waits for a count. It needs no lock. */
-static int take_count(struct verbs_queue *queue)
+int verbs_queue_take_count(struct verbs_queue *queue)
 {
     UTIL_KEEP_ERRNO;
     uint64_t count;
@@ -200,7 +201,7 @@ int verbs_get_async_event(struct ibv_context *context, struct ibv_async_event *e
     struct verbs_queue *queue = &verbs_ucontext(context)->async;
     int error;
 
-    while (!(error = take_count(queue)) &&
+    while (!(error = verbs_queue_take_count(queue)) &&
            (error = VERBS_LOCKED(context, take_async_event(queue, event))) == -EAGAIN)
         continue;
     return error;
@@ -295,7 +296,9 @@ int verbs_destroy_comp_channel(struct ibv_comp_channel *handle)
     verbs_disown(&channel->object);
     verbs_unpublish(&channel->queue.shown->block);
     util_close(&channel->queue.fd);
-    free(channel);
+    channel->destroyed = true;
+    if (!channel->servers)
+        free(channel);
     return 0;
 }
 
@@ -309,14 +312,17 @@ void verbs_notify_channel(struct verbs_cq *cq)
     if (cq->events_queued++ == 0)
         util_list_append(&queue->events, &cq->channel_node);
     cq->shown->unread_events = cq->events_queued;
+    __atomic_fetch_add(&channel->events, 1, __ATOMIC_RELAXED);
     pthread_mutex_unlock(&queue->lock);
-    give_count(queue);
+    if (!engine_sleeper_takes_event(cq->engine, queue))
+        give_count(queue);
 }
 
 void verbs_leave_channel(struct verbs_cq *cq)
 {
     struct verbs_channel *channel = verbs_channel(cq->ibv.channel);
 
+    __atomic_fetch_sub(&channel->events, cq->events_queued, __ATOMIC_RELAXED);
     for (; cq->events_queued; cq->events_queued--)
         take_back_count(&channel->queue);
     cq->shown->unread_events = 0;
@@ -341,22 +347,13 @@ static int take_cq_event(struct verbs_queue *queue, struct ibv_cq **out, void **
     return 0;
 }
 
-int verbs_get_cq_event(struct ibv_comp_channel *handle, struct ibv_cq **out, void **cq_context)
+int verbs_take_cq_event(struct verbs_channel *channel, struct ibv_cq **out, void **cq_context)
 {
-    struct verbs_channel *channel = verbs_channel(handle);
-    int error;
+    pthread_mutex_lock(&channel->queue.lock);
+    int error = take_cq_event(&channel->queue, out, cq_context);
 
-    while (!(error = take_count(&channel->queue))) {
-        /* Any engine's lock would do, and this one is likely to be the thread's own. */
-        struct engine *engine = __atomic_load_n(&channel->engine, __ATOMIC_ACQUIRE);
-
-        engine_lock(engine);
-        pthread_mutex_lock(&channel->queue.lock);
-        error = take_cq_event(&channel->queue, out, cq_context);
-        pthread_mutex_unlock(&channel->queue.lock);
-        engine_unlock(engine);
-        if (error != -EAGAIN)
-            break;
-    }
+    if (!error)
+        __atomic_fetch_sub(&channel->events, 1, __ATOMIC_RELAXED);
+    pthread_mutex_unlock(&channel->queue.lock);
     return error;
 }

@@ -57,6 +57,10 @@ int verbs_check_unused(const struct verbs_object *object, const char *verb, cons
 /* events.c */
 
 int verbs_queue_open(struct verbs_queue *queue);
+/* Without the lock: waits for a count, as read() does. */
+int verbs_queue_take_count(struct verbs_queue *queue);
+/* With a count, and any engine's lock. Returns -EAGAIN if its event was taken back meanwhile. */
+int verbs_take_cq_event(struct verbs_channel *channel, struct ibv_cq **out, void **cq_context);
 /* Its device has been removed: it stays readable, and gives EIO once it is empty. */
 void verbs_queue_hang_up(struct verbs_queue *queue);
 /* In the child after fork: the events so far are the parent's. */

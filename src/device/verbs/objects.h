@@ -110,6 +110,10 @@ struct verbs_channel {
     struct verbs_object object;
     struct verbs_queue queue; /* of CQs */
     struct engine *engine;    /* that of the last CQ to raise an event; it is read with no lock */
+    uint32_t events;          /* in the queue; this and the next are read with no lock too */
+    bool found_empty;         /* the last read of the empty channel failed with EAGAIN */
+    unsigned servers;         /* threads that wait for it in engine_sleeper_serve */
+    bool destroyed;           /* the last of them frees it */
 };
 
 struct verbs_xrcd {

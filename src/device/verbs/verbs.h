@@ -33,6 +33,19 @@ int verbs_destroy_comp_channel(struct ibv_comp_channel *channel);
 int verbs_get_cq_event(struct ibv_comp_channel *channel, struct ibv_cq **cq, void **cq_context);
 void verbs_ack_cq_events(struct ibv_cq *cq, unsigned count);
 
+/* A call of the program's own that sleeps until one of `fds` is ready, as poll does. */
+struct verbs_sleep {
+    int (*call)(const struct verbs_sleep *sleep, int milliseconds);
+    struct pollfd *fds;
+    nfds_t count;
+    const sigset_t *mask; /* for the time of the sleep, or NULL */
+};
+
+/* Whether this thread has lately taken a completion event, and so may sleep for the next. */
+bool verbs_thread_awaits_events(void);
+/* For such a thread: makes the call, and serves the device meanwhile. It returns -1 with errno. */
+int verbs_sleep_in(const struct verbs_sleep *sleep, int milliseconds);
+
 /* PDs, and thread and XRC domains */
 
 int verbs_alloc_pd(struct ibv_context *context, struct ibv_pd **pd);

@@ -9,6 +9,7 @@ file(GLOB suite CONFIGURE_DEPENDS conformance/*.c)
 verbena_test_program(verbs_conformance SOURCES ${suite} USES rig PACKAGES cmocka)
 
 verbena_test_program(verbs_stress SOURCES stress.c stress_moving.c USES rig)
+verbena_test_program(verbs_sleepers SOURCES sleepers.c USES rig)
 
 foreach(name accommodations engines forking events flusher limits mistakes peers scale stream target transfer
              writers)
