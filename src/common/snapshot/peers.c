@@ -1,5 +1,6 @@
 #include "common/snapshot/peers.h"
 
+#include <dirent.h>
 #include <fcntl.h>
 #include <infiniband/verbs.h>
 #include <stdio.h>
@@ -10,6 +11,7 @@
 #include "common/util/lines.h"
 #include "common/util/listeners.h"
 #include "common/util/sys.h"
+#include "common/util/text.h"
 
 /* The inode of the first pid namespace, from which every process can be seen. */
 #define FIRST_PID_NAMESPACE 0xeffffffcU
@@ -58,6 +60,26 @@ char snapshot_process_state(pid_t pid, pid_t *parent)
     if (parent)
         *parent = (pid_t)strtol(end_of_name + strlen(") S"), NULL, 10);
     return end_of_name[2];
+}
+
+pid_t snapshot_living_thread(pid_t pid)
+{
+    char path[64];
+    pid_t thread = -1;
+    uint64_t number;
+
+    if (snapshot_process_state(pid, NULL) != 'Z')
+        return pid;
+    snprintf(path, sizeof(path), "/proc/%d/task", pid);
+    DIR *tasks = opendir(path);
+
+    if (!tasks)
+        return -1;
+    for (const struct dirent *entry; thread < 0 && (entry = readdir(tasks));)
+        if (util_text_number(entry->d_name, INT32_MAX, &number) && (pid_t)number != pid)
+            thread = (pid_t)number;
+    closedir(tasks);
+    return thread;
 }
 
 int snapshot_open(pid_t pid, int fd)
@@ -144,13 +166,11 @@ static bool shares_cluster(const struct snapshot_header *own, const struct snaps
 
 static void add_other(struct snapshot_peers *peers, pid_t pid, int number, bool on_this_host)
 {
-    int fd = snapshot_open(pid, number);
+    int fd = snapshot_open(snapshot_living_thread(pid), number);
     struct snapshot_view view;
 
-    /* A process whose main thread has ended still has its QPs, but /proc/PID shows no files. */
     if (fd < 0 || snapshot_view_map(&view, fd))
-        peers->partial |=
-            on_this_host && (fd != -ENOENT || snapshot_process_state(pid, NULL) == 'Z');
+        peers->partial |= on_this_host && fd != -ENOENT;
     else if (view.header.writer != own_header(peers)->writer ||
              !(on_this_host || shares_cluster(own_header(peers), &view.header)) ||
              !add_process(peers, &view, pid))

@@ -62,6 +62,12 @@ void snapshot_find_cm_peer(const struct snapshot_peers *peers, const struct snap
 /* The state's letter in /proc/PID/stat, or 0 if there is no such process. `parent` may be NULL. */
 char snapshot_process_state(pid_t pid, pid_t *parent);
 
+/*
+ * /proc/PID shows no files once the main thread has ended, but another thread's entry does. Returns
+ * -1 if all have ended.
+ */
+pid_t snapshot_living_thread(pid_t pid);
+
 static inline bool snapshot_is_stopped(char state)
 {
     return state == 'T' || state == 't';

@@ -56,7 +56,7 @@ static bool judge_arming(struct why_process *process, const struct why_cq *cq)
 static bool is_left_for_later(const struct why_process *process, const struct why_cq *cq,
                               const struct attention *attention)
 {
-    return cq->held == cq->sends_held && cq->now->taken && !cq->awaited &&
+    return cq->held == cq->sends_held && cq->now->taken && !cq->awaited && !cq->full &&
            (attention->receiving || process->busy || process->listener);
 }
 
@@ -80,7 +80,10 @@ static void judge_polling(struct why_process *process, const struct why_cq *cq,
                  attention->awaited->now->fd);
         return;
     }
-    if (cq->awaited && !now->unread_events)
+    if (cq->full)
+        instead = why_text(", so the send queue of QP 0x%06x stays full and refuses its posts",
+                           cq->full->now->number);
+    else if (cq->awaited && !now->unread_events)
         instead = why_text(", and waits for an event that only a new completion would raise");
     else if (attention->polled)
         instead = why_text(", and polls CQ %u instead", attention->polled->now->handle);
@@ -105,12 +108,6 @@ static void judge_empty_wait(struct why_process *process, const struct why_cq *c
                  cq->now->handle);
 }
 
-/* Of a stopped program it is not known which CQ it was polling. */
-static bool may_be_awaited(const struct why_process *process, const struct why_cq *cq)
-{
-    return cq->awaited || (process->stopped && cq->now->polls);
-}
-
 static void judge_signalling(struct why_process *process, struct why_qp *qp,
                              const struct attention *attention)
 {
@@ -131,7 +128,7 @@ static void judge_signalling(struct why_process *process, struct why_qp *qp,
         return;
     }
     /* A program that waits for messages, as UCX does, looks at its send CQ on the way. */
-    if (may_be_awaited(process, cq) && cq->still && !cq->sends && !cq->held &&
+    if (why_may_be_awaited(process, cq) && cq->still && !cq->sends && !cq->held &&
         !attention->serving && !process->busy)
         why_find(process, subject,
                  "QP 0x%06x: the program waits on CQ %u, but %s, so no completion will come%s; set "
@@ -139,7 +136,7 @@ static void judge_signalling(struct why_process *process, struct why_qp *qp,
                  qp->now->number, cq->now->handle,
                  count == 1 ? "its send request is not signalled"
                             : why_text("none of its %u send requests is signalled", count).text,
-                 cq->receives ? " unless the peer sends" : "");
+                 cq->hears_others ? " unless the peer sends" : "");
 }
 
 void why_judge_completions(struct why_process *process)
@@ -152,7 +149,7 @@ void why_judge_completions(struct why_process *process)
             attention.polled = cq;
         if (cq->awaited && cq->receives)
             attention.receiving = cq;
-        if (may_be_awaited(process, cq) && cq->receives && cq->now->taken)
+        if (why_may_be_awaited(process, cq) && cq->hears_others && cq->now->taken)
             attention.serving = cq;
         if (cq->channel && cq->channel->awaited)
             attention.awaited = cq->channel;

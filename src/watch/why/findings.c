@@ -16,7 +16,7 @@ const char *why_finding_id(const struct why_finding *finding)
         [WHY_NO_RECEIVE] = "no-receive",         [WHY_PACKETS_DROPPED] = "packets-dropped",
         [WHY_NOT_ACCEPTED] = "not-accepted",     [WHY_UNREAD_CM_EVENT] = "unread-event",
         [WHY_PEER_DEAD] = "peer-silent",         [WHY_NOTICED_ERROR] = "qp-error",
-        [WHY_NOTHING_POSTED] = "nothing-posted",
+        [WHY_NOTHING_POSTED] = "nothing-posted", [WHY_MET_NO_RECEIVE] = "no-receive",
     };
 
     return ids[finding->rank];

@@ -56,6 +56,12 @@ static inline bool why_has_one_thread(const struct why_process *process)
     return process->threads.count == 1;
 }
 
+/* Of a stopped program it is not known which CQ it was polling. */
+static inline bool why_may_be_awaited(const struct why_process *process, const struct why_cq *cq)
+{
+    return cq && (cq->awaited || (process->stopped && cq->now->polls));
+}
+
 /* sample.c */
 
 /* The block, or NULL. */

@@ -113,6 +113,8 @@ static void look_at_peer(struct why_process *process, struct why_qp *qp)
     qp->peer.stopped = peer.stopped;
     qp->peer.state = peer.qp.state;
     qp->peer.receives = snapshot_receives(&peer.rq);
+    qp->peer.turned_away =
+        peer.qp.drop.reason == SNAPSHOT_DROP_NO_RECEIVE && peer.qp.drop.received == peer.rq.done;
     qp->peer.idle =
         peer.qp.sq.posted == (why_is_device(process) ? peer.qp.sq.done : peer.qp.sq.freed);
     qp->peer_is_dead = peer.qp.state == IBV_QPS_ERR || !is_connected_to(&peer.qp, now);
@@ -120,8 +122,10 @@ static void look_at_peer(struct why_process *process, struct why_qp *qp)
     /* An adapter does not show what has arrived, but the peer shows what it has sent. */
     int32_t unpolled = (int32_t)(peer.qp.sq.messages - now->rq.done);
     if (!why_is_device(process) && qp->recv_cq && unpolled > 0 && is_connected_to(&peer.qp, now) &&
-        now->type == IBV_QPT_RC && !peer.qp.failure.time)
+        now->type == IBV_QPT_RC && !peer.qp.failure.time) {
         qp->recv_cq->held += UTIL_MIN((uint32_t)unpolled, snapshot_receives(qp->rq));
+        qp->peer.sending = !qp->peer.idle && !snapshot_receives(qp->rq);
+    }
 }
 
 static void join_cq(struct why_cq *cq, const struct why_qp *qp)
@@ -155,8 +159,12 @@ static void add_qp(struct why_process *process, const struct snapshot_qp *now)
         join_cq(qp->send_cq, qp);
     if (qp->recv_cq && qp->recv_cq != qp->send_cq)
         join_cq(qp->recv_cq, qp);
-    if (qp->recv_cq)
+    if (qp->send_cq && now->sq.refused != before->sq.refused && now->sq.posted == before->sq.posted)
+        qp->send_cq->full = qp;
+    if (qp->recv_cq && snapshot_receives(qp->rq)) {
         qp->recv_cq->receives += snapshot_receives(qp->rq);
+        qp->recv_cq->hears_others |= qp->peer.pid != process->pid || !why_has_one_thread(process);
+    }
 }
 
 /* What a reset or destroyed QP has left in a CQ may be dropped, and nobody need wait for it. */
@@ -186,6 +194,7 @@ void why_build_model(struct why_process *process)
 
         if (cq) {
             cq->receives += snapshot_receives(&srq->rq);
+            cq->hears_others |= snapshot_receives(&srq->rq) != 0;
             cq->live_qps++; /* any XRC QP may bring it a message */
         }
     }

@@ -83,24 +83,9 @@ static void take_file(struct candidate *candidate, int fd)
     *candidate = (struct candidate){.standing = SHOWN, .view = view};
 }
 
-/* /proc/PID shows no files once the main thread has ended, but another thread's entry does. */
-static pid_t living_thread(pid_t pid)
-{
-    if (snapshot_process_state(pid, NULL) != 'Z')
-        return pid;
-    DIR *tasks = opendir(why_text("/proc/%d/task", pid).text);
-    pid_t thread;
-
-    do
-        thread = next_number(tasks);
-    while (thread == pid);
-    close_folder(tasks);
-    return thread;
-}
-
 static struct candidate open_snapshot(pid_t pid)
 {
-    pid_t thread = living_thread(pid);
+    pid_t thread = snapshot_living_thread(pid);
     DIR *files = opendir(why_text("/proc/%d/fd", thread).text);
     struct candidate candidate = {.standing = !files && errno == EACCES ? DENIED : STRANGER};
 
@@ -274,7 +259,7 @@ bool why_find_processes(struct why_report *report)
         return fail_as_denied(report, report->pid);
     if (!pid)
         return why_fail(report, "there is no process %d", report->pid);
-    if (living_thread(pid) < 0)
+    if (snapshot_living_thread(pid) < 0)
         return why_fail(report, "process %d has ended, and its parent has not waited for it", pid);
     struct candidate candidate = look_at(pid);
 

@@ -34,6 +34,8 @@ static struct snapshot_verdict judge_silence(struct why_process *process, const 
     struct snapshot_peer peer;
 
     snapshot_find_peer(&process->peers, now, qp->port, &peer);
+    /* The stop of the process that is asked about is not why it hangs. */
+    peer.stopped &= peer.pid != process->pid;
     snapshot_judge_silence(
         &(struct snapshot_silence){
             .writer = process->view.header.writer,
@@ -84,12 +86,37 @@ static void judge_failed_request(struct why_process *process, struct why_qp *qp,
     }
 }
 
+/* iWARP has no RNR NAK: the connection ends, with an event that does not name the cause. */
+static bool judge_iwarp_receives(struct why_process *process, struct why_qp *qp)
+{
+    const struct snapshot_qp *now = qp->now;
+    struct util_quantity age = util_duration_text(why_age(process, now->failure.time));
+
+    if (qp->port->transport != SNAPSHOT_IWARP)
+        return false;
+    if (now->drop.reason == SNAPSHOT_DROP_NO_RECEIVE)
+        why_find(process, ABOUT(WHY_MET_NO_RECEIVE),
+                 "QP 0x%06x had no receive posted for a message from %s, and iWARP does not retry, "
+                 "so the connection ended %s ago; post receives%s before the peer sends.",
+                 now->number, why_peer_text(qp).text, age.text, now->srq ? " to its SRQ" : "");
+    else if (now->delivery.rnr_time)
+        why_find(process, ABOUT(WHY_PEER_HAS_NO_RECEIVE),
+                 "QP 0x%06x: %s had no receive posted for a message, and iWARP does not retry, so "
+                 "the connection ended %s ago; post receives there before sending.",
+                 now->number, why_peer_text(qp).text, age.text);
+    else
+        return false;
+    return true;
+}
+
 static void judge_failure(struct why_process *process, struct why_qp *qp)
 {
     const struct snapshot_failure *failure = &qp->now->failure;
     const struct why_cq *cq = failure->receive ? qp->recv_cq : qp->send_cq;
     bool read = qp->now->async_events.read;
 
+    if (judge_iwarp_receives(process, qp))
+        return;
     if (failure->status) {
         judge_failed_request(process, qp, !why_is_device(process) || !cq || !cq->held);
     } else if (!qp->port->fatal && !(qp->send_cq && qp->send_cq->now->overrun) &&
@@ -114,7 +141,10 @@ static void find_no_receive_at_peer(struct why_process *process, struct why_qp *
              qp->now->number, why_request_text(request.opcode, request.wr_id, request.length).text,
              util_duration_text(why_age(process, request.time)).text, why_peer_text(qp).text,
              qp->now->path.rnr_retry == ENDLESS ? " and rnr_retry 7 retries for ever" : "",
-             qp->peer.pid ? why_text(", in process %d", qp->peer.pid).text : "");
+             qp->peer.pid ? why_text(", in process %d%s", qp->peer.pid,
+                                     qp->peer.stopped ? ", which is stopped" : "")
+                                .text
+                          : "");
 }
 
 /* On an adapter: the oldest request for which the peer has never posted a receive, or `posted`. */
@@ -218,7 +248,9 @@ static void judge_outstanding(struct why_process *process, struct why_qp *qp)
         why_request(process, qp, index == now->posted ? qp->oldest : index);
     struct snapshot_verdict verdict = judge_silence(process, qp, request, 0);
     bool barred = verdict.cause < SNAPSHOT_CAUSE_LARGE_PACKETS;
-    uint32_t waiting = barred ? now->posted : waits_for_receive(process, qp);
+    /* A peer that turned the message away before it was stopped would go on doing so. */
+    bool refused = verdict.cause == SNAPSHOT_CAUSE_PEER_STOPPED && qp->peer.turned_away;
+    uint32_t waiting = barred && !refused ? now->posted : waits_for_receive(process, qp);
 
     if (waiting != now->posted) {
         find_no_receive_at_peer(process, qp, waiting);
@@ -243,11 +275,15 @@ static void judge_outstanding(struct why_process *process, struct why_qp *qp)
     }
 }
 
-/* The program waits on a CQ that no QP can serve, and nothing else could change that. */
+/* No QP can serve the CQ, and nothing else could change that. */
+static bool stays_empty(const struct why_process *process, const struct why_cq *cq)
+{
+    return cq->still && !cq->live_qps && !cq->held && !process->listener && !process->busy;
+}
+
 static bool waits_in_vain(const struct why_process *process, const struct why_cq *cq)
 {
-    return cq && cq->awaited && cq->still && !cq->live_qps && !cq->held && !process->listener &&
-           !process->busy;
+    return cq && cq->awaited && stays_empty(process, cq);
 }
 
 static bool is_waited_for(const struct why_process *process, const struct why_qp *qp)
@@ -291,11 +327,18 @@ static void judge_state(struct why_process *process, struct why_qp *qp)
                  now->number, age.text);
 }
 
+static void find_no_receive(struct why_process *process, struct why_qp *qp)
+{
+    why_find(process, ABOUT(WHY_NO_RECEIVE),
+             "QP 0x%06x has no receive posted, so it turns away a message from %s; post one%s.",
+             qp->now->number, why_peer_text(qp).text, qp->now->srq ? " to its SRQ" : "");
+}
+
 static void judge_drops(struct why_process *process, struct why_qp *qp)
 {
     const struct snapshot_qp *now = qp->now;
     const struct snapshot_drop *drop = &now->drop;
-    bool awaited = qp->recv_cq && qp->recv_cq->awaited;
+    bool awaited = why_may_be_awaited(process, qp->recv_cq);
     struct util_quantity age = util_duration_text(why_age(process, drop->time));
 
     if (drop->received != qp->rq->done || (qp->recv_cq && !qp->recv_cq->still))
@@ -303,10 +346,7 @@ static void judge_drops(struct why_process *process, struct why_qp *qp)
     if (drop->reason == SNAPSHOT_DROP_NO_RECEIVE && is_reliable(now)) {
         if (!snapshot_receives(qp->rq) &&
             (awaited || process->stopped || why_age(process, drop->time) < RNR_IS_RECENT))
-            why_find(process, ABOUT(WHY_NO_RECEIVE),
-                     "QP 0x%06x has no receive posted, so it turns away a message from %s; post "
-                     "one%s.",
-                     now->number, why_peer_text(qp).text, now->srq ? " to its SRQ" : "");
+            find_no_receive(process, qp);
     } else if (drop->reason == SNAPSHOT_DROP_NO_RECEIVE &&
                (awaited || !snapshot_receives(qp->rq))) {
         why_find(process, ABOUT(WHY_NO_RECEIVE),
@@ -335,7 +375,7 @@ static void judge_drops(struct why_process *process, struct why_qp *qp)
 static void judge_dead_peer(struct why_process *process, struct why_qp *qp)
 {
     if (!qp->peer_is_dead || qp->flagged || !snapshot_receives(qp->rq) ||
-        !waits_in_vain(process, qp->recv_cq))
+        !why_may_be_awaited(process, qp->recv_cq) || !stays_empty(process, qp->recv_cq))
         return;
     struct snapshot_verdict verdict = judge_silence(process, qp, (struct snapshot_request){0}, 0);
 
@@ -361,6 +401,9 @@ void why_judge_requests(struct why_process *process)
             continue;
         if (now->state == IBV_QPS_RTS && is_reliable(now))
             judge_outstanding(process, qp);
+        /* An adapter shows no drops, but a traced peer shows what it sends. */
+        if (qp->peer.sending && qp->recv_cq->still && !now->unseen_posts)
+            find_no_receive(process, qp);
         judge_drops(process, qp);
         judge_dead_peer(process, qp);
     }

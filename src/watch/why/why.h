@@ -45,6 +45,8 @@ struct why_cq {
     uint64_t receives, sends; /* that are outstanding, and will complete here */
     unsigned qps, live_qps;   /* the latter can still give it a completion */
     bool unseen_posts;
+    bool hears_others;         /* it has receives that another process or thread may send to */
+    const struct why_qp *full; /* or NULL: it sends to this CQ, and keeps refusing posts */
 };
 
 struct why_qp {
@@ -61,6 +63,8 @@ struct why_qp {
         enum snapshot_sight sight;
         pid_t pid;
         bool stopped, idle;
+        bool turned_away; /* the last that it did with a message was to find no receive */
+        bool sending;     /* on an adapter: it has sent more than this QP has had receives for */
         uint8_t state;
         uint32_t number, receives;
     } peer;
@@ -72,6 +76,7 @@ enum why_rank {
     WHY_DEVICE_FAILED,
     WHY_CQ_OVERRUN,
     WHY_PEER_HAS_NO_RECEIVE,
+    WHY_MET_NO_RECEIVE,
     WHY_PEER_SILENT,
     WHY_QP_ERROR,
     WHY_QP_NOT_READY,

@@ -337,6 +337,14 @@ static void stream(const char *value)
     }
 }
 
+/* It posts again whenever the queue is full, and looks only for messages meanwhile. */
+static void flood(const char *value)
+{
+    staged();
+    for (struct ibv_wc wc; ibv_poll_cq(recv_cq, 1, &wc) >= 0; usleep(5000))
+        post_writes(value);
+}
+
 static void sleep_on(const char *value)
 {
     int fd = recv_cq && recv_cq->channel ? recv_cq->channel->fd : 0, epoll = epoll_create1(0);
@@ -344,7 +352,9 @@ static void sleep_on(const char *value)
     fd_set readable;
 
     staged();
-    if (!strcmp(value, "epoll"))
+    if (!strcmp(value, "epoll_once"))
+        event.events |= EPOLLONESHOT;
+    if (strstr(value, "epoll"))
         CHECK(!epoll_ctl(epoll, EPOLL_CTL_ADD, fd, &event));
     for (;;) {
         FD_ZERO(&readable);
@@ -353,7 +363,7 @@ static void sleep_on(const char *value)
             poll(&(struct pollfd){fd, POLLIN, 0}, 1, 60000);
         else if (!strcmp(value, "select"))
             select(fd + 1, &readable, NULL, NULL, NULL);
-        else if (!strcmp(value, "epoll"))
+        else if (strstr(value, "epoll"))
             epoll_wait(epoll, &event, 1, -1);
         else
             pause();
@@ -381,6 +391,30 @@ static void start_thread(const char *value)
 
     (void)value;
     CHECK(!pthread_create(&thread, NULL, show_thread, NULL));
+}
+
+static pthread_t main_thread;
+
+static void *sleep_alone(void *how)
+{
+    CHECK(!pthread_join(main_thread, NULL));
+    sleep_on(how);
+    return NULL;
+}
+
+static void end_main_thread(const char *value)
+{
+    pthread_t thread;
+
+    main_thread = pthread_self();
+    CHECK(!pthread_create(&thread, NULL, sleep_alone, (void *)value));
+    pthread_exit(NULL);
+}
+
+static void connect_to_itself(const char *value)
+{
+    peer_name = name;
+    to_rts(value);
 }
 
 static void fork_and_wait(const char *value)
@@ -437,6 +471,27 @@ static void cm_connect(const char *value)
     CHECK(!rdma_create_qp(
         id, NULL, &(struct ibv_qp_init_attr){.cap = {1, 1, 1, 1, 0}, .qp_type = IBV_QPT_RC}));
     CHECK(!rdma_connect(id, NULL));
+}
+
+static void cm_accept(const char *value)
+{
+    struct rdma_cm_event *event;
+
+    (void)value;
+    CHECK(!rdma_get_cm_event(id->channel, &event));
+    id = event->id;
+    rdma_ack_cm_event(event);
+    CHECK(!rdma_create_qp(
+        id, NULL, &(struct ibv_qp_init_attr){.cap = {1, 1, 1, 1, 0}, .qp_type = IBV_QPT_RC}));
+    CHECK(!rdma_accept(id, NULL));
+}
+
+static void cm_send(const char *value)
+{
+    struct ibv_send_wr wr = {.opcode = IBV_WR_SEND, .send_flags = IBV_SEND_SIGNALED}, *bad;
+
+    (void)value;
+    CHECK(!ibv_post_send(id->qp, &wr, &bad));
 }
 
 static void cm_destroy(const char *value)
@@ -497,7 +552,12 @@ static const struct step {
     {"block", block, NULL},
     {"spin", spin, NULL},
     {"stream", stream, NULL},
+    {"flood", flood, NULL},
     {"sleep", sleep_on, NULL},
+    {"end_main", end_main_thread, NULL},
+    {"loop", connect_to_itself, NULL},
+    {"accept", cm_accept, NULL},
+    {"cm_send", cm_send, NULL},
     {"stop", stop, NULL},
     {"thread", start_thread, NULL},
     {"fork", fork_and_wait, NULL},

@@ -1,12 +1,13 @@
 """Each staged hang gets the right first verdict, and a healthy program none."""
 
+import os
 import signal
 from pathlib import Path
 
 import pytest
 
 from harness import need, wait_until
-from staging import HANGS, HANGS_ON_THE_DEVICE, HEALTHY, ask, check_verdict, stage
+from staging import HANGS, HANGS_ON_THE_DEVICE, HEALTHY, Hang, ask, check_verdict, stage
 
 ALL = {**HANGS, **HANGS_ON_THE_DEVICE, **HEALTHY}
 # Each kind of finding once.
@@ -63,6 +64,29 @@ def test_under_the_layer_by_the_commands_pid(lo_host, command):
 def test_on_iwarp(lo_host):
     judge_together(lo_host, ["never_accepted", "request_unread", "unacked_cm_event", "listening"],
                    "--transport iwarp")
+
+
+def test_on_iwarp_both_ends_are_told_of_the_missing_receive(lo_host):
+    where = f"{lo_host.address}:{lo_host.free_port()}"
+    steps = {"b": f"listen={where} tell=go accept cm_event cm_event sleep",
+             "a": f"await=go connect={where} cm_event cm_send cm_event sleep"}
+    ends = [lo_host.start(lo_host.rdma(stage(lo_host.build, name, steps[name]),
+                                       "--transport iwarp")) for name in steps]
+    for end in ends:
+        end.wait_for("staged")
+    for report, advice in zip(ask(lo_host, *(end.pid for end in ends)),
+                              ["before the peer sends", "there before sending"]):
+        check_verdict(advice, report, Hang("no-receive", "", says=advice))
+
+
+def test_a_peer_that_is_stopped_after_refusing_a_message(lo_host):
+    sender = start(lo_host, ALL["no_receive"], "ends")()
+    peer = ask(lo_host, sender.pid)[0]["qps"][0]["peer_pid"]
+    wait_until(lambda: ask(lo_host, peer)[0]["findings"], "the refusal")
+    os.kill(peer, signal.SIGSTOP)
+    wait_until(lambda: is_stopped(peer), "the stop")
+    check_verdict("sender", ask(lo_host, sender.pid)[0],
+                  Hang("no-receive", "", says="which is stopped"))
 
 
 def test_a_program_that_is_stopped_in_its_sleep(lo_host):
