@@ -2,7 +2,6 @@
 #include <inttypes.h>
 #include <stdarg.h>
 #include <stdio.h>
-#include <string.h>
 
 #include "common/profile/profile.h"
 #include "watch/layer/observer.h"
@@ -15,7 +14,7 @@ struct complaint {
 };
 
 static struct {
-    uint64_t objects[WATCH_KINDS]; /* with watch.lock */
+    uint64_t objects[WATCH_KINDS]; /* with watch.lock; a child counts those that it inherits */
     uint64_t longest_message;      /* that every adapter takes */
 } portable;
 
@@ -273,12 +272,11 @@ static void created(struct watch_object *object)
 
 static void destroyed(struct watch_object *object)
 {
-    portable.objects[object->kind] -= !object->inherited;
+    portable.objects[object->kind]--;
 }
 
 static void start(void)
 {
-    memset(portable.objects, 0, sizeof(portable.objects));
     portable.longest_message = UINT64_MAX;
     for (const struct profile *profile = profiles; profile < profiles + PROFILE_COUNT; profile++)
         portable.longest_message =

@@ -194,13 +194,22 @@ static void after(const struct watch_call *call)
         wake(own);
 }
 
-static void created(struct watch_object *object)
+static void add_channel(struct watch_channel *channel)
 {
-    struct watch_channel *channel = (struct watch_channel *)object;
-
-    if (object->kind == WATCH_CHANNEL && sleepers.has_key &&
+    if (channel && sleepers.has_key && channel_at(channel->fd) != channel &&
         !watch_map_put(&sleepers.channels, (uint64_t)channel->fd, channel))
         sleepers.channel_count++;
+}
+
+/* Not the channel's own creation, which in the child of a fork may have been the parent's. */
+static void created(struct watch_object *object)
+{
+    const struct watch_qp *qp = object->kind == WATCH_QP ? (void *)object : NULL;
+    const struct watch_cq *cqs[] = {object->kind == WATCH_CQ ? (void *)object : NULL,
+                                    qp ? qp->send.cq : NULL, qp ? qp->receive.cq : NULL};
+
+    for (size_t i = 0; i < UTIL_COUNT(cqs); i++)
+        add_channel(cqs[i] ? cqs[i]->channel : NULL);
 }
 
 static void destroyed(struct watch_object *object)

@@ -49,6 +49,9 @@ struct watch_mr *rules_region_of(const struct watch_queue *queue, const struct i
     const struct watch_object *holder = queue->qp ? &queue->qp->object : &queue->srq->object;
     struct watch_mr *mr = sge->length ? watch_find_mr(holder->context, sge->lkey, false) : NULL;
 
+    if (UTIL_UNLIKELY(mr && mr->object.inherited))
+        for (enum rule_id rule = RULE_BUFFER_CHANGED; rule <= RULE_MISSING_FENCE; rule++)
+            rules_not_applied(rule, "to regions that a process registered before it forked");
     if (!mr || mr->object.inherited || sge->addr < mr->iova || sge->length > mr->length ||
         sge->addr - mr->iova > mr->length - sge->length)
         return NULL;
