@@ -146,6 +146,28 @@ void rules_watch(struct rules_hold *hold)
     util_list_append(&span->watched, &hold->node);
 }
 
+/* The worst device. Each comparison here is made once for a message, not for each packet. */
+
+/* The wrong bytes may make the program fail an assertion before it polls for their completion. */
+void rules_before_device_reads(uintptr_t start, uintptr_t end)
+{
+    rules_for_each_span (span, sources, start, end) {
+        if (span->range.start == start && span->read_at != rules_memory.serial)
+            compare(span, "as the device read it", false);
+        span->read_at = rules_memory.serial;
+    }
+}
+
+/* Afterwards, the program's change could not be told from the device's. */
+void rules_before_device_writes(uintptr_t start, uintptr_t end)
+{
+    rules_for_each_span (span, sources, start, end) {
+        if (!span->exempt_end)
+            compare(span, "before the device wrote there", false);
+        exempt(span, start, end);
+    }
+}
+
 /* For a program that makes no further call */
 
 static bool has_waited(struct rules_span *span)

@@ -97,6 +97,42 @@ BROKEN(a_datagram, "buffer-changed", "no-iwarp")
     close_pair(&pair);
 }
 
+/* The program could as well abort here, on finding the wrong bytes. */
+BROKEN(and_undone_once_the_peer_has_it, "buffer-changed", "no-rxe")
+{
+    struct pair pair = {0};
+
+    connect_pair(&pair);
+    post_receive(&pair.b, bytes(pair.b.mr, 0, 64));
+    post(&pair.a, IBV_WR_SEND, bytes(pair.a.mr, 0, 64), SIGNALED); /* reported */
+    pair.a.buffer[0]++;
+    next_success(&pair.b);
+    pair.a.buffer[0]--;
+    next_success(&pair.a);
+    close_pair(&pair);
+}
+
+/* As in the pingpongs, one buffer serves the Sends and all the receives. */
+BROKEN(in_a_buffer_that_also_receives, "buffer-changed", "no-rxe")
+{
+    struct pair pair = {0};
+
+    connect_pair(&pair);
+    for (int i = 0; i < 4; i++)
+        post_receive(&pair.a, bytes(pair.a.mr, 0, 64));
+    post(&pair.b, IBV_WR_SEND, bytes(pair.b.mr, 0, 64), SIGNALED);
+    next_success(&pair.b);
+    next_success(&pair.a);
+    pair.a.buffer[63] = 7;
+    post(&pair.a, IBV_WR_RDMA_WRITE, bytes(pair.a.mr, 0, 64), 0); /* reported */
+    await_byte(pair.b.buffer + 63, 7);
+    pair.a.buffer[0]++;
+    post(&pair.b, IBV_WR_SEND, bytes(pair.b.mr, 64, 64), SIGNALED);
+    next_success(&pair.b);
+    next_success(&pair.a);
+    close_pair(&pair);
+}
+
 BROKEN(and_then_destroyed, "buffer-changed", "")
 {
     struct pair pair = {0};

@@ -174,6 +174,10 @@ void rules_unwatch(struct rules_hold *hold);
 /* Reports a change, if there is one. `when` completes "noticed". Once in a round is enough. */
 void rules_compare(struct rules_span *span, const char *when);
 
+/* The worst device is about to read, or to write, these bytes. */
+void rules_before_device_reads(uintptr_t start, uintptr_t end);
+void rules_before_device_writes(uintptr_t start, uintptr_t end);
+
 /* The device may write these bytes. */
 void rules_exempt(uintptr_t start, uintptr_t end);
 

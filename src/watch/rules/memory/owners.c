@@ -201,15 +201,14 @@ void rules_device_touching(struct ibv_qp *handle, const void *address, size_t le
 
     rules_unpoison_range(start, end);
     if (how == NOTICE_READS)
-        rules_for_each_span (span, sources, start, end)
-            span->read_at = rules_memory.serial;
+        rules_before_device_reads(start, end);
     if (how == NOTICE_PLACES)
         rules_for_each_span (span, targets, start, end)
             span->landing = true;
     if (qp)
         answer(rules_qp(qp));
     if (how == NOTICE_PLACES || how == NOTICE_PEER_WRITES)
-        rules_exempt(start, end);
+        rules_before_device_writes(start, end);
 }
 
 /* The QP's life */
