@@ -67,7 +67,7 @@ void report_print_finding(FILE *out, const struct report_finding *finding)
         fputs("  For files and lines, build with -g or install the debugging symbols.\n", out);
     report_print_paragraph(out, "On an adapter:", finding->rule->effect);
     report_print_paragraph(out, "To mend it:", finding->rule->remedy);
-    fputs("  To suppress it: ", out);
+    fputs("  " REPORT_SUPPRESS_LABEL " ", out);
     report_suggest_suppression(out, finding);
     fputs("\n\n", out);
 }

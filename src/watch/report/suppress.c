@@ -46,6 +46,11 @@ static void cut_comment_and_blanks(char *line)
         line[--length] = '\0';
 }
 
+static bool starts_with(const char *text, const char *prefix)
+{
+    return text && !strncmp(text, prefix, strlen(prefix));
+}
+
 static char *next_word(char **rest)
 {
     char *word = *rest + strspn(*rest, BLANKS), *end = word + strcspn(word, BLANKS);
@@ -78,6 +83,9 @@ static bool add_line(const struct source *source, char *line)
     struct report_suppressions *all = source->all;
 
     cut_comment_and_blanks(line);
+    line += strspn(line, BLANKS);
+    if (starts_with(line, REPORT_SUPPRESS_LABEL))
+        line += strlen(REPORT_SUPPRESS_LABEL);
     const char *rule = next_word(&line), *kind = next_word(&line), *pattern = unquote(line);
     bool library = !strcasecmp(kind, "library");
 
@@ -240,13 +248,29 @@ static void put_pattern(FILE *out, const char *kind, const char *name, size_t le
     }
 }
 
+/* A line that named such a frame would hide the same mistake all over the program. */
+static bool is_in_standard_library(const struct report_frame *frame)
+{
+    return starts_with(frame->function, "std::") || starts_with(frame->function, "__gnu_cxx::") ||
+           (frame->file && strstr(frame->file, "/include/c++/")) ||
+           (frame->library && starts_with(basename(frame->library), "libstdc++."));
+}
+
+static const struct report_frame *first_own_frame(const struct report_stack *stack)
+{
+    for (unsigned i = 0; i < stack->count; i++)
+        if (!is_in_standard_library(&stack->frames[i]))
+            return &stack->frames[i];
+    return stack->frames;
+}
+
 void report_suggest_suppression(FILE *out, const struct report_finding *finding)
 {
     const struct report_stack *stack = finding->stacks, *end = stack + finding->stack_count;
 
     while (stack < end && !stack->count)
         stack++;
-    const struct report_frame *frame = stack < end ? stack->frames : NULL;
+    const struct report_frame *frame = stack < end ? first_own_frame(stack) : NULL;
 
     fputs(finding->rule->name, out);
     if (frame && frame->function)

@@ -6,6 +6,9 @@
 
 #include "watch/report/finding.h"
 
+/* What a report prints before the line. A file may keep it. */
+#define REPORT_SUPPRESS_LABEL "To suppress it:"
+
 struct report_suppression {
     struct report_suppression *next;
     char *rule, *pattern;

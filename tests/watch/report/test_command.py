@@ -119,6 +119,18 @@ def test_cxx_names_are_readable_and_can_be_suppressed(lo_host, compile_):
         assert not [each for each in findings(lo_host) if len(places(each)) > 1]
 
 
+def test_the_suggested_line_names_no_function_of_the_cxx_library(lo_host, compile_):
+    need("g++")
+    (lo_host.dir / "main.cc").write_text("""#include <infiniband/verbs.h>
+        #include <functional>
+        int main() { auto *context = ibv_open_device(*ibv_get_device_list(nullptr));
+                     std::bind(ibv_alloc_pd, context)(); return ibv_close_device(context) * 0; }""")
+    compile_("g++ -g main.cc -o bound -libverbs")
+    process = check(lo_host, "./bound").wait()
+    assert "std::" in places(findings(lo_host)[0])[0][0]
+    assert suggestion(process) == "leak function main"
+
+
 def test_a_stripped_program_gets_library_and_offset_and_no_server_is_asked(lo_host, compile_):
     compile_(f"cc -g -O2 flood.c main.c -o whole {LIBRARIES}; strip whole -o flood")
     with lo_host.open_socket(socket.AF_INET, socket.SOCK_STREAM) as server:
@@ -213,6 +225,7 @@ def test_names_stay_text(lo_host):
     (b"\xef\xbb\xbf# ours\r\n\r\n\tQueue-Full\tFunction\texam*  # why\r\nleak library x", True),
     (b"leak function x\r*\xc2\xa0function \"example\"\r", True),
     (b"queue-* library queue-full", True),
+    (b"  To suppress it: queue-full function post_list\n", True),
     (b"queue-full library /*/rules/*", True),
     (b"queue-full function post_lis", False),
     (b"queue-full library libibverbs.so", False),
