@@ -23,7 +23,8 @@ struct cq_state {
 
     /* With watch.lock. */
     uint32_t late_for; /* the thread whose arming raised a late event, if that is still unread */
-    uint64_t polls_when_late;
+    /* The CQ's counts of polls at that time, and of completions once all that it held are taken. */
+    uint64_t polls_when_late, drained_at;
     uint64_t activity;
     bool quiet; /* since the last tick */
     struct rules_stall stall;
@@ -217,13 +218,14 @@ static void forget_late_event(struct cq_state *state)
 static void judge_late_event(struct watch_cq *cq, const struct rules_stack *asleep)
 {
     struct cq_state *state = state_of(cq);
+    bool polled = state->polls_when_late != cq->polls;
 
-    if (state->late_for == watch_thread() && state->polls_when_late == cq->polls)
+    if (state->late_for == watch_thread() && cq->completions < state->drained_at)
         rules_report(RULE_MISSED_WAKEUP, RULE_WARNING,
                      RULES_STACKS({"asleep", asleep}, {"armed", state->armed}),
-                     "CQ %u was armed while it held a completion, and was not polled before the "
+                     "CQ %u was armed while it held a completion, and was not polled %sbefore the "
                      "thread slept; only the late event that NVIDIA's adapters raise woke it",
-                     cq->object.number);
+                     cq->object.number, polled ? "until empty " : "");
     forget_late_event(state);
 }
 
@@ -263,6 +265,7 @@ static void armed(struct watch_cq *cq, int error)
     wakeups.late += !state->late_for;
     state->late_for = watch_thread();
     state->polls_when_late = cq->polls;
+    state->drained_at = cq->completions + truth.completions;
 }
 
 static void after(const struct watch_call *call)

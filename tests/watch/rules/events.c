@@ -96,6 +96,57 @@ BROKEN(a_timeout_hides_it, "missed-wakeup", "no-threads")
     close_pair(&pair);
 }
 
+BROKEN(takes_one_completion_for_each_event, "missed-wakeup", "warning no-rxe no-iwarp")
+{
+    struct pair pair = {0};
+
+    connect_pair(&pair);
+    arm(&pair.b);
+    deliver(&pair, 0);
+    deliver(&pair, 0);
+    for (int i = 0; i < 2; i++) {
+        await_event(&pair.b); /* reported */
+        arm(&pair.b);         /* reported */
+        next_success(&pair.b);
+    }
+    close_pair(&pair);
+}
+
+enum {
+    SELDOM_MESSAGES = 5
+};
+
+static void *send_seldom(void *argument)
+{
+    struct pair *pair = argument;
+
+    for (int i = 0; i < SELDOM_MESSAGES; i++) {
+        usleep(40000);
+        post(&pair->a, IBV_WR_SEND, bytes(pair->a.mr, 0, 8), IBV_SEND_SIGNALED);
+        next_success(&pair->a);
+    }
+    return NULL;
+}
+
+BROKEN(polls_then_arms_and_the_peer_sends_seldom, "missed-wakeup", "warning no-rxe no-threads")
+{
+    struct pair pair = {0};
+    struct ibv_wc wc;
+
+    connect_pair(&pair);
+    for (int i = 0; i < SELDOM_MESSAGES; i++)
+        post_receive(&pair.b, bytes(pair.b.mr, 0, 8));
+    pthread_t sender = spawn(send_seldom, &pair);
+    for (int i = 0; i < SELDOM_MESSAGES; i++) {
+        while (!poll_once(&pair.b, &wc)) {
+            arm(&pair.b);         /* reported */
+            await_event(&pair.b); /* reported */
+        }
+    }
+    pthread_join(sender, NULL);
+    close_pair(&pair);
+}
+
 BROKEN(polls_then_arms, "missed-wakeup", "warning no-rxe no-iwarp")
 {
     struct pair pair = {0};

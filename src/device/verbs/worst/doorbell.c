@@ -102,8 +102,10 @@ void worst_doorbell_init(struct worst_qp *worst)
 
 static void note_post(struct ibv_cq *cq)
 {
-    if (has_channel(cq))
-        verbs_cq(cq)->worst->posted = true;
+    if (!has_channel(cq))
+        return;
+    verbs_cq(cq)->worst->posted = true;
+    verbs_cq(cq)->worst->careless &= !verbs_cq(cq)->arming;
 }
 
 UTIL_OUT_OF_LINE void worst_posted(struct verbs_qp *qp)

@@ -32,6 +32,7 @@ struct worst_cq {
 
     /* poll.c. The flags tell what has happened since the CQ was last armed. */
     bool posted, found_empty;
+    bool careless; /* no completion came in the gap, and no poll or post followed while armed */
     uint64_t patience, random;
 };
 

@@ -10,6 +10,13 @@ enum {
     SHORTER_WITHOUT_POST = 16
 };
 
+/*
+ * A peer may send seldom. So a device waits longer in its first gap, and for a CQ whose program has
+ * been seen to arm and then sleep without polling, until it has spent this much on that.
+ */
+#define FIRST_OVERTIME (16 * UTIL_MS)
+#define MOST_OVERTIME (256 * UTIL_MS)
+
 void worst_poll_init(struct worst_cq *worst, uint64_t seed)
 {
     worst->patience = FIRST_WAIT;
@@ -38,6 +45,7 @@ static int poll_locked(struct verbs_cq *cq, int count, struct ibv_wc *wc, uint64
     struct worst_cq *worst = cq->worst;
     uint64_t last;
 
+    worst->careless &= !cq->arming;
     if (verbs_cq_is_empty(cq)) {
         bool may_arm_next = cq->ibv.channel && !cq->arming && !cq->overrun;
 
@@ -71,24 +79,45 @@ UTIL_OUT_OF_LINE int worst_poll(struct verbs_cq *cq, int count, struct ibv_wc *w
     return taken;
 }
 
-static void wait_in_gap(struct verbs_cq *cq)
+/* Returns false if the time ran out. */
+static bool await_completion(struct verbs_cq *cq, uint64_t deadline)
 {
-    struct worst_cq *worst = cq->worst;
-    bool posted = worst->posted;
-    uint64_t deadline =
-        util_now() + (posted ? worst->patience : worst->patience / SHORTER_WITHOUT_POST);
-
     while (!cq->arming && verbs_cq_is_empty(cq)) {
-        if (util_now() >= deadline) {
-            worst->patience -= posted ? worst->patience * 3 / 4 : worst->patience / 8;
-            return;
-        }
+        if (util_now() >= deadline)
+            return false;
         worst_note_empty_poll();
         engine_poll(cq->engine);
         /* The program's other threads may be about to cause the completion. */
         engine_unlock(cq->engine);
         engine_lock_to_poll(cq->engine);
     }
+    return true;
+}
+
+static bool await_in_overtime(struct verbs_cq *cq, bool careless)
+{
+    uint64_t *spent = &cq->object.device->worst_state.overtime, start = util_now();
+
+    if (!cq->worst->found_empty || *spent >= MOST_OVERTIME || (*spent && !careless))
+        return false;
+    bool came =
+        await_completion(cq, start + (careless ? (MOST_OVERTIME - *spent) / 2 : FIRST_OVERTIME));
+
+    *spent += util_now() - start;
+    return came;
+}
+
+static void wait_in_gap(struct verbs_cq *cq)
+{
+    struct worst_cq *worst = cq->worst;
+    bool posted = worst->posted, careless = worst->careless;
+    uint64_t wait = posted ? worst->patience : worst->patience / SHORTER_WITHOUT_POST;
+
+    worst->careless = false;
+    if (await_completion(cq, util_now() + wait))
+        return;
+    worst->patience -= posted ? worst->patience * 3 / 4 : worst->patience / 8;
+    worst->careless = !await_in_overtime(cq, careless);
 }
 
 void worst_before_arming(struct verbs_cq *cq)
