@@ -116,6 +116,12 @@ bool verbs_rq_claim(struct verbs_qp *qp)
     return true;
 }
 
+static enum ibv_wc_status UTIL_COLD fail_to_map(const struct verbs_qp *qp,
+                                                const struct verbs_sge_fault *fault)
+{
+    return verbs_recv_failed(qp, IBV_WC_LOC_PROT_ERR, "%s", verbs_sge_reason(fault).text);
+}
+
 enum ibv_wc_status verbs_map_recv(struct verbs_qp *qp, uint32_t offset, uint32_t length, bool last,
                                   struct verbs_iov *iov)
 {
@@ -129,7 +135,7 @@ enum ibv_wc_status verbs_map_recv(struct verbs_qp *qp, uint32_t offset, uint32_t
     if (verbs_map_sges(recv->sge, qp->rq->pd, IBV_ACCESS_LOCAL_WRITE, offset, length, iov, &fault))
         return UTIL_UNLIKELY(qp->worst != NULL) ? worst_map_recv(qp, offset, length, iov)
                                                 : IBV_WC_SUCCESS;
-    return verbs_recv_failed(qp, IBV_WC_LOC_PROT_ERR, "%s", verbs_sge_reason(&fault).text);
+    return fail_to_map(qp, &fault);
 }
 
 /* Takes the claimed receive off the QP. Returns its completion, or NULL after an overrun. */

@@ -336,6 +336,14 @@ int verbs_bind_mw(struct ibv_qp *qp, struct ibv_mw *mw, const struct ibv_mw_bind
     return error;
 }
 
+/* Out of line, so that its text takes no stack in each inlined copy of `map`. */
+static enum ibv_wc_status UTIL_COLD fail_to_map(const struct verbs_qp *qp,
+                                                const struct verbs_wqe *wqe,
+                                                const struct verbs_sge_fault *fault)
+{
+    return verbs_send_failed(qp, wqe, IBV_WC_LOC_PROT_ERR, "%s", verbs_sge_reason(fault).text);
+}
+
 static inline enum ibv_wc_status map(struct verbs_qp *qp, struct verbs_wqe *wqe, uint32_t offset,
                                      uint32_t length, struct verbs_iov *iov)
 {
@@ -349,7 +357,7 @@ static inline enum ibv_wc_status map(struct verbs_qp *qp, struct verbs_wqe *wqe,
     }
     if (verbs_map_sges(wqe->sge, qp->pd, access, offset, length, iov, &fault))
         return IBV_WC_SUCCESS;
-    return verbs_send_failed(qp, wqe, IBV_WC_LOC_PROT_ERR, "%s", verbs_sge_reason(&fault).text);
+    return fail_to_map(qp, wqe, &fault);
 }
 
 enum ibv_wc_status verbs_map_send(struct verbs_qp *qp, struct verbs_wqe *wqe, uint32_t offset,
