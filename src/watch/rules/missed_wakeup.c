@@ -22,6 +22,8 @@ struct cq_state {
     const struct rules_stack *_Atomic armed;
 
     /* With watch.lock. */
+    struct watch_cq *cq;
+    struct util_list on_channel;
     uint32_t late_for; /* the thread whose arming raised a late event, if that is still unread */
     /* The CQ's counts of polls at that time, and of completions once all that it held are taken. */
     uint64_t polls_when_late, drained_at;
@@ -32,6 +34,7 @@ struct cq_state {
 
 /* With watch.lock. */
 struct channel_state {
+    struct util_list cqs;
     struct rules_sleep sleep; /* of a thread that sleeps on it, on this tick */
     bool hopeful;             /* one of its CQs is armed, and has work outstanding */
 };
@@ -163,8 +166,11 @@ static void tick(uint64_t now)
 {
     bool any_quiet = false;
 
-    watch_for_each(channel, WATCH_CHANNEL, struct watch_channel) * channel_state_of(channel) =
-        (struct channel_state){.hopeful = false};
+    watch_for_each(channel, WATCH_CHANNEL, struct watch_channel)
+    {
+        channel_state_of(channel)->sleep.call = NULL;
+        channel_state_of(channel)->hopeful = false;
+    }
     watch_for_each(cq, WATCH_CQ, struct watch_cq)
     {
         struct cq_state *state = state_of(cq);
@@ -192,15 +198,15 @@ static void judge_timeout(struct watch_channel *channel, const struct rules_slee
     WATCH_HOLD(&watch.lock);
     struct miss miss;
 
-    watch_for_each(cq, WATCH_CQ, struct watch_cq) if (cq->channel == channel && is_followed(cq) &&
-                                                      gives_hope(cq)) return;
-    watch_for_each(cq, WATCH_CQ, struct watch_cq)
-    {
-        const struct cq_state *state = state_of(cq);
+    util_list_for_each (state, &channel_state_of(channel)->cqs, struct cq_state, on_channel)
+        if (is_followed(state->cq) && gives_hope(state->cq))
+            return;
+    util_list_for_each (state, &channel_state_of(channel)->cqs, struct cq_state, on_channel) {
+        struct watch_cq *cq = state->cq;
 
         /* On an armed CQ, the event may be on its way. */
-        if (cq->channel != channel || !is_followed(cq) || cq->arming != WATCH_NOT_ARMED ||
-            state->stall.told || is_shared(state, sleep->thread))
+        if (!is_followed(cq) || cq->arming != WATCH_NOT_ARMED || state->stall.told ||
+            is_shared(state, sleep->thread))
             continue;
         if (find_miss(cq, sleep, &miss) && rules_company_of(sleep->thread) != RULES_ACTIVE)
             report(cq, sleep, RULE_ERROR, miss.text, "; only the timeout woke it");
@@ -233,9 +239,9 @@ static void judge_waking(struct watch_channel *channel, const struct rules_sleep
 {
     WATCH_HOLD(&watch.lock);
 
-    watch_for_each(cq, WATCH_CQ, struct watch_cq) if (cq->channel == channel &&
-                                                      state_of(cq)->late_for == sleep->thread)
-        judge_late_event(cq, sleep->stack);
+    util_list_for_each (state, &channel_state_of(channel)->cqs, struct cq_state, on_channel)
+        if (state->late_for == sleep->thread)
+            judge_late_event(state->cq, sleep->stack);
 }
 
 void rules_sleep_ended(const struct rules_sleep *sleep, int ready)
@@ -287,8 +293,22 @@ static void polled(struct watch_cq *cq, int wanted UTIL_UNUSED, int got UTIL_UNU
         note_user(cq);
 }
 
+static void created(struct watch_object *object)
+{
+    struct watch_cq *cq = (struct watch_cq *)object;
+
+    if (object->kind == WATCH_CHANNEL)
+        util_list_init(&channel_state_of((struct watch_channel *)object)->cqs);
+    if (object->kind != WATCH_CQ || !cq->channel)
+        return;
+    state_of(cq)->cq = cq;
+    util_list_append(&channel_state_of(cq->channel)->cqs, &state_of(cq)->on_channel);
+}
+
 static void destroyed(struct watch_object *object)
 {
+    if (object->kind == WATCH_CQ && state_of((struct watch_cq *)object)->cq)
+        util_list_remove(&state_of((struct watch_cq *)object)->on_channel);
     if (object->kind != WATCH_CQ || object->inherited)
         return;
     forget_late_event(state_of((struct watch_cq *)object));
@@ -305,6 +325,7 @@ WATCH_OBSERVER(missed_wakeup) = {
     .room = {[WATCH_CQ] = sizeof(struct cq_state), [WATCH_CHANNEL] = sizeof(struct channel_state)},
     .start = start,
     .after = after,
+    .created = created,
     .destroyed = destroyed,
     .tick = tick,
     .polled = polled,

@@ -2,6 +2,7 @@
 #include <poll.h>
 #include <sys/epoll.h>
 #include <sys/select.h>
+#include <sys/wait.h>
 #include <unistd.h>
 
 #include "cases.h"
@@ -42,6 +43,23 @@ BROKEN(never_armed, "missed-wakeup", "hangs")
     connect_pair(&pair);
     deliver(&pair, 0);
     await_event(&pair.b); /* reported */
+}
+
+BROKEN(in_a_child_on_its_parents_channel, "missed-wakeup", "no-iwarp no-rxe no-threads")
+{
+    struct pair pair = {0};
+
+    connect_pair(&pair);
+    if (fork()) {
+        wait(NULL);
+        return;
+    }
+    make_qp(&pair.a);
+    make_qp(&pair.b);
+    connect_by_hand(&pair.a, &pair.b);
+    connect_by_hand(&pair.b, &pair.a);
+    deliver(&pair, 0);
+    wait_on(&pair.b, 300); /* reported */
 }
 
 BROKEN(asleep_in_poll, "missed-wakeup", "hangs")
