@@ -90,6 +90,8 @@ struct notice_device {
     /* Whether it is the worst legal device. If not, there is no `touching`. */
     bool (*is_worst)(void);
     struct notice_cq (*cq)(struct ibv_cq *cq); /* It takes the device's lock. */
+    /* Once a region exists: a memcpy that takes no lock, and returns false in place of a fault. */
+    bool (*read)(void *to, const void *from, size_t length);
 };
 
 /* Verbena's device, or NULL if it is not preloaded. */

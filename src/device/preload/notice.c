@@ -6,4 +6,5 @@ PRELOAD_EXPORT const struct notice_device NOTICE_DEVICE = {
     .listen = verbs_listen,
     .is_worst = verbs_is_worst,
     .cq = verbs_cq_state,
+    .read = verbs_guard_read,
 };

@@ -8,6 +8,7 @@
 
 #include "common/util/sys.h"
 #include "device/verbs/internal.h"
+#include "device/verbs/notice.h"
 
 /* glibc's own entry, which our exported sigaction does not replace. */
 extern int __sigaction(int signal, const struct sigaction *action, struct sigaction *old);
@@ -27,7 +28,9 @@ typedef sigjmp_buf jump;
 
 static __thread struct {
     jump *volatile landing;
-    void *volatile probed; /* a byte that is being tried before it is registered */
+    /* The bytes that are being tried, which need be in no region. */
+    const void *volatile probed;
+    volatile size_t probed_length;
     /* A fault kills a thread that blocks its signal, so the first copy unblocks the two. */
     bool unblocked;
     bool program_blocks[2]; /* those of them that the program takes for blocked */
@@ -71,8 +74,8 @@ static bool is_in_programs_memory(const siginfo_t *info)
     /* The kernel names no address when it lies outside the address space, as a peer's can. */
     if (info->si_code == SI_KERNEL)
         return true;
-    if (self.probed)
-        return info->si_addr == self.probed;
+    if (self.probed_length)
+        return (uintptr_t)info->si_addr - (uintptr_t)self.probed < self.probed_length;
     return verbs_pages_cover((uintptr_t)info->si_addr);
 }
 
@@ -210,8 +213,9 @@ static UNCHECKED void try_writing(void *byte)
 bool verbs_guard_probe(void *byte, bool write)
 {
     self.probed = byte;
+    self.probed_length = 1;
     bool passed = verbs_guarded(write ? try_writing : try_reading, byte);
-    self.probed = NULL;
+    self.probed_length = 0;
     return passed;
 }
 
@@ -256,6 +260,15 @@ bool verbs_place(void *to, const void *from, size_t length)
     }
 #endif
     return place_guarded(to, from, length);
+}
+
+bool verbs_guard_read(void *to, const void *from, size_t length)
+{
+    self.probed = from;
+    self.probed_length = length;
+    bool passed = place_guarded(to, from, length);
+    self.probed_length = 0;
+    return passed;
 }
 
 static UTIL_OUT_OF_LINE void scatter(const struct verbs_iov *to, const char *from)

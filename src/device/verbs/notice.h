@@ -22,3 +22,4 @@ void verbs_notice(struct verbs_qp *qp, const struct verbs_wqe *wqe, enum notice_
 void verbs_listen(const struct notice_listener *listener);
 bool verbs_is_worst(void);
 struct notice_cq verbs_cq_state(struct ibv_cq *cq);
+bool verbs_guard_read(void *to, const void *from, size_t length);

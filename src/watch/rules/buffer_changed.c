@@ -89,18 +89,15 @@ void rules_unwatch(struct rules_hold *hold)
     util_list_append(&hold->span->others, &hold->node);
 }
 
-static void compare(struct rules_span *span, const char *when, bool carefully)
+static void compare(struct rules_span *span, const char *when)
 {
     if (util_list_empty(&span->watched) || is_all_exempt(span))
         return;
-    struct rules_region *region = util_list_first(&span->watched, struct rules_hold, node)->region;
     size_t first, last;
-    int outcome =
-        rules_shadow_compare(span, !carefully && rules_region_is_safe(region), &first, &last);
+    int outcome = rules_shadow_compare(span, &first, &last);
 
     if (UTIL_LIKELY(!outcome))
         return;
-    region->doubtful |= outcome < 0;
     util_list_for_each (hold, &span->watched, struct rules_hold, node) {
         if (outcome > 0)
             report(hold, first, last, when);
@@ -115,10 +112,10 @@ void rules_compare(struct rules_span *span, const char *when)
     if (span->compared_in == round)
         return;
     span->compared_in = round;
-    compare(span, when, false);
+    compare(span, when);
 }
 
-static bool take_shadow(struct rules_span *span, struct rules_region *region)
+static bool take_shadow(struct rules_span *span, const struct rules_region *region)
 {
     span->exempt_start = span->exempt_end = span->compared_in = 0;
     rules_for_each_span (target, targets, span->range.start, span->range.end) {
@@ -127,11 +124,10 @@ static bool take_shadow(struct rules_span *span, struct rules_region *region)
         if (is_all_exempt(span))
             return true;
     }
-    if (rules_shadow_take(span, rules_region_is_safe(region)))
+    if (rules_shadow_take(span))
         return true;
-    if (!region->doubtful)
+    if (!region->has_holes)
         rules_not_applied(RULE_BUFFER_CHANGED, "some buffers cannot be read, such as a GPU's");
-    region->doubtful = true;
     return false;
 }
 
@@ -139,7 +135,7 @@ void rules_watch(struct rules_hold *hold)
 {
     struct rules_span *span = hold->span;
 
-    compare(span, "when the buffer was posted again", false);
+    compare(span, "when the buffer was posted again");
     if (util_list_empty(&span->watched) && !take_shadow(span, hold->region))
         return;
     util_list_remove(&hold->node);
@@ -153,7 +149,7 @@ void rules_before_device_reads(uintptr_t start, uintptr_t end)
 {
     rules_for_each_span (span, sources, start, end) {
         if (span->range.start == start && span->read_at != rules_memory.serial)
-            compare(span, "as the device read it", false);
+            compare(span, "as the device read it");
         span->read_at = rules_memory.serial;
     }
 }
@@ -163,7 +159,7 @@ void rules_before_device_writes(uintptr_t start, uintptr_t end)
 {
     rules_for_each_span (span, sources, start, end) {
         if (!span->exempt_end)
-            compare(span, "before the device wrote there", false);
+            compare(span, "before the device wrote there");
         exempt(span, start, end);
     }
 }
@@ -181,13 +177,12 @@ static void tick(uint64_t now UTIL_UNUSED)
     WATCH_HOLD(&rules_memory.lock);
     struct util_interval *next = &cursor;
 
-    rules_memory.tick++;
     for (size_t spans = 0, bytes = 0; next && spans < TICK_SPANS && bytes < TICK_BYTES; spans++) {
         next = util_intervals_next(rules_memory.sources, 0, UINTPTR_MAX, next);
         struct rules_span *span = util_interval_owner(next, offsetof(struct rules_span, range));
 
         if (span && has_waited(span)) {
-            compare(span, "while the request was outstanding", true);
+            compare(span, "while the request was outstanding");
             bytes += next->end - next->start;
         }
     }
@@ -201,7 +196,7 @@ static void exiting(void)
     WATCH_HOLD(&rules_memory.lock);
 
     rules_for_each_span (span, sources, 0, UINTPTR_MAX)
-        compare(span, "at exit", true);
+        compare(span, "at exit");
 }
 
 WATCH_OBSERVER(buffer_changed) = {.tick = tick, .exiting = exiting};

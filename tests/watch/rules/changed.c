@@ -1,4 +1,6 @@
 /* buffer-changed and missing-fence. */
+#include <sys/wait.h>
+
 #include "buffers.h"
 
 BROKEN(unsignalled, "buffer-changed", "")
@@ -131,6 +133,28 @@ BROKEN(in_a_buffer_that_also_receives, "buffer-changed", "no-rxe")
     next_success(&pair.b);
     next_success(&pair.a);
     close_pair(&pair);
+}
+
+/* The child opens no device, and must still know that this one tells of a peer's Writes. */
+BROKEN(in_a_child_on_its_parents_context, "buffer-changed", "no-iwarp no-rxe no-threads")
+{
+    struct pair parents = {0}, pair = {0};
+
+    connect_pair(&parents);
+    if (fork()) {
+        wait(NULL);
+        return;
+    }
+    make_end(&pair.a, parents.a.context);
+    make_end(&pair.b, parents.a.context);
+    connect_by_hand(&pair.a, &pair.b);
+    connect_by_hand(&pair.b, &pair.a);
+    aim_at(&pair.a, pair.b.mr);
+    aim_at(&pair.b, pair.a.mr);
+    write_and_wait(&pair.b, bytes(pair.b.mr, 0, 64));
+    post(&pair.a, IBV_WR_RDMA_WRITE, bytes(pair.a.mr, 64, 64), SIGNALED); /* reported */
+    pair.a.buffer[64]++;
+    next_success(&pair.a);
 }
 
 BROKEN(and_then_destroyed, "buffer-changed", "")
@@ -290,7 +314,6 @@ LEGAL(after_the_qp_was_flushed, "no-iwarp")
     close_pair(&pair);
 }
 
-/* Enough requests that the region is read directly, and then memory that cannot be read. */
 LEGAL(a_buffer_that_is_protected_in_a_stream, "")
 {
     struct pair pair = {0};
@@ -303,6 +326,25 @@ LEGAL(a_buffer_that_is_protected_in_a_stream, "")
     check(!mprotect(mr->addr, PAGE, PROT_NONE), "mprotect");
     post(&pair.a, IBV_WR_RDMA_WRITE, bytes(mr, 64, 64), SIGNALED);
     next_completion(&pair.a);
+    next_completion(&pair.a);
+}
+
+/* No wrapper sees another process cut the file. An adapter would send the pinned pages. */
+LEGAL(a_buffer_that_goes_unseen_in_a_stream, "no-threads")
+{
+    struct pair pair = {0};
+    int file = memfd_create("buffer", 0), start[2];
+
+    check(file >= 0 && !ftruncate(file, PAGE) && !pipe(start), "making a file");
+    if (!fork())
+        _exit(read(start[0], &(char){0}, 1) != 1 || ftruncate(file, 0));
+    connect_pair(&pair);
+    struct ibv_mr *mr = register_memory(
+        &pair.a, mmap(NULL, PAGE, PROT_READ | PROT_WRITE, MAP_SHARED, file, 0), PAGE);
+    for (int i = 0; i < 200; i++)
+        write_and_wait(&pair.a, bytes(mr, 0, 64));
+    check(write(start[1], "", 1) == 1 && wait(NULL) > 0, "cutting the file");
+    post(&pair.a, IBV_WR_RDMA_WRITE, bytes(mr, 0, 64), SIGNALED);
     next_completion(&pair.a);
 }
 

@@ -1,5 +1,5 @@
 /*
- * The system calls by which a program gives pages back, replaces them or protects them. Each is
+ * The system calls by which a program gives pages back or replaces them. Each is
  * passed on unchanged, and with no lock held, since UCX and libfabric have hooks inside them.
  */
 #include <dlfcn.h>
@@ -66,13 +66,6 @@ WATCH_EXPORT int madvise(void *address, size_t length, int advice)
                    WATCH_NEXT(madvise)(address, length, advice), -1);
 }
 
-WATCH_EXPORT int mprotect(void *address, size_t length, int protection)
-{
-    if (rules_memory_in_use() && !(protection & PROT_READ))
-        rules_doubt((uintptr_t)address, length);
-    return WATCH_NEXT(mprotect)(address, length, protection);
-}
-
 WATCH_EXPORT int shmdt(const void *address)
 {
     return WATCHED("shmdt", false, unmapping_shmdt(loss, (uintptr_t)address),
@@ -99,17 +92,12 @@ WATCH_EXPORT void *sbrk(intptr_t change)
                    WATCH_NEXT(sbrk)(change), (void *)-1);
 }
 
-static void before_mmap(struct unmapping *loss, void *address, size_t length, int flags)
-{
-    unmapping_mmap(loss, (uintptr_t)address, length, flags);
-}
-
 /* Each comes twice: the two names differ only where off_t has 32 bits. */
 #define WITH_OFFSETS(suffix)                                                                     \
     WATCH_EXPORT void *mmap##suffix(void *address, size_t length, int protection, int flags,     \
                                     int fd, off_t offset)                                        \
     {                                                                                            \
-        return WATCHED("mmap", false, before_mmap(loss, address, length, flags),                 \
+        return WATCHED("mmap", false, unmapping_mmap(loss, (uintptr_t)address, length, flags),   \
                        WATCH_NEXT(mmap##suffix)(address, length, protection, flags, fd, offset), \
                        MAP_FAILED);                                                              \
     }                                                                                            \
@@ -148,9 +136,7 @@ WATCH_EXPORT int dlclose(void *handle)
 
 static void before_syscall(struct unmapping *loss, long number, const long word[6])
 {
-    if (number == SYS_mprotect && !(word[2] & PROT_READ))
-        rules_doubt((uintptr_t)word[0], (size_t)word[1]);
-    else if (number != SYS_madvise || word[2] != MADV_FREE)
+    if (number != SYS_madvise || word[2] != MADV_FREE)
         unmapping_syscall(loss, number, word);
 }
 

@@ -48,12 +48,6 @@ static void stop_reading(uintptr_t start, uintptr_t end)
     rules_memory.round++;
 }
 
-static void doubt(uintptr_t start, uintptr_t end)
-{
-    rules_for_each_region (region, start, end)
-        region->doubtful = true;
-}
-
 static void judge(struct rules_loss *loss, uintptr_t start, uintptr_t end)
 {
     loss->taking.start = start;
@@ -70,7 +64,6 @@ static void take(void *context, uintptr_t address, size_t length)
 
     loss->taking.stack = rules_stack_here();
     WATCH_HOLD(&rules_memory.lock);
-    doubt(start, end);
     stop_reading(start, end);
     if (loss->certain || loss->count == UTIL_COUNT(loss->ranges)) {
         judge(loss, start, end);
@@ -121,12 +114,4 @@ void rules_bytes_gone(const char *call, uint64_t serial, uintptr_t start, uintpt
 
     if (start < end)
         rules_buffers_freed(&taking);
-}
-
-void rules_doubt(uintptr_t address, size_t length)
-{
-    if (rules_memory_is_held())
-        return;
-    WATCH_HOLD(&rules_memory.lock);
-    doubt(page_start(address), page_end(address, length));
 }

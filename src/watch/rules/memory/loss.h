@@ -31,6 +31,3 @@ void rules_loss_settle(struct rules_loss *loss, bool failed);
  * owned. */
 bool rules_bytes_going(uintptr_t start, uintptr_t end);
 void rules_bytes_gone(const char *call, uint64_t serial, uintptr_t start, uintptr_t end);
-
-/* The range may become unreadable, and stay the program's. */
-void rules_doubt(uintptr_t address, size_t length);

@@ -17,10 +17,6 @@ struct rules_region {
     uint64_t serial;
     bool on_demand, may_poison;
 
-    /* See rules_region_is_safe. */
-    bool doubtful;
-    uint32_t tick, careful_reads;
-
     struct util_interval *holes; /* see stale_region.c */
     atomic_bool has_holes;       /* needs no lock */
 };
@@ -81,7 +77,7 @@ struct rules_memory {
     struct util_interval *regions, *sources, *targets;
     bool told;          /* the device says which bytes it touches */
     bool copies_untold; /* it copies with memcpy, and does not say so */
-    uint32_t tick;
+    bool (*read)(void *to, const void *from, size_t length); /* the device's, or NULL */
 
     /* These need no lock. */
     atomic_bool in_use;      /* something has been registered */
@@ -116,9 +112,6 @@ static inline uint64_t rules_next_serial(void)
 /* It needs no lock. */
 struct rules_region *rules_region(const struct watch_mr *mr);
 
-/* Whether its memory may be read directly, and not through the kernel. NULL is not safe. */
-bool rules_region_is_safe(struct rules_region *region);
-
 /* spans.c */
 
 /* With no lock: false if no span has any of these bytes. */
@@ -142,15 +135,15 @@ struct rules_qp *rules_qp(const struct watch_qp *qp);
 /* Whether a message could come for a receive in this queue now. */
 bool rules_is_receiving(const struct watch_queue *queue);
 
-/* shadow.c. Reading that is not `safe` goes through the kernel, and so cannot fault. */
+/* shadow.c. Its reading cannot fault, whatever has become of the memory. */
 
 /* Notes what a source holds. Returns false if it cannot be read. */
-bool rules_shadow_take(struct rules_span *span, bool safe);
+bool rules_shadow_take(struct rules_span *span);
 void rules_shadow_drop(struct rules_span *span);
 
 /* Returns 1 with the offsets of the first and last change, 0 for none, or -1 if it cannot be read.
  */
-int rules_shadow_compare(const struct rules_span *span, bool safe, size_t *first, size_t *last);
+int rules_shadow_compare(const struct rules_span *span, size_t *first, size_t *last);
 
 /* sanitizers.c */
 

@@ -282,6 +282,8 @@ static void learn_of_device(const struct watch_context *context)
     WATCH_HOLD(&rules_memory.lock);
 
     rules_memory.told = told;
+    /* A sanitizer would report our copy of bytes that the program has freed or is changing. */
+    rules_memory.read = device && !rules_is_sanitized() ? device->read : NULL;
     rules_memory.copies_untold = context->device->is_verbena && !told;
 }
 

@@ -2,10 +2,6 @@
 #include "watch/layer/observer.h"
 #include "watch/rules/memory/owned.h"
 
-enum {
-    CAREFUL_READS = 64
-};
-
 WATCH_DECLARE_OBSERVER(regions);
 
 struct rules_region *rules_region(const struct watch_mr *mr)
@@ -13,27 +9,11 @@ struct rules_region *rules_region(const struct watch_mr *mr)
     return watch_room(&regions, &mr->object);
 }
 
-/*
- * A read through the kernel costs too much for every request of a stream. So a pinned region is
- * read directly for the rest of a tick in which it has often been readable, unless a call has ever
- * unmapped or protected any of it.
- */
-bool rules_region_is_safe(struct rules_region *region)
-{
-    if (!region || region->doubtful)
-        return false;
-    if (region->tick != rules_memory.tick) {
-        region->tick = rules_memory.tick;
-        region->careful_reads = 0;
-    }
-    if (region->careful_reads == CAREFUL_READS)
-        return true;
-    region->careful_reads++;
-    return false;
-}
-
 static void add(const struct watch_mr *mr)
 {
+    if (mr->memory != WATCH_MEMORY_HOST && mr->memory != WATCH_MEMORY_NULL)
+        for (enum rule_id rule = RULE_BUFFER_CHANGED; rule <= RULE_STALE_REGION; rule++)
+            rules_not_applied(rule, "to regions that are imported, or in a dma-buf or an adapter");
     if (mr->memory != WATCH_MEMORY_HOST || !mr->length)
         return;
     struct rules_region *region = rules_region(mr);
@@ -49,8 +29,6 @@ static void add(const struct watch_mr *mr)
     region->serial = rules_next_serial();
     region->on_demand = on_demand;
     region->may_poison = may_poison;
-    region->doubtful = on_demand || rules_is_sanitized();
-    region->careful_reads = 0;
     if (!on_demand)
         util_intervals_add(&rules_memory.regions, &region->range);
     rules_memory.in_use = true;

@@ -17,7 +17,7 @@ enum {
 
 static size_t copied;
 
-/* The last bytes that were read through the kernel. */
+/* The last bytes that were read. */
 static struct {
     uintptr_t start, end;
     uint8_t bytes[LARGEST_COPY];
@@ -28,8 +28,11 @@ static size_t length_of(const struct rules_span *span)
     return span->range.end - span->range.start;
 }
 
+/* Memory can go in ways that no wrapper sees, so it is never read directly. */
 static bool fetch(void *to, uintptr_t from, size_t length)
 {
+    if (rules_memory.read)
+        return rules_memory.read(to, (const void *)from, length);
     struct iovec local = {to, length}, remote = {(void *)from, length};
     long got =
         util_syscall(SYS_process_vm_readv, watch_thread(), (long)&local, 1, (long)&remote, 1);
@@ -40,10 +43,8 @@ static bool fetch(void *to, uintptr_t from, size_t length)
 }
 
 /* The bytes at `address`, or NULL. It may read ahead as far as `limit`. */
-static const uint8_t *peek(uintptr_t address, size_t length, uintptr_t limit, bool safe)
+static const uint8_t *peek(uintptr_t address, size_t length, uintptr_t limit)
 {
-    if (safe)
-        return (const uint8_t *)address;
     if (address < window.start || address + length > window.end) {
         window.start = address;
         window.end = address + UTIL_MIN(limit - address, sizeof(window.bytes));
@@ -56,8 +57,7 @@ static const uint8_t *peek(uintptr_t address, size_t length, uintptr_t limit, bo
 /* Hashes */
 
 /* Each step can be undone, so a change within one word always shows. */
-static __attribute__((no_sanitize("address", "thread"))) uint64_t hash(const uint8_t *bytes,
-                                                                       size_t length)
+static uint64_t hash(const uint8_t *bytes, size_t length)
 {
     typedef uint64_t word __attribute__((aligned(1), may_alias));
     const uint64_t odd = UINT64_C(0x9e3779b97f4a7c15);
@@ -88,7 +88,7 @@ struct block {
     uint64_t hash;
 };
 
-static bool hash_block(const struct rules_span *span, size_t index, bool safe, struct block *block)
+static bool hash_block(const struct rules_span *span, size_t index, struct block *block)
 {
     size_t length = length_of(span);
     bool sampled = length > (size_t)MOST_BLOCKS * BLOCK;
@@ -97,31 +97,31 @@ static bool hash_block(const struct rules_span *span, size_t index, bool safe, s
                    (sampled ? index * (length - BLOCK) / (MOST_BLOCKS - 1) : index * BLOCK);
     block->end = UTIL_MIN(block->start + BLOCK, span->range.end);
     const uint8_t *bytes =
-        peek(block->start, block->end - block->start, sampled ? block->end : span->range.end, safe);
+        peek(block->start, block->end - block->start, sampled ? block->end : span->range.end);
 
     if (bytes)
         block->hash = hash(bytes, block->end - block->start);
     return bytes;
 }
 
-static bool take_hashes(struct rules_span *span, bool safe)
+static bool take_hashes(struct rules_span *span)
 {
     struct block block;
 
     for (size_t i = 0; i < block_count(span); i++) {
-        if (!hash_block(span, i, safe, &block))
+        if (!hash_block(span, i, &block))
             return false;
         ((uint64_t *)span->shadow)[i] = block.hash;
     }
     return true;
 }
 
-static int compare_hashes(const struct rules_span *span, bool safe, size_t *first, size_t *last)
+static int compare_hashes(const struct rules_span *span, size_t *first, size_t *last)
 {
     struct block block;
 
     for (size_t i = 0; i < block_count(span); i++) {
-        if (!hash_block(span, i, safe, &block))
+        if (!hash_block(span, i, &block))
             return -1;
         if (block.hash == ((const uint64_t *)span->shadow)[i] ||
             (block.start < span->exempt_end && span->exempt_start < block.end))
@@ -134,9 +134,8 @@ static int compare_hashes(const struct rules_span *span, bool safe, size_t *firs
 
 /* Copies */
 
-static __attribute__((no_sanitize("address", "thread"))) void
-compare_part(const uint8_t *now, const uint8_t *then, size_t from, size_t to, size_t *first,
-             size_t *last)
+static void compare_part(const uint8_t *now, const uint8_t *then, size_t from, size_t to,
+                         size_t *first, size_t *last)
 {
     if (from >= to || UTIL_LIKELY(!memcmp(now + from, then + from, to - from)))
         return;
@@ -150,10 +149,10 @@ compare_part(const uint8_t *now, const uint8_t *then, size_t from, size_t to, si
     }
 }
 
-static int compare_copy(const struct rules_span *span, bool safe, size_t *first, size_t *last)
+static int compare_copy(const struct rules_span *span, size_t *first, size_t *last)
 {
     uintptr_t start = span->range.start;
-    const uint8_t *now = peek(start, length_of(span), span->range.end, safe);
+    const uint8_t *now = peek(start, length_of(span), span->range.end);
     bool exempts = span->exempt_end;
 
     if (!now)
@@ -171,7 +170,7 @@ static size_t shadow_size(const struct rules_span *span)
     return span->hashed ? block_count(span) * sizeof(uint64_t) : length_of(span);
 }
 
-bool rules_shadow_take(struct rules_span *span, bool safe)
+bool rules_shadow_take(struct rules_span *span)
 {
     size_t length = length_of(span);
 
@@ -183,12 +182,7 @@ bool rules_shadow_take(struct rules_span *span, bool safe)
         copied += span->hashed ? 0 : length;
     }
     window.end = 0;
-    if (span->hashed)
-        return take_hashes(span, safe);
-    if (!safe)
-        return fetch(span->shadow, span->range.start, length);
-    memcpy(span->shadow, (const void *)span->range.start, length);
-    return true;
+    return span->hashed ? take_hashes(span) : fetch(span->shadow, span->range.start, length);
 }
 
 void rules_shadow_drop(struct rules_span *span)
@@ -200,10 +194,10 @@ void rules_shadow_drop(struct rules_span *span)
     span->shadow = NULL;
 }
 
-int rules_shadow_compare(const struct rules_span *span, bool safe, size_t *first, size_t *last)
+int rules_shadow_compare(const struct rules_span *span, size_t *first, size_t *last)
 {
     *first = SIZE_MAX;
     *last = 0;
     window.end = 0;
-    return (span->hashed ? compare_hashes : compare_copy)(span, safe, first, last);
+    return (span->hashed ? compare_hashes : compare_copy)(span, first, last);
 }

@@ -117,6 +117,9 @@ void rules_forget_spans(void)
     /* A thread that is not in the child may have been changing the sets. */
     if (!rules_memory.lock.holder)
         rules_unpoison_range(0, UINTPTR_MAX);
-    memset(&rules_memory, 0, sizeof(rules_memory));
+    /* The child may go on with a context that it has inherited. */
+    rules_memory = (struct rules_memory){.told = rules_memory.told,
+                                         .copies_untold = rules_memory.copies_untold,
+                                         .read = rules_memory.read};
     memset(grains, 0, sizeof(grains));
 }
