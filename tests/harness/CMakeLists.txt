@@ -1,6 +1,7 @@
 verbena_test_program(hold_qps SOURCES hold_qps.c PACKAGES libibverbs)
 
-# Each folder of tests/ that holds pytest files is one CTest test, e2e_FOLDER.
+# Each folder of tests/ that holds pytest files is one CTest test, e2e_FOLDER. pytest
+# descends, so such a folder has no other below it.
 set(VERBENA_PYTHON /usr/bin/python3 CACHE FILEPATH "The Python that runs the end-to-end tests")
 
 set(tests ${PROJECT_SOURCE_DIR}/tests)

@@ -1,6 +1,6 @@
 """Traced programs on adapters, with made-up adapters and a program that counts as the layer does.
 
-tests/watch/test_adapters.py has the real layer, on the kernel's devices.
+tests/watch/adapters has the real layer, on the kernel's devices.
 """
 
 import json
