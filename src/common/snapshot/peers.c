@@ -346,8 +346,7 @@ static bool find_id(const struct snapshot_peers *peers, const struct snapshot_cm
     bool in_sight =
         cluster_host || host_is_loopback(&id->peer) || is_address(&id->peer, &id->local);
 
-    for_each_entry(i, peers, key_of_ports(id->peer_port, peer_port))
-    {
+    for_each_entry (i, peers, key_of_ports(id->peer_port, peer_port)) {
         const struct snapshot_process *process = process_of(peers, i);
 
         if (!is_on_host(peers, i, cluster_host) ||
@@ -384,16 +383,13 @@ static bool find_by_ports(const struct snapshot_peers *peers, const struct snaps
     struct snapshot_cm_id id;
     size_t entry;
 
-    for_each_entry(i, peers, key_of(ID_BY_QP, qp->number))
-    {
+    for_each_entry (i, peers, key_of(ID_BY_QP, qp->number)) {
         if (!snapshot_read(&peers->processes->view, peers->entries[i].id, SNAPSHOT_CM_ID, &id) ||
             !find_id(peers, &id, id.local_port, &other, &entry))
             continue;
-        for_each_entry(
-            j, peers,
-            key_of(QP_BY_NUMBER, other.id.qp_number)) if (process_of(peers, j) ==
-                                                              process_of(peers, entry) &&
-                                                          read_peer(peers, j, peer)) return true;
+        for_each_entry (j, peers, key_of(QP_BY_NUMBER, other.id.qp_number))
+            if (process_of(peers, j) == process_of(peers, entry) && read_peer(peers, j, peer))
+                return true;
     }
     return false;
 }
@@ -404,8 +400,7 @@ static bool find_by_number(const struct snapshot_peers *peers, const struct snap
     size_t best = 0;
     int most = 0;
 
-    for_each_entry(i, peers, key_of(QP_BY_NUMBER, qp->path.peer_qp))
-    {
+    for_each_entry (i, peers, key_of(QP_BY_NUMBER, qp->path.peer_qp)) {
         int score = read_peer(peers, i, peer) ? likeness(peers, i, qp, port, peer) : 0;
 
         if (score > most) {
@@ -421,8 +416,7 @@ static void find_connected_to(const struct snapshot_peers *peers, const struct s
 {
     struct snapshot_qp other;
 
-    for_each_entry(i, peers, key_of(QP_BY_PEER, qp->number))
-    {
+    for_each_entry (i, peers, key_of(QP_BY_PEER, qp->number)) {
         const struct snapshot_process *process = process_of(peers, i);
 
         if (snapshot_read(&process->view, peers->entries[i].id, SNAPSHOT_QP, &other) &&

@@ -29,9 +29,8 @@ enum rule_severity {
 };
 
 enum rule_needs {
-    RULE_NEEDS_LAYER,  /* it works on any device */
-    RULE_NEEDS_PEER,   /* Verbena's device, or both ends under one `check` */
-    RULE_NEEDS_DEVICE, /* Verbena's device */
+    RULE_NEEDS_LAYER, /* it works on any device */
+    RULE_NEEDS_PEER,  /* Verbena's device, or both ends under one `check` */
 };
 
 /* The texts are whole sentences. */

@@ -77,7 +77,6 @@ void report_print_rules(FILE *out)
     static const char *const places[] = {
         [RULE_NEEDS_LAYER] = "on any device",
         [RULE_NEEDS_PEER] = "on Verbena's device, or with both ends under one check",
-        [RULE_NEEDS_DEVICE] = "on Verbena's device",
     };
 
     for (const struct rule *rule = rule_table; rule < rule_table + RULE_COUNT; rule++) {

@@ -143,8 +143,7 @@ void why_judge_completions(struct why_process *process)
 {
     struct attention attention = {0};
 
-    why_for_each(cq, process, cq)
-    {
+    why_for_each (cq, process, cq) {
         if (cq->polled)
             attention.polled = cq;
         if (cq->awaited && cq->receives)
@@ -154,9 +153,9 @@ void why_judge_completions(struct why_process *process)
         if (cq->channel && cq->channel->awaited)
             attention.awaited = cq->channel;
     }
-    why_for_each(qp, process, qp) judge_signalling(process, qp, &attention);
-    why_for_each(cq, process, cq)
-    {
+    why_for_each (qp, process, qp)
+        judge_signalling(process, qp, &attention);
+    why_for_each (cq, process, cq) {
         if (cq->now->overrun)
             why_find(process, ABOUT(WHY_CQ_OVERRUN),
                      "CQ %u has overrun its %u entries, so completions were lost and its QPs have "
@@ -165,5 +164,6 @@ void why_judge_completions(struct why_process *process)
         else if (!cq->polled && cq->still && !cq->now->destroying && !judge_arming(process, cq))
             judge_polling(process, cq, &attention);
     }
-    why_for_each(cq, process, cq) judge_empty_wait(process, cq);
+    why_for_each (cq, process, cq)
+        judge_empty_wait(process, cq);
 }

@@ -28,8 +28,7 @@ static void judge_destroys(struct why_process *process)
 {
     static const char async[] = "ibv_ack_async_event";
 
-    why_for_each(cq, process, cq)
-    {
+    why_for_each (cq, process, cq) {
         if (!cq->now->destroying || !cq->before->destroying)
             continue;
         struct why_text name = why_text("CQ %u", cq->now->handle);
@@ -42,15 +41,19 @@ static void judge_destroys(struct why_process *process)
             judge_destroy(process, subject, "ibv_destroy_cq", name.text, &cq->now->async_events,
                           async);
     }
-    why_for_each(qp, process, qp) if (qp->now->destroying && qp->before->destroying)
-        judge_destroy(process, (struct why_subject){.qp = qp}, "ibv_destroy_qp",
-                      why_text("QP 0x%06x", qp->now->number).text, &qp->now->async_events, async);
-    why_for_each_block(srq, &process->now, SNAPSHOT_SRQ, snapshot_srq) if (srq->destroying)
-        judge_destroy(process, (struct why_subject){0}, "ibv_destroy_srq",
-                      why_text("SRQ %u", srq->handle).text, &srq->async_events, async);
-    why_for_each_block(id, &process->now, SNAPSHOT_CM_ID, snapshot_cm_id) if (id->destroying)
-        judge_destroy(process, (struct why_subject){0}, "rdma_destroy_id", "its id", &id->events,
-                      "rdma_ack_cm_event");
+    why_for_each (qp, process, qp)
+        if (qp->now->destroying && qp->before->destroying)
+            judge_destroy(process, (struct why_subject){.qp = qp}, "ibv_destroy_qp",
+                          why_text("QP 0x%06x", qp->now->number).text, &qp->now->async_events,
+                          async);
+    why_for_each_block (srq, &process->now, SNAPSHOT_SRQ, snapshot_srq)
+        if (srq->destroying)
+            judge_destroy(process, (struct why_subject){0}, "ibv_destroy_srq",
+                          why_text("SRQ %u", srq->handle).text, &srq->async_events, async);
+    why_for_each_block (id, &process->now, SNAPSHOT_CM_ID, snapshot_cm_id)
+        if (id->destroying)
+            judge_destroy(process, (struct why_subject){0}, "rdma_destroy_id", "its id",
+                          &id->events, "rdma_ack_cm_event");
     if (process->threads.destroying_fd)
         why_find(process, ABOUT(WHY_UNACKED_EVENT),
                  "rdma_destroy_id waits for an event of its id that the program has read and not "
@@ -132,11 +135,14 @@ static void judge_cm_id(struct why_process *process, const struct snapshot_cm_id
 void why_judge_events(struct why_process *process)
 {
     judge_destroys(process);
-    why_for_each_block(port, &process->now, SNAPSHOT_PORT, snapshot_port) if (port->fatal)
-        why_find(process, ABOUT(WHY_DEVICE_FAILED),
-                 "%s has had a fatal error or was removed, so nothing on it completes; watch "
-                 "for IBV_EVENT_DEVICE_FATAL, and close the device.",
-                 port->device);
-    why_for_each(channel, process, channel) judge_cm_channel(process, channel);
-    why_for_each_block(id, &process->now, SNAPSHOT_CM_ID, snapshot_cm_id) judge_cm_id(process, id);
+    why_for_each_block (port, &process->now, SNAPSHOT_PORT, snapshot_port)
+        if (port->fatal)
+            why_find(process, ABOUT(WHY_DEVICE_FAILED),
+                     "%s has had a fatal error or was removed, so nothing on it completes; watch "
+                     "for IBV_EVENT_DEVICE_FATAL, and close the device.",
+                     port->device);
+    why_for_each (channel, process, channel)
+        judge_cm_channel(process, channel);
+    why_for_each_block (id, &process->now, SNAPSHOT_CM_ID, snapshot_cm_id)
+        judge_cm_id(process, id);
 }

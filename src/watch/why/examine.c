@@ -61,9 +61,9 @@ static bool is_settled(struct why_process *process)
     if (!why_samples_equal(&process->before, &process->now))
         return false;
     why_judge(process, true);
-    why_for_each(finding, process,
-                 finding) if (!process->stopped &&
-                              !(finding->qp && finding->qp->now->failure.time)) return false;
+    why_for_each (finding, process, finding)
+        if (!process->stopped && !(finding->qp && finding->qp->now->failure.time))
+            return false;
     return true;
 }
 

@@ -30,8 +30,7 @@ void why_find(struct why_process *process, struct why_subject subject, const cha
 
     if (subject.qp)
         subject.qp->flagged = true;
-    why_for_each(known, process, finding)
-    {
+    why_for_each (known, process, finding) {
         if (known->rank == subject.rank && known->cause == cause) {
             known->count++;
             return;
@@ -67,8 +66,7 @@ size_t why_sorted_findings(const struct why_report *report, const struct why_fin
 
     *findings = NULL;
     for (size_t i = 0; i < report->count; i++) {
-        why_for_each(finding, &report->processes[i], finding)
-        {
+        why_for_each (finding, &report->processes[i], finding) {
             *findings = util_resize(*findings, count + 1, sizeof(const struct why_finding *));
             (*findings)[count++] = finding;
         }

@@ -87,8 +87,7 @@ static json_t *failure_of(const struct why_process *process, const struct snapsh
 
 static void add_qps(struct list *list, const struct why_process *process)
 {
-    why_for_each(qp, process, qp)
-    {
+    why_for_each (qp, process, qp) {
         const struct snapshot_qp *now = qp->now;
         bool found = qp->peer.sight == SNAPSHOT_FOUND;
 
@@ -116,8 +115,7 @@ static void add_cqs(struct list *list, const struct why_process *process)
 {
     bool known = why_is_device(process);
 
-    why_for_each(cq, process, cq)
-    {
+    why_for_each (cq, process, cq) {
         const struct snapshot_cq *now = cq->now;
 
         add(list,
@@ -137,8 +135,7 @@ static void add_cqs(struct list *list, const struct why_process *process)
 
 static void add_channels(struct list *list, const struct why_process *process)
 {
-    why_for_each(channel, process, channel)
-    {
+    why_for_each (channel, process, channel) {
         const struct snapshot_channel *now = channel->now;
         bool known = why_is_device(process) && now->type != SNAPSHOT_COMPLETION_EVENTS;
 
@@ -154,14 +151,15 @@ static void add_channels(struct list *list, const struct why_process *process)
 
 static void add_cm_ids(struct list *list, const struct why_process *process)
 {
-    why_for_each_block(id, &process->now, SNAPSHOT_CM_ID, snapshot_cm_id) add(
-        list,
-        json_pack("{s:i, s:s, s:s?, s:s?, s:o, s:o}", "pid", process->pid, "state",
-                  why_cm_state_name(id->state), "local",
-                  id->local_port ? util_endpoint_text(&id->local, id->local_port).text : NULL,
-                  "peer", id->peer_port ? util_endpoint_text(&id->peer, id->peer_port).text : NULL,
-                  "qp", number_or_null(id->qp_number, id->qp_number), "unacked_events",
-                  number_or_null(!why_is_device(process), why_unacknowledged(&id->events))));
+    why_for_each_block (id, &process->now, SNAPSHOT_CM_ID, snapshot_cm_id)
+        add(list,
+            json_pack("{s:i, s:s, s:s?, s:s?, s:o, s:o}", "pid", process->pid, "state",
+                      why_cm_state_name(id->state), "local",
+                      id->local_port ? util_endpoint_text(&id->local, id->local_port).text : NULL,
+                      "peer",
+                      id->peer_port ? util_endpoint_text(&id->peer, id->peer_port).text : NULL,
+                      "qp", number_or_null(id->qp_number, id->qp_number), "unacked_events",
+                      number_or_null(!why_is_device(process), why_unacknowledged(&id->events))));
 }
 
 static void add_process(struct list *list, const struct why_process *process)

@@ -184,12 +184,13 @@ void why_build_model(struct why_process *process)
         util_allocate((now->counts[SNAPSHOT_CHANNEL] + 1) * sizeof(*process->channels));
     process->cqs = util_allocate((now->counts[SNAPSHOT_CQ] + 1) * sizeof(*process->cqs));
     process->qps = util_allocate((now->counts[SNAPSHOT_QP] + 1) * sizeof(*process->qps));
-    why_for_each_block(channel, now, SNAPSHOT_CHANNEL, snapshot_channel)
+    why_for_each_block (channel, now, SNAPSHOT_CHANNEL, snapshot_channel)
         add_channel(process, channel);
-    why_for_each_block(cq, now, SNAPSHOT_CQ, snapshot_cq) add_cq(process, cq);
-    why_for_each_block(qp, now, SNAPSHOT_QP, snapshot_qp) add_qp(process, qp);
-    why_for_each_block(srq, now, SNAPSHOT_SRQ, snapshot_srq)
-    {
+    why_for_each_block (cq, now, SNAPSHOT_CQ, snapshot_cq)
+        add_cq(process, cq);
+    why_for_each_block (qp, now, SNAPSHOT_QP, snapshot_qp)
+        add_qp(process, qp);
+    why_for_each_block (srq, now, SNAPSHOT_SRQ, snapshot_srq) {
         struct why_cq *cq = cq_of(process, srq->cq);
 
         if (cq) {
@@ -198,11 +199,10 @@ void why_build_model(struct why_process *process)
             cq->live_qps++; /* any XRC QP may bring it a message */
         }
     }
-    why_for_each_block(id, now, SNAPSHOT_CM_ID,
-                       snapshot_cm_id) if (id->state == SNAPSHOT_CM_LISTENING) process->listener =
-        id;
-    why_for_each(cq, process, cq)
-    {
+    why_for_each_block (id, now, SNAPSHOT_CM_ID, snapshot_cm_id)
+        if (id->state == SNAPSHOT_CM_LISTENING)
+            process->listener = id;
+    why_for_each (cq, process, cq) {
         if (why_is_device(process))
             discount_purged(cq);
         if (cq->channel)

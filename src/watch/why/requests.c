@@ -386,8 +386,7 @@ static void judge_dead_peer(struct why_process *process, struct why_qp *qp)
 
 void why_judge_requests(struct why_process *process)
 {
-    why_for_each(qp, process, qp)
-    {
+    why_for_each (qp, process, qp) {
         const struct snapshot_qp *now = qp->now;
 
         if (now->failure.time && now->state >= IBV_QPS_SQE) {

@@ -96,7 +96,9 @@ static int interest_of_qp(const struct why_qp *qp)
 
 static int interest_of_cq(const struct why_process *process, const struct why_cq *cq)
 {
-    why_for_each(finding, process, finding) if (finding->cq == cq) return 0;
+    why_for_each (finding, process, finding)
+        if (finding->cq == cq)
+            return 0;
     return cq->held || cq->awaited ? 1 : 2;
 }
 
@@ -104,8 +106,7 @@ static void print_events(const struct why_process *process, FILE *out)
 {
     size_t total = 0;
 
-    why_for_each(channel, process, channel)
-    {
+    why_for_each (channel, process, channel) {
         const struct snapshot_channel *now = channel->now;
         bool cm = now->type == SNAPSHOT_CM_EVENTS;
 
@@ -116,8 +117,7 @@ static void print_events(const struct why_process *process, FILE *out)
     }
     print_left_out(total, MOST_OBJECTS, "channels", out);
     total = 0;
-    why_for_each_block(id, &process->now, SNAPSHOT_CM_ID, snapshot_cm_id)
-    {
+    why_for_each_block (id, &process->now, SNAPSHOT_CM_ID, snapshot_cm_id) {
         uint32_t unacknowledged = why_is_device(process) ? 0 : why_unacknowledged(&id->events);
 
         if (((id->state == SNAPSHOT_CM_IDLE || id->state == SNAPSHOT_CM_CONNECTED) &&
@@ -144,15 +144,18 @@ static void print_process(const struct why_process *process, FILE *out)
             process->stopped ? ", stopped" : "", process->qp_count, why_plural(process->qp_count),
             process->cq_count, why_plural(process->cq_count),
             process->view.header.incomplete ? ", and more that did not fit its snapshot" : "");
-    why_for_each_block(port, &process->now, SNAPSHOT_PORT, snapshot_port) if (port->down)
-        fprintf(out, "Port %u of %s is down\n", port->number, port->device);
+    why_for_each_block (port, &process->now, SNAPSHOT_PORT, snapshot_port)
+        if (port->down)
+            fprintf(out, "Port %u of %s is down\n", port->number, port->device);
     for (int interest = 0; interest < INTERESTS; interest++)
-        why_for_each(qp, process, qp) if (interest_of_qp(qp) == interest && qps++ < MOST_OBJECTS)
-            print_qp(process, qp, out);
+        why_for_each (qp, process, qp)
+            if (interest_of_qp(qp) == interest && qps++ < MOST_OBJECTS)
+                print_qp(process, qp, out);
     print_left_out(qps, MOST_OBJECTS, "QPs", out);
     for (int interest = 0; interest < INTERESTS; interest++)
-        why_for_each(cq, process, cq) if (interest_of_cq(process, cq) == interest &&
-                                          cqs++ < MOST_OBJECTS) print_cq(process, cq, out);
+        why_for_each (cq, process, cq)
+            if (interest_of_cq(process, cq) == interest && cqs++ < MOST_OBJECTS)
+                print_cq(process, cq, out);
     print_left_out(cqs, MOST_OBJECTS, "CQs", out);
     print_events(process, out);
     fputc('\n', out);

@@ -138,8 +138,7 @@ static void note_select(struct look *look, int count, uint64_t address)
  */
 static void note_futex(struct look *look, uint64_t address)
 {
-    why_for_each_block(channel, &look->process->now, SNAPSHOT_CHANNEL, snapshot_channel)
-    {
+    why_for_each_block (channel, &look->process->now, SNAPSHOT_CHANNEL, snapshot_channel) {
         uint64_t id = channel->destroyed_address;
         uintptr_t pointer;
         int fd;

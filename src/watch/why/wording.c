@@ -91,8 +91,7 @@ static const struct why_qp *receiver_of(const struct why_process *process)
 {
     const struct why_qp *found = NULL;
 
-    why_for_each(qp, process, qp)
-    {
+    why_for_each (qp, process, qp) {
         if (qp->now->state >= IBV_QPS_RTR && qp->now->state != IBV_QPS_ERR &&
             snapshot_receives(qp->rq) &&
             (!found || interest_of_peer(process, qp) > interest_of_peer(process, found)))
@@ -126,15 +125,13 @@ static struct why_text activity_of(const struct why_process *process)
         return why_text("has not opened an RDMA device");
     if (process->busy)
         return why_text("is busy, and its requests complete");
-    why_for_each(qp, process, qp)
-    {
+    why_for_each (qp, process, qp) {
         if (qp->now->unseen_posts)
             return why_text("posts through a vendor's own interface, which cannot be seen");
         if (qp->oldest_signalled != qp->now->sq.posted)
             return why_text("has requests under way");
     }
-    why_for_each(cq, process, cq)
-    {
+    why_for_each (cq, process, cq) {
         if (why_is_device(process) && cq->held > cq->sends_held)
             return why_text("has yet to poll %u completion%s of CQ %u", cq->held,
                             why_plural(cq->held), cq->now->handle);
