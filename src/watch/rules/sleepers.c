@@ -11,6 +11,7 @@
 #include "common/util/sys.h"
 #include "watch/layer/next.h"
 #include "watch/layer/observer.h"
+#include "watch/rules/stall.h"
 
 enum {
     DEEPEST_SET = 2,
@@ -119,16 +120,28 @@ static int wake_up(const struct rules_sleep *sleep, int ready)
     return ready;
 }
 
+struct walk {
+    const struct rules_sleep *sleep;
+    rules_sleep_visitor *visit; /* or NULL, to look for another descriptor that is readable */
+    bool other_is_readable;
+};
+
 /* The kernel lists an epoll set's members as "tfd: 5 events: 19 data: ...". */
 /* NOLINTNEXTLINE(misc-no-recursion): bounded by DEEPEST_SET */
-static void visit_set(int set, unsigned depth, const struct rules_sleep *sleep,
-                      rules_sleep_visitor *visit)
+static void walk_from(struct walk *walk, int descriptor, unsigned depth)
 {
+    struct watch_channel *channel = channel_at(descriptor);
     struct util_lines lines;
     char path[48];
     unsigned tried = 0;
+    bool is_set = false;
 
-    snprintf(path, sizeof(path), "/proc/thread-self/fdinfo/%d", set);
+    if (channel) {
+        if (walk->visit)
+            walk->visit(channel, walk->sleep);
+        return;
+    }
+    snprintf(path, sizeof(path), "/proc/thread-self/fdinfo/%d", descriptor);
     util_lines_open(&lines, path);
     for (char *line; (line = util_lines_next(&lines));) {
         const char *events = strstr(line, "events:");
@@ -136,26 +149,33 @@ static void visit_set(int set, unsigned depth, const struct rules_sleep *sleep,
         if (strncmp(line, "tfd:", 4) != 0 || !events || !(strtoul(events + 7, NULL, 16) & EPOLLIN))
             continue;
         int member = (int)strtol(line + 4, NULL, 10);
-        struct watch_channel *channel = channel_at(member);
 
-        if (channel)
-            visit(channel, sleep);
-        else if (depth < DEEPEST_SET && tried++ < MOST_NESTED)
-            visit_set(member, depth + 1, sleep, visit);
+        is_set = true;
+        if (channel_at(member) || (depth < DEEPEST_SET && tried++ < MOST_NESTED))
+            walk_from(walk, member, depth + 1);
     }
     util_close(&lines.fd);
+    if (!is_set && !walk->visit && rules_is_readable(descriptor))
+        walk->other_is_readable = true;
+}
+
+static bool walk_sleep(const struct rules_sleep *sleep, rules_sleep_visitor *visit)
+{
+    struct walk walk = {.sleep = sleep, .visit = visit};
+
+    for (unsigned i = 0; i < sleep->count; i++)
+        walk_from(&walk, sleep->descriptors[i], 1);
+    return walk.other_is_readable;
 }
 
 void rules_visit_channels(const struct rules_sleep *sleep, rules_sleep_visitor *visit)
 {
-    for (unsigned i = 0; i < sleep->count; i++) {
-        struct watch_channel *channel = channel_at(sleep->descriptors[i]);
+    walk_sleep(sleep, visit);
+}
 
-        if (channel)
-            visit(channel, sleep);
-        else
-            visit_set(sleep->descriptors[i], 1, sleep, visit);
-    }
+bool rules_has_other_waker(const struct rules_sleep *sleep)
+{
+    return walk_sleep(sleep, NULL);
 }
 
 void rules_visit_sleepers(rules_sleep_visitor *visit)

@@ -22,7 +22,10 @@ typedef void rules_sleep_visitor(struct watch_channel *channel, const struct rul
 /* Visits each channel that would end the sleep, be it through epoll sets. It takes no lock. */
 void rules_visit_channels(const struct rules_sleep *sleep, rules_sleep_visitor *visit);
 
-/* The same for every thread that sleeps now. With watch.lock. */
+/* Whether a descriptor of the sleep that is no channel is readable. It takes no lock. */
+bool rules_has_other_waker(const struct rules_sleep *sleep);
+
+/* rules_visit_channels for every thread that sleeps now. With watch.lock. */
 void rules_visit_sleepers(rules_sleep_visitor *visit);
 
 /* The rule's: the calling thread's poll, select or epoll has returned `ready`. With no lock. */
