@@ -1,6 +1,8 @@
 #include "device/preload/rdma_cm_commands.h"
 
 #include <errno.h>
+#include <infiniband/ib.h>
+#include <infiniband/sa.h>
 #include <rdma/rdma_user_cm.h>
 
 #include "common/util/log.h"
@@ -30,6 +32,8 @@ union request {
     struct rdma_ucm_destroy_id destroy;
     struct rdma_ucm_bind_ip bind;
     struct rdma_ucm_resolve_ip resolve;
+    struct rdma_ucm_bind bind_any;
+    struct rdma_ucm_resolve_addr resolve_any;
     struct rdma_ucm_query query;
     struct rdma_ucm_connect connect;
     struct rdma_ucm_listen listen;
@@ -47,6 +51,11 @@ union response {
     struct rdma_ucm_create_id_resp created;
     struct rdma_ucm_destroy_id_resp destroyed;
     struct rdma_ucm_query_route_resp route;
+    struct rdma_ucm_query_addr_resp addresses;
+    struct {
+        uint32_t count, reserved;
+        struct ibv_path_data first;
+    } paths;
     struct ib_uverbs_qp_attr qp;
     struct rdma_ucm_event_resp event;
     struct rdma_ucm_migrate_resp migrated;
@@ -363,10 +372,80 @@ static int migrate_id(struct call *call)
     return 0;
 }
 
-/* librdmacm tries an AF_IB address as it starts; a silent refusal keeps it to the IP commands. */
-static int bind_any_family(struct call *call UTIL_UNUSED)
+/*
+ * librdmacm tries an AF_IB address as it starts; a silent refusal keeps it to the IP commands.
+ * Until it has that answer, its other threads use the following ones, with IP addresses.
+ */
+
+static int bind_any_family(struct call *call)
 {
-    return -EAFNOSUPPORT;
+    const struct sockaddr *address = (const struct sockaddr *)&call->in.bind_any.addr;
+
+    return address->sa_family == AF_IB ? -EAFNOSUPPORT : cm_bind(call->id, address);
+}
+
+static int resolve_any_family(struct call *call)
+{
+    const struct rdma_ucm_resolve_addr *in = &call->in.resolve_any;
+
+    return cm_resolve_address(call->id, (const struct sockaddr *)&in->src_addr,
+                              (const struct sockaddr *)&in->dst_addr, in->timeout_ms);
+}
+
+static void put_gid(void *wire, const uint8_t gid[16])
+{
+    struct sockaddr_ib address = {.sib_family = AF_IB, .sib_pkey = htons(VERBS_PKEY)};
+
+    memcpy(&address.sib_addr, gid, sizeof(address.sib_addr));
+    memcpy(wire, &address, sizeof(address));
+}
+
+static void pack_path(struct ibv_path_data *wire, const struct ib_user_path_rec *path)
+{
+    wire->flags = IBV_PATH_FLAG_GMP | IBV_PATH_FLAG_PRIMARY | IBV_PATH_FLAG_BIDIRECTIONAL;
+    wire->path = (struct ibv_path_record){
+        .flowlabel_hoplimit = htonl(ntohl(path->flow_label) << 8 | path->hop_limit),
+        .tclass = path->traffic_class,
+        .reversible_numpath = IBV_PATH_RECORD_REVERSIBLE | 1,
+        .pkey = path->pkey,
+        .mtu = (uint8_t)(SELECTOR_EXACTLY << 6 | path->mtu),
+        .packetlifetime = (uint8_t)(SELECTOR_EXACTLY << 6 | path->packet_life_time),
+    };
+    memcpy(&wire->path.sgid, path->sgid, sizeof(path->sgid));
+    memcpy(&wire->path.dgid, path->dgid, sizeof(path->dgid));
+}
+
+/* A part of what query_route tells, in another form. */
+static int query_part(struct call *call)
+{
+    struct rdma_ucm_query_addr_resp *out = &call->out.addresses;
+    uint32_t part = call->in.query.option;
+
+    if (part > RDMA_USER_CM_QUERY_GID)
+        return cm_refuse(call->id, ENOSYS, "rdma_cm: query %u is not supported", part);
+    query_route(call);
+    const struct rdma_ucm_query_route_resp route = call->out.route;
+
+    memset(&call->out, 0, sizeof(call->out));
+    if (part == RDMA_USER_CM_QUERY_PATH) {
+        call->out.paths.count = route.num_paths;
+        pack_path(&call->out.paths.first, &route.ib_route[0]);
+        return 0;
+    }
+    out->node_guid = route.node_guid;
+    out->ibdev_index = route.ibdev_index;
+    out->port_num = route.port_num;
+    out->pkey = htons(VERBS_PKEY);
+    if (part == RDMA_USER_CM_QUERY_GID) {
+        out->src_size = out->dst_size = sizeof(struct sockaddr_ib);
+        put_gid(&out->src_addr, route.ib_route[0].sgid);
+        put_gid(&out->dst_addr, route.ib_route[0].dgid);
+    } else {
+        out->src_size = out->dst_size = sizeof(route.src_addr);
+        memcpy(&out->src_addr, &route.src_addr, sizeof(route.src_addr));
+        memcpy(&out->dst_addr, &route.dst_addr, sizeof(route.dst_addr));
+    }
+    return 0;
 }
 
 /* Dispatch */
@@ -413,7 +492,12 @@ static const struct command commands[] = {
                                         RESPONSE(join_ip_mcast, created)},
     [RDMA_USER_CM_CMD_LEAVE_MCAST] = {leave, ABSENT, RESPONSE(destroy_id, destroyed)},
     [RDMA_USER_CM_CMD_MIGRATE_ID] = {migrate_id, ABSENT, RESPONSE(migrate_id, migrated)},
-    [RDMA_USER_CM_CMD_BIND] = {bind_any_family, ABSENT, NO_RESPONSE},
+    [RDMA_USER_CM_CMD_QUERY] = {query_part, ID(query),
+                                RESPONSE_FROM(
+                                    query, addresses,
+                                    offsetof(struct rdma_ucm_query_addr_resp, ibdev_index))},
+    [RDMA_USER_CM_CMD_BIND] = {bind_any_family, ID(bind), NO_RESPONSE},
+    [RDMA_USER_CM_CMD_RESOLVE_ADDR] = {resolve_any_family, ID(resolve_addr), NO_RESPONSE},
     [RDMA_USER_CM_CMD_JOIN_MCAST] = {join, ID(join_mcast), RESPONSE(join_mcast, created)},
     [COMMAND_RESOLVE_IB_SERVICE] = {resolve_ib_service, ABSENT, NO_RESPONSE},
     [COMMAND_WRITE_CM_EVENT] = {write_event, offsetof(struct written_event, id), NO_RESPONSE},
@@ -440,7 +524,10 @@ static int call_of(const struct call *call, uint32_t command)
                    : -1;
     case RDMA_USER_CM_CMD_BIND_IP:
         return FAULT_rdma_bind_addr;
+    case RDMA_USER_CM_CMD_BIND:
+        return call->in.bind_any.addr.ss_family == AF_IB ? -1 : FAULT_rdma_bind_addr;
     case RDMA_USER_CM_CMD_RESOLVE_IP:
+    case RDMA_USER_CM_CMD_RESOLVE_ADDR:
         return FAULT_rdma_resolve_addr;
     case RDMA_USER_CM_CMD_RESOLVE_ROUTE:
         return FAULT_rdma_resolve_route;

@@ -2,6 +2,7 @@
 
 from harness import Guest, need, wait_until
 from harness.device import stat
+from harness.host import words
 
 UDADDY_PORT = 7174
 
@@ -40,15 +41,15 @@ STOCK = {
 }
 
 
-def run_stock(name, server_machine, client_machine, address, options=""):
+def run_stock(name, server_machine, client_machine, address, options="", wrapper=()):
     *commands, proof = STOCK[name]
     port = UDADDY_PORT if name == "udaddy" else server_machine.free_port()
     server_line, client_line = (
         command.format(address=address, port=port)
         for command in commands)
     need(server_line.split()[0])
-    server = server_machine.start(server_machine.rdma(server_line, options))
+    server = server_machine.start(server_machine.rdma([*wrapper, *words(server_line)], options))
     await_listener(server_machine, port, server)
-    client = client_machine.run(client_machine.rdma(client_line, options))
+    client = client_machine.run(client_machine.rdma([*wrapper, *words(client_line)], options))
     assert proof in client.stdout, client
     return server.wait(), client

@@ -25,6 +25,13 @@ def test_within_one_host(host, name, transport, place):
         assert "verbena:" not in process.stderr
 
 
+@pytest.mark.parametrize("name, transport", [
+    ("rping", "roce"), ("rping", "iwarp"), ("rdma_server", "roce"), ("udaddy", "roce")])
+def test_the_commands_of_threads_that_race_librdmacms_start(host, name, transport):
+    first = f'LD_PRELOAD={host.build.program("libcm_any_family.so")}:$LD_PRELOAD exec "$@"'
+    run_stock(name, host, host, host.address, f"--transport {transport}", ["sh", "-c", first, "sh"])
+
+
 @pytest.mark.parametrize("name", ["rping-own-qp", "ucmatose-migrate"])
 @pytest.mark.parametrize("transport", TRANSPORTS)
 @pytest.mark.watched
