@@ -139,8 +139,10 @@ static bool take_arrival(struct ping_queue *queue, struct ping_arrival *arrival)
 {
     struct ibv_wc done;
 
-    if (ibv_poll_cq(queue->receive_cq, 1, &done) != 1 || done.status != IBV_WC_SUCCESS)
-        return false;
+    do {
+        if (ibv_poll_cq(queue->receive_cq, 1, &done) != 1)
+            return false;
+    } while (done.status != IBV_WC_SUCCESS);
     const struct ping_slot *slot = &queue->slots[done.wr_id];
     unsigned before = queue->id ? 0 : sizeof(slot->grh);
 
