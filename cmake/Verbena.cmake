@@ -133,10 +133,6 @@ function(verbena_optimise_across library)
   foreach(folder IN LISTS ARGN)
     # UTIL_FLAT does not inline a function that has been merged with its copy in another file.
     target_compile_options(${folder} PRIVATE -flto -ffat-lto-objects -fno-ipa-icf)
-    if(CMAKE_SYSTEM_PROCESSOR STREQUAL x86_64)
-      # Otherwise a structure is cleared by `rep stos`, which waits for every store into a ring.
-      target_compile_options(${folder} PRIVATE -mstringop-strategy=libcall)
-    endif()
   endforeach()
   get_target_property(options ${library} LINK_OPTIONS)
   list(TRANSFORM options REPLACE ^-fno-lto$ -flto=2)
