@@ -6,16 +6,14 @@
  */
 
 #include <pthread.h>
-#include <signal.h>
 #include <string.h>
 #include <sys/eventfd.h>
 #include <sys/timerfd.h>
 
 #include "common/util/log.h"
 #include "common/util/sys.h"
+#include "common/util/thread.h"
 #include "device/engine/internal.h"
-
-#define LEAST_STACK ((size_t)256 * 1024)
 
 /* After the program needed the thread, it must poll in this many rounds before that stands by. */
 enum {
@@ -285,28 +283,10 @@ static void *run(void *engine)
     return NULL;
 }
 
-/* The thread takes no signal that is meant for the program, only those of its own copies. */
 static int create_thread(struct engine *engine)
 {
-    pthread_attr_t attr;
-    pthread_t handle;
-    sigset_t blocked;
-    size_t stack_size;
+    int error = -util_start_thread(run, engine);
 
-    sigfillset(&blocked);
-    sigdelset(&blocked, SIGSEGV);
-    sigdelset(&blocked, SIGBUS);
-    pthread_attr_init(&attr);
-    pthread_attr_setdetachstate(&attr, PTHREAD_CREATE_DETACHED);
-    pthread_attr_setsigmask_np(&attr, &blocked);
-    /* The default follows ulimit -s, which may be too little for us, or too much for ulimit -v. */
-    pthread_attr_getstacksize(&attr, &stack_size);
-    int error = stack_size < LEAST_STACK ? EAGAIN : pthread_create(&handle, &attr, run, engine);
-    if (error == EAGAIN) {
-        pthread_attr_setstacksize(&attr, LEAST_STACK);
-        error = pthread_create(&handle, &attr, run, engine);
-    }
-    pthread_attr_destroy(&attr);
     return error ? util_refuse(error,
                                "cannot start the device's thread: %s; check ulimit -u, ulimit -v "
                                "and the cgroup's pids.max",

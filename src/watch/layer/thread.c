@@ -1,15 +1,14 @@
 /* The layer's one thread. It hands the counters to readers, and gives observers their tick. */
 #include <poll.h>
-#include <signal.h>
 #include <sys/eventfd.h>
 #include <sys/stat.h>
 
 #include "common/util/log.h"
 #include "common/util/sys.h"
+#include "common/util/thread.h"
 #include "watch/layer/counters.h"
 
 #define TICK (100 * UTIL_MS)
-#define LEAST_STACK ((size_t)256 * 1024)
 
 enum {
     MOST_LISTENERS = 255
@@ -91,32 +90,6 @@ static void *run(void *argument UTIL_UNUSED)
     return NULL;
 }
 
-static int start_thread(void)
-{
-    pthread_attr_t attr;
-    pthread_t thread;
-    sigset_t blocked;
-    size_t stack_size;
-
-    /* A fault in the device's copies, which watch_cq_look can cause, must reach its handler. */
-    sigfillset(&blocked);
-    sigdelset(&blocked, SIGSEGV);
-    sigdelset(&blocked, SIGBUS);
-    pthread_attr_init(&attr);
-    pthread_attr_setdetachstate(&attr, PTHREAD_CREATE_DETACHED);
-    pthread_attr_setsigmask_np(&attr, &blocked);
-    /* The default follows ulimit -s, which may be too little for us, or too much for ulimit -v. */
-    pthread_attr_getstacksize(&attr, &stack_size);
-    int error = stack_size < LEAST_STACK ? EAGAIN : pthread_create(&thread, &attr, run, NULL);
-
-    if (error == EAGAIN) {
-        pthread_attr_setstacksize(&attr, LEAST_STACK);
-        error = pthread_create(&thread, &attr, run, NULL);
-    }
-    pthread_attr_destroy(&attr);
-    return error;
-}
-
 void watch_wake_thread(void)
 {
     if (doorbell >= 0) {
@@ -124,7 +97,7 @@ void watch_wake_thread(void)
         return;
     }
     doorbell = eventfd(0, EFD_CLOEXEC | EFD_NONBLOCK);
-    int error = doorbell < 0 ? errno : start_thread();
+    int error = doorbell < 0 ? errno : -util_start_thread(run, NULL);
 
     if (!error)
         return;
