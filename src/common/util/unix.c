@@ -124,7 +124,7 @@ int util_send_files(int fd, const void *data, size_t size, const int *files, siz
     return result < 0 ? (int)result : 0;
 }
 
-long util_receive_files(int fd, void *data, size_t size, int *files, size_t count, int flags)
+static long receive_now(int fd, void *data, size_t size, int *files, size_t count, int flags)
 {
     union control control = {0};
     struct iovec piece = {data, size};
@@ -146,4 +146,17 @@ long util_receive_files(int fd, void *data, size_t size, int *files, size_t coun
     for (size_t i = 0; i < count; i++)
         util_close(&files[i]);
     return -EMFILE;
+}
+
+/*
+ * The kernel can report a peer's close ahead of its last messages. It finds the queue empty before
+ * it looks for the close, with no lock across both; and a peer that closed with messages unread
+ * causes ECONNRESET, once. After either, all that was sent is in the queue.
+ */
+long util_receive_files(int fd, void *data, size_t size, int *files, size_t count, int flags)
+{
+    long result = receive_now(fd, data, size, files, count, flags);
+
+    return !result || result == -ECONNRESET ? receive_now(fd, data, size, files, count, flags)
+                                            : result;
 }

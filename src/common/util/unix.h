@@ -35,6 +35,7 @@ int util_send_files(int fd, const void *data, size_t size, const int *files, siz
 
 /*
  * Returns the size of the message, and sets each of the `count` descriptors that it did not carry
- * to -1. If they found no room, the data is still received, and the result is -EMFILE.
+ * to -1. If they found no room, the data is still received, and the result is -EMFILE. Returns 0
+ * only once the peer has closed and every message has been read, so no message may be empty.
  */
 long util_receive_files(int fd, void *data, size_t size, int *files, size_t count, int flags);

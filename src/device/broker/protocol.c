@@ -19,9 +19,6 @@ int broker_receive(int fd, struct broker_message *message, struct broker_files *
     memset(message, 0, sizeof(*message));
     long size = util_receive_files(fd, message, sizeof(*message), files->fd, 2, 0);
 
-    /* A peer that closed with unread messages causes this once, ahead of what it had sent. */
-    if (size == -ECONNRESET)
-        size = util_receive_files(fd, message, sizeof(*message), files->fd, 2, 0);
     if (size <= 0)
         return size ? (int)size : -EPIPE;
     if (size == sizeof(*message) && message->version == BROKER_VERSION)

@@ -125,8 +125,7 @@ static bool take_doorbell(struct ring_reader *reader)
         roce_backlog_adopt(&reader->backlog, fd);
         util_close(&fd);
     }
-    /* A writer that closed with doorbells unread causes ECONNRESET once, ahead of the rest. */
-    return result > 0 || result == -EAGAIN || result == -EMFILE || result == -ECONNRESET;
+    return result > 0 || result == -EAGAIN || result == -EMFILE;
 }
 
 static bool on_socket(struct engine_watch *watch, uint32_t events UTIL_UNUSED)
