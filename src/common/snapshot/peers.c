@@ -11,10 +11,23 @@
 #include "common/util/lines.h"
 #include "common/util/listeners.h"
 #include "common/util/sys.h"
+#include "common/util/table.h"
 #include "common/util/text.h"
 
 /* The inode of the first pid namespace, from which every process can be seen. */
 #define FIRST_PID_NAMESPACE 0xeffffffcU
+
+enum {
+    QUIET_PASSES = 2, /* through /proc/locks, which have found nothing new */
+    MOST_PASSES = 6,
+};
+
+/* A snapshot that /proc/locks lists. */
+struct holder {
+    pid_t pid;
+    int fd;
+    bool on_this_host;
+};
 
 struct snapshot_process {
     struct snapshot_view view;
@@ -164,24 +177,27 @@ static bool shares_cluster(const struct snapshot_header *own, const struct snaps
     return own->cluster_host && other->cluster_host && own->pid_namespace == other->pid_namespace;
 }
 
-static void add_other(struct snapshot_peers *peers, pid_t pid, int number, bool on_this_host)
+static void add_other(struct snapshot_peers *peers, const struct holder *holder)
 {
-    int fd = snapshot_open(snapshot_living_thread(pid), number);
+    int fd = snapshot_open(snapshot_living_thread(holder->pid), holder->fd);
     struct snapshot_view view;
 
     if (fd < 0 || snapshot_view_map(&view, fd))
-        peers->partial |= on_this_host && fd != -ENOENT;
+        peers->partial |= holder->on_this_host && fd != -ENOENT;
     else if (view.header.writer != own_header(peers)->writer ||
-             !(on_this_host || shares_cluster(own_header(peers), &view.header)) ||
-             !add_process(peers, &view, pid))
+             !(holder->on_this_host || shares_cluster(own_header(peers), &view.header)) ||
+             !add_process(peers, &view, holder->pid))
         snapshot_view_close(&view);
     util_close(&fd);
 }
 
-/* A line is like "1: POSIX  ADVISORY  WRITE 4321 00:01:77 START END". */
-static void add_others(struct snapshot_peers *peers)
+/*
+ * Adds to `holders`, by pid and descriptor, the snapshots that may be of peers. A line is like
+ * "1: POSIX  ADVISORY  WRITE 4321 00:01:77 START END". Returns whether our own was listed.
+ */
+static bool read_locks(struct snapshot_peers *peers, struct util_table *holders)
 {
-    const struct snapshot_process own = *peers->processes;
+    const struct snapshot_process *own = peers->processes;
     struct util_lines locks;
     bool listed = false;
 
@@ -195,15 +211,39 @@ static void add_others(struct snapshot_peers *peers)
         uint64_t start = strtoull(rest, &rest, 10), end = strtoull(rest, NULL, 10);
         if (start >> 32 != SNAPSHOT_MAGIC)
             continue;
-        bool on_this_host = end - start == own.view.header.net_namespace;
+        struct holder holder = {pid, (int)(start & INT32_MAX),
+                                end - start == own->view.header.net_namespace};
 
-        /* A process that opens and closes its own file loses the lock on it. */
-        listed |= pid == own.pid;
-        if (pid != own.pid && (on_this_host || own.view.header.cluster_host))
-            add_other(peers, pid, (int)(start & INT32_MAX), on_this_host);
+        listed |= pid == own->pid;
+        if (pid != own->pid && (holder.on_this_host || own->view.header.cluster_host) &&
+            !util_table_put_copy(holders, (uint64_t)pid << 32 | (uint32_t)holder.fd, &holder,
+                                 sizeof(holder)))
+            peers->partial = true;
     }
     util_close(&locks.fd);
+    return listed;
+}
+
+/*
+ * Each read of /proc/locks resumes at a line's number, so it skips a line if any process drops a
+ * lock in between. A skipped peer would be taken for gone, so it is read until it has no more.
+ */
+static void add_others(struct snapshot_peers *peers)
+{
+    struct util_table holders = {0};
+    bool listed = false;
+
+    for (int pass = 0, quiet = 0; pass < MOST_PASSES && quiet < QUIET_PASSES; pass++) {
+        uint32_t known = holders.count;
+
+        listed |= read_locks(peers, &holders);
+        quiet = holders.count == known ? quiet + 1 : 0;
+    }
+    /* A process that opens and closes its own file loses the lock on it. */
     peers->partial |= !listed;
+    util_table_for_each (slot, &holders)
+        add_other(peers, slot->value);
+    util_table_free_all(&holders);
 }
 
 static int compare_entries(const void *first, const void *second)
