@@ -10,19 +10,17 @@ import pytest
 from harness import wait_until
 from harness.device import status_field
 from harness.needs import need_root
-from tracing import Timeline, mock, moved, read_summary, summary, trace, work
+from tracing import Timeline, files_of, mock, moved, read_summary, summary, trace, work
 
 STRANGER = ["setpriv", "--reuid=4242", "--regid=4242", "--clear-groups"]
 
 
 def journal_of(command):
-    def find():
-        try:
-            return next((link for link in Path(f"/proc/{command.pid}/fd").iterdir()
-                         if "verbena-journal" in os.readlink(link)), None)
-        except FileNotFoundError:
-            return None
-    return wait_until(find, "the journal")
+    """The command opens the file afresh, maps it, and closes the descriptor that it was sent."""
+    wait_until(lambda: "verbena-journal" in Path(f"/proc/{command.pid}/maps").read_text(), "the map")
+    wait_until(lambda: len(files_of(command, "verbena-journal")) == 1, "one descriptor")
+    (link,) = files_of(command, "verbena-journal")
+    return link
 
 
 def used_parts(path):

@@ -14,7 +14,7 @@ import pytest
 from harness import need, wait_until
 from harness.cluster import in_cluster, need_cluster
 from harness.needs import need_root
-from tracing import mock, moved, read_summary, summary, trace, work
+from tracing import files_of, mock, moved, read_summary, summary, trace, work
 
 ONE_SEND = {"send": (1, 100)}
 
@@ -114,7 +114,9 @@ def test_ctrl_c_reaches_the_program_once(lo_host):
         wait_until(lambda: shows(b"sender 0"), "the terminal's signal")
         # The command takes signals in the order of their numbers.
         child.send_signal(signal.SIGUSR1)
-        assert child.wait(60) == 0 and shows(b"once")
+        assert child.wait(60) == 0
+        wait_until(lambda: shows(b"once") or shows(b"again"), "the program's last line")
+        assert b"once" in seen
     finally:
         child.kill()
         os.close(terminal)
@@ -124,8 +126,7 @@ def test_ctrl_c_reaches_the_program_once(lo_host):
 def test_killing_the_command_ends_the_program_and_leaves_no_file(lo_host):
     running = lo_host.start(trace(lo_host, mock(lo_host, "stays")), env={"TMPDIR": lo_host.dir})
     pid = running.wait_for(r"pid (\d+)")[1]
-    (socket,) = [os.readlink(link) for link in Path(f"/proc/{running.pid}/fd").iterdir()
-                 if "verbena-collector" in os.readlink(link)]
+    (socket,) = files_of(running, "verbena-collector").values()
     running.signal(signal.SIGKILL)
     wait_until(lambda: has_ended(pid), "the program's end", 30)
     assert socket.endswith(" (deleted)") and not list(lo_host.dir.iterdir())

@@ -1,8 +1,11 @@
 """Running `verbena trace`, and checking its timeline."""
 
+import contextlib
 import json
+import os
 from collections import defaultdict
 from decimal import Decimal
+from pathlib import Path
 
 from harness.host import words
 
@@ -30,6 +33,16 @@ def summary(host, command, options="", **arguments):
 
 def read_summary(host):
     return json.loads((host.dir / "summary.json").read_text())
+
+
+def files_of(command, name):
+    """{link: target} of the descriptors with that in their name. Others come and go meanwhile."""
+    found = {}
+    for link in Path(f"/proc/{command.pid}/fd").iterdir():
+        with contextlib.suppress(FileNotFoundError):
+            if name in (target := os.readlink(link)):
+                found[link] = target
+    return found
 
 
 def moved(tally):

@@ -1,5 +1,6 @@
 /* Known work for `verbena trace`, on plain verbs: trace_work MODE [COUNT] [--wr] [--threads] */
 #include <signal.h>
+#include <sys/wait.h>
 #include <unistd.h>
 
 #include "common/util/clock.h"
@@ -194,7 +195,9 @@ static void connects(void)
 static void forks(void)
 {
     mix(&(struct pair){0});
-    if (fork())
+    pid_t child = fork();
+
+    if (child && waitpid(child, NULL, 0) == child)
         execl("/proc/self/exe", "trace_work", "mixed", NULL);
     mixed();
 }
