@@ -216,7 +216,7 @@ _Static_assert(sizeof(struct counters_header) == 256 && sizeof(struct counters_q
 _Static_assert(offsetof(struct counters_layout, qps) % 128 == 0,
                "QPs share no cache line, nor a pair of lines that is fetched together");
 
-#define COUNTERS_KIND                                                                       \
-    {                                                                                       \
-        "counters", COUNTERS_MAGIC, COUNTERS_VERSION, sizeof(struct counters_layout), false \
+#define COUNTERS_KIND                                                                \
+    {                                                                                \
+        "counters", COUNTERS_MAGIC, COUNTERS_VERSION, sizeof(struct counters_layout) \
     }

@@ -60,13 +60,13 @@ int counters_move_to_record(struct counters *counters)
         {memory->peer_index, header->peers_used ? sizeof(memory->peer_index) : 0},
     };
 
-    return record_create_from(&counters->record, &kind, memory, parts, UTIL_COUNT(parts));
+    return record_create(&counters->record, &kind, memory, parts, UTIL_COUNT(parts));
 }
 
 void counters_close(struct counters *counters)
 {
     /* Slots that are still held must stay writable, but not in the shared file. */
-    record_close(&counters->record, true);
+    record_close(&counters->record);
     if (counters->memory && !counters->held)
         munmap(counters->memory, sizeof(*counters->memory));
     counters_init(counters);

@@ -31,7 +31,6 @@ const char *record_problem_text(enum record_problem problem)
         [RECORD_DAMAGED] = "is damaged",
         [RECORD_OTHER_RELEASE] = "is from another release of Verbena",
         [RECORD_NO_ROOM] = "cannot be opened, for lack of memory or descriptors",
-        [RECORD_FORBIDDEN] = "belongs to another user",
     };
 
     return texts[problem];
@@ -61,8 +60,7 @@ enum record_problem record_view_open(struct record_view *view, const struct reco
 
     *view = (struct record_view){.fd = -1};
     if (!problem) {
-        int protection = PROT_READ | (kind->reader_writes ? PROT_WRITE : 0);
-        void *pages = mmap(NULL, kind->size, protection, MAP_SHARED, fd, 0);
+        void *pages = mmap(NULL, kind->size, PROT_READ, MAP_SHARED, fd, 0);
 
         if (pages != MAP_FAILED) {
             *view = (struct record_view){.fd = fd, .memory = pages, .size = kind->size, .id = id};
@@ -77,7 +75,7 @@ enum record_problem record_view_open(struct record_view *view, const struct reco
 void record_view_close(struct record_view *view)
 {
     if (view->memory)
-        munmap(view->memory, view->size);
+        munmap((void *)view->memory, view->size);
     view->memory = NULL;
     util_close(&view->fd);
 }
@@ -111,7 +109,7 @@ static bool is_known(const struct record_finder *finder, uint64_t id)
 
 static void miss(const struct record_finder *finder, pid_t pid, enum record_problem problem)
 {
-    if (finder->missed && (!finder->pid || pid == finder->pid))
+    if (finder->missed)
         finder->missed(finder->context, pid, problem);
 }
 
@@ -168,8 +166,7 @@ static bool copy_descriptor(const struct search *search, const struct ucred *pee
     snprintf(path, sizeof(path), "/proc/%d/fd/%ld", peer->pid, number);
     if (readlink(path, target, sizeof(target)) < length || memcmp(target, expected, length) != 0)
         return false;
-    int access = search->kind->reader_writes ? O_RDWR : O_RDONLY;
-    int fd = open(path, access | O_CLOEXEC | O_NONBLOCK | O_NOCTTY);
+    int fd = open(path, O_RDONLY | O_CLOEXEC | O_NONBLOCK | O_NOCTTY);
     if (fd >= 0)
         adopt(search, fd, peer);
     return fd >= 0;
@@ -191,15 +188,11 @@ static void call(struct search *search, const struct util_unix_name *name, const
         return;
     }
     struct ucred peer = peer_of(connection);
-    bool wanted = !finder->pid || peer.pid == finder->pid;
 
-    if (wanted && !may_read(connection)) {
-        miss(finder, peer.pid, RECORD_FORBIDDEN);
-    } else if (wanted && !copy_descriptor(search, &peer, strtol(end + 1, NULL, 10))) {
+    if (may_read(connection) && !copy_descriptor(search, &peer, strtol(end + 1, NULL, 10)))
         search->waiting[search->count++] = (struct pollfd){connection, POLLIN, 0};
-        return;
-    }
-    util_close(&connection);
+    else
+        util_close(&connection);
 }
 
 int record_find(const struct record_kind *kind, const struct record_finder *finder)

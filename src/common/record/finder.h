@@ -11,7 +11,7 @@
 /* One record. It stays readable after its process has ended. */
 struct record_view {
     int fd;
-    void *memory; /* writable only if the kind says so */
+    const void *memory;
     size_t size;
     uint64_t id;
     pid_t pid; /* 0 if it is outside our pid namespace */
@@ -24,7 +24,6 @@ enum record_problem {
     RECORD_DAMAGED,
     RECORD_OTHER_RELEASE,
     RECORD_NO_ROOM,
-    RECORD_FORBIDDEN,
     RECORD_PROBLEMS,
 };
 
@@ -36,7 +35,6 @@ struct record_finder {
     void (*found)(void *context, const struct record_view *view);          /* takes over the view */
     void (*missed)(void *context, pid_t pid, enum record_problem problem); /* may be NULL */
     void *context;
-    pid_t pid; /* of the one process that is wanted, or 0 for all */
 };
 
 /*

@@ -11,7 +11,7 @@
 #include "common/util/sys.h"
 
 #define READERS_PER_ROUND 16
-#define SEALS (F_SEAL_SHRINK | F_SEAL_GROW | F_SEAL_SEAL)
+#define SEALS (F_SEAL_SHRINK | F_SEAL_GROW | F_SEAL_FUTURE_WRITE | F_SEAL_SEAL)
 
 void record_init(struct record_writer *record)
 {
@@ -44,30 +44,22 @@ static int write_part(int fd, const void *memory, const struct iovec *part)
     return util_write(fd, part->iov_base, part->iov_len) == (long)part->iov_len ? 0 : -ENOMEM;
 }
 
-static int map_and_seal(struct record_writer *record, void *at)
+static int map_and_seal(struct record_writer *record, struct record_header *memory)
 {
     const struct record_kind *kind = record->kind;
-    void *pages = mmap(at, kind->size, PROT_READ | PROT_WRITE, MAP_SHARED | (at ? MAP_FIXED : 0),
-                       record->memfd, 0);
 
-    if (pages == MAP_FAILED)
+    if (mmap(memory, kind->size, PROT_READ | PROT_WRITE, MAP_SHARED | MAP_FIXED, record->memfd,
+             0) == MAP_FAILED)
         return -errno;
-    *(struct record_header *)pages =
-        (struct record_header){kind->magic, kind->version, util_random()};
-    if (fcntl(record->memfd, F_ADD_SEALS,
-              SEALS | (kind->reader_writes ? 0 : F_SEAL_FUTURE_WRITE))) {
-        int error = -errno;
-
-        if (!at)
-            munmap(pages, kind->size);
-        return error;
-    }
-    record->memory = pages;
+    *memory = (struct record_header){kind->magic, kind->version, util_random()};
+    if (fcntl(record->memfd, F_ADD_SEALS, SEALS))
+        return -errno;
+    record->memory = memory;
     return 0;
 }
 
-int record_create_from(struct record_writer *record, const struct record_kind *kind, void *memory,
-                       const struct iovec *parts, size_t count)
+int record_create(struct record_writer *record, const struct record_kind *kind, void *memory,
+                  const struct iovec *parts, size_t count)
 {
     int error = create_file(record, kind);
 
@@ -78,11 +70,6 @@ int record_create_from(struct record_writer *record, const struct record_kind *k
     if (error)
         util_close(&record->memfd);
     return error;
-}
-
-int record_create(struct record_writer *record, const struct record_kind *kind)
-{
-    return record_create_from(record, kind, NULL, NULL, 0);
 }
 
 int record_listen(struct record_writer *record)
@@ -101,7 +88,7 @@ int record_listen(struct record_writer *record)
     return error;
 }
 
-int record_send(const struct record_writer *record, int connection)
+static int send_if_trusted(const struct record_writer *record, int connection)
 {
     if (!host_peer_is_trusted(connection))
         return -EPERM;
@@ -111,7 +98,7 @@ int record_send(const struct record_writer *record, int connection)
 int record_offer(const struct record_writer *record, const struct util_unix_name *name)
 {
     int connection = util_unix_connect(SOCK_SEQPACKET, name);
-    int error = connection < 0 ? connection : record_send(record, connection);
+    int error = connection < 0 ? connection : send_if_trusted(record, connection);
 
     util_close(&connection);
     return error;
@@ -124,21 +111,19 @@ bool record_serve(const struct record_writer *record)
 
         if (connection < 0)
             return connection == -EAGAIN;
-        record_send(record, connection);
+        send_if_trusted(record, connection);
         util_close(&connection);
     }
     return true;
 }
 
-void record_close(struct record_writer *record, bool keep_pages)
+void record_close(struct record_writer *record)
 {
     util_close(&record->listener);
     util_close(&record->memfd);
-    if (record->memory && keep_pages)
+    if (record->memory)
         (void)mmap(record->memory, record->kind->size, PROT_READ | PROT_WRITE,
                    MAP_PRIVATE | MAP_ANONYMOUS | MAP_NORESERVE | MAP_FIXED, -1, 0);
-    else if (record->memory)
-        munmap(record->memory, record->kind->size);
     record_init(record);
 }
 

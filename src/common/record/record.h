@@ -1,7 +1,7 @@
 /*
  * A record is what a process shows of itself to readers: a sealed memfd with a fixed layout, which
- * only the process's own user and root can get. This is the writer's side; finder.h has the
- * reader's.
+ * only the process's own user and root can get, and nobody else can change. This is the writer's
+ * side; finder.h has the reader's.
  *
  * The calls never block. They may change errno, and only record_create is a cancellation point.
  */
@@ -18,7 +18,6 @@ struct record_kind {
     const char *name; /* one word, such as "counters" */
     uint32_t magic, version;
     size_t size;
-    bool reader_writes; /* otherwise nobody else can change the writer's memory */
 };
 
 /* Every layout of every release starts with this. */
@@ -37,17 +36,12 @@ struct record_writer {
 void record_init(struct record_writer *record);
 
 /*
- * Makes the file and maps it as `memory`: sparse, and zeroed but for the header. Nobody sees it
- * until it is offered or listens. Returns 0 or a negative errno.
+ * Makes the file, which is sparse, and maps it in place of the private pages at `memory`. Only the
+ * `parts` of those are kept, and after a failure they are still there. Nobody sees it until it is
+ * offered or listens. Returns 0 or a negative errno.
  */
-int record_create(struct record_writer *record, const struct record_kind *kind);
-
-/*
- * The same for a layout that already lies in private pages at `memory`, which the file replaces.
- * Only the `parts` of it are kept. After a failure they are still there.
- */
-int record_create_from(struct record_writer *record, const struct record_kind *kind, void *memory,
-                       const struct iovec *parts, size_t count);
+int record_create(struct record_writer *record, const struct record_kind *kind, void *memory,
+                  const struct iovec *parts, size_t count);
 
 /* Lets record_find find it. Returns 0 or a negative errno. */
 int record_listen(struct record_writer *record);
@@ -55,18 +49,15 @@ int record_listen(struct record_writer *record);
 /* If it returns false the process is out of descriptors or memory; the listener stays readable. */
 bool record_serve(const struct record_writer *record);
 
-/* Sends the file over a connected Unix socket, if the other end is root or our own user. */
-int record_send(const struct record_writer *record, int connection);
-
 /* Brings it to a SOCK_SEQPACKET listener, whose owner calls record_receive. */
 int record_offer(const struct record_writer *record, const struct util_unix_name *name);
 
 /*
  * Ends the record; readers keep what it held. A child after fork must call it, so as not to write
- * into its parent's. With `keep_pages`, `memory` stays mapped for those who still point into it,
- * private and zeroed, and is the caller's to unmap.
+ * into its parent's. `memory` stays mapped for those who still point into it, private and zeroed,
+ * and is the caller's to unmap.
  */
-void record_close(struct record_writer *record, bool keep_pages);
+void record_close(struct record_writer *record);
 
 /* The process's name, which the calling thread's need not be. */
 void record_read_command(char *command, size_t size);

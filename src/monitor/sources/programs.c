@@ -112,8 +112,7 @@ static void miss(void *context, pid_t pid, enum record_problem problem)
     struct monitor_programs *programs = context;
 
     pthread_mutex_lock(&programs->lock);
-    if (problem != RECORD_FORBIDDEN)
-        note_missed(programs, pid, problem);
+    note_missed(programs, pid, problem);
     pthread_mutex_unlock(&programs->lock);
 }
 
@@ -135,7 +134,7 @@ static void report_missed(const struct monitor_programs *programs,
 
 void monitor_programs_read(struct monitor_programs *programs, const struct monitor_reading *reading)
 {
-    counters_find(&(struct record_finder){is_known, keep, miss, programs, 0});
+    counters_find(&(struct record_finder){is_known, keep, miss, programs});
     pthread_mutex_lock(&programs->lock);
     monitor_accounts_begin(&programs->accounts);
     sweep(programs, reading);
@@ -148,7 +147,7 @@ void monitor_programs_read(struct monitor_programs *programs, const struct monit
 /* What cannot be read here is counted by the readings that find it. */
 void monitor_programs_admit(struct monitor_programs *programs, int seat)
 {
-    counters_seat_receive(seat, &(struct record_finder){is_known, keep, NULL, programs, 0});
+    counters_seat_receive(seat, &(struct record_finder){is_known, keep, NULL, programs});
     pthread_mutex_lock(&programs->lock);
     sweep(programs, NULL);
     pthread_mutex_unlock(&programs->lock);

@@ -130,9 +130,15 @@ static void count_and_stop(void)
     _exit(0);
 }
 
+/* The context names the process that is wanted. */
 static void keep(void *context, const struct record_view *view)
 {
-    *(struct record_view *)context = *view;
+    struct record_view *wanted = context, found = *view;
+
+    if (found.pid == wanted->pid)
+        *wanted = found;
+    else
+        record_view_close(&found);
 }
 
 static void a_reader_sees_a_stopped_process_and_its_end(void **state UTIL_UNUSED)
@@ -145,7 +151,7 @@ static void a_reader_sees_a_stopped_process_and_its_end(void **state UTIL_UNUSED
     if (view.pid == 0)
         count_and_stop();
     waitpid(view.pid, NULL, WUNTRACED);
-    counters_find(&(struct record_finder){.found = keep, .context = &view, .pid = view.pid});
+    counters_find(&(struct record_finder){.found = keep, .context = &view});
     bool was_alive = view.memory && record_view_alive(&view);
     kill(view.pid, SIGKILL);
     waitpid(view.pid, NULL, 0);
@@ -189,12 +195,12 @@ static void threads_that_destroy_qps_lose_nothing_and_count_nothing_twice(void *
 {
     const uint64_t all = UINT64_C(10) * THREADS * ROUNDS;
     struct in6_addr peer = address(1), group = address(2);
-    struct record_view view = {0};
+    struct record_view view = {.pid = getpid()};
     pthread_t threads[THREADS];
     int finished = 0;
 
     assert_int_equal(counters_open_traced(&counters, "test0", false), 0);
-    counters_find(&(struct record_finder){.found = keep, .context = &view, .pid = getpid()});
+    counters_find(&(struct record_finder){.found = keep, .context = &view});
     assert_non_null(view.memory);
     for (int i = 0; i < THREADS; i++)
         assert_int_equal(pthread_create(&threads[i], NULL, churn, &finished), 0);
@@ -213,13 +219,15 @@ static enum record_problem open_file(const struct record_kind *written, bool sea
     static const struct record_kind kind = COUNTERS_KIND;
     struct record_writer record;
     struct record_view view;
+    void *memory = mmap(NULL, written->size, PROT_NONE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
 
     record_init(&record);
-    assert_int_equal(record_create(&record, written), 0);
+    assert_int_equal(record_create(&record, written, memory, NULL, 0), 0);
     enum record_problem problem =
         record_view_open(&view, &kind, sealed ? dup(record.memfd) : memfd_create("plain", 0));
     record_view_close(&view);
-    record_close(&record, false);
+    record_close(&record);
+    munmap(memory, written->size);
     return problem;
 }
 
