@@ -249,7 +249,7 @@ void rules_sleep_ended(const struct rules_sleep *sleep, int ready)
     /* A loop that has left completions for its next round may wake itself, with a timer, say. */
     if (ready > 0 && wakeups.late && !rules_has_other_waker(sleep))
         rules_visit_channels(sleep, judge_waking);
-    else if (!ready && util_now() - sleep->since >= SHORTEST_SLEEP)
+    else if (!ready && sleep->timeout >= SHORTEST_SLEEP)
         rules_visit_channels(sleep, judge_timeout);
 }
 

@@ -72,12 +72,13 @@ static struct sleeper *take_sleeper(void)
 }
 
 /* Returns whether the sleep is to be followed, and then awaits its descriptors. */
-static bool prepare(struct rules_sleep *sleep, const char *call, bool may_sleep)
+static bool prepare(struct rules_sleep *sleep, const char *call, uint64_t timeout)
 {
     sleep->call = NULL;
-    if (!may_sleep || !sleepers.channel_count)
+    if (!timeout || !sleepers.channel_count)
         return false;
     sleep->stack = rules_stack_here();
+    sleep->timeout = timeout;
     sleep->count = 0;
     sleep->call = sleep->stack ? call : NULL;
     return sleep->call;
@@ -185,7 +186,8 @@ void rules_visit_sleepers(rules_sleep_visitor *visit)
         struct rules_sleep sleep = sleeper->sleep;
         watch_unlock(&sleeper->lock);
 
-        if (sleep.call)
+        /* After its timeout, a thread only waits for a CPU. */
+        if (sleep.call && util_now() - sleep.since <= sleep.timeout)
             rules_visit_channels(&sleep, visit);
     }
 }
@@ -202,7 +204,8 @@ static void before(const struct watch_call *call)
 {
     struct rules_sleep sleep;
 
-    if (call->verb == WATCH_ibv_get_cq_event && call->object && prepare(&sleep, call->name, true)) {
+    if (call->verb == WATCH_ibv_get_cq_event && call->object &&
+        prepare(&sleep, call->name, UTIL_NEVER)) {
         add_descriptor(&sleep, ((const struct watch_channel *)call->object)->fd);
         fall_asleep(&sleep);
     }
@@ -262,15 +265,31 @@ WATCH_OBSERVER(sleeping) = {
 
 /* libc's side. */
 
-static bool is_some_time(const struct timespec *timeout)
+static uint64_t nanoseconds(time_t seconds, uint64_t rest)
 {
-    return !timeout || timeout->tv_sec || timeout->tv_nsec;
+    return (uint64_t)seconds > UINT32_MAX ? UTIL_NEVER : (uint64_t)seconds * UTIL_SECOND + rest;
 }
 
-static void sleep_on_list(struct rules_sleep *sleep, const char *call, bool may_sleep,
+static uint64_t from_milliseconds(int timeout)
+{
+    return timeout < 0 ? UTIL_NEVER : (uint64_t)timeout * UTIL_MS;
+}
+
+static uint64_t from_timespec(const struct timespec *timeout)
+{
+    return timeout ? nanoseconds(timeout->tv_sec, (uint64_t)timeout->tv_nsec) : UTIL_NEVER;
+}
+
+static uint64_t from_timeval(const struct timeval *timeout)
+{
+    return timeout ? nanoseconds(timeout->tv_sec, (uint64_t)timeout->tv_usec * UTIL_US)
+                   : UTIL_NEVER;
+}
+
+static void sleep_on_list(struct rules_sleep *sleep, const char *call, uint64_t timeout,
                           const struct pollfd *list, nfds_t count)
 {
-    if (!prepare(sleep, call, may_sleep && count))
+    if (!prepare(sleep, call, count ? timeout : 0))
         return;
     for (nfds_t i = 0; i < count; i++)
         if (list[i].fd >= 0 && list[i].events & POLLIN)
@@ -278,10 +297,10 @@ static void sleep_on_list(struct rules_sleep *sleep, const char *call, bool may_
     fall_asleep(sleep);
 }
 
-static void sleep_on_bits(struct rules_sleep *sleep, const char *call, bool may_sleep,
+static void sleep_on_bits(struct rules_sleep *sleep, const char *call, uint64_t timeout,
                           const fd_set *readable, int count)
 {
-    if (!prepare(sleep, call, may_sleep && readable))
+    if (!prepare(sleep, call, readable ? timeout : 0))
         return;
     for (int descriptor = 0; descriptor < UTIL_MIN(count, FD_SETSIZE); descriptor++)
         if (FD_ISSET(descriptor, readable))
@@ -289,9 +308,9 @@ static void sleep_on_bits(struct rules_sleep *sleep, const char *call, bool may_
     fall_asleep(sleep);
 }
 
-static void sleep_on_set(struct rules_sleep *sleep, const char *call, bool may_sleep, int set)
+static void sleep_on_set(struct rules_sleep *sleep, const char *call, uint64_t timeout, int set)
 {
-    if (!prepare(sleep, call, may_sleep))
+    if (!prepare(sleep, call, timeout))
         return;
     add_descriptor(sleep, set);
     fall_asleep(sleep);
@@ -312,7 +331,7 @@ WATCH_EXPORT int plain_poll(struct pollfd *list, nfds_t count, int timeout)
 {
     struct rules_sleep sleep;
 
-    sleep_on_list(&sleep, "poll", timeout, list, count);
+    sleep_on_list(&sleep, "poll", from_milliseconds(timeout), list, count);
     return wake_up(&sleep, WATCH_NEXT(poll)(list, count, timeout));
 }
 
@@ -320,7 +339,8 @@ WATCH_EXPORT int checked_poll(struct pollfd *list, nfds_t count, int timeout, si
 {
     struct rules_sleep sleep;
 
-    sleep_on_list(&sleep, "poll", timeout, list, UTIL_MIN(count, size / sizeof(*list)));
+    sleep_on_list(&sleep, "poll", from_milliseconds(timeout), list,
+                  UTIL_MIN(count, size / sizeof(*list)));
     return wake_up(
         &sleep, WATCH_NEXT_AS(__typeof__(&checked_poll), "__poll_chk")(list, count, timeout, size));
 }
@@ -330,7 +350,7 @@ WATCH_EXPORT int plain_ppoll(struct pollfd *list, nfds_t count, const struct tim
 {
     struct rules_sleep sleep;
 
-    sleep_on_list(&sleep, "ppoll", is_some_time(timeout), list, count);
+    sleep_on_list(&sleep, "ppoll", from_timespec(timeout), list, count);
     return wake_up(&sleep, WATCH_NEXT(ppoll)(list, count, timeout, mask));
 }
 
@@ -339,7 +359,7 @@ WATCH_EXPORT int checked_ppoll(struct pollfd *list, nfds_t count, const struct t
 {
     struct rules_sleep sleep;
 
-    sleep_on_list(&sleep, "ppoll", is_some_time(timeout), list,
+    sleep_on_list(&sleep, "ppoll", from_timespec(timeout), list,
                   UTIL_MIN(count, size / sizeof(*list)));
     return wake_up(&sleep, WATCH_NEXT_AS(__typeof__(&checked_ppoll),
                                          "__ppoll_chk")(list, count, timeout, mask, size));
@@ -350,8 +370,7 @@ WATCH_EXPORT int select(int count, fd_set *readable, fd_set *writable, fd_set *u
 {
     struct rules_sleep sleep;
 
-    sleep_on_bits(&sleep, "select", !timeout || timeout->tv_sec || timeout->tv_usec, readable,
-                  count);
+    sleep_on_bits(&sleep, "select", from_timeval(timeout), readable, count);
     return wake_up(&sleep, WATCH_NEXT(select)(count, readable, writable, urgent, timeout));
 }
 
@@ -360,7 +379,7 @@ WATCH_EXPORT int pselect(int count, fd_set *readable, fd_set *writable, fd_set *
 {
     struct rules_sleep sleep;
 
-    sleep_on_bits(&sleep, "pselect", is_some_time(timeout), readable, count);
+    sleep_on_bits(&sleep, "pselect", from_timespec(timeout), readable, count);
     return wake_up(&sleep, WATCH_NEXT(pselect)(count, readable, writable, urgent, timeout, mask));
 }
 
@@ -368,7 +387,7 @@ WATCH_EXPORT int epoll_wait(int set, struct epoll_event *events, int most, int t
 {
     struct rules_sleep sleep;
 
-    sleep_on_set(&sleep, "epoll_wait", timeout, set);
+    sleep_on_set(&sleep, "epoll_wait", from_milliseconds(timeout), set);
     return wake_up(&sleep, WATCH_NEXT(epoll_wait)(set, events, most, timeout));
 }
 
@@ -377,7 +396,7 @@ WATCH_EXPORT int epoll_pwait(int set, struct epoll_event *events, int most, int 
 {
     struct rules_sleep sleep;
 
-    sleep_on_set(&sleep, "epoll_pwait", timeout, set);
+    sleep_on_set(&sleep, "epoll_pwait", from_milliseconds(timeout), set);
     return wake_up(&sleep, WATCH_NEXT(epoll_pwait)(set, events, most, timeout, mask));
 }
 
@@ -386,7 +405,7 @@ WATCH_EXPORT int epoll_pwait2(int set, struct epoll_event *events, int most,
 {
     struct rules_sleep sleep;
 
-    sleep_on_set(&sleep, "epoll_pwait2", is_some_time(timeout), set);
+    sleep_on_set(&sleep, "epoll_pwait2", from_timespec(timeout), set);
     return wake_up(&sleep, WATCH_NEXT(epoll_pwait2)(set, events, most, timeout, mask));
 }
 

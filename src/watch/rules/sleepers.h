@@ -12,7 +12,7 @@ struct rules_sleep {
     const char *call; /* NULL while the thread is awake */
     const struct rules_stack *stack;
     uint32_t thread;
-    uint64_t since;
+    uint64_t since, timeout; /* as the program asked, or UTIL_NEVER */
     unsigned count;
     int descriptors[RULES_SLEEP_DESCRIPTORS];
 };

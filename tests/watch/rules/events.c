@@ -1,5 +1,6 @@
 /* missed-wakeup and unacked-event */
 #include <poll.h>
+#include <signal.h>
 #include <sys/epoll.h>
 #include <sys/select.h>
 #include <sys/wait.h>
@@ -252,6 +253,30 @@ LEGAL(polls_with_short_sleeps, "clean")
         wait_on(&pair.b, 10);
         next_success(&pair.b);
     }
+    close_pair(&pair);
+}
+
+static void signal_later(int signal, long milliseconds, long period)
+{
+    struct sigevent event = {.sigev_notify = SIGEV_SIGNAL, .sigev_signo = signal};
+    struct itimerspec when = {{0, period * 1000000}, {0, milliseconds * 1000000}};
+    timer_t timer;
+
+    check(!timer_create(CLOCK_MONOTONIC, &event, &timer) && !timer_settime(timer, 0, &when, NULL),
+          "setting a timer");
+}
+
+/* As on a busy machine. */
+LEGAL(a_short_sleep_ends_late, "clean no-threads")
+{
+    struct pair pair = {0};
+
+    connect_pair(&pair);
+    deliver(&pair, 0);
+    signal_later(SIGCONT, 100, 100);
+    signal_later(SIGSTOP, 10, 0);
+    wait_on(&pair.b, 30);
+    next_success(&pair.b);
     close_pair(&pair);
 }
 
