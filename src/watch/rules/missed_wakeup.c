@@ -122,6 +122,11 @@ static void report(const struct watch_cq *cq, const struct rules_sleep *sleep,
     state_of(cq)->stall.told = true;
 }
 
+static uint64_t activity_of(const struct watch_cq *cq)
+{
+    return cq->polls + cq->arms + cq->events_got;
+}
+
 static void follow(struct watch_cq *cq, const struct channel_state *channel, uint64_t now)
 {
     const struct rules_sleep *sleep = &channel->sleep;
@@ -139,6 +144,9 @@ static void follow(struct watch_cq *cq, const struct channel_state *channel, uin
     enum rules_stage stage = rules_stall_go_on(
         &state->stall, sleep->thread, now, cq->polls && !shared ? SHORT_PATIENCE : LONG_PATIENCE);
 
+    /* A thread that was found to have ended or blocked may have seen to the CQ just before. */
+    if (activity_of(cq) != state->activity)
+        return;
     if (stage == RULES_SUSPECT && !excused && !shared)
         rules_stall_suspect(&state->stall, RULE_MISSED_WAKEUP, sleep->stack, miss.text);
     if (stage != RULES_OVERDUE && stage != RULES_HOPELESS)
@@ -174,7 +182,7 @@ static void tick(uint64_t now)
     watch_for_each(cq, WATCH_CQ, struct watch_cq)
     {
         struct cq_state *state = state_of(cq);
-        uint64_t activity = cq->polls + cq->arms + cq->events_got;
+        uint64_t activity = activity_of(cq);
 
         state->quiet = is_followed(cq) && activity == state->activity;
         state->activity = activity;
@@ -203,12 +211,14 @@ static void judge_timeout(struct watch_channel *channel, const struct rules_slee
             return;
     util_list_for_each (state, &channel_state_of(channel)->cqs, struct cq_state, on_channel) {
         struct watch_cq *cq = state->cq;
+        uint64_t activity = activity_of(cq);
 
         /* On an armed CQ, the event may be on its way. */
         if (!is_followed(cq) || cq->arming != WATCH_NOT_ARMED || state->stall.told ||
             is_shared(state, sleep->thread))
             continue;
-        if (find_miss(cq, sleep, &miss) && rules_company_of(sleep->thread) != RULES_ACTIVE)
+        if (find_miss(cq, sleep, &miss) && rules_company_of(sleep->thread) != RULES_ACTIVE &&
+            activity_of(cq) == activity)
             report(cq, sleep, RULE_ERROR, miss.text, "; only the timeout woke it");
     }
 }

@@ -87,13 +87,17 @@ static bool find_debt(const struct watch_call *call, const struct watch_object *
     return true;
 }
 
-static void report(const struct watch_object *object, const struct debt *debt)
+static void report(const struct watch_call *call, const struct watch_object *object)
 {
     struct events *events = events_of(object);
+    struct debt debt;
 
+    /* A thread that was found to have ended or blocked may have acknowledged just before. */
+    if (!find_debt(call, object, &debt))
+        return;
     rules_report(RULE_UNACKED_EVENT, RULE_ERROR,
-                 RULES_STACKS({"destroyed", events->destroyed}, {"last event read", debt->read}),
-                 "%s", debt->text);
+                 RULES_STACKS({"destroyed", events->destroyed}, {"last event read", debt.read}),
+                 "%s", debt.text);
     rules_stall_withdraw(&events->stall, RULE_UNACKED_EVENT);
     events->stall.told = true;
 }
@@ -126,7 +130,7 @@ static void before(const struct watch_call *call)
         rules_stall_end(&events_of(objects[i])->stall, RULE_UNACKED_EVENT);
         if (find_debt(call, objects[i], &debt) && is_sure_to_wait(objects[i]) &&
             rules_company_of(watch_thread()) == RULES_ALONE)
-            report(objects[i], &debt);
+            report(call, objects[i]);
     }
 }
 
@@ -164,7 +168,7 @@ static void follow(const struct watch_wait *wait, struct watch_object *object, u
     if (stage == RULES_SUSPECT)
         rules_stall_suspect(&events->stall, RULE_UNACKED_EVENT, events->destroyed, debt.text);
     else if (stage != RULES_UNDECIDED)
-        report(object, &debt);
+        report(wait->call, object);
 }
 
 static void tick(uint64_t now)
