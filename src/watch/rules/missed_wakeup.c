@@ -20,6 +20,7 @@ struct cq_state {
     _Atomic uint32_t user; /* the thread that last polled it, took its event or armed it again */
     _Atomic bool shared;   /* more than one has */
     const struct rules_stack *_Atomic armed;
+    atomic_bool suspected; /* since it was last polled or armed */
 
     /* With watch.lock. */
     struct watch_cq *cq;
@@ -147,8 +148,10 @@ static void follow(struct watch_cq *cq, const struct channel_state *channel, uin
     /* A thread that was found to have ended or blocked may have seen to the CQ just before. */
     if (activity_of(cq) != state->activity)
         return;
-    if (stage == RULES_SUSPECT && !excused && !shared)
+    if (stage == RULES_SUSPECT && !excused && !shared) {
+        state->suspected = true;
         rules_stall_suspect(&state->stall, RULE_MISSED_WAKEUP, sleep->stack, miss.text);
+    }
     if (stage != RULES_OVERDUE && stage != RULES_HOPELESS)
         return;
     if (excused)
@@ -158,6 +161,16 @@ static void follow(struct watch_cq *cq, const struct channel_state *channel, uin
                "; another thread that uses the CQ has left it alone for 5 s");
     else
         report(cq, sleep, RULE_ERROR, miss.text, "");
+}
+
+/* At once, since the process may end before the next tick. */
+static void clear_suspicion(struct cq_state *state)
+{
+    if (UTIL_LIKELY(!state->suspected))
+        return;
+    WATCH_HOLD(&watch.lock);
+    state->suspected = false;
+    rules_stall_end(&state->stall, RULE_MISSED_WAKEUP);
 }
 
 static void mark_channel(struct watch_channel *channel, const struct rules_sleep *sleep)
@@ -270,6 +283,7 @@ static void armed(struct watch_cq *cq, int error)
     if (error || !is_followed(cq))
         return;
     state->armed = rules_stack_here();
+    clear_suspicion(state);
     /* One thread often sets up what another then uses. */
     if (cq->events_got)
         note_user(cq);
@@ -300,8 +314,10 @@ static void after(const struct watch_call *call)
 
 static void polled(struct watch_cq *cq, int wanted UTIL_UNUSED, int got UTIL_UNUSED)
 {
-    if (cq->channel)
-        note_user(cq);
+    if (!cq->channel)
+        return;
+    note_user(cq);
+    clear_suspicion(state_of(cq));
 }
 
 static void created(struct watch_object *object)

@@ -333,6 +333,18 @@ LEGAL(another_thread_polls_and_arms, "clean")
     close_pair(&pair);
 }
 
+LEGAL(another_thread_polls_and_ends_the_process, "clean no-threads")
+{
+    struct pair pair = {0};
+
+    connect_pair(&pair);
+    spawn(take_an_event, &pair.b);
+    deliver(&pair, 0);
+    usleep(900000); /* long enough to be suspected */
+    next_success(&pair.b);
+    _exit(0);
+}
+
 static void *sleep_in_poll(void *end)
 {
     wait_on(end, -1);
