@@ -1,6 +1,7 @@
 #include "common/util/log.h"
 
 #include <inttypes.h>
+#include <poll.h>
 #include <sched.h>
 #include <signal.h>
 #include <stdio.h>
@@ -57,6 +58,21 @@ long util_write_without_signals(int fd, const void *bytes, size_t length)
     }
     pthread_sigmask(SIG_SETMASK, &before, NULL);
     return result;
+}
+
+int util_write_all(int fd, const void *bytes, size_t length)
+{
+    for (size_t done = 0; done < length;) {
+        long written = util_write_without_signals(fd, (const char *)bytes + done, length - done);
+
+        if (written > 0)
+            done += (size_t)written;
+        else if (written == -EAGAIN)
+            util_syscall(SYS_ppoll, (long)&(struct pollfd){fd, POLLOUT, 0}, 1, 0, 0, 0);
+        else if (written != -EINTR)
+            return written ? (int)written : -EIO;
+    }
+    return 0;
 }
 
 static void print(char line[LINE_SIZE], const char *text, const char *suffix)

@@ -26,6 +26,12 @@ void util_log_repeats(void);
 /* util_write, but a closed pipe or a file at its size limit only gives the error. */
 long util_write_without_signals(int fd, const void *bytes, size_t length);
 
+/*
+ * The same for all of the bytes. It waits even if a process that shares `fd` has made it
+ * non-blocking. Returns 0 or a negative errno.
+ */
+int util_write_all(int fd, const void *bytes, size_t length);
+
 /* Whether --explain is on. */
 extern bool util_explaining;
 

@@ -79,29 +79,24 @@ static bool append(struct report_json *json, const char *start, struct ending en
 {
     char *line;
     int length = asprintf(&line, "%s%s", start, ending.text);
-    long written = length < 0 ? -ENOMEM : 0;
+    int error = length < 0 ? -ENOMEM : util_write_all(json->fd, line, (size_t)length);
 
-    for (long done = 0; written >= 0 && done < length; done += written) {
-        do
-            written = util_write_without_signals(json->fd, line + done, (size_t)(length - done));
-        while (written == -EINTR);
-    }
     if (length >= 0)
         free(line);
-    if (written >= 0) {
+    if (!error) {
         json->size += length;
         return true;
     }
-    json->error = (int)-written;
+    json->error = -error;
     if (!json->stream)
         (void)!ftruncate(json->fd, json->size); /* leaves no part of a line */
     return false;
 }
 
 void report_json_add(struct report_json *json, struct report_json_line *line,
-                     const struct report_finding *finding, uint64_t count)
+                     const struct report_finding *finding)
 {
-    *line = (struct report_json_line){.count = count};
+    *line = (struct report_json_line){.count = 1};
     if (json->fd < 0 || json->error)
         return;
     line->text = start_of_line(finding);
@@ -110,7 +105,7 @@ void report_json_add(struct report_json *json, struct report_json_line *line,
     if (!line->text || json->stream)
         return;
     off_t count_at = json->size + (off_t)strlen(line->text);
-    if (append(json, line->text, ending_for(count, true)))
+    if (append(json, line->text, ending_for(line->count, true)))
         line->count_at = count_at;
     free(line->text);
     line->text = NULL;

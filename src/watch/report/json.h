@@ -23,7 +23,7 @@ int report_json_open(struct report_json *json, const char *path);
 
 /* A regular file is whole after each of these three, so that the command may be killed. */
 void report_json_add(struct report_json *json, struct report_json_line *line,
-                     const struct report_finding *finding, uint64_t count);
+                     const struct report_finding *finding);
 void report_json_recount(struct report_json *json, struct report_json_line *line, uint64_t count);
 /* The count is final. Frees what the line holds. */
 void report_json_finish(struct report_json *json, struct report_json_line *line);

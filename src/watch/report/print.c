@@ -11,7 +11,8 @@ enum {
     WIDTH = 96
 };
 
-void report_print_paragraph(FILE *out, const char *label, const char *text)
+/* Its later lines are indented further. */
+static void print_paragraph(FILE *out, const char *label, const char *text)
 {
     int column = fprintf(out, "  %s", label);
 
@@ -65,8 +66,8 @@ void report_print_finding(FILE *out, const struct report_finding *finding)
     }
     if (!has_line)
         fputs("  For files and lines, build with -g or install the debugging symbols.\n", out);
-    report_print_paragraph(out, "On an adapter:", finding->rule->effect);
-    report_print_paragraph(out, "To mend it:", finding->rule->remedy);
+    print_paragraph(out, "On an adapter:", finding->rule->effect);
+    print_paragraph(out, "To mend it:", finding->rule->remedy);
     fputs("  " REPORT_SUPPRESS_LABEL " ", out);
     report_suggest_suppression(out, finding);
     fputs("\n\n", out);
@@ -82,6 +83,6 @@ void report_print_rules(FILE *out)
     for (const struct rule *rule = rule_table; rule < rule_table + RULE_COUNT; rule++) {
         fprintf(out, "%s: %s, %s\n", rule->name, rule_severity_name(rule->severity),
                 places[rule->needs]);
-        report_print_paragraph(out, " ", rule->mistake);
+        print_paragraph(out, " ", rule->mistake);
     }
 }

@@ -1,8 +1,6 @@
 #include "watch/report/session.h"
 
 #include <ctype.h>
-#include <errno.h>
-#include <poll.h>
 #include <stdlib.h>
 #include <string.h>
 
@@ -34,21 +32,6 @@ struct process {
     struct util_table records;     /* the same, by the ids of their records */
     struct util_table suspicions;  /* struct findings_entry, by their numbers */
 };
-
-void report_session_write(const struct report_session *session, const char *text, size_t length)
-{
-    while (length) {
-        long written = util_write_without_signals(session->out, text, length);
-
-        /* The program shares the descriptor, and may have made it non-blocking. */
-        if (written == -EAGAIN && poll(&(struct pollfd){session->out, POLLOUT, 0}, 1, 5000) > 0)
-            continue;
-        if (written <= 0)
-            return;
-        text += written;
-        length -= (size_t)written;
-    }
-}
 
 static bool is_in_libc(const struct findings_reader *reader, const struct findings_frame *frame)
 {
@@ -118,6 +101,7 @@ static uint64_t key_of(const struct report_finding *finding)
     return hash;
 }
 
+/* In one piece, so that other processes' output does not get between. */
 static void print(const struct report_session *session, const struct report_finding *finding)
 {
     char *text;
@@ -126,7 +110,7 @@ static void print(const struct report_session *session, const struct report_find
 
     report_print_finding(out, finding);
     fclose(out);
-    report_session_write(session, text, length);
+    util_write_all(session->out, text, length);
     free(text);
 }
 
@@ -152,7 +136,7 @@ static struct occurrence *file_finding(struct report_session *session, struct pr
     if (kind->suppression)
         return occurrence;
     /* Whoever has seen the report finds it in the file too. */
-    report_json_add(&session->json, &occurrence->line, finding, 1);
+    report_json_add(&session->json, &occurrence->line, finding);
     if (kind->severity == RULE_ERROR && rule_is_about_hanging(kind->rule))
         session->collector->hung = true;
     if (!kind->processes++)

@@ -55,9 +55,6 @@ void report_session_add(struct report_session *session, const struct findings_en
 /* Has the summary say that a rule could not be applied. */
 void report_session_gap(struct report_session *session, enum rule_id rule, const char *reason);
 
-/* Writes to `out` in one piece, so that other processes' output does not get between. */
-void report_session_write(const struct report_session *session, const char *text, size_t length);
-
 void report_session_free(struct report_session *session);
 
 /* summary.c */

@@ -3,6 +3,7 @@
 #include <stdlib.h>
 #include <string.h>
 
+#include "common/util/log.h"
 #include "common/util/memory.h"
 #include "common/util/text.h"
 #include "watch/report/session.h"
@@ -136,7 +137,7 @@ bool report_summarize(const struct report_session *session, const char *conditio
     print_suppressions(out, &session->suppressions);
     print_blind_spots(out, session, collector);
     fclose(out);
-    report_session_write(session, text, length);
+    util_write_all(session->out, text, length);
     free(text);
     return totals[RULE_ERROR] || session->dropped[RULE_ERROR];
 }

@@ -6,6 +6,7 @@ import re
 import shutil
 import signal
 import socket
+import sys
 
 import pytest
 
@@ -210,6 +211,29 @@ def test_json_can_go_to_standard_output_and_reports_to_the_log(lo_host):
     process = check(lo_host, f"--json - --log log {example(lo_host, 'leak')}").wait()
     assert json.loads(process.stdout)["count"] == 3
     assert not process.stderr and "warning: leak" in (lo_host.dir / "log").read_text()
+
+
+FULL_PIPE = """
+import os, subprocess, sys
+reader, writer = os.pipe2(os.O_NONBLOCK)
+os.write(writer, bytes(1 << 24))
+check = subprocess.Popen(sys.argv[1:], stdout=writer, stderr=subprocess.PIPE)
+os.close(writer)
+check.stderr.readline()
+try:
+    check.wait(0.3)  # time for one that does not wait to give up
+except subprocess.TimeoutExpired:
+    pass
+os.set_blocking(reader, True)
+print(os.fdopen(reader).read().lstrip("\\0"))
+sys.exit(check.wait())
+"""
+
+
+def test_json_waits_for_a_pipe_that_is_full_and_does_not_block(lo_host):
+    process = lo_host.run([sys.executable, "-c", FULL_PIPE, "verbena", "check", "--address",
+                           "127.0.0.1", "--json", "-", example(lo_host, "leak")])
+    assert json.loads(process.stdout)["rule"] == "leak"
 
 
 def test_names_stay_text(lo_host):
