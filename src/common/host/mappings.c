@@ -1,5 +1,7 @@
 #include "common/host/mappings.h"
 
+#include <fcntl.h>
+#include <stdio.h>
 #include <stdlib.h>
 #include <sys/sysmacros.h>
 
@@ -39,5 +41,18 @@ bool host_visit_mappings(uintptr_t from,
             break;
     }
     util_close(&lines.fd);
+    return true;
+}
+
+bool host_mapping_name(const struct host_mapping *mapping, char *name, size_t size)
+{
+    char link[64];
+
+    snprintf(link, sizeof(link), "/proc/self/map_files/%jx-%jx", (uintmax_t)mapping->start,
+             (uintmax_t)mapping->end);
+    long length = util_syscall(SYS_readlinkat, AT_FDCWD, (long)link, (long)name, (long)size, 0);
+    if (length < 0 || (size_t)length == size)
+        return false;
+    name[length] = '\0';
     return true;
 }

@@ -16,3 +16,6 @@ struct host_mapping {
 bool host_visit_mappings(uintptr_t from,
                          bool (*visit)(const struct host_mapping *mapping, void *context),
                          void *context);
+
+/* Writes the name of the mapping's file. Returns false if it has none that fits. */
+bool host_mapping_name(const struct host_mapping *mapping, char *name, size_t size);

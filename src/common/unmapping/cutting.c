@@ -1,7 +1,6 @@
 /* Cutting a file, or a hole into it, takes its pages from every mapping. */
 #include <fcntl.h>
 #include <linux/magic.h>
-#include <stdio.h>
 #include <string.h>
 #include <sys/stat.h>
 #include <sys/vfs.h>
@@ -18,26 +17,13 @@ struct cut {
     uint64_t start, end; /* offsets of whole pages */
 };
 
-/* Returns false if it has none that fits. */
-static bool read_name(const struct host_mapping *mapping, char *name, size_t size)
-{
-    char link[64];
-
-    snprintf(link, sizeof(link), "/proc/self/map_files/%jx-%jx", (uintmax_t)mapping->start,
-             (uintmax_t)mapping->end);
-    long length = util_syscall(SYS_readlinkat, AT_FDCWD, (long)link, (long)name, (long)size, 0);
-    if (length < 0 || (size_t)length == size)
-        return false;
-    name[length] = '\0';
-    return true;
-}
-
 /* A segment shows its id for an inode, which a memfd on the same device may have too. */
 static bool is_segment(const struct host_mapping *mapping)
 {
     char name[32];
 
-    return read_name(mapping, name, sizeof(name)) && !strncmp(name, "/SYSV", strlen("/SYSV"));
+    return host_mapping_name(mapping, name, sizeof(name)) &&
+           !strncmp(name, "/SYSV", strlen("/SYSV"));
 }
 
 static bool maps_file(const struct host_mapping *mapping, const struct cut *cut)
@@ -49,7 +35,7 @@ static bool maps_file(const struct host_mapping *mapping, const struct cut *cut)
         return is_segment(mapping) == cut->is_segment;
     if (!cut->layered)
         return false;
-    if (!read_name(mapping, name, sizeof(name)) || stat(name, &file))
+    if (!host_mapping_name(mapping, name, sizeof(name)) || stat(name, &file))
         return mapping->inode == cut->inode;
     return file.st_ino == cut->inode && file.st_dev == cut->device;
 }

@@ -1,5 +1,5 @@
 file(GLOB_RECURSE sources CONFIGURE_DEPENDS *.c)
-verbena_folder(rules SOURCES ${sources} USES findings host notice profile unmapping util)
+verbena_folder(rules SOURCES ${sources} USES findings host notice profile snapshot unmapping util)
 verbena_small_frames(vb_rules)
 set_target_properties(vb_rules PROPERTIES C_VISIBILITY_PRESET hidden)
 # The wrappers define libc's functions by their plain names. A site may leave out `incidental`.

@@ -1,17 +1,15 @@
 /* The files that code comes from, noted while they are loaded. No lock of the loader's is taken. */
 #include <dlfcn.h>
 #include <elf.h>
-#include <fcntl.h>
 #include <gnu/libc-version.h>
 #include <limits.h>
 #include <link.h>
-#include <stdio.h>
 #include <string.h>
 #include <sys/auxv.h>
+#include <unistd.h>
 
 #include "common/host/mappings.h"
 #include "common/util/hash.h"
-#include "common/util/sys.h"
 #include "watch/rules/frame.h"
 
 #define DEVICE_LIBRARY "/libverbena-preload.so"
@@ -64,10 +62,9 @@ static void find_build_id(struct rules_module *module, const struct dl_find_obje
             search_notes(module, &segments[i]);
 }
 
-static bool name_link(const struct host_mapping *mapping, void *link)
+static bool keep_first(const struct host_mapping *mapping, void *first)
 {
-    sprintf(link, "/proc/self/map_files/%jx-%jx", (uintmax_t)mapping->start,
-            (uintmax_t)mapping->end);
+    *(struct host_mapping *)first = *mapping;
     return false;
 }
 
@@ -75,14 +72,12 @@ static bool name_link(const struct host_mapping *mapping, void *link)
 static const char *path_of(uintptr_t address, const char *name)
 {
     static char path[PATH_MAX];
-    char link[64] = "";
+    struct host_mapping mapping = {0};
 
-    host_visit_mappings(address, name_link, link);
-    long length = util_syscall(SYS_readlinkat, AT_FDCWD, (long)link, (long)path, PATH_MAX - 1, 0);
-    if (length <= 0)
-        return name[0] ? name : (const char *)getauxval(AT_EXECFN);
-    path[length] = '\0';
-    return path;
+    host_visit_mappings(address, keep_first, &mapping);
+    if (host_mapping_name(&mapping, path, sizeof(path)))
+        return path;
+    return name[0] ? name : (const char *)getauxval(AT_EXECFN);
 }
 
 struct rules_module *rules_module_at(uintptr_t address)

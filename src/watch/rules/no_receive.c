@@ -1,6 +1,7 @@
 /* no-receive: a message meets no receive, and its sender does not retry for long enough. */
 #include <stdio.h>
 
+#include "common/snapshot/snapshot.h"
 #include "watch/layer/observer.h"
 #include "watch/rules/origin.h"
 #include "watch/rules/peers.h"
@@ -36,12 +37,6 @@ static struct messages *messages_of(const struct watch_qp *qp)
 static uint32_t ring_size(const struct watch_qp *qp)
 {
     return util_power_of_two(UTIL_MIN(UTIL_MAX(qp->send.depth, 1U), (uint32_t)MOST_POSTS));
-}
-
-static bool needs_receive(const struct watch_request *request)
-{
-    return request->opcode == IBV_WR_SEND || request->opcode == IBV_WR_SEND_WITH_IMM ||
-           request->opcode == IBV_WR_SEND_WITH_INV || request->opcode == IBV_WR_RDMA_WRITE_WITH_IMM;
 }
 
 /* How often the QP sends a message again for want of a receive. UC and UD count as never failing.
@@ -119,7 +114,7 @@ static void posting(struct watch_queue *queue, struct watch_request *request)
 {
     if (queue->kind == WATCH_RECEIVE_QUEUE)
         count_receives(queue->qp, 1);
-    if (queue->kind != WATCH_SEND_QUEUE || !needs_receive(request) ||
+    if (queue->kind != WATCH_SEND_QUEUE || !snapshot_needs_receive(request->opcode) ||
         retries_of(queue->qp) == RETRY_FOR_EVER)
         return;
     messages_of(queue->qp)->sent++;
@@ -155,7 +150,7 @@ static void released(struct watch_queue *queue, struct watch_request *request, e
 
     if (end == WATCH_END_REFUSED && queue->kind == WATCH_RECEIVE_QUEUE)
         count_receives(qp, -1);
-    if (queue->kind != WATCH_SEND_QUEUE || !needs_receive(request) ||
+    if (queue->kind != WATCH_SEND_QUEUE || !snapshot_needs_receive(request->opcode) ||
         retries_of(qp) == RETRY_FOR_EVER)
         return;
     if (end == WATCH_END_REFUSED)
