@@ -1,6 +1,7 @@
 /* What the files of the worst device share. */
 #pragma once
 
+#include "common/util/intervals.h"
 #include "common/util/random.h"
 #include "device/verbs/internal.h"
 #include "device/verbs/worst/worst.h"
@@ -15,10 +16,10 @@ struct worst_data {
     uint32_t offset, length; /* within the message */
     uint32_t capacity;
     uint32_t count;
+    bool indexed; /* its pieces are in its CQ's `index` */
     struct worst_piece {
         struct verbs_mr *mr; /* NULL if the bytes have nowhere to go */
-        char *memory;
-        uint32_t length;
+        struct util_interval range;
     } pieces[VERBS_MAX_SGE];
     char bytes[];
 };
@@ -28,7 +29,7 @@ struct worst_cq {
     struct util_list withheld, spare; /* the first in the order of their completions */
     uint32_t withheld_count;
     size_t withheld_bytes, spare_bytes;
-    uintptr_t low, high; /* all that is withheld lies between these */
+    struct util_interval *index; /* the pieces that were withheld when a range was last shown */
 
     /* poll.c. The flags tell what has happened since the CQ was last armed. */
     bool posted, found_empty;

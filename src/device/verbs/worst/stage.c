@@ -60,14 +60,20 @@ void worst_return_block(struct verbs_cq *cq, struct worst_data *data)
     }
 }
 
+static uint32_t length_of(const struct worst_piece *piece)
+{
+    return (uint32_t)(piece->range.end - piece->range.start);
+}
+
 /* Where the pages have gone meanwhile, an adapter's bytes would have gone with them. */
 static void place(const struct worst_piece *piece, const char *bytes)
 {
     const struct verbs_pages *pages = &piece->mr->pages;
+    void *memory = (void *)piece->range.start;
 
-    if (!pages->lost_end || !verbs_pages_lost(pages, (uintptr_t)piece->memory, piece->length)) {
-        worst_touch(piece->mr->object.device, NULL, piece->memory, piece->length, NOTICE_PLACES);
-        verbs_place(piece->memory, bytes, piece->length);
+    if (!pages->lost_end || !verbs_pages_lost(pages, piece->range.start, length_of(piece))) {
+        worst_touch(piece->mr->object.device, NULL, memory, length_of(piece), NOTICE_PLACES);
+        verbs_place(memory, bytes, length_of(piece));
     }
     piece->mr->withheld--;
 }
@@ -83,9 +89,14 @@ static void show_oldest(struct verbs_cq *cq)
     struct worst_data *data = oldest(worst);
     const char *bytes = data->bytes;
 
-    for (uint32_t i = 0; i < data->count; bytes += data->pieces[i++].length)
-        if (data->pieces[i].mr)
-            place(&data->pieces[i], bytes);
+    for (const struct worst_piece *piece = data->pieces; piece < data->pieces + data->count;
+         bytes += length_of(piece++)) {
+        if (!piece->mr)
+            continue;
+        if (data->indexed)
+            util_intervals_remove(&worst->index, &piece->range);
+        place(piece, bytes);
+    }
     util_list_remove(&data->node);
     worst->withheld_bytes -= size_of(data);
     worst->withheld_count--;
@@ -99,18 +110,10 @@ void worst_withhold(struct verbs_cq *cq, struct worst_data *data)
     while (worst->withheld_count >= MOST_MESSAGES ||
            worst->withheld_bytes + size_of(data) > MOST_BYTES)
         show_oldest(cq);
-    if (!worst->withheld_count) {
-        worst->low = UINTPTR_MAX;
-        worst->high = 0;
-    }
-    for (const struct worst_piece *piece = data->pieces; piece < data->pieces + data->count;
-         piece++) {
-        if (!piece->mr)
-            continue;
-        piece->mr->withheld++;
-        worst->low = UTIL_MIN(worst->low, (uintptr_t)piece->memory);
-        worst->high = UTIL_MAX(worst->high, (uintptr_t)piece->memory + piece->length);
-    }
+    for (uint32_t i = 0; i < data->count; i++)
+        if (data->pieces[i].mr)
+            data->pieces[i].mr->withheld++;
+    data->indexed = false;
     data->time = util_now();
     util_list_append(&worst->withheld, &data->node);
     worst->withheld_bytes += size_of(data);
@@ -131,29 +134,27 @@ void worst_show_all(struct verbs_cq *cq)
         worst_show_until(cq, UTIL_NEVER);
 }
 
-static bool overlaps(const struct worst_data *data, uintptr_t start, uintptr_t end)
+/* Only now, so that a CQ pays nothing unless a peer reads or writes. */
+static void index_new_data(struct worst_cq *worst)
 {
-    for (const struct worst_piece *piece = data->pieces; piece < data->pieces + data->count;
-         piece++)
-        if (piece->mr && (uintptr_t)piece->memory < end &&
-            start < (uintptr_t)piece->memory + piece->length)
-            return true;
-    return false;
+    for (struct util_list *node = worst->withheld.prev; node != &worst->withheld;
+         node = node->prev) {
+        struct worst_data *data = UTIL_CONTAINER(node, struct worst_data, node);
+
+        if (data->indexed)
+            return;
+        data->indexed = true;
+        for (struct worst_piece *piece = data->pieces; piece < data->pieces + data->count; piece++)
+            if (piece->mr)
+                util_intervals_add(&worst->index, &piece->range);
+    }
 }
 
 void worst_show_range(struct verbs_cq *cq, uintptr_t address, uint64_t length)
 {
     if (!cq || !cq->worst->withheld_count)
         return;
-    struct worst_cq *worst = cq->worst;
-    uintptr_t end = address + length;
-
-    uint32_t count = address < worst->high && worst->low < end ? worst->withheld_count : 0;
-
-    for (struct util_list *node = worst->withheld.prev;
-         count && !overlaps(UTIL_CONTAINER(node, struct worst_data, node), address, end);
-         node = node->prev)
-        count--;
-    while (count--)
+    index_new_data(cq->worst);
+    while (util_intervals_next(cq->worst->index, address, address + length, NULL))
         show_oldest(cq);
 }

@@ -48,8 +48,10 @@ static void find_pieces(const struct sink *sink, struct worst_data *data)
         bool gone = verbs_key_check(sge->lkey, sink->pd, NULL, sge->addr + offset, length,
                                     IBV_ACCESS_LOCAL_WRITE, &memory);
 
-        data->pieces[data->count++] =
-            (struct worst_piece){gone ? NULL : region_of(sink->qp, sge->lkey), memory, length};
+        data->pieces[data->count++] = (struct worst_piece){
+            .mr = gone ? NULL : region_of(sink->qp, sge->lkey),
+            .range = {.start = (uintptr_t)memory, .end = (uintptr_t)memory + length},
+        };
         left -= length;
         offset = 0;
     }
