@@ -162,6 +162,7 @@ struct engine {
         bool pollers_only; /* the recent work has all come from pollers, and needs no system call */
         bool worked;
         uint64_t sweep_time, work_time, oversubscribed_until;
+        uint64_t clock_time, spin_start; /* when it was last polled, and since when unbroken */
         uint64_t longest_sleep;
         unsigned sleepers; /* threads that sleep inside engine_poll */
         int wake_fd;
@@ -192,7 +193,7 @@ struct engine {
         bool woken;
         int armed_cqs;
         unsigned alert_credit, spins;
-        uint64_t program_time, work_time, alarm_time;
+        uint64_t program_time, work_time, alarm_time, arming_time;
         struct engine_watch wake_up, alarm;
         struct engine_timer idle_timer;
     } thread;
@@ -336,7 +337,10 @@ static inline void engine_note_completion(struct engine *engine)
         engine_wake_pollers(engine);
 }
 
-/* A CQ has been armed (+1) or disarmed (-1). The program may sleep on one, so the thread serves. */
+/*
+ * A CQ has been armed (+1) or disarmed (-1). The program may sleep on one, so the thread serves,
+ * until the program has shown that it polls instead.
+ */
 void engine_count_armed(struct engine *engine, int change);
 
 /*

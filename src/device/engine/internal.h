@@ -55,6 +55,11 @@ bool engine_pollers_sleep(struct engine *engine, bool sleeping);
 /* In the child after fork. */
 void engine_sources_forget(struct engine *engine);
 
+/* poll.c */
+
+/* Whether the program has been polling without a pause, up to engine->time. */
+bool engine_program_spins(const struct engine *engine);
+
 /* sleeper.c */
 
 /* The thread has stood by for a tick in which nothing was served. Returns whether it takes over. */
@@ -73,6 +78,8 @@ enum engine_mode engine_thread_choose(struct engine *engine, bool worked);
 
 /* The program needs the thread, which leaves its standby. */
 void engine_thread_alert(struct engine *engine);
+/* The program may be about to sleep for an event. Unless it serves meanwhile, the thread must. */
+void engine_thread_expect_sleep(struct engine *engine);
 /* Waits a tick at most for the thread to stand by, and lets go of the lock. Returns 0 or -EINTR. */
 int engine_thread_await_standby(struct engine *engine);
 

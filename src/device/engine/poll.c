@@ -13,6 +13,9 @@
 #define YIELD_AFTER (30 * UTIL_US)
 #define SLEEP_AFTER (2 * YIELD_AFTER)
 #define OVERSUBSCRIBED_FOR (100 * UTIL_MS)
+/* Within a spin. A loop that sleeps in poll or epoll_wait pauses for a millisecond at least. */
+#define LONGEST_PAUSE (ENGINE_TICK / 2)
+#define SHORTEST_SPIN (4 * ENGINE_SPIN)
 
 enum {
     POLLS_PER_CLOCK = 64,
@@ -26,6 +29,14 @@ static __thread struct {
     unsigned polls;
 } idle __attribute__((tls_model("initial-exec")));
 
+bool engine_program_spins(const struct engine *engine)
+{
+    const struct engine_polling *polling = &engine->polling;
+
+    return engine->time - polling->clock_time <= LONGEST_PAUSE &&
+           polling->clock_time - polling->spin_start >= SHORTEST_SPIN;
+}
+
 /* Reads the clock, and serves the sockets if it is time. Returns whether to back off. */
 static UTIL_OUT_OF_LINE bool poll_sockets(struct engine *engine)
 {
@@ -33,6 +44,9 @@ static UTIL_OUT_OF_LINE bool poll_sockets(struct engine *engine)
     struct engine_watch *hot = engine->sources.hot;
     uint64_t now = engine_now(engine);
 
+    if (now - polling->clock_time > LONGEST_PAUSE)
+        polling->spin_start = now;
+    polling->clock_time = now;
     if (now - engine->sources.socket_time < ENGINE_RECENT)
         polling->pollers_only = false;
     if (hot && !polling->pollers_only && hot->ready(hot, EPOLLIN)) {

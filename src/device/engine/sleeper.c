@@ -83,6 +83,8 @@ bool engine_sleeper_begin(struct engine *engine, struct engine_sleeper *sleeper)
     sleeper->begin_time = engine_now(engine);
     if (sleepers->server || !engine->thread.running)
         return false;
+    if (engine->thread.armed_cqs)
+        engine_thread_expect_sleep(engine);
     sleepers->debt += engine->time - sleepers->end_time;
     sleepers->debt -= UTIL_MIN(sleepers->debt, sleepers->trusted ? GAP : GAP_WITH_THREAD);
     sleepers->end_time = engine->time;

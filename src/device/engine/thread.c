@@ -20,6 +20,16 @@ enum {
     ALERT_CREDIT = 8
 };
 
+/* A program that armed its CQs this long ago, and spins, is not about to sleep. */
+#define ARMING_HOLDS (20 * UTIL_MS)
+
+/* UCX, for one, keeps a CQ armed for a helper thread while it spins. */
+static bool program_may_sleep(const struct engine *engine)
+{
+    return engine->thread.armed_cqs && (engine->time - engine->thread.arming_time < ARMING_HOLDS ||
+                                        !engine_program_spins(engine));
+}
+
 static bool on_alarm(struct engine_watch *watch, uint32_t events UTIL_UNUSED)
 {
     uint64_t expiries;
@@ -47,7 +57,7 @@ void engine_thread_bypassed(struct engine *engine, bool took_events)
     struct engine_thread *thread = &engine->thread;
     const uint64_t one = 1;
 
-    if (!thread->sleeping || thread->woken || (thread->armed_cqs && !took_events))
+    if (!thread->sleeping || thread->woken || (!took_events && program_may_sleep(engine)))
         return;
     thread->woken = true;
     util_write(thread->wake_up.fd, &one, sizeof(one));
@@ -93,11 +103,17 @@ void engine_thread_alert(struct engine *engine)
     }
 }
 
+void engine_thread_expect_sleep(struct engine *engine)
+{
+    engine->thread.arming_time = engine_recent(engine);
+    if (!engine->sleepers.trusted)
+        engine_thread_alert(engine);
+}
+
 void engine_count_armed(struct engine *engine, int change)
 {
     engine->thread.armed_cqs += change;
-    if (!engine->sleepers.trusted)
-        engine_thread_alert(engine);
+    engine_thread_expect_sleep(engine);
 }
 
 int engine_thread_await_standby(struct engine *engine)
@@ -239,7 +255,7 @@ enum engine_mode engine_thread_choose(struct engine *engine, bool worked)
     if (polled && thread->alert_credit)
         thread->alert_credit--;
 
-    if (engine->sleepers.trusted || (polled && !thread->armed_cqs && !thread->alert_credit))
+    if (engine->sleepers.trusted || (polled && !thread->alert_credit && !program_may_sleep(engine)))
         return ENGINE_STAND_BY;
     /* A program that makes no calls leaves its CPU free to wait for a peer's next request. */
     if (engine->time - thread->program_time > ENGINE_RECENT &&

@@ -258,6 +258,34 @@ static void an_armed_cq_or_a_write_without_completion_keeps_it_serving(void **st
     assert_in_range(rounds_until_standby(), 1, 10);
 }
 
+static enum engine_mode after_polling(uint64_t time, uint64_t apart)
+{
+    enum engine_mode mode = ENGINE_SLEEP;
+
+    for (uint64_t end = now + time; now < end;)
+        mode = after(apart, true, false);
+    return mode;
+}
+
+static void a_cq_that_stays_armed_while_the_program_spins_does_not(void **state)
+{
+    engine_count_armed(engine, 1);
+    assert_int_equal(after_polling(19 * UTIL_MS, UTIL_US), ENGINE_SLEEP);
+    assert_int_equal(after_polling(2 * UTIL_MS, UTIL_US), ENGINE_STAND_BY);
+
+    engine_sleeper_begin(engine, &(struct engine_sleeper){0});
+    assert_int_equal(after_polling(19 * UTIL_MS, UTIL_US), ENGINE_SLEEP);
+    assert_int_equal(after_polling(2 * UTIL_MS, UTIL_US), ENGINE_STAND_BY);
+}
+
+static void polls_between_short_sleeps_on_an_armed_cq_are_no_spin(void **state)
+{
+    engine_count_armed(engine, 1);
+    assert_int_equal(after_polling(21 * UTIL_MS, UTIL_US), ENGINE_STAND_BY);
+    for (int round = 0; round < 300; round++)
+        assert_int_equal(after(UTIL_MS, true, false), ENGINE_SLEEP);
+}
+
 static void it_spins_for_50_us_after_work_once_the_program_is_away(void **state)
 {
     after(0, true, false);
@@ -285,6 +313,8 @@ int main(void)
         TEST(a_busy_ring_does_not_starve_timers),
         TEST(the_thread_stands_by_only_while_the_program_polls),
         TEST(an_armed_cq_or_a_write_without_completion_keeps_it_serving),
+        TEST(a_cq_that_stays_armed_while_the_program_spins_does_not),
+        TEST(polls_between_short_sleeps_on_an_armed_cq_are_no_spin),
         TEST(it_spins_for_50_us_after_work_once_the_program_is_away),
     };
 
