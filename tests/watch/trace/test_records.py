@@ -17,7 +17,8 @@ STRANGER = ["setpriv", "--reuid=4242", "--regid=4242", "--clear-groups"]
 
 def journal_of(command):
     """The command opens the file afresh, maps it, and closes the descriptor that it was sent."""
-    wait_until(lambda: "verbena-journal" in Path(f"/proc/{command.pid}/maps").read_text(), "the map")
+    maps = Path(f"/proc/{command.pid}/maps")
+    wait_until(lambda: "verbena-journal" in maps.read_text(), "the journal")
     wait_until(lambda: len(files_of(command, "verbena-journal")) == 1, "one descriptor")
     (link,) = files_of(command, "verbena-journal")
     return link

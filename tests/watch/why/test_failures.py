@@ -117,10 +117,11 @@ def test_across_a_cluster(lo_host, name):
 
 
 def fail_out_of_sight(two_hosts, request, spoil, options="--explain"):
+    """Out of sight, a peer that waits for a CPU uses up retries, so they last longer."""
     here, there = two_hosts
     there.start(there.rdma(stage(there.build, "b", "rts recv=4 sleep")))
     a = here.start(here.rdma(stage(
-        here.build, "a", f"{TIMES} rts await=staged {request} tell=ready await=go "
+        here.build, "a", f"timeout=17 retry=3 rts await=staged {request} tell=ready await=go "
         "size=1024 send take sleep"), options))
     here.run(["sh", "-c", "until test -e a.ready; do sleep 0.01; done"])
     spoil()

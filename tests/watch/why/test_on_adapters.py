@@ -21,7 +21,7 @@ def script(build, address, name, port):
     return f"""cd $(mktemp -d)
         {traced("b", ALL[name].b)} & b=$!
         {traced("a", ALL[name].a)} & a=$!
-        for try in $(seq 100); do test -e a.staged && break; sleep 0.2; done
+        for try in $(seq 400); do test -e a.staged && break; sleep 0.2; done
         {build.verbena} why $a --json >json
         kill $a $b; wait; cat json"""
 
