@@ -60,8 +60,8 @@ enum journal_operation {
 struct journal_request {
     uint64_t wr_id;
     uint64_t posted; /* 0 if it was not timed */
-    uint64_t
-        completed; /* when the program polled its completion, or the later one that covers it */
+    /* When the program polled its completion, or the later one that covers it; 0 likewise. */
+    uint64_t completed;
     uint64_t remote_address;
     uint32_t rkey;
     uint32_t length; /* for a successful receive, the completion's byte_len */

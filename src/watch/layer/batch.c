@@ -184,19 +184,9 @@ static void wr_set_ud_addr(struct ibv_qp_ex *handle, struct ibv_ah *ah, uint32_t
 
     if (request) {
         request->ah = watch_find(ah, WATCH_AH);
-        request->remote_qp = remote_qp;
         request->rkey = qp->type == IBV_QPT_UD ? qkey : request->rkey;
     }
     qp->real_ex.ex.wr_set_ud_addr(handle, ah, remote_qp, qkey);
-}
-
-static void wr_set_xrc_srqn(struct ibv_qp_ex *handle, uint32_t number)
-{
-    struct watch_qp *qp = whole(handle);
-
-    if (current(qp))
-        current(qp)->remote_qp = number;
-    qp->real_ex.ex.wr_set_xrc_srqn(handle, number);
 }
 
 static void wr_set_inline_data(struct ibv_qp_ex *handle, void *address, size_t length)
@@ -272,7 +262,6 @@ void watch_wrap_batches(struct watch_qp *qp)
     REPLACE(ex.wr_send_inv, wr_send_inv);
     REPLACE(ex.wr_send_tso, wr_send_tso);
     REPLACE(ex.wr_set_ud_addr, wr_set_ud_addr);
-    REPLACE(ex.wr_set_xrc_srqn, wr_set_xrc_srqn);
     REPLACE(ex.wr_set_inline_data, wr_set_inline_data);
     REPLACE(ex.wr_set_inline_data_list, wr_set_inline_data_list);
     REPLACE(ex.wr_set_sge, wr_set_sge);

@@ -176,7 +176,7 @@ struct watch_request {
     struct watch_request *next_in_call, *next_in_bucket;
     uint64_t wr_id;
     uint64_t sequence; /* its place in its queue, from 0 */
-    uint64_t posted;   /* util_now, up to 10 ms early unless it is a signalled send */
+    uint64_t posted;   /* see watch_queue_publish */
     uint64_t length;   /* of its data */
     uint8_t opcode;    /* enum ibv_wr_opcode, or one of the above */
     uint8_t flags;     /* enum ibv_send_flags. Signalled on a receive, and under sq_sig_all. */
@@ -185,9 +185,8 @@ struct watch_request {
     uint32_t rkey; /* the peer's key; or the one to invalidate or bind; or on UD the Q_Key */
     uint64_t remote_address;
     struct watch_ah *ah; /* on UD and SRD, or NULL */
-    uint32_t remote_qp;  /* on UD; on XRC the SRQ's number */
     uint32_t room_at;
-    /* Without observers only the first is kept. Those of inline data have no meaningful key. */
+    /* Kept only for observers. Those of inline data have no meaningful key. */
     struct ibv_sge sges[];
 };
 

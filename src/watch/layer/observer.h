@@ -134,7 +134,7 @@ struct watch_completion {
      * it has those, opcode, and for a receive or Read byte_len, and for a receive wc_flags.
      */
     const struct ibv_wc *wc;
-    uint64_t time;
+    uint64_t time; /* may be 0 for a receive that has succeeded */
     bool in_doubt; /* it has failed, and may be that of a later send with the same wr_id */
 };
 

@@ -20,7 +20,7 @@ static UTIL_INLINE void polled(struct watch_cq *cq, int wanted, int got)
     WATCH_TELL(polled, cq, wanted, got);
 }
 
-/* The precise clock is for a send's latency, and for the timeline. */
+/* The time is for a send's latency, for a failure, and for the timeline. */
 static UTIL_INLINE bool needs_time(const struct ibv_wc *wc)
 {
     return wc->status || !watch_is_receive(wc->opcode) || watch_journal_has_timeline();
@@ -28,14 +28,13 @@ static UTIL_INLINE bool needs_time(const struct ibv_wc *wc)
 
 static UTIL_INLINE void complete_all(struct watch_cq *cq, const struct ibv_wc *wc, int got)
 {
-    bool timed = false;
+    uint64_t now = 0;
 
-    for (int i = 0; i < got; i++)
-        timed |= needs_time(&wc[i]);
-    uint64_t now = watch_now(timed);
-
-    for (int i = 0; i < got; i++)
+    for (int i = 0; i < got; i++) {
+        if (!now && needs_time(&wc[i]))
+            now = watch_now(true);
         watch_complete(cq, &wc[i], now);
+    }
 }
 
 static UTIL_OUT_OF_LINE int poll_observed(struct watch_cq *cq, int wanted, struct ibv_wc *wc)

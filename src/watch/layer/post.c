@@ -50,10 +50,7 @@ static UTIL_INLINE void describe_send(const struct watch_qp *qp, struct watch_re
     }
     if (qp->type == IBV_QPT_UD || qp->is_srd) {
         request->ah = watch_find(wr->wr.ud.ah, WATCH_AH);
-        request->remote_qp = wr->wr.ud.remote_qpn;
         request->rkey = wr->wr.ud.remote_qkey;
-    } else if (qp->type == IBV_QPT_XRC_SEND) {
-        request->remote_qp = wr->qp_type.xrc.remote_srqn;
     }
     watch_request_set_sges(&qp->send, request, wr->sg_list, (size_t)wr->num_sge);
 }

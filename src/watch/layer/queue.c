@@ -29,7 +29,7 @@ void watch_queue_open(struct watch_queue *queue)
 {
     WATCH_HOLD(&queue->lock);
 
-    queue->kept_sges = watch.observed ? UTIL_MIN(UTIL_MAX(queue->max_sge, 1), UINT8_MAX) : 1;
+    queue->kept_sges = watch.observed ? UTIL_MIN(UTIL_MAX(queue->max_sge, 1), UINT8_MAX) : 0;
     queue->request_size = room_at(queue) + watch_rooms[WATCH_REQUEST];
     if (queue->kind == WATCH_SHARED_QUEUE) {
         queue->bucket_mask = util_power_of_two(UTIL_MIN(queue->depth, MOST_BUCKETS)) - 1;

@@ -82,7 +82,7 @@ static UTIL_INLINE struct watch_request *watch_queue_add(struct watch_queue *que
     request->sge_count = 0;
     request->outstanding = true;
     request->length = request->remote_address = 0;
-    request->rkey = request->remote_qp = 0;
+    request->rkey = 0;
     request->ah = NULL;
     return request;
 }
@@ -91,7 +91,7 @@ static inline void watch_request_add_data(const struct watch_queue *queue,
                                           struct watch_request *request, struct ibv_sge sge)
 {
     request->length += sge.length;
-    if (request->sge_count < queue->kept_sges)
+    if (UTIL_UNLIKELY(request->sge_count < queue->kept_sges))
         request->sges[request->sge_count++] = sge;
 }
 
@@ -100,7 +100,7 @@ static inline void watch_request_set_sges(const struct watch_queue *queue,
                                           struct watch_request *request, const struct ibv_sge *list,
                                           size_t count)
 {
-    if (UTIL_UNLIKELY(!list || count > UTIL_MAX(queue->max_sge, 32)))
+    if (UTIL_UNLIKELY(!list || (count > 32 && count > queue->max_sge)))
         return;
     for (size_t i = 0; i < count; i++)
         watch_request_add_data(queue, request, list[i]);
@@ -110,10 +110,10 @@ static UTIL_INLINE void watch_queue_publish(struct watch_queue *queue, bool send
 {
     if (UTIL_UNLIKELY(!queue->in_call))
         return;
-    /* The precise time is for a latency, and for the timeline. */
+    /* A latency and the timeline need the precise time. A send's age does with the coarse one. */
     bool timed =
         watch_journal_has_timeline() || (sends && queue->flags_in_call & IBV_SEND_SIGNALED);
-    uint64_t now = timed || sends || watch.observed ? watch_now(timed) : 0;
+    uint64_t now = timed || sends ? watch_now(timed) : 0;
 
     queue->last_post = UTIL_MAX(now, queue->last_post);
     for (struct watch_request *each = queue->first_in_call; each; each = each->next_in_call)
