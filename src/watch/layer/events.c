@@ -18,7 +18,6 @@ static int req_notify_cq(struct ibv_cq *handle, int solicited_only)
 
     if (!cq || cq->object.inherited)
         return watch_real_ops(handle->context)->req_notify_cq(handle, solicited_only);
-    WATCH_TELL(arming, cq, solicited_only);
     enum watch_arming before = cq->arming;
     enum watch_arming wanted = solicited_only ? WATCH_ARMED_SOLICITED : WATCH_ARMED;
 
@@ -108,8 +107,6 @@ static void note_on_object(struct watch_object *object, enum ibv_event_type type
     object->events_got++;
     if (type == IBV_EVENT_CQ_ERR)
         ((struct watch_cq *)object)->overrun = true;
-    if (type == IBV_EVENT_SRQ_LIMIT_REACHED)
-        ((struct watch_srq *)object)->limit = 0;
     if (object->kind == WATCH_QP)
         watch_journal_event(qp, type);
     if (fails_qp)

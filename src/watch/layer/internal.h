@@ -250,7 +250,7 @@ struct watch_qp *watch_qp_created(struct watch_call *call, struct ibv_qp *handle
                                   const struct ibv_qp_cap *cap);
 
 /* Completions of the requests that it has may still come, though they are ended. */
-void watch_expect_stale(struct watch_queue *queue);
+void watch_expect_stale(struct watch_qp *qp);
 
 void watch_wrap_batches(struct watch_qp *qp);
 

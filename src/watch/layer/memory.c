@@ -105,13 +105,10 @@ static struct ibv_mw *alloc_mw(struct ibv_pd *pd, enum ibv_mw_type type)
     struct ibv_mw *handle = watch_real_ops(pd->context)->alloc_mw(pd, type);
 
     watch_returned(&call, watch_error_if_null(handle));
-    struct watch_mw *mw = handle ? watch_new(WATCH_MW, handle, pd->context) : NULL;
+    struct watch_object *mw = handle ? watch_new(WATCH_MW, handle, pd->context) : NULL;
 
-    if (mw) {
-        mw->pd = watch_protection(pd);
-        mw->type = type;
-        watch_add(&call, &mw->object);
-    }
+    if (mw)
+        watch_add(&call, mw);
     watch_after(&call);
     return handle;
 }

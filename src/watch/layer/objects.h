@@ -112,12 +112,6 @@ struct watch_mr {
     uint32_t lkey, rkey;
 };
 
-struct watch_mw {
-    struct watch_object object;
-    struct watch_pd *pd;
-    enum ibv_mw_type type;
-};
-
 struct watch_ah {
     struct watch_object object;
     struct ibv_ah_attr attr;
@@ -236,9 +230,6 @@ struct watch_queue {
 struct watch_srq {
     struct watch_object object;
     struct watch_pd *pd;
-    enum ibv_srq_type type;
-    uint32_t number; /* XRC's, or 0 */
-    uint32_t limit;
     const char *unseen;
     int (*real_post)(struct ibv_srq *srq, struct ibv_recv_wr *wr, struct ibv_recv_wr **bad);
     struct watch_queue queue;

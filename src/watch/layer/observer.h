@@ -187,7 +187,6 @@ struct watch_observer {
 
     /* With no lock. */
 
-    void (*arming)(struct watch_cq *cq, bool solicited_only); /* before the real call */
     void (*armed)(struct watch_cq *cq, int error);
 
     uint32_t room_at[WATCH_KINDS + 1]; /* the layer's own */

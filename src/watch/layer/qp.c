@@ -39,12 +39,20 @@ struct ibv_qp_init_attr_ex watch_qp_attributes_ex(const struct ibv_qp_init_attr_
     return copy;
 }
 
-void watch_expect_stale(struct watch_queue *queue)
+static void expect_stale(struct watch_queue *queue)
 {
     if (queue->cq) {
         queue->cq->may_be_stale = true;
         queue->stale_until = queue->cq->drains + 1;
     }
+}
+
+void watch_expect_stale(struct watch_qp *qp)
+{
+    if (watch_outstanding(&qp->send))
+        expect_stale(&qp->send);
+    if (watch_outstanding(&qp->receive) || qp->srq)
+        expect_stale(&qp->receive);
 }
 
 static void describe_queue(struct watch_qp *qp, struct watch_queue *queue, struct ibv_cq *cq)
@@ -167,10 +175,7 @@ static struct ibv_qp *open_qp(struct ibv_context *context, struct ibv_qp_open_at
 
 void watch_close_qp(struct watch_qp *qp)
 {
-    if (watch_outstanding(&qp->send))
-        watch_expect_stale(&qp->send);
-    if (watch_outstanding(&qp->receive) || qp->srq)
-        watch_expect_stale(&qp->receive);
+    watch_expect_stale(qp);
     if (qp->srq && qp->receive.cq)
         qp->receive.cq->last_srq = qp->srq;
     watch_queue_close(&qp->send);

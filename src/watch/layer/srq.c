@@ -7,20 +7,14 @@ static void describe(struct watch_srq *srq, const struct ibv_srq_init_attr_ex *a
     struct watch_queue *queue = &srq->queue;
 
     srq->pd = watch_protection(asked->pd);
-    srq->type = asked->srq_type;
     srq->real_post = srq->object.context->real.post_srq_recv;
     queue->kind = WATCH_SHARED_QUEUE;
     queue->srq = srq;
-    queue->cq = srq->type == IBV_SRQT_XRC ? watch_find(asked->cq, WATCH_CQ) : NULL;
+    queue->cq = asked->srq_type == IBV_SRQT_XRC ? watch_find(asked->cq, WATCH_CQ) : NULL;
     queue->asked = asked->attr.max_wr;
     queue->depth = got->max_wr;
     queue->max_sge = got->max_sge;
     queue->unordered = true;
-    if (srq->type == IBV_SRQT_XRC) {
-        watch_asking = true;
-        ibv_get_srq_num(srq->object.handle, &srq->number);
-        watch_asking = false;
-    }
 }
 
 static struct ibv_srq *created(struct watch_call *call, struct ibv_srq *handle,
@@ -39,7 +33,7 @@ static struct ibv_srq *created(struct watch_call *call, struct ibv_srq *handle,
             if (cq)
                 cq->last_srq = srq;
             /* Tagged receives are posted and completed in a way of their own. */
-            if (srq->type == IBV_SRQT_TM)
+            if (call->create_srq->srq_type == IBV_SRQT_TM)
                 watch_mark_unseen(&srq->object, "ibv_post_srq_ops");
             else if (cq && cq->unseen)
                 watch_mark_unseen(&srq->object, cq->unseen);
@@ -100,8 +94,6 @@ WATCH_EXPORT int ibv_modify_srq(struct ibv_srq *handle, struct ibv_srq_attr *att
             srq->queue.asked = asked.max_wr;
             srq->queue.depth = attr->max_wr;
         }
-        if (mask & IBV_SRQ_LIMIT)
-            srq->limit = attr->srq_limit;
         watch_changed(&srq->object);
     }
     watch_after(&call);

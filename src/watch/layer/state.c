@@ -31,10 +31,7 @@ static const struct {
 
 static void reset(struct watch_qp *qp)
 {
-    if (watch_outstanding(&qp->send))
-        watch_expect_stale(&qp->send);
-    if (watch_outstanding(&qp->receive) || qp->srq)
-        watch_expect_stale(&qp->receive);
+    watch_expect_stale(qp);
     watch_queue_end_all(&qp->send, WATCH_END_RESET);
     watch_queue_end_all(&qp->receive, WATCH_END_RESET);
     qp->receive.ended_at_reset = (uint32_t)qp->receive.ended;
