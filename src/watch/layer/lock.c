@@ -6,10 +6,10 @@ enum {
     SPINS = 200,
     YIELDS = 20,
     SLEEPS_FOR_OTHERS = 20,
+    SLEEPS_TO_PASS = 20000, /* counted and not timed, since the process may be stopped meanwhile */
 };
 
 #define SLEEP (50 * UTIL_US)
-#define LONGEST_PASS UTIL_SECOND
 
 WATCH_THREAD_LOCAL uint32_t watch_thread_id;
 
@@ -58,8 +58,8 @@ void watch_lock_wait(struct watch_lock *lock)
 
 void watch_lock_pass(struct watch_lock *lock)
 {
-    for (uint64_t start = util_now(); !watch_try_lock(lock);) {
-        if (util_now() - start >= LONGEST_PASS)
+    for (int i = 0; !watch_try_lock(lock); i++) {
+        if (i == SLEEPS_TO_PASS)
             return;
         free_if_abandoned(lock);
         util_sleep(SLEEP);

@@ -22,7 +22,7 @@ extern WATCH_HIDDEN WATCH_THREAD_LOCAL uint32_t watch_thread_id;
 uint32_t watch_learn_thread(void) UTIL_COLD;
 void watch_lock_wait(struct watch_lock *lock) UTIL_COLD;
 
-/* Returns once the lock has been free, or after a second if its holder keeps it. */
+/* Returns once the lock has been free, or after a second or two if its holder keeps it. */
 void watch_lock_pass(struct watch_lock *lock);
 
 /* A program's ThreadSanitizer sees our calls of libc, so it has to hear of our locks too. */
