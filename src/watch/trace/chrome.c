@@ -20,7 +20,8 @@
 enum {
     FOR_THE_END = 512,
     FIRST_QP_THREAD = 5000000, /* above any real thread's id */
-    MOST_EVENT_SIZE = 2 * JOURNAL_MAX_RECORD + 512,
+    /* A call has its text twice, and JSON may escape every character. */
+    MOST_EVENT_SIZE = 4 * JOURNAL_MAX_RECORD + 512,
 };
 
 struct writer {
