@@ -197,10 +197,15 @@ static bool judge_error(const struct snapshot_silence *silence, struct snapshot_
                peer->pid);
 }
 
-/* An adapter answers for a process that is stopped, but Verbena's device is part of the process. */
+/*
+ * A process that is stopped sends no message. An adapter still answers requests for it, but
+ * Verbena's device is part of the process.
+ */
 static bool judge_stop(const struct snapshot_silence *silence, struct snapshot_verdict *verdict)
 {
-    return silence->peer->stopped && silence->writer == SNAPSHOT_BY_DEVICE &&
+    bool awaits_message = !silence->request.time && !silence->failure_time;
+
+    return silence->peer->stopped && (silence->writer == SNAPSHOT_BY_DEVICE || awaits_message) &&
            silence->peer->qp.state != IBV_QPS_ERR &&
            say(verdict, SNAPSHOT_CAUSE_PEER_STOPPED,
                "its process, %d, is stopped; continue it with kill -CONT, or in its debugger",

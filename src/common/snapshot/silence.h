@@ -46,8 +46,8 @@ struct snapshot_silence {
     const struct snapshot_qp *qp;
     const struct snapshot_port *port;
     const struct snapshot_peer *peer;
-    struct snapshot_request request;
-    uint64_t failure_time; /* or 0 while it is still tried */
+    struct snapshot_request request; /* all zeros if the QP only waits for a message */
+    uint64_t failure_time;           /* or 0 while it is still tried */
     struct snapshot_evidence evidence;
 };
 

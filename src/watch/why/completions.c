@@ -26,6 +26,12 @@ static bool sleeps_on(const struct why_process *process, const struct why_cq *cq
     return cq->channel && (cq->channel->awaited || (process->threads.polls_unknown && cq->held));
 }
 
+/* No other thread can arm the CQ or post to it, and this one will not until an event has come. */
+static bool sleeps_alone_on(const struct why_process *process, const struct why_cq *cq)
+{
+    return cq->channel && cq->channel->asleep && why_has_one_thread(process);
+}
+
 static bool judge_arming(struct why_process *process, const struct why_cq *cq)
 {
     const struct snapshot_cq *now = cq->now;
@@ -39,7 +45,10 @@ static bool judge_arming(struct why_process *process, const struct why_cq *cq)
                  now->handle, holds(process, cq).text);
         return true;
     }
-    if (now->arming || !(cq->held || (!cq->channel->can_wake && cq->sends + cq->receives)))
+    bool wanted =
+        cq->sends + cq->receives || (!cq->channel->outstanding && sleeps_alone_on(process, cq));
+
+    if (now->arming || !(cq->held || (!cq->channel->can_wake && wanted)))
         return false;
     /* Programs keep a send CQ on a channel that they arm only now and then. */
     if (cq->channel->can_wake && cq->held == cq->sends_held && now->taken)
@@ -129,7 +138,7 @@ static void judge_signalling(struct why_process *process, struct why_qp *qp,
     }
     /* A program that waits for messages, as UCX does, looks at its send CQ on the way. */
     if (why_may_be_awaited(process, cq) && cq->still && !cq->sends && !cq->held &&
-        !attention->serving && !process->busy)
+        !attention->serving && !process->busy && !why_awaits_reply(process, qp))
         why_find(process, subject,
                  "QP 0x%06x: the program waits on CQ %u, but %s, so no completion will come%s; set "
                  "IBV_SEND_SIGNALED, or sq_sig_all.",

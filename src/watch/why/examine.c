@@ -55,20 +55,45 @@ static bool sample_all(struct why_report *report)
     return true;
 }
 
+static void judge_all(struct why_report *report)
+{
+    for (size_t i = 0; i < report->count; i++)
+        why_judge(&report->processes[i], true);
+}
+
 /* Whether a longer look would add nothing: no object has changed, and only failures are found. */
-static bool is_settled(struct why_process *process)
+static bool is_settled(const struct why_process *process)
 {
     if (!why_samples_equal(&process->before, &process->now))
         return false;
-    why_judge(process, true);
     why_for_each (finding, process, finding)
         if (!process->stopped && !(finding->qp && finding->qp->now->failure.time))
             return false;
     return true;
 }
 
+/* A replier that has ended, or cannot be read, is not known to be at work. */
+static bool watch_longer(struct why_report *report, struct why_report *repliers)
+{
+    bool seen = sample_all(repliers);
+
+    util_sleep(WINDOW);
+    if (seen && sample_all(repliers)) {
+        judge_all(repliers);
+        for (size_t i = 0; i < repliers->count; i++)
+            why_note_served(&report->served, &repliers->processes[i]);
+    }
+    if (!sample_all(report))
+        return false;
+    for (size_t i = 0; i < report->count; i++)
+        report->processes[i].served = &report->served;
+    judge_all(report);
+    return true;
+}
+
 bool why_examine(struct why_report *report, pid_t pid)
 {
+    struct why_report repliers = {0};
     bool settled = true;
 
     *report = (struct why_report){.pid = pid};
@@ -77,16 +102,15 @@ bool why_examine(struct why_report *report, pid_t pid)
     util_sleep(SETTLING);
     if (!sample_all(report))
         return false;
-    for (size_t i = 0; i < report->count && settled; i++)
-        settled = is_settled(&report->processes[i]);
-    if (settled)
-        return true;
-    util_sleep(WINDOW);
-    if (!sample_all(report))
-        return false;
-    for (size_t i = 0; i < report->count; i++)
-        why_judge(&report->processes[i], true);
-    return true;
+    judge_all(report);
+    for (size_t i = 0; i < report->count; i++) {
+        settled &= is_settled(&report->processes[i]);
+        why_add_repliers(&repliers, &report->processes[i]);
+    }
+    bool judged = (settled && !repliers.count) || watch_longer(report, &repliers);
+
+    why_report_free(&repliers);
+    return judged;
 }
 
 void why_report_free(struct why_report *report)
@@ -94,4 +118,5 @@ void why_report_free(struct why_report *report)
     for (size_t i = 0; i < report->count; i++)
         why_process_free(&report->processes[i]);
     free(report->processes);
+    util_table_clear(&report->served);
 }

@@ -100,6 +100,14 @@ void why_judge_requests(struct why_process *process);
 void why_judge_completions(struct why_process *process);
 void why_judge_events(struct why_process *process);
 
+/* replies.c */
+
+/* Adds, with no view yet, the peers whose reply the judged process may be waiting for. */
+void why_add_repliers(struct why_report *repliers, const struct why_process *process);
+/* Enters the QPs of a judged process whose last message it is still working on. */
+void why_note_served(struct util_table *served, const struct why_process *replier);
+bool why_awaits_reply(const struct why_process *process, const struct why_qp *qp);
+
 /* wording.c */
 
 struct why_text why_text(const char *format, ...) UTIL_PRINTF(1, 2);
@@ -120,6 +128,7 @@ struct why_text why_all_is_well(const struct why_report *report);
 
 /* Fills in the report's processes, with their views. Returns false if it has set `problem`. */
 bool why_find_processes(struct why_report *report);
+void why_add_process(struct why_report *report, pid_t pid, const struct snapshot_view *view);
 /* Maps the snapshot afresh, so that new blocks are seen. It keeps the old view if that fails. */
 void why_renew_view(struct why_process *process);
 bool why_fail(struct why_report *report, const char *format, ...) UTIL_PRINTF(2, 3);

@@ -40,6 +40,8 @@ static void add_channel(struct why_process *process, const struct snapshot_chann
 
     channel->now = now;
     channel->before = earlier(process, &now->block);
+    channel->asleep = (int32_t)now->waiters > 0 && (int32_t)channel->before->waiters > 0 &&
+                      now->calls == channel->before->calls;
     channel->blocked = (int32_t)now->waiters > 0 || now->calls != channel->before->calls;
     channel->awaited = channel->blocked || util_table_get(&process->threads.fds, (uint32_t)now->fd);
 }
@@ -117,7 +119,8 @@ static void look_at_peer(struct why_process *process, struct why_qp *qp)
         peer.qp.drop.reason == SNAPSHOT_DROP_NO_RECEIVE && peer.qp.drop.received == peer.rq.done;
     qp->peer.idle =
         peer.qp.sq.posted == (why_is_device(process) ? peer.qp.sq.done : peer.qp.sq.freed);
-    qp->peer_is_dead = peer.qp.state == IBV_QPS_ERR || !is_connected_to(&peer.qp, now);
+    qp->peer_is_dead = peer.qp.state == IBV_QPS_ERR || !is_connected_to(&peer.qp, now) ||
+                       (peer.stopped && !process->stopped);
 
     /* An adapter does not show what has arrived, but the peer shows what it has sent. */
     int32_t unpolled = (int32_t)(peer.qp.sq.messages - now->rq.done);

@@ -141,7 +141,7 @@ void why_renew_view(struct why_process *process)
     process->view = candidate.view;
 }
 
-static void add_process(struct why_report *report, pid_t pid, const struct snapshot_view *view)
+void why_add_process(struct why_report *report, pid_t pid, const struct snapshot_view *view)
 {
     struct util_lines lines;
 
@@ -241,7 +241,7 @@ static struct candidate add_descendants(struct why_report *report, pid_t *pid)
         struct candidate candidate = look_at(kin[i].pid);
 
         if (candidate.standing == SHOWN) {
-            add_process(report, kin[i].pid, &candidate.view);
+            why_add_process(report, kin[i].pid, &candidate.view);
         } else if (candidate.standing > best.standing) {
             best = candidate;
             *pid = kin[i].pid;
@@ -266,7 +266,7 @@ bool why_find_processes(struct why_report *report)
     if (candidate.standing == UNREADABLE)
         return why_fail_as_unreadable(report, pid, candidate.problem);
     if (candidate.standing == SHOWN)
-        add_process(report, pid, &candidate.view);
+        why_add_process(report, pid, &candidate.view);
     if (has_queues(&candidate.view))
         return true;
     pid_t other = pid;
@@ -287,6 +287,6 @@ bool why_find_processes(struct why_report *report)
                         "process %d does not run under Verbena, nor does any that it has "
                         "started; start the program with 'verbena run' or 'verbena trace'",
                         pid);
-    add_process(report, pid, &candidate.view);
+    why_add_process(report, pid, &candidate.view);
     return true;
 }

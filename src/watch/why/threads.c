@@ -21,6 +21,7 @@ enum {
 
 enum call {
     RUNS,
+    DELAYS,
     SLEEPS,
     POLL,
     SELECT,
@@ -57,11 +58,12 @@ static enum call kind_of(long number)
         return EPOLL;
     case SYS_futex:
         return FUTEX;
+    case SYS_nanosleep:
+    case SYS_clock_nanosleep:
+        return DELAYS;
 #ifdef SYS_pause
     case SYS_pause:
 #endif
-    case SYS_nanosleep:
-    case SYS_clock_nanosleep:
     case SYS_rt_sigsuspend:
     case SYS_rt_sigtimedwait:
     case SYS_read:
@@ -189,6 +191,14 @@ static enum call look_at_thread(struct look *look, const char *task)
     return call;
 }
 
+/* The device's thread, or the layer's. A program's own threads bear its name, whatever that is. */
+static bool is_ours(const char *task)
+{
+    struct why_text name = first_line(task, "comm");
+
+    return !strcmp(name.text, "verbena") || !strcmp(name.text, "verbena-watch");
+}
+
 void why_look_at_threads(struct why_process *process)
 {
     struct why_threads *threads = &process->threads;
@@ -203,14 +213,15 @@ void why_look_at_threads(struct why_process *process)
     for (const struct dirent *entry; tasks && (entry = readdir(tasks));) {
         struct why_text task = why_text("%s/%s", folder.text, entry->d_name);
 
-        /* The device's and the layer's own threads bear our name. */
         if (!util_text_number(entry->d_name, INT32_MAX, &id) ||
             snapshot_process_state((pid_t)id, NULL) == 'Z' ||
-            ((pid_t)id != process->pid &&
-             !strncmp(first_line(task.text, "comm").text, "verbena", strlen("verbena"))))
+            ((pid_t)id != process->pid && is_ours(task.text)))
             continue;
+        enum call call = look_at_thread(&look, task.text);
+
         threads->count++;
-        threads->all_asleep &= look_at_thread(&look, task.text) != RUNS;
+        threads->all_asleep &= call != RUNS;
+        threads->works |= call == RUNS || call == DELAYS;
     }
     if (tasks)
         closedir(tasks);

@@ -18,6 +18,7 @@ struct why_sample {
 struct why_threads {
     unsigned count;
     bool all_asleep;       /* each was inside a call that waits or that stops the process */
+    bool works;            /* at some look one ran, or slept for a time of its own choosing */
     bool polls_unknown;    /* one sleeps on descriptors that we may not see */
     struct util_table fds; /* those that a thread sleeps on; the values mean nothing */
     int destroying_fd;     /* a CM channel's plus 1: a thread waits in rdma_destroy_id there */
@@ -27,7 +28,8 @@ struct why_threads {
 
 struct why_channel {
     const struct snapshot_channel *now, *before;
-    bool blocked;  /* a thread is inside the call that reads an event, or keeps making it */
+    bool asleep;   /* a thread was inside one call that reads an event, all along */
+    bool blocked;  /* a thread is inside that call, or keeps making it */
     bool awaited;  /* that, or a thread sleeps on its descriptor */
     bool can_wake; /* one of its CQs is armed or has an event, or the program looks after one */
     uint64_t outstanding; /* requests of all its CQs that will complete */
@@ -57,7 +59,7 @@ struct why_qp {
     uint32_t signalled;               /* of the requests from `freed` up to `posted` */
     uint32_t oldest;                  /* the first that is not known to be done */
     uint32_t oldest_signalled;        /* from there on; `posted` if there is none */
-    bool peer_is_dead;                /* gone, in error, or connected elsewhere */
+    bool peer_is_dead;                /* gone, in error, connected elsewhere, or stopped */
     bool flagged;                     /* a finding is about it */
     struct {
         enum snapshot_sight sight;
@@ -113,6 +115,7 @@ struct why_process {
     struct snapshot_view view; /* its memory is NULL if the process has opened no device */
     struct why_sample before, now;
     struct why_threads threads;
+    const struct util_table *served; /* or NULL: the peers' QPs whose message is being worked on */
 
     /* why_judge fills in the rest. */
     struct snapshot_peers peers;
@@ -130,6 +133,7 @@ struct why_report {
     pid_t pid; /* that was asked about */
     struct why_process *processes;
     size_t count;
+    struct util_table served; /* its processes point here */
     char problem[512];
 };
 

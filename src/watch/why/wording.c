@@ -100,13 +100,15 @@ static const struct why_qp *receiver_of(const struct why_process *process)
     return found;
 }
 
-static struct why_text waits_to_receive(const struct why_qp *qp)
+static struct why_text waits_to_receive(const struct why_process *process, const struct why_qp *qp)
 {
     const struct snapshot_sq *sq = &qp->now->sq;
     struct why_text peer = {""};
 
     if (qp->peer.stopped)
         peer = why_text(", whose process %d is stopped", qp->peer.pid);
+    else if (why_awaits_reply(process, qp))
+        peer = why_text(", whose process %d has taken its request and is at work", qp->peer.pid);
     else if (qp->peer.idle)
         peer =
             why_text(", which sends nothing; if that is wrong, ask 'verbena why %d'", qp->peer.pid);
@@ -137,7 +139,7 @@ static struct why_text activity_of(const struct why_process *process)
                             why_plural(cq->held), cq->now->handle);
     }
     if (receiver)
-        return waits_to_receive(receiver);
+        return waits_to_receive(process, receiver);
     if (process->listener)
         return why_text(
             "listens on %s",

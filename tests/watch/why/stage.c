@@ -251,7 +251,10 @@ static void post_reads(const char *value)
 
 static void post_unsignalled(const char *value)
 {
-    post(value, IBV_WR_RDMA_WRITE, 0, peer.rkey);
+    if (!strcmp(value, "send"))
+        post("", IBV_WR_SEND, 0, 0);
+    else
+        post(value, IBV_WR_RDMA_WRITE, 0, peer.rkey);
 }
 
 static void post_bad_write(const char *value)
@@ -365,6 +368,8 @@ static void sleep_on(const char *value)
             select(fd + 1, &readable, NULL, NULL, NULL);
         else if (strstr(value, "epoll"))
             epoll_wait(epoll, &event, 1, -1);
+        else if (!strcmp(value, "delay"))
+            sleep(LIFETIME_S);
         else
             pause();
     }

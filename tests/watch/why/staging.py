@@ -17,12 +17,16 @@ class Hang(NamedTuple):
 GO = "rts await=staged"
 # This peer sends once `a` is ready.
 SENDS = "rts tell=staged await=go send take tell=sent sleep"
+# This peer has a message from `a` by the time that `a` is staged.
+TAKES = "rts recv=2 tell=staged take tell=took {}"
+ASKS = f"{GO} recv unsignalled=send await=took"
 RECEIVES = "rts recv=4 {} tell=go await=sent"
 
 HANGS = {
     "never_armed": Hang("cq-not-armed", f"channels {GO} send block", says="first"),
     "not_armed_again": Hang("cq-not-armed", f"channels {GO} arm send event take send block",
                             says="again after each event"),
+    "never_armed_with_no_qp": Hang("cq-not-armed", "channels open block", "sleep"),
     "not_armed_under_epoll": Hang("cq-not-armed", f"channels {RECEIVES.format('')} sleep=epoll",
                                   SENDS),
     "not_armed_under_poll": Hang("cq-not-armed", f"channels {GO} recv sleep=poll"),
@@ -36,6 +40,10 @@ HANGS = {
     "nothing_signalled": Hang("nothing-signalled", f"{GO} unsignalled spin"),
     "nothing_signalled_on_its_own_cq": Hang(
         "nothing-signalled", f"split {RECEIVES.format('')} take unsignalled spin=send", SENDS),
+    "nothing_signalled_and_the_peer_waits_too": Hang("nothing-signalled", f"{ASKS} spin",
+                                                     TAKES.format("spin"), "unless the peer sends"),
+    "nothing_signalled_and_the_peer_sleeps": Hang("nothing-signalled", f"{ASKS} spin",
+                                                  TAKES.format("sleep")),
     "no_receive": Hang("no-receive", f"{GO} send spin", "rts spin", "rnr_retry 7"),
     "no_receive_in_the_srq": Hang("no-receive", f"{GO} send=2 take spin", "srq rts recv spin",
                                   "send 2"),
@@ -70,6 +78,8 @@ HANGS_ON_THE_DEVICE = {
     "stopped_with_completions": Hang("cq-not-polled", f"{RECEIVES.format('')} stop", SENDS),
     "stopped_peer": Hang("peer-silent", f"{GO} await=stopped send spin", "rts recv stop",
                          "is stopped"),
+    "receiving_from_the_stopped": Hang("peer-silent", f"{GO} await=stopped recv spin", "rts stop",
+                                       "cannot come.*is stopped"),
     "peer_gone": Hang("peer-silent", f"timeout=0 {GO} send spin", "rts destroy_qp sleep", "gone"),
     "receiving_from_the_dead": Hang("peer-silent", f"{GO} recv spin", "rts destroy_qp sleep",
                                     "cannot come"),
@@ -107,6 +117,9 @@ HEALTHY = {
     "blocked_for_a_message": Hang("", f"channels {GO} recv arm block"),
     "under_epoll": Hang("", f"channels {GO} recv arm sleep=epoll"),
     "spinning_for_a_message": Hang("", f"{GO} recv send take unsignalled spin"),
+    "spinning_for_a_slow_reply": Hang("", f"{ASKS} spin", TAKES.format("sleep=delay"), "at work"),
+    "blocked_for_a_slow_reply": Hang("", f"channels {ASKS} arm block", TAKES.format("sleep=delay"),
+                                     "at work"),
     "waiting_for_its_peers_address": Hang("", "channels init recv arm sleep", "sleep"),
     "leaving_send_completions": Hang("", f"split {GO} recv send take=send send spin"),
     # As UCX waits for a message.
@@ -133,6 +146,7 @@ def check_verdict(name, report, hang):
     findings = report["findings"]
     if not hang.finding:
         assert findings == [], (name, findings)
+        assert re.search(hang.says, report["verdict"]), (name, report)
         return
     assert findings and findings[0]["id"] == hang.finding, (name, report)
     assert re.search(hang.says, findings[0]["text"]), (name, findings)

@@ -64,6 +64,15 @@ def test_it_takes_a_thread_or_whatever_started_the_program(lo_host):
         assert (report["findings"][0]["id"], report["findings"][0]["pid"]) == ("no-receive", pid)
 
 
+def test_a_program_whose_name_begins_like_ours_keeps_its_threads(lo_host):
+    program = lo_host.dir / "verbena-test"
+    program.symlink_to(lo_host.build.program("why_stage"))
+    process = lo_host.start(lo_host.rdma(
+        [program, "a", "a", "channels", "rts", "write", "end_main=poll"]))
+    process.wait_for("staged")
+    assert ask(lo_host, process.pid)[0]["findings"][0]["id"] == "cq-not-armed"
+
+
 def test_a_child_shows_its_own_objects_on_an_inherited_cq(lo_host):
     parent = alone(lo_host, "open fork rts recv send sleep")
     mine, childs = ask(lo_host, parent.pid, parent.wait_for(r"staged (\d+)")[1])
