@@ -2,6 +2,8 @@
  * A late doorbell. The transport learns of requests when the thread that posted them finds a CQ
  * empty, by when it has done whatever it does straight after a post; or else when a timer expires.
  */
+#include "common/snapshot/peers.h"
+#include "common/util/sys.h"
 #include "device/verbs/worst/internal.h"
 
 /* A program that does not poll would wait for each request, so every expiry halves the next wait.
@@ -10,8 +12,13 @@
 #define FIRST_WAIT_WITH_CHANNEL UTIL_MS
 #define LEAST_WAIT (20 * UTIL_US)
 
+/* On a busy machine, a wait is extended until the poster has had this much of a CPU. */
+#define POSTERS_SHARE (200 * UTIL_US)
+#define EXTENSION (500 * UTIL_US)
+
 enum {
-    MOST_POLLS = 16 /* for which a seed holds a QP back */
+    MOST_POLLS = 16, /* for which a seed holds a QP back */
+    MOST_EXTENSIONS = 200,
 };
 
 void worst_doorbell_stop(struct worst_qp *worst)
@@ -77,10 +84,30 @@ static void on_exit_of_process(struct engine_hooks *hooks)
     worst_ring_device(UTIL_CONTAINER(hooks, struct verbs_device, worst_state.hooks));
 }
 
+static bool poster_lacks_cpu(struct worst_qp *worst)
+{
+    UTIL_KEEP_ERRNO;
+    UTIL_HOLD_CANCELLATION;
+
+    if (snapshot_process_state(worst->poster_id, NULL) != 'R')
+        return false;
+    uint64_t cpu_time = util_clock(worst->poster_clock);
+
+    if (!worst->extensions)
+        worst->cpu_time = cpu_time;
+    return cpu_time - worst->cpu_time < POSTERS_SHARE;
+}
+
 static void on_timer(struct engine_timer *timer)
 {
     struct worst_qp *worst = UTIL_CONTAINER(timer, struct worst_qp, at_latest);
 
+    if (worst->patience > EXTENSION && worst->extensions < MOST_EXTENSIONS &&
+        poster_lacks_cpu(worst)) {
+        worst->extensions++;
+        engine_timer_set(worst->qp->engine, timer, engine_now(worst->qp->engine) + EXTENSION);
+        return;
+    }
     worst->patience = UTIL_MAX(worst->patience / 2, LEAST_WAIT);
     worst_ring(worst->qp);
 }
@@ -100,6 +127,18 @@ void worst_doorbell_init(struct worst_qp *worst)
         has_channel(qp->send_cq) || has_channel(qp->recv_cq) ? FIRST_WAIT_WITH_CHANNEL : FIRST_WAIT;
 }
 
+static void note_poster(struct worst_qp *worst)
+{
+    clockid_t clock;
+
+    worst->poster = pthread_self();
+    /* Unlike the id, the clock costs no system call. */
+    if (pthread_getcpuclockid(worst->poster, &clock) || clock == worst->poster_clock)
+        return;
+    worst->poster_clock = clock;
+    worst->poster_id = gettid();
+}
+
 static void note_post(struct ibv_cq *cq)
 {
     if (!has_channel(cq))
@@ -113,11 +152,12 @@ UTIL_OUT_OF_LINE void worst_posted(struct verbs_qp *qp)
     struct worst_qp *worst = qp->worst;
     uint64_t wait = worst->patience;
 
-    worst->poster = pthread_self();
+    note_poster(worst);
     note_post(qp->ibv.send_cq);
     note_post(qp->ibv.recv_cq);
     if (worst->at_latest.armed)
         return;
+    worst->extensions = 0;
     if (qp->device->worst.seeded) {
         worst->polls_to_wait = (uint32_t)(util_seeded(&worst->random) % MOST_POLLS);
         wait += wait * worst->polls_to_wait / MOST_POLLS;

@@ -20,8 +20,10 @@ struct worst_qp {
     struct util_list node; /* in its device's `waiting` */
     struct engine_timer at_latest;
     pthread_t poster;
-    uint32_t polls_to_wait;
-    uint64_t patience;
+    clockid_t poster_clock;
+    pid_t poster_id;
+    uint32_t polls_to_wait, extensions;
+    uint64_t patience, cpu_time; /* the poster's, when the wait was first extended */
 
     /* withhold.c: the data of the receive, and of the Read or atomic, that is under way. */
     struct worst_data *receive, *response;
