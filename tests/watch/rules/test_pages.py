@@ -17,6 +17,8 @@ from subjects import EXAMPLES, examples
 PAGES = ROOT / "docs/rules"
 FENCE = re.compile(r"^```(\w+)\n(.*?)^```$", re.M | re.S)
 VARIABLE = [(r"0x[0-9a-f]{4,}", "0xN"), (r"\b(pid|process|thread|seed|PSN) \d+", r"\1 N"),
+            # Which thread first notices a changed buffer, and when, is up to the scheduler.
+            (r"(?<=it was noticed) .*|  noticed:\n(    #.*\n)+", ""),
             (r"(\.h):\d+", r"\1:N"), (r"\s+", " ")]
 
 broken = pytest.mark.parametrize("subject", [each for each in examples() if each.broken],
