@@ -243,28 +243,37 @@ static void *receive_later(void *end)
 }
 
 /* The Send cannot complete before another thread has posted its receive. */
+static bool completes_between_poll_and_arming(void)
+{
+    struct setup receiver = setup_with(NULL, NULL);
+
+    receiver.rnr_timer = 1;
+    struct pair p = connect_with(setup_with(make_cq(32, rig_channel()), NULL), receiver);
+    struct ibv_wc wc;
+    pthread_t thread;
+    bool in_gap = false;
+
+    POST(p.a, SEND, .length = LENGTH);
+    OK(pthread_create(&thread, NULL, receive_later, p.b));
+    if (!poll_once(p.a->send_cq, &wc)) {
+        OK(ibv_req_notify_cq(p.a->send_cq, 0));
+        in_gap = rig_readable(p.a->send_cq->channel->fd, 0);
+        await_event(p.a->send_cq->channel);
+        next(p.a->send_cq, IBV_WC_SUCCESS);
+    }
+    OK(pthread_join(thread, NULL));
+    return in_gap;
+}
+
+/* On a busy machine, the other thread is often too late for the gap. */
 static bool nothing_completes_between_poll_and_arming(void)
 {
     int in_gap = 0;
 
-    for (int i = 0; i < TRIES; i++) {
-        struct setup receiver = setup_with(NULL, NULL);
-
-        receiver.rnr_timer = 1;
-        struct pair p = connect_with(setup_with(make_cq(32, rig_channel()), NULL), receiver);
-        struct ibv_wc wc;
-        pthread_t thread;
-
-        POST(p.a, SEND, .length = LENGTH);
-        CHECK(!poll_once(p.a->send_cq, &wc));
-        OK(pthread_create(&thread, NULL, receive_later, p.b));
-        OK(ibv_req_notify_cq(p.a->send_cq, 0));
-        in_gap += rig_readable(p.a->send_cq->channel->fd, 0);
-        await_event(p.a->send_cq->channel);
-        next(p.a->send_cq, IBV_WC_SUCCESS);
-        OK(pthread_join(thread, NULL));
-    }
-    return in_gap <= TRIES / 2;
+    for (int i = 0; i < 5 * TRIES; i++)
+        if (completes_between_poll_and_arming() && ++in_gap > TRIES / 2)
+            return false;
+    return true;
 }
 
 /* Also prints the order of each try. */
