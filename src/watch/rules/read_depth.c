@@ -31,6 +31,35 @@ const struct rules_stack *rules_read_posted_at(const struct watch_qp *qp)
     return qp ? reads_of(qp)->latest : NULL;
 }
 
+static bool has_no_depth(const struct watch_qp *qp)
+{
+    return qp->attr_mask & IBV_QP_MAX_QP_RD_ATOMIC && !qp->attr.max_rd_atomic;
+}
+
+/* Soft-RoCE sends a Flush whatever the depth. */
+static void check_own_depth(const struct watch_qp *qp, const struct watch_request *request)
+{
+    if (UTIL_LIKELY(!has_no_depth(qp)) || qp->object.context->device->is_iwarp ||
+        request->opcode == WATCH_WR_FLUSH)
+        return;
+    rules_report(RULE_NOT_PORTABLE, RULE_WARNING,
+                 RULES_STACKS({"posted", reads_of(qp)->latest},
+                              RULES_INCIDENTAL("connected", rules_connected_at(qp))),
+                 "QP 0x%06x has a Read or atomic and a max_rd_atomic (initiator_depth) of 0. Some "
+                 "adapters take that for 1, but Soft-RoCE (rxe) never sends the request",
+                 qp->number);
+}
+
+/* On iWARP the ends agree on a depth as they connect. Not every driver reports it, so wait for
+ * proof. */
+static void check_failure(const struct watch_qp *qp, enum ibv_wc_status status)
+{
+    if (status == IBV_WC_LOC_QP_OP_ERR && qp->object.context->device->is_iwarp && has_no_depth(qp))
+        rules_report_evidence(qp, RULE_READ_DEPTH, reads_of(qp)->latest,
+                              "a Read or atomic failed, and the connection allows none: our "
+                              "initiator_depth or the peer's responder_resources is 0");
+}
+
 /* One is under way until the program has seen it end: nothing else keeps the next one back. */
 static void posting(struct watch_queue *queue, struct watch_request *request)
 {
@@ -48,6 +77,7 @@ static void posting(struct watch_queue *queue, struct watch_request *request)
     under_way = UTIL_MIN(under_way, UTIL_MAX(queue->qp->attr.max_rd_atomic, 1U));
     reads->in_call = UTIL_MAX(reads->in_call, (uint32_t)under_way);
     reads->latest = rules_stack_here();
+    check_own_depth(queue->qp, request);
 }
 
 static void posted(struct watch_queue *queue, int error,
@@ -68,12 +98,14 @@ static void posted(struct watch_queue *queue, int error,
 }
 
 static void released(struct watch_queue *queue, struct watch_request *request, enum watch_end end,
-                     const struct watch_completion *by UTIL_UNUSED)
+                     const struct watch_completion *by)
 {
     if (queue->kind != WATCH_SEND_QUEUE || !is_rd_atomic(request))
         return;
     struct reads *reads = reads_of(queue->qp);
 
+    if (end == WATCH_END_COMPLETED)
+        check_failure(queue->qp, by->wc->status);
     if (end == WATCH_END_REFUSED)
         reads->posted--;
     else

@@ -50,6 +50,30 @@ BROKEN(too_deep_where_mpa_does_not_negotiate, "read-depth", "iwarp --mpa=1")
     close_pair(&pair);
 }
 
+enum {
+    NO_READS = 256 /* 0 in the attributes' 8 bits, since 0 in an end means the default */
+};
+
+BROKEN(a_peer_that_allows_no_reads, "read-depth", "no-rxe")
+{
+    struct pair pair = {.b.peer_reads = NO_READS};
+
+    connect_pair(&pair);
+    post(&pair.a, IBV_WR_RDMA_READ, bytes(pair.a.mr, 0, 64), IBV_SEND_SIGNALED); /* reported */
+    next_completion(&pair.a);
+    close_pair(&pair);
+}
+
+BROKEN(a_read_with_no_depth_of_its_own, "not-portable", "warning no-iwarp no-rxe")
+{
+    struct pair pair = {.a.reads = NO_READS};
+
+    connect_pair(&pair);
+    post(&pair.a, IBV_WR_RDMA_READ, bytes(pair.a.mr, 0, 64), IBV_SEND_SIGNALED); /* reported */
+    next_success(&pair.a);
+    close_pair(&pair);
+}
+
 LEGAL(the_program_keeps_within_the_depth_itself, "clean")
 {
     struct pair pair = {.a.reads = 8, .b.peer_reads = 2};
