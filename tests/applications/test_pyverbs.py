@@ -50,6 +50,6 @@ def test_all_pass_that_pass_on_soft_roce(outcomes):
 
 @pytest.mark.slow
 @pytest.mark.watched
-@pytest.mark.finds("mem_alloc.cpython-*")
+@pytest.mark.finds("mem_alloc.cpython-*", "mr.cpython-*")
 def test_the_suite_when_watched(network):
     test_none_fails_and_at_least_110_pass(run_suite(network))

@@ -6,7 +6,7 @@ const struct rule rule_table[RULE_COUNT] = {
             .name = "buffer-changed",
             .mistake = "The program changes bytes that a request, not inline, may still read.",
             .effect = "The buffer is read at any time until the request completes, and "
-                      "again for a resend, so the peer may get the new bytes or a mixture.",
+                      "again if RC resends, so the peer may get the new bytes or a mixture.",
             .remedy = "Poll the request's completion first, or a later one of its queue if it is "
                       "unsignalled. Or use another buffer, or send the data inline.",
         },

@@ -69,8 +69,7 @@ static void report(const struct rules_hold *hold, size_t first, size_t last, con
         snprintf(bytes, sizeof(bytes), "%sbytes %zu to %zu", hold->span->hashed ? "some of " : "",
                  first, last);
     if (owner->answered)
-        doubt = ". It had been sent and the QP has received something since, so only a resend "
-                "would read them";
+        doubt = RULES_ANSWERED;
     else if (peer_may_have_written(hold, range->start + first, range->start + last + 1))
         doubt = ". A peer may write there, which on this device looks the same";
     rules_report(RULE_BUFFER_CHANGED, *doubt ? RULE_WARNING : RULE_ERROR, sites,

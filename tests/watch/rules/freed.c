@@ -94,6 +94,46 @@ BROKEN(a_receive_after_its_region, "buffer-freed", "warning")
     close_pair(&pair);
 }
 
+BROKEN(a_receive_after_its_region_on_a_qp_that_goes_on, "buffer-freed", "")
+{
+    struct pair pair = {0};
+
+    connect_pair(&pair);
+    struct ibv_mr *mr = heap_region(&pair.a, 64);
+    void *block = mr->addr;
+    post_receive(&pair.a, bytes(mr, 0, 64)); /* reported */
+    deregister(mr);
+    free(block);                                      /* reported */
+    write_and_wait(&pair.a, bytes(pair.a.mr, 0, 64)); /* reported */
+    close_pair(&pair);
+}
+
+BROKEN(a_shared_receive_after_its_region_on_a_qp_that_is_left, "buffer-freed", "")
+{
+    struct pair pair = {.a.shared_receives = true};
+
+    connect_pair(&pair);
+    struct ibv_mr *mr = heap_region(&pair.a, 64);
+    void *block = mr->addr;
+    post_receive(&pair.a, bytes(mr, 0, 64)); /* reported */
+    deregister(mr);
+    free(block); /* reported */
+}
+
+BROKEN(a_receive_after_its_region_on_a_qp_that_is_drained, "buffer-freed", "warning no-iwarp")
+{
+    struct pair pair = {0};
+
+    connect_pair(&pair);
+    struct ibv_mr *mr = heap_region(&pair.a, 64);
+    void *block = mr->addr;
+    post_receive(&pair.a, bytes(mr, 0, 64)); /* reported */
+    deregister(mr);
+    free(block); /* reported */
+    move_to(&pair.a, IBV_QPS_ERR);
+    post_receive(&pair.a, bytes(pair.a.mr, 0, 64));
+}
+
 BROKEN(a_receive_after_its_region_that_a_message_meets, "buffer-freed", "no-iwarp no-rxe")
 {
     struct pair pair = {0};

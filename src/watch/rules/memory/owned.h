@@ -65,6 +65,10 @@ struct rules_owner {
     struct rules_hold first, *further; /* one for each SGE */
 };
 
+/* Ends the text of a finding about an `answered` request, which is a warning. */
+#define RULES_ANSWERED \
+    ". It had been sent and the QP has received something since, so the peer probably has them"
+
 struct rules_qp {
     struct util_list owners, unanswered;
     bool dead; /* it has failed or is disconnected, so its requests own nothing */
