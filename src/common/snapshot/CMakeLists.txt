@@ -1,3 +1,3 @@
-verbena_folder(snapshot SOURCES names.c peers.c reader.c silence.c writer.c
+verbena_folder(snapshot SOURCES peers.c reader.c silence.c writer.c
                USES host util)
 verbena_small_frames(vb_snapshot)

@@ -2,8 +2,8 @@
 
 #include <infiniband/verbs.h>
 
-#include "common/snapshot/names.h"
 #include "common/util/endpoint.h"
+#include "common/util/names.h"
 #include "common/util/text.h"
 
 enum {
@@ -107,7 +107,7 @@ static bool judge_readiness(const struct snapshot_silence *silence,
         return say(
             verdict, SNAPSHOT_CAUSE_PEER_NOT_READY,
             "that QP is in %s, not yet in RTR; process %d must move it to RTR before we send",
-            snapshot_state_name(peer->qp.state), peer->pid);
+            util_qp_state_name(peer->qp.state), peer->pid);
     return !is_in_time(silence, peer->qp.ready_time) &&
            say(verdict, SNAPSHOT_CAUSE_PEER_NOT_READY,
                "that QP was not yet in RTR; process %d must move it to RTR before we send",
@@ -161,7 +161,7 @@ static bool judge_connection(const struct snapshot_silence *silence,
     if (theirs->type != needed)
         return say(verdict, SNAPSHOT_CAUSE_WRONG_TYPE,
                    "that QP's type is %s, and must be %s; check our dest_qp_num",
-                   snapshot_qp_type_name(theirs->type), snapshot_qp_type_name(needed));
+                   util_qp_type_name(theirs->type), util_qp_type_name(needed));
     if (!theirs->path.peer_qp)
         return false;
     if (theirs->path.peer_qp != ours->number)
@@ -192,8 +192,8 @@ static bool judge_error(const struct snapshot_silence *silence, struct snapshot_
                failure->time ? "after a failure of its own: "
                              : "since it was disconnected or moved there",
                !failure->time    ? ""
-               : failure->status ? snapshot_status_name(failure->status)
-                                 : snapshot_event_name(failure->event),
+               : failure->status ? util_wc_status_name(failure->status)
+                                 : util_event_name(failure->event),
                peer->pid);
 }
 

@@ -1,7 +1,7 @@
 /* Names, and the lines that --explain prints about QPs and their requests. */
 #include <stdio.h>
 
-#include "common/snapshot/names.h"
+#include "common/util/names.h"
 #include "common/util/text.h"
 #include "device/verbs/internal.h"
 
@@ -11,27 +11,27 @@ enum {
 
 const char *verbs_wc_status_name(enum ibv_wc_status status)
 {
-    return snapshot_status_name(status);
+    return util_wc_status_name(status);
 }
 
 const char *verbs_event_name(enum ibv_event_type event)
 {
-    return snapshot_event_name(event);
+    return util_event_name(event);
 }
 
 const char *verbs_state_name(enum ibv_qp_state state)
 {
-    return snapshot_state_name(state);
+    return util_qp_state_name(state);
 }
 
 const char *verbs_qp_type_name(enum ibv_qp_type type)
 {
-    return snapshot_qp_type_name(type);
+    return util_qp_type_name(type);
 }
 
 const char *verbs_opcode_name(unsigned opcode)
 {
-    return snapshot_opcode_name(opcode);
+    return util_opcode_name(opcode);
 }
 
 struct verbs_text verbs_text(const char *format, ...)

@@ -1,31 +1,25 @@
-#include <infiniband/verbs.h>
 #include <rdma/rdma_cma.h>
+#include <string.h>
 
 #include "common/util/endpoint.h"
+#include "common/util/names.h"
 #include "monitor/sources/sources.h"
+
+static const char *or_empty(const char *name)
+{
+    return strcmp(name, "unknown") ? name : "";
+}
 
 const char *monitor_qp_type_name(unsigned type)
 {
-    /* Only the kernel has the first two. */
-    static const char *const names[] = {"SMI",
-                                        "GSI",
-                                        [IBV_QPT_RC] = "RC",
-                                        [IBV_QPT_UC] = "UC",
-                                        [IBV_QPT_UD] = "UD",
-                                        [IBV_QPT_RAW_PACKET] = "RAW_PACKET",
-                                        [IBV_QPT_XRC_SEND] = "XRC_INI",
-                                        [IBV_QPT_XRC_RECV] = "XRC_TGT"};
+    static const char *const kernels[] = {"SMI", "GSI"};
 
-    if (type == IBV_QPT_DRIVER)
-        return "DRIVER";
-    return type < UTIL_COUNT(names) && names[type] ? names[type] : "";
+    return type < UTIL_COUNT(kernels) ? kernels[type] : or_empty(util_qp_type_name(type));
 }
 
 const char *monitor_qp_state_name(unsigned state)
 {
-    static const char *const names[] = {"RESET", "INIT", "RTR", "RTS", "SQD", "SQE", "ERR"};
-
-    return state < UTIL_COUNT(names) ? names[state] : "";
+    return or_empty(util_qp_state_name(state));
 }
 
 const char *monitor_port_space_name(unsigned port_space)

@@ -183,6 +183,12 @@ static inline enum journal_operation journal_receive_operation(unsigned opcode)
     return opcode == IBV_WC_RECV_RDMA_WITH_IMM ? JOURNAL_WRITE_RECEIVED : JOURNAL_RECEIVE;
 }
 
+/* An enum ibv_mtu in bytes, or 0. */
+static inline unsigned journal_mtu(unsigned mtu)
+{
+    return mtu >= IBV_MTU_256 && mtu <= IBV_MTU_4096 ? 128U << mtu : 0;
+}
+
 /* Bucket N holds the sizes up to 2^N that no earlier one does. */
 static inline unsigned journal_size_bucket(uint32_t size)
 {

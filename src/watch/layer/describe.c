@@ -4,7 +4,8 @@
 #include <stdio.h>
 
 #include "common/util/endpoint.h"
-#include "watch/journal/names.h"
+#include "common/util/names.h"
+#include "watch/journal/records.h"
 #include "watch/layer/internal.h"
 
 struct text {
@@ -120,15 +121,12 @@ static void path_arguments(struct text *text, const struct ibv_ah_attr *path)
 
 static void modify_qp_arguments(struct text *text, const struct ibv_qp_attr *attr, int mask)
 {
-    static const char *const states[] = {"RESET", "INIT", "RTR", "RTS", "SQD", "SQE", "ERR"};
-
 #define MEMBER(bit, name, format) \
     if (mask & IBV_QP_##bit)      \
     argument(text, #name "=" format, attr->name)
 
     if (mask & IBV_QP_STATE)
-        argument(text, "state=%s",
-                 (unsigned)attr->qp_state < UTIL_COUNT(states) ? states[attr->qp_state] : "?");
+        argument(text, "state=%s", util_qp_state_name(attr->qp_state));
     MEMBER(PORT, port_num, "%u");
     MEMBER(PKEY_INDEX, pkey_index, "%u");
     MEMBER(QKEY, qkey, "%#x");
@@ -154,7 +152,7 @@ static void create_qp_arguments(struct text *text, const struct ibv_qp_init_attr
 {
     const struct ibv_qp_cap *cap = &attr->cap;
 
-    argument(text, "type=%s", journal_qp_type_name(attr->qp_type));
+    argument(text, "type=%s", util_qp_type_name(attr->qp_type));
     object_argument(text, "send_cq", attr->send_cq, WATCH_CQ);
     object_argument(text, "recv_cq", attr->recv_cq, WATCH_CQ);
     object_argument(text, "srq", attr->srq, WATCH_SRQ);
@@ -286,7 +284,7 @@ static void put_result(struct text *text, const struct watch_call *call, const c
 static const char *event_name(const struct watch_call *call)
 {
     if (call->verb == WATCH_ibv_get_async_event && !call->error)
-        return WATCH_NEXT(ibv_event_type_str)(call->async_event->event_type);
+        return util_event_name(call->async_event->event_type);
     if (call->verb == WATCH_rdma_get_cm_event && !call->error)
         return WATCH_NEXT(rdma_event_str)(call->cm_event->event);
     return NULL;

@@ -1,3 +1,2 @@
 file(GLOB sources CONFIGURE_DEPENDS *.c)
-verbena_folder(trace SOURCES ${sources} USES collector journal util PACKAGES jansson libibverbs
-               IN_COMMAND)
+verbena_folder(trace SOURCES ${sources} USES collector journal util PACKAGES jansson IN_COMMAND)

@@ -3,7 +3,7 @@
 #include <sys/wait.h>
 
 #include "common/util/endpoint.h"
-#include "watch/journal/names.h"
+#include "common/util/names.h"
 #include "watch/trace/internal.h"
 
 #define DUMP_FLAGS (JSON_COMPACT | JSON_ENCODE_ANY | JSON_REAL_PRECISION(15))
@@ -101,8 +101,8 @@ static json_t *row_json(const struct trace_row *row)
         "{so ss? ss? ss? ss? so so so so}", "pid", number_if(alike, row->process->pid), "command",
         alike ? row->process->command : NULL, "host", alike ? row->process->host : NULL, "device",
         alike ? trace_printable(info->device).text : NULL, "type",
-        alike ? journal_qp_type_name(info->type) : NULL, "qp", number_if(single, info->number),
-        "peer", text_or_null(alike ? trace_peer_host(info).text : ""), "peer_qp",
+        alike ? util_qp_type_name(info->type) : NULL, "qp", number_if(single, info->number), "peer",
+        text_or_null(alike ? trace_peer_host(info).text : ""), "peer_qp",
         number_if(single && trace_peer_qp(info), trace_peer_qp(info)), "peer_port",
         number_if(single && info->peer_port, info->peer_port));
 

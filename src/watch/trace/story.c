@@ -2,7 +2,7 @@
 #include <inttypes.h>
 
 #include "common/util/endpoint.h"
-#include "watch/journal/names.h"
+#include "common/util/names.h"
 #include "watch/trace/internal.h"
 
 enum {
@@ -109,8 +109,7 @@ static void print_requests(FILE *out, const struct journal_failure *failure)
 static struct trace_text what_failed(const struct journal_failure *failure)
 {
     if (!failure->count)
-        return trace_format("asynchronous error: %s",
-                            ibv_event_type_str((enum ibv_event_type)failure->event));
+        return trace_format("asynchronous error: %s", util_event_name(failure->event));
     const struct journal_request *failed = &failure->requests[failure->count - 1];
 
     return trace_format(

@@ -4,7 +4,7 @@
 #include <string.h>
 
 #include "common/util/clock.h"
-#include "watch/journal/names.h"
+#include "common/util/names.h"
 #include "watch/trace/internal.h"
 
 #define LABEL "  %-15s "
@@ -111,7 +111,7 @@ static void fill_cells(const struct trace *trace, const struct trace_row *row,
     const struct trace_tally *tally = &row->tally;
     struct trace_operation sent = trace_operations(tally, 0, JOURNAL_SEND_OPERATIONS);
     struct trace_operation received = trace_operations(tally, JOURNAL_RECEIVE, JOURNAL_OPERATIONS);
-    const char *type = journal_qp_type_name(row->info.type);
+    const char *type = util_qp_type_name(row->info.type);
     struct trace_text peer = trace_peer_host(&row->info);
 
     if (row->level == TRACE_REST) {

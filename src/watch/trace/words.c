@@ -2,8 +2,8 @@
 #include <string.h>
 
 #include "common/util/endpoint.h"
+#include "common/util/names.h"
 #include "common/util/text.h"
-#include "watch/journal/names.h"
 #include "watch/trace/internal.h"
 
 struct trace_text trace_format(const char *format, ...)
@@ -59,8 +59,7 @@ const char *trace_status_name(unsigned status)
 {
     if (status == JOURNAL_UNFINISHED)
         return "not seen to complete";
-    return status == IBV_WC_WR_FLUSH_ERR ? "flushed"
-                                         : ibv_wc_status_str((enum ibv_wc_status)status);
+    return status == IBV_WC_WR_FLUSH_ERR ? "flushed" : util_wc_status_name(status);
 }
 
 struct trace_text trace_flags_text(const struct journal_request *request)
@@ -108,6 +107,6 @@ struct trace_text trace_qp_text(const struct journal_qp_info *info)
 
     if (peer.text[0] && trace_peer_qp(info))
         peer = trace_format("QP 0x%06x at %s", trace_peer_qp(info), peer.text);
-    return trace_format("QP 0x%06x (%s) on %s%s%s", info->number, journal_qp_type_name(info->type),
+    return trace_format("QP 0x%06x (%s) on %s%s%s", info->number, util_qp_type_name(info->type),
                         trace_printable(info->device).text, peer.text[0] ? " to " : "", peer.text);
 }

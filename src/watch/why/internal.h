@@ -3,9 +3,9 @@
 
 #include <inttypes.h>
 
-#include "common/snapshot/names.h"
 #include "common/util/endpoint.h"
 #include "common/util/memory.h"
+#include "common/util/names.h"
 #include "common/util/units.h"
 #include "watch/why/why.h"
 

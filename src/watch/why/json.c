@@ -66,7 +66,7 @@ static json_t *requests_of(const struct why_process *process, const struct why_q
         json_array_append_new(
             list,
             json_pack("{s:o, s:s, s:I, s:b, s:o, s:o}", "wr_id", wr_id_of(request.wr_id), "opcode",
-                      snapshot_opcode_name(request.opcode), "bytes", (json_int_t)request.length,
+                      util_opcode_name(request.opcode), "bytes", (json_int_t)request.length,
                       "signalled", request.flags & IBV_SEND_SIGNALED, "finished",
                       why_is_device(process) ? json_boolean(first != qp->oldest) : json_null(),
                       "age_seconds", age_of(process, request.time)));
@@ -79,8 +79,8 @@ static json_t *failure_of(const struct why_process *process, const struct snapsh
     if (!failure->time)
         return json_null();
     return json_pack("{s:s, s:o, s:o}", "text",
-                     failure->status ? snapshot_status_name(failure->status)
-                                     : snapshot_event_name(failure->event),
+                     failure->status ? util_wc_status_name(failure->status)
+                                     : util_event_name(failure->event),
                      "wr_id", failure->status ? wr_id_of(failure->wr_id) : json_null(),
                      "age_seconds", age_of(process, failure->time));
 }
@@ -96,11 +96,11 @@ static void add_qps(struct list *list, const struct why_process *process)
                 "{s:i, s:s, s:I, s:s, s:s, s:o, s:o, s:o, s:s?, s:o, s:o, s:I, s:I, s:I, s:o, "
                 "s:I, s:b, s:I, s:o}",
                 "pid", process->pid, "device", qp->port->device, "qp", (json_int_t)now->number,
-                "type", snapshot_qp_type_name(now->type), "state", snapshot_state_name(now->state),
+                "type", util_qp_type_name(now->type), "state", util_qp_state_name(now->state),
                 "peer", address_or_null(&now->path.peer), "peer_qp",
                 number_or_null(qp->peer.number, qp->peer.number), "peer_pid",
                 number_or_null(found, qp->peer.pid), "peer_state",
-                found ? snapshot_state_name(qp->peer.state) : NULL, "send_cq",
+                found ? util_qp_state_name(qp->peer.state) : NULL, "send_cq",
                 cq_or_null(qp->send_cq), "recv_cq", cq_or_null(qp->recv_cq), "max_send_wr",
                 (json_int_t)now->sq.size, "send_slots_used",
                 (json_int_t)(now->sq.posted - now->sq.freed), "sends_outstanding",
@@ -145,7 +145,7 @@ static void add_channels(struct list *list, const struct why_process *process)
                       "unread_events", number_or_null(known, now->unread), "oldest_event",
                       !known || !now->unread            ? NULL
                       : now->type == SNAPSHOT_CM_EVENTS ? why_cm_event_name(now->oldest)
-                                                        : snapshot_event_name(now->oldest)));
+                                                        : util_event_name(now->oldest)));
     }
 }
 

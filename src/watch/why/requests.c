@@ -58,7 +58,7 @@ static void judge_failed_request(struct why_process *process, struct why_qp *qp,
         failure->receive ? why_text("receive %" PRIu64, failure->wr_id).text
                          : why_request_text(failure->opcode, failure->wr_id, failure->length).text,
         util_duration_text(why_age(process, failure->time)).text,
-        snapshot_status_name(failure->status));
+        util_wc_status_name(failure->status));
     const char *unnoticed = noticed ? "" : " The program has not polled that completion.";
 
     if (failure->status == IBV_WC_RETRY_EXC_ERR) {
@@ -82,7 +82,7 @@ static void judge_failed_request(struct why_process *process, struct why_qp *qp,
         why_find(process, ABOUT(noticed ? WHY_NOTICED_ERROR : WHY_QP_ERROR),
                  "%s, and the QP is in %s, where nothing more succeeds; check each completion's "
                  "status, and mend that request ('verbena run --explain' gives the reason).%s",
-                 what.text, snapshot_state_name(qp->now->state), unnoticed);
+                 what.text, util_qp_state_name(qp->now->state), unnoticed);
     }
 }
 
@@ -125,7 +125,7 @@ static void judge_failure(struct why_process *process, struct why_qp *qp)
             process, ABOUT(read ? WHY_NOTICED_ERROR : WHY_QP_ERROR),
             "QP 0x%06x went into the error state %s ago (%s), where nothing more succeeds; %s.",
             qp->now->number, util_duration_text(why_age(process, failure->time)).text,
-            snapshot_event_name(failure->event),
+            util_event_name(failure->event),
             read ? "connect it afresh"
                  : "the program has not read that event: call ibv_get_async_event, and check "
                    "each completion's status");
@@ -294,7 +294,7 @@ static bool is_waited_for(const struct why_process *process, const struct why_qp
 static void judge_state(struct why_process *process, struct why_qp *qp)
 {
     const struct snapshot_qp *now = qp->now;
-    const char *state = snapshot_state_name(now->state);
+    const char *state = util_qp_state_name(now->state);
     struct util_quantity age = util_duration_text(why_age(process, now->state_time));
 
     if (now->state < IBV_QPS_RTR && now->drop.reason == SNAPSHOT_DROP_NOT_READY)
@@ -352,7 +352,7 @@ static void judge_drops(struct why_process *process, struct why_qp *qp)
         why_find(process, ABOUT(WHY_NO_RECEIVE),
                  "QP 0x%06x dropped a message %s ago since no receive was posted, and %s does not "
                  "send again; post receives before the peer sends.",
-                 now->number, age.text, snapshot_qp_type_name(now->type));
+                 now->number, age.text, util_qp_type_name(now->type));
     } else if (drop->reason == SNAPSHOT_DROP_QKEY && awaited && !qp->rq->done) {
         why_find(process, ABOUT(WHY_PACKETS_DROPPED),
                  "QP 0x%06x dropped a datagram %s ago for its Q_Key, and has received none; the "
@@ -368,7 +368,7 @@ static void judge_drops(struct why_process *process, struct why_qp *qp)
         why_find(process, ABOUT(WHY_PACKETS_DROPPED),
                  "QP 0x%06x dropped a message %s ago since it was not yet in RTR, and %s does not "
                  "send again; let the peer send only once this end is ready.",
-                 now->number, age.text, snapshot_qp_type_name(now->type));
+                 now->number, age.text, util_qp_type_name(now->type));
     }
 }
 

@@ -37,12 +37,12 @@ static void print_qp(const struct why_process *process, const struct why_qp *qp,
     const struct snapshot_qp *now = qp->now;
     uint32_t finished = qp->oldest - now->sq.freed;
 
-    fprintf(out, "QP 0x%06x  %s  %s  %s", now->number, snapshot_qp_type_name(now->type),
-            snapshot_state_name(now->state), qp->port->device);
+    fprintf(out, "QP 0x%06x  %s  %s  %s", now->number, util_qp_type_name(now->type),
+            util_qp_state_name(now->state), qp->port->device);
     if (qp->peer.number || !IN6_IS_ADDR_UNSPECIFIED(&now->path.peer))
         fprintf(out, "  to %s", why_peer_text(qp).text);
     if (qp->peer.pid)
-        fprintf(out, " (process %d, %s%s)", qp->peer.pid, snapshot_state_name(qp->peer.state),
+        fprintf(out, " (process %d, %s%s)", qp->peer.pid, util_qp_state_name(qp->peer.state),
                 qp->peer.stopped ? ", stopped" : "");
     fputc('\n', out);
     if (qp->send_cq) {
@@ -113,7 +113,7 @@ static void print_events(const struct why_process *process, FILE *out)
         if (now->unread && ++total <= MOST_OBJECTS)
             fprintf(out, "%s events on descriptor %d: %u unread, the oldest \"%s\"\n",
                     cm ? "CM" : "Asynchronous", now->fd, now->unread,
-                    cm ? why_cm_event_name(now->oldest) : snapshot_event_name(now->oldest));
+                    cm ? why_cm_event_name(now->oldest) : util_event_name(now->oldest));
     }
     print_left_out(total, MOST_OBJECTS, "channels", out);
     total = 0;

@@ -28,7 +28,7 @@ struct why_text why_request_text(unsigned opcode, uint64_t wr_id, uint32_t lengt
     struct why_text id =
         wr_id > UINT32_MAX ? why_text("0x%" PRIx64, wr_id) : why_text("%" PRIu64, wr_id);
 
-    return why_text("%s %s (%u byte%s)", snapshot_opcode_name(opcode), id.text, length,
+    return why_text("%s %s (%u byte%s)", util_opcode_name(opcode), id.text, length,
                     why_plural(length));
 }
 

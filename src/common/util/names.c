@@ -1,4 +1,4 @@
-#include "common/snapshot/names.h"
+#include "common/util/names.h"
 
 #include <infiniband/verbs.h>
 
@@ -11,7 +11,7 @@ enum {
 #define NAME_IN(table, index) \
     ((size_t)(index) < UTIL_COUNT(table) && (table)[index] ? (table)[index] : "unknown")
 
-const char *snapshot_status_name(unsigned status)
+const char *util_wc_status_name(unsigned status)
 {
     static const char *const names[] = {
         [IBV_WC_SUCCESS] = "success",
@@ -43,7 +43,7 @@ const char *snapshot_status_name(unsigned status)
     return NAME_IN(names, status);
 }
 
-const char *snapshot_event_name(unsigned event)
+const char *util_event_name(unsigned event)
 {
     static const char *const names[] = {
         [IBV_EVENT_CQ_ERR] = "CQ error",
@@ -71,28 +71,28 @@ const char *snapshot_event_name(unsigned event)
     return NAME_IN(names, event);
 }
 
-const char *snapshot_state_name(unsigned state)
+const char *util_qp_state_name(unsigned state)
 {
     static const char *const names[] = {"RESET", "INIT", "RTR", "RTS", "SQD", "SQE", "ERR"};
 
     return NAME_IN(names, state);
 }
 
-const char *snapshot_qp_type_name(unsigned type)
+const char *util_qp_type_name(unsigned type)
 {
     static const char *const names[] = {
         [IBV_QPT_RC] = "RC",
         [IBV_QPT_UC] = "UC",
         [IBV_QPT_UD] = "UD",
-        [IBV_QPT_RAW_PACKET] = "raw-packet",
-        [IBV_QPT_XRC_SEND] = "XRC send",
-        [IBV_QPT_XRC_RECV] = "XRC receive",
+        [IBV_QPT_RAW_PACKET] = "RAW_PACKET",
+        [IBV_QPT_XRC_SEND] = "XRC_INI",
+        [IBV_QPT_XRC_RECV] = "XRC_TGT",
     };
 
-    return NAME_IN(names, type);
+    return type == IBV_QPT_DRIVER ? "DRIVER" : NAME_IN(names, type);
 }
 
-const char *snapshot_opcode_name(unsigned opcode)
+const char *util_opcode_name(unsigned opcode)
 {
     static const char *const names[] = {
         [IBV_WR_RDMA_WRITE] = "RDMA Write",

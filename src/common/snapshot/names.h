@@ -1,9 +1,0 @@
-/* What text calls the numbers of verbs. Each gives "unknown" for one that it does not know. */
-#pragma once
-
-const char *snapshot_state_name(unsigned state);
-const char *snapshot_qp_type_name(unsigned type);
-const char *snapshot_opcode_name(unsigned opcode);
-/* These two give the words of ibv_wc_status_str and ibv_event_type_str. */
-const char *snapshot_status_name(unsigned status);
-const char *snapshot_event_name(unsigned event);
