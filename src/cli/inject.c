@@ -10,6 +10,7 @@
 #include "common/host/user.h"
 #include "common/util/clock.h"
 #include "common/util/listeners.h"
+#include "common/util/proc.h"
 #include "common/util/sys.h"
 #include "common/util/text.h"
 #include "device/fault/message.h"
@@ -42,16 +43,7 @@ struct injection {
 
 static bool is_stopped(pid_t pid)
 {
-    char path[64], line[512] = "";
-
-    snprintf(path, sizeof(path), "/proc/%d/stat", pid);
-    FILE *file = fopen(path, "re");
-    if (!file)
-        return false;
-    size_t length = fread(line, 1, sizeof(line) - 1, file);
-    fclose(file);
-    const char *end_of_name = memrchr(line, ')', length);
-    return end_of_name && !strncmp(end_of_name, ") T", 3);
+    return util_process_state(pid, NULL) == 'T';
 }
 
 static void fail(struct injection *injection, pid_t pid, const char *what)

@@ -1,11 +1,11 @@
 /* Hands the process's record to readers: to those who call, and to the exporters that run. */
-#include <fcntl.h>
 #include <stdio.h>
 #include <sys/stat.h>
 
 #include "common/counters/counters.h"
 #include "common/counters/internal.h"
 #include "common/host/user.h"
+#include "common/util/proc.h"
 #include "common/util/sys.h"
 
 static void offer_to_exporters(struct counters *counters, uid_t user)
@@ -19,13 +19,10 @@ static void offer_to_exporters(struct counters *counters, uid_t user)
 
 static void describe_process(struct counters_layout *memory)
 {
-    int fd = (int)util_syscall(SYS_openat, AT_FDCWD, (long)"/proc/self/cgroup",
-                               O_RDONLY | O_CLOEXEC, 0, 0);
     struct stat file;
 
-    util_read(fd, memory->cgroup, sizeof(memory->cgroup) - 1);
-    util_close(&fd);
-    record_read_command(memory->header.command, sizeof(memory->header.command));
+    util_read_file(memory->cgroup, sizeof(memory->cgroup), "/proc/self/cgroup");
+    util_read_file(memory->header.command, sizeof(memory->header.command), "/proc/self/comm");
     memory->header.pid = (uint32_t)getpid();
     memory->header.pid_namespace = stat("/proc/self/ns/pid", &file) ? 0 : (uint32_t)file.st_ino;
 }

@@ -7,6 +7,7 @@
 #include <string.h>
 #include <sys/stat.h>
 
+#include "common/util/proc.h"
 #include "common/util/sys.h"
 
 #ifndef SO_PEERPIDFD
@@ -22,15 +23,11 @@ struct extent {
     unsigned long inner, outer, count;
 };
 
-static int open_proc(const char *path)
-{
-    return (int)util_syscall(SYS_openat, AT_FDCWD, (long)path, O_RDONLY | O_CLOEXEC, 0, 0);
-}
-
 /* The line of uid_map that covers the uid. Its count is 0 if there is none, or no /proc. */
 static struct extent extent_of(uid_t uid)
 {
-    int fd = open_proc("/proc/self/uid_map");
+    int fd = (int)util_syscall(SYS_openat, AT_FDCWD, (long)"/proc/self/uid_map",
+                               O_RDONLY | O_CLOEXEC, 0, 0);
     char line[MAP_LINE_SIZE + 1] = "", *at;
     struct extent found = {0}, extent;
 
@@ -57,12 +54,11 @@ uid_t host_outer_uid(uid_t uid)
 
 static uid_t overflow_uid(void)
 {
-    int fd = open_proc("/proc/sys/kernel/overflowuid");
-    char text[8] = "";
-    long length = util_read(fd, text, sizeof(text) - 1);
+    char text[16];
 
-    util_close(&fd);
-    return length > 0 ? (uid_t)strtoul(text, NULL, 10) : DEFAULT_OVERFLOW_UID;
+    return util_read_file(text, sizeof(text), "/proc/sys/kernel/overflowuid")
+               ? (uid_t)strtoul(text, NULL, 10)
+               : DEFAULT_OVERFLOW_UID;
 }
 
 bool host_uid_is_mapped(uid_t uid)

@@ -126,13 +126,3 @@ void record_close(struct record_writer *record)
                    MAP_PRIVATE | MAP_ANONYMOUS | MAP_NORESERVE | MAP_FIXED, -1, 0);
     record_init(record);
 }
-
-void record_read_command(char *command, size_t size)
-{
-    int fd = (int)util_syscall(SYS_openat, AT_FDCWD, (long)"/proc/self/comm", O_RDONLY | O_CLOEXEC,
-                               0, 0);
-    long length = util_read(fd, command, size);
-
-    command[length > 0 ? length - 1 : 0] = '\0';
-    util_close(&fd);
-}

@@ -58,6 +58,3 @@ int record_offer(const struct record_writer *record, const struct util_unix_name
  * and is the caller's to unmap.
  */
 void record_close(struct record_writer *record);
-
-/* The process's name, which the calling thread's need not be. */
-void record_read_command(char *command, size_t size);

@@ -10,6 +10,7 @@
 #include "common/host/host.h"
 #include "common/util/lines.h"
 #include "common/util/listeners.h"
+#include "common/util/proc.h"
 #include "common/util/sys.h"
 #include "common/util/table.h"
 #include "common/util/text.h"
@@ -57,31 +58,13 @@ static uint64_t key_of_ports(uint16_t local, uint16_t peer)
     return key_of(ID_BY_PORTS, (uint32_t)local << 16 | peer);
 }
 
-char snapshot_process_state(pid_t pid, pid_t *parent)
-{
-    char text[128];
-
-    snprintf(text, sizeof(text), "/proc/%d/stat", pid);
-    int fd = open(text, O_RDONLY | O_CLOEXEC);
-    long length = util_read(fd, text, sizeof(text) - 1);
-
-    util_close(&fd);
-    text[UTIL_MAX(length, 0)] = '\0';
-    const char *end_of_name = strrchr(text, ')');
-    if (!end_of_name || strlen(end_of_name) < sizeof(") S"))
-        return 0;
-    if (parent)
-        *parent = (pid_t)strtol(end_of_name + strlen(") S"), NULL, 10);
-    return end_of_name[2];
-}
-
 pid_t snapshot_living_thread(pid_t pid)
 {
     char path[64];
     pid_t thread = -1;
     uint64_t number;
 
-    if (snapshot_process_state(pid, NULL) != 'Z')
+    if (util_process_state(pid, NULL) != 'Z')
         return pid;
     snprintf(path, sizeof(path), "/proc/%d/task", pid);
     DIR *tasks = opendir(path);
@@ -159,8 +142,8 @@ static bool add_process(struct snapshot_peers *peers, const struct snapshot_view
     if (!processes)
         return false;
     peers->processes = processes;
-    processes[peers->process_count++] = (struct snapshot_process){
-        *view, pid, snapshot_is_stopped(snapshot_process_state(pid, NULL))};
+    processes[peers->process_count++] =
+        (struct snapshot_process){*view, pid, snapshot_is_stopped(util_process_state(pid, NULL))};
     while ((step = snapshot_next(view, &block)) > 0)
         add_block(peers, view, &block);
     peers->partial |= step < 0 || view->header.incomplete;

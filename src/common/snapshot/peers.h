@@ -59,9 +59,6 @@ struct snapshot_cm_peer {
 void snapshot_find_cm_peer(const struct snapshot_peers *peers, const struct snapshot_cm_id *id,
                            struct snapshot_cm_peer *peer);
 
-/* The state's letter in /proc/PID/stat, or 0 if there is no such process. `parent` may be NULL. */
-char snapshot_process_state(pid_t pid, pid_t *parent);
-
 /*
  * /proc/PID shows no files once the main thread has ended, but another thread's entry does. Returns
  * -1 if all have ended.

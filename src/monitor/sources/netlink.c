@@ -5,6 +5,7 @@
 #include <sys/stat.h>
 
 #include "common/util/endpoint.h"
+#include "common/util/proc.h"
 #include "monitor/sources/sources.h"
 
 #define MAX_DEVICES 1024
@@ -124,7 +125,7 @@ static int owning_pid(struct session *session, const struct attributes *attribut
     uintptr_t pid = (uintptr_t)util_table_get(&session->processes, thread);
 
     if (thread && !pid) {
-        pid = monitor_process_of_thread(thread);
+        pid = util_process_of_thread(thread) ?: thread;
         util_put(&session->processes, thread, (void *)pid);
     }
     return (int)pid;

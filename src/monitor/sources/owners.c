@@ -1,6 +1,5 @@
 /* Who holds a QP, as the kernel's list and the programs' own counters both name it. */
 #include <fcntl.h>
-#include <stdlib.h>
 #include <string.h>
 
 #include "monitor/sources/sources.h"
@@ -18,17 +17,6 @@ uint64_t monitor_qp_key(const struct monitor_host *host, const char *device, uin
     /* Only QPs 0 and 1 exist once on every port. */
     return monitor_key_number(monitor_key_number(monitor_key_text(host->row.key, device), number),
                               number <= 1 ? port : 0);
-}
-
-int monitor_process_of_thread(int thread)
-{
-    static const char field[] = "\nTgid:";
-    char path[32], status[512];
-
-    snprintf(path, sizeof(path), "/proc/%d/status", thread);
-    monitor_read_text(AT_FDCWD, path, status, sizeof(status));
-    const char *line = strstr(status, field);
-    return line ? (int)strtol(line + strlen(field), NULL, 10) : thread;
 }
 
 void monitor_owner_read(struct monitor_owner *owner, const char *device, int pid)

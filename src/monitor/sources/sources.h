@@ -111,9 +111,6 @@ uint64_t monitor_process_key(const struct monitor_host *host, const char *device
 uint64_t monitor_qp_key(const struct monitor_host *host, const char *device, uint32_t port,
                         uint32_t number);
 
-/* Gives the thread's own id if /proc does not show it. */
-int monitor_process_of_thread(int thread);
-
 /* Fills in an owner, as far as /proc shows the process. */
 void monitor_owner_read(struct monitor_owner *owner, const char *device, int pid);
 

@@ -4,6 +4,7 @@
 #include <string.h>
 
 #include "common/util/memory.h"
+#include "common/util/proc.h"
 #include "watch/collector/internal.h"
 
 #define CHILDREN "/proc/thread-self/children"
@@ -26,18 +27,6 @@ void collector_note_children(struct util_table *earlier)
         fclose(list);
 }
 
-static void read_name(unsigned long pid, char name[32])
-{
-    snprintf(name, 32, "/proc/%lu/comm", pid);
-    FILE *file = fopen(name, "re");
-
-    if (!file || !fgets(name, 32, file))
-        name[0] = '\0';
-    name[strcspn(name, "\n")] = '\0';
-    if (file)
-        fclose(file);
-}
-
 unsigned collector_count_children(const struct util_table *earlier, char *example, size_t size)
 {
     FILE *list = fopen(CHILDREN, "re");
@@ -45,7 +34,7 @@ unsigned collector_count_children(const struct util_table *earlier, char *exampl
     char name[32];
 
     for (unsigned long pid; (pid = next_child(list));) {
-        read_name(pid, name);
+        util_read_file(name, sizeof(name), "/proc/%lu/comm", pid);
         if (!util_table_get(earlier, pid) && strcmp(name, "verbena-broker") != 0 && !count++)
             snprintf(example, size, "%s (pid %lu)", name, pid);
     }

@@ -1,2 +1,2 @@
-verbena_folder(journal SOURCES handover.c qp.c reader.c writer.c USES host record util)
+verbena_folder(journal SOURCES handover.c qp.c reader.c writer.c USES host util)
 verbena_small_frames(vb_journal)

@@ -1,5 +1,4 @@
 /* Finds the collector, and hands it the journal. */
-#include <fcntl.h>
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
@@ -7,8 +6,8 @@
 #include <sys/utsname.h>
 
 #include "common/host/user.h"
-#include "common/record/record.h"
 #include "common/util/log.h"
+#include "common/util/proc.h"
 #include "common/util/sys.h"
 #include "common/util/unix.h"
 #include "watch/journal/internal.h"
@@ -30,17 +29,6 @@ static bool parse_address(const char *text, uint64_t address[JOURNAL_ADDRESS_PAR
     return true;
 }
 
-/* Leaves the text empty if the file cannot be read. */
-static void read_proc(const char *process, const char *file, char *text, size_t size)
-{
-    snprintf(text, size, "/proc/%s/%s", process, file);
-    int fd = (int)util_syscall(SYS_openat, AT_FDCWD, (long)text, O_RDONLY | O_CLOEXEC, 0, 0);
-    long length = util_read(fd, text, size - 1);
-
-    text[UTIL_MAX(length, 0)] = '\0';
-    util_close(&fd);
-}
-
 /*
  * An abstract name holds within one network namespace. The socket's file has no name, but the
  * program inherited a descriptor of it, which some ancestor still has if a launcher has closed
@@ -48,7 +36,8 @@ static void read_proc(const char *process, const char *file, char *text, size_t 
  */
 static int connect_by_descriptor(const uint64_t *address)
 {
-    char process[16] = "self", status[128];
+    char process[16] = "self";
+    pid_t pid = 0;
 
     for (int i = 0; i < MAX_ANCESTORS; i++) {
         struct util_unix_name name = {{.sun_family = AF_UNIX}, sizeof(name.address)};
@@ -59,11 +48,9 @@ static int connect_by_descriptor(const uint64_t *address)
         if (!stat(name.address.sun_path, &file) && S_ISSOCK(file.st_mode) && !file.st_nlink &&
             file.st_ino == address[JOURNAL_INODE])
             return util_unix_connect(SOCK_SEQPACKET, &name);
-        read_proc(process, "stat", status, sizeof(status));
-        const char *name_end = strrchr(status, ')');
-
-        if (!name_end || sscanf(name_end, ") %*c %15[0-9]", process) != 1)
+        if (!util_process_state(pid, &pid) || !pid)
             break;
+        snprintf(process, sizeof(process), "%d", pid);
     }
     return -ECONNREFUSED;
 }
@@ -100,7 +87,7 @@ static void introduce(struct journal_hello *hello)
 {
     struct utsname host;
 
-    record_read_command(hello->command, sizeof(hello->command));
+    util_read_file(hello->command, sizeof(hello->command), "/proc/self/comm");
     uname(&host);
     snprintf(hello->host, sizeof(hello->host), "%s", host.nodename);
 }

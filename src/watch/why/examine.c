@@ -1,7 +1,7 @@
 /* Watches the processes for long enough to tell a wait from a moment's delay. */
 #include <stdlib.h>
 
-#include "common/util/lines.h"
+#include "common/util/proc.h"
 #include "common/util/sys.h"
 #include "watch/why/internal.h"
 
@@ -12,20 +12,14 @@
 /* The layer hears of a port's state only when the program asks, or reads the event. */
 static void read_port_state(struct snapshot_port *port)
 {
-    struct util_lines lines;
+    char state[32];
 
-    if (strchr(port->device, '/'))
-        return;
-    util_lines_open(
-        &lines,
-        why_text("/sys/class/infiniband/%s/ports/%u/state", port->device, port->number).text);
-    const char *state = util_lines_next(&lines);
-
-    if (state)
+    if (!strchr(port->device, '/') &&
+        util_read_file(state, sizeof(state), "/sys/class/infiniband/%s/ports/%u/state",
+                       port->device, port->number))
         port->down = strtol(state, NULL, 10) < IBV_PORT_ACTIVE;
     if (port->down && port->down_time <= port->up_time)
         port->down_time = port->up_time + 1; /* at the earliest */
-    util_close(&lines.fd);
 }
 
 static bool sample_all(struct why_report *report)
@@ -33,7 +27,7 @@ static bool sample_all(struct why_report *report)
     for (size_t i = 0; i < report->count; i++) {
         struct why_process *process = &report->processes[i];
         struct why_sample oldest = process->before;
-        char state = snapshot_process_state(process->pid, NULL);
+        char state = util_process_state(process->pid, NULL);
 
         why_forget_model(process);
         if (!state && report->count == 1)

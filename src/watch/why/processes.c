@@ -3,7 +3,7 @@
 #include <signal.h>
 #include <stdlib.h>
 
-#include "common/util/lines.h"
+#include "common/util/proc.h"
 #include "common/util/sys.h"
 #include "common/util/text.h"
 #include "watch/why/internal.h"
@@ -143,7 +143,7 @@ void why_renew_view(struct why_process *process)
 
 void why_add_process(struct why_report *report, pid_t pid, const struct snapshot_view *view)
 {
-    struct util_lines lines;
+    char name[32];
 
     report->processes =
         util_resize(report->processes, report->count + 1, sizeof(*report->processes));
@@ -151,24 +151,8 @@ void why_add_process(struct why_report *report, pid_t pid, const struct snapshot
     struct why_process *process = &report->processes[report->count++];
 
     *process = (struct why_process){.pid = pid, .view = *view};
-    util_lines_open(&lines, why_text("/proc/%d/comm", pid).text);
-    const char *name = util_lines_next(&lines) ?: "";
+    util_read_file(name, sizeof(name), "/proc/%d/comm", pid);
     util_text_printable(process->command, sizeof(process->command), name, strlen(name));
-    util_close(&lines.fd);
-}
-
-/* The process that a thread belongs to, or 0. */
-static pid_t process_of(pid_t thread)
-{
-    struct util_lines lines;
-    pid_t pid = 0;
-
-    util_lines_open(&lines, why_text("/proc/%d/status", thread).text);
-    for (const char *line; !pid && (line = util_lines_next(&lines));)
-        if (!strncmp(line, "Tgid:", strlen("Tgid:")))
-            pid = (pid_t)strtol(line + strlen("Tgid:"), NULL, 10);
-    util_close(&lines.fd);
-    return pid;
 }
 
 struct kin {
@@ -183,7 +167,7 @@ static size_t descendants_of(pid_t ancestor, struct kin **found)
     size_t count = 0, kept = 0;
 
     for (struct kin each; (each.pid = next_number(proc)) >= 0;) {
-        if (each.pid == getpid() || !snapshot_process_state(each.pid, &each.parent))
+        if (each.pid == getpid() || !util_process_state(each.pid, &each.parent))
             continue;
         if (!(count & (count - 1)))
             all = util_resize(all, 2 * count + 1, sizeof(*all));
@@ -253,7 +237,7 @@ static struct candidate add_descendants(struct why_report *report, pid_t *pid)
 
 bool why_find_processes(struct why_report *report)
 {
-    pid_t pid = process_of(report->pid);
+    pid_t pid = util_process_of_thread(report->pid);
 
     if (!pid && kill(report->pid, 0) && errno == EPERM)
         return fail_as_denied(report, report->pid);

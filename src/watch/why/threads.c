@@ -9,6 +9,7 @@
 #include <sys/select.h>
 
 #include "common/util/lines.h"
+#include "common/util/proc.h"
 #include "common/util/sys.h"
 #include "common/util/text.h"
 #include "watch/why/internal.h"
@@ -152,21 +153,17 @@ static void note_futex(struct look *look, uint64_t address)
     }
 }
 
-/* The file's first line, which /proc may end without a newline; or "". */
-static struct why_text first_line(const char *task, const char *name)
+static struct why_text text_of(const char *task, const char *name)
 {
-    struct why_text line = {""};
-    int fd = open(why_text("%s/%s", task, name).text, O_RDONLY | O_CLOEXEC);
+    struct why_text line;
 
-    util_read(fd, line.text, sizeof(line.text) - 1);
-    util_close(&fd);
-    line.text[strcspn(line.text, "\n")] = '\0';
+    util_read_file(line.text, sizeof(line.text), "%s/%s", task, name);
     return line;
 }
 
 static enum call look_at_thread(struct look *look, const char *task)
 {
-    struct why_text line = first_line(task, "syscall");
+    struct why_text line = text_of(task, "syscall");
     char *rest;
     long number = strtol(line.text, &rest, 10);
     enum call call = rest == line.text ? RUNS : kind_of(number);
@@ -176,7 +173,7 @@ static enum call look_at_thread(struct look *look, const char *task)
     if (look->memory < 0)
         look->memory = open(why_text("%s/mem", task).text, O_RDONLY | O_CLOEXEC);
     if (!line.text[0]) {
-        line = first_line(task, "wchan");
+        line = text_of(task, "wchan");
         look->process->threads.polls_unknown |=
             strstr(line.text, "poll") || strstr(line.text, "select");
     } else if (call == POLL) {
@@ -194,7 +191,7 @@ static enum call look_at_thread(struct look *look, const char *task)
 /* The device's thread, or the layer's. A program's own threads bear its name, whatever that is. */
 static bool is_ours(const char *task)
 {
-    struct why_text name = first_line(task, "comm");
+    struct why_text name = text_of(task, "comm");
 
     return !strcmp(name.text, "verbena") || !strcmp(name.text, "verbena-watch");
 }
@@ -214,7 +211,7 @@ void why_look_at_threads(struct why_process *process)
         struct why_text task = why_text("%s/%s", folder.text, entry->d_name);
 
         if (!util_text_number(entry->d_name, INT32_MAX, &id) ||
-            snapshot_process_state((pid_t)id, NULL) == 'Z' ||
+            util_process_state((pid_t)id, NULL) == 'Z' ||
             ((pid_t)id != process->pid && is_ours(task.text)))
             continue;
         enum call call = look_at_thread(&look, task.text);

@@ -2,7 +2,7 @@
  * A late doorbell. The transport learns of requests when the thread that posted them finds a CQ
  * empty, by when it has done whatever it does straight after a post; or else when a timer expires.
  */
-#include "common/snapshot/peers.h"
+#include "common/util/proc.h"
 #include "common/util/sys.h"
 #include "device/verbs/worst/internal.h"
 
@@ -89,7 +89,7 @@ static bool poster_lacks_cpu(struct worst_qp *worst)
     UTIL_KEEP_ERRNO;
     UTIL_HOLD_CANCELLATION;
 
-    if (snapshot_process_state(worst->poster_id, NULL) != 'R')
+    if (util_process_state(worst->poster_id, NULL) != 'R')
         return false;
     uint64_t cpu_time = util_clock(worst->poster_clock);
 
