@@ -54,7 +54,7 @@ static void judge_destroys(struct why_process *process)
         if (id->destroying)
             judge_destroy(process, (struct why_subject){0}, "rdma_destroy_id", "its id",
                           &id->events, "rdma_ack_cm_event");
-    if (process->threads.destroying_fd)
+    if (process->threads.destroying_id)
         why_find(process, ABOUT(WHY_UNACKED_EVENT),
                  "rdma_destroy_id waits for an event of its id that the program has read and not "
                  "acknowledged; call rdma_ack_cm_event for every event before destroying it.");

@@ -86,6 +86,8 @@ void why_judge(struct why_process *process, bool others)
     why_judge_events(process);
     why_judge_requests(process);
     why_judge_completions(process);
+    /* Were each of N processes to keep N mappings, a large job would reach vm.max_map_count. */
+    snapshot_peers_free(&process->peers);
 }
 
 void why_process_free(struct why_process *process)

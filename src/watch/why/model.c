@@ -135,7 +135,6 @@ static void join_cq(struct why_cq *cq, const struct why_qp *qp)
 {
     const struct snapshot_qp *now = qp->now;
 
-    cq->qps++;
     cq->live_qps += now->unseen_posts ||
                     (now->state >= IBV_QPS_RTR && now->state != IBV_QPS_ERR && !qp->peer_is_dead);
     cq->unseen_posts |= now->unseen_posts;
@@ -215,7 +214,6 @@ void why_build_model(struct why_process *process)
 
 void why_forget_model(struct why_process *process)
 {
-    snapshot_peers_free(&process->peers);
     free(process->channels);
     free(process->cqs);
     free(process->qps);

@@ -149,7 +149,7 @@ static void note_futex(struct look *look, uint64_t address)
         if (id && address - id < CM_ID_SIZE &&
             peek(look, id + sizeof(pointer), &pointer, sizeof(pointer)) &&
             peek(look, pointer, &fd, sizeof(fd)) && fd == channel->fd)
-            look->process->threads.destroying_fd = fd + 1;
+            look->process->threads.destroying_id = true;
     }
 }
 
@@ -206,7 +206,7 @@ void why_look_at_threads(struct why_process *process)
 
     threads->count = 0;
     threads->all_asleep = true;
-    threads->destroying_fd = 0;
+    threads->destroying_id = false;
     for (const struct dirent *entry; tasks && (entry = readdir(tasks));) {
         struct why_text task = why_text("%s/%s", folder.text, entry->d_name);
 

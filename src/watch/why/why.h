@@ -21,7 +21,7 @@ struct why_threads {
     bool works;            /* at some look one ran, or slept for a time of its own choosing */
     bool polls_unknown;    /* one sleeps on descriptors that we may not see */
     struct util_table fds; /* those that a thread sleeps on; the values mean nothing */
-    int destroying_fd;     /* a CM channel's plus 1: a thread waits in rdma_destroy_id there */
+    bool destroying_id;    /* a thread waits in rdma_destroy_id */
 };
 
 /* In these, `before` is `now` for an object that is new. No pointer is NULL unless it says so. */
@@ -45,7 +45,7 @@ struct why_cq {
     uint32_t held;               /* on an adapter, those that should have come */
     uint32_t sends_held;
     uint64_t receives, sends; /* that are outstanding, and will complete here */
-    unsigned qps, live_qps;   /* the latter can still give it a completion */
+    unsigned live_qps;        /* those that can still give it a completion */
     bool unseen_posts;
     bool hears_others;         /* it has receives that another process or thread may send to */
     const struct why_qp *full; /* or NULL: it sends to this CQ, and keeps refusing posts */
@@ -118,7 +118,7 @@ struct why_process {
     const struct util_table *served; /* or NULL: the peers' QPs whose message is being worked on */
 
     /* why_judge fills in the rest. */
-    struct snapshot_peers peers;
+    struct snapshot_peers peers; /* only while it runs */
     struct why_channel *channels;
     struct why_cq *cqs;
     struct why_qp *qps;
