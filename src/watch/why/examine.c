@@ -55,7 +55,10 @@ static void judge_all(struct why_report *report)
         why_judge(&report->processes[i], true);
 }
 
-/* Whether a longer look would add nothing: no object has changed, and only failures are found. */
+/*
+ * Whether a longer look would add nothing: no object has changed, and only failures are found. With
+ * no finding, a program that polls seldom, or waits for a CPU, may yet show what it waits for.
+ */
 static bool is_settled(const struct why_process *process)
 {
     if (!why_samples_equal(&process->before, &process->now))
@@ -63,7 +66,7 @@ static bool is_settled(const struct why_process *process)
     why_for_each (finding, process, finding)
         if (!process->stopped && !(finding->qp && finding->qp->now->failure.time))
             return false;
-    return true;
+    return process->stopped || process->finding_count || !process->cq_count;
 }
 
 /* A replier that has ended, or cannot be read, is not known to be at work. */

@@ -28,8 +28,8 @@ enum {
 
 /* What a step such as size=4096 sets for later steps. */
 static long qps = 1, depth = 8, cqe = 64, size = 64, gid = 1, mtu = IBV_MTU_1024, timeout = 14,
-            retry = 7, rnr = 7, split, srq, channels, ud, uc, qkey = QKEY, wrong_qp, wrong_psn,
-            wrong_gid;
+            retry = 7, rnr = 7, split, srq, channels, ud, uc, qkey = QKEY, pause_ms = 20, wrong_qp,
+            wrong_psn, wrong_gid;
 
 static struct card {
     union ibv_gid gid;
@@ -326,7 +326,7 @@ static void spin(const char *value)
     staged();
     while (ibv_poll_cq(cq_named(value), 1, &wc) >= 0 &&
            (strcmp(value, "both") != 0 || ibv_poll_cq(send_cq, 1, &wc) >= 0))
-        usleep(20000);
+        usleep((useconds_t)pause_ms * 1000);
     pause();
 }
 
@@ -531,6 +531,7 @@ static const struct step {
     SETTING(ud),
     SETTING(uc),
     SETTING(qkey),
+    SETTING(pause_ms),
     SETTING(wrong_qp),
     SETTING(wrong_psn),
     SETTING(wrong_gid),

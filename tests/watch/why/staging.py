@@ -89,6 +89,7 @@ HANGS_ON_THE_DEVICE = {
     "unacked_async_event": Hang("unacked-event",
                                 "srq rts state=ERR async destroy_qp=staged", "rts sleep",
                                 "ibv_ack_async_event"),
+    "polling_seldom": Hang("qp-not-ready", "init recv pause_ms=250 spin", "sleep", "INIT"),
     "posted_in_rtr": Hang("qp-not-ready", "rtr send spin", says="RTR"),
     "left_in_sqd": Hang("qp-not-ready", f"{GO} state=SQD send spin", says="SQD"),
     "unnoticed_error": Hang("qp-error", "rts tell=go await=sent recv spin",

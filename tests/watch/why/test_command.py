@@ -102,7 +102,7 @@ def test_pids_that_it_cannot_use(lo_host):
 
 
 def test_a_program_that_has_opened_no_device(lo_host):
-    idle = lo_host.start(lo_host.rdma(["sh", "-c", "echo up; exec sleep 100"]))
+    idle = lo_host.start(lo_host.rdma(["sh", "-c", "echo up; sleep 100; :"]))
     idle.wait_for("up")
     report, = ask(lo_host, idle.pid)
     assert report["findings"] == report["qps"] == [] and "has not opened" in report["verdict"]
