@@ -25,9 +25,11 @@ struct cq_state {
     /* With watch.lock. */
     struct watch_cq *cq;
     struct util_list on_channel;
-    uint32_t late_for; /* the thread whose arming raised a late event, if that is still unread */
+    /* The thread whose arming raised a late event, until that is read or the CQ is drained. */
+    _Atomic uint32_t late_for;
     /* The CQ's counts of polls at that time, and of completions once all that it held are taken. */
-    uint64_t polls_when_late, drained_at;
+    uint64_t polls_when_late;
+    _Atomic uint64_t drained_at;
     uint64_t activity;
     bool quiet; /* since the last tick */
     struct rules_stall stall;
@@ -293,10 +295,10 @@ static void armed(struct watch_cq *cq, int error)
     if (truth.armed || !truth.late_event)
         return;
     WATCH_HOLD(&watch.lock);
-    wakeups.late += !state->late_for;
-    state->late_for = watch_thread();
     state->polls_when_late = cq->polls;
     state->drained_at = cq->completions + truth.completions;
+    wakeups.late += !state->late_for;
+    state->late_for = watch_thread();
 }
 
 static void after(const struct watch_call *call)
@@ -314,10 +316,17 @@ static void after(const struct watch_call *call)
 
 static void polled(struct watch_cq *cq, int wanted UTIL_UNUSED, int got UTIL_UNUSED)
 {
+    struct cq_state *state = state_of(cq);
+
     if (!cq->channel)
         return;
     note_user(cq);
-    clear_suspicion(state_of(cq));
+    clear_suspicion(state);
+    /* Until then, the end of every sleep in the process costs a walk of its descriptors. */
+    if (state->late_for && cq->completions >= state->drained_at) {
+        WATCH_HOLD(&watch.lock);
+        forget_late_event(state);
+    }
 }
 
 static void created(struct watch_object *object)
