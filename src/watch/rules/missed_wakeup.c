@@ -289,14 +289,17 @@ static void armed(struct watch_cq *cq, int error)
     /* One thread often sets up what another then uses. */
     if (cq->events_got)
         note_user(cq);
+    /* First, or what another thread polls meanwhile would count twice. */
+    uint64_t taken = cq->completions;
     struct notice_cq truth = {0};
+
     if (device_of(cq))
         truth = device_of(cq)->cq(cq->object.handle);
     if (truth.armed || !truth.late_event)
         return;
     WATCH_HOLD(&watch.lock);
     state->polls_when_late = cq->polls;
-    state->drained_at = cq->completions + truth.completions;
+    state->drained_at = taken + truth.completions;
     wakeups.late += !state->late_for;
     state->late_for = watch_thread();
 }
