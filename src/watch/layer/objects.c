@@ -243,13 +243,15 @@ void watch_inherit_objects(void)
             object->counters = object->snapshot = NULL;
         }
     }
-    watch_for_each(qp, WATCH_QP, struct watch_qp)
-    {
+    watch_for_each (qp, WATCH_QP, struct watch_qp) {
         inherit_queue(&qp->send);
         inherit_queue(&qp->receive);
         qp->query_lock = (struct watch_lock){0};
     }
-    watch_for_each(srq, WATCH_SRQ, struct watch_srq) inherit_queue(&srq->queue);
-    watch_for_each(cq, WATCH_CQ, struct watch_cq) cq->lock = (struct watch_lock){0};
-    watch_for_each(channel, WATCH_CHANNEL, struct watch_channel) channel->waiters = 0;
+    watch_for_each (srq, WATCH_SRQ, struct watch_srq)
+        inherit_queue(&srq->queue);
+    watch_for_each (cq, WATCH_CQ, struct watch_cq)
+        cq->lock = (struct watch_lock){0};
+    watch_for_each (channel, WATCH_CHANNEL, struct watch_channel)
+        channel->waiters = 0;
 }

@@ -23,8 +23,7 @@ static UTIL_INLINE struct watch_request *search(struct watch_queue *queue, uint6
 {
     if (queue->buckets)
         return watch_queue_look_up(queue, wr_id);
-    watch_for_each_request(request, queue)
-    {
+    watch_for_each_request (request, queue) {
         if (request->wr_id == wr_id && (request->flags & flags) == flags)
             return request;
         if (request->flags & IBV_SEND_SIGNALED && !queue->unordered && may_be_stale(queue))
@@ -174,8 +173,7 @@ static struct watch_queue *take_from_any(const struct watch_completion *by, stru
     if (queue || !likely)
         return queue;
     WATCH_HOLD(&watch.lock);
-    watch_for_each(srq, WATCH_SRQ, struct watch_srq)
-    {
+    watch_for_each (srq, WATCH_SRQ, struct watch_srq) {
         if (srq->queue.cq == by->cq && (queue = take_shared(srq, by, taken))) {
             by->cq->last_srq = srq;
             break;
@@ -331,8 +329,9 @@ static void settle_guesses(const struct watch_cq *cq)
 {
     WATCH_HOLD(&watch.lock);
 
-    watch_for_each(qp, WATCH_QP, struct watch_qp) if (qp->send.cq == cq && qp->send.guessed)
-        watch_queue_end_all(&qp->send, WATCH_END_FLUSHED);
+    watch_for_each (qp, WATCH_QP, struct watch_qp)
+        if (qp->send.cq == cq && qp->send.guessed)
+            watch_queue_end_all(&qp->send, WATCH_END_FLUSHED);
 }
 
 void watch_drained(struct watch_cq *cq)

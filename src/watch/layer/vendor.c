@@ -53,11 +53,11 @@ void watch_mark_unseen(struct watch_object *object, const char *function)
     } else {
         ((struct watch_cq *)object)->unseen = function;
         watch_changed(object);
-        watch_for_each(srq, WATCH_SRQ, struct watch_srq) if ((void *)srq->queue.cq == object)
-            mark_srq(srq, function);
+        watch_for_each (srq, WATCH_SRQ, struct watch_srq)
+            if ((void *)srq->queue.cq == object)
+                mark_srq(srq, function);
     }
-    watch_for_each(qp, WATCH_QP, struct watch_qp)
-    {
+    watch_for_each (qp, WATCH_QP, struct watch_qp) {
         if ((void *)qp->send.cq == object || (void *)qp->receive.cq == object ||
             (void *)qp->srq == object)
             mark_qp(qp, function);

@@ -112,7 +112,8 @@ static void released(struct watch_queue *queue, struct watch_request *request,
 
 static void exiting(void)
 {
-    watch_for_each(qp, WATCH_QP, struct watch_qp) stays_in_use(qp, "left the QP connected");
+    watch_for_each (qp, WATCH_QP, struct watch_qp)
+        stays_in_use(qp, "left the QP connected");
 }
 
 WATCH_OBSERVER(buffer_freed) = {

@@ -154,7 +154,9 @@ static void polled(struct watch_cq *cq, int wanted, int got)
 
 static void tick(uint64_t now UTIL_UNUSED)
 {
-    watch_for_each(cq, WATCH_CQ, struct watch_cq) if (is_worth_a_look(cq)) look(cq);
+    watch_for_each (cq, WATCH_CQ, struct watch_cq)
+        if (is_worth_a_look(cq))
+            look(cq);
 }
 
 static void feed(struct watch_srq *srq, struct watch_cq *cq)
@@ -185,14 +187,13 @@ static void created(struct watch_object *object)
 static void destroyed(struct watch_object *object)
 {
     if (object->kind == WATCH_SRQ && outlet_of((struct watch_srq *)object)->cq) {
-        watch_for_each(cq, WATCH_CQ, struct watch_cq) if (load_of(cq)->srq ==
-                                                          (struct watch_srq *)object) load_of(cq)
-            ->srq = NULL;
+        watch_for_each (cq, WATCH_CQ, struct watch_cq)
+            if (load_of(cq)->srq == (struct watch_srq *)object)
+                load_of(cq)->srq = NULL;
     } else if (object->kind == WATCH_CQ && load_of((struct watch_cq *)object)->srq) {
-        watch_for_each(srq, WATCH_SRQ,
-                       struct watch_srq) if (outlet_of(srq)->cq == (struct watch_cq *)object)
-            outlet_of(srq)
-                ->cq = NULL;
+        watch_for_each (srq, WATCH_SRQ, struct watch_srq)
+            if (outlet_of(srq)->cq == (struct watch_cq *)object)
+                outlet_of(srq)->cq = NULL;
     }
 }
 

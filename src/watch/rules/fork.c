@@ -30,8 +30,7 @@ static void before_fork(void)
 
     if (history.prepared)
         return;
-    watch_for_each(mr, WATCH_MR, struct watch_mr)
-    {
+    watch_for_each (mr, WATCH_MR, struct watch_mr) {
         if (mr->object.inherited || !rules_pins_pages(mr))
             continue;
         first = first ?: mr;

@@ -189,13 +189,11 @@ static void tick(uint64_t now)
 {
     bool any_quiet = false;
 
-    watch_for_each(channel, WATCH_CHANNEL, struct watch_channel)
-    {
+    watch_for_each (channel, WATCH_CHANNEL, struct watch_channel) {
         channel_state_of(channel)->sleep.call = NULL;
         channel_state_of(channel)->hopeful = false;
     }
-    watch_for_each(cq, WATCH_CQ, struct watch_cq)
-    {
+    watch_for_each (cq, WATCH_CQ, struct watch_cq) {
         struct cq_state *state = state_of(cq);
         uint64_t activity = activity_of(cq);
 
@@ -210,9 +208,9 @@ static void tick(uint64_t now)
     if (!any_quiet)
         return;
     rules_visit_sleepers(mark_channel);
-    watch_for_each(cq, WATCH_CQ, struct watch_cq) if (state_of(cq)->quiet &&
-                                                      channel_state_of(cq->channel)->sleep.call)
-        follow(cq, channel_state_of(cq->channel), now);
+    watch_for_each (cq, WATCH_CQ, struct watch_cq)
+        if (state_of(cq)->quiet && channel_state_of(cq->channel)->sleep.call)
+            follow(cq, channel_state_of(cq->channel), now);
 }
 
 /* A timeout hides the mistake, and can be over before the next tick. */

@@ -116,10 +116,9 @@ static void look_for_futile_polling(struct watch_queue *queue, uint64_t now)
 
 static void tick(uint64_t now)
 {
-    watch_for_each(qp, WATCH_QP,
-                   struct watch_qp) if (!qp->object.inherited &&
-                                        watch_outstanding(&qp->send) >= qp->send.asked)
-        look_for_futile_polling(&qp->send, now);
+    watch_for_each (qp, WATCH_QP, struct watch_qp)
+        if (!qp->object.inherited && watch_outstanding(&qp->send) >= qp->send.asked)
+            look_for_futile_polling(&qp->send, now);
 }
 
 WATCH_OBSERVER(queue_full) = {

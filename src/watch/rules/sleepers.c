@@ -251,7 +251,8 @@ static void after_fork(bool in_child)
         return;
     for (struct sleeper *sleeper = sleepers.all; sleeper; sleeper = sleeper->next)
         *sleeper = (struct sleeper){.next = sleeper->next, .taken = sleeper == own};
-    watch_for_each(channel, WATCH_CHANNEL, struct watch_channel) destroyed(&channel->object);
+    watch_for_each (channel, WATCH_CHANNEL, struct watch_channel)
+        destroyed(&channel->object);
 }
 
 WATCH_OBSERVER(sleeping) = {

@@ -107,8 +107,7 @@ static bool is_sure_to_wait(const struct watch_object *object)
 {
     if (object->kind != WATCH_CQ && object->kind != WATCH_SRQ)
         return true;
-    watch_for_each(qp, WATCH_QP, struct watch_qp)
-    {
+    watch_for_each (qp, WATCH_QP, struct watch_qp) {
         const struct ibv_qp *handle = qp->object.handle;
 
         if (qp->object.inherited)

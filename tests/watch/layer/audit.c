@@ -72,9 +72,10 @@ static void exiting(void)
 {
     uint64_t left = 0;
 
-    watch_for_each(qp, WATCH_QP, struct watch_qp) left +=
-        watch_outstanding(&qp->send) + watch_outstanding(&qp->receive);
-    watch_for_each(srq, WATCH_SRQ, struct watch_srq) left += watch_outstanding(&srq->queue);
+    watch_for_each (qp, WATCH_QP, struct watch_qp)
+        left += watch_outstanding(&qp->send) + watch_outstanding(&qp->receive);
+    watch_for_each (srq, WATCH_SRQ, struct watch_srq)
+        left += watch_outstanding(&srq->queue);
     fprintf(stderr,
             "audit: paired %" PRIu64 ", unpaired %" PRIu64 ", lost %" PRIu64 ", missing %" PRIu64
             "\n",
