@@ -186,7 +186,7 @@ static void created(struct watch_object *object)
 
 static void destroyed(struct watch_object *object)
 {
-    if (object->kind == WATCH_SRQ && outlet_of((struct watch_srq *)object)->cq) {
+    if (object->kind == WATCH_SRQ) {
         watch_for_each (cq, WATCH_CQ, struct watch_cq)
             if (load_of(cq)->srq == (struct watch_srq *)object)
                 load_of(cq)->srq = NULL;
