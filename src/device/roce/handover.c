@@ -94,7 +94,7 @@ static void take_acks(const struct held *held)
         uint32_t qp_number = entry->dest_qp;
 
         /* A process that has only dropped us as its peer may be giving the entry to another QP. */
-        __atomic_thread_fence(__ATOMIC_ACQUIRE);
+        util_full_fence();
         if (state && state == __atomic_load_n(&entry->state, __ATOMIC_RELAXED))
             roce_receive_final_ack(held->handovers->barriers->roce, &route, held->prefix, qp_number,
                                    (uint32_t)state);

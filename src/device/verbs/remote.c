@@ -142,7 +142,7 @@ enum verbs_refusal verbs_remote_flush(struct verbs_qp *qp, uint32_t rkey, uint64
     if (refusal || !key || !length)
         return refusal;
     /* Earlier Writes are in memory already, and this makes them visible to every CPU. */
-    __atomic_thread_fence(__ATOMIC_SEQ_CST);
+    util_full_fence();
     return placement & VERBS_FLUSH_PERSISTENT ? persist(qp, key, memory, length) : VERBS_ALLOWED;
 }
 
