@@ -101,6 +101,7 @@ struct verbs_device {
     const struct host_address *gids;
     unsigned gid_count;
     struct util_table qps, xrc_srqs; /* by number */
+    struct util_table qps_by_ports;  /* on iWARP, the last to be connected between two ports */
     struct verbs_keys {
         struct verbs_key **slots; /* by the low bits of a key's index */
         uint32_t mask, count;

@@ -251,6 +251,10 @@ void verbs_detach_all(struct verbs_qp *qp, bool forked);
 int verbs_qp_enter(struct verbs_qp *qp, enum ibv_qp_state state, int mask);
 void verbs_qp_check_drained(struct verbs_qp *qp);
 void verbs_qp_sum_up_flushes(struct verbs_qp *qp);
+/* Among the QPs that verbs_qp_connected has connected; or NULL. */
+struct verbs_qp *verbs_qp_find_by_ports(const struct verbs_device *device, uint16_t source,
+                                        uint16_t destination);
+void verbs_qp_forget_ports(struct verbs_qp *qp);
 
 /* explain.c */
 

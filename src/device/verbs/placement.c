@@ -225,14 +225,13 @@ static bool are_connected(const struct verbs_qp *a, const struct verbs_qp *b)
 static const struct verbs_qp *peer_of(const struct verbs_qp *qp)
 {
     verbs_for_each_device (device, qp->device->lanes) {
-        if (!qp->transport->manages_states) {
-            if (are_connected(qp, verbs_qp_find(device, qp->attr.dest_qp_num)))
-                return verbs_qp_find(device, qp->attr.dest_qp_num);
-        } else if (verbs_gid_index(device, &qp->path.destination) >= 0) {
-            util_table_for_each (slot, &device->qps)
-                if (are_connected(qp, slot->value))
-                    return slot->value;
-        }
+        const struct verbs_qp *peer =
+            qp->transport->manages_states
+                ? verbs_qp_find_by_ports(device, qp->path.destination_port, qp->path.source_port)
+                : verbs_qp_find(device, qp->attr.dest_qp_num);
+
+        if (are_connected(qp, peer))
+            return peer;
     }
     return NULL;
 }

@@ -54,6 +54,7 @@ void verbs_qp_orphan(struct verbs_qp *qp, bool forked)
     qp->counters->state = IBV_QPS_ERR;
     verbs_publish_state(qp, 0);
     engine_timer_cancel(qp->engine, &qp->overrun);
+    verbs_qp_forget_ports(qp);
     util_table_remove(&qp->device->qps, qp->ibv.qp_num);
     if (qp->device->qps_at_hand[(uint16_t)qp->ibv.qp_num] == qp)
         qp->device->qps_at_hand[(uint16_t)qp->ibv.qp_num] = NULL;

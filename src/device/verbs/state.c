@@ -101,10 +101,33 @@ void verbs_qp_note_request(struct verbs_qp *qp)
     }
 }
 
+static uint64_t key_of_ports(uint16_t source, uint16_t destination)
+{
+    return (uint64_t)source << 16 | destination;
+}
+
+struct verbs_qp *verbs_qp_find_by_ports(const struct verbs_device *device, uint16_t source,
+                                        uint16_t destination)
+{
+    return util_table_get(&device->qps_by_ports, key_of_ports(source, destination));
+}
+
+void verbs_qp_forget_ports(struct verbs_qp *qp)
+{
+    uint64_t key = key_of_ports(qp->path.source_port, qp->path.destination_port);
+
+    if (util_table_get(&qp->device->qps_by_ports, key) == qp)
+        util_table_remove(&qp->device->qps_by_ports, key);
+}
+
 void verbs_qp_connected(struct verbs_qp *qp, const struct verbena_route *path,
                         uint8_t max_rd_atomic, uint8_t max_dest_rd_atomic)
 {
+    verbs_qp_forget_ports(qp);
     qp->path = *path;
+    /* It serves only the placement, which can do without. */
+    util_table_put(&qp->device->qps_by_ports,
+                   key_of_ports(path->source_port, path->destination_port), qp);
     qp->attr.max_rd_atomic = max_rd_atomic;
     qp->attr.max_dest_rd_atomic = max_dest_rd_atomic;
     /* iWARP has no rights per QP: a region's own decide. */
