@@ -3,8 +3,6 @@
  *
  * What must hold although QPs lie in lanes, and move between engines.
  */
-#include <dirent.h>
-#include <fcntl.h>
 #include <pthread.h>
 #include <signal.h>
 #include <stdatomic.h>
@@ -142,26 +140,6 @@ static void use_up_descriptors(void)
 
 static atomic_bool spread_out;
 
-static unsigned count_engines(void)
-{
-    DIR *tasks = MADE(opendir("/proc/self/task"));
-    unsigned count = 0;
-
-    for (struct dirent *task; (task = readdir(tasks));) {
-        char path[300], name[16] = "";
-
-        snprintf(path, sizeof(path), "%s/comm", task->d_name);
-        int fd = openat(dirfd(tasks), path, O_RDONLY);
-
-        if (fd < 0)
-            continue;
-        count += read(fd, name, sizeof(name) - 1) > 0 && strcmp(name, "verbena\n") == 0;
-        close(fd);
-    }
-    closedir(tasks);
-    return count;
-}
-
 static void *poll_alone(void *argument)
 {
     const struct end *end = argument;
@@ -178,7 +156,7 @@ static void spread(void)
 
     for (size_t i = 0; i < ENDS; i++)
         OK(pthread_create(&threads[i], NULL, poll_alone, ends[i]));
-    while (count_engines() < 2) {
+    while (rig_count_engines() < 2) {
         CHECK(util_now() < deadline);
         usleep(1000);
     }

@@ -8,6 +8,7 @@
 #include <fcntl.h>
 #include <poll.h>
 #include <pthread.h>
+#include <semaphore.h>
 #include <signal.h>
 #include <sys/epoll.h>
 #include <sys/socket.h>
@@ -211,16 +212,20 @@ static void restarted(struct side *side)
     }
 }
 
+static sem_t has_met;
+
 static void *sleep_for_ever(void *side)
 {
     exchange_quickly(side);
     rig_meet(((struct side *)side)->control);
+    OK(sem_post(&has_met));
     await(side, IBV_WC_RECV);
     return NULL;
 }
 
 static void cancelled(struct side *side)
 {
+    OK(sem_init(&has_met, 0, 0));
     for (unsigned round = 1; round <= rounds; round++) {
         pthread_t thread;
         void *result;
@@ -231,10 +236,13 @@ static void cancelled(struct side *side)
             access_peer(side, (uint8_t)round);
         } else {
             OK(pthread_create(&thread, NULL, sleep_for_ever, side));
+            OK(sem_wait(&has_met));
             watch_flag(side, (uint8_t)round);
             OK(pthread_cancel(thread));
             OK(pthread_join(thread, &result));
             CHECK(result == PTHREAD_CANCELED);
+            /* It may have been woken by an event of the exchange, and not yet have armed again. */
+            OK(ibv_req_notify_cq(side->end->recv_cq, 0));
         }
         rig_meet(side->control);
     }

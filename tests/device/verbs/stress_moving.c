@@ -5,7 +5,6 @@
  * Every message is numbered and checked. Nothing here would survive a resend or a reordering: UC
  * and UD have none, and RC has retry_cnt 0. So the windows are small enough for any UDP socket.
  */
-#include <dirent.h>
 #include <fcntl.h>
 #include <pthread.h>
 #include <stdatomic.h>
@@ -280,26 +279,6 @@ static void let_run(void)
     }
 }
 
-static unsigned count_engines(void)
-{
-    DIR *tasks = MADE(opendir("/proc/self/task"));
-    unsigned count = 0;
-
-    for (struct dirent *task; (task = readdir(tasks));) {
-        char path[300], name[16] = "";
-
-        snprintf(path, sizeof(path), "%s/comm", task->d_name);
-        int fd = openat(dirfd(tasks), path, O_RDONLY);
-
-        if (fd < 0)
-            continue;
-        count += read(fd, name, sizeof(name) - 1) > 0 && strcmp(name, "verbena\n") == 0;
-        close(fd);
-    }
-    closedir(tasks);
-    return count;
-}
-
 void stress_moving(uint64_t rounds, uint64_t seed)
 {
     pthread_t threads[WORKERS];
@@ -313,7 +292,7 @@ void stress_moving(uint64_t rounds, uint64_t seed)
     }
     for (uintptr_t i = 0; i < WORKERS; i++)
         OK(pthread_create(&threads[i], NULL, work, (void *)i));
-    for (uint64_t round = 0; round < rounds || count_engines() < 2; round++) {
+    for (uint64_t round = 0; round < rounds || rig_count_engines() < 2; round++) {
         CHECK(round < rounds || util_now() < deadline);
         if (round % ROUNDS_PER_SET == 0)
             replace_streams();

@@ -96,8 +96,12 @@ static void *work(void *argument)
     worker->threads = count_entries("/proc/self/task");
     worker->descriptors = count_entries("/proc/self/fd");
     pthread_barrier_wait(&shared->start);
-    for (unsigned i = 0; i < pair_count; i++)
+    for (unsigned i = 0; i < pair_count; i++) {
+        for (; outstanding[i]; outstanding[i] -= SIGNAL_EVERY)
+            SENT(worker->pairs[i].a, 0, SUCCESS);
+        PLACED(worker->pairs[i].a);
         SAME(worker->pairs[i].b->data, worker->pairs[i].a->data, bytes);
+    }
     return NULL;
 }
 

@@ -1,8 +1,11 @@
 /* Failing, the device, and the objects that the rig destroys. */
 #include <arpa/inet.h>
+#include <dirent.h>
+#include <fcntl.h>
 #include <inttypes.h>
 #include <stdarg.h>
 #include <sys/mman.h>
+#include <unistd.h>
 
 #include "rig.h"
 
@@ -212,4 +215,24 @@ void rig_zero(const void *memory, size_t length)
     for (size_t i = 0; i < length; i++)
         if (bytes[i])
             rig_fail("byte %zu of %zu was touched", i, length);
+}
+
+unsigned rig_count_engines(void)
+{
+    DIR *tasks = MADE(opendir("/proc/self/task"));
+    unsigned count = 0;
+
+    for (struct dirent *task; (task = readdir(tasks));) {
+        char path[300], name[16] = "";
+
+        snprintf(path, sizeof(path), "%s/comm", task->d_name);
+        int fd = openat(dirfd(tasks), path, O_RDONLY);
+
+        if (fd < 0)
+            continue;
+        count += read(fd, name, sizeof(name) - 1) > 0 && strcmp(name, "verbena\n") == 0;
+        close(fd);
+    }
+    closedir(tasks);
+    return count;
 }

@@ -66,6 +66,8 @@ extern struct rig rig;
 void rig_open(const char *address);
 void rig_close(void);
 union ibv_gid rig_parse_gid(const char *address);
+/* The threads that Verbena's device has in this process. */
+unsigned rig_count_engines(void);
 
 /* Hands an object to the rig, and returns it. `destroy` returns 0. */
 void *rig_keep(void *object, int (*destroy)(void *));
