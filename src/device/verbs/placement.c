@@ -109,7 +109,10 @@ static struct engine *home_of(const struct plan *plan, const void *thread)
     return NULL;
 }
 
-/* The home of one of the group's users, and the group's own engine if that is one; or NULL. */
+/*
+ * The home of one of the group's users, and the group's own engine if that is one. It is NULL while
+ * any of them has none, or a thread that visits every worker's group would pull them all together.
+ */
 static struct engine *home_of_users(const struct plan *plan, uint64_t group)
 {
     struct engine *found = NULL;
@@ -120,6 +123,8 @@ static struct engine *home_of_users(const struct plan *plan, uint64_t group)
         for (unsigned i = 0; i < lane->user_count; i++) {
             struct engine *home = home_of(plan, lane->users[i]);
 
+            if (!home)
+                return NULL;
             found = !found || home == lane->engine ? home : found;
         }
     }

@@ -149,7 +149,7 @@ static void *poll_alone(void *argument)
     return NULL;
 }
 
-static void spread(void)
+static void spread_while(void (*meanwhile)(void))
 {
     pthread_t threads[ENDS];
     uint64_t deadline = util_now() + RIG_PATIENCE;
@@ -158,11 +158,36 @@ static void spread(void)
         OK(pthread_create(&threads[i], NULL, poll_alone, ends[i]));
     while (rig_count_engines() < 2) {
         CHECK(util_now() < deadline);
-        usleep(1000);
+        meanwhile();
     }
     spread_out = true;
     for (size_t i = 0; i < ENDS; i++)
         OK(pthread_join(threads[i], NULL));
+}
+
+static void pause_briefly(void)
+{
+    usleep(1000);
+}
+
+static void spread(void)
+{
+    spread_while(pause_briefly);
+}
+
+static void visit_all(void)
+{
+    for (size_t i = 0; i < ENDS; i++)
+        EMPTY(ends[i]->send_cq);
+}
+
+/* A third thread uses both workers' queues, as an acceptor does that posts the first receives. */
+static void visited_workers(void)
+{
+    rig_open(NULL);
+    for (size_t i = 0; i < ENDS; i++)
+        ends[i] = rig_end(SETUP());
+    spread_while(visit_all);
 }
 
 /* What waits for a stopped receiver stays ahead of what its QP sends from another engine. */
@@ -266,6 +291,7 @@ int main(int argc, char **argv)
         const char *name;
         void (*run)(void);
     } cases[] = {{"numbers_rest", numbers_rest},
+                 {"visited_workers", visited_workers},
                  {"backlog_meets_window", backlog_meets_window},
                  {"backlog_meets_straddling_qp", backlog_meets_straddling_qp},
                  {"sender_without_descriptors", sender_without_descriptors},

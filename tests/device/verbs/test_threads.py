@@ -43,6 +43,10 @@ def case(host, build, *arguments, options=""):
     host.run(host.rdma([build.program("verbs_engines"), *arguments], options))
 
 
+def test_workers_get_their_engines_though_one_thread_visits_them_all(host, build):
+    case(host, build, "visited_workers", 0)
+
+
 @pytest.mark.parametrize("staying", [0, 500, 20000, pytest.param(64999, marks=pytest.mark.slow)])
 def test_a_qp_number_rests_before_it_is_used_again(host, build, staying):
     case(host, build, "numbers_rest", staying)
