@@ -221,8 +221,6 @@ static bool are_connected(const struct verbs_qp *a, const struct verbs_qp *b)
 {
     return b && a != b && b->state >= IBV_QPS_RTR &&
            util_address_equal(&a->path.destination, &b->path.source) &&
-           a->path.destination_port == b->path.source_port &&
-           a->path.source_port == b->path.destination_port &&
            (a->transport->manages_states || b->attr.dest_qp_num == a->ibv.qp_num);
 }
 
