@@ -9,6 +9,7 @@
 #include <unistd.h>
 
 #include "cli/doctor/doctor.h"
+#include "common/util/proc.h"
 #include "common/util/text.h"
 
 #define ROCE_PORT_IN_TABLE ":12B7"
@@ -97,24 +98,20 @@ static long find_process(const char *inode)
 
 static void describe_holder(char *text, size_t size)
 {
-    char uid[16], inode[24], path[48], command[32] = "";
+    char uid[16], inode[24], command[32];
 
     if (!find_socket("/proc/net/udp", uid, inode) && !find_socket("/proc/net/udp6", uid, inode)) {
         snprintf(text, size, "something that /proc/net/udp does not list");
         return;
     }
     long pid = find_process(inode);
-    snprintf(path, sizeof(path), "/proc/%ld/comm", pid);
-    FILE *file = fopen(path, "re");
-    if (file && fgets(command, sizeof(command), file))
-        snprintf(text, size, "%.*s (pid %ld, uid %s)", (int)strcspn(command, "\n"), command, pid,
-                 uid);
+
+    if (util_read_file(command, sizeof(command), "/proc/%ld/comm", pid))
+        snprintf(text, size, "%s (pid %ld, uid %s)", command, pid, uid);
     else if (!access("/sys/module/rdma_rxe", F_OK) && !strcmp(uid, "0"))
         snprintf(text, size, "root or the kernel, whose rdma_rxe module is loaded");
     else
         snprintf(text, size, "a process of uid %s", uid);
-    if (file)
-        fclose(file);
 }
 
 static bool load_library(struct doctor *doctor)

@@ -1,6 +1,5 @@
 /* What the devices' files hold, in the kernel's formats and places. */
 #include <endian.h>
-#include <fcntl.h>
 #include <stdarg.h>
 #include <stdio.h>
 #include <stdlib.h>
@@ -8,6 +7,7 @@
 #include <sys/utsname.h>
 
 #include "common/config/config.h"
+#include "common/util/proc.h"
 #include "common/util/sys.h"
 #include "device/preload/context.h"
 #include "device/preload/preload.h"
@@ -239,18 +239,6 @@ static void walk_uverbs(struct walk *walk, const struct slot *slot)
 
 /* The PCI tree */
 
-/* Reads a real file of one line. Returns whether it has any text. */
-static bool read_line(const char *path, char text[PRELOAD_TREE_TEXT_SIZE])
-{
-    int fd = (int)util_syscall(SYS_openat, AT_FDCWD, (long)path, O_RDONLY | O_CLOEXEC, 0, 0);
-    long length = util_read(fd, text, PRELOAD_TREE_TEXT_SIZE - 1);
-
-    util_close(&fd);
-    text[UTIL_MAX(length, 0)] = '\0';
-    text[strcspn(text, "\n")] = '\0';
-    return text[0];
-}
-
 /* From "0-3,64" to "00000001,00000000,0000000f". */
 static void list_to_mask(char text[PRELOAD_TREE_TEXT_SIZE])
 {
@@ -272,12 +260,12 @@ static void list_to_mask(char text[PRELOAD_TREE_TEXT_SIZE])
 /* Those of the NUMA node, or all where the machine has no such node. */
 static void add_local_cpus(struct walk *walk, int numa)
 {
-    char path[64], text[PRELOAD_TREE_TEXT_SIZE];
+    char text[PRELOAD_TREE_TEXT_SIZE];
 
     if (!wants(walk, "local_cpulist") && !wants(walk, "local_cpus"))
         return;
-    snprintf(path, sizeof(path), "/sys/devices/system/node/node%d/cpulist", numa);
-    if (!read_line(path, text) && !read_line("/sys/devices/system/cpu/online", text))
+    if (!util_read_file(text, sizeof(text), "/sys/devices/system/node/node%d/cpulist", numa) &&
+        !util_read_file(text, sizeof(text), "/sys/devices/system/cpu/online"))
         return;
     TEXT(walk, "local_cpulist", "%s", text);
     list_to_mask(text);

@@ -7,7 +7,7 @@
 #include <stdlib.h>
 #include <string.h>
 
-#include "common/util/lines.h"
+#include "common/util/proc.h"
 #include "common/util/sys.h"
 #include "watch/findings/suspicion.h"
 #include "watch/layer/observer.h"
@@ -18,35 +18,23 @@
 /* A call on a descriptor that does not block is over long before. */
 #define BLOCKED_AFTER (50 * UTIL_MS)
 
-/* The first line of one of a thread's files in /proc, or "". */
-static const char *task_line(struct util_lines *lines, uint32_t thread, const char *name)
-{
-    char path[64];
-
-    snprintf(path, sizeof(path), "/proc/self/task/%u/%s", thread, name);
-    util_lines_open(lines, path);
-    const char *line = util_lines_next(lines);
-    util_close(&lines->fd);
-    return line ?: "";
-}
-
 static bool has_our_name(uint32_t thread)
 {
-    struct util_lines lines;
+    char name[16];
 
-    return !strncmp(task_line(&lines, thread, "comm"), "verbena", strlen("verbena"));
+    util_read_file(name, sizeof(name), "/proc/self/task/%u/comm", thread);
+    return !strncmp(name, "verbena", strlen("verbena"));
 }
 
 static bool is_blocked(uint32_t thread)
 {
-    struct util_lines lines;
     unsigned long long arguments[4];
-    char *rest;
+    char line[256], *rest;
 
     util_list_for_each (wait, &watch_waits, struct watch_wait, node)
         if (wait->thread == thread)
             return util_now() - wait->call->began > BLOCKED_AFTER;
-    const char *line = task_line(&lines, thread, "syscall");
+    util_read_file(line, sizeof(line), "/proc/self/task/%u/syscall", thread);
     if (!strcmp(line, "-1 0x0 0x0")) /* a main thread that has called pthread_exit */
         return true;
     long number = strtol(line, &rest, 10);
