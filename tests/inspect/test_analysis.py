@@ -190,6 +190,17 @@ def test_a_hole_that_a_timeout_fills_is_loss_not_reordering(verbena):
     assert findings(report) == {"timeout"} and report["totals"]["retransmitted"] == 3
 
 
+def test_an_empty_write_that_asks_for_an_ack_is_no_retransmission(verbena):
+    write_only, first = 10, 2**24 - 100
+    packets = [roce(2, 1, ACK, 8, 2**24 - 1, aeth())]  # rxe's answer before its first request
+    for psn in range(first, first + 3):
+        packets += [roce(1, 2, SEND, 7, psn, b"data"), roce(2, 1, ACK, 8, psn, aeth()),
+                    roce(1, 2, write_only, 7, psn, bytes(16)), roce(2, 1, ACK, 8, psn, aeth())]
+    report = verbena.analyze(timed(packets, 20 * MS))
+    assert not report["findings"]
+    assert_no_loss(report)
+
+
 def test_a_psn_that_wraps_is_no_retransmission(verbena):
     report = verbena.analyze(
         timed(

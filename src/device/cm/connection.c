@@ -177,6 +177,15 @@ void cm_report(struct cm_id *id, enum cm_event_type type, int status,
     cm_queue(id, &event, NULL, NULL);
 }
 
+static void note_qp(struct cm_id *id, uint32_t number)
+{
+    struct verbs_qp *qp = verbs_qp_find(id->device, number);
+
+    id->qp_number = number;
+    if (qp && qp->transport->note_cm)
+        qp->transport->note_cm(qp);
+}
+
 int cm_connect(struct cm_id *id, const struct cm_parameters *parameters)
 {
     if (id->state != CM_ROUTE_RESOLVED)
@@ -186,7 +195,7 @@ int cm_connect(struct cm_id *id, const struct cm_parameters *parameters)
         error = check_depths(id, "rdma_connect", parameters);
     if (error)
         return error;
-    id->qp_number = parameters->qp_number;
+    note_qp(id, parameters->qp_number);
     cm_set_state(id, CM_CONNECTING);
     error = id->cm->handshake->connect(id, parameters);
     if (error)
@@ -203,7 +212,7 @@ int cm_accept(struct cm_id *id, uint64_t cookie, const struct cm_parameters *par
     int error = check_depths(id, "rdma_accept", parameters);
     if (!error) {
         id->cookie = cookie;
-        id->qp_number = parameters->qp_number;
+        note_qp(id, parameters->qp_number);
         cm_set_state(id, cm_is_datagram(id) ? CM_CONNECTED : CM_ACCEPTED);
         error = id->cm->handshake->accept(id, parameters);
     }

@@ -7,7 +7,7 @@
 /* With our own 64, the id that is tried first and IPV4_ID_STEP, three windows make under 256. */
 enum {
     BEHIND = 6,
-    WINDOW = 60,
+    WINDOW = 42,
     MOST_ZEROS = 8,
     QP_AT = 4,
     PSN_AT = 8,

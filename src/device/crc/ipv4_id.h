@@ -11,7 +11,11 @@
 
 enum {
     IPV4_ID_OWN = 64, /* Verbena's ids are a packet's place in its batch, so they are below this */
-    IPV4_ID_STEP = 8, /* a doubtful id is confirmed if the next packet's is at most this far on */
+    /*
+     * A doubtful id is confirmed if the next packet's is at most this far on. Linux skips up to one
+     * id for each tick of its clock between two packets.
+     */
+    IPV4_ID_STEP = 64,
     IPV4_ID_FLOWS = 1024,
     IPV4_ID_HOSTS = 1024,
     IPV4_ID_DOUBTS = 4096,

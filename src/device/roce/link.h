@@ -300,6 +300,12 @@ void roce_receive_raw(struct roce_device *roce, const struct verbena_route *rout
 bool roce_ask_again(struct roce_device *roce, const struct roce_arrival *arrival);
 
 /*
+ * For the same, where a resend could harm its sender: has that send some other packet, whose IPv4
+ * id may confirm the arrival's. Returns whether it did.
+ */
+bool roce_ask_for_next(struct roce_device *roce, const struct roce_arrival *arrival);
+
+/*
  * Hands in the final ACK, for `psn`, that the process with `prefix` has left for a QP of ours. It
  * was no packet, so nothing counts it.
  */

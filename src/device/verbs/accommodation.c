@@ -57,6 +57,7 @@ static const struct accommodation {
                                "its requests have waited 250 ms"},
     [VERBS_SILENT_RESPONDER] = {"silent-responder", SERVES, COUNTER(peer_workarounds), NULL},
     [VERBS_DELAYED_FIN] = {"delayed-fin", SERVES, COUNTER(peer_workarounds), NULL},
+    [VERBS_AVOIDED_RESEND] = {"avoided-resend", SERVES, COUNTER(peer_workarounds), NULL},
 };
 
 bool verbs_accommodates(const struct verbs_device *device, enum verbs_accommodation which)

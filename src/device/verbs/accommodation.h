@@ -36,6 +36,7 @@ enum verbs_accommodation {
     VERBS_RESPONDER_FIRST,
     VERBS_SILENT_RESPONDER,
     VERBS_DELAYED_FIN,
+    VERBS_AVOIDED_RESEND,
 };
 
 struct verbs_mr;

@@ -36,6 +36,8 @@ struct verbs_transport {
     /* The rest may be NULL. */
     /* Brings the attributes that change by themselves, such as PSNs, up to date. */
     void (*query)(struct verbs_qp *qp, struct ibv_qp_attr *attr);
+    /* The CM is about to connect the QP. */
+    void (*note_cm)(struct verbs_qp *qp);
     int (*attach)(struct verbs_qp *qp, const struct in6_addr *group);
     void (*detach)(struct verbs_qp *qp, const struct in6_addr *group);
     /* A sniffer flow was added to, or taken from, a raw-packet QP. */

@@ -391,6 +391,14 @@ static bool was_taken_for_a_read(struct inspect_analysis *analysis, const struct
            !inspect_frame_of(analysis, flow, step->sequence, false, step->frame);
 }
 
+/* An empty Write to nowhere at an acknowledged PSN only asks for an ACK. Verbena sends those. */
+static bool is_probe(const struct inspect_flow *flow, const struct verbena_ib *ib, int64_t psn)
+{
+    return psn < flow->requests.acked && ib->headers & VERBENA_RETH &&
+           verbena_opcodes[ib->opcode].kind == VERBENA_KIND_WRITE && !ib->dma_length && !ib->rkey &&
+           !ib->address;
+}
+
 void inspect_see_request(struct inspect_analysis *analysis, const struct verbena_ib *ib,
                          struct inspect_step *step)
 {
@@ -406,6 +414,8 @@ void inspect_see_request(struct inspect_analysis *analysis, const struct verbena
     int64_t span =
         is_read ? inspect_packets_for(ib->dma_length, inspect_known_mtu(flow) ?: MTU_MIN) : 1;
 
+    if (UTIL_UNLIKELY(is_probe(flow, ib, psn)))
+        return;
     if (UTIL_UNLIKELY(psn != requests->next) && is_a_new_connection(flow, psn, step->time)) {
         restart(analysis, flow, ib->psn);
         psn = ib->psn;

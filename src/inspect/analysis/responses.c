@@ -241,6 +241,11 @@ void inspect_see_response(struct inspect_analysis *analysis, const struct verben
     struct inspect_flow *flow = step->flow;
     unsigned type = ib->syndrome & VERBENA_AETH_TYPE_MASK;
     bool positive = type != VERBENA_AETH_NAK && type != VERBENA_AETH_RNR;
+
+    /* So rxe answers a duplicate that comes before any request, whatever PSN it expects. */
+    if (UTIL_UNLIKELY(ib->psn == VERBENA_PSN_MASK) && positive && !ib->msn &&
+        verbena_opcodes[ib->opcode].kind == VERBENA_KIND_ACK && !flow->responses.last_frame)
+        return;
     /* Later packets of a Read have PSNs that some other QP's request may happen to have. */
     struct inspect_flow *requester = verbena_opcodes[ib->opcode].flags & VERBENA_FIRST
                                          ? inspect_pair_by_sequence(analysis, flow, ib->psn)

@@ -459,10 +459,12 @@ static void an_injected_loss_is_recovered_as_a_real_one_is(void **unused)
     assert_int_equal(taken, TIMEOUT_14 + 20 * UTIL_US);
 }
 
-/* A packet as an adapter sends it: with an IPv4 id that nothing has led its receiver to expect. */
-static void arrive_with_new_id(struct endpoint *to, struct verbena_ib packet)
+static uint16_t last_id = 1000;
+
+/* A packet as an adapter sends it, with an IPv4 id that is `jump` beyond the one before. */
+static void arrive_after_jump(struct endpoint *to, struct verbena_ib packet, uint16_t jump)
 {
-    static uint16_t id = 1000;
+    uint16_t id = last_id += jump;
     struct simulation_host *host = &simulation_hosts[to->host];
     struct verbena_route route = {.source = simulation_hosts[!to->host].address.address,
                                   .destination = host->address.address,
@@ -475,12 +477,17 @@ static void arrive_with_new_id(struct endpoint *to, struct verbena_ib packet)
     size_t covered = verbena_ib_build(bytes, &packet) + packet.payload_length;
     size_t length = covered + VERBENA_ICRC_SIZE;
 
-    id += 1000;
     verbena_icrc_finish(bytes + covered, verbena_icrc_begin(&route, id, length, bytes, covered), 0);
     engine_enter(&host->engine);
     roce_packets_receive(&host->stage, &route, bytes, length, 0, roce_packets_deliver);
     roce_packets_receive_done(&host->stage);
     engine_leave(&host->engine);
+}
+
+/* With an id that nothing has led its receiver to expect. */
+static void arrive_with_new_id(struct endpoint *to, struct verbena_ib packet)
+{
+    arrive_after_jump(to, packet, 1000);
 }
 
 static void answer_once(uint8_t syndrome, uint32_t psn, enum ibv_wc_status status)
@@ -538,6 +545,60 @@ static void with_no_retries_a_response_with_a_new_id_is_asked_for_again(void **u
     assert_memory_equal(a.memory, b.memory, 8);
 }
 
+/* The kernel's iSER initiator on rxe, whose QP would not survive a NAK, sends after a pause. */
+static void send_with_new_id_through_cm(void)
+{
+    struct ibv_wc wc;
+
+    connect_both();
+    verbs_qp(b.qp)->transport->note_cm(verbs_qp(b.qp));
+    loses = everything;
+    endpoint_receive(&b, 1, 0, 8);
+    arrive_with_new_id(&b, (struct verbena_ib){.opcode = VERBENA_RC | VERBENA_OP_SEND_ONLY,
+                                               .psn = FIRST_PSN,
+                                               .payload_length = 8});
+    assert_int_equal(verbs_poll_cq(b.recv_cq, 1, &wc), 0);
+    assert_int_equal(seen_count, 1);
+    assert_int_equal(seen[0].packet.opcode, VERBENA_RC | VERBENA_OP_WRITE_ONLY);
+    assert_int_equal(seen[0].packet.psn, FIRST_PSN - 1);
+}
+
+/* Returns the number of receives that complete once the peer has acknowledged the empty Write. */
+static int received_after_ack(uint16_t jump)
+{
+    struct ibv_wc wc;
+
+    arrive_after_jump(&b,
+                      (struct verbena_ib){.opcode = VERBENA_RC | VERBENA_OP_ACK,
+                                          .psn = FIRST_PSN - 1,
+                                          .syndrome = VERBENA_AETH_NO_CREDITS},
+                      jump);
+    return verbs_poll_cq(b.recv_cq, 1, &wc);
+}
+
+static void through_the_cm_a_new_id_is_confirmed_by_an_ack_and_not_a_resend(void **unused)
+{
+    send_with_new_id_through_cm();
+    /* Linux's ids may go on by one for each of its ticks. */
+    simulation_run_for(200 * UTIL_MS);
+    assert_int_equal(received_after_ack(50), 1);
+    assert_int_equal(count(VERBENA_RC | VERBENA_OP_ACK, VERBENA_NAK_SEQUENCE), 0);
+}
+
+static void an_ack_that_does_not_confirm_the_id_leads_to_a_nak(void **unused)
+{
+    send_with_new_id_through_cm();
+    assert_int_equal(received_after_ack(IPV4_ID_STEP + 1), 0);
+    assert_int_equal(count(VERBENA_RC | VERBENA_OP_ACK, VERBENA_NAK_SEQUENCE), 1);
+}
+
+static void a_packet_is_not_held_for_ever(void **unused)
+{
+    send_with_new_id_through_cm();
+    simulation_run_for(60 * UTIL_SECOND);
+    assert_int_equal(received_after_ack(1), 0);
+}
+
 #define TEST(name) cmocka_unit_test_setup_teardown(name, set_up, tear_down)
 
 int main(void)
@@ -561,6 +622,9 @@ int main(void)
         TEST(but_one_with_an_unknown_syndrome_is_doubted),
         TEST(with_no_retries_a_request_with_a_new_id_gets_an_rnr_nak),
         TEST(with_no_retries_a_response_with_a_new_id_is_asked_for_again),
+        TEST(through_the_cm_a_new_id_is_confirmed_by_an_ack_and_not_a_resend),
+        TEST(an_ack_that_does_not_confirm_the_id_leads_to_a_nak),
+        TEST(a_packet_is_not_held_for_ever),
         TEST(acks_are_coalesced),
         TEST(the_window_holds_back_a_long_write),
         TEST(a_dead_qp_does_not_keep_the_window_from_its_neighbours),

@@ -132,12 +132,18 @@ def lab(request):
             "--transport roce" if request.param == "rxe" else "--transport iwarp")
 
 
-def linux_makes_a_file_system(lab, portal, settings=()):
+# On a busy machine the guest can stall for longer than open-iscsi's defaults allow.
+PATIENT = [(f"node.conn[0].timeo.{name}_timeout", 120) for name in ("login", "logout", "noop_out")]
+PATIENT += [(f"node.session.err_timeo.{name}_timeout", 120) for name in ("abort", "lu_reset")]
+
+
+def linux_makes_a_file_system(lab, portal, settings=(), depth=32):
     """Logs in with ib_iser, writes, remounts and compares. Returns what it wrote."""
     need("iscsiadm", "mkfs.ext4", "sg_reset")
     data = noise(3 * MIB + 17)
     (lab.share / "payload").write_bytes(data)
-    updates = "".join(f"$node -o update -n {name} -v {value}\n" for name, value in settings)
+    updates = "".join(f" -n '{name}' -v {value}" for name, value
+                      in [*PATIENT, ("node.session.queue_depth", depth), *settings])
     lab.guest.run(["sh", "-exc", f"""
         modprobe -a ib_iser sd_mod ext4
         echo InitiatorName={INITIATOR} >/etc/iscsi/initiatorname.iscsi
@@ -146,9 +152,10 @@ def linux_makes_a_file_system(lab, portal, settings=()):
         trap 'set +e; umount /run/disk; $node -u; $node -o delete; kill $daemon; wait' EXIT
         for i in $(seq 300); do grep -q ISCSIADM /proc/net/unix && break; sleep .1; done
         iscsiadm -m discovery -t sendtargets -p {portal} -I iser | grep {IQN}
-        {updates}
+        $node -o update {updates}
         $node -l
         for i in $(seq 600); do [ -b /dev/sda -a -d /sys/block/sda/mq ] && break; sleep .1; done
+        echo {depth} >/sys/block/sda/device/queue_depth
         mkfs.ext4 -qF /dev/sda
         mkdir -p /run/disk; mount /dev/sda /run/disk
         cp $LAB_SHARE/payload /run/disk; umount /run/disk
@@ -165,14 +172,21 @@ def test_linux_uses_our_target(lab):
     target = Target(lab.host, device + " --capture iser.pcap",
                     env={"VERBENA_CHAP_USERNAME": "me", "VERBENA_CHAP_PASSWORD": "a-long-secret"})
     auth = "node.session.auth"
-    data = linux_makes_a_file_system(lab, target.portal, [
-        (f"{auth}.authmethod", "CHAP"), (f"{auth}.username", "me"),
-        (f"{auth}.password", "a-long-secret")])
+    chap = [(f"{auth}.authmethod", "CHAP"), (f"{auth}.username", "me"),
+            (f"{auth}.password", "a-long-secret")]
+    # rxe's ACK timeout cannot be set, and it survives one only with a single request under way:
+    # see the lab's README.
+    on_rxe = lab.driver == "rxe"
+    no_pings = [("node.conn[0].timeo.noop_out_interval", 0)] if on_rxe else []
+    data = linux_makes_a_file_system(lab, target.portal, chap + no_pings, depth=1 if on_rxe else 32)
     target.process.signal(signal.SIGTERM)
     assert target.process.wait().stderr.count("logged in over iSER") == 1
     assert lab.host.run(["debugfs", "-R", "cat payload", target.image]).stdout_bytes == data
     dump = lab.host.run("verbena dump -r iser.pcap --json -c 2000").stdout
     assert re.search(r'"op": ?"[^"]*inv', dump, re.IGNORECASE), "no Send with Invalidate"
+    if on_rxe:
+        writes = lab.host.run("verbena dump -r iser.pcap op write").stdout
+        assert " dma_len 0 " in writes, "no empty Write to confirm an IPv4 id"
 
 
 @pytest.mark.slow

@@ -62,6 +62,7 @@ struct packet_stage {
         packet_receiver *receiver; /* NULL if there is none */
         struct verbena_route route;
         uint16_t id;
+        uint64_t held_until; /* 0 unless the next packet has been asked for */
         size_t length;
         uint8_t bytes[ROCE_MAX_PACKET];
     } doubt;
@@ -94,7 +95,7 @@ struct packet_batch roce_batch_single_out(const struct packet_batch *batch, uint
 /* For exit: sends delayed packets at once, since waiting would let the program's threads run on. */
 void roce_packets_release_delayed(struct packet_stage *stage);
 
-/* In the child after fork: drops all that is staged or delayed. */
+/* In the child after fork: drops all that is staged, delayed or held. */
 void roce_packets_forget(struct packet_stage *stage);
 
 /* Receiving */

@@ -248,7 +248,8 @@ static void UTIL_COLD note_stray(struct roce_qp *qp, uint32_t epsn)
     struct roce_requester *requester = &qp->requester;
 
     requester->stale_answers++;
-    if (requester->answered || !roce_may_send(qp) ||
+    /* The CM makes the PSNs agree, and before its first request rxe's ACKs have a wrong one. */
+    if (requester->answered || qp->by_cm || !roce_may_send(qp) ||
         epsn - requester->unacked_psn <= requester->next_psn - requester->unacked_psn)
         return;
     requester->psn_differs = true;

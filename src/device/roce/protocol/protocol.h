@@ -116,6 +116,7 @@ struct roce_qp {
     struct engine *engine;
     struct roce_peer *peer; /* from RTR on; for UD, that of the request being sent */
     uint8_t service;        /* enum verbena_service */
+    bool by_cm;             /* the CM connects it, so its peer may be in a kernel */
     uint32_t mtu;
     uint32_t final_ack; /* the handle of its record: see record_final_ack */
     /* The peer's address if that is all there is to check of a packet's origin; else all zero. */
@@ -342,6 +343,8 @@ void roce_retry_after_rnr(struct roce_qp *qp, uint8_t timer_code);
 
 /* silence.c */
 
+/* Has the peer send an ACK, with no other effect. Returns false if the link cannot. */
+bool roce_elicit_ack(struct roce_qp *qp) UTIL_COLD;
 /* A try has run out, and the next is about to begin. */
 void roce_plan_probe(struct roce_qp *qp, uint64_t try_lasts) UTIL_COLD;
 /* Call it once probe_time has come. */

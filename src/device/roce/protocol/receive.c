@@ -310,6 +310,25 @@ bool UTIL_COLD roce_ask_again(struct roce_device *roce, const struct roce_arriva
     return true;
 }
 
+/*
+ * When rxe resends, it also runs again the memory registrations that stand between the requests,
+ * and fails its QP. The kernel's iSER, NVMe and NFS post those, and always connect through the CM.
+ */
+bool UTIL_COLD roce_ask_for_next(struct roce_device *roce, const struct roce_arrival *arrival)
+{
+    const struct verbena_ib *packet = &arrival->packet;
+    struct verbs_qp *verbs = find_qp(roce, packet->dest_qp);
+    struct roce_qp *qp = verbs ? roce_qp(verbs) : NULL;
+
+    if (!qp || !qp->by_cm || qp->service != VERBENA_RC || !roce_may_send(qp) ||
+        !roce_has_peers_address(verbs, arrival->route) ||
+        !(verbena_opcodes[packet->opcode].flags & VERBENA_REQUEST) ||
+        packet->psn != (qp->responder.epsn & VERBENA_PSN_MASK) || !roce_elicit_ack(qp))
+        return false;
+    verbs_count_accommodation(verbs->device, verbs, VERBS_AVOIDED_RESEND);
+    return true;
+}
+
 /* The program sees this round's completions once the lock is free, and may then end at once.
  * Returns whether the QP's final ACK is on record. */
 static bool record_final_ack(struct roce_device *roce, struct roce_qp *qp)

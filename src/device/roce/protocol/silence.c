@@ -25,27 +25,29 @@ void roce_plan_probe(struct roce_qp *qp, uint64_t try_lasts)
         requester->probe_time = qp->engine->time + try_lasts / 2;
 }
 
-/*
- * Only a small packet can tell whether the way is closed to large ones alone. An empty Write at a
- * PSN that is already acknowledged is not run: any responder just acknowledges it again.
- */
+/* An empty Write at a PSN that is already acknowledged is not run, only acknowledged again. */
+bool roce_elicit_ack(struct roce_qp *qp)
+{
+    struct roce_sender sender = roce_choose(qp);
+    struct roce_burst burst;
+
+    if (sender.link->lossless || roce_room(sender, qp, 0) < 0)
+        return false;
+    roce_burst_init(&burst, qp, qp->service | VERBENA_OP_WRITE_ONLY, qp->requester.unacked_psn - 1);
+    burst.packet.ack_request = true;
+    roce_emit(sender, qp, &burst);
+    return true;
+}
+
+/* Only a small packet can tell whether the way is closed to large ones alone. */
 void roce_probe_size(struct roce_qp *qp)
 {
     struct roce_requester *requester = &qp->requester;
-    struct roce_burst burst;
 
     requester->probe_time = 0;
-    if (!requester->timeouts || requester->psn_differs)
-        return;
-    struct roce_sender sender = roce_choose(qp);
-
-    if (sender.link->lossless || roce_room(sender, qp, 0) < 0)
-        return;
-    if (!requester->size_probes++)
+    if (requester->timeouts && !requester->psn_differs && roce_elicit_ack(qp) &&
+        !requester->size_probes++)
         requester->stale_answers = 0;
-    roce_burst_init(&burst, qp, qp->service | VERBENA_OP_WRITE_ONLY, requester->unacked_psn - 1);
-    burst.packet.ack_request = true;
-    roce_emit(sender, qp, &burst);
 }
 
 static struct snapshot_evidence evidence_of(const struct roce_qp *qp, enum roce_silence silence)

@@ -195,6 +195,11 @@ static void query(struct verbs_qp *verbs, struct ibv_qp_attr *attr)
         attr->sq_psn = roce_qp(verbs)->requester.next_psn & VERBENA_PSN_MASK;
 }
 
+static void note_cm(struct verbs_qp *verbs)
+{
+    roce_qp(verbs)->by_cm = true;
+}
+
 static void on_linger(struct engine_timer *timer)
 {
     struct roce_device *root = UTIL_CONTAINER(timer, struct roce_device, linger);
@@ -403,6 +408,7 @@ const struct verbs_transport roce_transport = {
     .kick = kick,
     .resume = roce_resume,
     .query = query,
+    .note_cm = note_cm,
     .attach = attach,
     .detach = detach,
     .hold_prefix = hold_prefix,
