@@ -129,7 +129,7 @@ struct snapshot_cq {
     uint32_t unread_events; /* (D) */
     uint32_t purged_end;    /* (D) `added` when one of its QPs was last reset or destroyed */
     struct snapshot_events events, async_events;
-    uint32_t handle; /* ibv_cq.handle, which names it in text */
+    uint32_t number; /* counts the process's CQs from 1, and names it in all text */
     uint32_t size;   /* ibv_cq.cqe */
     uint32_t port, channel;
 };
@@ -145,7 +145,7 @@ struct snapshot_srq {
     struct snapshot_block block;
     struct snapshot_rq rq;
     struct snapshot_events async_events;
-    uint32_t handle;
+    uint32_t number;   /* as for a CQ */
     uint32_t port, cq; /* only an XRC SRQ has a CQ */
     uint8_t destroying;
 };

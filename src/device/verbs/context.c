@@ -15,6 +15,9 @@ static const struct {
     [VERBS_PD] = {"PD", PROFILE_MAX_PD}, [VERBS_TD] = {"thread domain", PROFILE_LIMITS},
 };
 
+/* How many the process has made, on all its devices. */
+static uint32_t made[VERBS_KINDS];
+
 static bool on_counters_reader(struct engine_watch *watch, uint32_t events UTIL_UNUSED)
 {
     struct verbs_device *device =
@@ -65,6 +68,7 @@ uint32_t verbs_adopt(struct ibv_context *context, struct verbs_object *object, e
     verbs_show_counters(device);
     object->device = device;
     object->kind = kind;
+    object->number = __atomic_add_fetch(&made[kind], 1, __ATOMIC_RELAXED);
     util_list_init(&object->unread_events);
     util_list_append(&verbs_ucontext(context)->objects[kind], &object->node);
     device->counts[kind]++;

@@ -359,7 +359,7 @@ void verbs_cq_overrun(struct verbs_cq *cq, struct verbs_qp *qp)
         cq->shown->overrun = cq->overrun = true;
         util_explain("CQ %u overran: it holds %u completions, and QP 0x%06x had one more; poll it "
                      "sooner, or create it larger",
-                     cq->ibv.handle, cq->capacity, qp->ibv.qp_num);
+                     cq->object.number, cq->capacity, qp->ibv.qp_num);
         verbs_tell(
             qp->device, qp, NULL,
             &(struct notice){

@@ -80,7 +80,7 @@ struct verbs_text verbs_key_reason(enum verbs_refusal refusal, const char *name,
     if (refusal == VERBS_FOREIGN_KEY && key->pd != pd)
         return verbs_text("%s 0x%08x belongs to another protection domain: its %s is in PD %u, and "
                           "the queue in PD %u",
-                          name, number, kind, key->pd->ibv.handle, pd->ibv.handle);
+                          name, number, kind, key->pd->object.number, pd->object.number);
     if (refusal == VERBS_FOREIGN_KEY)
         return verbs_text("%s 0x%08x names a window that is bound to QP 0x%06x", name, number,
                           key->qp->ibv.qp_num);

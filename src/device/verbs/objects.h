@@ -33,6 +33,7 @@ struct verbs_object {
     struct util_list node; /* in its context's list of that kind */
     struct verbs_device *device;
     enum verbs_kind kind;
+    uint32_t number;    /* counts the process's objects of its kind from 1, as the layer does */
     uint32_t users;     /* objects that depend on it */
     uint32_t events;    /* asynchronous events that the program has read about it */
     bool library_owned; /* so it is not the program's leak */

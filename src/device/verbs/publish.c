@@ -49,7 +49,7 @@ void verbs_publish_cq(struct verbs_cq *cq)
 {
     struct snapshot_cq *shown = cq->shown = snapshot_add_cq(verbs_snapshot());
 
-    shown->handle = cq->ibv.handle;
+    shown->number = cq->object.number;
     shown->size = (uint32_t)cq->ibv.cqe;
     shown->port = port_of(cq->ibv.context);
     shown->channel = cq->ibv.channel ? verbs_channel(cq->ibv.channel)->queue.shown->block.id : 0;
@@ -64,7 +64,7 @@ void verbs_publish_srq(struct verbs_srq *srq)
 
     srq->rq.shown = &shown->rq;
     shown->rq = (struct snapshot_rq){srq->rq.tail, srq->rq.head, srq->rq.max_wr};
-    shown->handle = srq->ibv.handle;
+    shown->number = srq->object.number;
     shown->port = port_of(srq->ibv.context);
     shown->cq = srq->rq.cq ? srq->rq.cq->shown->block.id : 0;
 }

@@ -30,7 +30,7 @@ int verbs_rq_size(struct verbs_rq *rq, uint32_t max_wr, uint32_t max_sge)
 static struct verbs_text UTIL_COLD queue_name(const struct verbs_rq *rq)
 {
     if (rq->srq)
-        return verbs_text("SRQ %u", rq->srq->ibv.handle);
+        return verbs_text("SRQ %u", rq->srq->object.number);
     return verbs_text("QP 0x%06x", UTIL_CONTAINER(rq, struct verbs_qp, own_rq)->ibv.qp_num);
 }
 

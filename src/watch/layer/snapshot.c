@@ -174,12 +174,12 @@ static void *add_block(const struct watch_object *object)
         return add_channel(SNAPSHOT_CM_EVENTS, ((struct watch_cm_channel *)object)->fd, 0);
     case WATCH_CQ:
         cq = snapshot_add_cq(&snapshot);
-        cq->handle = ((struct ibv_cq *)object->handle)->handle;
+        cq->number = object->number;
         cq->port = port;
         return cq;
     case WATCH_SRQ:
         srq = snapshot_add_srq(&snapshot);
-        srq->handle = ((struct ibv_srq *)object->handle)->handle;
+        srq->number = object->number;
         srq->port = port;
         return srq;
     case WATCH_QP:

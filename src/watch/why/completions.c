@@ -42,7 +42,7 @@ static bool judge_arming(struct why_process *process, const struct why_cq *cq)
         why_find(process, ABOUT(WHY_SOLICITED_ONLY),
                  "CQ %u %s, but it is armed for solicited events only, so the program sleeps on; "
                  "call ibv_req_notify_cq with solicited_only 0, or send with IBV_SEND_SOLICITED.",
-                 now->handle, holds(process, cq).text);
+                 now->number, holds(process, cq).text);
         return true;
     }
     bool wanted =
@@ -56,7 +56,7 @@ static bool judge_arming(struct why_process *process, const struct why_cq *cq)
     why_find(process, ABOUT(WHY_CQ_NOT_ARMED),
              "The program waits for an event of CQ %u, which %s%sis not armed, so none will come; "
              "call ibv_req_notify_cq %s, and then poll before waiting.",
-             now->handle, cq->held ? holds(process, cq).text : "", cq->held ? " and " : "",
+             now->number, cq->held ? holds(process, cq).text : "", cq->held ? " and " : "",
              now->ever_armed ? "again after each event" : "first");
     return true;
 }
@@ -67,6 +67,15 @@ static bool is_left_for_later(const struct why_process *process, const struct wh
 {
     return cq->held == cq->sends_held && cq->now->taken && !cq->awaited && !cq->full &&
            (attention->receiving || process->busy || process->listener);
+}
+
+/* The event would have woken it. An adapter does not show one, but an armed CQ raises it. */
+static bool is_stopped_before_event(const struct why_process *process, const struct why_cq *cq)
+{
+    const struct snapshot_cq *now = cq->now;
+    bool raised = why_is_device(process) ? now->unread_events : now->arming == SNAPSHOT_ARMED;
+
+    return process->stopped && raised && (cq->awaited || now->events.read);
 }
 
 static void judge_polling(struct why_process *process, const struct why_cq *cq,
@@ -85,23 +94,25 @@ static void judge_polling(struct why_process *process, const struct why_cq *cq,
         why_find(process, ABOUT(WHY_WRONG_CHANNEL),
                  "CQ %u %s, and its event is unread on the channel with descriptor %d, while the "
                  "program waits on the one with descriptor %d; wait on the CQ's own channel.",
-                 now->handle, holds(process, cq).text, cq->channel ? cq->channel->now->fd : -1,
+                 now->number, holds(process, cq).text, cq->channel ? cq->channel->now->fd : -1,
                  attention->awaited->now->fd);
         return;
     }
+    if (is_stopped_before_event(process, cq))
+        return;
     if (cq->full)
         instead = why_text(", so the send queue of QP 0x%06x stays full and refuses its posts",
                            cq->full->now->number);
     else if (cq->awaited && !now->unread_events)
         instead = why_text(", and waits for an event that only a new completion would raise");
     else if (attention->polled)
-        instead = why_text(", and polls CQ %u instead", attention->polled->now->handle);
+        instead = why_text(", and polls CQ %u instead", attention->polled->now->number);
     else if (attention->awaited && !cq->awaited)
         instead = why_text(", and waits for another CQ's event instead");
     else if (now->unread_events)
         instead = why_text(", or read its event");
     why_find(process, ABOUT(WHY_CQ_NOT_POLLED),
-             "CQ %u %s, and the program %s it%s; poll %s until it is empty.", now->handle,
+             "CQ %u %s, and the program %s it%s; poll %s until it is empty.", now->number,
              holds(process, cq).text, now->polls ? "has stopped polling" : "has never polled",
              instead.text, cq->awaited ? "it after each event and each arming," : "it");
 }
@@ -114,7 +125,7 @@ static void judge_empty_wait(struct why_process *process, const struct why_cq *c
                  "The program waits for an event of CQ %u, but has no receive and no signalled "
                  "request outstanding there, so nothing can complete; post before waiting, and "
                  "check what the post returns.",
-                 cq->now->handle);
+                 cq->now->number);
 }
 
 static void judge_signalling(struct why_process *process, struct why_qp *qp,
@@ -142,7 +153,7 @@ static void judge_signalling(struct why_process *process, struct why_qp *qp,
         why_find(process, subject,
                  "QP 0x%06x: the program waits on CQ %u, but %s, so no completion will come%s; set "
                  "IBV_SEND_SIGNALED, or sq_sig_all.",
-                 qp->now->number, cq->now->handle,
+                 qp->now->number, cq->now->number,
                  count == 1 ? "its send request is not signalled"
                             : why_text("none of its %u send requests is signalled", count).text,
                  cq->hears_others ? " unless the peer sends" : "");
@@ -169,7 +180,7 @@ void why_judge_completions(struct why_process *process)
             why_find(process, ABOUT(WHY_CQ_OVERRUN),
                      "CQ %u has overrun its %u entries, so completions were lost and its QPs have "
                      "failed; poll it sooner, or create it larger.",
-                     cq->now->handle, cq->now->size);
+                     cq->now->number, cq->now->size);
         else if (!cq->polled && cq->still && !cq->now->destroying && !judge_arming(process, cq))
             judge_polling(process, cq, &attention);
     }

@@ -31,7 +31,7 @@ static void judge_destroys(struct why_process *process)
     why_for_each (cq, process, cq) {
         if (!cq->now->destroying || !cq->before->destroying)
             continue;
-        struct why_text name = why_text("CQ %u", cq->now->handle);
+        struct why_text name = why_text("CQ %u", cq->now->number);
         struct why_subject subject = {.cq = cq};
 
         if (why_unacknowledged(&cq->now->events))
@@ -49,7 +49,7 @@ static void judge_destroys(struct why_process *process)
     why_for_each_block (srq, &process->now, SNAPSHOT_SRQ, snapshot_srq)
         if (srq->destroying)
             judge_destroy(process, (struct why_subject){0}, "ibv_destroy_srq",
-                          why_text("SRQ %u", srq->handle).text, &srq->async_events, async);
+                          why_text("SRQ %u", srq->number).text, &srq->async_events, async);
     why_for_each_block (id, &process->now, SNAPSHOT_CM_ID, snapshot_cm_id)
         if (id->destroying)
             judge_destroy(process, (struct why_subject){0}, "rdma_destroy_id", "its id",

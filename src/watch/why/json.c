@@ -45,7 +45,7 @@ static json_t *address_or_null(const struct in6_addr *address)
 
 static json_t *cq_or_null(const struct why_cq *cq)
 {
-    return cq ? json_integer(cq->now->handle) : json_null();
+    return cq ? json_integer(cq->now->number) : json_null();
 }
 
 /* A wr_id is often a pointer, which JSON's readers would round. */
@@ -120,7 +120,7 @@ static void add_cqs(struct list *list, const struct why_process *process)
 
         add(list,
             json_pack("{s:i, s:s, s:I, s:I, s:o, s:o, s:s, s:o, s:b, s:b, s:o, s:I, s:b}", "pid",
-                      process->pid, "device", cq->port->device, "cq", (json_int_t)now->handle,
+                      process->pid, "device", cq->port->device, "cq", (json_int_t)now->number,
                       "size", (json_int_t)now->size, "completions", number_or_null(known, cq->held),
                       "send_completions", number_or_null(known, UTIL_MIN(cq->sends_held, cq->held)),
                       "armed", why_arming_name(now->arming), "channel",

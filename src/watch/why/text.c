@@ -46,7 +46,7 @@ static void print_qp(const struct why_process *process, const struct why_qp *qp,
                 qp->peer.stopped ? ", stopped" : "");
     fputc('\n', out);
     if (qp->send_cq) {
-        fprintf(out, "  sends, to CQ %u: %u outstanding of %u", qp->send_cq->now->handle,
+        fprintf(out, "  sends, to CQ %u: %u outstanding of %u", qp->send_cq->now->number,
                 now->sq.posted - qp->oldest, now->sq.size);
         if (finished)
             fprintf(out, ", and %u finished that no polled completion has freed", finished);
@@ -54,7 +54,7 @@ static void print_qp(const struct why_process *process, const struct why_qp *qp,
         print_requests(process, qp, out);
     }
     if (qp->recv_cq)
-        fprintf(out, "  receives, to CQ %u: %u posted of %u%s\n", qp->recv_cq->now->handle,
+        fprintf(out, "  receives, to CQ %u: %u posted of %u%s\n", qp->recv_cq->now->number,
                 snapshot_receives(qp->rq), qp->rq->size, now->srq ? ", in an SRQ" : "");
     if (why_unacknowledged(&now->async_events))
         fprintf(out, "  events: %u not acknowledged\n", why_unacknowledged(&now->async_events));
@@ -67,7 +67,7 @@ static void print_cq(const struct why_process *process, const struct why_cq *cq,
     uint32_t unacknowledged =
         why_unacknowledged(&now->events) + why_unacknowledged(&now->async_events);
 
-    fprintf(out, "CQ %u  ", now->handle);
+    fprintf(out, "CQ %u  ", now->number);
     if (!why_is_device(process))
         fprintf(out, "contents unknown, room for %u", now->size);
     else if (!cq->held)

@@ -136,7 +136,7 @@ static struct why_text activity_of(const struct why_process *process)
     why_for_each (cq, process, cq) {
         if (why_is_device(process) && cq->held > cq->sends_held)
             return why_text("has yet to poll %u completion%s of CQ %u", cq->held,
-                            why_plural(cq->held), cq->now->handle);
+                            why_plural(cq->held), cq->now->number);
     }
     if (receiver)
         return waits_to_receive(process, receiver);

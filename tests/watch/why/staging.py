@@ -126,6 +126,9 @@ HEALTHY = {
     # As UCX waits for a message.
     "progressing_two_cqs": Hang("", f"split {RECEIVES.format('')} take unsignalled spin=both",
                                 SENDS),
+    "stopped_before_its_next_event": Hang(
+        "", f"channels {RECEIVES.format('arm')} event take arm tell=again await=resent stop",
+        "rts tell=staged await=go send take tell=sent await=again send take tell=resent sleep"),
     "peers_main_thread_ended": Hang("", f"{GO} recv spin", "rts end_main"),
     "streaming": Hang("", f"{GO} stream"),
     "listening": Hang("", "listen={address}:7471 sleep", "sleep"),

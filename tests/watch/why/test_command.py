@@ -6,7 +6,7 @@ from pathlib import Path
 
 import pytest
 
-from harness import need_root
+from harness import need_root, wait_until
 from staging import ask
 
 
@@ -71,6 +71,15 @@ def test_a_program_whose_name_begins_like_ours_keeps_its_threads(lo_host):
         [program, "a", "a", "channels", "rts", "write", "end_main=poll"]))
     process.wait_for("staged")
     assert ask(lo_host, process.pid)[0]["findings"][0]["id"] == "cq-not-armed"
+
+
+def test_a_cq_has_the_number_that_trace_gives_it(lo_host):
+    program = alone(lo_host, "split rts write sleep", ["verbena", "trace", "--calls", "--"])
+    wait_until(lambda: "ibv_create_qp" in program.stderr, "the calls")
+    report, = ask(lo_host, program.pid)
+    assert "send_cq=CQ 2, recv_cq=CQ 1" in program.stderr
+    assert (report["qps"][0]["send_cq"], report["qps"][0]["recv_cq"]) == (2, 1)
+    assert report["verdict"].startswith("CQ 2 holds")
 
 
 def test_a_child_shows_its_own_objects_on_an_inherited_cq(lo_host):

@@ -23,7 +23,7 @@ def script(build, address, name, port):
         {traced("a", ALL[name].a)} & a=$!
         for try in $(seq 400); do test -e a.staged && break; sleep 0.2; done
         {build.verbena} why $a --json >json
-        kill $a $b; wait; cat json"""
+        kill -KILL $a; kill $b; wait; cat json"""
 
 
 @pytest.mark.parametrize("name", [
