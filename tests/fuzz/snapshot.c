@@ -35,7 +35,7 @@ int LLVMFuzzerTestOneInput(const uint8_t *data, size_t size)
         why_sample_take(&process.before, &earlier, UTIL_SECOND);
     if (!snapshot_view_of(&process.view, second, half) &&
         why_sample_take(&process.now, &process.view, 2 * UTIL_SECOND)) {
-        why_judge(&process, false);
+        why_judge(&process, 1, false);
         print(&process);
     }
     why_process_free(&process);

@@ -27,13 +27,16 @@ enum {
 struct holder {
     pid_t pid;
     int fd;
-    bool on_this_host;
+    uint64_t net_namespace;
 };
 
 struct snapshot_process {
-    struct snapshot_view view;
+    struct snapshot_view view; /* zeroed if it could not be read */
+    uint64_t net_namespace;
     pid_t pid;
     bool stopped;
+    bool partial;  /* some of its objects may be missing */
+    bool unlisted; /* in /proc/locks, so its peers may be too */
 };
 
 enum key_kind {
@@ -100,76 +103,73 @@ static void *grown(void *array, size_t count, size_t size)
     return count & (count - 1) ? array : reallocarray(array, 2 * count + 1, size);
 }
 
-static void add_entry(struct snapshot_peers *peers, uint64_t key, uint32_t id)
+static void add_entry(struct snapshot_index *index, uint64_t key, uint32_t id)
 {
-    struct snapshot_entry *entries = grown(peers->entries, peers->entry_count, sizeof(*entries));
+    struct snapshot_entry *entries = grown(index->entries, index->entry_count, sizeof(*entries));
 
-    peers->partial |= !entries;
+    index->partial |= !entries;
     if (!entries)
         return;
-    peers->entries = entries;
-    entries[peers->entry_count++] =
-        (struct snapshot_entry){key, (uint32_t)peers->process_count - 1, id};
+    index->entries = entries;
+    entries[index->entry_count++] =
+        (struct snapshot_entry){key, (uint32_t)index->process_count - 1, id};
 }
 
-static void add_block(struct snapshot_peers *peers, const struct snapshot_view *view,
+static void add_block(struct snapshot_index *index, const struct snapshot_view *view,
                       const struct snapshot_block *block)
 {
     struct snapshot_cm_id id;
     struct snapshot_qp qp;
 
     if (block->kind == SNAPSHOT_QP && snapshot_read(view, block->id, SNAPSHOT_QP, &qp)) {
-        add_entry(peers, key_of(QP_BY_NUMBER, qp.number), block->id);
+        add_entry(index, key_of(QP_BY_NUMBER, qp.number), block->id);
         if (qp.path.peer_qp && qp.state != IBV_QPS_ERR)
-            add_entry(peers, key_of(QP_BY_PEER, qp.path.peer_qp), block->id);
+            add_entry(index, key_of(QP_BY_PEER, qp.path.peer_qp), block->id);
     }
     if (block->kind != SNAPSHOT_CM_ID || !snapshot_read(view, block->id, SNAPSHOT_CM_ID, &id))
         return;
     if (id.local_port)
-        add_entry(peers, key_of_ports(id.local_port, id.peer_port), block->id);
-    if (id.qp_number && peers->process_count == 1)
-        add_entry(peers, key_of(ID_BY_QP, id.qp_number), block->id);
+        add_entry(index, key_of_ports(id.local_port, id.peer_port), block->id);
+    if (id.qp_number)
+        add_entry(index, key_of(ID_BY_QP, id.qp_number), block->id);
 }
 
-static bool add_process(struct snapshot_peers *peers, const struct snapshot_view *view, pid_t pid)
+static bool add_process(struct snapshot_index *index, const struct snapshot_view *view, pid_t pid,
+                        uint64_t net_namespace)
 {
     struct snapshot_process *processes =
-        grown(peers->processes, peers->process_count, sizeof(*processes));
+        grown(index->processes, index->process_count, sizeof(*processes));
     struct snapshot_block block = {0};
-    int step;
+    int step = -1;
 
-    peers->partial |= !processes;
+    index->partial |= !processes;
     if (!processes)
         return false;
-    peers->processes = processes;
-    processes[peers->process_count++] =
-        (struct snapshot_process){*view, pid, snapshot_is_stopped(util_process_state(pid, NULL))};
-    while ((step = snapshot_next(view, &block)) > 0)
-        add_block(peers, view, &block);
-    peers->partial |= step < 0 || view->header.incomplete;
+    index->processes = processes;
+    struct snapshot_process *process = &processes[index->process_count++];
+
+    *process =
+        (struct snapshot_process){.view = *view,
+                                  .net_namespace = net_namespace,
+                                  .pid = pid,
+                                  .stopped = snapshot_is_stopped(util_process_state(pid, NULL))};
+    while (view->memory && (step = snapshot_next(view, &block)) > 0)
+        add_block(index, view, &block);
+    process->partial = step < 0 || view->header.incomplete;
     return true;
 }
 
-static const struct snapshot_header *own_header(const struct snapshot_peers *peers)
-{
-    return &peers->processes->view.header;
-}
-
-static bool shares_cluster(const struct snapshot_header *own, const struct snapshot_header *other)
-{
-    return own->cluster_host && other->cluster_host && own->pid_namespace == other->pid_namespace;
-}
-
-static void add_other(struct snapshot_peers *peers, const struct holder *holder)
+static void add_other(struct snapshot_index *index, const struct holder *holder)
 {
     int fd = snapshot_open(snapshot_living_thread(holder->pid), holder->fd);
     struct snapshot_view view;
 
+    if (fd == -ENOENT)
+        return;
     if (fd < 0 || snapshot_view_map(&view, fd))
-        peers->partial |= holder->on_this_host && fd != -ENOENT;
-    else if (view.header.writer != own_header(peers)->writer ||
-             !(holder->on_this_host || shares_cluster(own_header(peers), &view.header)) ||
-             !add_process(peers, &view, holder->pid))
+        add_process(index, &(struct snapshot_view){0}, holder->pid, holder->net_namespace);
+    else if (view.header.writer != index->processes->view.header.writer ||
+             !add_process(index, &view, holder->pid, holder->net_namespace))
         snapshot_view_close(&view);
     util_close(&fd);
 }
@@ -178,9 +178,9 @@ static void add_other(struct snapshot_peers *peers, const struct holder *holder)
  * Adds to `holders`, by pid and descriptor, the snapshots that may be of peers. A line is like
  * "1: POSIX  ADVISORY  WRITE 4321 00:01:77 START END". Returns whether our own was listed.
  */
-static bool read_locks(struct snapshot_peers *peers, struct util_table *holders)
+static bool read_locks(struct snapshot_index *index, struct util_table *holders)
 {
-    const struct snapshot_process *own = peers->processes;
+    const struct snapshot_process *own = index->processes;
     struct util_lines locks;
     bool listed = false;
 
@@ -194,14 +194,14 @@ static bool read_locks(struct snapshot_peers *peers, struct util_table *holders)
         uint64_t start = strtoull(rest, &rest, 10), end = strtoull(rest, NULL, 10);
         if (start >> 32 != SNAPSHOT_MAGIC)
             continue;
-        struct holder holder = {pid, (int)(start & INT32_MAX),
-                                end - start == own->view.header.net_namespace};
+        struct holder holder = {pid, (int)(start & INT32_MAX), end - start};
 
         listed |= pid == own->pid;
-        if (pid != own->pid && (holder.on_this_host || own->view.header.cluster_host) &&
+        if (pid != own->pid &&
+            (holder.net_namespace == own->net_namespace || own->view.header.cluster_host) &&
             !util_table_put_copy(holders, (uint64_t)pid << 32 | (uint32_t)holder.fd, &holder,
                                  sizeof(holder)))
-            peers->partial = true;
+            index->partial = true;
     }
     util_close(&locks.fd);
     return listed;
@@ -211,7 +211,7 @@ static bool read_locks(struct snapshot_peers *peers, struct util_table *holders)
  * Each read of /proc/locks resumes at a line's number, so it skips a line if any process drops a
  * lock in between. A skipped peer would be taken for gone, so it is read until it has no more.
  */
-static void add_others(struct snapshot_peers *peers)
+static void add_others(struct snapshot_index *index)
 {
     struct util_table holders = {0};
     bool listed = false;
@@ -219,13 +219,13 @@ static void add_others(struct snapshot_peers *peers)
     for (int pass = 0, quiet = 0; pass < MOST_PASSES && quiet < QUIET_PASSES; pass++) {
         uint32_t known = holders.count;
 
-        listed |= read_locks(peers, &holders);
+        listed |= read_locks(index, &holders);
         quiet = holders.count == known ? quiet + 1 : 0;
     }
     /* A process that opens and closes its own file loses the lock on it. */
-    peers->partial |= !listed;
+    index->processes->unlisted = !listed;
     util_table_for_each (slot, &holders)
-        add_other(peers, slot->value);
+        add_other(index, slot->value);
     util_table_free_all(&holders);
 }
 
@@ -236,33 +236,64 @@ static int compare_entries(const void *first, const void *second)
     return (a->key > b->key) - (a->key < b->key);
 }
 
-void snapshot_peers_load(struct snapshot_peers *peers, const struct snapshot_view *own, pid_t pid,
+void snapshot_index_load(struct snapshot_index *index, const struct snapshot_view *view, pid_t pid,
                          bool others)
 {
-    *peers = (struct snapshot_peers){.partial = !others};
-    if (add_process(peers, own, pid) && others)
-        add_others(peers);
-    if (peers->entries)
-        qsort(peers->entries, peers->entry_count, sizeof(*peers->entries), compare_entries);
+    *index = (struct snapshot_index){.partial = !others};
+    if (add_process(index, view, pid, view->header.net_namespace) && others)
+        add_others(index);
+    if (index->entries)
+        qsort(index->entries, index->entry_count, sizeof(*index->entries), compare_entries);
 }
 
-void snapshot_peers_free(struct snapshot_peers *peers)
+void snapshot_index_free(struct snapshot_index *index)
 {
-    for (size_t i = 1; i < peers->process_count; i++)
-        snapshot_view_close(&peers->processes[i].view);
-    free(peers->processes);
-    free(peers->entries);
+    for (size_t i = 1; i < index->process_count; i++)
+        snapshot_view_close(&index->processes[i].view);
+    free(index->processes);
+    free(index->entries);
+    *index = (struct snapshot_index){0};
+}
+
+static const struct snapshot_header *own_header(const struct snapshot_peers *peers)
+{
+    return &peers->own->view.header;
+}
+
+static bool is_in_sight(const struct snapshot_peers *peers, const struct snapshot_process *process)
+{
+    const struct snapshot_header *own = own_header(peers), *other = &process->view.header;
+
+    return process->net_namespace == peers->own->net_namespace ||
+           (own->cluster_host && other->cluster_host && own->pid_namespace == other->pid_namespace);
+}
+
+bool snapshot_peers_of(struct snapshot_peers *peers, struct snapshot_index *index,
+                       const struct snapshot_view *view, pid_t pid)
+{
+    const struct snapshot_process *all = index->processes, *own = NULL;
+
     *peers = (struct snapshot_peers){0};
+    for (size_t i = 0; i < index->process_count && !own; i++)
+        if (all[i].pid == pid && all[i].view.header.writer == view->header.writer)
+            own = &all[i];
+    /* Only an index that was loaded for a cluster has other hosts. */
+    if (!own || (own->view.header.cluster_host && !all->view.header.cluster_host))
+        return false;
+    *peers = (struct snapshot_peers){index, own, index->partial || own->unlisted};
+    for (size_t i = 0; i < index->process_count; i++)
+        peers->partial |= all[i].partial && is_in_sight(peers, &all[i]);
+    return true;
 }
 
-static size_t first_with(const struct snapshot_peers *peers, uint64_t key)
+static size_t first_with(const struct snapshot_index *index, uint64_t key)
 {
-    size_t low = 0, high = peers->entry_count;
+    size_t low = 0, high = index->entry_count;
 
     while (low < high) {
         size_t middle = low + (high - low) / 2;
 
-        if (peers->entries[middle].key < key)
+        if (index->entries[middle].key < key)
             low = middle + 1;
         else
             high = middle;
@@ -270,35 +301,50 @@ static size_t first_with(const struct snapshot_peers *peers, uint64_t key)
     return low;
 }
 
-#define for_each_entry(i, peers, wanted)        \
-    for (size_t(i) = first_with(peers, wanted); \
-         (i) < (peers)->entry_count && (peers)->entries[i].key == (wanted); (i)++)
-
 static const struct snapshot_process *process_of(const struct snapshot_peers *peers, size_t entry)
 {
-    return &peers->processes[peers->entries[entry].process];
+    return &peers->index->processes[peers->index->entries[entry].process];
 }
 
-/* As in a pod, a process may share our network and not our pids. Its sockets still show. */
-static void look_for_hidden(struct snapshot_peers *peers)
+/* Moves `entry` on to one with that key that is in sight. Returns false if there is no more. */
+static bool seek(const struct snapshot_peers *peers, uint64_t key, size_t *entry)
 {
-    struct util_unix_name *names = NULL;
-    int count = own_header(peers)->pid_namespace == FIRST_PID_NAMESPACE
-                    ? 0
-                    : util_unix_listeners("verbena-counters-", &names);
+    const struct snapshot_index *index = peers->index;
 
-    peers->has_looked_for_hidden = true;
-    for (int i = 0; i < count && !peers->partial; i++) {
+    for (; *entry < index->entry_count && index->entries[*entry].key == key; ++*entry)
+        if (is_in_sight(peers, process_of(peers, *entry)))
+            return true;
+    return false;
+}
+
+#define for_each_entry(i, peers, wanted) \
+    for (size_t(i) = first_with((peers)->index, wanted); seek(peers, wanted, &(i)); (i)++)
+
+/* As in a pod, a process may share our network and not our pids. Its sockets still show. */
+static bool has_hidden(const struct snapshot_peers *peers)
+{
+    struct snapshot_index *index = peers->index;
+    struct util_unix_name *names = NULL;
+
+    if (own_header(peers)->pid_namespace == FIRST_PID_NAMESPACE)
+        return false;
+    if (index->has_looked_for_hidden)
+        return index->has_found_hidden;
+    int count = util_unix_listeners("verbena-counters-", &names);
+
+    index->has_looked_for_hidden = true;
+    for (int i = 0; i < count && !index->has_found_hidden; i++) {
         int fd = util_unix_connect(SOCK_SEQPACKET, &names[i]);
         struct ucred peer;
 
-        peers->partial =
+        index->has_found_hidden =
             fd >= 0 &&
             !getsockopt(fd, SOL_SOCKET, SO_PEERCRED, &peer, &(socklen_t){sizeof(peer)}) &&
             !peer.pid;
         util_close(&fd);
     }
     free(names);
+    return index->has_found_hidden;
 }
 
 /* The host of our cluster that has the address, or 0. */
@@ -326,8 +372,8 @@ static bool read_peer(const struct snapshot_peers *peers, size_t entry, struct s
     const struct snapshot_process *process = process_of(peers, entry);
     struct snapshot_srq srq;
 
-    if (!snapshot_read(&process->view, peers->entries[entry].id, SNAPSHOT_QP, &peer->qp) ||
-        key_of(QP_BY_NUMBER, peer->qp.number) != peers->entries[entry].key)
+    if (!snapshot_read(&process->view, peers->index->entries[entry].id, SNAPSHOT_QP, &peer->qp) ||
+        key_of(QP_BY_NUMBER, peer->qp.number) != peers->index->entries[entry].key)
         return false;
     snapshot_read(&process->view, peer->qp.port, SNAPSHOT_PORT, &peer->port);
     peer->rq =
@@ -373,7 +419,8 @@ static bool find_id(const struct snapshot_peers *peers, const struct snapshot_cm
         const struct snapshot_process *process = process_of(peers, i);
 
         if (!is_on_host(peers, i, cluster_host) ||
-            !snapshot_read(&process->view, peers->entries[i].id, SNAPSHOT_CM_ID, &peer->id) ||
+            !snapshot_read(&process->view, peers->index->entries[i].id, SNAPSHOT_CM_ID,
+                           &peer->id) ||
             (peer_port ? !is_address(&peer->id.peer, &id->local)
                        : peer->id.state != SNAPSHOT_CM_LISTENING) ||
             !(is_address(&peer->id.local, &id->peer) ||
@@ -393,7 +440,7 @@ void snapshot_find_cm_peer(const struct snapshot_peers *peers, const struct snap
 {
     size_t entry;
 
-    if (!peers->process_count ||
+    if (!peers->own ||
         !(find_id(peers, id, id->local_port, peer, &entry) || find_id(peers, id, 0, peer, &entry)))
         *peer = (struct snapshot_cm_peer){0};
 }
@@ -407,7 +454,8 @@ static bool find_by_ports(const struct snapshot_peers *peers, const struct snaps
     size_t entry;
 
     for_each_entry (i, peers, key_of(ID_BY_QP, qp->number)) {
-        if (!snapshot_read(&peers->processes->view, peers->entries[i].id, SNAPSHOT_CM_ID, &id) ||
+        if (process_of(peers, i) != peers->own ||
+            !snapshot_read(&peers->own->view, peers->index->entries[i].id, SNAPSHOT_CM_ID, &id) ||
             !find_id(peers, &id, id.local_port, &other, &entry))
             continue;
         for_each_entry (j, peers, key_of(QP_BY_NUMBER, other.id.qp_number))
@@ -442,7 +490,7 @@ static void find_connected_to(const struct snapshot_peers *peers, const struct s
     for_each_entry (i, peers, key_of(QP_BY_PEER, qp->number)) {
         const struct snapshot_process *process = process_of(peers, i);
 
-        if (snapshot_read(&process->view, peers->entries[i].id, SNAPSHOT_QP, &other) &&
+        if (snapshot_read(&process->view, peers->index->entries[i].id, SNAPSHOT_QP, &other) &&
             is_address(&other.path.peer, &qp->path.local) &&
             is_address(&other.path.local, &qp->path.peer)) {
             peer->connected_to_us.number = other.number;
@@ -452,7 +500,7 @@ static void find_connected_to(const struct snapshot_peers *peers, const struct s
     }
 }
 
-void snapshot_find_peer(struct snapshot_peers *peers, const struct snapshot_qp *qp,
+void snapshot_find_peer(const struct snapshot_peers *peers, const struct snapshot_qp *qp,
                         const struct snapshot_port *port, struct snapshot_peer *peer)
 {
     const struct snapshot_path *path = &qp->path;
@@ -460,7 +508,7 @@ void snapshot_find_peer(struct snapshot_peers *peers, const struct snapshot_qp *
                  is_address(&path->peer, &port->address) ||
                  (port->transport == SNAPSHOT_INFINIBAND && path->dlid && path->dlid == port->lid);
     bool iwarp = port->transport == SNAPSHOT_IWARP;
-    bool connected = peers->process_count && (iwarp || path->peer_qp);
+    bool connected = peers->own && (iwarp || path->peer_qp);
 
     *peer = (struct snapshot_peer){.local = local};
     if (connected &&
@@ -472,8 +520,6 @@ void snapshot_find_peer(struct snapshot_peers *peers, const struct snapshot_qp *
     if (!connected || iwarp || !(local || cluster_host_at(peers, &path->peer)))
         return;
     find_connected_to(peers, qp, peer);
-    if (!peers->partial && !peers->has_looked_for_hidden)
-        look_for_hidden(peers);
-    if (!peers->partial)
+    if (!peers->partial && !has_hidden(peers))
         peer->sight = SNAPSHOT_ABSENT;
 }

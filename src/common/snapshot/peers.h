@@ -6,22 +6,36 @@
 
 #include "common/snapshot/reader.h"
 
-/* A zeroed one has no processes. Its fields are its own. */
-struct snapshot_peers {
-    struct snapshot_process *processes; /* the first is the one whose peers are looked for */
+/* The QPs and ids of many processes. Its fields are its own. */
+struct snapshot_index {
+    struct snapshot_process *processes; /* the first is the one that it was loaded for */
     struct snapshot_entry *entries;     /* sorted */
     size_t process_count, entry_count;
-    bool partial; /* some process of the host could not be read */
-    bool has_looked_for_hidden;
+    bool partial; /* some process may be missing */
+    bool has_looked_for_hidden, has_found_hidden;
 };
 
 /*
  * Takes the view of process `pid`, which stays the caller's and must last. With `others`, it also
- * maps the snapshots that can be found and read.
+ * maps the snapshots that can be found and read, and may be of its peers.
  */
-void snapshot_peers_load(struct snapshot_peers *peers, const struct snapshot_view *own, pid_t pid,
+void snapshot_index_load(struct snapshot_index *index, const struct snapshot_view *view, pid_t pid,
                          bool others);
-void snapshot_peers_free(struct snapshot_peers *peers);
+void snapshot_index_free(struct snapshot_index *index);
+
+/* What one process sees of an index. A zeroed one finds nothing. Its fields are its own. */
+struct snapshot_peers {
+    struct snapshot_index *index;
+    const struct snapshot_process *own;
+    bool partial; /* some process of the host could not be read */
+};
+
+/*
+ * One index serves all processes of a host, or of a cluster. Returns false, with `peers` zeroed, if
+ * this process needs another.
+ */
+bool snapshot_peers_of(struct snapshot_peers *peers, struct snapshot_index *index,
+                       const struct snapshot_view *view, pid_t pid);
 
 enum snapshot_sight {
     SNAPSHOT_OUT_OF_SIGHT,
@@ -44,8 +58,8 @@ struct snapshot_peer {
     struct snapshot_qp qp;
 };
 
-/* `qp` and `port` are the first process's. */
-void snapshot_find_peer(struct snapshot_peers *peers, const struct snapshot_qp *qp,
+/* `qp` and `port` are the process's own. */
+void snapshot_find_peer(const struct snapshot_peers *peers, const struct snapshot_qp *qp,
                         const struct snapshot_port *port, struct snapshot_peer *peer);
 
 struct snapshot_cm_peer {

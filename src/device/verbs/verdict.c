@@ -12,6 +12,7 @@ enum {
 struct verbs_peers {
     struct verbs_device *device;
     struct snapshot_view own;
+    struct snapshot_index index;
     struct snapshot_peers peers;
     uint64_t time;
     struct engine_timer expiry;
@@ -24,7 +25,7 @@ void verbs_forget_peers(struct verbs_device *device)
     if (!kept)
         return;
     engine_timer_cancel(device->engine, &kept->expiry);
-    snapshot_peers_free(&kept->peers);
+    snapshot_index_free(&kept->index);
     snapshot_view_close(&kept->own);
     free(kept);
     device->peers = NULL;
@@ -50,7 +51,8 @@ static struct snapshot_peers *peers_since(struct verbs_device *device, uint64_t 
     }
     kept->device = device;
     kept->time = engine_now(device->engine);
-    snapshot_peers_load(&kept->peers, &kept->own, getpid(), true);
+    snapshot_index_load(&kept->index, &kept->own, getpid(), true);
+    snapshot_peers_of(&kept->peers, &kept->index, &kept->own, getpid());
 
     uint64_t cost = engine_now(device->engine) - kept->time;
 

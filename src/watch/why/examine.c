@@ -51,8 +51,7 @@ static bool sample_all(struct why_report *report)
 
 static void judge_all(struct why_report *report)
 {
-    for (size_t i = 0; i < report->count; i++)
-        why_judge(&report->processes[i], true);
+    why_judge(report->processes, report->count, true);
 }
 
 /*

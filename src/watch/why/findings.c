@@ -76,18 +76,38 @@ size_t why_sorted_findings(const struct why_report *report, const struct why_fin
     return count;
 }
 
-void why_judge(struct why_process *process, bool others)
+static void judge(struct why_process *process)
 {
-    why_forget_model(process);
-    if (!process->view.memory)
-        return;
-    snapshot_peers_load(&process->peers, &process->view, process->pid, others);
     why_build_model(process);
     why_judge_events(process);
     why_judge_requests(process);
     why_judge_completions(process);
-    /* Were each of N processes to keep N mappings, a large job would reach vm.max_map_count. */
-    snapshot_peers_free(&process->peers);
+    process->peers = (struct snapshot_peers){0};
+    process->judged = true;
+}
+
+/* Judges the first process, and all others that find their peers in the same index. */
+static void judge_together(struct why_process *first, const struct why_process *end, bool others)
+{
+    struct snapshot_index index;
+
+    snapshot_index_load(&index, &first->view, first->pid, others);
+    for (struct why_process *each = first; each < end; each++)
+        if (!each->judged &&
+            (snapshot_peers_of(&each->peers, &index, &each->view, each->pid) || each == first))
+            judge(each);
+    snapshot_index_free(&index);
+}
+
+void why_judge(struct why_process *processes, size_t count, bool others)
+{
+    for (size_t i = 0; i < count; i++) {
+        why_forget_model(&processes[i]);
+        processes[i].judged = !processes[i].view.memory;
+    }
+    for (size_t i = 0; i < count; i++)
+        if (!processes[i].judged)
+            judge_together(&processes[i], processes + count, others);
 }
 
 void why_process_free(struct why_process *process)

@@ -118,6 +118,7 @@ struct why_process {
     const struct util_table *served; /* or NULL: the peers' QPs whose message is being worked on */
 
     /* why_judge fills in the rest. */
+    bool judged;
     struct snapshot_peers peers; /* only while it runs */
     struct why_channel *channels;
     struct why_cq *cqs;
@@ -151,5 +152,5 @@ void why_print_json(const struct why_report *report, FILE *out);
 
 /* Replaces the sample. Returns false if the snapshot is damaged. */
 bool why_sample_take(struct why_sample *sample, const struct snapshot_view *view, uint64_t now);
-void why_judge(struct why_process *process, bool others);
+void why_judge(struct why_process *processes, size_t count, bool others);
 void why_process_free(struct why_process *process);
