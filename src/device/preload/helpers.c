@@ -8,6 +8,7 @@
 #include <stdlib.h>
 #include <string.h>
 
+#include "common/util/names.h"
 #include "common/util/sys.h"
 #include "device/preload/preload.h"
 #include "device/preload/tree.h"
@@ -23,12 +24,12 @@ void ibv_copy_path_rec_to_kern(struct ib_user_path_rec *to, struct ibv_sa_path_r
 
 PRELOAD_EXPORT const char *ibv_wc_status_str(enum ibv_wc_status status)
 {
-    return verbs_wc_status_name(status);
+    return util_wc_status_name(status);
 }
 
 PRELOAD_EXPORT const char *ibv_event_type_str(enum ibv_event_type event)
 {
-    return verbs_event_name(event);
+    return util_event_name(event);
 }
 
 PRELOAD_EXPORT const char *ibv_node_type_str(enum ibv_node_type type)

@@ -1,5 +1,6 @@
 /* What a QP can listen to besides its own number: multicast groups, and a sniffer flow. */
 #include "common/util/endpoint.h"
+#include "common/util/names.h"
 #include "device/verbs/internal.h"
 
 struct attachment {
@@ -89,7 +90,7 @@ int verbs_attach_mcast(struct ibv_qp *handle, const union ibv_gid *gid)
     if (qp->ibv.qp_type != IBV_QPT_UD || !qp->transport->attach)
         return util_refuse(
             EINVAL, "QP 0x%06x: ibv_attach_mcast: only a UD QP can join a group, and this is %s",
-            qp->ibv.qp_num, verbs_qp_type_name(qp->ibv.qp_type));
+            qp->ibv.qp_num, util_qp_type_name(qp->ibv.qp_type));
     if (!verbs_group_of(gid, &group))
         return util_refuse(EINVAL, "QP 0x%06x: ibv_attach_mcast: %s is not a multicast address",
                            qp->ibv.qp_num, util_address_text(&group).text);

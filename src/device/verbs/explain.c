@@ -9,31 +9,6 @@ enum {
     LINES_PER_QP = 20
 };
 
-const char *verbs_wc_status_name(enum ibv_wc_status status)
-{
-    return util_wc_status_name(status);
-}
-
-const char *verbs_event_name(enum ibv_event_type event)
-{
-    return util_event_name(event);
-}
-
-const char *verbs_state_name(enum ibv_qp_state state)
-{
-    return util_qp_state_name(state);
-}
-
-const char *verbs_qp_type_name(enum ibv_qp_type type)
-{
-    return util_qp_type_name(type);
-}
-
-const char *verbs_opcode_name(unsigned opcode)
-{
-    return util_opcode_name(opcode);
-}
-
 struct verbs_text verbs_text(const char *format, ...)
 {
     struct verbs_text out;
@@ -107,7 +82,7 @@ static void UTIL_PRINTF(5, 0)
         return;
     vsnprintf(reason, sizeof(reason), format, arguments);
     util_log_counted("QP 0x%06x: %s %" PRIu64 " failed (%s): %s", qp->ibv.qp_num, what, wr_id,
-                     verbs_wc_status_name(status), reason);
+                     util_wc_status_name(status), reason);
 }
 
 enum ibv_wc_status verbs_send_failed(const struct verbs_qp *qp, const struct verbs_wqe *wqe,
@@ -116,7 +91,7 @@ enum ibv_wc_status verbs_send_failed(const struct verbs_qp *qp, const struct ver
     va_list arguments;
 
     va_start(arguments, format);
-    request_failed(qp, verbs_opcode_name(wqe->opcode), wqe->wr_id, status, format, arguments);
+    request_failed(qp, util_opcode_name(wqe->opcode), wqe->wr_id, status, format, arguments);
     va_end(arguments);
     return status;
 }

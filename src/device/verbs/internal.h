@@ -258,9 +258,6 @@ void verbs_qp_forget_ports(struct verbs_qp *qp);
 
 /* explain.c */
 
-const char *verbs_state_name(enum ibv_qp_state state);
-const char *verbs_qp_type_name(enum ibv_qp_type type);
-const char *verbs_opcode_name(unsigned opcode);
 struct verbs_text verbs_access_text(unsigned access);
 struct verbs_text verbs_mask_text(unsigned mask);
 struct verbs_text verbs_text(const char *format, ...) UTIL_COLD UTIL_PRINTF(1, 2);

@@ -1,4 +1,5 @@
 /* ibv_modify_qp and ibv_query_qp: which transitions exist, and which attributes each takes. */
+#include "common/util/names.h"
 #include "device/verbs/internal.h"
 
 /* The services, as columns of the table. */
@@ -128,8 +129,8 @@ static const struct transition *find_transition(enum ibv_qp_state from, enum ibv
 static int check_transition(const struct verbs_qp *qp, enum ibv_qp_state to, int mask)
 {
     const struct transition *transition = find_transition(qp->state, to);
-    const char *from_name = verbs_state_name(qp->state), *to_name = verbs_state_name(to);
-    const char *type_name = verbs_qp_type_name(qp->ibv.qp_type);
+    const char *from_name = util_qp_state_name(qp->state), *to_name = util_qp_state_name(to);
+    const char *type_name = util_qp_type_name(qp->ibv.qp_type);
     int service = service_of(qp->ibv.qp_type), ignored = ignored_by(qp->ibv.qp_type);
 
     if (!transition)
@@ -248,8 +249,8 @@ static int modify_qp(struct verbs_qp *qp, const struct ibv_qp_attr *attr, int ma
         return modify_managed(qp, to);
     if ((mask & IBV_QP_CUR_STATE) && attr->cur_qp_state != qp->state)
         return util_refuse(EINVAL, REFUSED "cur_qp_state is %s, and the QP is in %s",
-                           qp->ibv.qp_num, verbs_state_name(attr->cur_qp_state),
-                           verbs_state_name(qp->state));
+                           qp->ibv.qp_num, util_qp_state_name(attr->cur_qp_state),
+                           util_qp_state_name(qp->state));
     int error = check_transition(qp, to, mask);
     mask &= ~ignored_by(qp->ibv.qp_type);
     if (!error)

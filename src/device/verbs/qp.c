@@ -1,4 +1,5 @@
 /* Creating and destroying queue pairs. */
+#include "common/util/names.h"
 #include "device/verbs/forward.h"
 #include "device/verbs/internal.h"
 #include "device/verbs/mixing.h"
@@ -150,7 +151,7 @@ static int check_send_ops(const struct verbs_device *device,
     if (left)
         return util_refuse(EOPNOTSUPP,
                            "ibv_create_qp_ex: this %s QP cannot do the send_ops_flags 0x%" PRIx64,
-                           verbs_qp_type_name(attr->qp_type), left);
+                           util_qp_type_name(attr->qp_type), left);
     return 0;
 }
 
@@ -166,7 +167,7 @@ static int check_attributes(const struct verbs_device *device,
     if (!transport)
         return util_refuse(EOPNOTSUPP, "ibv_create_qp: %s has no %s QPs (qp_type %d)",
                            device->transport->type == IBV_TRANSPORT_IWARP ? "iWARP" : "the device",
-                           verbs_qp_type_name(attr->qp_type), attr->qp_type);
+                           util_qp_type_name(attr->qp_type), attr->qp_type);
     if (attr->comp_mask & ~known)
         return util_refuse(EOPNOTSUPP, "ibv_create_qp_ex: comp_mask 0x%x is not supported",
                            attr->comp_mask & ~known);

@@ -1,6 +1,7 @@
 /* Send queues: posting, and what a transport calls to work through them. */
 #include <endian.h>
 
+#include "common/util/names.h"
 #include "device/verbs/internal.h"
 #include "device/verbs/sges.h"
 
@@ -52,7 +53,7 @@ int verbs_sq_check_state(const struct verbs_qp *qp)
     qp->shown->delivery.early_posts = true;
     return util_refuse(
         EINVAL, "QP 0x%06x: cannot post a send request in state %s; move the QP to RTS first",
-        qp->ibv.qp_num, verbs_state_name(qp->state));
+        qp->ibv.qp_num, util_qp_state_name(qp->state));
 }
 
 static void UTIL_COLD explain_opcode(const struct verbs_qp *qp, uint64_t wr_id, unsigned opcode)
@@ -66,7 +67,7 @@ static void UTIL_COLD explain_opcode(const struct verbs_qp *qp, uint64_t wr_id, 
         (void)REFUSE(EINVAL, qp, wr_id, "a Flush is posted with ibv_wr_flush");
     else
         (void)REFUSE(EINVAL, qp, wr_id, "%s (opcode %u) is not an operation of %s QPs%s",
-                     verbs_opcode_name(opcode), opcode, verbs_qp_type_name(qp->ibv.qp_type),
+                     util_opcode_name(opcode), opcode, util_qp_type_name(qp->ibv.qp_type),
                      qp->transport->type == IBV_TRANSPORT_IWARP ? " on iWARP" : "");
 }
 
@@ -131,7 +132,7 @@ int verbs_sq_add_inline(const struct verbs_qp *qp, struct verbs_wqe *wqe, const 
 {
     if (UTIL_UNLIKELY(verbs_wqe_is_rd_atomic(wqe)))
         return REFUSE(EINVAL, qp, wqe->wr_id, "IBV_SEND_INLINE is for sends and writes, not for %s",
-                      verbs_opcode_name(wqe->opcode));
+                      util_opcode_name(wqe->opcode));
     if (UTIL_UNLIKELY(length > qp->attr.cap.max_inline_data - wqe->length))
         return REFUSE(EINVAL, qp, wqe->wr_id,
                       "it has %zu bytes of inline data, and the QP allows %u (max_inline_data)",

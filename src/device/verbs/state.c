@@ -1,4 +1,5 @@
 /* What entering each state does to a QP, whether the program or an error led there. */
+#include "common/util/names.h"
 #include "device/verbs/forward.h"
 #include "device/verbs/internal.h"
 
@@ -9,7 +10,7 @@ void verbs_qp_sum_up_flushes(struct verbs_qp *qp)
         util_explain(
             "QP 0x%06x: flushed %u send request%s and %u receive%s, since the QP is in state %s",
             qp->ibv.qp_num, qp->flushed_sends, qp->flushed_sends == 1 ? "" : "s", qp->flushed_recvs,
-            qp->flushed_recvs == 1 ? "" : "s", verbs_state_name(qp->state));
+            qp->flushed_recvs == 1 ? "" : "s", util_qp_state_name(qp->state));
     qp->flushed_sends = qp->flushed_recvs = 0;
 }
 

@@ -136,8 +136,3 @@ int verbs_attach_mcast(struct ibv_qp *qp, const union ibv_gid *gid);
 int verbs_detach_mcast(struct ibv_qp *qp, const union ibv_gid *gid);
 int verbs_create_flow(struct ibv_qp *qp, const struct ibv_flow_attr *attr, struct ibv_flow **flow);
 int verbs_destroy_flow(struct ibv_flow *flow);
-
-/* Names, as rdma-core spells them. */
-
-const char *verbs_wc_status_name(enum ibv_wc_status status);
-const char *verbs_event_name(enum ibv_event_type event);
