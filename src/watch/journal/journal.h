@@ -46,8 +46,7 @@ static inline bool journal_wants(const struct journal *journal, enum journal_wis
 }
 
 /* Under JOURNAL_WANT_CALLS, records a call that began at `start` and has just returned. */
-void journal_call(struct journal *journal, uint64_t start, const char *format, ...)
-    UTIL_PRINTF(3, 4);
+void journal_call(struct journal *journal, uint64_t start, const char *text);
 
 /* A QP's place in the journal, which the caller embeds. A zeroed one records nothing. */
 struct journal_qp {

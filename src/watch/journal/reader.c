@@ -64,7 +64,7 @@ static size_t visit_record(struct journal_reader *reader, enum journal_lane lane
         return 0;
     struct journal_record *record = util_allocate(sizeof(*record) + size);
 
-    *record = (struct journal_record){.size = size, .time = shared->time};
+    *record = (struct journal_record){.size = size};
     memcpy(record->data, shared->data, size);
     if (!is_sound(lane, record))
         room = 0;

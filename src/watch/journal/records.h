@@ -30,7 +30,6 @@ enum {
 struct journal_record {
     uint32_t size; /* of `data` */
     uint32_t spare;
-    uint64_t time;
     uint64_t data[];
 };
 

@@ -1,7 +1,5 @@
 /* The journal's memory, totals and lanes. */
 #include <fcntl.h>
-#include <stdarg.h>
-#include <stdio.h>
 #include <string.h>
 #include <sys/file.h>
 #include <sys/mman.h>
@@ -94,7 +92,7 @@ void journal_write(struct journal *journal, enum journal_lane lane, const void *
     struct journal_record *record = reserve(memory, lane, journal_record_room(size), &end);
 
     if (record) {
-        *record = (struct journal_record){.size = (uint32_t)size, .time = util_now()};
+        *record = (struct journal_record){.size = (uint32_t)size};
         memcpy(record->data, data, size);
         __atomic_store_n(&memory->header.written[lane], end, __ATOMIC_RELEASE);
     } else {
@@ -103,25 +101,24 @@ void journal_write(struct journal *journal, enum journal_lane lane, const void *
     pthread_mutex_unlock(&journal->lock);
 }
 
-void journal_call(struct journal *journal, uint64_t start, const char *format, ...)
+void journal_call(struct journal *journal, uint64_t start, const char *text)
 {
     UTIL_KEEP_ERRNO;
     union {
         struct journal_call call;
         char bytes[sizeof(struct journal_call) + CALL_TEXT_SIZE];
     } buffer;
-    va_list arguments;
+    size_t length = strnlen(text, CALL_TEXT_SIZE - 1);
 
     if (!journal_wants(journal, JOURNAL_WANT_CALLS))
         return;
     buffer.call.start = start;
     buffer.call.end = util_now();
     buffer.call.thread = (uint32_t)gettid();
-    char *text = buffer.bytes + offsetof(struct journal_call, text);
+    char *copy = buffer.bytes + offsetof(struct journal_call, text);
 
-    va_start(arguments, format);
-    vsnprintf(text, CALL_TEXT_SIZE, format, arguments);
-    va_end(arguments);
+    memcpy(copy, text, length);
+    copy[length] = '\0';
     journal_write(journal, JOURNAL_CALLS, &buffer,
-                  offsetof(struct journal_call, text) + strlen(text) + 1);
+                  offsetof(struct journal_call, text) + length + 1);
 }

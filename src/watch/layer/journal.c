@@ -106,7 +106,7 @@ static UTIL_OUT_OF_LINE void record(const struct watch_call *call)
     char text[512];
 
     watch_describe(call, text, sizeof(text));
-    journal_call(&watch_journal, call->began, "%s", text);
+    journal_call(&watch_journal, call->began, text);
 }
 
 void watch_journal_call(const struct watch_call *call)

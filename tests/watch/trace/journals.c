@@ -121,8 +121,12 @@ int main(int argc, char **argv)
         printf("pid %d\n", getpid());
         fflush(stdout);
         raise(SIGSTOP);
-        for (unsigned long i = 0; i < count; i++)
-            journal_call(&journal, util_now(), "call(%lu) = 0", i);
+        for (unsigned long i = 0; i < count; i++) {
+            char text[64];
+
+            snprintf(text, sizeof(text), "call(%lu) = 0", i);
+            journal_call(&journal, util_now(), text);
+        }
         puts("done");
     }
     if (!strcmp(mode, "stays")) {

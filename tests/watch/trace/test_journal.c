@@ -77,10 +77,18 @@ static void send_one(struct journal_qp *qp, enum ibv_wc_status status)
     journal_sent(qp, &(struct journal_request){.opcode = IBV_WR_SEND, .status = status}, 0);
 }
 
+static void record_call(uint64_t number, int padding)
+{
+    char text[2048];
+
+    snprintf(text, sizeof(text), "%" PRIu64 ":%*s", number, padding, "");
+    journal_call(&journal, 0, text);
+}
+
 static void test_records_of_any_size_survive_many_turns_of_a_lane(void **state UTIL_UNUSED)
 {
     for (uint64_t i = 0; i < 40000; i++) {
-        journal_call(&journal, 0, "%" PRIu64 ":%*s", i, (int)(i * 37 % 1500), "");
+        record_call(i, (int)(i * 37 % 1500));
         if (i % 1000 == 999)
             assert_true(journal_read(&reader, &visitor));
     }
@@ -93,7 +101,7 @@ static void test_a_full_lane_drops_only_its_own_records_and_counts_them(void **s
     struct journal_qp qp = open_qp();
 
     for (uint64_t i = 0; i < 10000; i++)
-        journal_call(&journal, 0, "%" PRIu64 ":%1100s", i, "");
+        record_call(i, 1100);
     send_one(&qp, IBV_WC_RETRY_EXC_ERR);
     send_one(&qp, IBV_WC_RETRY_EXC_ERR);
     journal_read_rest(&reader, &visitor);
