@@ -461,12 +461,11 @@ static void an_injected_loss_is_recovered_as_a_real_one_is(void **unused)
 
 static uint16_t last_id = 1000;
 
-/* A packet as an adapter sends it, with an IPv4 id that is `jump` beyond the one before. */
-static void arrive_after_jump(struct endpoint *to, struct verbena_ib packet, uint16_t jump)
+static void arrive_from(const struct in6_addr *source, uint16_t id, struct endpoint *to,
+                        struct verbena_ib packet)
 {
-    uint16_t id = last_id += jump;
     struct simulation_host *host = &simulation_hosts[to->host];
-    struct verbena_route route = {.source = simulation_hosts[!to->host].address.address,
+    struct verbena_route route = {.source = *source,
                                   .destination = host->address.address,
                                   .source_port = 60000,
                                   .destination_port = VERBENA_ROCE_PORT};
@@ -482,6 +481,12 @@ static void arrive_after_jump(struct endpoint *to, struct verbena_ib packet, uin
     roce_packets_receive(&host->stage, &route, bytes, length, 0, roce_packets_deliver);
     roce_packets_receive_done(&host->stage);
     engine_leave(&host->engine);
+}
+
+/* A packet as an adapter sends it, with an IPv4 id that is `jump` beyond the one before. */
+static void arrive_after_jump(struct endpoint *to, struct verbena_ib packet, uint16_t jump)
+{
+    arrive_from(&simulation_hosts[!to->host].address.address, last_id += jump, to, packet);
 }
 
 /* With an id that nothing has led its receiver to expect. */
@@ -599,6 +604,64 @@ static void a_packet_is_not_held_for_ever(void **unused)
     assert_int_equal(received_after_ack(1), 0);
 }
 
+static void other_senders_doubts_leave_a_held_packet_alone(void **unused)
+{
+    send_with_new_id_through_cm();
+    for (uint8_t host = 100; host < 200; host++) {
+        struct in6_addr other = simulation_hosts[0].address.address;
+
+        other.s6_addr[15] = host;
+        arrive_from(&other, last_id + 1, &b,
+                    (struct verbena_ib){.opcode = VERBENA_RC | VERBENA_OP_SEND_ONLY});
+    }
+    assert_int_equal(received_after_ack(1), 1);
+    assert_int_equal(count(VERBENA_RC | VERBENA_OP_ACK, VERBENA_NAK_SEQUENCE), 0);
+}
+
+static void a_held_packet_waits_for_every_lock_if_its_qp_has_moved(void **unused)
+{
+    struct simulation_host *host = &simulation_hosts[1];
+    struct roce_device *roce = host->stage.roce;
+    struct ibv_wc wc;
+
+    send_with_new_id_through_cm();
+    roce->foreign_lanes = UINT64_MAX;
+    engine_enter(&host->engine);
+    roce_packets_receive_done(&host->stage);
+    assert_true(roce->strays.armed);
+    assert_int_equal(host->stage.doubt_count, 1);
+    engine_timer_cancel(&host->engine, &roce->strays);
+    roce->catching_up = true;
+    roce_packets_receive_done(&host->stage);
+    roce->catching_up = false;
+    roce->foreign_lanes = 0;
+    engine_leave(&host->engine);
+    assert_int_equal(verbs_poll_cq(b.recv_cq, 1, &wc), 0);
+    assert_int_equal(count(VERBENA_RC | VERBENA_OP_ACK, VERBENA_NAK_SEQUENCE), 1);
+}
+
+static void a_doubtful_ack_for_the_empty_write_causes_no_resend(void **unused)
+{
+    send_with_new_id_through_cm();
+    post_from(&b, IBV_WR_SEND, 8);
+    assert_int_equal(received_after_ack(IPV4_ID_STEP), 1);
+    assert_int_equal(count(VERBENA_RC | VERBENA_OP_SEND_ONLY, -1), 1);
+}
+
+static void with_no_retries_at_all_nothing_is_held(void **unused)
+{
+    struct ibv_wc wc;
+
+    settings.retry_cnt = 0;
+    connect_both();
+    verbs_qp(b.qp)->transport->note_cm(verbs_qp(b.qp));
+    endpoint_receive(&b, 1, 0, 8);
+    arrive_with_new_id(&b, (struct verbena_ib){.opcode = VERBENA_RC | VERBENA_OP_SEND_ONLY,
+                                               .psn = FIRST_PSN,
+                                               .payload_length = 8});
+    assert_int_equal(verbs_poll_cq(b.recv_cq, 1, &wc), 1);
+}
+
 #define TEST(name) cmocka_unit_test_setup_teardown(name, set_up, tear_down)
 
 int main(void)
@@ -625,6 +688,10 @@ int main(void)
         TEST(through_the_cm_a_new_id_is_confirmed_by_an_ack_and_not_a_resend),
         TEST(an_ack_that_does_not_confirm_the_id_leads_to_a_nak),
         TEST(a_packet_is_not_held_for_ever),
+        TEST(other_senders_doubts_leave_a_held_packet_alone),
+        TEST(a_held_packet_waits_for_every_lock_if_its_qp_has_moved),
+        TEST(a_doubtful_ack_for_the_empty_write_causes_no_resend),
+        TEST(with_no_retries_at_all_nothing_is_held),
         TEST(acks_are_coalesced),
         TEST(the_window_holds_back_a_long_write),
         TEST(a_dead_qp_does_not_keep_the_window_from_its_neighbours),

@@ -139,5 +139,5 @@ void roce_packets_forget(struct packet_stage *stage)
     if (stage->overtaken)
         discard(stage, stage->overtaken);
     stage->overtaken = NULL;
-    stage->doubt.receiver = NULL;
+    roce_doubts_forget(stage);
 }

@@ -22,6 +22,18 @@ void roce_batch_add(struct packet_stage *stage, struct packet_batch *batch, uint
 /* Adds the one packet that has been written there, and gives it its ICRC. */
 void roce_batch_seal(struct packet_stage *stage, struct packet_batch *batch, size_t length);
 
+/* doubt.c */
+
+/* Keeps a copy of a packet of at most ROCE_MAX_PACKET bytes; or, with no room, settles it. */
+void roce_doubt_add(struct packet_stage *stage, struct roce_arrival *arrival, const uint8_t *bytes,
+                    size_t length, packet_receiver *receiver) UTIL_COLD;
+/* Before a packet with that id is handed in: settles what its sender has left in doubt. */
+void roce_doubts_follow(struct packet_stage *stage, const struct verbena_route *route,
+                        uint16_t id) UTIL_COLD;
+/* After a round of arrivals: settles all that cannot wait for their sender's next packet. */
+void roce_doubts_review(struct packet_stage *stage) UTIL_COLD;
+void roce_doubts_forget(struct packet_stage *stage);
+
 /* fault.c */
 
 void roce_faults_init(struct packet_stage *stage);
@@ -61,3 +73,8 @@ void roce_train_build(struct packet_stage *stage, const struct packet_train *tra
  */
 uint32_t roce_train_check(struct packet_stage *stage, const struct packet_train *train,
                           uint8_t *to);
+
+/* receive.c */
+
+void roce_packet_count_dropped(struct packet_stage *stage, const struct verbena_route *route,
+                               size_t length) UTIL_COLD;

@@ -10,6 +10,7 @@
 
 enum {
     PACKET_MAX_BURST = 120 * 1024, /* two full batches, at any MTU from 1024 up */
+    PACKET_DOUBTS = 16,            /* packets with a doubtful IPv4 id, each from another address */
     PACKET_MAX_BATCHES = 128,
     PACKET_BARE_OVERHEAD = VERBENA_BTH_SIZE + VERBENA_ICRC_SIZE,
 };
@@ -57,17 +58,20 @@ struct packet_stage {
     /* receive.c */
     struct verbena_icrc_solver solver;
     struct ipv4_ids ids;
-    /* A packet whose IPv4 id was not predicted, and which the next one may confirm. */
-    struct packet_doubt {
-        packet_receiver *receiver; /* NULL if there is none */
-        struct verbena_route route;
-        uint16_t id;
-        uint64_t held_until; /* 0 unless the next packet has been asked for */
-        size_t length;
-        uint8_t bytes[ROCE_MAX_PACKET];
-    } doubt;
+    uint32_t doubt_count;
 
     uint32_t sum_by_id[2][256]; /* icrc.c: what each byte of an IPv4 id adds to the headers' sum */
+
+    /* doubt.c */
+    struct packet_doubt {
+        packet_receiver *receiver; /* NULL if the slot is free */
+        struct verbena_route route;
+        uint16_t id;
+        bool followed, confirmed; /* by its sender's next packet */
+        uint64_t held_until;      /* 0 unless that has been asked for */
+        size_t length;
+        uint8_t bytes[ROCE_MAX_PACKET];
+    } doubts[PACKET_DOUBTS];
 
     uint8_t unspoiled[ROCE_MAX_PACKET];
     _Alignas(64) uint8_t joined[32 * 1024];

@@ -3,9 +3,6 @@
 #include "device/roce/packet/internal.h"
 #include "wire/bytes.h"
 
-/* Of a doubtful packet. With the CM's timeout, its sender has sent it again by then. */
-#define LONGEST_HOLD UTIL_SECOND
-
 enum {
     PAD_BITS = 0x30, /* of the BTH's second byte */
 };
@@ -46,8 +43,8 @@ static enum ipv4_id_verdict check_icrc(struct packet_stage *stage,
     return verdict;
 }
 
-static void UTIL_COLD count_dropped(struct packet_stage *stage, const struct verbena_route *route,
-                                    size_t length)
+void roce_packet_count_dropped(struct packet_stage *stage, const struct verbena_route *route,
+                               size_t length)
 {
     roce_port_counters(stage->roce)->rx_packets++;
     roce_port_counters(stage->roce)->rx_bytes +=
@@ -58,38 +55,7 @@ static void UTIL_COLD count_bad(struct packet_stage *stage, uint64_t *counter,
                                 const struct verbena_route *route, size_t length)
 {
     (*counter)++;
-    count_dropped(stage, route, length);
-}
-
-/*
- * `next` is the route of the packet that follows, with `next_id`; or NULL. Unless that is from the
- * same sender, or `make_room` is set, the doubtful packet may go on waiting for one that is.
- */
-static void UTIL_COLD settle_doubt(struct packet_stage *stage, const struct verbena_route *next,
-                                   uint16_t next_id, bool make_room)
-{
-    struct packet_doubt *doubt = &stage->doubt;
-    packet_receiver *receiver = doubt->receiver;
-    struct roce_arrival arrival = {.route = &doubt->route, .psns = 1, .ipv4_id = doubt->id};
-    uint64_t now = engine_now(stage->roce->engine);
-    bool same_sender = next && util_address_equal(&next->source, &doubt->route.source);
-    bool confirmed = same_sender && (uint16_t)(next_id - doubt->id - 1) < IPV4_ID_STEP;
-    /* Its QP may have moved to another engine meanwhile. */
-    bool given_up =
-        doubt->held_until && (now >= doubt->held_until || roce_is_stray(stage->roce, doubt->bytes));
-
-    verbena_ib_parse(&arrival.packet, doubt->bytes, doubt->length);
-    if (!given_up && !same_sender && !make_room) {
-        if (!doubt->held_until && roce_ask_for_next(stage->roce, &arrival))
-            doubt->held_until = now + LONGEST_HOLD;
-        if (doubt->held_until)
-            return;
-    }
-    doubt->receiver = NULL;
-    if (given_up || (!confirmed && roce_ask_again(stage->roce, &arrival)))
-        count_dropped(stage, &doubt->route, doubt->length);
-    else
-        receiver(stage, &arrival);
+    roce_packet_count_dropped(stage, route, length);
 }
 
 static void take_packet(struct packet_stage *stage, const struct verbena_route *route,
@@ -118,20 +84,14 @@ static void take_packet(struct packet_stage *stage, const struct verbena_route *
     arrival.route = route;
     arrival.psns = 1;
     arrival.ipv4_id = *id;
-    if (UTIL_UNLIKELY(stage->doubt.receiver))
-        settle_doubt(stage, route, *id, verdict != IPV4_ID_GOOD);
-    if (UTIL_LIKELY(verdict == IPV4_ID_GOOD)) {
+    if (UTIL_UNLIKELY(stage->doubt_count))
+        roce_doubts_follow(stage, route, *id);
+    if (UTIL_LIKELY(verdict == IPV4_ID_GOOD))
         receiver(stage, &arrival);
-    } else if (length > sizeof(stage->doubt.bytes)) {
+    else if (length > ROCE_MAX_PACKET)
         count_bad(stage, &roce_port_counters(stage->roce)->malformed_packets, route, length);
-    } else {
-        stage->doubt.receiver = receiver;
-        stage->doubt.route = *route;
-        stage->doubt.id = *id;
-        stage->doubt.held_until = 0;
-        stage->doubt.length = length;
-        memcpy(stage->doubt.bytes, bytes, length);
-    }
+    else
+        roce_doubt_add(stage, &arrival, bytes, length, receiver);
 }
 
 /* Whether a packet of `size` bytes is a Middle that could be full at some MTU. */
@@ -161,8 +121,8 @@ static uint32_t take_train(struct packet_stage *stage, const struct verbena_rout
 
     if (!taken)
         return 0;
-    if (UTIL_UNLIKELY(stage->doubt.receiver))
-        settle_doubt(stage, route, id, false);
+    if (UTIL_UNLIKELY(stage->doubt_count))
+        roce_doubts_follow(stage, route, id);
     note_id(stage, route, id);
     note_id(stage, route, (uint16_t)(id + taken - 1));
     verbena_ib_parse(&arrival.packet, bytes + (taken - 1) * size, size);
@@ -214,8 +174,8 @@ void roce_packets_receive(struct packet_stage *stage, const struct verbena_route
 
 void roce_packets_receive_done(struct packet_stage *stage)
 {
-    if (UTIL_UNLIKELY(stage->doubt.receiver))
-        settle_doubt(stage, NULL, 0, false);
+    if (UTIL_UNLIKELY(stage->doubt_count))
+        roce_doubts_review(stage);
     if (UTIL_UNLIKELY(capture_active))
         capture_flush();
     roce_receive_done(stage->roce);

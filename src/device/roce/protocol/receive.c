@@ -268,6 +268,16 @@ static bool is_awaited_ack(const struct roce_qp *qp, const struct verbena_ib *pa
     return type == VERBENA_AETH_ACK && !roce_before(psn, requester->unacked_psn);
 }
 
+/* One that acknowledges nothing outstanding, as for roce_elicit_ack. To drop it loses nothing. */
+static bool is_idle_ack(const struct roce_qp *qp, const struct verbena_ib *packet)
+{
+    uint32_t ahead = (packet->psn - qp->requester.unacked_psn) & VERBENA_PSN_MASK;
+
+    return packet->opcode == (qp->service | VERBENA_OP_ACK) &&
+           (packet->syndrome & ~VERBENA_AETH_VALUE_MASK) == VERBENA_AETH_ACK &&
+           ahead >= qp->requester.next_psn - qp->requester.unacked_psn;
+}
+
 /* The two ends of a connection usually allow the same numbers of retries. */
 static bool ask_for_request(struct roce_qp *qp, const struct verbena_ib *packet)
 {
@@ -303,7 +313,7 @@ bool UTIL_COLD roce_ask_again(struct roce_device *roce, const struct roce_arriva
     } else if (roce_may_send(qp) && is_awaited_ack(qp, packet)) {
         return false;
     } else if (roce_may_send(qp) && qp->requester.unacked_psn != qp->requester.next_psn &&
-               !qp->requester.rewound) {
+               !qp->requester.rewound && !is_idle_ack(qp, packet)) {
         roce_retry_after_loss(qp);
     }
     touch(qp);
@@ -320,7 +330,9 @@ bool UTIL_COLD roce_ask_for_next(struct roce_device *roce, const struct roce_arr
     struct verbs_qp *verbs = find_qp(roce, packet->dest_qp);
     struct roce_qp *qp = verbs ? roce_qp(verbs) : NULL;
 
+    /* With no retries at all the request is taken in any case. */
     if (!qp || !qp->by_cm || qp->service != VERBENA_RC || !roce_may_send(qp) ||
+        !(verbs->attr.retry_cnt || verbs->attr.rnr_retry) ||
         !roce_has_peers_address(verbs, arrival->route) ||
         !(verbena_opcodes[packet->opcode].flags & VERBENA_REQUEST) ||
         packet->psn != (qp->responder.epsn & VERBENA_PSN_MASK) || !roce_elicit_ack(qp))

@@ -94,6 +94,8 @@ void roce_udp_catch_up(struct udp_link *udp)
     for (int round = 0; round < ROUNDS_PER_SOCKET && udp->watch.fd >= 0; round++)
         if (!on_readable(&udp->watch, EPOLLIN))
             break;
+    if (udp->stage.doubt_count)
+        roce_packets_receive_done(&udp->stage);
 }
 
 /* LeakSanitizer's, in a program that has it. */

@@ -130,7 +130,7 @@ bool roce_udp_receive(struct udp_link *udp, int fd, packet_receiver *receiver)
     if (!read_datagrams(udp, fd, receiver))
         return false;
     /* The next packet may confirm the last one's IPv4 id. */
-    if (UTIL_UNLIKELY(udp->stage.doubt.receiver))
+    if (UTIL_UNLIKELY(udp->stage.doubt_count))
         read_datagrams(udp, fd, receiver);
     roce_packets_receive_done(&udp->stage);
     return true;
