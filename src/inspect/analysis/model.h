@@ -262,6 +262,7 @@ struct inspect_requests {
     uint32_t message_bytes;
     uint16_t attempts; /* runs from `run` that had no answer */
     bool started;
+    bool probed; /* before it started, at the PSN in `first` */
     bool in_run;
     bool guessed;    /* how many PSNs a Read took */
     bool unsized;    /* the latest new request is a Read whose length was cut off */

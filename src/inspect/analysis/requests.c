@@ -391,12 +391,22 @@ static bool was_taken_for_a_read(struct inspect_analysis *analysis, const struct
            !inspect_frame_of(analysis, flow, step->sequence, false, step->frame);
 }
 
-/* An empty Write to nowhere at an acknowledged PSN only asks for an ACK. Verbena sends those. */
-static bool is_probe(const struct inspect_flow *flow, const struct verbena_ib *ib, int64_t psn)
+/*
+ * An empty Write to nowhere at an acknowledged PSN only asks for an ACK. Verbena sends those.
+ * Before a flow's first request they all have one PSN, which tells them from a program's
+ * keep-alives.
+ */
+static bool is_probe(struct inspect_requests *requests, const struct verbena_ib *ib)
 {
-    return psn < flow->requests.acked && ib->headers & VERBENA_RETH &&
-           verbena_opcodes[ib->opcode].kind == VERBENA_KIND_WRITE && !ib->dma_length && !ib->rkey &&
-           !ib->address;
+    if (UTIL_LIKELY(!(ib->headers & VERBENA_RETH) || ib->dma_length) || ib->rkey || ib->address ||
+        verbena_opcodes[ib->opcode].kind != VERBENA_KIND_WRITE)
+        return false;
+    if (requests->started)
+        return inspect_unwrap(ib->psn, requests->next) < requests->acked;
+    if (!requests->probed)
+        requests->first = ib->psn;
+    requests->probed = true;
+    return ib->psn == requests->first;
 }
 
 void inspect_see_request(struct inspect_analysis *analysis, const struct verbena_ib *ib,
@@ -406,6 +416,8 @@ void inspect_see_request(struct inspect_analysis *analysis, const struct verbena
     struct inspect_requests *requests = &flow->requests;
     bool is_read = verbena_opcodes[ib->opcode].kind == VERBENA_KIND_READ;
 
+    if (is_probe(requests, ib))
+        return;
     if (!requests->started)
         inspect_start_sequence(flow, ib->psn);
     inspect_close_read(flow);
@@ -414,8 +426,6 @@ void inspect_see_request(struct inspect_analysis *analysis, const struct verbena
     int64_t span =
         is_read ? inspect_packets_for(ib->dma_length, inspect_known_mtu(flow) ?: MTU_MIN) : 1;
 
-    if (UTIL_UNLIKELY(is_probe(flow, ib, psn)))
-        return;
     if (UTIL_UNLIKELY(psn != requests->next) && is_a_new_connection(flow, psn, step->time)) {
         restart(analysis, flow, ib->psn);
         psn = ib->psn;

@@ -235,6 +235,20 @@ static void see_refusal(struct inspect_analysis *analysis, struct inspect_flow *
     inspect_note(analysis, note);
 }
 
+/* Until rxe has had a Send or Write, it answers a duplicate with the highest PSN that there is. */
+static bool answers_nothing(const struct inspect_flow *flow, const struct verbena_ib *ib)
+{
+    const struct inspect_requests *requests = flow->peer ? &flow->peer->requests : NULL;
+
+    if (verbena_opcodes[ib->opcode].kind != VERBENA_KIND_ACK)
+        return false;
+    if (!requests || !requests->started)
+        return !ib->msn || flow->responses.last_frame;
+    int64_t psn = inspect_unwrap(ib->psn, requests->next);
+
+    return psn < requests->first || psn >= requests->next;
+}
+
 void inspect_see_response(struct inspect_analysis *analysis, const struct verbena_ib *ib,
                           struct inspect_step *step)
 {
@@ -242,9 +256,7 @@ void inspect_see_response(struct inspect_analysis *analysis, const struct verben
     unsigned type = ib->syndrome & VERBENA_AETH_TYPE_MASK;
     bool positive = type != VERBENA_AETH_NAK && type != VERBENA_AETH_RNR;
 
-    /* So rxe answers a duplicate that comes before any request, whatever PSN it expects. */
-    if (UTIL_UNLIKELY(ib->psn == VERBENA_PSN_MASK) && positive && !ib->msn &&
-        verbena_opcodes[ib->opcode].kind == VERBENA_KIND_ACK && !flow->responses.last_frame)
+    if (UTIL_UNLIKELY(ib->psn == VERBENA_PSN_MASK) && positive && answers_nothing(flow, ib))
         return;
     /* Later packets of a Read have PSNs that some other QP's request may happen to have. */
     struct inspect_flow *requester = verbena_opcodes[ib->opcode].flags & VERBENA_FIRST
