@@ -36,6 +36,7 @@ struct verbs_device *verbs_add_device(const struct verbs_setup *setup)
     device->strict = setup->strict;
     device->worst = setup->worst;
     util_list_init(&device->worst_state.waiting);
+    util_list_init(&device->worst_state.spare);
     device->port_active = device->link.up = true;
     device->link.keeps_local = setup->keeps_local;
     device->addresses = setup->addresses ?: host_whole();

@@ -120,7 +120,9 @@ struct verbs_device {
     struct {                                /* see worst/doorbell.c */
         struct util_list waiting;
         struct engine_hooks hooks;
-        uint64_t overtime; /* see worst/poll.c */
+        uint64_t overtime;      /* see worst/poll.c */
+        struct util_list spare; /* see worst/stage.c */
+        size_t spare_bytes;
     } worst_state;
     /* Of `qps`, the newest with each low half of a number: on RoCE, all. Few pages are touched. */
     struct verbs_qp *qps_at_hand[1 << 16];

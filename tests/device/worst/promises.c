@@ -1,4 +1,5 @@
 /* What legal programs count on, and the worst device must keep although it holds so much back. */
+#include <malloc.h>
 #include <sys/mman.h>
 #include <sys/resource.h>
 #include <sys/wait.h>
@@ -214,6 +215,34 @@ static void memory_is_bounded(void)
     printf("grew by %ld MiB\n", peak_mib() - before);
 }
 
+static size_t allocated(void)
+{
+    struct mallinfo2 heap = mallinfo2();
+
+    return heap.uordblks + heap.hblkhd;
+}
+
+/* Each CQ takes a long message, and is then left with a short one. */
+static void many_cqs_keep_little_memory(void)
+{
+    struct pair pairs[24];
+
+    for (size_t i = 0; i < UTIL_COUNT(pairs); i++)
+        pairs[i] = PAIR(.size = 2 * MIB);
+    size_t before = allocated();
+
+    for (struct pair *p = pairs; p < pairs + UTIL_COUNT(pairs); p++) {
+        deliver(*p, 0, 0, 2 * MIB);
+        RECEIVED(p->b, 0, SUCCESS);
+        deliver(*p, 100, 0, 64);
+    }
+    CHECK(allocated() < before + (size_t)32 * MIB);
+    for (struct pair *p = pairs; p < pairs + UTIL_COUNT(pairs); p++) {
+        RECEIVED(p->b, 0, SUCCESS);
+        SAME(p->b->data, p->a->data + 100, 64);
+    }
+}
+
 int main(void)
 {
 #define PROMISE(function)   \
@@ -225,6 +254,7 @@ int main(void)
         void (*keep)(void);
     } promises[] = {
         PROMISE(memory_is_bounded),
+        PROMISE(many_cqs_keep_little_memory),
         PROMISE(a_request_leaves_though_nobody_polls),
         PROMISE(a_request_leaves_before_its_qp_is_destroyed),
         PROMISE(datagrams_complete_before_their_cq_is_resized),

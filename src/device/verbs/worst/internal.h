@@ -26,9 +26,9 @@ struct worst_data {
 
 struct worst_cq {
     /* stage.c */
-    struct util_list withheld, spare; /* the first in the order of their completions */
+    struct util_list withheld; /* in the order of their completions */
     uint32_t withheld_count;
-    size_t withheld_bytes, spare_bytes;
+    size_t withheld_bytes;
     struct util_interval *index; /* the pieces that were withheld when a range was last shown */
 
     /* poll.c. The flags tell what has happened since the CQ was last armed. */
@@ -75,8 +75,10 @@ void worst_abandon(struct worst_qp *worst);
 /* stage.c */
 
 /* An empty block for at least `capacity` bytes, or NULL. */
-struct worst_data *worst_take_block(struct verbs_cq *cq, uint32_t capacity);
-void worst_return_block(struct verbs_cq *cq, struct worst_data *data);
+struct worst_data *worst_take_block(struct verbs_device *device, uint32_t capacity);
+void worst_return_block(struct verbs_device *device, struct worst_data *data);
+/* Frees the oldest of the returned blocks, until at most `most` bytes are left. */
+void worst_trim_spare_blocks(struct verbs_device *device, size_t most);
 /* Keeps data whose pieces are filled in, until the CQ's next completion or a later one is polled.
  */
 void worst_withhold(struct verbs_cq *cq, struct worst_data *data);

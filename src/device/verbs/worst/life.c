@@ -59,7 +59,6 @@ int worst_create_cq(struct verbs_cq *cq, const struct verbs_device *device)
     if (!worst)
         return -ENOMEM;
     util_list_init(&worst->withheld);
-    util_list_init(&worst->spare);
     worst_poll_init(worst, seed_for(device, device->last_handle + 1));
     return 0;
 }
@@ -67,8 +66,7 @@ int worst_create_cq(struct verbs_cq *cq, const struct verbs_device *device)
 void worst_free_cq(struct verbs_cq *cq)
 {
     worst_show_all(cq);
-    util_list_for_each (data, &cq->worst->spare, struct worst_data, node)
-        free(data);
+    worst_trim_spare_blocks(cq->object.device, 0);
     free(cq->worst);
     cq->worst = NULL;
 }

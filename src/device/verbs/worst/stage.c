@@ -11,53 +11,83 @@ enum {
     MOST_MESSAGES = 8192
 };
 
-/* Blocks are kept for the next messages, since fresh pages cost more than the copy. */
+/* A device keeps blocks for its next messages, since fresh pages cost more than the copy. */
 #define MOST_SPARE_BYTES (sizeof(struct worst_data) + WORST_MOST_OF_MESSAGE)
+/* What a withheld block may have beyond twice its data. */
+#define MOST_SLACK (64U << 10)
 
 static size_t size_of(const struct worst_data *data)
 {
     return sizeof(*data) + data->capacity;
 }
 
-struct worst_data *worst_take_block(struct verbs_cq *cq, uint32_t capacity)
+static struct worst_data *new_block(uint32_t length)
 {
-    struct worst_cq *worst = cq->worst;
-    struct worst_data *data = NULL;
+    UTIL_KEEP_ERRNO;
+    uint32_t capacity = util_power_of_two(length);
+    struct worst_data *data = malloc(sizeof(*data) + capacity);
 
-    if (!util_list_empty(&worst->spare)) {
-        data = UTIL_CONTAINER(worst->spare.prev, struct worst_data, node);
-        util_list_remove(&data->node);
-        worst->spare_bytes -= size_of(data);
-    }
+    if (data)
+        data->capacity = capacity;
+    return data;
+}
+
+static struct worst_data *take_spare(struct verbs_device *device, struct util_list *node)
+{
+    struct worst_data *data = UTIL_CONTAINER(node, struct worst_data, node);
+
+    util_list_remove(node);
+    device->worst_state.spare_bytes -= size_of(data);
+    return data;
+}
+
+struct worst_data *worst_take_block(struct verbs_device *device, uint32_t capacity)
+{
+    struct util_list *spare = &device->worst_state.spare;
+    struct worst_data *data = util_list_empty(spare) ? NULL : take_spare(device, spare->prev);
+
     if (!data || data->capacity < capacity) {
         UTIL_KEEP_ERRNO;
 
         free(data);
-        capacity = util_power_of_two(capacity);
-        data = malloc(sizeof(*data) + capacity);
+        data = new_block(capacity);
         if (!data)
             return NULL;
-        data->capacity = capacity;
     }
     data->offset = data->length = data->count = 0;
     return data;
 }
 
-void worst_return_block(struct verbs_cq *cq, struct worst_data *data)
+void worst_trim_spare_blocks(struct verbs_device *device, size_t most)
 {
-    struct worst_cq *worst = cq->worst;
-
-    util_list_append(&worst->spare, &data->node);
-    worst->spare_bytes += size_of(data);
-    util_list_for_each (oldest, &worst->spare, struct worst_data, node) {
-        if (worst->spare_bytes <= MOST_SPARE_BYTES)
-            break;
+    while (device->worst_state.spare_bytes > most) {
         UTIL_KEEP_ERRNO;
 
-        util_list_remove(&oldest->node);
-        worst->spare_bytes -= size_of(oldest);
-        free(oldest);
+        free(take_spare(device, device->worst_state.spare.next));
     }
+}
+
+void worst_return_block(struct verbs_device *device, struct worst_data *data)
+{
+    util_list_append(&device->worst_state.spare, &data->node);
+    device->worst_state.spare_bytes += size_of(data);
+    worst_trim_spare_blocks(device, MOST_SPARE_BYTES);
+}
+
+/* Or each CQ that is seldom polled could keep a long message's block for a short one. */
+static struct worst_data *shrink(struct verbs_device *device, struct worst_data *data)
+{
+    struct worst_data *small =
+        data->capacity > 2 * data->length + MOST_SLACK ? new_block(data->length) : NULL;
+
+    if (!small)
+        return data;
+    uint32_t capacity = small->capacity;
+
+    memcpy(small, data, sizeof(*data) + data->length);
+    small->capacity = capacity;
+    worst_return_block(device, data);
+    return small;
 }
 
 static uint32_t length_of(const struct worst_piece *piece)
@@ -100,13 +130,14 @@ static void show_oldest(struct verbs_cq *cq)
     util_list_remove(&data->node);
     worst->withheld_bytes -= size_of(data);
     worst->withheld_count--;
-    worst_return_block(cq, data);
+    worst_return_block(cq->object.device, data);
 }
 
 void worst_withhold(struct verbs_cq *cq, struct worst_data *data)
 {
     struct worst_cq *worst = cq->worst;
 
+    data = shrink(cq->object.device, data);
     while (worst->withheld_count >= MOST_MESSAGES ||
            worst->withheld_bytes + size_of(data) > MOST_BYTES)
         show_oldest(cq);

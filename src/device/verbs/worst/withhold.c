@@ -68,7 +68,7 @@ static void finish(const struct sink *sink, bool keep)
         find_pieces(sink, data);
         worst_withhold(sink->cq, data);
     } else {
-        worst_return_block(sink->cq, data);
+        worst_return_block(sink->qp->device, data);
     }
 }
 
@@ -79,13 +79,13 @@ static char *extend(const struct sink *sink, uint32_t offset, uint32_t length)
     uint32_t used = old ? old->length : 0;
 
     if (!old || length > old->capacity - used) {
-        data = worst_take_block(sink->cq, used + length);
+        data = worst_take_block(sink->qp->device, used + length);
         if (!data)
             return NULL;
         data->offset = offset - used;
         if (old) {
             memcpy(data->bytes, old->bytes, used);
-            worst_return_block(sink->cq, old);
+            worst_return_block(sink->qp->device, old);
         }
         *sink->data = data;
     }
