@@ -3,6 +3,7 @@
 #include <signal.h>
 #include <sys/epoll.h>
 #include <sys/select.h>
+#include <sys/syscall.h>
 #include <sys/wait.h>
 #include <unistd.h>
 
@@ -416,6 +417,33 @@ LEGAL(another_thread_acknowledges, "clean")
     pthread_t helper = spawn(acknowledge_later, pair.a.cq);
     close_pair(&pair);
     pthread_join(helper, NULL);
+}
+
+static _Thread_local struct ibv_cq *to_acknowledge;
+
+/*
+ * The rules call this between counting the events and looking for other threads. It stands for a
+ * thread that acknowledges and ends just then.
+ */
+__attribute__((visibility("default"))) pid_t getpid(void)
+{
+    struct ibv_cq *cq = to_acknowledge;
+
+    to_acknowledge = NULL;
+    if (cq)
+        ibv_ack_cq_events(cq, 1);
+    return (pid_t)syscall(SYS_getpid);
+}
+
+LEGAL(acknowledged_while_the_rule_looks, "clean no-threads")
+{
+    struct pair pair = {0};
+
+    connect_pair(&pair);
+    read_an_event(&pair.a);
+    destroy_qp(&pair.a);
+    to_acknowledge = pair.a.cq;
+    close_pair(&pair);
 }
 
 static void *give_up(void *unused)

@@ -190,3 +190,108 @@ BROKEN(spare_entries_hide_an_overflow, "cq-overflow", "--friendly")
         next_success(&pair.b);
     close_pair(&pair);
 }
+
+/* An end with an SRQ, a CQ and an unconnected QP of its own. */
+static struct end with_srq(const struct end *model, int cq_size)
+{
+    struct end end = {.cq_size = cq_size, .shared_receives = true};
+
+    make_end(&end, model->context);
+    return end;
+}
+
+/* A further QP, which has the one end's SRQ and the other's CQ. */
+static struct end joining(const struct end *of_srq, const struct end *of_cq)
+{
+    struct end end = *of_srq;
+
+    end.cq = of_cq->cq;
+    make_qp(&end);
+    return end;
+}
+
+static void post_receives(struct end *end, size_t count)
+{
+    for (size_t i = 0; i < count; i++)
+        post_receive(end, bytes(end->mr, 8 * i, 8));
+}
+
+LEGAL(srq_has_left_a_small_cq, "clean unportable no-iwarp")
+{
+    struct pair pair = {.a.cq_size = 4};
+
+    connect_pair(&pair);
+    struct end shared = with_srq(&pair.a, 16), visitor = joining(&shared, &pair.a);
+    destroy_qp(&visitor);
+    post_receives(&shared, 8);
+    check_verb(write_to_peer(&pair.a, IBV_SEND_SIGNALED), "posting");
+    next_success(&pair.a);
+    close_end(&shared);
+    close_pair(&pair);
+}
+
+BROKEN(srq_keeps_one_qp_on_a_small_cq, "cq-overflow", "warning no-iwarp")
+{
+    struct pair pair = {.a.cq_size = 4};
+
+    connect_pair(&pair);
+    struct end shared = with_srq(&pair.a, 16), visitor = joining(&shared, &pair.a);
+    joining(&shared, &pair.a);
+    destroy_qp(&visitor);
+    post_receives(&shared, 8); /* reported */
+}
+
+BROKEN(srq_outlives_its_smallest_cq, "cq-overflow", "warning no-iwarp")
+{
+    struct pair pair = {.a.cq_size = 4};
+
+    connect_pair(&pair);
+    struct end shared = with_srq(&pair.a, 2);
+    joining(&shared, &pair.a);
+    destroy_qp(&shared);
+    check_verb(ibv_destroy_cq(shared.cq), "ibv_destroy_cq");
+    post_receives(&shared, 8); /* reported */
+}
+
+BROKEN(smallest_cq_of_an_srq_grows, "cq-overflow", "warning no-iwarp")
+{
+    struct pair pair = {.a.cq_size = 4};
+
+    connect_pair(&pair);
+    struct end shared = with_srq(&pair.a, 2);
+    joining(&shared, &pair.a);
+    check_verb(ibv_resize_cq(shared.cq, 16), "ibv_resize_cq");
+    post_receives(&shared, 8); /* reported */
+}
+
+BROKEN(two_srqs_add_up, "cq-overflow", "warning no-iwarp")
+{
+    struct pair pair = {.a.cq_size = 4};
+
+    connect_pair(&pair);
+    struct end first = with_srq(&pair.a, 16), second = with_srq(&pair.a, 16);
+    joining(&first, &pair.a);
+    joining(&second, &pair.a);
+    post_receives(&first, 3);
+    post_receives(&second, 3); /* reported */
+}
+
+/* The layer keeps what it knows of a new SRQ in a destroyed one's memory. */
+LEGAL(srq_follows_a_destroyed_one, "clean unportable no-iwarp")
+{
+    struct pair pair = {.a.cq_size = 4};
+
+    connect_pair(&pair);
+    struct end old = with_srq(&pair.a, 2), visitor = joining(&old, &pair.a);
+    destroy_qp(&visitor);
+    destroy_qp(&old);
+    check_verb(ibv_destroy_cq(old.cq), "ibv_destroy_cq");
+    old.cq = NULL;
+    close_end(&old);
+    struct end next = with_srq(&pair.a, 16);
+    post_receives(&next, 8);
+    check_verb(write_to_peer(&pair.a, IBV_SEND_SIGNALED), "posting");
+    next_success(&pair.a);
+    close_end(&next);
+    close_pair(&pair);
+}

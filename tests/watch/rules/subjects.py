@@ -11,6 +11,7 @@ An example has its tags in a comment, `/* tested as: TAG... */`, and a case as i
     slow           only in the slow tier
     no-threads     not from several threads at once
     clean          a legal program gets no warning either
+    unportable     with `clean`: but for not-portable, since it needs what some adapter lacks
     --OPTION[=X]   an option for `verbena check`; implies no-rxe
 """
 
@@ -25,7 +26,8 @@ import pytest
 from harness import ROOT
 
 EXAMPLES = ROOT / "examples/rules"
-TAGS = {"warning", "hangs", "no-iwarp", "iwarp", "no-rxe", "rxe", "slow", "no-threads", "clean"}
+TAGS = {"warning", "hangs", "no-iwarp", "iwarp", "no-rxe", "rxe", "slow", "no-threads", "clean",
+        "unportable"}
 MARK = re.compile(r"/\* reported\b")
 CASE = re.compile(r'^(?:BROKEN\((\w+),\s+"([\w-]+)",|LEGAL\((\w+),)\s+"([^"]*)"\)\n\{\n.*?^\}$',
                   re.M | re.S)
@@ -128,7 +130,8 @@ def judge(subject, status, findings, shown):
     if not subject.broken:
         assert not errors and status == 0, shown
         # An example may need a feature that some adapter lacks.
-        others = set() if subject.rule in (None, "not-portable") else {"not-portable"}
+        unportable = subject.rule not in (None, "not-portable") or "unportable" in subject.tags
+        others = {"not-portable"} if unportable else set()
         assert "clean" not in subject.tags or {each["rule"] for each in findings} <= others, shown
         return
     severity = "warning" if "warning" in subject.tags else "error"
