@@ -19,6 +19,7 @@ struct end {
     /* Written with watch.lock. */
     _Atomic uint32_t id; /* 0 while the command does not know it */
     const struct rules_stack *_Atomic connected;
+    const struct rules_stack *terms; /* its last rdma_connect or rdma_accept */
     struct watch_qp *_Atomic peer;
     uint64_t key; /* in `unpaired`, or 0 */
     struct findings_path path;
@@ -37,6 +38,8 @@ static struct {
     struct util_table unpaired;
     uint32_t last_id;
 } ends;
+
+static WATCH_THREAD_LOCAL bool getting_cm_event;
 
 WATCH_DECLARE_OBSERVER(peers);
 
@@ -166,6 +169,12 @@ static struct findings_path path_of(const struct watch_qp *qp)
                                   .peer_gid = qp->peer};
 }
 
+/* librdmacm moves the active end to RTR and RTS inside the call that reads the peer's reply. */
+static const struct rules_stack *where_set(const struct end *end)
+{
+    return getting_cm_event && end->terms ? end->terms : rules_stack_here();
+}
+
 static void describe(struct watch_qp *qp)
 {
     struct end *end = end_of(qp);
@@ -173,7 +182,7 @@ static void describe(struct watch_qp *qp)
 
     if (!end->id || memcmp(&note.receives, &end->path, sizeof(end->path)) != 0) {
         end->id = end->id ?: ++ends.last_id;
-        end->connected = rules_stack_here();
+        end->connected = where_set(end);
         end->path = note.receives;
         if (!rules_note_end(qp, RULE_PATH_MISMATCH, end->connected, &note, sizeof(end->path)))
             end->id = 0;
@@ -183,7 +192,7 @@ static void describe(struct watch_qp *qp)
     end->sends = true;
     note.kind = FINDINGS_END_SENDS;
     note.sends = (struct findings_sending){qp->attr.sq_psn & PSN_MASK, qp->attr.max_rd_atomic};
-    rules_note_end(qp, RULE_PATH_MISMATCH, rules_stack_here(), &note, sizeof(note.sends));
+    rules_note_end(qp, RULE_PATH_MISMATCH, where_set(end), &note, sizeof(note.sends));
 }
 
 static void close_end(struct watch_qp *qp)
@@ -205,6 +214,28 @@ static bool is_connected_type(enum ibv_qp_type type)
            type == IBV_QPT_XRC_RECV;
 }
 
+static void before(const struct watch_call *call)
+{
+    const struct watch_cm_id *id = (const struct watch_cm_id *)call->object;
+
+    if (call->verb == WATCH_rdma_get_cm_event)
+        getting_cm_event = true;
+    if ((call->verb != WATCH_rdma_connect && call->verb != WATCH_rdma_accept) || !id || !id->qp)
+        return;
+    struct end *end = end_of(id->qp);
+
+    end->terms = rules_stack_here();
+    /* An iWARP QP may have had its addresses since it was created. */
+    if (id->qp->object.context->device->is_iwarp)
+        end->connected = end->terms;
+}
+
+static void after(const struct watch_call *call)
+{
+    if (call->verb == WATCH_rdma_get_cm_event)
+        getting_cm_event = false;
+}
+
 static void changed(struct watch_object *object)
 {
     struct watch_qp *qp = (struct watch_qp *)object;
@@ -218,7 +249,7 @@ static void changed(struct watch_object *object)
         return;
     }
     if (iwarp)
-        end_of(qp)->connected = end_of(qp)->connected ?: rules_stack_here();
+        end_of(qp)->connected = end_of(qp)->connected ?: where_set(end_of(qp));
     else
         describe(qp);
     find_local_peer(qp);
@@ -265,6 +296,8 @@ static void after_fork(bool in_child)
 WATCH_OBSERVER(peers) = {
     .order = -1,
     .room = {[WATCH_QP] = sizeof(struct end)},
+    .before = before,
+    .after = after,
     .changed = changed,
     .destroyed = destroyed,
     .posting = posting,
