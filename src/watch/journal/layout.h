@@ -9,7 +9,7 @@
 #include "watch/journal/records.h"
 
 #define JOURNAL_MAGIC 0x56424e4aU
-#define JOURNAL_VERSION 2
+#define JOURNAL_VERSION 1
 
 /*
  * Tells a process where its collector is, as hexadecimal numbers joined by colons: the number in
