@@ -8,7 +8,7 @@
 #include <stdbool.h>
 
 /* The one symbol through which the device is found. Its number changes with this file. */
-#define NOTICE_DEVICE verbena_private_device_1
+#define NOTICE_DEVICE verbena_private_device_2
 
 enum notice_kind {
     /* The peer of `qp` has more Reads and atomics under way than its max_dest_rd_atomic. */
@@ -34,6 +34,8 @@ enum notice_kind {
     NOTICE_CQ_OVERRUN,
     /* Any other mistake of those that docs/accommodations.md lists as forgiven. */
     NOTICE_FORGIVEN,
+    /* The calling thread has made a fault that ends the process. It is in the signal's handler. */
+    NOTICE_CRASH,
     NOTICE_KINDS
 };
 

@@ -1,4 +1,6 @@
-/* The header before a block of glibc's malloc. A block with a mapping of its own goes when freed.
+/*
+ * What glibc's malloc shows of the pages that a free takes: a block with a mapping of its own goes
+ * whole, and the main arena lowers the break.
  */
 #pragma once
 
@@ -10,6 +12,14 @@ enum {
     UNMAPPING_CHUNK_IS_MAPPED = 2,
     UNMAPPING_CHUNK_FLAGS = 7,
 };
+
+extern void *__curbrk;
+
+/* glibc's idea of the break, which costs no system call. */
+static inline uintptr_t unmapping_known_break(void)
+{
+    return (uintptr_t)__atomic_load_n(&__curbrk, __ATOMIC_RELAXED);
+}
 
 static inline bool unmapping_chunk_is_mapped(const void *block)
 {

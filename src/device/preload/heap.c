@@ -4,6 +4,10 @@
  * in it is freed, which we cannot; so once a region lies in an arena, we stop arenas from
  * shrinking, and give their free pages back ourselves.
  *
+ * That hides a program's mistake. So under `check` the main arena may shrink, as the break shows
+ * afterwards. Until then a region reaches at most the blocks that it would reach in a held arena.
+ * It has to shrink in earnest: registration caches listen for that, and then drop their regions.
+ *
  * Other allocators call munmap and madvise, and need nothing here.
  */
 #include <link.h>
@@ -17,6 +21,7 @@
 #include "common/unmapping/chunk.h"
 #include "common/util/sys.h"
 #include "device/preload/watch.h"
+#include "device/verbs/notice.h"
 
 /* glibc's own names, by which programs that replace malloc pass their calls on. */
 void *__libc_malloc(size_t size);
@@ -173,7 +178,15 @@ bool preload_hold_heap(const void *address, size_t length)
 
     if (!heap->examined)
         examine();
-    if (!heap->is_glibc || (!in_main_arena(start, length) && !in_thread_arena(start, &first)))
+    if (!heap->is_glibc)
+        return false;
+    bool in_main = in_main_arena(start, length);
+
+    if (in_main && verbs_is_checked()) {
+        heap->break_is_watched = true;
+        return true;
+    }
+    if (!in_main && !in_thread_arena(start, &first))
         return false;
     if (!heap->trimming_is_off) {
         tune(M_TRIM_THRESHOLD, -1);
@@ -225,6 +238,11 @@ static UTIL_COLD bool trim(void)
     return discarded;
 }
 
+static bool gives_pages_back(void)
+{
+    return heap->trimming_is_off && !heap->program_keeps_memory;
+}
+
 PRELOAD_EXPORT int mallopt(int parameter, int value)
 {
     if (parameter == M_MMAP_THRESHOLD)
@@ -241,7 +259,7 @@ PRELOAD_EXPORT int malloc_trim(size_t room)
 {
     if (!verbs_page_map.in_heaps)
         return PRELOAD_NEXT(malloc_trim)(room);
-    return !heap->program_keeps_memory && trim();
+    return gives_pages_back() && trim();
 }
 
 /* free and realloc */
@@ -256,6 +274,40 @@ static UTIL_OUT_OF_LINE void before_unmapping(const void *block)
         set_mmap_threshold(length);
 }
 
+static bool break_is_watched(void)
+{
+    return UTIL_UNLIKELY(atomic_load_explicit(&heap->break_is_watched, memory_order_relaxed));
+}
+
+static void lose_above_break(uintptr_t old_break, uint64_t serial)
+{
+    uintptr_t start = util_align(unmapping_known_break(), (size_t)getpagesize());
+
+    if (start < old_break)
+        verbs_pages_lose_older(start, old_break - start, serial);
+}
+
+static UTIL_OUT_OF_LINE void free_watching_break(void (*next)(void *), void *block)
+{
+    uint64_t serial = verbs_pages_serial();
+    uintptr_t old_break = unmapping_known_break();
+
+    next(block);
+    lose_above_break(old_break, serial);
+}
+
+static void *realloc_with(void *(*next)(void *, size_t), void *block, size_t size)
+{
+    if (!break_is_watched())
+        return next(block, size);
+    uint64_t serial = verbs_pages_serial();
+    uintptr_t old_break = unmapping_known_break();
+    void *result = next(block, size);
+
+    lose_above_break(old_break, serial);
+    return result;
+}
+
 static inline void free_with(void (*next)(void *), void *block)
 {
     bool trims = false;
@@ -266,11 +318,13 @@ static inline void free_with(void (*next)(void *), void *block)
         else
             trims = (self.freed += (ssize_t)unmapping_chunk_size(block)) >= TRIM_INTERVAL;
     }
-    if (UTIL_LIKELY(next))
+    if (break_is_watched())
+        free_watching_break(next, block);
+    else if (UTIL_LIKELY(next))
         next(block);
     if (UTIL_UNLIKELY(trims)) {
         self.freed = 0;
-        if (heap->trimming_is_off && !heap->program_keeps_memory)
+        if (gives_pages_back())
             trim();
     }
 }
@@ -319,12 +373,12 @@ PRELOAD_EXPORT void *realloc(void *block, size_t size)
 {
     if (is_registered_mapping(block))
         return resize_mapped(block, size, PRELOAD_NEXT(malloc), next_free());
-    return PRELOAD_NEXT(realloc)(block, size);
+    return realloc_with(PRELOAD_NEXT(realloc), block, size);
 }
 
 PRELOAD_EXPORT void *__libc_realloc(void *block, size_t size)
 {
     if (is_registered_mapping(block))
         return resize_mapped(block, size, PRELOAD_NEXT(__libc_malloc), PRELOAD_NEXT(__libc_free));
-    return PRELOAD_NEXT(__libc_realloc)(block, size);
+    return realloc_with(PRELOAD_NEXT(__libc_realloc), block, size);
 }

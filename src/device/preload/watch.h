@@ -12,7 +12,7 @@
 struct preload_heap {
     void (*_Atomic next_free)(void *block);
     atomic_bool examined, is_glibc;
-    atomic_bool trimming_is_off, heaps_stay;
+    atomic_bool trimming_is_off, heaps_stay, break_is_watched;
     atomic_bool program_sets_threshold, program_keeps_memory;
     _Atomic size_t mmap_threshold;
     _Atomic uintptr_t first_break; /* the main arena lies above it */
@@ -43,7 +43,7 @@ extern struct preload_watch preload_watch;
 /* Has verbs tell us of each registration. */
 void preload_watch_regions(void);
 
-/* Keeps the range's arena from shrinking. Returns whether it lies in one. */
+/* Keeps the range's arena from shrinking unnoticed. Returns whether it lies in one. */
 bool preload_hold_heap(const void *address, size_t length);
 
 /* Sees to it that regions hear of the end of the calling thread's stack. */

@@ -51,6 +51,8 @@ static void pass_on(int signal, siginfo_t *info, void *context)
     if (chosen.sa_handler == SIG_IGN && sent)
         return;
     if (chosen.sa_handler == SIG_DFL || chosen.sa_handler == SIG_IGN) {
+        if (!sent)
+            verbs_notice_crash();
         /* A real fault happens again on return, and then leaves a core dump that points at it. */
         __sigaction(signal, &(struct sigaction){.sa_handler = SIG_DFL}, NULL);
         if (sent)

@@ -1,5 +1,7 @@
 #include "device/verbs/notice.h"
 
+#include <signal.h>
+
 #include "common/util/sys.h"
 #include "common/util/text.h"
 #include "device/verbs/internal.h"
@@ -42,6 +44,21 @@ void verbs_notice(struct verbs_qp *qp, const struct verbs_wqe *wqe, enum notice_
         return;
     UTIL_FORMAT(line.text, format);
     verbs_tell(qp->device, qp, wqe, &(struct notice){.kind = kind, .text = line.text});
+}
+
+bool verbs_is_checked(void)
+{
+    return verbs_devices && verbs_listener(verbs_devices);
+}
+
+void verbs_notice_crash(void)
+{
+    stack_t stack = {0};
+
+    /* A stack for signals may be too small for a report. */
+    if (verbs_is_checked() && !util_syscall(SYS_sigaltstack, 0, (long)&stack, 0, 0, 0) &&
+        !(stack.ss_flags & SS_ONSTACK))
+        verbs_tell(verbs_devices, NULL, NULL, &(struct notice){.kind = NOTICE_CRASH});
 }
 
 void verbs_listen(const struct notice_listener *listener)

@@ -9,6 +9,9 @@ static inline const struct notice_listener *verbs_listener(const struct verbs_de
     return __atomic_load_n(&device->listener, __ATOMIC_ACQUIRE);
 }
 
+/* Whether the rules listen. */
+bool verbs_is_checked(void);
+
 /* Fills in the notice's QP and request from `qp` and `wqe`, which may be NULL, and hands it over.
  */
 void verbs_tell(const struct verbs_device *device, struct verbs_qp *qp, const struct verbs_wqe *wqe,
@@ -17,6 +20,9 @@ void verbs_tell(const struct verbs_device *device, struct verbs_qp *qp, const st
 /* The same for a notice that has nothing else but a text. */
 void verbs_notice(struct verbs_qp *qp, const struct verbs_wqe *wqe, enum notice_kind kind,
                   const char *format, ...) UTIL_COLD UTIL_PRINTF(4, 5);
+
+/* In the handler of a fault that is about to end the process. */
+void verbs_notice_crash(void);
 
 /* The answers of struct notice_device. */
 void verbs_listen(const struct notice_listener *listener);

@@ -1,5 +1,9 @@
 #include "watch/findings/table.h"
 
+#include <string.h>
+
+#include "common/util/hash.h"
+
 const struct rule rule_table[RULE_COUNT] = {
     [RULE_BUFFER_CHANGED] =
         {
@@ -146,4 +150,15 @@ const struct rule rule_table[RULE_COUNT] = {
 const char *rule_severity_name(enum rule_severity severity)
 {
     return severity == RULE_ERROR ? "error" : "warning";
+}
+
+uint64_t rule_hash_wording(uint64_t hash, const char *text)
+{
+    for (const char *at = text; *at; at++) {
+        if (*at >= '0' && *at <= '9')
+            at += strspn(at, "0123456789abcdefx.") - 1;
+        else
+            hash = util_hash(hash, at, 1);
+    }
+    return hash;
 }

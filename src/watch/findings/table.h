@@ -46,3 +46,6 @@ struct rule {
 extern const struct rule rule_table[RULE_COUNT];
 
 const char *rule_severity_name(enum rule_severity severity);
+
+/* Extends a hash by a finding's text without its numbers, in which equal findings may differ. */
+uint64_t rule_hash_wording(uint64_t hash, const char *text);

@@ -90,7 +90,10 @@ struct watch_call {
         const struct ibv_qp_init_attr_ex *create_qp; /* `pd` is filled in for both forms */
         const struct ibv_srq_init_attr_ex *create_srq;
         const struct ibv_cq_init_attr_ex *create_cq;
-        const struct watch_mr *reg_mr; /* and ibv_rereg_mr: the region that it is to be */
+        struct {
+            const struct watch_mr *reg_mr; /* and ibv_rereg_mr: the region that it is to be */
+            int rereg_flags;
+        };
         const struct ibv_ah_attr *create_ah;
         const struct rdma_conn_param *connect; /* and rdma_accept; may be NULL */
         const struct sockaddr *address;        /* rdma_bind_addr; rdma_resolve_addr's peer */

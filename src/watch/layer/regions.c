@@ -180,7 +180,7 @@ WATCH_EXPORT int ibv_rereg_mr(struct ibv_mr *handle, int flags, struct ibv_pd *p
 {
     WATCH_REAL(ibv_rereg_mr, IBV_REREG_MR_ERR_INPUT);
     struct watch_mr *mr = watch_find(handle, WATCH_MR), wanted = {0};
-    struct watch_call call = WATCH_CALL(ibv_rereg_mr, mr, .reg_mr = &wanted);
+    struct watch_call call = WATCH_CALL(ibv_rereg_mr, mr, .reg_mr = &wanted, .rereg_flags = flags);
 
     if (mr)
         describe(&wanted, mr, handle);

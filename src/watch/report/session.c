@@ -1,6 +1,5 @@
 #include "watch/report/session.h"
 
-#include <ctype.h>
 #include <stdlib.h>
 #include <string.h>
 
@@ -79,17 +78,11 @@ static uint64_t hash_text(uint64_t hash, const char *text)
     return text ? util_hash(hash, text, strlen(text) + 1) : hash;
 }
 
-/* The text counts, but not its numbers. */
 static uint64_t key_of(const struct report_finding *finding)
 {
     uint64_t hash = util_mix(hash_text(UTIL_HASH_START, finding->rule->name), finding->severity);
 
-    for (const char *at = finding->text; *at; at++) {
-        if (isdigit((unsigned char)*at))
-            at += strspn(at, "0123456789abcdefx.") - 1;
-        else
-            hash = util_hash(hash, at, 1);
-    }
+    hash = rule_hash_wording(hash, finding->text);
     for (unsigned i = 0; i < finding->stack_count; i++) {
         const struct report_stack *stack = &finding->stacks[i];
 

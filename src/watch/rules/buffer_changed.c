@@ -15,6 +15,8 @@ enum {
 static struct util_interval cursor;
 static uint64_t serial_at_tick;
 
+static bool may_unwind = true;
+
 static void exempt(struct rules_span *span, uintptr_t start, uintptr_t end)
 {
     start = UTIL_MAX(start, span->range.start);
@@ -59,7 +61,8 @@ static void report(const struct rules_hold *hold, size_t first, size_t last, con
     const struct rules_owner *owner = hold->owner;
     const struct util_interval *range = &hold->span->range;
     const struct rules_site *sites =
-        RULES_STACKS({"posted", owner->posted}, RULES_INCIDENTAL("noticed", rules_stack_here()));
+        RULES_STACKS({"posted", owner->posted},
+                     RULES_INCIDENTAL("noticed", may_unwind ? rules_stack_here() : NULL));
     char bytes[64];
     const char *doubt = "";
 
@@ -190,12 +193,13 @@ static void tick(uint64_t now UTIL_UNUSED)
     serial_at_tick = rules_memory.serial;
 }
 
-static void exiting(void)
+void rules_compare_all(const char *when, bool unwinds)
 {
     WATCH_HOLD(&rules_memory.lock);
 
+    may_unwind = unwinds;
     rules_for_each_span (span, sources, 0, UINTPTR_MAX)
-        compare(span, "at exit");
+        compare(span, when);
 }
 
-WATCH_OBSERVER(buffer_changed) = {.tick = tick, .exiting = exiting};
+WATCH_OBSERVER(buffer_changed) = {.tick = tick};

@@ -31,10 +31,10 @@ static void report_swapped_key(const struct watch_qp *qp, const struct notice *n
 /* The mistakes that are found only as a request starts are all Reads'. */
 static void report_forgiven(const struct watch_qp *qp, const struct notice *notice)
 {
-    rules_report(RULE_NOT_PORTABLE, RULE_WARNING,
-                 notice->in_call ? RULES_STACKS({"called", rules_stack_here()})
-                                 : RULES_STACKS({"posted", rules_read_posted_at(qp)}),
-                 "%s", notice->text);
+    rules_report_by_text(RULE_NOT_PORTABLE, RULE_WARNING,
+                         notice->in_call ? RULES_STACKS({"called", rules_stack_here()})
+                                         : RULES_STACKS({"posted", rules_read_posted_at(qp)}),
+                         "%s", notice->text);
 }
 
 static void on_notice(const struct notice *notice)
@@ -46,6 +46,8 @@ static void on_notice(const struct notice *notice)
         report_forgiven(qp, notice);
     else if (notice->kind == NOTICE_CQ_OVERRUN && cq)
         rules_cq_overran(cq);
+    else if (notice->kind == NOTICE_CRASH)
+        rules_crashing();
     else if (notice->kind == NOTICE_STALE_REGION)
         rules_stale_region_used_by_peer(
             notice->qp, notice->mr, notice->address, notice->length,

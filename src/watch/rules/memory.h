@@ -1,4 +1,4 @@
-/* What Verbena's device tells the rules about memory. It may call both with its locks held. */
+/* What Verbena's device tells the rules about memory. It may call each with its locks held. */
 #pragma once
 
 #include "common/notice/notice.h"
@@ -14,5 +14,8 @@ void rules_device_touching(struct ibv_qp *qp, const void *address, size_t length
  */
 void rules_stale_region_used_by_peer(struct ibv_qp *qp, struct ibv_mr *mr, uint64_t address,
                                      uint64_t length, const struct rules_stack *posted);
+
+/* In the handler of a fault that ends the process. */
+void rules_crashing(void);
 
 bool rules_under_valgrind(void);

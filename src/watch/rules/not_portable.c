@@ -88,8 +88,9 @@ static void check_feature(struct complaint *complaint, bool used, enum profile_f
 static void report(const char *call, const struct complaint *complaint)
 {
     if (complaint->length)
-        rules_report(RULE_NOT_PORTABLE, RULE_WARNING, RULES_STACKS({"called", rules_stack_here()}),
-                     "%s: %s", call, complaint->text);
+        rules_report_by_text(RULE_NOT_PORTABLE, RULE_WARNING,
+                             RULES_STACKS({"called", rules_stack_here()}), "%s: %s", call,
+                             complaint->text);
 }
 
 static void check_qp(struct complaint *complaint, const struct ibv_qp_init_attr_ex *attr)

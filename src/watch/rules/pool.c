@@ -84,6 +84,11 @@ void rules_free(void *memory, size_t size)
 }
 
 /* The lock is not held across fork, where an allocator's handler may wait for a thread in here. */
+bool rules_is_allocating(void)
+{
+    return pool.lock.holder == watch_thread();
+}
+
 static void after_fork(bool in_child)
 {
     if (in_child)

@@ -19,6 +19,7 @@ struct seen {
     struct seen *next;
     struct key {
         const char *format;
+        uint64_t wording; /* or 0 */
         const struct rules_stack *stacks[FINDINGS_MAX_STACKS];
         uint32_t rule, severity;
     } key;
@@ -134,8 +135,8 @@ static UTIL_COLD void write_finding(const struct key *key, const struct rules_si
     publish(&record->record, key, &record->count);
 }
 
-void rules_report(enum rule_id rule, enum rule_severity severity, const struct rules_site *sites,
-                  const char *format, ...)
+static struct key key_of(enum rule_id rule, enum rule_severity severity,
+                         const struct rules_site *sites, const char *format)
 {
     struct key key = {.format = format, .rule = rule, .severity = severity};
     size_t count = 0;
@@ -143,16 +144,43 @@ void rules_report(enum rule_id rule, enum rule_severity severity, const struct r
     for (const struct rules_site *site = sites; site && site->what; site++)
         if (site->stack && !site->incidental && count < FINDINGS_MAX_STACKS)
             key.stacks[count++] = site->stack;
+    return key;
+}
+
+/* Counts a repeat. */
+static bool is_to_be_written(const struct key *key)
+{
+    struct seen *seen = find(key);
+
+    if (seen)
+        ++*seen->count;
+    return !seen && out.writer.area;
+}
+
+void rules_report(enum rule_id rule, enum rule_severity severity, const struct rules_site *sites,
+                  const char *format, ...)
+{
+    struct key key = key_of(rule, severity, sites, format);
     UTIL_KEEP_ERRNO;
     WATCH_HOLD(&rules_frame_lock);
-    struct seen *seen = find(&key);
 
-    if (seen) {
-        ++*seen->count;
-    } else if (out.writer.area) {
-        UTIL_FORMAT(out.text, format);
+    if (!is_to_be_written(&key))
+        return;
+    UTIL_FORMAT(out.text, format);
+    write_finding(&key, sites);
+}
+
+void rules_report_by_text(enum rule_id rule, enum rule_severity severity,
+                          const struct rules_site *sites, const char *format, ...)
+{
+    struct key key = key_of(rule, severity, sites, format);
+    UTIL_KEEP_ERRNO;
+    WATCH_HOLD(&rules_frame_lock);
+
+    UTIL_FORMAT(out.text, format);
+    key.wording = rule_hash_wording(UTIL_HASH_START, out.text);
+    if (is_to_be_written(&key))
         write_finding(&key, sites);
-    }
 }
 
 void rules_not_applied(enum rule_id rule, const char *format, ...)

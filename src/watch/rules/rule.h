@@ -50,6 +50,14 @@ struct rules_site {
 void rules_report(enum rule_id rule, enum rule_severity severity, const struct rules_site *sites,
                   const char *format, ...) UTIL_PRINTF(4, 5);
 
+/*
+ * The same, where a string among the arguments says what the mistake is. Findings are then equal
+ * only if their texts differ in nothing but numbers, so every repeat is formatted.
+ */
+void rules_report_by_text(enum rule_id rule, enum rule_severity severity,
+                          const struct rules_site *sites, const char *format, ...)
+    UTIL_PRINTF(4, 5);
+
 /* Tells the summary that a rule is blind in this process, wholly or in part. Once for a `format`.
  */
 void rules_not_applied(enum rule_id rule, const char *format, ...) UTIL_PRINTF(2, 3);
@@ -70,3 +78,5 @@ bool rules_closing_note(enum rule_id rule, const void *bytes, size_t size);
 void *rules_allocate(size_t size);
 void *rules_allocate_raw(size_t size); /* not zeroed */
 void rules_free(void *memory, size_t size);
+/* Whether the calling thread is inside one of those, as a signal's handler can be. */
+bool rules_is_allocating(void);

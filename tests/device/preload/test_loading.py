@@ -52,7 +52,7 @@ def test_all_else_that_it_exports_replaces_a_function_of_libc(build):
     known = subprocess.check_output(["nm", "-D", "--defined-only", libc], text=True)
     others = exports(build.dir / LIBRARY) - public(build.dir / LIBRARY) - {"ibv_query_gid_type"}
     # The rules of `check` find the device by that one.
-    assert others - set(re.findall(r" (\w+)@", known)) == {"verbena_private_device_1"}
+    assert others - set(re.findall(r" (\w+)@", known)) == {"verbena_private_device_2"}
 
 
 def test_it_needs_only_libc_and_isal(build):

@@ -17,3 +17,10 @@ foreach(name first other)
                         LIBRARY_OUTPUT_DIRECTORY ${PROJECT_BINARY_DIR}/programs/plugins)
   add_dependencies(memory_stacks memory_${name})
 endforeach()
+
+# Never built: it tells the linters and editors where MPI keeps its headers.
+pkg_check_modules(mpi QUIET ompi-c)
+if(mpi_FOUND)
+  add_library(memory_mpi_source OBJECT EXCLUDE_FROM_ALL mpi_heap.c)
+  target_include_directories(memory_mpi_source SYSTEM PRIVATE ${mpi_INCLUDE_DIRS})
+endif()

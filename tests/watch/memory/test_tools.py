@@ -78,8 +78,8 @@ def test_valgrind(lo_host, build):
     assert re.search(rf"Invalid read.*\n.*tools.c:{line_of(TOUCHES[0])}\)", process.stderr), process
 
 
-def test_a_heap_that_would_shrink_keeps_its_pages_on_verbenas_device(lo_host, build):
-    check(lo_host, [build.program("memory_tools"), "shrinks_the_heap"], status=0)
+def test_a_heap_that_would_shrink_keeps_its_pages_under_run(lo_host, build):
+    lo_host.run(lo_host.rdma([build.program("memory_tools"), "shrinks_the_heap"]))
 
 
 @pytest.mark.slow

@@ -109,7 +109,7 @@ LEGAL(behaves, "")
     close_pair(&pair);
 }
 
-/* Verbena's device keeps the heap from shrinking, so this is a mistake only on others. */
+/* A stale region, unless the heap is kept from shrinking, as under `verbena run`. */
 LEGAL(shrinks_the_heap, "")
 {
     enum {

@@ -39,6 +39,12 @@ static inline void deregister(struct ibv_mr *mr)
     check_verb(ibv_dereg_mr(mr), "ibv_dereg_mr");
 }
 
+static inline void change_rights(struct ibv_mr *mr)
+{
+    check(!ibv_rereg_mr(mr, IBV_REREG_MR_CHANGE_ACCESS, NULL, NULL, 0, IBV_ACCESS_LOCAL_WRITE),
+          "ibv_rereg_mr");
+}
+
 static inline void move_to(struct end *end, enum ibv_qp_state state)
 {
     check_verb(ibv_modify_qp(end->qp, &(struct ibv_qp_attr){.qp_state = state}, IBV_QP_STATE),

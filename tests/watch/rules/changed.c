@@ -1,4 +1,8 @@
 /* buffer-changed and missing-fence. */
+#undef NDEBUG
+#include <assert.h>
+#include <signal.h>
+#include <sys/resource.h>
 #include <sys/wait.h>
 
 #include "buffers.h"
@@ -174,6 +178,104 @@ BROKEN(and_then_exit, "buffer-changed", "")
     connect_pair(&pair);
     post(&pair.a, IBV_WR_RDMA_WRITE, bytes(pair.a.mr, 0, 64), 0); /* reported */
     pair.a.buffer[0]++;
+}
+
+/* The parent waits, so that the run's status does not depend on how the child ends. */
+static bool in_a_child(void)
+{
+    if (!fork())
+        return !setrlimit(RLIMIT_CORE, &(struct rlimit){0});
+    wait(NULL);
+    return false;
+}
+
+static void change_a_posted_buffer(void)
+{
+    static struct pair pair;
+
+    connect_pair(&pair);
+    post(&pair.a, IBV_WR_RDMA_WRITE, bytes(pair.a.mr, 0, 64), 0);
+    pair.a.buffer[0]++;
+}
+
+BROKEN(and_then_an_exit_at_once, "buffer-changed", "no-threads --friendly")
+{
+    if (!in_a_child())
+        return;
+    change_a_posted_buffer(); /* reported */
+    _exit(0);
+}
+
+BROKEN(and_then_quick_exit, "buffer-changed", "no-threads --friendly")
+{
+    if (!in_a_child())
+        return;
+    change_a_posted_buffer(); /* reported */
+    quick_exit(0);
+}
+
+BROKEN(and_then_abort, "buffer-changed", "no-threads")
+{
+    if (!in_a_child())
+        return;
+    change_a_posted_buffer(); /* reported */
+    abort();
+}
+
+BROKEN(and_then_a_failed_assertion, "buffer-changed", "no-threads --friendly")
+{
+    if (!in_a_child())
+        return;
+    change_a_posted_buffer(); /* reported */
+    assert(!getpid());
+}
+
+BROKEN(and_then_exec, "buffer-changed", "no-threads --friendly")
+{
+    if (!in_a_child())
+        return;
+    change_a_posted_buffer(); /* reported */
+    execlp("true", "true", NULL);
+}
+
+BROKEN(and_then_a_crash, "buffer-changed", "no-threads --friendly")
+{
+    if (!in_a_child())
+        return;
+    change_a_posted_buffer(); /* reported */
+    *(volatile char *)mmap(NULL, PAGE, PROT_NONE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0) = 1;
+}
+
+LEGAL(exec_gets_its_words_and_environment, "no-threads")
+{
+    execle("/bin/sh", "sh", "-c", "test $0$1$WORD = abc", "a", "b", NULL,
+           (char *[]){"WORD=c", NULL});
+    err(1, "execle");
+}
+
+LEGAL(exec_passes_the_signal_mask_on, "no-threads --friendly")
+{
+    struct pair pair = {0};
+    sigset_t faults;
+
+    connect_pair(&pair);
+    post(&pair.a, IBV_WR_RDMA_WRITE, bytes(pair.a.mr, 0, 64), 0);
+    sigemptyset(&faults);
+    sigaddset(&faults, SIGSEGV);
+    sigprocmask(SIG_SETMASK, &faults, NULL);
+    execlp("sed", "sed", "-n", "/^SigBlk:.*400$/q0; $q1", "/proc/self/status", NULL);
+    err(1, "execlp");
+}
+
+BROKEN(after_a_change_of_rights, "buffer-changed", "--friendly")
+{
+    struct pair pair = {0};
+
+    connect_pair(&pair);
+    post(&pair.a, IBV_WR_RDMA_WRITE, bytes(pair.a.mr, 0, 64), SIGNALED); /* reported */
+    change_rights(pair.a.mr);
+    pair.a.buffer[0]++;
+    next_completion(&pair.a);
 }
 
 BROKEN(and_then_a_hang, "buffer-changed", "hangs")

@@ -148,6 +148,18 @@ BROKEN(a_receive_after_its_region_that_a_message_meets, "buffer-freed", "no-iwar
     next_completion(&pair.b);
 }
 
+BROKEN(a_receive_whose_region_has_new_rights, "buffer-freed", "no-rxe")
+{
+    struct pair pair = {0};
+
+    connect_pair(&pair);
+    struct ibv_mr *mr = heap_region(&pair.a, 64);
+    post_receive(&pair.a, bytes(mr, 0, 64)); /* reported */
+    change_rights(mr);
+    free(mr->addr); /* reported */
+    close_pair(&pair);
+}
+
 BROKEN(a_send_that_was_answered, "buffer-freed", "warning")
 {
     struct pair pair = {0};
@@ -320,6 +332,87 @@ BROKEN(below_a_lowered_break, "stale-region", "no-threads")
     struct ibv_mr *mr = register_memory(&pair.a, old + 2 * PAGE, 64); /* reported */
     sbrk(-4 * PAGE);                                                  /* reported */
     post_receive(&pair.a, bytes(mr, 0, 64));                          /* reported */
+}
+
+enum {
+    HEAP_BLOCK = 8 << 20
+};
+
+/* A region at the end of a block at the top of the main heap. */
+static struct ibv_mr *region_at_the_top(struct end *end, char **block)
+{
+    /* The region's own structures need room below the block. */
+    void *volatile room = malloc(PAGE);
+
+    check(mallopt(M_MMAP_THRESHOLD, 2 * HEAP_BLOCK) && (*block = malloc(HEAP_BLOCK)), "malloc");
+    free(room);
+    return register_memory(end, *block + HEAP_BLOCK - 64, 64);
+}
+
+BROKEN(in_a_heap_that_free_has_shrunk, "stale-region", "no-rxe no-threads")
+{
+    struct pair pair = {0};
+    char *block;
+
+    connect_pair(&pair);
+    struct ibv_mr *mr = region_at_the_top(&pair.a, &block);       /* reported */
+    free(block);                                                  /* reported */
+    post(&pair.a, IBV_WR_RDMA_WRITE, bytes(mr, 0, 64), SIGNALED); /* reported */
+    next_completion(&pair.a);
+}
+
+BROKEN(written_by_the_peer_in_a_heap_that_has_grown_again, "stale-region", "no-rxe no-threads")
+{
+    struct pair pair = {0};
+    char *block;
+
+    connect_pair(&pair);
+    struct ibv_mr *mr = region_at_the_top(&pair.b, &block); /* reported */
+    aim_at(&pair.a, mr);
+    void *volatile rest = realloc(block, 1); /* reported */
+    char *volatile again = calloc(1, HEAP_BLOCK + PAGE);
+    pair.a.buffer[0] = 1;
+    post(&pair.a, IBV_WR_RDMA_WRITE, bytes(pair.a.mr, 0, 64), SIGNALED);
+    next_completion(&pair.a);
+    if (!rest || !again || memchr(again, 1, HEAP_BLOCK + PAGE))
+        abort();
+}
+
+LEGAL(in_a_heap_that_may_not_shrink, "no-threads")
+{
+    struct pair pair = {0};
+    char *block;
+
+    connect_pair(&pair);
+    check(mallopt(M_TRIM_THRESHOLD, -1), "mallopt");
+    struct ibv_mr *mr = region_at_the_top(&pair.a, &block);
+    free(block);
+    void *volatile again = malloc(HEAP_BLOCK);
+    write_and_wait(&pair.a, bytes(mr, 0, 64));
+    free(again);
+}
+
+BROKEN(after_a_change_of_rights, "stale-region", "no-rxe")
+{
+    struct pair pair = {0};
+
+    connect_pair(&pair);
+    struct ibv_mr *mr = mapped_region(&pair.a, PAGE); /* reported */
+    map_at(mr->addr, PAGE);                           /* reported */
+    change_rights(mr);
+    post_receive(&pair.a, bytes(mr, 0, 64)); /* reported */
+}
+
+LEGAL(after_a_new_translation, "no-rxe")
+{
+    struct pair pair = {0};
+
+    connect_pair(&pair);
+    struct ibv_mr *mr = mapped_region(&pair.a, PAGE);
+    map_at(mr->addr, PAGE);
+    check(!ibv_rereg_mr(mr, IBV_REREG_MR_CHANGE_TRANSLATION, NULL, mr->addr, PAGE, 0),
+          "ibv_rereg_mr");
+    write_and_wait(&pair.a, bytes(mr, 0, 64));
 }
 
 BROKEN(under_a_segment, "stale-region", "")

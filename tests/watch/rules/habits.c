@@ -33,6 +33,35 @@ BROKEN(unreliable_connection, "not-portable", "warning no-iwarp")
     close_pair(&pair);
 }
 
+BROKEN(two_forgiven_mistakes_in_one_call, "not-portable", "warning iwarp no-threads")
+{
+    struct pair pair = {0};
+
+    connect_pair(&pair);
+    struct ibv_sge sges[] = {bytes(pair.a.mr, 0, 8), bytes(pair.a.mr, 8, 8)};
+    for (int i = 0; i < 21; i++) {
+        struct ibv_send_wr wr = request(&pair.a, IBV_WR_RDMA_READ, sges, IBV_SEND_SIGNALED), *bad;
+
+        wr.send_flags |= IBV_SEND_INLINE;
+        wr.num_sge = i ? 1 : 2;
+        check_verb(ibv_post_send(pair.a.qp, &wr, &bad), "posting"); /* reported */
+        next_success(&pair.a);
+    }
+    close_pair(&pair);
+}
+
+BROKEN(two_limits_from_one_place, "not-portable", "warning no-iwarp no-rxe")
+{
+    struct pair pairs[] = {{.a.inline_size = 100},
+                           {.a.inline_size = 101},
+                           {.a.type = IBV_QPT_UC, .b.type = IBV_QPT_UC}};
+
+    for (volatile int i = 0; i < 3; i++) {
+        connect_pair(&pairs[i]); /* reported */
+        close_pair(&pairs[i]);
+    }
+}
+
 LEGAL(at_the_smallest_limits, "clean")
 {
     struct pair pair = {.a = {.inline_size = 96, .reads = 8, .send_depth = 8127},

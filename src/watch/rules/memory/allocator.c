@@ -25,9 +25,6 @@ OPTIONAL size_t tc_malloc_size(void *block);
 OPTIONAL int mallctl(const char *name, void *old, size_t *old_size, void *new, size_t new_size);
 OPTIONAL size_t sallocx(const void *block, int flags);
 
-/* glibc's idea of the break, which costs no system call. */
-extern void *__curbrk;
-
 /* The allocator behind our wrappers. It is set before any region exists. */
 static struct {
     size_t (*size_of)(void *block); /* NULL if we cannot tell, or a hook tells us */
@@ -75,14 +72,9 @@ static void name_mapping(struct rules_loss *loss, const void *block)
     unmapping_take(&loss->call, start, length);
 }
 
-static uintptr_t current_break(void)
-{
-    return (uintptr_t)__atomic_load_n(&__curbrk, __ATOMIC_RELAXED);
-}
-
 static UTIL_COLD void heap_shrank(const char *call, uint64_t serial, uintptr_t old_break)
 {
-    uintptr_t start = util_align(current_break(), (size_t)getpagesize());
+    uintptr_t start = util_align(unmapping_known_break(), (size_t)getpagesize());
     struct rules_loss loss;
 
     rules_loss_begin(&loss, call, true);
@@ -94,7 +86,7 @@ static UTIL_COLD void heap_shrank(const char *call, uint64_t serial, uintptr_t o
 static UTIL_OUT_OF_LINE void free_watched(void (*next)(void *), void *block)
 {
     uint64_t serial = atomic_load_explicit(&rules_memory.serial, memory_order_relaxed);
-    uintptr_t old_break = current_break();
+    uintptr_t old_break = unmapping_known_break();
 
     freeing(block, behind.size_of(block));
     if (behind.is_glibc && UTIL_UNLIKELY(unmapping_chunk_is_mapped(block))) {
@@ -104,7 +96,7 @@ static UTIL_OUT_OF_LINE void free_watched(void (*next)(void *), void *block)
         name_mapping(&loss, block);
     }
     next(block);
-    if (UTIL_UNLIKELY(current_break() < old_break))
+    if (UTIL_UNLIKELY(unmapping_known_break() < old_break))
         heap_shrank("free", serial, old_break);
 }
 
@@ -129,7 +121,7 @@ WATCH_EXPORT void free(void *block)
 static UTIL_OUT_OF_LINE void *realloc_watched(void *block, size_t size)
 {
     uintptr_t start = (uintptr_t)block, end = start + behind.size_of(block);
-    uintptr_t old_break = current_break();
+    uintptr_t old_break = unmapping_known_break();
     struct rules_loss loss;
 
     rules_loss_begin(&loss, "realloc", false);
@@ -148,7 +140,7 @@ static UTIL_OUT_OF_LINE void *realloc_watched(void *block, size_t size)
     if (owned)
         rules_bytes_gone("realloc", loss.taking.serial, start, end);
     rules_loss_settle(&loss, false);
-    if (current_break() < old_break)
+    if (unmapping_known_break() < old_break)
         heap_shrank("realloc", loss.taking.serial, old_break);
     return result;
 }

@@ -16,6 +16,9 @@ struct rules_region {
     const struct rules_stack *registered;
     uint64_t serial;
     bool on_demand, may_poison;
+    /* What the posted requests need of it. */
+    const struct watch_pd *pd;
+    uint32_t lkey;
 
     struct util_interval *holes; /* see stale_region.c */
     atomic_bool has_holes;       /* needs no lock */
@@ -170,6 +173,9 @@ void rules_unwatch(struct rules_hold *hold);
 
 /* Reports a change, if there is one. `when` completes "noticed". Once in a round is enough. */
 void rules_compare(struct rules_span *span, const char *when);
+
+/* The same for every source. It takes the lock. With no `unwinds`, a report has no stack of now. */
+void rules_compare_all(const char *when, bool unwinds);
 
 /* The worst device is about to read, or to write, these bytes. */
 void rules_before_device_reads(uintptr_t start, uintptr_t end);

@@ -29,6 +29,8 @@ static void add(const struct watch_mr *mr)
     region->serial = rules_next_serial();
     region->on_demand = on_demand;
     region->may_poison = may_poison;
+    region->pd = mr->pd;
+    region->lkey = mr->lkey;
     if (!on_demand)
         util_intervals_add(&rules_memory.regions, &region->range);
     rules_memory.in_use = true;
@@ -44,6 +46,13 @@ static void disown(struct rules_hold *hold, void *region)
     hold->region = NULL;
 }
 
+static void disown_all(struct rules_region *region)
+{
+    rules_memory.round++;
+    rules_visit_holds(region->range.start, region->range.end, disown, region);
+    rules_memory.round++;
+}
+
 static void take_out(const struct watch_mr *mr)
 {
     struct rules_region *region = rules_region(mr);
@@ -51,9 +60,7 @@ static void take_out(const struct watch_mr *mr)
 
     if (!region->mr)
         return;
-    rules_memory.round++;
-    rules_visit_holds(region->range.start, region->range.end, disown, region);
-    rules_memory.round++;
+    disown_all(region);
     if (!region->on_demand)
         util_intervals_remove(&rules_memory.regions, &region->range);
     rules_forget_holes(region);
@@ -83,15 +90,28 @@ static void created(struct watch_object *object)
         add((struct watch_mr *)object);
 }
 
-/* ibv_rereg_mr may have pinned the pages afresh. */
-static void changed(struct watch_object *object)
+/*
+ * Only a new translation pins pages afresh. Otherwise the drivers keep the old ones, stale or not,
+ * and posted requests still reach them unless the PD or the key has changed, as mlx5's may.
+ */
+static void after(const struct watch_call *call)
 {
-    const struct watch_mr *mr = (struct watch_mr *)object;
+    const struct watch_mr *mr = (struct watch_mr *)call->object;
 
-    if (!is_region(object))
+    if (call->verb != WATCH_ibv_rereg_mr || call->error || !mr || !is_region(call->object))
         return;
-    take_out(mr);
-    add(mr);
+    struct rules_region *region = rules_region(mr);
+
+    if (call->rereg_flags & IBV_REREG_MR_CHANGE_TRANSLATION ||
+        region->on_demand != !!(mr->access & IBV_ACCESS_ON_DEMAND)) {
+        take_out(mr);
+        add(mr);
+    } else if (region->mr && (region->pd != mr->pd || region->lkey != mr->lkey)) {
+        WATCH_HOLD(&rules_memory.lock);
+        disown_all(region);
+        region->pd = mr->pd;
+        region->lkey = mr->lkey;
+    }
 }
 
 static void destroyed(struct watch_object *object)
@@ -103,7 +123,7 @@ static void destroyed(struct watch_object *object)
 WATCH_OBSERVER(regions) = {
     .room = {[WATCH_MR] = sizeof(struct rules_region)},
     .before = before,
+    .after = after,
     .created = created,
-    .changed = changed,
     .destroyed = destroyed,
 };
