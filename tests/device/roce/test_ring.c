@@ -5,10 +5,13 @@
 #include <stdint.h>
 
 #include <cmocka.h>
+#include <signal.h>
 #include <stdlib.h>
 #include <string.h>
+#include <sys/mman.h>
 
 #include "device/roce/ring/ring.h"
+#include "device/verbs/internal.h"
 #include "endpoint.h"
 #include "simulation.h"
 
@@ -27,6 +30,7 @@ static uint8_t source[SIZE], guarded[GUARD + SIZE + GUARD];
 static uint8_t *const target = guarded + GUARD;
 static uint32_t psn, offset;
 static uint8_t service;
+static struct sigaction guard; /* the device's, which cmocka replaces for each test */
 
 static void open_end(enum ibv_qp_type type)
 {
@@ -55,9 +59,9 @@ static int tear_down(void **unused)
     return 0;
 }
 
-static void write_burst(uint32_t from, uint32_t length)
+static bool write_unpublished(uint8_t *from, uint32_t length)
 {
-    struct verbs_iov data = {1, {{source + from, length}}};
+    struct verbs_iov data = {1, {{from, length}}};
     struct roce_burst burst = {.packet = {.opcode = service | VERBENA_OP_WRITE_ONLY,
                                           .pkey = VERBS_PKEY,
                                           .dest_qp = end.qp->qp_num,
@@ -71,9 +75,16 @@ static void write_burst(uint32_t from, uint32_t length)
                                                                simulation_hosts[1].address.address},
                                .mtu = MTU};
 
-    assert_true(roce_ring_write(&out, &burst));
-    roce_ring_publish(&out);
+    if (!roce_ring_write(&out, &burst))
+        return false;
     psn += roce_psns(length, MTU);
+    return true;
+}
+
+static void write_burst(uint32_t from, uint32_t length)
+{
+    assert_true(write_unpublished(source + from, length));
+    roce_ring_publish(&out);
 }
 
 static uint32_t some_length(void)
@@ -95,6 +106,35 @@ static void bursts_of_every_size_arrive_whole_lap_after_lap(void **unused)
         assert_true(memcmp(target, source + from, length) == 0);
     }
     assert_int_equal(verbs_qp(end.qp)->counters->count.out_of_sequence, 0);
+}
+
+static void bursts_that_are_published_together_arrive_whole(void **unused)
+{
+    uint8_t *gone = mmap(NULL, SIZE, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
+    struct endpoint owner;
+
+    endpoint_open(&owner, 0, IBV_QPT_UC, gone, SIZE);
+    sigaction(SIGSEGV, &guard, NULL);
+    assert_int_equal(mprotect(gone, SIZE, PROT_NONE), 0);
+    for (int round = 0; round < 2000; round++) {
+        uint32_t from = simulation_random(256), length;
+
+        for (offset = 0;
+             from + offset + (length = simulation_random(RING_MOST_JOINED + 2000)) <= SIZE;
+             offset += length) {
+            assert_int_equal(roce_ring_room(&out), RING_MAX_BURST);
+            if (!simulation_random(16))
+                assert_false(write_unpublished(gone, 1 + simulation_random(RING_MOST_JOINED)));
+            assert_true(write_unpublished(source + from + offset, length));
+        }
+        roce_ring_publish(&out);
+        while (roce_ring_readable(&in))
+            assert_true(roce_ring_read(&in));
+        roce_receive_done(in.roce);
+        assert_true(memcmp(target, source + from, offset) == 0);
+    }
+    endpoint_close(&owner);
+    munmap(gone, SIZE);
 }
 
 static void a_full_ring_refuses_more_and_loses_nothing(void **unused)
@@ -180,6 +220,7 @@ int main(void)
 {
     const struct CMUnitTest tests[] = {
         TEST(bursts_of_every_size_arrive_whole_lap_after_lap),
+        TEST(bursts_that_are_published_together_arrive_whole),
         TEST(a_full_ring_refuses_more_and_loses_nothing),
 
         TEST(the_doorbell_is_rung_once_for_a_sleeping_reader),
@@ -188,5 +229,7 @@ int main(void)
     };
 
     print_message("seed %d\n", SEED);
+    verbs_guard_install();
+    sigaction(SIGSEGV, NULL, &guard);
     return cmocka_run_group_tests(tests, NULL, NULL);
 }

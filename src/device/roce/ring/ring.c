@@ -22,7 +22,7 @@ enum {
     CELLS_PER_READ = 64,
     DATA_PER_READ = 128 * 1024,
     DATA_ALIGNMENT = 64,
-    PUBLISH_AFTER = 16 * 1024, /* so much payload that the reader should start on it at once */
+    LEAST_JOINED = 2048,
 };
 
 /* Returns the next payload, and moves past it. It is never split by the end of the area. */
@@ -33,6 +33,29 @@ static uint8_t *take_data(struct ring_memory *memory, uint32_t *position, uint32
 
     *position = start + (uint32_t)util_align(length, DATA_ALIGNMENT);
     return &memory->data[start % RING_DATA_SIZE];
+}
+
+static UTIL_OUT_OF_LINE void write_joined(struct ring_out *ring)
+{
+    memcpy(&ring->memory->data[ring->joined_at], ring->memory->joined, ring->joined);
+    ring->joined = 0;
+}
+
+/*
+ * Each copy into the data area waits for lines that the reader's core holds, for as long as several
+ * KiB take. So payloads of middle size that follow another are first joined, and go in one copy.
+ * Returns where to put the payload that belongs at `place`.
+ */
+static UTIL_OUT_OF_LINE uint8_t *join(struct ring_out *ring, const uint8_t *place, uint32_t length)
+{
+    uint32_t offset = (uint32_t)(place - ring->memory->data);
+
+    if (ring->joined && offset != ring->joined_at + ring->joined)
+        write_joined(ring);
+    if (!ring->joined)
+        ring->joined_at = offset;
+    ring->joined += (uint32_t)util_align(length, DATA_ALIGNMENT);
+    return &ring->memory->joined[offset - ring->joined_at];
 }
 
 static bool has_cells(const struct ring_out *ring, uint32_t cells)
@@ -75,6 +98,8 @@ static inline void write_group(struct ring_out *ring)
     struct ring_cell *cells = ring->memory->cells;
     uint32_t end = ring->cells_written += ring->closed;
 
+    if (ring->joined)
+        write_joined(ring);
     if (ring->closed)
         ring->group[0].stamp |= (ring->closed - 1) << RING_FOLLOWING_SHIFT;
     for (struct ring_cell *built = ring->group + ring->closed; built != ring->group; end--) {
@@ -146,16 +171,21 @@ bool roce_ring_write(struct ring_out *ring, const struct roce_burst *burst)
     uint8_t *body = add_entry(ring, word, size), *payload = body + headers;
 
     wire_ib_write(body, &burst->packet);
-    if (in_data)
+    if (in_data) {
         payload = take_data(ring->memory, &ring->data_written, length);
+        if (length >= LEAST_JOINED && length <= RING_MOST_JOINED &&
+            data_written != ring->data_published)
+            payload = join(ring, payload, length);
+    }
     if (burst->is_inline)
         util_copy_short(payload, burst->data->iov[0].iov_base, length);
     else if (length && UTIL_UNLIKELY(!verbs_gather(payload, burst->data))) {
         ring->group[ring->closed].stamp -= WORD_SIZE + size;
         ring->data_written = data_written;
+        write_joined(ring); /* later, it could overwrite the payload that takes this one's place */
         return false;
     }
-    if (in_data && ring->data_written - ring->data_shown >= PUBLISH_AFTER)
+    if (in_data && ring->data_written - ring->data_shown >= RING_MAX_BURST)
         close_group(ring);
     return true;
 }
@@ -163,6 +193,7 @@ bool roce_ring_write(struct ring_out *ring, const struct roce_burst *burst)
 bool roce_ring_publish(struct ring_out *ring)
 {
     close_group(ring);
+    ring->data_published = ring->data_written;
     /* Pairs with the reader's fence before it sleeps: it sees the cell, or we see its flag. */
     util_full_fence();
     return roce_ring_take_flag(&ring->memory->reader_sleeps);

@@ -10,13 +10,14 @@
 #include "device/roce/link.h"
 
 enum {
-    RING_VERSION = 6,
+    RING_VERSION = 7,
     RING_CELLS = 1024,
     RING_CELL_BYTES = 60,
     RING_GROUP = 16, /* cells that are published together */
     RING_DATA_SIZE = 512 * 1024,
     RING_READS_PER_LAP = 64,    /* so many calls of roce_ring_read empty a full ring */
     RING_MAX_BURST = 32 * 1024, /* so that the reader copies one while the writer copies the next */
+    RING_MOST_JOINED = 8 * 1024, /* the longest payload that is joined with others */
 };
 
 /* A stamp holds the bytes used, the cells that follow in its group, and 1 + the cell's position. */
@@ -50,12 +51,16 @@ struct ring_memory {
     uint8_t engines[VERBS_LANES];
     _Alignas(4096) struct ring_cell cells[RING_CELLS];
     uint8_t data[RING_DATA_SIZE];
+    /* The writer's own. It lies here to take pages only while the ring is in use. */
+    uint8_t joined[RING_MAX_BURST + RING_MOST_JOINED];
 };
 
 struct ring_out {
     struct ring_memory *memory;
     uint32_t cells_written, data_written;
     uint32_t data_shown;            /* data_written when cells were last written */
+    uint32_t data_published;        /* and when the ring was last published */
+    uint32_t joined_at, joined;     /* where in the data area how many joined bytes belong */
     uint32_t cells_read, data_read; /* as last seen */
     struct verbena_route path;      /* the one that the reader knows */
     uint32_t fence;                 /* goes before the next burst, unless it is 0 */
