@@ -192,8 +192,9 @@ struct engine {
         bool placed;      /* this round, it placed a Write that the program may be spinning on */
         bool woken;
         int armed_cqs;
-        unsigned alert_credit, spins;
-        uint64_t program_time, work_time, alarm_time, arming_time;
+        unsigned alert_credit, spins, misses;
+        unsigned awaited_writes; /* placed by the thread since the program last polled */
+        uint64_t program_time, work_time, alarm_time, arming_time, wary_until;
         struct engine_watch wake_up, alarm;
         struct engine_timer idle_timer;
     } thread;

@@ -75,6 +75,8 @@ enum engine_mode {
 
 /* What the thread does next, given whether its last round found work. */
 enum engine_mode engine_thread_choose(struct engine *engine, bool worked);
+/* After a standby that `began` then, and the round that follows it. */
+void engine_thread_judge_standby(struct engine *engine, uint64_t began);
 
 /* The program needs the thread, which leaves its standby. */
 void engine_thread_alert(struct engine *engine);

@@ -15,10 +15,22 @@
 #include "common/util/thread.h"
 #include "device/engine/internal.h"
 
-/* After the program needed the thread, it must poll in this many rounds before that stands by. */
 enum {
-    ALERT_CREDIT = 8
+    /* Once the program has needed the thread, it must poll in so many rounds before that stands by.
+     */
+    ALERT_CREDIT = 8,
+    /* So many Writes between two polls are a stream, for which the program probably does not wait.
+     */
+    STREAM = 4,
+    MOST_MISSES = 8,
 };
+
+/*
+ * A miss is a standby that ends this soon, with Writes left unserved. None then count as a stream
+ * for a while, which doubles with each miss in a row.
+ */
+#define SHORT_STANDBY (4 * ENGINE_TICK)
+#define MISS_HOLDS (250 * UTIL_MS)
 
 /* A program that armed its CQs this long ago, and spins, is not about to sleep. */
 #define ARMING_HOLDS (20 * UTIL_MS)
@@ -133,8 +145,34 @@ void engine_note_write(struct engine *engine, bool polling)
     if (!engine->thread.serving)
         return;
     engine->thread.placed = true;
-    if (!polling)
-        engine->thread.alert_credit = ALERT_CREDIT;
+    engine->thread.awaited_writes += !polling;
+}
+
+/*
+ * The program has polled. To serve a stream for it would wake the thread for each Write, and where
+ * the two share a CPU they then take turns for ever.
+ */
+static void weigh_writes(struct engine *engine)
+{
+    struct engine_thread *thread = &engine->thread;
+
+    if (thread->awaited_writes &&
+        (thread->awaited_writes < STREAM || engine->time < thread->wary_until))
+        thread->alert_credit = ALERT_CREDIT;
+    thread->awaited_writes = 0;
+    thread->alert_credit -= thread->alert_credit != 0;
+}
+
+void engine_thread_judge_standby(struct engine *engine, uint64_t began)
+{
+    struct engine_thread *thread = &engine->thread;
+
+    if (engine->time - began >= SHORT_STANDBY) {
+        thread->misses = 0;
+    } else if (thread->awaited_writes) {
+        thread->wary_until = engine->time + (MISS_HOLDS << thread->misses);
+        thread->misses += thread->misses < MOST_MISSES;
+    }
 }
 
 static void unlock(struct engine *engine)
@@ -175,6 +213,7 @@ static bool stand_by(struct engine *engine)
 {
     struct engine_thread *thread = &engine->thread;
     bool awaited = engine->sleepers.server;
+    uint64_t began = engine->time;
 
     engine_timer_cancel(engine, &thread->idle_timer);
     ENGINE_SET(thread->standby, 1);
@@ -197,6 +236,7 @@ static bool stand_by(struct engine *engine)
     ENGINE_SET(thread->standby, 0);
     bool work = engine_sweep(engine);
     engine_run_idle_tasks(engine);
+    engine_thread_judge_standby(engine, began);
     return work;
 }
 
@@ -252,8 +292,8 @@ enum engine_mode engine_thread_choose(struct engine *engine, bool worked)
     engine->program.called = false;
     if (worked)
         thread->work_time = engine->time;
-    if (polled && thread->alert_credit)
-        thread->alert_credit--;
+    if (polled)
+        weigh_writes(engine);
 
     if (engine->sleepers.trusted || (polled && !thread->alert_credit && !program_may_sleep(engine)))
         return ENGINE_STAND_BY;

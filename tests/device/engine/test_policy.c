@@ -258,6 +258,53 @@ static void an_armed_cq_or_a_write_without_completion_keeps_it_serving(void **st
     assert_in_range(rounds_until_standby(), 1, 10);
 }
 
+/* The thread places one Write in each round, and the program polls after every `count`. */
+static bool stands_by_amid_writes(unsigned count)
+{
+    engine_thread_alert(engine);
+    engine->thread.serving = true;
+    for (unsigned write = 1; write <= 20 * count; write++) {
+        engine_note_write(engine, false);
+        if (after(UTIL_US, write % count == 0, true) == ENGINE_STAND_BY)
+            return true;
+    }
+    return false;
+}
+
+static void stand_by_until_a_write(uint64_t time)
+{
+    uint64_t began = now;
+
+    now += time;
+    engine_now(engine);
+    engine->thread.serving = true;
+    engine_note_write(engine, false);
+    engine_thread_judge_standby(engine, began);
+}
+
+static void a_stream_of_writes_is_left_to_a_program_that_polls(void **state)
+{
+    assert_false(stands_by_amid_writes(1));
+    assert_false(stands_by_amid_writes(3));
+    assert_true(stands_by_amid_writes(16));
+}
+
+static void but_ever_more_seldom_if_it_then_waits_for_them(void **state)
+{
+    for (uint64_t hold = 250 * UTIL_MS; hold <= 8 * UTIL_SECOND; hold *= 2) {
+        stand_by_until_a_write(2 * UTIL_MS);
+        now += hold - UTIL_MS;
+        assert_false(stands_by_amid_writes(16));
+        now += UTIL_MS;
+        assert_true(stands_by_amid_writes(16));
+    }
+    stand_by_until_a_write(UTIL_SECOND);
+    assert_true(stands_by_amid_writes(16));
+    stand_by_until_a_write(2 * UTIL_MS);
+    now += 250 * UTIL_MS;
+    assert_true(stands_by_amid_writes(16));
+}
+
 static enum engine_mode after_polling(uint64_t time, uint64_t apart)
 {
     enum engine_mode mode = ENGINE_SLEEP;
@@ -314,6 +361,8 @@ int main(void)
         TEST(the_thread_stands_by_only_while_the_program_polls),
         TEST(an_armed_cq_or_a_write_without_completion_keeps_it_serving),
         TEST(a_cq_that_stays_armed_while_the_program_spins_does_not),
+        TEST(a_stream_of_writes_is_left_to_a_program_that_polls),
+        TEST(but_ever_more_seldom_if_it_then_waits_for_them),
         TEST(polls_between_short_sleeps_on_an_armed_cq_are_no_spin),
         TEST(it_spins_for_50_us_after_work_once_the_program_is_away),
     };
