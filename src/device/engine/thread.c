@@ -29,7 +29,7 @@ enum {
  * A miss is a standby that ends this soon, with Writes left unserved. None then count as a stream
  * for a while, which doubles with each miss in a row.
  */
-#define SHORT_STANDBY (4 * ENGINE_TICK)
+#define SHORT_STANDBY (50 * UTIL_MS)
 #define MISS_HOLDS (250 * UTIL_MS)
 
 /* A program that armed its CQs this long ago, and spins, is not about to sleep. */

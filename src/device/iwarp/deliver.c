@@ -52,7 +52,8 @@ static void on_write(struct iwarp_stream *stream, const struct arrival *arrival)
             return;
         }
         VERBS_COUNT(stream->qp, rx_payload_bytes, segment->payload_length);
-        engine_note_write(stream->engine, false);
+        if (segment->last)
+            engine_note_write(stream->engine, false);
     }
     stream->in.written = (stream->in.mid_write ? stream->in.written : 0) + segment->payload_length;
     stream->in.mid_write = !segment->last;

@@ -292,7 +292,7 @@ static void a_stream_of_writes_is_left_to_a_program_that_polls(void **state)
 static void but_ever_more_seldom_if_it_then_waits_for_them(void **state)
 {
     for (uint64_t hold = 250 * UTIL_MS; hold <= 8 * UTIL_SECOND; hold *= 2) {
-        stand_by_until_a_write(2 * UTIL_MS);
+        stand_by_until_a_write(40 * UTIL_MS);
         now += hold - UTIL_MS;
         assert_false(stands_by_amid_writes(16));
         now += UTIL_MS;
