@@ -205,8 +205,8 @@ def test_nor_is_one_before_the_first_request(verbena):
     write_only, packets = 10, []
     for psn in range(3):
         packets += [roce(2, 1, SEND, 8, psn, b"data"),
-                    roce(1, 2, write_only, 7, 500, bytes(16)), roce(2, 1, ACK, 8, 2**24 - 1, aeth()),
-                    roce(1, 2, ACK, 7, psn, aeth())]
+                    roce(1, 2, write_only, 7, 500, bytes(16)),
+                    roce(2, 1, ACK, 8, 2**24 - 1, aeth()), roce(1, 2, ACK, 7, psn, aeth())]
     report = verbena.analyze(timed(packets, 20 * MS))
     assert not report["findings"]
     assert_no_loss(report)
@@ -219,7 +219,14 @@ def test_but_a_keep_alive_that_is_resent_is_one(verbena):
     assert report["totals"]["retransmitted"] == 1
 
 
-def test_the_psn_in_rxes_answer_after_only_reads_acknowledges_nothing(verbena):
+def test_also_if_it_is_the_first_request_and_gets_no_answer(verbena):
+    write_only = 10
+    report = verbena.analyze(timed([roce(1, 2, write_only, 7, 500, bytes(16))] * 8, 70 * MS))
+    assert "timeout" in findings(report) and report["totals"]["retransmitted"] == 6
+
+
+@pytest.mark.parametrize("missed", [0, 2])
+def test_the_psn_in_rxes_answer_after_only_reads_acknowledges_nothing(verbena, missed):
     write_only, read, read_response_only, first = 10, 12, 16, 2**24 - 1000
     packets = []
     for msn, psn in enumerate(range(first, first + 3), 1):
@@ -227,7 +234,7 @@ def test_the_psn_in_rxes_answer_after_only_reads_acknowledges_nothing(verbena):
                     roce(2, 1, read_response_only, 8, psn, struct.pack(">I", msn) + b"data"),
                     roce(1, 2, write_only, 7, psn, bytes(16)),
                     roce(2, 1, ACK, 8, 2**24 - 1, struct.pack(">I", msn))]
-    report = verbena.analyze(timed(packets, 20 * MS))
+    report = verbena.analyze(timed(packets[missed:], 20 * MS))
     assert not report["findings"] and not report["totals"]["uncaptured"]
 
 

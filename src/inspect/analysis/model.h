@@ -245,6 +245,7 @@ struct inspect_requests {
     int64_t read;    /* a Read whose number of PSNs is not known yet, if `read_length` */
     uint64_t last_time;
     uint64_t fresh_frame; /* of the latest new request */
+    uint64_t probe_frame; /* of the latest probe before it started, whose PSN is in `first` */
     uint64_t run_frame;
     uint64_t nak_time;
     uint64_t message_time;
@@ -262,7 +263,6 @@ struct inspect_requests {
     uint32_t message_bytes;
     uint16_t attempts; /* runs from `run` that had no answer */
     bool started;
-    bool probed; /* before it started, at the PSN in `first` */
     bool in_run;
     bool guessed;    /* how many PSNs a Read took */
     bool unsized;    /* the latest new request is a Read whose length was cut off */

@@ -393,20 +393,24 @@ static bool was_taken_for_a_read(struct inspect_analysis *analysis, const struct
 
 /*
  * An empty Write to nowhere at an acknowledged PSN only asks for an ACK. Verbena sends those.
- * Before a flow's first request they all have one PSN, which tells them from a program's
- * keep-alives.
+ * Before a flow's first request they all have one PSN, and the flow answers a request between any
+ * two. That tells them from a program's keep-alives.
  */
-static bool is_probe(struct inspect_requests *requests, const struct verbena_ib *ib)
+static bool is_probe(struct inspect_flow *flow, const struct verbena_ib *ib, uint64_t frame)
 {
+    struct inspect_requests *requests = &flow->requests;
+
     if (UTIL_LIKELY(!(ib->headers & VERBENA_RETH) || ib->dma_length) || ib->rkey || ib->address ||
         verbena_opcodes[ib->opcode].kind != VERBENA_KIND_WRITE)
         return false;
     if (requests->started)
         return inspect_unwrap(ib->psn, requests->next) < requests->acked;
-    if (!requests->probed)
-        requests->first = ib->psn;
-    requests->probed = true;
-    return ib->psn == requests->first;
+    if (requests->probe_frame &&
+        (ib->psn != requests->first || flow->responses.last_frame < requests->probe_frame))
+        return false;
+    requests->first = ib->psn;
+    requests->probe_frame = frame;
+    return true;
 }
 
 void inspect_see_request(struct inspect_analysis *analysis, const struct verbena_ib *ib,
@@ -416,7 +420,7 @@ void inspect_see_request(struct inspect_analysis *analysis, const struct verbena
     struct inspect_requests *requests = &flow->requests;
     bool is_read = verbena_opcodes[ib->opcode].kind == VERBENA_KIND_READ;
 
-    if (is_probe(requests, ib))
+    if (is_probe(flow, ib, step->frame))
         return;
     if (!requests->started)
         inspect_start_sequence(flow, ib->psn);

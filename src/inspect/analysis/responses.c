@@ -243,7 +243,7 @@ static bool answers_nothing(const struct inspect_flow *flow, const struct verben
     if (verbena_opcodes[ib->opcode].kind != VERBENA_KIND_ACK)
         return false;
     if (!requests || !requests->started)
-        return !ib->msn || flow->responses.last_frame;
+        return true;
     int64_t psn = inspect_unwrap(ib->psn, requests->next);
 
     return psn < requests->first || psn >= requests->next;
