@@ -100,7 +100,7 @@ static inline bool poll_once(struct end *end, struct ibv_wc *wc)
 {
     int count = ibv_poll_cq(end->cq, 1, wc);
 
-    check(count >= 0, "ibv_poll_cq");
+    check_verb(count < 0 ? EIO : 0, "ibv_poll_cq"); /* which sets no errno */
     return count;
 }
 

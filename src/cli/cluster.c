@@ -157,6 +157,7 @@ CLI_COMMAND(.name = "cluster", .summary = "Run a command among several hosts, wi
                 "  --hosts N               How many hosts (default 2, at most 128).\n"
                 "  --rails N               How many separate networks (default 1, at most "
                 "8).\n" CLI_SETTINGS_HELP "\n"
+                "An address, in --address or --device, is refused: each host has its own.\n\n"
                 "Examples:\n"
                 "  verbena cluster -- bash\n"
                 "  verbena cluster --hosts 4 -- mpiexec -hosts host1,host2,host3,host4 ./job\n"

@@ -45,4 +45,4 @@ CLI_COMMAND(.name = "why", .summary = "Say what a program is waiting for", .rank
                 "  --json  Print one JSON object, with every QP and CQ.\n\n"
                 "Examples:\n"
                 "  verbena why 4321\n"
-                "  verbena why $(pidof ibv_rc_pingpong) --json\n");
+                "  verbena why $(pidof -s ibv_rc_pingpong) --json\n");
