@@ -14,7 +14,7 @@ def message_rate(host: Host, command: str, tool: str, worst: bool = False) -> fl
     """Millions of 4 KiB messages a second."""
     need(tool)
     port = host.free_port()
-    line = f"verbena run -- verbena {command} -- {tool} -F -s 4096 -n 1000000 -N -p {port}"
+    line = f"verbena run -- verbena {command} -- {tool} -F -s 4096 -n 4000000 -N -p {port}"
     if worst:
         line = f"env VERBENA_WORST=1 {line}"
     _, client = pair(host, line, host, f"{line} {host.address}", port=port)
