@@ -35,6 +35,11 @@ static inline uint32_t watch_thread(void)
     return UTIL_LIKELY(watch_thread_id) ? watch_thread_id : watch_learn_thread();
 }
 
+static inline bool watch_holds(const struct watch_lock *lock)
+{
+    return atomic_load_explicit(&lock->holder, memory_order_relaxed) == watch_thread();
+}
+
 static inline bool watch_try_lock(struct watch_lock *lock)
 {
     uint32_t self = watch_thread(), holder = 0;

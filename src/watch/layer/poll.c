@@ -127,7 +127,7 @@ static void end_poll(struct ibv_cq_ex *handle)
     else
         cq->real_ex.end_poll(handle);
     /* Some programs end a poll that did not start. */
-    if (cq->lock.holder == watch_thread())
+    if (watch_holds(&cq->lock))
         watch_unlock(&cq->lock);
 }
 

@@ -83,12 +83,12 @@ void rules_free(void *memory, size_t size)
     pool.spare[bits] = memory;
 }
 
-/* The lock is not held across fork, where an allocator's handler may wait for a thread in here. */
 bool rules_is_allocating(void)
 {
-    return pool.lock.holder == watch_thread();
+    return watch_holds(&pool.lock);
 }
 
+/* The lock is not held across fork, where an allocator's handler may wait for a thread in here. */
 static void after_fork(bool in_child)
 {
     if (in_child)

@@ -33,7 +33,7 @@ static void compare(const char *when, bool unwinds)
     UTIL_KEEP_ERRNO;
 
     if (!rules_memory_in_use() || getpid() != owner || rules_memory_is_held() ||
-        rules_frame_lock.holder == watch_thread() || rules_is_allocating())
+        watch_holds(&rules_frame_lock) || rules_is_allocating())
         return;
     settle_signal_mask();
     rules_compare_all(when, unwinds);

@@ -97,7 +97,7 @@ extern WATCH_HIDDEN struct rules_memory rules_memory;
 /* Whether this thread has the lock, as in our own system calls, or in a signal's handler. */
 static inline bool rules_memory_is_held(void)
 {
-    return atomic_load_explicit(&rules_memory.lock.holder, memory_order_relaxed) == watch_thread();
+    return watch_holds(&rules_memory.lock);
 }
 
 static inline uint64_t rules_next_serial(void)
