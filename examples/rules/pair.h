@@ -242,8 +242,8 @@ static inline struct rdma_conn_param terms_of(const struct end *end)
                                     .responder_resources = end->peer_reads};
 }
 
-/* iWARP has no other way to connect. */
-static inline void connect_by_cm(struct end *a, struct end *b)
+/* Makes `a`, with a route to a new listener, which it returns. */
+static inline struct rdma_cm_id *find_route(struct end *a)
 {
     struct rdma_cm_id *listener = make_id();
     struct addrinfo *found;
@@ -261,6 +261,13 @@ static inline void connect_by_cm(struct end *a, struct end *b)
     check(!rdma_resolve_route(a->id, PATIENCE_S * 1000), "rdma_resolve_route");
     expect(a->id->channel, RDMA_CM_EVENT_ROUTE_RESOLVED);
     make_end(a, a->id->verbs);
+    return listener;
+}
+
+/* iWARP has no other way to connect. */
+static inline void connect_by_cm(struct end *a, struct end *b)
+{
+    struct rdma_cm_id *listener = find_route(a);
     struct rdma_conn_param terms = terms_of(a);
     check(!rdma_connect(a->id, &terms), "rdma_connect");
 

@@ -1,6 +1,4 @@
 /* The rules that need the peer, with both ends in one process. tests/watch/peers has two. */
-#include <arpa/inet.h>
-
 #include "cases.h"
 
 static void reads(struct end *end, size_t count, unsigned flags)
@@ -74,25 +72,6 @@ BROKEN(a_read_with_no_depth_of_its_own, "not-portable", "warning no-iwarp no-rxe
     post(&pair.a, IBV_WR_RDMA_READ, bytes(pair.a.mr, 0, 64), IBV_SEND_SIGNALED); /* reported */
     next_success(&pair.a);
     close_pair(&pair);
-}
-
-/* Up to the point where `end` can connect. Returns the listener. */
-static struct rdma_cm_id *find_route(struct end *end)
-{
-    struct rdma_cm_id *listener = make_id();
-    struct sockaddr_in address = {.sin_family = AF_INET,
-                                  .sin_addr.s_addr = inet_addr(settings.address)};
-
-    check(!rdma_bind_addr(listener, (struct sockaddr *)&address) && !rdma_listen(listener, 1),
-          "rdma_listen");
-    end->id = make_id();
-    check(!rdma_resolve_addr(end->id, NULL, rdma_get_local_addr(listener), PATIENCE_S * 1000),
-          "rdma_resolve_addr");
-    expect(end->id->channel, RDMA_CM_EVENT_ADDR_RESOLVED);
-    check(!rdma_resolve_route(end->id, PATIENCE_S * 1000), "rdma_resolve_route");
-    expect(end->id->channel, RDMA_CM_EVENT_ROUTE_RESOLVED);
-    make_end(end, end->id->verbs);
-    return listener;
 }
 
 BROKEN(too_deep_for_the_terms_of_the_cm, "read-depth", "no-iwarp no-rxe")
