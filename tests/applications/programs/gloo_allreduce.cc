@@ -9,6 +9,7 @@
 #include <gloo/rendezvous/file_store.h>
 #include <gloo/transport/ibverbs/device.h>
 
+#include <cstdlib>
 #include <iostream>
 #include <numeric>
 #include <vector>
@@ -61,4 +62,6 @@ int main(int argc, char **argv)
     check<AllreduceHalvingDoubling>(context, ranks * (ranks - 1) / 2, ranks);
     check<BroadcastOneToAll>(context, 0, 1);
     std::cout << "rank " << rank << " verified" << std::endl;
+    // Gloo would destroy each QP while its own thread may still be posting a receive to it.
+    std::_Exit(0);
 }
