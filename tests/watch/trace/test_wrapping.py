@@ -141,12 +141,19 @@ def test_it_needs_no_folder_to_write_in(lo_host):
     assert "1 operation, 100 bytes" in done.stderr
 
 
+def trace_with_few_descriptors(host, limit, command):
+    """As a user of its own if it can, since other tests' descriptors in flight would count too."""
+    root = os.geteuid() == 0
+    user = ["setpriv", "--reuid=54326", "--regid=54326", "--clear-groups"] if root else []
+    return host.run([*user, "prlimit", f"--nofile={limit}",
+                     *trace(host, command, "--json summary.json")], root=root)
+
+
 @pytest.mark.parametrize("mode, count", [
     ("together", 300), ("in-turn", 300),
     pytest.param("in-turn", 5000, marks=pytest.mark.slow)])
 def test_many_processes_are_all_counted_in_a_short_summary(lo_host, mode, count):
-    done = lo_host.run(["prlimit", "--nofile=64:400",
-                        *trace(lo_host, mock(lo_host, mode, count), "--json summary.json")])
+    done = trace_with_few_descriptors(lo_host, "64:400", mock(lo_host, mode, count))
     found = read_summary(lo_host)
     assert len(found["processes"]) == count
     assert moved(found["total"])["send"] == (count, 100 * count)
@@ -154,8 +161,7 @@ def test_many_processes_are_all_counted_in_a_short_summary(lo_host, mode, count)
 
 
 def test_processes_beyond_the_commands_descriptors_wait_their_turn(lo_host):
-    lo_host.run(["prlimit", "--nofile=100",
-                 *trace(lo_host, mock(lo_host, "together", 90), "--json summary.json")])
+    trace_with_few_descriptors(lo_host, 100, mock(lo_host, "together", 90))
     assert moved(read_summary(lo_host)["total"])["send"] == (90, 9000)
 
 
