@@ -91,6 +91,8 @@ def run_and_hold(lab, build, server, client, end):
     for role, command in commands.items():
         command = command.format(address=guest.address, port=port)
         need(command.split()[0])
+        if role == "client" and end == "server":
+            command = f"env LD_PRELOAD={build.program('liblate_disconnect.so')} {command}"
         processes[role] = guest.start(
             in_a_job(build, report, release, command) if role == end else command)
         if role == "server":
